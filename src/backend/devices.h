@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "backend/backend.h"
+
+namespace lockstep {
+
+enum class Device : uint8_t { kAuto, kCpu, kCuda, kReference };
+enum class InstructionSet : uint8_t { kBest, kPortable, kAvx2, kAvx512 };
+
+// Only `device` can change a bit of the results.
+struct BackendOptions {
+  Device device = Device::kAuto;
+  int threads = 0;  // 0 uses every core
+  InstructionSet instruction_set = InstructionSet::kBest;
+  int planned_sms = 0;  // plans GPU grids as if the card had this many multiprocessors; 0 uses the real number
+};
+
+std::unique_ptr<Backend> make_backend(const BackendOptions& options);
+
+// Why the CUDA back end cannot run here; empty when it can.
+std::string cuda_obstacle();
+
+}  // namespace lockstep

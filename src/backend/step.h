@@ -1,0 +1,86 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "base/integers.h"
+
+namespace lockstep {
+
+inline constexpr int kPageTokens = 64;
+inline constexpr int kMaxTentative = 6;
+inline constexpr int kMaxTopLogprobs = 20;
+
+// One sequence's consecutive tokens in a step. A sequence appears at most once.
+struct StepSequence {
+  int32_t first_row = 0;  // into Step::tokens; sequences follow one another without gaps
+  int32_t rows = 0;
+  int32_t position = 0;    // of the first row; 0 starts from an empty recurrent state, whatever the slot held
+  int32_t first_page = 0;  // into Step::pages, which lists the sequence's pages from position 0 to its last row
+  int32_t state_slot = 0;
+  // The last `tentative` rows (fewer than `rows`, at most kMaxTentative) are drafts that may be taken back.
+  int32_t tentative = 0;
+  // How many tentative rows of the slot's previous step were kept. They lie just before `position`.
+  // A copied slot carries its tentative rows along, so the count applies to the copy too.
+  int32_t kept = 0;
+};
+
+// logit = (repeated ? (logit > 0 ? logit / penalty : logit * penalty) : logit) + add
+struct LogitEdit {
+  TokenId token = 0;
+  int32_t repeated = 0;
+  float add = 0;  // logit bias, less the frequency and presence penalties
+};
+
+// A row whose logits are wanted, and how to draw a token from them.
+struct StepOutput {
+  int32_t row = 0;
+  TokenId forced = -1;  // when not negative, this token is scored and nothing is drawn
+  float temperature = 0;
+  int32_t top_k = 0;  // 0 keeps all
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;
+  int32_t top_logprobs = 0;
+  // The noise is a function of these three and the candidate token.
+  uint64_t seed = 0;
+  int32_t choice = 0;
+  int32_t position = 0;    // that the drawn token will have
+  int32_t first_edit = 0;  // into Step::edits; sorted by token, each token once
+  int32_t edits = 0;
+  int32_t first_mask_word = -1;  // into Step::masks, ceil(vocabulary / 32) words whose set bits allow a token
+};
+
+// Stands in Step::tokens for the token that output `index` of the previous step drew, which the host has not seen yet.
+constexpr TokenId drawn_token(int index) { return -1 - index; }
+
+// A flat list of tokens over the paged cache. Prefill, decode and verification are all this one call.
+struct Step {
+  std::vector<TokenId> tokens;
+  std::vector<StepSequence> sequences;
+  std::vector<int32_t> pages;
+  std::vector<StepOutput> outputs;
+  std::vector<LogitEdit> edits;
+  std::vector<uint32_t> masks;
+  std::vector<int32_t> source_rows;  // draft steps only: per token, the row of an earlier step that it continues
+  bool keep_logits = false;
+};
+
+// Logprobs are those of the unmodified logits.
+struct TokenLogprob {
+  TokenId token = 0;
+  float logprob = 0;
+};
+
+struct Sample {
+  TokenLogprob drawn;
+  std::array<TokenLogprob, kMaxTopLogprobs> top;  // the first `top_logprobs`, best first, ties to the lower id
+};
+
+struct StepResult {
+  std::vector<Sample> samples;  // one per output
+  std::vector<float> logits;    // [outputs, vocabulary] when the step asked to keep them
+};
+
+}  // namespace lockstep

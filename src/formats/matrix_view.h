@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "formats/dtype.h"
+
+namespace lockstep {
+
+// Scales kept apart from the values: a row-major grid with one entry per block of the matrix.
+// FP8 uses blocks of 1 x cols or 128 x 128, NVFP4 planes use 1 x 16.
+struct ScalePlane {
+  const uint8_t* data = nullptr;  // null when there is none
+  DType type = DType::kF32;       // kF32, kF16, kBF16 or kFp8
+  int block_rows = 1;
+  int block_cols = 1;
+};
+
+// A row-major weight matrix [outputs, inputs] as it lies in a file. It owns nothing, and `data` may be unaligned.
+// value = stored value * plane scale * tensor_scale.
+struct MatrixView {
+  DType type = DType::kF32;
+  int rows = 0;
+  int cols = 0;
+  const uint8_t* data = nullptr;
+  ScalePlane scales;
+  float tensor_scale = 1;
+  bool file_backed = false;  // its pages can be dropped once a back end has packed them
+};
+
+// Values and scales together.
+int64_t stored_bytes(const MatrixView& matrix);
+
+void dequantize_row(const MatrixView& matrix, int row, std::span<float> out);
+
+// Takes a file-backed matrix out of resident memory. The view stays readable.
+void release_pages(const MatrixView& matrix);
+
+}  // namespace lockstep
