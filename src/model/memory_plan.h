@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "backend/backend.h"
+#include "model/model.h"
+
+namespace lockstep {
+
+// A zero is fitted to free memory. Only `kv_type` can change a bit of the results.
+struct LoadOptions {
+  KvType kv_type = KvType::k16Bit;
+  bool draft_head = false;  // loads the MTP head if the model has one
+  int context = 0;          // --context
+  int max_sequences = 0;    // --max-sequences
+  int step_rows = 0;
+  int pages = 0;                 // the whole pool, shared by running sequences and the prefix cache
+  int slots = 0;                 // one per running sequence, and the rest for checkpoints
+  int64_t memory_limit = 0;      // --memory-limit: bytes to use at most on the back end's device
+  int64_t host_cache_bytes = 0;  // for the host tier, on a back end that has one; 0 is none
+};
+
+struct MemoryPlan {
+  CacheShape shape;
+  CacheCapacity capacity;
+  bool draft_head = false;
+  int context = 0;
+  int max_sequences = 0;
+  int step_rows = 0;
+  int64_t weight_bytes = 0;
+  int64_t working_bytes = 0;  // rows and the back end's workspace
+  int64_t page_bytes = 0;     // of one page
+  int64_t slot_bytes = 0;     // of one slot
+  int64_t free_bytes = 0;
+
+  int64_t cache_bytes() const { return capacity.pages * page_bytes + capacity.slots * slot_bytes; }
+  int64_t total_bytes() const { return weight_bytes + working_bytes + cache_bytes(); }
+};
+
+// Reads no weight. If nothing fits, the Error gives the bytes needed, the bytes free and the flag to change.
+MemoryPlan plan_memory(const Model& model, const Backend& backend, const LoadOptions& options);
+
+// One line for the log: context, sequences and where the memory goes.
+std::string summarize(const MemoryPlan& plan);
+
+}  // namespace lockstep

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/integers.h"
+#include "model/description.h"
+
+namespace lockstep {
+
+struct ModelWeights;
+class WeightSource;
+
+// What the model's publisher recommends; unset where the files are silent.
+struct GenerationDefaults {
+  std::optional<float> temperature;
+  std::optional<int> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<float> repetition_penalty;
+  // From the configs or the GGUF metadata. Add the tokenizer's end-of-turn tokens, which those often leave out.
+  std::vector<TokenId> stop_tokens;
+};
+
+// A model of a config's shapes with random weights.
+struct TwinOptions {
+  std::string format;  // one of twin_formats()
+  int layers = 0;      // keeps only the first layers; 0 keeps all
+  uint64_t seed = 0;
+};
+
+// An opened model. Opening reads headers and small tensors; a back end reads the matrices when it loads them.
+struct Model {
+  std::string path;  // the GGUF file or folder that also holds the tokenizer; empty for a twin
+  std::string name;
+  std::string format;  // for people, such as "GGUF, mostly Q4_K"
+  ModelDescription description;
+  GenerationDefaults generation;
+  std::shared_ptr<WeightSource> source;  // owns the memory that `weights` points into
+  std::shared_ptr<const ModelWeights> weights;
+
+  bool is_twin() const { return path.empty(); }
+};
+
+// `path` is a GGUF file or a Hugging Face folder.
+Model open_model(const std::string& path);
+// `config_path` is a config.json. The weights are generated when a back end first loads them.
+Model open_twin(const std::string& config_path, const TwinOptions& options);
+std::vector<std::string> twin_formats();
+
+// A twin's text files: a byte-level tokenizer.json that covers its vocabulary, and a ChatML template.
+std::string twin_tokenizer_json(int vocabulary);
+std::string twin_chat_template();
+
+}  // namespace lockstep
