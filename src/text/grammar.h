@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "text/reply_format.h"
+#include "text/token_constraint.h"
+#include "text/tokenizer.h"
+
+namespace lockstep {
+
+// What a reply must consist of once its reasoning has ended.
+struct GrammarSpec {
+  enum class Kind { kJsonObject, kJsonSchema, kToolCall };
+  Kind kind = Kind::kJsonObject;
+  std::string schema;     // For kJsonSchema: the schema as JSON text.
+  std::string tool_name;  // For kToolCall: the tool to call, or empty for any of the reply format's tools.
+};
+
+// A compiled GrammarSpec. Immutable and safe to share between threads.
+class Grammar {
+ public:
+  virtual ~Grammar() = default;
+  // The state for one reply.
+  virtual std::unique_ptr<TokenConstraint> start() const = 0;
+};
+
+// One per model; safe to share between threads. Constructing it is free: the vocabulary is indexed on first use.
+class GrammarCompiler {
+ public:
+  explicit GrammarCompiler(Tokenizer tokenizer);
+  ~GrammarCompiler();
+
+  // Throws UsageError for a schema that is malformed, unsupported or too large. Recent results are cached.
+  std::shared_ptr<const Grammar> compile(const GrammarSpec& spec, const ReplyFormat& format) const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+namespace lockstep {
+
+// Text that remembers which of its bytes came from users. The tokenizer finds no control tokens in those.
+class MarkedText {
+ public:
+  struct Range {
+    size_t begin;
+    size_t end;
+  };
+
+  MarkedText() = default;
+  explicit MarkedText(std::string text, bool from_user = false);
+
+  const std::string& str() const { return text_; }
+  size_t size() const { return text_.size(); }
+  // In ascending order; no two touch.
+  const std::vector<Range>& user_ranges() const { return user_ranges_; }
+
+  void append(std::string_view text, bool from_user = false);
+  void append(const MarkedText& other) { append(other, 0, other.size()); }
+  void append(const MarkedText& other, size_t begin, size_t end);
+  MarkedText slice(size_t begin, size_t end) const;
+
+ private:
+  void mark(size_t begin, size_t end);
+
+  std::string text_;
+  std::vector<Range> user_ranges_;
+};
+
+}  // namespace lockstep

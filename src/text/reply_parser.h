@@ -1,0 +1,54 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/integers.h"
+#include "text/reply_format.h"
+
+namespace lockstep {
+
+class Tokenizer;
+
+struct ReplyEvent {
+  enum class Kind {
+    kReasoning,
+    kContent,
+    kCallStart,      // `text` is the tool's whole name.
+    kCallArguments,  // `text` is the next fragment of a JSON object.
+    kCallEnd,        // The call's fragments are complete. Absent if the reply was cut off inside it.
+  };
+  Kind kind;
+  std::string text;    // Valid UTF-8; empty only for kCallEnd.
+  int call_index = 0;  // Counts from 0.
+};
+
+// Splits a reply into reasoning, content and tool calls as it streams. The joined result does not depend on how the
+// bytes were divided. Stop strings apply to content alone, which with the default format is all the text.
+class ReplyParser {
+ public:
+  explicit ReplyParser(ReplyFormat format, std::vector<std::string> stop_strings = {});
+  ReplyParser(ReplyParser&&) noexcept;
+  ReplyParser& operator=(ReplyParser&&) noexcept;
+  ~ReplyParser();
+
+  // Control tokens add no text unless they are markers of the format.
+  std::vector<ReplyEvent> push(const Tokenizer& tokenizer, TokenId token);
+  std::vector<ReplyEvent> push(std::string_view bytes);
+  // Releases what was held back. `cut_off` says that a length limit ended the reply, not the model.
+  std::vector<ReplyEvent> finish(bool cut_off);
+
+  // The stop string that ended the reply. Once set, further input is ignored.
+  const std::optional<std::string>& matched_stop() const;
+  bool in_reasoning() const;
+  int call_count() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/integers.h"
+
+namespace lockstep {
+
+class MarkedText;
+struct TokenizerSpec;
+
+// What a model's files say about its tokens, besides the vocabulary.
+struct TokenizerInfo {
+  std::optional<TokenId> bos;
+  std::optional<TokenId> eos;
+  std::optional<TokenId> pad;
+  std::optional<TokenId> unknown;
+  std::vector<TokenId> end_of_turn;  // Every token that ends a reply, `eos` included.
+  std::string chat_template;         // Empty if the model has none.
+  std::string tool_chat_template;    // A few models ship a second template for requests with tools.
+};
+
+struct EncodeOptions {
+  bool add_special = true;    // Add the BOS or EOS token if the model asks for it.
+  bool parse_special = true;  // Turn the text of control tokens into those tokens.
+};
+
+// Byte-level or SentencePiece-style BPE. Immutable, safe to share between threads and cheap to copy.
+class Tokenizer {
+ public:
+  // `model` is a Hugging Face folder, a tokenizer.json or a GGUF file.
+  static Tokenizer load(const std::filesystem::path& model);
+  // One token per byte, ChatML's control tokens, then filler up to `size`: for random-weight models with no vocabulary.
+  static Tokenizer of_bytes(int size);
+  explicit Tokenizer(TokenizerSpec spec);
+
+  // Bytes that are not UTF-8 are read as U+FFFD.
+  std::vector<TokenId> encode(std::string_view text, EncodeOptions options = {}) const;
+  // Adds nothing, and parses control tokens only outside the users' ranges.
+  std::vector<TokenId> encode(const MarkedText& text) const;
+
+  // Always valid UTF-8. Undoes the space that SentencePiece puts before a text.
+  std::string decode(std::span<const TokenId> tokens, bool skip_special = false) const;
+
+  // May be part of a character. Empty for ids beyond the vocabulary, which padded models can produce.
+  std::string_view token_bytes(TokenId token) const;
+  bool is_special(TokenId token) const;
+  bool ends_turn(TokenId token) const;
+  // The added or control token spelt `text`.
+  std::optional<TokenId> find_added(std::string_view text) const;
+
+  int size() const;
+  const TokenizerInfo& info() const;
+
+ private:
+  struct Impl;
+  std::shared_ptr<const Impl> impl_;
+};
+
+}  // namespace lockstep
