@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string_view>
 
 namespace lockstep {
@@ -28,7 +29,13 @@ enum class DType : uint8_t {
   kNvfp4Planes,  // safetensors: two codes a byte, scales in a tensor of their own
 };
 
+// As ggml spells it: "Q4_K", "BF16", "NVFP4"; also "FP8", "U8" and "NVFP4_PLANES".
 std::string_view dtype_name(DType type);
+// Ignores case.
+std::optional<DType> dtype_from_name(std::string_view name);
+
+// Whether blocks.h has a struct for it.
+constexpr bool is_block_type(DType type) { return type >= DType::kQ4_0 && type <= DType::kNvfp4; }
 
 // A row is a whole number of blocks.
 int block_values(DType type);
