@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "engine/engine_options.h"
+#include "engine/request.h"
+#include "engine/statistics.h"
+
+namespace lockstep {
+
+class Executor;
+
+using RequestId = uint64_t;
+
+// Serves requests together on a thread of its own. Any thread may call any method.
+class Engine {
+ public:
+  // The executor must outlive the engine, and nothing else may drive it while the engine has work.
+  Engine(Executor& executor, const EngineOptions& options);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();  // cancels whatever is unfinished
+
+  int context() const;  // the most tokens that a prompt and its reply may have together
+  int vocabulary() const;
+  int max_sequences() const;
+
+  // Throws UsageError, ContextOverflow or EngineBusy, and then never calls the sink.
+  RequestId submit(Request request, EventSink sink);
+  // A choice that has not ended yet ends with kCancelled; a few tokens may arrive first. Unknown ids are ignored.
+  void cancel(RequestId id);
+  void cancel_choice(RequestId id, int choice);
+
+  // Refuses new requests from now on and returns when the others have ended. Not to be called from a sink.
+  void drain();
+  EngineStatistics statistics() const;
+
+ private:
+  class Worker;
+  std::unique_ptr<Worker> worker_;
+};
+
+struct Reply {
+  std::vector<OutputToken> tokens;
+  FinishReason finish = FinishReason::kNone;
+};
+
+struct Completion {
+  int cached_tokens = 0;
+  std::vector<OutputToken> prompt_scores;
+  std::vector<Reply> replies;  // one per choice
+};
+
+// Submits the requests and waits for them all. A failed step is an Error.
+std::vector<Completion> complete(Engine& engine, std::vector<Request> requests);
+Completion complete(Engine& engine, Request request);
+
+}  // namespace lockstep

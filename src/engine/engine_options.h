@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+namespace lockstep {
+
+enum class Speculation : uint8_t {
+  kAuto,  // n-gram lookup, and the model's MTP head when it has one
+  kOff,
+  kNgram,
+  kMtp,
+};
+
+// None of these can change a bit of any result.
+struct EngineOptions {
+  int queue_limit = 0;  // requests that may wait for admission; 0 sets no limit
+  int step_rows = 0;    // tokens per step; 0 takes the most that the model was loaded for
+  bool prefix_cache = true;
+  int checkpoint_interval = 4096;  // tokens between recurrent-state checkpoints inside a long prompt
+  Speculation speculation = Speculation::kAuto;
+  int draft_length = 0;  // 0 adapts to acceptance and load
+  bool replay_graphs = true;
+};
+
+}  // namespace lockstep

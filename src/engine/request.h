@@ -1,0 +1,95 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "backend/step.h"
+#include "base/error.h"
+
+namespace lockstep {
+
+class TokenConstraint;
+
+struct SamplingSettings {
+  float temperature = 1;  // 0 is greedy
+  int top_k = 0;          // 0 keeps all
+  float top_p = 1;
+  float min_p = 0;
+  float repetition_penalty = 1;  // on tokens of the prompt and the reply
+  float frequency_penalty = 0;   // these two on tokens of the reply
+  float presence_penalty = 0;
+  std::vector<std::pair<TokenId, float>> logit_bias;
+};
+
+inline constexpr int kMaxChoices = 128;
+
+struct Request {
+  std::vector<TokenId> prompt;
+  SamplingSettings sampling;
+  uint64_t seed = 0;
+  int choices = 1;
+  int max_tokens = std::numeric_limits<int>::max();  // the context ends a reply too; 0 only reads the prompt
+  std::vector<TokenId> stop_tokens;                  // nothing else stops a reply: pass the model's own here
+  int top_logprobs = 0;                              // for the reply and for a scored prompt
+  bool score_prompt = false;                         // a scored prompt is always computed, never read from the cache
+  int keep_logits_every = 0;  // tokens whose position is a multiple of this carry their logits; 0 keeps none
+  std::string cache_salt;     // requests share cached prefixes only when their salts are equal
+  // Prompt lengths at which later prompts are likely to branch off, such as the end of the last user message.
+  std::vector<int> checkpoint_hints;
+  // Called once per choice, on the engine's thread. Empty leaves the reply free.
+  std::function<std::unique_ptr<TokenConstraint>()> make_constraint;
+};
+
+struct OutputToken {
+  TokenId id = 0;
+  float logprob = 0;
+  std::vector<TokenLogprob> top;  // best first
+  std::vector<float> logits;      // those it was drawn from or scored by, when the request keeps them
+};
+
+enum class FinishReason : uint8_t {
+  kNone,       // more will follow
+  kStop,       // the last token is a stop token
+  kLength,     // max_tokens or the context ran out
+  kCancelled,  // by Engine::cancel, or because the engine is being destroyed
+  kError,
+};
+
+// News of one choice. Every choice ends with exactly one event that has a finish reason.
+struct Event {
+  int choice = 0;
+  int cached_tokens = 0;  // prompt tokens that were read from the prefix cache
+  // The next scores of prompt tokens 1, 2, ... (token 0 has none). They come with choice 0, and all of them
+  // arrive no later than the first reply token of any choice.
+  std::vector<OutputToken> prompt_scores;
+  std::vector<OutputToken> tokens;  // the next tokens of the reply; a stop token is included
+  FinishReason finish = FinishReason::kNone;
+  std::string error;  // with kError
+};
+
+// Runs on the engine's thread between steps, so it must be quick and must not throw. It may submit and cancel.
+using EventSink = std::function<void(Event&&)>;
+
+// The prompt does not fit. Not a UsageError: the call was well formed, so the command line exits with 1.
+class ContextOverflow : public Error {
+ public:
+  ContextOverflow(int prompt_tokens, int context);
+  int prompt_tokens;
+  int context;
+};
+
+// The queue is full or the engine is draining. The same request may succeed later.
+class EngineBusy : public Error {
+ public:
+  using Error::Error;
+};
+
+// Throws UsageError, naming the field, or ContextOverflow.
+void validate(const Request& request, int vocabulary, int context);
+
+}  // namespace lockstep

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "backend/devices.h"
+#include "model/executor.h"
+#include "model/memory_plan.h"
+#include "model/model.h"
+
+namespace lockstep {
+
+struct ModelOptions {
+  // A GGUF file, a Hugging Face folder or hf:owner/repo[:quant]; with `twin.format`, a config.json.
+  std::string model;
+  TwinOptions twin;
+  BackendOptions backend;
+  LoadOptions load;
+};
+
+// Downloads the model if it must, and reads its headers.
+Model find_model(const ModelOptions& options);
+
+// A model's weights and cache on a back end.
+struct LoadedModel {
+  // Logs the memory plan before it reads any weight.
+  LoadedModel(Model opened, const BackendOptions& backend_options, const LoadOptions& load_options);
+
+  const Model model;
+  const std::unique_ptr<Backend> backend;
+  const MemoryPlan plan;
+  const std::unique_ptr<Executor> executor;
+  const std::string fingerprint;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "session/loaded_model.h"
+#include "text/chat_template.h"
+#include "text/tokenizer.h"
+
+namespace lockstep {
+
+struct SessionOptions : ModelOptions {
+  EngineOptions engine;       // its `speculation` decides `load.draft_head`
+  std::string chat_template;  // Jinja source that replaces the model's own
+};
+
+// A model ready to serve: what the command line, the server and the libraries all start from.
+class Session {
+ public:
+  explicit Session(const SessionOptions& options);
+  // For a front that has opened the model already; `options.model` and `options.twin` are not read.
+  Session(Model model, const SessionOptions& options);
+
+  Engine& engine() { return engine_; }
+  const Tokenizer& tokenizer() const { return tokenizer_; }
+  const ChatTemplate& chat_template() const { return chat_template_; }
+  const LoadedModel& loaded() const { return loaded_; }
+  const std::string& name() const { return loaded_.model.name; }
+  const std::string& fingerprint() const { return loaded_.fingerprint; }
+
+  // A request with the publisher's sampling settings and every token that ends a turn, and no prompt yet.
+  Request default_request() const;
+
+ private:
+  Tokenizer tokenizer_;
+  ChatTemplate chat_template_;
+  LoadedModel loaded_;
+  Engine engine_;
+};
+
+// The lengths of `prompt` at which the next request of a conversation may branch off, for Request::checkpoint_hints.
+std::vector<int> turn_boundaries(const Tokenizer& tokenizer, const std::vector<TokenId>& prompt);
+
+}  // namespace lockstep
