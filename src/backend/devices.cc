@@ -1,0 +1,33 @@
+#include "backend/devices.h"
+
+#include "backend/reference/reference_backend.h"
+#include "base/error.h"
+
+#ifdef LOCKSTEP_WITH_CUDA
+#include "backend/cuda/cuda_backend.h"
+#endif
+
+namespace lockstep {
+
+std::string cuda_obstacle() {
+#ifdef LOCKSTEP_WITH_CUDA
+  return cuda_device_obstacle();
+#else
+  return "this program was built without CUDA";
+#endif
+}
+
+std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
+  if (options.threads < 0) fail<UsageError>("the number of threads cannot be {}", options.threads);
+  if (options.device == Device::kReference) return make_reference_backend(options.threads);
+  if (options.device != Device::kCpu) {
+    const std::string obstacle = cuda_obstacle();
+#ifdef LOCKSTEP_WITH_CUDA
+    if (obstacle.empty()) return make_cuda_backend(options);
+#endif
+    if (options.device == Device::kCuda) fail("cannot use CUDA: {}", obstacle);
+  }
+  fail("the CPU back end is not built yet; use --device reference");
+}
+
+}  // namespace lockstep
