@@ -9,6 +9,7 @@
 
 #include "backend/shapes.h"
 #include "backend/step.h"
+#include "base/error.h"
 #include "formats/matrix_view.h"
 
 namespace lockstep {
@@ -24,6 +25,7 @@ class Resource {
 
 class Matrix : public Resource {};
 class Vector : public Resource {};
+class Experts : public Resource {};
 
 class Cache : public Resource {
  public:
@@ -52,6 +54,22 @@ struct MatrixSource {
   std::vector<MatrixView> parts;
   std::vector<float> bias;  // empty, or one per row
   bool gated = false;       // two parts, gate then up, for project_gated
+};
+
+// down * (silu(gate * x) * (up * x))
+struct ExpertSource {
+  MatrixView gate;
+  MatrixView up;
+  MatrixView down;
+};
+
+// Routed experts share the type of each projection, but each has its own scales.
+struct ExpertsSource {
+  ExpertShape shape;
+  MatrixView router;  // [experts, hidden]
+  std::vector<ExpertSource> routed;
+  ExpertSource shared;       // when shape.shared_width is not 0
+  MatrixView shared_router;  // [1, hidden]; the shared expert's weight is the sigmoid of its product
 };
 
 // x * weight / sqrt(mean(x^2) + epsilon). Loaders fold any "1 +" into the weight.
@@ -134,11 +152,27 @@ class Backend {
   // Row i of `logits` serves output first + i.
   virtual void sample(const Rows& logits, int first) = 0;
 
+  // Expert layers, which a back end may leave out. All layers share the workspace of the largest.
+  virtual int64_t experts_bytes(const ExpertsSource& /*source*/) const { refuse_experts(); }
+  virtual int64_t experts_workspace_bytes(const ExpertsSource& /*source*/, int /*step_rows*/) const { return 0; }
+  virtual std::unique_ptr<Experts> make_experts(const ExpertsSource& /*source*/) { refuse_experts(); }
+  // stream += the weighted outputs of the chosen experts, best first, then of the shared one; then normalize.
+  // `in` is a normalised activation, and other rows than `normalized`.
+  virtual void experts_add_normalize(const Rows& /*in*/, const Experts& /*experts*/, Rows& /*stream*/,
+                                     const Norm& /*norm*/, Rows& /*normalized*/) {
+    refuse_experts();
+  }
+
   // For checks and benchmarks, outside a step. Values are row-major; writing sets `count`.
   virtual void write_rows(std::span<const float> values, Rows& rows) = 0;
   virtual std::vector<float> read_rows(const Rows& rows) = 0;
   // Bytes per second that a streaming read of memory far larger than any cache reaches.
   virtual double measure_read_ceiling() = 0;
+
+ private:
+  [[noreturn]] void refuse_experts() const {
+    throw Error("the " + info().name + " back end does not run expert layers");
+  }
 };
 
 }  // namespace lockstep

@@ -35,6 +35,15 @@ struct DeltaShape {
   int projected_width() const { return conv_width() + output_width() + 2 * value_heads; }
 };
 
+// Routed feed-forward. A token goes to the `active` experts with the highest router logits, ties to the lower index.
+struct ExpertShape {
+  int experts = 0;
+  int active = 0;
+  int width = 0;
+  int shared_width = 0;     // of the expert that every token also uses; 0 when there is none
+  bool renormalize = true;  // the softmax runs over the chosen logits rather than over all
+};
+
 enum class KvType : uint8_t {
   k16Bit,
   k8Bit,  // integers with one scale per token and head
