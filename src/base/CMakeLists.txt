@@ -1,0 +1,1 @@
+lockstep_library(base LINK fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)

@@ -1,0 +1,181 @@
+#include "base/files.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <cstdio>
+#include <system_error>
+
+#include "base/error.h"
+#include "base/integers.h"
+#include "base/text_encoding.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr size_t kBufferBytes = size_t{1} << 16;
+
+[[noreturn]] void fail_to(std::string_view action, const fs::path& path) {
+  const bool is_full = errno == ENOSPC || errno == EDQUOT;
+  fail("cannot {} {}: {}", action, path.string(),
+       is_full ? "the disk is full; free some space and run again" : std::generic_category().message(errno));
+}
+
+fs::path partial_path_for(const fs::path& path) {
+  static std::atomic<int> count = 0;
+  std::error_code ignored;
+  if (fs::exists(path, ignored) && !fs::is_regular_file(path, ignored)) {
+    fail("cannot write {}: it is not a regular file", path.string());
+  }
+  if (path.has_parent_path() && !fs::is_directory(path.parent_path(), ignored)) {
+    fail("cannot write {}: there is no folder {}", path.string(), path.parent_path().string());
+  }
+  return fmt::format("{}.{}-{}.partial", path.string(), getpid(), count++);
+}
+
+}  // namespace
+
+File::File(fs::path path, int flags)
+    : path_(std::move(path)), descriptor_(open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+  if (descriptor_ < 0) fail_to((flags & O_ACCMODE) == O_RDONLY ? "read" : "write", path_);
+}
+
+File::~File() { close(descriptor_); }
+
+uint64_t File::size() const {
+  struct stat status = {};
+  if (fstat(descriptor_, &status) != 0) fail_to("read", path_);
+  if (!S_ISREG(status.st_mode)) fail("cannot read {}: it is not a regular file", path_.string());
+  return status.st_size;
+}
+
+size_t File::read(std::span<char> buffer) {
+  while (true) {
+    const ssize_t count = ::read(descriptor_, buffer.data(), buffer.size());
+    if (count >= 0) return count;
+    if (errno != EINTR) fail_to("read", path_);
+  }
+}
+
+void File::write(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
+    if (count < 0 && errno != EINTR) fail_to("write", path_);
+    if (count > 0) bytes.remove_prefix(count);
+  }
+}
+
+void File::truncate(uint64_t size) {
+  if (ftruncate(descriptor_, static_cast<off_t>(size)) != 0) fail_to("write", path_);
+}
+
+void File::sync() {
+  if (fsync(descriptor_) != 0 && errno != EINVAL) fail_to("write", path_);
+}
+
+MappedFile::MappedFile(fs::path path) : path_(std::move(path)) {
+  const File file(path_, O_RDONLY | O_NONBLOCK);  // opening a pipe would otherwise wait for its writer
+  size_ = file.size();
+  if (size_ == 0) return;
+  void* mapping = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
+  if (mapping == MAP_FAILED) fail_to("map", path_);
+  data_ = static_cast<uint8_t*>(mapping);
+}
+
+MappedFile::MappedFile(MappedFile&& other) noexcept { *this = std::move(other); }
+
+MappedFile& MappedFile::operator=(MappedFile&& other) noexcept {
+  std::swap(path_, other.path_);
+  std::swap(data_, other.data_);
+  std::swap(size_, other.size_);
+  return *this;
+}
+
+MappedFile::~MappedFile() {
+  if (data_ != nullptr) munmap(data_, size_);
+}
+
+void MappedFile::release(std::span<const uint8_t> part) const {
+  if (part.data() < data_ || part.data() + part.size() > data_ + size_) return;
+  const size_t page = sysconf(_SC_PAGESIZE);
+  const size_t offset = part.data() - data_;
+  const size_t first = round_up(offset, page);
+  const size_t end = (offset + part.size()) / page * page;
+  if (first < end) madvise(data_ + first, end - first, MADV_DONTNEED);
+}
+
+AtomicFileWriter::AtomicFileWriter(fs::path path)
+    : path_(std::move(path)),
+      partial_path_(partial_path_for(path_)),
+      file_(partial_path_, O_WRONLY | O_CREAT | O_TRUNC) {}
+
+AtomicFileWriter::~AtomicFileWriter() { unlink(partial_path_.c_str()); }
+
+void AtomicFileWriter::write(std::string_view bytes) {
+  bytes_written_ += bytes.size();
+  if (buffer_.size() + bytes.size() <= kBufferBytes) {
+    buffer_ += bytes;
+    return;
+  }
+  file_.write(buffer_);
+  buffer_.clear();
+  file_.write(bytes);
+}
+
+void AtomicFileWriter::commit() {
+  file_.write(buffer_);
+  buffer_.clear();
+  file_.sync();
+  if (rename(partial_path_.c_str(), path_.c_str()) != 0) fail_to("write", path_);
+}
+
+void write_file(const fs::path& path, std::string_view bytes) {
+  AtomicFileWriter writer(path);
+  writer.write(bytes);
+  writer.commit();
+}
+
+std::string read_file(const fs::path& path) {
+  File file(path == "-" ? "/dev/stdin" : path, O_RDONLY);
+  std::string content;
+  std::array<char, kBufferBytes> buffer;
+  while (const size_t count = file.read(buffer)) content.append(buffer.data(), count);
+  return content;
+}
+
+std::string read_text_file(const fs::path& path, LineEnds line_ends) {
+  std::string text = decode_text(read_file(path), path.string());
+  if (line_ends == LineEnds::kNormalise) normalise_line_ends(text);
+  return text;
+}
+
+void refuse_lfs_pointer(const fs::path& path, std::string_view content) {
+  if (!content.starts_with("version https://git-lfs.")) return;
+  fail("{} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder, or use hf:owner/repo",
+       path.string());
+}
+
+bool stays_inside_folder(std::string_view name) {
+  if (name.find_first_of(std::string_view("\\\0", 2)) != std::string_view::npos) return false;
+  while (true) {
+    const std::string_view part = name.substr(0, name.find('/'));
+    if (part.empty() || part == "." || part == "..") return false;
+    if (part.size() == name.size()) return true;
+    name.remove_prefix(part.size() + 1);
+  }
+}
+
+void write_stdout(std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stdout) != text.size() || std::fflush(stdout) != 0) {
+    fail_to("write", "the output");
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,74 @@
+#include "base/strings.h"
+
+#include <algorithm>
+
+namespace lockstep {
+namespace {
+
+// Insertions, deletions, substitutions and swaps of neighbours each count once.
+size_t edit_distance(std::string_view from, std::string_view to) {
+  std::vector<std::vector<size_t>> cost(from.size() + 1, std::vector<size_t>(to.size() + 1));
+  for (size_t i = 0; i <= from.size(); ++i) {
+    for (size_t j = 0; j <= to.size(); ++j) {
+      if (i == 0 || j == 0) {
+        cost[i][j] = i + j;
+        continue;
+      }
+      const size_t substituted = cost[i - 1][j - 1] + (from[i - 1] == to[j - 1] ? 0 : 1);
+      cost[i][j] = std::min({cost[i - 1][j] + 1, cost[i][j - 1] + 1, substituted});
+      if (i > 1 && j > 1 && from[i - 1] == to[j - 2] && from[i - 2] == to[j - 1]) {
+        cost[i][j] = std::min(cost[i][j], cost[i - 2][j - 2] + 1);
+      }
+    }
+  }
+  return cost.back().back();
+}
+
+}  // namespace
+
+std::string to_lower(std::string_view text) {
+  std::string lower(text);
+  for (char& letter : lower) {
+    if (letter >= 'A' && letter <= 'Z') letter += 'a' - 'A';
+  }
+  return lower;
+}
+
+std::string_view trim(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+std::vector<std::string_view> split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  while (true) {
+    parts.push_back(text.substr(0, text.find(separator)));
+    if (parts.back().size() == text.size()) return parts;
+    text.remove_prefix(parts.back().size() + 1);
+  }
+}
+
+std::string join(std::span<const std::string> parts, std::string_view separator) {
+  std::string joined;
+  for (size_t i = 0; i < parts.size(); ++i) joined.append(i == 0 ? "" : separator).append(parts[i]);
+  return joined;
+}
+
+std::string did_you_mean(std::string_view typed, std::span<const std::string> known) {
+  constexpr size_t kLongestName = 64;
+  const std::string lower = to_lower(typed.substr(0, kLongestName));
+  size_t best_distance = lower.size() / 3 + 2;
+  std::string suggestion;
+  for (const std::string& candidate : known) {
+    const std::string name = to_lower(candidate.substr(0, kLongestName));
+    const bool is_abbreviation = lower.size() >= 4 && name.starts_with(lower);
+    const size_t distance = is_abbreviation ? 1 : edit_distance(lower, name);
+    if (distance >= best_distance) continue;
+    best_distance = distance;
+    suggestion = " (did you mean " + candidate + "?)";
+  }
+  return suggestion;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep {
+
+// These two know ASCII only.
+std::string to_lower(std::string_view text);
+std::string_view trim(std::string_view text);
+
+// Keeps empty parts.
+std::vector<std::string_view> split(std::string_view text, char separator);
+
+std::string join(std::span<const std::string> parts, std::string_view separator);
+
+// " (did you mean X?)" if one of `known` is a near miss for `typed`, and "" otherwise.
+std::string did_you_mean(std::string_view typed, std::span<const std::string> known);
+
+}  // namespace lockstep
