@@ -1,0 +1,12 @@
+find_package(CLI11 2.1 REQUIRED)
+
+# Commands register themselves, so their files belong to the program and not to a library, which would drop them.
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_executable(lockstep ${sources})
+foreach(part server session check engine text model backend formats hub base)
+  target_link_libraries(lockstep PRIVATE $<TARGET_NAME_IF_EXISTS:lockstep_${part}>)
+endforeach()
+target_link_libraries(lockstep PRIVATE CLI11::CLI11)
+set_source_files_properties(main.cc PROPERTIES
+  COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}"
+  COMPILE_OPTIONS -O0)  # CLI11 runs once and takes three times as long to compile when optimised.
