@@ -31,6 +31,9 @@ struct MatrixView {
 // Values and scales together.
 int64_t stored_bytes(const MatrixView& matrix);
 
+// The entry of the scale plane that covers a value; 1 when there is no plane.
+float plane_scale(const MatrixView& matrix, int row, int col);
+
 void dequantize_row(const MatrixView& matrix, int row, std::span<float> out);
 
 // Takes a file-backed matrix out of resident memory. The view stays readable.

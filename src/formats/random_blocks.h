@@ -7,6 +7,22 @@
 
 namespace lockstep {
 
+// SplitMix64: the same sequence on every platform, which the standard distributions do not promise.
+class RandomBits {
+ public:
+  explicit RandomBits(uint64_t seed) : state_(mix(seed)) {}
+  uint64_t next() { return mix(state_ += 0x9E3779B97F4A7C15); }
+
+ private:
+  static uint64_t mix(uint64_t bits) {
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9;
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EB;
+    return bits ^ (bits >> 31);
+  }
+
+  uint64_t state_;
+};
+
 // Fills whole blocks of `type` with valid random data at about the speed of memory, with no quantiser involved.
 // The values have a mean near zero and a standard deviation near `deviation`, except for the types that need a scale
 // from outside: there the returned factor, to be used as the tensor's scale, brings them to it. Otherwise it is 1.

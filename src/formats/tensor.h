@@ -30,6 +30,7 @@ struct TensorInfo {
 // A tensor in a mapped file. `data` may be unaligned.
 struct Tensor : TensorInfo {
   const uint8_t* data = nullptr;
+  bool file_backed = false;
   std::string unsupported_type;  // the file's name for a type that we cannot read; then `type` and `data` mean nothing
 };
 
@@ -44,6 +45,7 @@ std::vector<float> to_floats(const Tensor& tensor);
 class TensorTable {
  public:
   void add(Tensor tensor, std::string_view file);
+  void mark_file_backed();
 
   bool contains(std::string_view name) const { return indices_.contains(name); }
   const Tensor* find(std::string_view name) const;  // null when absent

@@ -12,7 +12,7 @@
 
 namespace lockstep {
 
-class AtomicFile;
+class AtomicFileWriter;
 
 // Streams tensors into a model file, which appears under its name only once finish() succeeds.
 class TensorWriter {
@@ -33,7 +33,7 @@ class TensorWriter {
                int64_t alignment);
   void close_full_tensors();
 
-  std::unique_ptr<AtomicFile> file_;
+  std::unique_ptr<AtomicFileWriter> file_;
   std::vector<TensorInfo> tensors_;
   int64_t alignment_;
   size_t current_ = 0;

@@ -1,0 +1,1 @@
+lockstep_library(formats LINK lockstep_base)
