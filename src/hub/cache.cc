@@ -1,0 +1,107 @@
+#include "hub/cache.h"
+
+#include <fcntl.h>
+#include <sys/file.h>
+
+#include <cerrno>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
+#include "base/units.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+void make_folder(const fs::path& folder) {
+  std::error_code error;
+  fs::create_directories(folder, error);
+  if (error) fail("cannot create {}: {}; HF_HOME chooses where models are cached", folder.string(), error.message());
+}
+
+bool has_size(const fs::path& path, uint64_t size) {
+  std::error_code error;
+  return fs::file_size(path, error) == size && !error;
+}
+
+}  // namespace
+
+RepositoryCache::RepositoryCache(const fs::path& root, const std::string& repository)
+    : folder_(root / ("models--" + std::string(repository).replace(repository.find('/'), 1, "--"))) {}
+
+std::string RepositoryCache::commit_of(const std::string& revision) const {
+  if (is_commit_id(revision)) return revision;
+  const fs::path path = folder_ / "refs" / revision;
+  const std::string commit(fs::is_regular_file(path) ? trim(read_file(path)) : "");
+  return is_commit_id(commit) ? commit : "";
+}
+
+void RepositoryCache::set_commit(const std::string& revision, const std::string& commit) const {
+  if (commit_of(revision) == commit) return;
+  const fs::path path = folder_ / "refs" / revision;
+  make_folder(path.parent_path());
+  write_file(path, commit);
+}
+
+Listing RepositoryCache::listing(const std::string& commit) const {
+  try {
+    return read_cached_listing(listing_path(commit));
+  } catch (const Error&) {
+    Listing present;
+    std::error_code no_snapshot;
+    for (const auto& entry : fs::recursive_directory_iterator(snapshot(commit), no_snapshot)) {
+      if (entry.is_regular_file()) present[entry.path().lexically_relative(snapshot(commit))] = {entry.file_size()};
+    }
+    return present;
+  }
+}
+
+void RepositoryCache::save_listing(const std::string& commit, const Listing& listing) const {
+  const fs::path path = listing_path(commit);
+  if (fs::exists(path)) return;
+  make_folder(path.parent_path());
+  write_file(path, format_cached_listing(listing));
+}
+
+bool RepositoryCache::provide(const std::string& commit, const std::string& name, const ListedFile& file) const {
+  const fs::path link = snapshot(commit) / name;
+  if (has_size(link, file.size)) return true;
+  if (!has_size(blob(file), file.size)) return false;
+  make_folder(link.parent_path());
+  std::error_code error;
+  if (!has_size(link, file.size)) fs::remove(link, error);
+  fs::create_symlink(blob(file).lexically_relative(link.parent_path()), link, error);
+  if (error && error != std::errc::file_exists) fs::rename(blob(file), link);  // a file system without links
+  return true;
+}
+
+void RepositoryCache::require_space(uint64_t bytes) const {
+  make_folder(folder_ / "blobs");
+  std::error_code unknown;
+  const uint64_t available = fs::space(folder_ / "blobs", unknown).available;
+  if (!unknown && available < bytes) {
+    fail("the download needs {} but the disk of {} has {} free; free some space, or set HF_HOME to another disk",
+         format_bytes(bytes), folder_.parent_path().string(), format_bytes(available));
+  }
+}
+
+std::unique_ptr<File> RepositoryCache::lock(const std::string& name, const ListedFile& file) const {
+  const fs::path locks = folder_.parent_path() / ".locks" / folder_.filename();
+  make_folder(locks);
+  auto lock = std::make_unique<File>(locks / (file.checksum() + ".lock"), O_RDWR | O_CREAT);
+  // Where the file system has no locks, the download goes on without one.
+  if (flock(lock->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+    log_info("Waiting for another process that is downloading {}", name);
+    while (flock(lock->descriptor(), LOCK_EX) != 0 && errno == EINTR) {
+    }
+  }
+  return lock;
+}
+
+fs::path RepositoryCache::listing_path(const std::string& commit) const {
+  return folder_ / "trees" / (commit + ".json");
+}
+
+}  // namespace lockstep

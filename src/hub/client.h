@@ -1,0 +1,33 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "hub/http.h"
+#include "hub/listing.h"
+#include "hub/reference.h"
+#include "hub/settings.h"
+
+namespace lockstep {
+
+// One repository on the hub.
+class HubClient {
+ public:
+  HubClient(HubSettings settings, HubReference reference);
+
+  std::string fetch_commit() const;
+  Listing fetch_listing(const std::string& commit) const;
+
+  // Continues in TARGET.incomplete, and renames that to `target` once its size and checksum are those of `file`.
+  void download(const std::string& commit, const std::string& name, const ListedFile& file,
+                const std::filesystem::path& target) const;
+
+ private:
+  std::string fetch_text(const std::string& url, HttpResponse& response) const;
+  void check_status(const HttpResponse& response, const std::string& subject) const;
+
+  HubSettings settings_;
+  HubReference reference_;
+};
+
+}  // namespace lockstep

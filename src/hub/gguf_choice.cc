@@ -1,0 +1,124 @@
+#include "hub/gguf_choice.h"
+
+#include <algorithm>
+#include <cctype>
+#include <cstdio>
+
+#include "base/error.h"
+#include "base/strings.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::string_view kExtension = ".gguf";
+
+struct GgufModel {
+  std::string first_path;
+  std::string stem;  // the path without its part number and extension
+  int parts = 0;     // 0 if it is not split
+  std::string quant;
+};
+
+// Where a word such as Q4_K_M, IQ4_XS or BF16 starts in a lower-case name.
+bool quant_starts_at(std::string_view name, size_t position) {
+  if (position > 0 && std::isalnum(static_cast<unsigned char>(name[position - 1])) != 0) return false;
+  const std::string_view word = name.substr(position);
+  const std::initializer_list<std::string_view> prefixes = {"q", "iq", "tq", "f", "fp", "bf", "mxfp", "nvfp"};
+  return std::any_of(prefixes.begin(), prefixes.end(), [word](std::string_view prefix) {
+    return word.starts_with(prefix) && word.find_first_of("0123456789") == prefix.size();
+  });
+}
+
+std::string quant_in(const std::string& stem) {
+  const std::string name = to_lower(stem);
+  for (size_t start = name.size(); start-- > 0;) {
+    if (!quant_starts_at(name, start)) continue;
+    const size_t end = std::min(name.find_first_of("-./", start), name.size());
+    if (std::string_view(name).substr(0, start).ends_with("-ud-")) start -= 3;  // Unsloth's dynamic recipes
+    return stem.substr(start, end - start);
+  }
+  return "";
+}
+
+// Vision projectors, draft heads and importance matrices are GGUF files too, but not models.
+bool is_companion(const std::string& name) {
+  const bool is_matrix = name.find("imatrix") != std::string::npos && quant_in(name).empty();
+  return is_matrix || name.find("mmproj") != std::string::npos || name.starts_with("mtp-");
+}
+
+std::vector<GgufModel> list_models(const Listing& listing) {
+  constexpr size_t kPartSuffixSize = std::string_view("-00001-of-00003").size();
+  std::vector<GgufModel> models;
+  for (const auto& [path, file] : listing) {
+    const std::string name = to_lower(path.substr(path.rfind('/') + 1));
+    if (!name.ends_with(kExtension) || is_companion(name)) continue;
+    GgufModel model = {path, path.substr(0, path.size() - kExtension.size())};
+    const size_t suffix = model.stem.size() - std::min(model.stem.size(), kPartSuffixSize);
+    int part = 0;
+    if (std::sscanf(model.stem.c_str() + suffix, "-%5d-of-%5d", &part, &model.parts) == 2) {
+      if (part != 1) continue;
+      model.stem.resize(suffix);
+    }
+    model.quant = quant_in(model.stem);
+    models.push_back(std::move(model));
+  }
+  return models;
+}
+
+std::vector<GgufModel> matching(std::vector<GgufModel> models, const std::string& wanted) {
+  std::erase_if(models, [lower = to_lower(wanted)](const GgufModel& model) {
+    return to_lower(model.quant) != lower && to_lower(model.first_path) != lower;
+  });
+  return models;
+}
+
+// Each model's quant, or its path where the quant does not single it out.
+std::vector<std::string> names_of(const std::vector<GgufModel>& models) {
+  std::map<std::string, int> uses;
+  for (const GgufModel& model : models) ++uses[to_lower(model.quant)];
+  std::vector<std::string> names;
+  names.reserve(models.size());
+  for (const GgufModel& model : models) {
+    names.push_back(!model.quant.empty() && uses[to_lower(model.quant)] == 1 ? model.quant : model.first_path);
+  }
+  return names;
+}
+
+GgufModel choose(const std::vector<GgufModel>& models, const HubReference& reference) {
+  const std::vector<std::string> names = names_of(models);
+  if (reference.quant.empty()) {
+    if (models.size() == 1) return models[0];
+    for (const char* usual : {"Q4_K_M", "UD-Q4_K_M", "Q4_0", "Q8_0"}) {
+      if (const auto found = matching(models, usual); found.size() == 1) return found[0];
+    }
+    fail("{} has several models; add one of these after a colon: {}", reference.repository, join(names, ", "));
+  }
+  const std::vector<GgufModel> found = matching(models, reference.quant);
+  if (found.empty()) {
+    fail("{} has no quant '{}'{}; it has {}", reference.repository, reference.quant,
+         did_you_mean(reference.quant, names), join(names, ", "));
+  }
+  if (found.size() > 1) {
+    fail("{} has several {} models; put one of these after the colon: {}", reference.repository, reference.quant,
+         join(names_of(found), ", "));
+  }
+  return found[0];
+}
+
+}  // namespace
+
+std::vector<std::string> choose_gguf(const Listing& listing, const HubReference& reference) {
+  const std::vector<GgufModel> models = list_models(listing);
+  if (models.empty() && reference.quant.empty()) {
+    fail("{} holds neither GGUF files nor a config.json with safetensors weights", reference.repository);
+  }
+  if (models.empty()) fail("{} holds no GGUF files; leave out :{}", reference.repository, reference.quant);
+  const GgufModel model = choose(models, reference);
+  std::vector<std::string> paths = {model.first_path};
+  for (int part = 2; part <= model.parts; ++part) {
+    paths.push_back(fmt::format("{}-{:05}-of-{:05}{}", model.stem, part, model.parts, kExtension));
+  }
+  return paths;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,178 @@
+#include "hub/http.h"
+
+#include <curl/curl.h>
+#include <dlfcn.h>
+
+#include <array>
+#include <cctype>
+#include <memory>
+#include <thread>
+
+#include "base/log.h"
+#include "base/strings.h"
+
+namespace lockstep {
+namespace {
+
+// libcurl brings about thirty libraries with it, which a start from the cache should not wait for.
+class Curl {
+ public:
+  static const Curl& get() {
+    static const Curl curl;
+    return curl;
+  }
+
+  decltype(&curl_easy_init) create;
+  decltype(&curl_easy_cleanup) destroy;
+  decltype(&curl_easy_setopt) set;
+  decltype(&curl_easy_perform) perform;
+  decltype(&curl_easy_getinfo) info;
+
+ private:
+  Curl() {
+    void* library = dlopen("libcurl.so.4", RTLD_NOW);
+    if (library == nullptr) library = dlopen("libcurl-gnutls.so.4", RTLD_NOW);
+    if (library == nullptr) fail("downloading needs libcurl, which is not installed (apt install libcurl4)");
+    const auto load = [library]<class Function>(Function& function, const char* name) {
+      function = reinterpret_cast<Function>(dlsym(library, name));
+      if (function == nullptr) fail("this libcurl has no {}", name);
+    };
+    load(create, "curl_easy_init");
+    load(destroy, "curl_easy_cleanup");
+    load(set, "curl_easy_setopt");
+    load(perform, "curl_easy_perform");
+    load(info, "curl_easy_getinfo");
+  }
+};
+
+// Scheme, host and port. Messages show no more of an address, since the rest may hold a signature.
+std::string origin_of(const std::string& url) {
+  if (!url.starts_with("https://") && !url.starts_with("http://")) {
+    fail("'{}' is not an http or https address", url.substr(0, url.find('?')));
+  }
+  return to_lower(url.substr(0, url.find_first_of("/?#", url.find("//") + 2)));
+}
+
+class Transfer {
+ public:
+  explicit Transfer(const BodySink& sink) : sink_(sink) {}
+
+  HttpResponse run(const HubSettings& settings, const std::string& url, uint64_t offset) {
+    const Curl& curl = Curl::get();
+    const std::unique_ptr<CURL, decltype(curl.destroy)> handle(curl.create(), curl.destroy);
+    if (!handle) fail("libcurl could not start");
+    const auto set = [&](CURLoption option, auto value) { curl.set(handle.get(), option, value); };
+    const std::string origin = origin_of(url);
+    std::array<char, CURL_ERROR_SIZE> reason = {};
+    set(CURLOPT_URL, url.c_str());
+    set(CURLOPT_USERAGENT, "lockstep");
+    set(CURLOPT_ERRORBUFFER, reason.data());
+    set(CURLOPT_NOSIGNAL, 1L);
+    set(CURLOPT_BUFFERSIZE, 512L << 10);
+    set(CURLOPT_CONNECTTIMEOUT, long{settings.stall_seconds});
+    set(CURLOPT_LOW_SPEED_TIME, long{settings.stall_seconds});
+    set(CURLOPT_LOW_SPEED_LIMIT, 1L);
+    set(CURLOPT_HEADERFUNCTION, &Transfer::receive<&Transfer::on_header>);
+    set(CURLOPT_HEADERDATA, this);
+    set(CURLOPT_WRITEFUNCTION, &Transfer::receive<&Transfer::on_body>);
+    set(CURLOPT_WRITEDATA, this);
+    if (offset > 0) set(CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
+    if (!settings.ca_bundle.empty()) set(CURLOPT_CAINFO, settings.ca_bundle.c_str());
+    if (url.starts_with("http:") && !settings.http_proxy.empty()) set(CURLOPT_PROXY, settings.http_proxy.c_str());
+    if (!settings.token.empty() && origin == origin_of(settings.endpoint)) {
+      set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+      set(CURLOPT_XOAUTH2_BEARER, settings.token.c_str());
+    }
+
+    const CURLcode code = curl.perform(handle.get());
+    if (failure_) std::rethrow_exception(failure_);
+    if (code != CURLE_OK && response_.status == 0) fail("cannot reach {}: {}", origin, reason.data());
+    if (code != CURLE_OK) fail<TransientError>("the transfer from {} broke off: {}", origin, reason.data());
+    if (response_.status == 429 || response_.status >= 500) {
+      fail<TransientError>("{} answered with status {}", origin, response_.status);
+    }
+    const char* target = nullptr;
+    curl.info(handle.get(), CURLINFO_REDIRECT_URL, &target);
+    response_.headers["location"] = target != nullptr ? target : "";
+    return response_;
+  }
+
+ private:
+  // An exception must not pass through libcurl, so it waits in `failure_`.
+  template <void (Transfer::*kHandler)(std::string_view)>
+  static size_t receive(char* data, size_t /*one*/, size_t size, Transfer* self) {
+    try {
+      (self->*kHandler)({data, size});
+      return size;
+    } catch (...) {
+      self->failure_ = std::current_exception();
+      return size + 1;
+    }
+  }
+
+  void on_header(std::string_view line) {
+    if (line.starts_with("HTTP/")) {
+      response_ = {.status = std::atoi(std::string(line.substr(line.find(' ') + 1)).c_str())};
+    } else if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
+      response_.headers[to_lower(line.substr(0, colon))] = trim(line.substr(colon + 1));
+    }
+  }
+
+  void on_body(std::string_view bytes) {
+    if (response_.is_success()) sink_(response_, bytes);
+  }
+
+  const BodySink& sink_;
+  HttpResponse response_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace
+
+std::string HttpResponse::header(const std::string& name) const {
+  const auto found = headers.find(name);
+  return found == headers.end() ? "" : found->second;
+}
+
+HttpResponse http_get(const HubSettings& settings, std::string url, uint64_t offset, const BodySink& sink) {
+  constexpr int kMaxRedirects = 10;
+  for (int hop = 0; hop <= kMaxRedirects; ++hop) {
+    HttpResponse response = Transfer(sink).run(settings, url, offset);
+    const std::string target = response.header("location");
+    if (target.empty()) return response;
+    if (url.starts_with("https:") && !target.starts_with("https:")) {
+      fail("{} redirects to {}, which is not encrypted", origin_of(url), origin_of(target));
+    }
+    url = target;
+  }
+  fail("{} redirects more than {} times", origin_of(url), kMaxRedirects);
+}
+
+void with_retries(const std::function<void()>& attempt, const std::function<uint64_t()>& progress) {
+  uint64_t furthest = progress();
+  for (int failures = 1;; ++failures) {
+    try {
+      return attempt();
+    } catch (const TransientError& error) {
+      if (progress() > furthest) {
+        furthest = progress();
+        failures = 0;
+      }
+      if (failures == 3) throw;
+      log_warning("{}; trying again", error.what());
+      std::this_thread::sleep_for(std::chrono::milliseconds(500) * failures * failures);
+    }
+  }
+}
+
+std::string url_encode(std::string_view text, std::string_view keep) {
+  std::string encoded;
+  for (const char letter : text) {
+    const auto byte = static_cast<unsigned char>(letter);
+    const bool is_plain = (byte < 0x80 && std::isalnum(byte) != 0) || keep.find(letter) != std::string_view::npos;
+    encoded += is_plain ? std::string(1, letter) : fmt::format("%{:02X}", byte);
+  }
+  return encoded;
+}
+
+}  // namespace lockstep

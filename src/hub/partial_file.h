@@ -1,0 +1,39 @@
+#pragma once
+
+#include <openssl/evp.h>
+
+#include <filesystem>
+#include <memory>
+#include <string_view>
+
+#include "base/files.h"
+#include "hub/listing.h"
+
+namespace lockstep {
+
+// A download in progress. Its name comes from the content's checksum, so a file that changed on the hub starts afresh.
+class PartialFile {
+ public:
+  PartialFile(const std::filesystem::path& target, ListedFile expected);
+  ~PartialFile();
+
+  static std::filesystem::path path_for(const std::filesystem::path& target);
+
+  uint64_t size() const { return size_; }
+  void append(std::string_view bytes);
+  void clear();
+  // Renames the file to its target if the checksum matches, and clears it if not.
+  bool commit_if_intact();
+
+ private:
+  void restart_digest();
+  void digest(std::string_view bytes);
+
+  std::filesystem::path target_;
+  ListedFile expected_;
+  File file_;
+  uint64_t size_ = 0;
+  std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> digest_;
+};
+
+}  // namespace lockstep
