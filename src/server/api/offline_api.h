@@ -1,0 +1,33 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "base/json.h"
+#include "server/api/served_model.h"
+#include "server/api/stamp.h"
+
+namespace lockstep {
+
+// The server's POST routes without a socket. A response is a function of the route, the body and the stamp.
+class OfflineApi {
+ public:
+  // `body` is one line of JSON: the response, or the route's error object when `status` is not 200.
+  using Callback = std::function<void(int status, std::string body)>;
+
+  explicit OfflineApi(const ServedModel& model);
+  // Cancels the unfinished requests, whose callbacks are then never called.
+  ~OfflineApi();
+
+  // Renders and tokenizes on the calling thread, then returns. `done` is called once, on a thread of this object's,
+  // for bad requests too. `stream` is ignored, and usage reports no cached tokens, since that count depends on timing.
+  void submit(std::string_view path, const Json& body, const Stamp& stamp, Callback done);
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lockstep
