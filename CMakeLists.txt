@@ -5,12 +5,7 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 
-include(CheckLanguage)
-check_language(CUDA)
-set(cuda_found OFF)
-if(CMAKE_CUDA_COMPILER)
-  set(cuda_found ON)
-endif()
+include(cmake/DetectCuda.cmake)
 option(LOCKSTEP_CUDA "Build the CUDA back end" ${cuda_found})
 option(LOCKSTEP_TESTS "Build the tests" ON)
 

@@ -1,0 +1,38 @@
+# Sets cuda_found if a CUDA toolkit that can compile sm_120a works with this host compiler.
+
+set(oldest_cuda 12.8)
+set(cuda_found OFF)
+if(DEFINED LOCKSTEP_CUDA AND NOT LOCKSTEP_CUDA)
+  return()
+endif()
+
+if(CMAKE_CUDA_COMPILER)
+  set(nvcc_candidates ${CMAKE_CUDA_COMPILER})
+else()
+  # NVIDIA's packages leave PATH alone, and the nvcc on PATH may be a distribution's older one.
+  find_program(nvcc_on_path nvcc NO_CACHE)
+  set(nvcc_candidates $ENV{CUDACXX} ${nvcc_on_path} /usr/local/cuda/bin/nvcc)
+endif()
+
+foreach(nvcc IN LISTS nvcc_candidates)
+  execute_process(COMMAND ${nvcc} --version OUTPUT_VARIABLE nvcc_banner ERROR_QUIET)
+  if(NOT nvcc_banner MATCHES "release ([0-9]+\\.[0-9]+)")
+    continue()
+  elseif(CMAKE_MATCH_1 VERSION_LESS oldest_cuda)
+    message(STATUS "Skipping ${nvcc}: it is CUDA ${CMAKE_MATCH_1}, and the GPU back end needs ${oldest_cuda} or later")
+    continue()
+  endif()
+  set(ENV{CUDACXX} ${nvcc})
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    set(cuda_found ON)
+    return()
+  endif()
+  unset(CMAKE_CUDA_COMPILER CACHE)
+endforeach()
+
+if(LOCKSTEP_CUDA)
+  message(FATAL_ERROR "LOCKSTEP_CUDA is on, but no working CUDA toolkit ${oldest_cuda} or later was found")
+endif()
+message(STATUS "No working CUDA toolkit ${oldest_cuda} or later was found: building for the CPU only")
