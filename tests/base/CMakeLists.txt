@@ -1,0 +1,1 @@
+lockstep_test(base LINK lockstep_base)
