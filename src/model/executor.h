@@ -38,6 +38,8 @@ class Executor {
   virtual void launch_draft(const Step& step, DraftSource source) = 0;
   // Waits for the oldest step not yet collected.
   virtual StepResult collect() = 0;
+  // Whether a back end may replay recorded steps, as it does at first. It changes no bit.
+  virtual void allow_replay(bool allowed) = 0;
 
   // Copies take effect after the steps launched so far and before later ones.
   virtual void copy_page(int from, int to) = 0;

@@ -11,7 +11,8 @@
 
 namespace lockstep {
 
-struct ModelWeights;
+class Config;
+class ModelWeights;
 class WeightSource;
 
 // What the model's publisher recommends; unset where the files are silent.
@@ -39,6 +40,7 @@ struct Model {
   std::string format;  // for people, such as "GGUF, mostly Q4_K"
   ModelDescription description;
   GenerationDefaults generation;
+  std::shared_ptr<const Config> config;  // for a GGUF file, its metadata under the keys of a config.json
   std::shared_ptr<WeightSource> source;  // owns the memory that `weights` points into
   std::shared_ptr<const ModelWeights> weights;
 
@@ -50,9 +52,5 @@ Model open_model(const std::string& path);
 // `config_path` is a config.json. The weights are generated when a back end first loads them.
 Model open_twin(const std::string& config_path, const TwinOptions& options);
 std::vector<std::string> twin_formats();
-
-// A twin's text files: a byte-level tokenizer.json that covers its vocabulary, and a ChatML template.
-std::string twin_tokenizer_json(int vocabulary);
-std::string twin_chat_template();
 
 }  // namespace lockstep

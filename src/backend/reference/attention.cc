@@ -1,0 +1,106 @@
+#include <algorithm>
+#include <cmath>
+
+#include "backend/reference/layers.h"
+#include "base/parallel.h"
+
+namespace lockstep::reference {
+namespace {
+
+void normalize_and_rotate(Floats head, const Norm& norm, const AttentionShape& shape, ConstFloats frequencies,
+                          int position) {
+  if (norm.weight != nullptr) rms_normalize(head, norm);
+  const int pairs = shape.rotary_size / 2;
+  for (int pair = 0; pair < pairs; ++pair) {
+    const double angle = static_cast<float>(position) * frequencies[pair];
+    const float cosine = static_cast<float>(std::cos(angle)) * shape.rotary_scale;
+    const float sine = static_cast<float>(std::sin(angle)) * shape.rotary_scale;
+    const int first = shape.adjacent_pairs ? 2 * pair : pair;
+    const int second = first + (shape.adjacent_pairs ? 1 : pairs);
+    const float x = head[first];
+    const float y = head[second];
+    head[first] = x * cosine - y * sine;
+    head[second] = y * cosine + x * sine;
+  }
+}
+
+void round_to_8_bits(Floats head) {
+  float largest = 0;
+  for (const float value : head) largest = std::max(largest, std::abs(value));
+  const float step = largest / 127;
+  if (step == 0) return;
+  for (float& value : head) value = std::nearbyint(value / step) * step;
+}
+
+// One sequence's keys and values in one layer.
+class History {
+ public:
+  History(const StepSequence& sequence, const Step& step, HostCache& cache, int layer)
+      : shape_(cache.shape().attention_layers[layer]) {
+    const int count = ceil_div(sequence.position + sequence.rows, kPageTokens);
+    if (sequence.first_page < 0 || sequence.first_page + count > std::ssize(step.pages)) {
+      fail("a step lists too few pages for a sequence of {} tokens", sequence.position + sequence.rows);
+    }
+    for (int i = 0; i < count; ++i) pages_.push_back(cache.page(step.pages[sequence.first_page + i], layer));
+  }
+
+  Floats token(int position) const {
+    return run(pages_[position / kPageTokens], position % kPageTokens, 2 * shape_.kv_heads * shape_.head_size);
+  }
+  Floats key(int position, int head) const { return run(token(position), head, shape_.head_size); }
+  Floats value(int position, int head) const { return key(position, shape_.kv_heads + head); }
+
+ private:
+  AttentionShape shape_;
+  std::vector<Floats> pages_;
+};
+
+void attend_head(ConstFloats query, const History& history, int kv_head, int position, float scale, Floats out) {
+  std::vector<float> scores(position + 1);
+  for (int i = 0; i <= position; ++i) scores[i] = dot(query, history.key(i, kv_head)) * scale;
+  softmax(scores);
+  for (int i = 0; i <= position; ++i) add_scaled(out, scores[i], history.value(i, kv_head));
+}
+
+}  // namespace
+
+Table attend(const Table& projected, const AttentionWeights& weights, const Step& step, HostCache& cache, int threads) {
+  const AttentionShape& shape = cache.shape().attention_layers.at(weights.layer);
+  if (projected.width() != shape.projected_width()) {
+    fail("attention needs rows of {} values, not {}", shape.projected_width(), projected.width());
+  }
+  const ConstFloats frequencies = shape.rotary_size > 0 ? values_of(weights.frequencies) : ConstFloats();
+  Table out(projected.rows(), shape.output_width());
+  for (const StepSequence& sequence : step.sequences) {
+    const History history(sequence, step, cache, weights.layer);
+    for (int i = 0; i < sequence.rows; ++i) {
+      const int position = sequence.position + i;
+      const ConstFloats fresh = projected.row(sequence.first_row + i).subspan(shape.query_width());
+      std::copy(fresh.begin(), fresh.end(), history.token(position).begin());
+      for (int head = 0; head < shape.kv_heads; ++head) {
+        normalize_and_rotate(history.key(position, head), weights.key_norm, shape, frequencies, position);
+        if (cache.shape().kv_type == KvType::k8Bit) {
+          round_to_8_bits(history.key(position, head));
+          round_to_8_bits(history.value(position, head));
+        }
+      }
+    }
+    const auto attend_task = [&](int64_t task) {
+      const int head = static_cast<int>(task / sequence.rows);
+      const int i = static_cast<int>(task % sequence.rows);
+      const int position = sequence.position + i;
+      const ConstFloats inputs = run(projected.row(sequence.first_row + i), head, shape.query_width() / shape.heads);
+      std::vector<float> query(inputs.begin(), inputs.begin() + shape.head_size);
+      normalize_and_rotate(query, weights.query_norm, shape, frequencies, position);
+      const Floats result = run(out.row(sequence.first_row + i), head, shape.head_size);
+      attend_head(query, history, head / (shape.heads / shape.kv_heads), position, shape.score_scale, result);
+      if (!shape.gated) return;
+      for (int d = 0; d < shape.head_size; ++d) result[d] *= sigmoid(inputs[shape.head_size + d]);
+    };
+    const int64_t operations = int64_t{sequence.rows} * (sequence.position + sequence.rows) * shape.output_width();
+    parallel_for(int64_t{sequence.rows} * shape.heads, attend_task, threads_for(operations, threads));
+  }
+  return out;
+}
+
+}  // namespace lockstep::reference

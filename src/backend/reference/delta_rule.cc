@@ -1,0 +1,118 @@
+#include <algorithm>
+#include <cmath>
+
+#include "backend/reference/layers.h"
+#include "base/parallel.h"
+
+namespace lockstep::reference {
+namespace {
+
+void scale_to_length(Floats values, float length) {
+  const float scale = length / std::sqrt(dot(values, values) + 1e-6F);
+  for (float& value : values) value *= scale;
+}
+
+float decay_factor(float rate, double x) {
+  const double softplus = std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x)));
+  return static_cast<float>(std::exp(rate * softplus));
+}
+
+// Replaces q, k and v in every row by their convolved, activated and normalised values.
+void convolve(Table& rows, const DeltaShape& shape, ConstFloats taps, std::vector<float>& recent) {
+  const int width = shape.conv_width();
+  for (int i = 0; i < rows.rows(); ++i) {
+    const Floats row = rows.row(i);
+    recent.insert(recent.end(), row.begin(), row.begin() + width);
+    for (int channel = 0; channel < width; ++channel) {
+      float sum = 0;
+      for (int tap = 0; tap < kConvTaps; ++tap) sum += taps[channel * kConvTaps + tap] * recent[tap * width + channel];
+      row[channel] = silu(sum);
+    }
+    recent.erase(recent.begin(), recent.begin() + width);
+    for (int head = 0; head < shape.key_heads; ++head) {
+      scale_to_length(run(row, head, shape.head_size), 1 / std::sqrt(static_cast<float>(shape.head_size)));
+      scale_to_length(run(row, shape.key_heads + head, shape.head_size), 1);
+    }
+  }
+}
+
+// S = decay S;  S += k (beta (v - S^T k))^T;  o = S^T q;  out = rmsnorm(o) silu(z)
+void advance_head(ConstFloats row, int head, const DeltaShape& shape, const DeltaWeights& weights, Floats matrix,
+                  Floats out) {
+  const int size = shape.head_size;
+  const int key_head = shape.tiled_heads ? head % shape.key_heads : head / (shape.value_heads / shape.key_heads);
+  const ConstFloats query = run(row, key_head, size);
+  const ConstFloats key = run(row, shape.key_heads + key_head, size);
+  const ConstFloats value = run(row, 2 * shape.key_heads + head, size);
+  const ConstFloats gate = run(row.subspan(shape.conv_width()), head, size);
+  const ConstFloats scalars = row.subspan(shape.conv_width() + shape.output_width());
+  const float decay =
+      decay_factor(values_of(weights.decay_rate)[head], scalars[head] + values_of(weights.decay_bias)[head]);
+  const float beta = sigmoid(scalars[shape.value_heads + head]);
+
+  for (float& entry : matrix) entry *= decay;
+  std::vector<float> correction(size);
+  for (int i = 0; i < size; ++i) add_scaled(correction, key[i], run(matrix, i, size));
+  for (int i = 0; i < size; ++i) correction[i] = beta * (value[i] - correction[i]);
+  for (int i = 0; i < size; ++i) {
+    add_scaled(run(matrix, i, size), key[i], correction);
+    add_scaled(out, query[i], run(matrix, i, size));
+  }
+  rms_normalize(out, weights.output_norm);
+  for (int i = 0; i < size; ++i) out[i] *= silu(gate[i]);
+}
+
+// Moves `state` past the projected rows in `inputs`. `outputs` is zero, or empty to discard them.
+void advance(DeltaState& state, ConstFloats inputs, const DeltaShape& shape, const DeltaWeights& weights, int threads,
+             Floats outputs) {
+  Table rows(static_cast<int>(inputs.size() / shape.projected_width()), shape.projected_width());
+  std::copy(inputs.begin(), inputs.end(), rows.all().begin());
+  convolve(rows, shape, values_of(weights.conv), state.recent);
+  Table results(rows.rows(), shape.output_width());
+  const auto advance_task = [&](int64_t task) {
+    const int head = static_cast<int>(task);
+    const Floats matrix = run(Floats(state.matrices), head, shape.head_size * shape.head_size);
+    for (int i = 0; i < rows.rows(); ++i) {
+      advance_head(rows.row(i), head, shape, weights, matrix, run(results.row(i), head, shape.head_size));
+    }
+  };
+  parallel_for(shape.value_heads, advance_task, threads_for(rows.rows() * std::ssize(state.matrices), threads));
+  std::copy_n(results.all().begin(), outputs.size(), outputs.begin());
+}
+
+}  // namespace
+
+Table delta_rule(const Table& projected, const DeltaWeights& weights, const Step& step, HostCache& cache, int threads) {
+  const DeltaShape& shape = cache.shape().delta_layers.at(weights.layer);
+  if (projected.width() != shape.projected_width()) {
+    fail("the delta rule needs rows of {} values, not {}", shape.projected_width(), projected.width());
+  }
+  const size_t in_width = shape.projected_width();
+  const size_t out_width = shape.output_width();
+  Table out(projected.rows(), shape.output_width());
+  for (const StepSequence& sequence : step.sequences) {
+    DeltaState& state = cache.state(sequence.state_slot, weights.layer);
+    if (sequence.position == 0 || state.matrices.empty()) {
+      state.matrices.assign(out_width * shape.head_size, 0);
+      state.recent.assign(static_cast<size_t>(kConvTaps - 1) * shape.conv_width(), 0);
+      state.tentative.clear();
+    }
+    if (sequence.kept * in_width > state.tentative.size()) {
+      fail("a sequence keeps {} tentative rows of {}", sequence.kept, state.tentative.size() / in_width);
+    }
+    advance(state, ConstFloats(state.tentative).first(sequence.kept * in_width), shape, weights, threads, {});
+
+    const ConstFloats inputs = projected.all().subspan(sequence.first_row * in_width, sequence.rows * in_width);
+    const Floats outputs = out.all().subspan(sequence.first_row * out_width, sequence.rows * out_width);
+    const size_t certain = sequence.rows - sequence.tentative;
+    advance(state, inputs.first(certain * in_width), shape, weights, threads, outputs.first(certain * out_width));
+    const ConstFloats drafts = inputs.subspan(certain * in_width);
+    state.tentative.assign(drafts.begin(), drafts.end());
+    if (drafts.empty()) continue;
+    DeltaState trial = state;
+    advance(trial, drafts, shape, weights, threads, outputs.subspan(certain * out_width));
+  }
+  return out;
+}
+
+}  // namespace lockstep::reference

@@ -1,0 +1,122 @@
+#include "model/config.h"
+
+#include <climits>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <utility>
+
+namespace lockstep {
+
+Config::Config(Json values, std::string source)
+    : values_(std::make_shared<const Json>(std::move(values))), source_(std::move(source)) {
+  if (!values_->is_object()) refuse("expected a JSON object");
+}
+
+Config Config::read(const std::filesystem::path& path) { return {read_json_file(path), path.string()}; }
+
+Config Config::read_text_model(const std::filesystem::path& path) {
+  Config whole = read(path);
+  if (!whole.has("text_config")) return whole;
+  Json text = whole.child("text_config").json();
+  for (const char* key : {"tie_word_embeddings", "quantization_config"}) {
+    if (whole.has(key)) text[key] = whole.require(key);
+  }
+  for (const char* key : {"model_type", "eos_token_id"}) {
+    if (!text.contains(key) && whole.has(key)) text[key] = whole.require(key);
+  }
+  return {std::move(text), path.string()};
+}
+
+const Json* Config::find(std::string_view key) const {
+  const auto entry = values_->find(std::string(key));
+  return entry == values_->end() || entry->is_null() ? nullptr : &*entry;
+}
+
+const Json& Config::require(std::string_view key) const {
+  const Json* value = find(key);
+  if (value == nullptr) refuse("\"{}\" is missing", key);
+  return *value;
+}
+
+void Config::refuse_value(std::string_view key, std::string_view expected) const {
+  refuse("\"{}\" must be {}, not {}", key, expected, dump_json(require(key)).substr(0, 60));
+}
+
+int Config::to_integer(std::string_view key, const Json& value) const {
+  const double number = value.is_number() ? value.get<double>() : NAN;
+  if (!(std::abs(number) <= INT_MAX) || number != std::floor(number)) refuse_value(key, "a 32-bit integer");
+  return static_cast<int>(number);
+}
+
+int Config::count(std::string_view key, int limit, std::optional<int> fallback) const {
+  const int value = fallback && !has(key) ? *fallback : to_integer(key, require(key));
+  if (value < 1 || value > limit) refuse("\"{}\" must be from 1 to {}, not {}", key, limit, value);
+  return value;
+}
+
+int Config::integer(std::string_view key, int fallback) const {
+  return has(key) ? to_integer(key, require(key)) : fallback;
+}
+
+double Config::real(std::string_view key, std::optional<double> fallback) const {
+  if (fallback && !has(key)) return *fallback;
+  const Json& value = require(key);
+  if (!value.is_number() || !(std::abs(value.get<double>()) < 1e30)) refuse_value(key, "a number");
+  return value.get<double>();
+}
+
+double Config::positive(std::string_view key, std::optional<double> fallback) const {
+  const double value = real(key, fallback);
+  if (value <= 0) refuse_value(key, "above zero");
+  return value;
+}
+
+bool Config::flag(std::string_view key, bool fallback) const {
+  if (!has(key)) return fallback;
+  if (!require(key).is_boolean()) refuse_value(key, "true or false");
+  return require(key).get<bool>();
+}
+
+std::string Config::text(std::string_view key, const std::optional<std::string>& fallback) const {
+  if (fallback && !has(key)) return *fallback;
+  if (!require(key).is_string()) refuse_value(key, "a string");
+  return require(key).get<std::string>();
+}
+
+std::vector<int> Config::integers(std::string_view key) const {
+  std::vector<int> values;
+  if (!has(key)) return values;
+  for (const Json& item : require(key)) values.push_back(to_integer(key, item));
+  return values;
+}
+
+std::vector<std::string> Config::texts(std::string_view key) const {
+  std::vector<std::string> values;
+  if (!has(key)) return values;
+  for (const Json& item : require(key)) {
+    if (!item.is_string()) refuse_value(key, "a list of strings");
+    values.push_back(item.get<std::string>());
+  }
+  return values;
+}
+
+Config Config::child(std::string_view key) const {
+  if (!has(key)) return {Json::object(), source_};
+  if (!require(key).is_object()) refuse_value(key, "an object");
+  return {require(key), source_};
+}
+
+Config Config::first_layers(int layers) const {
+  const int all = integer("num_hidden_layers", 0);
+  if (layers < 1 || layers > all) fail<UsageError>("{} has {} layers, so it cannot be cut to {}", source_, all, layers);
+  Json cut = json();
+  cut["num_hidden_layers"] = layers;
+  std::vector<std::string> types = texts("layer_types");
+  if (std::ssize(types) > layers) {
+    types.resize(layers);
+    cut["layer_types"] = types;
+  }
+  return {std::move(cut), source_};
+}
+
+}  // namespace lockstep

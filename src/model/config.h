@@ -1,0 +1,58 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/error.h"
+#include "base/json.h"
+
+namespace lockstep {
+
+// Checked access to a JSON object of settings. Null counts as absent, and every Error names the file and the key.
+class Config {
+ public:
+  Config(Json values, std::string source);
+  static Config read(const std::filesystem::path& path);
+  // A config.json, with a multimodal model's `text_config` raised to the top.
+  static Config read_text_model(const std::filesystem::path& path);
+
+  const Json& json() const { return *values_; }
+  const std::string& source() const { return source_; }
+  bool has(std::string_view key) const { return find(key) != nullptr; }
+
+  // From 1 to `limit`.
+  int count(std::string_view key, int limit, std::optional<int> fallback = {}) const;
+  int integer(std::string_view key, int fallback) const;
+  double real(std::string_view key, std::optional<double> fallback = {}) const;
+  double positive(std::string_view key, std::optional<double> fallback = {}) const;
+  bool flag(std::string_view key, bool fallback) const;
+  std::string text(std::string_view key, const std::optional<std::string>& fallback = {}) const;
+  // A single value is a list of one, and an absent key an empty list.
+  std::vector<int> integers(std::string_view key) const;
+  std::vector<std::string> texts(std::string_view key) const;
+  // Empty when absent.
+  Config child(std::string_view key) const;
+
+  // The same model cut to its first layers.
+  Config first_layers(int layers) const;
+
+  template <class... Args>
+  [[noreturn]] void refuse(fmt::format_string<Args...> message, Args&&... args) const {
+    fail("{}: {}", source_, fmt::format(message, std::forward<Args>(args)...));
+  }
+
+ private:
+  const Json* find(std::string_view key) const;
+  const Json& require(std::string_view key) const;
+  int to_integer(std::string_view key, const Json& value) const;
+  [[noreturn]] void refuse_value(std::string_view key, std::string_view expected) const;
+
+  std::shared_ptr<const Json> values_;
+  std::string source_;
+};
+
+}  // namespace lockstep

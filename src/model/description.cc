@@ -1,0 +1,39 @@
+#include "model/description.h"
+
+#include "model/families/family.h"
+
+namespace lockstep {
+
+int projected_width(const LayerDescription& layer) {
+  return std::visit([](const auto& shape) { return shape.projected_width(); }, layer.mixer);
+}
+
+int mixed_width(const LayerDescription& layer) {
+  return std::visit([](const auto& shape) { return shape.output_width(); }, layer.mixer);
+}
+
+void set_layout(ModelDescription& description, Layout layout) {
+  description.layout = layout;
+  for (LayerDescription& layer : description.layers) {
+    if (auto* attention = std::get_if<AttentionShape>(&layer.mixer)) {
+      attention->adjacent_pairs = layout == Layout::kGguf && description.family->gguf_pairs_adjacent;
+    } else {
+      std::get<DeltaShape>(layer.mixer).tiled_heads = layout == Layout::kGguf;
+    }
+  }
+}
+
+CacheShape cache_shape(const ModelDescription& description, KvType kv_type, bool with_draft_head) {
+  CacheShape shape{.kv_type = kv_type};
+  for (int index = 0; index < description.layer_count(with_draft_head); ++index) {
+    const auto& mixer = description.layer(index).mixer;
+    if (const auto* attention = std::get_if<AttentionShape>(&mixer)) {
+      shape.attention_layers.push_back(*attention);
+    } else {
+      shape.delta_layers.push_back(std::get<DeltaShape>(mixer));
+    }
+  }
+  return shape;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,21 @@
+#include "model/families/family.h"
+
+namespace lockstep {
+namespace {
+
+ModelDescription describe(const Config& config) {
+  ModelDescription description = describe_attention_stack(config);
+  add_plain_feed_forwards(config, description);
+  return description;
+}
+
+}  // namespace
+
+const Family kLlama{.name = "Llama",
+                    .model_type = "llama",
+                    .transformers_class = "LlamaForCausalLM",
+                    .gguf_architecture = "llama",
+                    .describe = describe,
+                    .gguf_pairs_adjacent = true};
+
+}  // namespace lockstep

@@ -1,0 +1,47 @@
+#include <algorithm>
+
+#include "model/families/family.h"
+
+namespace lockstep {
+namespace {
+
+ModelDescription describe_mixers(const Config& config) {
+  ModelDescription description = describe_attention_stack(config);
+  for (LayerDescription& layer : description.layers) layer.query_key_norms = true;
+  return description;
+}
+
+ModelDescription describe_dense(const Config& config) {
+  ModelDescription description = describe_mixers(config);
+  add_plain_feed_forwards(config, description);
+  return description;
+}
+
+ModelDescription describe_sparse(const Config& config) {
+  ModelDescription description = describe_mixers(config);
+  ExpertShape experts = describe_experts(config);
+  experts.renormalize = config.flag("norm_topk_prob", false);
+  const int interval = config.count("decoder_sparse_step", kMaxLayers, 1);
+  const std::vector<int> dense = config.integers("mlp_only_layers");
+  for (int index = interval - 1; index < std::ssize(description.layers); index += interval) {
+    if (std::find(dense.begin(), dense.end(), index) == dense.end()) description.layers[index].experts = experts;
+  }
+  add_plain_feed_forwards(config, description);
+  return description;
+}
+
+}  // namespace
+
+const Family kQwen3{.name = "Qwen3",
+                    .model_type = "qwen3",
+                    .transformers_class = "Qwen3ForCausalLM",
+                    .gguf_architecture = "qwen3",
+                    .describe = describe_dense};
+
+const Family kQwen3Moe{.name = "Qwen3-MoE",
+                       .model_type = "qwen3_moe",
+                       .transformers_class = "Qwen3MoeForCausalLM",
+                       .gguf_architecture = "qwen3moe",
+                       .describe = describe_sparse};
+
+}  // namespace lockstep

@@ -1,0 +1,206 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <filesystem>
+
+#include "formats/safetensors.h"
+#include "model/families/family.h"
+#include "model/files/open.h"
+#include "model/files/tensor_reader.h"
+#include "model/weights.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kFp8Block = 128;
+constexpr int kNvfp4Group = 16;
+
+// Tensors for quantising activations or the cache, which we do not need, and buffers that old files saved.
+constexpr std::array kIgnoredSuffixes = {
+    "input_scale", "input_global_scale", ".q_scale", ".k_scale", ".v_scale", ".k_bias", ".v_bias", ".inv_freq"};
+
+// Each matrix's format follows from its type and its sibling tensors, because the lists in real configs mislead.
+class FolderSource final : public WeightSource {
+ public:
+  FolderSource(const std::string& path, ModelDescription& description)
+      : files_(open_safetensors(path)), reader_(files_.tensors, path) {
+    for (const char* prefix : {"model.language_model.", "language_model.model."}) {
+      if (reader_.has(prefix + std::string("norm.weight"))) trunk_prefix_ = prefix;
+    }
+    // A tied model may still ship its head, which matters only when it was quantised apart from the embedding.
+    if (reader_.has("lm_head.weight_scale") || reader_.has("lm_head.weight_scale_inv")) {
+      description.tied_embeddings = false;
+    }
+    if (!reader_.has("mtp.norm.weight")) description.draft_layer.reset();
+    description_ = description;
+  }
+
+  MatrixView matrix(const TensorSpec& spec) override {
+    const std::string name = name_of(spec.key);
+    if (is_routed_expert(spec.key.role) && !reader_.has(name) && !reader_.has(name + "_packed")) {
+      const std::string experts = name.substr(0, name.rfind(".experts.")) + ".experts.";
+      if (reader_.has(experts + "down_proj")) return fused_expert(experts, spec);
+    }
+    if (reader_.has(name + "_packed")) {
+      MatrixView view = nvfp4(name + "_packed", name + "_scale", spec);
+      view.tensor_scale = 1 / scalar(name + "_global_scale");
+      return view;
+    }
+    if (reader_.take(name).type == DType::kU8) {
+      MatrixView view = nvfp4(name, name + "_scale", spec);
+      view.tensor_scale = scalar(name + "_scale_2");
+      return view;
+    }
+    MatrixView view = as_matrix(reader_.take(name, {spec.rows, spec.cols}));
+    view.rows = spec.rows;
+    view.cols = spec.cols;
+    if (view.type == DType::kFp8) add_fp8_scales(name + (reader_.has(name + "_scale") ? "_scale" : "_scale_inv"), view);
+    return view;
+  }
+
+  std::vector<float> vector(const TensorSpec& spec) override {
+    std::vector<float> values = reader_.take_vector(name_of(spec.key), spec);
+    if (is_zero_centred(description_, spec.key.role)) {
+      for (float& value : values) value += 1;
+    } else if (spec.key.role == Role::kDecayRate) {
+      for (float& value : values) value = -static_cast<float>(std::exp(double{value}));
+    }
+    return values;
+  }
+
+  void refuse_leftovers() const {
+    const auto matters = [&](std::string_view name) {
+      const auto ends_name = [&](const char* suffix) { return name.ends_with(suffix); };
+      return number_after(trunk_prefix_ + "layers.", name) >= 0 &&
+             std::none_of(kIgnoredSuffixes.begin(), kIgnoredSuffixes.end(), ends_name);
+    };
+    reader_.refuse_leftovers(matters, description_.family->name);
+  }
+
+ private:
+  std::string name_of(const TensorKey& key) const {
+    const std::string name = safetensors_name(description_, key);
+    return name.starts_with("model.") ? trunk_prefix_ + name.substr(name.find('.') + 1) : name;
+  }
+
+  float scalar(const std::string& name) {
+    const float value = reader_.take_vector(name, {.rows = 1})[0];
+    if (!(value > 0)) fail("{}: the scale {} is {}", reader_.source(), name, value);
+    return value;
+  }
+
+  MatrixView nvfp4(const std::string& codes_name, const std::string& scales_name, const TensorSpec& spec) {
+    const Tensor& codes = reader_.take(codes_name, {spec.rows, spec.cols / 2});
+    const Tensor& scales = reader_.take(scales_name, {spec.rows, spec.cols / kNvfp4Group});
+    if (codes.type != DType::kU8 || scales.type != DType::kFp8 || spec.cols % kNvfp4Group != 0) {
+      fail("{}: {} is packed, but not as NVFP4", reader_.source(), codes_name);
+    }
+    return {.type = DType::kNvfp4Planes,
+            .rows = spec.rows,
+            .cols = spec.cols,
+            .data = codes.data,
+            .scales = {scales.data, DType::kFp8, 1, kNvfp4Group},
+            .file_backed = true};
+  }
+
+  void add_fp8_scales(const std::string& name, MatrixView& view) {
+    const Tensor& scales = reader_.take(name);
+    const std::vector<int64_t> blocks = {ceil_div(view.rows, kFp8Block), ceil_div(view.cols, kFp8Block)};
+    if (scales.type == DType::kU8 || scales.type == DType::kFp8) {
+      fail("{}: the scales {} must be F32, F16 or BF16", reader_.source(), name);
+    }
+    if (scales.elements() == 1) {
+      view.tensor_scale = scalar(name);
+    } else if (scales.shape == blocks) {
+      view.scales = {scales.data, scales.type, kFp8Block, kFp8Block};
+    } else if (scales.elements() == view.rows && scales.shape[0] == view.rows) {
+      view.scales = {scales.data, scales.type, 1, view.cols};
+    } else {
+      reader_.refuse_shape(scales, "one scale, one per row, or one per block of 128 x 128");
+    }
+  }
+
+  // [experts, gate rows then up rows, hidden] and [experts, hidden, width]
+  MatrixView fused_expert(const std::string& prefix, const TensorSpec& spec) {
+    const bool is_down = spec.key.role == Role::kExpertDown;
+    const int rows = is_down ? spec.rows : 2 * spec.rows;
+    const int experts = description_.layer(spec.key.layer).experts.value_or(ExpertShape{}).experts;
+    const Tensor& tensor = reader_.take(prefix + (is_down ? "down_proj" : "gate_up_proj"), {experts, rows, spec.cols});
+    MatrixView view = as_matrix(tensor);
+    view.rows = rows;
+    view.cols = spec.cols;
+    view.data += int64_t{spec.key.expert} * rows * row_bytes(view.type, view.cols);
+    if (view.type == DType::kFp8) {
+      const int block_rows = ceil_div(rows, kFp8Block);
+      const int block_cols = ceil_div(spec.cols, kFp8Block);
+      const Tensor& scales = reader_.take(tensor.name + "_scale_inv", {experts, block_rows, block_cols});
+      const int64_t offset = spec.key.expert * row_bytes(scales.type, int64_t{block_rows} * block_cols);
+      view.scales = {scales.data + offset, scales.type, kFp8Block, kFp8Block};
+    } else if (view.type == DType::kU8) {
+      fail("{}: the fused experts {} are packed in a way that is not supported", reader_.source(), tensor.name);
+    }
+    return slice_rows(view, spec.key.role == Role::kExpertUp ? spec.rows : 0, spec.rows);
+  }
+
+  SafetensorsFiles files_;
+  TensorReader reader_;
+  std::string trunk_prefix_ = "model.";
+  ModelDescription description_;
+};
+
+void refuse_other_quantization(const Config& config) {
+  const std::string method = config.child("quantization_config").text("quant_method", "fp8");
+  if (method != "fp8" && !method.starts_with("modelopt") && method != "compressed-tensors") {
+    config.refuse("the quantization method \"{}\" is not supported; FP8, NVFP4 and GGUF files are", method);
+  }
+}
+
+void read_generation_defaults(const Config& settings, Model& model) {
+  GenerationDefaults& defaults = model.generation;
+  const auto read = [&](std::string_view key, std::optional<float>& target) {
+    if (settings.has(key)) target = static_cast<float>(settings.real(key));
+  };
+  read("temperature", defaults.temperature);
+  read("top_p", defaults.top_p);
+  read("min_p", defaults.min_p);
+  read("repetition_penalty", defaults.repetition_penalty);
+  if (settings.has("top_k")) defaults.top_k = std::max(settings.integer("top_k", 0), 0);
+  if (!settings.flag("do_sample", true)) defaults.temperature = 0;
+  add_stop_tokens(settings.integers("eos_token_id"), model);
+}
+
+// The Hugging Face cache keeps owner/name in models--owner--name/snapshots/COMMIT.
+std::string folder_name(const std::string& path) {
+  const std::filesystem::path folder = std::filesystem::canonical(path);
+  std::string name = folder.parent_path().parent_path().filename();
+  constexpr std::string_view kCachePrefix = "models--";
+  if (folder.parent_path().filename() != "snapshots" || !name.starts_with(kCachePrefix)) return folder.filename();
+  name.erase(0, kCachePrefix.size());
+  if (const size_t dashes = name.find("--"); dashes != std::string::npos) name.replace(dashes, 2, "/");
+  return name;
+}
+
+}  // namespace
+
+Model open_folder_model(const std::string& path) {
+  const std::filesystem::path folder = path;
+  if (!exists(folder / "config.json")) fail("{} has no config.json; for a GGUF model, name the file itself", path);
+  Model model{.path = path, .name = folder_name(path)};
+  model.config = std::make_shared<Config>(Config::read_text_model(folder / "config.json"));
+  model.description = describe_model(*model.config);
+  refuse_other_quantization(*model.config);
+
+  const auto source = std::make_shared<FolderSource>(path, model.description);
+  model.weights = std::make_shared<ModelWeights>(model.description, *source);
+  source->refuse_leftovers();
+  model.source = source;
+  model.format = describe_format("safetensors", *model.weights);
+
+  add_stop_tokens(model.config->integers("eos_token_id"), model);
+  if (exists(folder / "generation_config.json")) {
+    read_generation_defaults(Config::read(folder / "generation_config.json"), model);
+  }
+  return model;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,66 @@
+#include "model/files/tensor_reader.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cmath>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+std::string shape_text(const std::vector<int64_t>& shape) {
+  std::string text;
+  for (const int64_t extent : shape) text += fmt::format("{}{}", text.empty() ? "" : ", ", extent);
+  return "[" + text + "]";
+}
+
+std::vector<int64_t> squeezed(std::vector<int64_t> shape) {
+  std::erase(shape, 1);
+  return shape;
+}
+
+}  // namespace
+
+const Tensor& TensorReader::take(const std::string& name) {
+  if (!has(name)) fail("{}: the tensor {} is missing", source_, name);
+  const Tensor& tensor = table_.at(name);
+  taken_.insert(&tensor);
+  return tensor;
+}
+
+const Tensor& TensorReader::take(const std::string& name, const std::vector<int64_t>& shape) {
+  const Tensor& tensor = take(name);
+  if (squeezed(tensor.shape) != squeezed(shape)) refuse_shape(tensor, shape_text(shape));
+  return tensor;
+}
+
+std::vector<float> TensorReader::take_vector(const std::string& name, const TensorSpec& spec) {
+  std::vector<float> values = to_floats(take(name, squeezed({spec.rows, spec.cols})));
+  if (!std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); })) {
+    fail("{}: the tensor {} holds a value that is not finite", source_, name);
+  }
+  return values;
+}
+
+void TensorReader::refuse_shape(const Tensor& tensor, std::string_view expected) const {
+  fail("{}: the tensor {} has the shape {}, but the model's settings call for {}", source_, tensor.name,
+       shape_text(tensor.shape), expected);
+}
+
+void TensorReader::refuse_leftovers(const std::function<bool(std::string_view)>& matters,
+                                    std::string_view family) const {
+  for (const Tensor& tensor : table_.all()) {
+    if (!taken_.contains(&tensor) && matters(tensor.name)) {
+      fail("{}: the tensor {} has no place in a {} model with these settings", source_, tensor.name, family);
+    }
+  }
+}
+
+int number_after(std::string_view prefix, std::string_view name) {
+  int number = -1;
+  if (name.starts_with(prefix)) std::from_chars(name.data() + prefix.size(), name.data() + name.size(), number);
+  return number;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,216 @@
+#include "model/memory_plan.h"
+
+#include <algorithm>
+
+#include "base/log.h"
+#include "base/units.h"
+#include "model/cost.h"
+#include "model/weights.h"
+#include "model/working_rows.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kMostSequences = 256;
+constexpr int kLeastContext = 256;
+constexpr int kLeastStepRows = 64;
+constexpr int kSpareSlots = 16;  // for checkpoints, beyond one for each sequence
+constexpr int64_t kMostPages = 1 << 22;
+// Left free for the allocator's rounding, recorded graphs and the rest of the program.
+constexpr int64_t kMostReserve = int64_t{3} << 29;
+
+// What slots may take of a pool that they share with pages.
+int64_t slot_share(int64_t bytes) { return bytes / 5 * 2; }
+
+class Planner {
+ public:
+  Planner(const Model& model, const Backend& backend, const LoadOptions& options)
+      : model_(model), description_(model.description), backend_(backend), options_(options), info_(backend.info()) {}
+
+  MemoryPlan plan() {
+    plan_.draft_head = options_.draft_head && description_.draft_layer;
+    plan_.shape = cache_shape(description_, options_.kv_type, plan_.draft_head);
+    plan_.page_bytes = plan_.shape.attention_layers.empty() ? 0 : backend_.page_bytes(plan_.shape);
+    plan_.slot_bytes = plan_.shape.delta_layers.empty() ? 0 : backend_.slot_bytes(plan_.shape);
+    measure_weights();
+    measure_free_memory();
+    choose_step_rows();
+    if (room() < least_cache_bytes()) refuse();
+    size_cache();
+    size_host_tier();
+    return plan_;
+  }
+
+ private:
+  void measure_weights() {
+    const ModelWeights& weights = *model_.weights;
+    int64_t& bytes = plan_.weight_bytes;
+    const int layers = description_.layer_count(plan_.draft_head);
+    for (const TensorSpec& spec : weights.specs()) {
+      if (spec.key.layer >= layers) continue;
+      if (!spec.is_matrix) {
+        bytes += int64_t{sizeof(float)} * spec.rows * spec.cols;
+      } else if (spec.key.layer == kNoLayer || spec.key.role >= Role::kDraftJoin) {
+        bytes += backend_.matrix_bytes({.parts = {weights.matrix(spec.key)}});
+      }
+    }
+    for (int index = 0; index < layers; ++index) {
+      LayerSources layer = weights.layer_sources(description_.layer(index), index);
+      bytes += backend_.matrix_bytes(layer.mixer_input) + backend_.matrix_bytes(layer.mixer_output);
+      if (layer.experts) {
+        bytes += backend_.experts_bytes(*layer.experts);
+        expert_layers_.push_back(std::move(*layer.experts));
+      } else {
+        bytes += backend_.matrix_bytes(layer.gate_up) + backend_.matrix_bytes(layer.down);
+      }
+    }
+  }
+
+  void measure_free_memory() {
+    int64_t free = backend_.free_bytes();
+    // A twin's generated weights stay in host memory beside the back end's packing of them.
+    if (model_.is_twin() && !info_.has_host_tier) free -= stored_weight_bytes(model_);
+    free = std::max<int64_t>(free - std::min(free / 16, kMostReserve), 0);
+    is_limited_ = options_.memory_limit > 0 && options_.memory_limit < free;
+    plan_.free_bytes = is_limited_ ? options_.memory_limit : free;
+  }
+
+  void set_step_rows(int rows) {
+    plan_.step_rows = rows;
+    int64_t experts = 0;
+    for (const ExpertsSource& layer : expert_layers_) {
+      experts = std::max(experts, backend_.experts_workspace_bytes(layer, rows));
+    }
+    plan_.working_bytes = backend_.workspace_bytes(plan_.shape, rows) + experts;
+    for (const RowsSpec& spec : working_rows(description_, rows, plan_.draft_head)) {
+      plan_.working_bytes += backend_.rows_bytes(spec.kind, spec.capacity, spec.width);
+    }
+  }
+
+  // Shorter steps are slower, but better than a cache too small to use.
+  void choose_step_rows() {
+    if (options_.step_rows > 0) return set_step_rows(options_.step_rows);
+    const int least = std::max(kLeastStepRows, options_.max_sequences);
+    set_step_rows(std::max(info_.preferred_step_rows, least));
+    while (plan_.step_rows > least && room() < std::max(least_cache_bytes(), plan_.working_bytes)) {
+      set_step_rows(std::max(plan_.step_rows / 2, least));
+    }
+  }
+
+  int64_t room() const { return plan_.free_bytes - plan_.weight_bytes - plan_.working_bytes; }
+  int wanted_context() const { return options_.context > 0 ? options_.context : description_.trained_context; }
+  int wanted_sequences() const { return options_.max_sequences > 0 ? options_.max_sequences : kMostSequences; }
+  int least_context() const {
+    return options_.context > 0 ? options_.context : std::min(kLeastContext, wanted_context());
+  }
+  int least_sequences() const { return std::max(options_.max_sequences, 1); }
+  int least_pages() const {
+    return options_.pages > 0 ? options_.pages : std::max(ceil_div(least_context(), kPageTokens), least_sequences());
+  }
+  int least_slots() const { return options_.slots > 0 ? options_.slots : least_sequences(); }
+  int64_t least_cache_bytes() const { return least_pages() * plan_.page_bytes + least_slots() * plan_.slot_bytes; }
+
+  [[noreturn]] void refuse() const {
+    const int64_t needed = plan_.weight_bytes + plan_.working_bytes + least_cache_bytes();
+    const int64_t smallest_cache = kLeastContext / kPageTokens * plan_.page_bytes + plan_.slot_bytes;
+    std::vector<std::string> remedies;
+    if (room() >= smallest_cache) {
+      if (options_.context > kLeastContext && plan_.page_bytes > 0) remedies.emplace_back("lower --context");
+      if (options_.max_sequences > 1) remedies.emplace_back("lower --max-sequences");
+    }
+    if (is_limited_) remedies.emplace_back("raise --memory-limit");
+    if (remedies.empty()) {
+      remedies.emplace_back(info_.has_host_tier ? "use --device cpu" : "use a GPU with --device cuda");
+      remedies.emplace_back("choose a smaller quantisation");
+    }
+    std::string advice;
+    for (const std::string& remedy : remedies) advice += (advice.empty() ? "" : " or ") + remedy;
+    fail(
+        "{} does not fit: it needs {} bytes ({} of weights, {} of working memory, and {} of cache for a context of {} "
+        "and {} at once), but {} bytes ({}) are free on the {} back end; {}",
+        model_.name, needed, format_bytes(plan_.weight_bytes), format_bytes(plan_.working_bytes),
+        format_bytes(least_cache_bytes()), least_context(), least_sequences(), plan_.free_bytes,
+        format_bytes(plan_.free_bytes), info_.name, advice);
+  }
+
+  void size_cache() {
+    const int64_t context_pages = ceil_div(wanted_context(), kPageTokens);
+    int64_t pool = room();
+    if (!info_.has_host_tier && !is_limited_) {
+      // Other programs need the host's memory too: take half, unless the context calls for more.
+      const int64_t one_sequence = context_pages * plan_.page_bytes + (least_slots() + 1) * plan_.slot_bytes;
+      pool = std::min(pool, std::max({pool / 2, one_sequence, least_cache_bytes()}));
+    }
+    CacheCapacity& capacity = plan_.capacity;
+    plan_.context = wanted_context();
+    plan_.max_sequences = wanted_sequences();
+    const bool fit_sequences = options_.max_sequences == 0;
+
+    if (plan_.slot_bytes > 0) {
+      const int64_t share =
+          std::min(plan_.page_bytes > 0 ? slot_share(pool) : pool, pool - least_pages() * plan_.page_bytes);
+      const int64_t fitted = std::min<int64_t>(share / plan_.slot_bytes, int64_t{2} * wanted_sequences() + kSpareSlots);
+      capacity.slots = options_.slots > 0 ? options_.slots : std::max(static_cast<int>(fitted), least_slots());
+      const int running = fit_sequences ? capacity.slots - capacity.slots / 3 : capacity.slots;
+      plan_.max_sequences = std::min(plan_.max_sequences, running);
+    }
+    if (plan_.page_bytes > 0) {
+      // Twice what the sequences can fill leaves the prefix cache as much again.
+      const int64_t useful = std::min(2 * context_pages * wanted_sequences(), kMostPages);
+      const int64_t fitted = std::min((pool - capacity.slots * plan_.slot_bytes) / plan_.page_bytes, useful);
+      capacity.pages = options_.pages > 0 ? options_.pages : std::max(static_cast<int>(fitted), least_pages());
+      plan_.context = static_cast<int>(std::min<int64_t>(plan_.context, int64_t{capacity.pages} * kPageTokens));
+      if (fit_sequences) plan_.max_sequences = std::clamp(capacity.pages / 2, 1, plan_.max_sequences);
+    }
+  }
+
+  void size_host_tier() {
+    if (!info_.has_host_tier) return;
+    int64_t bytes = options_.host_cache_bytes;
+    CacheCapacity& capacity = plan_.capacity;
+    if (plan_.slot_bytes > 0) {
+      const int64_t share = plan_.page_bytes > 0 ? slot_share(bytes) : bytes;
+      capacity.host_slots = static_cast<int>(std::min(share / plan_.slot_bytes, kMostPages));
+      bytes -= capacity.host_slots * plan_.slot_bytes;
+    }
+    if (plan_.page_bytes > 0) capacity.host_pages = static_cast<int>(std::min(bytes / plan_.page_bytes, kMostPages));
+  }
+
+  const Model& model_;
+  const ModelDescription& description_;
+  const Backend& backend_;
+  const LoadOptions& options_;
+  const BackendInfo info_;
+  std::vector<ExpertsSource> expert_layers_;
+  bool is_limited_ = false;
+  MemoryPlan plan_;
+};
+
+}  // namespace
+
+MemoryPlan plan_memory(const Model& model, const Backend& backend, const LoadOptions& options) {
+  constexpr int kMostOfAnything = 1 << 24;
+  for (const int value : {options.context, options.max_sequences, options.step_rows, options.pages, options.slots}) {
+    if (value < 0 || value > kMostOfAnything) {
+      fail<UsageError>("a context or a count of sequences, rows, pages or slots must be from 0 to {}, not {}",
+                       kMostOfAnything, value);
+    }
+  }
+  if (options.context > model.description.trained_context) {
+    log_warning("--context {} is beyond the {} tokens that {} was trained for", options.context,
+                model.description.trained_context, model.name);
+  }
+  return Planner(model, backend, options).plan();
+}
+
+std::string summarize(const MemoryPlan& plan) {
+  std::string cache = fmt::format("{} tokens", int64_t{plan.capacity.pages} * kPageTokens);
+  if (plan.capacity.slots > 0) cache += fmt::format(", {} recurrent states", plan.capacity.slots);
+  return fmt::format("context {} tokens, up to {} at once; weights {}, cache {} ({}), working memory {}; {} was free",
+                     plan.context,
+                     plan.max_sequences == 1 ? "1 sequence" : fmt::format("{} sequences", plan.max_sequences),
+                     format_bytes(plan.weight_bytes), format_bytes(plan.cache_bytes()), cache,
+                     format_bytes(plan.working_bytes), format_bytes(plan.free_bytes));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,103 @@
+#include "model/rope.h"
+
+#include <algorithm>
+#include <climits>
+#include <cmath>
+#include <numbers>
+
+namespace lockstep {
+namespace {
+
+constexpr double kTurn = 2 * std::numbers::pi;
+
+// Rounded at the same points as in transformers.
+float plain_frequency(float base, int pair, int rotary_size) {
+  const float exponent = static_cast<float>(2 * pair) / static_cast<float>(rotary_size);
+  return 1 / static_cast<float>(std::pow(double{base}, double{exponent}));
+}
+
+// The divisor that slows a frequency by `factor` in the given share and keeps it in the rest.
+double blended_divisor(double slowed_share, double factor) {
+  const double share = std::clamp(slowed_share, 0.0, 1.0);
+  return 1 / (share / factor + 1 - share);
+}
+
+std::vector<float> llama3_divisors(const Config& settings, float base, int rotary_size) {
+  const double slow = settings.positive("low_freq_factor");
+  const double fast = settings.positive("high_freq_factor");
+  if (fast <= slow) settings.refuse("\"high_freq_factor\" must exceed \"low_freq_factor\"");
+  const int context = settings.count("original_max_position_embeddings", INT_MAX);
+  std::vector<float> divisors;
+  for (int pair = 0; pair < rotary_size / 2; ++pair) {
+    const double turns = context * double{plain_frequency(base, pair, rotary_size)} / kTurn;
+    divisors.push_back(
+        static_cast<float>(blended_divisor((fast - turns) / (fast - slow), settings.positive("factor"))));
+  }
+  return divisors;
+}
+
+double yarn_divisor(const YarnScaling& yarn, float base, int pair, int rotary_size) {
+  const auto pair_with = [&](double turns) {
+    return rotary_size * std::log(yarn.original_context / (turns * kTurn)) / (2 * std::log(double{base}));
+  };
+  const double first = std::max(std::floor(pair_with(yarn.fast_turns)), 0.0);
+  const double last = std::min(std::ceil(pair_with(yarn.slow_turns)), rotary_size - 1.0);
+  return blended_divisor((pair - first) / std::max(last - first, 1e-3), yarn.factor);
+}
+
+YarnScaling describe_yarn(const Config& config, const Config& settings) {
+  if (settings.has("mscale_all_dim") || !settings.flag("truncate", true)) {
+    config.refuse("YaRN with \"mscale_all_dim\" or without \"truncate\" is not supported");
+  }
+  return {.factor = static_cast<float>(settings.positive("factor")),
+          .original_context =
+              settings.count("original_max_position_embeddings", INT_MAX, config.integer("max_position_embeddings", 0)),
+          .slow_turns = static_cast<float>(settings.positive("beta_slow", 1)),
+          .fast_turns = static_cast<float>(settings.positive("beta_fast", 32))};
+}
+
+}  // namespace
+
+float default_yarn_scale(float factor) { return static_cast<float>(1 + 0.1 * std::log(std::max(double{factor}, 1.0))); }
+
+RopeDescription describe_rope(const Config& config, double rotary_share, AttentionShape& shape) {
+  const Config settings = config.child(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  // Old files keep these at the top, and users add rope_scaling beside a new file's rope_parameters.
+  const auto setting = [&](std::string_view key, double fallback) {
+    return settings.positive(key, config.child("rope_parameters").positive(key, config.positive(key, fallback)));
+  };
+  const double share = setting("partial_rotary_factor", rotary_share);
+  shape.rotary_size = static_cast<int>(shape.head_size * std::min(share, 2.0) + 1e-6);
+  if (shape.rotary_size < 2 || shape.rotary_size > shape.head_size || shape.rotary_size % 2 != 0) {
+    config.refuse("RoPE cannot turn {} of a head's {} dimensions", shape.rotary_size, shape.head_size);
+  }
+  RopeDescription rope{.base = static_cast<float>(setting("rope_theta", 10000))};
+  if (rope.base <= 1) config.refuse("\"rope_theta\" must exceed 1");
+
+  const std::string type = settings.text("rope_type", settings.text("type", "default"));
+  if (type == "linear") {
+    rope.linear_factor = static_cast<float>(settings.positive("factor"));
+  } else if (type == "llama3") {
+    rope.divisors = llama3_divisors(settings, rope.base, shape.rotary_size);
+  } else if (type == "yarn") {
+    rope.yarn = describe_yarn(config, settings);
+    shape.rotary_scale =
+        static_cast<float>(settings.positive("attention_factor", default_yarn_scale(rope.yarn->factor)));
+  } else if (type != "default") {
+    config.refuse("the RoPE type \"{}\" is not supported; default, linear, llama3 and yarn are", type);
+  }
+  return rope;
+}
+
+std::vector<float> rope_frequencies(const RopeDescription& rope, int rotary_size) {
+  std::vector<float> frequencies;
+  for (int pair = 0; pair < rotary_size / 2; ++pair) {
+    double divisor = rope.linear_factor;
+    if (!rope.divisors.empty()) divisor *= rope.divisors[pair];
+    if (rope.yarn) divisor *= yarn_divisor(*rope.yarn, rope.base, pair, rotary_size);
+    frequencies.push_back(static_cast<float>(plain_frequency(rope.base, pair, rotary_size) / divisor));
+  }
+  return frequencies;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,243 @@
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <filesystem>
+#include <mutex>
+
+#include "base/parallel.h"
+#include "base/strings.h"
+#include "base/units.h"
+#include "formats/random_blocks.h"
+#include "formats/scalars.h"
+#include "model/families/family.h"
+#include "model/model.h"
+#include "model/twin/twin_format.h"
+#include "model/weights.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::array kFormats = std::to_array<TwinFormat>({
+    {"f32", {DType::kF32}},        {"f16", {DType::kF16}},
+    {"bf16", {DType::kBF16}},      {"fp8", {DType::kFp8}, 128},
+    {"fp8_row", {DType::kFp8}, 1}, {"fp8_tensor", {DType::kFp8}},
+    {"nvfp4", {DType::kNvfp4}},    {"nvfp4_modelopt", {DType::kNvfp4Planes}},
+    {"q8_0", {DType::kQ8_0}},      {"q4_0", {DType::kQ4_0}},
+    {"q4_1", {DType::kQ4_1}},      {"q5_0", {DType::kQ5_0}},
+    {"q5_1", {DType::kQ5_1}},      {"q3_k", {DType::kQ3_K}},
+    {"q4_k", {DType::kQ4_K}},      {"q4_k_m", {DType::kQ4_K, true}},
+    {"q5_k", {DType::kQ5_K}},      {"q5_k_m", {DType::kQ5_K, true}},
+    {"q6_k", {DType::kQ6_K}},      {"iq4_nl", {DType::kIQ4_NL}},
+    {"iq3_s", {DType::kIQ3_S}},    {"iq4_xs", {DType::kIQ4_XS}},
+});
+
+constexpr int kNvfp4Group = 16;
+// Scores of this deviation make attention favour a few keys, as a trained model's does.
+constexpr float kQueryGain = 2.5;
+
+// The standard deviation of a matrix's outputs when its inputs have deviation 1.
+float gain_of(const ModelDescription& description, const TensorSpec& spec) {
+  switch (spec.key.role) {
+    case Role::kEmbedding:
+      // Layers add little beside an embedding of ordinary size, so tokens stay apart and routers spread them.
+      return description.tied_embeddings ? 2 : std::sqrt(static_cast<float>(spec.cols));
+    case Role::kHead:
+      return 2;
+    case Role::kQuery:
+      return description.layer(spec.key.layer).query_key_norms ? 1 : kQueryGain;
+    case Role::kAttentionOutput:
+    case Role::kDeltaOutput:
+    case Role::kDown:
+    case Role::kSharedDown:
+      return 0.5;
+    default:
+      return 1;
+  }
+}
+
+std::pair<float, float> range_of(Role role) {
+  switch (role) {
+    case Role::kQueryBias:
+    case Role::kKeyBias:
+    case Role::kValueBias:
+    case Role::kOutputBias:
+      return {-0.25F, 0.25F};
+    case Role::kConv:
+      return {-0.8F, 0.8F};
+    case Role::kDecayRate:
+      return {-4.0F, -0.25F};
+    case Role::kDecayBias:
+      return {-7.0F, -2.0F};
+    case Role::kQueryNorm:
+      return {0.75F * kQueryGain, 1.25F * kQueryGain};
+    default:
+      return {0.75F, 1.25F};
+  }
+}
+
+// Released FP8 and ModelOpt checkpoints keep these in BF16.
+bool stays_bf16(DType type, const TensorSpec& spec, bool tied) {
+  const Role role = spec.key.role;
+  if (role == Role::kRouter || role == Role::kSharedRouter) return true;
+  if (type == DType::kNvfp4Planes) return (role == Role::kEmbedding && !tied) || spec.cols % kNvfp4Group != 0;
+  return role == Role::kEmbedding || role == Role::kHead || role == Role::kDeltaDecay || role == Role::kDeltaBeta ||
+         role == Role::kDraftJoin;
+}
+
+float uniform(RandomBits& random, float low, float high) {
+  return low + (high - low) * static_cast<float>(random.next() >> 40) * 0x1p-24F;
+}
+
+// Lays the matrices out in address space that takes memory only once prepare() fills it.
+class TwinSource final : public WeightSource {
+ public:
+  TwinSource(ModelDescription description, const TwinFormat& format, uint64_t seed)
+      : description_(std::move(description)), format_(format), seed_(seed) {
+    for (const TensorSpec& spec : tensor_specs(description_)) {
+      if (spec.is_matrix) size_ += reserved_bytes(shape_of(spec));
+    }
+    void* memory = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (memory == MAP_FAILED) fail("cannot reserve {} for a twin", format_bytes(size_));
+    madvise(memory, size_, MADV_HUGEPAGE);
+    memory_ = static_cast<uint8_t*>(memory);
+  }
+  TwinSource(const TwinSource&) = delete;
+  TwinSource& operator=(const TwinSource&) = delete;
+  ~TwinSource() override { munmap(memory_, size_); }
+
+  MatrixView matrix(const TensorSpec& spec) override {
+    MatrixView view = shape_of(spec);
+    const float deviation = gain_of(description_, spec) / std::sqrt(static_cast<float>(spec.cols));
+    const int64_t value_bytes = view.rows * row_bytes(view.type, view.cols);
+    uint8_t* data = memory_ + used_;
+    used_ += reserved_bytes(view);
+    view.data = data;
+    view.tensor_scale = fill_random_blocks(view.type, deviation, 0, {});
+
+    const int64_t piece = int64_t{block_bytes(view.type)} * ((1 << 21) / block_bytes(view.type));
+    RandomBits seeds(seed_of(spec.key));
+    for (int64_t start = 0; start < value_bytes; start += piece) {
+      const std::span<uint8_t> out(data + start, std::min(piece, value_bytes - start));
+      fills_.emplace_back(
+          [=, type = view.type, seed = seeds.next()] { fill_random_blocks(type, deviation, seed, out); });
+    }
+    if (const int64_t bytes = scale_bytes(view); bytes > 0) {
+      add_scales({data + round_up(value_bytes, kAlignment), static_cast<size_t>(bytes)}, seeds.next(), view);
+    }
+    return view;
+  }
+
+  std::vector<float> vector(const TensorSpec& spec) override {
+    RandomBits random(seed_of(spec.key));
+    const auto [low, high] = range_of(spec.key.role);
+    std::vector<float> values(static_cast<size_t>(spec.rows) * spec.cols);
+    for (float& value : values) value = round_to_bf16(uniform(random, low, high));
+    return values;
+  }
+
+  void prepare() override {
+    std::call_once(filled_, [&] { parallel_for(std::ssize(fills_), [&](int64_t index) { fills_[index](); }); });
+  }
+
+ private:
+  static constexpr int64_t kAlignment = 64;
+
+  uint64_t seed_of(const TensorKey& key) const {
+    const int layer = key.layer == description_.draft_index() ? kMaxLayers : key.layer;
+    const uint64_t place =
+        (static_cast<uint64_t>(key.role) << 48) | (static_cast<uint64_t>(layer + 1) << 24) | key.expert;
+    return RandomBits(RandomBits(seed_).next() ^ place).next();
+  }
+
+  // A view without its addresses.
+  MatrixView shape_of(const TensorSpec& spec) const {
+    MatrixView view{.type = format_.recipe.type, .rows = spec.rows, .cols = spec.cols};
+    if (format_.fits_gguf()) {
+      view.type = gguf_type(format_.recipe, description_, spec);
+    } else if (stays_bf16(view.type, spec, description_.tied_embeddings)) {
+      view.type = DType::kBF16;
+    } else if (view.type == DType::kNvfp4Planes) {
+      view.scales = {nullptr, DType::kFp8, 1, kNvfp4Group};
+    } else if (format_.scale_rows > 0) {
+      view.scales = {nullptr, DType::kBF16, format_.scale_rows,
+                     format_.scale_rows == 1 ? spec.cols : format_.scale_rows};
+    }
+    return view;
+  }
+
+  static int64_t scale_bytes(const MatrixView& view) {
+    const ScalePlane& scales = view.scales;
+    if (scales.block_cols == 1) return 0;
+    return ceil_div(view.rows, scales.block_rows) * row_bytes(scales.type, ceil_div(view.cols, scales.block_cols));
+  }
+
+  static int64_t reserved_bytes(const MatrixView& view) {
+    return round_up(view.rows * row_bytes(view.type, view.cols), kAlignment) + round_up(scale_bytes(view), kAlignment);
+  }
+
+  void add_scales(std::span<uint8_t> out, uint64_t seed, MatrixView& view) {
+    view.scales.data = out.data();
+    if (view.type == DType::kNvfp4Planes) {
+      fills_.emplace_back([=] {
+        RandomBits random(seed);
+        for (uint8_t& scale : out) scale = 0x30 + (random.next() >> 60);  // E4M3 from 0.5 to 1.875
+      });
+      return;
+    }
+    fills_.emplace_back([=, factor = view.tensor_scale] {
+      RandomBits random(seed);
+      for (size_t at = 0; at < out.size(); at += sizeof(uint16_t)) {
+        store_unaligned(&out[at], float_to_bf16(factor * uniform(random, 0.5F, 1.5F)));
+      }
+    });
+    view.tensor_scale = 1;
+  }
+
+  ModelDescription description_;
+  TwinFormat format_;
+  uint64_t seed_;
+  uint8_t* memory_ = nullptr;
+  size_t size_ = 0;
+  int64_t used_ = 0;
+  std::vector<std::function<void()>> fills_;
+  std::once_flag filled_;
+};
+
+}  // namespace
+
+std::vector<std::string> twin_formats() {
+  std::vector<std::string> names;
+  names.reserve(kFormats.size());
+  for (const TwinFormat& format : kFormats) names.emplace_back(format.name);
+  return names;
+}
+
+const TwinFormat& find_twin_format(std::string_view name) {
+  const std::string wanted = to_lower(name);
+  for (const TwinFormat& format : kFormats) {
+    if (format.name == wanted) return format;
+  }
+  const std::vector<std::string> known = twin_formats();
+  fail<UsageError>("there is no format \"{}\"{}; there are {}", name, did_you_mean(wanted, known), join(known, ", "));
+}
+
+Model open_twin(const std::string& config_path, const TwinOptions& options) {
+  const TwinFormat& format = find_twin_format(options.format);
+  std::filesystem::path path = config_path;
+  if (is_directory(path)) path /= "config.json";
+  const Config whole = Config::read_text_model(path);
+  const std::filesystem::path named =
+      path.stem() == "config" ? canonical(absolute(path).parent_path()).filename() : path.stem();
+
+  Model model{.name = named.string() + "-twin", .format = fmt::format("twin {}, seed {}", format.name, options.seed)};
+  model.config = std::make_shared<Config>(options.layers == 0 ? whole : whole.first_layers(options.layers));
+  model.description = describe_model(*model.config);
+  if (!format.fits_safetensors()) set_layout(model.description, Layout::kGguf);
+  model.source = std::make_shared<TwinSource>(model.description, format, options.seed);
+  model.weights = std::make_shared<ModelWeights>(model.description, *model.source);
+  return model;
+}
+
+}  // namespace lockstep
