@@ -1,0 +1,30 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "model/model.h"
+#include "model/weights.h"
+
+namespace lockstep {
+
+// Reads one of a model's tensors in either layout, whichever its file has.
+class Relayout {
+ public:
+  Relayout(const Model& model, const TensorSpec& spec, Layout target);
+
+  bool moves_values() const { return !row_order_.empty() || !column_order_.empty(); }
+  // Of a matrix. Any thread may call it.
+  void read_row(int row, std::span<float> out) const;
+  // Of a vector, as a file of the target layout stores it.
+  std::vector<float> read_vector() const;
+
+ private:
+  const Model& model_;
+  TensorSpec spec_;
+  Layout target_;
+  std::vector<int> row_order_;  // the source of each target row; empty when they stay
+  std::vector<int> column_order_;
+};
+
+}  // namespace lockstep

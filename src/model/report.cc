@@ -1,0 +1,139 @@
+#include "model/report.h"
+
+#include <algorithm>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "base/log.h"
+#include "base/strings.h"
+#include "base/units.h"
+#include "model/cost.h"
+#include "model/families/family.h"
+#include "model/fingerprint.h"
+#include "model/weights.h"
+
+namespace lockstep {
+namespace {
+
+std::map<std::string, int64_t> bytes_by_type(const Model& model) {
+  std::map<std::string, int64_t> bytes;
+  for (const TensorSpec& spec : model.weights->specs()) {
+    if (!spec.is_matrix || spec.key.layer == model.description.draft_index()) continue;
+    const MatrixView& matrix = model.weights->matrix(spec.key);
+    bytes[std::string(dtype_name(matrix.type))] += stored_bytes(matrix);
+  }
+  return bytes;
+}
+
+Json generation_json(const GenerationDefaults& defaults) {
+  Json json = {{"stop_tokens", defaults.stop_tokens}};
+  // Through text, so that 0.6 does not become 0.6000000238418579.
+  const auto add = [&](const char* key, const auto& value) {
+    if (value) json[key] = parse_json(fmt::format("{}", *value), key);
+  };
+  add("temperature", defaults.temperature);
+  add("top_k", defaults.top_k);
+  add("top_p", defaults.top_p);
+  add("min_p", defaults.min_p);
+  add("repetition_penalty", defaults.repetition_penalty);
+  return json;
+}
+
+std::string describe_part(const AttentionShape& shape) {
+  return fmt::format("{}attention with {} heads of {} and {} for keys and values", shape.gated ? "gated " : "",
+                     shape.heads, shape.head_size, shape.kv_heads);
+}
+
+std::string describe_part(const DeltaShape& shape) {
+  return fmt::format("Gated DeltaNet with {} key and {} value heads of {}", shape.key_heads, shape.value_heads,
+                     shape.head_size);
+}
+
+std::string describe_feed_forward(const LayerDescription& layer) {
+  if (!layer.experts) return fmt::format("feed-forward of width {}", layer.feed_forward_width);
+  const ExpertShape& shape = *layer.experts;
+  return fmt::format("{} of {} experts of width {}{}", shape.active, shape.experts, shape.width,
+                     shape.shared_width > 0 ? fmt::format(" and a shared one of {}", shape.shared_width) : "");
+}
+
+// Each distinct part of the layers, and how many have it.
+std::vector<std::string> layer_parts(const ModelDescription& description) {
+  std::map<std::string, int> mixers;
+  std::map<std::string, int> feed_forwards;
+  for (const LayerDescription& layer : description.layers) {
+    ++mixers[std::visit([](const auto& shape) { return describe_part(shape); }, layer.mixer)];
+    ++feed_forwards[describe_feed_forward(layer)];
+  }
+  std::vector<std::string> lines;
+  for (const auto* parts : {&mixers, &feed_forwards}) {
+    for (const auto& [part, count] : *parts) lines.push_back(fmt::format("{} x {}", count, part));
+  }
+  return lines;
+}
+
+}  // namespace
+
+Json report_json(const Model& model, const MemoryPlan& plan, const BackendInfo& backend) {
+  const ModelDescription& description = model.description;
+  return {{"name", model.name},
+          {"family", description.family->name},
+          {"format", model.format},
+          {"parameters", parameter_count(model)},
+          {"stored_bytes", stored_weight_bytes(model)},
+          {"bytes_by_type", bytes_by_type(model)},
+          {"layers", description.layers.size()},
+          {"recurrent_layers", plan.shape.delta_layers.size()},
+          {"hidden_size", description.hidden},
+          {"vocabulary", description.vocabulary},
+          {"trained_context", description.trained_context},
+          {"tied_embeddings", description.tied_embeddings},
+          {"draft_head", description.draft_layer.has_value()},
+          {"generation", generation_json(model.generation)},
+          {"decode_step_bytes", decode_step_bytes(model, plan.shape.kv_type, 1, 0)},
+          {"device", backend.name},
+          {"fingerprint", fingerprint(model, plan.shape.kv_type, backend)},
+          {"memory",
+           {{"context", plan.context},
+            {"max_sequences", plan.max_sequences},
+            {"cache_tokens", int64_t{plan.capacity.pages} * kPageTokens},
+            {"recurrent_states", plan.capacity.slots},
+            {"bytes_per_token", plan.page_bytes / kPageTokens},
+            {"bytes_per_recurrent_state", plan.slot_bytes},
+            {"weight_bytes", plan.weight_bytes},
+            {"working_bytes", plan.working_bytes},
+            {"cache_bytes", plan.cache_bytes()},
+            {"free_bytes", plan.free_bytes}}}};
+}
+
+std::string report_text(const Model& model) {
+  const ModelDescription& description = model.description;
+  std::string text;
+  const auto line = [&](std::string_view label, const std::string& value) {
+    text += fmt::format("{:<13}{}\n", label, escape_controls(value));
+  };
+  line("Model", fmt::format("{} ({}; {})", model.name, description.family->name, model.format));
+  const auto parameters = static_cast<double>(parameter_count(model));
+  const auto stored = stored_weight_bytes(model);
+  line("Parameters", fmt::format("{:.3g} {}, stored in {} ({:.2f} bits each)",
+                                 parameters / (parameters < 1e9 ? 1e6 : 1e9), parameters < 1e9 ? "million" : "billion",
+                                 format_bytes(stored), 8 * static_cast<double>(stored) / parameters));
+  std::vector<std::string> types;
+  for (const auto& [type, bytes] : bytes_by_type(model))
+    types.push_back(fmt::format("{} {}", type, format_bytes(bytes)));
+  line("Matrices", join(types, ", "));
+  line("Layers", fmt::format("{} of width {}{}", description.layers.size(), description.hidden,
+                             description.draft_layer ? ", and an MTP head" : ""));
+  for (const std::string& part : layer_parts(description)) line("", part);
+  line("Vocabulary",
+       fmt::format("{}{}", description.vocabulary, description.tied_embeddings ? ", tied to the head" : ""));
+  line("Trained for", fmt::format("{} tokens of context", description.trained_context));
+  std::vector<std::string> defaults;
+  const Json generation = generation_json(model.generation);
+  for (const auto& [key, value] : generation.items()) {
+    if (!value.empty()) defaults.push_back(fmt::format("{} {}", key, dump_json(value)));
+  }
+  if (!defaults.empty()) line("Defaults", join(defaults, ", "));
+  return text;
+}
+
+}  // namespace lockstep

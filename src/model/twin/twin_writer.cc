@@ -1,0 +1,208 @@
+#include "model/twin/twin_writer.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <functional>
+#include <nlohmann/json.hpp>
+
+#include "base/files.h"
+#include "base/parallel.h"
+#include "base/progress.h"
+#include "formats/scalars.h"
+#include "formats/tensor_writer.h"
+#include "model/families/family.h"
+#include "model/files/gguf_settings.h"
+#include "model/files/relayout.h"
+#include "model/twin/twin_format.h"
+#include "model/twin/twin_vocabulary.h"
+
+namespace lockstep {
+namespace {
+
+void store_plain(DType type, std::span<const float> values, uint8_t* out) {
+  for (const float value : values) {
+    if (type == DType::kF32) {
+      store_unaligned(out, value);
+    } else {
+      store_unaligned(out, type == DType::kF16 ? float_to_f16(value) : float_to_bf16(value));
+    }
+    out += type == DType::kF32 ? sizeof(float) : sizeof(uint16_t);
+  }
+}
+
+// A file's tensors, and the work that produces their bytes in order.
+class TensorList {
+ public:
+  TensorList(const Model& model, Layout layout, bool dequantize)
+      : model_(model), layout_(layout), dequantize_(dequantize) {}
+
+  const std::vector<TensorInfo>& infos() const { return infos_; }
+  DType type_of(const TensorSpec& spec) const {
+    return dequantize_ ? DType::kF32 : model_.weights->matrix(spec.key).type;
+  }
+
+  void declare(TensorInfo info) { infos_.push_back(std::move(info)); }
+
+  void add_floats(std::string name, std::vector<int64_t> shape, std::vector<float> values) {
+    declare({std::move(name), DType::kF32, std::move(shape)});
+    writes_.emplace_back([values = std::move(values)](const Sink& sink) {
+      sink({reinterpret_cast<const uint8_t*>(values.data()), values.size() * sizeof(float)});
+    });
+  }
+
+  void add_vector(std::string name, std::vector<int64_t> shape, const TensorSpec& spec) {
+    add_floats(std::move(name), std::move(shape), Relayout(model_, spec, layout_).read_vector());
+  }
+
+  void append_bytes(const uint8_t* data, int64_t size) {
+    writes_.emplace_back([=](const Sink& sink) { sink({data, static_cast<size_t>(size)}); });
+  }
+
+  void append_matrix(const TensorSpec& spec) {
+    const Relayout relayout(model_, spec, layout_);
+    const MatrixView& view = model_.weights->matrix(spec.key);
+    if (!dequantize_ && !relayout.moves_values())
+      return append_bytes(view.data, view.rows * row_bytes(view.type, view.cols));
+    writes_.emplace_back([relayout, spec, type = type_of(spec)](const Sink& sink) {
+      constexpr int kBandRows = 2048;
+      const int64_t stride = row_bytes(type, spec.cols);
+      std::vector<uint8_t> band;
+      for (int first = 0; first < spec.rows; first += kBandRows) {
+        const int rows = std::min(kBandRows, spec.rows - first);
+        band.resize(rows * stride);
+        parallel_for(rows, [&](int64_t row) {
+          std::vector<float> values(spec.cols);
+          relayout.read_row(first + static_cast<int>(row), values);
+          store_plain(type, values, &band[row * stride]);
+        });
+        sink(band);
+      }
+    });
+  }
+
+  void write(TensorWriter writer) const {
+    int64_t total = 0;
+    for (const TensorInfo& info : infos_) total += info.bytes();
+    model_.source->prepare();
+    ProgressBar progress("Writing", total, ProgressBar::Unit::kBytes);
+    const Sink sink = [&](std::span<const uint8_t> bytes) {
+      writer.write(bytes);
+      progress.advance(bytes.size());
+    };
+    for (const auto& write : writes_) write(sink);
+    writer.finish();
+  }
+
+ private:
+  using Sink = std::function<void(std::span<const uint8_t>)>;
+
+  const Model& model_;
+  Layout layout_;
+  bool dequantize_;
+  std::vector<TensorInfo> infos_;
+  std::vector<std::function<void(const Sink&)>> writes_;
+};
+
+void add_gguf_matrix(const Model& model, const TensorSpec& spec, TensorList& tensors) {
+  const std::string name = gguf_name(model.description, spec.key);
+  const DType type = tensors.type_of(spec);
+  std::vector<int64_t> shape = {spec.rows, spec.cols};
+  int experts = 1;
+  if (is_routed_expert(spec.key.role)) {
+    experts = model.description.layer(spec.key.layer).experts.value_or(ExpertShape{}).experts;
+    shape.insert(shape.begin(), experts);
+  }
+  tensors.declare({name, type, shape});
+  std::vector<float> scales;
+  for (TensorSpec one = spec; one.key.expert < experts; ++one.key.expert) {
+    tensors.append_matrix(one);
+    scales.push_back(model.weights->matrix(one.key).tensor_scale);
+  }
+  if (type == DType::kNvfp4) tensors.add_floats(name.substr(0, name.rfind('.')) + ".scale", {experts}, scales);
+}
+
+void write_gguf(const Model& model, const GgufRecipe& recipe, const std::string& path, bool dequantize) {
+  GgufMetadata metadata = gguf_settings(model);
+  metadata.set_integer("general.file_type", gguf_file_type(dequantize ? GgufRecipe{DType::kF32} : recipe));
+  add_twin_vocabulary(model.description.vocabulary, metadata);
+  TensorList tensors(model, Layout::kGguf, dequantize);
+  const std::vector<float>& divisors = model.description.rope.divisors;
+  if (!divisors.empty()) tensors.add_floats("rope_freqs.weight", {std::ssize(divisors)}, divisors);
+  for (const TensorSpec& spec : model.weights->specs()) {
+    if (!spec.is_matrix) {
+      std::vector<int64_t> shape = {spec.rows};
+      if (spec.cols > 1) shape.push_back(spec.cols);
+      tensors.add_vector(gguf_name(model.description, spec.key), shape, spec);
+    } else if (spec.key.expert == 0) {
+      add_gguf_matrix(model, spec, tensors);
+    }
+  }
+  tensors.write(TensorWriter::gguf(path, metadata, tensors.infos()));
+}
+
+// With its scales under the names that ModelOpt, compressed-tensors and block FP8 files use.
+void add_safetensors_matrix(const std::string& name, const MatrixView& view, const TensorSpec& spec,
+                            TensorList& tensors) {
+  const DType type = tensors.type_of(spec);
+  const bool is_nvfp4 = type == DType::kNvfp4Planes;
+  tensors.declare({name, is_nvfp4 ? DType::kU8 : type, {spec.rows, is_nvfp4 ? spec.cols / 2 : spec.cols}});
+  tensors.append_matrix(spec);
+  if (type != DType::kFp8 && !is_nvfp4) return;
+  const ScalePlane& scales = view.scales;
+  if (scales.data != nullptr) {
+    tensors.declare({name + (scales.block_rows > 1 ? "_scale_inv" : "_scale"),
+                     scales.type,
+                     {ceil_div(spec.rows, scales.block_rows), ceil_div(spec.cols, scales.block_cols)}});
+    tensors.append_bytes(scales.data, tensors.infos().back().bytes());
+  }
+  if (is_nvfp4 || scales.data == nullptr) {
+    tensors.add_floats(name + (is_nvfp4 ? "_scale_2" : "_scale"), {1}, {view.tensor_scale});
+  }
+}
+
+void write_folder(const Model& model, const std::filesystem::path& folder, bool dequantize) {
+  TensorList tensors(model, Layout::kSafetensors, dequantize);
+  for (const TensorSpec& spec : model.weights->specs()) {
+    const std::string name = safetensors_name(model.description, spec.key);
+    if (spec.is_matrix) {
+      add_safetensors_matrix(name, model.weights->matrix(spec.key), spec, tensors);
+    } else if (spec.key.role == Role::kConv) {
+      tensors.add_vector(name, {spec.rows, 1, spec.cols}, spec);
+    } else {
+      tensors.add_vector(name, {spec.rows}, spec);
+    }
+  }
+  Json config = model.config->json();
+  for (const char* key : {"quantization_config", "bos_token_id", "pad_token_id"}) config.erase(key);
+  config["architectures"] = {model.description.family->transformers_class};
+  config["eos_token_id"] = kTwinEndOfTurn;
+
+  std::error_code error;
+  if (exists(folder) && !is_empty(folder)) fail("{} exists already; name a new or empty folder", folder.string());
+  if (create_directories(folder, error); error) fail("cannot create {}: {}", folder.string(), error.message());
+  write_twin_tokenizer(model.description.vocabulary, folder);
+  tensors.write(TensorWriter::safetensors(folder / "model.safetensors", tensors.infos()));
+  write_file(folder / "config.json", dump_json(config, 2) + "\n");
+}
+
+}  // namespace
+
+void write_twin(const std::string& config_path, const TwinOptions& options, const std::string& output,
+                bool dequantize) {
+  const TwinFormat& format = find_twin_format(options.format);
+  const bool is_gguf = output.ends_with(".gguf");
+  if (!dequantize && is_gguf && !format.fits_gguf()) {
+    fail<UsageError>("GGUF cannot hold {}: name a folder as the output", format.name);
+  }
+  if (!dequantize && !is_gguf && !format.fits_safetensors()) {
+    fail<UsageError>("safetensors cannot hold {}: name a .gguf file as the output, or add --dequantize", format.name);
+  }
+  const Model model = open_twin(config_path, options);
+  if (is_gguf) {
+    write_gguf(model, format.recipe, output, dequantize);
+  } else {
+    write_folder(model, output, dequantize);
+  }
+}
+
+}  // namespace lockstep
