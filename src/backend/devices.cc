@@ -1,5 +1,6 @@
 #include "backend/devices.h"
 
+#include "backend/cpu/cpu_backend.h"
 #include "backend/reference/reference_backend.h"
 #include "base/error.h"
 
@@ -27,7 +28,7 @@ std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
 #endif
     if (options.device == Device::kCuda) fail("cannot use CUDA: {}", obstacle);
   }
-  fail("the CPU back end is not built yet; use --device reference");
+  return make_cpu_backend(options);
 }
 
 }  // namespace lockstep

@@ -1,0 +1,68 @@
+#include "backend/cpu/cache.h"
+
+#include <cstring>
+
+#include "base/error.h"
+
+namespace lockstep::cpu {
+namespace {
+
+std::vector<int64_t> page_offsets(const CacheShape& shape) {
+  std::vector<int64_t> offsets{0};
+  for (const AttentionShape& layer : shape.attention_layers) {
+    if (layer.kv_heads < 1 || layer.heads < 1 || layer.heads % layer.kv_heads != 0 || layer.head_size < 1 ||
+        layer.rotary_size < 0 || layer.rotary_size > layer.head_size || layer.rotary_size % 2 != 0) {
+      fail("attention cannot have {} query heads over {} key heads of {} values, {} of them rotary", layer.heads,
+           layer.kv_heads, layer.head_size, layer.rotary_size);
+    }
+    offsets.push_back(offsets.back() + layer.kv_heads * head_layout(layer, shape.kv_type).bytes());
+  }
+  return offsets;
+}
+
+std::vector<int64_t> slot_offsets(const CacheShape& shape) {
+  std::vector<int64_t> offsets{0};
+  for (const DeltaShape& layer : shape.delta_layers) {
+    if (layer.key_heads < 1 || layer.value_heads < 1 || layer.value_heads % layer.key_heads != 0 ||
+        layer.head_size < 1) {
+      fail("the delta rule cannot have {} value heads over {} key heads of {} values", layer.value_heads,
+           layer.key_heads, layer.head_size);
+    }
+    offsets.push_back(offsets.back() + StateLayout(layer).floats() * int64_t{sizeof(float)});
+  }
+  return offsets;
+}
+
+}  // namespace
+
+HeadLayout head_layout(const AttentionShape& shape, KvType type) {
+  return {round_up<int64_t>(shape.head_size, kPanelRows), type == KvType::k8Bit};
+}
+
+CpuCache::Store::Store(const char* unit, int count, int64_t bytes)
+    : unit(unit), count(count), bytes(bytes), memory(count * bytes, PageSize::kHuge) {}
+
+uint8_t* CpuCache::Store::at(int index) const {
+  if (index < 0 || index >= count) fail("the cache has {} {}s, so there is no {} {}", count, unit, unit, index);
+  return memory.data() + index * bytes;
+}
+
+CpuCache::CpuCache(const CacheShape& shape, const CacheCapacity& capacity)
+    : shape_(shape),
+      page_offsets_(page_offsets(shape)),
+      slot_offsets_(slot_offsets(shape)),
+      pages_("page", capacity.pages + capacity.host_pages, page_offsets_.back()),
+      slots_("slot", capacity.slots + capacity.host_slots, slot_offsets_.back()) {}
+
+int64_t CpuCache::page_bytes(const CacheShape& shape) { return page_offsets(shape).back(); }
+int64_t CpuCache::slot_bytes(const CacheShape& shape) { return slot_offsets(shape).back(); }
+
+void CpuCache::copy_page(int from, int to) {
+  if (pages_.bytes > 0) memmove(pages_.at(to), pages_.at(from), pages_.bytes);
+}
+
+void CpuCache::copy_slot(int from, int to) {
+  if (slots_.bytes > 0) memmove(slots_.at(to), slots_.at(from), slots_.bytes);
+}
+
+}  // namespace lockstep::cpu

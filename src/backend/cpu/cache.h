@@ -1,0 +1,64 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cpu/layout.h"
+#include "backend/cpu/memory.h"
+
+namespace lockstep::cpu {
+
+// One delta layer's part of a slot: each head's state in panels of 32 value columns, as it was before any tentative
+// row; then the raw rows that the convolution still needs, and the tentative rows after them.
+struct StateLayout {
+  explicit StateLayout(const DeltaShape& shape)
+      : panels(ceil_div<int64_t>(shape.head_size, kPanelRows)),
+        panel_floats(shape.head_size * kPanelRows),
+        history_at(shape.value_heads * panels * panel_floats),
+        row_floats(round_up(shape.projected_width(), 16)) {}
+
+  int64_t floats() const { return history_at + (kConvTaps - 1 + kMaxTentative) * row_floats; }
+
+  int64_t panels;  // per head
+  int64_t panel_floats;
+  int64_t history_at;
+  int64_t row_floats;
+};
+
+HeadLayout head_layout(const AttentionShape& shape, KvType type);
+
+// Pages and slots take resident memory only once they are used.
+class CpuCache final : public Cache {
+ public:
+  CpuCache(const CacheShape& shape, const CacheCapacity& capacity);
+
+  static int64_t page_bytes(const CacheShape& shape);
+  static int64_t slot_bytes(const CacheShape& shape);
+
+  void copy_page(int from, int to) override;
+  void copy_slot(int from, int to) override;
+
+  const CacheShape& shape() const { return shape_; }
+  // These fail for a page or slot that does not exist.
+  uint8_t* page(int index, int layer) const { return pages_.at(index) + page_offsets_[layer]; }
+  float* state(int slot, int layer) const { return reinterpret_cast<float*>(slots_.at(slot) + slot_offsets_[layer]); }
+
+ private:
+  struct Store {
+    Store(const char* unit, int count, int64_t bytes);
+    uint8_t* at(int index) const;
+
+    const char* unit;
+    int count;
+    int64_t bytes;
+    Mapping memory;
+  };
+
+  CacheShape shape_;
+  std::vector<int64_t> page_offsets_;  // of each layer, then the end
+  std::vector<int64_t> slot_offsets_;
+  Store pages_;
+  Store slots_;
+};
+
+}  // namespace lockstep::cpu

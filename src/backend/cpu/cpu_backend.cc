@@ -1,0 +1,248 @@
+#include "backend/cpu/cpu_backend.h"
+
+#include <algorithm>
+
+#include "backend/cpu/attention.h"
+#include "backend/cpu/delta_rule.h"
+#include "backend/cpu/experts.h"
+#include "backend/cpu/machine.h"
+#include "backend/cpu/matrix.h"
+#include "backend/cpu/step_queue.h"
+#include "base/host_memory.h"
+#include "base/parallel.h"
+
+namespace lockstep {
+namespace cpu {
+namespace {
+
+constexpr int kMaxThreads = 1024;
+// What the workspace assumes of a product's input, since it is sized before any matrix is known.
+constexpr int64_t kWideInput = 16384;
+
+FloatRows floats_of(const Rows& rows) { return static_cast<const CpuRows&>(rows).floats(); }
+
+FloatRows input(const Rows& rows, int64_t width) {
+  if (rows.width != width) fail("an operation needs rows of {} values, not {}", width, rows.width);
+  return floats_of(rows);
+}
+
+void check_room(const Rows& rows, int64_t count, int64_t width) {
+  if (rows.width != width || count > rows.capacity) {
+    fail("{} rows of {} values do not fit {} rows of {}", count, width, rows.capacity, rows.width);
+  }
+}
+
+FloatRows output(Rows& rows, int64_t count, int64_t width) {
+  check_room(rows, count, width);
+  rows.count = static_cast<int>(count);
+  return floats_of(rows);
+}
+
+void check_row(int64_t row, const Rows& rows) {
+  if (row < 0 || row >= rows.count) fail("a step names row {} of {}", row, rows.count);
+}
+
+template <class Shape>
+const Shape& layer_shape(const std::vector<Shape>& layers, int layer) {
+  if (layer < 0 || layer >= std::ssize(layers)) fail("the cache has no layer {} among {}", layer, layers.size());
+  return layers[layer];
+}
+
+class CpuBackend final : public Backend {
+ public:
+  CpuBackend(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads) {}
+
+  BackendInfo info() const override {
+    const int threads = pool_.threads();
+    return {.name = "cpu",
+            .hardware =
+                fmt::format("{}, {}, {} thread{}", processor_name(), kernels_.name, threads, threads == 1 ? "" : "s"),
+            .numerics = "cpu-1",
+            .preferred_step_rows = 240};
+  }
+
+  int64_t free_bytes() const override { return available_host_bytes(); }
+  int64_t matrix_bytes(const MatrixSource& source) const override { return CpuMatrix::bytes_for(source); }
+  int64_t experts_bytes(const ExpertsSource& source) const override { return CpuExperts::bytes_for(source); }
+  int64_t rows_bytes(RowsKind /*kind*/, int capacity, int width) const override {
+    return FloatRows::bytes_for(capacity, width);
+  }
+  int64_t page_bytes(const CacheShape& shape) const override { return CpuCache::page_bytes(shape); }
+  int64_t slot_bytes(const CacheShape& shape) const override { return CpuCache::slot_bytes(shape); }
+  int64_t workspace_bytes(const CacheShape& shape, int step_rows) const override {
+    return Multiplier::scratch_bytes(step_rows, kWideInput) + Attention::scratch_bytes(shape, pool_.threads()) +
+           DeltaRule::scratch_bytes(shape, step_rows);
+  }
+  int64_t experts_workspace_bytes(const ExpertsSource& source, int step_rows) const override {
+    return ExpertMixer::scratch_bytes(source, step_rows);
+  }
+
+  std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {
+    const DefaultArithmetic arithmetic;
+    return std::make_unique<CpuMatrix>(source, arena_, pool_);
+  }
+  std::unique_ptr<Experts> make_experts(const ExpertsSource& source) override {
+    const DefaultArithmetic arithmetic;
+    return std::make_unique<CpuExperts>(source, arena_, pool_);
+  }
+  std::unique_ptr<Vector> make_vector(std::span<const float> values) override {
+    return std::make_unique<CpuVector>(values);
+  }
+  std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) override {
+    if (capacity < 0 || width < 1) fail("cannot make {} rows of {} values", capacity, width);
+    return std::make_unique<CpuRows>(kind, capacity, width);
+  }
+  std::unique_ptr<Cache> make_cache(const CacheShape& shape, const CacheCapacity& capacity) override {
+    return std::make_unique<CpuCache>(shape, capacity);
+  }
+
+  void launch(const Step& step, int /*program_id*/, const std::function<void()>& program) override {
+    steps_.launch(step, program);
+  }
+  StepResult collect() override { return steps_.collect(); }
+
+  void embed(const Matrix& table, Rows& stream) override {
+    const auto& matrix = static_cast<const CpuMatrix&>(table);
+    const std::span tokens = steps_.tokens();
+    for (const TokenId token : tokens) {
+      if (token >= matrix.rows()) fail("token {} is outside a vocabulary of {}", token, matrix.rows());
+    }
+    const FloatRows out = output(stream, std::ssize(tokens), matrix.cols());
+    for_rows(out, [&](int64_t row) { matrix.unpack_row(tokens[row], out.row(row)); });
+  }
+
+  void normalize(const Rows& stream, const Norm& norm, Rows& normalized) override {
+    const RowNorm row_norm(kernels_, norm, stream.width);
+    const FloatRows in = floats_of(stream);
+    const FloatRows out = output(normalized, in.count, in.width);
+    for_rows(in, [&](int64_t row) { row_norm.apply(in.row(row), out.row(row)); });
+  }
+
+  void project(const Rows& in, const Matrix& matrix, Rows& out) override {
+    const auto& weights = static_cast<const CpuMatrix&>(matrix);
+    const FloatRows from = input(in, weights.cols());
+    multiplier_.run(from, weights.products(output(out, in.count, weights.rows()), false));
+  }
+
+  void project_gated(const Rows& in, const Matrix& matrix, Rows& out) override {
+    const auto& weights = static_cast<const CpuMatrix&>(matrix);
+    const FloatRows from = input(in, weights.cols());
+    const Product product = weights.gated_product(output(out, in.count, weights.rows() / 2));
+    multiplier_.run(from, {&product, 1});
+  }
+
+  void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& stream, const Norm& norm,
+                             Rows& normalized) override {
+    const auto& weights = static_cast<const CpuMatrix&>(matrix);
+    const FloatRows from = input(in, weights.cols());
+    multiplier_.run(from, weights.products(sum_rows(stream, in.count, weights.rows(), norm, normalized), true));
+    normalize(stream, norm, normalized);
+  }
+
+  void experts_add_normalize(const Rows& in, const Experts& experts, Rows& stream, const Norm& norm,
+                             Rows& normalized) override {
+    const auto& layer = static_cast<const CpuExperts&>(experts);
+    const FloatRows from = input(in, layer.routers.front().cols());
+    mixer_.add_outputs(from, layer, sum_rows(stream, in.count, in.width, norm, normalized));
+    normalize(stream, norm, normalized);
+  }
+
+  void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) override {
+    const auto& pages = static_cast<const CpuCache&>(cache);
+    const AttentionShape& shape = layer_shape(pages.shape().attention_layers, weights.layer);
+    const FloatRows from = sequence_rows(projected, shape.projected_width());
+    attention_.run(steps_.step(), from, weights, pages, output(out, from.count, shape.output_width()));
+  }
+
+  void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override {
+    const auto& slots = static_cast<const CpuCache&>(cache);
+    const DeltaShape& shape = layer_shape(slots.shape().delta_layers, weights.layer);
+    const FloatRows from = sequence_rows(projected, shape.projected_width());
+    delta_rule_.run(steps_.step(), from, weights, slots, output(out, from.count, shape.output_width()));
+  }
+
+  void join_draft_input(const Rows& embedded_stream, const Norm& embedding_norm, const Rows& source_stream,
+                        const Norm& source_norm, const Norm& hidden_norm, Rows& out) override {
+    const std::vector<int32_t>& source_rows = steps_.step().source_rows;
+    if (std::ssize(source_rows) != embedded_stream.count) fail("a draft step needs one source row for each token");
+    for (const int32_t row : source_rows) check_row(row, source_stream);
+    const FloatRows embedded = floats_of(embedded_stream);
+    const FloatRows source = floats_of(source_stream);
+    const RowNorm for_embedding(kernels_, embedding_norm, embedded.width);
+    const RowNorm for_source(kernels_, source_norm, source.width);
+    const RowNorm for_hidden(kernels_, hidden_norm, source.width);
+    const FloatRows joined = output(out, embedded.count, embedded.width + source.width);
+    for_rows(joined, [&](int64_t row) {
+      float* hidden = joined.row(row) + embedded.width;
+      for_embedding.apply(embedded.row(row), joined.row(row));
+      for_source.apply(source.row(source_rows[row]), hidden);
+      for_hidden.apply(hidden, hidden);
+    });
+  }
+
+  void select_outputs(const Rows& normalized, int first, int count, Rows& selected) override {
+    const std::span wanted = steps_.outputs(first, count);
+    for (const StepOutput& one : wanted) check_row(one.row, normalized);
+    const FloatRows from = floats_of(normalized);
+    const FloatRows to = output(selected, count, from.width);
+    for_rows(to, [&](int64_t row) { std::copy_n(from.row(wanted[row].row), to.width, to.row(row)); });
+  }
+
+  void sample(const Rows& logits, int first) override { steps_.sample(floats_of(logits), first); }
+
+  void write_rows(std::span<const float> values, Rows& rows) override {
+    const FloatRows to = output(rows, std::ssize(values) / rows.width, rows.width);
+    for (int64_t row = 0; row < to.count; ++row) std::copy_n(&values[row * to.width], to.width, to.row(row));
+  }
+  std::vector<float> read_rows(const Rows& rows) override {
+    const FloatRows from = floats_of(rows);
+    std::vector<float> values(from.count * from.width);
+    for (int64_t row = 0; row < from.count; ++row) std::copy_n(from.row(row), from.width, &values[row * from.width]);
+    return values;
+  }
+  double measure_read_ceiling() override { return measure_read_speed(processor_); }
+
+ private:
+  template <class Body>
+  void for_rows(const FloatRows& rows, const Body& body) {
+    pool_.for_each(rows.count, row_grain(rows.width), [&](int64_t row, int) { body(row); });
+  }
+
+  // The stream that an operation adds to. It also checks the norm that follows, so that a refusal writes nothing.
+  static FloatRows sum_rows(const Rows& stream, int count, int64_t width, const Norm& norm, const Rows& normalized) {
+    if (stream.count != count) fail("cannot add {} rows to {}", count, stream.count);
+    check_room(normalized, count, width);
+    CpuVector::values(norm.weight, width, "a norm's weight");
+    return input(stream, width);
+  }
+
+  FloatRows sequence_rows(const Rows& rows, int64_t width) const {
+    const Step& step = steps_.step();
+    const size_t covered = step.sequences.empty() ? 0 : step.tokens.size();
+    if (static_cast<size_t>(rows.count) != covered) fail("{} rows cannot serve {} tokens", rows.count, covered);
+    return input(rows, width);
+  }
+
+  const Kernels& kernels_;
+  ThreadPool pool_;
+  const Processor processor_{kernels_, pool_};
+  Arena arena_;
+  StepQueue steps_{pool_};
+  Multiplier multiplier_{processor_};
+  Attention attention_{processor_};
+  DeltaRule delta_rule_{processor_};
+  ExpertMixer mixer_{processor_, multiplier_};
+};
+
+}  // namespace
+}  // namespace cpu
+
+std::unique_ptr<Backend> make_cpu_backend(const BackendOptions& options) {
+  if (options.threads > cpu::kMaxThreads) {
+    fail<UsageError>("{} threads were asked for; the limit is {}", options.threads, cpu::kMaxThreads);
+  }
+  return std::make_unique<cpu::CpuBackend>(cpu::choose_kernels(options.instruction_set),
+                                           options.threads > 0 ? options.threads : available_cores());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "backend/cpu/kernels/attention_kernels.h"
+#include "backend/cpu/kernels/delta_kernels.h"
+#include "backend/cpu/kernels/float_product.h"
+#include "backend/cpu/kernels/quantized_product.h"
+#include "backend/cpu/kernels/row_kernels.h"
+
+namespace lockstep::cpu {
+
+// `Simd` supplies, for one instruction set:
+//   Floats, Ints, Words          vectors of one width
+//   kChainTokens                 tokens in a tile of a float product
+//   kDotVectors, kDotTokens      the tile of a quantised product
+//   add_products, run_length     exact sums of byte products, and how many words one call may take
+//   kLargestUnsigned             weight bytes beyond this must be passed as signed
+//   fma, look_up, widen_*, narrow_to_*
+template <class Simd>
+constexpr Kernels make_kernels(const char* name) {
+  using enum DType;
+  using Rows = RowKernels<Simd>;
+  return {
+      .name = name,
+      .dot = Rows::dot,
+      .scale = Rows::scale,
+      .gate_by_silu = Rows::gate_by_silu,
+      .gate_by_sigmoid = Rows::gate_by_sigmoid,
+      .quantize_row = Rows::quantize_row,
+      .multiply_quantized = multiply_one_of<Simd, kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0, kQ3_K, kQ4_K, kQ5_K, kQ6_K,
+                                            kIQ4_NL, kIQ3_S, kIQ4_XS, kNvfp4>,
+      .multiply_floats = multiply_floats<Simd>,
+      .finish_panel = Rows::finish_panel,
+      .encode_head = AttentionKernels<Simd>::encode_head,
+      .attend_segment = AttentionKernels<Simd>::attend_segment,
+      .convolve = DeltaKernels<Simd>::convolve,
+      .advance_delta = DeltaKernels<Simd>::advance,
+      .read_all = Rows::read_all,
+  };
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,159 @@
+#pragma once
+
+// How operands lie in memory for the kernels. A panel interleaves 32 outputs, so that each vector lane owns one sum
+// and the vector width cannot change a bit.
+
+#include <array>
+#include <cstdint>
+
+#include "backend/step.h"
+#include "formats/dtype.h"
+
+namespace lockstep::cpu {
+
+inline constexpr int64_t kPanelRows = 32;
+inline constexpr int64_t kCacheLine = 64;
+
+// ---- Quantised products ----
+
+inline constexpr int64_t kBlockCols = 32;
+inline constexpr int64_t kBlocksPerSuper = 8;
+// A word holds the codes of 4 consecutive columns, and a stripe holds one word for each row of a panel.
+inline constexpr int kBlockWords = 8;
+inline constexpr int64_t kStripeBytes = 4 * kPanelRows;
+
+// 32 activations of one token: value = scale * code.
+struct ActivationBlock {
+  std::array<int8_t, kBlockCols> codes;
+  float scale;
+  float sum;  // of the codes, as are the three below
+  int32_t negated_sum;
+  std::array<int32_t, 2> negated_half_sums;
+};
+
+enum class ScaleKind : uint8_t {
+  kHalf,      // an F16 per group
+  kTwoLevel,  // a signed byte per group, times an F16 per 8 blocks
+  kE4m3,      // a byte per group
+};
+
+// A panel is a run of blocks: `bits` stripes of codes, each group's 32 scales, then 32 offsets.
+// With two-level scales, 32 F16 scales and 32 F16 offsets go before every eighth block.
+struct QuantLayout {
+  int bits = 0;  // 0 for a type that is not quantised
+  int groups = 1;
+  ScaleKind scales = ScaleKind::kHalf;
+  int bias = 0;  // level + bias is the unsigned byte that is multiplied: the code itself, or its table entry
+  bool has_table = false;
+  bool has_offset = false;
+
+  constexpr int largest_byte() const { return has_table ? 2 * bias - 1 : (1 << bits) - 1; }
+  constexpr int64_t scale_bytes() const { return kPanelRows * (scales == ScaleKind::kHalf ? 2 : 1); }
+  constexpr int64_t scales_at(int group) const { return bits * kStripeBytes + group * scale_bytes(); }
+  constexpr int64_t offsets_at() const { return scales_at(groups); }
+  constexpr int64_t block_bytes() const { return scales_at(groups + (has_offset ? 1 : 0)); }
+  constexpr int64_t header_bytes() const {
+    return scales == ScaleKind::kTwoLevel ? 2 * kPanelRows * (has_offset ? 2 : 1) : 0;
+  }
+  constexpr int64_t header_at(int64_t block) const {
+    return block / kBlocksPerSuper * (header_bytes() + kBlocksPerSuper * block_bytes());
+  }
+  constexpr int64_t block_at(int64_t block) const {
+    return header_at(block) + header_bytes() + block % kBlocksPerSuper * block_bytes();
+  }
+};
+
+constexpr QuantLayout quant_layout(DType type) {
+  using enum ScaleKind;
+  switch (type) {
+    case DType::kQ4_0:
+      return {.bits = 4, .bias = 8};
+    case DType::kQ4_1:
+      return {.bits = 4, .has_offset = true};
+    case DType::kQ5_0:
+      return {.bits = 5, .bias = 16};
+    case DType::kQ5_1:
+      return {.bits = 5, .has_offset = true};
+    case DType::kQ8_0:
+      return {.bits = 8, .bias = 128};
+    case DType::kQ3_K:
+      return {.bits = 3, .groups = 2, .scales = kTwoLevel, .bias = 4};
+    case DType::kQ4_K:
+      return {.bits = 4, .scales = kTwoLevel, .has_offset = true};
+    case DType::kQ5_K:
+      return {.bits = 5, .scales = kTwoLevel, .has_offset = true};
+    case DType::kQ6_K:
+      return {.bits = 6, .groups = 2, .scales = kTwoLevel, .bias = 32};
+    case DType::kIQ4_NL:
+      return {.bits = 4, .bias = 128, .has_table = true};
+    case DType::kIQ3_S:
+      return {.bits = 4, .scales = kTwoLevel, .bias = 16, .has_table = true};
+    case DType::kIQ4_XS:
+      return {.bits = 4, .scales = kTwoLevel, .bias = 128, .has_table = true};
+    case DType::kNvfp4:
+    case DType::kNvfp4Planes:
+      return {.bits = 4, .groups = 2, .scales = kE4m3, .bias = 16, .has_table = true};
+    default:
+      return {};
+  }
+}
+
+// Codes are cut into planes of 8, 4, 2 and 1 bits, lowest bits first. A plane of width w fills w stripes.
+struct PlaneSlot {
+  int first_bit;  // of the code
+  int stripe;
+  int shift;
+  uint32_t mask;
+};
+
+constexpr PlaneSlot plane_slot(int bits, int width, int word) {
+  const int first_bit = bits & ~(2 * width - 1);
+  const int words_per_stripe = 8 / width;
+  return {first_bit, first_bit + word / words_per_stripe, word % words_per_stripe * width,
+          ((1U << width) - 1) * 0x01010101U};
+}
+
+// Word `word` of a block's codes, for one row or a vector of rows.
+template <int kBits, class LoadStripe>
+[[gnu::always_inline]] inline auto join_planes(int word, const LoadStripe& load_stripe) {
+  decltype(load_stripe(0)) codes{};
+#pragma GCC unroll 4
+  for (int step = 0; step < 4; ++step) {
+    const int width = 8 >> step;
+    if ((kBits & width) == 0) continue;
+    const PlaneSlot slot = plane_slot(kBits, width, word);
+    const auto stripe = load_stripe(slot.stripe);
+    const int excess = slot.shift - slot.first_bit;
+    codes |= (excess >= 0 ? stripe >> excess : stripe << -excess) & (slot.mask << slot.first_bit);
+  }
+  return codes;
+}
+
+// Kernels read an E4M3 byte as its value over this, which is what moving its bits into an F16 gives.
+inline constexpr float kE4m3Shortfall = 256;
+
+// ---- Attention ----
+
+// Keys are cut by absolute position into segments, each with a softmax of its own.
+inline constexpr int64_t kSegmentPages = 4;
+inline constexpr int64_t kSegmentKeys = kSegmentPages * kPageTokens;
+
+// One head's part of a page: keys in panels of 32 tokens, values in panels of 32 dimensions, then 8-bit scales.
+struct HeadLayout {
+  int64_t size = 0;  // the head's, rounded up to whole panels
+  bool is_8_bit = false;
+
+  constexpr int64_t element_bytes() const { return is_8_bit ? 1 : 2; }
+  constexpr int64_t key_panel_at(int64_t panel) const { return panel * size * kPanelRows * element_bytes(); }
+  constexpr int64_t value_panel_at(int64_t panel) const {
+    return (size + panel * kPanelRows) * kPageTokens * element_bytes();
+  }
+  constexpr int64_t key_scales_at() const { return 2 * size * kPageTokens * element_bytes(); }
+  constexpr int64_t value_scales_at() const { return key_scales_at() + int64_t{sizeof(float)} * kPageTokens; }
+  constexpr int64_t bytes() const { return key_scales_at() + (is_8_bit ? 2 * sizeof(float) * kPageTokens : 0); }
+
+  // A partial result is `size` weighted values, the highest score, and the sum of the weights.
+  constexpr int64_t partial_floats() const { return size + kCacheLine / int64_t{sizeof(float)}; }
+};
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,71 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace lockstep::cpu {
+
+// Gives this thread IEEE arithmetic for a scope, whatever rounding or flushing the host program has asked for.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic();
+  DefaultArithmetic(const DefaultArithmetic&) = delete;
+  DefaultArithmetic& operator=(const DefaultArithmetic&) = delete;
+  ~DefaultArithmetic();
+
+ private:
+  unsigned saved_;
+};
+
+// Shares loops between the calling thread and workers that spin briefly, then sleep. A loop ends when its items are
+// done, not when every worker has come by, so a worker without a core holds nobody up.
+class ThreadPool {
+ public:
+  explicit ThreadPool(int threads);
+  ThreadPool(const ThreadPool&) = delete;
+  ThreadPool& operator=(const ThreadPool&) = delete;
+  ~ThreadPool();
+
+  int threads() const { return threads_; }
+
+  // Calls body(item, thread) for each item in [0, count), and rethrows the first exception. A thread claims at least
+  // `grain` consecutive items at a time, and a loop no longer than that stays on the caller, which is thread 0.
+  template <class Body>
+  void for_each(int64_t count, int64_t grain, const Body& body) {
+    const auto call = [](const void* context, int64_t begin, int64_t end, int thread) {
+      for (int64_t item = begin; item < end; ++item) (*static_cast<const Body*>(context))(item, thread);
+    };
+    run({call, &body, count}, grain);
+  }
+
+ private:
+  struct Loop {
+    void (*call)(const void* context, int64_t begin, int64_t end, int thread);
+    const void* context;
+    int64_t count;
+  };
+
+  void run(const Loop& loop, int64_t grain);
+  void take_items(int thread);
+  void serve(int thread);
+  void stop();
+  void wake_workers();
+
+  const int threads_;
+  alignas(64) std::atomic<int64_t> unclaimed_{0};
+  std::atomic<int64_t> grain_{1};
+  Loop loop_{};  // stable while any item is unfinished
+  alignas(64) std::atomic<int> unfinished_{0};
+  alignas(64) std::atomic<int> sleepers_{0};
+  std::atomic<int> alarm_{0};
+  std::atomic<bool> stopping_{false};
+  std::mutex failure_mutex_;
+  std::exception_ptr failure_;
+  std::vector<std::thread> workers_;
+};
+
+}  // namespace lockstep::cpu
