@@ -1,0 +1,11 @@
+# Beast and Asio are headers only.
+find_package(Boost 1.74 CONFIG REQUIRED)
+lockstep_library(server RECURSE LINK lockstep_base Boost::headers
+  $<TARGET_NAME_IF_EXISTS:lockstep_engine> $<TARGET_NAME_IF_EXISTS:lockstep_text>)
+
+foreach(kind html css js)
+  file(READ page/chat.${kind} page_${kind})
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS page/chat.${kind})
+endforeach()
+configure_file(chat_page.cc.in chat_page.cc @ONLY)
+target_sources(lockstep_server PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/chat_page.cc)

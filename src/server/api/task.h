@@ -1,0 +1,46 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "engine/request.h"
+#include "server/api/api_error.h"
+#include "server/api/transcript.h"
+#include "text/reply_format.h"
+
+namespace lockstep {
+
+// Puts a transcript into one API's words: either whole, or as server-sent events while it grows.
+class ReplyWriter {
+ public:
+  virtual ~ReplyWriter() = default;
+
+  virtual std::string whole(const Transcript& transcript) = 0;
+
+  virtual std::string keep_alive() const { return ": keep-alive\n\n"; }
+  virtual std::string begin() { return {}; }
+  virtual std::string advance(const Transcript& transcript, const Progress& progress) = 0;
+  virtual std::string end(const Transcript& transcript) = 0;
+  virtual std::string fail(const Transcript& transcript, const ApiError& error) = 0;
+};
+
+inline std::string server_event(const std::string& data) { return "data: " + data + "\n\n"; }
+
+inline std::string server_event(std::string_view name, const std::string& data) {
+  return fmt::format("event: {}\ndata: {}\n\n", name, data);
+}
+
+// A generating request of any API, translated.
+struct Task {
+  std::vector<Request> requests;  // one per prompt, all with the same number of choices
+  ReplyFormat format;
+  std::vector<std::string> stop_strings;
+  bool stream = false;
+  bool keep_tokens = false;
+  bool report_cached_tokens = true;
+  std::unique_ptr<ReplyWriter> writer;
+};
+
+}  // namespace lockstep

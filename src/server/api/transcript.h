@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "engine/request.h"
+
+namespace lockstep {
+
+// A run of reasoning, a run of content, or one tool call.
+struct ReplyPart {
+  enum class Kind : uint8_t { kReasoning, kContent, kCall };
+  Kind kind = Kind::kContent;
+  std::string text;  // a call's arguments
+  std::string tool;
+  int call_index = 0;
+  bool cut_off = false;  // the reply ran out of tokens inside this part
+};
+
+enum class Ending : uint8_t { kNone, kEndOfTurn, kStopString, kToolCalls, kLength };
+
+struct ChoiceRecord {
+  int prompt = 0;  // into Transcript::prompts
+  std::vector<ReplyPart> parts;
+  std::vector<OutputToken> tokens;  // kept only if the task asks
+  Ending ending = Ending::kNone;
+  std::string stop_string;
+
+  std::string joined(ReplyPart::Kind kind) const {
+    std::string text;
+    for (const ReplyPart& part : parts) {
+      if (part.kind == kind) text += part.text;
+    }
+    return text;
+  }
+};
+
+struct PromptRecord {
+  std::vector<TokenId> tokens;
+  std::vector<OutputToken> scores;  // of tokens 1, 2, ...
+};
+
+struct Usage {
+  int64_t prompt_tokens = 0;  // the cached ones included
+  int64_t cached_tokens = 0;
+  int64_t reply_tokens = 0;  // the reasoning and the end of turn included
+  int64_t reasoning_tokens = 0;
+};
+
+// All that a request has produced so far, in no API's terms.
+struct Transcript {
+  std::vector<PromptRecord> prompts;
+  std::vector<ChoiceRecord> choices;
+  Usage usage;
+};
+
+// What one step added to one choice. The choice has ended if its record says so.
+struct Progress {
+  struct Piece {
+    size_t part = 0;  // into ChoiceRecord::parts
+    bool opens = false;
+    std::string text;
+  };
+  int choice = 0;
+  bool first = false;
+  std::vector<Piece> pieces;
+  size_t first_token = 0;  // the new tokens are those from here on
+};
+
+}  // namespace lockstep

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <chrono>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "server/access.h"
+#include "server/api/served_model.h"
+#include "server/http/http_server.h"
+
+namespace lockstep {
+
+struct ServerOptions {
+  std::string host = "127.0.0.1";
+  int port = 8000;  // 0 picks a free one
+  std::vector<ApiKey> keys;
+  std::vector<std::string> allowed_origins;  // "*" allows all
+  HttpLimits limits;
+};
+
+// The HTTP front of one model.
+class Server {
+ public:
+  // Listens and answers probes at once. Other requests wait for serve().
+  explicit Server(const ServerOptions& options);
+  ~Server();
+
+  int port() const;
+  std::string url() const;
+
+  // The model must stay alive until stop() has returned.
+  void serve(const ServedModel& model);
+
+  // From now on /ready fails and new requests are refused, while those in progress go on.
+  void begin_drain();
+  // False if requests are still in progress after `limit`.
+  bool wait_until_drained(std::chrono::milliseconds limit);
+  // Ends the remaining requests with an error, then closes every connection.
+  void stop();
+
+ private:
+  class Front;
+  std::unique_ptr<Front> front_;
+};
+
+}  // namespace lockstep
