@@ -13,8 +13,8 @@ include(cmake/Targets.cmake)
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-find_package(fmt 8 REQUIRED)
 find_package(nlohmann_json 3.10 REQUIRED)
+include(cmake/Fmt.cmake)
 
 lockstep_add_subdirectories(src)
 if(LOCKSTEP_TESTS)

@@ -2,20 +2,15 @@
 """Runs every linter on the given files and folders, or on the whole repository."""
 
 import argparse
-import hashlib
-import json
 import os
-import re
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 from pathlib import Path
 
+from clang_tidy import ClangTidy
+
 ROOT = Path(__file__).resolve().parent.parent
-INCLUDE_ROOTS = [Path("src"), Path("tests"), Path("include")]
 CXX_SUFFIXES = {".c", ".cc", ".h", ".cu", ".cuh"}
-CLEAN_STAMPS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "lockstep" / "clang-tidy"
 
 
 def source_files(paths: list[str]) -> list[Path]:
@@ -28,57 +23,6 @@ def runs_with(path: Path, interpreter: bytes) -> bool:
     with path.open("rb") as file:
         first_line = file.readline(100)
     return first_line.startswith(b"#!") and interpreter in first_line
-
-
-@cache
-def included_files(path: Path) -> list[Path]:
-    names = re.findall(r'^\s*#\s*include\s*["<]([^">]+)', path.read_text(), re.MULTILINE)
-    return [root / name for name in names for root in [path.parent, *INCLUDE_ROOTS] if (root / name).is_file()]
-
-
-def with_project_headers(source: Path) -> list[Path]:
-    found = [source]
-    for path in found:
-        found.extend(header for header in included_files(path) if header not in found)
-    return found
-
-
-class ClangTidy:
-    """Skips a file that was clean before, in any checkout, with the same content, headers, flags and checks."""
-
-    def __init__(self, build: Path) -> None:
-        self.build = build
-        entries = json.loads((build / "compile_commands.json").read_text())
-        self.commands: dict[Path, str] = {Path(entry["file"]).resolve(): entry["command"] for entry in entries}
-        version = subprocess.check_output(["clang-tidy", "--version"]).split(b"Host CPU")[0]
-        self.setup = version + Path(".clang-tidy").read_bytes()
-
-    def stamp(self, source: Path) -> Path:
-        flags = re.findall(r" -(?:D|m|W|std=)\S+", self.commands[source.resolve()].replace(str(ROOT), ""))
-        key = hashlib.sha256(self.setup + "".join(flags).encode())
-        for path in with_project_headers(source):
-            key.update(bytes(path) + hashlib.sha256(path.read_bytes()).digest())
-        return CLEAN_STAMPS / key.hexdigest()
-
-    def check_file(self, source: Path) -> bool:
-        stamp = self.stamp(source)
-        command = ["clang-tidy", "--quiet", "-p", str(self.build), "--extra-arg=-Wno-unknown-warning-option"]
-        result = subprocess.run([*command, str(source)], capture_output=True, text=True, check=False)
-        if result.returncode != 0:
-            print(result.stdout or result.stderr, flush=True)
-            return False
-        stamp.touch()
-        return True
-
-    def check(self, sources: list[Path], jobs: int) -> bool:
-        CLEAN_STAMPS.mkdir(parents=True, exist_ok=True)
-        built = [source for source in sources if source.resolve() in self.commands]
-        for source in sorted(set(sources) - set(built)):
-            print(f"clang-tidy: SKIPPED {source}, which this configuration does not build")
-        changed = [source for source in built if not self.stamp(source).exists()]
-        print(f"clang-tidy: {len(changed)} files to check, {len(built) - len(changed)} known to be clean", flush=True)
-        with ThreadPoolExecutor(jobs) as pool:
-            return all(list(pool.map(self.check_file, changed)))
 
 
 def passes(command: list[str], files: list[Path]) -> bool:

@@ -1,4 +1,4 @@
-lockstep_library(backend LINK fmt::fmt)
+lockstep_library(backend LINK lockstep_fmt)
 
 foreach(part sampling reference cpu)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)

@@ -1,1 +1,1 @@
-lockstep_library(base LINK fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+lockstep_library(base LINK lockstep_fmt nlohmann_json::nlohmann_json Threads::Threads)
