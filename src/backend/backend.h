@@ -101,6 +101,15 @@ struct BackendInfo {
   int preferred_step_rows = 0;  // enough rows to run products at full rate
 };
 
+// Totals over the profiled calls of one kind of operation.
+struct OperationTime {
+  std::string name;
+  int64_t calls = 0;
+  double seconds = 0;
+  double bytes = 0;  // that the calls had to move
+  double flops = 0;
+};
+
 // The operations a forward pass is made of. Every output row depends on its own inputs alone, bit for bit.
 // One thread drives a back end at a time. An unsupported shape is an Error before anything is written.
 class Backend {
@@ -168,6 +177,9 @@ class Backend {
   virtual std::vector<float> read_rows(const Rows& rows) = 0;
   // Bytes per second that a streaming read of memory far larger than any cache reaches.
   virtual double measure_read_ceiling() = 0;
+  // Times the operations of the steps launched between these calls. No step is outstanding at either.
+  virtual void start_profile() {}
+  virtual std::vector<OperationTime> finish_profile() { return {}; }
 
  private:
   [[noreturn]] void refuse_experts() const {

@@ -12,8 +12,6 @@ namespace lockstep {
 
 class Executor;
 
-using RequestId = uint64_t;
-
 // Serves requests together on a thread of its own. Any thread may call any method.
 class Engine {
  public:
@@ -51,6 +49,8 @@ struct Completion {
   int cached_tokens = 0;
   std::vector<OutputToken> prompt_scores;
   std::vector<Reply> replies;  // one per choice
+
+  void add(Event&& event);
 };
 
 // Submits the requests and waits for them all. A failed step is an Error.

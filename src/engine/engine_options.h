@@ -11,6 +11,10 @@ enum class Speculation : uint8_t {
   kMtp,
 };
 
+constexpr bool uses_draft_head(Speculation speculation) {
+  return speculation == Speculation::kAuto || speculation == Speculation::kMtp;
+}
+
 // None of these can change a bit of any result.
 struct EngineOptions {
   int queue_limit = 0;  // requests that may wait for admission; 0 sets no limit
@@ -20,6 +24,8 @@ struct EngineOptions {
   Speculation speculation = Speculation::kAuto;
   int draft_length = 0;  // 0 adapts to acceptance and load
   bool replay_graphs = true;
+  // Launches a step before the one in front is collected. It only delays tokens where the host does the computing.
+  bool overlap_steps = true;
 };
 
 }  // namespace lockstep

@@ -15,6 +15,8 @@ namespace lockstep {
 
 class TokenConstraint;
 
+using RequestId = uint64_t;
+
 struct SamplingSettings {
   float temperature = 1;  // 0 is greedy
   int top_k = 0;          // 0 keeps all

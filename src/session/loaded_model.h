@@ -4,6 +4,7 @@
 #include <string>
 
 #include "backend/devices.h"
+#include "engine/engine_options.h"
 #include "model/executor.h"
 #include "model/memory_plan.h"
 #include "model/model.h"
@@ -21,10 +22,16 @@ struct ModelOptions {
 // Downloads the model if it must, and reads its headers.
 Model find_model(const ModelOptions& options);
 
+// A modest LoadOptions::host_cache_bytes for a long-running front.
+int64_t serving_host_cache_bytes();
+
 // A model's weights and cache on a back end.
 struct LoadedModel {
   // Logs the memory plan before it reads any weight.
   LoadedModel(Model opened, const BackendOptions& backend_options, const LoadOptions& load_options);
+
+  // Leaves out what does not pay on this back end.
+  EngineOptions suit(EngineOptions options) const;
 
   const Model model;
   const std::unique_ptr<Backend> backend;

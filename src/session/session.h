@@ -16,6 +16,9 @@ struct SessionOptions : ModelOptions {
   std::string chat_template;  // Jinja source that replaces the model's own
 };
 
+// A twin gets one token per byte.
+Tokenizer load_tokenizer(const Model& model);
+
 // A model ready to serve: what the command line, the server and the libraries all start from.
 class Session {
  public:

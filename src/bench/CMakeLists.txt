@@ -1,0 +1,1 @@
+lockstep_library(bench LINK lockstep_session)

@@ -1,0 +1,116 @@
+#include <algorithm>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "bench/measure.h"
+#include "bench/report.h"
+#include "cli/command.h"
+#include "cli/engine_flags.h"
+#include "cli/shared_flags.h"
+#include "engine/clock.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kMostTokens = 1 << 22;
+
+int largest(const std::vector<int>& values) {
+  return values.empty() ? 0 : *std::max_element(values.begin(), values.end());
+}
+
+class Bench : public Command {
+ public:
+  void declare(Flags& flags) override {
+    add_model_flags(flags, options_);
+    flags.option("-p,--prefill", prefills_, "Prompt lengths to time; 0 for none (default: 512)").range(0, kMostTokens);
+    flags.option("-n,--tokens", tokens_, "Tokens to decode in each sequence; 0 for none").range(0, kMostTokens);
+    flags.option("-d,--depth", depths_, "Tokens of context before decoding (default: 0)").range(0, kMostTokens);
+    flags.option("-b,--batch", batches_, "Sequences that decode together (default: 1)").range(1, 256);
+    flags.option("-r,--repetitions", settings_.repetitions, "Runs that each median is taken over").range(1, 1000);
+    flags.option("--ids", settings_.prompt, "Decode after this prompt and not after random tokens").range(0);
+    flags.toggle("--verify-step", verify_step_, "Time a step that checks three drafts against a plain one");
+    flags.option("--second-turn", conversations_, "Time the second turn of conversations this long")
+        .range(1, kMostTokens);
+    flags.toggle("--profile", settings_.profile, "Show where each kind of step spends its time");
+    add_json_flag(flags, json_);
+    sampling_.declare(flags);
+    add_engine_flags(flags, settings_.engine, options_.load);
+  }
+
+  int run() override {
+    fill_in_defaults();
+    const double start = steady_seconds();
+    const LoadedModel loaded(find_model(options_), options_.backend, options_.load);
+    const double load_seconds = steady_seconds() - start;
+    BenchReport report(loaded, load_seconds, loaded.backend->measure_read_ceiling());
+    show(report.heading());
+
+    for (const int tokens : prefills_) {
+      if (tokens > 0) attempt([&] { return report.add(measure_prefill(loaded, settings_, tokens)); });
+    }
+    for (const int depth : depths_) {
+      for (const int batch : batches_) {
+        if (tokens_ > 0) attempt([&] { return report.add(measure_decode(loaded, settings_, batch, depth, tokens_)); });
+      }
+      if (verify_step_) attempt([&] { return report.add(measure_verify_step(loaded, settings_, depth)); });
+    }
+    for (const int tokens : conversations_) {
+      attempt([&] { return report.add(measure_second_turn(loaded, settings_, tokens)); });
+    }
+    if (json_) write_stdout(report.json());
+    return failed_ ? 1 : 0;
+  }
+
+ private:
+  void fill_in_defaults() {
+    if (!settings_.prompt.empty()) {
+      if (!depths_.empty()) fail<UsageError>("--ids sets the depth, so it cannot be combined with --depth");
+      depths_ = {static_cast<int>(settings_.prompt.size())};
+    }
+    if (prefills_.empty()) prefills_ = {512};
+    if (depths_.empty()) depths_ = {0};
+    if (batches_.empty()) batches_ = {1};
+    sampling_.apply(settings_.sampling);
+    LoadOptions& load = options_.load;
+    load.draft_head = uses_draft_head(settings_.engine.speculation);
+    if (load.max_sequences == 0) load.max_sequences = largest(batches_);
+    if (load.context == 0) {
+      load.context = std::max({largest(prefills_), largest(depths_) + tokens_, largest(conversations_)}) + kBenchSlack;
+    }
+  }
+
+  void show(const std::string& text) const {
+    if (!json_) write_stdout(text);
+  }
+
+  // One row that does not fit should not cost the others their load.
+  template <class Measurement>
+  void attempt(const Measurement& measurement) {
+    try {
+      show(measurement());
+    } catch (const Error& error) {
+      log_error("{}", error.what());
+      failed_ = true;
+    }
+  }
+
+  ModelOptions options_;
+  BenchSettings settings_{.engine = {.speculation = Speculation::kOff}};
+  SamplingFlags sampling_;
+  std::vector<int> prefills_;
+  std::vector<int> depths_;
+  std::vector<int> batches_;
+  std::vector<int> conversations_;
+  int tokens_ = 128;
+  bool verify_step_ = false;
+  bool json_ = false;
+  bool failed_ = false;
+};
+
+const RegisterCommand<Bench> kRegistration(
+    "bench", "Measure speed beside the machine's read ceiling",
+    {"lockstep bench model.gguf -p 512 -n 128", "lockstep bench model.gguf -p 0 -d 512,8192 -b 1,8,64 --profile",
+     "lockstep bench bench/configs/Qwen3.5-9B.json --format nvfp4 -p 2048 -d 2048 --verify-step --second-turn 30000"});
+
+}  // namespace
+}  // namespace lockstep

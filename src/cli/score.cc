@@ -1,0 +1,128 @@
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <optional>
+
+#include "base/files.h"
+#include "base/json.h"
+#include "base/progress.h"
+#include "cli/command.h"
+#include "cli/shared_flags.h"
+#include "engine/scheduler.h"
+#include "session/loaded_model.h"
+
+namespace lockstep {
+namespace {
+
+// Version 1.0 of NumPy's format, for a matrix of FP32.
+std::string npy_header(int rows, int columns) {
+  constexpr int kHeaderBytes = 118;  // with the ten bytes before it, aligns the data to 64
+  const std::string fields =
+      fmt::format("{{'descr': '<f4', 'fortran_order': False, 'shape': ({}, {})}}", rows, columns);
+  return std::string{'\x93', 'N', 'U', 'M', 'P', 'Y', 1, 0, kHeaderBytes, 0} +
+         fmt::format("{:<{}}\n", fields, kHeaderBytes - 1);
+}
+
+class Score : public Command {
+ public:
+  void declare(Flags& flags) override {
+    add_model_flags(flags, options_);
+    flags.option("--ids", ids_, "Token ids, separated by commas").range(0);
+    flags.option("--window", window_, "Score pieces of N tokens, each without the ones before it").range(2);
+    flags.option("--logits", logits_path_, "Write the logits that follow each token as a .npy matrix").value("FILE");
+    flags.option("--logits-every", logits_every_, "Write only those that follow every Nth token").range(1);
+    flags.option("--step-rows", options_.load.step_rows, "Most tokens in a step; changes no result").range(0, 65536);
+    add_json_flag(flags, json_);
+  }
+
+  int run() override {
+    if (ids_.empty()) fail<UsageError>("give the tokens to score with --ids");
+    if (window_ > 0 && !logits_path_.empty()) fail<UsageError>("--logits cannot be combined with --window");
+    Model model = find_model(options_);
+    const int window = window_ > 0 ? std::min(window_, length(ids_)) : length(ids_);
+    if (!logits_path_.empty()) {
+      logits_.emplace(logits_path_);
+      logits_->write(npy_header(length(ids_) / logits_every_, model.description.vocabulary));
+    }
+    options_.load.max_sequences = 1;
+    const LoadedModel loaded(std::move(model), options_.backend, options_.load);
+    score_windows(loaded, window);
+    if (logits_) logits_->commit();
+    write_stdout(json_ ? as_json(loaded.fingerprint) : as_text());
+    return 0;
+  }
+
+ private:
+  void score_windows(const LoadedModel& loaded, int window) {
+    Scheduler scheduler(*loaded.executor, loaded.suit({.prefix_cache = false, .speculation = Speculation::kOff}));
+    ProgressBar progress("Scoring", ids_.size());
+    for (int first = 0; first < length(ids_); first += window) {
+      // The logits after the last token come with a reply of one token.
+      Request request{.prompt = {ids_.begin() + first, ids_.begin() + std::min(first + window, length(ids_))},
+                      .max_tokens = logits_ ? 1 : 0,
+                      .score_prompt = true,
+                      .keep_logits_every = logits_ ? logits_every_ : 0};
+      validate(request, scheduler.vocabulary(), scheduler.context());
+      logprobs_.emplace_back();
+      scheduler.add(first, std::move(request), [&](Event&& event) {
+        take(event);
+        progress.advance(event.prompt_scores.size());
+      });
+      scheduler.run_until([] { return false; });
+      progress.advance();
+    }
+  }
+
+  void take(const Event& event) {
+    if (event.finish == FinishReason::kError) throw Error(event.error);
+    for (const OutputToken& token : event.prompt_scores) logprobs_.emplace_back(token.logprob);
+    if (!logits_) return;
+    for (const auto* tokens : {&event.prompt_scores, &event.tokens}) {
+      for (const OutputToken& token : *tokens) logits_->write(token.logits.data(), token.logits.size() * sizeof(float));
+    }
+  }
+
+  // Not a number when no token was scored.
+  double perplexity() const {
+    double sum = 0;
+    double count = 0;
+    for (const auto& logprob : logprobs_) {
+      sum += logprob.value_or(0);
+      count += logprob ? 1 : 0;
+    }
+    return std::exp(-sum / count);
+  }
+
+  std::string as_json(const std::string& fingerprint) const {
+    Json logprobs = Json::array();
+    for (const auto& logprob : logprobs_) logprobs.push_back(logprob ? Json(*logprob) : Json());
+    const Json result{
+        {"ids", ids_}, {"logprobs", logprobs}, {"perplexity", perplexity()}, {"fingerprint", fingerprint}};
+    return dump_json(result) + "\n";
+  }
+
+  std::string as_text() const {
+    std::string text;
+    for (size_t index = 0; index < ids_.size(); ++index) {
+      const auto& logprob = logprobs_[index];
+      text += fmt::format("{}\t{}\n", ids_[index], logprob ? fmt::format("{}", *logprob) : "null");
+    }
+    return ids_.size() > 1 ? text + fmt::format("perplexity\t{:.6g}\n", perplexity()) : text;
+  }
+
+  ModelOptions options_;
+  std::vector<TokenId> ids_;
+  int window_ = 0;
+  std::string logits_path_;
+  int logits_every_ = 1;
+  bool json_ = false;
+
+  std::optional<AtomicFileWriter> logits_;
+  std::vector<std::optional<float>> logprobs_;
+};
+
+const RegisterCommand<Score> kRegistration("score", "Print each token's logprob, and the perplexity",
+                                           {"lockstep score model.gguf --ids 1,2,3 --json",
+                                            "lockstep score model.gguf --file book.txt --window 2048"});
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_library(engine LINK lockstep_base Threads::Threads)

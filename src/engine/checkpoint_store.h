@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <vector>
+
+#include "engine/number_pool.h"
+#include "engine/page_tree.h"
+
+namespace lockstep {
+
+// A saved recurrent state. Its slot carries tentative rows, so it can resume at any length from `committed` to the
+// end of `tail`.
+struct Checkpoint {
+  PageNode* node = nullptr;
+  std::vector<TokenId> tail;  // the tokens after the node's
+  int committed = 0;
+  int slot = 0;
+  int64_t last_used = 0;
+  std::list<Checkpoint>::iterator place;
+};
+
+// Owns every state slot. Checkpoints give way to new allocations by age and by how much work they save.
+class CheckpointStore {
+ public:
+  // `on_evict` is told of a node that has just lost a checkpoint to eviction.
+  CheckpointStore(Executor& executor, std::function<void(PageNode&)> on_evict);
+
+  // Slots that are free or could be taken from a checkpoint.
+  int available() const { return free_.size() + length(on_device_); }
+  int allocate() { return allocate_sparing(nullptr); }
+  void release(int slot) { free_.give(slot); }
+  // A new slot with the checkpoint's state. The checkpoint itself may be evicted to make room.
+  int allocate_copy(Checkpoint& checkpoint);
+
+  // Marks a checkpoint that can resume at all these lengths as used, if there is one.
+  bool refresh(const PageNode& node, TokenSpan tail, int committed);
+  // Takes over `slot`.
+  void insert(PageNode& node, TokenSpan tail, int committed, int slot);
+  void drop_all(PageNode& node);
+
+  int capacity() const { return free_.capacity(); }
+  int cached() const { return length(on_device_); }
+  int cached_on_host() const { return length(on_host_); }
+  int64_t host_loads() const { return host_loads_; }
+  // Every slot that is free or in a checkpoint.
+  std::vector<int> accounted_slots() const;
+
+ private:
+  bool is_on_host(const Checkpoint& checkpoint) const { return checkpoint.slot >= capacity(); }
+  double worth(const Checkpoint& checkpoint) const;
+  Checkpoint* least_worth(std::list<Checkpoint>& list, const Checkpoint* spared) const;
+  int allocate_sparing(const Checkpoint* spared);
+  void evict(Checkpoint& checkpoint);
+  void drop(Checkpoint& checkpoint);
+
+  Executor& executor_;
+  std::function<void(PageNode&)> on_evict_;
+  NumberPool free_;
+  NumberPool free_on_host_;
+  std::list<Checkpoint> on_device_;
+  std::list<Checkpoint> on_host_;
+  int64_t clock_ = 0;
+  int64_t host_loads_ = 0;
+};
+
+}  // namespace lockstep

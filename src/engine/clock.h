@@ -1,0 +1,14 @@
+#pragma once
+
+#include <chrono>
+#include <functional>
+
+namespace lockstep {
+
+using SecondsClock = std::function<double()>;
+
+inline double steady_seconds() {
+  return std::chrono::duration<double>(std::chrono::steady_clock::now().time_since_epoch()).count();
+}
+
+}  // namespace lockstep

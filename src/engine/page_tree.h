@@ -1,0 +1,97 @@
+#pragma once
+
+#include <functional>
+#include <list>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "engine/number_pool.h"
+#include "engine/token_span.h"
+#include "model/executor.h"
+
+namespace lockstep {
+
+struct Checkpoint;
+struct PageNode;
+
+struct ByTokens {
+  using is_transparent = void;
+  bool operator()(const PageNode* a, const PageNode* b) const;
+  bool operator()(const PageNode* a, TokenSpan b) const;
+  bool operator()(TokenSpan a, const PageNode* b) const;
+};
+
+// A cached page. Only full pages have children or stay pinned; a root stands for a salt and has no page.
+struct PageNode {
+  PageNode* parent = nullptr;
+  std::string salt;  // of a root
+  std::vector<TokenId> tokens;
+  int page = -1;
+  int pins = 0;
+  std::set<PageNode*, ByTokens> children;  // none is a prefix of another
+  std::vector<Checkpoint*> checkpoints;    // states that lie within a page's length after this node
+  std::list<PageNode>::iterator place;
+};
+
+// Owns every page. Cached ones form a tree by their tokens, and give way, least recently used first, to new
+// allocations: to host memory if there is any, and then altogether.
+class PageTree {
+ public:
+  // `on_drop` is told of each node just before it goes.
+  PageTree(Executor& executor, std::function<void(PageNode&)> on_drop);
+
+  struct Match {
+    std::vector<PageNode*> nodes;  // the root first; the last may agree only in part
+    int tokens = 0;
+  };
+  Match match(const std::string& salt, TokenSpan tokens) const;
+
+  // Pages that are free or could be taken from the cache.
+  int available() const { return free_.size() + length(idle_); }
+  int allocate();
+  void release(int page) { free_.give(page); }
+  // A new page with the node's content. The node's ancestors must be pinned.
+  int allocate_copy(PageNode& node);
+  int allocate_copy(int page);
+
+  // Pin parents first and unpin children first, so that a parent outlasts its children.
+  PageNode& pin_root(const std::string& salt);
+  void pin(PageNode& node);
+  void unpin(PageNode& node);
+  // Brings a pinned node back from host memory if it is there.
+  void load(PageNode& node);
+  bool on_host(const PageNode& node) const { return node.page >= capacity(); }
+
+  // Takes over `page` and returns the pinned child that holds these tokens, which may have had a page already.
+  PageNode& insert(PageNode& parent, TokenSpan tokens, int page);
+  // Removes a root that nothing hangs on.
+  void prune(PageNode& node);
+
+  int capacity() const { return free_.capacity(); }
+  int cached() const { return length(idle_); }
+  int cached_on_host() const { return length(idle_on_host_); }
+  int64_t host_loads() const { return host_loads_; }
+  // Every page that is free or in the tree.
+  std::vector<int> accounted_pages() const;
+
+ private:
+  std::list<PageNode>& list_of(const PageNode& node);
+  void evict();
+  void drop(PageNode& top);
+  void copy(int from, int to);
+
+  Executor& executor_;
+  std::function<void(PageNode&)> on_drop_;
+  NumberPool free_;
+  NumberPool free_on_host_;
+  std::map<std::string, PageNode*> roots_;
+  // Each node lives in one of these. The idle ones run from least to most recently used.
+  std::list<PageNode> held_;
+  std::list<PageNode> idle_;
+  std::list<PageNode> idle_on_host_;
+  int64_t host_loads_ = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,63 @@
+#include "engine/request.h"
+
+#include <cmath>
+#include <string_view>
+
+#include "engine/token_span.h"
+
+namespace lockstep {
+namespace {
+
+constexpr float kLargest = std::numeric_limits<float>::max();
+
+template <class T>
+void require_range(std::string_view name, T value, T lowest, T highest) {
+  if (value >= lowest && value <= highest) return;
+  if (highest == std::numeric_limits<T>::max()) fail<UsageError>("{} must be at least {}, not {}", name, lowest, value);
+  fail<UsageError>("{} must be between {} and {}, not {}", name, lowest, highest, value);
+}
+
+void require_token(std::string_view where, TokenId token, int vocabulary) {
+  if (token < 0 || token >= vocabulary) {
+    fail<UsageError>("{} holds token {}, but the model's ids run from 0 to {}", where, token, vocabulary - 1);
+  }
+}
+
+void validate_sampling(const SamplingSettings& settings, int vocabulary) {
+  require_range("temperature", settings.temperature, 0.0F, kLargest);
+  require_range("top_k", settings.top_k, 0, std::numeric_limits<int>::max());
+  require_range("top_p", settings.top_p, 0.0F, 1.0F);
+  require_range("min_p", settings.min_p, 0.0F, 1.0F);
+  if (!std::isfinite(settings.repetition_penalty) || settings.repetition_penalty <= 0) {
+    fail<UsageError>("repetition_penalty must be above 0, not {}", settings.repetition_penalty);
+  }
+  require_range("frequency_penalty", settings.frequency_penalty, -100.0F, 100.0F);
+  require_range("presence_penalty", settings.presence_penalty, -100.0F, 100.0F);
+  for (const auto& [token, bias] : settings.logit_bias) {
+    require_token("logit_bias", token, vocabulary);
+    require_range("logit_bias", bias, -1e6F, 1e6F);
+  }
+}
+
+}  // namespace
+
+ContextOverflow::ContextOverflow(int prompt_tokens, int context)
+    : Error(fmt::format("the prompt has {} tokens, but the maximum context length is {} tokens{}", prompt_tokens,
+                        context, prompt_tokens == context ? ", which leaves none for a reply" : "")),
+      prompt_tokens(prompt_tokens),
+      context(context) {}
+
+void validate(const Request& request, int vocabulary, int context) {
+  if (request.prompt.empty()) fail<UsageError>("the prompt is empty");
+  for (const TokenId token : request.prompt) require_token("the prompt", token, vocabulary);
+  require_range("n", request.choices, 1, kMaxChoices);
+  require_range("max_tokens", request.max_tokens, 0, std::numeric_limits<int>::max());
+  require_range("top_logprobs", request.top_logprobs, 0, kMaxTopLogprobs);
+  require_range("keep_logits_every", request.keep_logits_every, 0, std::numeric_limits<int>::max());
+  validate_sampling(request.sampling, vocabulary);
+  if (length(request.prompt) + (request.max_tokens > 0 ? 1 : 0) > context) {
+    throw ContextOverflow(length(request.prompt), context);
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "engine/request.h"
+#include "engine/token_span.h"
+#include "text/token_constraint.h"
+
+namespace lockstep {
+
+// What one choice's next token depends on besides the logits: its settings, penalties and constraint.
+class SamplingState {
+ public:
+  // The request must outlive this.
+  SamplingState(const Request& request, int choice, int vocabulary);
+
+  // Whether an output can be described only once the token before it is known.
+  bool depends_on_reply() const { return penalized_ || constraint_ != nullptr; }
+
+  // Cuts the drafts at the first that could not be followed by another token.
+  void trim(std::vector<TokenId>& drafts);
+  // Adds an output for `row`, which draws the token at `position`, and one for each draft that follows the row.
+  void add_outputs(Step& step, int row, int position, TokenSpan drafts);
+  // An output with the same noise and no mask, for a drafter.
+  void add_guess(Step& step, int row, int position) const;
+
+  void accept(TokenId token);
+  bool stops_at(TokenId token) const;
+  // Set when the constraint has failed, which ends this choice and no other.
+  const std::string& error() const { return error_; }
+
+ private:
+  struct Usage {
+    TokenId token = 0;
+    bool in_prompt = false;
+    int in_reply = 0;
+    float bias = 0;
+  };
+  static Usage& usage_of(std::vector<Usage>& usages, TokenId token);
+  void add_output(Step& step, int row, int position, const std::vector<Usage>& usages) const;
+  void add_masks(Step& step, TokenSpan drafts);
+  template <class Action>
+  void with_constraint(const Action& action);
+
+  const Request& request_;
+  int choice_;
+  int mask_words_;
+  bool penalized_;
+  std::vector<Usage> usages_;  // sorted by token
+  std::unique_ptr<TokenConstraint> constraint_;
+  std::string error_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,241 @@
+// The life of a request: arrival, results and ending. scheduler_planning.cc decides what goes into each step.
+#include "engine/scheduler.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace lockstep {
+namespace {
+
+OutputToken read_output(const StepResult& result, int output, const Request& request, int position, int vocabulary) {
+  const Sample& sample = result.samples[output];
+  OutputToken token{.id = sample.drawn.token, .logprob = sample.drawn.logprob};
+  token.top.assign(sample.top.begin(), sample.top.begin() + std::min(request.top_logprobs, vocabulary));
+  if (request.keep_logits_every > 0 && position % request.keep_logits_every == 0) {
+    const auto first = result.logits.begin() + int64_t{output} * vocabulary;
+    token.logits.assign(first, first + vocabulary);
+  }
+  return token;
+}
+
+// The choices of one request share their prefill through the cache even when it is off for all else.
+std::optional<std::string> cache_scope(RequestId id, const Request& request, bool prefix_cache) {
+  if (prefix_cache) return request.cache_salt;
+  if (request.choices > 1) return std::to_string(id);
+  return std::nullopt;
+}
+
+}  // namespace
+
+Scheduler::Scheduler(Executor& executor, const EngineOptions& options)
+    : Scheduler(executor, options, make_drafters(options.speculation, executor)) {}
+
+Scheduler::Scheduler(Executor& executor, const EngineOptions& options, Drafters drafters, SecondsClock clock)
+    : executor_(executor),
+      options_(options),
+      clock_(std::move(clock)),
+      cache_(std::make_unique<PrefixCache>(executor)),
+      speculator_(std::move(drafters), options.draft_length, clock_),
+      context_(std::min(executor.facts().context, cache_->token_capacity())),
+      step_rows_(options.step_rows > 0 ? std::min(options.step_rows, executor.facts().max_step_rows)
+                                       : executor.facts().max_step_rows),
+      max_running_(std::min(executor.facts().max_sequences, step_rows_)) {
+  executor.allow_replay(options.replay_graphs);
+}
+
+Scheduler::~Scheduler() { fail_all("the engine has stopped"); }
+
+void Scheduler::add(RequestId id, Request request, EventSink sink) {
+  const auto job = std::make_shared<Job>();
+  job->id = id;
+  job->salt = cache_scope(id, request, options_.prefix_cache);
+  job->unfinished_choices = request.choices;
+  job->request = std::move(request);
+  job->sink = std::move(sink);
+  const int prompt_tokens = length(job->request.prompt);
+  for (int choice = 0; choice < job->request.choices; ++choice) {
+    Sequence& sequence = *waiting_.emplace_back(std::make_shared<Sequence>());
+    sequence.job = job;
+    sequence.choice = choice;
+    sequence.arrival = arrivals_++;
+    sequence.tokens = job->request.prompt;
+    sequence.end = prompt_tokens + std::min(job->request.max_tokens, context_ - prompt_tokens);
+    sequence.next_score = job->request.score_prompt && choice == 0 ? 0 : prompt_tokens - 1;
+  }
+  ++statistics_.waiting_requests;
+}
+
+std::vector<SequencePtr> Scheduler::all_sequences() const {
+  std::vector<SequencePtr> all = running_;
+  all.insert(all.end(), waiting_.begin(), waiting_.end());
+  return all;
+}
+
+void Scheduler::cancel(RequestId id, std::optional<int> choice) {
+  for (const SequencePtr& sequence : all_sequences()) {
+    if (sequence->job->id == id && choice.value_or(sequence->choice) == sequence->choice) {
+      finish(sequence, {.finish = FinishReason::kCancelled});
+    }
+  }
+}
+
+void Scheduler::cancel_all() {
+  for (const SequencePtr& sequence : all_sequences()) finish(sequence, {.finish = FinishReason::kCancelled});
+}
+
+void Scheduler::preempt_youngest() {
+  settle();
+  collected_.reset();
+  if (!running_.empty()) preempt_last();
+}
+
+void Scheduler::advance() {
+  try {
+    const bool launched = (in_flight_.empty() || may_overlap()) && launch_step();
+    // A lone step stays in flight, so that the next call can launch another behind it.
+    if (launched && in_flight_.size() == 1 && options_.overlap_steps) return;
+    if (!in_flight_.empty()) collect_step();
+  } catch (const std::exception& failure) {
+    fail_all(failure.what());
+  }
+}
+
+void Scheduler::run_until(const std::function<bool()>& done) {
+  while (!idle() && !done()) {
+    advance();
+    deliver_events();
+  }
+}
+
+void Scheduler::settle() {
+  while (!in_flight_.empty()) collect_step();
+  deliver_events();
+}
+
+void Scheduler::collect_step() {
+  StepRecord record = std::move(in_flight_.front());
+  in_flight_.pop_front();
+  const StepResult result = executor_.collect();
+  const double now = clock_();
+  speculator_.observe(record, now - std::max(record.launched_at, collected_at_));
+  collected_at_ = now;
+  for (const StepEntry& entry : record.entries) {
+    if (!entry.sequence->finished) apply(entry, result);
+  }
+  if (in_flight_.empty() && !running_.empty()) collected_ = std::move(record);
+}
+
+void Scheduler::apply(const StepEntry& entry, const StepResult& result) {
+  const Sequence& sequence = *entry.sequence;
+  Event event{.choice = sequence.choice, .cached_tokens = sequence.job->cached_tokens};
+  for (int score = 0; score < entry.scores; ++score) {
+    event.prompt_scores.push_back(read_output(result, entry.first_output + score, sequence.request(),
+                                              entry.first_scored + score, executor_.facts().vocabulary));
+  }
+  if (entry.draws) {
+    event.finish = take_draws(entry, result, event);
+  } else if (entry.ends_prompt) {
+    event.finish = FinishReason::kLength;
+  }
+  if (event.finish != FinishReason::kNone) {
+    finish(entry.sequence, std::move(event));
+  } else if (!event.prompt_scores.empty() || !event.tokens.empty()) {
+    events_.emplace_back(sequence.job, std::move(event));
+  }
+}
+
+// Each output was drawn as if the drafts before it were the reply, so it counts for as long as they are.
+FinishReason Scheduler::take_draws(const StepEntry& entry, const StepResult& result, Event& event) {
+  Sequence& sequence = *entry.sequence;
+  const int vocabulary = executor_.facts().vocabulary;
+  --sequence.draws_in_flight;
+  FinishReason reason = FinishReason::kNone;
+  int accepted = 0;
+  for (;; ++accepted, ++sequence.memory.computed) {
+    OutputToken token = read_output(result, entry.first_output + entry.scores + accepted, sequence.request(),
+                                    length(sequence.tokens), vocabulary);
+    const TokenId id = token.id;
+    sequence.tokens.push_back(id);
+    sequence.sampling->accept(id);
+    if (!sequence.sampling->error().empty() || id < 0 || id >= vocabulary || std::isnan(token.logprob)) {
+      event.error = sequence.sampling->error();
+      if (event.error.empty()) event.error = "the model produced logits that are not numbers";
+      return FinishReason::kError;
+    }
+    event.tokens.push_back(std::move(token));
+    ++statistics_.generated_tokens;
+    if (sequence.sampling->stops_at(id)) {
+      reason = FinishReason::kStop;
+    } else if (length(sequence.tokens) == sequence.end) {
+      reason = FinishReason::kLength;
+    }
+    if (reason != FinishReason::kNone || accepted == length(entry.drafts) || id != entry.drafts[accepted]) break;
+  }
+  if (!entry.drafts.empty()) {
+    statistics_.drafted_tokens += length(entry.drafts);
+    statistics_.accepted_draft_tokens += accepted;
+    sequence.drafter->learn(sequence, length(entry.drafts), accepted);
+  }
+  return reason;
+}
+
+void Scheduler::stop_running(Sequence& sequence) {
+  cache_->release(sequence.memory, sequence.tokens);
+  sequence.drafts.clear();
+  sequence.checkpoint_due = false;
+  if (sequence.job->prompt_reader == &sequence) sequence.job->prompt_reader = nullptr;
+}
+
+void Scheduler::finish(const SequencePtr& sequence, Event event) {
+  sequence->finished = true;
+  if (std::erase(running_, sequence) > 0) {
+    stop_running(*sequence);
+  } else if (const auto place = std::find(waiting_.begin(), waiting_.end(), sequence); place != waiting_.end()) {
+    waiting_.erase(place);
+  }
+  Job& job = *sequence->job;
+  if (--job.unfinished_choices == 0) {
+    ++statistics_.finished_requests;
+    if (!job.started) --statistics_.waiting_requests;
+  }
+  event.choice = sequence->choice;
+  event.cached_tokens = job.cached_tokens;
+  events_.emplace_back(sequence->job, std::move(event));
+}
+
+void Scheduler::fail_all(const std::string& message) {
+  for (; !in_flight_.empty(); in_flight_.pop_front()) {
+    try {
+      executor_.collect();
+    } catch (const std::exception&) {
+      continue;  // The first failure is the one to report.
+    }
+  }
+  collected_.reset();
+  // What a failed step left in the cache is unknown, so none of it is kept.
+  const std::vector<SequencePtr> sequences = all_sequences();
+  running_.clear();
+  waiting_.clear();
+  for (const SequencePtr& sequence : sequences) finish(sequence, {.finish = FinishReason::kError, .error = message});
+  cache_ = std::make_unique<PrefixCache>(executor_);
+}
+
+void Scheduler::deliver_events() {
+  for (auto& [job, event] : std::exchange(events_, {})) job->sink(std::move(event));
+}
+
+EngineStatistics Scheduler::statistics() const {
+  EngineStatistics statistics = statistics_;
+  statistics.running_sequences = length(running_);
+  cache_->report(statistics);
+  return statistics;
+}
+
+void Scheduler::check_memory() const {
+  std::vector<const Holding*> holdings;
+  holdings.reserve(running_.size());
+  for (const SequencePtr& sequence : running_) holdings.push_back(&sequence->memory);
+  cache_->check(holdings);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/hit_rate.h"
+#include "engine/ngram_index.h"
+#include "engine/prefix_cache.h"
+#include "engine/request.h"
+#include "engine/sampling_state.h"
+
+namespace lockstep {
+
+class Drafter;
+struct Sequence;
+
+// A request that the scheduler has taken on: what its choices have in common.
+struct Job {
+  RequestId id = 0;
+  Request request;
+  EventSink sink;
+  std::optional<std::string> salt;  // unset if it neither reads nor fills the prefix cache
+  int unfinished_choices = 0;
+  bool started = false;
+  int cached_tokens = 0;
+  const Sequence* prompt_reader = nullptr;  // the choice whose prefill the others are waiting for
+};
+
+// One choice of a request, waiting or running.
+struct Sequence {
+  std::shared_ptr<Job> job;
+  int choice = 0;
+  uint64_t arrival = 0;         // earlier ones are admitted first and preempted last
+  std::vector<TokenId> tokens;  // the prompt, then the reply as far as the host has seen it
+  int end = 0;                  // the most tokens it may reach
+  int next_score = 0;           // the first prompt row that has still to be scored, or the prompt's last row
+  std::optional<SamplingState> sampling;  // made at admission
+  bool finished = false;
+
+  Holding memory;
+  std::vector<int> pauses;  // lengths at which prefill stops for a checkpoint
+  int last_checkpoint = 0;
+  bool checkpoint_due = false;
+
+  int draws_in_flight = 0;  // uncollected steps that draw its tokens
+  int last_output = 0;      // its output in the latest of them
+  bool verifying = false;   // that step holds drafts
+
+  std::vector<TokenId> drafts;  // for the next step
+  Drafter* drafter = nullptr;   // that made the latest drafts
+  NgramIndex ngrams;
+  std::optional<HitRate> head_hits;
+
+  const Request& request() const { return job->request; }
+  int prompt_tokens() const { return length(request().prompt); }
+  int unread() const { return length(tokens) - memory.computed; }
+  // Its next row is a single token of its reply, which may still be on its way.
+  bool decoding() const {
+    return draws_in_flight > 0 ? length(tokens) + 1 < end : unread() == 1 && length(tokens) > prompt_tokens();
+  }
+  bool prefilling() const { return draws_in_flight == 0 && unread() > 0 && !decoding(); }
+};
+
+using SequencePtr = std::shared_ptr<Sequence>;
+
+}  // namespace lockstep

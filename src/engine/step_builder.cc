@@ -1,0 +1,75 @@
+#include "engine/step_builder.h"
+
+#include <utility>
+
+namespace lockstep {
+
+StepSequence& add_sequence(Step& step, const Holding& memory, int position, int rows) {
+  step.sequences.push_back({.first_row = length(step.tokens),
+                            .rows = rows,
+                            .position = position,
+                            .first_page = length(step.pages),
+                            .state_slot = memory.slot});
+  step.pages.insert(step.pages.end(), memory.pages.begin(),
+                    memory.pages.begin() + ceil_div(position + rows, kPageTokens));
+  return step.sequences.back();
+}
+
+StepEntry& StepBuilder::add_entry(const SequencePtr& sequence, int rows, int tentative) {
+  Holding& memory = sequence->memory;
+  StepSequence& listed = add_sequence(step_, memory, memory.computed, rows);
+  listed.tentative = tentative;
+  listed.kept = memory.computed - memory.committed;
+  memory.committed = memory.computed + rows - tentative;
+  return record_.entries.emplace_back(StepEntry{.sequence = sequence,
+                                                .first_row = listed.first_row,
+                                                .position = listed.position,
+                                                .first_output = length(step_.outputs)});
+}
+
+void StepBuilder::add_draw(StepEntry& entry, int row) {
+  Sequence& sequence = *entry.sequence;
+  entry.draws = true;
+  sequence.last_output = length(step_.outputs);
+  sequence.verifying = !entry.drafts.empty();
+  ++sequence.draws_in_flight;
+  sequence.sampling->add_outputs(step_, row, sequence.memory.computed, entry.drafts);
+  step_.keep_logits |= sequence.request().keep_logits_every > 0;
+}
+
+void StepBuilder::add_decode(const SequencePtr& sequence) {
+  const int drafts = length(sequence->drafts);
+  StepEntry& entry = add_entry(sequence, 1 + drafts, drafts);
+  entry.drafts = std::exchange(sequence->drafts, {});
+  step_.tokens.push_back(sequence->draws_in_flight > 0 ? drawn_token(sequence->last_output) : sequence->tokens.back());
+  step_.tokens.insert(step_.tokens.end(), entry.drafts.begin(), entry.drafts.end());
+  ++sequence->memory.computed;
+  add_draw(entry, entry.first_row);
+  ++record_.decoding;
+  record_.drafts += drafts;
+}
+
+void StepBuilder::add_prefill(const SequencePtr& sequence, int rows, int tentative) {
+  StepEntry& entry = add_entry(sequence, rows, tentative);
+  const auto first = sequence->tokens.begin() + entry.position;
+  step_.tokens.insert(step_.tokens.end(), first, first + rows);
+  sequence->memory.computed += rows;
+  record_.prefill_rows += rows;
+
+  const Request& request = sequence->request();
+  entry.first_scored = sequence->next_score + 1;
+  const int scored_end = std::min(sequence->memory.computed, sequence->prompt_tokens() - 1);
+  for (; sequence->next_score < scored_end; ++sequence->next_score, ++entry.scores) {
+    const int position = sequence->next_score + 1;
+    step_.outputs.push_back({.row = entry.first_row + sequence->next_score - entry.position,
+                             .forced = sequence->tokens[position],
+                             .top_logprobs = request.top_logprobs,
+                             .position = position});
+    step_.keep_logits |= request.keep_logits_every > 0;
+  }
+  if (sequence->unread() > 0) return;
+  entry.ends_prompt = true;
+  if (length(sequence->tokens) < sequence->end) add_draw(entry, entry.first_row + rows - 1);
+}
+
+}  // namespace lockstep

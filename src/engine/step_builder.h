@@ -1,0 +1,54 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/sequence.h"
+
+namespace lockstep {
+
+// A sequence's share of a step.
+struct StepEntry {
+  SequencePtr sequence;
+  int first_row = 0;
+  int position = 0;
+  int first_output = 0;
+  int scores = 0;      // outputs that score prompt tokens; they come first
+  int first_scored = 0;  // the position of the token that the first of them scores
+  bool draws = false;  // one more output draws a token, and so does one for each draft
+  bool ends_prompt = false;
+  std::vector<TokenId> drafts;
+};
+
+// What must be remembered of a launched step to make sense of its result.
+struct StepRecord {
+  std::vector<StepEntry> entries;
+  int decoding = 0;  // sequences
+  int drafts = 0;
+  int prefill_rows = 0;
+  double launched_at = 0;
+};
+
+// Lays sequences out as a step, and moves each past the rows that it is given.
+class StepBuilder {
+ public:
+  // One token, perhaps not yet seen by the host, and then the sequence's drafts.
+  void add_decode(const SequencePtr& sequence);
+  // The next `rows` known tokens, the last `tentative` of which a checkpoint will be able to leave out.
+  void add_prefill(const SequencePtr& sequence, int rows, int tentative);
+
+  int rows() const { return length(step_.tokens); }
+  const Step& step() const { return step_; }
+  StepRecord& record() { return record_; }
+
+ private:
+  StepEntry& add_entry(const SequencePtr& sequence, int rows, int tentative);
+  void add_draw(StepEntry& entry, int row);
+
+  Step step_;
+  StepRecord record_;
+};
+
+// Lists `rows` rows of the sequence from `position`, with their pages. The caller adds the tokens afterwards.
+StepSequence& add_sequence(Step& step, const Holding& memory, int position, int rows);
+
+}  // namespace lockstep

@@ -1,0 +1,44 @@
+#include "session/loaded_model.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/host_memory.h"
+#include "base/log.h"
+#include "hub/hub.h"
+#include "model/fingerprint.h"
+#include "model/load.h"
+
+namespace lockstep {
+namespace {
+
+MemoryPlan announce_plan(const Model& model, const Backend& backend, const LoadOptions& options) {
+  MemoryPlan plan = plan_memory(model, backend, options);
+  log_info("{} ({}) on {}", model.name, model.format, backend.info().hardware);
+  log_info("{}", summarize(plan));
+  return plan;
+}
+
+}  // namespace
+
+Model find_model(const ModelOptions& options) {
+  if (!options.twin.format.empty()) return open_twin(options.model, options.twin);
+  if (options.twin.layers > 0) fail<UsageError>("--layers applies only to a config.json given with --format");
+  return open_model(resolve_model(options.model));
+}
+
+int64_t serving_host_cache_bytes() { return std::min(available_host_bytes() / 16, int64_t{4} << 30); }
+
+LoadedModel::LoadedModel(Model opened, const BackendOptions& backend_options, const LoadOptions& load_options)
+    : model(std::move(opened)),
+      backend(make_backend(backend_options)),
+      plan(announce_plan(model, *backend, load_options)),
+      executor(load_executor(model, *backend, plan)),
+      fingerprint(lockstep::fingerprint(model, load_options.kv_type, backend->info())) {}
+
+EngineOptions LoadedModel::suit(EngineOptions options) const {
+  options.overlap_steps = options.overlap_steps && backend->info().has_host_tier;
+  return options;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,55 @@
+#include "session/session.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace lockstep {
+namespace {
+
+LoadOptions load_options(const SessionOptions& options) {
+  LoadOptions load = options.load;
+  load.draft_head = uses_draft_head(options.engine.speculation);
+  return load;
+}
+
+}  // namespace
+
+Tokenizer load_tokenizer(const Model& model) {
+  return model.is_twin() ? Tokenizer::of_bytes(model.description.vocabulary) : Tokenizer::load(model.path);
+}
+
+Session::Session(const SessionOptions& options) : Session(find_model(options), options) {}
+
+Session::Session(Model model, const SessionOptions& options)
+    : tokenizer_(load_tokenizer(model)),
+      chat_template_(tokenizer_, options.chat_template),
+      loaded_(std::move(model), options.backend, load_options(options)),
+      engine_(*loaded_.executor, loaded_.suit(options.engine)) {}
+
+Request Session::default_request() const {
+  const GenerationDefaults& published = loaded_.model.generation;
+  Request request;
+  SamplingSettings& sampling = request.sampling;
+  sampling.temperature = published.temperature.value_or(sampling.temperature);
+  sampling.top_k = published.top_k.value_or(sampling.top_k);
+  sampling.top_p = published.top_p.value_or(sampling.top_p);
+  sampling.min_p = published.min_p.value_or(sampling.min_p);
+  sampling.repetition_penalty = published.repetition_penalty.value_or(sampling.repetition_penalty);
+
+  std::vector<TokenId>& stops = request.stop_tokens;
+  stops = tokenizer_.info().end_of_turn;
+  stops.insert(stops.end(), published.stop_tokens.begin(), published.stop_tokens.end());
+  std::sort(stops.begin(), stops.end());
+  stops.erase(std::unique(stops.begin(), stops.end()), stops.end());
+  return request;
+}
+
+std::vector<int> turn_boundaries(const Tokenizer& tokenizer, const std::vector<TokenId>& prompt) {
+  std::vector<int> lengths;
+  for (size_t index = 0; index < prompt.size(); ++index) {
+    if (tokenizer.ends_turn(prompt[index])) lengths.push_back(static_cast<int>(index) + 1);
+  }
+  return lengths;
+}
+
+}  // namespace lockstep
