@@ -1,0 +1,1 @@
+lockstep_library(check LINK lockstep_backend lockstep_formats lockstep_base)

@@ -1,0 +1,131 @@
+#include "check/check.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "base/error.h"
+#include "base/strings.h"
+#include "check/gate.h"
+
+namespace lockstep {
+namespace check {
+namespace {
+
+struct Variant {
+  std::string name;
+  BackendOptions options;
+};
+
+// Settings that choose other schedules and must not change a bit.
+std::vector<Variant> variants_of(const std::string& backend_name) {
+  if (backend_name == "cuda") {
+    return {{"20 SMs", {.device = Device::kCuda, .planned_sms = 20}},
+            {"114 SMs", {.device = Device::kCuda, .planned_sms = 114}}};
+  }
+  if (backend_name == "cpu") {
+    return {{"1 thread, portable", {Device::kCpu, 1, InstructionSet::kPortable}}, {"3 threads", {Device::kCpu, 3}}};
+  }
+  return {{"1 thread", {Device::kReference, 1}}};
+}
+
+// Refusals come last: a back end that misses one may not survive it.
+Cases all_cases(bool is_full) {
+  Cases cases;
+  add_weight_cases(cases);
+  add_product_cases(cases, is_full);
+  add_gather_cases(cases);
+  add_attention_cases(cases, is_full);
+  add_delta_cases(cases, is_full);
+  add_sampling_cases(cases, is_full);
+  add_replay_cases(cases);
+  add_expert_cases(cases, is_full);
+  add_refusal_cases(cases);
+  return cases;
+}
+
+bool is_chosen(const std::string& name, const CheckOptions& options) {
+  const auto matches = [&](const std::string& part) {
+    return to_lower(name).find(to_lower(part)) != std::string::npos;
+  };
+  return (options.only.empty() || std::any_of(options.only.begin(), options.only.end(), matches)) &&
+         std::none_of(options.skip.begin(), options.skip.end(), matches);
+}
+
+class Runner {
+ public:
+  Runner(const CheckOptions& options, const BackendMaker& make)
+      : options_(options), make_(make), backend_(make(options.backend)), info_(backend_->info()) {}
+
+  const BackendInfo& info() const { return info_; }
+  bool is_full() const {
+    return options_.size == CheckSize::kAuto ? info_.name == "cuda" : options_.size == CheckSize::kFull;
+  }
+
+  CaseResult run(const Case& one) {
+    const auto start = std::chrono::steady_clock::now();
+    CaseResult result{.name = one.name};
+    try {
+      if (backend_ == nullptr) backend_ = make_(options_.backend);
+      std::vector<Table> outputs;
+      Gate gate(*backend_, is_full(), seed_of(one), result);
+      if (one.across_variants) gate.recording = &outputs;
+      one.body(gate);
+      if (one.across_variants && result.skipped.empty()) compare_variants(one, outputs, gate);
+    } catch (const std::exception& error) {
+      result.failures.push_back(std::string("error: ") + error.what());
+      backend_.reset();  // It may have been left in the middle of a step.
+    }
+    result.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return result;
+  }
+
+ private:
+  // From the name, so that a case meets the same numbers when it runs alone.
+  uint64_t seed_of(const Case& one) const {
+    uint64_t seed = options_.seed;
+    for (const unsigned char letter : one.name) seed = seed * 131 + letter;
+    return seed;
+  }
+
+  void compare_variants(const Case& one, const std::vector<Table>& expected, Gate& gate) const {
+    for (const Variant& variant : variants_of(info_.name)) {
+      const std::unique_ptr<Backend> backend = make_(variant.options);
+      CaseResult ignored;
+      std::vector<Table> outputs;
+      Gate other(*backend, is_full(), seed_of(one), ignored);
+      other.recording = &outputs;
+      one.body(other);
+      BitComparison comparison;
+      for (size_t i = 0; i < outputs.size(); ++i) {
+        for (int row = 0; row < outputs[i].rows(); ++row)
+          comparison.add(row, outputs[i].row(row), expected[i].row(row));
+      }
+      gate.expect("variants agree, " + variant.name, comparison);
+    }
+  }
+
+  const CheckOptions& options_;
+  const BackendMaker& make_;
+  std::unique_ptr<Backend> backend_;
+  BackendInfo info_;
+};
+
+}  // namespace
+}  // namespace check
+
+std::vector<CaseResult> run_checks(const CheckOptions& options, const CheckObserver& observer,
+                                   const BackendMaker& make) {
+  check::Runner runner(options, make);
+  check::Cases cases = check::all_cases(runner.is_full());
+  std::erase_if(cases, [&](const check::Case& one) { return !check::is_chosen(one.name, options); });
+  if (cases.empty()) fail<UsageError>("no case matches; names look like 'project Q4_K 64x256' and 'attend'");
+  observer.on_backend(runner.info());
+  std::vector<CaseResult> results;
+  for (const check::Case& one : cases) {
+    observer.on_start(one.name);
+    observer.on_result(results.emplace_back(runner.run(one)));
+  }
+  return results;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,53 @@
+#pragma once
+
+// The kernel gates: every operation of a back end against an FP64 version of it, and against its own bits.
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/devices.h"
+
+namespace lockstep {
+
+using BackendMaker = std::function<std::unique_ptr<Backend>(const BackendOptions&)>;
+
+enum class CheckSize : uint8_t {
+  kAuto,   // full on a GPU, small elsewhere
+  kSmall,  // every operation and format, at shapes that take a CPU seconds
+  kFull,   // also the shapes of a 9B model
+};
+
+struct CheckOptions {
+  BackendOptions backend;
+  CheckSize size = CheckSize::kAuto;
+  std::vector<std::string> only;  // runs the cases whose name contains one of these; empty runs all
+  std::vector<std::string> skip;
+  uint64_t seed = 0;
+};
+
+struct CaseResult {
+  std::string name;                   // operation, format and shape
+  std::vector<std::string> failures;  // each names the rule, the launch and the first bad value
+  std::string skipped;                // why, when the back end does not offer the operation
+  double relative_l2 = 0;             // of the comparison that came closest to its limit
+  double limit = 0;
+  int64_t compared_rows = 0;  // bit for bit
+  int64_t differing_rows = 0;
+  double seconds = 0;
+};
+
+struct CheckObserver {
+  std::function<void(const BackendInfo&)> on_backend = [](const BackendInfo&) {};
+  std::function<void(const std::string& name)> on_start = [](const std::string&) {};
+  std::function<void(const CaseResult&)> on_result = [](const CaseResult&) {};
+};
+
+// Runs every chosen case, whatever the earlier ones did.
+std::vector<CaseResult> run_checks(const CheckOptions& options, const CheckObserver& observer = {},
+                                   const BackendMaker& make = make_backend);
+
+}  // namespace lockstep

@@ -1,0 +1,107 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "check/oracle.h"
+#include "check/row_rules.h"
+
+namespace lockstep::check {
+namespace {
+
+struct ExpertCase {
+  const char* format;
+  const char* down_format;
+  int hidden;
+  ExpertShape shape;
+};
+
+struct TestExperts {
+  TestExperts(Random& random, const ExpertCase& setup) : source{setup.shape} {
+    const auto matrix = [&](const char* format, int rows, int cols) {
+      return weights.emplace_back(weight_format(format), rows, cols, random).view;
+    };
+    const auto expert = [&](int width) {
+      return ExpertSource{matrix(setup.format, width, setup.hidden), matrix(setup.format, width, setup.hidden),
+                          matrix(setup.down_format, setup.hidden, width)};
+    };
+    source.router = matrix("F32", setup.shape.experts, setup.hidden);
+    for (int i = 0; i < setup.shape.experts; ++i) source.routed.push_back(expert(setup.shape.width));
+    if (setup.shape.shared_width == 0) return;
+    source.shared = expert(setup.shape.shared_width);
+    source.shared_router = matrix("F32", 1, setup.hidden);
+  }
+
+  std::vector<Weights> weights;
+  ExpertsSource source;
+};
+
+// Rows whose last chosen expert clearly beats the next, so that rounding cannot change the choice.
+Table decisive_rows(Random& random, const ExpertsSource& source, const NormWeights& norm) {
+  Table pool(0, source.router.cols);
+  while (pool.rows() < kPoolRows) {
+    const Table row = random.wide_table(1, pool.width);
+    Table logits = oracle::project(oracle::normalize(row, norm.values, NormWeights::kEpsilon), {{source.router}});
+    std::sort(logits.values.rbegin(), logits.values.rend());
+    if (logits.values[source.shape.active - 1] - logits.values[source.shape.active] > 0.04F) pool.append(row.values);
+  }
+  return pool;
+}
+
+void check_experts(Gate& gate, const ExpertCase& setup) {
+  Backend& backend = gate.backend;
+  const TestExperts layer(gate.random, setup);
+  try {
+    backend.experts_bytes(layer.source);
+  } catch (const Error& refusal) {
+    return gate.skip(refusal.what());
+  }
+  const auto experts = backend.make_experts(layer.source);
+  const Weights next(weight_format("BF16"), 96, setup.hidden, gate.random);
+  const auto next_matrix = backend.make_matrix({{next.view}});
+  const NormWeights norm = gate.make_norm(setup.hidden);
+  const auto make_rows = [&](RowsKind kind, int width) { return backend.make_rows(kind, most_rows(gate), width); };
+  const auto source = make_rows(RowsKind::kFloat, setup.hidden);
+  const auto in = make_rows(RowsKind::kActivation, setup.hidden);
+  const auto stream = make_rows(RowsKind::kFloat, setup.hidden);
+  const auto normalized = make_rows(RowsKind::kActivation, setup.hidden);
+  const auto out = make_rows(RowsKind::kFloat, next.view.rows);
+
+  constexpr float kEpsilon = NormWeights::kEpsilon;
+  const Table pool = decisive_rows(gate.random, layer.source, norm);
+  const Table residual = gate.random.normal_table(kPoolRows, setup.hidden, 0.05F);
+  const Table sum =
+      oracle::add(oracle::mix_experts(oracle::normalize(pool, norm.values, kEpsilon), layer.source), residual);
+  const Table expected = oracle::project(oracle::normalize(sum, norm.values, kEpsilon), {{next.view}});
+  const double limit = 2 * std::hypot(gate.precision.product(layer.source.routed[0].up), gate.precision.activation);
+  check_row_rules(gate, {{{source.get(), pool}, {stream.get(), residual}},
+                         {{"stream", stream.get(), sum, limit},
+                          {"next product", out.get(), expected, std::hypot(limit, gate.precision.activation)}},
+                         [&] {
+                           backend.normalize(*source, norm.norm(), *in);
+                           backend.experts_add_normalize(*in, *experts, *stream, norm.norm(), *normalized);
+                           backend.project(*normalized, *next_matrix, *out);
+                         }});
+}
+
+}  // namespace
+
+void add_expert_cases(Cases& cases, bool is_full) {
+  std::vector<ExpertCase> setups = {
+      {"BF16", "BF16", 128, {.experts = 8, .active = 2, .width = 64, .renormalize = false}},
+      {"NVFP4", "NVFP4", 192, {.experts = 32, .active = 8, .width = 64, .shared_width = 128}},
+      {"Q4_K", "Q5_K", 256, {.experts = 6, .active = 3, .width = 256, .shared_width = 256}},
+      {"FP8_BLOCK", "FP8_BLOCK", 256, {.experts = 8, .active = 2, .width = 128}},
+  };
+  if (is_full) {
+    setups.push_back({"NVFP4_PLANES", "NVFP4_PLANES", 4096, {.experts = 12, .active = 8, .width = 2048}});
+    setups.push_back({"Q4_K", "Q5_K", 2048, {.experts = 64, .active = 8, .width = 512, .shared_width = 512}});
+  }
+  for (const ExpertCase& setup : setups) {
+    cases.push_back({fmt::format("experts {} {}/{} {}x{}", setup.format, setup.shape.active, setup.shape.experts,
+                                 setup.shape.width, setup.hidden),
+                     [=](Gate& gate) { check_experts(gate, setup); }, setup.hidden == 192});
+  }
+}
+
+}  // namespace lockstep::check

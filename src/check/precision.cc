@@ -1,0 +1,30 @@
+#include "check/precision.h"
+
+#include <cmath>
+
+namespace lockstep::check {
+
+// Rounding to BF16 gives about 1.7e-3, to F16 2e-4, and blocks of 32 of our wide inputs to int8 about 7e-3.
+Precision Precision::of_backend(std::string_view name) {
+  if (name == "cuda") {
+    return {.sums = 1e-4, .activation = 2.5e-3, .weight = 4e-3, .attention_16_bit = 1e-2, .delta_rule = 1e-2};
+  }
+  if (name == "cpu") return {.quantised_input = 1.2e-2, .attention_16_bit = 1.5e-3};
+  return {};
+}
+
+double Precision::product(const MatrixView& weights) const {
+  const bool is_quantised = is_block_type(weights.type) || weights.type == DType::kNvfp4Planes;
+  return std::hypot(sums, is_exact_in_bf16(weights) ? 0 : weight, is_quantised ? quantised_input : 0);
+}
+
+double Precision::attention(KvType type) const {
+  return std::hypot(attention_16_bit, type == KvType::k8Bit ? 2e-2 : 0);
+}
+
+bool is_exact_in_bf16(const MatrixView& weights) {
+  if (weights.type == DType::kFp8) return weights.scales.data == nullptr || weights.scales.block_cols >= weights.cols;
+  return weights.type == DType::kBF16 || weights.type == DType::kNvfp4 || weights.type == DType::kNvfp4Planes;
+}
+
+}  // namespace lockstep::check

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string_view>
+
+#include "backend/shapes.h"
+#include "formats/matrix_view.h"
+
+namespace lockstep::check {
+
+// The relative L2 error that each of a back end's roundings may add. An operation's limit combines those it meets.
+struct Precision {
+  static Precision of_backend(std::string_view name);
+
+  // Of a product of exactly representable inputs, into FP32.
+  double product(const MatrixView& weights) const;
+  double attention(KvType type) const;
+
+  double sums = 1e-5;          // FP32 arithmetic
+  double activation = 0;       // storing a value in activation rows
+  double weight = 0;           // a dequantised weight that the product's type cannot hold
+  double quantised_input = 0;  // the activations that meet block-quantised weights
+  double attention_16_bit = 2e-5;
+  double delta_rule = 1e-5;
+};
+
+// Whether BF16 holds every weight exactly, apart from a scale for the row or the tensor.
+bool is_exact_in_bf16(const MatrixView& weights);
+
+}  // namespace lockstep::check

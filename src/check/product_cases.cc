@@ -1,0 +1,188 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "check/oracle.h"
+#include "check/row_rules.h"
+
+namespace lockstep::check {
+namespace {
+
+struct Part {
+  std::string format;
+  int rows;
+};
+
+struct Product {
+  std::vector<Part> parts;
+  int cols = 0;
+  bool has_bias = false;
+  int capacity = 0;  // of the rows; 0 for the usual
+};
+
+// A random matrix on the host and on the back end.
+struct TestMatrix {
+  TestMatrix(Gate& gate, const Product& product, bool gated = false) : source{.gated = gated} {
+    for (const Part& part : product.parts) {
+      const Weights& added = parts.emplace_back(weight_format(part.format), part.rows, product.cols, gate.random);
+      source.parts.push_back(added.view);
+      rows += part.rows;
+      limit = std::max(limit, gate.precision.product(added.view));
+    }
+    if (product.has_bias) source.bias = gate.random.uniform_vector(rows, -1, 1);
+    matrix = gate.backend.make_matrix(source);
+  }
+
+  std::vector<Weights> parts;
+  MatrixSource source;
+  std::unique_ptr<Matrix> matrix;
+  int rows = 0;
+  double limit = 0;
+};
+
+std::unique_ptr<Rows> make_rows(Gate& gate, const Product& product, RowsKind kind, int width) {
+  return gate.backend.make_rows(kind, product.capacity > 0 ? product.capacity : most_rows(gate), width);
+}
+
+void check_project(Gate& gate, const Product& product, RowsKind kind) {
+  const TestMatrix weights(gate, product);
+  const auto in = make_rows(gate, product, RowsKind::kActivation, product.cols);
+  const auto out = make_rows(gate, product, kind, weights.rows);
+  // A bias would drown the smallest of uneven rows.
+  const Table pool = product.has_bias ? gate.random.wide_table(kPoolRows, product.cols)
+                                      : gate.random.uneven_table(kPoolRows, product.cols);
+  const double limit = std::hypot(weights.limit, kind == RowsKind::kActivation ? gate.precision.activation : 0);
+  check_row_rules(gate, {{{in.get(), pool}}, {{"", out.get(), oracle::project(pool, weights.source), limit}}, [&] {
+                           gate.backend.project(*in, *weights.matrix, *out);
+                         }});
+}
+
+void check_project_to_float(Gate& gate, const Product& product) { check_project(gate, product, RowsKind::kFloat); }
+void check_project_to_activation(Gate& gate, const Product& product) {
+  check_project(gate, product, RowsKind::kActivation);
+}
+
+void check_normalize_project(Gate& gate, const Product& product, bool gated) {
+  const TestMatrix weights(gate, product, gated);
+  const NormWeights norm = gate.make_norm(product.cols);
+  const auto stream = make_rows(gate, product, RowsKind::kFloat, product.cols);
+  const auto normalized = make_rows(gate, product, RowsKind::kActivation, product.cols);
+  const auto out = gated ? make_rows(gate, product, RowsKind::kActivation, weights.rows / 2)
+                         : make_rows(gate, product, RowsKind::kFloat, weights.rows);
+  Table pool = gate.random.uneven_table(kPoolRows, product.cols);
+  // One row is so small that epsilon matters.
+  std::copy_n(gate.random.normal_table(1, pool.width, 1e-3F).values.begin(), pool.width, pool.values.begin());
+  Table expected = oracle::project(oracle::normalize(pool, norm.values, NormWeights::kEpsilon), weights.source);
+  double limit = std::hypot(weights.limit, gate.precision.activation);
+  if (gated) {
+    expected = oracle::gate(expected);
+    limit *= 2;
+  }
+  check_row_rules(gate, {{{stream.get(), pool}}, {{"", out.get(), expected, limit}}, [&] {
+                           gate.backend.normalize(*stream, norm.norm(), *normalized);
+                           if (gated) return gate.backend.project_gated(*normalized, *weights.matrix, *out);
+                           gate.backend.project(*normalized, *weights.matrix, *out);
+                         }});
+}
+
+void check_normalized(Gate& gate, const Product& product) { check_normalize_project(gate, product, false); }
+void check_gated(Gate& gate, const Product& product) { check_normalize_project(gate, product, true); }
+
+// Normalised rows cannot be read directly, so a second product follows.
+void check_add_normalize(Gate& gate, const Product& product) {
+  const TestMatrix weights(gate, product);
+  const TestMatrix next(gate, {{{"BF16", 96}}, weights.rows});
+  const NormWeights norm = gate.make_norm(weights.rows);
+  const auto in = make_rows(gate, product, RowsKind::kActivation, product.cols);
+  const auto stream = make_rows(gate, product, RowsKind::kFloat, weights.rows);
+  const auto normalized = make_rows(gate, product, RowsKind::kActivation, weights.rows);
+  const auto out = make_rows(gate, product, RowsKind::kFloat, next.rows);
+  const Table pool = gate.random.wide_table(kPoolRows, product.cols);
+  const Table residual = gate.random.wide_table(kPoolRows, weights.rows);
+  const Table sum = oracle::add(oracle::project(pool, weights.source), residual);
+  const Table expected = oracle::project(oracle::normalize(sum, norm.values, NormWeights::kEpsilon), next.source);
+  const double limit = std::hypot(weights.limit, gate.precision.activation, next.limit);
+  check_row_rules(gate, {{{in.get(), pool}, {stream.get(), residual}},
+                         {{"stream", stream.get(), sum, weights.limit}, {"next product", out.get(), expected, limit}},
+                         [&] {
+                           gate.backend.project_add_normalize(*in, *weights.matrix, *stream, norm.norm(), *normalized);
+                           gate.backend.project(*normalized, *next.matrix, *out);
+                         }});
+}
+
+struct Operation {
+  const char* name;
+  void (*check)(Gate&, const Product&);
+};
+
+constexpr Operation kToFloat{"project", check_project_to_float};
+constexpr Operation kToActivation{"project_to_activation", check_project_to_activation};
+constexpr Operation kNormalized{"normalize+project", check_normalized};
+constexpr Operation kGated{"normalize+project_gated", check_gated};
+constexpr Operation kAddNormalize{"project_add_normalize", check_add_normalize};
+
+Case& add(Cases& cases, const Operation& operation, const Product& product) {
+  std::string formats;
+  std::string rows;
+  for (const Part& part : product.parts) {
+    const bool repeats = formats == part.format;
+    if (!repeats) formats += (formats.empty() ? "" : "|") + part.format;
+    rows += (rows.empty() ? "" : "+") + std::to_string(part.rows);
+  }
+  return cases.emplace_back(
+      Case{fmt::format("{} {} {}x{}{}", operation.name, formats, rows, product.cols, product.has_bias ? " bias" : ""),
+           [operation, product](Gate& gate) { operation.check(gate, product); }});
+}
+
+void add_small_products(Cases& cases, const WeightFormat& format) {
+  const std::string& name = format.name;
+  const int narrow = format.fits(64) ? 64 : 256;
+  const int odd = format.fits(576) ? 576 : 768;
+  add(cases, kToFloat, {{{name, 64}}, narrow});
+  add(cases, kToFloat, {{{name, 133}}, odd}).across_variants = name == "Q4_K" || name == "NVFP4" || name == "BF16";
+  add(cases, kToActivation, {{{name, 133}}, 256, true});
+  add(cases, kNormalized, {{{name, 72}}, odd, true});
+  add(cases, kGated, {{{name, 192}, {name, 192}}, 256});
+  add(cases, kAddNormalize, {{{name, 192}}, 512, name == "BF16" || name == "Q8_0"});
+}
+
+void add_stacked_products(Cases& cases) {
+  for (const Operation& operation : {kToFloat, kToActivation, kNormalized}) {
+    add(cases, operation, {{{"Q4_K", 128}, {"Q5_K", 64}, {"Q6_K", 64}}, 512, true});
+    add(cases, operation, {{{"NVFP4", 133}, {"NVFP4", 64}, {"BF16", 4}, {"BF16", 4}}, 320});
+    add(cases, operation, {{{"Q8_0", 4}, {"FP8_BLOCK", 200}, {"F32", 4}, {"FP8_ROW", 37}, {"FP8", 1}}, 384, true});
+  }
+  add(cases, kGated, {{{"Q4_K", 192}, {"Q6_K", 192}}, 512});
+  add(cases, kGated, {{{"IQ4_XS", 128}, {"IQ3_S", 128}}, 256});
+  add(cases, kGated, {{{"NVFP4_PLANES", 64}, {"FP8_ROW", 64}}, 192});
+}
+
+void add_large_products(Cases& cases) {
+  for (const WeightFormat& format : weight_formats()) {
+    if (format.fits(576)) add(cases, kToFloat, {{{format.name, 1536}}, 576});
+    add(cases, kToFloat, {{{format.name, 4096}}, 4096});
+  }
+  for (const char* name : {"NVFP4", "Q4_K", "FP8_BLOCK", "BF16"}) {
+    add(cases, kGated, {{{name, 12288}, {name, 12288}}, 4096});
+    add(cases, kAddNormalize, {{{name, 4096}}, 12288});
+  }
+  add(cases, kToFloat, {{{"NVFP4", 12288}}, 4096});
+  add(cases, kToFloat, {{{"Q6_K", 4096}}, 12288});
+  add(cases, kAddNormalize, {{{"NVFP4", 2048}}, 4096}).across_variants = true;
+  add(cases, kNormalized, {{{"Q5_K", 8192}, {"Q4_K", 4096}, {"Q8_0", 32}, {"Q8_0", 32}}, 4096});
+  add(cases, kNormalized, {{{"Q6_K", 50257}}, 1024, false, 129});
+  add(cases, kToFloat, {{{"FP8", 133}}, 4096});
+  add(cases, kToFloat, {{{"F32", 24}}, 8192, false, 2048});
+  add(cases, kToFloat, {{{"NVFP4", 1024}}, 2048, false, 2048});
+}
+
+}  // namespace
+
+void add_product_cases(Cases& cases, bool is_full) {
+  for (const WeightFormat& format : weight_formats()) add_small_products(cases, format);
+  add_stacked_products(cases);
+  if (is_full) add_large_products(cases);
+}
+
+}  // namespace lockstep::check
