@@ -8,7 +8,7 @@
 namespace lockstep::check {
 namespace {
 
-constexpr std::array kLaunchRows = {2, 3, 4, 5, 8, 9, 16, 17, 33, 64, 100, 129, 257, 512, 700, 2048};
+constexpr std::array kLaunchRows = {2, 3, 4, 5, 8, 9, 16, 17, 33, 64, 100, 129, 176, 300, 512, 700, 2048};
 // Past this, poisoning takes long and adds little: what the last launch left is wrong for this one too.
 constexpr int kMostPoisonedValues = 1 << 19;
 
