@@ -70,7 +70,7 @@ void add_attention_cases(Cases& cases, bool is_full) {
   for (const AttentionCase& setup : setups) {
     for (const KvType kv_type : {KvType::k16Bit, KvType::k8Bit}) {
       cases.push_back({name_of(setup, kv_type), [=](Gate& gate) { check_attention(gate, setup, kv_type); },
-                       setup.across_variants && kv_type == KvType::k16Bit});
+                       setup.across_variants && kv_type == KvType::k16Bit, true});
     }
   }
 }

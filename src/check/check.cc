@@ -29,7 +29,8 @@ std::vector<Variant> variants_of(const std::string& backend_name) {
 }
 
 // Refusals come last: a back end that misses one may not survive it.
-Cases all_cases(bool is_full) {
+Cases all_cases(CheckSize size) {
+  const bool is_full = size == CheckSize::kFull;
   Cases cases;
   add_weight_cases(cases);
   add_product_cases(cases, is_full);
@@ -40,6 +41,10 @@ Cases all_cases(bool is_full) {
   add_replay_cases(cases);
   add_expert_cases(cases, is_full);
   add_refusal_cases(cases);
+  if (size == CheckSize::kQuick) {
+    std::erase_if(cases, [](const Case& one) { return !one.is_quick; });
+    for (Case& one : cases) one.across_variants = false;
+  }
   return cases;
 }
 
@@ -57,8 +62,9 @@ class Runner {
       : options_(options), make_(make), backend_(make(options.backend)), info_(backend_->info()) {}
 
   const BackendInfo& info() const { return info_; }
-  bool is_full() const {
-    return options_.size == CheckSize::kAuto ? info_.name == "cuda" : options_.size == CheckSize::kFull;
+  CheckSize size() const {
+    if (options_.size != CheckSize::kAuto) return options_.size;
+    return info_.name == "cuda" ? CheckSize::kFull : CheckSize::kSmall;
   }
 
   CaseResult run(const Case& one) {
@@ -67,7 +73,7 @@ class Runner {
     try {
       if (backend_ == nullptr) backend_ = make_(options_.backend);
       std::vector<Table> outputs;
-      Gate gate(*backend_, is_full(), seed_of(one), result);
+      Gate gate(*backend_, size(), seed_of(one), result);
       if (one.across_variants) gate.recording = &outputs;
       one.body(gate);
       if (one.across_variants && result.skipped.empty()) compare_variants(one, outputs, gate);
@@ -92,7 +98,7 @@ class Runner {
       const std::unique_ptr<Backend> backend = make_(variant.options);
       CaseResult ignored;
       std::vector<Table> outputs;
-      Gate other(*backend, is_full(), seed_of(one), ignored);
+      Gate other(*backend, size(), seed_of(one), ignored);
       other.recording = &outputs;
       one.body(other);
       BitComparison comparison;
@@ -116,7 +122,7 @@ class Runner {
 std::vector<CaseResult> run_checks(const CheckOptions& options, const CheckObserver& observer,
                                    const BackendMaker& make) {
   check::Runner runner(options, make);
-  check::Cases cases = check::all_cases(runner.is_full());
+  check::Cases cases = check::all_cases(runner.size());
   std::erase_if(cases, [&](const check::Case& one) { return !check::is_chosen(one.name, options); });
   if (cases.empty()) fail<UsageError>("no case matches; names look like 'project Q4_K 64x256' and 'attend'");
   observer.on_backend(runner.info());

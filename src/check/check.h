@@ -17,6 +17,7 @@ using BackendMaker = std::function<std::unique_ptr<Backend>(const BackendOptions
 
 enum class CheckSize : uint8_t {
   kAuto,   // full on a GPU, small elsewhere
+  kQuick,  // few launches of every kernel, for runs under a sanitizer
   kSmall,  // every operation and format, at shapes that take a CPU seconds
   kFull,   // also the shapes of a 9B model
 };

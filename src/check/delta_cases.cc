@@ -84,7 +84,7 @@ void add_delta_cases(Cases& cases, bool is_full) {
     const DeltaShape& shape = setup.shape;
     cases.push_back({fmt::format("delta_rule {}/{}x{}{} {} T={}", shape.value_heads, shape.key_heads, shape.head_size,
                                  shape.tiled_heads ? " tiled" : "", setup.regime.name, setup.length),
-                     [=](Gate& gate) { check_delta(gate, setup); }, setup.across_variants});
+                     [=](Gate& gate) { check_delta(gate, setup); }, setup.across_variants, shape.key_heads > 1});
   }
 }
 

@@ -60,7 +60,8 @@ void check_experts(Gate& gate, const ExpertCase& setup) {
   const Weights next(weight_format("BF16"), 96, setup.hidden, gate.random);
   const auto next_matrix = backend.make_matrix({{next.view}});
   const NormWeights norm = gate.make_norm(setup.hidden);
-  const auto make_rows = [&](RowsKind kind, int width) { return backend.make_rows(kind, most_rows(gate), width); };
+  const int capacity = most_rows(gate, setup.hidden);
+  const auto make_rows = [&](RowsKind kind, int width) { return backend.make_rows(kind, capacity, width); };
   const auto source = make_rows(RowsKind::kFloat, setup.hidden);
   const auto in = make_rows(RowsKind::kActivation, setup.hidden);
   const auto stream = make_rows(RowsKind::kFloat, setup.hidden);
@@ -100,7 +101,7 @@ void add_expert_cases(Cases& cases, bool is_full) {
   for (const ExpertCase& setup : setups) {
     cases.push_back({fmt::format("experts {} {}/{} {}x{}", setup.format, setup.shape.active, setup.shape.experts,
                                  setup.shape.width, setup.hidden),
-                     [=](Gate& gate) { check_experts(gate, setup); }, setup.hidden == 192});
+                     [=](Gate& gate) { check_experts(gate, setup); }, setup.hidden == 192, true});
   }
 }
 

@@ -12,10 +12,11 @@ Step plain_step(int rows) {
           .pages = std::vector<int32_t>(ceil_div(rows, kPageTokens))};
 }
 
-Gate::Gate(Backend& backend, bool is_full, uint64_t seed, CaseResult& result)
+Gate::Gate(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result)
     : backend(backend),
       precision(Precision::of_backend(backend.info().name)),
-      is_full(is_full),
+      is_full(size == CheckSize::kFull),
+      is_quick(size == CheckSize::kQuick),
       random(seed),
       result_(result) {}
 

@@ -30,7 +30,7 @@ Step plain_step(int rows);
 // What one case works with: a back end, its own random numbers, and a place for what it finds.
 class Gate {
  public:
-  Gate(Backend& backend, bool is_full, uint64_t seed, CaseResult& result);
+  Gate(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result);
 
   std::unique_ptr<Rows> rows_from(RowsKind kind, const Table& table);
   NormWeights make_norm(int size);
@@ -50,6 +50,7 @@ class Gate {
   Backend& backend;
   const Precision precision;
   const bool is_full;
+  const bool is_quick;
   Random random;
   std::vector<Table>* recording = nullptr;  // when set, receives everything that is read
 
@@ -61,6 +62,7 @@ struct Case {
   std::string name;
   std::function<void(Gate&)> body;
   bool across_variants = false;  // also run with other thread counts, instruction sets or grids
+  bool is_quick = false;         // also belongs to the quick size
 };
 
 using Cases = std::vector<Case>;

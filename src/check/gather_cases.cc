@@ -95,9 +95,10 @@ void check_join_draft_input(Gate& gate, int width) {
 
 void add_gather_cases(Cases& cases) {
   for (const int width : {64, 576, 4096}) {
-    cases.push_back({fmt::format("select_outputs {}", width), [=](Gate& gate) { check_select_outputs(gate, width); }});
-    cases.push_back(
-        {fmt::format("join_draft_input {}", width), [=](Gate& gate) { check_join_draft_input(gate, width); }});
+    cases.push_back({fmt::format("select_outputs {}", width), [=](Gate& gate) { check_select_outputs(gate, width); },
+                     false, width == 576});
+    cases.push_back({fmt::format("join_draft_input {}", width),
+                     [=](Gate& gate) { check_join_draft_input(gate, width); }, false, width == 576});
   }
 }
 

@@ -42,7 +42,8 @@ struct TestMatrix {
 };
 
 std::unique_ptr<Rows> make_rows(Gate& gate, const Product& product, RowsKind kind, int width) {
-  return gate.backend.make_rows(kind, product.capacity > 0 ? product.capacity : most_rows(gate), width);
+  const int usual = most_rows(gate, std::max(product.cols, product.parts.front().rows));
+  return gate.backend.make_rows(kind, product.capacity > 0 ? product.capacity : usual, width);
 }
 
 void check_project(Gate& gate, const Product& product, RowsKind kind) {
@@ -140,16 +141,19 @@ void add_small_products(Cases& cases, const WeightFormat& format) {
   const int narrow = format.fits(64) ? 64 : 256;
   const int odd = format.fits(576) ? 576 : 768;
   add(cases, kToFloat, {{{name, 64}}, narrow});
-  add(cases, kToFloat, {{{name, 133}}, odd}).across_variants = name == "Q4_K" || name == "NVFP4" || name == "BF16";
-  add(cases, kToActivation, {{{name, 133}}, 256, true});
+  const bool is_common = name == "Q4_K" || name == "NVFP4" || name == "BF16";
+  Case& ragged = add(cases, kToFloat, {{{name, 133}}, odd});
+  ragged.across_variants = is_common;
+  ragged.is_quick = true;
+  add(cases, kToActivation, {{{name, 133}}, 256, true}).is_quick = is_common;
   add(cases, kNormalized, {{{name, 72}}, odd, true});
-  add(cases, kGated, {{{name, 192}, {name, 192}}, 256});
-  add(cases, kAddNormalize, {{{name, 192}}, 512, name == "BF16" || name == "Q8_0"});
+  add(cases, kGated, {{{name, 192}, {name, 192}}, 256}).is_quick = is_common;
+  add(cases, kAddNormalize, {{{name, 192}}, 512, name == "BF16" || name == "Q8_0"}).is_quick = is_common;
 }
 
 void add_stacked_products(Cases& cases) {
   for (const Operation& operation : {kToFloat, kToActivation, kNormalized}) {
-    add(cases, operation, {{{"Q4_K", 128}, {"Q5_K", 64}, {"Q6_K", 64}}, 512, true});
+    add(cases, operation, {{{"Q4_K", 128}, {"Q5_K", 64}, {"Q6_K", 64}}, 512, true}).is_quick = true;
     add(cases, operation, {{{"NVFP4", 133}, {"NVFP4", 64}, {"BF16", 4}, {"BF16", 4}}, 320});
     add(cases, operation, {{{"Q8_0", 4}, {"FP8_BLOCK", 200}, {"F32", 4}, {"FP8_ROW", 37}, {"FP8", 1}}, 384, true});
   }
@@ -166,6 +170,7 @@ void add_large_products(Cases& cases) {
   for (const char* name : {"NVFP4", "Q4_K", "FP8_BLOCK", "BF16"}) {
     add(cases, kGated, {{{name, 12288}, {name, 12288}}, 4096});
     add(cases, kAddNormalize, {{{name, 4096}}, 12288});
+    add(cases, kToActivation, {{{name, 4096}}, 4096, false, 2048});
   }
   add(cases, kToFloat, {{{"NVFP4", 12288}}, 4096});
   add(cases, kToFloat, {{{"Q6_K", 4096}}, 12288});
@@ -173,8 +178,12 @@ void add_large_products(Cases& cases) {
   add(cases, kNormalized, {{{"Q5_K", 8192}, {"Q4_K", 4096}, {"Q8_0", 32}, {"Q8_0", 32}}, 4096});
   add(cases, kNormalized, {{{"Q6_K", 50257}}, 1024, false, 129});
   add(cases, kToFloat, {{{"FP8", 133}}, 4096});
+  for (const int rows : {8192, 128, 64}) add(cases, kToFloat, {{{"FP8_BLOCK", rows}}, 4096});
+  add(cases, kToFloat, {{{"FP8_ROW", 1024}}, 2048});
+  for (const int rows : {128, 32}) add(cases, kToFloat, {{{"F32", rows}}, 4096});
   add(cases, kToFloat, {{{"F32", 24}}, 8192, false, 2048});
-  add(cases, kToFloat, {{{"NVFP4", 1024}}, 2048, false, 2048});
+  add(cases, kToFloat, {{{"NVFP4", 256}}, 256});
+  add(cases, kToFloat, {{{"NVFP4", 1024}}, 2048});
 }
 
 }  // namespace

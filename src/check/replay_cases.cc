@@ -182,7 +182,8 @@ void check_replay(Gate& gate, const WeightFormat& format, int tokens) {
 void add_replay_cases(Cases& cases) {
   for (const auto& setup : {std::pair{"NVFP4", 1}, {"Q4_K", 4}, {"BF16", 13}, {"Q8_0", 70}}) {
     cases.push_back({fmt::format("replay {} m={}", setup.first, setup.second),
-                     [=](Gate& gate) { check_replay(gate, weight_format(setup.first), setup.second); }});
+                     [=](Gate& gate) { check_replay(gate, weight_format(setup.first), setup.second); }, false,
+                     setup.second == 4});
   }
 }
 

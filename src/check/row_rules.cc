@@ -9,6 +9,7 @@ namespace lockstep::check {
 namespace {
 
 constexpr std::array kLaunchRows = {2, 3, 4, 5, 8, 9, 16, 17, 33, 64, 100, 129, 176, 300, 512, 700, 2048};
+constexpr std::array kQuickLaunchRows = {2, 9, 33, 100, 300};
 // Past this, poisoning takes long and adds little: what the last launch left is wrong for this one too.
 constexpr int kMostPoisonedValues = 1 << 19;
 
@@ -86,17 +87,20 @@ void check_repeat_and_control(Gate& gate, const RowOperation& operation, int cou
 
 }  // namespace
 
-int most_rows(const Gate& gate) { return gate.is_full ? 700 : 129; }
+int most_rows(const Gate& gate, int widest_row) {
+  if (gate.is_full) return widest_row <= 2048 ? 2048 : 700;
+  return gate.is_quick ? 300 : 129;
+}
 
 void check_row_rules(Gate& gate, const RowOperation& operation) {
   const int capacity = operation.inputs.front().rows->capacity;
   // What lies past the last row must not reach the results.
   for (const RowOperation::Input& input : operation.inputs) gate.poison(*input.rows, std::min(capacity, 64));
   const Tables alone = launch_each_alone(gate, operation);
-  for (const int count : kLaunchRows) {
+  for (const int count : gate.is_quick ? std::span<const int>(kQuickLaunchRows) : kLaunchRows) {
     if (count <= capacity) check_launch(gate, operation, alone, count);
   }
-  check_repeat_and_control(gate, operation, 7);
+  if (!gate.is_quick) check_repeat_and_control(gate, operation, 7);
   if (gate.is_full) check_repeat_and_control(gate, operation, std::min(capacity, 70));
 }
 

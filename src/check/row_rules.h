@@ -31,7 +31,7 @@ struct RowOperation {
 };
 
 // The capacity that an operation's rows usually get. Launches go up to the capacity.
-int most_rows(const Gate& gate);
+int most_rows(const Gate& gate, int widest_row);
 
 // Reference, row identity, repeatable and can fail.
 void check_row_rules(Gate& gate, const RowOperation& operation);

@@ -210,9 +210,10 @@ void check_drawn_tokens(Gate& gate) {
 void add_sampling_cases(Cases& cases, bool is_full) {
   for (const int vocabulary : {300, 4099, 49152, 151936, 248320}) {
     if (!is_full && vocabulary > 50000) continue;
-    cases.push_back({fmt::format("sample {}", vocabulary), [=](Gate& gate) { check_sampling(gate, vocabulary); }});
+    cases.push_back({fmt::format("sample {}", vocabulary), [=](Gate& gate) { check_sampling(gate, vocabulary); }, false,
+                     vocabulary == 4099});
   }
-  cases.push_back({"drawn_token", check_drawn_tokens});
+  cases.push_back({"drawn_token", check_drawn_tokens, false, true});
 }
 
 }  // namespace lockstep::check

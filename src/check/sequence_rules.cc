@@ -265,11 +265,12 @@ void check_sequence_rules(Gate& gate, const SequenceOperation& operation) {
   const Table expected = operation.expected(runner.streams[0], positions);
   expect_reference(gate, "reference, prefilled", baselines[0], expected, positions, operation.limit);
   for (const Schedule& schedule : schedules(gate.random)) {
+    if (gate.is_quick && !schedule.moves) continue;
     const std::vector<Lane> lanes = runner.run(schedule);
     if (expect_same_lanes(gate, schedule.name, lanes, baselines)) continue;
     expect_reference(gate, "reference, " + schedule.name, lanes[0].outputs, expected, positions, operation.limit);
   }
-  check_control(gate, runner, baselines.back());
+  if (!gate.is_quick) check_control(gate, runner, baselines.back());
 }
 
 }  // namespace lockstep::check

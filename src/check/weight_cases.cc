@@ -118,9 +118,10 @@ void use_every_code(Weights& weights) {
 
 void add_weight_cases(Cases& cases) {
   for (const WeightFormat& format : weight_formats()) {
-    cases.push_back({fmt::format("embed {} {}x{}", format.name, kRows, kCols), [&format](Gate& gate) {
-                       check_embed_reads(gate, Weights(format, kRows, kCols, gate.random).view);
-                     }});
+    cases.push_back(
+        {fmt::format("embed {} {}x{}", format.name, kRows, kCols),
+         [&format](Gate& gate) { check_embed_reads(gate, Weights(format, kRows, kCols, gate.random).view); }, false,
+         true});
     cases.push_back({fmt::format("weights {} {}x{}", format.name, kRows, kCols), [&format](Gate& gate) {
                        Weights weights(format, kRows, kCols, gate.random);
                        check_changed_weight(gate, weights, check_product_reads(gate, weights.view));

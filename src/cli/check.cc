@@ -48,8 +48,11 @@ class CheckCommand : public Command {
     flags.option("--only", options_.only, "Run the cases whose name contains this; may be repeated");
     flags.option("--skip", options_.skip, "Leave out the cases whose name contains this; may be repeated");
     flags.choice("--size", options_.size,
-                 {{"auto", CheckSize::kAuto}, {"small", CheckSize::kSmall}, {"full", CheckSize::kFull}},
-                 "Whether to add the shapes of a 9B model; auto does on a GPU");
+                 {{"auto", CheckSize::kAuto},
+                  {"quick", CheckSize::kQuick},
+                  {"small", CheckSize::kSmall},
+                  {"full", CheckSize::kFull}},
+                 "quick suits a sanitizer; full adds the shapes of a 9B model and is the default on a GPU");
     flags.option("--seed", options_.seed, "Choose other random inputs");
     add_json_flag(flags, json_);
     add_backend_flags(flags, options_.backend);
