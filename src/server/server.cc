@@ -4,10 +4,10 @@
 #include <atomic>
 #include <ctime>
 #include <nlohmann/json.hpp>
-#include <random>
 #include <utility>
 
 #include "base/log.h"
+#include "base/random.h"
 #include "base/strings.h"
 #include "server/api/json_writer.h"
 #include "server/api/request_body.h"
@@ -26,15 +26,6 @@ constexpr std::chrono::seconds kFlushGrace{2};
 constexpr std::string_view kPagePolicy =
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'";
-
-uint64_t random_bits() {
-  thread_local std::mt19937_64 generator = [] {
-    std::random_device device;
-    std::seed_seq seeds{device(), device(), device(), device()};
-    return std::mt19937_64(seeds);
-  }();
-  return generator();
-}
 
 std::string random_id() { return fmt::format("{:016x}{:08x}", random_bits(), random_bits() >> 32); }
 
@@ -228,9 +219,7 @@ class Server::Front : public HttpHandler {
     try {
       const ServedModel* model = model_;
       if (model == nullptr) throw shutting_down();
-      // The seed has 53 bits, which JavaScript can read and send back unchanged.
-      const Stamp stamp{
-          .id = random_id(), .created = std::time(nullptr), .seed = random_bits() >> 11, .tenant = tenant};
+      const Stamp stamp{.id = random_id(), .created = std::time(nullptr), .seed = random_seed(), .tenant = tenant};
       const bool has_body = route.method == "POST";
       const Json body = has_body ? parse_request_body(std::move(text)) : Json();
       ApiAnswer result = answer(route, {*model, has_body ? Field(body) : Field(), stamp});

@@ -7,12 +7,6 @@ namespace {
 
 constexpr std::string_view kDone = "data: [DONE]\n\n";
 
-std::string_view finish_reason(Ending ending) {
-  if (ending == Ending::kNone) return "";
-  if (ending == Ending::kLength) return "length";
-  return ending == Ending::kToolCalls ? "tool_calls" : "stop";
-}
-
 void write_usage(JsonWriter& json, const Usage& usage) {
   json.object("usage").field("prompt_tokens", usage.prompt_tokens).field("completion_tokens", usage.reply_tokens);
   json.field("total_tokens", usage.prompt_tokens + usage.reply_tokens);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "engine/request.h"
@@ -19,6 +20,13 @@ struct ReplyPart {
 };
 
 enum class Ending : uint8_t { kNone, kEndOfTurn, kStopString, kToolCalls, kLength };
+
+// In OpenAI's words.
+inline std::string_view finish_reason(Ending ending) {
+  if (ending == Ending::kNone) return "";
+  if (ending == Ending::kLength) return "length";
+  return ending == Ending::kToolCalls ? "tool_calls" : "stop";
+}
 
 struct ChoiceRecord {
   int prompt = 0;  // into Transcript::prompts
