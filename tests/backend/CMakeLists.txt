@@ -1,0 +1,1 @@
+lockstep_test(backend LINK lockstep_check lockstep_model)

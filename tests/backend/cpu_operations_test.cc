@@ -1,0 +1,170 @@
+#include <xmmintrin.h>
+
+#include <algorithm>
+#include <numeric>
+
+#include "backend/cpu_variants.h"
+#include "check/gate.h"
+#include "check/layers.h"
+
+namespace lockstep {
+namespace {
+
+using check::Random;
+using check::Table;
+using check::Weights;
+
+constexpr BackendOptions kCpu{Device::kCpu, 1};
+
+std::vector<float> apply(Backend& backend, const Step& step, const Table& input, int out_width,
+                         const std::function<void(const Rows&, Rows&)>& operation) {
+  const auto in = backend.make_rows(RowsKind::kActivation, input.rows(), input.width);
+  const auto out = backend.make_rows(RowsKind::kActivation, input.rows(), out_width);
+  backend.write_rows(input.values, *in);
+  backend.launch(step, 0, [&] { operation(*in, *out); });
+  backend.collect();
+  return backend.read_rows(*out);
+}
+
+Computation product(const MatrixView& weights, const Table& input) {
+  return [=](Backend& backend) {
+    const auto matrix = backend.make_matrix({{weights}});
+    return apply(backend, {.tokens = std::vector<TokenId>(input.rows())}, input, weights.rows,
+                 [&](const Rows& in, Rows& out) { backend.project(in, *matrix, out); });
+  };
+}
+
+// The rows of `input` as one sequence, in steps of `chunk` tokens.
+Computation attention(const AttentionShape& shape, KvType type, const Table& input, int chunk) {
+  return [=](Backend& backend) {
+    Random random(1);
+    const check::TestAttention layer(backend, random, shape, true, 0);
+    Step step{.pages = std::vector<int32_t>(ceil_div(input.rows(), kPageTokens))};
+    std::iota(step.pages.rbegin(), step.pages.rend(), 0);
+    const auto cache = backend.make_cache({{shape}, {}, type}, {.pages = static_cast<int>(step.pages.size())});
+    std::vector<float> all;
+    for (int first = 0; first < input.rows(); first += chunk) {
+      std::vector<int> rows(std::min(chunk, input.rows() - first));
+      std::iota(rows.begin(), rows.end(), first);
+      step.tokens.resize(rows.size());
+      step.sequences = {{.rows = static_cast<int>(rows.size()), .position = first}};
+      const auto part = apply(backend, step, input.gather(rows), shape.output_width(),
+                              [&](const Rows& in, Rows& out) { backend.attend(in, layer.weights, *cache, out); });
+      all.insert(all.end(), part.begin(), part.end());
+    }
+    return all;
+  };
+}
+
+template <class Value>
+void swap_halves_of_rows(std::vector<Value>& values, size_t rows) {
+  const auto width = static_cast<ptrdiff_t>(values.size() / rows);
+  for (auto row = values.begin(); row != values.end(); row += width) std::rotate(row, row + width / 2, row + width);
+}
+
+TEST(CpuVariants, AllAreTriedHere) {
+  if (!cpu_supports(InstructionSet::kAvx512)) GTEST_SKIP() << "this processor lacks AVX-512 with VNNI";
+  const auto hardware = [](InstructionSet set) { return make_backend({Device::kCpu, 2, set})->info().hardware; };
+  EXPECT_TRUE(hardware(InstructionSet::kPortable).ends_with("portable, 2 threads"));
+  EXPECT_TRUE(hardware(InstructionSet::kAvx2).ends_with("AVX2, 2 threads"));
+  EXPECT_TRUE(hardware(InstructionSet::kBest).ends_with("AVX-512, 2 threads"));
+}
+
+TEST(CpuProducts, EveryFormatHasOneResultInEveryVariant) {
+  Random random(1);
+  for (const check::WeightFormat& format : check::weight_formats()) {
+    SCOPED_TRACE(format.name);
+    Weights weights(format, 128, 1024, random);
+    Table input = random.wide_table(31, 1024);
+    const std::vector<float> result = compute_in_every_variant(product(weights.view, input));
+
+    // The control is the same sum in another order.
+    swap_halves_of_rows(input.values, input.rows());
+    swap_halves_of_rows(weights.data, weights.view.rows);
+    const ScalePlane& plane = weights.view.scales;
+    if (plane.data != nullptr && plane.block_cols < 1024) swap_halves_of_rows(weights.scales, 128 / plane.block_rows);
+    const std::vector<float> reordered = compute(product(weights.view, input), kCpu);
+    EXPECT_LT(relative_l2(reordered, result), 1e-5);
+    EXPECT_GT(differing_values(reordered, result), std::ssize(result) / 10);
+  }
+}
+
+// AVX2 adds byte products in 16 bits, which the largest codes would saturate.
+TEST(CpuProducts, ExtremeCodesDoNotSaturate) {
+  Table input(2, 256, 1);
+  std::fill_n(input.values.begin(), 256, -1.0F);
+  for (int type = static_cast<int>(DType::kQ4_0); is_block_type(static_cast<DType>(type)); ++type) {
+    for (const uint8_t fill : {0xFF, 0x7F, 0x80}) {
+      MatrixView weights{static_cast<DType>(type), 1, 256};
+      SCOPED_TRACE(fmt::format("{} of {}", dtype_name(weights.type), fill));
+      std::vector<uint8_t> data(row_bytes(weights.type, 256), fill);
+      // Wherever a format keeps its scales, they must stay finite.
+      for (auto block = data.begin(); block != data.end(); block += block_bytes(weights.type)) {
+        std::fill_n(block, weights.type == DType::kQ8_0 ? 2 : 4, 0x30);
+        if (weights.type == DType::kQ3_K || weights.type == DType::kQ6_K) block[block_bytes(weights.type) - 1] = 0x30;
+      }
+      weights.data = data.data();
+      const std::vector<float> expected = compute(product(weights, input), {Device::kReference});
+      const std::vector<float> got = compute_in_every_variant(product(weights, input));
+      EXPECT_NEAR(got[0], expected[0], 1e-5 * std::abs(expected[0]));
+    }
+  }
+}
+
+// 1 + 2^-23 + (2^-24 - 2^-70) lies just below a tie. Rounded to double first, it would go up.
+TEST(CpuProducts, MultiplyAddRoundsOnce) {
+  const std::vector<float> weights{1, 0x1.000002p-24F};
+  Table input(1, 2);
+  input.values = {0x1.000002p0F, 0x1.fffffcp-1F};
+  const MatrixView view{DType::kF32, 1, 2, reinterpret_cast<const uint8_t*>(weights.data())};
+  EXPECT_EQ(compute_in_every_variant(product(view, input))[0], 0x1.000002p0F);
+  EXPECT_EQ(static_cast<float>(double{weights[1]} * input.values[1] + input.values[0]), 0x1.000004p0F);
+}
+
+TEST(CpuProducts, IgnoreTheCallersRoundingMode) {
+  Random random(2);
+  const Weights weights(check::weight_format("Q4_K"), 64, 512, random);
+  const Computation computation = product(weights.view, random.wide_table(3, 512));
+  const std::vector<float> expected = compute(computation, kCpu);
+  const std::vector<float> reference = compute(computation, {Device::kReference, 1});
+  const unsigned saved = _mm_getcsr();
+  _mm_setcsr(saved | _MM_ROUND_TOWARD_ZERO | _MM_FLUSH_ZERO_ON);
+  const std::vector<float> got = compute(computation, {Device::kCpu, 2});
+  const std::vector<float> control = compute(computation, {Device::kReference, 1});
+  _mm_setcsr(saved);
+  EXPECT_EQ(differing_values(got, expected), 0);
+  EXPECT_GT(differing_values(control, reference), 0);
+}
+
+// 600 tokens make three segments, which threads share in short steps and one thread merges in long ones.
+TEST(CpuAttention, HasOneResultInEveryVariantAndStepSize) {
+  const AttentionShape shape{
+      .heads = 2, .kv_heads = 1, .head_size = 48, .rotary_size = 16, .gated = true, .score_scale = 0.3F};
+  const Table input = Random(3).normal_table(600, shape.projected_width());
+  for (const KvType type : {KvType::k16Bit, KvType::k8Bit}) {
+    const std::vector<float> result = compute_in_every_variant(attention(shape, type, input, 37));
+    for (const int chunk : {1, 7, 64, 600}) {
+      EXPECT_EQ(differing_values(compute(attention(shape, type, input, chunk), {Device::kCpu, 2}), result), 0) << chunk;
+    }
+    const std::vector<float> reference = compute(attention(shape, type, input, 600), {Device::kReference});
+    EXPECT_LT(relative_l2(result, reference), 2e-3);
+    EXPECT_GT(differing_values(result, reference), std::ssize(result) / 2);
+  }
+}
+
+TEST(CpuAttention, ALaterTokenThatIsNotFiniteChangesNoEarlierRow) {
+  const AttentionShape shape{.heads = 1, .kv_heads = 1, .head_size = 32, .rotary_size = 32};
+  const Table clean = Random(4).normal_table(20, shape.projected_width());
+  for (const KvType type : {KvType::k16Bit, KvType::k8Bit}) {
+    for (const float bad : {NAN, INFINITY}) {
+      Table spoiled = clean;
+      std::ranges::fill(spoiled.row(19), bad);
+      EXPECT_EQ(differing_values(compute(attention(shape, type, spoiled, 20), kCpu),
+                                 compute(attention(shape, type, clean, 20), kCpu)),
+                shape.output_width());
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lockstep

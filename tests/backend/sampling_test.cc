@@ -1,0 +1,159 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+#include <set>
+
+#include "backend/sampling/host_sampler.h"
+#include "backend/sampling/math.h"
+#include "base/error.h"
+#include "check/table.h"
+
+namespace lockstep {
+namespace {
+
+using Tokens = std::set<TokenId>;
+
+std::vector<float> logits_of(std::vector<float> probabilities) {
+  for (float& value : probabilities) value = std::log(value);
+  return probabilities;
+}
+
+const std::vector<float> kLogits = logits_of({0.05F, 0.4F, 0.1F, 0.3F, 0.15F});
+
+TokenId draw(const StepOutput& output, const std::vector<float>& logits, const Step& step = {}) {
+  return HostSampler().sample(output, step, logits).drawn.token;
+}
+
+std::vector<TokenId> draws(StepOutput output, const std::vector<float>& logits, int count, const Step& step = {}) {
+  std::vector<TokenId> tokens;
+  for (; std::ssize(tokens) < count; ++output.position) tokens.push_back(draw(output, logits, step));
+  return tokens;
+}
+
+Tokens support(const StepOutput& output, const std::vector<float>& logits = kLogits, const Step& step = {}) {
+  const std::vector<TokenId> tokens = draws(output, logits, 600, step);
+  return {tokens.begin(), tokens.end()};
+}
+
+double chi_square(const std::vector<TokenId>& tokens, double temperature) {
+  double total = 0;
+  for (const float logit : kLogits) total += std::exp(logit / temperature);
+  double statistic = 0;
+  for (TokenId token = 0; token < std::ssize(kLogits); ++token) {
+    const double expected = std::exp(kLogits[token] / temperature) / total * static_cast<double>(tokens.size());
+    statistic +=
+        std::pow(static_cast<double>(std::count(tokens.begin(), tokens.end(), token)) - expected, 2) / expected;
+  }
+  return statistic;
+}
+
+TEST(Sampling, GreedyTakesTheLowestIdAmongTheBest) {
+  EXPECT_EQ(draw({}, {1, 3, 2, 3}), 1);
+  EXPECT_EQ(draw({}, {NAN, -5, -INFINITY}), 1);
+}
+
+TEST(Sampling, DrawsFollowTheTemperedSoftmax) {
+  constexpr double kOneInAThousand = 18.5;  // at four degrees of freedom
+  for (const float temperature : {0.6F, 1.0F, 2.0F}) {
+    const std::vector<TokenId> tokens = draws({.temperature = temperature, .seed = 7}, kLogits, 40000);
+    EXPECT_LT(chi_square(tokens, temperature), kOneInAThousand);
+    EXPECT_GT(chi_square(tokens, temperature * 1.1), kOneInAThousand);
+  }
+}
+
+TEST(Sampling, NoiseDependsOnSeedChoiceAndPosition) {
+  const auto run = [](uint64_t seed, int choice, int position) {
+    return draws({.temperature = 1, .seed = seed, .choice = choice, .position = position}, kLogits, 64);
+  };
+  EXPECT_EQ(run(1, 0, 0), run(1, 0, 0));
+  EXPECT_NE(run(1, 0, 0), run(2, 0, 0));
+  EXPECT_NE(run(1, 0, 0), run(1, 1, 0));
+  EXPECT_NE(run(1, 1, 0), run(2, 0, 0));
+  EXPECT_NE(run(1, 0, 0), run(1, 0, 64));
+}
+
+TEST(Sampling, FiltersKeepWhatTheyShould) {
+  EXPECT_EQ(support({.temperature = 1}), (Tokens{0, 1, 2, 3, 4}));
+  EXPECT_EQ(support({.temperature = 1, .top_k = 2}), (Tokens{1, 3}));
+  EXPECT_EQ(support({.temperature = 1, .top_p = 0.75F}), (Tokens{1, 3, 4}));
+  EXPECT_EQ(support({.temperature = 1, .top_p = 0}), (Tokens{1}));
+  EXPECT_EQ(support({.temperature = 1, .min_p = 0.2F}), (Tokens{1, 2, 3, 4}));
+  // Top-p measures against the 0.85 that top-k left.
+  EXPECT_EQ(support({.temperature = 1, .top_k = 3, .top_p = 0.75F}), (Tokens{1, 3}));
+  EXPECT_EQ(support({.temperature = 1, .top_k = 1}, {2, 1, 2}), (Tokens{0, 2}));
+}
+
+// The sampler neither sorts nor scores most tokens; this does both.
+TEST(Sampling, ShortcutsAgreeWithSortingTheVocabulary) {
+  check::Random random(3);
+  std::vector<float> logits(3000);
+  for (int trial = 0; trial < 60; ++trial) {
+    for (float& logit : logits) logit = 2 * random.normal();
+    const StepOutput output{
+        .temperature = 1, .top_k = 1 + random.below(3000), .top_p = random.uniform(0.2F, 1), .seed = random.bits()};
+    std::vector<TokenId> order(logits.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::sort(order.begin(), order.end(), [&](TokenId a, TokenId b) { return logits[a] > logits[b]; });
+    order.resize(output.top_k);
+    double total = 0;
+    for (const TokenId token : order) total += std::exp(double{logits[token]});
+    std::pair<float, TokenId> best{-INFINITY, 0};
+    double reached = 0;
+    for (size_t i = 0; i < order.size() && reached < output.top_p * total; ++i) {
+      const float gap = logits[order[0]] - logits[order[i]];
+      best = std::max(best, {sampling::draw_score(sampling::noise_stream(output.seed, 0, 0), order[i], gap), order[i]});
+      reached += std::exp(double{logits[order[i]]});
+    }
+    EXPECT_EQ(draw(output, logits), best.second) << "trial " << trial;
+  }
+}
+
+TEST(Sampling, EditsChangeTheDrawButNotItsLogprob) {
+  const Step biased{.edits = {{.token = 0, .add = 10}}};
+  const Sample sample = HostSampler().sample({.edits = 1}, biased, kLogits);
+  EXPECT_EQ(sample.drawn.token, 0);
+  EXPECT_NEAR(sample.drawn.logprob, std::log(0.05), 1e-6);
+
+  const Step repeated{.edits = {{.token = 0, .repeated = 1}}};
+  EXPECT_EQ(draw({.repetition_penalty = 1.2F, .edits = 1}, {3, 2}, repeated), 0);
+  EXPECT_EQ(draw({.repetition_penalty = 2, .edits = 1}, {3, 2}, repeated), 1);
+  EXPECT_EQ(draw({.repetition_penalty = 2, .edits = 1}, {-2, -3}, repeated), 1);
+}
+
+TEST(Sampling, AMaskIsObeyedHoweverUnlikelyItsTokens) {
+  const Step step{.masks = {0b10101}};
+  EXPECT_EQ(support({.temperature = 1, .first_mask_word = 0}, kLogits, step), (Tokens{0, 2, 4}));
+  EXPECT_EQ(support({.temperature = 1, .first_mask_word = 0}, {-INFINITY, 50}, step), (Tokens{0}));
+}
+
+TEST(Sampling, LogprobsMatchDoublePrecisionAndIgnoreTheOrderOfTokens) {
+  check::Random random(5);
+  std::vector<float> logits(50001);
+  for (float& logit : logits) logit = 4 * random.normal();
+  double total = 0;
+  for (const float logit : logits) total += std::exp(double{logit});
+  const StepOutput output{.forced = 25000, .top_logprobs = 3};
+  const Sample sample = HostSampler().sample(output, {}, logits);
+  EXPECT_NEAR(sample.drawn.logprob, logits[25000] - std::log(total), 4e-6);
+  std::vector<float> sorted = logits;
+  std::sort(sorted.rbegin(), sorted.rend());
+  for (int rank = 0; rank < 3; ++rank) {
+    EXPECT_EQ(logits[sample.top[rank].token], sorted[rank]);
+    EXPECT_NEAR(sample.top[rank].logprob, sorted[rank] - std::log(total), 4e-6);
+  }
+  std::reverse(logits.begin(), logits.end());
+  EXPECT_EQ(HostSampler().sample(output, {}, logits).drawn.logprob, sample.drawn.logprob);
+}
+
+TEST(Sampling, RefusesOutputsThatReachOutsideTheStep) {
+  EXPECT_THROW(draw({.forced = 5}, kLogits), Error);
+  EXPECT_THROW(draw({.top_logprobs = kMaxTopLogprobs + 1}, kLogits), Error);
+  EXPECT_THROW(draw({.edits = 1}, kLogits), Error);
+  EXPECT_THROW(draw({.edits = 1}, kLogits, {.edits = {{.token = 5}}}), Error);
+  EXPECT_THROW(draw({.first_mask_word = 0}, kLogits), Error);
+}
+
+}  // namespace
+}  // namespace lockstep
