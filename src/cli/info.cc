@@ -1,0 +1,51 @@
+#include <nlohmann/json.hpp>
+
+#include "base/files.h"
+#include "base/units.h"
+#include "cli/command.h"
+#include "cli/shared_flags.h"
+#include "model/fingerprint.h"
+#include "model/report.h"
+#include "session/loaded_model.h"
+
+namespace lockstep {
+namespace {
+
+class InfoCommand : public Command {
+ public:
+  void declare(Flags& flags) override {
+    add_model_flags(flags, options_);
+    add_json_flag(flags, json_);
+  }
+
+  int run() override {
+    const Model model = find_model(options_);
+    // The description is useful even when the model turns out not to fit.
+    if (!json_) write_stdout(report_text(model));
+    const std::unique_ptr<Backend> backend = make_backend(options_.backend);
+    const BackendInfo device = backend->info();
+    options_.load.draft_head = true;
+    const MemoryPlan plan = plan_memory(model, *backend, options_.load);
+    if (json_) {
+      write_stdout(dump_json(report_json(model, plan, device)) + "\n");
+      return 0;
+    }
+    std::string cache = format_bytes(plan.page_bytes / kPageTokens) + " a token";
+    if (plan.slot_bytes > 0) cache += ", and " + format_bytes(plan.slot_bytes) + " a sequence";
+    write_stdout(fmt::format("Device       {} ({})\nCache        {}\nPlan         {}\nFingerprint  {}\n", device.name,
+                             device.hardware, cache, summarize(plan),
+                             fingerprint(model, options_.load.kv_type, device)));
+    return 0;
+  }
+
+ private:
+  ModelOptions options_;
+  bool json_ = false;
+};
+
+const RegisterCommand<InfoCommand> kRegistration("info", "Describe a model and the memory it needs",
+                                                 {"lockstep info model.gguf --context 32768",
+                                                  "lockstep info bench/configs/Qwen3.5-9B.json --format nvfp4"});
+
+}  // namespace
+}  // namespace lockstep
