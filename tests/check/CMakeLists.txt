@@ -1,0 +1,1 @@
+lockstep_test(check LINK lockstep_check)

@@ -1,0 +1,134 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/devices.h"
+
+namespace lockstep {
+
+// What a faulty kernel can see when it spoils its output.
+struct Launch {
+  const Step& step;
+  const BackendOptions& options;
+  int width;
+  int number;  // of this operation's launches so far
+};
+
+struct Fault {
+  std::string operation;
+  std::function<void(std::vector<float>& output, const Launch&)> spoil_output;
+  std::function<void(Step&, int program_id)> spoil_step;
+  bool drops_copies = false;
+  bool hides_errors = false;
+};
+
+// The reference back end with one planted fault.
+class FaultyBackend final : public Backend {
+ public:
+  FaultyBackend(const BackendOptions& options, Fault fault)
+      : options_(options), fault_(std::move(fault)), inner_(make_backend(options)) {}
+
+  BackendInfo info() const override { return inner_->info(); }
+  int64_t free_bytes() const override { return inner_->free_bytes(); }
+  int64_t matrix_bytes(const MatrixSource& source) const override { return inner_->matrix_bytes(source); }
+  int64_t experts_bytes(const ExpertsSource& source) const override { return inner_->experts_bytes(source); }
+  int64_t rows_bytes(RowsKind kind, int capacity, int width) const override {
+    return inner_->rows_bytes(kind, capacity, width);
+  }
+  int64_t page_bytes(const CacheShape& shape) const override { return inner_->page_bytes(shape); }
+  int64_t slot_bytes(const CacheShape& shape) const override { return inner_->slot_bytes(shape); }
+  int64_t workspace_bytes(const CacheShape& shape, int rows) const override {
+    return inner_->workspace_bytes(shape, rows);
+  }
+
+  std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override { return inner_->make_matrix(source); }
+  std::unique_ptr<Experts> make_experts(const ExpertsSource& source) override { return inner_->make_experts(source); }
+  std::unique_ptr<Vector> make_vector(std::span<const float> values) override { return inner_->make_vector(values); }
+  std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) override {
+    return inner_->make_rows(kind, capacity, width);
+  }
+  std::unique_ptr<Cache> make_cache(const CacheShape& shape, const CacheCapacity& capacity) override {
+    return std::make_unique<FaultyCache>(inner_->make_cache(shape, capacity), fault_.drops_copies);
+  }
+
+  void launch(const Step& step, int program_id, const std::function<void()>& program) override {
+    step_ = step;
+    if (fault_.spoil_step) fault_.spoil_step(step_, program_id);
+    inner_->launch(step_, program_id, program);
+  }
+  StepResult collect() override { return inner_->collect(); }
+
+  void embed(const Matrix& table, Rows& stream) override {
+    run("embed", stream, [&] { inner_->embed(table, stream); });
+  }
+  void normalize(const Rows& stream, const Norm& norm, Rows& out) override {
+    run("normalize", out, [&] { inner_->normalize(stream, norm, out); });
+  }
+  void project(const Rows& in, const Matrix& matrix, Rows& out) override {
+    run("project", out, [&] { inner_->project(in, matrix, out); });
+  }
+  void project_gated(const Rows& in, const Matrix& matrix, Rows& out) override {
+    run("project_gated", out, [&] { inner_->project_gated(in, matrix, out); });
+  }
+  void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& stream, const Norm& norm, Rows& out) override {
+    run("project_add_normalize", out, [&] { inner_->project_add_normalize(in, matrix, stream, norm, out); });
+  }
+  void experts_add_normalize(const Rows& in, const Experts& experts, Rows& stream, const Norm& norm,
+                             Rows& out) override {
+    run("experts", stream, [&] { inner_->experts_add_normalize(in, experts, stream, norm, out); });
+  }
+  void attend(const Rows& in, const AttentionWeights& weights, Cache& cache, Rows& out) override {
+    run("attend", out, [&] { inner_->attend(in, weights, *static_cast<FaultyCache&>(cache).inner, out); });
+  }
+  void delta_rule(const Rows& in, const DeltaWeights& weights, Cache& cache, Rows& out) override {
+    run("delta_rule", out, [&] { inner_->delta_rule(in, weights, *static_cast<FaultyCache&>(cache).inner, out); });
+  }
+  void join_draft_input(const Rows& embedded, const Norm& embedding_norm, const Rows& source, const Norm& source_norm,
+                        const Norm& hidden_norm, Rows& out) override {
+    run("join_draft_input", out,
+        [&] { inner_->join_draft_input(embedded, embedding_norm, source, source_norm, hidden_norm, out); });
+  }
+  void select_outputs(const Rows& normalized, int first, int count, Rows& out) override {
+    run("select_outputs", out, [&] { inner_->select_outputs(normalized, first, count, out); });
+  }
+  void sample(const Rows& logits, int first) override { inner_->sample(logits, first); }
+
+  void write_rows(std::span<const float> values, Rows& rows) override { inner_->write_rows(values, rows); }
+  std::vector<float> read_rows(const Rows& rows) override { return inner_->read_rows(rows); }
+  double measure_read_ceiling() override { return inner_->measure_read_ceiling(); }
+
+ private:
+  struct FaultyCache final : Cache {
+    FaultyCache(std::unique_ptr<Cache> inner, bool drops_copies)
+        : inner(std::move(inner)), drops_copies(drops_copies) {}
+    void copy_page(int from, int to) override { inner->copy_page(from, drops_copies ? from : to); }
+    void copy_slot(int from, int to) override { inner->copy_slot(from, drops_copies ? from : to); }
+
+    std::unique_ptr<Cache> inner;
+    bool drops_copies;
+  };
+
+  void run(const std::string& operation, Rows& out, const std::function<void()>& kernel) {
+    try {
+      kernel();
+    } catch (const Error&) {
+      if (!fault_.hides_errors) throw;
+    }
+    if (operation != fault_.operation) return;
+    std::vector<float> values = inner_->read_rows(out);
+    fault_.spoil_output(values, {step_, options_, out.width, launches_++});
+    inner_->write_rows(values, out);
+  }
+
+  BackendOptions options_;
+  Fault fault_;
+  std::unique_ptr<Backend> inner_;
+  Step step_;
+  int launches_ = 0;
+};
+
+}  // namespace lockstep

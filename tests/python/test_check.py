@@ -1,0 +1,36 @@
+import json
+
+import pytest
+from conftest import error_message, run_lockstep
+
+OPERATIONS = {"embed", "weights", "project", "attend", "delta_rule", "sample", "replay", "experts", "refuses"}
+
+
+def checked_operations(result):
+    cases = [json.loads(line) for line in result.stdout.splitlines()]
+    assert [case for case in cases if not case["passed"]] == []
+    assert result.returncode == 0, result.stderr
+    return {case["case"].split()[0] for case in cases if "skipped" not in case}
+
+
+def test_every_cpu_kernel_passes():
+    assert checked_operations(run_lockstep("check", "--device", "cpu", "--json", check=False)) >= OPERATIONS
+
+
+def test_the_reference_back_end_passes():
+    result = run_lockstep("check", "--device", "reference", "--size", "quick", "--json", check=False)
+    assert checked_operations(result) >= OPERATIONS - {"weights", "refuses"}
+
+
+def test_every_gpu_kernel_passes():
+    result = run_lockstep("check", "--device", "cuda", "--json", check=False)
+    if "cannot use CUDA" in result.stderr:
+        pytest.skip(result.stderr.strip())
+    assert checked_operations(result) >= OPERATIONS - {"experts"}
+
+
+def test_filters_choose_cases_by_name():
+    lines = run_lockstep("check", "--device", "cpu", "--only", "embed q4", "--skip", "Q4_1").stdout.splitlines()
+    assert [line.split()[:2] for line in lines[1:-1]] == [["embed", "Q4_0"], ["embed", "Q4_K"]]
+    assert lines[-1] == "2 passed, 0 failed, 0 skipped"
+    assert "no case matches" in error_message("check", "--only", "nothing", exit_code=2)
