@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -23,13 +24,18 @@ class MarkedText {
   size_t size() const { return text_.size(); }
   // In ascending order; no two touch.
   const std::vector<Range>& user_ranges() const { return user_ranges_; }
+  bool touches_user_text(size_t begin, size_t end) const;
 
+  void reserve(size_t size) { text_.reserve(size); }
   void append(std::string_view text, bool from_user = false);
   void append(const MarkedText& other) { append(other, 0, other.size()); }
   void append(const MarkedText& other, size_t begin, size_t end);
   MarkedText slice(size_t begin, size_t end) const;
+  // Converts each stretch of users' and of other text separately.
+  MarkedText transform(const std::function<std::string(std::string_view)>& convert) const;
 
  private:
+  std::vector<Range>::const_iterator first_range_after(size_t position) const;
   void mark(size_t begin, size_t end);
 
   std::string text_;

@@ -11,6 +11,9 @@ enum class ToolSyntax {
   kTaggedJson,  // <tool_call>{"name": ..., "arguments": {...}}</tool_call>: Hermes, Qwen2.5, Qwen3.
   kTaggedXml,   // <tool_call><function=f><parameter=p>...: Qwen3.5, Qwen3-Coder, Nemotron.
   kBareJson,    // {"name": ..., "parameters": {...}} as the whole reply: Llama 3.1.
+  kGlm,         // <tool_call>f<arg_key>p</arg_key><arg_value>...
+  kKimi,        // <|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{...}
+  kGemma,       // <|tool_call>call:f{p:<|"|>...<|"|>}<tool_call|>
 };
 
 // How the reply to one prompt is laid out. The default is plain text, as for a raw completion.

@@ -36,8 +36,8 @@ class Tokenizer {
  public:
   // `model` is a Hugging Face folder, a tokenizer.json or a GGUF file.
   static Tokenizer load(const std::filesystem::path& model);
-  // One token per byte, ChatML's control tokens, then filler up to `size`: for random-weight models with no vocabulary.
-  static Tokenizer of_bytes(int size);
+  // From the text of a tokenizer.json alone.
+  static Tokenizer from_json(std::string_view tokenizer_json, std::string chat_template = {});
   explicit Tokenizer(TokenizerSpec spec);
 
   // Bytes that are not UTF-8 are read as U+FFFD.

@@ -1,0 +1,173 @@
+#include "text/bpe/bpe_model.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "base/error.h"
+#include "text/bpe/byte_alphabet.h"
+#include "text/utf8.h"
+
+namespace lockstep {
+namespace {
+
+uint32_t hash_piece(std::string_view piece) { return static_cast<uint32_t>(std::hash<std::string_view>()(piece)); }
+
+// Higher scores get lower ranks.
+uint32_t rank_of_score(float score) {
+  const auto bits = std::bit_cast<uint32_t>(score + 0.0F);
+  return bits >> 31U != 0 ? bits : 0x7FFFFFFFU - bits;
+}
+
+constexpr auto kComesLater = [](const BpeModel::Candidate& a, const BpeModel::Candidate& b) {
+  return a.order > b.order;
+};
+
+}  // namespace
+
+BpeModel::BpeModel(TokenizerSpec& spec)
+    : pieces_(std::move(spec.pieces)),
+      scores_(std::move(spec.scores)),
+      is_marker_(pieces_.size()),
+      unknown_(spec.unknown_piece),
+      byte_level_(spec.byte_level),
+      whole_words_first_(spec.whole_words_first),
+      fuse_unknown_(spec.fuse_unknown) {
+  for (const AddedToken& token : spec.added) {
+    if (static_cast<size_t>(token.id) < is_marker_.size()) is_marker_[token.id] = token.marker;
+  }
+  index_pieces();
+  index_merges(spec.merges);
+  byte_tokens_.fill(kNoToken);
+  if (!byte_level_ && !spec.byte_fallback) return;
+  for (int byte = 0; byte < 256; ++byte) {
+    const std::string piece =
+        byte_level_ ? spell_bytes(std::string(1, static_cast<char>(byte))) : fmt::format("<0x{:02X}>", byte);
+    byte_tokens_[byte] = find(piece).value_or(kNoToken);
+  }
+}
+
+void BpeModel::index_pieces() {
+  piece_slots_.resize(std::bit_ceil(2 * pieces_.size() + 1));
+  for (size_t token = 0; token < pieces_.size(); ++token) {
+    if (pieces_[token].empty()) continue;
+    const uint32_t hash = hash_piece(pieces_[token]);
+    piece_slots_[piece_slot(pieces_[token], hash)] = {static_cast<TokenId>(token), hash};
+  }
+}
+
+void BpeModel::index_merges(const StringTable& merges) {
+  merge_slots_.resize(std::bit_ceil(merges.size() + 1));
+  std::string joined;
+  for (size_t rank = 0; rank < merges.size() / 2; ++rank) {
+    joined.assign(merges[2 * rank]).append(merges[2 * rank + 1]);
+    const auto left = find(merges[2 * rank]);
+    const auto right = find(merges[2 * rank + 1]);
+    const auto merged = find(joined);
+    // Converters prune tokens and leave their merges behind; such a merge can never apply.
+    if (!left || !right || !merged) continue;
+    merge_slots_[merge_slot(*left, *right)] = {*left, *right, *merged, static_cast<uint32_t>(rank)};
+  }
+}
+
+size_t BpeModel::piece_slot(std::string_view piece, uint32_t hash) const {
+  for (size_t slot = hash;; ++slot) {
+    slot &= piece_slots_.size() - 1;
+    const PieceSlot& entry = piece_slots_[slot];
+    if (entry.token == kNoToken || (entry.hash == hash && pieces_[entry.token] == piece)) return slot;
+  }
+}
+
+size_t BpeModel::merge_slot(TokenId left, TokenId right) const {
+  const uint64_t pair = static_cast<uint64_t>(left) << 22U | static_cast<uint64_t>(right);
+  for (size_t slot = pair * 0x9E3779B97F4A7C15ULL >> 38U;; ++slot) {
+    slot &= merge_slots_.size() - 1;
+    const Merge& entry = merge_slots_[slot];
+    if (entry.left == kNoToken || (entry.left == left && entry.right == right)) return slot;
+  }
+}
+
+std::optional<TokenId> BpeModel::find(std::string_view piece) const {
+  const TokenId token = piece_slots_[piece_slot(piece, hash_piece(piece))].token;
+  return token == kNoToken ? std::nullopt : std::optional(token);
+}
+
+// Ordinary text must never merge into a control token.
+TokenId BpeModel::find_ordinary(std::string_view piece) const {
+  const auto token = find(piece);
+  return token && !is_marker_[*token] ? *token : kNoToken;
+}
+
+BpeModel::Merge BpeModel::find_merge(TokenId left, TokenId right, Scratch& scratch) const {
+  if (scores_.empty()) return merge_slots_[merge_slot(left, right)];
+  const TokenId merged = find_ordinary(scratch.spelling.assign(pieces_[left]).append(pieces_[right]));
+  return merged == kNoToken ? Merge() : Merge{left, right, merged, rank_of_score(scores_[merged])};
+}
+
+void BpeModel::split_into_symbols(std::string_view word, std::vector<Symbol>& symbols) const {
+  const auto byte_token = [this](char byte) { return byte_tokens_[static_cast<unsigned char>(byte)]; };
+  const auto add = [&symbols](TokenId token) {
+    const auto position = static_cast<int32_t>(symbols.size());
+    symbols.push_back({token, position - 1, position + 1});
+  };
+  bool after_unknown = false;
+  for (size_t end = 0; end < word.size();) {
+    const size_t begin = end++;
+    while (!byte_level_ && end < word.size() && is_continuation_byte(word[end])) ++end;
+    const std::string_view letter = word.substr(begin, end - begin);
+    const TokenId token = byte_level_ ? byte_token(letter[0]) : find(letter).value_or(kNoToken);
+    const bool known = token != kNoToken ||
+                       std::all_of(letter.begin(), letter.end(), [&](char c) { return byte_token(c) != kNoToken; });
+    if (token != kNoToken) {
+      add(token);
+    } else if (known) {
+      for (const char byte : letter) add(byte_token(byte));
+    } else if (unknown_ && !(fuse_unknown_ && after_unknown)) {
+      add(*unknown_);
+    }
+    after_unknown = !known;
+  }
+  if (!symbols.empty()) symbols.back().next = -1;
+}
+
+void BpeModel::propose(int32_t position, Scratch& scratch) const {
+  if (position < 0 || scratch.symbols[position].next < 0) return;
+  const Symbol& symbol = scratch.symbols[position];
+  const Merge merge = find_merge(symbol.token, scratch.symbols[symbol.next].token, scratch);
+  if (merge.merged == kNoToken) return;
+  const uint64_t order = static_cast<uint64_t>(merge.rank) << 32U | static_cast<uint32_t>(position);
+  scratch.heap.push_back({order, merge.left, merge.right, merge.merged});
+  std::push_heap(scratch.heap.begin(), scratch.heap.end(), kComesLater);
+}
+
+void BpeModel::encode(std::string_view word, Scratch& scratch, std::vector<TokenId>& tokens) const {
+  if (whole_words_first_) {
+    const TokenId token = byte_level_ ? find_ordinary(spell_bytes(word)) : find_ordinary(word);
+    if (token != kNoToken) return tokens.push_back(token);
+  }
+  std::vector<Symbol>& symbols = scratch.symbols;
+  symbols.clear();
+  split_into_symbols(word, symbols);
+  for (size_t position = 0; position < symbols.size(); ++position) propose(static_cast<int32_t>(position), scratch);
+
+  while (!scratch.heap.empty()) {
+    std::pop_heap(scratch.heap.begin(), scratch.heap.end(), kComesLater);
+    const Candidate candidate = scratch.heap.back();
+    scratch.heap.pop_back();
+    const auto position = static_cast<int32_t>(candidate.order & 0xFFFFFFFFU);
+    Symbol& left = symbols[position];
+    const bool outdated = left.token != candidate.left || left.next < 0 || symbols[left.next].token != candidate.right;
+    if (outdated) continue;
+    Symbol& right = symbols[left.next];
+    left.token = candidate.merged;
+    left.next = right.next;
+    right.token = kNoToken;
+    if (left.next >= 0) symbols[left.next].previous = position;
+    propose(left.previous, scratch);
+    propose(position, scratch);
+  }
+  for (const Symbol& symbol : symbols) {
+    if (symbol.token != kNoToken) tokens.push_back(symbol.token);
+  }
+}
+
+}  // namespace lockstep

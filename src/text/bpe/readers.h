@@ -1,0 +1,24 @@
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "base/json.h"
+#include "text/bpe/tokenizer_spec.h"
+
+namespace lockstep {
+
+class GgufMetadata;
+
+TokenizerSpec read_tokenizer_json(std::string_view text);
+// A tiktoken.model, whose lines are a token in Base64 and its rank. Kimi's split pattern is assumed.
+TokenizerSpec read_tiktoken_vocabulary(std::string_view text);
+// A vocabulary file and what the files beside it say: special tokens, stop tokens and chat templates.
+TokenizerSpec read_tokenizer_files(const std::filesystem::path& folder_or_vocabulary);
+TokenizerSpec read_gguf_vocabulary(const GgufMetadata& metadata);
+
+TokenId json_token_id(const Json& value);
+// An entry of tokenizer.json's added_tokens or of tokenizer_config.json's added_tokens_decoder.
+AddedToken json_added_token(const Json& entry, TokenId id);
+
+}  // namespace lockstep

@@ -1,0 +1,142 @@
+#include "text/bpe/word_splitter.h"
+
+#include "base/error.h"
+#include "text/unicode.h"
+#include "text/utf8.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kMaxSteps = 16;
+constexpr size_t kMaxGrowth = 32;  // NFKC can make a text 11 times longer.
+constexpr size_t kMaxInsertedBytes = 16;
+
+std::string lowercase(std::string_view text) {
+  std::string out;
+  for (size_t position = 0; position < text.size();) append_lower(out, next_code_point(text, position));
+  return out;
+}
+
+std::string replace_matches(std::string_view text, const Regex& regex, std::string_view replacement) {
+  std::vector<Regex::Match> matches;
+  regex.find_all(text, matches);
+  std::string out;
+  size_t copied = 0;
+  for (const Regex::Match& match : matches) {
+    out.append(text, copied, match.begin - copied).append(replacement);
+    copied = match.end;
+  }
+  return out.append(text, copied);
+}
+
+// Whether a stretch joins the word before it, given which of the two are matches.
+bool joins(SplitBehavior behavior, bool previous_matched, bool matched) {
+  switch (behavior) {
+    case SplitBehavior::kMergedWithPrevious:
+      return matched && !previous_matched;
+    case SplitBehavior::kMergedWithNext:
+      return previous_matched && !matched;
+    case SplitBehavior::kContiguous:
+      return previous_matched == matched;
+    default:
+      return false;
+  }
+}
+
+std::vector<Regex::Match> split_words(std::string_view text, const Regex& regex, const PreTokenizerStep& step) {
+  std::vector<Regex::Match> matches;
+  regex.find_all(text, matches);
+  std::vector<Regex::Match> words;
+  words.reserve(matches.size() + 1);
+  bool previous_matched = false;
+  size_t position = 0;
+  const auto take = [&](size_t end, bool matched) {
+    if (!words.empty() && joins(step.behavior, previous_matched, matched)) {
+      words.back().end = end;
+    } else if (!matched || step.behavior != SplitBehavior::kRemoved) {
+      words.push_back({position, end});
+    }
+    previous_matched = matched;
+    position = end;
+  };
+  for (const Regex::Match& match : matches) {
+    if (match.begin > position) take(match.begin, step.invert);
+    take(match.end, !step.invert);
+  }
+  if (position < text.size()) take(text.size(), step.invert);
+  return words;
+}
+
+}  // namespace
+
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
+  std::string out;
+  for (size_t found = text.find(from); found != std::string_view::npos; found = text.find(from)) {
+    out.append(text, 0, found).append(to);
+    text.remove_prefix(found + from.size());
+  }
+  return out.append(text);
+}
+
+WordSplitter::WordSplitter(const TokenizerSpec& spec) {
+  if (spec.normalizer.size() > kMaxSteps || spec.pre_tokenizer.size() > kMaxSteps) {
+    fail("the tokenizer has more than {} normalizer or pre-tokenizer steps", kMaxSteps);
+  }
+  const auto check_inserted = [](const std::string& text) {
+    if (text.size() > kMaxInsertedBytes) fail("the tokenizer inserts a text of over {} bytes", kMaxInsertedBytes);
+  };
+  for (const NormalizerStep& step : spec.normalizer) {
+    check_inserted(step.text);
+    normalizer_.push_back({step, std::nullopt});
+    if (step.kind == NormalizerStep::Kind::kReplace) normalizer_.back().regex.emplace(step.pattern);
+  }
+  for (const PreTokenizerStep& step : spec.pre_tokenizer) {
+    pre_tokenizer_.push_back({step, std::nullopt});
+    if (step.kind == PreTokenizerStep::Kind::kSplit) {
+      pre_tokenizer_.back().regex.emplace(step.text);
+    } else {
+      check_inserted(step.text);
+    }
+  }
+}
+
+std::string WordSplitter::normalize(std::string_view text) const {
+  std::string out(text);
+  for (const auto& [step, regex] : normalizer_) {
+    switch (step.kind) {
+      case NormalizerStep::Kind::kUnicode:
+        out = normalize_unicode(out, step.form);
+        break;
+      case NormalizerStep::Kind::kLowercase:
+        out = lowercase(out);
+        break;
+      case NormalizerStep::Kind::kPrepend:
+        if (!out.empty()) out.insert(0, step.text);
+        break;
+      case NormalizerStep::Kind::kReplace:
+        out = replace_matches(out, *regex, step.text);
+        break;
+    }
+    if (out.size() > kMaxGrowth * text.size()) fail("the tokenizer makes a text over {} times longer", kMaxGrowth);
+  }
+  return out;
+}
+
+void WordSplitter::run_step(size_t index, std::string_view text, bool first, const WordSink& sink) const {
+  if (text.empty()) return;
+  if (index == pre_tokenizer_.size()) return sink(text);
+  const auto& [step, regex] = pre_tokenizer_[index];
+  if (step.kind == PreTokenizerStep::Kind::kSplit) {
+    for (const Regex::Match& word : split_words(text, *regex, step)) {
+      run_step(index + 1, text.substr(word.begin, word.end - word.begin), first && word.begin == 0, sink);
+    }
+  } else if (step.kind == PreTokenizerStep::Kind::kReplaceSpaces) {
+    run_step(index + 1, replace_all(text, " ", step.text), first, sink);
+  } else if (!text.starts_with(step.text) && (first || step.kind == PreTokenizerStep::Kind::kPrefixAlways)) {
+    run_step(index + 1, step.text + std::string(text), first, sink);
+  } else {
+    run_step(index + 1, text, first, sink);
+  }
+}
+
+}  // namespace lockstep

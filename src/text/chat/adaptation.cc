@@ -1,0 +1,142 @@
+#include "text/chat/adaptation.h"
+
+#include <algorithm>
+
+#include "text/jinja/printing.h"
+
+namespace lockstep {
+namespace {
+
+// Qwen's templates drop earlier reasoning at each user turn, except one wrapped like this. U+FDD0 and U+FDD1 are
+// noncharacters, which no template writes.
+constexpr std::string_view kNoteOpen = "<tool_response>\uFDD0";
+constexpr std::string_view kNoteClose = "\uFDD0</tool_response>";
+constexpr std::string_view kOpenEnd = "\uFDD1";
+
+MarkedText user_json(const Json& value) { return jinja::to_json(jinja::Value::from_json(value, true)).as_text(); }
+
+MarkedText wrap(std::string_view open, const MarkedText& text, std::string_view close) {
+  MarkedText wrapped;
+  wrapped.append(open);
+  wrapped.append(text);
+  wrapped.append(close);
+  return wrapped;
+}
+
+// Calls `visit(part, mark)` for the parts between marks. The last part has an empty mark.
+template <class Visit>
+void for_each_part(const MarkedText& text, std::string_view mark, const Visit& visit) {
+  size_t begin = 0;
+  for (size_t end = 0; (end = text.str().find(mark, begin)) != std::string::npos; begin = end + mark.size()) {
+    visit(text.slice(begin, end), text.slice(end, end + mark.size()));
+  }
+  visit(text.slice(begin, text.size()), MarkedText());
+}
+
+// A replayed reply may hold its reasoning inline, between tokens that the model wrote itself.
+void trust_marker(std::string_view marker, MarkedText& content) {
+  if (marker.empty()) return;
+  MarkedText trusted;
+  for_each_part(content, marker, [&](const MarkedText& part, const MarkedText& mark) {
+    trusted.append(part);
+    trusted.append(mark.str());
+  });
+  content = std::move(trusted);
+}
+
+MarkedText without_scaffolding(const MarkedText& text, std::string_view scaffolding) {
+  MarkedText kept;
+  for_each_part(text, scaffolding, [&](const MarkedText& part, const MarkedText& mark) {
+    kept.append(part);
+    if (!mark.user_ranges().empty()) kept.append(mark);
+  });
+  return kept;
+}
+
+void describe_tools(Conversation& conversation) {
+  MarkedText text("You can call the functions listed here.\n<tools>\n");
+  for (const Json& tool : conversation.tools) text.append(wrap("", user_json(tool), "\n"));
+  text.append(
+      "</tools>\n\nWrite each call in this form:\n"
+      "<tool_call>\n{\"name\": \"function name\", \"arguments\": {\"parameter\": \"value\"}}\n</tool_call>");
+  std::vector<Message>& messages = conversation.messages;
+  if (messages[0].role != "system") messages.insert(messages.begin(), {"system"});
+  append_paragraph(messages[0].content, text);
+  conversation.tools = nullptr;
+}
+
+void write_calls_as_text(Message& message) {
+  for (const ToolCall& call : std::exchange(message.calls, {})) {
+    const MarkedText json = user_json({{"name", call.name}, {"arguments", call.arguments}});
+    message.content.append(
+        wrap(message.content.size() > 0 ? "\n<tool_call>\n" : "<tool_call>\n", json, "\n</tool_call>"));
+  }
+}
+
+// Turns "calls a and b; result a; result b" into "call a; result a; call b; result b".
+std::vector<Message> one_call_per_turn(std::vector<Message> messages) {
+  std::vector<Message> single;
+  for (size_t next = 0; next < messages.size();) {
+    const std::vector<ToolCall> calls = std::exchange(messages[next].calls, {});
+    single.push_back(std::move(messages[next++]));
+    for (size_t i = 0; i < calls.size(); ++i) {
+      if (i > 0) single.push_back({"assistant"});
+      single.back().calls = {calls[i]};
+      if (next < messages.size() && messages[next].role == "tool") single.push_back(std::move(messages[next++]));
+    }
+  }
+  return single;
+}
+
+// Gives the user's side the messages whose roles the template cannot show.
+std::vector<Message> recast_roles(const TemplateTraits& traits, std::vector<Message> messages) {
+  std::vector<Message> recast;
+  bool previous_was_recast = false;
+  for (Message& message : messages) {
+    const bool is_note = message.role == "system" && !(recast.empty() ? traits.system_turn : traits.late_system_turn);
+    const bool is_result = message.role == "tool" && !traits.replays_results;
+    const std::string previous = recast.empty() ? "" : recast.back().role;
+    bool joins_previous = previous_was_recast && (is_note || is_result || message.role == "user");
+    if (is_result) message.content = wrap("<tool_response>\n", message.content, "\n</tool_response>");
+    if (is_note && !recast.empty() && traits.user_turns_in_a_row) {
+      recast.push_back({"user", wrap(kNoteOpen, message.content, kNoteClose)});
+      previous_was_recast = false;
+      continue;
+    }
+    if (is_note && (previous == "user" || previous == "tool")) joins_previous = true;
+    if (is_note || is_result) message = {"user", std::move(message.content)};
+    if (message.role == "user" && previous == "user" && !traits.user_turns_in_a_row) joins_previous = true;
+    if (joins_previous) {
+      append_paragraph(recast.back().content, message.content);
+    } else {
+      recast.push_back(std::move(message));
+    }
+    previous_was_recast = (is_note || is_result) && recast.back().role == "user";
+  }
+  return recast;
+}
+
+}  // namespace
+
+void adapt_conversation(const TemplateTraits& traits, Conversation& conversation) {
+  if (!traits.lists_tools && !conversation.tools.is_null()) describe_tools(conversation);
+  for (Message& message : conversation.messages) {
+    if (message.role != "assistant") continue;
+    trust_marker(traits.reasoning_open, message.content);
+    trust_marker(traits.reasoning_close, message.content);
+    if (!traits.replays_calls) write_calls_as_text(message);
+  }
+  if (!traits.parallel_calls) conversation.messages = one_call_per_turn(std::move(conversation.messages));
+  conversation.messages = recast_roles(traits, std::move(conversation.messages));
+}
+
+void leave_open(Message& message) { message.content.append(kOpenEnd); }
+
+MarkedText finish_prompt(const MarkedText& rendered, bool left_open) {
+  const size_t end = left_open ? rendered.str().rfind(kOpenEnd) : rendered.size();
+  if (end == std::string::npos)
+    fail<UsageError>("the template does not show the final message, so it cannot be continued");
+  return without_scaffolding(without_scaffolding(rendered.slice(0, end), kNoteOpen), kNoteClose);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,110 @@
+#include "text/chat/template_traits.h"
+
+#include "text/chat/conversation.h"
+#include "text/chat/prompt_renderer.h"
+
+namespace lockstep {
+namespace {
+
+bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
+
+ToolSyntax recognise_tool_syntax(std::string_view source) {
+  constexpr std::pair<std::string_view, ToolSyntax> kSigns[] = {
+      {"<parameter=", ToolSyntax::kTaggedXml},
+      {"<arg_key>", ToolSyntax::kGlm},
+      {"<|tool_call_argument_begin|>", ToolSyntax::kKimi},
+      {"<|tool_call>", ToolSyntax::kGemma},
+      {"<tool_call>", ToolSyntax::kTaggedJson},
+      {"\"parameters\": dictionary", ToolSyntax::kBareJson},
+  };
+  for (const auto& [sign, syntax] : kSigns) {
+    if (contains(source, sign)) return syntax;
+  }
+  return ToolSyntax::kNone;
+}
+
+void recognise_reasoning(std::string_view source, const Tokenizer& tokenizer, TemplateTraits& traits) {
+  constexpr std::pair<std::string_view, std::string_view> kMarkers[] = {{"<|channel>thought", "<channel|>"},
+                                                                        {"<think>", "</think>"},
+                                                                        {"[THINK]", "[/THINK]"},
+                                                                        {"\u25C1think\u25B7", "\u25C1/think\u25B7"}};
+  for (const auto& [open, close] : kMarkers) {
+    if (!contains(source, open) && !contains(source, close) && !tokenizer.find_added(close)) continue;
+    traits.reasoning_open = open;
+    traits.reasoning_close = close;
+    return;
+  }
+}
+
+Message says(const char* role, const char* text) { return {role, MarkedText(text)}; }
+
+class Prober {
+ public:
+  explicit Prober(const PromptRenderer& renderer) : renderer_(renderer) {}
+
+  // Whether the conversation renders, and shows `parts` in this order.
+  bool shows(const std::vector<Message>& messages, std::initializer_list<std::string_view> parts) const {
+    try {
+      const MarkedText prompt = renderer_.render({messages, tools}, {&variables, arguments_as_text, 0, {1'000'000}});
+      size_t position = 0;
+      for (const std::string_view part : parts) position = prompt.str().find(part, position);
+      return position != std::string::npos;
+    } catch (const Error&) {
+      return false;
+    }
+  }
+
+  Json tools;
+  Json variables = {{"add_generation_prompt", true}};
+  bool arguments_as_text = false;
+
+ private:
+  const PromptRenderer& renderer_;
+};
+
+void probe_tools(Prober prober, TemplateTraits& traits) {
+  prober.tools = parse_json(R"([{"type": "function", "function": {"name": "probe", "description": "@tool", "parameters":
+      {"type": "object", "properties": {"p": {"type": "string", "description": "p"}}, "required": ["p"]}}}])",
+                            "probe");
+  const Message user = says("user", "@user");
+  const Message result{.role = "tool", .content = MarkedText("@result"), .call_id = "call00001"};
+  Message call{.role = "assistant", .calls = {{"call00001", "probe", {{"p", "@value"}}}}};
+  traits.lists_tools = prober.shows({user}, {"@tool"});
+  traits.replays_calls = prober.shows({user, call}, {"@value"});
+  if (!traits.replays_calls) {
+    prober.arguments_as_text = true;
+    traits.replays_calls = traits.arguments_as_text = prober.shows({user, call}, {"@value"});
+  }
+  traits.replays_results = prober.shows({user, call, result}, {"@result"});
+  call.calls.push_back({"call00002", "probe", {{"p", "@second"}}});
+  traits.parallel_calls = !traits.replays_calls || prober.shows({user, call}, {"@value", "@second"});
+}
+
+}  // namespace
+
+TemplateTraits study_template(std::string_view source, const PromptRenderer& renderer, const Tokenizer& tokenizer) {
+  TemplateTraits traits;
+  Prober prober(renderer);
+  const Message user = says("user", "@user");
+  traits.system_turn = prober.shows({says("system", "@system"), user}, {"@system"});
+  traits.late_system_turn = prober.shows(
+      {user, says("assistant", "@reply"), says("user", "@again"), says("system", "@note")}, {"@again", "@note"});
+  traits.user_turns_in_a_row = prober.shows({user, says("user", "@again")}, {"@user", "@again"});
+
+  // Calls in a syntax that no parser knows would be lost, so such a template's own tool support goes unused.
+  if (const ToolSyntax syntax = recognise_tool_syntax(source); syntax != ToolSyntax::kNone) {
+    probe_tools(prober, traits);
+    if (traits.lists_tools) traits.tool_syntax = syntax;
+    if (traits.tool_syntax != syntax) traits.replays_calls = false;
+  }
+
+  recognise_reasoning(source, tokenizer, traits);
+  traits.thinking_switch = contains(source, "enable_thinking");
+  for (const std::string_view level : kEffortLevels) {
+    prober.variables["reasoning_effort"] = level;
+    if (contains(source, "reasoning_effort") && prober.shows({user}, {})) traits.effort_levels.push_back(level);
+  }
+  return traits;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "text/reply_format.h"
+
+namespace lockstep {
+
+class PromptRenderer;
+class Tokenizer;
+
+inline constexpr std::array<std::string_view, 6> kEffortLevels = {"minimal", "low", "medium", "high", "xhigh", "max"};
+
+// What a template can express, learnt from its text and by rendering small conversations.
+struct TemplateTraits {
+  bool system_turn = false;
+  bool late_system_turn = false;
+  bool user_turns_in_a_row = false;
+
+  // With kTaggedJson, whatever of the next three the template lacks is written into the messages' text.
+  ToolSyntax tool_syntax = ToolSyntax::kTaggedJson;
+  bool lists_tools = false;
+  bool replays_calls = false;
+  bool replays_results = false;
+  bool parallel_calls = true;
+  bool arguments_as_text = false;
+
+  std::string reasoning_open;
+  std::string reasoning_close;
+  bool thinking_switch = false;                 // It reads enable_thinking.
+  std::vector<std::string_view> effort_levels;  // Those it accepts; none if it does not read reasoning_effort.
+};
+
+TemplateTraits study_template(std::string_view source, const PromptRenderer& renderer, const Tokenizer& tokenizer);
+
+}  // namespace lockstep

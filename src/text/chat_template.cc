@@ -1,0 +1,134 @@
+#include "text/chat_template.h"
+
+#include <algorithm>
+
+#include "base/strings.h"
+#include "text/chat/adaptation.h"
+#include "text/chat/prompt_renderer.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::string_view kChatMl =
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
+
+struct StudiedTemplate {
+  StudiedTemplate(std::string_view source, const Tokenizer& tokenizer) try
+      : renderer(source, &tokenizer), traits(study_template(source, renderer, tokenizer)) {
+  } catch (const Error& error) {
+    fail("the chat template is not valid: {}", error.what());
+  }
+
+  PromptRenderer renderer;
+  TemplateTraits traits;
+};
+
+std::string default_source(const Tokenizer& tokenizer) {
+  const TokenizerInfo& info = tokenizer.info();
+  if (!info.chat_template.empty()) return info.chat_template;
+  const std::vector<TokenId> framing = tokenizer.encode("");
+  return (!framing.empty() && framing[0] == info.bos ? "{{ bos_token }}" : "") + std::string(kChatMl);
+}
+
+// The level itself if the template accepts it, else the next higher one that it does, else its highest.
+std::string_view nearest_effort(std::string_view wanted, const std::vector<std::string_view>& accepted) {
+  const auto* level = std::find(kEffortLevels.begin(), kEffortLevels.end(), wanted == "none" ? "minimal" : wanted);
+  if (level == kEffortLevels.end()) {
+    fail<UsageError>("the reasoning effort '{:.40}' is none of none, minimal, low, medium, high, xhigh and max",
+                     wanted);
+  }
+  const auto* found = std::find_first_of(level, kEffortLevels.end(), accepted.begin(), accepted.end());
+  return found != kEffortLevels.end() ? *found : accepted.empty() ? "" : accepted.back();
+}
+
+Json template_variables(const ChatRequest& request, const TemplateTraits& traits) {
+  if (!request.variables.is_null() && !request.variables.is_object()) {
+    fail<UsageError>("the template's variables must be an object");
+  }
+  Json variables = request.variables.is_null() ? Json::object() : request.variables;
+  variables["add_generation_prompt"] = request.add_generation_prompt && !request.continue_final_message;
+  if (request.reasoning_effort == "none" && traits.thinking_switch) {
+    variables.emplace("enable_thinking", false);
+  } else if (!request.reasoning_effort.empty()) {
+    const std::string_view level = nearest_effort(request.reasoning_effort, traits.effort_levels);
+    if (!level.empty()) variables.emplace("reasoning_effort", level);
+  }
+  return variables;
+}
+
+void check_tool_choice(const ToolChoice& choice, const Json& schemas) {
+  if (choice.mode == ToolChoice::Mode::kRequired && schemas.empty()) {
+    fail<UsageError>("a tool call is required, but there are no tools");
+  }
+  if (choice.mode == ToolChoice::Mode::kNamed && !schemas.contains(choice.name)) {
+    fail<UsageError>("the chosen tool '{:.100}' is not among the tools", choice.name);
+  }
+}
+
+// `continued` is the text of a reply that the prompt leaves open, or null.
+void place_reasoning(const TemplateTraits& traits, const MarkedText& prompt, const std::string* continued,
+                     ReplyFormat& format) {
+  const std::string& open = traits.reasoning_open;
+  const std::string& close = traits.reasoning_close;
+  if (open.empty()) return;
+  const size_t end = prompt.str().find_last_not_of(" \n") + 1;
+  const auto ends_with = [&](const std::string& marker) {
+    return std::string_view(prompt.str()).substr(0, end).ends_with(marker) &&
+           !prompt.touches_user_text(end - marker.size(), end);
+  };
+  format.starts_in_reasoning = continued == nullptr
+                                   ? ends_with(open)
+                                   : trim(*continued).starts_with(open) && continued->find(close) == std::string::npos;
+  if (!format.starts_in_reasoning && (continued != nullptr || ends_with(close))) return;
+  format.reasoning_open = open;
+  format.reasoning_close = close;
+}
+
+}  // namespace
+
+struct ChatTemplate::Impl {
+  Tokenizer tokenizer;
+  StudiedTemplate standard;
+  std::optional<StudiedTemplate> for_tools;
+};
+
+ChatTemplate::ChatTemplate(Tokenizer tokenizer, const std::string& source) {
+  StudiedTemplate standard(source.empty() ? default_source(tokenizer) : source, tokenizer);
+  std::optional<StudiedTemplate> for_tools;
+  if (source.empty() && !tokenizer.info().tool_chat_template.empty()) {
+    for_tools.emplace(tokenizer.info().tool_chat_template, tokenizer);
+  }
+  impl_ = std::make_shared<const Impl>(Impl{std::move(tokenizer), std::move(standard), std::move(for_tools)});
+}
+
+ChatPrompt ChatTemplate::render(const ChatRequest& request) const {
+  Json schemas = read_tool_schemas(request.tools);
+  check_tool_choice(request.tool_choice, schemas);
+  const bool has_tools = !schemas.empty() && request.tool_choice.mode != ToolChoice::Mode::kNone;
+  const auto& [renderer, traits] = has_tools && impl_->for_tools ? *impl_->for_tools : impl_->standard;
+
+  Conversation conversation{read_messages(request.messages), has_tools ? request.tools : Json()};
+  std::string continued;
+  if (request.continue_final_message) {
+    if (conversation.messages.back().role != "assistant")
+      fail<UsageError>("only an assistant message can be continued");
+    continued = conversation.messages.back().content.str();
+    leave_open(conversation.messages.back());
+  }
+  adapt_conversation(traits, conversation);
+  const Json variables = template_variables(request, traits);
+  const PromptRenderer::Options options{&variables, traits.arguments_as_text, request.now.value_or(std::time(nullptr))};
+  const MarkedText text = finish_prompt(renderer.render(conversation, options), request.continue_final_message);
+
+  ChatPrompt prompt{text.str(), impl_->tokenizer.encode(text)};
+  place_reasoning(traits, text, request.continue_final_message ? &continued : nullptr, prompt.reply_format);
+  if (has_tools) {
+    prompt.reply_format.tool_syntax = traits.tool_syntax;
+    prompt.reply_format.tools = std::make_shared<const Json>(std::move(schemas));
+    prompt.reply_format.parallel_tool_calls = request.parallel_tool_calls;
+  }
+  return prompt;
+}
+
+}  // namespace lockstep

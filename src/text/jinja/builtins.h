@@ -1,0 +1,36 @@
+#pragma once
+
+#include <ctime>
+#include <string_view>
+
+#include "text/jinja/value.h"
+
+namespace lockstep::jinja {
+
+// Methods, filters and tests all take a subject and further arguments.
+using Method = Value (*)(const Value& subject, const Arguments& arguments);
+
+// Each is null for a name that it does not know.
+Method find_method(const Value& owner, std::string_view name);
+Method find_filter(std::string_view name);
+Method find_test(std::string_view name);
+
+// These throw for such a name.
+Value apply_filter(std::string_view name, const Value& subject, const Arguments& arguments);
+bool apply_test(std::string_view name, const Value& subject, const Arguments& arguments);
+
+// A dict's (key, value) tuples.
+Value dict_items(const Value& dict);
+// What dict.update does.
+void update_dict(const Value& dict, const Arguments& arguments);
+
+// range, dict, namespace and joiner, and transformers' raise_exception and strftime_now.
+void add_global_functions(Dict& scope, std::time_t now);
+
+// The template called raise_exception.
+class Refusal : public UsageError {
+ public:
+  using UsageError::UsageError;
+};
+
+}  // namespace lockstep::jinja

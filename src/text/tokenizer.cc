@@ -1,0 +1,237 @@
+#include "text/tokenizer.h"
+
+#include <algorithm>
+#include <charconv>
+#include <map>
+
+#include "base/error.h"
+#include "formats/gguf.h"
+#include "text/bpe/added_token_finder.h"
+#include "text/bpe/bpe_model.h"
+#include "text/bpe/byte_alphabet.h"
+#include "text/bpe/readers.h"
+#include "text/bpe/word_splitter.h"
+#include "text/marked_text.h"
+#include "text/utf8.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kMaxTextBytes = size_t{1} << 30U;
+constexpr size_t kMaxAddedBytes = size_t{4} << 20U;
+
+bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
+
+// Makers leave tokens such as </think> non-special so that decoding keeps them. Other added tokens, such as runs of
+// spaces and HTML tags, are ordinary vocabulary.
+bool is_marker(const AddedToken& token) {
+  if (token.special) return true;
+  const std::string_view text = token.text;
+  if (text.starts_with('[') && text.ends_with(']')) return true;
+  if (!text.starts_with('<') || !text.ends_with('>')) return false;
+  constexpr std::string_view kSigns[] = {"|", "\uFF5C", "_", "think", "tool"};
+  return std::any_of(std::begin(kSigns), std::end(kSigns), [&](auto sign) { return contains(text, sign); });
+}
+
+TokenizerSpec& prepare(TokenizerSpec& spec) {
+  if (spec.pieces.size() == 0) fail("the vocabulary is empty");
+  size_t added_bytes = 0;
+  for (AddedToken& token : spec.added) {
+    token.marker = is_marker(token);
+    added_bytes += token.text.size();
+  }
+  if (added_bytes > kMaxAddedBytes) fail("the added tokens hold more than {} bytes", kMaxAddedBytes);
+  return spec;
+}
+
+std::string piece_bytes(std::string_view piece, const TokenizerSpec& spec) {
+  std::string bytes;
+  if (spec.byte_level) {
+    append_spelt_bytes(bytes, piece);
+    return bytes;
+  }
+  uint8_t byte = 0;
+  const bool spells_byte = spec.byte_fallback && piece.size() == 6 && piece.starts_with("<0x") &&
+                           std::from_chars(&piece[3], &piece[5], byte, 16).ptr == &piece[5] && piece[5] == '>';
+  return spells_byte ? std::string(1, static_cast<char>(byte)) : replace_all(piece, kSpaceMark, " ");
+}
+
+}  // namespace
+
+struct Tokenizer::Impl {
+  explicit Impl(TokenizerSpec spec);
+
+  void index_added(const TokenizerSpec& spec);
+  void complete_end_of_turn();
+  void encode(const MarkedText& text, bool parse_special, std::vector<TokenId>& tokens) const;
+
+  BpeModel model;
+  WordSplitter splitter;
+  AddedTokenFinder in_raw_text;
+  AddedTokenFinder in_normalized_text;
+  std::map<std::string, TokenId, std::less<>> added;
+  StringTable bytes;
+  std::vector<bool> special;
+  std::vector<TokenId> prefix;
+  std::vector<TokenId> suffix;
+  bool strip_leading_space;
+  TokenizerInfo info;
+};
+
+Tokenizer::Impl::Impl(TokenizerSpec spec)
+    : model(prepare(spec)),
+      splitter(spec),
+      prefix(spec.prefix),
+      suffix(spec.suffix),
+      strip_leading_space(spec.strip_leading_space),
+      info(std::move(spec.info)) {
+  for (size_t id = 0; id < model.pieces().size(); ++id) bytes.push_back(piece_bytes(model.pieces()[id], spec));
+  index_added(spec);
+  complete_end_of_turn();
+  for (const std::vector<TokenId>* side : {&prefix, &suffix}) {
+    for (const TokenId id : *side) {
+      if (static_cast<size_t>(id) >= bytes.size()) fail("the tokenizer adds token {}, which it does not have", id);
+    }
+  }
+}
+
+void Tokenizer::Impl::index_added(const TokenizerSpec& spec) {
+  for (const AddedToken& token : spec.added) {
+    const bool marks_spaces = !spec.byte_level && !token.marker;
+    bytes.set(token.id, marks_spaces ? replace_all(token.text, kSpaceMark, " ") : token.text);
+    special.resize(bytes.size());
+    special[token.id] = token.special;
+    added[token.text] = token.id;
+    in_raw_text.add(token);
+    if (!token.normalized || !is_valid_utf8(token.text)) continue;
+    AddedToken normalized = token;
+    normalized.text = splitter.normalize(token.text);
+    in_normalized_text.add(std::move(normalized));
+  }
+}
+
+// Configs and GGUF files often list only some of the tokens that end a chat turn.
+void Tokenizer::Impl::complete_end_of_turn() {
+  std::vector<std::string_view> names = {"<|im_end|>",      "<|endoftext|>", "<|end_of_text|>",  "<|eot_id|>",
+                                         "<|eom_id|>",      "<end_of_turn>", "<|tool_response>", "<turn|>",
+                                         "<|observation|>", "<|return|>",    "<|call|>",         "<eos>"};
+  if (added.contains("<|observation|>")) names.emplace_back("<|user|>");
+  if (!added.contains("<|return|>")) names.emplace_back("<|end|>");
+  std::vector<TokenId>& ids = info.end_of_turn;
+  if (info.eos) ids.push_back(*info.eos);
+  for (const std::string_view name : names) {
+    if (const auto found = added.find(name); found != added.end()) ids.push_back(found->second);
+  }
+  std::erase_if(ids, [this](TokenId id) { return static_cast<size_t>(id) >= bytes.size(); });
+  std::sort(ids.begin(), ids.end());
+  ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
+}
+
+void Tokenizer::Impl::encode(const MarkedText& text, bool parse_special, std::vector<TokenId>& tokens) const {
+  if (text.size() > kMaxTextBytes) fail<UsageError>("cannot tokenize a text of more than {} bytes", kMaxTextBytes);
+  const auto is_quoted = [&text](const AddedToken& token, size_t begin) {
+    return token.marker && text.touches_user_text(begin, begin + token.text.size());
+  };
+  // Normalising loses track of users' ranges, so once a user quotes such a marker they are all found before it.
+  const bool markers_first =
+      !in_normalized_text.empty() &&
+      !in_raw_text
+           .find_all(text.str(), [&](const auto& token, size_t at) { return token.normalized && is_quoted(token, at); })
+           .empty();
+  const auto is_early = [&](const AddedToken& token) { return !token.normalized || (markers_first && token.marker); };
+  const auto is_parsed = [&](const AddedToken& token) { return parse_special || !token.special; };
+
+  const auto around_matches = [&tokens](std::string_view whole, const AddedTokenFinder& finder,
+                                        const AddedTokenFinder::Filter& accept, const auto& encode_part) {
+    size_t position = 0;
+    for (const AddedTokenFinder::Match& match : finder.find_all(whole, accept)) {
+      encode_part(whole.substr(position, match.begin - position), position == 0);
+      tokens.push_back(match.token);
+      position = match.end;
+    }
+    encode_part(whole.substr(position), position == 0);
+  };
+  BpeModel::Scratch scratch;
+  const WordSplitter::WordSink encode_word = [&](std::string_view word) { model.encode(word, scratch, tokens); };
+  around_matches(
+      text.str(), in_raw_text,
+      [&](const AddedToken& token, size_t at) { return is_early(token) && is_parsed(token) && !is_quoted(token, at); },
+      [&](std::string_view raw, bool starts_text) {
+        around_matches(
+            splitter.normalize(raw), in_normalized_text,
+            [&](const AddedToken& token, size_t /*at*/) { return !is_early(token) && is_parsed(token); },
+            [&](std::string_view part, bool first) { splitter.split(part, starts_text && first, encode_word); });
+      });
+}
+
+Tokenizer::Tokenizer(TokenizerSpec spec) : impl_(std::make_shared<const Impl>(std::move(spec))) {}
+
+Tokenizer Tokenizer::load(const std::filesystem::path& model) {
+  const auto naming_model = [&model](const auto& make_spec) {
+    try {
+      return Tokenizer(make_spec());
+    } catch (const Error& error) {
+      fail("{}: {}", model.string(), error.what());
+    }
+  };
+  if (std::filesystem::is_directory(model) || model.extension() == ".json" || model.extension() == ".model") {
+    TokenizerSpec spec = read_tokenizer_files(model);
+    return naming_model([&] { return std::move(spec); });
+  }
+  if (model.extension() == ".safetensors" && std::filesystem::exists(model)) {
+    return load(std::filesystem::absolute(model).parent_path());
+  }
+  const GgufMetadata metadata = read_gguf_metadata(model);
+  return naming_model([&] { return read_gguf_vocabulary(metadata); });
+}
+
+Tokenizer Tokenizer::from_json(std::string_view tokenizer_json, std::string chat_template) {
+  TokenizerSpec spec = read_tokenizer_json(tokenizer_json);
+  spec.info.chat_template = std::move(chat_template);
+  return Tokenizer(std::move(spec));
+}
+
+std::vector<TokenId> Tokenizer::encode(std::string_view text, EncodeOptions options) const {
+  std::vector<TokenId> tokens;
+  if (options.add_special) tokens = impl_->prefix;
+  impl_->encode(MarkedText(repair_utf8(text)), options.parse_special, tokens);
+  if (options.add_special) tokens.insert(tokens.end(), impl_->suffix.begin(), impl_->suffix.end());
+  return tokens;
+}
+
+std::vector<TokenId> Tokenizer::encode(const MarkedText& text) const {
+  std::vector<TokenId> tokens;
+  impl_->encode(is_valid_utf8(text.str()) ? text : text.transform(repair_utf8), true, tokens);
+  return tokens;
+}
+
+std::string Tokenizer::decode(std::span<const TokenId> tokens, bool skip_special) const {
+  std::string bytes;
+  for (const TokenId token : tokens) {
+    if (!skip_special || !is_special(token)) bytes += token_bytes(token);
+  }
+  return repair_utf8(std::string_view(bytes).substr(impl_->strip_leading_space && bytes.starts_with(' ') ? 1 : 0));
+}
+
+std::string_view Tokenizer::token_bytes(TokenId token) const {
+  return token >= 0 && token < size() ? impl_->bytes[token] : std::string_view();
+}
+
+bool Tokenizer::is_special(TokenId token) const {
+  return static_cast<size_t>(token) < impl_->special.size() && impl_->special[token];
+}
+
+bool Tokenizer::ends_turn(TokenId token) const {
+  return std::binary_search(impl_->info.end_of_turn.begin(), impl_->info.end_of_turn.end(), token);
+}
+
+std::optional<TokenId> Tokenizer::find_added(std::string_view text) const {
+  const auto found = impl_->added.find(text);
+  return found == impl_->added.end() ? std::nullopt : std::optional(found->second);
+}
+
+int Tokenizer::size() const { return static_cast<int>(impl_->bytes.size()); }
+
+const TokenizerInfo& Tokenizer::info() const { return impl_->info; }
+
+}  // namespace lockstep
