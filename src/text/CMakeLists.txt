@@ -1,4 +1,5 @@
-#Static archives, so that the program runs where these libraries are not installed.
-find_library(PCRE2_ARCHIVE libpcre2 - 8.a REQUIRED) find_library(UTF8PROC_ARCHIVE libutf8proc.a REQUIRED)
+# Static archives, so that the program runs where these libraries are not installed.
+find_library(PCRE2_ARCHIVE libpcre2-8.a REQUIRED)
+find_library(UTF8PROC_ARCHIVE libutf8proc.a REQUIRED)
 
-    lockstep_library(text RECURSE LINK lockstep_formats lockstep_base ${PCRE2_ARCHIVE} ${UTF8PROC_ARCHIVE})
+lockstep_library(text RECURSE LINK lockstep_formats lockstep_base ${PCRE2_ARCHIVE} ${UTF8PROC_ARCHIVE})
