@@ -52,6 +52,8 @@ DType with_smaller_blocks(DType type) {
 DType gguf_type(const GgufRecipe& recipe, const ModelDescription& description, const TensorSpec& spec) {
   if (!spec.is_matrix || spec.key.role == Role::kRouter || spec.key.role == Role::kSharedRouter) return DType::kF32;
   DType type = recipe.promote && is_promoted(description, spec.key) ? DType::kQ6_K : recipe.type;
+  // llama.cpp refuses the scale tensor of an NVFP4 embedding.
+  if (type == DType::kNvfp4 && spec.key.role == Role::kEmbedding && !description.tied_embeddings) type = DType::kQ8_0;
   while (spec.cols % block_values(type) != 0) type = with_smaller_blocks(type);
   return type;
 }
