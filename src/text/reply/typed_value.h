@@ -1,0 +1,47 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "base/json.h"
+#include "text/reply/json_repair.h"
+
+namespace lockstep {
+
+// The JSON types that a schema allows. All are false if it does not say.
+struct SchemaTypes {
+  bool string = false;
+  bool number = false;
+  bool boolean = false;
+  bool null = false;
+  bool object = false;
+  bool array = false;
+
+  bool is_unspecified() const { return !(string || number || boolean || null || object || array); }
+};
+
+// `root` is the schema in which references are resolved.
+SchemaTypes schema_types(const Json& schema, const Json& root);
+
+// Turns an argument that is written as bare text into JSON of the type that its schema asks for, while it arrives.
+class TypedValue {
+ public:
+  explicit TypedValue(SchemaTypes types);
+
+  void append(std::string_view text, std::string& json);
+  void close(std::string& json);
+
+ private:
+  void choose_form(std::string& json);
+  std::string convert_whole() const;
+
+  SchemaTypes types_;
+  std::string held_;  // Until its form is known.
+  bool is_string_ = false;
+  bool is_held_to_end_ = false;
+  std::optional<JsonRepair> container_;
+  ReplyInput container_text_;
+};
+
+}  // namespace lockstep
