@@ -1,0 +1,100 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "model/fixtures.h"
+#include "model/weights.h"
+
+namespace lockstep {
+namespace {
+
+constexpr double kReferenceBound = 1e-4;
+constexpr double kPeerFactor = 1.25;
+
+std::vector<double> log_softmax(std::span<const float> logits) {
+  double sum = 0;
+  for (const float logit : logits) sum += std::exp(double{logit});
+  std::vector<double> result;
+  for (const float logit : logits) result.push_back(logit - std::log(sum));
+  return result;
+}
+
+std::vector<float> divergences(std::span<const float> exact, std::span<const float> values, int width) {
+  std::vector<float> result;
+  for (size_t first = 0; first < exact.size(); first += width) {
+    const std::vector<double> truth = log_softmax(exact.subspan(first, width));
+    const std::vector<double> other = log_softmax(values.subspan(first, width));
+    double sum = 0;
+    for (int token = 0; token < width; ++token) sum += std::exp(truth[token]) * (truth[token] - other[token]);
+    result.push_back(std::isfinite(sum) ? static_cast<float>(sum) : INFINITY);
+  }
+  return result;
+}
+
+// The mean. With experts it is that of the better three quarters: any rounding now and then flips a near tie in a
+// router, and those few rows would decide a comparison by chance.
+double typical(std::vector<float> errors, const Model& model) {
+  std::sort(errors.begin(), errors.end());
+  if (model.description.layers[0].experts) errors.resize(errors.size() * 3 / 4);
+  return std::accumulate(errors.begin(), errors.end(), 0.0) / static_cast<double>(errors.size());
+}
+
+// The CPU multiplies block-quantised weights by 8-bit activations, as llama.cpp does.
+bool has_8_bit_activations(const Model& model, Device device) {
+  const std::vector<TensorSpec>& specs = model.weights->specs();
+  return device == Device::kCpu && std::any_of(specs.begin(), specs.end(), [&](const TensorSpec& spec) {
+           return spec.is_matrix && block_values(model.weights->matrix(spec.key).type) > 1;
+         });
+}
+
+class Accuracy : public FixtureTest {
+ protected:
+  void expect_close(const Model& model, const std::vector<float>& logits, int depth) const {
+    const int width = model.description.vocabulary;
+    const std::vector<float> exact = expected_values(fixture(), fmt::format("logits.{}", depth));
+    const std::vector<float> errors = relative_errors(exact, logits, width);
+    if (device() == Device::kReference) {
+      EXPECT_LE(*std::max_element(errors.begin(), errors.end()), kReferenceBound) << "at depth " << depth;
+      return;
+    }
+    const bool is_8_bit = has_8_bit_activations(model, device());
+    const std::string peer = is_8_bit ? "llama_cpp_divergence" : fmt::format("bf16_error.{}", depth);
+    const double ratio = typical(is_8_bit ? divergences(exact, logits, width) : errors, model) /
+                         typical(expected_values(fixture(), peer), model);
+    RecordProperty(peer, fmt::format("{:.3f}", ratio));
+    EXPECT_LE(ratio, kPeerFactor) << "times the " << peer;
+  }
+};
+
+TEST_P(Accuracy, LogitsMatchTransformers) {
+  const RunnableModel runnable = load();
+  expect_close(runnable.model, runnable.logits(expected_tokens(fixture()), RunnableModel::kContext, kRowStride), 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Fixtures, Accuracy,
+                         testing::ValuesIn(on_every_device(
+                             {"llama", "llama.gguf", "qwen2", "qwen2.gguf", "qwen3", "qwen3.gguf", "qwen3.5",
+                              "qwen3.5.gguf", "qwen3-moe", "qwen3-moe.gguf", "qwen3.5-moe", "qwen3.5-moe.gguf",
+                              "fp8-blocks", "modelopt", "modelopt.gguf", "compressed-tensors", "block-types.gguf"})),
+                         test_name);
+
+class DraftAccuracy : public Accuracy {};
+
+TEST_P(DraftAccuracy, FirstAndDeeperDraftsMatchTheHeadInPyTorch) {
+  const RunnableModel runnable = load();
+  ASSERT_TRUE(runnable.executor->facts().has_draft_head);
+  const auto by_depth = runnable.logits_by_depth(expected_tokens(fixture()), RunnableModel::kContext, kRowStride);
+  for (int depth = 1; depth <= kDraftDepth; ++depth) expect_close(runnable.model, by_depth[depth], depth);
+}
+
+// llama.cpp's figure covers the trunk alone, so the CPU's 8-bit drafts have no peer.
+std::vector<FixtureOnDevice> draft_fixtures() {
+  auto tests = on_every_device({"qwen3.5", "qwen3.5.gguf", "qwen3.5-moe", "qwen3.5-moe.gguf"});
+  std::erase_if(tests, [](const auto& test) { return test.device == Device::kCpu && test.fixture.ends_with(".gguf"); });
+  return tests;
+}
+
+INSTANTIATE_TEST_SUITE_P(Fixtures, DraftAccuracy, testing::ValuesIn(draft_fixtures()), test_name);
+
+}  // namespace
+}  // namespace lockstep
