@@ -185,6 +185,19 @@ Tokenizer Tokenizer::load(const std::filesystem::path& model) {
   return naming_model([&] { return read_gguf_vocabulary(metadata); });
 }
 
+Tokenizer Tokenizer::of_bytes(int size) {
+  TokenizerSpec spec{.byte_level = true};
+  for (int byte = 0; byte < 256; ++byte) spec.pieces.push_back(spell_bytes(std::string(1, static_cast<char>(byte))));
+  for (const char* control : {"<|im_start|>", "<|im_end|>"}) {
+    if (std::ssize(spec.pieces) >= size) break;
+    spec.added.push_back({.text = control, .id = static_cast<TokenId>(spec.pieces.size()), .special = true});
+    spec.pieces.push_back(control);
+  }
+  if (spec.added.size() == 2) spec.info.eos = spec.added.back().id;
+  while (std::ssize(spec.pieces) < size) spec.pieces.push_back(spell_bytes(fmt::format(" t{}", spec.pieces.size())));
+  return Tokenizer(std::move(spec));
+}
+
 Tokenizer Tokenizer::from_json(std::string_view tokenizer_json, std::string chat_template) {
   TokenizerSpec spec = read_tokenizer_json(tokenizer_json);
   spec.info.chat_template = std::move(chat_template);

@@ -38,6 +38,8 @@ class Tokenizer {
   static Tokenizer load(const std::filesystem::path& model);
   // From the text of a tokenizer.json alone.
   static Tokenizer from_json(std::string_view tokenizer_json, std::string chat_template = {});
+  // One token per byte, ChatML's control tokens, then filler up to `size`: for random-weight models with no vocabulary.
+  static Tokenizer of_bytes(int size);
   explicit Tokenizer(TokenizerSpec spec);
 
   // Bytes that are not UTF-8 are read as U+FFFD.
