@@ -180,6 +180,8 @@ class Backend {
   // Times the operations of the steps launched between these calls. No step is outstanding at either.
   virtual void start_profile() {}
   virtual std::vector<OperationTime> finish_profile() { return {}; }
+  // How many steps so far were replayed from a recording.
+  virtual int64_t replayed_steps() const { return 0; }
 
  private:
   [[noreturn]] void refuse_experts() const {

@@ -3,7 +3,7 @@ find_package(CLI11 2.1 REQUIRED)
 # Commands register themselves, so their files belong to the program and not to a library, which would drop them.
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(lockstep ${sources})
-foreach(part server bench session check engine text model backend formats hub base)
+foreach(part batch server bench verify session check engine text model backend formats hub base)
   target_link_libraries(lockstep PRIVATE $<TARGET_NAME_IF_EXISTS:lockstep_${part}>)
 endforeach()
 target_link_libraries(lockstep PRIVATE CLI11::CLI11)

@@ -4,13 +4,6 @@
 #include <utility>
 
 namespace lockstep {
-namespace {
-
-// A state crosses the bus twice in about the time that a hundred tokens take to compute, and most are never
-// asked for again.
-constexpr int kShortestWorthOffloading = 256;
-
-}  // namespace
 
 CheckpointStore::CheckpointStore(Executor& executor, std::function<void(PageNode&)> on_evict)
     : executor_(executor),

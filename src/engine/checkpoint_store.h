@@ -10,6 +10,10 @@
 
 namespace lockstep {
 
+// A state crosses the bus twice in about the time that a hundred tokens take to compute, and most are never
+// asked for again.
+inline constexpr int kShortestWorthOffloading = 256;
+
 // A saved recurrent state. Its slot carries tentative rows, so it can resume at any length from `committed` to the
 // end of `tail`.
 struct Checkpoint {

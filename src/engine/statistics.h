@@ -31,6 +31,7 @@ struct EngineStatistics {
   int64_t preemptions = 0;
   int64_t host_tier_loads = 0;  // pages and checkpoints copied back from host memory
   int most_sequences_in_step = 0;
+  int most_rows_in_step = 0;
   int longest_draft = 0;
 };
 
