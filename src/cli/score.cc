@@ -8,7 +8,7 @@
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "engine/scheduler.h"
-#include "session/loaded_model.h"
+#include "session/session.h"
 
 namespace lockstep {
 namespace {
@@ -27,6 +27,7 @@ class Score : public Command {
   void declare(Flags& flags) override {
     add_model_flags(flags, options_);
     flags.option("--ids", ids_, "Token ids, separated by commas").range(0);
+    flags.option("-f,--file", file_, "A text to tokenize and score; - is standard input").value("FILE");
     flags.option("--window", window_, "Score pieces of N tokens, each without the ones before it").range(2);
     flags.option("--logits", logits_path_, "Write the logits that follow each token as a .npy matrix").value("FILE");
     flags.option("--logits-every", logits_every_, "Write only those that follow every Nth token").range(1);
@@ -35,9 +36,12 @@ class Score : public Command {
   }
 
   int run() override {
-    if (ids_.empty()) fail<UsageError>("give the tokens to score with --ids");
+    if (ids_.empty() == file_.empty()) fail<UsageError>("give either --ids or --file");
     if (window_ > 0 && !logits_path_.empty()) fail<UsageError>("--logits cannot be combined with --window");
+    const std::string text = file_.empty() ? "" : read_text_file(file_);
+    if (ids_.empty() && text.empty()) fail("{} is empty", file_);
     Model model = find_model(options_);
+    if (ids_.empty()) ids_ = load_tokenizer(model).encode(text);
     const int window = window_ > 0 ? std::min(window_, length(ids_)) : length(ids_);
     if (!logits_path_.empty()) {
       logits_.emplace(logits_path_);
@@ -111,6 +115,7 @@ class Score : public Command {
 
   ModelOptions options_;
   std::vector<TokenId> ids_;
+  std::string file_;
   int window_ = 0;
   std::string logits_path_;
   int logits_every_ = 1;

@@ -1,2 +1,1 @@
-lockstep_library(session LINK lockstep_engine lockstep_model lockstep_backend lockstep_hub
-                              $<TARGET_NAME_IF_EXISTS:lockstep_text>)
+lockstep_library(session LINK lockstep_engine lockstep_model lockstep_backend lockstep_hub lockstep_text)
