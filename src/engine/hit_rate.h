@@ -9,8 +9,9 @@ class HitRate {
   HitRate(float prior, float memory) : hits_(2 * prior), decay_(1 - 1 / memory) {}
 
   float rate() const { return hits_ / guesses_; }
-  void add(bool hit) {
-    hits_ = hits_ * decay_ + (hit ? 1.0F : 0.0F);
+  void add(bool hit) { add_share(hit ? 1 : 0); }
+  void add_share(float share_of_a_hit) {
+    hits_ = hits_ * decay_ + share_of_a_hit;
     guesses_ = guesses_ * decay_ + 1;
   }
 

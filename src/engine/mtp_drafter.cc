@@ -37,13 +37,16 @@ class MtpDrafter final : public Drafter {
     if (!sequence.head_hits) sequence.head_hits.emplace(overall_.rate(), kSequenceMemory);
     for (int index = 0; index < std::min(drafted, accepted + 1); ++index) {
       sequence.head_hits->add(index < accepted);
-      overall_.add(index < accepted);
+      if (!sequence.head_has_gap) overall_.add(index < accepted);
     }
+    // A miss with gaps says little about the head. Were it counted, a head that was left idle would stay idle.
+    if (sequence.head_has_gap) overall_.add_share(std::max(kPrior, sequence.head_hits->rate()));
   }
 
   bool follows_model() const override { return true; }
 
  private:
+  static constexpr float kPrior = 0.6F;
   static constexpr float kSequenceMemory = 24;
   static constexpr float kOverallMemory = 128;
 
@@ -56,9 +59,11 @@ class MtpDrafter final : public Drafter {
   static Round first_round(std::span<const DraftTask> tasks) {
     Round round;
     for (const DraftTask& task : tasks) {
-      const Sequence& sequence = *task.sequence;
+      Sequence& sequence = *task.sequence;
       const int rows = std::min(sequence.memory.computed, length(sequence.tokens) - 1) - task.position;
       if (rows <= 0) continue;
+      sequence.head_has_gap |= task.position > sequence.head_rows;
+      sequence.head_rows = task.position + rows;
       add_sequence(round.step, sequence.memory, task.position, rows);
       for (int row = 0; row < rows; ++row) {
         round.step.tokens.push_back(sequence.tokens[task.position + row + 1]);
@@ -88,7 +93,7 @@ class MtpDrafter final : public Drafter {
   }
 
   Executor& executor_;
-  HitRate overall_{0.6F, kOverallMemory};
+  HitRate overall_{kPrior, kOverallMemory};
 };
 
 }  // namespace

@@ -133,7 +133,7 @@ void Scheduler::start(const SequencePtr& sequence, const PrefixCache::Hit& hit) 
   sequence->memory = cache_->admit(job.salt, hit, length(sequence->tokens));
   insert_by_arrival(running_, sequence);
   if (!sequence->sampling) sequence->sampling.emplace(job.request, sequence->choice, executor_.facts().vocabulary);
-  sequence->last_checkpoint = hit.tokens;
+  sequence->last_checkpoint = sequence->head_rows = hit.tokens;
   sequence->pauses.clear();
   if (options_.prefix_cache && executor_.facts().has_slots && !job.request.score_prompt) {
     sequence->pauses = plan_checkpoints(hit.tokens, hit.pages.tokens, prompt_tokens, job.request.checkpoint_hints);

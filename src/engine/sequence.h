@@ -53,6 +53,8 @@ struct Sequence {
   Drafter* drafter = nullptr;   // that made the latest drafts
   NgramIndex ngrams;
   std::optional<HitRate> head_hits;
+  int head_rows = 0;          // where the MTP head's cache ends
+  bool head_has_gap = false;  // some rows never passed through the head
 
   const Request& request() const { return job->request; }
   int prompt_tokens() const { return length(request().prompt); }
