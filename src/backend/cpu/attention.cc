@@ -4,7 +4,6 @@
 #include <cstring>
 #include <optional>
 
-#include "backend/cpu/scalar_math.h"
 #include "base/error.h"
 
 namespace lockstep::cpu {
@@ -14,22 +13,30 @@ constexpr int64_t kTileRows = 48;
 // With fewer tiles than this for each thread, threads share a tile's segments.
 constexpr int64_t kTilesPerThread = 4;
 
-// Queries, the merged results and one segment's results.
-int64_t tile_floats(const HeadLayout& layout) { return kTileRows * (layout.size + 2 * layout.partial_floats()); }
+// One thread's working memory. The results of a tile's first segment become the merged ones.
+struct TileMemory {
+  static constexpr int64_t kPartialFloats = kTileRows * HeadLayout{kMaxHeadSize}.partial_floats();
 
-void merge(float* merged, const float* partial, int64_t size) {
-  const float best = std::max(merged[size], partial[size]);
-  const float keep = exp_negative(best - merged[size]);
-  const float take = exp_negative(best - partial[size]);
-  for (int64_t i = 0; i < size; ++i) merged[i] = merged[i] * keep + partial[i] * take;
-  merged[size] = best;
-  merged[size + 1] = merged[size + 1] * keep + partial[size + 1] * take;
-}
+  std::array<float, kMaxHeadSize> head;
+  std::array<int16_t, kTileRows * kCodeStride> codes;
+  std::array<float, kTileRows> scales;
+  std::array<float, kPartialFloats> merged;
+  std::array<float, kPartialFloats> partials;
+};
 
+// Puts a token's key and value in their places in one head's part of a page.
 template <class Element>
-void scatter_key(const uint8_t* key, int64_t size, uint8_t* to) {
-  for (int64_t i = 0; i < size; ++i)
-    memcpy(to + i * kPanelRows * sizeof(Element), key + i * sizeof(Element), sizeof(Element));
+void scatter(const int16_t* key, const int16_t* value, const HeadLayout layout, int64_t token, uint8_t* page) {
+  auto* keys = reinterpret_cast<Element*>(page + layout.key_panel_at(token / kPanelRows)) + token % kPanelRows * 2;
+  for (int64_t i = 0; i < layout.size; i += 2) {
+    keys[i * kPanelRows] = static_cast<Element>(key[i]);
+    keys[i * kPanelRows + 1] = static_cast<Element>(key[i + 1]);
+  }
+  for (int64_t panel = 0; panel < layout.size / kPanelRows; ++panel) {
+    auto* values =
+        reinterpret_cast<Element*>(page + layout.value_panel_at(panel)) + token / 2 * 2 * kPanelRows + token % 2;
+    for (int64_t i = 0; i < kPanelRows; ++i) values[2 * i] = static_cast<Element>(value[panel * kPanelRows + i]);
+  }
 }
 
 std::optional<RowNorm> optional_norm(const Kernels& kernels, const Norm& norm, int64_t width) {
@@ -55,63 +62,61 @@ class Attention::Layer {
         projected_(projected),
         out_(out) {}
 
-  void store(int64_t row, int64_t kv_head, float* scratch) const {
+  void store(int64_t row, int64_t kv_head, TileMemory& memory) const {
     const int64_t token = owner_.positions_[row] % kPageTokens;
-    const int64_t bytes = layout.element_bytes();
     uint8_t* page = owner_.row_pages_[row] + kv_head * layout.bytes();
-    auto* encoded = reinterpret_cast<uint8_t*>(scratch + layout.size);
     const float* key = projected_.row(row) + shape_.query_width() + kv_head * size_;
-
-    load_head(key, key_norm_, scratch);
-    owner_.rotary_.rotate(row, scratch);
-    const float key_scale = kernels_.encode_head(scratch, layout, encoded);
-    (layout.is_8_bit ? scatter_key<uint8_t> : scatter_key<uint16_t>)(encoded, layout.size,
-                                                                     page + layout.key_panel_at(token / kPanelRows) +
-                                                                         token % kPanelRows * bytes);
-
-    load_head(key + shape_.kv_heads * size_, std::nullopt, scratch);
-    const float value_scale = kernels_.encode_head(scratch, layout, encoded);
-    const int64_t run = kPanelRows * bytes;
-    for (int64_t panel = 0; panel < layout.size / kPanelRows; ++panel) {
-      memcpy(page + layout.value_panel_at(panel) + token * run, encoded + panel * run, run);
-    }
-    if (!layout.is_8_bit) return;
-    memcpy(page + layout.key_scales_at() + token * sizeof(float), &key_scale, sizeof(float));
-    memcpy(page + layout.value_scales_at() + token * sizeof(float), &value_scale, sizeof(float));
+    float* head = memory.head.data();
+    int16_t* key_codes = memory.codes.data();
+    int16_t* value_codes = key_codes + kCodeStride;
+    const auto encode = [&](HeadCoding coding, int16_t* codes, int64_t scales_at) {
+      const float scale = kernels_.encode_head(head, layout.size, layout.is_8_bit ? HeadCoding::kByte : coding, codes);
+      memcpy(page + scales_at + token * sizeof(float), &scale, sizeof(float));
+    };
+    load_head(key, key_norm_, head);
+    owner_.rotary_.rotate(row, head);
+    encode(HeadCoding::kKey, key_codes, layout.key_scales_at());
+    load_head(key + shape_.kv_heads * size_, std::nullopt, head);
+    encode(HeadCoding::kValue, value_codes, layout.value_scales_at());
+    (layout.is_8_bit ? scatter<int8_t> : scatter<int16_t>)(key_codes, value_codes, layout, token, page);
   }
 
-  void load_queries(const Tile& tile, float* queries) const {
+  void load_queries(const Tile& tile, TileMemory& memory) const {
+    float* head = memory.head.data();
     for (int64_t i = 0; i < tile.rows; ++i) {
-      float* query = queries + i * layout.size;
-      load_head(raw_query(tile, i), query_norm_, query);
-      owner_.rotary_.rotate(step_row(tile, i), query);
-      const float scale = shape_.score_scale;
-      for (int64_t j = 0; j < size_; ++j) query[j] *= scale;
+      load_head(raw_query(tile, i), query_norm_, head);
+      owner_.rotary_.rotate(step_row(tile, i), head);
+      memory.scales[i] = shape_.score_scale *
+                         kernels_.encode_head(head, layout.size, HeadCoding::kQuery, &memory.codes[i * kCodeStride]);
     }
   }
 
   // Rows before the segment's first key get no partial result.
-  void attend(const Tile& tile, int64_t segment, const float* queries, float* partials) const {
+  void attend(const Tile& tile, int64_t segment, const TileMemory& memory, float* partials) const {
     std::array<int32_t, kTileRows> visible;
     const int64_t first = first_seeing(tile, segment);
     for (int64_t i = first; i < tile.rows; ++i) {
       visible[i] = static_cast<int32_t>(std::min(position(tile, i) + 1 - segment * kSegmentKeys, kSegmentKeys));
     }
     SegmentWork work{.layout = layout,
-                     .queries = queries + first * layout.size,
+                     .queries = &memory.codes[first * kCodeStride],
+                     .query_scales = &memory.scales[first],
                      .visible = &visible[first],
                      .rows = tile.rows - first,
                      .partials = partials + first * layout.partial_floats()};
+    const auto page_of = [&](int64_t index) {
+      return owner_.pages_[tile.sequence->first_page + index] + tile.kv_head * layout.bytes();
+    };
     for (int64_t page = 0; page * kPageTokens < visible[tile.rows - 1]; ++page) {
-      work.pages[page] =
-          owner_.pages_[tile.sequence->first_page + segment * kSegmentPages + page] + tile.kv_head * layout.bytes();
+      work.pages[page] = page_of(segment * kSegmentPages + page);
     }
+    work.following = page_of(segment + 1 < tile.segments ? (segment + 1) * kSegmentPages : 0);
     kernels_.attend_segment(work);
   }
 
   void merge_segment(const Tile& tile, int64_t segment, const float* partials, float* merged) const {
     for (int64_t i = first_seeing(tile, segment); i < tile.rows; ++i) {
-      merge(merged + i * layout.partial_floats(), partials + i * layout.partial_floats(), layout.size);
+      kernels_.merge_partial(partials + i * layout.partial_floats(), layout.size, merged + i * layout.partial_floats());
     }
   }
 
@@ -158,13 +163,7 @@ class Attention::Layer {
   const FloatRows out_;
 };
 
-int64_t Attention::scratch_bytes(const CacheShape& shape, int threads) {
-  int64_t floats = 0;
-  for (const AttentionShape& layer : shape.attention_layers) {
-    floats = std::max(floats, tile_floats(head_layout(layer, shape.kv_type)));
-  }
-  return threads * floats * int64_t{sizeof(float)};
-}
+int64_t Attention::scratch_bytes(int threads) { return threads * int64_t{sizeof(TileMemory)}; }
 
 void Attention::plan(const Step& step, const AttentionShape& shape, int layer, const CpuCache& cache) {
   positions_.clear();
@@ -203,7 +202,7 @@ void Attention::run(const Step& step, const FloatRows& projected, const Attentio
   rotary_.prepare(positions_, shape, weights.frequencies, pool);
   // Neighbouring tokens share cache lines, so a thread takes a run of them.
   pool.for_each(projected.count * shape.kv_heads, std::min(projected.count, kPanelRows), [&](int64_t item, int thread) {
-    layer.store(item % projected.count, item / projected.count, scratch_[thread].get<float>(tile_floats(layer.layout)));
+    layer.store(item % projected.count, item / projected.count, *scratch_[thread].get<TileMemory>(1));
   });
   const bool is_long = std::any_of(tiles_.begin(), tiles_.end(), [](const Tile& tile) { return tile.segments > 1; });
   if (is_long && pool.threads() > 1 && std::ssize(tiles_) < kTilesPerThread * pool.threads()) {
@@ -216,16 +215,14 @@ void Attention::run(const Step& step, const FloatRows& projected, const Attentio
 void Attention::run_whole_tiles(const Layer& layer) {
   processor_.pool.for_each(std::ssize(tiles_), 1, [&](int64_t index, int thread) {
     const Tile& tile = tiles_[index];
-    auto* queries = scratch_[thread].get<float>(tile_floats(layer.layout));
-    float* merged = queries + tile.rows * layer.layout.size;
-    float* partials = merged + tile.rows * layer.layout.partial_floats();
-    layer.load_queries(tile, queries);
-    layer.attend(tile, 0, queries, merged);
+    TileMemory& memory = *scratch_[thread].get<TileMemory>(1);
+    layer.load_queries(tile, memory);
+    layer.attend(tile, 0, memory, memory.merged.data());
     for (int64_t segment = 1; segment < tile.segments; ++segment) {
-      layer.attend(tile, segment, queries, partials);
-      layer.merge_segment(tile, segment, partials, merged);
+      layer.attend(tile, segment, memory, memory.partials.data());
+      layer.merge_segment(tile, segment, memory.partials.data(), memory.merged.data());
     }
-    layer.finish(tile, merged);
+    layer.finish(tile, memory.merged.data());
   });
 }
 
@@ -241,9 +238,9 @@ void Attention::run_spread_segments(const Layer& layer) {
   processor_.pool.for_each(first_items_.back(), 1, [&](int64_t item, int thread) {
     const auto first_item = std::upper_bound(first_items_.begin(), first_items_.end(), item) - 1;
     const Tile& tile = tiles_[first_item - first_items_.begin()];
-    auto* queries = scratch_[thread].get<float>(tile_floats(layer.layout));
-    layer.load_queries(tile, queries);
-    layer.attend(tile, item - *first_item, queries, partials + item * item_floats);
+    TileMemory& memory = *scratch_[thread].get<TileMemory>(1);
+    layer.load_queries(tile, memory);
+    layer.attend(tile, item - *first_item, memory, partials + item * item_floats);
   });
   processor_.pool.for_each(std::ssize(tiles_), 1, [&](int64_t index, int) {
     const Tile& tile = tiles_[index];

@@ -14,7 +14,7 @@ class Attention {
  public:
   explicit Attention(Processor processor) : processor_(processor), scratch_(processor.pool.threads()) {}
 
-  static int64_t scratch_bytes(const CacheShape& shape, int threads);
+  static int64_t scratch_bytes(int threads);
 
   void run(const Step& step, const FloatRows& projected, const AttentionWeights& weights, const CpuCache& cache,
            const FloatRows& out);

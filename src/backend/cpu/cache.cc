@@ -11,7 +11,8 @@ std::vector<int64_t> page_offsets(const CacheShape& shape) {
   std::vector<int64_t> offsets{0};
   for (const AttentionShape& layer : shape.attention_layers) {
     if (layer.kv_heads < 1 || layer.heads < 1 || layer.heads % layer.kv_heads != 0 || layer.head_size < 1 ||
-        layer.rotary_size < 0 || layer.rotary_size > layer.head_size || layer.rotary_size % 2 != 0) {
+        layer.head_size > kMaxHeadSize || layer.rotary_size < 0 || layer.rotary_size > layer.head_size ||
+        layer.rotary_size % 2 != 0) {
       fail("attention cannot have {} query heads over {} key heads of {} values, {} of them rotary", layer.heads,
            layer.kv_heads, layer.head_size, layer.rotary_size);
     }

@@ -7,6 +7,7 @@
 #include "backend/cpu/experts.h"
 #include "backend/cpu/machine.h"
 #include "backend/cpu/matrix.h"
+#include "backend/cpu/profile.h"
 #include "backend/cpu/step_queue.h"
 #include "base/host_memory.h"
 #include "base/parallel.h"
@@ -70,7 +71,7 @@ class CpuBackend final : public Backend {
   int64_t page_bytes(const CacheShape& shape) const override { return CpuCache::page_bytes(shape); }
   int64_t slot_bytes(const CacheShape& shape) const override { return CpuCache::slot_bytes(shape); }
   int64_t workspace_bytes(const CacheShape& shape, int step_rows) const override {
-    return Multiplier::scratch_bytes(step_rows, kWideInput) + Attention::scratch_bytes(shape, pool_.threads()) +
+    return Multiplier::scratch_bytes(step_rows, kWideInput) + Attention::scratch_bytes(pool_.threads()) +
            DeltaRule::scratch_bytes(shape, step_rows);
   }
   int64_t experts_workspace_bytes(const ExpertsSource& source, int step_rows) const override {
@@ -108,34 +109,34 @@ class CpuBackend final : public Backend {
       if (token >= matrix.rows()) fail("token {} is outside a vocabulary of {}", token, matrix.rows());
     }
     const FloatRows out = output(stream, std::ssize(tokens), matrix.cols());
-    for_rows(out, [&](int64_t row) { matrix.unpack_row(tokens[row], out.row(row)); });
+    for_rows("embed", out, [&](int64_t row) { matrix.unpack_row(tokens[row], out.row(row)); });
   }
 
   void normalize(const Rows& stream, const Norm& norm, Rows& normalized) override {
     const RowNorm row_norm(kernels_, norm, stream.width);
     const FloatRows in = floats_of(stream);
     const FloatRows out = output(normalized, in.count, in.width);
-    for_rows(in, [&](int64_t row) { row_norm.apply(in.row(row), out.row(row)); });
+    for_rows("normalize", in, [&](int64_t row) { row_norm.apply(in.row(row), out.row(row)); });
   }
 
   void project(const Rows& in, const Matrix& matrix, Rows& out) override {
     const auto& weights = static_cast<const CpuMatrix&>(matrix);
     const FloatRows from = input(in, weights.cols());
-    multiplier_.run(from, weights.products(output(out, in.count, weights.rows()), false));
+    multiply("project", from, weights.products(output(out, in.count, weights.rows()), false));
   }
 
   void project_gated(const Rows& in, const Matrix& matrix, Rows& out) override {
     const auto& weights = static_cast<const CpuMatrix&>(matrix);
     const FloatRows from = input(in, weights.cols());
     const Product product = weights.gated_product(output(out, in.count, weights.rows() / 2));
-    multiplier_.run(from, {&product, 1});
+    multiply("project_gated", from, {&product, 1});
   }
 
   void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& stream, const Norm& norm,
                              Rows& normalized) override {
     const auto& weights = static_cast<const CpuMatrix&>(matrix);
     const FloatRows from = input(in, weights.cols());
-    multiplier_.run(from, weights.products(sum_rows(stream, in.count, weights.rows(), norm, normalized), true));
+    multiply("project_add", from, weights.products(sum_rows(stream, in.count, weights.rows(), norm, normalized), true));
     normalize(stream, norm, normalized);
   }
 
@@ -143,7 +144,8 @@ class CpuBackend final : public Backend {
                              Rows& normalized) override {
     const auto& layer = static_cast<const CpuExperts&>(experts);
     const FloatRows from = input(in, layer.routers.front().cols());
-    mixer_.add_outputs(from, layer, sum_rows(stream, in.count, in.width, norm, normalized));
+    const FloatRows sums = sum_rows(stream, in.count, in.width, norm, normalized);
+    profile_.time([&] { mixer_.add_outputs(from, layer, sums); }, [&] { return mixer_.latest_cost(layer); });
     normalize(stream, norm, normalized);
   }
 
@@ -151,14 +153,18 @@ class CpuBackend final : public Backend {
     const auto& pages = static_cast<const CpuCache&>(cache);
     const AttentionShape& shape = layer_shape(pages.shape().attention_layers, weights.layer);
     const FloatRows from = sequence_rows(projected, shape.projected_width());
-    attention_.run(steps_.step(), from, weights, pages, output(out, from.count, shape.output_width()));
+    const FloatRows to = output(out, from.count, shape.output_width());
+    profile_.time([&] { attention_.run(steps_.step(), from, weights, pages, to); },
+                  [&] { return attention_cost(steps_.step(), shape, pages.shape().kv_type); });
   }
 
   void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override {
     const auto& slots = static_cast<const CpuCache&>(cache);
     const DeltaShape& shape = layer_shape(slots.shape().delta_layers, weights.layer);
     const FloatRows from = sequence_rows(projected, shape.projected_width());
-    delta_rule_.run(steps_.step(), from, weights, slots, output(out, from.count, shape.output_width()));
+    const FloatRows to = output(out, from.count, shape.output_width());
+    profile_.time([&] { delta_rule_.run(steps_.step(), from, weights, slots, to); },
+                  [&] { return delta_cost(steps_.step(), shape); });
   }
 
   void join_draft_input(const Rows& embedded_stream, const Norm& embedding_norm, const Rows& source_stream,
@@ -172,7 +178,7 @@ class CpuBackend final : public Backend {
     const RowNorm for_source(kernels_, source_norm, source.width);
     const RowNorm for_hidden(kernels_, hidden_norm, source.width);
     const FloatRows joined = output(out, embedded.count, embedded.width + source.width);
-    for_rows(joined, [&](int64_t row) {
+    for_rows("join_draft_input", joined, [&](int64_t row) {
       float* hidden = joined.row(row) + embedded.width;
       for_embedding.apply(embedded.row(row), joined.row(row));
       for_source.apply(source.row(source_rows[row]), hidden);
@@ -185,10 +191,13 @@ class CpuBackend final : public Backend {
     for (const StepOutput& one : wanted) check_row(one.row, normalized);
     const FloatRows from = floats_of(normalized);
     const FloatRows to = output(selected, count, from.width);
-    for_rows(to, [&](int64_t row) { std::copy_n(from.row(wanted[row].row), to.width, to.row(row)); });
+    for_rows("select_outputs", to, [&](int64_t row) { std::copy_n(from.row(wanted[row].row), to.width, to.row(row)); });
   }
 
-  void sample(const Rows& logits, int first) override { steps_.sample(floats_of(logits), first); }
+  void sample(const Rows& logits, int first) override {
+    profile_.time([&] { steps_.sample(floats_of(logits), first); },
+                  [&] { return row_cost("sample", floats_of(logits)); });
+  }
 
   void write_rows(std::span<const float> values, Rows& rows) override {
     const FloatRows to = output(rows, std::ssize(values) / rows.width, rows.width);
@@ -201,11 +210,18 @@ class CpuBackend final : public Backend {
     return values;
   }
   double measure_read_ceiling() override { return measure_read_speed(processor_); }
+  void start_profile() override { profile_.start(); }
+  std::vector<OperationTime> finish_profile() override { return profile_.finish(); }
 
  private:
   template <class Body>
-  void for_rows(const FloatRows& rows, const Body& body) {
-    pool_.for_each(rows.count, row_grain(rows.width), [&](int64_t row, int) { body(row); });
+  void for_rows(const char* name, const FloatRows& rows, const Body& body) {
+    profile_.time([&] { pool_.for_each(rows.count, row_grain(rows.width), [&](int64_t row, int) { body(row); }); },
+                  [&] { return row_cost(name, rows); });
+  }
+
+  void multiply(const char* name, const FloatRows& in, std::span<const Product> products) {
+    profile_.time([&] { multiplier_.run(in, products); }, [&] { return product_cost(name, products); });
   }
 
   // The stream that an operation adds to. It also checks the norm that follows, so that a refusal writes nothing.
@@ -227,6 +243,7 @@ class CpuBackend final : public Backend {
   ThreadPool pool_;
   const Processor processor_{kernels_, pool_};
   Arena arena_;
+  Profile profile_;
   StepQueue steps_{pool_};
   Multiplier multiplier_{processor_};
   Attention attention_{processor_};

@@ -151,4 +151,15 @@ void ExpertMixer::add_outputs(const FloatRows& in, const CpuExperts& layer, cons
   });
 }
 
+OperationTime ExpertMixer::latest_cost(const CpuExperts& layer) const {
+  OperationTime cost{.name = "experts"};
+  for (size_t index = 0; index < layer.experts.size(); ++index) {
+    const auto& [gate, up, down] = layer.experts[index];
+    const int64_t tokens = first_rows_[index + 1] - first_rows_[index];
+    if (tokens > 0) cost.bytes += static_cast<double>(gate.bytes() + up.bytes() + down.bytes());
+    cost.flops += static_cast<double>(6 * tokens * gate.rows() * gate.cols());
+  }
+  return cost;
+}
+
 }  // namespace lockstep::cpu

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <optional>
 #include <vector>
 
 #include "backend/cpu/products.h"
@@ -33,6 +32,8 @@ class ExpertMixer {
   static int64_t scratch_bytes(const ExpertsSource& source, int64_t step_rows);
 
   void add_outputs(const FloatRows& in, const CpuExperts& layer, const FloatRows& stream);
+  // Of the experts that the latest call used.
+  OperationTime latest_cost(const CpuExperts& layer) const;
 
  private:
   struct Choice {

@@ -22,13 +22,20 @@ inline constexpr int64_t kBlocksPerSuper = 8;
 inline constexpr int kBlockWords = 8;
 inline constexpr int64_t kStripeBytes = 4 * kPanelRows;
 
+// An integer sum that starts from the bits of this float ends as the bits of the float plus the sum.
+inline constexpr float kOrigin = 0x1.8p23F;
+inline constexpr int32_t kOriginBits = 0x4B400000;
+// Dot products start from kOriginBits - bias * sum of the codes. Blocks hold that for the commonest biases.
+inline constexpr int kWholeBias = 128;
+inline constexpr int kHalfBias = 32;
+
 // 32 activations of one token: value = scale * code.
 struct ActivationBlock {
   std::array<int8_t, kBlockCols> codes;
   float scale;
-  float sum;  // of the codes, as are the three below
-  int32_t negated_sum;
-  std::array<int32_t, 2> negated_half_sums;
+  float sum;  // of the codes
+  int32_t whole_start;
+  std::array<int32_t, 2> half_starts;
 };
 
 enum class ScaleKind : uint8_t {
@@ -138,7 +145,12 @@ inline constexpr float kE4m3Shortfall = 256;
 inline constexpr int64_t kSegmentPages = 4;
 inline constexpr int64_t kSegmentKeys = kSegmentPages * kPageTokens;
 
-// One head's part of a page: keys in panels of 32 tokens, values in panels of 32 dimensions, then 8-bit scales.
+inline constexpr int64_t kMaxHeadSize = 1024;
+// Between rows of queries or weights. It is fixed so that one register addresses them all.
+inline constexpr int64_t kCodeStride = kMaxHeadSize + 32;
+
+// One head's part of a page, as integers: keys in panels of [pair of dimensions][32 tokens][2], values in panels of
+// [pair of tokens][32 dimensions][2], then a scale for each key and each value.
 struct HeadLayout {
   int64_t size = 0;  // the head's, rounded up to whole panels
   bool is_8_bit = false;
@@ -150,7 +162,7 @@ struct HeadLayout {
   }
   constexpr int64_t key_scales_at() const { return 2 * size * kPageTokens * element_bytes(); }
   constexpr int64_t value_scales_at() const { return key_scales_at() + int64_t{sizeof(float)} * kPageTokens; }
-  constexpr int64_t bytes() const { return key_scales_at() + (is_8_bit ? 2 * sizeof(float) * kPageTokens : 0); }
+  constexpr int64_t bytes() const { return value_scales_at() + int64_t{sizeof(float)} * kPageTokens; }
 
   // A partial result is `size` weighted values, the highest score, and the sum of the weights.
   constexpr int64_t partial_floats() const { return size + kCacheLine / int64_t{sizeof(float)}; }

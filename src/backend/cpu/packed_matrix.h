@@ -22,7 +22,7 @@ class PackedMatrix {
   int64_t rows() const { return rows_; }
   int64_t cols() const { return format_.cols; }
   int64_t panels() const { return ceil_div(rows_, kPanelRows); }
-  int64_t panel_bytes() const { return panel_bytes_; }
+  int64_t bytes() const { return memory_.bytes(); }
   const uint8_t* panel(int64_t index) const { return memory_.data() + index * panel_bytes_; }
   // These follow the panel's sums, so they lie in the same stream of memory.
   const float* row_scales(int64_t index) const {

@@ -21,8 +21,9 @@ class DefaultArithmetic {
   unsigned saved_;
 };
 
-// Shares loops between the calling thread and workers that spin briefly, then sleep. A loop ends when its items are
-// done, not when every worker has come by, so a worker without a core holds nobody up.
+// Shares loops between the calling thread and workers that spin briefly, then sleep. Each thread starts on an equal run
+// of items, so that its memory streams and its cache keeps what it wrote, then helps with what others have left.
+// A loop ends when its items are done, not when every worker has come by, so a worker without a core holds nobody up.
 class ThreadPool {
  public:
   explicit ThreadPool(int threads);
@@ -49,19 +50,28 @@ class ThreadPool {
     int64_t count;
   };
 
+  struct alignas(8) Range {
+    int32_t begin = 0;
+    int32_t end = 0;
+  };
+  struct alignas(128) Share {  // processors fetch cache lines in pairs
+    std::atomic<Range> unclaimed;
+  };
+
   void run(const Loop& loop, int64_t grain);
   void take_items(int thread);
+  Range claim(int owner, int thread);
   void serve(int thread);
   void stop();
   void wake_workers();
 
   const int threads_;
-  alignas(64) std::atomic<int64_t> unclaimed_{0};
-  std::atomic<int64_t> grain_{1};
+  std::vector<Share> shares_;
+  alignas(64) std::atomic<unsigned> loops_{0};  // started so far
+  std::atomic<int> grain_{1};
   Loop loop_{};  // stable while any item is unfinished
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<int> sleepers_{0};
-  std::atomic<int> alarm_{0};
   std::atomic<bool> stopping_{false};
   std::mutex failure_mutex_;
   std::exception_ptr failure_;

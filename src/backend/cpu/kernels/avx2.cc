@@ -14,6 +14,7 @@ struct Avx2 {
   static constexpr int kChainTokens = 6;
   static constexpr int kDotVectors = 1;
   static constexpr int kDotTokens = 2;
+  static constexpr int kPairRows = 6;
   static constexpr int kLargestUnsigned = 127;
   // Pairs of products are summed in 16 bits for as long as they cannot overflow.
   static constexpr int run_length(int largest_byte) { return largest_byte > 127 ? 1 : 128 / (largest_byte + 1); }
@@ -31,6 +32,10 @@ struct Avx2 {
     return sum + Ints(_mm256_madd_epi16(__m256i(pairs), _mm256_set1_epi16(1)));
   }
 
+  static Words add_pair_products(Words sum, Words left, Words right) {
+    return sum + Words(_mm256_madd_epi16(__m256i(left), __m256i(right)));
+  }
+
   static Floats fma(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 
   static __m128i load_8(const void* from) { return _mm_loadl_epi64(static_cast<const __m128i*>(from)); }
@@ -40,6 +45,7 @@ struct Avx2 {
     return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load_16(table)), __m256i(codes)));
   }
   static Ints widen_bytes(const void* from) { return Ints(_mm256_cvtepi8_epi32(load_8(from))); }
+  static Words widen_byte_pairs(const void* from) { return Words(_mm256_cvtepi8_epi16(load_16(from))); }
   static Words widen_shorts(const void* from) { return Words(_mm256_cvtepu16_epi32(load_16(from))); }
   static Floats widen_f16(const void* from) { return _mm256_cvtph_ps(load_16(from)); }
   static Floats widen_e4m3(const void* from) {
@@ -51,8 +57,10 @@ struct Avx2 {
     const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
     _mm_storel_epi64(static_cast<__m128i*>(to), _mm_packs_epi16(shorts, shorts));
   }
-  static void narrow_to_f16(Floats values, void* to) {
-    _mm_storeu_si128(static_cast<__m128i*>(to), _mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  static void narrow_to_shorts(Ints values, void* to) {
+    const auto all = __m256i(values);
+    _mm_storeu_si128(static_cast<__m128i*>(to),
+                     _mm_packs_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
   }
 };
 

@@ -13,6 +13,7 @@ struct Avx512 {
   static constexpr int kChainTokens = 8;
   static constexpr int kDotVectors = 2;
   static constexpr int kDotTokens = 3;
+  static constexpr int kPairRows = 12;
   static constexpr int kLargestUnsigned = 255;
   static constexpr int run_length(int /*largest_byte*/) { return 1; }
 
@@ -21,6 +22,10 @@ struct Avx512 {
     int32_t four = 0;
     memcpy(&four, activations, sizeof(four));
     return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(*weights), _mm512_set1_epi32(four)));
+  }
+
+  static Words add_pair_products(Words sum, Words left, Words right) {
+    return Words(_mm512_dpwssd_epi32(__m512i(sum), __m512i(left), __m512i(right)));
   }
 
   static Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
@@ -32,6 +37,7 @@ struct Avx512 {
     return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load_16(table)), __m512i(codes)));
   }
   static Ints widen_bytes(const void* from) { return Ints(_mm512_cvtepi8_epi32(load_16(from))); }
+  static Words widen_byte_pairs(const void* from) { return Words(_mm512_cvtepi8_epi16(load_32(from))); }
   static Words widen_shorts(const void* from) { return Words(_mm512_cvtepu16_epi32(load_32(from))); }
   static Floats widen_f16(const void* from) { return _mm512_cvtph_ps(load_32(from)); }
   static Floats widen_e4m3(const void* from) {
@@ -42,8 +48,8 @@ struct Avx512 {
   static void narrow_to_bytes(Ints values, void* to) {
     _mm_storeu_si128(static_cast<__m128i*>(to), _mm512_cvtepi32_epi8(__m512i(values)));
   }
-  static void narrow_to_f16(Floats values, void* to) {
-    _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+  static void narrow_to_shorts(Ints values, void* to) {
+    _mm256_storeu_si256(static_cast<__m256i*>(to), _mm512_cvtepi32_epi16(__m512i(values)));
   }
 };
 

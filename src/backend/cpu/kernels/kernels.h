@@ -44,11 +44,16 @@ struct PanelOutput {
   bool accumulate;
 };
 
+// How a head is rounded to integers. The first three fill 16 bits as far as attention's sums allow.
+enum class HeadCoding : uint8_t { kQuery, kKey, kValue, kByte };
+
 // Query rows of one key/value head against one segment.
 struct SegmentWork {
   HeadLayout layout;
   std::array<const uint8_t*, kSegmentPages> pages;
-  const float* queries;    // [rows, layout.size]
+  const uint8_t* following;  // what to prefetch at the end
+  const int16_t* queries;    // [rows, kCodeStride]
+  const float* query_scales;
   const int32_t* visible;  // keys of the segment that each row sees: at least one, never decreasing
   int64_t rows;
   float* partials;  // [rows, layout.partial_floats()]
@@ -80,9 +85,10 @@ struct Kernels {
   void (*multiply_floats)(const PanelFormat& format, const uint8_t* panel, const Operand& in, float* sums);
   void (*finish_panel)(const float* sums, int64_t tokens, const PanelOutput& output);
 
-  // Rounds a key or a value to the cache's type and returns its scale.
-  float (*encode_head)(const float* values, const HeadLayout& layout, uint8_t* out);
+  // Returns the codes' scale. `size` is a whole number of panels.
+  float (*encode_head)(const float* values, int64_t size, HeadCoding coding, int16_t* out);
   void (*attend_segment)(const SegmentWork& work);
+  void (*merge_partial)(const float* partial, int64_t size, float* merged);
 
   // out = silu(sum over taps), with `taps` as [tap][channel] and `inputs` oldest first.
   void (*convolve)(const std::array<const float*, kConvTaps>& inputs, const float* taps, float* out, int64_t count);

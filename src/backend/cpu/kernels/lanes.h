@@ -9,12 +9,14 @@
 
 #include "backend/cpu/layout.h"
 
-#define LOCKSTEP_UNROLL _Pragma("GCC unroll 16")
+#define LOCKSTEP_UNROLL _Pragma("GCC unroll 32")
 
 namespace lockstep::cpu {
 
 // Float sums run over this many lanes at every vector width.
 inline constexpr int64_t kLogicalLanes = 16;
+// How far ahead a stream of weights is requested.
+inline constexpr int64_t kPrefetchBytes = 4096;
 
 template <class Simd>
 struct Lanes {
@@ -56,6 +58,7 @@ struct Lanes {
 
   static Floats splat(float value) { return value - Floats{}; }
   static Ints splat_int(int32_t value) { return Ints{} + value; }
+  static Words splat_word(const void* from) { return Words{} + load<uint32_t>(from); }
   static Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
   static Ints bits_of(Floats values) { return __builtin_bit_cast(Ints, values); }
   static Ints magnitude_bits(Floats values) { return bits_of(values) & 0x7FFFFFFF; }
@@ -66,7 +69,7 @@ struct Lanes {
   }
 
   // To nearest even, for magnitudes below 2^22.
-  static Ints round(Floats values) { return bits_of(values + 0x1.8p23F) - bits_of(splat(0x1.8p23F)); }
+  static Ints round(Floats values) { return bits_of(values + kOrigin) - kOriginBits; }
 
   // Combines the upper half with the lower until one lane is left.
   template <class Vector, class Combine>
@@ -85,6 +88,9 @@ struct Lanes {
   }
   static constexpr auto kAdd = [](auto a, auto b) { return a + b; };
   static constexpr auto kLarger = [](auto held, auto other) { return other > held ? other : held; };
+
+  // Compared as bits, a NaN is the largest.
+  static float largest_magnitude(Ints magnitudes) { return __builtin_bit_cast(float, fold(magnitudes, kLarger)); }
 
   static float total(Logical sums) {
     if constexpr (kPerLogical == 4) sums = {sums[0] + sums[2], sums[1] + sums[3]};

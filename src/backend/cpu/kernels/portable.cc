@@ -5,7 +5,6 @@
 #include <cmath>
 
 #include "backend/cpu/kernels/table.h"
-#include "formats/scalars.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -19,6 +18,7 @@ struct Portable {
   static constexpr int kChainTokens = 2;
   static constexpr int kDotVectors = 1;
   static constexpr int kDotTokens = 1;
+  static constexpr int kPairRows = 4;
   static constexpr int kLargestUnsigned = 255;
   static constexpr int run_length(int /*largest_byte*/) { return 1; }
 
@@ -28,6 +28,10 @@ struct Portable {
     const __m128i even = _mm_madd_epi16(__m128i(*weights & 0x00FF00FFU), _mm_srai_epi16(_mm_slli_epi16(x, 8), 8));
     const __m128i odd = _mm_madd_epi16(_mm_srli_epi16(__m128i(*weights), 8), _mm_srai_epi16(x, 8));
     return sum + Ints(even) + Ints(odd);
+  }
+
+  static Words add_pair_products(Words sum, Words left, Words right) {
+    return sum + Words(_mm_madd_epi16(__m128i(left), __m128i(right)));
   }
 
   [[gnu::noinline, gnu::cold]] static Floats library_fma(Floats a, Floats b, Floats c) {
@@ -59,6 +63,10 @@ struct Portable {
     const __m128i doubled = _mm_unpacklo_epi8(bytes, bytes);
     return Ints(_mm_unpacklo_epi16(doubled, doubled)) >> 24;
   }
+  static Words widen_byte_pairs(const void* from) {
+    const __m128i bytes = _mm_loadl_epi64(static_cast<const __m128i*>(from));
+    return Words(_mm_srai_epi16(_mm_unpacklo_epi8(bytes, bytes), 8));
+  }
   static Words widen_shorts(const void* from) {
     return Words(_mm_unpacklo_epi16(_mm_loadl_epi64(static_cast<const __m128i*>(from)), _mm_setzero_si128()));
   }
@@ -74,8 +82,8 @@ struct Portable {
   static void narrow_to_bytes(Ints values, void* to) {
     for (int i = 0; i < 4; ++i) static_cast<int8_t*>(to)[i] = static_cast<int8_t>(values[i]);
   }
-  static void narrow_to_f16(Floats values, void* to) {
-    for (int64_t i = 0; i < 4; ++i) store_unaligned(static_cast<uint8_t*>(to) + 2 * i, float_to_f16(values[i]));
+  static void narrow_to_shorts(Ints values, void* to) {
+    _mm_storel_epi64(static_cast<__m128i*>(to), _mm_packs_epi32(__m128i(values), __m128i(values)));
   }
 };
 

@@ -19,7 +19,6 @@ struct QuantizedProduct {
   static constexpr int kVectors = Simd::kDotVectors;
   static constexpr int kGroupWords = kBlockWords / kLayout.groups;
   static constexpr int64_t kBlockBytes = kLayout.block_bytes();
-  static constexpr int64_t kPrefetchBytes = 4096;
   // Where unsigned bytes this large could saturate, the weights become signed again.
   static constexpr bool kSigned = kLayout.largest_byte() > Simd::kLargestUnsigned;
   static constexpr int kBias = kSigned ? 0 : kLayout.bias;
@@ -30,7 +29,18 @@ struct QuantizedProduct {
     std::array<Words, kBlockWords> words;
     std::array<Floats, 2> scales;
     Floats offset;
+    Floats origin_term;  // -kOrigin * scales[0], which is exact
   };
+
+  static Ints start_of(const ActivationBlock& x, int group) {
+    if constexpr (kBias == 0) {
+      return L::splat_int(kOriginBits);
+    } else {
+      constexpr int kShift = __builtin_ctz((kLayout.groups == 1 ? kWholeBias : kHalfBias) / kBias);
+      const Ints held = L::splat_int(kLayout.groups == 1 ? x.whole_start : x.half_starts[group]);
+      return (held >> kShift) + (kOriginBits - (kOriginBits >> kShift));
+    }
+  }
 
   static Floats load_scales(const uint8_t* header, const uint8_t* scales, int64_t row) {
     if constexpr (kLayout.scales == ScaleKind::kHalf) return Simd::widen_f16(scales + 2 * row);
@@ -53,6 +63,7 @@ struct QuantizedProduct {
     for (int group = 0; group < kLayout.groups; ++group) {
       weights.scales[group] = load_scales(header, block + kLayout.scales_at(group), row);
     }
+    weights.origin_term = -kOrigin * weights.scales[0];
     if constexpr (kLayout.has_offset) {
       weights.offset = load_scales(header + 2 * kPanelRows, block + kLayout.offsets_at(), row);
     }
@@ -67,10 +78,7 @@ struct QuantizedProduct {
     for (int group = 0; group < kLayout.groups; ++group) {
       std::array<Ints, kSums> dots;
       LOCKSTEP_UNROLL
-      for (int i = 0; i < kSums; ++i) {
-        const ActivationBlock& x = in[i / kVectors];
-        dots[i] = L::splat_int(kLayout.groups == 1 ? x.negated_sum : x.negated_half_sums[group]) * kBias;
-      }
+      for (int i = 0; i < kSums; ++i) dots[i] = start_of(in[i / kVectors], group);
       LOCKSTEP_UNROLL
       for (int run = 0; run < kGroupWords / kRun; ++run) {
         const int64_t word = group * kGroupWords + run * kRun;
@@ -82,8 +90,10 @@ struct QuantizedProduct {
       }
       LOCKSTEP_UNROLL
       for (int i = 0; i < kSums; ++i) {
-        const Floats scale = weights[i % kVectors].scales[group];
-        terms[i] = group == 0 ? L::to_floats(dots[i]) * scale : Simd::fma(L::to_floats(dots[i]), scale, terms[i]);
+        const Weights& w = weights[i % kVectors];
+        const auto dot = __builtin_bit_cast(Floats, dots[i]);
+        terms[i] =
+            group == 0 ? Simd::fma(dot, w.scales[0], w.origin_term) : Simd::fma(dot - kOrigin, w.scales[1], terms[i]);
       }
     }
     LOCKSTEP_UNROLL

@@ -44,14 +44,15 @@ struct RowKernels {
     combine(gates, values, out, count, [](Floats gate, Floats value) { return L::sigmoid(gate) * value; });
   }
 
-  // Codes of a run whose largest magnitude has the bits `largest`. They are zero if it is tiny, infinite or NaN.
-  struct ByteRounder {
-    explicit ByteRounder(Ints largest) : limit(__builtin_bit_cast(float, L::fold(largest, L::kLarger))) {}
-    float scale() const { return limit / 127; }
-    Ints codes(Floats values) const {
-      return limit > 1e-30F && limit <= FLT_MAX ? L::round(values * (127 / limit)) : Ints{};
-    }
-    float limit;
+  // Takes magnitudes up to `limit` to codes up to `largest`. They are zero if the limit is tiny, infinite or NaN.
+  struct Rounder {
+    Rounder(float limit, float largest)
+        : scale(limit / largest), factor(largest / limit), is_ordinary(limit > 1e-30F && limit <= FLT_MAX) {}
+    Ints codes(Floats values) const { return is_ordinary ? L::round(values * factor) : Ints{}; }
+
+    float scale;
+    float factor;
+    bool is_ordinary;
   };
 
   static void quantize_row(const float* in, int64_t count, ActivationBlock* out, int64_t block_stride) {
@@ -64,7 +65,7 @@ struct RowKernels {
         values[v] = L::load_first(in + first + v * L::kCount, count - first - v * L::kCount);
         largest = L::kLarger(largest, L::magnitude_bits(values[v]));
       }
-      const ByteRounder rounder(largest);
+      const Rounder rounder(L::largest_magnitude(largest), 127);
       Ints halves{};  // the second half's sum rides in the upper 16 bits
       LOCKSTEP_UNROLL
       for (int64_t v = 0; v < kVectors; ++v) {
@@ -75,10 +76,10 @@ struct RowKernels {
       const int32_t both = L::fold(halves, L::kAdd);
       const int32_t low = static_cast<int16_t>(both);
       const int32_t high = (both - low) / 65536;
-      out->scale = rounder.scale();
+      out->scale = rounder.scale;
       out->sum = static_cast<float>(low + high);
-      out->negated_sum = -(low + high);
-      out->negated_half_sums = {-low, -high};
+      out->whole_start = kOriginBits - kWholeBias * (low + high);
+      out->half_starts = {kOriginBits - kHalfBias * low, kOriginBits - kHalfBias * high};
     }
   }
 
@@ -97,7 +98,7 @@ struct RowKernels {
   static uint32_t read_all(const uint8_t* data, int64_t bytes) {
     typename L::Words sum{};
     for (int64_t line = 0; line + kCacheLine <= bytes; line += kCacheLine) {
-      __builtin_prefetch(data + line + 4096, 0, 2);
+      __builtin_prefetch(data + line + kPrefetchBytes, 0, 2);
       LOCKSTEP_UNROLL
       for (int64_t part = 0; part < L::kPerLogical; ++part) {
         sum += L::template load<typename L::Words>(data + line + part * sizeof(sum));

@@ -13,6 +13,7 @@ namespace lockstep::cpu {
 //   kChainTokens                 tokens in a tile of a float product
 //   kDotVectors, kDotTokens      the tile of a quantised product
 //   add_products, run_length     exact sums of byte products, and how many words one call may take
+//   add_pair_products, kPairRows  the same for 16-bit pairs, and the rows in their tile
 //   kLargestUnsigned             weight bytes beyond this must be passed as signed
 //   fma, look_up, widen_*, narrow_to_*
 template <class Simd>
@@ -32,6 +33,7 @@ constexpr Kernels make_kernels(const char* name) {
       .finish_panel = Rows::finish_panel,
       .encode_head = AttentionKernels<Simd>::encode_head,
       .attend_segment = AttentionKernels<Simd>::attend_segment,
+      .merge_partial = AttentionKernels<Simd>::merge_partial,
       .convolve = DeltaKernels<Simd>::convolve,
       .advance_delta = DeltaKernels<Simd>::advance,
       .read_all = Rows::read_all,

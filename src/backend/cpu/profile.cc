@@ -1,0 +1,55 @@
+#include "backend/cpu/profile.h"
+
+#include <algorithm>
+
+#include "backend/cpu/cache.h"
+
+namespace lockstep::cpu {
+
+void Profile::add(const OperationTime& call, double seconds) {
+  auto total = std::ranges::find(totals_, call.name, &OperationTime::name);
+  if (total == totals_.end()) total = totals_.insert(total, {call.name});
+  ++total->calls;
+  total->seconds += seconds;
+  total->bytes += call.bytes;
+  total->flops += call.flops;
+}
+
+OperationTime row_cost(const char* name, const FloatRows& rows) {
+  return {.name = name, .bytes = static_cast<double>(rows.count * rows.width * sizeof(float))};
+}
+
+OperationTime product_cost(const char* name, std::span<const Product> products) {
+  OperationTime cost;
+  int64_t rows = 0;
+  for (const Product& product : products) {
+    for (const PackedMatrix* matrix : {product.matrix, product.up}) {
+      if (matrix == nullptr) continue;
+      rows += matrix->rows();
+      cost.bytes += static_cast<double>(matrix->bytes());
+      cost.flops += static_cast<double>(2 * product.out.count * matrix->rows() * matrix->cols());
+    }
+  }
+  const PackedMatrix& first = *products.front().matrix;
+  cost.name = fmt::format("{} {} {}x{}", name, dtype_name(first.format().type), rows, first.cols());
+  return cost;
+}
+
+OperationTime attention_cost(const Step& step, const AttentionShape& shape, KvType type) {
+  const double token_bytes = static_cast<double>(shape.kv_heads * head_layout(shape, type).bytes()) / kPageTokens;
+  OperationTime cost{.name = "attend"};
+  for (const StepSequence& sequence : step.sequences) {
+    cost.bytes += token_bytes * (sequence.position + sequence.rows);
+    cost.flops += 4 * (sequence.position + (sequence.rows + 1) / 2.0) * sequence.rows * shape.output_width();
+  }
+  return cost;
+}
+
+OperationTime delta_cost(const Step& step, const DeltaShape& shape) {
+  const double entries = static_cast<double>(shape.output_width()) * shape.head_size;
+  return {.name = "delta_rule",
+          .bytes = 2 * sizeof(float) * entries * static_cast<double>(step.sequences.size()),
+          .flops = 7 * entries * static_cast<double>(step.tokens.size())};
+}
+
+}  // namespace lockstep::cpu
