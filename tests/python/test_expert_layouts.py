@@ -1,0 +1,69 @@
+"""Fused and per-expert tensors of the same weights must give the same bits."""
+
+import json
+import re
+import struct
+
+import pytest
+from conftest import ROOT, run_lockstep
+
+FIXTURES = ROOT / "tests/fixtures/models"
+EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(gate|up|down)_proj\.weight(.*)")
+
+
+def read_tensors(path):
+    """By hand, because NumPy has neither BF16 nor FP8."""
+    content = path.read_bytes()
+    start = 8 + struct.unpack_from("<Q", content)[0]
+    header = json.loads(content[8:start])
+    header.pop("__metadata__", None)
+    return {
+        name: (entry["dtype"], entry["shape"], content[start:][slice(*entry["data_offsets"])])
+        for name, entry in header.items()
+    }
+
+
+def write_tensors(path, tensors):
+    header, body = {}, bytearray()
+    for name, (dtype, shape, data) in tensors.items():
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [len(body), len(body) + len(data)]}
+        body += data
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + body)
+
+
+def fuse(tensors, order):
+    result, stacks = {}, {}
+    for name, tensor in tensors.items():
+        if match := EXPERT.fullmatch(name):
+            prefix, expert, part, suffix = match.groups()
+            fused = prefix + ("down_proj" if part == "down" else "gate_up_proj") + suffix
+            stacks.setdefault(fused, {})[int(expert), order.index(part)] = tensor
+        else:
+            result[name] = tensor
+    for name, parts in stacks.items():
+        dtype, (rows, cols), _ = parts[min(parts)]
+        experts = max(parts)[0] + 1
+        data = b"".join(parts[key][2] for key in sorted(parts))
+        result[name] = (dtype, [experts, rows * len(parts) // experts, cols], data)
+    return result
+
+
+@pytest.mark.parametrize("weight_format", ["bf16", "fp8"])
+@pytest.mark.parametrize("family", ["qwen3-moe", "qwen3.5-moe"])
+def test_fusing_the_experts_changes_no_bit_but_swapping_gate_and_up_does(tmp_path, family, weight_format):
+    config = json.loads((FIXTURES / family / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_size": 256, "moe_intermediate_size": 128}))
+    model = tmp_path / "model"
+    run_lockstep("twin", tmp_path / "config.json", "--format", weight_format, "-o", model)
+
+    def logprobs():
+        output = run_lockstep("score", model, "--ids", "5,300,17,42,99,7", "--device", "cpu", "--json").stdout
+        return json.loads(output)["logprobs"]
+
+    apart = logprobs()
+    tensors = read_tensors(model / "model.safetensors")
+    write_tensors(model / "model.safetensors", fuse(tensors, ["gate", "up", "down"]))
+    assert logprobs() == apart
+    write_tensors(model / "model.safetensors", fuse(tensors, ["up", "gate", "down"]))
+    assert logprobs() != apart
