@@ -6,7 +6,6 @@
 
 #include "base/strings.h"
 #include "text/reply/call_reader.h"
-#include "text/reply/json_repair.h"
 #include "text/reply/stop_filter.h"
 #include "text/tokenizer.h"
 #include "text/utf8.h"
@@ -25,14 +24,8 @@ class ReplyParser::Impl {
   }
 
   bool is_marker_token(std::string_view text) const {
-    const auto begins = [text](std::string_view marker) { return marker.starts_with(text); };
-    if (begins(format_.reasoning_open) || begins(format_.reasoning_close)) return true;
-    if (!has_tools()) return false;
-    constexpr std::string_view kInsideCalls[] = {
-        "<|tool_call_argument_begin|>", kGemmaQuote, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"};
-    return std::any_of(markers_.openers.begin(), markers_.openers.end(), begins) ||
-           std::any_of(markers_.closers.begin(), markers_.closers.end(), begins) ||
-           std::any_of(std::begin(kInsideCalls), std::end(kInsideCalls), begins);
+    return format_.reasoning_open.starts_with(text) || format_.reasoning_close == text ||
+           is_call_marker(text, format_.tool_syntax);
   }
 
   std::vector<ReplyEvent> push(std::string_view bytes) {

@@ -13,7 +13,7 @@ class TokenConstraint {
   virtual ~TokenConstraint() = default;
 
   // Sets bit t % 32 of word t / 32 for each token t that may come next and clears all others, padding included.
-  // Returns false, leaving `mask` unspecified, while any token may come next (during reasoning).
+  // Returns false, leaving `mask` unspecified, while any token may come next.
   virtual bool fill_mask(std::span<uint32_t> mask) = 0;
 
   // Advances by one token. Returns false and changes nothing if the token is not allowed.

@@ -24,11 +24,7 @@ ToolSyntax recognise_tool_syntax(std::string_view source) {
 }
 
 void recognise_reasoning(std::string_view source, const Tokenizer& tokenizer, TemplateTraits& traits) {
-  constexpr std::pair<std::string_view, std::string_view> kMarkers[] = {{"<|channel>thought", "<channel|>"},
-                                                                        {"<think>", "</think>"},
-                                                                        {"[THINK]", "[/THINK]"},
-                                                                        {"\u25C1think\u25B7", "\u25C1/think\u25B7"}};
-  for (const auto& [open, close] : kMarkers) {
+  for (const auto& [open, close] : kReasoningMarkers) {
     if (!contains(source, open) && !contains(source, close) && !tokenizer.find_added(close)) continue;
     traits.reasoning_open = open;
     traits.reasoning_close = close;

@@ -3,6 +3,7 @@
 #include <array>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "text/reply_format.h"
@@ -13,6 +14,14 @@ class PromptRenderer;
 class Tokenizer;
 
 inline constexpr std::array<std::string_view, 6> kEffortLevels = {"minimal", "low", "medium", "high", "xhigh", "max"};
+
+// How each family opens and closes its reasoning.
+inline constexpr std::pair<std::string_view, std::string_view> kReasoningMarkers[] = {
+    {"<|channel>thought", "<channel|>"},
+    {"<think>", "</think>"},
+    {"[THINK]", "[/THINK]"},
+    {"\u25C1think\u25B7", "\u25C1/think\u25B7"},
+};
 
 // What a template can express, learnt from its text and by rendering small conversations.
 struct TemplateTraits {

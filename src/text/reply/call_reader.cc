@@ -205,6 +205,16 @@ CallMarkers call_markers(ToolSyntax syntax) {
   return {};
 }
 
+bool is_call_marker(std::string_view text, ToolSyntax syntax) {
+  static constexpr std::string_view kInside[] = {
+      "<|tool_call_argument_begin|>", kGemmaQuote, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"};
+  const auto is_among = [text](std::span<const std::string_view> markers) {
+    return std::find(markers.begin(), markers.end(), text) != markers.end();
+  };
+  const CallMarkers markers = call_markers(syntax);
+  return syntax != ToolSyntax::kNone && (is_among(markers.openers) || is_among(markers.closers) || is_among(kInside));
+}
+
 std::unique_ptr<CallReader> make_call_reader(const ReplyFormat& format) {
   const ToolSyntax syntax = format.tool_syntax;
   if (syntax == ToolSyntax::kTaggedXml || syntax == ToolSyntax::kGlm) return make_tagged_arguments_reader(format);

@@ -48,6 +48,8 @@ struct CallMarkers {
 };
 
 CallMarkers call_markers(ToolSyntax syntax);
+// Whether a control token with this text is part of a call in that syntax.
+bool is_call_marker(std::string_view text, ToolSyntax syntax);
 std::unique_ptr<CallReader> make_call_reader(const ReplyFormat& format);
 // For the syntaxes that write each argument as bare text between tags.
 std::unique_ptr<CallReader> make_tagged_arguments_reader(const ReplyFormat& format);
