@@ -1,0 +1,229 @@
+#include "backend/cuda/cuda_backend.h"
+
+#include <algorithm>
+
+#include "backend/cuda/inspection.h"
+#include "backend/cuda/mixers.h"
+#include "backend/cuda/products.h"
+#include "backend/sampling/host_sampler.h"
+
+namespace lockstep {
+namespace cuda {
+namespace {
+
+constexpr int kPreferredStepRows = 2048;
+// Driver modules, graphs and local memory.
+constexpr int64_t kDriverBytes = int64_t{256} << 20;
+
+int most_value_heads(const CacheShape& shape) {
+  int heads = 0;
+  for (const DeltaShape& layer : shape.delta_layers) heads = std::max(heads, layer.value_heads);
+  return heads;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  explicit CudaBackend(const BackendOptions& options) : gpu_(options) {}
+  ~CudaBackend() override { cudaStreamSynchronize(gpu_.stream()); }
+
+  BackendInfo info() const override {
+    return {.name = "cuda",
+            .hardware = gpu_.name(),
+            .numerics = fmt::format("cuda-1-sm{}", gpu_.architecture()),
+            .has_host_tier = true,
+            .preferred_step_rows = kPreferredStepRows};
+  }
+
+  int64_t free_bytes() const override {
+    size_t free = 0;
+    size_t total = 0;
+    check(cudaMemGetInfo(&free, &total), "reporting its memory");
+    return static_cast<int64_t>(free);
+  }
+  int64_t matrix_bytes(const MatrixSource& source) const override { return DeviceMatrix::bytes_for(source); }
+  int64_t rows_bytes(RowsKind kind, int capacity, int width) const override {
+    return DeviceRows::bytes_for(kind, capacity, width);
+  }
+  int64_t page_bytes(const CacheShape& shape) const override { return DeviceCache::page_bytes(shape); }
+  int64_t slot_bytes(const CacheShape& shape) const override { return DeviceCache::slot_bytes(shape); }
+  int64_t workspace_bytes(const CacheShape& shape, int step_rows) const override {
+    return delta_spill_bytes(most_value_heads(shape), step_rows) + kDriverBytes;
+  }
+
+  std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {
+    auto matrix = std::make_unique<DeviceMatrix>(gpu_, packer_, source);
+    if (matrix->gated && matrix->panels.size() > 1) {
+      spill_row_bytes_ = std::max(spill_row_bytes_, int64_t{2} * DeviceRows::stride_for(matrix->outputs));
+      reserve_spill();
+    }
+    return matrix;
+  }
+  std::unique_ptr<Vector> make_vector(std::span<const float> values) override {
+    return std::make_unique<DeviceVector>(gpu_, values);
+  }
+  std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) override {
+    most_rows_ = std::max(most_rows_, capacity);
+    reserve_spill();
+    return std::make_unique<DeviceRows>(gpu_, kind, capacity, width);
+  }
+  std::unique_ptr<Cache> make_cache(const CacheShape& shape, const CacheCapacity& capacity) override {
+    auto cache = std::make_unique<DeviceCache>(gpu_, shape, capacity);
+    runner_.plan_for(shape);
+    most_value_heads_ = std::max(most_value_heads_, most_value_heads(shape));
+    reserve_spill();
+    return cache;
+  }
+
+  void launch(const Step& step, int program_id, const std::function<void()>& program) override {
+    runner_.launch(step, program_id, program);
+  }
+  StepResult collect() override { return runner_.collect(); }
+
+  void embed(const Matrix& table, Rows& stream) override {
+    const DeviceMatrix& matrix = device_matrix(table);
+    if (matrix.panels.size() != 1 || matrix.gated) fail("an embedding table must be one plain matrix");
+    const int tokens = static_cast<int>(runner_.step().tokens.size());
+    runner_.require([this, vocabulary = matrix.outputs] {
+      const int limit = runner_.image().token_limit;
+      if (limit > vocabulary) fail("token {} is outside a vocabulary of {}", limit - 1, vocabulary);
+    });
+    const PackedPanel& panel = matrix.panels[0];
+    const EmbedArgs args{.slabs = panel.slabs,
+                         .row_terms = panel.row_terms,
+                         .slabs_per_tile = panel.shape.slabs,
+                         .tokens = runner_.on_device<TokenId>(runner_.image().tokens),
+                         .drawn = runner_.drawn(),
+                         .stream = device_rows(stream).floats()};
+    runner_.will_write(stream, tokens, matrix.inputs);
+    gpu_.launch(embed_kernel(panel.shape.packing), {tokens, 1, 1024}, args, {"embed"});
+  }
+
+  void normalize(const Rows& stream, const Norm& norm, Rows& normalized) override {
+    products_.normalize(device_rows(stream), norm, device_rows(normalized));
+  }
+  void project(const Rows& in, const Matrix& matrix, Rows& out) override {
+    products_.project(device_rows(in), device_matrix(matrix), device_rows(out));
+  }
+  void project_gated(const Rows& in, const Matrix& matrix, Rows& out) override {
+    products_.project_gated(device_rows(in), device_matrix(matrix), device_rows(out));
+  }
+  void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& stream, const Norm& norm,
+                             Rows& normalized) override {
+    products_.project_add_normalize(device_rows(in), device_matrix(matrix), device_rows(stream), norm,
+                                    device_rows(normalized));
+  }
+  void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) override {
+    cuda::attend(gpu_, runner_, device_rows(projected), weights, static_cast<DeviceCache&>(cache), device_rows(out));
+  }
+  void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override {
+    cuda::delta_rule(gpu_, runner_, device_rows(projected), weights, static_cast<DeviceCache&>(cache), device_rows(out));
+  }
+
+  void join_draft_input(const Rows& embedded_stream, const Norm& embedding_norm, const Rows& source_stream,
+                        const Norm& source_norm, const Norm& hidden_norm, Rows& out) override {
+    const int width = embedded_stream.width;
+    if (runner_.image().source_rows.count != embedded_stream.count) fail("a draft step needs one source row for each token");
+    if (source_stream.width != width || width % kSlabCols != 0) fail("a draft head cannot join rows of {} values", width);
+    runner_.require([this, &source_stream] {
+      const int limit = runner_.image().source_row_limit;
+      if (limit > source_stream.capacity) fail("a step names row {} of {}", limit - 1, source_stream.capacity);
+    });
+    const JoinArgs args{.embedded = device_rows(embedded_stream).floats(),
+                        .source = device_rows(source_stream).floats(),
+                        .source_rows = runner_.on_device<int32_t>(runner_.image().source_rows),
+                        .width = width,
+                        .embedding_norm = norm_args(embedding_norm, width),
+                        .source_norm = norm_args(source_norm, width),
+                        .hidden_norm = norm_args(hidden_norm, width),
+                        .out = device_rows(out).activations()};
+    runner_.will_write(out, embedded_stream.count, 2 * width);
+    gpu_.launch(join_kernel(), {embedded_stream.count, 1, 1024}, args, {"join"});
+  }
+
+  void select_outputs(const Rows& normalized, int first, int count, Rows& selected) override {
+    runner_.require([this, first, count, rows = normalized.count] {
+      for (const StepOutput& output : outputs(first, count)) {
+        if (output.row < 0 || output.row >= rows) fail("a step names row {} of {}", output.row, rows);
+      }
+    });
+    const DeviceRows& from = device_rows(normalized);
+    const SelectArgs args{.outputs = runner_.on_device<StepOutput>(runner_.image().outputs) + first,
+                          .rows = from.activations(),
+                          .token_scales = from.token_scales,
+                          .stride = from.stride(),
+                          .selected = device_rows(selected).activations(),
+                          .selected_scales = device_rows(selected).ready_scales()};
+    runner_.will_write(selected, count, normalized.width, {.ready = args.selected_scales});
+    gpu_.launch(select_kernel(), {count, 1, 576}, args, {"select"});
+  }
+
+  void sample(const Rows& logits, int first) override {
+    const int vocabulary = logits.width;
+    if (vocabulary > kMaxVocabulary) fail("the CUDA back end samples from at most {} tokens", kMaxVocabulary);
+    runner_.require([this, first, count = logits.count, vocabulary] {
+      for (const StepOutput& output : outputs(first, count)) check_output(output, runner_.step(), vocabulary);
+    });
+    float* kept = runner_.kept_logits(vocabulary);
+    const SampleArgs args{.logits = device_rows(logits).floats(),
+                          .stride = device_rows(logits).stride(),
+                          .vocabulary = vocabulary,
+                          .outputs = runner_.on_device<StepOutput>(runner_.image().outputs) + first,
+                          .pool = runner_.on_device<int32_t>(runner_.image().pool),
+                          .samples = runner_.samples() + first,
+                          .drawn = runner_.drawn() + first,
+                          .kept_logits = kept == nullptr ? nullptr : kept + int64_t{first} * vocabulary};
+    gpu_.launch(sample_kernel(), kSampleBlocks, logits.count, args, {"sample", 4.0 * logits.count * vocabulary});
+  }
+
+  void write_rows(std::span<const float> values, Rows& rows) override { upload_rows(gpu_, values, device_rows(rows)); }
+  std::vector<float> read_rows(const Rows& rows) override { return download_rows(gpu_, device_rows(rows)); }
+  double measure_read_ceiling() override { return measure_read_rate(gpu_, free_bytes()); }
+  void start_profile() override { runner_.start_profile(); }
+  std::vector<OperationTime> finish_profile() override { return runner_.finish_profile(); }
+
+ private:
+  std::span<const StepOutput> outputs(int first, int count) const {
+    const std::vector<StepOutput>& all = runner_.step().outputs;
+    if (first < 0 || count < 0 || first + count > std::ssize(all)) fail("a step has no output {}", first + count - 1);
+    return std::span(all).subspan(first, count);
+  }
+
+  void reserve_spill() {
+    gpu_.reserve_spill(std::max(delta_spill_bytes(most_value_heads_, most_rows_), most_rows_ * spill_row_bytes_));
+  }
+
+  Gpu gpu_;
+  Packer packer_{gpu_};
+  StepRunner runner_{gpu_};
+  Products products_{gpu_, runner_};
+  int most_rows_ = 0;
+  int most_value_heads_ = 0;
+  int64_t spill_row_bytes_ = 0;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {
+  return std::make_unique<cuda::CudaBackend>(options);
+}
+
+std::string cuda_device_obstacle() {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return "no NVIDIA driver is installed";
+  int devices = 0;
+  const cudaError_t status = cudaGetDeviceCount(&devices);
+  if (status == cudaErrorInsufficientDriver) {
+    return fmt::format("the NVIDIA driver supports CUDA {}.{}, and this program needs {}; update the driver",
+                       driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
+  }
+  if (status != cudaSuccess) return cudaGetErrorString(status);
+  cudaDeviceProp properties{};
+  if (devices == 0 || cudaGetDeviceProperties(&properties, 0) != cudaSuccess) return "no GPU is visible";
+  if (properties.minor == 0 && (properties.major == 9 || properties.major == 12)) return {};
+  return fmt::format("the {} has compute capability {}.{}, and the kernels are for 9.0 (Hopper) and 12.0 (RTX 50)",
+                     properties.name, properties.major, properties.minor);
+}
+
+}  // namespace lockstep

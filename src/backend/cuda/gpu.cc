@@ -1,0 +1,85 @@
+#include "backend/cuda/gpu.h"
+
+#include <utility>
+
+#include "backend/cuda/plan/tuning.h"
+
+namespace lockstep::cuda {
+
+Gpu::Gpu(const BackendOptions& options) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, 0), "describing itself");
+  name_ = properties.name;
+  architecture_ = 10 * properties.major + properties.minor;
+  shared_limit_ = static_cast<int>(properties.sharedMemPerBlockOptin);
+  machine_ = {.sms = options.planned_sms > 0 ? options.planned_sms : properties.multiProcessorCount,
+              .shared_bytes = shared_limit_,
+              .has_wgmma = architecture_ == 90,
+              .scratch_bytes = kPartialBytes};
+  if (options.instruction_set == InstructionSet::kPortable) {
+    // Plans and kernels are then those of an RTX 50.
+    machine_.has_wgmma = false;
+    machine_.shared_bytes = kLeastSharedBytes;
+  }
+  stream_ = make_stream();
+  partials_ = allocate(kPartialBytes);
+  counters_ = allocate(int64_t{kMaxAttentionCounters} * sizeof(int32_t));
+}
+
+void Gpu::synchronize() const { check(cudaStreamSynchronize(stream()), "finishing its work"); }
+
+Buffer Gpu::allocate(int64_t bytes) const {
+  Buffer buffer = Buffer::on_device(bytes);
+  if (bytes > 0) check(cudaMemsetAsync(buffer.as(), 0, bytes, stream()), "clearing memory");
+  return buffer;
+}
+
+void Gpu::copy(void* to, const void* from, int64_t bytes) const {
+  if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copying memory");
+}
+
+void Gpu::reserve_spill(int64_t bytes) {
+  if (bytes <= spill_.bytes()) return;
+  synchronize();
+  spill_ = {};
+  spill_ = allocate(bytes);
+  invalidate_graphs();
+}
+
+std::vector<Label> Gpu::end_labels() {
+  stamps_ = nullptr;
+  return std::exchange(labels_, {});
+}
+
+uint64_t* Gpu::next_stamp(Label label) {
+  last_name_ = label.name;  // TUNING
+  if (stamps_ == nullptr || labels_.size() == kMaxStamps) return nullptr;
+  labels_.push_back(std::move(label));
+  return stamps_ + labels_.size() - 1;
+}
+
+void Gpu::launch_erased(const void* kernel, const Grid& grid, void* args) {
+  if (configured_.insert(kernel).second) {
+    cudaFuncAttributes facts{};
+    check(cudaFuncGetAttributes(&facts, kernel), "loading a kernel");
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shared_limit_ - static_cast<int>(facts.sharedSizeBytes)),
+          "configuring a kernel");
+    // Kernels overlap on a multiprocessor only if they split its memory the same way.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+          "configuring a kernel");
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.x, grid.y),
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = stream(),
+                                  .attrs = &overlap,
+                                  .numAttrs = std::exchange(chained_, true) && tuning("PDL", 1) ? 1U : 0U};
+  if (grid.x > 0 && grid.y > 0) check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
+  if (tuning("SYNC", 0)) check(cudaStreamSynchronize(stream()), "running " + last_name_);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,100 @@
+#pragma once
+
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cuda/kernels/arguments.h"
+#include "backend/cuda/runtime.h"
+#include "backend/devices.h"
+
+namespace lockstep::cuda {
+
+struct Grid {
+  int x = 1;
+  int y = 1;
+  int threads = 256;
+  int shared_bytes = 0;
+};
+
+// What a launch is, for profiles.
+struct Label {
+  std::string name;
+  double bytes = 0;
+  double flops = 0;
+};
+
+// The card, its one stream, and the scratch memory that operations share.
+class Gpu {
+ public:
+  static constexpr int64_t kPartialBytes = int64_t{96} << 20;
+  static constexpr int kMaxStamps = 8192;
+
+  explicit Gpu(const BackendOptions& options);
+
+  const Machine& machine() const { return machine_; }
+  const std::string& name() const { return name_; }
+  int architecture() const { return architecture_; }
+  cudaStream_t stream() const { return stream_.get(); }
+  void synchronize() const;
+
+  // Zeroed, or filled, in stream order.
+  Buffer allocate(int64_t bytes) const;
+  template <class T>
+  Buffer upload(std::span<const T> values) const {
+    Buffer buffer = Buffer::on_device(static_cast<int64_t>(values.size_bytes()));
+    copy(buffer.as(), values.data(), buffer.bytes());
+    return buffer;
+  }
+  void copy(void* to, const void* from, int64_t bytes) const;
+
+  // Sums of split products and split attention.
+  float* partials() const { return partials_.as<float>(); }
+  int32_t* counters() const { return counters_.as<int32_t>(); }
+  // An operation's own intermediate rows or records.
+  const Buffer& spill() const { return spill_; }
+  void reserve_spill(int64_t bytes);
+
+  // Counts the events after which recorded graphs may name freed memory.
+  int generation() const { return generation_; }
+  void invalidate_graphs() { ++generation_; }
+
+  // Inside a step each kernel may start before the one ahead of it has ended. This stops the next from doing so.
+  void break_chain() { chained_ = false; }
+  template <class Args>
+  void launch(Kernel<Args> kernel, const Grid& grid, Args args, Label label) {
+    args.stamp = next_stamp(std::move(label));
+    launch_erased(reinterpret_cast<const void*>(kernel), grid, &args);
+  }
+  template <class Args>
+  void launch(const KernelShape<Args>& shape, int x, int y, const Args& args, Label label) {
+    launch(shape.kernel, {x, y, shape.threads, shape.shared_bytes}, args, std::move(label));
+  }
+
+  // Until end_labels, each launch notes in `stamps` when its inputs became ready.
+  void begin_labels(uint64_t* stamps) { stamps_ = stamps; }
+  std::vector<Label> end_labels();
+
+ private:
+  uint64_t* next_stamp(Label label);
+  void launch_erased(const void* kernel, const Grid& grid, void* args);
+
+  Machine machine_;
+  std::string name_;
+  int architecture_ = 0;
+  int shared_limit_ = 0;
+  std::string last_name_;  // TUNING
+  Stream stream_;
+  Buffer partials_;
+  Buffer counters_;
+  Buffer spill_;
+  int generation_ = 0;
+  bool chained_ = false;
+  std::set<const void*> configured_;
+  uint64_t* stamps_ = nullptr;
+  std::vector<Label> labels_;
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,378 @@
+// Causal attention over the paged cache. A block of four warps takes a tile of query rows against one key head.
+// In a long tile each warp has 16 rows of its own. A short tile has only 16, so its warps share them: they split the
+// scores by key and the weighted values by column, which changes no sum.
+#include "backend/cuda/kernels/attention_inputs.cuh"
+#include "backend/cuda/kernels/attention_sums.cuh"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kWarps = 4;
+constexpr int kThreads = 32 * kWarps;
+
+// Key and value tiles alternate through a ring of kRing.
+template <int kSize, int kRows, int kRing>
+class AttentionBlock {
+ public:
+  static constexpr bool kShort = kRows == kShortTileRows;
+  static constexpr int kTileBytes = kPageTokens * kSize * 2;
+  static constexpr int kQueryBytes = kRows * kSize * 2;
+  static constexpr int kExchangeBytes = kShort ? kRows * kPageTokens * 4 : 0;
+  static constexpr int kSharedBytes = kRing * kTileBytes + kQueryBytes + kExchangeBytes;
+  static_assert(!kShort || kExchangeBytes >= kWarps * kSize * 4);
+
+  __device__ AttentionBlock(const AttentionArgs& args, uint8_t* shared)
+      : args_(args),
+        item_(args.items[blockIdx.x / args.shape.kv_heads]),
+        shared_(shared),
+        kv_head_(blockIdx.x % args.shape.kv_heads),
+        group_(args.shape.heads / args.shape.kv_heads),
+        warp_(threadIdx.x / 32),
+        lane_(threadIdx.x % 32),
+        tiles_(2 * ceil_div(item_.end_key - item_.first_key, kPageTokens)) {}
+
+  __device__ void run() {
+    if constexpr (kShort) prefetch_first_segment();
+    wait_then_allow_next(args_.stamp);
+    if (item_.tokens == 0) return;
+    start_loads();
+    Sums sums;
+    walk_keys(sums);
+    if (item_.parts == 1) {
+      write_results(sums);
+    } else if (write_partial(sums)) {
+      fold_partials();
+    }
+  }
+
+ private:
+  static constexpr int kFragments = kSize / 8 / (kShort ? kWarps : 1);
+  using Sums = AttentionSums<kFragments>;
+
+  __device__ int live_rows() const { return item_.tokens * group_; }
+  __device__ int first_row() const { return kShort ? 0 : 16 * warp_; }
+  __device__ int first_column() const { return kShort ? warp_ * kFragments * 8 : 0; }
+  __device__ int head_of(int row) const { return kv_head_ * group_ + row % group_; }
+  __device__ uint8_t* queries() const { return shared_ + kRing * kTileBytes; }
+  __device__ float* exchange() const { return reinterpret_cast<float*>(queries() + kQueryBytes); }
+  __device__ uint32_t ring(int tile) const { return shared_address(shared_) + tile % kRing * kTileBytes; }
+  __device__ int page_of(int key) const { return args_.pages[item_.first_page + key / kPageTokens]; }
+  __device__ Bf16* result_of(int row) const {
+    return args_.out + int64_t{item_.first_row + row / group_} * args_.out_stride + head_of(row) * kSize;
+  }
+
+  __device__ void prefetch_first_segment() const {
+    if (threadIdx.x >= min(tiles_ / 2, 4) || gridDim.x > 512) return;
+    prefetch_to_l2(key_tile(args_, page_of(item_.first_key + threadIdx.x * kPageTokens), kv_head_),
+                   2 * kv_tile_bytes(kSize, args_.kv_type));
+  }
+
+  __device__ void start_loads() {
+    if constexpr (kShort) {
+      const bool starts_with_old_keys = item_.first_key + (kRing / 2) * kPageTokens <= item_.run_position;
+      if (starts_with_old_keys) fill_ring();
+      prepare_inputs();
+      __syncthreads();
+      if (!starts_with_old_keys) fill_ring();
+    } else {
+      for (int i = threadIdx.x; i < kRows * kSize / 8; i += kThreads) {
+        const int row = i / (kSize / 8);
+        const int unit = i % (kSize / 8);
+        async_copy(shared_address(queries()) + tile_offset(kRows, row, unit),
+                   result_of(min(row, live_rows() - 1)) + 8 * unit);
+      }
+      fill_ring();
+    }
+  }
+
+  // Rotates the tile's queries, and caches the step's tokens among its keys. Tiles that share one write the same bits.
+  __device__ void prepare_inputs() {
+    const int first_fresh = max(item_.first_key, item_.run_position);
+    const int fresh = max(item_.end_key - first_fresh, 0);
+    float* warp_exchange = exchange() + warp_ * kSize;
+#pragma unroll 1
+    for (int task = warp_; task < fresh + live_rows(); task += kWarps) {
+      const int row = task - fresh;
+      const int position = row < 0 ? first_fresh + task : item_.position + row / group_;
+      const int step_row = item_.first_row + position - item_.position;
+      const Rotation<kSize> rotation(args_, position, lane_);
+      if (row < 0) {
+        cache_token(args_, {step_row, position, page_of(position)}, kv_head_, rotation, warp_exchange, lane_);
+      } else {
+        rotated(ProjectedRow(args_, step_row).query(head_of(row)), args_.query_norm, rotation, warp_exchange, lane_)
+            .store_in_tile(queries(), kRows, row, lane_);
+      }
+    }
+  }
+
+  __device__ void fill_ring() {
+#pragma unroll 1
+    for (int tile = 0; tile < kRing - 1; ++tile) load_tile(tile);
+  }
+
+  __device__ void load_tile(int tile) {
+    if (tile < tiles_) {
+      const uint8_t* from = key_tile(args_, page_of(item_.first_key + tile / 2 * kPageTokens), kv_head_) +
+                            tile % 2 * kv_tile_bytes(kSize, args_.kv_type);
+      if (args_.kv_type == KvType::k16Bit) {
+#pragma unroll
+        for (int at = 0; at < kTileBytes; at += 16 * kThreads) {
+          async_copy(ring(tile) + at + 16 * threadIdx.x, from + at + 16 * threadIdx.x);
+        }
+      } else {
+        widen_tile(from, reinterpret_cast<uint4*>(shared_ + tile % kRing * kTileBytes));
+      }
+    }
+    commit_async_copies();
+  }
+
+  __device__ static void widen_tile(const uint8_t* from, uint4* to) {
+#pragma unroll 4
+    for (int unit = threadIdx.x; unit < kTileBytes / 16; unit += kThreads) {
+      const uint2 codes = __ldcg(reinterpret_cast<const uint2*>(from) + unit);
+      const float step = __ldcg(reinterpret_cast<const float*>(from + kPageTokens * kSize) + unit / 8 % kPageTokens);
+      const auto pair = [step](uint32_t bytes) {
+        return pack_bf16(static_cast<int8_t>(bytes) * step, static_cast<int8_t>(bytes >> 8) * step);
+      };
+      to[unit] = {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};
+    }
+  }
+
+  __device__ uint32_t next_tile(int tile) {
+    wait_for_async_copies<kRing - 2>();
+    __syncthreads();
+    load_tile(tile + kRing - 1);
+    return ring(tile);
+  }
+
+  template <int kCount>
+  __device__ void multiply_keys(uint32_t keys, int first_key, float (&scores)[kCount][4]) const {
+#pragma unroll
+    for (int step = 0; step < kSize / 16; ++step) {
+      uint32_t query[4];
+      load_matrices(query,
+                    shared_address(queries()) + tile_offset(kRows, first_row() + lane_ % 16, 2 * step + lane_ / 16));
+#pragma unroll
+      for (int j = 0; j < kCount; j += 2) {
+        uint32_t key[4];
+        load_matrices(key, keys + (first_key + 8 * j) * 128 +
+                               tile_offset(kPageTokens, lane_ / 16 * 8 + lane_ % 8, 2 * step + lane_ / 8 % 2));
+        mma_bf16(scores[j], query, key[0], key[1]);
+        mma_bf16(scores[j + 1], query, key[2], key[3]);
+      }
+    }
+  }
+
+  __device__ void multiply_values(uint32_t values, const uint32_t (&weights)[4][4], Sums& sums) const {
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+#pragma unroll
+      for (int f = 0; f < kFragments; f += 2) {
+        uint32_t value[4];
+        load_matrices_transposed(
+            value, values + 16 * step * 128 + tile_offset(kPageTokens, lane_ % 16, first_column() / 8 + f + lane_ / 16));
+        mma_bf16(sums.weighted[f], weights[step], value[0], value[1]);
+        mma_bf16(sums.weighted[f + 1], weights[step], value[2], value[3]);
+      }
+    }
+  }
+
+  __device__ void scale_and_mask(int key, float (&scores)[8][4]) const {
+    const float scale = args_.shape.score_scale * kLog2E;
+#pragma unroll
+    for (int i = 0; i < 32; ++i) scores[i / 4][i % 4] *= scale;
+    if (key + kPageTokens - 1 <= item_.position) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int last = item_.position + (first_row() + lane_ / 4 + 8 * half) / group_ - key - lane_ % 4 * 2;
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        if (i / 2 * 8 + i % 2 > last) scores[i / 2][2 * half + i % 2] = -INFINITY;
+      }
+    }
+  }
+
+  __device__ void add_block(int tile, int key, Sums& sums) {
+    float scores[8][4] = {};
+    auto* shared_scores = reinterpret_cast<float4*>(exchange()) + lane_;
+    if constexpr (kShort) {
+      float own[2][4] = {};
+      multiply_keys(next_tile(tile), 16 * warp_, own);
+#pragma unroll
+      for (int j = 0; j < 2; ++j) shared_scores[32 * (2 * warp_ + j)] = {own[j][0], own[j][1], own[j][2], own[j][3]};
+    } else {
+      multiply_keys(next_tile(tile), 0, scores);
+    }
+    const uint32_t values = next_tile(tile + 1);
+    if constexpr (kShort) {
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const float4 four = shared_scores[32 * j];
+        scores[j][0] = four.x;
+        scores[j][1] = four.y;
+        scores[j][2] = four.z;
+        scores[j][3] = four.w;
+      }
+    }
+    scale_and_mask(key, scores);
+    uint32_t weights[4][4];
+    sums.weigh(scores, weights);
+    multiply_values(values, weights, sums);
+  }
+
+  __device__ void walk_keys(Sums& sums) {
+    float4 weighted_totals[kFragments];
+    AttentionTotals<kFragments> totals(weighted_totals);
+    int key = item_.first_key;
+#pragma unroll 1
+    for (int tile = 0;;) {
+      const bool first = tile == 0;
+      sums.clear();
+#pragma unroll 1
+      for (const int end = min(segment_end(key), item_.end_key); key < end; key += kPageTokens, tile += 2) {
+        add_block(tile, key, sums);
+      }
+      sums.end_segment();
+      if (!first) totals.fold_into(sums);
+      if (tile == tiles_) return;
+      totals.keep(sums);
+    }
+  }
+
+  __device__ void write_pair(int row, int column, float2 weighted, float weight_sum) const {
+    const Bf16* gate = ProjectedRow(args_, item_.first_row + row / group_).gate(head_of(row)) + column;
+    *reinterpret_cast<uint32_t*>(result_of(row) + column) =
+        finish_pair(weighted, weight_sum, args_.shape.gated ? gate : nullptr);
+  }
+
+  __device__ void write_results(const Sums& sums) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row() + lane_ / 4 + 8 * half;
+      if (row >= live_rows()) continue;
+      const int column = first_column() + lane_ % 4 * 2;
+      const Bf16* gate = ProjectedRow(args_, item_.first_row + row / group_).gate(head_of(row)) + column;
+      // All loads come before the first store, which might otherwise alias them.
+      uint32_t pairs[kFragments];
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        pairs[f] = finish_pair({sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]}, sums.weight_sum[half],
+                               args_.shape.gated ? gate + 8 * f : nullptr);
+      }
+      auto* out = reinterpret_cast<uint32_t*>(result_of(row) + column);
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) out[4 * f] = pairs[f];
+    }
+  }
+
+  __device__ float* partial_of(int part, int row) const {
+    const int64_t index = item_.first_partial_row + part * live_rows() + row;
+    return args_.partials + (index * args_.shape.kv_heads + kv_head_) * partial_row_floats(kSize);
+  }
+
+  // Returns whether this block was the last of its tile.
+  __device__ bool write_partial(const Sums& sums) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row() + lane_ / 4 + 8 * half;
+      if (row >= live_rows()) continue;
+      auto* pairs = reinterpret_cast<float2*>(partial_of(item_.part, row));
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        pairs[first_column() / 2 + 4 * f + lane_ % 4] = {sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]};
+      }
+      if (first_column() == 0 && lane_ % 4 == 0) pairs[kSize / 2] = {sums.largest[half], sums.weight_sum[half]};
+    }
+    return last_to_arrive(args_.counters + item_.counter + kv_head_, item_.parts);
+  }
+
+  __device__ void fold_partials() const {
+    constexpr int kBatch = 10;
+    for (int i = threadIdx.x; i < live_rows() * kSize / 4; i += kThreads) {
+      const int row = i / (kSize / 4);
+      const int column = i % (kSize / 4) * 4;
+      float largest = kNoScore;
+      float weight_sum = 0;
+      float4 total = {};
+      for (int first = 0; first < item_.parts; first += kBatch) {
+        float2 scalars[kBatch];
+        float4 weighted[kBatch];
+#pragma unroll
+        for (int b = 0; b < kBatch; ++b) {
+          const float* partial = partial_of(min(first + b, item_.parts - 1), row);
+          scalars[b] = __ldcg(reinterpret_cast<const float2*>(partial + kSize));
+          weighted[b] = __ldcg(reinterpret_cast<const float4*>(partial + column));
+        }
+#pragma unroll
+        for (int b = 0; b < kBatch; ++b) {
+          if (first + b >= item_.parts) break;
+          const SegmentFold fold(largest, scalars[b].x);
+          weight_sum = fold(weight_sum, scalars[b].y);
+          total = {fold(total.x, weighted[b].x), fold(total.y, weighted[b].y), fold(total.z, weighted[b].z),
+                   fold(total.w, weighted[b].w)};
+        }
+      }
+      write_pair(row, column, {total.x, total.y}, weight_sum);
+      write_pair(row, column + 2, {total.z, total.w}, weight_sum);
+    }
+  }
+
+  const AttentionArgs& args_;
+  const AttentionItem item_;
+  uint8_t* const shared_;
+  const int kv_head_;
+  const int group_;
+  const int warp_;
+  const int lane_;
+  const int tiles_;
+};
+
+template <int kSize, int kRows, int kRing>
+__global__ void __launch_bounds__(kThreads, kRows == kShortTileRows ? 3 : 2)
+    attention(const __grid_constant__ AttentionArgs args) {
+  extern __shared__ __align__(128) uint8_t shared[];
+  AttentionBlock<kSize, kRows, kRing>(args, shared).run();
+}
+
+template <int kSize>
+__global__ void __launch_bounds__(kThreads) attention_inputs(const __grid_constant__ AttentionArgs args) {
+  __shared__ __align__(16) float exchange[kWarps][kSize];
+  const AttentionToken token = args.tokens[blockIdx.x];
+  const int warp = threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  const Rotation<kSize> rotation(args, token.position, lane);
+  wait_then_allow_next(args.stamp);
+  for (int kv_head = warp; kv_head < args.shape.kv_heads; kv_head += kWarps) {
+    cache_token(args, token, kv_head, rotation, exchange[warp], lane);
+  }
+  for (int head = warp; head < args.shape.heads; head += kWarps) {
+    rotated(ProjectedRow(args, token.row).query(head), args.query_norm, rotation, exchange[warp], lane)
+        .store(args.out + int64_t{token.row} * args.out_stride + head * kSize, lane);
+  }
+}
+
+template <int kSize, int kRows, int kRing, int kSharedLimit = kLeastSharedBytes>
+KernelShape<AttentionArgs> shape_of() {
+  constexpr int kSharedBytes = AttentionBlock<kSize, kRows, kRing>::kSharedBytes;
+  static_assert(kSharedBytes <= kSharedLimit);
+  return {attention<kSize, kRows, kRing>, kThreads, kSharedBytes};
+}
+
+}  // namespace
+
+KernelShape<AttentionArgs> attention_kernel(int head_size, int tile_rows, const Machine& machine) {
+  constexpr int kHalfOfHopper = 113 << 10;
+  const bool is_short = tile_rows == kShortTileRows;
+  if (head_size == 64) return is_short ? shape_of<64, kShortTileRows, 4>() : shape_of<64, kLongTileRows, 3>();
+  if (head_size == 128) return is_short ? shape_of<128, kShortTileRows, 4>() : shape_of<128, kLongTileRows, 3>();
+  if (!is_short) return shape_of<256, kLongTileRows, 2>();
+  return machine.shared_bytes >= kHalfOfHopper ? shape_of<256, kShortTileRows, 3, kHalfOfHopper>()
+                                               : shape_of<256, kShortTileRows, 2>();
+}
+
+KernelShape<AttentionArgs> attention_inputs_kernel(int head_size) {
+  return {head_size == 64 ? attention_inputs<64> : head_size == 128 ? attention_inputs<128> : attention_inputs<256>,
+          kThreads};
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,157 @@
+// What happens to a token's query, key and value before attention. A warp works on one head.
+#pragma once
+
+#include "backend/cuda/kernels/arithmetic.cuh"
+
+namespace lockstep::cuda {
+
+// Where 16 bytes lie in a tile: panels of 64 columns, swizzled so that ldmatrix meets no bank conflict.
+__device__ inline int tile_offset(int tile_rows, int row, int unit) {
+  return (unit / 8 * tile_rows + row) * 128 + (unit ^ row) % 8 * 16;
+}
+
+// The key tile of a head; its value tile follows.
+__device__ inline uint8_t* key_tile(const AttentionArgs& args, int page, int kv_head) {
+  return args.layer + page * args.page_bytes + 2 * kv_head * kv_tile_bytes(args.shape.head_size, args.kv_type);
+}
+
+// A lane holds columns 64i + 2 lane and the next, for each i.
+template <int kSize>
+struct Head {
+  static constexpr int kPairs = kSize / 64;
+  float2 pairs[kPairs];
+
+  __device__ Head(const Bf16* from, int lane) {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const uint32_t pair = reinterpret_cast<const uint32_t*>(from)[32 * i + lane];
+      pairs[i] = {low_bf16(pair), high_bf16(pair)};
+    }
+  }
+
+  __device__ void normalize(NormArgs norm, int lane) {
+    if (norm.weight == nullptr) return;
+    float squares = 0;
+#pragma unroll
+    for (const float2 pair : pairs) squares += pair.x * pair.x + pair.y * pair.y;
+    const float scale = inverse_rms(warp_sum(squares), kSize, norm.epsilon);
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const float2 weight = reinterpret_cast<const float2*>(norm.weight)[32 * i + lane];
+      pairs[i] = {pairs[i].x * scale * weight.x, pairs[i].y * scale * weight.y};
+    }
+  }
+
+  __device__ void store(Bf16* to, int lane) const {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) reinterpret_cast<uint32_t*>(to)[32 * i + lane] = pack_bf16(pairs[i].x, pairs[i].y);
+  }
+
+  __device__ void store_in_tile(uint8_t* tile, int tile_rows, int row, int lane) const {
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      *reinterpret_cast<uint32_t*>(tile + tile_offset(tile_rows, row, 8 * i + lane / 4) + lane % 4 * 4) =
+          pack_bf16(pairs[i].x, pairs[i].y);
+    }
+  }
+
+  __device__ void store_in_cache(uint8_t* tile, KvType type, int row, int lane) const {
+    if (type == KvType::k16Bit) return store_in_tile(tile, kPageTokens, row, lane);
+    float largest = 0;
+#pragma unroll
+    for (const float2 pair : pairs) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
+    const float step = warp_max(largest) / 127;
+    const float steps_per_unit = step > 0 ? 1 / step : 0;
+#pragma unroll
+    for (int i = 0; i < kPairs; ++i) {
+      const char2 codes = {static_cast<signed char>(__float2int_rn(pairs[i].x * steps_per_unit)),
+                           static_cast<signed char>(__float2int_rn(pairs[i].y * steps_per_unit))};
+      *reinterpret_cast<char2*>(tile + tile_offset(kPageTokens, row, 8 * i + lane / 4) / 2 + lane % 4 * 2) = codes;
+    }
+    if (lane == 0) reinterpret_cast<float*>(tile + kPageTokens * kSize)[row] = step;
+  }
+};
+
+// RoPE at one position. A lane turns pairs lane, lane + 32 and so on.
+template <int kSize>
+class Rotation {
+ public:
+  __device__ Rotation(const AttentionArgs& args, int position, int lane) : shape_(args.shape), lane_(lane) {
+#pragma unroll
+    for (int i = 0; i < kSize / 64; ++i) {
+      if (32 * i + lane >= shape_.rotary_size / 2) continue;
+      const double half_turns = (static_cast<float>(position) * args.frequencies[32 * i + lane]) * 0.31830988618379067;
+      sincospif(static_cast<float>(half_turns - 2 * rint(half_turns * 0.5)), &sine_[i], &cosine_[i]);
+      sine_[i] *= shape_.rotary_scale;
+      cosine_[i] *= shape_.rotary_scale;
+    }
+  }
+
+  // `exchange` is kSize floats of shared memory that belong to the warp.
+  __device__ void apply(Head<kSize>& head, float* exchange) const {
+    const int pairs = shape_.rotary_size / 2;
+#pragma unroll
+    for (int i = 0; i < kSize / 64; ++i) reinterpret_cast<float2*>(exchange)[32 * i + lane_] = head.pairs[i];
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kSize / 64; ++i) {
+      const int pair = 32 * i + lane_;
+      if (pair >= pairs) continue;
+      float& first = exchange[shape_.adjacent_pairs ? 2 * pair : pair];
+      float& second = exchange[shape_.adjacent_pairs ? 2 * pair + 1 : pair + pairs];
+      const float2 old = {first, second};
+      first = old.x * cosine_[i] - old.y * sine_[i];
+      second = old.y * cosine_[i] + old.x * sine_[i];
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kSize / 64; ++i) head.pairs[i] = reinterpret_cast<float2*>(exchange)[32 * i + lane_];
+  }
+
+ private:
+  const AttentionShape& shape_;
+  const int lane_;
+  float sine_[kSize / 64] = {};
+  float cosine_[kSize / 64] = {};
+};
+
+// Where the heads of a projected row begin.
+struct ProjectedRow {
+  __device__ ProjectedRow(const AttentionArgs& args, int row)
+      : shape(args.shape), first(args.projected + int64_t{row} * args.projected_stride) {}
+  __device__ const Bf16* query(int head) const { return first + head * shape.head_size * (shape.gated ? 2 : 1); }
+  __device__ const Bf16* gate(int head) const { return query(head) + shape.head_size; }
+  __device__ const Bf16* key(int kv_head) const { return query(shape.heads) + kv_head * shape.head_size; }
+  __device__ const Bf16* value(int kv_head) const { return key(shape.kv_heads + kv_head); }
+
+  const AttentionShape& shape;
+  const Bf16* first;
+};
+
+template <int kSize>
+__device__ Head<kSize> rotated(const Bf16* from, NormArgs norm, const Rotation<kSize>& rotation, float* exchange,
+                               int lane) {
+  Head<kSize> head(from, lane);
+  head.normalize(norm, lane);
+  rotation.apply(head, exchange);
+  return head;
+}
+
+template <int kSize>
+__device__ void cache_token(const AttentionArgs& args, AttentionToken token, int kv_head,
+                            const Rotation<kSize>& rotation, float* exchange, int lane) {
+  const ProjectedRow row(args, token.row);
+  Head<kSize> value(row.value(kv_head), lane);
+  uint8_t* tile = key_tile(args, token.page, kv_head);
+  rotated(row.key(kv_head), args.key_norm, rotation, exchange, lane)
+      .store_in_cache(tile, args.kv_type, token.position % kPageTokens, lane);
+  // Masked values still meet a weight of zero, so every value that a page has ever held must be finite.
+  constexpr float kLargest = 0x1p120F;
+#pragma unroll
+  for (float2& pair : value.pairs) {
+    pair = {fmaxf(fminf(pair.x, kLargest), -kLargest), fmaxf(fminf(pair.y, kLargest), -kLargest)};
+  }
+  value.store_in_cache(tile + kv_tile_bytes(kSize, args.kv_type), args.kv_type, token.position % kPageTokens, lane);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,102 @@
+#include "backend/cuda/mixers.h"
+
+namespace lockstep::cuda {
+namespace {
+
+template <class Shape>
+const Shape& checked_layer(const std::vector<Shape>& layers, int index, const DeviceRows& projected, const Step& step) {
+  if (index < 0 || index >= std::ssize(layers)) fail("the cache has no layer {} of this kind", index);
+  const Shape& shape = layers[index];
+  if (projected.width != shape.projected_width() || projected.count != std::ssize(step.tokens)) {
+    fail("a layer needs {} rows of {} values, not {} of {}", step.tokens.size(), shape.projected_width(),
+         projected.count, projected.width);
+  }
+  return shape;
+}
+
+void check_limit(int limit, const DeviceCache::Pool& pool) {
+  if (limit > pool.count) fail("a step names a {} outside a cache of {}", pool.noun, pool.count);
+}
+
+NormArgs optional_norm(const Norm& norm, int width) { return norm.weight == nullptr ? NormArgs{} : norm_args(norm, width); }
+
+}  // namespace
+
+void attend(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const AttentionWeights& weights,
+            const DeviceCache& cache, DeviceRows& out) {
+  const AttentionShape& shape = checked_layer(cache.shape().attention_layers, weights.layer, projected, runner.step());
+  runner.require([&runner, &cache] {
+    if (!runner.image().has_pages) fail("a step lists too few pages for one of its sequences");
+    check_limit(runner.image().page_limit, cache.pages());
+  });
+  const AttentionSections& work = runner.image().attention.at(geometry_of(shape));
+  AttentionArgs args{
+      .shape = shape,
+      .kv_type = cache.shape().kv_type,
+      .query_norm = optional_norm(weights.query_norm, shape.head_size),
+      .key_norm = optional_norm(weights.key_norm, shape.head_size),
+      .frequencies = shape.rotary_size > 0 ? values_of(weights.frequencies, shape.rotary_size / 2) : nullptr,
+      .projected = projected.activations(),
+      .projected_stride = projected.stride(),
+      .out = out.activations(),
+      .out_stride = out.stride(),
+      .layer = cache.pages().layer(weights.layer),
+      .page_bytes = cache.pages().entry_bytes,
+      .pages = runner.on_device<int32_t>(runner.image().pool),
+      .tokens = runner.on_device<AttentionToken>(work.long_tokens),
+      .partials = gpu.partials(),
+      .counters = gpu.counters()};
+  runner.will_write(out, projected.count, shape.output_width());
+
+  if (work.long_items.count > 0) {
+    gpu.launch(attention_inputs_kernel(shape.head_size), work.long_tokens.count, 1, args,
+               {"attention inputs", 4.0 * work.long_tokens.count * (shape.heads + 2 * shape.kv_heads) * shape.head_size});
+    args.items = runner.on_device<AttentionItem>(work.long_items);
+    const double products = static_cast<double>(work.long_keys) * kLongTileRows * shape.kv_heads * shape.head_size;
+    gpu.launch(attention_kernel(shape.head_size, kLongTileRows, gpu.machine()), work.long_items.count * shape.kv_heads,
+               1, args, {"attention long", 0, 4 * products});
+  }
+  if (work.short_items.count > 0) {
+    args.items = runner.on_device<AttentionItem>(work.short_items);
+    const int64_t bytes = work.short_keys * layer_bytes(shape, args.kv_type) / kPageTokens;
+    gpu.launch(attention_kernel(shape.head_size, kShortTileRows, gpu.machine()),
+               work.short_items.count * shape.kv_heads, 1, args, {"attention short", static_cast<double>(bytes)});
+  }
+}
+
+void delta_rule(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const DeltaWeights& weights,
+                const DeviceCache& cache, DeviceRows& out) {
+  const DeltaShape& shape = checked_layer(cache.shape().delta_layers, weights.layer, projected, runner.step());
+  runner.require([&runner, &cache] { check_limit(runner.image().slot_limit, cache.slots()); });
+  const StepImage& image = runner.image();
+  const DeltaArgs args{.shape = shape,
+                       .conv = values_of(weights.conv, int64_t{shape.conv_width()} * kConvTaps),
+                       .decay_rate = values_of(weights.decay_rate, shape.value_heads),
+                       .decay_bias = values_of(weights.decay_bias, shape.value_heads),
+                       .output_norm = norm_args(weights.output_norm, shape.head_size),
+                       .projected = projected.activations(),
+                       .projected_stride = projected.stride(),
+                       .out = out.activations(),
+                       .out_stride = out.stride(),
+                       .layer = cache.slots().layer(weights.layer),
+                       .slot_bytes = cache.slots().entry_bytes,
+                       .runs = runner.on_device<DeltaRun>(image.delta_runs),
+                       .records = runner.on_device<DeltaRecord>(image.delta_records),
+                       .prepared = gpu.spill().as()};
+  runner.will_write(out, projected.count, shape.output_width());
+
+  const double heads = shape.value_heads;
+  const double record_bytes = heads * image.delta_records.count * kDeltaRecordBytes;
+  if (image.delta_records.count > 0) {
+    gpu.launch(delta_records_kernel(), shape.value_heads, image.delta_records.count, args,
+               {"delta records", record_bytes + 2.0 * projected.count * shape.conv_width()});
+  }
+  gpu.launch(delta_scan_kernel(), shape.value_heads, image.delta_runs.count, args,
+             {"delta scan", record_bytes + heads * image.delta_runs.count * kDeltaStateBytes});
+}
+
+int64_t delta_spill_bytes(int value_heads, int step_rows) {
+  return int64_t{value_heads} * max_delta_records(step_rows) * kDeltaRecordBytes;
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cuda/plan/product_plan.h"
+
+namespace lockstep::cuda {
+
+// Neighbouring parts of a matrix that share a packing, and so a launch.
+struct Panel {
+  ProductShape shape;
+  int first_part = 0;
+  int parts = 0;
+  int first_output = 0;
+  int outputs = 0;
+  bool gated = false;
+
+  int64_t weight_bytes() const { return int64_t{shape.row_tiles} * shape.slabs * slab_bytes(shape.packing); }
+  int padded_rows() const { return round_up(shape.row_tiles, kWideRowTiles) * kSlabRows; }
+};
+
+// A gated matrix is one panel, or two plain ones if its parts differ in packing. Fails on a shape that cannot run.
+std::vector<Panel> plan_panels(const MatrixSource& source);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,103 @@
+// How a step's attention and delta-rule work is cut into blocks. No choice made here changes a bit.
+#pragma once
+
+#include <compare>
+#include <cstdint>
+#include <vector>
+
+#include "backend/cuda/plan/product_plan.h"
+#include "backend/shapes.h"
+#include "backend/step.h"
+
+namespace lockstep::cuda {
+
+// Keys are summed in segments fixed by position, each from zero, and the segments are folded first to last.
+LOCKSTEP_HOST_DEVICE constexpr int segment_end(int key) {
+  const int length = key < 8192 ? 256 : key < 32768 ? 1024 : 2048;
+  return (key / length + 1) * length;
+}
+
+// A tile's rows are its tokens times the query heads that share one key head.
+inline constexpr int kShortTileRows = 16;
+inline constexpr int kLongTileRows = 64;
+inline constexpr int kShortRunTokens = 8;
+
+struct AttentionGeometry {
+  int group = 0;
+  int kv_heads = 0;
+  int head_size = 0;
+  auto operator<=>(const AttentionGeometry&) const = default;  // NOLINT(modernize-use-nullptr)
+};
+
+inline AttentionGeometry geometry_of(const AttentionShape& shape) {
+  return {shape.heads / shape.kv_heads, shape.kv_heads, shape.head_size};
+}
+
+// A partial row is the weighted values, then the largest score and the sum of weights.
+LOCKSTEP_HOST_DEVICE constexpr int partial_row_floats(int head_size) { return head_size + 4; }
+
+// One block's work for each key head: a tile of one sequence's tokens against all its keys, or against one segment.
+struct alignas(16) AttentionItem {
+  int32_t tokens = 0;  // 0 pads a list
+  int32_t first_row = 0;
+  int32_t position = 0;
+  int32_t run_position = 0;  // where this step's tokens of the sequence begin
+  int32_t first_page = 0;
+  int32_t first_key = 0;
+  int32_t end_key = 0;
+  int32_t parts = 1;  // items that share the tile; the last to finish folds their partial rows
+  int32_t part = 0;
+  int32_t first_partial_row = 0;
+  int32_t counter = 0;
+};
+
+// A token of a long run, whose key and value a kernel of their own writes to the cache.
+struct AttentionToken {
+  int32_t row = 0;
+  int32_t position = 0;
+  int32_t page = 0;
+};
+
+struct AttentionWork {
+  std::vector<AttentionItem> short_items;
+  std::vector<AttentionItem> long_items;
+  std::vector<AttentionToken> long_tokens;
+};
+
+inline constexpr int kMaxAttentionCounters = 1 << 16;
+
+// The step must list every sequence's pages.
+AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry, const Machine& machine);
+
+// The delta rule works on chunks of a grid fixed by position. A slot holds the state at the last boundary that
+// cannot be taken back, and a ring of the inputs since.
+inline constexpr int kDeltaChunk = 16;
+inline constexpr int kDeltaHeadSize = 128;
+inline constexpr int kDeltaRingRows = kConvTaps - 1 + kDeltaChunk - 1 + kMaxTentative;
+
+struct alignas(16) DeltaRun {
+  int32_t first_row = 0;
+  int32_t position = 0;
+  int32_t end = 0;
+  int32_t slot = 0;
+  int32_t old_boundary = 0;
+  int32_t new_boundary = 0;
+  int32_t first_record = -1;  // a long run's chunks are prepared side by side, into records
+};
+
+struct DeltaRecord {
+  int32_t run = 0;
+  int32_t position = 0;
+};
+
+struct DeltaWork {
+  std::vector<DeltaRun> runs;
+  std::vector<DeltaRecord> records;
+};
+
+// The most records that a step of so many tokens gets.
+constexpr int max_delta_records(int tokens) { return tokens / kDeltaChunk * 5 / 4 + 4; }
+
+DeltaWork plan_delta(const Step& step);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "base/host_device.h"
+#include "formats/dtype.h"
+
+namespace lockstep::cuda {
+
+// On the GPU a matrix is a grid of slabs, each already in the order of the tensor cores' A operand.
+// The slabs of one row tile follow one another along the input dimension.
+inline constexpr int kSlabRows = 16;
+inline constexpr int kSlabCols = 64;
+
+// Several file types share a packing. Integer scales and offsets are BF16, one per 32 weights unless "Fine" (16).
+enum class Packing : uint8_t {
+  kBf16,
+  kFp8,
+  kNvfp4,
+  kInt4,
+  kInt4Offset,
+  kInt4Fine,
+  kInt5Offset,
+  kInt6Fine,
+  kInt8,
+  kCodebook4,
+};
+
+LOCKSTEP_HOST_DEVICE constexpr int slab_bytes(Packing packing) {
+  switch (packing) {
+    case Packing::kBf16:
+      return 2048;
+    case Packing::kFp8:
+      return 1024 + 32;
+    case Packing::kNvfp4:
+    case Packing::kInt4:
+    case Packing::kCodebook4:
+      return 512 + 64;
+    case Packing::kInt4Offset:
+    case Packing::kInt4Fine:
+      return 512 + 128;
+    case Packing::kInt5Offset:
+      return 640 + 128;
+    case Packing::kInt6Fine:
+      return 768 + 128;
+    case Packing::kInt8:
+      return 1024 + 64;
+  }
+  return 0;
+}
+
+// FP8 and NVFP4 slabs expand to their values times 2^-20, which the row's scale takes back.
+inline constexpr float kMiniFloatGain = 0x1p20F;
+
+// The most parts of a file that one packed matrix stacks.
+inline constexpr int kMaxPackSources = 8;
+
+Packing packing_for(DType type);
+std::string_view packing_name(Packing packing);
+
+}  // namespace lockstep::cuda

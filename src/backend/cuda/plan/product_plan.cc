@@ -1,0 +1,131 @@
+#include "backend/cuda/plan/product_plan.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "backend/cuda/plan/tuning.h"
+#include "base/integers.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kSwizzleBytes = 1024;
+constexpr int kInputRowBytes = kSlabCols * 2;
+constexpr int kReservedBytesPerBlock = 1024;
+
+// Leaves room for the next kernel's block, which loads its weights while this one computes.
+int half_of_shared(const Machine& machine) { return (machine.shared_bytes - kReservedBytesPerBlock) / 2; }
+
+void fit_stages(ProductPlan& plan, int input_bytes, int weight_bytes, int budget) {
+  plan.stage_transfer_bytes = input_bytes + weight_bytes;
+  plan.input_stage_bytes = round_up(input_bytes, kSwizzleBytes);
+  plan.weight_stage_bytes = round_up(weight_bytes, 128);
+  const int fixed = plan.epilogue_bytes + kTokenScaleBytes + kBarrierBytes;
+  const int stage = plan.input_stage_bytes + plan.weight_stage_bytes;
+  plan.stages = std::min(kMaxStages, (budget - fixed) / stage);
+  plan.shared_bytes = fixed + plan.stages * stage;
+}
+
+ProductPlan narrow_plan(const ProductShape& shape, int tokens, int tile_tokens, int row_tiles, const Machine& machine) {
+  ProductPlan plan{.kernel = ProductKernel::kNarrow, .tile_tokens = tile_tokens, .block_row_tiles = row_tiles};
+  const int warps = row_tiles * shape.segments;
+  const int stage_slabs = narrow_stage_slabs(shape.packing);
+  plan.token_tiles = ceil_div(tokens, tile_tokens);
+  plan.items = plan.token_tiles * ceil_div(shape.row_tiles, row_tiles);
+  // A full grid, idle blocks included, keeps two blocks of one kernel from landing on one multiprocessor.
+  plan.blocks = tuning("FULL_GRID", 1) ? machine.sms : std::min(machine.sms, plan.items);
+  plan.threads = 32 * (warps + 1);
+  const int fragment_tokens = tile_tokens <= kNarrowTokens ? kNarrowTokens : kNarrowMaxTokens;
+  plan.epilogue_bytes = shape.segments > 1 ? warps * kSlabRows * fragment_tokens * 4 : 0;
+  const int input_bytes = shape.segments * stage_slabs * tile_tokens * kInputRowBytes;
+  const int weight_bytes = warps * stage_slabs * slab_bytes(shape.packing);
+  fit_stages(plan, input_bytes, weight_bytes, std::min(half_of_shared(machine), tuning("NARROW_KB", 999) * 1024));
+  if (plan.stages < 3 || tile_tokens > kNarrowTokens) fit_stages(plan, input_bytes, weight_bytes, machine.shared_bytes);
+  return plan;
+}
+
+ProductPlan best_narrow_plan(const ProductShape& shape, int tokens, const Machine& machine) {
+  for (int tile_tokens = std::min(tokens, kNarrowMaxTokens);; tile_tokens = ceil_div(tile_tokens, 2)) {
+    ProductPlan best;
+    int best_cost = std::numeric_limits<int>::max();
+    for (int row_tiles = 1; row_tiles * shape.segments <= kNarrowWarps; ++row_tiles) {
+      const ProductPlan plan = narrow_plan(shape, tokens, tile_tokens, row_tiles, machine);
+      // A round with few warps is bound by latency and takes no less time than one with eight.
+      const int cost = ceil_div(plan.items, machine.sms) * std::max(row_tiles * shape.segments, 8) * 16 + row_tiles;
+      if (plan.stages >= 2 && cost < best_cost) {
+        best = plan;
+        best_cost = cost;
+      }
+    }
+    if (best.stages >= 2) return best;
+  }
+}
+
+ProductPlan wide_plan(const ProductShape& shape, int tokens, int tile_tokens, int splits, Finish finish,
+                      const Machine& machine) {
+  ProductPlan plan{.kernel = ProductKernel::kWide, .tile_tokens = tile_tokens, .block_row_tiles = kWideRowTiles};
+  const bool small = tile_tokens <= kWideSmallTokens;
+  plan.token_tiles = ceil_div(tokens, tile_tokens);
+  plan.splits = splits;
+  plan.items = plan.token_tiles * ceil_div(shape.row_tiles, kWideRowTiles) * splits;
+  plan.blocks = std::min(plan.items, machine.sms * (small ? 2 : 1));
+  plan.threads = small ? 288 : 384;
+  if (splits == 1 && finish != Finish::kFloat) {
+    plan.epilogue_bytes = tile_tokens * kWideRowTiles * kSlabRows * (finish == Finish::kGated ? 1 : 2);
+  }
+  fit_stages(plan, tile_tokens * kInputRowBytes, kWideRowTiles * slab_bytes(shape.packing),
+             small ? half_of_shared(machine) : machine.shared_bytes);
+  return plan;
+}
+
+// In cycles, roughly.
+int64_t wide_cost(const ProductShape& shape, const ProductPlan& plan, int tokens, const Machine& machine) {
+  constexpr int kTileOverhead = 1500;
+  constexpr int kFoldLaunch = 4000;
+  constexpr int kFoldBytesPerCycle = 1200;
+  const int tensor_cycles = 4 * plan.tile_tokens + 60;
+  const int memory_cycles = kWideRowTiles * slab_bytes(shape.packing) / 18;
+  const int64_t item = int64_t{shape.slabs / plan.splits} * std::max(tensor_cycles, memory_cycles) + kTileOverhead;
+  const int64_t partial_bytes = int64_t{plan.splits} * tokens * shape.row_tiles * kSlabRows * 4;
+  const int64_t fold = plan.splits > 1 ? kFoldLaunch + 2 * partial_bytes / kFoldBytesPerCycle : 0;
+  return ceil_div(plan.items, machine.sms) * item + fold;
+}
+
+ProductPlan best_wide_plan(const ProductShape& shape, int tokens, Finish finish, const Machine& machine) {
+  const bool partials_fit = int64_t{shape.segments} * tokens * shape.row_tiles * kSlabRows * 4 <= machine.scratch_bytes;
+  ProductPlan best;
+  int64_t best_cost = std::numeric_limits<int64_t>::max();
+  for (const int tile_tokens : std::array{16, 32, 64, 128, 176, 256}) {
+    for (const int splits : std::array{1, shape.segments}) {
+      if (splits > 1 ? !partials_fit : shape.segments > 1 && !wide_tile_folds(tile_tokens)) continue;
+      const ProductPlan plan = wide_plan(shape, tokens, tile_tokens, splits, finish, machine);
+      int64_t cost = wide_cost(shape, plan, tokens, machine);
+      if (tuning("TILE", 0) == tile_tokens && splits == 1 && tokens > 256) cost = 0;
+      if (cost < best_cost) {
+        best = plan;
+        best_cost = cost;
+      }
+    }
+  }
+  return best;
+}
+
+}  // namespace
+
+int choose_segments(int row_tiles, int slabs, bool gated) {
+  const int kEnoughWarps = tuning("WARPS", 1024);
+  int segments = 1;
+  while (!gated && segments < kMaxSegments && row_tiles * segments < kEnoughWarps && slabs % (2 * segments) == 0 &&
+         slabs >= 8 * segments) {
+    segments *= 2;
+  }
+  return segments;
+}
+
+ProductPlan plan_product(const ProductShape& shape, int tokens, Finish finish, const Machine& machine) {
+  if (tokens <= kNarrowTokens || !machine.has_wgmma) return best_narrow_plan(shape, tokens, machine);
+  return best_wide_plan(shape, tokens, finish, machine);
+}
+
+}  // namespace lockstep::cuda

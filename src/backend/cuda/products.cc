@@ -1,0 +1,162 @@
+#include "backend/cuda/products.h"
+
+#include "backend/cuda/plan/tuning.h"
+#include "backend/cuda/tensor_maps.h"
+
+namespace lockstep::cuda {
+namespace {
+
+void check_operands(const DeviceRows& in, const DeviceMatrix& matrix, bool gated) {
+  in.activations();
+  if (in.width != matrix.inputs) fail("rows of {} values cannot meet a matrix of {} columns", in.width, matrix.inputs);
+  if (matrix.gated != gated) fail("a gated matrix serves the gated product, and no other");
+}
+
+Label label_of(const ProductArgs& args) {
+  const ProductShape& shape = args.shape;
+  const ProductPlan& plan = args.plan;
+  const double slabs = static_cast<double>(shape.row_tiles) * shape.slabs;
+  return {fmt::format("{} {}x{} {}{}/{}", packing_name(shape.packing), shape.row_tiles * kSlabRows,
+                      shape.slabs * kSlabCols, plan.kernel == ProductKernel::kNarrow ? "narrow" : "wide",
+                      plan.tile_tokens, plan.kernel == ProductKernel::kNarrow ? shape.segments : plan.splits),
+          slabs * slab_bytes(shape.packing), 2 * slabs * kSlabRows * kSlabCols * args.tokens};
+}
+
+}  // namespace
+
+ProductArgs Products::prepare(const DeviceRows& in, const PackedPanel& panel, const Target& target) const {
+  ProductArgs args{.row_terms = panel.row_terms,
+                   .token_scales = in.token_scales,
+                   .finish = target.finish,
+                   .out = target.rows,
+                   .out_stride = target.stride,
+                   .outputs = panel.outputs,
+                   .tokens = in.count,
+                   .shape = panel.shape,
+                   .plan = plan_product(panel.shape, in.count, target.finish, gpu_.machine())};
+  args.weights = weights_map(panel.slabs, panel.shape, args.plan);
+  args.inputs = inputs_map(in.activations(), in.stride(), in.count, panel.shape, args.plan);
+  return args;
+}
+
+void Products::launch(ProductArgs args) {
+  const ProductPlan& plan = args.plan;
+  const bool narrow = plan.kernel == ProductKernel::kNarrow;
+  if (!narrow && (args.finish == Finish::kActivation || args.finish == Finish::kGated)) args.staged_out = outputs_map(args);
+  const int blocks = args.overlap == Overlap::kFollows ? std::min(plan.blocks, plan.items) : plan.blocks;
+  gpu_.launch((narrow ? narrow_product_kernel : wide_product_kernel)(args.shape.packing, plan.tile_tokens),
+              {blocks, 1, plan.threads, plan.shared_bytes}, args, label_of(args));
+}
+
+Partials Products::launch_partials(ProductArgs args) {
+  const int stride = args.shape.row_tiles * kSlabRows;
+  if (int64_t{args.plan.splits} * args.tokens * stride * 4 > Gpu::kPartialBytes) {
+    fail("the CUDA back end cannot stack {} rows of a new type at an odd place in a matrix", args.outputs);
+  }
+  args.finish = Finish::kPartials;
+  args.out = gpu_.partials();
+  args.out_stride = stride;
+  args.outputs = stride;
+  launch(args);
+  return {gpu_.partials(), args.plan.splits, args.tokens, stride, args.row_terms, args.token_scales.ready};
+}
+
+void Products::multiply(const DeviceRows& in, const PackedPanel& panel, const Target& target, Overlap overlap) {
+  ProductArgs args = prepare(in, panel, target);
+  if (args.plan.kernel == ProductKernel::kNarrow) {
+    args.overlap = overlap;
+    return launch(args);
+  }
+  // The wide kernel stores activations in whole units of 16 bytes.
+  const bool ragged = target.finish == Finish::kActivation && reinterpret_cast<uintptr_t>(target.rows) % 16 != 0;
+  if (args.plan.splits == 1 && !ragged) return launch(args);
+  const Partials partials = launch_partials(args);
+  gpu_.launch(fold_kernel(), {in.count, ceil_div(panel.outputs, 4 * 256)},
+              FoldArgs{nullptr, partials, target.finish, target.rows, target.stride, panel.outputs}, {"fold"});
+}
+
+void Products::multiply_panels(const DeviceRows& in, const DeviceMatrix& matrix, const Target& target) {
+  const bool pair = matrix.panels.size() == 2 && in.count <= kNarrowTokens && tuning("PAIR", 1);
+  for (const PackedPanel& panel : matrix.panels) {
+    const int64_t offset = int64_t{panel.first_output} * (target.finish == Finish::kFloat ? 4 : 2);
+    const Overlap role = panel.first_output == 0 ? Overlap::kLeads : Overlap::kFollows;
+    multiply(in, panel, {target.finish, target.rows + offset, target.stride}, pair ? role : Overlap::kNone);
+  }
+}
+
+void Products::project(const DeviceRows& in, const DeviceMatrix& matrix, DeviceRows& out) {
+  check_operands(in, matrix, false);
+  runner_.will_write(out, in.count, matrix.outputs);
+  if (in.count == 0) return;
+  if (out.kind == RowsKind::kFloat) {
+    multiply_panels(in, matrix, {Finish::kFloat, reinterpret_cast<uint8_t*>(out.floats()), out.stride()});
+  } else {
+    multiply_panels(in, matrix, {Finish::kActivation, reinterpret_cast<uint8_t*>(out.activations()), out.stride()});
+  }
+}
+
+void Products::project_gated(const DeviceRows& in, const DeviceMatrix& matrix, DeviceRows& out) {
+  check_operands(in, matrix, true);
+  auto* rows = reinterpret_cast<uint8_t*>(out.activations());
+  runner_.will_write(out, in.count, matrix.outputs);
+  if (in.count == 0) return;
+  if (matrix.panels.size() == 1) return multiply_panels(in, matrix, {Finish::kGated, rows, out.stride()});
+  multiply(in, matrix.panels[0], {Finish::kActivation, rows, out.stride()}, Overlap::kNone);
+  multiply(in, matrix.panels[1], {Finish::kActivation, gpu_.spill().as(), out.stride()}, Overlap::kNone);
+  gpu_.launch(gate_kernel(), {in.count}, GateArgs{nullptr, out.activations(), gpu_.spill().as<Bf16>(), out.stride()},
+              {"gate"});
+}
+
+void Products::project_add_normalize(const DeviceRows& in, const DeviceMatrix& matrix, DeviceRows& stream,
+                                     const Norm& norm, DeviceRows& normalized) {
+  check_operands(in, matrix, false);
+  if (in.count != stream.count || matrix.outputs != stream.width || &in == &normalized) {
+    fail("cannot add {} rows of {} to {} rows of {}", in.count, matrix.outputs, stream.count, stream.width);
+  }
+  NormalizeArgs ending = prepare_normalize(stream, norm, normalized);
+  if (in.count == 0) return;
+  const Target update{Finish::kActivation, reinterpret_cast<uint8_t*>(ending.normalized), stream.width};
+  ProductArgs args = prepare(in, matrix.panels[0], update);
+  if (matrix.panels.size() == 1 && in.count <= kNarrowTokens) {
+    args.finish = Finish::kAddToStream;
+    args.stream = ending.stream;
+    args.norm_weight = ending.weight;
+    args.square_sums = normalized.square_sums();
+    runner_.will_write(normalized, in.count, stream.width,
+                       {nullptr, args.square_sums, stream.width / kNormGroup, norm.epsilon});
+    return launch(args);
+  }
+  if (matrix.panels.size() == 1 && args.plan.splits > 1) {
+    ending.partials = launch_partials(args);
+  } else {
+    multiply_panels(in, matrix, update);
+    ending.update = ending.normalized;
+  }
+  launch_normalize(ending, in.count);
+}
+
+NormalizeArgs Products::prepare_normalize(const DeviceRows& stream, const Norm& norm, DeviceRows& normalized) {
+  if (stream.width % kSlabCols != 0) {
+    fail("the CUDA back end needs a hidden size that is a multiple of {}, not {}", kSlabCols, stream.width);
+  }
+  const NormalizeArgs args{.stream = stream.floats(),
+                           .width = stream.width,
+                           .weight = values_of(norm.weight, stream.width),
+                           .epsilon = norm.epsilon,
+                           .normalized = normalized.activations(),
+                           .scales = normalized.ready_scales()};
+  runner_.will_write(normalized, stream.count, stream.width, {.ready = args.scales});
+  return args;
+}
+
+void Products::launch_normalize(const NormalizeArgs& args, int tokens) {
+  const int threads = std::min(round_up(args.width / 4, 32), tokens <= gpu_.machine().sms ? 1024 : 256);
+  gpu_.launch(normalize_kernel(), {tokens, 1, threads, args.width / kNormGroup * 4}, args,
+              {"normalize", 12.0 * tokens * args.width});
+}
+
+void Products::normalize(const DeviceRows& stream, const Norm& norm, DeviceRows& normalized) {
+  launch_normalize(prepare_normalize(stream, norm, normalized), stream.count);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,115 @@
+#include "backend/cuda/resources.h"
+
+#include <algorithm>
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int64_t kHostBatchBytes = int64_t{32} << 20;
+
+int64_t scale_bytes(int capacity, int width) {
+  return (int64_t{capacity} + int64_t{kNarrowTokens} * ceil_div(width, kNormGroup)) * int64_t{sizeof(float)};
+}
+
+void check_shape(const CacheShape& shape) {
+  for (const AttentionShape& layer : shape.attention_layers) {
+    if (layer.head_size != 64 && layer.head_size != 128 && layer.head_size != 256) {
+      fail("the CUDA back end runs attention heads of 64, 128 or 256 values, not {}; use --device cpu", layer.head_size);
+    }
+    if (layer.kv_heads < 1 || layer.heads % layer.kv_heads != 0 || layer.heads / layer.kv_heads > kLongTileRows) {
+      fail("the CUDA back end cannot share {} key heads among {} query heads", layer.kv_heads, layer.heads);
+    }
+  }
+  for (const DeltaShape& layer : shape.delta_layers) {
+    if (layer.head_size != kDeltaHeadSize) {
+      fail("the CUDA back end runs delta heads of {} values, not {}; use --device cpu", kDeltaHeadSize, layer.head_size);
+    }
+    if (layer.key_heads < 1 || layer.value_heads % layer.key_heads != 0) {
+      fail("the CUDA back end cannot share {} key heads among {} value heads", layer.key_heads, layer.value_heads);
+    }
+  }
+}
+
+DeviceCache::Pool page_layout(const CacheShape& shape) {
+  check_shape(shape);
+  DeviceCache::Pool pool{.noun = "page"};
+  for (const AttentionShape& layer : shape.attention_layers) {
+    pool.layer_offsets.push_back(pool.entry_bytes);
+    pool.entry_bytes += layer_bytes(layer, shape.kv_type);
+  }
+  return pool;
+}
+
+DeviceCache::Pool slot_layout(const CacheShape& shape) {
+  check_shape(shape);
+  DeviceCache::Pool pool{.noun = "slot"};
+  for (const DeltaShape& layer : shape.delta_layers) {
+    pool.layer_offsets.push_back(pool.entry_bytes);
+    pool.entry_bytes += layer_bytes(layer);
+  }
+  return pool;
+}
+
+}  // namespace
+
+const float* values_of(const Vector* vector, int64_t size) {
+  if (vector == nullptr) fail("an operation lacks a vector of {} weights", size);
+  const Buffer& values = static_cast<const DeviceVector*>(vector)->values;
+  if (values.bytes() != size * 4) fail("{} weights cannot serve where {} are needed", values.bytes() / 4, size);
+  return values.as<float>();
+}
+
+DeviceRows::DeviceRows(Gpu& gpu, RowsKind kind, int capacity, int width)
+    : Rows(kind, capacity, width),
+      dependency_(gpu),
+      values_(gpu.allocate(bytes_for(kind, capacity, width) - scale_bytes(capacity, width))),
+      scales_(gpu.allocate(scale_bytes(capacity, width))) {}
+
+int64_t DeviceRows::bytes_for(RowsKind kind, int capacity, int width) {
+  return int64_t{capacity} * stride_for(width) * (kind == RowsKind::kFloat ? 4 : 2) + scale_bytes(capacity, width);
+}
+
+float* DeviceRows::floats() const {
+  if (kind != RowsKind::kFloat) fail("an operation needs FP32 rows and was given activations");
+  return values_.as<float>();
+}
+
+Bf16* DeviceRows::activations() const {
+  if (kind != RowsKind::kActivation) fail("an operation needs activations and was given FP32 rows");
+  return values_.as<Bf16>();
+}
+
+DeviceCache::DeviceCache(Gpu& gpu, CacheShape shape, const CacheCapacity& capacity)
+    : gpu_(gpu), dependency_(gpu), shape_(std::move(shape)), pages_(page_layout(shape_)), slots_(slot_layout(shape_)) {
+  pages_.count = capacity.pages;
+  pages_.host_count = capacity.host_pages;
+  slots_.count = capacity.slots;
+  slots_.host_count = capacity.host_slots;
+  // Attention relies on the zeros: a page must never hold a value that is not finite.
+  for (Pool* pool : {&pages_, &slots_}) pool->device = gpu.allocate(pool->count * pool->entry_bytes);
+}
+
+int64_t DeviceCache::page_bytes(const CacheShape& shape) { return page_layout(shape).entry_bytes; }
+int64_t DeviceCache::slot_bytes(const CacheShape& shape) { return slot_layout(shape).entry_bytes; }
+
+uint8_t* DeviceCache::entry(Pool& pool, int index) {
+  if (index < 0 || index >= pool.count + pool.host_count) {
+    fail("there is no {} {} in a cache of {}", pool.noun, index, pool.count + pool.host_count);
+  }
+  if (index < pool.count) return pool.device.as() + index * pool.entry_bytes;
+  const int64_t batch_entries = std::clamp<int64_t>(kHostBatchBytes / pool.entry_bytes, 1, pool.host_count);
+  const int64_t on_host = index - pool.count;
+  pool.host.resize(ceil_div<int64_t>(pool.host_count, batch_entries));
+  Buffer& batch = pool.host[on_host / batch_entries];
+  if (batch.bytes() == 0) {
+    batch = Buffer::pinned(batch_entries * pool.entry_bytes);
+    std::fill_n(batch.as(), batch.bytes(), 0);
+  }
+  return batch.as() + on_host % batch_entries * pool.entry_bytes;
+}
+
+void DeviceCache::copy(Pool& pool, int from, int to) {
+  if (pool.entry_bytes > 0 && from != to) gpu_.copy(entry(pool, to), entry(pool, from), pool.entry_bytes);
+}
+
+}  // namespace lockstep::cuda

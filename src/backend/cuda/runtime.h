@@ -1,0 +1,52 @@
+// Owners of the CUDA runtime's objects.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+#include <memory>
+#include <string_view>
+#include <type_traits>
+
+namespace lockstep::cuda {
+
+// `doing` completes "the GPU failed while ...".
+void check(cudaError_t status, std::string_view doing);
+
+template <auto kRelease>
+struct Release {
+  void operator()(auto* handle) const { kRelease(handle); }
+};
+
+template <class Handle, auto kRelease>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release<kRelease>>;
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Event = Owned<cudaEvent_t, cudaEventDestroy>;
+using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+Stream make_stream();
+Event make_event();
+
+// Memory that kernels can address: on the device, or pinned on the host.
+class Buffer {
+ public:
+  Buffer() = default;
+  static Buffer on_device(int64_t bytes);
+  static Buffer pinned(int64_t bytes);
+
+  template <class T = uint8_t>
+  T* as() const {
+    return static_cast<T*>(memory_.get());
+  }
+  int64_t bytes() const { return bytes_; }
+
+ private:
+  using Memory = std::unique_ptr<void, cudaError_t (*)(void*)>;
+  Buffer(Memory memory, int64_t bytes) : memory_(std::move(memory)), bytes_(bytes) {}
+
+  Memory memory_{nullptr, cudaFree};
+  int64_t bytes_ = 0;
+};
+
+}  // namespace lockstep::cuda

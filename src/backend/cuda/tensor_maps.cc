@@ -1,0 +1,86 @@
+#include "backend/cuda/tensor_maps.h"
+
+#include <array>
+#include <initializer_list>
+
+#include "backend/cuda/runtime.h"
+#include "base/error.h"
+
+namespace lockstep::cuda {
+namespace {
+
+struct Axis {
+  int64_t size;
+  int64_t stride_bytes;  // unused on the first axis
+  int box;
+};
+
+// Looked up at run time, so that the program starts where there is no driver.
+auto* find_encoder() {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
+        "looking for tensor maps");
+  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+}
+
+CUtensorMap encode(CUtensorMapDataType type, const void* data, CUtensorMapSwizzle swizzle,
+                   std::initializer_list<Axis> axes) {
+  static auto* const encoder = find_encoder();
+  std::array<cuuint64_t, 4> sizes{};
+  std::array<cuuint64_t, 4> strides{};
+  std::array<cuuint32_t, 4> box{};
+  const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  cuuint32_t rank = 0;
+  for (const Axis& axis : axes) {
+    sizes.at(rank) = axis.size;
+    strides.at(rank) = axis.stride_bytes;
+    box.at(rank++) = axis.box;
+  }
+  CUtensorMap map{};
+  const CUresult status =
+      encoder(&map, type, rank, const_cast<void*>(data), sizes.data(), &strides[1], box.data(), steps.data(),
+              CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) fail("the GPU driver refused a tensor map with error {}", static_cast<int>(status));
+  return map;
+}
+
+// The narrow kernel walks all segments at once, and the wide one sees them as a single run.
+int parallel_segments(const ProductShape& shape, const ProductPlan& plan) {
+  return plan.kernel == ProductKernel::kNarrow ? shape.segments : 1;
+}
+
+int stage_slabs(const ProductShape& shape, const ProductPlan& plan) {
+  return plan.kernel == ProductKernel::kNarrow ? narrow_stage_slabs(shape.packing) : 1;
+}
+
+}  // namespace
+
+CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const ProductPlan& plan) {
+  const int segments = parallel_segments(shape, plan);
+  const int bytes = slab_bytes(shape.packing);
+  const int64_t tile_bytes = int64_t{shape.slabs} * bytes;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
+                {{tile_bytes / segments / 8, 0, stage_slabs(shape, plan) * bytes / 8},
+                 {segments, tile_bytes / segments, segments},
+                 {shape.row_tiles, tile_bytes, plan.block_row_tiles}});
+}
+
+CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const ProductShape& shape, const ProductPlan& plan) {
+  constexpr int64_t kSlabBytes = kSlabCols * sizeof(Bf16);
+  const int segments = parallel_segments(shape, plan);
+  return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rows, CU_TENSOR_MAP_SWIZZLE_128B,
+                {{kSlabCols, 0, kSlabCols},
+                 {tokens, int64_t{2} * stride, plan.tile_tokens},
+                 {shape.slabs / segments, kSlabBytes, stage_slabs(shape, plan)},
+                 {segments, shape.slabs / segments * kSlabBytes, segments}});
+}
+
+CUtensorMap outputs_map(const ProductArgs& args) {
+  const bool gated = args.finish == Finish::kGated;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, args.out,
+                gated ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+                {{args.outputs, 0, gated ? 32 : 64}, {args.tokens, int64_t{2} * args.out_stride, args.plan.tile_tokens}});
+}
+
+}  // namespace lockstep::cuda
