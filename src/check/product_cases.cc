@@ -104,8 +104,10 @@ void check_add_normalize(Gate& gate, const Product& product) {
   const Table sum = oracle::add(oracle::project(pool, weights.source), residual);
   const Table expected = oracle::project(oracle::normalize(sum, norm.values, NormWeights::kEpsilon), next.source);
   const double limit = std::hypot(weights.limit, gate.precision.activation, next.limit);
+  // A product is an activation before it joins the stream.
+  const double stream_limit = std::hypot(weights.limit, gate.precision.activation);
   check_row_rules(gate, {{{in.get(), pool}, {stream.get(), residual}},
-                         {{"stream", stream.get(), sum, weights.limit}, {"next product", out.get(), expected, limit}},
+                         {{"stream", stream.get(), sum, stream_limit}, {"next product", out.get(), expected, limit}},
                          [&] {
                            gate.backend.project_add_normalize(*in, *weights.matrix, *stream, norm.norm(), *normalized);
                            gate.backend.project(*normalized, *next.matrix, *out);

@@ -22,6 +22,7 @@ Gpu::Gpu(const BackendOptions& options) {
     machine_.shared_bytes = kLeastSharedBytes;
   }
   stream_ = make_stream();
+  trace_ = allocate(600 * 132 * 64);  // TUNING
   partials_ = allocate(kPartialBytes);
   counters_ = allocate(int64_t{kMaxAttentionCounters} * sizeof(int32_t));
 }
@@ -46,6 +47,8 @@ void Gpu::reserve_spill(int64_t bytes) {
   invalidate_graphs();
 }
 
+uint64_t* Gpu::trace() { return stamps_ && tuning("TRACE", 0) ? trace_.as<uint64_t>() + labels_.size() * 132 * 8 : nullptr; }  // TUNING
+void Gpu::dump_trace() { if (!tuning("TRACE", 0)) return; synchronize(); std::vector<char> h(trace_.bytes()); cudaMemcpy(h.data(), trace_.as(), h.size(), cudaMemcpyDefault); FILE* f = fopen("/tmp/trace.bin", "wb"); fwrite(h.data(), 1, h.size(), f); fclose(f); }  // TUNING
 std::vector<Label> Gpu::end_labels() {
   stamps_ = nullptr;
   return std::exchange(labels_, {});

@@ -77,6 +77,9 @@ class Gpu {
   void begin_labels(uint64_t* stamps) { stamps_ = stamps; }
   std::vector<Label> end_labels();
 
+ uint64_t* trace();  // TUNING
+ void dump_trace();  // TUNING
+ Buffer trace_;  // TUNING
  private:
   uint64_t* next_stamp(Label label);
   void launch_erased(const void* kernel, const Grid& grid, void* args);

@@ -43,6 +43,7 @@ void Products::launch(ProductArgs args) {
   const ProductPlan& plan = args.plan;
   const bool narrow = plan.kernel == ProductKernel::kNarrow;
   if (!narrow && (args.finish == Finish::kActivation || args.finish == Finish::kGated)) args.staged_out = outputs_map(args);
+  args.trace = gpu_.trace();  // TUNING
   const int blocks = args.overlap == Overlap::kFollows ? std::min(plan.blocks, plan.items) : plan.blocks;
   gpu_.launch((narrow ? narrow_product_kernel : wide_product_kernel)(args.shape.packing, plan.tile_tokens),
               {blocks, 1, plan.threads, plan.shared_bytes}, args, label_of(args));

@@ -54,6 +54,7 @@ struct ProductArgs {
   CUtensorMap inputs;
   CUtensorMap staged_out;  // the wide kernel's BF16 output
   uint64_t* stamp = nullptr;
+  uint64_t* trace = nullptr;  // TUNING
   const RowTerms* row_terms = nullptr;  // padded to a whole block of row tiles
   TokenScales token_scales;
   Finish finish = Finish::kActivation;

@@ -7,6 +7,15 @@ namespace {
 
 constexpr int kConsumerBarrier = 1;
 
+__device__ void trace(const ProductArgs& args, int slot, int thread = 0) {  // TUNING
+  if (args.trace == nullptr || threadIdx.x != thread) return;
+  uint64_t now;
+  uint32_t sm;
+  asm volatile("mov.u64 %0, %%globaltimer; mov.u32 %1, %%smid;" : "=l"(now), "=r"(sm));
+  args.trace[blockIdx.x * 8 + slot] = now;
+  if (slot == 0) args.trace[blockIdx.x * 8 + 7] = sm;
+}
+
 // A thread's four sums of a fragment: rows g and g + 8, tokens 2t and 2t + 1. What finishing them needs is loaded
 // before the product, so that no memory latency is left at its end.
 class FragmentEnd {
@@ -145,13 +154,13 @@ __global__ void __launch_bounds__(32 * (kNarrowWarps + 1), kTokens == kNarrowTok
 
   ProductPipeline pipeline(plan, shared);
   pipeline.initialize(warps);
-  if (args.overlap != Overlap::kLeads) allow_next_kernel();
+  trace(args, 0);
   if (warp == warps) {
     if (lane != 0) return;
     prefetch_tensor_map(args.inputs);
     const uint64_t policy = l2_policy(plan.token_tiles == 1);
     pipeline.produce(
-        steps, args.overlap == Overlap::kFollows,
+        steps, args.overlap,
         [&](const ProductItem& item, int step) {
           tma_load(shared_address(pipeline.weights()), args.weights, pipeline.full(), policy,
                    step * (kSlabs * Slab::kBytes / 8), 0, item.first_row_tile);
@@ -159,10 +168,12 @@ __global__ void __launch_bounds__(32 * (kNarrowWarps + 1), kTokens == kNarrowTok
         [&](const ProductItem& item, int step) {
           tma_load(pipeline.inputs(), args.inputs, pipeline.full(), 0, item.first_token, step * kSlabs, 0);
         });
+    trace(args, 5, 32 * warps);
     return;
   }
 
-  if (args.overlap != Overlap::kFollows) wait_then_allow_next(args.stamp);
+  if (args.overlap != Overlap::kFollows) wait_for_previous_kernel(args.stamp);
+  trace(args, 1);
   const int segment = warp % segments;
   float4* partials = reinterpret_cast<float4*>(pipeline.epilogue()) + warp * kFragments * 32 + lane;
   int scaled_tokens = -1;
@@ -180,9 +191,11 @@ __global__ void __launch_bounds__(32 * (kNarrowWarps + 1), kTokens == kNarrowTok
       }
     }
 
+    if (args.trace != nullptr && index == blockIdx.x) { pipeline.wait_until_full(); trace(args, 2); }  // TUNING
     float sums[kFragments][4] = {};
     multiply_segment<Slab>(pipeline, steps, plan.tile_tokens, warp, segment, lane, sums);
 
+    trace(args, 3);
     if (segment > 0) {
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) partials[32 * f] = {sums[f][0], sums[f][1], sums[f][2], sums[f][3]};
@@ -199,6 +212,7 @@ __global__ void __launch_bounds__(32 * (kNarrowWarps + 1), kTokens == kNarrowTok
     }
     if (index + gridDim.x < plan.items) sync_threads(kConsumerBarrier, 32 * warps);
   }
+  trace(args, 4);
   if (args.overlap == Overlap::kFollows) wait_for_previous_kernel(args.stamp);
 }
 

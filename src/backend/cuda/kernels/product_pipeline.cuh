@@ -59,7 +59,7 @@ class ProductPipeline {
 
   // The producer thread's whole job. The first stages' weights are requested before the previous kernel has ended.
   template <class LoadWeights, class LoadInputs>
-  __device__ void produce(int steps, bool inputs_ready, LoadWeights load_weights, LoadInputs load_inputs) {
+  __device__ void produce(int steps, Overlap overlap, LoadWeights load_weights, LoadInputs load_inputs) {
     int early = 0;
     for (int index = blockIdx.x; index < plan_.items && early < plan_.stages; index += gridDim.x) {
       const ProductItem item(plan_, index);
@@ -70,7 +70,11 @@ class ProductPipeline {
       }
     }
     stage_ = 0;
-    if (!inputs_ready) wait_for_previous_kernel();
+    const int items = ceil_div(plan_.items - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+    int until_next_kernel = overlap == Overlap::kNone ? items * steps - plan_.lead_stages : 0;
+    if (plan_.trigger_early && until_next_kernel <= early && overlap != Overlap::kLeads) allow_next_kernel();
+    if (overlap != Overlap::kFollows) wait_for_previous_kernel();
+    if (until_next_kernel <= 0) allow_next_kernel();
     for (int index = blockIdx.x; index < plan_.items; index += gridDim.x) {
       const ProductItem item(plan_, index);
       for (int step = 0; step < steps; ++step, advance()) {
@@ -82,6 +86,7 @@ class ProductPipeline {
           load_weights(item, step);
         }
         load_inputs(item, step);
+        if (--until_next_kernel == 0) allow_next_kernel();
       }
     }
   }

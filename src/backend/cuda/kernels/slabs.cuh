@@ -90,16 +90,17 @@ struct Fp8Codes : ByteCodes {
 };
 
 // Moved into a BF16's place, an E2M1 code is worth its value times 2^-126. Three pairs of a word need one shift.
+// The fourth lies in the bits between, which one multiplication gathers, as its three shifted copies never overlap.
 struct E2m1Codes : PlainCodes<4> {
   __device__ void put(int pair, int half, uint32_t code) {
     const uint32_t placed = (code & 8) << 12 | (code & 7) << 6;
-    const uint32_t scattered = (placed & 0x8000) >> 1 | (placed & 0x0180) << 3 | (placed & 0x0040) << 7;
+    const uint32_t scattered = (placed & 0x8000) >> 4 | (placed & 0x0100) << 2 | (placed & 0x00c0) << 7;
     word[pair / 4] |= (pair % 4 < 3 ? placed >> 3 * (pair % 4) : scattered) << 16 * half;
   }
   __device__ __nv_bfloat162 get(int pair) const {
     const uint32_t codes = word[pair / 4];
     if (pair % 4 < 3) return as_pair(codes << 3 * (pair % 4) & 0x81c081c0);
-    return as_pair(mask_and_set(codes >> 7, 0x00400040, mask_and_set(codes >> 3, 0x01800180, codes << 1 & 0x80008000)));
+    return as_pair((codes >> 8 & 0x006c006c) * 0x1042 & 0x81c081c0);
   }
 };
 
@@ -184,10 +185,10 @@ struct Bf16Scales : RowScales<kSlabCols / kGroup*(kHasOffset ? 2 : 1)> {
 struct Nvfp4Scales : RowScales<2> {
   __device__ void put(int pair, const Element& element) {
     const uint32_t byte = round_to_bf16(element.scale * 0x1p106F) >> 4 & 0xff;
-    word[pair / 8] |= byte << (16 * (pair % 2) + 8 * (pair / 4 % 2));
+    word[pair / 8] |= __funnelshift_l(byte, byte, 4 + 16 * (pair % 2) + 8 * (pair / 4 % 2));
   }
   __device__ __nv_bfloat162 apply(int pair, __nv_bfloat162 levels) const {
-    const uint32_t placed = pair / 4 % 2 == 0 ? word[pair / 8] << 4 : word[pair / 8] >> 4;
+    const uint32_t placed = __funnelshift_r(word[pair / 8], word[pair / 8], 8 * (pair / 4 % 2));
     return __hmul2_rn(levels, for_row_of(pair, mask_and_set(placed, 0x0ff00ff0, 0x70007000)));
   }
 };

@@ -30,36 +30,33 @@ __device__ void multiply_tile(ProductPipeline& pipeline, int segments, int steps
 #pragma unroll
     for (float& sum : total) sum = 0;
   }
-  uint32_t next[4][4];
-  expand_stage<Slab>(pipeline, warp, lane, next);
   int remaining = segments * steps;
-#pragma unroll 1
-  while (remaining > 0) {
-#pragma unroll 1
-    for (int step = 0; step < steps; ++step) {
-      uint32_t weights[4][4];
+  int step = 0;
+  const auto multiply_stage = [&](uint32_t(&weights)[4][4], uint32_t(&next)[4][4]) {
+    const uint64_t inputs = swizzled_tile_descriptor(pipeline.inputs());
+    wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < 16; ++i) weights[i / 4][i % 4] = next[i / 4][i % 4];
-#pragma unroll
-      for (auto& fragment : weights) pin(fragment);
-      const uint64_t inputs = swizzled_tile_descriptor(pipeline.inputs());
-      wgmma_fence();
-#pragma unroll
-      for (int i = 0; i < 4; ++i) wgmma(chain, weights[i], inputs + 2 * i, i > 0 || step > 0);
-      wgmma_commit();
-      const int stage = pipeline.stage();
-      pipeline.advance();
-      if (--remaining > 0) expand_stage<Slab>(pipeline, warp, lane, next);
-      wgmma_wait();
-      pin(chain);
-#pragma unroll
-      for (auto& fragment : weights) pin(fragment);
-      if (lane == 0) pipeline.release(stage);
-    }
-    if constexpr (kFolds) {
+    for (int i = 0; i < 4; ++i) wgmma(chain, weights[i], inputs + 2 * i, i > 0 || step > 0);
+    wgmma_commit();
+    const int stage = pipeline.stage();
+    pipeline.advance();
+    if (--remaining > 0) expand_stage<Slab>(pipeline, warp, lane, next);
+    wgmma_wait();
+    pin(chain);
+    if (lane == 0) pipeline.release(stage);
+    if (++step == steps && kFolds) {
+      step = 0;
 #pragma unroll
       for (int i = 0; i < kTokens / 2; ++i) total[i] += chain[i];
     }
+    return remaining > 0;
+  };
+  // The two sets take turns. Given a copy from one to the other, ptxas merges them and overwrites weights in use.
+  uint32_t even[4][4];
+  uint32_t odd[4][4];
+  expand_stage<Slab>(pipeline, warp, lane, even);
+#pragma unroll 1
+  while (multiply_stage(even, odd) && multiply_stage(odd, even)) {
   }
 }
 
@@ -153,7 +150,6 @@ __global__ void __launch_bounds__(kTokens <= kWideSmallTokens ? 288 : 384, kToke
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
   ProductPipeline pipeline(args.plan, shared);
   pipeline.initialize(kWideRowTiles);
-  allow_next_kernel();
   if (warp >= kWideRowTiles) {
     if constexpr (kTradesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (threadIdx.x == 32 * kWideRowTiles) {
@@ -161,7 +157,7 @@ __global__ void __launch_bounds__(kTokens <= kWideSmallTokens ? 288 : 384, kToke
       const int steps = args.shape.slabs / args.plan.splits;
       const uint64_t policy = l2_policy(args.plan.token_tiles == 1);
       pipeline.produce(
-          steps, false,
+          steps, Overlap::kNone,
           [&](const ProductItem& item, int step) {
             tma_load(shared_address(pipeline.weights()), args.weights, pipeline.full(), policy,
                      (item.split * steps + step) * (Slab::kBytes / 8), 0, item.first_row_tile);

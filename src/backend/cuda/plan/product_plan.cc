@@ -24,6 +24,8 @@ void fit_stages(ProductPlan& plan, int input_bytes, int weight_bytes, int budget
   const int fixed = plan.epilogue_bytes + kTokenScaleBytes + kBarrierBytes;
   const int stage = plan.input_stage_bytes + plan.weight_stage_bytes;
   plan.stages = std::min(kMaxStages, (budget - fixed) / stage);
+  plan.lead_stages = tuning("LEAD_KB", 40) * 1024 / weight_bytes;
+  plan.trigger_early = tuning("EARLY", 0);
   plan.shared_bytes = fixed + plan.stages * stage;
 }
 

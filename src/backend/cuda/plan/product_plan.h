@@ -66,6 +66,9 @@ struct ProductPlan {
   int items = 0;
   int blocks = 0;
   int threads = 0;
+  // The next kernel starts when so many stages are left to request, and its first loads fill the pause between the two.
+  int lead_stages = 0;
+  bool trigger_early = false;  // TUNING
 
   // Shared memory is [input stages | epilogue | weight stages | token scales | barriers].
   int stages = 0;
