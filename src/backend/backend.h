@@ -70,6 +70,15 @@ struct ExpertsSource {
   std::vector<ExpertSource> routed;
   ExpertSource shared;       // when shape.shared_width is not 0
   MatrixView shared_router;  // [1, hidden]; the shared expert's weight is the sigmoid of its product
+  // With a host tier: how many routed experts the device holds, the rest being fetched as needed. 0 is all.
+  int resident = 0;
+};
+
+// Totals over the layers that are not all resident. An expert counts once in a step.
+struct ExpertTraffic {
+  int64_t uses = 0;
+  int64_t misses = 0;
+  int64_t bytes = 0;
 };
 
 // x * weight / sqrt(mean(x^2) + epsilon). Loaders fold any "1 +" into the weight.
@@ -171,6 +180,8 @@ class Backend {
                                      const Norm& /*norm*/, Rows& /*normalized*/) {
     refuse_experts();
   }
+
+  virtual ExpertTraffic expert_traffic() { return {}; }
 
   // For checks and benchmarks, outside a step. Values are row-major; writing sets `count`.
   virtual void write_rows(std::span<const float> values, Rows& rows) = 0;

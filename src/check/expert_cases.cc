@@ -14,10 +14,11 @@ struct ExpertCase {
   const char* down_format;
   int hidden;
   ExpertShape shape;
+  int resident = 0;
 };
 
 struct TestExperts {
-  TestExperts(Random& random, const ExpertCase& setup) : source{setup.shape} {
+  TestExperts(Random& random, const ExpertCase& setup) : source{.shape = setup.shape, .resident = setup.resident} {
     const auto matrix = [&](const char* format, int rows, int cols) {
       return weights.emplace_back(weight_format(format), rows, cols, random).view;
     };
@@ -91,6 +92,7 @@ void add_expert_cases(Cases& cases, bool is_full) {
   std::vector<ExpertCase> setups = {
       {"BF16", "BF16", 128, {.experts = 8, .active = 2, .width = 64, .renormalize = false}},
       {"NVFP4", "NVFP4", 192, {.experts = 32, .active = 8, .width = 64, .shared_width = 128}},
+      {"NVFP4", "Q8_0", 128, {.experts = 300, .active = 4, .width = 64, .shared_width = 64}, 20},
       {"Q4_K", "Q5_K", 256, {.experts = 6, .active = 3, .width = 256, .shared_width = 256}},
       {"FP8_BLOCK", "FP8_BLOCK", 256, {.experts = 8, .active = 2, .width = 128}},
   };

@@ -20,6 +20,7 @@ class NetworkLoader {
       : description_(model.description), weights_(*model.weights), backend_(backend), owned_(owned) {}
 
   Network load(const MemoryPlan& plan) {
+    resident_experts_ = plan.resident_experts;
     for (const RowsSpec& spec : working_rows(description_, plan.step_rows, plan.draft_head)) {
       rows_[{spec.use, spec.width}] = keep(backend_.make_rows(spec.kind, spec.capacity, spec.width));
     }
@@ -77,7 +78,7 @@ class NetworkLoader {
 
   Layer load_layer(int index) {
     const LayerDescription& described = description_.layer(index);
-    const LayerSources sources = weights_.layer_sources(described, index);
+    LayerSources sources = weights_.layer_sources(described, index);
     Layer layer{.mixer_norm = norm(Role::kMixerNorm, index),
                 .mixer_input = matrix(sources.mixer_input),
                 .projected = rows(RowsUse::kProjected, projected_width(described)),
@@ -91,6 +92,7 @@ class NetworkLoader {
                                  vector(Role::kDecayBias, index), norm(Role::kDeltaNorm, index)};
     }
     if (sources.experts) {
+      sources.experts->resident = resident_experts_;
       layer.feed_forward = ExpertFeedForward{keep(backend_.make_experts(*sources.experts)),
                                              rows(RowsUse::kExpertInput, description_.hidden)};
     } else {
@@ -119,6 +121,7 @@ class NetworkLoader {
   std::map<int, const Vector*> frequencies_;
   int attention_layers_ = 0;
   int delta_layers_ = 0;
+  int resident_experts_ = 0;
 };
 
 class ModelExecutor final : public Executor {

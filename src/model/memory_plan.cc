@@ -34,6 +34,7 @@ class Planner {
     plan_.slot_bytes = plan_.shape.delta_layers.empty() ? 0 : backend_.slot_bytes(plan_.shape);
     measure_weights();
     measure_free_memory();
+    if (info_.has_host_tier && !expert_layers_.empty()) fit_experts();
     choose_step_rows();
     if (room() < least_cache_bytes()) refuse();
     size_cache();
@@ -85,6 +86,30 @@ class Planner {
     for (const RowsSpec& spec : working_rows(description_, rows, plan_.draft_head)) {
       plan_.working_bytes += backend_.rows_bytes(spec.kind, spec.capacity, spec.width);
     }
+  }
+
+  void set_resident_experts(int resident) {
+    plan_.resident_experts = resident;
+    for (ExpertsSource& layer : expert_layers_) {
+      plan_.weight_bytes -= backend_.experts_bytes(layer);
+      layer.resident = resident;
+      plan_.weight_bytes += backend_.experts_bytes(layer);
+    }
+    set_step_rows(options_.step_rows > 0 ? options_.step_rows : info_.preferred_step_rows);
+  }
+
+  // Leaves experts in host memory if they would crowd out the cache, and keeps as many on the device as fit.
+  void fit_experts() {
+    set_resident_experts(0);
+    if (room() >= least_cache_bytes()) return;
+    const int64_t cache = std::max(least_cache_bytes(), options_.context > 0 ? 0 : plan_.free_bytes / 8);
+    int fits = 1;
+    for (int too_many = expert_layers_[0].shape.experts; too_many - fits > 1;) {
+      const int middle = (fits + too_many) / 2;
+      set_resident_experts(middle);
+      (room() >= cache ? fits : too_many) = middle;
+    }
+    set_resident_experts(fits);
   }
 
   // Shorter steps are slower, but better than a cache too small to use.
@@ -206,10 +231,14 @@ MemoryPlan plan_memory(const Model& model, const Backend& backend, const LoadOpt
 std::string summarize(const MemoryPlan& plan) {
   std::string cache = fmt::format("{} tokens", int64_t{plan.capacity.pages} * kPageTokens);
   if (plan.capacity.slots > 0) cache += fmt::format(", {} recurrent states", plan.capacity.slots);
+  std::string weights = format_bytes(plan.weight_bytes);
+  if (plan.resident_experts > 0) {
+    weights += fmt::format(" ({} experts of each layer, the rest in host memory)", plan.resident_experts);
+  }
   return fmt::format("context {} tokens, up to {} at once; weights {}, cache {} ({}), working memory {}; {} was free",
                      plan.context,
                      plan.max_sequences == 1 ? "1 sequence" : fmt::format("{} sequences", plan.max_sequences),
-                     format_bytes(plan.weight_bytes), format_bytes(plan.cache_bytes()), cache,
+                     weights, format_bytes(plan.cache_bytes()), cache,
                      format_bytes(plan.working_bytes), format_bytes(plan.free_bytes));
 }
 

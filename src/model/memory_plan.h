@@ -28,6 +28,7 @@ struct MemoryPlan {
   int context = 0;
   int max_sequences = 0;
   int step_rows = 0;
+  int resident_experts = 0;  // of each layer, where the device cannot hold them all; otherwise 0
   int64_t weight_bytes = 0;
   int64_t working_bytes = 0;  // rows and the back end's workspace
   int64_t page_bytes = 0;     // of one page

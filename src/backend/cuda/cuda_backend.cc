@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/expert_layer.h"
 #include "backend/cuda/inspection.h"
 #include "backend/cuda/mixers.h"
 #include "backend/cuda/products.h"
@@ -175,6 +176,33 @@ class CudaBackend final : public Backend {
     gpu_.launch(sample_kernel(), kSampleBlocks, logits.count, args, {"sample", 4.0 * logits.count * vocabulary});
   }
 
+  int64_t experts_bytes(const ExpertsSource& source) const override { return DeviceExperts::bytes_for(source); }
+  int64_t experts_workspace_bytes(const ExpertsSource& source, int step_rows) const override {
+    return plan_expert_scratch(source.shape, source.router.cols, step_rows).bytes + DeviceExperts::passing_bytes(source);
+  }
+  std::unique_ptr<Experts> make_experts(const ExpertsSource& source) override {
+    std::shared_ptr<Buffer> passing = passing_experts_.lock();
+    if (const int64_t bytes = DeviceExperts::passing_bytes(source); passing == nullptr || passing->bytes() < bytes) {
+      passing = std::make_shared<Buffer>(Buffer::on_device(bytes));
+      passing_experts_ = passing;
+    }
+    auto experts = std::make_unique<DeviceExperts>(gpu_, packer_, source, std::move(passing));
+    expert_shapes_.emplace_back(source.shape, source.router.cols);
+    reserve_spill();
+    return experts;
+  }
+  void experts_add_normalize(const Rows& in, const Experts& experts, Rows& stream, const Norm& norm,
+                             Rows& normalized) override {
+    ExpertLayer(gpu_, products_, static_cast<const DeviceExperts&>(experts), device_rows(in), traffic_.as<ExpertTraffic>())
+        .add_normalize(device_rows(stream), norm, device_rows(normalized));
+  }
+  ExpertTraffic expert_traffic() override {
+    ExpertTraffic traffic;
+    gpu_.copy(&traffic, traffic_.as(), sizeof(traffic));
+    gpu_.synchronize();
+    return traffic;
+  }
+
   void write_rows(std::span<const float> values, Rows& rows) override { upload_rows(gpu_, values, device_rows(rows)); }
   std::vector<float> read_rows(const Rows& rows) override { return download_rows(gpu_, device_rows(rows)); }
   double measure_read_ceiling() override { return measure_read_rate(gpu_, free_bytes()); }
@@ -189,13 +217,20 @@ class CudaBackend final : public Backend {
   }
 
   void reserve_spill() {
-    gpu_.reserve_spill(std::max(delta_spill_bytes(most_value_heads_, most_rows_), most_rows_ * spill_row_bytes_));
+    int64_t bytes = std::max(delta_spill_bytes(most_value_heads_, most_rows_), most_rows_ * spill_row_bytes_);
+    for (const auto& [shape, hidden] : expert_shapes_) {
+      bytes = std::max(bytes, plan_expert_scratch(shape, hidden, most_rows_).bytes);
+    }
+    gpu_.reserve_spill(bytes);
   }
 
   Gpu gpu_;
   Packer packer_{gpu_};
   StepRunner runner_{gpu_};
   Products products_{gpu_, runner_};
+  Buffer traffic_ = gpu_.allocate(sizeof(ExpertTraffic));
+  std::weak_ptr<Buffer> passing_experts_;
+  std::vector<std::pair<ExpertShape, int>> expert_shapes_;
   int most_rows_ = 0;
   int most_value_heads_ = 0;
   int64_t spill_row_bytes_ = 0;

@@ -9,10 +9,6 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr int64_t kAlignment = 256;
-constexpr int64_t kAllocationUnit = int64_t{2} << 20;
-
-int64_t slab_room(const Panel& panel) { return round_up(panel.weight_bytes(), kAlignment); }
-int64_t panel_room(const Panel& panel) { return slab_room(panel) + panel.padded_rows() * int64_t{sizeof(RowTerms)}; }
 
 // Such a scale stays in FP32 and is applied to the finished sum.
 bool scales_whole_rows(const MatrixView& part) { return part.scales.data != nullptr && part.scales.block_cols >= part.cols; }
@@ -39,6 +35,10 @@ std::vector<RowTerms> row_terms_of(const MatrixSource& source, const Panel& pane
 }
 
 }  // namespace
+
+PackedPanel panel_at(const Panel& panel, uint8_t* address) {
+  return {panel, address, reinterpret_cast<RowTerms*>(address + panel.terms_offset())};
+}
 
 Packer::Packer(Gpu& gpu) : gpu_(gpu), device_(Buffer::on_device(kStageBytes)) {
   for (Stage& stage : stages_) stage = {Buffer::pinned(kStageBytes), make_event()};
@@ -117,20 +117,20 @@ DeviceMatrix::DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source)
   inputs = source.parts[0].cols;
   outputs = gated ? planned[0].outputs : planned.back().first_output + planned.back().outputs;
   int64_t bytes = 0;
-  for (const Panel& panel : planned) bytes += panel_room(panel);
+  for (const Panel& panel : planned) bytes += panel.bytes();
   memory_ = Buffer::on_device(bytes);
   uint8_t* next = memory_.as();
   for (const Panel& panel : planned) {
-    panels.push_back({panel, next, reinterpret_cast<RowTerms*>(next + slab_room(panel))});
+    panels.push_back(panel_at(panel, next));
     packer.pack(source, panels.back());
-    next += panel_room(panel);
+    next += panel.bytes();
   }
 }
 
 int64_t DeviceMatrix::bytes_for(const MatrixSource& source) {
   int64_t bytes = 0;
-  for (const Panel& panel : plan_panels(source)) bytes += panel_room(panel);
-  return bytes > kAllocationUnit / 2 ? round_up(bytes, kAllocationUnit) : bytes;
+  for (const Panel& panel : plan_panels(source)) bytes += panel.bytes();
+  return allocated_bytes(bytes);
 }
 
 }  // namespace lockstep::cuda

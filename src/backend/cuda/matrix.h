@@ -13,6 +13,8 @@ struct PackedPanel : Panel {
   RowTerms* row_terms = nullptr;
 };
 
+PackedPanel panel_at(const Panel& panel, uint8_t* address);
+
 // Streams weights from their files to the GPU, which repacks them while the host fetches the next piece.
 class Packer {
  public:

@@ -22,31 +22,43 @@ Label label_of(const ProductArgs& args) {
           slabs * slab_bytes(shape.packing), 2 * slabs * kSlabRows * kSlabCols * args.tokens};
 }
 
-}  // namespace
-
-ProductArgs Products::prepare(const DeviceRows& in, const PackedPanel& panel, const Target& target) const {
-  ProductArgs args{.row_terms = panel.row_terms,
-                   .token_scales = in.token_scales,
-                   .finish = target.finish,
-                   .out = target.rows,
-                   .out_stride = target.stride,
-                   .outputs = panel.outputs,
-                   .tokens = in.count,
-                   .shape = panel.shape,
-                   .plan = plan_product(panel.shape, in.count, target.finish, gpu_.machine())};
-  args.weights = weights_map(panel.slabs, panel.shape, args.plan);
-  args.inputs = inputs_map(in.activations(), in.stride(), in.count, panel.shape, args.plan);
-  return args;
+ProductArgs product_args(const ProductSource& in, const PackedPanel& panel, const Products::Target& target,
+                         const ProductPlan& plan) {
+  return {.weights = weights_map(panel.slabs, panel.shape, plan),
+          .inputs = inputs_map(in.rows, in.stride, in.tokens, panel.shape, plan),
+          .row_terms = panel.row_terms,
+          .token_scales = in.scales,
+          .finish = target.finish,
+          .out = target.rows,
+          .out_stride = target.stride,
+          .outputs = panel.outputs,
+          .tokens = in.tokens,
+          .shape = panel.shape,
+          .plan = plan};
 }
 
-void Products::launch(ProductArgs args) {
+}  // namespace
+
+ProductArgs Products::prepare(const ProductSource& in, const PackedPanel& panel, const Target& target) const {
+  return product_args(in, panel, target, plan_product(panel.shape, in.tokens, target.finish, gpu_.machine()));
+}
+
+void Products::multiply_groups(const ProductSource& in, const PackedPanel& panel, const Target& target,
+                               ProductGroups groups, int tile_tokens, Label label) {
+  ProductArgs args =
+      product_args(in, panel, target, plan_grouped_product(panel.shape, tile_tokens, target.finish, gpu_.machine()));
+  args.groups = groups;
+  launch(args, std::move(label));
+}
+
+void Products::launch(ProductArgs args, Label label) {
   const ProductPlan& plan = args.plan;
   const bool narrow = plan.kernel == ProductKernel::kNarrow;
   if (!narrow && (args.finish == Finish::kActivation || args.finish == Finish::kGated)) args.staged_out = outputs_map(args);
   args.trace = gpu_.trace();  // TUNING
   const int blocks = args.overlap == Overlap::kFollows ? std::min(plan.blocks, plan.items) : plan.blocks;
   gpu_.launch((narrow ? narrow_product_kernel : wide_product_kernel)(args.shape.packing, plan.tile_tokens),
-              {blocks, 1, plan.threads, plan.shared_bytes}, args, label_of(args));
+              {blocks, 1, plan.threads, plan.shared_bytes}, args, std::move(label));
 }
 
 Partials Products::launch_partials(ProductArgs args) {
@@ -58,26 +70,26 @@ Partials Products::launch_partials(ProductArgs args) {
   args.out = gpu_.partials();
   args.out_stride = stride;
   args.outputs = stride;
-  launch(args);
+  launch(args, label_of(args));
   return {gpu_.partials(), args.plan.splits, args.tokens, stride, args.row_terms, args.token_scales.ready};
 }
 
-void Products::multiply(const DeviceRows& in, const PackedPanel& panel, const Target& target, Overlap overlap) {
+void Products::multiply(const ProductSource& in, const PackedPanel& panel, const Target& target, Overlap overlap) {
   ProductArgs args = prepare(in, panel, target);
   if (args.plan.kernel == ProductKernel::kNarrow) {
     args.overlap = overlap;
-    return launch(args);
+    return launch(args, label_of(args));
   }
   // The wide kernel stores activations in whole units of 16 bytes.
   const bool ragged = target.finish == Finish::kActivation && reinterpret_cast<uintptr_t>(target.rows) % 16 != 0;
-  if (args.plan.splits == 1 && !ragged) return launch(args);
+  if (args.plan.splits == 1 && !ragged) return launch(args, label_of(args));
   const Partials partials = launch_partials(args);
-  gpu_.launch(fold_kernel(), {in.count, ceil_div(panel.outputs, 4 * 256)},
+  gpu_.launch(fold_kernel(), {in.tokens, ceil_div(panel.outputs, 4 * 256)},
               FoldArgs{nullptr, partials, target.finish, target.rows, target.stride, panel.outputs}, {"fold"});
 }
 
-void Products::multiply_panels(const DeviceRows& in, const DeviceMatrix& matrix, const Target& target) {
-  const bool pair = matrix.panels.size() == 2 && in.count <= kNarrowTokens && tuning("PAIR", 1);
+void Products::multiply_panels(const ProductSource& in, const DeviceMatrix& matrix, const Target& target) {
+  const bool pair = matrix.panels.size() == 2 && in.tokens <= kNarrowTokens && tuning("PAIR", 1);
   for (const PackedPanel& panel : matrix.panels) {
     const int64_t offset = int64_t{panel.first_output} * (target.finish == Finish::kFloat ? 4 : 2);
     const Overlap role = panel.first_output == 0 ? Overlap::kLeads : Overlap::kFollows;
@@ -90,9 +102,9 @@ void Products::project(const DeviceRows& in, const DeviceMatrix& matrix, DeviceR
   runner_.will_write(out, in.count, matrix.outputs);
   if (in.count == 0) return;
   if (out.kind == RowsKind::kFloat) {
-    multiply_panels(in, matrix, {Finish::kFloat, reinterpret_cast<uint8_t*>(out.floats()), out.stride()});
+    multiply_panels(ProductSource(in), matrix, {Finish::kFloat, reinterpret_cast<uint8_t*>(out.floats()), out.stride()});
   } else {
-    multiply_panels(in, matrix, {Finish::kActivation, reinterpret_cast<uint8_t*>(out.activations()), out.stride()});
+    multiply_panels(ProductSource(in), matrix, {Finish::kActivation, reinterpret_cast<uint8_t*>(out.activations()), out.stride()});
   }
 }
 
@@ -101,9 +113,9 @@ void Products::project_gated(const DeviceRows& in, const DeviceMatrix& matrix, D
   auto* rows = reinterpret_cast<uint8_t*>(out.activations());
   runner_.will_write(out, in.count, matrix.outputs);
   if (in.count == 0) return;
-  if (matrix.panels.size() == 1) return multiply_panels(in, matrix, {Finish::kGated, rows, out.stride()});
-  multiply(in, matrix.panels[0], {Finish::kActivation, rows, out.stride()}, Overlap::kNone);
-  multiply(in, matrix.panels[1], {Finish::kActivation, gpu_.spill().as(), out.stride()}, Overlap::kNone);
+  if (matrix.panels.size() == 1) return multiply_panels(ProductSource(in), matrix, {Finish::kGated, rows, out.stride()});
+  multiply(ProductSource(in), matrix.panels[0], {Finish::kActivation, rows, out.stride()});
+  multiply(ProductSource(in), matrix.panels[1], {Finish::kActivation, gpu_.spill().as(), out.stride()});
   gpu_.launch(gate_kernel(), {in.count}, GateArgs{nullptr, out.activations(), gpu_.spill().as<Bf16>(), out.stride()},
               {"gate"});
 }
@@ -117,20 +129,18 @@ void Products::project_add_normalize(const DeviceRows& in, const DeviceMatrix& m
   NormalizeArgs ending = prepare_normalize(stream, norm, normalized);
   if (in.count == 0) return;
   const Target update{Finish::kActivation, reinterpret_cast<uint8_t*>(ending.normalized), stream.width};
-  ProductArgs args = prepare(in, matrix.panels[0], update);
+  ProductArgs args = prepare(ProductSource(in), matrix.panels[0], update);
   if (matrix.panels.size() == 1 && in.count <= kNarrowTokens) {
     args.finish = Finish::kAddToStream;
     args.stream = ending.stream;
     args.norm_weight = ending.weight;
-    args.square_sums = normalized.square_sums();
-    runner_.will_write(normalized, in.count, stream.width,
-                       {nullptr, args.square_sums, stream.width / kNormGroup, norm.epsilon});
-    return launch(args);
+    args.square_sums = defer_scales(normalized, in.count, norm);
+    return launch(args, label_of(args));
   }
   if (matrix.panels.size() == 1 && args.plan.splits > 1) {
     ending.partials = launch_partials(args);
   } else {
-    multiply_panels(in, matrix, update);
+    multiply_panels(ProductSource(in), matrix, update);
     ending.update = ending.normalized;
   }
   launch_normalize(ending, in.count);
@@ -148,6 +158,12 @@ NormalizeArgs Products::prepare_normalize(const DeviceRows& stream, const Norm& 
                            .scales = normalized.ready_scales()};
   runner_.will_write(normalized, stream.count, stream.width, {.ready = args.scales});
   return args;
+}
+
+float* Products::defer_scales(DeviceRows& normalized, int tokens, const Norm& norm) {
+  runner_.will_write(normalized, tokens, normalized.width,
+                     {nullptr, normalized.square_sums(), normalized.width / kNormGroup, norm.epsilon});
+  return normalized.square_sums();
 }
 
 void Products::launch_normalize(const NormalizeArgs& args, int tokens) {

@@ -5,6 +5,17 @@
 
 namespace lockstep::cuda {
 
+struct ProductSource {
+  ProductSource(const Bf16* rows, int stride, int tokens, const TokenScales& scales = {})
+      : rows(rows), stride(stride), tokens(tokens), scales(scales) {}
+  explicit ProductSource(const DeviceRows& in) : ProductSource(in.activations(), in.stride(), in.count, in.token_scales) {}
+
+  const Bf16* rows;
+  int stride;
+  int tokens;
+  TokenScales scales;
+};
+
 // Launches the operations that multiply by a matrix, and the normalisation that they share.
 class Products {
  public:
@@ -16,20 +27,26 @@ class Products {
                              DeviceRows& normalized);
   void normalize(const DeviceRows& stream, const Norm& norm, DeviceRows& normalized);
 
- private:
+  // The pieces that an expert layer is made of. They check nothing.
   struct Target {
     Finish finish;
     uint8_t* rows;
     int stride;
   };
 
-  ProductArgs prepare(const DeviceRows& in, const PackedPanel& panel, const Target& target) const;
-  void launch(ProductArgs args);
-  Partials launch_partials(ProductArgs args);
-  void multiply(const DeviceRows& in, const PackedPanel& panel, const Target& target, Overlap overlap);
-  void multiply_panels(const DeviceRows& in, const DeviceMatrix& matrix, const Target& target);
+  void multiply(const ProductSource& in, const PackedPanel& panel, const Target& target, Overlap overlap = Overlap::kNone);
+  void multiply_panels(const ProductSource& in, const DeviceMatrix& matrix, const Target& target);
+  void multiply_groups(const ProductSource& in, const PackedPanel& panel, const Target& target, ProductGroups groups,
+                       int tile_tokens, Label label);
   NormalizeArgs prepare_normalize(const DeviceRows& stream, const Norm& norm, DeviceRows& normalized);
   void launch_normalize(const NormalizeArgs& args, int tokens);
+  // For few tokens: returns where to leave sums of squares, from which the next product makes the scales.
+  float* defer_scales(DeviceRows& normalized, int tokens, const Norm& norm);
+
+ private:
+  ProductArgs prepare(const ProductSource& in, const PackedPanel& panel, const Target& target) const;
+  void launch(ProductArgs args, Label label);
+  Partials launch_partials(ProductArgs args);
 
   Gpu& gpu_;
   StepRunner& runner_;

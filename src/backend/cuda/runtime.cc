@@ -23,6 +23,11 @@ Event make_event() {
   return Event(event);
 }
 
+int64_t allocated_bytes(int64_t bytes) {
+  constexpr int64_t kUnit = int64_t{2} << 20;
+  return bytes > kUnit / 2 ? (bytes + kUnit - 1) / kUnit * kUnit : bytes;
+}
+
 Buffer Buffer::on_device(int64_t bytes) {
   void* memory = nullptr;
   if (bytes > 0) check(cudaMalloc(&memory, bytes), "allocating " + format_bytes(bytes));

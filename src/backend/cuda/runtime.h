@@ -28,6 +28,9 @@ using Graph = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 Stream make_stream();
 Event make_event();
 
+// What a buffer on the device really takes.
+int64_t allocated_bytes(int64_t bytes);
+
 // Memory that kernels can address: on the device, or pinned on the host.
 class Buffer {
  public:

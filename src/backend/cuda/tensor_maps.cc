@@ -60,6 +60,12 @@ CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const P
   const int segments = parallel_segments(shape, plan);
   const int bytes = slab_bytes(shape.packing);
   const int64_t tile_bytes = int64_t{shape.slabs} * bytes;
+  if (plan.items == 0) {
+    return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
+                  {{tile_bytes / 8, 0, stage_slabs(shape, plan) * bytes / 8},
+                   {shape.row_tiles, tile_bytes, plan.block_row_tiles},
+                   {kPlaceLimit, kPlaceBytes, 1}});
+  }
   return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
                 {{tile_bytes / segments / 8, 0, stage_slabs(shape, plan) * bytes / 8},
                  {segments, tile_bytes / segments, segments},
@@ -80,7 +86,7 @@ CUtensorMap outputs_map(const ProductArgs& args) {
   const bool gated = args.finish == Finish::kGated;
   return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, args.out,
                 gated ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-                {{args.outputs, 0, gated ? 32 : 64}, {args.tokens, int64_t{2} * args.out_stride, args.plan.tile_tokens}});
+                {{args.outputs, 0, gated ? 32 : 64}, {args.tokens, int64_t{2} * args.out_stride, args.plan.store_tokens}});
 }
 
 }  // namespace lockstep::cuda

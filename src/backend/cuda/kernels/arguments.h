@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "backend/cuda/plan/cache_layout.h"
+#include "backend/cuda/plan/expert_plan.h"
 #include "backend/cuda/plan/mixer_plan.h"
 #include "backend/cuda/plan/product_plan.h"
 #include "formats/matrix_view.h"
@@ -28,11 +29,6 @@ struct KernelShape {
 
 inline constexpr int kNormGroup = 16;
 
-struct alignas(8) RowTerms {
-  float scale = 1;
-  float bias = 0;
-};
-
 // Normalised rows hold x * weight. The product that reads them applies 1 / rms, which is ready or is to be made
 // from sums of squares. With neither, the factor is 1.
 struct TokenScales {
@@ -47,6 +43,12 @@ enum class Overlap : uint8_t {
   kNone,
   kLeads,    // lets the next kernel start only once its own inputs are ready
   kFollows,  // so needs no wait for them, and waits for its leader before it ends
+};
+
+// For a product with an expert for each tile of tokens. The kernel before it writes both.
+struct ProductGroups {
+  const ExpertTile* tiles = nullptr;
+  const int32_t* count = nullptr;
 };
 
 struct ProductArgs {
@@ -66,6 +68,7 @@ struct ProductArgs {
   const float* norm_weight = nullptr;
   float* square_sums = nullptr;
   int tokens = 0;
+  ProductGroups groups;
   ProductShape shape;
   ProductPlan plan;
 };
@@ -120,10 +123,18 @@ struct Partials {
   const float* token_scales = nullptr;
 };
 
+struct ExpertOutputs {
+  const ExpertChoice* choices = nullptr;  // [token][active + 1]
+  int active = 0;
+  const Bf16* sorted = nullptr;
+  const Bf16* shared = nullptr;
+};
+
 struct NormalizeArgs {
   uint64_t* stamp = nullptr;
-  // At most one of these two is added to the stream first. `update` may be `normalized`.
+  // At most one of these three is added to the stream first. `update` may be `normalized`.
   Partials partials;
+  ExpertOutputs experts;
   const Bf16* update = nullptr;
   float* stream = nullptr;
   int width = 0;

@@ -97,6 +97,10 @@ __device__ inline float token_scale(const TokenScales& scales, int token, int la
   return scales.ready != nullptr ? scales.ready[token] : 1.0F;
 }
 
+__device__ inline const RowTerms* terms_at(const RowTerms* base, int place) {
+  return base + int64_t{place} * (kPlaceBytes / sizeof(RowTerms));
+}
+
 __device__ inline float finish_product(float sum, RowTerms row, float token_scale) {
   return fmaf(sum * row.scale, token_scale, row.bias);
 }

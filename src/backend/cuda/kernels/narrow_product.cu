@@ -20,11 +20,11 @@ __device__ void trace(const ProductArgs& args, int slot, int thread = 0) {  // T
 // before the product, so that no memory latency is left at its end.
 class FragmentEnd {
  public:
-  __device__ FragmentEnd(const ProductArgs& args, int row_tile, int lane)
+  __device__ FragmentEnd(const ProductArgs& args, int place, int row_tile, int lane)
       : args_(args), row_tile_(row_tile), row_(row_tile * kSlabRows + lane / 4), lane_(lane) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      terms_[half] = args.row_terms[row_ + 8 * half];
+      terms_[half] = terms_at(args.row_terms, place)[row_ + 8 * half];
       if (args.finish == Finish::kAddToStream) norm_weight_[half] = args.norm_weight[row_ + 8 * half];
     }
   }
@@ -152,22 +152,12 @@ __global__ void __launch_bounds__(32 * (kNarrowWarps + 1), kTokens == kNarrowTok
   // TMA fills the end of an odd segment with zeros, which change no sum.
   const int steps = ceil_div(args.shape.slabs / segments, kSlabs);
 
-  ProductPipeline pipeline(plan, shared);
+  ProductPipeline pipeline(args, shared);
   pipeline.initialize(warps);
   trace(args, 0);
   if (warp == warps) {
     if (lane != 0) return;
-    prefetch_tensor_map(args.inputs);
-    const uint64_t policy = l2_policy(plan.token_tiles == 1);
-    pipeline.produce(
-        steps, args.overlap,
-        [&](const ProductItem& item, int step) {
-          tma_load(shared_address(pipeline.weights()), args.weights, pipeline.full(), policy,
-                   step * (kSlabs * Slab::kBytes / 8), 0, item.first_row_tile);
-        },
-        [&](const ProductItem& item, int step) {
-          tma_load(pipeline.inputs(), args.inputs, pipeline.full(), 0, item.first_token, step * kSlabs, 0);
-        });
+    pipeline.produce(steps, kSlabs, Slab::kBytes);
     trace(args, 5, 32 * warps);
     return;
   }
@@ -177,11 +167,12 @@ __global__ void __launch_bounds__(32 * (kNarrowWarps + 1), kTokens == kNarrowTok
   const int segment = warp % segments;
   float4* partials = reinterpret_cast<float4*>(pipeline.epilogue()) + warp * kFragments * 32 + lane;
   int scaled_tokens = -1;
-  for (int index = blockIdx.x; index < plan.items; index += gridDim.x) {
-    const ProductItem item(plan, index);
-    const int end_token = min(args.tokens, item.first_token + plan.tile_tokens);
+  const int items = ProductItem::count(args);
+  for (int index = blockIdx.x; index < items; index += gridDim.x) {
+    const ProductItem item(args, index);
+    const int end_token = item.end_token;
     const int row_tile = item.first_row_tile + warp / segments;
-    FragmentEnd end(args, min(row_tile, args.shape.row_tiles - 1), lane);
+    FragmentEnd end(args, item.place, min(row_tile, args.shape.row_tiles - 1), lane);
     if (args.finish == Finish::kAddToStream) end.load_stream();
     if (scaled_tokens != item.first_token) {
       scaled_tokens = item.first_token;
@@ -210,7 +201,7 @@ __global__ void __launch_bounds__(32 * (kNarrowWarps + 1), kTokens == kNarrowTok
                   pipeline.token_scales() + 8 * f);
       }
     }
-    if (index + gridDim.x < plan.items) sync_threads(kConsumerBarrier, 32 * warps);
+    if (index + gridDim.x < items) sync_threads(kConsumerBarrier, 32 * warps);
   }
   trace(args, 4);
   if (args.overlap == Overlap::kFollows) wait_for_previous_kernel(args.stamp);

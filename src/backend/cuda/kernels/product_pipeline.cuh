@@ -6,26 +6,45 @@
 
 namespace lockstep::cuda {
 
-// One work item: a tile of rows and tokens, and which of its splits.
+// One work item: a tile of rows and tokens, and which of its splits or whose weights.
 struct ProductItem {
   int first_row_tile;
   int first_token;
-  int split;
+  int end_token;
+  int split = 0;
+  int place = 0;
 
-  // Neighbouring blocks take the same weights, so that they come from memory once.
-  __device__ ProductItem(const ProductPlan& plan, int index)
-      : first_row_tile(index / plan.token_tiles / plan.splits * plan.block_row_tiles),
-        first_token(index % plan.token_tiles * plan.tile_tokens),
-        split(index / plan.token_tiles % plan.splits) {}
+  // Of a grouped product, only after the wait for the previous kernel.
+  __device__ static int count(const ProductArgs& args) {
+    return args.groups.tiles != nullptr ? *args.groups.count * args.plan.row_blocks : args.plan.items;
+  }
+
+  __device__ ProductItem(const ProductArgs& args, int index) {
+    const ProductPlan& plan = args.plan;
+    if (args.groups.tiles != nullptr) {
+      const ExpertTile tile = args.groups.tiles[index / plan.row_blocks];
+      first_row_tile = index % plan.row_blocks * plan.block_row_tiles;
+      first_token = tile.first_row;
+      end_token = tile.end_row;
+      place = tile.place;
+    } else {
+      // Neighbouring blocks take the same weights, so that they come from memory once.
+      first_row_tile = index / plan.token_tiles / plan.splits * plan.block_row_tiles;
+      first_token = index % plan.token_tiles * plan.tile_tokens;
+      end_token = min(args.tokens, first_token + plan.tile_tokens);
+      split = index / plan.token_tiles % plan.splits;
+    }
+  }
 };
 
 class ProductPipeline {
  public:
-  __device__ ProductPipeline(const ProductPlan& plan, uint8_t* shared)
-      : plan_(plan),
+  __device__ ProductPipeline(const ProductArgs& args, uint8_t* shared)
+      : args_(args),
+        plan_(args.plan),
         shared_(shared),
-        weights_(plan.stages * plan.input_stage_bytes + plan.epilogue_bytes),
-        full_(shared_address(shared) + plan.shared_bytes - kBarrierBytes) {}
+        weights_(plan_.stages * plan_.input_stage_bytes + plan_.epilogue_bytes),
+        full_(shared_address(shared) + plan_.shared_bytes - kBarrierBytes) {}
 
   // Called by the whole block.
   __device__ void initialize(int consumer_warps) {
@@ -57,35 +76,43 @@ class ProductPipeline {
     }
   }
 
-  // The producer thread's whole job. The first stages' weights are requested before the previous kernel has ended.
-  template <class LoadWeights, class LoadInputs>
-  __device__ void produce(int steps, Overlap overlap, LoadWeights load_weights, LoadInputs load_inputs) {
+  // The producer thread's whole job: `steps` stages of `stage_slabs` for each item. The first stages' weights are
+  // requested before the previous kernel has ended.
+  __device__ void produce(int steps, int stage_slabs, int slab_bytes) {
+    prefetch_tensor_map(args_.inputs);
+    const bool grouped = args_.groups.tiles != nullptr;
+    const uint64_t policy = l2_policy(plan_.token_tiles == 1 && !grouped);
+    const auto load_weights = [&](const ProductItem& item, int step) {
+      barrier_expect(full(), plan_.stage_transfer_bytes);
+      tma_load(shared_address(weights()), args_.weights, full(), policy,
+               (item.split * steps + step) * (stage_slabs * slab_bytes / 8), grouped ? item.first_row_tile : 0,
+               grouped ? item.place : item.first_row_tile);
+    };
     int early = 0;
     for (int index = blockIdx.x; index < plan_.items && early < plan_.stages; index += gridDim.x) {
-      const ProductItem item(plan_, index);
+      const ProductItem item(args_, index);
       for (int step = 0; step < steps && early < plan_.stages; ++step) {
         stage_ = early++;
-        barrier_expect(full(), plan_.stage_transfer_bytes);
         load_weights(item, step);
       }
     }
     stage_ = 0;
-    const int items = ceil_div(plan_.items - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
-    int until_next_kernel = overlap == Overlap::kNone ? items * steps - plan_.lead_stages : 0;
-    if (plan_.trigger_early && until_next_kernel <= early && overlap != Overlap::kLeads) allow_next_kernel();
-    if (overlap != Overlap::kFollows) wait_for_previous_kernel();
+    if (plan_.trigger_early && !grouped && args_.overlap == Overlap::kNone && early < plan_.stages) allow_next_kernel();  // TUNING
+    if (args_.overlap != Overlap::kFollows) wait_for_previous_kernel();
+    const int items = ProductItem::count(args_);
+    const int own_items = ceil_div(items - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
+    int until_next_kernel = args_.overlap == Overlap::kNone ? own_items * steps - plan_.lead_stages : 0;
     if (until_next_kernel <= 0) allow_next_kernel();
-    for (int index = blockIdx.x; index < plan_.items; index += gridDim.x) {
-      const ProductItem item(plan_, index);
+    for (int index = blockIdx.x; index < items; index += gridDim.x) {
+      const ProductItem item(args_, index);
       for (int step = 0; step < steps; ++step, advance()) {
         if (early > 0) {
           --early;
         } else {
           barrier_wait(empty(stage_), parity_ ^ 1);
-          barrier_expect(full(), plan_.stage_transfer_bytes);
           load_weights(item, step);
         }
-        load_inputs(item, step);
+        tma_load(inputs(), args_.inputs, full(), 0, item.first_token, (item.split * steps + step) * stage_slabs, 0);
         if (--until_next_kernel == 0) allow_next_kernel();
       }
     }
@@ -94,6 +121,7 @@ class ProductPipeline {
  private:
   __device__ uint32_t empty(int stage) const { return full_ + 8 * (kMaxStages + stage); }
 
+  const ProductArgs& args_;
   const ProductPlan& plan_;
   uint8_t* const shared_;
   const int weights_;

@@ -50,6 +50,20 @@ __device__ float4 fold_four(const Partials& partials, int token, int column) {
           finish_product(sum.z, {high.x, high.y}, scale), finish_product(sum.w, {high.z, high.w}, scale)};
 }
 
+// The weighted outputs of a token's experts, best first, then of the shared one.
+__device__ float4 mix_four(const ExpertOutputs& experts, int token, int width, int column) {
+  const ExpertChoice* choices = experts.choices + token * (experts.active + 1);
+  float4 sum = {};
+  const auto add = [&](float weight, const Bf16* rows, int64_t row) {
+    const float4 x = load_four(rows + row * width + column);
+    sum = {fmaf(weight, x.x, sum.x), fmaf(weight, x.y, sum.y), fmaf(weight, x.z, sum.z), fmaf(weight, x.w, sum.w)};
+  };
+#pragma unroll 8
+  for (int rank = 0; rank < experts.active; ++rank) add(choices[rank].weight, experts.sorted, choices[rank].row);
+  if (experts.shared != nullptr) add(choices[experts.active].weight, experts.shared, token);
+  return sum;
+}
+
 __global__ void __launch_bounds__(1024) normalize(const __grid_constant__ NormalizeArgs args) {
   extern __shared__ float group_sums[];
   wait_then_allow_next(args.stamp);
@@ -64,6 +78,9 @@ __global__ void __launch_bounds__(1024) normalize(const __grid_constant__ Normal
       if (args.partials.sums != nullptr || args.update != nullptr) {
         x = x + (args.update != nullptr ? load_four(args.update + row + column)
                                         : widen(narrow(fold_four(args.partials, blockIdx.x, column))));
+        *reinterpret_cast<float4*>(args.stream + row + column) = x;
+      } else if (args.experts.choices != nullptr) {
+        x = x + mix_four(args.experts, blockIdx.x, args.width, column);
         *reinterpret_cast<float4*>(args.stream + row + column) = x;
       }
       store_four(args.normalized + row + column, x * weight);

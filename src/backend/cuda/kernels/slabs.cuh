@@ -229,8 +229,9 @@ struct SlabOf {
 };
 
 // Calls `visit` with an instance of the packing's slab type.
+#pragma nv_exec_check_disable
 template <class Visit>
-auto visit_slab(Packing packing, Visit visit) {
+__host__ __device__ __forceinline__ auto visit_slab(Packing packing, Visit visit) {
   using enum Packing;
   switch (packing) {
     case kFp8:

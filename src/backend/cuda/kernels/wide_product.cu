@@ -110,20 +110,23 @@ __device__ void consume(const ProductArgs& args, ProductPipeline& pipeline, int 
   const uint32_t staging = shared_address(pipeline.epilogue()) + group * (plan.epilogue_bytes / 2);
   float* scales = pipeline.token_scales() + group * 256;
   wait_for_previous_kernel(args.stamp);
-  for (int index = blockIdx.x; index < plan.items; index += gridDim.x) {
-    const ProductItem item(plan, index);
+  const int items = ProductItem::count(args);
+  for (int index = blockIdx.x; index < items; index += gridDim.x) {
+    const ProductItem item(args, index);
     // The barrier that ended the previous tile makes the scales free to overwrite.
     for (int i = member; i < kTokens; i += 128) {
-      const bool scaled = args.token_scales.ready != nullptr && item.first_token + i < args.tokens;
+      const bool scaled = args.token_scales.ready != nullptr && item.first_token + i < item.end_token;
       scales[i] = scaled ? args.token_scales.ready[item.first_token + i] : 1.0F;
     }
+    const int row = (item.first_row_tile + warp) * kSlabRows + lane / 4;
+    const RowTerms* own_terms = terms_at(args.row_terms, item.place) + row;
+    prefetch_line(own_terms);
     float sums[kTokens / 2];
     multiply_tile<Slab, kTokens>(pipeline, args.shape.segments / plan.splits, args.shape.slabs / args.shape.segments,
                                  warp, lane, sums);
 
-    const int row = (item.first_row_tile + warp) * kSlabRows + lane / 4;
-    const RowTerms terms[2] = {args.row_terms[row], args.row_terms[row + 8]};
-    if (member == 0) wait_for_tma_store_reads();
+    const RowTerms terms[2] = {own_terms[0], own_terms[8]};
+    if (member < 32) wait_for_tma_store_reads();
     sync_threads(1 + group, 128);
     const bool gated = args.finish == Finish::kGated;
     const bool staged = gated || args.finish == Finish::kActivation;
@@ -137,9 +140,12 @@ __device__ void consume(const ProductArgs& args, ProductPipeline& pipeline, int 
     fence_async_proxy();
     sync_threads(1 + group, 128);
     const int column = (item.first_row_tile + 4 * group) * (gated ? 8 : 16);
-    if (staged && member == 0 && column < args.outputs) tma_store(args.staged_out, staging, column, item.first_token);
+    const int piece = member * plan.store_tokens;
+    if (staged && item.first_token + piece < item.end_token && column < args.outputs) {
+      tma_store(args.staged_out, staging + piece * (gated ? 64 : 128), column, item.first_token + piece);
+    }
   }
-  if (member == 0) wait_for_tma_stores();
+  if (member < 32) wait_for_tma_stores();
 }
 
 template <class Slab, int kTokens>
@@ -148,24 +154,11 @@ __global__ void __launch_bounds__(kTokens <= kWideSmallTokens ? 288 : 384, kToke
   constexpr bool kTradesRegisters = kTokens > kWideSmallTokens;
   extern __shared__ __align__(1024) uint8_t shared[];
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
-  ProductPipeline pipeline(args.plan, shared);
+  ProductPipeline pipeline(args, shared);
   pipeline.initialize(kWideRowTiles);
   if (warp >= kWideRowTiles) {
     if constexpr (kTradesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
-    if (threadIdx.x == 32 * kWideRowTiles) {
-      prefetch_tensor_map(args.inputs);
-      const int steps = args.shape.slabs / args.plan.splits;
-      const uint64_t policy = l2_policy(args.plan.token_tiles == 1);
-      pipeline.produce(
-          steps, Overlap::kNone,
-          [&](const ProductItem& item, int step) {
-            tma_load(shared_address(pipeline.weights()), args.weights, pipeline.full(), policy,
-                     (item.split * steps + step) * (Slab::kBytes / 8), 0, item.first_row_tile);
-          },
-          [&](const ProductItem& item, int step) {
-            tma_load(pipeline.inputs(), args.inputs, pipeline.full(), 0, item.first_token, item.split * steps + step, 0);
-          });
-    }
+    if (threadIdx.x == 32 * kWideRowTiles) pipeline.produce(args.shape.slabs / args.plan.splits, 1, Slab::kBytes);
   } else {
     if constexpr (kTradesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
     consume<Slab, kTokens>(args, pipeline, warp);

@@ -7,6 +7,13 @@
 
 namespace lockstep::cuda {
 
+inline constexpr int kPanelAlignment = 256;
+
+struct alignas(8) RowTerms {
+  float scale = 1;
+  float bias = 0;
+};
+
 // Neighbouring parts of a matrix that share a packing, and so a launch.
 struct Panel {
   ProductShape shape;
@@ -18,6 +25,9 @@ struct Panel {
 
   int64_t weight_bytes() const { return int64_t{shape.row_tiles} * shape.slabs * slab_bytes(shape.packing); }
   int padded_rows() const { return round_up(shape.row_tiles, kWideRowTiles) * kSlabRows; }
+  // The row terms follow the slabs.
+  int64_t terms_offset() const { return round_up(weight_bytes(), int64_t{kPanelAlignment}); }
+  int64_t bytes() const { return terms_offset() + padded_rows() * int64_t{sizeof(RowTerms)}; }
 };
 
 // A gated matrix is one panel, or two plain ones if its parts differ in packing. Fails on a shape that cannot run.

@@ -34,7 +34,8 @@ ProductPlan narrow_plan(const ProductShape& shape, int tokens, int tile_tokens, 
   const int warps = row_tiles * shape.segments;
   const int stage_slabs = narrow_stage_slabs(shape.packing);
   plan.token_tiles = ceil_div(tokens, tile_tokens);
-  plan.items = plan.token_tiles * ceil_div(shape.row_tiles, row_tiles);
+  plan.row_blocks = ceil_div(shape.row_tiles, row_tiles);
+  plan.items = plan.token_tiles * plan.row_blocks;
   // A full grid, idle blocks included, keeps two blocks of one kernel from landing on one multiprocessor.
   plan.blocks = tuning("FULL_GRID", 1) ? machine.sms : std::min(machine.sms, plan.items);
   plan.threads = 32 * (warps + 1);
@@ -70,7 +71,9 @@ ProductPlan wide_plan(const ProductShape& shape, int tokens, int tile_tokens, in
   const bool small = tile_tokens <= kWideSmallTokens;
   plan.token_tiles = ceil_div(tokens, tile_tokens);
   plan.splits = splits;
-  plan.items = plan.token_tiles * ceil_div(shape.row_tiles, kWideRowTiles) * splits;
+  plan.store_tokens = tile_tokens;
+  plan.row_blocks = ceil_div(shape.row_tiles, kWideRowTiles);
+  plan.items = plan.token_tiles * plan.row_blocks * splits;
   plan.blocks = std::min(plan.items, machine.sms * (small ? 2 : 1));
   plan.threads = small ? 288 : 384;
   if (splits == 1 && finish != Finish::kFloat) {
@@ -128,6 +131,15 @@ int choose_segments(int row_tiles, int slabs, bool gated) {
 ProductPlan plan_product(const ProductShape& shape, int tokens, Finish finish, const Machine& machine) {
   if (tokens <= kNarrowTokens || !machine.has_wgmma) return best_narrow_plan(shape, tokens, machine);
   return best_wide_plan(shape, tokens, finish, machine);
+}
+
+ProductPlan plan_grouped_product(const ProductShape& shape, int tile_tokens, Finish finish, const Machine& machine) {
+  ProductPlan plan = machine.has_wgmma ? wide_plan(shape, tile_tokens, tile_tokens, 1, finish, machine)
+                                       : narrow_plan(shape, tile_tokens, tile_tokens, kWideRowTiles, machine);
+  plan.items = 0;
+  plan.store_tokens = kSortedRowUnit;
+  plan.blocks = machine.sms * (plan.shared_bytes <= half_of_shared(machine) ? 2 : 1);
+  return plan;
 }
 
 }  // namespace lockstep::cuda

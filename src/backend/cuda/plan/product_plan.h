@@ -22,6 +22,7 @@ struct ProductShape {
   int row_tiles = 0;
   int slabs = 0;  // per row tile
   int segments = 1;
+  bool operator==(const ProductShape&) const = default;
 };
 
 inline constexpr int kMaxSegments = 8;
@@ -49,6 +50,8 @@ inline constexpr int kNarrowWarps = 12;
 inline constexpr int kWideRowTiles = 8;
 inline constexpr int kWideSmallTokens = 64;  // up to here, two blocks share a multiprocessor
 inline constexpr int kMaxStages = 16;
+// Each expert's tokens begin at a multiple of this in the sorted rows, so that TMA can store them in such pieces.
+inline constexpr int kSortedRowUnit = 8;
 
 // A TMA box row holds at most 2,048 bytes.
 LOCKSTEP_HOST_DEVICE constexpr int narrow_stage_slabs(Packing packing) { return slab_bytes(packing) <= 1024 ? 2 : 1; }
@@ -60,10 +63,12 @@ LOCKSTEP_HOST_DEVICE constexpr bool wide_tile_folds(int tile_tokens) {
 struct ProductPlan {
   ProductKernel kernel = ProductKernel::kNarrow;
   int tile_tokens = 0;
+  int store_tokens = 0;  // that the wide kernel stores at a time
   int block_row_tiles = 0;
   int token_tiles = 0;
   int splits = 1;  // work items per tile; above 1 the product ends in Finish::kPartials
-  int items = 0;
+  int row_blocks = 0;
+  int items = 0;  // 0 in a grouped product, which learns its work on the GPU
   int blocks = 0;
   int threads = 0;
   // The next kernel starts when so many stages are left to request, and its first loads fill the pause between the two.
@@ -83,5 +88,7 @@ inline constexpr int kTokenScaleBytes = 2 * 256 * 4;
 inline constexpr int kBarrierBytes = 2 * kMaxStages * 8;
 
 ProductPlan plan_product(const ProductShape& shape, int tokens, Finish finish, const Machine& machine);
+// `shape` is one expert's, and has one segment.
+ProductPlan plan_grouped_product(const ProductShape& shape, int tile_tokens, Finish finish, const Machine& machine);
 
 }  // namespace lockstep::cuda

@@ -1,0 +1,123 @@
+#include "backend/cuda/expert_layer.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+
+namespace lockstep::cuda {
+namespace {
+
+ExpertMatrix matrix_of(const PackedPanel& panel) { return {panel.slabs, panel.row_terms, panel.shape}; }
+
+}  // namespace
+
+ExpertLayer::ExpertLayer(Gpu& gpu, Products& products, const DeviceExperts& experts, const DeviceRows& in,
+                         ExpertTraffic* traffic)
+    : gpu_(gpu),
+      products_(products),
+      experts_(experts),
+      in_(in),
+      traffic_(traffic),
+      shape_(experts.shape),
+      scratch_(plan_expert_scratch(shape_, in.width, in.count)),
+      tile_tokens_(choose_expert_tile(shape_, in.count, gpu.machine())) {}
+
+void ExpertLayer::add_normalize(DeviceRows& stream, const Norm& norm, DeviceRows& normalized) {
+  const ProductSource source(in_);
+  if (in_.width != experts_.router.inputs || in_.width != stream.width || in_.count != stream.count ||
+      &in_ == &normalized) {
+    fail("experts of width {} cannot turn {} rows of {} into {} rows of {}", experts_.router.inputs, in_.count,
+         in_.width, stream.count, stream.width);
+  }
+  NormalizeArgs ending = products_.prepare_normalize(stream, norm, normalized);
+  if (in_.count == 0) return;
+  products_.multiply_panels(source, experts_.router, {Finish::kFloat, at<uint8_t>(scratch_.logits), scratch_.logit_stride});
+  const bool few = in_.count <= kNarrowTokens;
+  if (!few || experts_.is_on_host()) route();
+  if (few) return run_few(ending, products_.defer_scales(normalized, in_.count, norm));
+  ending.experts = run_grouped();
+  products_.launch_normalize(ending, in_.count);
+}
+
+// Counts the bytes of as many experts as even routing would reach.
+Label ExpertLayer::label(const char* name, const PackedPanel& panel) const {
+  const double unchosen = 1 - static_cast<double>(shape_.active) / shape_.experts;
+  const double shared = in_.count <= kNarrowTokens ? static_cast<double>(shape_.shared_width) / shape_.width : 0;
+  const double reached = shape_.experts * (1 - std::pow(unchosen, in_.count)) + shared;
+  const double weights = static_cast<double>(panel.shape.row_tiles) * panel.shape.slabs * kSlabRows * kSlabCols;
+  return {fmt::format("experts {} {} {}", name, packing_name(panel.shape.packing),
+                      in_.count <= kNarrowTokens ? "few" : fmt::format("grouped{}", tile_tokens_)),
+          reached * static_cast<double>(panel.weight_bytes()), 2 * weights * in_.count * (shape_.active + shared)};
+}
+
+void ExpertLayer::route() {
+  RouteArgs args = experts_.route_args();
+  args.logits = logits();
+  args.tokens = in_.count;
+  args.tile_tokens = tile_tokens_;
+  args.choices = at<ExpertChoice>(scratch_.choices);
+  args.directory = at<ExpertDirectory>(scratch_.directory);
+  args.tiles = at<ExpertTile>(scratch_.tiles);
+  args.counters = gpu_.counters();
+  args.traffic = traffic_;
+  gpu_.launch(route_kernel(), {ceil_div(32 * in_.count, kMaxExperts), 1, kMaxExperts}, args, {"route"});
+  if (!experts_.is_on_host()) return;
+  FetchArgs fetch = experts_.fetch_args();
+  fetch.directory = args.directory;
+  gpu_.launch(fetch_experts_kernel(), {gpu_.machine().sms}, fetch, {"fetch experts"});
+}
+
+void ExpertLayer::run_few(const NormalizeArgs& ending, float* square_sums) {
+  const int choices = shape_.active + (experts_.shared ? 1 : 0);
+  FewExpertsArgs args{.logits = logits(),
+                      .routed = matrix_of(experts_.routed.gate_up),
+                      .shared = experts_.shared ? matrix_of(experts_.shared->gate_up) : ExpertMatrix{},
+                      .places = experts_.is_on_host() ? at<ExpertDirectory>(scratch_.directory)->place : nullptr,
+                      .places_per_expert = experts_.places_per_expert,
+                      .inner = at<Bf16>(scratch_.inner),
+                      .inner_stride = scratch_.inner_stride,
+                      .hidden = in_.width,
+                      .in = in_.activations(),
+                      .token_scales = in_.token_scales,
+                      .stream = ending.stream,
+                      .norm_weight = ending.weight,
+                      .normalized = ending.normalized,
+                      .square_sums = square_sums};
+  gpu_.launch(experts_up_kernel(),
+              {ceil_div(scratch_.inner_stride, 8 * kExpertUpWarps), in_.count * choices, 32 * kExpertUpWarps,
+               2 * kExpertUpWarps * in_.width},
+              args, label("up", experts_.routed.gate_up));
+  args.routed = matrix_of(experts_.routed.down);
+  if (experts_.shared) args.shared = matrix_of(experts_.shared->down);
+  gpu_.launch(experts_down_kernel(), {in_.width / kSlabRows, in_.count, 32 * choices, 2 * choices * scratch_.inner_stride},
+              args, label("down", experts_.routed.down));
+}
+
+ExpertOutputs ExpertLayer::run_grouped() {
+  const auto* directory = at<ExpertDirectory>(scratch_.directory);
+  auto* choices = at<ExpertChoice>(scratch_.choices);
+  auto* sorted = at<Bf16>(scratch_.sorted);
+  auto* scales = at<float>(scratch_.sorted_scales);
+  auto* inner = at<Bf16>(scratch_.inner);
+  const int hidden = in_.width;
+  const int rows = scratch_.sorted_rows;
+  gpu_.launch(gather_kernel(), {in_.count},
+              GatherArgs{nullptr, directory, choices, shape_.active, hidden, in_.activations(), in_.token_scales.ready,
+                         sorted, scales},
+              {"gather", 2.0 * in_.count * hidden * (shape_.active + 1)});
+  const ProductGroups groups{at<ExpertTile>(scratch_.tiles), &directory->tiles};
+  products_.multiply_groups({sorted, hidden, rows, {.ready = scales}}, experts_.routed.gate_up,
+                            {Finish::kGated, at<uint8_t>(scratch_.inner), shape_.width}, groups, tile_tokens_,
+                            label("up", experts_.routed.gate_up));
+  products_.multiply_groups({inner, shape_.width, rows}, experts_.routed.down,
+                            {Finish::kActivation, at<uint8_t>(scratch_.sorted), hidden}, groups, tile_tokens_,
+                            label("down", experts_.routed.down));
+  if (!experts_.shared) return {choices, shape_.active, sorted};
+  products_.multiply(ProductSource(in_), experts_.shared->gate_up,
+                     {Finish::kGated, at<uint8_t>(scratch_.inner), shape_.shared_width});
+  products_.multiply({inner, shape_.shared_width, in_.count}, experts_.shared->down,
+                     {Finish::kActivation, at<uint8_t>(scratch_.shared_out), hidden});
+  return {choices, shape_.active, sorted, at<Bf16>(scratch_.shared_out)};
+}
+
+}  // namespace lockstep::cuda

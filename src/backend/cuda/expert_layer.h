@@ -1,0 +1,36 @@
+#pragma once
+
+#include "backend/cuda/expert_weights.h"
+#include "backend/cuda/products.h"
+
+namespace lockstep::cuda {
+
+// The launches of one call of an expert layer. Routing stays on the GPU, so they depend on the token count alone.
+class ExpertLayer {
+ public:
+  ExpertLayer(Gpu& gpu, Products& products, const DeviceExperts& experts, const DeviceRows& in, ExpertTraffic* traffic);
+  void add_normalize(DeviceRows& stream, const Norm& norm, DeviceRows& normalized);
+
+ private:
+  template <class T>
+  T* at(int64_t offset) const {
+    return reinterpret_cast<T*>(gpu_.spill().as() + offset);
+  }
+  RouterLogits logits() const { return {at<float>(scratch_.logits), scratch_.logit_stride, shape_}; }
+  Label label(const char* name, const PackedPanel& panel) const;
+
+  void route();
+  void run_few(const NormalizeArgs& ending, float* square_sums);
+  ExpertOutputs run_grouped();
+
+  Gpu& gpu_;
+  Products& products_;
+  const DeviceExperts& experts_;
+  const DeviceRows& in_;
+  ExpertTraffic* const traffic_;
+  const ExpertShape shape_;
+  const ExpertScratch scratch_;
+  const int tile_tokens_;
+};
+
+}  // namespace lockstep::cuda

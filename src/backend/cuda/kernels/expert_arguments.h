@@ -1,0 +1,107 @@
+// What the host passes to the kernels of an expert layer. This header is plain C++.
+#pragma once
+
+#include "backend/cuda/kernels/arguments.h"
+
+namespace lockstep::cuda {
+
+struct RouterLogits {
+  const float* values = nullptr;  // a row is the experts', then the shared expert's
+  int stride = 0;
+  ExpertShape shape;
+};
+
+// ---- Few tokens: a warp takes one row tile of one choice ----
+
+struct ExpertMatrix {
+  const uint8_t* slabs = nullptr;  // at place 0
+  const RowTerms* row_terms = nullptr;
+  ProductShape shape;
+};
+
+struct FewExpertsArgs {
+  uint64_t* stamp = nullptr;
+  RouterLogits logits;
+  ExpertMatrix routed;
+  ExpertMatrix shared;
+  const int32_t* places = nullptr;  // null where expert e lies at e * places_per_expert
+  int places_per_expert = 0;
+  Bf16* inner = nullptr;  // [token][choice]
+  int inner_stride = 0;
+  int hidden = 0;
+
+  // Gate and up read these, and down adds to the stream.
+  const Bf16* in = nullptr;
+  TokenScales token_scales;
+  float* stream = nullptr;
+  const float* norm_weight = nullptr;
+  Bf16* normalized = nullptr;
+  float* square_sums = nullptr;
+};
+
+// The grid is (row tiles / kExpertUpWarps, tokens * choices). Each warp needs shared memory for a hidden row.
+inline constexpr int kExpertUpWarps = 4;
+Kernel<FewExpertsArgs> experts_up_kernel();
+// The grid is (row tiles, tokens), with a warp for each choice. Each needs shared memory for an inner row.
+Kernel<FewExpertsArgs> experts_down_kernel();
+
+// ---- Many tokens: sorted by expert, for a grouped product ----
+
+// Which experts of a layer are on the GPU. Slots and experts count from 1 here, so that zeros mean an empty cache.
+struct ExpertCache {
+  uint32_t clock;
+  // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
+  int32_t slot_of[kMaxExperts];
+  int32_t expert_in[kMaxExperts];
+  uint32_t last_use[kMaxExperts];
+  // NOLINTEND(modernize-avoid-c-arrays)
+};
+
+struct RouteArgs {
+  uint64_t* stamp = nullptr;
+  RouterLogits logits;
+  int tokens = 0;
+  int tile_tokens = 0;
+  int places_per_expert = 0;
+  ExpertChoice* choices = nullptr;
+  ExpertDirectory* directory = nullptr;
+  ExpertTile* tiles = nullptr;
+  int32_t* counters = nullptr;  // zero between launches
+
+  // Only for a layer in host memory. Experts that find no slot pass through an area that all layers share.
+  ExpertCache* cache = nullptr;
+  ExpertTraffic* traffic = nullptr;
+  int slots = 0;
+  int first_slot_place = 0;
+  int first_passing_place = 0;
+};
+
+// A warp for each token, in blocks of kMaxExperts threads.
+Kernel<RouteArgs> route_kernel();
+
+struct FetchArgs {
+  uint64_t* stamp = nullptr;
+  const ExpertDirectory* directory = nullptr;
+  const uint8_t* host = nullptr;
+  uint8_t* base = nullptr;
+  int places_per_expert = 0;
+};
+
+Kernel<FetchArgs> fetch_experts_kernel();
+
+struct GatherArgs {
+  uint64_t* stamp = nullptr;
+  const ExpertDirectory* directory = nullptr;
+  ExpertChoice* choices = nullptr;
+  int active = 0;
+  int hidden = 0;
+  const Bf16* in = nullptr;
+  const float* token_scales = nullptr;
+  Bf16* sorted = nullptr;
+  float* sorted_scales = nullptr;
+};
+
+// A block for each token.
+Kernel<GatherArgs> gather_kernel();
+
+}  // namespace lockstep::cuda
