@@ -11,6 +11,7 @@ namespace lockstep {
 namespace {
 
 constexpr int kWarmUpTokens = 4;
+constexpr int kFetchSteps = 64;
 constexpr int kProfiledTokens = 16;
 
 double median(std::vector<double> values) {
@@ -153,6 +154,13 @@ DecodeResult measure_decode(const LoadedModel& loaded, const BenchSettings& sett
     Load load(loaded, settings, settings.engine);
     load.require_room(sequences, depth + tokens + 2 * kWarmUpTokens);
     result.tokens_per_second = decode_rate(load, prompts, tokens, settings.repetitions);
+    if (loaded.plan.resident_experts > 0) {
+      const ExpertTraffic before = loaded.backend->expert_traffic();
+      result.fetch_steps = kFetchSteps;
+      load.generate(kFetchSteps);
+      const ExpertTraffic after = loaded.backend->expert_traffic();
+      result.fetched = {after.uses - before.uses, after.misses - before.misses, after.bytes - before.bytes};
+    }
     if (settings.profile) result.profile = load.profile([&] { load.generate(kProfiledTokens); });
   }
   if (settings.engine.speculation != Speculation::kOff) {

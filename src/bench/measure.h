@@ -34,6 +34,8 @@ struct DecodeResult {
   double tokens_per_second = 0;  // of all sequences together, without speculation
   int64_t step_bytes = 0;
   Profile profile;
+  ExpertTraffic fetched;  // over fetch_steps, where experts lie in host memory
+  int fetch_steps = 0;
 
   struct Speculated {
     double tokens_per_second = 0;

@@ -54,6 +54,13 @@ std::string BenchReport::add(const DecodeResult& result) {
   std::string text = fmt::format("decode  {:>3} x {:>6} tokens {:>10.1f} tok/s {:>9.3f} ms/step  {:.1f}% of the ceiling\n",
                                  result.sequences, result.depth, result.tokens_per_second, step_seconds * 1e3,
                                  100 * share);
+  if (const ExpertTraffic& fetched = result.fetched; fetched.uses > 0) {
+    const double hits = 1 - static_cast<double>(fetched.misses) / static_cast<double>(fetched.uses);
+    const double bytes = static_cast<double>(fetched.bytes) / result.fetch_steps;
+    row["expert_cache"] = {{"hit_rate", hits}, {"step_bytes", bytes}};
+    text += fmt::format("  {:.1f}% of experts were on the GPU; the others took {:.1f} MB a step, {:.1f} GB/s\n",
+                        100 * hits, bytes / 1e6, bytes / step_seconds / 1e9);
+  }
   if (const auto& with = result.speculated) {
     const double speed_up = with->tokens_per_second / result.tokens_per_second;
     row["speculation"] = {{"tok_s", with->tokens_per_second},
