@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "backend/expert_traffic.h"
 #include "backend/shapes.h"
 #include "backend/step.h"
 #include "base/error.h"
@@ -72,13 +73,6 @@ struct ExpertsSource {
   MatrixView shared_router;  // [1, hidden]; the shared expert's weight is the sigmoid of its product
   // With a host tier: how many routed experts the device holds, the rest being fetched as needed. 0 is all.
   int resident = 0;
-};
-
-// Totals over the layers that are not all resident. An expert counts once in a step.
-struct ExpertTraffic {
-  int64_t uses = 0;
-  int64_t misses = 0;
-  int64_t bytes = 0;
 };
 
 // x * weight / sqrt(mean(x^2) + epsilon). Loaders fold any "1 +" into the weight.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/kernels/sample_arguments.h"
 #include "backend/cuda/expert_layer.h"
 #include "backend/cuda/inspection.h"
 #include "backend/cuda/mixers.h"

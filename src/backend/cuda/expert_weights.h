@@ -4,6 +4,7 @@
 
 #include "backend/cuda/kernels/expert_arguments.h"
 #include "backend/cuda/matrix.h"
+#include "backend/cuda/plan/expert_plan.h"
 
 namespace lockstep::cuda {
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "backend/cuda/plan/mixer_plan.h"
 #include "backend/cuda/plan/tuning.h"
 
 namespace lockstep::cuda {

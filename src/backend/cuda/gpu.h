@@ -7,6 +7,7 @@
 
 #include "backend/backend.h"
 #include "backend/cuda/kernels/arguments.h"
+#include "backend/cuda/plan/product_plan.h"
 #include "backend/cuda/runtime.h"
 #include "backend/devices.h"
 

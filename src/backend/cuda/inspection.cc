@@ -1,5 +1,7 @@
 #include "backend/cuda/inspection.h"
 
+#include "backend/cuda/kernels/row_arguments.h"
+
 #include <algorithm>
 
 #include "formats/scalars.h"

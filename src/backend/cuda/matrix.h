@@ -3,6 +3,7 @@
 #include <array>
 #include <vector>
 
+#include "backend/cuda/kernels/pack_arguments.h"
 #include "backend/cuda/plan/matrix_plan.h"
 #include "backend/cuda/resources.h"
 

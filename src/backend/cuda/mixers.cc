@@ -1,5 +1,8 @@
 #include "backend/cuda/mixers.h"
 
+#include "backend/cuda/kernels/attention_arguments.h"
+#include "backend/cuda/kernels/delta_arguments.h"
+
 namespace lockstep::cuda {
 namespace {
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include "backend/cuda/kernels/product_arguments.h"
+#include "backend/cuda/kernels/row_arguments.h"
 #include "backend/cuda/matrix.h"
 #include "backend/cuda/step_runner.h"
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/cuda/gpu.h"
+#include "backend/cuda/plan/cache_layout.h"
 
 namespace lockstep::cuda {
 

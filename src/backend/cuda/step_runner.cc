@@ -1,5 +1,7 @@
 #include "backend/cuda/step_runner.h"
 
+#include "backend/cuda/kernels/row_arguments.h"
+
 #include <algorithm>
 #include <cstring>
 #include <utility>

@@ -1,7 +1,7 @@
 // Descriptions of a product's operands for the tensor memory accelerator.
 #pragma once
 
-#include "backend/cuda/kernels/arguments.h"
+#include "backend/cuda/kernels/product_arguments.h"
 
 namespace lockstep::cuda {
 

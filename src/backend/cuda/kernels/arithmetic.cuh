@@ -98,7 +98,7 @@ __device__ inline float token_scale(const TokenScales& scales, int token, int la
 }
 
 __device__ inline const RowTerms* terms_at(const RowTerms* base, int place) {
-  return base + int64_t{place} * (kPlaceBytes / sizeof(RowTerms));
+  return base + int64_t{place} * (kPanelAlignment / sizeof(RowTerms));
 }
 
 __device__ inline float finish_product(float sum, RowTerms row, float token_scale) {

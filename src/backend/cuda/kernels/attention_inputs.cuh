@@ -1,6 +1,7 @@
 // What happens to a token's query, key and value before attention. A warp works on one head.
 #pragma once
 
+#include "backend/cuda/kernels/attention_arguments.h"
 #include "backend/cuda/kernels/arithmetic.cuh"
 
 namespace lockstep::cuda {

@@ -7,6 +7,7 @@
 // Both matrices are exactly zero above the diagonal, so a row has the same bits whether or not later ones exist.
 #pragma once
 
+#include "backend/cuda/kernels/delta_arguments.h"
 #include "backend/cuda/kernels/arithmetic.cuh"
 
 namespace lockstep::cuda {

@@ -1,7 +1,11 @@
-// What the host passes to the kernels of an expert layer. This header is plain C++.
+// Expert layers.
 #pragma once
 
 #include "backend/cuda/kernels/arguments.h"
+#include "backend/cuda/plan/expert_tables.h"
+#include "backend/cuda/plan/product_plan.h"
+#include "backend/expert_traffic.h"
+#include "backend/shapes.h"
 
 namespace lockstep::cuda {
 

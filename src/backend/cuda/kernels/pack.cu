@@ -1,4 +1,5 @@
 // Repacks matrices from their file formats into slabs, once, at load.
+#include "backend/cuda/kernels/pack_arguments.h"
 #include "backend/cuda/kernels/slabs.cuh"
 #include "formats/blocks.h"
 

@@ -1,7 +1,7 @@
 // The ring of shared-memory stages through which TMA feeds both product kernels.
 #pragma once
 
-#include "backend/cuda/kernels/arguments.h"
+#include "backend/cuda/kernels/product_arguments.h"
 #include "backend/cuda/kernels/ptx.cuh"
 
 namespace lockstep::cuda {

@@ -1,4 +1,5 @@
 // The small operations between products. A block works on one row.
+#include "backend/cuda/kernels/row_arguments.h"
 #include "backend/cuda/kernels/slabs.cuh"
 
 namespace lockstep::cuda {

@@ -1,6 +1,7 @@
 // Sampling as sampling/math.h defines it, with the host sampler's bits. A cluster of blocks shares one row of logits.
 #include <cooperative_groups.h>
 
+#include "backend/cuda/kernels/sample_arguments.h"
 #include "backend/cuda/kernels/arithmetic.cuh"
 #include "backend/sampling/math.h"
 

@@ -64,7 +64,7 @@ ExpertScratch plan_expert_scratch(const ExpertShape& shape, int hidden, int toke
                         .inner_stride = std::max(shape.width, shape.shared_width),
                         .sorted_rows = round_up(tokens * shape.active + padding, kSortedRowUnit)};
   const auto take = [&scratch](int64_t count, size_t size) {
-    return std::exchange(scratch.bytes, scratch.bytes + round_up(count * static_cast<int64_t>(size), kPlaceBytes));
+    return std::exchange(scratch.bytes, scratch.bytes + round_up(count * static_cast<int64_t>(size), int64_t{kPlaceBytes}));
   };
   const int64_t rows = scratch.sorted_rows;
   scratch.logits = take(int64_t{tokens} * scratch.logit_stride, sizeof(float));

@@ -4,15 +4,10 @@
 #include <cstdint>
 
 #include "backend/backend.h"
+#include "backend/cuda/plan/expert_tables.h"
 #include "backend/cuda/plan/matrix_plan.h"
 
 namespace lockstep::cuda {
-
-inline constexpr int kMaxExperts = 512;
-inline constexpr int kMaxActiveExperts = 16;
-// An expert's place is its distance from the layer's base address, in these units.
-inline constexpr int kPlaceBytes = kPanelAlignment;
-inline constexpr int kPlaceLimit = 0x7fffffff;
 
 // One expert is one run of bytes: the slabs and row terms of gate and up, then those of down.
 struct ExpertLayout {
@@ -28,36 +23,6 @@ MatrixSource router_of(const ExpertsSource& source);
 // Both fail on a shape that cannot run.
 ExpertLayout plan_expert(const ExpertSource& expert);
 ExpertLayout plan_routed_experts(const ExpertsSource& source);
-
-// Some of one expert's tokens, as rows of the sorted activations.
-struct alignas(16) ExpertTile {
-  int32_t place = 0;
-  int32_t first_row = 0;
-  int32_t end_row = 0;
-};
-
-// One of a token's choices.
-struct alignas(16) ExpertChoice {
-  int32_t expert = 0;
-  int32_t row = 0;  // among the expert's tokens, and after gathering among the sorted rows
-  float weight = 0;
-};
-
-struct ExpertMiss {
-  int32_t expert = 0;
-  int32_t place = 0;
-};
-
-// What routing leaves for the kernels after it.
-struct ExpertDirectory {
-  int32_t tiles;
-  int32_t misses;
-  // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
-  int32_t first_row[kMaxExperts];
-  int32_t place[kMaxExperts];
-  ExpertMiss missed[kMaxExperts];
-  // NOLINTEND(modernize-avoid-c-arrays)
-};
 
 // Offsets into scratch memory. No size falls as `tokens` grows.
 struct ExpertScratch {

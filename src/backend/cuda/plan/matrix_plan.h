@@ -7,13 +7,6 @@
 
 namespace lockstep::cuda {
 
-inline constexpr int kPanelAlignment = 256;
-
-struct alignas(8) RowTerms {
-  float scale = 1;
-  float bias = 0;
-};
-
 // Neighbouring parts of a matrix that share a packing, and so a launch.
 struct Panel {
   ProductShape shape;

@@ -53,6 +53,13 @@ LOCKSTEP_HOST_DEVICE constexpr int slab_bytes(Packing packing) {
 // FP8 and NVFP4 slabs expand to their values times 2^-20, which the row's scale takes back.
 inline constexpr float kMiniFloatGain = 0x1p20F;
 
+inline constexpr int kPanelAlignment = 256;
+
+struct alignas(8) RowTerms {
+  float scale = 1;
+  float bias = 0;
+};
+
 // The most parts of a file that one packed matrix stacks.
 inline constexpr int kMaxPackSources = 8;
 

@@ -1,0 +1,35 @@
+// Attention over the paged cache.
+#pragma once
+
+#include "backend/cuda/kernels/arguments.h"
+#include "backend/cuda/plan/cache_layout.h"
+#include "backend/cuda/plan/mixer_plan.h"
+
+namespace lockstep::cuda {
+
+struct AttentionArgs {
+  uint64_t* stamp = nullptr;
+  AttentionShape shape;
+  KvType kv_type = KvType::k16Bit;
+  NormArgs query_norm;
+  NormArgs key_norm;
+  const float* frequencies = nullptr;
+  const Bf16* projected = nullptr;
+  int projected_stride = 0;
+  Bf16* out = nullptr;  // holds a long run's rotated queries until its results replace them
+  int out_stride = 0;
+  uint8_t* layer = nullptr;  // in page 0
+  int64_t page_bytes = 0;
+  const int32_t* pages = nullptr;
+  const AttentionItem* items = nullptr;
+  const AttentionToken* tokens = nullptr;
+  float* partials = nullptr;
+  int32_t* counters = nullptr;  // zero between launches
+};
+
+// The grid is (items * key heads).
+KernelShape<AttentionArgs> attention_kernel(int head_size, int tile_rows, const Machine& machine);
+// The grid is (tokens).
+KernelShape<AttentionArgs> attention_inputs_kernel(int head_size);
+
+}  // namespace lockstep::cuda

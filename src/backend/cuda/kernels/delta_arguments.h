@@ -1,0 +1,34 @@
+// The gated delta rule.
+#pragma once
+
+#include "backend/cuda/kernels/arguments.h"
+#include "backend/cuda/plan/cache_layout.h"
+#include "backend/cuda/plan/mixer_plan.h"
+
+namespace lockstep::cuda {
+
+inline constexpr int kDeltaRecordBytes = 14720;
+
+struct DeltaArgs {
+  uint64_t* stamp = nullptr;
+  DeltaShape shape;
+  const float* conv = nullptr;
+  const float* decay_rate = nullptr;
+  const float* decay_bias = nullptr;
+  NormArgs output_norm;
+  const Bf16* projected = nullptr;
+  int projected_stride = 0;
+  Bf16* out = nullptr;
+  int out_stride = 0;
+  uint8_t* layer = nullptr;  // in slot 0
+  int64_t slot_bytes = 0;
+  const DeltaRun* runs = nullptr;
+  const DeltaRecord* records = nullptr;
+  uint8_t* prepared = nullptr;  // [record][value head]
+};
+
+// The grids are (value heads, records) and (value heads, runs).
+KernelShape<DeltaArgs> delta_records_kernel();
+KernelShape<DeltaArgs> delta_scan_kernel();
+
+}  // namespace lockstep::cuda
