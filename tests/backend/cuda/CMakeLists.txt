@@ -1,0 +1,1 @@
+lockstep_test(cuda_plan LINK lockstep_cuda)

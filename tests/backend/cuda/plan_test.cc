@@ -1,0 +1,143 @@
+// Launch plans are pure functions, so these run without a GPU.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "backend/cuda/plan/expert_plan.h"
+#include "backend/cuda/plan/mixer_plan.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int64_t kScratch = int64_t{96} << 20;
+constexpr Machine kHopper{132, 232448, true, kScratch};
+const std::vector<Machine> kMachines = {kHopper, {66, 232448, true, kScratch}, {170, kLeastSharedBytes, false, kScratch}};
+
+std::vector<Packing> all_packings() {
+  std::vector<Packing> packings;
+  for (int i = 0; i <= static_cast<int>(Packing::kCodebook4); ++i) packings.push_back(static_cast<Packing>(i));
+  return packings;
+}
+
+void expect_launchable(const ProductPlan& plan, const Machine& machine) {
+  EXPECT_GE(plan.stages, 2);
+  EXPECT_LE(plan.stages, kMaxStages);
+  EXPECT_LE(plan.shared_bytes, machine.shared_bytes);
+  EXPECT_GT(plan.blocks, 0);
+  EXPECT_TRUE(machine.has_wgmma || plan.kernel == ProductKernel::kNarrow);
+}
+
+void expect_covered(const ProductShape& shape, int tokens, const Machine& machine) {
+  SCOPED_TRACE(testing::Message() << packing_name(shape.packing) << " " << shape.row_tiles << "x" << shape.slabs << " m="
+                                  << tokens << " sms=" << machine.sms);
+  const ProductPlan plan = plan_product(shape, tokens, Finish::kActivation, machine);
+  expect_launchable(plan, machine);
+  EXPECT_GE(plan.token_tiles * plan.tile_tokens, tokens);
+  EXPECT_GE(plan.row_blocks * plan.block_row_tiles, shape.row_tiles);
+  EXPECT_EQ(plan.items, plan.token_tiles * plan.row_blocks * plan.splits);
+  // A kernel may sum segments side by side or in turn, but never cut them elsewhere.
+  EXPECT_TRUE(plan.splits == 1 || plan.splits == shape.segments);
+  if (plan.kernel == ProductKernel::kWide && plan.splits < shape.segments) {
+    EXPECT_TRUE(wide_tile_folds(plan.tile_tokens));
+  }
+  if (plan.splits > 1) {
+    EXPECT_LE(int64_t{4} * plan.splits * tokens * shape.row_tiles * kSlabRows, machine.scratch_bytes);
+  }
+}
+
+TEST(ProductPlan, CoversEveryOutputAndKeepsTheSegments) {
+  for (const Packing packing : all_packings()) {
+    for (const auto& [row_tiles, slabs] : {std::pair{1, 1}, {9, 3}, {17, 32}, {256, 192}, {772, 64}, {15520, 64}}) {
+      const ProductShape shape{packing, row_tiles, slabs, choose_segments(row_tiles, slabs, false)};
+      ASSERT_EQ(slabs % shape.segments, 0);
+      for (const Machine& machine : kMachines) {
+        for (const int tokens : {1, 8, 9, 33, 64, 177, 2048, 8192}) expect_covered(shape, tokens, machine);
+      }
+    }
+  }
+}
+
+TEST(ProductPlan, SplitsOnlyMatricesTooShortToFillTheCard) {
+  EXPECT_GT(choose_segments(256, 192, false), 1);
+  EXPECT_EQ(choose_segments(15520, 64, false), 1);
+  EXPECT_EQ(choose_segments(256, 192, true), 1);
+}
+
+TEST(ExpertPlan, GroupedProductsFitAndScratchGrowsWithTokens) {
+  const ExpertShape shape{.experts = 256, .active = 8, .width = 512, .shared_width = 5632};
+  int64_t previous = 0;
+  for (int tokens = 1; tokens <= 4096; tokens += 1 + tokens / 4) {
+    const ExpertScratch scratch = plan_expert_scratch(shape, 2048, tokens);
+    EXPECT_GE(scratch.bytes, previous);
+    previous = scratch.bytes;
+    // At worst every expert that is reached has one token in its last piece.
+    const int choices = tokens * shape.active;
+    EXPECT_GE(scratch.sorted_rows, choices + std::min(choices, shape.experts) * (kSortedRowUnit - 1));
+    for (const Machine& machine : kMachines) {
+      const int tile = choose_expert_tile(shape, tokens, machine);
+      EXPECT_EQ(tile % kSortedRowUnit, 0);
+      for (const Packing packing : all_packings()) {
+        expect_launchable(plan_grouped_product({packing, 64, 32}, tile, Finish::kActivation, machine), machine);
+      }
+    }
+  }
+}
+
+Step step_of(const std::vector<std::pair<int, int>>& positions_and_rows) {
+  Step step;
+  for (const auto& [position, rows] : positions_and_rows) {
+    step.sequences.push_back({.first_row = static_cast<int>(step.tokens.size()),
+                              .rows = rows,
+                              .position = position,
+                              .first_page = static_cast<int>(step.pages.size())});
+    step.tokens.resize(step.tokens.size() + rows);
+    step.pages.resize(step.pages.size() + ceil_div(position + rows, kPageTokens));
+  }
+  return step;
+}
+
+TEST(AttentionPlan, GivesEachTokenItsKeysOnceAndCutsOnlyAtSegments) {
+  const Step step = step_of({{0, 1}, {255, 4}, {40000, 1}, {9000, 7}, {300, 200}, {8100, 100}});
+  for (const Machine& machine : kMachines) {
+    AttentionWork work = plan_attention(step, {.group = 4, .kv_heads = 4, .head_size = 256}, machine);
+    EXPECT_EQ(work.long_tokens.size(), 300U);
+    work.short_items.insert(work.short_items.end(), work.long_items.begin(), work.long_items.end());
+    std::vector<int> keys(step.tokens.size());
+    int split_items = 0;
+    for (const AttentionItem& item : work.short_items) {
+      if (item.first_key > 0) {
+        ++split_items;
+        EXPECT_EQ(segment_end(item.first_key - 1), item.first_key);
+        EXPECT_LE(item.end_key, segment_end(item.first_key));
+      }
+      for (int i = 0; i < item.tokens; ++i) {
+        keys[item.first_row + i] += std::max(std::min(item.end_key, item.position + i + 1) - item.first_key, 0);
+      }
+    }
+    EXPECT_GT(split_items, 0);
+    for (const StepSequence& sequence : step.sequences) {
+      for (int i = 0; i < sequence.rows; ++i) EXPECT_EQ(keys[sequence.first_row + i], sequence.position + i + 1);
+    }
+  }
+}
+
+TEST(DeltaPlan, KeepsNoStateThatADraftMayTakeBack) {
+  for (int position = 0; position < 3 * kDeltaChunk; ++position) {
+    for (int tentative = 0; tentative <= kMaxTentative; ++tentative) {
+      Step first = step_of({{position, 1 + tentative}});
+      first.sequences[0].tentative = tentative;
+      const DeltaRun run = plan_delta(first).runs.at(0);
+      EXPECT_LE(run.new_boundary, position + 1);
+      EXPECT_LE(run.end - run.new_boundary + kConvTaps - 1, kDeltaRingRows);
+      for (int kept = 0; kept <= tentative; ++kept) {
+        Step second = step_of({{position + 1 + kept, 1}});
+        second.sequences[0].kept = kept;
+        EXPECT_EQ(plan_delta(second).runs.at(0).old_boundary, run.new_boundary);
+      }
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lockstep::cuda
