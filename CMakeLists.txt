@@ -22,6 +22,7 @@ find_package(nlohmann_json 3.10 REQUIRED)
 include(cmake/Fmt.cmake)
 
 lockstep_add_subdirectories(src)
+include(cmake/Install.cmake)
 if(LOCKSTEP_TESTS)
   enable_testing()
   find_package(GTest REQUIRED)

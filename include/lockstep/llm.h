@@ -1,0 +1,142 @@
+// Lockstep's C++ interface. docs/libraries.md is its manual.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#pragma GCC visibility push(default)
+namespace lockstep {
+
+// As the command line's flags of the same names. A zero is fitted to the machine.
+struct LlmOptions {
+  std::string device = "auto";  // auto, cpu, cuda or reference
+  int threads = 0;
+  int context = 0;
+  int max_sequences = 0;
+  int kv_cache_bits = 16;            // 16 or 8; changes the results
+  int64_t memory_limit = 0;          // in bytes
+  std::string speculation = "auto";  // auto, off, ngram or mtp
+  bool prefix_cache = true;
+  std::string chat_template;  // Jinja source that replaces the model's own
+};
+
+// What is unset comes from the model's generation config.
+struct Sampling {
+  std::optional<int> max_tokens;  // unset: 16 for generate(), and the rest of the context for chat()
+  std::optional<float> temperature;
+  std::optional<int> top_k;
+  std::optional<float> top_p;
+  std::optional<float> min_p;
+  std::optional<uint64_t> seed;  // unset: a random one, which JobResult reports
+  std::vector<std::string> stop;
+  int choices = 1;
+  int top_logprobs = 0;
+  std::string json_schema;  // the reply must be JSON of this schema
+};
+
+struct ChatMessage {
+  std::string role;
+  std::string content;
+};
+
+struct Candidate {
+  int32_t id = 0;
+  float logprob = 0;
+};
+
+struct ScoredToken {
+  int32_t id = 0;
+  float logprob = 0;           // NaN in a prompt that was not scored, and for a prompt's first token
+  std::vector<Candidate> top;  // best first
+};
+
+struct FunctionCall {
+  int index = 0;
+  std::string name;       // in a stream, only a call's first piece has it
+  std::string arguments;  // JSON text
+};
+
+// One choice's whole reply, or what a stream adds to it. The strings are valid UTF-8.
+struct Output {
+  int choice = 0;
+  std::string text;
+  std::string reasoning;
+  std::vector<FunctionCall> tool_calls;
+  std::vector<ScoredToken> tokens;
+  std::string finish_reason;  // stop, length or tool_calls; empty while more will follow
+  std::string stop_string;    // the one that ended the reply, if any did
+};
+
+struct JobResult {
+  std::vector<ScoredToken> prompt;
+  std::vector<Output> outputs;  // one per choice
+  int cached_tokens = 0;
+  uint64_t seed = 0;
+};
+
+// A request that is running, in one batch with all others of its model. Destroying it cancels it. It keeps the model
+// loaded. If the engine fails, its methods throw std::runtime_error.
+class Job {
+ public:
+  Job(Job&&) noexcept;
+  Job& operator=(Job&&) noexcept;
+  ~Job();
+
+  // Waits for what a choice has added since the last call. Empty once all has been read.
+  std::optional<Output> next();
+  // Waits for the end. The reference lives as long as the job.
+  const JobResult& result();
+
+  // Each waits at most `limit`, and says whether next() or result() would now return at once.
+  bool wait_for_next(std::chrono::milliseconds limit);
+  bool wait_for_result(std::chrono::milliseconds limit);
+
+  struct State;
+  explicit Job(std::unique_ptr<State> state);
+
+ private:
+  std::unique_ptr<State> state_;
+};
+
+// A loaded model. Copies share it, and any thread may call any method. A malformed option or request, or a prompt
+// that is too long, throws std::invalid_argument; every other failure throws std::runtime_error.
+class Llm {
+ public:
+  // `model` is a GGUF file, a Hugging Face folder or hf:owner/repo[:quant].
+  explicit Llm(const std::string& model, const LlmOptions& options = {});
+
+  // These four return at once.
+  Job generate(std::string_view prompt, const Sampling& sampling = {}) const;
+  Job generate(const std::vector<int32_t>& prompt, const Sampling& sampling = {}) const;
+  Job chat(const std::vector<ChatMessage>& messages, const Sampling& sampling = {}) const;
+  // `request` is the JSON body of /v1/chat/completions, or of /v1/completions with one prompt.
+  Job submit(std::string_view request) const;
+
+  // The logprob of each token after those before it: the same bits as when it was generated.
+  std::vector<ScoredToken> score(const std::vector<int32_t>& tokens, int top_logprobs = 0) const;
+
+  std::vector<int32_t> tokenize(std::string_view text, bool add_special = true) const;
+  std::string detokenize(const std::vector<int32_t>& tokens) const;
+
+  int context() const;
+  // Equal fingerprints give equal bits.
+  const std::string& fingerprint() const;
+
+  struct State;
+
+ private:
+  std::shared_ptr<State> state_;
+};
+
+const char* version();
+
+// Turns progress and notes on stderr off or on, for the whole process. Warnings stay.
+void set_quiet(bool quiet);
+
+}  // namespace lockstep
+#pragma GCC visibility pop

@@ -1,0 +1,113 @@
+// Lockstep's C interface. docs/libraries.md is its manual. Strings are UTF-8 and end with a zero byte.
+#ifndef LOCKSTEP_LOCKSTEP_H_
+#define LOCKSTEP_LOCKSTEP_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+// Any number of threads may use one model. One thread at a time may use a job.
+typedef struct lockstep_llm lockstep_llm;
+typedef struct lockstep_job lockstep_job;
+
+// After a negative status, lockstep_last_error() names the cause.
+typedef enum lockstep_status {
+  LOCKSTEP_FAILED = -2,
+  LOCKSTEP_INVALID = -1,  // a malformed option or request, or a prompt that is too long
+  LOCKSTEP_OK = 0,
+  LOCKSTEP_TIMEOUT = 1,  // nothing yet; call again
+  LOCKSTEP_END = 2,      // all of the stream has been read
+} lockstep_status;
+
+// Generated text may hold zero bytes, so it comes with its size.
+typedef struct lockstep_text {
+  const char* data;
+  size_t size;
+} lockstep_text;
+
+typedef struct lockstep_candidate {
+  int32_t id;
+  float logprob;
+} lockstep_candidate;
+
+typedef struct lockstep_token {
+  int32_t id;
+  float logprob;                  // NaN in a prompt that was not scored, and for a prompt's first token
+  const lockstep_candidate* top;  // best first
+  size_t top_count;
+} lockstep_token;
+
+typedef struct lockstep_tool_call {
+  int index;
+  lockstep_text name;       // in a stream, only a call's first piece has it
+  lockstep_text arguments;  // JSON
+} lockstep_tool_call;
+
+// One choice's whole reply, or what a stream adds to it.
+typedef struct lockstep_output {
+  int choice;
+  lockstep_text text;
+  lockstep_text reasoning;
+  const lockstep_tool_call* tool_calls;
+  size_t tool_call_count;
+  const lockstep_token* tokens;
+  size_t token_count;
+  lockstep_text finish_reason;  // stop, length or tool_calls; empty while more will follow
+  lockstep_text stop_string;    // the one that ended the reply, if any did
+} lockstep_output;
+
+typedef struct lockstep_result {
+  const lockstep_token* prompt;
+  size_t prompt_count;
+  const lockstep_output* outputs;  // one per choice
+  size_t output_count;
+  int cached_tokens;
+  uint64_t seed;
+} lockstep_result;
+
+const char* lockstep_version(void);
+
+// The calling thread's latest error. Valid until its next one.
+const char* lockstep_last_error(void);
+
+// Turns progress and notes on stderr off or on, for the whole process. Warnings stay.
+void lockstep_set_quiet(int quiet);
+
+// `model` is a GGUF file, a Hugging Face folder or hf:owner/repo[:quant]. `options` is NULL or a JSON object with
+// fields of LlmOptions in llm.h, such as {"device": "cpu", "context": 4096}.
+lockstep_status lockstep_open(const char* model, const char* options, lockstep_llm** llm);
+// The model stays loaded until its jobs have been freed too. NULL is ignored.
+void lockstep_close(lockstep_llm* llm);
+
+int lockstep_context(const lockstep_llm* llm);
+// Equal fingerprints give equal bits. Valid until the model is closed.
+const char* lockstep_fingerprint(const lockstep_llm* llm);
+
+// Starts a request and returns at once. `request` is the JSON body of /v1/chat/completions, or of /v1/completions
+// with one prompt.
+lockstep_status lockstep_submit(const lockstep_llm* llm, const char* request, lockstep_job** job);
+// Waits for what a choice has added since the last call; a negative timeout waits without limit. `*piece` is valid
+// until the next call with this job.
+lockstep_status lockstep_next(lockstep_job* job, int timeout_ms, const lockstep_output** piece);
+// Waits likewise for the end. `*result` is valid until the next call with this job.
+lockstep_status lockstep_wait(lockstep_job* job, int timeout_ms, const lockstep_result** result);
+// Cancels the request if it is still running. NULL is ignored.
+void lockstep_job_free(lockstep_job* job);
+
+// Release `*tokens` and `*text` with lockstep_free().
+lockstep_status lockstep_tokenize(const lockstep_llm* llm, const char* text, size_t size, int add_special,
+                                  int32_t** tokens, size_t* count);
+lockstep_status lockstep_detokenize(const lockstep_llm* llm, const int32_t* tokens, size_t count, char** text,
+                                    size_t* size);
+void lockstep_free(void* memory);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+
+#endif  // LOCKSTEP_LOCKSTEP_H_
