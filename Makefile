@@ -5,6 +5,7 @@ PROMPT ?= Why is the sky blue?
 # A compiler may take 2 GiB.
 JOBS ?= $(shell awk -v cores=$$(nproc) '/MemAvailable/ { fit = int($$2 / 2^21) + 1; print fit < cores ? fit : cores }' /proc/meminfo)
 CMAKE_FLAGS ?=
+PREFIX ?= /usr/local
 
 # Lets checkouts in different folders share compiled objects.
 export CCACHE_BASEDIR := $(CURDIR)
@@ -12,16 +13,27 @@ export CCACHE_NOHASHDIR := true
 
 configure = cmake -S . -B build -G Ninja $(CMAKE_FLAGS)
 
-.PHONY: build demo test-build test lint format clean
+.PHONY: build demo install package test-build test test-release lint format clean
 .NOTPARALLEL:
 
 build:
 	@tools/install-packages build
 	@test -f build/build.ninja -a -z "$(CMAKE_FLAGS)" || $(configure) -DLOCKSTEP_TESTS=OFF
-	ninja -C build -j $(JOBS) lockstep
+	ninja -C build -j $(JOBS) lockstep lockstep_library
 
 demo: build
 	build/bin/lockstep run $(MODEL) "$(PROMPT)"
+
+install: build
+	cmake --install build --strip --prefix $(PREFIX)
+
+# The wheel is a second build, which ccache serves from the first.
+package: name = $$(build/bin/lockstep --version | tr ' ' -)-linux-$$(uname -m)
+package: build
+	rm -rf dist
+	cmake --install build --strip --prefix dist/$(name) >/dev/null
+	tar --create --gzip --remove-files --owner=0 --group=0 --file dist/$(name).tar.gz --directory dist $(name)
+	python3 -m pip wheel --no-deps --wheel-dir dist --config-settings=build.tool-args=-j$(JOBS) .
 
 test-build:
 	@tools/install-packages build test
@@ -33,6 +45,11 @@ test: test-build .venv/installed
 	GTEST_BRIEF=1 ctest --test-dir build --verbose --parallel $(JOBS); status=$$?; \
 	.venv/bin/pytest && exit $$status
 
+# Too slow for every change: the packages, Ray and the deployment files.
+test-release: package .venv/installed
+	.venv/bin/pip install --quiet --disable-pip-version-check --requirement tests/release/requirements.txt
+	.venv/bin/pytest tests/release
+
 lint: .venv/installed
 	@tools/install-packages test lint
 	$(configure) -DLOCKSTEP_TESTS=ON
@@ -43,7 +60,7 @@ format: .venv/installed
 	.venv/bin/python tools/lint.py --format
 
 clean:
-	rm -rf build .venv
+	rm -rf build build-wheel dist .venv
 
 .venv/installed: tools/requirements.txt
 	@tools/install-packages build

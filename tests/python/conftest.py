@@ -6,6 +6,7 @@ import pytest
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = ROOT / "build" / "bin" / "lockstep"
 REAL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+TINY_MODELS = ROOT / "tests" / "fixtures" / "models"
 
 
 def run_lockstep(*arguments, check=True, timeout=300, **options):

@@ -1,0 +1,93 @@
+"""`make test-release` runs these on what `make package` left in dist/."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+REAL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
+QUESTION = "What is the capital of France?"
+
+
+def output_of(*command, **options):
+    return subprocess.check_output(list(map(str, command)), encoding="utf-8", **options)
+
+
+def answer_of(program, folder):
+    return output_of(program, "run", REAL_MODEL, QUESTION, "--temperature", 0, "-n", 12, cwd=folder)
+
+
+def test_the_archive_runs_a_real_model_wherever_it_is_unpacked(tmp_path):
+    [archive] = (ROOT / "dist").glob("*.tar.gz")
+    output_of("tar", "--extract", "--file", archive, "--strip-components=1", cwd=tmp_path)
+    assert "Paris" in answer_of(tmp_path / "bin/lockstep", tmp_path)
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_pip_installs_the_package_and_the_command(tmp_path, source):
+    [wheel] = (ROOT / "dist").glob("*.whl")
+    output_of(sys.executable, "-m", "venv", tmp_path / "venv")
+    tools = tmp_path / "venv/bin"
+    # pip clones below TMPDIR, where this base lets ccache serve the build.
+    environment = {**os.environ, "TMPDIR": tmp_path, "CCACHE_BASEDIR": tmp_path, "CCACHE_NOHASHDIR": "true"}
+    output_of(tools / "pip", "install", wheel if source == "wheel" else f"git+file://{ROOT}", env=environment)
+    (tmp_path / "ask.py").write_text(f"""
+from lockstep import LLM, SamplingParams
+messages = [{{"role": "user", "content": {QUESTION!r}}}]
+text: str = LLM({REAL_MODEL!r}).chat(messages, SamplingParams(temperature=0, max_tokens=12))[0].outputs[0].text
+print(text)
+""")
+    answer = output_of(tools / "python", "ask.py", cwd=tmp_path)
+    assert "Paris" in answer and answer == answer_of(tools / "lockstep", tmp_path)
+    output_of(sys.executable, "-m", "mypy", "--strict", "--python-executable", tools / "python", "ask.py", cwd=tmp_path)
+
+
+def test_ray_gives_the_same_output_however_it_shards(tmp_path, monkeypatch):
+    import ray.cluster_utils
+
+    rows = [{"id": number, "prompt": f"Tell me about {number} " * (number % 5 + 1)} for number in range(24)]
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(row) + "\r\n\r\n" for row in rows), encoding="utf-16")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "build/python"))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+
+    def run(workers, shards, batch_size, seed=0):
+        flags = ["--workers", workers, "--shards", shards, "--batch-size", batch_size, "--seed", seed]
+        files = [ROOT / "tests/fixtures/models/qwen3.5", tmp_path / "in.jsonl", tmp_path / "out.jsonl"]
+        limits = ["--max-tokens", 16, "--memory", 10**8]
+        output_of(sys.executable, ROOT / "examples/ray/generate.py", *files, *flags, *limits)
+        return (tmp_path / "out.jsonl").read_text()
+
+    node = {"num_cpus": 4, "include_dashboard": False, "object_store_memory": 2**28, "node_ip_address": "127.0.0.1"}
+    cluster = ray.cluster_utils.Cluster(initialize_head=True, head_node_args=node)
+    monkeypatch.setenv("RAY_ADDRESS", cluster.address)
+    try:
+        alone = run(workers=1, shards=1, batch_size=24)
+        assert [json.loads(line)["id"] for line in alone.splitlines()] == list(range(24))
+        assert run(workers=3, shards=7, batch_size=2) == alone
+        assert run(workers=1, shards=1, batch_size=24, seed=1) != alone
+    finally:
+        cluster.shutdown()
+
+
+def test_the_kubernetes_manifests_fit_the_schemas():
+    report = output_of(Path(sys.executable).with_name("kubernetes-validate"), "--strict", ROOT / "deploy/kubernetes.yaml")
+    assert report.count("Validated") == 4
+
+
+def test_the_dockerfile_is_clean():
+    if shutil.which("hadolint") is None:
+        pytest.skip("hadolint is not installed")
+    assert output_of("hadolint", ROOT / "deploy/Dockerfile") == ""
+
+
+def test_the_systemd_unit_is_clean(tmp_path):
+    if shutil.which("systemd-analyze") is None:
+        pytest.skip("systemd is not installed")
+    unit = (ROOT / "deploy/lockstep.service").read_text().replace("/usr/local/bin", str(ROOT / "build/bin"))
+    (tmp_path / "lockstep.service").write_text(unit)
+    assert output_of("systemd-analyze", "verify", tmp_path / "lockstep.service", stderr=subprocess.STDOUT) == ""
