@@ -8,10 +8,9 @@ import argparse
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import ray
-
 from lockstep import LLM, SamplingParams
 
 
@@ -25,7 +24,7 @@ class Answerer:
 
     def __init__(self, options: argparse.Namespace) -> None:
         self.options = options
-        device = "cuda" if options.gpus else "cpu"
+        device: Literal["cuda", "cpu"] = "cuda" if options.gpus else "cpu"
         self.llm = LLM(options.model, device=device, threads=options.cpus, memory_limit=options.memory, quiet=True)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:

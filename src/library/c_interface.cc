@@ -69,7 +69,9 @@ class CViews {
 
   static lockstep_text view(const std::string& text) { return {text.c_str(), text.size()}; }
   static lockstep_candidate view(Candidate candidate) { return {candidate.id, candidate.logprob}; }
-  static lockstep_tool_call view(const FunctionCall& call) { return {call.index, view(call.name), view(call.arguments)}; }
+  static lockstep_tool_call view(const FunctionCall& call) {
+    return {call.index, view(call.name), view(call.arguments)};
+  }
   lockstep_token view(const ScoredToken& token) {
     return {token.id, token.logprob, view_all(token.top, candidates_), token.top.size()};
   }

@@ -30,8 +30,9 @@ Number within(std::string_view option, Number given, Number most = std::numeric_
 }
 
 void refuse_unknown_options(const Field& object) {
-  const std::vector<std::string> known = {"device",       "threads",     "context",      "max_sequences", "kv_cache_bits",
-                                          "memory_limit", "speculation", "prefix_cache", "chat_template"};
+  const std::vector<std::string> known = {"device",        "threads",       "context",
+                                          "max_sequences", "kv_cache_bits", "memory_limit",
+                                          "speculation",   "prefix_cache",  "chat_template"};
   for (const auto& [name, value] : object.members()) {
     if (std::find(known.begin(), known.end(), name) == known.end()) {
       fail("unknown option '{}'{}", name, did_you_mean(name, known));

@@ -61,4 +61,6 @@ def test_only_system_libraries_are_needed_to_start(prefix, binary):
 def test_the_library_exports_only_its_interfaces(prefix):
     lines = output_of("nm", "--dynamic", "--defined-only", "--demangle", "-j", prefix / "lib/liblockstep.so")
     assert "lockstep_open" in lines
-    assert [name for name in lines.splitlines() if not re.match(r"lockstep(_|::(Llm|Job|version|set_quiet))", name)] == []
+    assert [
+        name for name in lines.splitlines() if not re.match(r"lockstep(_|::(Llm|Job|version|set_quiet))", name)
+    ] == []

@@ -9,11 +9,10 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import lockstep
 import numpy
 import pytest
 from conftest import ROOT, TINY_MODELS, run_lockstep
-
-import lockstep
 from lockstep import LLM, SamplingParams
 
 HYBRID = TINY_MODELS / "qwen3.5"

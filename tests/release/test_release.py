@@ -75,8 +75,10 @@ def test_ray_gives_the_same_output_however_it_shards(tmp_path, monkeypatch):
 
 
 def test_the_kubernetes_manifests_fit_the_schemas():
-    report = output_of(Path(sys.executable).with_name("kubernetes-validate"), "--strict", ROOT / "deploy/kubernetes.yaml")
-    assert report.count("Validated") == 4
+    report = output_of(
+        Path(sys.executable).with_name("kubernetes-validate"), "--strict", ROOT / "deploy/kubernetes.yaml"
+    )
+    assert report.count(" passed ") == 4
 
 
 def test_the_dockerfile_is_clean():
