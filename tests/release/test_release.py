@@ -82,9 +82,7 @@ def test_the_kubernetes_manifests_fit_the_schemas():
 
 
 def test_the_dockerfile_is_clean():
-    if shutil.which("hadolint") is None:
-        pytest.skip("hadolint is not installed")
-    assert output_of("hadolint", ROOT / "deploy/Dockerfile") == ""
+    assert output_of(Path(sys.executable).with_name("hadolint"), ROOT / "deploy/Dockerfile") == ""
 
 
 def test_the_systemd_unit_is_clean(tmp_path):
