@@ -40,10 +40,19 @@ fs::path partial_path_for(const fs::path& path) {
   return fmt::format("{}.{}-{}.partial", path.string(), getpid(), count++);
 }
 
+// With O_TMPFILE the file has no name yet, so a killed process leaves nothing. Where that cannot be had, it is `path`.
+int open_descriptor(const fs::path& path, int flags) {
+  if ((flags & O_TMPFILE) != O_TMPFILE) return open(path.c_str(), flags | O_CLOEXEC, 0666);
+  if (access("/proc/self/fd", X_OK) == 0) {
+    const int nameless = open((path.parent_path() / ".").c_str(), flags | O_CLOEXEC, 0666);
+    if (nameless >= 0) return nameless;
+  }
+  return open_descriptor(path, (flags & ~O_TMPFILE) | O_CREAT | O_TRUNC);
+}
+
 }  // namespace
 
-File::File(fs::path path, int flags)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), flags | O_CLOEXEC, 0666)) {
+File::File(fs::path path, int flags) : path_(std::move(path)), descriptor_(open_descriptor(path_, flags)) {
   if (descriptor_ < 0) fail_to((flags & O_ACCMODE) == O_RDONLY ? "read" : "write", path_);
 }
 
@@ -112,9 +121,7 @@ void MappedFile::release(std::span<const uint8_t> part) const {
 }
 
 AtomicFileWriter::AtomicFileWriter(fs::path path)
-    : path_(std::move(path)),
-      partial_path_(partial_path_for(path_)),
-      file_(partial_path_, O_WRONLY | O_CREAT | O_TRUNC) {}
+    : path_(std::move(path)), partial_path_(partial_path_for(path_)), file_(partial_path_, O_WRONLY | O_TMPFILE) {}
 
 AtomicFileWriter::~AtomicFileWriter() { unlink(partial_path_.c_str()); }
 
@@ -133,6 +140,13 @@ void AtomicFileWriter::commit() {
   file_.write(buffer_);
   buffer_.clear();
   file_.sync();
+  if (struct stat status = {}; fstat(file_.descriptor(), &status) == 0 && status.st_nlink == 0) {
+    const std::string nameless = fmt::format("/proc/self/fd/{}", file_.descriptor());
+    unlink(partial_path_.c_str());
+    if (linkat(AT_FDCWD, nameless.c_str(), AT_FDCWD, partial_path_.c_str(), AT_SYMLINK_FOLLOW) != 0) {
+      fail_to("write", path_);
+    }
+  }
   if (rename(partial_path_.c_str(), path_.c_str()) != 0) fail_to("write", path_);
 }
 

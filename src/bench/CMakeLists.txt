@@ -1,1 +1,1 @@
-lockstep_library(bench LINK lockstep_session)
+lockstep_library(bench LINK lockstep_session lockstep_check)

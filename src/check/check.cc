@@ -48,14 +48,6 @@ Cases all_cases(CheckSize size) {
   return cases;
 }
 
-bool is_chosen(const std::string& name, const CheckOptions& options) {
-  const auto matches = [&](const std::string& part) {
-    return to_lower(name).find(to_lower(part)) != std::string::npos;
-  };
-  return (options.only.empty() || std::any_of(options.only.begin(), options.only.end(), matches)) &&
-         std::none_of(options.skip.begin(), options.skip.end(), matches);
-}
-
 class Runner {
  public:
   Runner(const CheckOptions& options, const BackendMaker& make)
@@ -119,11 +111,19 @@ class Runner {
 }  // namespace
 }  // namespace check
 
+bool NameFilter::admits(const std::string& name) const {
+  const auto matches = [&](const std::string& part) {
+    return to_lower(name).find(to_lower(part)) != std::string::npos;
+  };
+  return (only.empty() || std::any_of(only.begin(), only.end(), matches)) &&
+         std::none_of(skip.begin(), skip.end(), matches);
+}
+
 std::vector<CaseResult> run_checks(const CheckOptions& options, const CheckObserver& observer,
                                    const BackendMaker& make) {
   check::Runner runner(options, make);
   check::Cases cases = check::all_cases(runner.size());
-  std::erase_if(cases, [&](const check::Case& one) { return !check::is_chosen(one.name, options); });
+  std::erase_if(cases, [&](const check::Case& one) { return !options.filter.admits(one.name); });
   if (cases.empty()) fail<UsageError>("no case matches; names look like 'project Q4_K 64x256' and 'attend'");
   observer.on_backend(runner.info());
   std::vector<CaseResult> results;

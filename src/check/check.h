@@ -22,11 +22,18 @@ enum class CheckSize : uint8_t {
   kFull,   // also the shapes of a 9B model
 };
 
+// Chooses cases by parts of their names, in any letter case.
+struct NameFilter {
+  bool admits(const std::string& name) const;
+
+  std::vector<std::string> only;  // empty admits all
+  std::vector<std::string> skip;
+};
+
 struct CheckOptions {
   BackendOptions backend;
   CheckSize size = CheckSize::kAuto;
-  std::vector<std::string> only;  // runs the cases whose name contains one of these; empty runs all
-  std::vector<std::string> skip;
+  NameFilter filter;
   uint64_t seed = 0;
 };
 

@@ -1,41 +1,12 @@
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <cmath>
 
+#include "check/layers.h"
 #include "check/oracle.h"
 #include "check/row_rules.h"
 
 namespace lockstep::check {
 namespace {
-
-struct ExpertCase {
-  const char* format;
-  const char* down_format;
-  int hidden;
-  ExpertShape shape;
-  int resident = 0;
-};
-
-struct TestExperts {
-  TestExperts(Random& random, const ExpertCase& setup) : source{.shape = setup.shape, .resident = setup.resident} {
-    const auto matrix = [&](const char* format, int rows, int cols) {
-      return weights.emplace_back(weight_format(format), rows, cols, random).view;
-    };
-    const auto expert = [&](int width) {
-      return ExpertSource{matrix(setup.format, width, setup.hidden), matrix(setup.format, width, setup.hidden),
-                          matrix(setup.down_format, setup.hidden, width)};
-    };
-    source.router = matrix("F32", setup.shape.experts, setup.hidden);
-    for (int i = 0; i < setup.shape.experts; ++i) source.routed.push_back(expert(setup.shape.width));
-    if (setup.shape.shared_width == 0) return;
-    source.shared = expert(setup.shape.shared_width);
-    source.shared_router = matrix("F32", 1, setup.hidden);
-  }
-
-  std::vector<Weights> weights;
-  ExpertsSource source;
-};
 
 // Rows whose last chosen expert clearly beats the next, so that rounding cannot change the choice.
 Table decisive_rows(Random& random, const ExpertsSource& source, const NormWeights& norm) {
@@ -49,7 +20,7 @@ Table decisive_rows(Random& random, const ExpertsSource& source, const NormWeigh
   return pool;
 }
 
-void check_experts(Gate& gate, const ExpertCase& setup) {
+void check_experts(Gate& gate, const ExpertSetup& setup) {
   Backend& backend = gate.backend;
   const TestExperts layer(gate.random, setup);
   try {
@@ -89,7 +60,7 @@ void check_experts(Gate& gate, const ExpertCase& setup) {
 }  // namespace
 
 void add_expert_cases(Cases& cases, bool is_full) {
-  std::vector<ExpertCase> setups = {
+  std::vector<ExpertSetup> setups = {
       {"BF16", "BF16", 128, {.experts = 8, .active = 2, .width = 64, .renormalize = false}},
       {"NVFP4", "NVFP4", 192, {.experts = 32, .active = 8, .width = 64, .shared_width = 128}},
       {"NVFP4", "Q8_0", 128, {.experts = 300, .active = 4, .width = 64, .shared_width = 64}, 20},
@@ -100,10 +71,8 @@ void add_expert_cases(Cases& cases, bool is_full) {
     setups.push_back({"NVFP4_PLANES", "NVFP4_PLANES", 4096, {.experts = 12, .active = 8, .width = 2048}});
     setups.push_back({"Q4_K", "Q5_K", 2048, {.experts = 64, .active = 8, .width = 512, .shared_width = 512}});
   }
-  for (const ExpertCase& setup : setups) {
-    cases.push_back({fmt::format("experts {} {}/{} {}x{}", setup.format, setup.shape.active, setup.shape.experts,
-                                 setup.shape.width, setup.hidden),
-                     [=](Gate& gate) { check_experts(gate, setup); }, setup.hidden == 192, true});
+  for (const ExpertSetup& setup : setups) {
+    cases.push_back({setup.name(), [=](Gate& gate) { check_experts(gate, setup); }, setup.hidden == 192, true});
   }
 }
 

@@ -43,4 +43,23 @@ TestDelta::TestDelta(Backend& backend, Random& random, const DeltaShape& shape, 
              {upload(backend, host.output_norm, vectors), kEpsilon}};
 }
 
+std::string ExpertSetup::name() const {
+  return fmt::format("experts {} {}/{} {}x{}", format, shape.active, shape.experts, shape.width, hidden);
+}
+
+TestExperts::TestExperts(Random& random, const ExpertSetup& setup) : source{setup.shape} {
+  const auto matrix = [&](const char* format, int rows, int cols) {
+    return weights.emplace_back(weight_format(format), rows, cols, random).view;
+  };
+  const auto expert = [&](int width) {
+    return ExpertSource{matrix(setup.format, width, setup.hidden), matrix(setup.format, width, setup.hidden),
+                        matrix(setup.down_format, setup.hidden, width)};
+  };
+  source.router = matrix("F32", setup.shape.experts, setup.hidden);
+  for (int i = 0; i < setup.shape.experts; ++i) source.routed.push_back(expert(setup.shape.width));
+  if (setup.shape.shared_width == 0) return;
+  source.shared = expert(setup.shape.shared_width);
+  source.shared_router = matrix("F32", 1, setup.hidden);
+}
+
 }  // namespace lockstep::check

@@ -1,13 +1,15 @@
 #pragma once
 
-// Random attention and delta layers, on the host and on a back end.
+// Random attention, delta and expert layers, on the host and on a back end.
 
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "backend/backend.h"
 #include "check/oracle.h"
 #include "check/table.h"
+#include "check/weights.h"
 
 namespace lockstep::check {
 
@@ -26,6 +28,24 @@ struct TestDelta {
   oracle::DeltaLayer host;
   std::vector<std::unique_ptr<Vector>> vectors;
   DeltaWeights weights;
+};
+
+struct ExpertSetup {
+  std::string name() const;
+
+  const char* format;
+  const char* down_format;
+  int hidden;
+  ExpertShape shape;
+  int resident = 0;
+};
+
+// On the host only, because a back end may refuse it.
+struct TestExperts {
+  TestExperts(Random& random, const ExpertSetup& setup);
+
+  std::vector<Weights> weights;
+  ExpertsSource source;
 };
 
 }  // namespace lockstep::check

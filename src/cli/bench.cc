@@ -2,6 +2,7 @@
 
 #include "base/files.h"
 #include "base/log.h"
+#include "bench/kernel_report.h"
 #include "bench/measure.h"
 #include "bench/report.h"
 #include "cli/command.h"
@@ -21,7 +22,7 @@ int largest(const std::vector<int>& values) {
 class Bench : public Command {
  public:
   void declare(Flags& flags) override {
-    add_model_flags(flags, options_);
+    add_model_flags(flags, options_).is_required = false;
     flags.option("-p,--prefill", prefills_, "Prompt lengths to time; 0 for none (default: 512)").range(0, kMostTokens);
     flags.option("-n,--tokens", tokens_, "Tokens to decode in each sequence; 0 for none").range(0, kMostTokens);
     flags.option("-d,--depth", depths_, "Tokens of context before decoding (default: 0)").range(0, kMostTokens);
@@ -32,12 +33,17 @@ class Bench : public Command {
     flags.option("--second-turn", conversations_, "Time the second turn of conversations this long")
         .range(1, kMostTokens);
     flags.toggle("--profile", settings_.profile, "Show where each kind of step spends its time");
+    flags.toggle("--kernels", kernels_, "Time single operations at real shapes, with no MODEL");
+    flags.option("--only", kernel_filter_.only, "With --kernels, those whose name contains this; may be repeated");
     add_json_flag(flags, json_);
     sampling_.declare(flags);
     add_engine_flags(flags, settings_.engine, options_.load);
   }
 
   int run() override {
+    if (kernels_) return run_kernels();
+    if (options_.model.empty()) fail<UsageError>("MODEL or --kernels is required");
+    if (!kernel_filter_.only.empty()) fail<UsageError>("--only needs --kernels");
     fill_in_defaults();
     const double start = steady_seconds();
     const LoadedModel loaded(find_model(options_), options_.backend, options_.load);
@@ -62,6 +68,19 @@ class Bench : public Command {
   }
 
  private:
+  int run_kernels() {
+    if (!options_.model.empty()) fail<UsageError>("--kernels has shapes of its own and takes no MODEL");
+    const std::unique_ptr<Backend> backend = make_backend(options_.backend);
+    const std::vector<KernelGroup> groups = kernel_groups(*backend, kernel_filter_);
+    KernelReport report(backend->info(), backend->measure_read_ceiling());
+    show(report.heading());
+    for (const KernelGroup& group : groups) {
+      attempt([&] { return report.add(time_kernels(*backend, group, settings_.repetitions)); });
+    }
+    if (json_) write_stdout(report.json());
+    return failed_ ? 1 : 0;
+  }
+
   void fill_in_defaults() {
     if (!settings_.prompt.empty()) {
       if (!depths_.empty()) fail<UsageError>("--ids sets the depth, so it cannot be combined with --depth");
@@ -102,6 +121,8 @@ class Bench : public Command {
   std::vector<int> batches_;
   std::vector<int> conversations_;
   int tokens_ = 128;
+  NameFilter kernel_filter_;
+  bool kernels_ = false;
   bool verify_step_ = false;
   bool json_ = false;
   bool failed_ = false;
@@ -110,7 +131,8 @@ class Bench : public Command {
 const RegisterCommand<Bench> kRegistration(
     "bench", "Measure speed beside the machine's read ceiling",
     {"lockstep bench model.gguf -p 512 -n 128", "lockstep bench model.gguf -p 0 -d 512,8192 -b 1,8,64 --profile",
-     "lockstep bench bench/configs/Qwen3.5-9B.json --format nvfp4 -p 2048 -d 2048 --verify-step --second-turn 30000"});
+     "lockstep bench bench/configs/Qwen3.5-9B.json --format nvfp4 -p 2048 -d 2048 --verify-step --second-turn 30000",
+     "lockstep bench --kernels --only nvfp4"});
 
 }  // namespace
 }  // namespace lockstep

@@ -45,8 +45,8 @@ std::string result_json(const CaseResult& result) {
 class CheckCommand : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.option("--only", options_.only, "Run the cases whose name contains this; may be repeated");
-    flags.option("--skip", options_.skip, "Leave out the cases whose name contains this; may be repeated");
+    flags.option("--only", options_.filter.only, "Run the cases whose name contains this; may be repeated");
+    flags.option("--skip", options_.filter.skip, "Leave out the cases whose name contains this; may be repeated");
     flags.choice("--size", options_.size,
                  {{"auto", CheckSize::kAuto},
                   {"quick", CheckSize::kQuick},

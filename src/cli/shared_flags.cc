@@ -4,8 +4,8 @@
 
 namespace lockstep {
 
-void add_model_argument(Flags& flags, std::string& model) {
-  flags.option("MODEL", model, "A GGUF file, a Hugging Face folder, or hf:owner/repo[:quant]").required();
+Flag& add_model_argument(Flags& flags, std::string& model) {
+  return flags.option("MODEL", model, "A GGUF file, a Hugging Face folder, or hf:owner/repo[:quant]").required();
 }
 
 void add_backend_flags(Flags& flags, BackendOptions& options) {
@@ -24,8 +24,8 @@ void add_backend_flags(Flags& flags, BackendOptions& options) {
   flags.heading();
 }
 
-void add_model_flags(Flags& flags, ModelOptions& options) {
-  add_model_argument(flags, options.model);
+Flag& add_model_flags(Flags& flags, ModelOptions& options) {
+  Flag& model = add_model_argument(flags, options.model);
   add_backend_flags(flags, options.backend);
 
   flags.heading("Memory");
@@ -40,6 +40,7 @@ void add_model_flags(Flags& flags, ModelOptions& options) {
   flags.option("--format", options.twin.format, "Weight format, such as bf16, q4_k_m or nvfp4").value("NAME");
   flags.option("--layers", options.twin.layers, "Keep only the first N layers").range(0);
   flags.heading();
+  return model;
 }
 
 void add_json_flag(Flags& flags, bool& json) { flags.toggle("--json", json, "Print the result as JSON"); }

@@ -15,7 +15,8 @@ using Values = std::vector<float>;
 std::string findings(const std::string& name, const Fault& fault) {
   const auto make = [&](const BackendOptions& options) { return std::make_unique<FaultyBackend>(options, fault); };
   std::string text;
-  for (const CaseResult& result : run_checks({.backend = {Device::kReference, 2}, .only = {name}}, {}, make)) {
+  for (const CaseResult& result :
+       run_checks({.backend = {Device::kReference, 2}, .filter = {.only = {name}}}, {}, make)) {
     if (!result.failures.empty()) text += join(result.failures, "\n") + "\n";
   }
   return text;
@@ -139,14 +140,15 @@ TEST(PlantedFaults, AWrongShapeThatIsAccepted) {
 TEST(Check, GoesOnAfterAnError) {
   const Fault fault{"embed", [](Values&, const Launch&) { throw Error("illegal address"); }};
   const auto make = [&](const BackendOptions& options) { return std::make_unique<FaultyBackend>(options, fault); };
-  const auto results = run_checks({.backend = {Device::kReference}, .only = {"embed Q4_0", kProduct}}, {}, make);
+  const auto results =
+      run_checks({.backend = {Device::kReference}, .filter = {.only = {"embed Q4_0", kProduct}}}, {}, make);
   ASSERT_EQ(results.size(), 2U);
   EXPECT_EQ(results[0].failures, std::vector<std::string>{"error: illegal address"});
   EXPECT_TRUE(results[1].failures.empty());
 }
 
 TEST(Check, RefusesAFilterThatMatchesNothing) {
-  EXPECT_THROW(run_checks({.backend = {Device::kReference}, .only = {"no such case"}}), UsageError);
+  EXPECT_THROW(run_checks({.backend = {Device::kReference}, .filter = {.only = {"no such case"}}}), UsageError);
 }
 
 }  // namespace

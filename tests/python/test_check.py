@@ -34,3 +34,13 @@ def test_filters_choose_cases_by_name():
     assert [line.split()[:2] for line in lines[1:-1]] == [["embed", "Q4_0"], ["embed", "Q4_K"]]
     assert lines[-1] == "2 passed, 0 failed, 0 skipped"
     assert "no case matches" in error_message("check", "--only", "nothing", exit_code=2)
+
+
+def test_bench_times_kernels_beside_the_ceiling():
+    chosen = ["--only", "F32 128x", "--only", "attend 16/4x256 prefill", "--only", "delta_rule", "--only", "greedy"]
+    report = json.loads(run_lockstep("bench", "--kernels", "--device", "cpu", "-r", 1, "--json", *chosen).stdout)
+    assert {kernel["name"].split()[0] for kernel in report["kernels"]} == {"project", "attend", "delta_rule", "sample"}
+    first = report["kernels"][0]
+    assert first["gb_s"] == pytest.approx(128 * 4096 * 4 / first["microseconds"] / 1e3)
+    assert first["ceiling_share"] == pytest.approx(first["gb_s"] / report["read_ceiling_gb_s"])
+    assert "MODEL or --kernels is required" in error_message("bench", exit_code=2)

@@ -8,10 +8,11 @@
 #include "base/files.h"
 #include "base/parallel.h"
 #include "base/progress.h"
-#include "formats/scalars.h"
+#include "formats/quantize.h"
 #include "formats/tensor_writer.h"
 #include "model/families/family.h"
 #include "model/files/gguf_settings.h"
+#include "model/files/gguf_writer.h"
 #include "model/files/relayout.h"
 #include "model/twin/twin_format.h"
 #include "model/twin/twin_vocabulary.h"
@@ -19,22 +20,10 @@
 namespace lockstep {
 namespace {
 
-void store_plain(DType type, std::span<const float> values, uint8_t* out) {
-  for (const float value : values) {
-    if (type == DType::kF32) {
-      store_unaligned(out, value);
-    } else {
-      store_unaligned(out, type == DType::kF16 ? float_to_f16(value) : float_to_bf16(value));
-    }
-    out += type == DType::kF32 ? sizeof(float) : sizeof(uint16_t);
-  }
-}
-
-// A file's tensors, and the work that produces their bytes in order.
+// A safetensors file's tensors, and the work that produces their bytes in order.
 class TensorList {
  public:
-  TensorList(const Model& model, Layout layout, bool dequantize)
-      : model_(model), layout_(layout), dequantize_(dequantize) {}
+  TensorList(const Model& model, bool dequantize) : model_(model), dequantize_(dequantize) {}
 
   const std::vector<TensorInfo>& infos() const { return infos_; }
   DType type_of(const TensorSpec& spec) const {
@@ -51,7 +40,7 @@ class TensorList {
   }
 
   void add_vector(std::string name, std::vector<int64_t> shape, const TensorSpec& spec) {
-    add_floats(std::move(name), std::move(shape), Relayout(model_, spec, layout_).read_vector());
+    add_floats(std::move(name), std::move(shape), Relayout(model_, spec, Layout::kSafetensors).read_vector());
   }
 
   void append_bytes(const uint8_t* data, int64_t size) {
@@ -59,7 +48,7 @@ class TensorList {
   }
 
   void append_matrix(const TensorSpec& spec) {
-    const Relayout relayout(model_, spec, layout_);
+    const Relayout relayout(model_, spec, Layout::kSafetensors);
     const MatrixView& view = model_.weights->matrix(spec.key);
     if (!dequantize_ && !relayout.moves_values())
       return append_bytes(view.data, view.rows * row_bytes(view.type, view.cols));
@@ -73,7 +62,7 @@ class TensorList {
         parallel_for(rows, [&](int64_t row) {
           std::vector<float> values(spec.cols);
           relayout.read_row(first + static_cast<int>(row), values);
-          store_plain(type, values, &band[row * stride]);
+          quantize_row(type, values, &band[row * stride]);
         });
         sink(band);
       }
@@ -97,47 +86,19 @@ class TensorList {
   using Sink = std::function<void(std::span<const uint8_t>)>;
 
   const Model& model_;
-  Layout layout_;
   bool dequantize_;
   std::vector<TensorInfo> infos_;
   std::vector<std::function<void(const Sink&)>> writes_;
 };
 
-void add_gguf_matrix(const Model& model, const TensorSpec& spec, TensorList& tensors) {
-  const std::string name = gguf_name(model.description, spec.key);
-  const DType type = tensors.type_of(spec);
-  std::vector<int64_t> shape = {spec.rows, spec.cols};
-  int experts = 1;
-  if (is_routed_expert(spec.key.role)) {
-    experts = model.description.layer(spec.key.layer).experts.value_or(ExpertShape{}).experts;
-    shape.insert(shape.begin(), experts);
-  }
-  tensors.declare({name, type, shape});
-  std::vector<float> scales;
-  for (TensorSpec one = spec; one.key.expert < experts; ++one.key.expert) {
-    tensors.append_matrix(one);
-    scales.push_back(model.weights->matrix(one.key).tensor_scale);
-  }
-  if (type == DType::kNvfp4) tensors.add_floats(name.substr(0, name.rfind('.')) + ".scale", {experts}, scales);
-}
-
 void write_gguf(const Model& model, const GgufRecipe& recipe, const std::string& path, bool dequantize) {
   GgufMetadata metadata = gguf_settings(model);
   metadata.set_integer("general.file_type", gguf_file_type(dequantize ? GgufRecipe{DType::kF32} : recipe));
   add_twin_vocabulary(model.description.vocabulary, metadata);
-  TensorList tensors(model, Layout::kGguf, dequantize);
-  const std::vector<float>& divisors = model.description.rope.divisors;
-  if (!divisors.empty()) tensors.add_floats("rope_freqs.weight", {std::ssize(divisors)}, divisors);
-  for (const TensorSpec& spec : model.weights->specs()) {
-    if (!spec.is_matrix) {
-      std::vector<int64_t> shape = {spec.rows};
-      if (spec.cols > 1) shape.push_back(spec.cols);
-      tensors.add_vector(gguf_name(model.description, spec.key), shape, spec);
-    } else if (spec.key.expert == 0) {
-      add_gguf_matrix(model, spec, tensors);
-    }
-  }
-  tensors.write(TensorWriter::gguf(path, metadata, tensors.infos()));
+  const auto type_of = [&](const TensorSpec& spec) {
+    return dequantize ? DType::kF32 : model.weights->matrix(spec.key).type;
+  };
+  write_gguf_model(model, metadata, type_of, path);
 }
 
 // With its scales under the names that ModelOpt, compressed-tensors and block FP8 files use.
@@ -161,7 +122,7 @@ void add_safetensors_matrix(const std::string& name, const MatrixView& view, con
 }
 
 void write_folder(const Model& model, const std::filesystem::path& folder, bool dequantize) {
-  TensorList tensors(model, Layout::kSafetensors, dequantize);
+  TensorList tensors(model, dequantize);
   for (const TensorSpec& spec : model.weights->specs()) {
     const std::string name = safetensors_name(model.description, spec.key);
     if (spec.is_matrix) {

@@ -2,14 +2,12 @@
 
 #include "base/error.h"
 #include "formats/gguf_metadata.h"
+#include "text/bpe/gguf_token_type.h"
 #include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
 
 namespace lockstep {
 namespace {
-
-// The values of tokenizer.ggml.token_type.
-enum TokenType : int64_t { kUnknown = 2, kControl = 3, kUserDefined = 4, kUnused = 5 };
 
 void read_tokens(const GgufMetadata& metadata, TokenizerSpec& spec) {
   const auto tokens = metadata.strings("tokenizer.ggml.tokens");

@@ -95,4 +95,10 @@ void apply_named_pre_tokenizer(std::string_view name, TokenizerSpec& spec) {
   fail("the pre-tokenizer '{}' is not supported; the model's Hugging Face folder describes its own and may load", name);
 }
 
+std::vector<std::string_view> distinct_pre_tokenizer_names() {
+  std::vector<std::string_view> names;
+  for (const Family& family : families()) names.push_back(family.names.front());
+  return names;
+}
+
 }  // namespace lockstep

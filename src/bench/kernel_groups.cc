@@ -1,0 +1,262 @@
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "base/log.h"
+#include "bench/kernel_timer.h"
+#include "check/gate.h"
+#include "check/layers.h"
+
+namespace lockstep {
+namespace {
+
+using check::plain_step;
+using check::Random;
+using Runs = std::vector<KernelRun>;
+using Counts = std::vector<int>;
+
+// Five times an H100's L2 cache.
+constexpr int64_t kRotationBytes = int64_t{256} << 20;
+constexpr int kChunkRows = 2048;
+
+bool is_gpu(const Backend& backend) { return backend.info().name == "cuda"; }
+
+int copies_for(int64_t bytes, int most) {
+  return static_cast<int>(std::min<int64_t>(kRotationBytes / bytes + 1, most));
+}
+
+// A GPU passes over the copies often enough to hide the cost of a step. With many tokens a CPU waits for its
+// arithmetic and not for memory, so it need not visit them all.
+int calls_for(const Backend& backend, int copies, int tokens) {
+  if (is_gpu(backend)) return copies * std::clamp(1024 / copies, 1, tokens > 128 ? 2 : 16);
+  return std::clamp(copies * 4 / tokens, 1, copies);
+}
+
+std::shared_ptr<Rows> normal_rows(Backend& backend, Random& random, RowsKind kind, int count, int width) {
+  std::shared_ptr<Rows> rows = backend.make_rows(kind, count, width);
+  backend.write_rows(random.normal_table(count, width).values, *rows);
+  return rows;
+}
+
+auto every_round(std::vector<Step> steps) {
+  return [steps = std::move(steps)](int /*round*/) { return steps; };
+}
+
+struct Matrices {
+  std::vector<check::Weights> weights;
+  std::vector<std::unique_ptr<Matrix>> packed;
+};
+
+Runs product_runs(Backend& backend, const std::string& format, int rows, int cols, const Counts& counts) {
+  Random random(0);
+  const auto copies = std::make_shared<Matrices>();
+  const auto add_weights = [&] { copies->weights.emplace_back(check::weight_format(format), rows, cols, random); };
+  add_weights();
+  const int64_t bytes = stored_bytes(copies->weights.front().view);
+  for (int copy = 0; copy < copies_for(bytes, 1024); ++copy) {
+    if (copy > 0 && !is_gpu(backend)) add_weights();  // A CPU may compute straight from the source.
+    copies->packed.push_back(backend.make_matrix({{copies->weights.back().view}}));
+  }
+  Runs runs;
+  for (const int tokens : counts) {
+    const auto in = normal_rows(backend, random, RowsKind::kActivation, tokens, cols);
+    const std::shared_ptr<Rows> out =
+        backend.make_rows(format == "F32" ? RowsKind::kFloat : RowsKind::kActivation, tokens, rows);
+    runs.push_back(
+        {tokens, static_cast<double>(bytes), 2.0 * tokens * rows * cols,
+         calls_for(backend, static_cast<int>(copies->packed.size()), tokens), every_round({plain_step(tokens)}),
+         [=, &backend](int call) { backend.project(*in, *copies->packed[call % copies->packed.size()], *out); }});
+  }
+  return runs;
+}
+
+// Each sequence has its own slot and pages.
+Step sequences_step(int sequences, int position, int rows, int pages_each) {
+  Step step{.tokens = std::vector<TokenId>(static_cast<size_t>(sequences) * rows),
+            .pages = std::vector<int32_t>(static_cast<size_t>(sequences) * pages_each)};
+  std::iota(step.pages.begin(), step.pages.end(), 0);
+  for (int i = 0; i < sequences; ++i) step.sequences.push_back({i * rows, rows, position, i * pages_each, i});
+  return step;
+}
+
+KernelRun attention_run(Backend& backend, const AttentionShape& shape, int length, bool decodes) {
+  Random random(0);
+  const int pages = length / kPageTokens + 1;
+  const int64_t bytes = backend.page_bytes({{shape}}) * (pages - 1);
+  const int layers = decodes ? copies_for(bytes, is_gpu(backend) ? 64 : 4) : is_gpu(backend) ? 8 : 1;
+  const std::shared_ptr<Cache> cache = backend.make_cache({std::vector(layers, shape)}, {.pages = pages, .slots = 1});
+  const auto layer = std::make_shared<check::TestAttention>(backend, random, shape, true, 0);
+  const auto attend_over = [&](int rows) {
+    const auto in = normal_rows(backend, random, RowsKind::kActivation, rows, shape.projected_width());
+    const std::shared_ptr<Rows> out = backend.make_rows(RowsKind::kActivation, rows, shape.output_width());
+    return [=, &backend](int call) {
+      layer->weights.layer = call % layers;
+      backend.attend(*in, layer->weights, *cache, *out);
+    };
+  };
+  const int chunk = std::min(length, kChunkRows);
+  std::vector<Step> prefill;
+  for (int position = 0; position < length; position += chunk) {
+    prefill.push_back(sequences_step(1, position, chunk, pages));
+  }
+  const double flops_per_key = 4.0 * shape.output_width();
+  if (!decodes) {
+    const double flops = flops_per_key * length * length / 2;
+    return {length, static_cast<double>(bytes), flops, layers, every_round(prefill), attend_over(chunk)};
+  }
+  const auto fill = attend_over(chunk);
+  for (const Step& step : prefill) {
+    backend.launch(step, 0, [&] {
+      for (int call = 0; call < layers; ++call) fill(call);
+    });
+    backend.collect();
+  }
+  const int calls = calls_for(backend, layers, 1);
+  const auto steps = every_round({sequences_step(1, length, 1, pages)});
+  return {1, static_cast<double>(bytes), flops_per_key * length, calls, steps, attend_over(1)};
+}
+
+// Each round moves its sequences on, because a state cannot be read twice.
+KernelRun delta_run(Backend& backend, const DeltaShape& shape, int sequences, int rows, int rounds) {
+  Random random(0);
+  const int64_t values = int64_t{sequences} * shape.output_width() * shape.head_size;
+  const int layers = rows == 1 ? copies_for(values, is_gpu(backend) ? 256 : 64) : is_gpu(backend) ? 16 : 1;
+  const std::shared_ptr<Cache> cache =
+      backend.make_cache({.delta_layers = std::vector(layers, shape)}, {.slots = sequences});
+  const auto layer = std::make_shared<check::TestDelta>(backend, random, shape, 0.15F, 0);
+  const int tokens = sequences * rows;
+  const auto in = normal_rows(backend, random, RowsKind::kActivation, tokens, shape.projected_width());
+  const std::shared_ptr<Rows> out = backend.make_rows(RowsKind::kActivation, tokens, shape.output_width());
+  const int pages = ceil_div(rounds * rows, kPageTokens);
+  return {tokens,
+          static_cast<double>(values * sizeof(float)),
+          6.0 * rows * static_cast<double>(values),
+          layers,
+          [=](int round) { return std::vector{sequences_step(sequences, round * rows, rows, pages)}; },
+          [=, &backend](int call) {
+            layer->weights.layer = call;
+            backend.delta_rule(*in, layer->weights, *cache, *out);
+          }};
+}
+
+int64_t expert_bytes(const ExpertSource& expert) {
+  return stored_bytes(expert.gate) + stored_bytes(expert.up) + stored_bytes(expert.down);
+}
+
+// One layer, far larger than the cache, meets other tokens at each call. Routing and the norm are timed too.
+Runs expert_runs(Backend& backend, const check::ExpertSetup& setup, const Counts& counts) {
+  Random random(0);
+  try {
+    backend.experts_bytes(check::TestExperts(random, {setup.format, setup.down_format, 256, {2, 1, 256}}).source);
+  } catch (const Error& refusal) {
+    log_warning("skipped {}: {}", setup.name(), refusal.what());
+    return {};
+  }
+  const auto layer = std::make_shared<check::TestExperts>(random, setup);
+  const std::shared_ptr<Experts> experts = backend.make_experts(layer->source);
+  const std::shared_ptr<Vector> norm = backend.make_vector(random.uniform_vector(setup.hidden, 0.5F, 1.5F));
+  const ExpertShape& shape = setup.shape;
+  Runs runs;
+  for (const int tokens : counts) {
+    std::vector<std::shared_ptr<Rows>> inputs(std::clamp(128 / tokens, 2, 64));
+    std::shared_ptr<Rows> stream;
+    for (std::shared_ptr<Rows>& in : inputs) {
+      stream = normal_rows(backend, random, RowsKind::kFloat, tokens, setup.hidden);
+      in = backend.make_rows(RowsKind::kActivation, tokens, setup.hidden);
+      backend.launch(plain_step(tokens), 0, [&] { backend.normalize(*stream, {norm.get(), 1e-6F}, *in); });
+      backend.collect();
+    }
+    const std::shared_ptr<Rows> out = backend.make_rows(RowsKind::kActivation, tokens, setup.hidden);
+    const double used = shape.experts * (1 - std::pow(1 - static_cast<double>(shape.active) / shape.experts, tokens));
+    const double bytes = used * static_cast<double>(expert_bytes(layer->source.routed.front())) +
+                         static_cast<double>(expert_bytes(layer->source.shared) + stored_bytes(layer->source.router));
+    runs.push_back({tokens, bytes, 6.0 * tokens * setup.hidden * (shape.active * shape.width + shape.shared_width),
+                    static_cast<int>(inputs.size()), every_round({plain_step(tokens)}),
+                    [=, &backend, source = layer](int call) {
+                      backend.experts_add_normalize(*inputs[call], *experts, *stream, {norm.get(), 1e-6F}, *out);
+                    }});
+  }
+  return runs;
+}
+
+// Logits are read just after they are written, so they do not rotate.
+Runs sampling_runs(Backend& backend, StepOutput output, int vocabulary, const Counts& counts) {
+  Random random(0);
+  Runs runs;
+  for (const int tokens : counts) {
+    const auto logits = normal_rows(backend, random, RowsKind::kFloat, tokens, vocabulary);
+    Step step = plain_step(tokens);
+    for (output.row = 0; output.row < tokens; ++output.row) step.outputs.push_back(output);
+    runs.push_back({tokens, 4.0 * tokens * vocabulary, 0, is_gpu(backend) ? 64 : 2, every_round({step}),
+                    [=, &backend](int /*call*/) { backend.sample(*logits, 0); }});
+  }
+  return runs;
+}
+
+void add_product_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
+  const auto add = [&](const char* format, int rows, int cols, const Counts& counts) {
+    groups.push_back({fmt::format("project {} {}x{}", format, rows, cols),
+                      [=](Backend& backend, int) { return product_runs(backend, format, rows, cols, counts); }});
+  };
+  const Counts counts = on_gpu ? Counts{1, 4, 8, 16, 32, 64, 128, 512, 2048} : Counts{1, 8, 128};
+  for (const char* format : {"NVFP4", "Q4_K", "Q6_K", "Q8_0", "FP8_BLOCK", "BF16"}) {
+    add(format, on_gpu ? 12288 : 4096, 4096, counts);
+  }
+  if (on_gpu) {
+    add("NVFP4", 4096, 4096, counts);
+    add("NVFP4", 4096, 12288, counts);
+    add("NVFP4", 256, 256, {256});
+    add("FP8", 8192, 4096, {1, 4, 8, 16, 2048});
+  }
+  add("F32", 128, 4096, {1, 4, 16});
+  add("F32", 32, 4096, {1, 4, 16});
+  add("F32", 24, 8192, {1, 4, 16});
+}
+
+void add_mixer_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
+  constexpr AttentionShape kShape{16, 4, 256, 64, false, true, 0.0625F};
+  const auto add_attention = [&](int length, bool decodes) {
+    groups.push_back({decodes ? fmt::format("attend 16/4x256 decode at {}", length) : "attend 16/4x256 prefill",
+                      [=](Backend& backend, int) { return Runs{attention_run(backend, kShape, length, decodes)}; }});
+  };
+  for (const int length : on_gpu ? Counts{2048, 16384} : Counts{512}) add_attention(length, false);
+  for (const int length : on_gpu ? Counts{2048, 32768} : Counts{1024}) add_attention(length, true);
+  const auto add_delta = [&](bool decodes, const Counts& counts) {
+    groups.push_back(
+        {decodes ? "delta_rule 32/16x128 decode" : "delta_rule 32/16x128 prefill", [=](Backend& backend, int rounds) {
+           Runs runs;
+           for (const int count : counts) {
+             runs.push_back(delta_run(backend, {16, 32, 128}, decodes ? count : 1, decodes ? 1 : count, rounds));
+           }
+           return runs;
+         }});
+  };
+  add_delta(false, on_gpu ? Counts{512, 2048} : Counts{512});
+  add_delta(true, on_gpu ? Counts{1, 64} : Counts{1});
+}
+
+}  // namespace
+
+std::vector<KernelGroup> kernel_groups(const Backend& backend, const NameFilter& filter) {
+  const bool on_gpu = is_gpu(backend);
+  std::vector<KernelGroup> groups;
+  add_product_groups(groups, on_gpu);
+  add_mixer_groups(groups, on_gpu);
+  const auto add_experts = [&](const check::ExpertSetup& setup, const Counts& counts) {
+    groups.push_back({setup.name(), [=](Backend& device, int) { return expert_runs(device, setup, counts); }});
+  };
+  if (on_gpu) add_experts({"NVFP4", "NVFP4", 4096, {64, 8, 2048}}, {1, 4});
+  add_experts({"NVFP4", "NVFP4", 2048, {256, 8, 512, 512}}, on_gpu ? Counts{1, 4, 64, 2048} : Counts{1, 64});
+  const auto add_sampling = [&](const char* name, const StepOutput& output) {
+    const Counts counts = on_gpu ? Counts{1, 64} : Counts{1};
+    groups.push_back({fmt::format("sample 248320 {}", name),
+                      [=](Backend& device, int) { return sampling_runs(device, output, 248320, counts); }});
+  };
+  add_sampling("greedy", {});
+  add_sampling("top_k top_p", {.temperature = 0.7F, .top_k = 20, .top_p = 0.8F});
+  std::erase_if(groups, [&](const KernelGroup& group) { return !filter.admits(group.name); });
+  if (groups.empty()) fail<UsageError>("no kernel matches; names look like 'project NVFP4' and 'attend'");
+  return groups;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,44 @@
+#pragma once
+
+// Times single operations of a back end, at the shapes of real models.
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "check/check.h"
+
+namespace lockstep {
+
+// One operation at one size. A step makes `calls` calls, each on other weights or state than the last.
+struct KernelRun {
+  int tokens = 0;
+  double bytes = 0;  // of weights and state, that a call must move
+  double flops = 0;
+  int calls = 1;
+  std::function<std::vector<Step>(int round)> steps;  // that together make up the calls
+  std::function<void(int call)> call;                 // owns what it works on
+};
+
+// Runs that share their weights, and are timed in turns.
+struct KernelGroup {
+  std::string name;
+  std::function<std::vector<KernelRun>(Backend&, int rounds)> prepare;  // empty if the back end lacks the operation
+};
+
+struct KernelTime {
+  std::string name;
+  int tokens = 0;
+  double seconds = 0;  // the median for one call
+  double bytes = 0;
+  double flops = 0;
+};
+
+// A CPU gets fewer and smaller shapes. A filter that admits none is a UsageError.
+std::vector<KernelGroup> kernel_groups(const Backend& backend, const NameFilter& filter);
+
+std::vector<KernelTime> time_kernels(Backend& backend, const KernelGroup& group, int repetitions);
+
+}  // namespace lockstep

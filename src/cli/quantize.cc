@@ -1,0 +1,76 @@
+#include <filesystem>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/log.h"
+#include "base/units.h"
+#include "cli/command.h"
+#include "cli/shared_flags.h"
+#include "hub/hub.h"
+#include "model/files/gguf_recipe.h"
+#include "model/files/gguf_settings.h"
+#include "model/files/gguf_writer.h"
+#include "model/twin/twin_format.h"
+#include "text/bpe/gguf_vocabulary_writer.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+// llama.cpp applies no tensor scale to an embedding. The decay and write gates are tiny, and sensitive.
+bool avoids_nvfp4(Role role) {
+  return role == Role::kEmbedding || role == Role::kDraftEmbedding || role == Role::kDeltaDecay ||
+         role == Role::kDeltaBeta;
+}
+
+class Quantize : public Command {
+ public:
+  void declare(Flags& flags) override {
+    add_model_argument(flags, model_);
+    flags.option("--format", format_, "How the weights are stored")
+        .one_of({"q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "nvfp4", "bf16", "f16", "f32"})
+        .required();
+    flags.option("-o,--output", output_, "The .gguf file to write (default: here, named after MODEL)").value("FILE");
+    flags.option("--threads", threads_, "CPU threads (default: one per core)").range(0, 1024);
+  }
+
+  int run() override {
+    const Model model = open_model(resolve_model(model_));
+    choose_output(model);
+    const GgufRecipe recipe = find_twin_format(format_).recipe;
+    GgufMetadata metadata = gguf_settings(model);
+    metadata.set_integer("general.file_type", gguf_file_type(recipe));
+    add_gguf_vocabulary(model.path, model.description.vocabulary, model.generation.stop_tokens, metadata);
+    log_info("{} ({}) to {}", model.name, model.format, format_);
+    const auto type_of = [&](const TensorSpec& spec) {
+      const bool is_spared = recipe.type == DType::kNvfp4 && avoids_nvfp4(spec.key.role);
+      return gguf_type(is_spared ? GgufRecipe{DType::kQ8_0} : recipe, model.description, spec);
+    };
+    write_gguf_model(model, metadata, type_of, output_, threads_);
+    log_info("wrote {}", format_bytes(fs::file_size(output_)));
+    write_stdout(output_ + "\n");
+    return 0;
+  }
+
+ private:
+  void choose_output(const Model& model) {
+    if (output_.empty()) output_ = fmt::format("{}-{}.gguf", fs::path(model.name).filename().string(), format_);
+    if (!output_.ends_with(".gguf")) fail<UsageError>("the output must be a .gguf file, not {}", output_);
+    if (std::error_code error; fs::equivalent(output_, model.path, error)) {
+      fail<UsageError>("{} is the model itself; name another output", output_);
+    }
+  }
+
+  std::string model_;
+  std::string format_;
+  std::string output_;
+  int threads_ = 0;
+};
+
+const RegisterCommand<Quantize> kQuantize("quantize", "Convert a model to a GGUF file in another weight format",
+                                          {"lockstep quantize hf:HuggingFaceTB/SmolLM2-135M-Instruct --format q4_k_m",
+                                           "lockstep quantize ./Qwen3.5-9B --format nvfp4 -o qwen3.5-9b.gguf"});
+
+}  // namespace
+}  // namespace lockstep

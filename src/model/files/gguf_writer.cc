@@ -1,0 +1,164 @@
+#include "model/files/gguf_writer.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/parallel.h"
+#include "base/progress.h"
+#include "formats/quantize.h"
+#include "formats/tensor_writer.h"
+#include "model/files/relayout.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kBandValues = 1 << 23;
+constexpr float kLargestF16 = 65504;
+
+// A layer's routed experts are one tensor.
+int stacked_count(const ModelDescription& description, const TensorKey& key) {
+  return is_routed_expert(key.role) ? description.layer(key.layer).experts.value_or(ExpertShape{}).experts : 1;
+}
+
+// In the order in which GgufStream::write_model gives their bytes.
+std::vector<TensorInfo> gguf_tensors(const Model& model, const MatrixTypes& type_of) {
+  std::vector<TensorInfo> tensors;
+  const std::vector<float>& divisors = model.description.rope.divisors;
+  if (!divisors.empty()) tensors.push_back({"rope_freqs.weight", DType::kF32, {std::ssize(divisors)}});
+  for (const TensorSpec& spec : model.weights->specs()) {
+    if (spec.key.expert > 0) continue;
+    const std::string name = gguf_name(model.description, spec.key);
+    const DType type = spec.is_matrix ? type_of(spec) : DType::kF32;
+    const int count = stacked_count(model.description, spec.key);
+    std::vector<int64_t> shape = {spec.rows};
+    if (spec.is_matrix || spec.cols > 1) shape.push_back(spec.cols);
+    if (is_routed_expert(spec.key.role)) shape.insert(shape.begin(), count);
+    tensors.push_back({name, type, shape});
+    if (type == DType::kNvfp4) tensors.push_back({name.substr(0, name.rfind('.')) + ".scale", DType::kF32, {count}});
+  }
+  return tensors;
+}
+
+class GgufStream {
+ public:
+  GgufStream(const Model& model, TensorWriter writer, int64_t total_bytes, int threads)
+      : model_(model),
+        writer_(std::move(writer)),
+        progress_("Writing", total_bytes, ProgressBar::Unit::kBytes),
+        threads_(threads) {}
+
+  void write_model(const MatrixTypes& type_of) {
+    write_floats(model_.description.rope.divisors);
+    for (const TensorSpec& spec : model_.weights->specs()) {
+      if (!spec.is_matrix) {
+        write_floats(Relayout(model_, spec, Layout::kGguf).read_vector());
+      } else if (spec.key.expert == 0) {
+        write_stack(spec, type_of(spec));
+      }
+    }
+    writer_.finish();
+  }
+
+ private:
+  using RowVisitor = std::function<void(int row, std::span<float> values)>;
+
+  void write(std::span<const uint8_t> bytes) {
+    writer_.write(bytes);
+    progress_.advance(bytes.size());
+  }
+
+  void write_floats(std::span<const float> values) {
+    write({reinterpret_cast<const uint8_t*>(values.data()), values.size_bytes()});
+  }
+
+  void write_stack(TensorSpec spec, DType type) {
+    std::vector<float> scales;
+    for (; spec.key.expert < stacked_count(model_.description, spec.key); ++spec.key.expert) {
+      scales.push_back(type == DType::kNvfp4 ? nvfp4_scale(spec) : 1);
+      write_matrix(spec, type, scales.back());
+    }
+    if (type == DType::kNvfp4) write_floats(scales);
+  }
+
+  // Lets go of the source's pages after each band, so that resident memory does not grow with the model.
+  void for_each_band(const TensorSpec& spec, const std::function<void(int first, int rows)>& visit) const {
+    const int band_rows = std::max(1, kBandValues / spec.cols);
+    for (int first = 0; first < spec.rows; first += band_rows) {
+      visit(first, std::min(band_rows, spec.rows - first));
+      release_pages(model_.weights->matrix(spec.key));
+    }
+  }
+
+  void read_rows(const TensorSpec& spec, const Relayout& relayout, int first, int rows, const RowVisitor& visit) const {
+    const auto read_row = [&](int64_t index) {
+      std::vector<float> values(spec.cols);
+      relayout.read_row(first + static_cast<int>(index), values);
+      visit(static_cast<int>(index), values);
+    };
+    parallel_for(rows, read_row, threads_);
+  }
+
+  float largest_storable(std::span<const float> values, const TensorSpec& spec, DType type) const {
+    const float limit = type == DType::kF32 || type == DType::kBF16 ? std::numeric_limits<float>::max() : kLargestF16;
+    float largest = 0;
+    for (const float value : values) {
+      if (!(std::abs(value) <= limit)) {
+        fail("{}: {} holds the weight {}, which cannot be stored as {}", model_.path,
+             gguf_name(model_.description, spec.key), value, dtype_name(type));
+      }
+      largest = std::max(largest, std::abs(value));
+    }
+    return largest;
+  }
+
+  // With the source's own scale, the quantiser finds the source's values again.
+  float nvfp4_scale(const TensorSpec& spec) const {
+    const MatrixView& view = model_.weights->matrix(spec.key);
+    if (view.type == DType::kNvfp4 || view.type == DType::kNvfp4Planes) return view.tensor_scale;
+    const Relayout relayout(model_, spec, Layout::kGguf);
+    std::vector<float> largest(spec.rows);
+    for_each_band(spec, [&](int first, int rows) {
+      read_rows(spec, relayout, first, rows, [&](int row, std::span<float> values) {
+        largest[first + row] = largest_storable(values, spec, DType::kNvfp4);
+      });
+    });
+    return nvfp4_tensor_scale(*std::max_element(largest.begin(), largest.end()));
+  }
+
+  void write_matrix(const TensorSpec& spec, DType type, float scale) {
+    const Relayout relayout(model_, spec, Layout::kGguf);
+    const MatrixView& view = model_.weights->matrix(spec.key);
+    const size_t stride = row_bytes(type, spec.cols);
+    const bool is_copy = view.type == type && view.tensor_scale == scale && !relayout.moves_values();
+    std::vector<uint8_t> band;
+    for_each_band(spec, [&](int first, int rows) {
+      if (is_copy) return write({view.data + first * stride, rows * stride});
+      band.resize(rows * stride);
+      read_rows(spec, relayout, first, rows, [&](int row, std::span<float> values) {
+        largest_storable(values, spec, type);
+        if (scale != 1) std::for_each(values.begin(), values.end(), [&](float& value) { value /= scale; });
+        quantize_row(type, values, &band[row * stride]);
+      });
+      write(band);
+    });
+  }
+
+  const Model& model_;
+  TensorWriter writer_;
+  ProgressBar progress_;
+  int threads_;
+};
+
+}  // namespace
+
+void write_gguf_model(const Model& model, const GgufMetadata& metadata, const MatrixTypes& type_of,
+                      const std::string& path, int threads) {
+  const std::vector<TensorInfo> tensors = gguf_tensors(model, type_of);
+  TensorWriter writer = TensorWriter::gguf(path, metadata, tensors);
+  int64_t total_bytes = 0;
+  for (const TensorInfo& tensor : tensors) total_bytes += tensor.bytes();
+  model.source->prepare();
+  GgufStream(model, std::move(writer), total_bytes, threads).write_model(type_of);
+}
+
+}  // namespace lockstep
