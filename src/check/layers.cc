@@ -47,7 +47,8 @@ std::string ExpertSetup::name() const {
   return fmt::format("experts {} {}/{} {}x{}", format, shape.active, shape.experts, shape.width, hidden);
 }
 
-TestExperts::TestExperts(Random& random, const ExpertSetup& setup) : source{setup.shape} {
+TestExperts::TestExperts(Random& random, const ExpertSetup& setup)
+    : source{.shape = setup.shape, .resident = setup.resident} {
   const auto matrix = [&](const char* format, int rows, int cols) {
     return weights.emplace_back(weight_format(format), rows, cols, random).view;
   };
