@@ -216,6 +216,7 @@ class Server::Front : public HttpHandler {
 
   void prepare(const ApiRoute& route, std::string text, int tenant, const std::shared_ptr<Visit>& visit) {
     loading_.wait(true);
+    if (visit->client_gone()) return visit->finish(kStatusAbandoned, {}, {});
     try {
       const ServedModel* model = model_;
       if (model == nullptr) throw shutting_down();

@@ -52,6 +52,7 @@ class Visit : public Recipient {
   ~Visit() override;
 
   const VisitLabel& label() const { return label_; }
+  bool client_gone() const { return exchange_->client_gone(); }
 
   void post(std::function<void()> task) override { exchange_->post(std::move(task)); }
   void on_interrupted(std::function<void(int status)> stop) override;

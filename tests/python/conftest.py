@@ -9,6 +9,11 @@ REAL_MODEL = "hf:HuggingFaceTB/SmolLM2-135M-Instruct"
 TINY_MODELS = ROOT / "tests" / "fixtures" / "models"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--server-bin", type=Path, default=PROGRAM.parent, help="where the servers under test are built")
+    parser.addoption("--soak-requests", type=int, default=1000, help="the length of the server's soak")
+
+
 def run_lockstep(*arguments, check=True, timeout=300, **options):
     options.setdefault("input", "")
     command = [PROGRAM, *map(str, arguments)]

@@ -68,7 +68,7 @@ class ChatWriter : public ChoicesWriter {
     } else {
       write_delta(json, record, *progress);
     }
-    write_logprobs(json, record, progress == nullptr ? 0 : progress->first_token);
+    write_logprobs(json, record);
   }
 
   void write_message(JsonWriter& json, const ChoiceRecord& record, int choice) const {
@@ -120,14 +120,13 @@ class ChatWriter : public ChoicesWriter {
     return json.object("function").field("name", call.tool);
   }
 
-  void write_logprobs(JsonWriter& json, const ChoiceRecord& record, size_t first) const {
+  void write_logprobs(JsonWriter& json, const ChoiceRecord& record) const {
     if (!logprobs_) {
       json.null("logprobs");
       return;
     }
     json.object("logprobs").array("content");
-    for (size_t i = first; i < record.tokens.size(); ++i) {
-      const OutputToken& token = record.tokens[i];
+    for (const OutputToken& token : record.tokens) {
       open_token(json, {token.id, token.logprob}).array("top_logprobs");
       for (const TokenLogprob& rival : token.top) open_token(json, rival).end();
       json.end().end();

@@ -40,9 +40,7 @@ void ChoicesWriter::write_entry(JsonWriter& json, const Transcript& transcript, 
       json.list("prompt_token_ids", transcript.prompts[record.prompt].tokens);
     }
     json.array("token_ids");
-    for (size_t i = progress == nullptr ? 0 : progress->first_token; i < record.tokens.size(); ++i) {
-      json.value(record.tokens[i].id);
-    }
+    for (const OutputToken& token : record.tokens) json.value(token.id);
     json.end();
   }
   json.text_or_null("finish_reason", finish_reason(record.ending)).end();

@@ -11,8 +11,6 @@ namespace {
 
 constexpr int kDefaultMaxTokens = 16;
 constexpr size_t kMaxReplies = 2048;
-// Echoed prompts are repeated for every choice, so a small request could otherwise ask for gigabytes.
-constexpr size_t kMaxEchoedEntries = size_t{4} << 20;
 
 size_t count_characters(std::string_view bytes) {
   return std::count_if(bytes.begin(), bytes.end(), [](char byte) { return (byte & 0xC0) != 0x80; });
@@ -55,8 +53,7 @@ class CompletionWriter : public ChoicesWriter {
       json.null("logprobs");
       return;
     }
-    for (size_t i = progress == nullptr ? 0 : progress->first_token; i < record.tokens.size(); ++i) {
-      const OutputToken& token = record.tokens[i];
+    for (const OutputToken& token : record.tokens) {
       entries.push_back({token.id, &token, offsets_[choice]});
       if (!tokenizer().is_special(token.id)) offsets_[choice] += count_characters(tokenizer().token_bytes(token.id));
     }
@@ -159,9 +156,9 @@ ApiAnswer create_completion(const ApiCall& call) {
     request.prompt = read_prompt_tokens(call, prompt);
     validate(request, call.model.engine.vocabulary(), call.model.engine.context());
     if (echo || token_ids) echoed_entries += request.prompt.size() * request.choices * (1 + request.top_logprobs);
-    if (echoed_entries > kMaxEchoedEntries) {
+    if (echoed_entries > kMaxTokenEntries) {
       body["prompt"].refuse(
-          fmt::format("is too long to echo: the limit for tokens x n x (logprobs + 1) is {}", kMaxEchoedEntries));
+          fmt::format("is too long to echo: the limit for tokens x n x (logprobs + 1) is {}", kMaxTokenEntries));
     }
     if (echo) echoes.push_back(prompt.is_string() ? prompt.string() : call.model.tokenizer.decode(request.prompt));
     task.requests.push_back(request);

@@ -113,7 +113,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     if (event.finish == FinishReason::kCancelled) throw shutting_down();
     ChoiceRecord& record = transcript_.choices[choice];
     Reader& reader = readers_[choice];
-    Progress progress{.choice = choice, .first = !reader.last_heard, .first_token = record.tokens.size()};
+    Progress progress{.choice = choice, .first = !reader.last_heard};
     int count = 0;
     for (OutputToken& token : event.tokens) {
       if (reader.parser.matched_stop()) break;
@@ -121,12 +121,24 @@ class Generation : public std::enable_shared_from_this<Generation> {
       if (reader.parser.in_reasoning()) ++transcript_.usage.reasoning_tokens;
       const bool is_stop_token = event.finish == FinishReason::kStop && count == std::ssize(event.tokens);
       if (!is_stop_token) add_parts(reader.parser.push(model_.tokenizer, token.id), progress);
-      if (task_.keep_tokens) record.tokens.push_back(std::move(token));
+      if (task_.keep_tokens) keep(std::move(token), record);
     }
     transcript_.usage.reply_tokens += count;
     time_tokens(reader, count);
     if (reader.parser.matched_stop() || event.finish != FinishReason::kNone) end_choice(event, progress);
-    if (streaming_) recipient_->write(task_.writer->advance(transcript_, progress));
+    if (!streaming_) return;
+    recipient_->write(task_.writer->advance(transcript_, progress));
+    record.tokens.clear();
+  }
+
+  // Counted as they come, since most replies end long before their limit.
+  void keep(OutputToken token, ChoiceRecord& record) {
+    kept_entries_ += 1 + token.top.size();
+    if (!streaming_ && kept_entries_ > kMaxTokenEntries) {
+      throw ApiError(400, fmt::format("the reply has more than {} tokens and logprobs; stream it, or ask for fewer",
+                                      kMaxTokenEntries));
+    }
+    record.tokens.push_back(std::move(token));
   }
 
   void time_tokens(Reader& reader, int count) {
@@ -204,6 +216,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   std::vector<int> cached_tokens_;  // per submitted prompt
   int choices_in_engine_ = 0;
   size_t ended_choices_ = 0;
+  size_t kept_entries_ = 0;
   bool streaming_ = false;
   bool done_ = false;
 };

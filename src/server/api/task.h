@@ -32,6 +32,10 @@ inline std::string server_event(std::string_view name, const std::string& data) 
   return fmt::format("event: {}\ndata: {}\n\n", name, data);
 }
 
+// Of token ids and logprobs in one response's echoed prompts, and again in its replies unless they are streamed.
+// Without it a small request could ask for gigabytes.
+inline constexpr size_t kMaxTokenEntries = size_t{4} << 20;
+
 // A generating request of any API, translated.
 struct Task {
   std::vector<Request> requests;  // one per prompt, all with the same number of choices

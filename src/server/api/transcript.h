@@ -31,7 +31,7 @@ inline std::string_view finish_reason(Ending ending) {
 struct ChoiceRecord {
   int prompt = 0;  // into Transcript::prompts
   std::vector<ReplyPart> parts;
-  std::vector<OutputToken> tokens;  // kept only if the task asks
+  std::vector<OutputToken> tokens;  // kept only if the task asks, and in a stream only until they are written
   Ending ending = Ending::kNone;
   std::string stop_string;
 
@@ -73,7 +73,6 @@ struct Progress {
   int choice = 0;
   bool first = false;
   std::vector<Piece> pieces;
-  size_t first_token = 0;  // the new tokens are those from here on
 };
 
 }  // namespace lockstep

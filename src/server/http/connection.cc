@@ -21,7 +21,7 @@ constexpr size_t kReadBytes = size_t{16} << 10;
 constexpr size_t kPipelinedBytes = size_t{256} << 10;
 constexpr std::chrono::seconds kLinger{5};
 
-// Every member function but start(), post(), dispatch() and close_if_idle() runs on the socket's strand.
+// Every member function but start(), post(), dispatch(), closed() and close_if_idle() runs on the socket's strand.
 class Connection : public Closable, public std::enable_shared_from_this<Connection> {
  public:
   Connection(Socket socket, Site& site) : site_(site), socket_(std::move(socket)), timer_(socket_.get_executor()) {}
@@ -39,6 +39,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
 
   void post(std::function<void()> task) { asio::post(strand_, std::move(task)); }
   void dispatch(std::function<void()> task) { asio::dispatch(strand_, std::move(task)); }
+  bool closed() const { return closed_; }
   bool answering(uint64_t request) const { return request == request_ && phase_ == Phase::kAnswering; }
   bool lost(uint64_t request) const { return request == request_ && lost_; }
   void on_abandoned(std::function<void()> task) { on_abandoned_ = std::move(task); }
@@ -259,6 +260,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
     if (phase_ == Phase::kClosed) return;
     lost_ = phase_ == Phase::kAnswering;
     enter(Phase::kClosed);
+    closed_ = true;
     error_code ignored;
     socket_.close(ignored);
     timer_.cancel();
@@ -275,6 +277,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
   Phase phase_ = Phase::kIdle;
   Clock::time_point phase_start_;
   bool surplus_ = false;
+  std::atomic<bool> closed_ = false;
 
   std::array<char, kReadBytes> read_buffer_{};
   std::string received_;
@@ -301,8 +304,12 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
 
 class Exchange : public HttpExchange {
  public:
-  Exchange(std::shared_ptr<Connection> connection, uint64_t request)
-      : connection_(std::move(connection)), request_(request) {}
+  // The body counts towards the site's limit for as long as its request is worked on, client or no client.
+  Exchange(std::shared_ptr<Connection> connection, uint64_t request, Site& site, size_t body_bytes)
+      : connection_(std::move(connection)), request_(request), site_(site), body_bytes_(body_bytes) {}
+  ~Exchange() override { site_.body_bytes -= body_bytes_; }
+
+  bool client_gone() const override { return connection_->closed(); }
 
   void respond(HttpResponse response) override {
     if_answering([response = std::move(response)](Connection& connection) { connection.respond(response); });
@@ -341,12 +348,15 @@ class Exchange : public HttpExchange {
 
   std::shared_ptr<Connection> connection_;
   uint64_t request_;
+  Site& site_;
+  size_t body_bytes_;
 };
 
 void Connection::hand_over() {
   enter(Phase::kAnswering);
   head_.body = std::move(parser_->get().body());
-  site_.handler->handle(std::move(head_), std::make_shared<Exchange>(shared_from_this(), ++request_));
+  auto exchange = std::make_shared<Exchange>(shared_from_this(), ++request_, site_, std::exchange(body_bytes_, 0));
+  site_.handler->handle(std::move(head_), std::move(exchange));
 }
 
 }  // namespace

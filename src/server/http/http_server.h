@@ -35,6 +35,8 @@ class HttpExchange {
   virtual void write(std::string text) = 0;
   virtual void close_stream() = 0;
 
+  virtual bool client_gone() const = 0;
+
   // Runs `task` on a network thread, after the tasks posted before it and never beside them, client or no client.
   virtual void post(std::function<void()> task) = 0;
   // Runs `task` like a posted one if the client goes, or has gone, before the response is complete.

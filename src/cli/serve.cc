@@ -1,0 +1,115 @@
+#include <sys/resource.h>
+
+#include <atomic>
+#include <chrono>
+#include <csignal>
+#include <optional>
+#include <thread>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "cli/command.h"
+#include "cli/engine_flags.h"
+#include "server/api/session_model.h"
+#include "server/server.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kDefaultQueueLimit = 1024;
+constexpr std::chrono::milliseconds kSignalPoll{50};
+
+std::atomic<int> stop_signals = 0;
+
+void count_stop_signals() {
+  struct sigaction action {};
+  action.sa_handler = [](int /*signal*/) { ++stop_signals; };
+  action.sa_flags = SA_RESTART;
+  sigaction(SIGTERM, &action, nullptr);
+  sigaction(SIGINT, &action, nullptr);
+}
+
+// The usual soft limit of 1,024 descriptors is below the server's limit on connections.
+void allow_all_descriptors() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+class Serve : public Command {
+ public:
+  Serve() {
+    session_options_.engine.queue_limit = kDefaultQueueLimit;
+    session_options_.load.host_cache_bytes = serving_host_cache_bytes();
+  }
+
+  void declare(Flags& flags) override {
+    flags.option("--host", options_.host, "The address to listen on; 0.0.0.0 is every interface").value("ADDRESS");
+    flags.option("--port", options_.port, "The port to listen on; 0 picks a free one").range(0, 65535);
+    flags.option("--served-name", name_, "The model's name in responses; requests may give any").value("NAME");
+    flags.option("--queue-limit", session_options_.engine.queue_limit, "Waiting requests beyond these get a 429")
+        .range(1);
+    flags.option("--drain-seconds", drain_seconds_, "How long replies may go on after SIGTERM").range(0);
+    flags.heading("Access");
+    flags.option("--api-key", keys_, "Require this key; may be repeated").value("KEY");
+    flags.option("--api-key-file", key_file_, "Require one of these keys: one per line, with an optional rate limit")
+        .value("FILE");
+    flags.option("--rate-limit", rate_limit_, "Requests per minute for each key that has no limit of its own").range(1);
+    flags.option("--allow-origin", options_.allowed_origins, "Let pages from this origin call; * allows all")
+        .value("ORIGIN");
+    flags.heading();
+    add_session_flags(flags, session_options_);
+  }
+
+  int run() override {
+    read_keys();
+    allow_all_descriptors();
+    // The server listens first, so that probes are answered during the load, yet must stop before the model goes.
+    std::optional<Session> session;
+    std::unique_ptr<const ServedModel> model;
+    Server server(options_);
+    session.emplace(session_options_);
+    model.reset(new ServedModel(served_model(*session, name_)));
+
+    count_stop_signals();
+    server.serve(*model);
+    log_info("serving {} ({}); the chat page and the API are at", model->name, model->fingerprint);
+    write_stdout(server.url() + "\n");
+    while (stop_signals == 0) std::this_thread::sleep_for(kSignalPoll);
+    drain(server);
+    return 0;
+  }
+
+ private:
+  void read_keys() {
+    if (!key_file_.empty()) options_.keys = parse_api_keys(read_text_file(key_file_), key_file_, rate_limit_);
+    for (const std::string& key : keys_) options_.keys.push_back({key, rate_limit_});
+    if (rate_limit_ > 0 && options_.keys.empty()) fail<UsageError>("--rate-limit counts per key: add --api-key");
+  }
+
+  void drain(Server& server) const {
+    server.begin_drain();
+    log_info("finishing the requests in progress, for up to {} s; a second signal ends them now", drain_seconds_);
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(drain_seconds_);
+    while (!server.wait_until_drained(kSignalPoll)) {
+      if (stop_signals > 1 || std::chrono::steady_clock::now() >= deadline) break;
+    }
+    server.stop();
+  }
+
+  SessionOptions session_options_;
+  ServerOptions options_;
+  std::string name_;
+  std::vector<std::string> keys_;
+  std::string key_file_;
+  int rate_limit_ = 0;
+  int drain_seconds_ = 120;
+};
+
+const RegisterCommand<Serve> kRegistration("serve", "Serve the OpenAI and Anthropic APIs and a chat page",
+                                           {"lockstep serve hf:HuggingFaceTB/SmolLM2-135M-Instruct",
+                                            "lockstep serve model.gguf --host 0.0.0.0 --api-key-file keys.txt"});
+
+}  // namespace
+}  // namespace lockstep

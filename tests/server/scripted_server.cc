@@ -1,0 +1,66 @@
+// The server over a ScriptedModel, for tests/python/server. It takes a folder with a tokenizer and server.json,
+// prints its URL, drains when it reads a line and stops when its input ends.
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "base/files.h"
+#include "server/api/field.h"
+#include "server/scripted_model.h"
+#include "server/server.h"
+#include "session/session.h"
+
+namespace lockstep {
+namespace {
+
+ServerOptions read_options(const Field& settings) {
+  ServerOptions options{.port = 0};
+  if (settings["keys"]) options.keys = parse_api_keys(settings["keys"].string(), "keys", 0);
+  for (const Field& origin : settings["origins"].items()) options.allowed_origins.push_back(origin.string());
+  HttpLimits& limits = options.limits;
+  limits.connections = settings["connections"].count_or(limits.connections);
+  for (const auto& [name, bytes] : {std::pair{"body_bytes", &limits.body_bytes},
+                                    {"all_bodies_bytes", &limits.all_bodies_bytes},
+                                    {"unsent_bytes", &limits.unsent_bytes}}) {
+    if (settings[name]) *bytes = settings[name].count_or(0);
+  }
+  for (const auto& [name, time] : {std::pair{"idle_ms", &limits.idle},
+                                   {"request_ms", &limits.request},
+                                   {"stall_ms", &limits.stall},
+                                   {"keep_alive_ms", &limits.keep_alive}}) {
+    if (settings[name]) *time = std::chrono::milliseconds(settings[name].count_or(0));
+  }
+  return options;
+}
+
+void serve(const std::filesystem::path& folder) {
+  const Json json = read_json_file(folder / "server.json");
+  const Field settings(json);
+  const Tokenizer tokenizer = Tokenizer::load(folder);
+  const ChatTemplate chat_template(tokenizer, settings["template"].string());
+  ScriptedModel executor(tokenizer, folder, settings["context"].count_or(40'000), settings["sequences"].count_or(32));
+  Engine engine(executor, {.queue_limit = settings["queue"].count_or(0)});
+  const ServedModel model{
+      .engine = engine,
+      .tokenizer = tokenizer,
+      .chat_template = chat_template,
+      .name = "scripted",
+      .fingerprint = "fp_scripted",
+      .defaults = {.stop_tokens = tokenizer.info().end_of_turn},
+      .checkpoint_hints = [&](const auto& prompt) { return turn_boundaries(tokenizer, prompt); },
+  };
+  Server server(read_options(settings));
+  std::string line;
+  write_stdout(server.url() + "\n");
+  if (settings["load_on_input"]) std::getline(std::cin, line);
+  server.serve(model);
+  while (std::getline(std::cin, line)) server.begin_drain();
+}
+
+}  // namespace
+}  // namespace lockstep
+
+int main(int count, char** arguments) {
+  if (count != 2) return 2;
+  lockstep::serve(arguments[1]);
+  return 0;
+}
