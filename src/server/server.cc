@@ -78,7 +78,7 @@ class Server::Front : public HttpHandler {
     http_.stop(kFlushGrace);
   }
 
-  std::optional<HttpResponse> screen(const HttpRequest& head) override {
+  std::optional<HttpReply> screen(const HttpRequest& head) override {
     if (!is_foreign(head) && (is_public(head) || keys_.identify(head))) return std::nullopt;
     if (is_foreign(head)) {
       return refusal(label_of(head), {403, fmt::format("requests from the web origin {:.200} are not allowed; "
@@ -89,7 +89,7 @@ class Server::Front : public HttpHandler {
                                     "invalid_api_key"});
   }
 
-  HttpResponse refuse(const HttpRequest& head, int status, const std::string& reason) override {
+  HttpReply refuse(const HttpRequest& head, int status, const std::string& reason) override {
     return refusal(label_of(head), {status, reason});
   }
 
@@ -158,27 +158,27 @@ class Server::Front : public HttpHandler {
     return label;
   }
 
-  static HttpResponse preflight(const HttpRequest& request) {
+  static HttpReply preflight(const HttpRequest& request) {
     return {.status = 204,
             .headers = {{"Access-Control-Allow-Methods", "GET, POST"},
                         {"Access-Control-Allow-Headers", std::string(request.header("access-control-request-headers"))},
                         {"Access-Control-Max-Age", "600"}}};
   }
 
-  HttpResponse refusal(const VisitLabel& label, const ApiError& error, HttpHeaders headers = {}) {
+  HttpReply refusal(const VisitLabel& label, const ApiError& error, HttpHeaders headers = {}) {
     metrics_.count_request(label.route, error.status);
     log_info("{} {} {}", label.request_id, label.route, error.status);
     return labelled({.status = error.status, .body = error_body(error, label.dialect), .headers = std::move(headers)},
                     label);
   }
 
-  HttpResponse wrong_method(const VisitLabel& label, std::string_view allowed) {
+  HttpReply wrong_method(const VisitLabel& label, std::string_view allowed) {
     return refusal(label, {405, fmt::format("this route takes {} requests", allowed)},
                    {{"Allow", std::string(allowed)}});
   }
 
   // Probes, metrics and the chat page, none of which waits for the model.
-  HttpResponse answer_locally(const HttpRequest& request, const VisitLabel& label) {
+  HttpReply answer_locally(const HttpRequest& request, const VisitLabel& label) {
     const PageFile* file = find_page_file(request.path);
     if (file == nullptr && !is_probe(request.path) && request.path != "/metrics") {
       const bool lacks_prefix = find_api_route("/v1" + request.path) != nullptr;
@@ -196,13 +196,13 @@ class Server::Front : public HttpHandler {
     return labelled(request.path == "/metrics" ? scrape() : probe(request.path), label);
   }
 
-  HttpResponse probe(std::string_view path) const {
+  HttpReply probe(std::string_view path) const {
     const std::string_view state = model_ == nullptr ? "loading" : "ok";
     return {.status = path == "/ready" && !ready() ? 503 : 200,
             .body = JsonWriter().object().field("status", draining_ ? "draining" : state).finish()};
   }
 
-  HttpResponse scrape() const {
+  HttpReply scrape() const {
     const ServedModel* model = model_;
     return {.content_type = "text/plain; version=0.0.4; charset=utf-8",
             .body = metrics_.render({.ready = ready(),

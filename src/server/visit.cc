@@ -6,7 +6,7 @@
 
 namespace lockstep {
 
-HttpResponse labelled(HttpResponse response, const VisitLabel& label) {
+HttpReply labelled(HttpReply response, const VisitLabel& label) {
   const bool retry = (response.status == 429 || response.status == 503) && response.headers.empty();
   if (retry) response.headers.emplace_back("Retry-After", "1");
   if (response.status == 401) response.headers.emplace_back("WWW-Authenticate", "Bearer");

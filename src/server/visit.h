@@ -25,7 +25,7 @@ struct VisitLabel {
 };
 
 // Adds the label's headers, and those that the status calls for.
-HttpResponse labelled(HttpResponse response, const VisitLabel& label);
+HttpReply labelled(HttpReply response, const VisitLabel& label);
 
 class Visit;
 

@@ -11,8 +11,8 @@ namespace {
 
 using Kind = ReplyPart::Kind;
 
-Conversation::Message read_message(const Field& field) {
-  Conversation::Message message{
+ClientChat::Message read_message(const Field& field) {
+  ClientChat::Message message{
       .role = field["role"].one_of({"system", "developer", "user", "assistant", "tool"}),
       .texts = read_texts(field["content"]),
       .reasoning = field["reasoning_content"].otherwise(field["reasoning"]).string_or(""),
@@ -29,7 +29,7 @@ Conversation::Message read_message(const Field& field) {
   return message;
 }
 
-Conversation::Tool read_tool(const Field& tool) {
+ClientChat::Tool read_tool(const Field& tool) {
   if (tool["type"]) tool["type"].one_of({"function"});
   return {.name = tool["function"]["name"].string(),
           .description = tool["function"]["description"].string_or(""),
@@ -37,11 +37,11 @@ Conversation::Tool read_tool(const Field& tool) {
           .verbatim = tool};
 }
 
-void read_tool_choice(const Field& choice, Conversation& conversation) {
+void read_tool_choice(const Field& choice, ClientChat& conversation) {
   if (!choice.is_object()) {
     conversation.tool_use = read_tool_use(choice);
   } else if (choice["type"].one_of({"function", "allowed_tools"}) == "function") {
-    conversation.tool_use = Conversation::ToolUse::kNamed;
+    conversation.tool_use = ClientChat::ToolUse::kNamed;
     conversation.named_tool = choice["function"]["name"].string();
   } else {
     conversation.tool_use = read_tool_use(choice["allowed_tools"]["mode"]);
@@ -145,12 +145,12 @@ class ChatWriter : public ChoicesWriter {
 
 }  // namespace
 
-Conversation read_chat_conversation(const Field& body) {
+ClientChat read_chat_conversation(const Field& body) {
   refuse_unsupported(body, {"audio", "chat_template", "documents", "echo", "function_call", "functions"});
   if (body["web_search_options"]) body["web_search_options"].refuse("is not supported");
   for (const Field& modality : body["modalities"].items()) modality.one_of({"text"});
 
-  Conversation conversation;
+  ClientChat conversation;
   for (const Field& message : body["messages"].items()) conversation.messages.push_back(read_message(message));
   if (conversation.messages.empty()) body["messages"].refuse("must hold at least one message");
   for (const Field& tool : body["tools"].items(kMaxTools)) conversation.tools.push_back(read_tool(tool));

@@ -128,7 +128,7 @@ std::vector<TokenId> read_prompt_tokens(const ApiCall& call, const Field& prompt
 }
 
 void constrain(const ApiCall& call, Request& request) {
-  Conversation wanted;
+  ClientChat wanted;
   read_reply_format(call.body["response_format"], call.body["response_format"]["json_schema"], wanted);
   set_grammar(call, reply_grammar(call.model, wanted, {}), request);
 }

@@ -22,14 +22,14 @@ Json content_json(const std::vector<std::string>& texts) {
   return parts;
 }
 
-Json message_json(const Conversation::Message& message) {
+Json message_json(const ClientChat::Message& message) {
   Json json;
   json["role"] = message.role;
   json["content"] = content_json(message.texts);
   if (!message.reasoning.empty()) json["reasoning_content"] = message.reasoning;
   if (!message.call_id.empty()) json["tool_call_id"] = message.call_id;
   if (!message.name.empty()) json["name"] = message.name;
-  for (const Conversation::Call& call : message.calls) {
+  for (const ClientChat::Call& call : message.calls) {
     Json& entry = json["tool_calls"].emplace_back();
     entry["id"] = call.id;
     entry["type"] = "function";
@@ -39,7 +39,7 @@ Json message_json(const Conversation::Message& message) {
   return json;
 }
 
-Json tool_json(const Conversation::Tool& tool) {
+Json tool_json(const ClientChat::Tool& tool) {
   if (tool.verbatim) return tool.verbatim.object();
   Json json;
   json["type"] = "function";
@@ -50,15 +50,15 @@ Json tool_json(const Conversation::Tool& tool) {
   return json;
 }
 
-ToolChoice tool_choice(const Conversation& conversation) {
+ToolChoice tool_choice(const ClientChat& conversation) {
   const auto refuse = [](const std::string& problem) { return ApiError(400, problem, "", "tool_choice"); };
   switch (conversation.tool_use) {
-    case Conversation::ToolUse::kNone:
+    case ClientChat::ToolUse::kNone:
       return {.mode = ToolChoice::Mode::kNone};
-    case Conversation::ToolUse::kRequired:
+    case ClientChat::ToolUse::kRequired:
       if (conversation.tools.empty()) throw refuse("tool_choice requires a call, but there are no tools");
       return {.mode = ToolChoice::Mode::kRequired};
-    case Conversation::ToolUse::kNamed:
+    case ClientChat::ToolUse::kNamed:
       if (std::none_of(conversation.tools.begin(), conversation.tools.end(),
                        [&](const auto& tool) { return tool.name == conversation.named_tool; })) {
         throw refuse(fmt::format("tool_choice names \"{}\", which is not in tools", conversation.named_tool));
@@ -69,7 +69,7 @@ ToolChoice tool_choice(const Conversation& conversation) {
   }
 }
 
-ChatPrompt render(const ApiCall& call, const Conversation& conversation) {
+ChatPrompt render(const ApiCall& call, const ClientChat& conversation) {
   ChatRequest chat;
   for (const auto& message : conversation.messages) chat.messages.push_back(message_json(message));
   for (const auto& tool : conversation.tools) chat.tools.push_back(tool_json(tool));
@@ -85,7 +85,7 @@ ChatPrompt render(const ApiCall& call, const Conversation& conversation) {
 
 }  // namespace
 
-void Conversation::keep_tools(const std::vector<std::string>& names) {
+void ClientChat::keep_tools(const std::vector<std::string>& names) {
   std::erase_if(tools,
                 [&](const Tool& tool) { return std::find(names.begin(), names.end(), tool.name) == names.end(); });
 }
@@ -126,7 +126,7 @@ std::string read_effort(const Field& effort) {
   return effort ? effort.one_of({"none", "minimal", "low", "medium", "high", "xhigh", "max"}) : "";
 }
 
-void read_reply_format(const Field& format, const Field& holder, Conversation& conversation) {
+void read_reply_format(const Field& format, const Field& holder, ClientChat& conversation) {
   if (!format) return;
   const std::string type = format["type"].one_of({"text", "json_object", "json_schema"});
   if (type == "text") return;
@@ -135,19 +135,18 @@ void read_reply_format(const Field& format, const Field& holder, Conversation& c
   if (type == "json_schema" && conversation.reply_schema.empty()) holder["schema"].refuse("is required");
 }
 
-Conversation::ToolUse read_tool_use(const Field& mode) {
+ClientChat::ToolUse read_tool_use(const Field& mode) {
   const std::string name = mode ? mode.one_of({"auto", "none", "required"}) : "auto";
-  if (name == "auto") return Conversation::ToolUse::kAuto;
-  return name == "none" ? Conversation::ToolUse::kNone : Conversation::ToolUse::kRequired;
+  if (name == "auto") return ClientChat::ToolUse::kAuto;
+  return name == "none" ? ClientChat::ToolUse::kNone : ClientChat::ToolUse::kRequired;
 }
 
-std::shared_ptr<const Grammar> reply_grammar(const ServedModel& model, const Conversation& conversation,
+std::shared_ptr<const Grammar> reply_grammar(const ServedModel& model, const ClientChat& conversation,
                                              const ReplyFormat& format) {
   const auto calls = [&] {
     return model.grammars.compile({.kind = GrammarSpec::Kind::kToolCall, .tool_name = conversation.named_tool}, format);
   };
-  if (conversation.tool_use == Conversation::ToolUse::kRequired ||
-      conversation.tool_use == Conversation::ToolUse::kNamed) {
+  if (conversation.tool_use == ClientChat::ToolUse::kRequired || conversation.tool_use == ClientChat::ToolUse::kNamed) {
     return calls();
   }
   if (!conversation.json_reply) return nullptr;
@@ -164,11 +163,11 @@ void set_grammar(const ApiCall& call, const std::shared_ptr<const Grammar>& gram
   request.make_constraint = [grammar] { return grammar->start(); };
 }
 
-std::vector<TokenId> prompt_tokens(const ApiCall& call, const Conversation& conversation) {
+std::vector<TokenId> prompt_tokens(const ApiCall& call, const ClientChat& conversation) {
   return render(call, conversation).tokens;
 }
 
-Task chat_task(const ApiCall& call, const Conversation& conversation, Request request) {
+Task chat_task(const ApiCall& call, const ClientChat& conversation, Request request) {
   const ServedModel& model = call.model;
   ChatPrompt prompt = render(call, conversation);
   request.prompt = std::move(prompt.tokens);

@@ -12,7 +12,7 @@ namespace lockstep {
 inline constexpr size_t kMaxTools = 1024;
 
 // What the three chat APIs have in common. Its Fields point into the request body.
-struct Conversation {
+struct ClientChat {
   struct Call {
     std::string id;
     std::string tool;
@@ -62,20 +62,20 @@ std::vector<std::string> read_texts(const Field& content);
 std::string read_schema(const Field& schema);
 std::string read_effort(const Field& effort);
 // `format` has the type, and `holder` the schema.
-void read_reply_format(const Field& format, const Field& holder, Conversation& conversation);
+void read_reply_format(const Field& format, const Field& holder, ClientChat& conversation);
 // "auto", "none" or "required".
-Conversation::ToolUse read_tool_use(const Field& mode);
+ClientChat::ToolUse read_tool_use(const Field& mode);
 
 // Null if the reply is free.
-std::shared_ptr<const Grammar> reply_grammar(const ServedModel& model, const Conversation& conversation,
+std::shared_ptr<const Grammar> reply_grammar(const ServedModel& model, const ClientChat& conversation,
                                              const ReplyFormat& format);
 void set_grammar(const ApiCall& call, const std::shared_ptr<const Grammar>& grammar, Request& request);
 
-std::vector<TokenId> prompt_tokens(const ApiCall& call, const Conversation& conversation);
+std::vector<TokenId> prompt_tokens(const ApiCall& call, const ClientChat& conversation);
 // Renders the prompt into `request` and compiles what constrains the reply. The caller adds the writer.
-Task chat_task(const ApiCall& call, const Conversation& conversation, Request request);
+Task chat_task(const ApiCall& call, const ClientChat& conversation, Request request);
 
 // Reads the messages and tools of a chat completion request.
-Conversation read_chat_conversation(const Field& body);
+ClientChat read_chat_conversation(const Field& body);
 
 }  // namespace lockstep

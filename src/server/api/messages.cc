@@ -15,7 +15,7 @@ using Kind = ReplyPart::Kind;
 // Claude Code changes this block with every request, which would defeat the prefix cache.
 constexpr std::string_view kBillingHeader = "x-anthropic-billing-header:";
 
-void read_system(const Field& system, Conversation& conversation) {
+void read_system(const Field& system, ClientChat& conversation) {
   std::string joined;
   for (std::string_view text : read_texts(system)) {
     if (text.starts_with(kBillingHeader)) {
@@ -29,8 +29,8 @@ void read_system(const Field& system, Conversation& conversation) {
 }
 
 // Tool results are blocks of a user's message here, and messages of their own in templates.
-void read_message(const Field& field, std::vector<Conversation::Message>& messages) {
-  Conversation::Message message{.role = field["role"].one_of({"user", "assistant", "system"})};
+void read_message(const Field& field, std::vector<ClientChat::Message>& messages) {
+  ClientChat::Message message{.role = field["role"].one_of({"user", "assistant", "system"})};
   const Field content = field["content"];
   if (!content.is_array()) message.texts.push_back(content.string());
   bool has_results = false;
@@ -54,7 +54,7 @@ void read_message(const Field& field, std::vector<Conversation::Message>& messag
   if (!has_results || !message.texts.empty()) messages.push_back(std::move(message));
 }
 
-void read_tools(const Field& body, Conversation& conversation) {
+void read_tools(const Field& body, ClientChat& conversation) {
   for (const Field& tool : body["tools"].items(kMaxTools)) {
     if (const std::string type = tool["type"].string_or("custom"); type != "custom" && !tool["input_schema"]) {
       log_warning("skipping a tool of type {:.40}, which only Anthropic's service defines", type);
@@ -67,17 +67,17 @@ void read_tools(const Field& body, Conversation& conversation) {
   const Field choice = body["tool_choice"];
   if (!choice) return;
   const std::string type = choice["type"].one_of({"auto", "any", "tool", "none"});
-  if (type == "any") conversation.tool_use = Conversation::ToolUse::kRequired;
-  if (type == "none") conversation.tool_use = Conversation::ToolUse::kNone;
+  if (type == "any") conversation.tool_use = ClientChat::ToolUse::kRequired;
+  if (type == "none") conversation.tool_use = ClientChat::ToolUse::kNone;
   if (type == "tool") {
-    conversation.tool_use = Conversation::ToolUse::kNamed;
+    conversation.tool_use = ClientChat::ToolUse::kNamed;
     conversation.named_tool = choice["name"].string();
   }
   conversation.parallel_calls = !choice["disable_parallel_tool_use"].boolean_or(false);
 }
 
 // As in Anthropic's service, the model thinks only when asked to.
-void read_thinking(const Field& body, Conversation& conversation) {
+void read_thinking(const Field& body, ClientChat& conversation) {
   const Field thinking = body["thinking"];
   conversation.effort = read_effort(body["output_config"]["effort"]);
   if (!thinking) {
@@ -90,14 +90,14 @@ void read_thinking(const Field& body, Conversation& conversation) {
   }
 }
 
-Conversation read_conversation(const Field& body) {
+ClientChat read_conversation(const Field& body) {
   refuse_unsupported(body, {"container", "mcp_servers"});
-  Conversation conversation;
+  ClientChat conversation;
   read_system(body["system"], conversation);
   const std::vector<Field> messages = body["messages"].items();
   if (messages.empty()) body["messages"].refuse("must hold at least one message");
   for (const Field& message : messages) read_message(message, conversation.messages);
-  const Conversation::Message& last = conversation.messages.back();
+  const ClientChat::Message& last = conversation.messages.back();
   conversation.continue_final_message = last.role == "assistant" && last.calls.empty();
   conversation.add_generation_prompt = !conversation.continue_final_message;
   read_tools(body, conversation);

@@ -34,7 +34,7 @@ class ResponseReader {
     conversation_.template_variables = body["chat_template_kwargs"];
   }
 
-  const Conversation& conversation() const { return conversation_; }
+  const ClientChat& conversation() const { return conversation_; }
   const ClientTools& tools() const { return tools_; }
 
  private:
@@ -75,7 +75,7 @@ class ResponseReader {
     if (!choice.is_object()) {
       conversation_.tool_use = read_tool_use(choice);
     } else if (choice["type"].one_of({"function", "custom", "allowed_tools"}) != "allowed_tools") {
-      conversation_.tool_use = Conversation::ToolUse::kNamed;
+      conversation_.tool_use = ClientChat::ToolUse::kNamed;
       conversation_.named_tool = model_name(choice);
     } else {
       conversation_.tool_use = read_tool_use(choice["mode"]);
@@ -92,7 +92,7 @@ class ResponseReader {
   }
 
   // One turn's reasoning, text and calls are separate items here, and one message in templates.
-  Conversation::Message& assistant_turn() {
+  ClientChat::Message& assistant_turn() {
     auto& messages = conversation_.messages;
     if (messages.empty() || messages.back().role != "assistant") add_message("assistant", {});
     return messages.back();
@@ -122,7 +122,7 @@ class ResponseReader {
     }
   }
 
-  Conversation conversation_;
+  ClientChat conversation_;
   ClientTools tools_;
 };
 

@@ -44,7 +44,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
   bool lost(uint64_t request) const { return request == request_ && lost_; }
   void on_abandoned(std::function<void()> task) { on_abandoned_ = std::move(task); }
 
-  void respond(const HttpResponse& response) {
+  void respond(const HttpReply& response) {
     if (streaming_) return close();  // Too late for a status: a cut stream is the only signal left.
     keep_open_ = keep_open_ && !site_.stopping;
     unsent_ += wire::response_head(response, keep_open_);
@@ -148,7 +148,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
 
   void check_head() {
     if (surplus_) return refuse(429, fmt::format("all {} connections are in use", site_.limits.connections));
-    if (const std::optional<HttpResponse> refusal = site_.handler->screen(head_)) return turn_away(*refusal);
+    if (const std::optional<HttpReply> refusal = site_.handler->screen(head_)) return turn_away(*refusal);
     // Boost 1.74 checks only the bytes that have arrived.
     if (parser_->content_length().value_or(0) > site_.limits.body_bytes) {
       return refuse_malformed(http::error::body_limit);
@@ -182,7 +182,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
 
   void refuse(int status, const std::string& reason) { turn_away(site_.handler->refuse(head_, status, reason)); }
 
-  void turn_away(const HttpResponse& response) {
+  void turn_away(const HttpReply& response) {
     keep_open_ = false;
     parser_.reset();
     respond(response);
@@ -311,7 +311,7 @@ class Exchange : public HttpExchange {
 
   bool client_gone() const override { return connection_->closed(); }
 
-  void respond(HttpResponse response) override {
+  void respond(HttpReply response) override {
     if_answering([response = std::move(response)](Connection& connection) { connection.respond(response); });
   }
 

@@ -29,7 +29,7 @@ class HttpExchange {
  public:
   virtual ~HttpExchange() = default;
 
-  virtual void respond(HttpResponse response) = 0;
+  virtual void respond(HttpReply response) = 0;
   // Starts a server-sent event stream. `keep_alive` is written whenever it has been silent for too long.
   virtual void open_stream(HttpHeaders headers, std::string keep_alive) = 0;
   virtual void write(std::string text) = 0;
@@ -49,10 +49,10 @@ class HttpHandler {
   virtual ~HttpHandler() = default;
 
   // Sees every request before its body is read, and may answer it instead.
-  virtual std::optional<HttpResponse> screen(const HttpRequest& head) = 0;
+  virtual std::optional<HttpReply> screen(const HttpRequest& head) = 0;
   virtual void handle(HttpRequest request, std::shared_ptr<HttpExchange> exchange) = 0;
   // The response to a request that broke the protocol or a limit. `head` holds what was read of it.
-  virtual HttpResponse refuse(const HttpRequest& head, int status, const std::string& reason) = 0;
+  virtual HttpReply refuse(const HttpRequest& head, int status, const std::string& reason) = 0;
 };
 
 // HTTP/1.1 on a few threads, however many streams are open.

@@ -24,7 +24,7 @@ struct HttpRequest {
   }
 };
 
-struct HttpResponse {
+struct HttpReply {
   int status = 200;
   std::string content_type = "application/json";
   std::string body;

@@ -54,7 +54,7 @@ std::string head(int status, const HttpHeaders& headers, bool keep_open) {
 
 }  // namespace
 
-std::string response_head(const HttpResponse& response, bool keep_open) {
+std::string response_head(const HttpReply& response, bool keep_open) {
   const std::string start = head(response.status, response.headers, keep_open);
   if (response.status == 204) return start + "\r\n";
   return fmt::format("{}Content-Type: {}\r\nContent-Length: {}\r\n\r\n", start, response.content_type,
