@@ -21,7 +21,7 @@ class NetworkLoader {
 
   Network load(const MemoryPlan& plan) {
     resident_experts_ = plan.resident_experts;
-    for (const RowsSpec& spec : working_rows(description_, plan.step_rows, plan.draft_head)) {
+    for (const RowsSpec& spec : working_rows(description_, backend_.info(), plan.step_rows, plan.draft_head)) {
       rows_[{spec.use, spec.width}] = keep(backend_.make_rows(spec.kind, spec.capacity, spec.width));
     }
     Network network{.normalized = rows(RowsUse::kNormalized, description_.hidden),

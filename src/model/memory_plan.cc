@@ -83,7 +83,7 @@ class Planner {
       experts = std::max(experts, backend_.experts_workspace_bytes(layer, rows));
     }
     plan_.working_bytes = backend_.workspace_bytes(plan_.shape, rows) + experts;
-    for (const RowsSpec& spec : working_rows(description_, rows, plan_.draft_head)) {
+    for (const RowsSpec& spec : working_rows(description_, info_, rows, plan_.draft_head)) {
       plan_.working_bytes += backend_.rows_bytes(spec.kind, spec.capacity, spec.width);
     }
   }

@@ -3,10 +3,19 @@
 #include <algorithm>
 
 namespace lockstep {
+namespace {
 
-std::vector<RowsSpec> working_rows(const ModelDescription& description, int step_rows, bool with_draft_head) {
+// The head serves at most this many outputs at a time, which bounds the memory for logits.
+// A CPU needs far fewer than a GPU to hide the reading of the weights.
+constexpr int kDeviceHeadTile = 256;
+constexpr int kHostHeadTile = 48;
+
+}  // namespace
+
+std::vector<RowsSpec> working_rows(const ModelDescription& description, const BackendInfo& backend, int step_rows,
+                                   bool with_draft_head) {
   const int hidden = description.hidden;
-  const int tile = std::min(step_rows, kHeadTile);
+  const int tile = std::min(step_rows, backend.has_host_tier ? kDeviceHeadTile : kHostHeadTile);
   std::vector<RowsSpec> specs = {{RowsUse::kSelected, RowsKind::kActivation, tile, hidden},
                                  {RowsUse::kLogits, RowsKind::kFloat, tile, description.vocabulary}};
   const auto add = [&](RowsUse use, int width, RowsKind kind = RowsKind::kActivation) {

@@ -8,9 +8,6 @@
 
 namespace lockstep {
 
-// The head serves at most this many outputs at a time, which bounds the memory for logits.
-inline constexpr int kHeadTile = 256;
-
 enum class RowsUse : uint8_t {
   kStream,
   kNormalized,
@@ -35,6 +32,7 @@ struct RowsSpec {
 };
 
 // The rows that the forward pass works in. Layers of one width share them.
-std::vector<RowsSpec> working_rows(const ModelDescription& description, int step_rows, bool with_draft_head);
+std::vector<RowsSpec> working_rows(const ModelDescription& description, const BackendInfo& backend, int step_rows,
+                                   bool with_draft_head);
 
 }  // namespace lockstep
