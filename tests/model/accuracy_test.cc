@@ -10,6 +10,7 @@ namespace {
 
 constexpr double kReferenceBound = 1e-4;
 constexpr double kPeerFactor = 1.25;
+constexpr size_t kSequenceTokens = 160;
 
 std::vector<double> log_softmax(std::span<const float> logits) {
   double sum = 0;
@@ -49,6 +50,18 @@ bool has_8_bit_activations(const Model& model, Device device) {
 
 class Accuracy : public FixtureTest {
  protected:
+  // The rows that `compute` gives for each of the fixture's sequences, joined.
+  template <class Compute>
+  std::vector<float> over_sequences(const Compute& compute) const {
+    const std::vector<TokenId> tokens = expected_tokens(fixture());
+    std::vector<float> all;
+    for (size_t first = 0; first < tokens.size(); first += kSequenceTokens) {
+      const std::vector<float> rows = compute(std::span(tokens).subspan(first, kSequenceTokens));
+      all.insert(all.end(), rows.begin(), rows.end());
+    }
+    return all;
+  }
+
   void expect_close(const Model& model, const std::vector<float>& logits, int depth) const {
     const int width = model.description.vocabulary;
     const std::vector<float> exact = expected_values(fixture(), fmt::format("logits.{}", depth));
@@ -68,7 +81,8 @@ class Accuracy : public FixtureTest {
 
 TEST_P(Accuracy, LogitsMatchTransformers) {
   const RunnableModel runnable = load();
-  expect_close(runnable.model, runnable.logits(expected_tokens(fixture()), RunnableModel::kContext, kRowStride), 0);
+  const auto logits = [&](auto tokens) { return runnable.logits(tokens, RunnableModel::kContext, kRowStride); };
+  expect_close(runnable.model, over_sequences(logits), 0);
 }
 
 INSTANTIATE_TEST_SUITE_P(Fixtures, Accuracy,
@@ -83,8 +97,12 @@ class DraftAccuracy : public Accuracy {};
 TEST_P(DraftAccuracy, FirstAndDeeperDraftsMatchTheHeadInPyTorch) {
   const RunnableModel runnable = load();
   ASSERT_TRUE(runnable.executor->facts().has_draft_head);
-  const auto by_depth = runnable.logits_by_depth(expected_tokens(fixture()), RunnableModel::kContext, kRowStride);
-  for (int depth = 1; depth <= kDraftDepth; ++depth) expect_close(runnable.model, by_depth[depth], depth);
+  for (int depth = 1; depth <= kDraftDepth; ++depth) {
+    const auto logits = [&](auto tokens) {
+      return runnable.logits_by_depth(tokens, RunnableModel::kContext, kRowStride)[depth];
+    };
+    expect_close(runnable.model, over_sequences(logits), depth);
+  }
 }
 
 // llama.cpp's figure covers the trunk alone, so the CPU's 8-bit drafts have no peer.
