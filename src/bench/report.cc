@@ -51,9 +51,9 @@ std::string BenchReport::add(const DecodeResult& result) {
                                                    {"step_s", step_seconds},
                                                    {"step_bytes", result.step_bytes},
                                                    {"ceiling_share", share}});
-  std::string text = fmt::format("decode  {:>3} x {:>6} tokens {:>10.1f} tok/s {:>9.3f} ms/step  {:.1f}% of the ceiling\n",
-                                 result.sequences, result.depth, result.tokens_per_second, step_seconds * 1e3,
-                                 100 * share);
+  std::string text =
+      fmt::format("decode  {:>3} x {:>6} tokens {:>10.1f} tok/s {:>9.3f} ms/step  {:.1f}% of the ceiling\n",
+                  result.sequences, result.depth, result.tokens_per_second, step_seconds * 1e3, 100 * share);
   if (const ExpertTraffic& fetched = result.fetched; fetched.uses > 0) {
     const double hits = 1 - static_cast<double>(fetched.misses) / static_cast<double>(fetched.uses);
     const double bytes = static_cast<double>(fetched.bytes) / result.fetch_steps;
@@ -90,9 +90,9 @@ std::string BenchReport::add(const SecondTurnResult& result) {
                                      {"cold_s", result.cold_seconds},
                                      {"warm_s", result.warm_seconds},
                                      {"speed_up", speed_up}});
-  return fmt::format("turn 2  {:>12} tokens {:>10.1f} x     {:>9.2f} ms to the first token, {:.1f} ms cold; {} cached\n",
-                     result.tokens, speed_up, result.warm_seconds * 1e3, result.cold_seconds * 1e3,
-                     result.cached_tokens);
+  return fmt::format(
+      "turn 2  {:>12} tokens {:>10.1f} x     {:>9.2f} ms to the first token, {:.1f} ms cold; {} cached\n",
+      result.tokens, speed_up, result.warm_seconds * 1e3, result.cold_seconds * 1e3, result.cached_tokens);
 }
 
 std::string BenchReport::add_profile(const Profile& profile, Json& row) const {
@@ -101,8 +101,8 @@ std::string BenchReport::add_profile(const Profile& profile, Json& row) const {
   double total = 0;
   for (const OperationTime& operation : profile.operations) total += operation.seconds;
   const double steps = profile.steps;
-  std::string text = fmt::format("    {:<40} {:>6} {:>10} {:>6} {:>9} {:>9} {:>8} {:>8}\n", "operation, per step", "calls",
-                                 "us", "share", "us/call", "floor us", "GB/s", "TFLOP/s");
+  std::string text = fmt::format("    {:<40} {:>6} {:>10} {:>6} {:>9} {:>9} {:>8} {:>8}\n", "operation, per step",
+                                 "calls", "us", "share", "us/call", "floor us", "GB/s", "TFLOP/s");
   for (const OperationTime& operation : profile.operations) {
     const auto calls = static_cast<double>(operation.calls);
     const double seconds = std::max(operation.seconds, 1e-12);

@@ -190,7 +190,8 @@ class Run : public Command {
     const InterruptWatch watch;
     const auto mailbox = std::make_shared<Mailbox>();
     const double start = steady_seconds();
-    const RequestId id = session.engine().submit(request, [mailbox](Event&& event) { mailbox->post(std::move(event)); });
+    const RequestId id =
+        session.engine().submit(request, [mailbox](Event&& event) { mailbox->post(std::move(event)); });
     Answer answer;
     while (answer.finish == FinishReason::kNone) {
       for (const Event& event : mailbox->take()) {
@@ -234,22 +235,19 @@ class Run : public Command {
                          : answer.finish == FinishReason::kLength ? "length"
                                                                   : "cancelled";
     if (json_) {
-      const Json result{{"prompt_ids", request.prompt},
-                        {"ids", answer.ids},
-                        {"logprobs", answer.logprobs},
-                        {"text", answer.text},
-                        {"reasoning", answer.reasoning},
-                        {"finish_reason", finish},
-                        {"seed", request.seed},
-                        {"fingerprint", session.fingerprint()}};
+      const Json result{{"prompt_ids", request.prompt},  {"ids", answer.ids},
+                        {"logprobs", answer.logprobs},   {"text", answer.text},
+                        {"reasoning", answer.reasoning}, {"finish_reason", finish},
+                        {"seed", request.seed},          {"fingerprint", session.fingerprint()}};
       write_stdout(dump_json(result) + "\n");
     } else if (!answer.text.ends_with('\n')) {
       write_stdout("\n");
     }
     const double decoding = answer.seconds - answer.first_token_seconds;
-    const std::string rate = answer.ids.size() > 1 && decoding > 1e-3
-                                 ? fmt::format(" at {:.1f} tok/s", static_cast<double>(answer.ids.size() - 1) / decoding)
-                                 : "";
+    const std::string rate =
+        answer.ids.size() > 1 && decoding > 1e-3
+            ? fmt::format(" at {:.1f} tok/s", static_cast<double>(answer.ids.size() - 1) / decoding)
+            : "";
     log_info("read {} tokens ({} cached) in {:.2f} s, wrote {}{}; {}, seed {}", request.prompt.size(),
              answer.cached_tokens, answer.first_token_seconds, answer.ids.size(), rate, finish, request.seed);
   }

@@ -26,7 +26,8 @@ const char* verdict_name(Verdict verdict) {
 std::vector<std::pair<std::string, BackendOptions>> backend_variants(const std::string& backend, BackendOptions base) {
   std::vector<std::pair<std::string, BackendOptions>> variants;
   if (backend == "cuda") {
-    for (const int sms : {66, 114}) variants.emplace_back(fmt::format("grids for {} SMs", sms), base).second.planned_sms = sms;
+    for (const int sms : {66, 114})
+      variants.emplace_back(fmt::format("grids for {} SMs", sms), base).second.planned_sms = sms;
     return variants;
   }
   const int threads = base.threads == 1 ? 2 : 1;

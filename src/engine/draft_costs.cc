@@ -44,7 +44,8 @@ void DraftCosts::add_plain_step(int sequences, double seconds) {
   if (!comparable(sequences) || seconds < plain_seconds_ / 2) {
     plain_seconds_ = seconds;
   } else {
-    plain_seconds_ += (std::min(seconds, 2 * plain_seconds_) - plain_seconds_) * (seconds < plain_seconds_ ? 0.5 : 0.25);
+    plain_seconds_ +=
+        (std::min(seconds, 2 * plain_seconds_) - plain_seconds_) * (seconds < plain_seconds_ ? 0.5 : 0.25);
   }
   plain_sequences_ = sequences;
   steps_since_plain_ = 0;

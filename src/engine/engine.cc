@@ -131,7 +131,9 @@ Engine::~Engine() { worker_->stop(); }
 int Engine::context() const { return worker_->context(); }
 int Engine::vocabulary() const { return worker_->vocabulary(); }
 int Engine::max_sequences() const { return worker_->max_sequences(); }
-RequestId Engine::submit(Request request, EventSink sink) { return worker_->submit(std::move(request), std::move(sink)); }
+RequestId Engine::submit(Request request, EventSink sink) {
+  return worker_->submit(std::move(request), std::move(sink));
+}
 void Engine::cancel(RequestId id) { worker_->cancel(id, std::nullopt); }
 void Engine::cancel_choice(RequestId id, int choice) { worker_->cancel(id, choice); }
 void Engine::drain() { worker_->drain(); }

@@ -16,6 +16,20 @@ void insert_by_arrival(Queue& queue, const SequencePtr& sequence) {
   queue.insert(std::upper_bound(queue.begin(), queue.end(), sequence, earlier), sequence);
 }
 
+int shared_tokens(const Sequence& a, const Sequence& b) {
+  return a.job->salt && a.job->salt == b.job->salt ? common_prefix(a.tokens, b.tokens) : 0;
+}
+
+// Whether `reader` is about to save a recurrent state from which `follower` could resume well beyond `cached`.
+bool is_worth_waiting_for(const Sequence& reader, const Sequence& follower, int cached) {
+  if (!reader.prefilling()) return false;
+  const int shared = std::min(shared_tokens(reader, follower), length(follower.tokens) - 1);
+  const auto serves = [&](int at) {
+    return at > reader.memory.computed && at >= cached + kTokensWorthAStep && at <= shared;
+  };
+  return std::any_of(reader.pauses.begin(), reader.pauses.end(), serves) || serves(reader.prompt_tokens() - 1);
+}
+
 }  // namespace
 
 bool Scheduler::may_overlap() {
@@ -66,14 +80,14 @@ bool Scheduler::launch_step() {
 void Scheduler::share_progress(Sequence& sequence) {
   Holding& memory = sequence.memory;
   cache_->share_full_pages(memory, sequence.tokens);
+  const bool others_may_start = sequence.job->prompt_reader == &sequence && memory.computed >= sequence.prompt_tokens();
+  if (others_may_start) sequence.job->prompt_reader = nullptr;
+  // A checkpoint is of no use without the page that it lies in.
+  if (others_may_start || sequence.checkpoint_due) cache_->share_open_page(memory, sequence.tokens);
   if (sequence.checkpoint_due || memory.computed - sequence.last_checkpoint >= options_.checkpoint_interval) {
     cache_->share_state(memory, sequence.tokens);
     sequence.last_checkpoint = memory.computed;
     sequence.checkpoint_due = false;
-  }
-  if (sequence.job->prompt_reader == &sequence && memory.computed >= sequence.prompt_tokens()) {
-    cache_->share_open_page(memory, sequence.tokens);
-    sequence.job->prompt_reader = nullptr;
   }
 }
 
@@ -114,11 +128,13 @@ void Scheduler::admit_waiting(int prefill_rows) {
     }
     const int tokens = length(sequence->tokens);
     const bool scoring = sequence->next_score < sequence->prompt_tokens() - 1;
-    const PrefixCache::Hit hit = job.salt
-                                     ? cache_->find(*job.salt, sequence->tokens, scoring ? sequence->next_score : tokens - 1)
-                                     : PrefixCache::Hit{};
+    const PrefixCache::Hit hit =
+        job.salt ? cache_->find(*job.salt, sequence->tokens, scoring ? sequence->next_score : tokens - 1)
+                 : PrefixCache::Hit{};
     const int unread = tokens - hit.tokens;
     if (backlog >= prefill_rows && (overtaking_rows -= unread) < 0) return;
+    const auto is_ahead = [&](const SequencePtr& other) { return is_worth_waiting_for(*other, *sequence, hit.tokens); };
+    if (executor_.facts().has_slots && !scoring && std::any_of(running_.begin(), running_.end(), is_ahead)) return;
     // A spare page for each running sequence keeps a newcomer from being preempted at once.
     if (!cache_->fits(hit, tokens, length(running_))) return;
     next = waiting_.erase(next);
@@ -136,7 +152,11 @@ void Scheduler::start(const SequencePtr& sequence, const PrefixCache::Hit& hit) 
   sequence->last_checkpoint = sequence->head_rows = hit.tokens;
   sequence->pauses.clear();
   if (options_.prefix_cache && executor_.facts().has_slots && !job.request.score_prompt) {
-    sequence->pauses = plan_checkpoints(hit.tokens, hit.pages.tokens, prompt_tokens, job.request.checkpoint_hints);
+    sequence->pauses = plan_checkpoints({.tokens = prompt_tokens,
+                                         .resumed = hit.tokens,
+                                         .matched = hit.pages.tokens,
+                                         .queued = waiting_.empty() ? 0 : shared_tokens(*sequence, *waiting_.front()),
+                                         .hints = job.request.checkpoint_hints});
   }
   if (job.unfinished_choices > 1 && hit.tokens < prompt_tokens - 1) job.prompt_reader = sequence.get();
   if (job.started) return;

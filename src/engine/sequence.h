@@ -33,10 +33,10 @@ struct Job {
 struct Sequence {
   std::shared_ptr<Job> job;
   int choice = 0;
-  uint64_t arrival = 0;         // earlier ones are admitted first and preempted last
-  std::vector<TokenId> tokens;  // the prompt, then the reply as far as the host has seen it
-  int end = 0;                  // the most tokens it may reach
-  int next_score = 0;           // the first prompt row that has still to be scored, or the prompt's last row
+  uint64_t arrival = 0;                   // earlier ones are admitted first and preempted last
+  std::vector<TokenId> tokens;            // the prompt, then the reply as far as the host has seen it
+  int end = 0;                            // the most tokens it may reach
+  int next_score = 0;                     // the first prompt row that has still to be scored, or the prompt's last row
   std::optional<SamplingState> sampling;  // made at admission
   bool finished = false;
 

@@ -12,9 +12,9 @@ struct StepEntry {
   int first_row = 0;
   int position = 0;
   int first_output = 0;
-  int scores = 0;      // outputs that score prompt tokens; they come first
+  int scores = 0;        // outputs that score prompt tokens; they come first
   int first_scored = 0;  // the position of the token that the first of them scores
-  bool draws = false;  // one more output draws a token, and so does one for each draft
+  bool draws = false;    // one more output draws a token, and so does one for each draft
   bool ends_prompt = false;
   std::vector<TokenId> drafts;
 };

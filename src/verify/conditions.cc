@@ -163,7 +163,8 @@ void Verifier::check_host_tier(Executor& executor) {
   const auto cramped = make_cramped_executor(executor, ceil_div(tokens + request.max_tokens, kPageTokens), 2);
   Trial trial(*cramped, kCaching, baseline_);
   trial.run(Trial::kUncompared, first_tokens(request, tokens));
-  trial.run(Trial::kUncompared, {.prompt = RandomTokens(~options_.seed, facts.vocabulary).draw(tokens), .max_tokens = 2});
+  trial.run(Trial::kUncompared,
+            {.prompt = RandomTokens(~options_.seed, facts.vocabulary).draw(tokens), .max_tokens = 2});
   trial.run(1, request);
   const EngineStatistics seen = trial.statistics();
   conclude(name, trial, seen.host_tier_loads > 0,

@@ -57,7 +57,7 @@ class CrampedExecutor final : public Executor {
   }
 
  private:
-  int renumber(int number, int CacheCapacity::* count) const {
+  int renumber(int number, int CacheCapacity::*count) const {
     return number < facts_.capacity.*count ? number : number - facts_.capacity.*count + whole_.facts().capacity.*count;
   }
 

@@ -45,8 +45,8 @@ void Verifier::make_requests(const ExecutorFacts& facts) {
   RandomTokens random(options_.seed, facts.vocabulary);
   int prompt_tokens = 0;
   for (int index = 0; index < std::max(options_.sequences, kFew); ++index) {
-    const int tokens =
-        index < kFew ? first_lengths[index] : random.between(1, std::min(options_.longest_prompt, kLongestOrdinaryPrompt));
+    const int tokens = index < kFew ? first_lengths[index]
+                                    : random.between(1, std::min(options_.longest_prompt, kLongestOrdinaryPrompt));
     prompt_tokens += tokens;
     requests_.push_back(
         {.prompt = random.draw(tokens), .sampling = varied_settings(index, random), .seed = options_.seed + index});
