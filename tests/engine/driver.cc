@@ -1,0 +1,137 @@
+#include "engine/driver.h"
+
+#include <cstring>
+#include <utility>
+
+namespace lockstep {
+namespace {
+
+template <class T>
+bool same_bits(const std::vector<T>& a, const std::vector<T>& b) {
+  return a.size() == b.size() && (a.empty() || std::memcmp(a.data(), b.data(), a.size() * sizeof(T)) == 0);
+}
+
+std::string difference(const std::vector<OutputToken>& seen, const std::vector<OutputToken>& alone, bool cancelled) {
+  for (size_t index = 0; index < std::min(seen.size(), alone.size()); ++index) {
+    const OutputToken& a = seen[index];
+    const OutputToken& b = alone[index];
+    if (a.id != b.id || std::memcmp(&a.logprob, &b.logprob, sizeof(float)) != 0 || !same_bits(a.top, b.top) ||
+        !same_bits(a.logits, b.logits)) {
+      return fmt::format("token {} is {} ({}), and alone {} ({})", index, a.id, a.logprob, b.id, b.logprob);
+    }
+  }
+  if (cancelled ? seen.size() <= alone.size() : seen.size() == alone.size()) return {};
+  return fmt::format("{} tokens, and alone {}", seen.size(), alone.size());
+}
+
+class AlternatingParity final : public TokenConstraint {
+ public:
+  AlternatingParity(int vocabulary, int tokens) : vocabulary_(vocabulary), tokens_(tokens) {}
+
+  bool fill_mask(std::span<uint32_t> mask) override {
+    if (constrained() < 0) return false;
+    std::fill(mask.begin(), mask.end(), 0);
+    for (TokenId token = 0; token < vocabulary_; ++token) mask[token / 32] |= allows(token) ? 1U << (token % 32) : 0;
+    return true;
+  }
+  bool accept(TokenId token) override {
+    if (!allows(token)) return false;
+    accepted_.push_back(token);
+    return true;
+  }
+  void roll_back(int count) override { accepted_.resize(accepted_.size() - count); }
+  bool finished() const override { return constrained() == tokens_; }
+
+ private:
+  // Tokens since the reasoning ended, or -1.
+  int constrained() const {
+    return static_cast<int>(accepted_.end() - std::find(accepted_.begin(), accepted_.end(), 0)) - 1;
+  }
+  bool allows(TokenId token) const { return constrained() < 0 || (!finished() && (token + accepted_.back()) % 2 == 1); }
+
+  int vocabulary_;
+  int tokens_;
+  std::vector<TokenId> accepted_;
+};
+
+}  // namespace
+
+Driver::Driver(Executor& executor, const EngineOptions& options, SecondsClock clock)
+    : scheduler_(executor, options, make_drafters(options.speculation, executor), std::move(clock)) {}
+
+int Driver::add(const Request& request) {
+  validate(request, scheduler_.vocabulary(), scheduler_.context());
+  const int id = length(completions_);
+  Completion& completion = completions_.emplace_back();
+  completion.replies.resize(request.choices);
+  scheduler_.add(id, request, [&completion](Event&& event) {
+    if (event.finish == FinishReason::kError) throw Error(event.error);
+    if (completion.replies.at(event.choice).finish != FinishReason::kNone) fail("an event came after the last");
+    completion.add(std::move(event));
+  });
+  return id;
+}
+
+void Driver::step() {
+  scheduler_.advance();
+  scheduler_.deliver_events();
+  scheduler_.check_memory();
+}
+
+void Driver::step_until_tokens(int id, int count) {
+  while (tokens_of(id) < count && !ended(id)) step();
+}
+
+void Driver::finish() {
+  do {
+    step();
+  } while (!scheduler_.idle());
+}
+
+const Completion& Driver::run(const Request& request) {
+  const int id = add(request);
+  finish();
+  return completions_[id];
+}
+
+bool Driver::ended(int id) const {
+  const std::vector<Reply>& replies = completions_.at(id).replies;
+  return std::none_of(replies.begin(), replies.end(), [](const Reply& r) { return r.finish == FinishReason::kNone; });
+}
+
+Completion run_alone(Executor& executor, const Request& request) {
+  return Driver(executor, kNothingShared).run(request);
+}
+
+std::vector<TokenId> ids_of(const Reply& reply) {
+  std::vector<TokenId> ids;
+  ids.reserve(reply.tokens.size());
+  for (const OutputToken& token : reply.tokens) ids.push_back(token.id);
+  return ids;
+}
+
+std::vector<TokenId> joined(std::vector<TokenId> first, const std::vector<TokenId>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+std::string difference(const Completion& seen, const Completion& alone) {
+  const auto cancelled = [&](int choice) { return seen.replies.at(choice).finish == FinishReason::kCancelled; };
+  if (const std::string found = difference(seen.prompt_scores, alone.prompt_scores, cancelled(0)); !found.empty()) {
+    return "the prompt's scores: " + found;
+  }
+  for (int choice = 0; choice < length(alone.replies); ++choice) {
+    std::string found = difference(seen.replies.at(choice).tokens, alone.replies[choice].tokens, cancelled(choice));
+    if (found.empty() && !cancelled(choice) && seen.replies[choice].finish != alone.replies[choice].finish) {
+      found = "it ended for another reason";
+    }
+    if (!found.empty()) return fmt::format("choice {}: {}", choice, found);
+  }
+  return {};
+}
+
+std::function<std::unique_ptr<TokenConstraint>()> alternating_parity(int vocabulary, int tokens) {
+  return [=] { return std::make_unique<AlternatingParity>(vocabulary, tokens); };
+}
+
+}  // namespace lockstep

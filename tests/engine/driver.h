@@ -1,0 +1,50 @@
+#pragma once
+
+#include <deque>
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "engine/scheduler.h"
+
+namespace lockstep {
+
+inline constexpr EngineOptions kNothingShared{
+    .prefix_cache = false, .speculation = Speculation::kOff, .overlap_steps = false};
+
+// Drives a scheduler step by step and keeps what it reports. A request's id is its place in order of arrival.
+class Driver {
+ public:
+  explicit Driver(Executor& executor, const EngineOptions& options = {}, SecondsClock clock = steady_seconds);
+
+  int add(const Request& request);
+  // These check after every step that no page or slot is lost, and throw if a request has failed.
+  void step();
+  void step_until_tokens(int id, int count);
+  void finish();
+  const Completion& run(const Request& request);
+
+  const Completion& operator[](int id) const { return completions_.at(id); }
+  int tokens_of(int id) const { return length(completions_.at(id).replies.at(0).tokens); }
+  bool ended(int id) const;
+  Scheduler& scheduler() { return scheduler_; }
+  EngineStatistics statistics() const { return scheduler_.statistics(); }
+
+ private:
+  std::deque<Completion> completions_;
+  Scheduler scheduler_;
+};
+
+Completion run_alone(Executor& executor, const Request& request);
+
+std::vector<TokenId> ids_of(const Reply& reply);
+std::vector<TokenId> joined(std::vector<TokenId> first, const std::vector<TokenId>& second);
+
+// Empty if tokens, scores, alternatives and kept logits agree in every bit. What was cancelled may stop short.
+std::string difference(const Completion& seen, const Completion& alone);
+
+// Once reasoning ends with token 0, allows only tokens that differ from the one before by an odd number, and is
+// complete after `tokens` of them.
+std::function<std::unique_ptr<TokenConstraint>()> alternating_parity(int vocabulary, int tokens);
+
+}  // namespace lockstep

@@ -1,0 +1,150 @@
+#include "engine/fake_model.h"
+
+#include <set>
+#include <utility>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+uint64_t mix(uint64_t hash, uint64_t value) {
+  hash = (hash ^ (value + 0x9E3779B97F4A7C15U)) * 0xBF58476D1CE4E5B9U;
+  return hash ^ (hash >> 29U);
+}
+
+double uniform(uint64_t hash, int stream) { return static_cast<double>(mix(mix(hash, stream), 1) >> 40U) * 0x1p-24; }
+
+void require(bool holds, const char* rule) {
+  if (!holds) fail("the fake model refuses a step: {}", rule);
+}
+
+}  // namespace
+
+FakeModel::FakeModel(const FakeOptions& options)
+    : options_(options),
+      pages_(facts().has_pages ? facts().capacity.pages + facts().capacity.host_pages : 0),
+      slots_(facts().has_slots ? facts().capacity.slots + facts().capacity.host_slots : 0) {}
+
+FakeModel::Row FakeModel::follow(const Row& previous, TokenId token) {
+  return {token, previous.position + 1, mix(previous.hash, token)};
+}
+
+std::vector<float> FakeModel::logits_of(const Row& row) const {
+  std::vector<float> logits(facts().vocabulary);
+  for (int token = 0; token < length(logits); ++token) logits[token] = static_cast<float>(4 * uniform(row.hash, token));
+  if (uniform(row.hash, -1) < options_.predictability) logits[(row.token + 1) % length(logits)] += 8;
+  return logits;
+}
+
+std::vector<float> FakeModel::logits_after(TokenSpan tokens) const {
+  Row row;
+  for (const TokenId token : tokens) row = follow(row, token);
+  return logits_of(row);
+}
+
+void FakeModel::check_layout(const Step& step) const {
+  require(outstanding_.size() < 2, "at most two steps are outstanding");
+  require(!step.tokens.empty() && length(step.tokens) <= facts().max_step_rows, "a step's rows must fit");
+  require(length(step.sequences) <= facts().max_sequences, "a step's sequences must fit");
+  std::set<int> slots;
+  int next_row = 0;
+  for (const StepSequence& sequence : step.sequences) {
+    require(sequence.rows > 0 && sequence.first_row == next_row, "sequences follow one another");
+    require(sequence.position + sequence.rows <= facts().context, "a sequence stays within the context");
+    require(sequence.tentative < sequence.rows && sequence.tentative <= kMaxTentative, "few rows are tentative");
+    require(!facts().has_slots || slots.insert(sequence.state_slot).second, "a slot serves one sequence");
+    require(!facts().has_slots || sequence.state_slot < facts().capacity.slots, "a slot in use is on the device");
+    next_row += sequence.rows;
+  }
+  require(next_row == length(step.tokens), "every row belongs to a sequence");
+}
+
+FakeModel::Row& FakeModel::cell(const Step& step, const StepSequence& sequence, int position) {
+  const int page = step.pages.at(sequence.first_page + position / kPageTokens);
+  require(page < facts().capacity.pages, "a page in use is on the device");
+  return pages_.at(page)[position % kPageTokens];
+}
+
+// The row before the sequence's first, on which its pages and its slot must agree.
+FakeModel::Row FakeModel::resume(const Step& step, const StepSequence& sequence) {
+  Row last;
+  for (int position = 0; facts().has_pages && position < sequence.position; ++position) {
+    const Row& stored = cell(step, sequence, position);
+    last = follow(last, stored.token);
+    require(stored.hash == last.hash, "pages hold one text");
+  }
+  if (!facts().has_slots || sequence.position == 0) return last;
+  const Slot& slot = slots_.at(sequence.state_slot);
+  require(sequence.kept >= 0 && sequence.kept < length(slot), "only tentative rows can be kept");
+  const Row& state = slot[sequence.kept];
+  require(state.position + 1 == sequence.position, "a slot goes on where it stopped");
+  require(!facts().has_pages || state.hash == last.hash, "a slot and its pages hold the same text");
+  return state;
+}
+
+TokenId FakeModel::token_of(const Step& step, int row) const {
+  const TokenId token = step.tokens[row];
+  return token >= 0 ? token : latest_samples_.at(-1 - token).drawn.token;
+}
+
+void FakeModel::launch(const Step& step) {
+  if (std::exchange(failing_, false)) fail("the device is lost");
+  check_layout(step);
+  trunk_rows_.clear();
+  for (const StepSequence& sequence : step.sequences) {
+    Row row = resume(step, sequence);
+    for (int index = 0; index < sequence.rows; ++index) {
+      row = follow(row, token_of(step, sequence.first_row + index));
+      trunk_rows_.push_back(row);
+      if (facts().has_pages) cell(step, sequence, row.position) = row;
+    }
+    if (facts().has_slots) {
+      slots_.at(sequence.state_slot).assign(trunk_rows_.end() - sequence.tentative - 1, trunk_rows_.end());
+    }
+  }
+  conclude(step, trunk_rows_, options_.step_seconds + options_.row_seconds * length(step.tokens));
+}
+
+void FakeModel::launch_draft(const Step& step, DraftSource source) {
+  require(facts().has_draft_head, "only a draft head drafts");
+  check_layout(step);
+  std::vector<Row> rows;
+  for (const StepSequence& sequence : step.sequences) {
+    for (int index = 0; index < sequence.rows; ++index) {
+      const int row = sequence.first_row + index;
+      const Row& hidden = (source == DraftSource::kTrunk ? trunk_rows_ : draft_rows_).at(step.source_rows.at(row));
+      require(hidden.position == sequence.position + index, "a draft row continues the row at its position");
+      if (facts().has_pages) cell(step, sequence, hidden.position);
+      rows.push_back(follow(hidden, token_of(step, row)));
+    }
+  }
+  draft_rows_ = rows;
+  for (Row& row : rows) {
+    if (uniform(row.hash, -2) >= options_.head_accuracy) row = follow(row, static_cast<TokenId>(row.hash % 1000));
+  }
+  conclude(step, rows, options_.head_seconds + options_.row_seconds / 16 * length(step.tokens));
+}
+
+void FakeModel::conclude(const Step& step, const std::vector<Row>& rows, double seconds) {
+  StepResult result;
+  for (const StepOutput& output : step.outputs) {
+    check_output(output, step, facts().vocabulary);
+    const std::vector<float> logits = logits_of(rows.at(output.row));
+    result.samples.push_back(sampler_.sample(output, step, logits));
+    if (step.keep_logits) result.logits.insert(result.logits.end(), logits.begin(), logits.end());
+  }
+  latest_samples_ = result.samples;
+  busy_until_ = std::max(busy_until_, now_) + seconds;
+  outstanding_.emplace_back(busy_until_, std::move(result));
+}
+
+StepResult FakeModel::collect() {
+  require(!outstanding_.empty(), "only a launched step is collected");
+  auto [ends_at, result] = std::move(outstanding_.front());
+  outstanding_.pop_front();
+  now_ = std::max(now_, ends_at) + options_.host_seconds;
+  return std::move(result);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <vector>
+
+#include "backend/sampling/host_sampler.h"
+#include "engine/token_span.h"
+#include "model/executor.h"
+
+namespace lockstep {
+
+struct FakeOptions {
+  ExecutorFacts facts{.vocabulary = 48,
+                      .has_pages = true,
+                      .has_slots = true,
+                      .has_draft_head = true,
+                      .capacity = {.pages = 256, .slots = 48},
+                      .context = 8192,
+                      .max_sequences = 32,
+                      .max_step_rows = 256};
+  double predictability = 0.7;  // how often the likeliest token is the successor of the one before
+  double head_accuracy = 0.8;   // how often a draft row has the logits that the trunk will have
+
+  // Simulated seconds. These are about those of a 9B model on a large GPU.
+  double step_seconds = 2.3e-3;
+  double row_seconds = 40e-6;
+  double head_seconds = 0.4e-3;
+  double host_seconds = 50e-6;  // from a step's end until the host has launched another
+};
+
+// A model whose logits are a hash of all the tokens so far. It keeps that hash in pages and slots as a real model
+// keeps its state, and throws when they do not hold what a step says or the step breaks the executor's contract.
+class FakeModel final : public Executor {
+ public:
+  explicit FakeModel(const FakeOptions& options = {});
+
+  const ExecutorFacts& facts() const override { return options_.facts; }
+  void launch(const Step& step) override;
+  void launch_draft(const Step& step, DraftSource source) override;
+  StepResult collect() override;
+  void allow_replay(bool /*allowed*/) override {}
+  void copy_page(int from, int to) override { pages_.at(to) = pages_.at(from); }
+  void copy_slot(int from, int to) override { slots_.at(to) = slots_.at(from); }
+
+  // Computed without pages or slots.
+  std::vector<float> logits_after(TokenSpan tokens) const;
+  double now() const { return now_; }
+  FakeOptions& options() { return options_; }
+  void fail_next_step() { failing_ = true; }
+
+ private:
+  struct Row {
+    TokenId token = -1;
+    int position = -1;
+    uint64_t hash = 0;  // of the tokens up to this one
+  };
+  // The last row that cannot be taken back, then the tentative ones.
+  using Slot = std::vector<Row>;
+
+  static Row follow(const Row& previous, TokenId token);
+  std::vector<float> logits_of(const Row& row) const;
+  void check_layout(const Step& step) const;
+  Row& cell(const Step& step, const StepSequence& sequence, int position);
+  Row resume(const Step& step, const StepSequence& sequence);
+  TokenId token_of(const Step& step, int row) const;
+  void conclude(const Step& step, const std::vector<Row>& rows, double seconds);
+
+  FakeOptions options_;
+  std::vector<std::array<Row, kPageTokens>> pages_;
+  std::vector<Slot> slots_;
+  std::vector<Row> trunk_rows_;
+  std::vector<Row> draft_rows_;
+  std::vector<Sample> latest_samples_;
+  std::deque<std::pair<double, StepResult>> outstanding_;  // with the time at which each ends
+  HostSampler sampler_;
+  double now_ = 0;
+  double busy_until_ = 0;
+  bool failing_ = false;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,194 @@
+// Seeded runs of arrivals, cancellations and memory pressure on machines of every shape.
+#include <gtest/gtest.h>
+
+#include "engine/driver.h"
+#include "engine/fake_model.h"
+#include "engine/random_tokens.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kSeeds = 150;
+constexpr int kRequests = 24;
+constexpr int kVocabulary = 48;
+
+class Scenario {
+ public:
+  explicit Scenario(int seed) : random_(seed, kVocabulary), model_(draw_machine()), options_(draw_options()) {}
+
+  void run(EngineStatistics& seen) {
+    Driver driver(model_, options_, [this] { return model_.now(); });
+    const int steps_between_arrivals = random_.between(1, 30);
+    while (length(requests_) < kRequests || !driver.scheduler().idle()) {
+      if (length(requests_) < kRequests && one_in(steps_between_arrivals)) {
+        requests_.push_back(draw_request(driver));
+        driver.add(requests_.back());
+      }
+      disturb(driver);
+      ASSERT_NO_FATAL_FAILURE(step_without_stalling(driver));
+    }
+    seen = driver.statistics();
+    seen.preemptions = preemptions_for_memory_;
+    EXPECT_EQ(seen.used_pages + seen.used_slots + seen.running_sequences + seen.waiting_requests, 0);
+    EXPECT_EQ(seen.finished_requests, kRequests);
+    for (int id = 0; id < kRequests; ++id) {
+      ASSERT_TRUE(driver.ended(id));
+      ASSERT_EQ(difference(driver[id], run_alone(model_, requests_[id])), "") << "request " << id;
+    }
+  }
+
+ private:
+  bool one_in(int count) { return random_.between(1, count) == 1; }
+  template <class T>
+  T any_of(std::initializer_list<T> values) {
+    return values.begin()[random_.between(0, length(values) - 1)];
+  }
+
+  FakeOptions draw_machine() {
+    FakeOptions options;
+    ExecutorFacts& facts = options.facts;
+    facts.has_slots = !one_in(3);
+    facts.has_pages = !facts.has_slots || !one_in(6);
+    facts.has_draft_head = facts.has_pages && one_in(2);
+    facts.context = any_of({100, 256, 450});
+    facts.max_sequences = any_of({1, 3, 8, 16});
+    facts.max_step_rows = any_of({16, 64, 200});
+    facts.capacity = {.pages = any_of({2, 4, 6, 8, 12, 100}), .slots = facts.max_sequences + any_of({0, 1, 8})};
+    if (one_in(2)) facts.capacity.host_pages = facts.has_pages ? random_.between(0, 24) : 0;
+    if (one_in(2)) facts.capacity.host_slots = random_.between(0, 4);
+    options.predictability = any_of({0.0, 0.7, 1.0});
+    return options;
+  }
+
+  EngineOptions draw_options() {
+    return {.step_rows = any_of({0, 0, 7, 33}),
+            .prefix_cache = !one_in(5),
+            .checkpoint_interval = any_of({20, 128, 4096}),
+            .speculation = any_of({Speculation::kOff, Speculation::kNgram, Speculation::kAuto, Speculation::kAuto}),
+            .draft_length = one_in(2) ? 0 : random_.between(1, kMaxTentative),
+            .overlap_steps = !one_in(3)};
+  }
+
+  // Mostly some part of an earlier prompt and of its reply so far, as conversations and retries are.
+  std::vector<TokenId> draw_prompt(const Driver& driver, int longest) {
+    std::vector<TokenId> prompt;
+    if (!requests_.empty() && !one_in(4)) {
+      const int earlier = random_.between(0, length(requests_) - 1);
+      prompt = requests_[earlier].prompt;
+      if (one_in(2)) prompt = joined(prompt, ids_of(driver[earlier].replies.back()));
+      prompt.resize(std::max(0, length(prompt) - any_of({0, 0, 1, 3, random_.between(0, length(prompt))})));
+    }
+    const int to_page_end = kPageTokens - length(prompt) % kPageTokens;
+    prompt = random_.extend(prompt, any_of({0, 1, 5, to_page_end, to_page_end + 1, random_.between(1, 300)}));
+    prompt.resize(std::clamp(length(prompt), 1, longest));
+    return prompt;
+  }
+
+  Request draw_request(Driver& driver) {
+    Request request{.prompt = draw_prompt(driver, driver.scheduler().context() - 1),
+                    .sampling = {.temperature = any_of({0.0F, 0.7F, 1.5F}), .top_k = any_of({0, 5})},
+                    .seed = requests_.size(),
+                    .choices = one_in(5) ? 3 : 1,
+                    .max_tokens = any_of({0, 1, 2, 10, 70, 200}),
+                    .top_logprobs = any_of({0, 3}),
+                    .score_prompt = one_in(8),
+                    .keep_logits_every = any_of({0, 0, 5}),
+                    .cache_salt = one_in(6) ? "other" : ""};
+    if (one_in(3)) request.stop_tokens = random_.draw(1);
+    if (one_in(6)) request.sampling.repetition_penalty = 1.3F;
+    if (one_in(6)) request.sampling.frequency_penalty = 0.4F;
+    if (one_in(6)) request.sampling.logit_bias = {{0, 3.0F}};
+    if (one_in(6)) request.make_constraint = alternating_parity(kVocabulary, random_.between(1, 30));
+    if (one_in(3)) request.checkpoint_hints = {random_.between(0, length(request.prompt))};
+    return request;
+  }
+
+  void disturb(Driver& driver) {
+    if (requests_.empty()) return;
+    const int recent = random_.between(std::max(0, length(requests_) - 8), length(requests_) - 1);
+    if (one_in(100)) driver.scheduler().cancel(recent);
+    if (one_in(100)) driver.scheduler().cancel(recent, random_.between(0, 2));
+    // Without a cache to resume from, endless preemption would starve any scheduler.
+    if (one_in(40) && forced_preemptions_++ < 12) driver.scheduler().preempt_youngest();
+  }
+
+  // Work goes on while there is any, and no more of it is done than admitting requests in order can need.
+  void step_without_stalling(Driver& driver) {
+    const EngineStatistics before = driver.statistics();
+    driver.step();
+    const EngineStatistics after = driver.statistics();
+    preemptions_for_memory_ += after.preemptions - before.preemptions;
+    calls_without_a_step_ = after.steps > before.steps || driver.scheduler().idle() ? 0 : calls_without_a_step_ + 1;
+    ASSERT_LE(calls_without_a_step_, 2);
+    ASSERT_LT(after.computed_tokens, 4 * 3 * kRequests * model_.facts().context);
+  }
+
+  RandomTokens random_;
+  FakeModel model_;
+  EngineOptions options_;
+  std::vector<Request> requests_;
+  int forced_preemptions_ = 0;
+  int64_t preemptions_for_memory_ = 0;
+  int calls_without_a_step_ = 0;
+};
+
+TEST(Properties, NothingLeaksNothingStallsAndEveryOutputIsAsIfAlone) {
+  std::map<std::string, int> seeds_with;
+  for (int seed = 0; seed < kSeeds; ++seed) {
+    SCOPED_TRACE("seed " + std::to_string(seed));
+    EngineStatistics seen;
+    try {
+      Scenario(seed).run(seen);
+    } catch (const std::exception& failure) {
+      ADD_FAILURE() << failure.what();
+    }
+    ASSERT_FALSE(HasFailure());
+    seeds_with["preemptions for memory"] += seen.preemptions > 0 ? 1 : 0;
+    seeds_with["cache hits"] += seen.cached_prompt_tokens > 0 ? 1 : 0;
+    seeds_with["loads from the host tier"] += seen.host_tier_loads > 0 ? 1 : 0;
+    seeds_with["accepted drafts"] += seen.accepted_draft_tokens > 0 ? 1 : 0;
+    seeds_with["rejected drafts"] += seen.accepted_draft_tokens < seen.drafted_tokens ? 1 : 0;
+    seeds_with["overlapped steps"] += seen.overlapped_steps > 0 ? 1 : 0;
+    seeds_with["mixed steps"] += seen.mixed_steps > 0 ? 1 : 0;
+  }
+  for (const auto& [condition, seeds] : seeds_with) EXPECT_GE(seeds, kSeeds / 20) << "too few seeds had " << condition;
+}
+
+TEST(Properties, AReplyAloneFollowsTheModelsLogits) {
+  FakeModel model;
+  std::vector<TokenId> text = RandomTokens(1, kVocabulary).draw(300);
+  const Request request{.prompt = text, .sampling = {.temperature = 0}, .max_tokens = 70, .keep_logits_every = 1};
+  const Completion alone = run_alone(model, request);
+  ASSERT_EQ(alone.replies.at(0).tokens.size(), 70);
+  for (const OutputToken& token : alone.replies[0].tokens) {
+    const std::vector<float> logits = model.logits_after(text);
+    ASSERT_EQ(token.logits, logits);
+    ASSERT_EQ(token.id, std::max_element(logits.begin(), logits.end()) - logits.begin());
+    text.push_back(token.id);
+  }
+  Request other = request;
+  other.prompt[0] ^= 1;
+  EXPECT_NE(difference(run_alone(model, other), alone), "");
+}
+
+// The load never lets up, and each newcomer is short enough to overtake a long prompt.
+TEST(Properties, ALargeRequestIsNotStarvedBySmallOnes) {
+  for (int seed = 0; seed < 10; ++seed) {
+    FakeOptions machine;
+    machine.facts.capacity.pages = 20;
+    FakeModel model(machine);
+    Driver driver(model, {}, [&] { return model.now(); });
+    RandomTokens random(seed, kVocabulary);
+    const auto add_small = [&] { driver.add({.prompt = random.draw(random.between(1, 120)), .max_tokens = 30}); };
+    for (int step = 0; step < 10; ++step, driver.step()) add_small();
+    const int large = driver.add({.prompt = random.draw(random.between(600, 1200)), .max_tokens = 70});
+    for (int step = 0; !driver.ended(large); ++step, driver.step()) {
+      ASSERT_LT(step, 300) << "seed " << seed;
+      add_small();
+    }
+    EXPECT_EQ(driver.tokens_of(large), 70);
+  }
+}
+
+}  // namespace
+}  // namespace lockstep
