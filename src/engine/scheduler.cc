@@ -46,7 +46,7 @@ Scheduler::Scheduler(Executor& executor, const EngineOptions& options, Drafters 
 Scheduler::~Scheduler() { fail_all("the engine has stopped"); }
 
 void Scheduler::add(RequestId id, Request request, EventSink sink) {
-  const auto job = std::make_shared<Job>();
+  const auto job = std::make_shared<AcceptedRequest>();
   job->id = id;
   job->salt = cache_scope(id, request, options_.prefix_cache);
   job->unfinished_choices = request.choices;
@@ -193,7 +193,7 @@ void Scheduler::finish(const SequencePtr& sequence, Event event) {
   } else if (const auto place = std::find(waiting_.begin(), waiting_.end(), sequence); place != waiting_.end()) {
     waiting_.erase(place);
   }
-  Job& job = *sequence->job;
+  AcceptedRequest& job = *sequence->job;
   if (--job.unfinished_choices == 0) {
     ++statistics_.finished_requests;
     if (!job.started) --statistics_.waiting_requests;

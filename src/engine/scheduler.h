@@ -84,7 +84,7 @@ class Scheduler {
   std::optional<StepRecord> collected_;  // the latest step, while drafts may still follow it
   double collected_at_ = 0;
   uint64_t arrivals_ = 0;
-  std::vector<std::pair<std::shared_ptr<Job>, Event>> events_;
+  std::vector<std::pair<std::shared_ptr<AcceptedRequest>, Event>> events_;
   EngineStatistics statistics_;
 };
 

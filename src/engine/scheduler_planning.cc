@@ -121,7 +121,7 @@ void Scheduler::admit_waiting(int prefill_rows) {
   int overtaking_rows = prefill_rows / 2;
   for (auto next = waiting_.begin(); next != waiting_.end() && length(running_) < max_running_;) {
     const SequencePtr sequence = *next;
-    const Job& job = *sequence->job;
+    const AcceptedRequest& job = *sequence->job;
     if (job.prompt_reader != nullptr) {
       ++next;
       continue;
@@ -144,7 +144,7 @@ void Scheduler::admit_waiting(int prefill_rows) {
 }
 
 void Scheduler::start(const SequencePtr& sequence, const PrefixCache::Hit& hit) {
-  Job& job = *sequence->job;
+  AcceptedRequest& job = *sequence->job;
   const int prompt_tokens = sequence->prompt_tokens();
   sequence->memory = cache_->admit(job.salt, hit, length(sequence->tokens));
   insert_by_arrival(running_, sequence);

@@ -18,7 +18,7 @@ class Drafter;
 struct Sequence;
 
 // A request that the scheduler has taken on: what its choices have in common.
-struct Job {
+struct AcceptedRequest {
   RequestId id = 0;
   Request request;
   EventSink sink;
@@ -31,7 +31,7 @@ struct Job {
 
 // One choice of a request, waiting or running.
 struct Sequence {
-  std::shared_ptr<Job> job;
+  std::shared_ptr<AcceptedRequest> job;
   int choice = 0;
   uint64_t arrival = 0;                   // earlier ones are admitted first and preempted last
   std::vector<TokenId> tokens;            // the prompt, then the reply as far as the host has seen it
