@@ -6,6 +6,7 @@
 #include <xxhash.h>
 
 #include <cerrno>
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/error.h"
@@ -37,6 +38,10 @@ BatchInput::BatchInput(const std::filesystem::path& path) : text_(read_leniently
     if (!trim(line).empty()) lines_.push_back({number, trim(line)});
   }
   if (lines_.empty()) fail("{} holds no requests", path.string());
+  if (lines_.size() > 1 && nlohmann::json::accept(text_)) {
+    fail("{} is one JSON value over several lines, not a request on each; `jq -c '.[]'` converts a list",
+         path.string());
+  }
 }
 
 std::vector<uint64_t> BatchInput::record_ids(std::string_view setup) const {

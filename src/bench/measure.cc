@@ -40,7 +40,7 @@ class Load {
     replies_.assign(prompts.size(), 0);
     silent_ = length(prompts);
     for (size_t index = 0; index < prompts.size(); ++index) {
-      Request request{.prompt = prompts[index], .sampling = sampling_, .seed = index, .max_tokens = max_tokens};
+      Request request{.prompt = prompts[index], .sampling = sampling_, .seed = seed_++, .max_tokens = max_tokens};
       validate(request, vocabulary(), scheduler_.context());
       scheduler_.add(index, std::move(request), [this, index](Event&& event) {
         if (event.finish == FinishReason::kError) throw Error(event.error);
@@ -93,6 +93,7 @@ class Load {
   std::vector<int> replies_;
   int silent_ = 0;
   int64_t generated_ = 0;
+  uint64_t seed_ = 0;
 };
 
 // Repetitions after the first find their prompts in the prefix cache, so they cost little more than their decoding.

@@ -75,6 +75,11 @@ def test_a_bad_line_gets_an_error_record_with_its_line_number_and_the_rest_go_on
     assert refused[5]["custom_id"] == "hot" and content(good) and "bad lines: 7" in result.stderr
 
 
+def test_a_file_that_is_not_json_lines_is_refused_as_a_whole():
+    assert "over several lines" in error_message("batch", *MODEL, "-", input=json.dumps([chat("a")], indent=2))
+    assert "no requests" in error_message("batch", *MODEL, "-", input="\n\n")
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_as_windows_saves_it_gives_the_same_output(job, encoding):
     command, output, whole = job
