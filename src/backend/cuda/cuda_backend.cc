@@ -207,6 +207,7 @@ class CudaBackend final : public Backend {
   void write_rows(std::span<const float> values, Rows& rows) override { upload_rows(gpu_, values, device_rows(rows)); }
   std::vector<float> read_rows(const Rows& rows) override { return download_rows(gpu_, device_rows(rows)); }
   double measure_read_ceiling() override { return measure_read_rate(gpu_, free_bytes()); }
+  int64_t replayed_steps() const override { return runner_.replayed(); }
   void start_profile() override { runner_.start_profile(); }
   std::vector<OperationTime> finish_profile() override { return runner_.finish_profile(); }
 

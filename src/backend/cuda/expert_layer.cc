@@ -69,9 +69,10 @@ void ExpertLayer::route() {
 
 void ExpertLayer::run_few(const NormalizeArgs& ending, float* square_sums) {
   const int choices = shape_.active + (experts_.shared ? 1 : 0);
+  const PackedExpert shared = experts_.shared.value_or(experts_.routed);
   FewExpertsArgs args{.logits = logits(),
                       .routed = matrix_of(experts_.routed.gate_up),
-                      .shared = experts_.shared ? matrix_of(experts_.shared->gate_up) : ExpertMatrix{},
+                      .shared = matrix_of(shared.gate_up),
                       .places = experts_.is_on_host() ? at<ExpertDirectory>(scratch_.directory)->place : nullptr,
                       .places_per_expert = experts_.places_per_expert,
                       .inner = at<Bf16>(scratch_.inner),
@@ -83,14 +84,16 @@ void ExpertLayer::run_few(const NormalizeArgs& ending, float* square_sums) {
                       .norm_weight = ending.weight,
                       .normalized = ending.normalized,
                       .square_sums = square_sums};
+  args.plan = plan_experts_up(args.routed.shape, args.shared.shape, choices, gpu_.machine());
   gpu_.launch(experts_up_kernel(),
-              {ceil_div(scratch_.inner_stride, 8 * kExpertUpWarps), in_.count * choices, 32 * kExpertUpWarps,
-               2 * kExpertUpWarps * in_.width},
+              {ceil_div(scratch_.inner_stride / 8, args.plan.warps), in_.count * choices, 32 * args.plan.warps,
+               args.plan.shared_bytes},
               args, label("up", experts_.routed.gate_up));
   args.routed = matrix_of(experts_.routed.down);
-  if (experts_.shared) args.shared = matrix_of(experts_.shared->down);
-  gpu_.launch(experts_down_kernel(), {in_.width / kSlabRows, in_.count, 32 * choices, 2 * choices * scratch_.inner_stride},
-              args, label("down", experts_.routed.down));
+  args.shared = matrix_of(shared.down);
+  args.plan = plan_experts_down(args.routed.shape, args.shared.shape, choices, gpu_.machine());
+  gpu_.launch(experts_down_kernel(), {in_.width / kSlabRows, in_.count, 32 * choices, args.plan.shared_bytes}, args,
+              label("down", experts_.routed.down));
 }
 
 ExpertOutputs ExpertLayer::run_grouped() {

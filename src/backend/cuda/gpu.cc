@@ -2,10 +2,25 @@
 
 #include <utility>
 
-#include "backend/cuda/plan/mixer_plan.h"
+#include <algorithm>
+#include <mutex>
+
 #include "backend/cuda/plan/tuning.h"
 
 namespace lockstep::cuda {
+namespace {
+
+// Two chains from different streams could each hold multiprocessors that the other waits for.
+std::shared_ptr<Stream> process_stream() {
+  static std::mutex mutex;
+  static std::weak_ptr<Stream> shared;
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<Stream> stream = shared.lock();
+  if (stream == nullptr) shared = stream = std::make_shared<Stream>(make_stream());
+  return stream;
+}
+
+}  // namespace
 
 Gpu::Gpu(const BackendOptions& options) {
   cudaDeviceProp properties{};
@@ -22,10 +37,12 @@ Gpu::Gpu(const BackendOptions& options) {
     machine_.has_wgmma = false;
     machine_.shared_bytes = kLeastSharedBytes;
   }
-  stream_ = make_stream();
+  resident_blocks_ = std::min(machine_.sms, properties.multiProcessorCount);
+  stream_ = process_stream();
+  recording_stream_ = make_stream();
   trace_ = allocate(600 * 132 * 64);  // TUNING
   partials_ = allocate(kPartialBytes);
-  counters_ = allocate(int64_t{kMaxAttentionCounters} * sizeof(int32_t));
+  counters_ = allocate(int64_t{kCounters} * sizeof(int32_t));
 }
 
 void Gpu::synchronize() const { check(cudaStreamSynchronize(stream()), "finishing its work"); }
@@ -53,6 +70,10 @@ void Gpu::dump_trace() { if (!tuning("TRACE", 0)) return; synchronize(); std::ve
 std::vector<Label> Gpu::end_labels() {
   stamps_ = nullptr;
   return std::exchange(labels_, {});
+}
+
+void Gpu::release_held() {
+  if (const auto launch = std::exchange(held_, nullptr)) launch();
 }
 
 uint64_t* Gpu::next_stamp(Label label) {

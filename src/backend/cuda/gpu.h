@@ -1,5 +1,7 @@
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <set>
 #include <span>
 #include <string>
@@ -31,6 +33,7 @@ struct Label {
 class Gpu {
  public:
   static constexpr int64_t kPartialBytes = int64_t{96} << 20;
+  static constexpr int kCounters = 1024;
   static constexpr int kMaxStamps = 8192;
 
   explicit Gpu(const BackendOptions& options);
@@ -38,7 +41,11 @@ class Gpu {
   const Machine& machine() const { return machine_; }
   const std::string& name() const { return name_; }
   int architecture() const { return architecture_; }
-  cudaStream_t stream() const { return stream_.get(); }
+  // How many blocks that each need a multiprocessor of their own a grid may have.
+  int resident_blocks() const { return resident_blocks_; }
+  cudaStream_t stream() const { return recording_ ? recording_stream_.get() : stream_->get(); }
+  // Launches then go to a stream that no other thread uses.
+  void set_recording(bool recording) { recording_ = recording; }
   void synchronize() const;
 
   // Zeroed, or filled, in stream order.
@@ -66,7 +73,12 @@ class Gpu {
   void break_chain() { chained_ = false; }
   template <class Args>
   void launch(Kernel<Args> kernel, const Grid& grid, Args args, Label label) {
+    release_held();
     args.stamp = next_stamp(std::move(label));
+    launch_stamped(kernel, grid, args);
+  }
+  template <class Args>
+  void launch_stamped(Kernel<Args> kernel, const Grid& grid, Args& args) {
     launch_erased(reinterpret_cast<const void*>(kernel), grid, &args);
   }
   template <class Args>
@@ -74,15 +86,20 @@ class Gpu {
     launch(shape.kernel, {x, y, shape.threads, shape.shared_bytes}, args, std::move(label));
   }
 
+  // Puts off a launch that may still grow, until another is made or it is released. An empty one drops it.
+  void hold(std::function<void()> launch) { held_ = std::move(launch); }
+  bool is_holding() const { return held_ != nullptr; }
+  void release_held();
+
   // Until end_labels, each launch notes in `stamps` when its inputs became ready.
   void begin_labels(uint64_t* stamps) { stamps_ = stamps; }
+  uint64_t* next_stamp(Label label);
   std::vector<Label> end_labels();
 
  uint64_t* trace();  // TUNING
  void dump_trace();  // TUNING
  Buffer trace_;  // TUNING
  private:
-  uint64_t* next_stamp(Label label);
   void launch_erased(const void* kernel, const Grid& grid, void* args);
 
   Machine machine_;
@@ -90,7 +107,11 @@ class Gpu {
   int architecture_ = 0;
   int shared_limit_ = 0;
   std::string last_name_;  // TUNING
-  Stream stream_;
+  int resident_blocks_ = 0;
+  std::shared_ptr<Stream> stream_;
+  Stream recording_stream_;
+  bool recording_ = false;
+  std::function<void()> held_;
   Buffer partials_;
   Buffer counters_;
   Buffer spill_;

@@ -47,23 +47,27 @@ void attend(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const Att
       .page_bytes = cache.pages().entry_bytes,
       .pages = runner.on_device<int32_t>(runner.image().pool),
       .tokens = runner.on_device<AttentionToken>(work.long_tokens),
-      .partials = gpu.partials(),
-      .counters = gpu.counters()};
+      .partials = gpu.partials()};
   runner.will_write(out, projected.count, shape.output_width());
 
-  if (work.long_items.count > 0) {
+  const auto launch_tiles = [&](const TileSections& tiles, int tile_rows, Label label) {
+    args.items = runner.on_device<AttentionItem>(tiles.items);
+    const int blocks = tiles.items.count * shape.kv_heads;
+    gpu.launch(attention_kernel(shape.head_size, tile_rows), blocks, 1, args, std::move(label));
+    if (tiles.folds.count == 0) return;
+    args.items = runner.on_device<AttentionItem>(tiles.folds);
+    gpu.launch(attention_fold_kernel(shape.head_size), tiles.folds.count * shape.kv_heads,
+               tiles.fold_tokens * shape.heads / shape.kv_heads, args, {"attention fold"});
+  };
+  if (work.long_tokens.count > 0) {
     gpu.launch(attention_inputs_kernel(shape.head_size), work.long_tokens.count, 1, args,
                {"attention inputs", 4.0 * work.long_tokens.count * (shape.heads + 2 * shape.kv_heads) * shape.head_size});
-    args.items = runner.on_device<AttentionItem>(work.long_items);
-    const double products = static_cast<double>(work.long_keys) * kLongTileRows * shape.kv_heads * shape.head_size;
-    gpu.launch(attention_kernel(shape.head_size, kLongTileRows, gpu.machine()), work.long_items.count * shape.kv_heads,
-               1, args, {"attention long", 0, 4 * products});
+    const double products = static_cast<double>(work.long_tiles.keys) * kLongTileRows * shape.kv_heads * shape.head_size;
+    launch_tiles(work.long_tiles, kLongTileRows, {"attention long", 0, 4 * products});
   }
-  if (work.short_items.count > 0) {
-    args.items = runner.on_device<AttentionItem>(work.short_items);
-    const int64_t bytes = work.short_keys * layer_bytes(shape, args.kv_type) / kPageTokens;
-    gpu.launch(attention_kernel(shape.head_size, kShortTileRows, gpu.machine()),
-               work.short_items.count * shape.kv_heads, 1, args, {"attention short", static_cast<double>(bytes)});
+  if (work.short_tiles.items.count > 0) {
+    const int64_t bytes = work.short_tiles.keys * layer_bytes(shape, args.kv_type) / kPageTokens;
+    launch_tiles(work.short_tiles, kShortTileRows, {"attention short", static_cast<double>(bytes)});
   }
 }
 
@@ -85,7 +89,8 @@ void delta_rule(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const
                        .slot_bytes = cache.slots().entry_bytes,
                        .runs = runner.on_device<DeltaRun>(image.delta_runs),
                        .records = runner.on_device<DeltaRecord>(image.delta_records),
-                       .prepared = gpu.spill().as()};
+                       .prepared = gpu.spill().as(),
+                       .runs_at_once = ceil_div(kDeltaBlocksPerSm * gpu.machine().sms, shape.value_heads)};
   runner.will_write(out, projected.count, shape.output_width());
 
   const double heads = shape.value_heads;
@@ -94,7 +99,7 @@ void delta_rule(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const
     gpu.launch(delta_records_kernel(), shape.value_heads, image.delta_records.count, args,
                {"delta records", record_bytes + 2.0 * projected.count * shape.conv_width()});
   }
-  gpu.launch(delta_scan_kernel(), shape.value_heads, image.delta_runs.count, args,
+  gpu.launch(delta_scan_kernel(image.delta_records.count > 0), shape.value_heads, image.delta_runs.count, args,
              {"delta scan", record_bytes + heads * image.delta_runs.count * kDeltaStateBytes});
 }
 

@@ -1,6 +1,5 @@
 #include "backend/cuda/products.h"
 
-#include "backend/cuda/plan/tuning.h"
 #include "backend/cuda/tensor_maps.h"
 
 namespace lockstep::cuda {
@@ -12,29 +11,37 @@ void check_operands(const DeviceRows& in, const DeviceMatrix& matrix, bool gated
   if (matrix.gated != gated) fail("a gated matrix serves the gated product, and no other");
 }
 
-Label label_of(const ProductArgs& args) {
-  const ProductShape& shape = args.shape;
-  const ProductPlan& plan = args.plan;
+Label label_of(const ProductTask& task, const std::string& kernel) {
+  const ProductShape& shape = task.shape;
   const double slabs = static_cast<double>(shape.row_tiles) * shape.slabs;
-  return {fmt::format("{} {}x{} {}{}/{}", packing_name(shape.packing), shape.row_tiles * kSlabRows,
-                      shape.slabs * kSlabCols, plan.kernel == ProductKernel::kNarrow ? "narrow" : "wide",
-                      plan.tile_tokens, plan.kernel == ProductKernel::kNarrow ? shape.segments : plan.splits),
-          slabs * slab_bytes(shape.packing), 2 * slabs * kSlabRows * kSlabCols * args.tokens};
+  return {fmt::format("{} {}x{} {}", packing_name(shape.packing), shape.row_tiles * kSlabRows, shape.slabs * kSlabCols, kernel),
+          slabs * slab_bytes(shape.packing), 2 * slabs * kSlabRows * kSlabCols * task.tokens};
 }
 
-ProductArgs product_args(const ProductSource& in, const PackedPanel& panel, const Products::Target& target,
-                         const ProductPlan& plan) {
-  return {.weights = weights_map(panel.slabs, panel.shape, plan),
-          .inputs = inputs_map(in.rows, in.stride, in.tokens, panel.shape, plan),
-          .row_terms = panel.row_terms,
+Label label_of(const ProductArgs& args) {
+  const ProductPlan& plan = args.plan;
+  return label_of(args, plan.kernel == ProductKernel::kNarrow ? fmt::format("narrow{}", plan.tile_tokens)
+                                                              : fmt::format("wide{}/{}", plan.tile_tokens, plan.splits));
+}
+
+ProductTask product_task(const ProductSource& in, const PackedPanel& panel, const Products::Target& target) {
+  return {.row_terms = panel.row_terms,
           .token_scales = in.scales,
           .finish = target.finish,
           .out = target.rows,
           .out_stride = target.stride,
           .outputs = panel.outputs,
           .tokens = in.tokens,
-          .shape = panel.shape,
-          .plan = plan};
+          .shape = panel.shape};
+}
+
+ProductArgs product_args(const ProductSource& in, const PackedPanel& panel, const Products::Target& target,
+                         const ProductPlan& plan) {
+  ProductArgs args{product_task(in, panel, target)};
+  args.plan = plan;
+  args.weights = weights_map(panel.slabs, panel.shape, plan);
+  args.inputs = inputs_map(in.rows, in.stride, in.tokens, panel.shape, plan);
+  return args;
 }
 
 }  // namespace
@@ -55,10 +62,19 @@ void Products::launch(ProductArgs args, Label label) {
   const ProductPlan& plan = args.plan;
   const bool narrow = plan.kernel == ProductKernel::kNarrow;
   if (!narrow && (args.finish == Finish::kActivation || args.finish == Finish::kGated)) args.staged_out = outputs_map(args);
-  args.trace = gpu_.trace();  // TUNING
-  const int blocks = args.overlap == Overlap::kFollows ? std::min(plan.blocks, plan.items) : plan.blocks;
-  gpu_.launch((narrow ? narrow_product_kernel : wide_product_kernel)(args.shape.packing, plan.tile_tokens),
-              {blocks, 1, plan.threads, plan.shared_bytes}, args, std::move(label));
+  const Packing packing = args.shape.packing;
+  gpu_.launch(narrow ? narrow_product_kernel(packing) : wide_product_kernel(packing, plan.tile_tokens),
+              {plan.blocks, 1, plan.threads, plan.shared_bytes}, args, std::move(label));
+}
+
+void Products::add_link(const ProductTask& task, const ProductSource& in, const PackedPanel& panel, bool dependent) {
+  ChainLink link{task};
+  link.in = in.rows;
+  link.in_stride = in.stride;
+  link.segment_columns = panel.shape.slabs / panel.shape.segments * kSlabCols;
+  link.plan = plan_link(panel.shape, in.tokens, gpu_.machine());
+  link.weights = weights_map(panel.slabs, panel.shape, link.plan);
+  chain_.add(link, dependent, label_of(task, fmt::format("chain/{}", panel.shape.segments)));
 }
 
 Partials Products::launch_partials(ProductArgs args) {
@@ -74,12 +90,10 @@ Partials Products::launch_partials(ProductArgs args) {
   return {gpu_.partials(), args.plan.splits, args.tokens, stride, args.row_terms, args.token_scales.ready};
 }
 
-void Products::multiply(const ProductSource& in, const PackedPanel& panel, const Target& target, Overlap overlap) {
-  ProductArgs args = prepare(in, panel, target);
-  if (args.plan.kernel == ProductKernel::kNarrow) {
-    args.overlap = overlap;
-    return launch(args, label_of(args));
-  }
+void Products::multiply(const ProductSource& in, const PackedPanel& panel, const Target& target, bool dependent) {
+  if (in.tokens <= kNarrowTokens) return add_link(product_task(in, panel, target), in, panel, dependent);
+  const ProductArgs args = prepare(in, panel, target);
+  if (args.plan.kernel == ProductKernel::kNarrow) return launch(args, label_of(args));
   // The wide kernel stores activations in whole units of 16 bytes.
   const bool ragged = target.finish == Finish::kActivation && reinterpret_cast<uintptr_t>(target.rows) % 16 != 0;
   if (args.plan.splits == 1 && !ragged) return launch(args, label_of(args));
@@ -89,11 +103,9 @@ void Products::multiply(const ProductSource& in, const PackedPanel& panel, const
 }
 
 void Products::multiply_panels(const ProductSource& in, const DeviceMatrix& matrix, const Target& target) {
-  const bool pair = matrix.panels.size() == 2 && in.tokens <= kNarrowTokens && tuning("PAIR", 1);
   for (const PackedPanel& panel : matrix.panels) {
     const int64_t offset = int64_t{panel.first_output} * (target.finish == Finish::kFloat ? 4 : 2);
-    const Overlap role = panel.first_output == 0 ? Overlap::kLeads : Overlap::kFollows;
-    multiply(in, panel, {target.finish, target.rows + offset, target.stride}, pair ? role : Overlap::kNone);
+    multiply(in, panel, {target.finish, target.rows + offset, target.stride}, panel.first_output == 0);
   }
 }
 
@@ -129,16 +141,18 @@ void Products::project_add_normalize(const DeviceRows& in, const DeviceMatrix& m
   NormalizeArgs ending = prepare_normalize(stream, norm, normalized);
   if (in.count == 0) return;
   const Target update{Finish::kActivation, reinterpret_cast<uint8_t*>(ending.normalized), stream.width};
-  ProductArgs args = prepare(ProductSource(in), matrix.panels[0], update);
+  const ProductSource source(in);
+  const PackedPanel& first = matrix.panels[0];
   if (matrix.panels.size() == 1 && in.count <= kNarrowTokens) {
-    args.finish = Finish::kAddToStream;
-    args.stream = ending.stream;
-    args.norm_weight = ending.weight;
-    args.square_sums = defer_scales(normalized, in.count, norm);
-    return launch(args, label_of(args));
+    ProductTask task = product_task(source, first, update);
+    task.finish = Finish::kAddToStream;
+    task.stream = ending.stream;
+    task.norm_weight = ending.weight;
+    task.square_sums = defer_scales(normalized, in.count, norm);
+    return add_link(task, source, first, true);
   }
-  if (matrix.panels.size() == 1 && args.plan.splits > 1) {
-    ending.partials = launch_partials(args);
+  if (matrix.panels.size() == 1 && plan_product(first.shape, in.count, update.finish, gpu_.machine()).splits > 1) {
+    ending.partials = launch_partials(prepare(source, first, update));
   } else {
     multiply_panels(ProductSource(in), matrix, update);
     ending.update = ending.normalized;

@@ -3,6 +3,7 @@
 #include "backend/cuda/kernels/product_arguments.h"
 #include "backend/cuda/kernels/row_arguments.h"
 #include "backend/cuda/matrix.h"
+#include "backend/cuda/product_chain.h"
 #include "backend/cuda/step_runner.h"
 
 namespace lockstep::cuda {
@@ -36,7 +37,7 @@ class Products {
     int stride;
   };
 
-  void multiply(const ProductSource& in, const PackedPanel& panel, const Target& target, Overlap overlap = Overlap::kNone);
+  void multiply(const ProductSource& in, const PackedPanel& panel, const Target& target, bool dependent = true);
   void multiply_panels(const ProductSource& in, const DeviceMatrix& matrix, const Target& target);
   void multiply_groups(const ProductSource& in, const PackedPanel& panel, const Target& target, ProductGroups groups,
                        int tile_tokens, Label label);
@@ -47,11 +48,13 @@ class Products {
 
  private:
   ProductArgs prepare(const ProductSource& in, const PackedPanel& panel, const Target& target) const;
+  void add_link(const ProductTask& task, const ProductSource& in, const PackedPanel& panel, bool dependent);
   void launch(ProductArgs args, Label label);
   Partials launch_partials(ProductArgs args);
 
   Gpu& gpu_;
   StepRunner& runner_;
+  ProductChain chain_{gpu_};
 };
 
 }  // namespace lockstep::cuda

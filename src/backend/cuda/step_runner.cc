@@ -62,6 +62,7 @@ void StepRunner::launch(const Step& step, int program_id, const std::function<vo
     dispatch(program_id, program);
   } catch (...) {
     step_ = nullptr;
+    gpu_.hold(nullptr);
     gpu_.end_labels();
     // What was launched before the failure may still read this flight's image.
     cudaStreamSynchronize(gpu_.stream());
@@ -95,6 +96,7 @@ void StepRunner::dispatch(int program_id, const std::function<void()>& program) 
   for (const auto& work : recording.host_work) work();
   if (profiling_) flight().labels = recording.labels;
   check(cudaGraphLaunch(recording.graph.get(), gpu_.stream()), "launching a step");
+  ++replayed_;
 }
 
 void StepRunner::enqueue(const std::function<void()>& program) {
@@ -107,20 +109,25 @@ void StepRunner::enqueue(const std::function<void()>& program) {
   // Later kernels read the image before they wait.
   gpu_.break_chain();
   program();
+  gpu_.release_held();
   if (profiling_) gpu_.launch(copy_kernel(), {}, CopyArgs{}, {});
   flight().labels = gpu_.end_labels();
 }
 
 void StepRunner::record(Recording& recording, const std::function<void()>& program) {
-  check(cudaStreamBeginCapture(gpu_.stream(), cudaStreamCaptureModeThreadLocal), "recording a step");
+  gpu_.set_recording(true);
+  cudaStream_t stream = gpu_.stream();
   cudaGraph_t captured = nullptr;
   try {
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "recording a step");
     enqueue(program);
   } catch (...) {
-    if (cudaStreamEndCapture(gpu_.stream(), &captured) == cudaSuccess) cudaGraphDestroy(captured);
+    gpu_.set_recording(false);
+    if (cudaStreamEndCapture(stream, &captured) == cudaSuccess) cudaGraphDestroy(captured);
     throw;
   }
-  check(cudaStreamEndCapture(gpu_.stream(), &captured), "recording a step");
+  gpu_.set_recording(false);
+  check(cudaStreamEndCapture(stream, &captured), "recording a step");
   const Owned<cudaGraph_t, cudaGraphDestroy> owner(captured);
   cudaGraphExec_t graph = nullptr;
   check(cudaGraphInstantiate(&graph, captured), "recording a step");

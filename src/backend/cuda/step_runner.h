@@ -19,6 +19,7 @@ class StepRunner {
   void plan_for(const CacheShape& shape);
   void launch(const Step& step, int program_id, const std::function<void()>& program);
   StepResult collect();
+  int64_t replayed() const { return replayed_; }
 
   void start_profile() { profiling_ = true; }
   std::vector<OperationTime> finish_profile();
@@ -83,6 +84,7 @@ class StepRunner {
   std::map<std::vector<int>, Recording> recordings_;
   int recorded_generation_ = 0;
 
+  int64_t replayed_ = 0;
   bool profiling_ = false;
   std::vector<OperationTime> profile_;
 };

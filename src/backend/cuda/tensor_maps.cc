@@ -54,22 +54,32 @@ int stage_slabs(const ProductShape& shape, const ProductPlan& plan) {
   return plan.kernel == ProductKernel::kNarrow ? narrow_stage_slabs(shape.packing) : 1;
 }
 
-}  // namespace
-
-CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const ProductPlan& plan) {
-  const int segments = parallel_segments(shape, plan);
+CUtensorMap segments_map(const uint8_t* slabs, const ProductShape& shape, int segments, int stage_slabs, int row_tiles) {
   const int bytes = slab_bytes(shape.packing);
   const int64_t tile_bytes = int64_t{shape.slabs} * bytes;
-  if (plan.items == 0) {
-    return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
-                  {{tile_bytes / 8, 0, stage_slabs(shape, plan) * bytes / 8},
-                   {shape.row_tiles, tile_bytes, plan.block_row_tiles},
-                   {kPlaceLimit, kPlaceBytes, 1}});
-  }
   return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
-                {{tile_bytes / segments / 8, 0, stage_slabs(shape, plan) * bytes / 8},
+                {{tile_bytes / segments / 8, 0, stage_slabs * bytes / 8},
                  {segments, tile_bytes / segments, segments},
-                 {shape.row_tiles, tile_bytes, plan.block_row_tiles}});
+                 {shape.row_tiles, tile_bytes, row_tiles}});
+}
+
+}  // namespace
+
+CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const LinkPlan& plan) {
+  return segments_map(slabs, shape, shape.segments, plan.stage_slabs, plan.block_row_tiles);
+}
+
+CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const ProductPlan& plan) {
+  if (plan.items > 0) {
+    return segments_map(slabs, shape, parallel_segments(shape, plan), stage_slabs(shape, plan), plan.block_row_tiles);
+  }
+  // In a grouped product the last axis is the expert's place.
+  const int bytes = slab_bytes(shape.packing);
+  const int64_t tile_bytes = int64_t{shape.slabs} * bytes;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
+                {{tile_bytes / 8, 0, stage_slabs(shape, plan) * bytes / 8},
+                 {shape.row_tiles, tile_bytes, plan.block_row_tiles},
+                 {kPlaceLimit, kPlaceBytes, 1}});
 }
 
 CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const ProductShape& shape, const ProductPlan& plan) {

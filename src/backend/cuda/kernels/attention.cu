@@ -32,16 +32,18 @@ class AttentionBlock {
         tiles_(2 * ceil_div(item_.end_key - item_.first_key, kPageTokens)) {}
 
   __device__ void run() {
-    if constexpr (kShort) prefetch_first_segment();
-    wait_then_allow_next(args_.stamp);
     if (item_.tokens == 0) return;
-    start_loads();
+    if constexpr (kShort) {
+      start_short_tile();
+    } else {
+      start_long_tile();
+    }
     Sums sums;
     walk_keys(sums);
     if (item_.parts == 1) {
       write_results(sums);
-    } else if (write_partial(sums)) {
-      fold_partials();
+    } else {
+      write_partial(sums);
     }
   }
 
@@ -61,32 +63,39 @@ class AttentionBlock {
     return args_.out + int64_t{item_.first_row + row / group_} * args_.out_stride + head_of(row) * kSize;
   }
 
-  __device__ void prefetch_first_segment() const {
-    if (threadIdx.x >= min(tiles_ / 2, 4) || gridDim.x > 512) return;
-    prefetch_to_l2(key_tile(args_, page_of(item_.first_key + threadIdx.x * kPageTokens), kv_head_),
-                   2 * kv_tile_bytes(kSize, args_.kv_type));
+  // A decode step waits for this kernel's latencies, so whatever earlier steps wrote is requested before the wait.
+  __device__ void start_short_tile() {
+    const bool starts_with_old_keys = item_.first_key + (kRing / 2) * kPageTokens <= item_.run_position;
+    if (starts_with_old_keys) fill_ring();
+    if (threadIdx.x < min(tiles_ / 2, 4)) {
+      prefetch_to_l2(key_tile(args_, page_of(item_.first_key + threadIdx.x * kPageTokens), kv_head_),
+                     2 * kv_tile_bytes(kSize, args_.kv_type));
+    }
+    const float* norm_weight = (warp_ == 0 ? args_.key_norm : args_.query_norm).weight;
+    if (norm_weight != nullptr && 32 * lane_ < kSize) prefetch_line(norm_weight + 32 * lane_);
+    Rotation<kSize> rotation(args_, item_.position, lane_);
+    wait_then_allow_next(args_.stamp);
+    for (int line = threadIdx.x; line < live_rows() * kSize / 64; line += kThreads) {
+      const int row = line / (kSize / 64);
+      prefetch_line(ProjectedRow(args_, item_.first_row + row / group_).query(head_of(row)) + line % (kSize / 64) * 64);
+    }
+    prepare_inputs(rotation);
+    __syncthreads();
+    if (!starts_with_old_keys) fill_ring();
   }
 
-  __device__ void start_loads() {
-    if constexpr (kShort) {
-      const bool starts_with_old_keys = item_.first_key + (kRing / 2) * kPageTokens <= item_.run_position;
-      if (starts_with_old_keys) fill_ring();
-      prepare_inputs();
-      __syncthreads();
-      if (!starts_with_old_keys) fill_ring();
-    } else {
-      for (int i = threadIdx.x; i < kRows * kSize / 8; i += kThreads) {
-        const int row = i / (kSize / 8);
-        const int unit = i % (kSize / 8);
-        async_copy(shared_address(queries()) + tile_offset(kRows, row, unit),
-                   result_of(min(row, live_rows() - 1)) + 8 * unit);
-      }
-      fill_ring();
+  __device__ void start_long_tile() {
+    wait_then_allow_next(args_.stamp);
+    for (int i = threadIdx.x; i < kRows * kSize / 8; i += kThreads) {
+      const int row = i / (kSize / 8);
+      const int unit = i % (kSize / 8);
+      async_copy(shared_address(queries()) + tile_offset(kRows, row, unit), result_of(min(row, live_rows() - 1)) + 8 * unit);
     }
+    fill_ring();
   }
 
   // Rotates the tile's queries, and caches the step's tokens among its keys. Tiles that share one write the same bits.
-  __device__ void prepare_inputs() {
+  __device__ void prepare_inputs(Rotation<kSize>& rotation) {
     const int first_fresh = max(item_.first_key, item_.run_position);
     const int fresh = max(item_.end_key - first_fresh, 0);
     float* warp_exchange = exchange() + warp_ * kSize;
@@ -95,7 +104,7 @@ class AttentionBlock {
       const int row = task - fresh;
       const int position = row < 0 ? first_fresh + task : item_.position + row / group_;
       const int step_row = item_.first_row + position - item_.position;
-      const Rotation<kSize> rotation(args_, position, lane_);
+      rotation.turn_to(args_, position);
       if (row < 0) {
         cache_token(args_, {step_row, position, page_of(position)}, kv_head_, rotation, warp_exchange, lane_);
       } else {
@@ -239,12 +248,6 @@ class AttentionBlock {
     }
   }
 
-  __device__ void write_pair(int row, int column, float2 weighted, float weight_sum) const {
-    const Bf16* gate = ProjectedRow(args_, item_.first_row + row / group_).gate(head_of(row)) + column;
-    *reinterpret_cast<uint32_t*>(result_of(row) + column) =
-        finish_pair(weighted, weight_sum, args_.shape.gated ? gate : nullptr);
-  }
-
   __device__ void write_results(const Sums& sums) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -257,7 +260,7 @@ class AttentionBlock {
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
         pairs[f] = finish_pair({sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]}, sums.weight_sum[half],
-                               args_.shape.gated ? gate + 8 * f : nullptr);
+                               args_.shape.gated, args_.shape.gated ? *reinterpret_cast<const uint32_t*>(gate + 8 * f) : 0);
       }
       auto* out = reinterpret_cast<uint32_t*>(result_of(row) + column);
 #pragma unroll
@@ -265,55 +268,17 @@ class AttentionBlock {
     }
   }
 
-  __device__ float* partial_of(int part, int row) const {
-    const int64_t index = item_.first_partial_row + part * live_rows() + row;
-    return args_.partials + (index * args_.shape.kv_heads + kv_head_) * partial_row_floats(kSize);
-  }
-
-  // Returns whether this block was the last of its tile.
-  __device__ bool write_partial(const Sums& sums) const {
+  __device__ void write_partial(const Sums& sums) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row() + lane_ / 4 + 8 * half;
       if (row >= live_rows()) continue;
-      auto* pairs = reinterpret_cast<float2*>(partial_of(item_.part, row));
+      auto* pairs = reinterpret_cast<float2*>(partial_row(args_, item_, kv_head_, item_.part, row));
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
         pairs[first_column() / 2 + 4 * f + lane_ % 4] = {sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]};
       }
       if (first_column() == 0 && lane_ % 4 == 0) pairs[kSize / 2] = {sums.largest[half], sums.weight_sum[half]};
-    }
-    return last_to_arrive(args_.counters + item_.counter + kv_head_, item_.parts);
-  }
-
-  __device__ void fold_partials() const {
-    constexpr int kBatch = 10;
-    for (int i = threadIdx.x; i < live_rows() * kSize / 4; i += kThreads) {
-      const int row = i / (kSize / 4);
-      const int column = i % (kSize / 4) * 4;
-      float largest = kNoScore;
-      float weight_sum = 0;
-      float4 total = {};
-      for (int first = 0; first < item_.parts; first += kBatch) {
-        float2 scalars[kBatch];
-        float4 weighted[kBatch];
-#pragma unroll
-        for (int b = 0; b < kBatch; ++b) {
-          const float* partial = partial_of(min(first + b, item_.parts - 1), row);
-          scalars[b] = __ldcg(reinterpret_cast<const float2*>(partial + kSize));
-          weighted[b] = __ldcg(reinterpret_cast<const float4*>(partial + column));
-        }
-#pragma unroll
-        for (int b = 0; b < kBatch; ++b) {
-          if (first + b >= item_.parts) break;
-          const SegmentFold fold(largest, scalars[b].x);
-          weight_sum = fold(weight_sum, scalars[b].y);
-          total = {fold(total.x, weighted[b].x), fold(total.y, weighted[b].y), fold(total.z, weighted[b].z),
-                   fold(total.w, weighted[b].w)};
-        }
-      }
-      write_pair(row, column, {total.x, total.y}, weight_sum);
-      write_pair(row, column + 2, {total.z, total.w}, weight_sum);
     }
   }
 
@@ -351,23 +316,20 @@ __global__ void __launch_bounds__(kThreads) attention_inputs(const __grid_consta
   }
 }
 
-template <int kSize, int kRows, int kRing, int kSharedLimit = kLeastSharedBytes>
+template <int kSize, int kRows, int kRing>
 KernelShape<AttentionArgs> shape_of() {
   constexpr int kSharedBytes = AttentionBlock<kSize, kRows, kRing>::kSharedBytes;
-  static_assert(kSharedBytes <= kSharedLimit);
+  static_assert(kSharedBytes <= (kRows == kShortTileRows ? kMixerSharedBytes : kLeastSharedBytes));
   return {attention<kSize, kRows, kRing>, kThreads, kSharedBytes};
 }
 
 }  // namespace
 
-KernelShape<AttentionArgs> attention_kernel(int head_size, int tile_rows, const Machine& machine) {
-  constexpr int kHalfOfHopper = 113 << 10;
+KernelShape<AttentionArgs> attention_kernel(int head_size, int tile_rows) {
   const bool is_short = tile_rows == kShortTileRows;
   if (head_size == 64) return is_short ? shape_of<64, kShortTileRows, 4>() : shape_of<64, kLongTileRows, 3>();
   if (head_size == 128) return is_short ? shape_of<128, kShortTileRows, 4>() : shape_of<128, kLongTileRows, 3>();
-  if (!is_short) return shape_of<256, kLongTileRows, 2>();
-  return machine.shared_bytes >= kHalfOfHopper ? shape_of<256, kShortTileRows, 3, kHalfOfHopper>()
-                                               : shape_of<256, kShortTileRows, 2>();
+  return is_short ? shape_of<256, kShortTileRows, 2>() : shape_of<256, kLongTileRows, 2>();
 }
 
 KernelShape<AttentionArgs> attention_inputs_kernel(int head_size) {

@@ -24,11 +24,12 @@ struct AttentionArgs {
   const AttentionItem* items = nullptr;
   const AttentionToken* tokens = nullptr;
   float* partials = nullptr;
-  int32_t* counters = nullptr;  // zero between launches
 };
 
 // The grid is (items * key heads).
-KernelShape<AttentionArgs> attention_kernel(int head_size, int tile_rows, const Machine& machine);
+KernelShape<AttentionArgs> attention_kernel(int head_size, int tile_rows);
+// The grid is (tiles * key heads, rows).
+KernelShape<AttentionArgs> attention_fold_kernel(int head_size);
 // The grid is (tokens).
 KernelShape<AttentionArgs> attention_inputs_kernel(int head_size);
 

@@ -16,6 +16,12 @@ __device__ inline uint8_t* key_tile(const AttentionArgs& args, int page, int kv_
   return args.layer + page * args.page_bytes + 2 * kv_head * kv_tile_bytes(args.shape.head_size, args.kv_type);
 }
 
+__device__ inline float* partial_row(const AttentionArgs& args, const AttentionItem& item, int kv_head, int part, int row) {
+  const AttentionShape& shape = args.shape;
+  const int64_t index = item.first_partial_row + part * item.tokens * (shape.heads / shape.kv_heads) + row;
+  return args.partials + (index * shape.kv_heads + kv_head) * partial_row_floats(shape.head_size);
+}
+
 // A lane holds columns 64i + 2 lane and the next, for each i.
 template <int kSize>
 struct Head {
@@ -78,6 +84,13 @@ template <int kSize>
 class Rotation {
  public:
   __device__ Rotation(const AttentionArgs& args, int position, int lane) : shape_(args.shape), lane_(lane) {
+    turn_to(args, position);
+  }
+
+  __device__ void turn_to(const AttentionArgs& args, int position) {
+    if (position == position_) return;
+    position_ = position;
+    const int lane = lane_;
 #pragma unroll
     for (int i = 0; i < kSize / 64; ++i) {
       if (32 * i + lane >= shape_.rotary_size / 2) continue;
@@ -112,6 +125,7 @@ class Rotation {
  private:
   const AttentionShape& shape_;
   const int lane_;
+  int position_ = -1;
   float sine_[kSize / 64] = {};
   float cosine_[kSize / 64] = {};
 };

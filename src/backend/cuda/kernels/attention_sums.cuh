@@ -24,12 +24,10 @@ struct SegmentFold {
   }
 };
 
-// `gate` is null for an attention without one.
-__device__ inline uint32_t finish_pair(float2 weighted, float weight_sum, const Bf16* gate) {
+__device__ inline uint32_t finish_pair(float2 weighted, float weight_sum, bool gated, uint32_t gates) {
   const float scale = fast_reciprocal(weight_sum);
   const float2 mean = {weighted.x * scale, weighted.y * scale};
-  if (gate == nullptr) return pack_bf16(mean.x, mean.y);
-  const uint32_t gates = *reinterpret_cast<const uint32_t*>(gate);
+  if (!gated) return pack_bf16(mean.x, mean.y);
   return pack_bf16(mean.x * sigmoid(low_bf16(gates)), mean.y * sigmoid(high_bf16(gates)));
 }
 

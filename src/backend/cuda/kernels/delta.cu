@@ -9,15 +9,22 @@ constexpr int kStages = 4;
 constexpr int kStateFragments = kDeltaHeadSize / 8;
 constexpr int kOutputStride = kDeltaHeadSize + 4;
 
+struct InPlace {
+  PreparedChunk chunk;
+  ChunkWorkspace work;
+};
+
+struct FromRecords {
+  PreparedChunk stages[kStages];
+  uint2 gates[kStages + 1][kDeltaChunk][32];  // outputs are written a chunk late
+};
+
 struct ScanShared {
-  union {
-    PreparedChunk stages[kStages];
-    struct {
-      PreparedChunk chunk;
-      ChunkWorkspace work;
-    } in_place;
-  };
   float outputs[2][kDeltaChunk][kOutputStride];
+  union {
+    InPlace in_place;
+    FromRecords records;
+  };
 };
 
 // Sums for 16 value columns and 16 tokens.
@@ -45,7 +52,14 @@ class DeltaScan {
   __device__ void scan_in_place() {
     ChunkPreparer preparer(head_, shared_.in_place.work);
     preparer.load_taps();
-    if (threadIdx.x == 0 && run_.position > 0) prefetch_to_l2(head_.ring(0), kDeltaRingBytes);
+    if (const int position = run_.old_boundary - (kConvTaps - 1) + static_cast<int>(threadIdx.x);
+        position >= 0 && position < run_.position) {
+      prefetch_to_l2(head_.ring(position), 2 * kDeltaInputs);
+    }
+    // The block that will take this one's place then finds its state in L2.
+    if (const int later = blockIdx.y + head_.args.runs_at_once; threadIdx.x == 32 && later < gridDim.y) {
+      prefetch_to_l2(DeltaHead(head_.args, later).state(), kDeltaStateBytes);
+    }
     wait_then_allow_next(head_.args.stamp);
 #pragma unroll 1
     for (int position = run_.old_boundary; position < run_.end; position += kDeltaChunk) {
@@ -61,17 +75,16 @@ class DeltaScan {
     wait_then_allow_next(head_.args.stamp);
     const int chunks = ceil_div(run_.end - run_.old_boundary, kDeltaChunk);
     for (int index = 0; index < kStages - 1; ++index) load_record(index, chunks);
-    Gates gates = {};
 #pragma unroll 1
     for (int index = 0; index <= chunks; ++index) {
       const int position = run_.old_boundary + index * kDeltaChunk;
-      const Gates next_gates = load_gates(position);
       wait_for_async_copies<kStages - 2>();
       __syncthreads();
       load_record(index + kStages - 1, chunks);
-      if (index < chunks) advance(shared_.stages[index % kStages], position);
-      if (index > 0) write_outputs(position - kDeltaChunk, gates);
-      gates = next_gates;
+      if (index < chunks) advance(shared_.records.stages[index % kStages], position);
+      if (index == 0) continue;
+      const auto& gates = shared_.records.gates[(index - 1) % (kStages + 1)];
+      write_outputs(position - kDeltaChunk, {gates[2 * warp_][lane_], gates[2 * warp_ + 1][lane_]});
     }
   }
 
@@ -79,12 +92,15 @@ class DeltaScan {
   __device__ void save_inputs() const {
     const int first = max(run_.position, run_.new_boundary - (kConvTaps - 1));
     constexpr int kUnits = DeltaHead::kUnits + 1;
+    const int last_chunk = (run_.end - 1) / kDeltaChunk * kDeltaChunk;
+    const int window_position = run_.first_record < 0 ? last_chunk - (kConvTaps - 1) : run_.end;
     for (int i = threadIdx.x; i < (run_.end - first) * kUnits; i += kDeltaThreads) {
       const int position = first + i / kUnits;
       const int unit = i % kUnits;
+      const Bf16* from = position < window_position ? head_.fresh_unit(position, unit)
+                                                    : &shared_.in_place.work.window[position - window_position][8 * unit];
       reinterpret_cast<uint4*>(head_.ring(position))[unit] =
-          unit < DeltaHead::kUnits ? *reinterpret_cast<const uint4*>(head_.fresh_unit(position, unit))
-                                   : uint4{head_.fresh_scalars(position), 0, 0, 0};
+          unit < DeltaHead::kUnits ? *reinterpret_cast<const uint4*>(from) : uint4{head_.fresh_scalars(position), 0, 0, 0};
     }
   }
 
@@ -103,7 +119,12 @@ class DeltaScan {
       const uint8_t* from =
           head_.args.prepared + (int64_t{run_.first_record + index} * gridDim.x + head_.head) * kDeltaRecordBytes;
       for (int at = 16 * threadIdx.x; at < kDeltaRecordBytes; at += 16 * kDeltaThreads) {
-        async_copy(shared_address(&shared_.stages[index % kStages]) + at, from + at);
+        async_copy(shared_address(&shared_.records.stages[index % kStages]) + at, from + at);
+      }
+      const int position = run_.old_boundary + index * kDeltaChunk + threadIdx.x / 16;
+      if (is_fresh(position)) {
+        async_copy(shared_address(shared_.records.gates[index % (kStages + 1)]) + 16 * threadIdx.x,
+                   head_.gate(position) + threadIdx.x % 16 * 8);
       }
     }
     commit_async_copies();
@@ -210,7 +231,7 @@ class DeltaScan {
   float state_[kStateFragments][4];
 };
 
-__global__ void __launch_bounds__(kDeltaThreads, 2) delta_scan(const __grid_constant__ DeltaArgs args) {
+__global__ void __launch_bounds__(kDeltaThreads, kDeltaBlocksPerSm) delta_scan(const __grid_constant__ DeltaArgs args) {
   extern __shared__ __align__(16) uint8_t shared[];
   const DeltaHead head(args, blockIdx.y);
   DeltaScan scan(head, *reinterpret_cast<ScanShared*>(shared));
@@ -238,6 +259,11 @@ __global__ void __launch_bounds__(kDeltaThreads, 5) delta_records(const __grid_c
 }  // namespace
 
 KernelShape<DeltaArgs> delta_records_kernel() { return {delta_records, kDeltaThreads}; }
-KernelShape<DeltaArgs> delta_scan_kernel() { return {delta_scan, kDeltaThreads, sizeof(ScanShared)}; }
+
+KernelShape<DeltaArgs> delta_scan_kernel(bool with_records) {
+  constexpr int kInPlaceBytes = offsetof(ScanShared, in_place) + sizeof(InPlace);
+  static_assert(kInPlaceBytes <= kMixerSharedBytes && sizeof(ScanShared) <= kLeastSharedBytes);
+  return {delta_scan, kDeltaThreads, with_records ? static_cast<int>(sizeof(ScanShared)) : kInPlaceBytes};
+}
 
 }  // namespace lockstep::cuda

@@ -9,6 +9,8 @@ namespace lockstep::cuda {
 
 inline constexpr int kDeltaRecordBytes = 14720;
 
+inline constexpr int kDeltaBlocksPerSm = 2;
+
 struct DeltaArgs {
   uint64_t* stamp = nullptr;
   DeltaShape shape;
@@ -25,10 +27,11 @@ struct DeltaArgs {
   const DeltaRun* runs = nullptr;
   const DeltaRecord* records = nullptr;
   uint8_t* prepared = nullptr;  // [record][value head]
+  int runs_at_once = 0;
 };
 
 // The grids are (value heads, records) and (value heads, runs).
 KernelShape<DeltaArgs> delta_records_kernel();
-KernelShape<DeltaArgs> delta_scan_kernel();
+KernelShape<DeltaArgs> delta_scan_kernel(bool with_records);
 
 }  // namespace lockstep::cuda

@@ -33,6 +33,7 @@ struct FewExpertsArgs {
   Bf16* inner = nullptr;  // [token][choice]
   int inner_stride = 0;
   int hidden = 0;
+  FewExpertsPlan plan;
 
   // Gate and up read these, and down adds to the stream.
   const Bf16* in = nullptr;
@@ -43,10 +44,9 @@ struct FewExpertsArgs {
   float* square_sums = nullptr;
 };
 
-// The grid is (row tiles / kExpertUpWarps, tokens * choices). Each warp needs shared memory for a hidden row.
-inline constexpr int kExpertUpWarps = 4;
+// The grid is (row tiles / warps, tokens * choices).
 Kernel<FewExpertsArgs> experts_up_kernel();
-// The grid is (row tiles, tokens), with a warp for each choice. Each needs shared memory for an inner row.
+// The grid is (row tiles, tokens), with a warp for each choice.
 Kernel<FewExpertsArgs> experts_down_kernel();
 
 // ---- Many tokens: sorted by expert, for a grouped product ----

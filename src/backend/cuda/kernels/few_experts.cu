@@ -6,20 +6,42 @@
 namespace lockstep::cuda {
 namespace {
 
+__device__ uint8_t* dynamic_shared() {
+  extern __shared__ __align__(128) uint8_t shared[];
+  return shared;
+}
+
+__device__ uint32_t input_rows(const FewExpertsPlan& plan) {
+  return shared_address(dynamic_shared()) + plan.warps * plan.pieces * plan.piece_bytes;
+}
+
 class ExpertRowTile {
  public:
-  // Starts the whole tile on its way from memory.
-  __device__ ExpertRowTile(const FewExpertsArgs& args, int choice, int expert, int row_tile)
-      : shape_(choice == args.logits.shape.active ? args.shared.shape : args.routed.shape) {
-    const bool is_shared = choice == args.logits.shape.active;
-    const ExpertMatrix& matrix = is_shared ? args.shared : args.routed;
-    const int place = is_shared                ? 0
-                      : args.places != nullptr ? __ldcg(args.places + expert)
-                                               : expert * args.places_per_expert;
-    const int bytes = shape_.slabs * slab_bytes(shape_.packing);
-    slabs_ = matrix.slabs + int64_t{place} * kPlaceBytes + int64_t{row_tile} * bytes;
-    constexpr int kPiece = 2048;
-    for (int at = kPiece * lane_; at < bytes; at += 32 * kPiece) prefetch_to_l2(slabs_ + at, min(kPiece, bytes - at));
+  __device__ ExpertRowTile(const FewExpertsArgs& args, bool is_shared)
+      : args_(args),
+        is_shared_(is_shared),
+        shape_((is_shared ? args.shared : args.routed).shape),
+        slab_bytes_(slab_bytes(shape_.packing)),
+        piece_slabs_(args.plan.piece_bytes / slab_bytes_),
+        ring_(dynamic_shared() + threadIdx.x / 32 * args.plan.pieces * args.plan.piece_bytes) {
+    __shared__ uint64_t barriers[kMaxActiveExperts + 1][kMaxExpertPieces];
+    barriers_ = shared_address(barriers[threadIdx.x / 32]);
+    if (lane_ < kMaxExpertPieces) barrier_init(barriers_ + 8 * lane_, 1);
+    fence_async_proxy();
+    __syncwarp();
+  }
+
+  __device__ void request(int expert, int row_tile) {
+    const ExpertMatrix& matrix = is_shared_ ? args_.shared : args_.routed;
+    const int place = is_shared_                ? 0
+                      : args_.places != nullptr ? __ldcg(args_.places + expert)
+                                                : expert * args_.places_per_expert;
+    slabs_ = matrix.slabs + int64_t{place} * kPlaceBytes + int64_t{row_tile} * shape_.slabs * slab_bytes_;
+    if (lane_ < args_.plan.pieces) request_piece(lane_, lane_ * piece_slabs_);
+    const int requested = args_.plan.pieces * piece_slabs_;
+    if (lane_ == 0 && requested < shape_.slabs) {
+      prefetch_to_l2(slabs_ + requested * slab_bytes_, min(shape_.slabs - requested, requested) * slab_bytes_);
+    }
     const RowTerms* terms = terms_at(matrix.row_terms, place) + row_tile * kSlabRows + lane_ / 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -28,82 +50,89 @@ class ExpertRowTile {
     }
   }
 
-  // The values of rows g and g + 8, for a row that is arriving in shared memory.
+  // The values of rows g and g + 8, for a row in shared memory.
   __device__ float2 multiply(uint32_t row, float token_scale) const {
     float sums[4] = {};
-    visit_slab(shape_.packing, [&]<class Slab>(Slab) { add_slabs<Slab>(row, sums); });
+    uint32_t parity = 0;
+#pragma unroll 1
+    for (int first = 0, piece = 0; first < shape_.slabs; first += piece_slabs_) {
+      barrier_wait(barriers_ + 8 * piece, parity);
+      const int slabs = min(piece_slabs_, shape_.slabs - first);
+      const uint8_t* from = ring_ + piece * args_.plan.piece_bytes;
+      // All eight columns of the operand are the one token.
+      const uint32_t inputs = row + 2 * first * kSlabCols + lane_ / 8 * 16;
+      visit_slab(shape_.packing, [&]<class Slab>(Slab next) {
+        next.load(from, lane_);
+#pragma unroll 1
+        for (int i = 0; i < slabs; ++i) {
+          const Slab slab = next;
+          next.load(from + min(i + 1, slabs - 1) * Slab::kBytes, lane_);
+          slab.multiply(inputs + 2 * i * kSlabCols, sums);
+        }
+      });
+      __syncwarp();
+      if (lane_ == 0) request_piece(piece, first + args_.plan.pieces * piece_slabs_);
+      if (++piece == args_.plan.pieces) {
+        piece = 0;
+        parity ^= 1;
+      }
+    }
     return {finish_product(sums[0], terms_[0], token_scale), finish_product(sums[2], terms_[1], token_scale)};
   }
 
  private:
-  template <class Slab>
-  __device__ void add_slabs(uint32_t row, float (&sums)[4]) const {
-    constexpr int kAhead = Slab::kBytes > 1100 ? 2 : 4;
-    const int last = shape_.slabs - 1;
-    Slab ahead[kAhead];
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) ahead[i].load(slabs_ + min(i, last) * Slab::kBytes, lane_);
-    wait_for_async_copies();
-    __syncwarp();
-#pragma unroll 1
-    for (int first = 0; first <= last; first += kAhead) {
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
-        if (first + i > last) break;
-#pragma unroll
-        for (int step = 0; step < 4; step += 2) {
-          // All eight columns of the operand are the one token.
-          uint32_t inputs[4];
-          load_matrices(inputs, row + 2 * ((first + i) * kSlabCols + 16 * step + lane_ / 8 * 8));
-          uint32_t weights[2][4];
-          ahead[i].expand(step, weights[0]);
-          ahead[i].expand(step + 1, weights[1]);
-          mma_bf16(sums, weights[0], inputs[0], inputs[1]);
-          mma_bf16(sums, weights[1], inputs[2], inputs[3]);
-        }
-        ahead[i].load(slabs_ + min(first + i + kAhead, last) * Slab::kBytes, lane_);
-      }
-    }
+  __device__ void request_piece(int piece, int first_slab) const {
+    const int bytes = min(piece_slabs_, shape_.slabs - first_slab) * slab_bytes_;
+    if (bytes <= 0) return;
+    barrier_expect(barriers_ + 8 * piece, bytes);
+    bulk_load(shared_address(ring_) + piece * args_.plan.piece_bytes, slabs_ + first_slab * slab_bytes_, bytes,
+              barriers_ + 8 * piece);
   }
 
+  const FewExpertsArgs& args_;
+  const bool is_shared_;
   const ProductShape shape_;
+  const int slab_bytes_;
+  const int piece_slabs_;
+  const uint8_t* const ring_;
   const int lane_ = threadIdx.x % 32;
+  uint32_t barriers_;
   const uint8_t* slabs_;
   RowTerms terms_[2];
 };
 
-// Called by a warp. Returns where in its part of shared memory the row will be.
-__device__ uint32_t request_row(const Bf16* row, int width, int room) {
-  extern __shared__ __align__(16) uint8_t shared[];
-  const uint32_t to = shared_address(shared) + threadIdx.x / 32 * 2 * room;
-  for (int column = threadIdx.x % 32 * 8; column < width; column += 256) async_copy(to + 2 * column, row + column);
+__device__ void request_row(uint32_t to, const Bf16* row, int width, int thread, int threads) {
+  for (int column = 8 * thread; column < width; column += 8 * threads) async_copy(to + 2 * column, row + column);
   commit_async_copies();
-  return to;
 }
 
-__global__ void __launch_bounds__(32 * kExpertUpWarps) experts_up(const __grid_constant__ FewExpertsArgs args) {
+__global__ void __maxnreg__(72) experts_up(const __grid_constant__ FewExpertsArgs args) {
   const ExpertShape& shape = args.logits.shape;
   const int choices = shape.active + (shape.shared_width > 0 ? 1 : 0);
   const int token = blockIdx.y / choices;
   const int choice = blockIdx.y % choices;
-  const int row_tile = blockIdx.x * kExpertUpWarps + threadIdx.x / 32;
+  const bool is_shared = choice == shape.active;
+  const int row_tile = blockIdx.x * args.plan.warps + threadIdx.x / 32;
+  const bool live = row_tile < (is_shared ? args.shared : args.routed).shape.row_tiles;
   const int lane = threadIdx.x % 32;
+  ExpertRowTile tile(args, is_shared);
   wait_then_allow_next(args.stamp);
-  if (row_tile >= (choice == shape.active ? args.shared : args.routed).shape.row_tiles) return;
-  const uint32_t row = request_row(args.in + token * args.hidden, args.hidden, args.hidden);
-  int expert = 0;
-  if (choice < shape.active) {
-    expert = __shfl_sync(kFullWarp, choose_experts(args.logits, token, choice + 1, lane).expert, choice);
+  request_row(input_rows(args.plan), args.in + token * args.hidden, args.hidden, threadIdx.x, blockDim.x);
+  if (live) {
+    const int expert = is_shared ? 0 : choose_experts(args.logits, token, choice + 1, lane).expert;
+    tile.request(__shfl_sync(kFullWarp, expert, choice), row_tile);
   }
-  const ExpertRowTile tile(args, choice, expert, row_tile);
-  const float2 values = tile.multiply(row, token_scale(args.token_scales, token, lane));
+  const float scale = token_scale(args.token_scales, token, lane);
+  wait_for_async_copies();
+  __syncthreads();
+  if (!live) return;
+  const float2 values = tile.multiply(input_rows(args.plan), scale);
   if (lane % 4 == 0) {
     args.inner[blockIdx.y * args.inner_stride + 8 * row_tile + lane / 4] = round_to_bf16(silu(values.x) * values.y);
   }
 }
 
-__global__ void __launch_bounds__(32 * (kMaxActiveExperts + 1))
-    experts_down(const __grid_constant__ FewExpertsArgs args) {
+__global__ void __maxnreg__(72) experts_down(const __grid_constant__ FewExpertsArgs args) {
   __shared__ float outputs[kMaxActiveExperts + 1][kSlabRows];
   const int token = blockIdx.y;
   const int choices = blockDim.x / 32;
@@ -111,15 +140,19 @@ __global__ void __launch_bounds__(32 * (kMaxActiveExperts + 1))
   const int lane = threadIdx.x % 32;
   // This kernel starts only when experts_up has seen the routing complete.
   const LaneChoice chosen = choose_experts(args.logits, token, args.logits.shape.active, lane);
-  const ExpertRowTile tile(args, choice, __shfl_sync(kFullWarp, chosen.expert, choice), blockIdx.x);
+  ExpertRowTile tile(args, choice == args.logits.shape.active);
+  tile.request(__shfl_sync(kFullWarp, chosen.expert, choice), blockIdx.x);
   const int column = blockIdx.x * kSlabRows + lane % kSlabRows;
   const float norm_weight = args.norm_weight[column];
   wait_then_allow_next(args.stamp);
 
   const int width = choice == args.logits.shape.active ? args.logits.shape.shared_width : args.logits.shape.width;
-  const uint32_t row = request_row(args.inner + (token * choices + choice) * args.inner_stride, width, args.inner_stride);
+  const uint32_t row = input_rows(args.plan) + 2 * choice * args.inner_stride;
+  request_row(row, args.inner + (token * choices + choice) * args.inner_stride, width, lane, 32);
   const int at = token * args.hidden + column;
   const float residual = args.stream[at];
+  wait_for_async_copies();
+  __syncwarp();
   const float2 values = tile.multiply(row, 1.0F);
   if (lane % 4 == 0) {
     outputs[choice][lane / 4] = widen(round_to_bf16(values.x));

@@ -4,17 +4,10 @@
 #include <cuda.h>
 
 #include "backend/cuda/kernels/arguments.h"
+#include "backend/cuda/plan/chain_plan.h"
 #include "backend/cuda/plan/expert_tables.h"
-#include "backend/cuda/plan/product_plan.h"
 
 namespace lockstep::cuda {
-
-// The parts of one matrix that differ in packing are separate launches, which for few tokens run side by side.
-enum class Overlap : uint8_t {
-  kNone,
-  kLeads,    // lets the next kernel start only once its own inputs are ready
-  kFollows,  // so needs no wait for them, and waits for its leader before it ends
-};
 
 // For a product with an expert for each tile of tokens. The kernel before it writes both.
 struct ProductGroups {
@@ -22,16 +15,11 @@ struct ProductGroups {
   const int32_t* count = nullptr;
 };
 
-struct ProductArgs {
-  CUtensorMap weights;
-  CUtensorMap inputs;
-  CUtensorMap staged_out;  // the wide kernel's BF16 output
+struct ProductTask {
   uint64_t* stamp = nullptr;
-  uint64_t* trace = nullptr;  // TUNING
   const RowTerms* row_terms = nullptr;  // padded to a whole block of row tiles
   TokenScales token_scales;
   Finish finish = Finish::kActivation;
-  Overlap overlap = Overlap::kNone;
   void* out = nullptr;
   int out_stride = 0;
   int outputs = 0;
@@ -39,12 +27,40 @@ struct ProductArgs {
   const float* norm_weight = nullptr;
   float* square_sums = nullptr;
   int tokens = 0;
-  ProductGroups groups;
   ProductShape shape;
-  ProductPlan plan;
 };
 
-Kernel<ProductArgs> narrow_product_kernel(Packing packing, int tile_tokens);
+struct ChainLink : ProductTask {
+  uint64_t* trace = nullptr;  // TUNING
+  const Bf16* in = nullptr;
+  int in_stride = 0;
+  int segment_columns = 0;
+  LinkPlan plan;
+  int first_block = 0;  // that takes item 0
+  int meeting = 0;      // which meeting of all blocks comes before it, counted from 1; 0 for none
+  CUtensorMap weights;
+};
+
+struct ChainArgs {
+  int32_t* counter = nullptr;  // zero between launches
+  ChainMemory memory;
+  int link_count = 0;
+  int meetings = 0;
+  ChainLink links[kMaxChainLinks];  // NOLINT(modernize-avoid-c-arrays): device code cannot call std::array
+};
+
+// Every block of the grid must be resident at once.
+Kernel<ChainArgs> chain_kernel();
+
+struct ProductArgs : ProductTask {
+  ProductGroups groups;
+  ProductPlan plan;
+  CUtensorMap weights;
+  CUtensorMap inputs;
+  CUtensorMap staged_out;  // the wide kernel's BF16 output
+};
+
+Kernel<ProductArgs> narrow_product_kernel(Packing packing);
 Kernel<ProductArgs> wide_product_kernel(Packing packing, int tile_tokens);
 
 }  // namespace lockstep::cuda

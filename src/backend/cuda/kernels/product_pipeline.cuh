@@ -97,11 +97,10 @@ class ProductPipeline {
       }
     }
     stage_ = 0;
-    if (plan_.trigger_early && !grouped && args_.overlap == Overlap::kNone && early < plan_.stages) allow_next_kernel();  // TUNING
-    if (args_.overlap != Overlap::kFollows) wait_for_previous_kernel();
+    wait_for_previous_kernel();
     const int items = ProductItem::count(args_);
     const int own_items = ceil_div(items - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
-    int until_next_kernel = args_.overlap == Overlap::kNone ? own_items * steps - plan_.lead_stages : 0;
+    int until_next_kernel = own_items * steps - plan_.lead_stages;
     if (until_next_kernel <= 0) allow_next_kernel();
     for (int index = blockIdx.x; index < items; index += gridDim.x) {
       const ProductItem item(args_, index);

@@ -212,6 +212,20 @@ struct SlabOf {
     for (int r = 0; r < 4; ++r) fragment[r] = as_bits(scales.apply(4 * step + r, codes.get(4 * step + r)));
   }
 
+  // Against eight tokens in shared memory: lane l names columns 8 (l / 8) onward of token l % 8.
+  __device__ void multiply(uint32_t inputs, float (&sums)[4]) const {
+#pragma unroll
+    for (int step = 0; step < 4; step += 2) {
+      uint32_t tokens[4];
+      load_matrices(tokens, inputs + 32 * step);
+      uint32_t weights[2][4];
+      expand(step, weights[0]);
+      expand(step + 1, weights[1]);
+      mma_bf16(sums, weights[0], tokens[0], tokens[1]);
+      mma_bf16(sums, weights[1], tokens[2], tokens[3]);
+    }
+  }
+
   // `read(row, column)` gives an Element.
   template <class Read>
   __device__ static void pack(uint8_t* slab, int lane, Read read) {

@@ -19,7 +19,33 @@ Panel unsplit_panel(const MatrixSource& source) {
   return panel;
 }
 
+FewExpertsPlan fit_rings(const ProductShape& routed, const ProductShape& shared, int warps, int input_rows,
+                         const Machine& machine) {
+  const int slabs = std::max(routed.slabs, shared.slabs);
+  const int slab = std::max(slab_bytes(routed.packing), slab_bytes(shared.packing));
+  const int input_bytes = input_rows * slabs * kSlabCols * 2;
+  // Within kMixerSharedBytes, a block can start beside the chain before it.
+  const int ring_slabs = std::clamp((kMixerSharedBytes - 1024 - input_bytes) / warps / slab, 1, slabs);
+  const int pieces = std::min(kMaxExpertPieces, ceil_div(ring_slabs, 4));
+  const int piece_bytes = ring_slabs / pieces * slab;
+  const FewExpertsPlan plan{warps, pieces, piece_bytes, warps * pieces * piece_bytes + input_bytes};
+  if (plan.shared_bytes > machine.shared_bytes - 1024) {
+    fail("the CUDA back end cannot run experts with rows of {} values; use --device cpu", slabs * kSlabCols);
+  }
+  return plan;
+}
+
 }  // namespace
+
+FewExpertsPlan plan_experts_up(const ProductShape& routed, const ProductShape& shared, int choices, const Machine& machine) {
+  int warps = 4;
+  while (warps < 8 && ceil_div(routed.row_tiles, warps) * choices > machine.sms) ++warps;
+  return fit_rings(routed, shared, warps, 1, machine);
+}
+
+FewExpertsPlan plan_experts_down(const ProductShape& routed, const ProductShape& shared, int choices, const Machine& machine) {
+  return fit_rings(routed, shared, choices, choices, machine);
+}
 
 MatrixSource gate_up_of(const ExpertSource& expert) { return {.parts = {expert.gate, expert.up}, .gated = true}; }
 
@@ -85,7 +111,7 @@ int choose_expert_tile(const ExpertShape& shape, int tokens, const Machine& mach
   const double mean = static_cast<double>(tokens) * shape.active / shape.experts;
   const auto likely_most = static_cast<unsigned>(std::min<double>(tokens, mean + std::sqrt(mean)));
   const int tile = static_cast<int>(std::bit_ceil(likely_most));
-  return machine.has_wgmma ? std::clamp(tile, 16, tuning("EXPERT_TILE", 128)) : std::clamp(tile, kNarrowTokens, kNarrowMaxTokens);
+  return machine.has_wgmma ? std::clamp(tile, 16, tuning("EXPERT_TILE", 128)) : kNarrowMaxTokens;
 }
 
 }  // namespace lockstep::cuda

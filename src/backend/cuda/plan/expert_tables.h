@@ -13,6 +13,16 @@ inline constexpr int kMaxActiveExperts = 16;
 inline constexpr int kPlaceBytes = kPanelAlignment;
 inline constexpr int kPlaceLimit = 0x7fffffff;
 
+inline constexpr int kMaxExpertPieces = 4;
+
+// For few tokens each warp has a ring of weights of its own. Shared memory is [rings | input rows].
+struct FewExpertsPlan {
+  int warps = 0;
+  int pieces = 0;
+  int piece_bytes = 0;
+  int shared_bytes = 0;
+};
+
 // Some of one expert's tokens, as rows of the sorted activations.
 struct alignas(16) ExpertTile {
   int32_t place = 0;

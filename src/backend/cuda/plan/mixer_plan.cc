@@ -39,25 +39,21 @@ std::vector<AttentionItem> split_longest(std::vector<AttentionItem> tiles, const
 
   std::vector<AttentionItem> items;
   int partial_rows = 0;
-  int counters = 0;
   for (AttentionItem item : tiles) {
     const int keys = item.end_key;
     const int parts = count_segments(keys);
     const int rows = parts * item.tokens * geometry.group;
-    if (parts == 1 || keys <= tolerable_keys || partial_rows + rows > row_capacity ||
-        counters + geometry.kv_heads > kMaxAttentionCounters) {
+    if (parts == 1 || keys <= tolerable_keys || partial_rows + rows > row_capacity) {
       items.push_back(item);
       continue;
     }
     item.parts = parts;
     item.first_partial_row = partial_rows;
-    item.counter = counters;
     for (; item.part < parts; ++item.part, item.first_key = item.end_key) {
       item.end_key = std::min(keys, segment_end(item.first_key));
       items.push_back(item);
     }
     partial_rows += rows;
-    counters += geometry.kv_heads;
   }
   std::stable_sort(items.begin(), items.end(), longer);
   return items;
@@ -86,6 +82,15 @@ AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry
   work.short_items.resize(padded_length(work.short_items.size()));
   work.long_items = split_longest(std::move(work.long_items), geometry, machine);
   return work;
+}
+
+std::vector<AttentionItem> tiles_to_fold(const std::vector<AttentionItem>& items) {
+  std::vector<AttentionItem> tiles;
+  for (const AttentionItem& item : items) {
+    if (item.parts > 1 && item.part == 0) tiles.push_back(item);
+  }
+  if (!tiles.empty()) tiles.resize(std::bit_ceil(tiles.size()));
+  return tiles;
 }
 
 DeltaWork plan_delta(const Step& step) {

@@ -45,10 +45,9 @@ struct alignas(16) AttentionItem {
   int32_t first_page = 0;
   int32_t first_key = 0;
   int32_t end_key = 0;
-  int32_t parts = 1;  // items that share the tile; the last to finish folds their partial rows
+  int32_t parts = 1;  // items that share the tile; a later kernel folds their partial rows
   int32_t part = 0;
   int32_t first_partial_row = 0;
-  int32_t counter = 0;
 };
 
 // A token of a long run, whose key and value a kernel of their own writes to the cache.
@@ -64,10 +63,11 @@ struct AttentionWork {
   std::vector<AttentionToken> long_tokens;
 };
 
-inline constexpr int kMaxAttentionCounters = 1 << 16;
-
 // The step must list every sequence's pages.
 AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry, const Machine& machine);
+
+// The first item of each tile that several share, padded to a power of two.
+std::vector<AttentionItem> tiles_to_fold(const std::vector<AttentionItem>& items);
 
 // The delta rule works on chunks of a grid fixed by position. A slot holds the state at the last boundary that
 // cannot be taken back, and a ring of the inputs since.

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kSwizzleBytes = 1024;
 constexpr int kInputRowBytes = kSlabCols * 2;
-constexpr int kReservedBytesPerBlock = 1024;
+constexpr int kLeadBytes = 80 << 10;
 
 // Leaves room for the next kernel's block, which loads its weights while this one computes.
 int half_of_shared(const Machine& machine) { return (machine.shared_bytes - kReservedBytesPerBlock) / 2; }
@@ -24,8 +24,7 @@ void fit_stages(ProductPlan& plan, int input_bytes, int weight_bytes, int budget
   const int fixed = plan.epilogue_bytes + kTokenScaleBytes + kBarrierBytes;
   const int stage = plan.input_stage_bytes + plan.weight_stage_bytes;
   plan.stages = std::min(kMaxStages, (budget - fixed) / stage);
-  plan.lead_stages = tuning("LEAD_KB", 40) * 1024 / weight_bytes;
-  plan.trigger_early = tuning("EARLY", 0);
+  plan.lead_stages = tuning("LEAD", kLeadBytes) / weight_bytes;
   plan.shared_bytes = fixed + plan.stages * stage;
 }
 
@@ -36,15 +35,12 @@ ProductPlan narrow_plan(const ProductShape& shape, int tokens, int tile_tokens, 
   plan.token_tiles = ceil_div(tokens, tile_tokens);
   plan.row_blocks = ceil_div(shape.row_tiles, row_tiles);
   plan.items = plan.token_tiles * plan.row_blocks;
-  // A full grid, idle blocks included, keeps two blocks of one kernel from landing on one multiprocessor.
-  plan.blocks = tuning("FULL_GRID", 1) ? machine.sms : std::min(machine.sms, plan.items);
+  plan.blocks = std::min(machine.sms, plan.items);
   plan.threads = 32 * (warps + 1);
-  const int fragment_tokens = tile_tokens <= kNarrowTokens ? kNarrowTokens : kNarrowMaxTokens;
-  plan.epilogue_bytes = shape.segments > 1 ? warps * kSlabRows * fragment_tokens * 4 : 0;
+  plan.epilogue_bytes = shape.segments > 1 ? warps * kSlabRows * kNarrowMaxTokens * 4 : 0;
   const int input_bytes = shape.segments * stage_slabs * tile_tokens * kInputRowBytes;
   const int weight_bytes = warps * stage_slabs * slab_bytes(shape.packing);
-  fit_stages(plan, input_bytes, weight_bytes, std::min(half_of_shared(machine), tuning("NARROW_KB", 999) * 1024));
-  if (plan.stages < 3 || tile_tokens > kNarrowTokens) fit_stages(plan, input_bytes, weight_bytes, machine.shared_bytes);
+  fit_stages(plan, input_bytes, weight_bytes, machine.shared_bytes);
   return plan;
 }
 
@@ -125,11 +121,13 @@ int choose_segments(int row_tiles, int slabs, bool gated) {
          slabs >= 8 * segments) {
     segments *= 2;
   }
+  // Two row tiles then fill a chain's twelve warps.
+  if (segments == 4 && slabs % 12 == 0 && tuning("SIX", 1)) segments = 6;
   return segments;
 }
 
 ProductPlan plan_product(const ProductShape& shape, int tokens, Finish finish, const Machine& machine) {
-  if (tokens <= kNarrowTokens || !machine.has_wgmma) return best_narrow_plan(shape, tokens, machine);
+  if (!machine.has_wgmma) return best_narrow_plan(shape, tokens, machine);
   return best_wide_plan(shape, tokens, finish, machine);
 }
 

@@ -7,6 +7,10 @@
 namespace lockstep::cuda {
 
 inline constexpr int kLeastSharedBytes = 101376;  // sm_120
+inline constexpr int kReservedBytesPerBlock = 1024;
+
+// What a chain leaves to the attention or delta block that shares its multiprocessor.
+inline constexpr int kMixerSharedBytes = 76 << 10;
 
 // What a launch plan may know about the card. None of it may change a bit of the result.
 struct Machine {
@@ -35,7 +39,7 @@ enum class Finish : uint8_t {
   kActivation,
   kFloat,
   kGated,        // a row tile is 8 gate rows, then their 8 up rows
-  kAddToStream,  // narrow kernel only
+  kAddToStream,  // in a chain only
   kPartials,     // wide kernel only: one raw FP32 plane per segment, for a later kernel to add up
 };
 
@@ -44,7 +48,7 @@ enum class ProductKernel : uint8_t {
   kWide,    // wgmma; a block owns 8 row tiles
 };
 
-inline constexpr int kNarrowTokens = 8;
+inline constexpr int kNarrowTokens = 8;  // up to here, a product is a link of a chain
 inline constexpr int kNarrowMaxTokens = 32;
 inline constexpr int kNarrowWarps = 12;
 inline constexpr int kWideRowTiles = 8;
@@ -73,7 +77,6 @@ struct ProductPlan {
   int threads = 0;
   // The next kernel starts when so many stages are left to request, and its first loads fill the pause between the two.
   int lead_stages = 0;
-  bool trigger_early = false;  // TUNING
 
   // Shared memory is [input stages | epilogue | weight stages | token scales | barriers].
   int stages = 0;

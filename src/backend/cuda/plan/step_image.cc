@@ -49,10 +49,12 @@ void survey(const Step& step, StepImage& image) {
   image.source_row_limit = limit_of(step.source_rows);
 }
 
-int64_t count_keys(const std::vector<AttentionItem>& items) {
-  int64_t keys = 0;
-  for (const AttentionItem& item : items) keys += item.end_key - item.first_key;
-  return keys;
+TileSections append_tiles(std::vector<int32_t>& words, const std::vector<AttentionItem>& items) {
+  const std::vector<AttentionItem> folds = tiles_to_fold(items);
+  TileSections sections{append(words, items), append(words, folds)};
+  for (const AttentionItem& tile : folds) sections.fold_tokens = std::max(sections.fold_tokens, tile.tokens);
+  for (const AttentionItem& item : items) sections.keys += item.end_key - item.first_key;
+  return sections;
 }
 
 std::vector<StepOutput> outputs_in_pool(const Step& step) {
@@ -73,7 +75,10 @@ std::vector<int> StepImage::layout() const {
   std::vector<int> layout = {static_cast<int>(words.size()), tokens.count,     source_rows.count,
                              outputs.count,                  delta_runs.count, delta_records.count};
   for (const auto& [geometry, sections] : attention) {
-    layout.insert(layout.end(), {sections.short_items.count, sections.long_items.count, sections.long_tokens.count});
+    for (const TileSections& tiles : {sections.short_tiles, sections.long_tiles}) {
+      layout.insert(layout.end(), {tiles.items.count, tiles.folds.count, tiles.fold_tokens});
+    }
+    layout.push_back(sections.long_tokens.count);
   }
   return layout;
 }
@@ -91,9 +96,8 @@ StepImage make_step_image(const Step& step, const std::set<AttentionGeometry>& g
   for (const AttentionGeometry& geometry : geometries) {
     if (!image.has_pages) break;
     const AttentionWork work = plan_attention(step, geometry, machine);
-    image.attention[geometry] = {append(words, work.short_items), append(words, work.long_items),
-                                 append(words, work.long_tokens), count_keys(work.short_items),
-                                 count_keys(work.long_items)};
+    image.attention[geometry] = {append_tiles(words, work.short_items), append_tiles(words, work.long_items),
+                                 append(words, work.long_tokens)};
   }
   image.pool = append(words, step.pages);
   append(words, step.edits, 1);

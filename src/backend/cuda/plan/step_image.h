@@ -16,12 +16,17 @@ struct Section {
   int count = 0;
 };
 
+struct TileSections {
+  Section items;
+  Section folds;
+  int fold_tokens = 0;  // the most that one of the folds has
+  int64_t keys = 0;     // summed over the items
+};
+
 struct AttentionSections {
-  Section short_items;
-  Section long_items;
+  TileSections short_tiles;
+  TileSections long_tiles;
   Section long_tokens;
-  int64_t short_keys = 0;  // summed over the items
-  int64_t long_keys = 0;
 };
 
 // Everything that kernels need to know about a step, in one block that goes to the GPU with a single copy.

@@ -1,0 +1,42 @@
+// Products of few tokens run as a chain: one launch, one block on each multiprocessor, and one ring of shared memory
+// that keeps filling with the next product's weights while the blocks wait for one another.
+#pragma once
+
+#include "backend/cuda/plan/product_plan.h"
+
+namespace lockstep::cuda {
+
+inline constexpr int kMaxChainLinks = 6;
+inline constexpr int kChainStages = 32;
+
+// Shared memory is [barriers and token scales | segment sums | two chunks of inputs | ring of weights].
+inline constexpr int kChainHeaderBytes = 1024;
+inline constexpr int kChainSumBytes = kNarrowWarps * kSlabRows * kNarrowTokens * 4;
+// Keeps the tokens of a chunk in different banks.
+inline constexpr int kChunkRowPadding = 16;
+
+struct ChainMemory {
+  int chunk_bytes = 0;
+  int ring_bytes = 0;
+  // Requests beyond what memory needs to stay busy would only delay the loads that a block is waiting for.
+  int in_flight_bytes = 0;
+  int prefetch_bytes = 0;  // TUNING
+
+  LOCKSTEP_HOST_DEVICE int ring_offset() const { return kChainHeaderBytes + kChainSumBytes + 2 * chunk_bytes; }
+  int shared_bytes() const { return ring_offset() + ring_bytes; }
+};
+
+// A work item is `block_row_tiles` row tiles, with a warp for each of their segments.
+struct LinkPlan {
+  int block_row_tiles = 0;
+  int items = 0;
+  int steps = 0;  // stages in an item
+  int stage_slabs = 0;
+  int stage_bytes = 0;
+  int chunk_steps = 0;
+};
+
+ChainMemory plan_chain_memory(int tokens, const Machine& machine);
+LinkPlan plan_link(const ProductShape& shape, int tokens, const Machine& machine);
+
+}  // namespace lockstep::cuda
