@@ -7,7 +7,7 @@ namespace lockstep::cuda {
 void ProductChain::add(ChainLink link, bool dependent, Label label) {
   if (args_.link_count == kMaxChainLinks || args_.links[0].tokens != link.tokens) gpu_.release_held();
   if (!gpu_.is_holding()) {
-    args_ = {.counter = gpu_.counters(), .memory = plan_chain_memory(link.tokens, gpu_.machine())};
+    args_ = {.counter = gpu_.counters()};
     gpu_.hold([this] { launch(); });
   } else if (dependent) {
     link.meeting = ++args_.meetings;
@@ -21,8 +21,10 @@ void ProductChain::add(ChainLink link, bool dependent, Label label) {
 }
 
 void ProductChain::launch() {
-  gpu_.launch_stamped(chain_kernel(), {gpu_.resident_blocks(), 1, 32 * (kNarrowWarps + 1), args_.memory.shared_bytes()},
-                      args_);
+  int stage_bytes = 0;
+  for (int i = 0; i < args_.link_count; ++i) stage_bytes = std::max(stage_bytes, args_.links[i].plan.stage_bytes);
+  args_.memory = plan_chain_memory(args_.links[0].tokens, stage_bytes, gpu_.machine());
+  gpu_.launch_stamped(chain_kernel(), {gpu_.resident_blocks(), 1, kChainThreads, args_.memory.shared_bytes()}, args_);
 }
 
 }  // namespace lockstep::cuda

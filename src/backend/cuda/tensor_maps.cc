@@ -66,7 +66,7 @@ CUtensorMap segments_map(const uint8_t* slabs, const ProductShape& shape, int se
 }  // namespace
 
 CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const LinkPlan& plan) {
-  return segments_map(slabs, shape, shape.segments, plan.stage_slabs, plan.block_row_tiles);
+  return segments_map(slabs, shape, shape.segments, narrow_stage_slabs(shape.packing), plan.block_row_tiles);
 }
 
 CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const ProductPlan& plan) {

@@ -53,34 +53,39 @@ class ExpertRowTile {
   // The values of rows g and g + 8, for a row in shared memory.
   __device__ float2 multiply(uint32_t row, float token_scale) const {
     float sums[4] = {};
-    uint32_t parity = 0;
-#pragma unroll 1
-    for (int first = 0, piece = 0; first < shape_.slabs; first += piece_slabs_) {
-      barrier_wait(barriers_ + 8 * piece, parity);
-      const int slabs = min(piece_slabs_, shape_.slabs - first);
-      const uint8_t* from = ring_ + piece * args_.plan.piece_bytes;
-      // All eight columns of the operand are the one token.
-      const uint32_t inputs = row + 2 * first * kSlabCols + lane_ / 8 * 16;
-      visit_slab(shape_.packing, [&]<class Slab>(Slab next) {
-        next.load(from, lane_);
-#pragma unroll 1
-        for (int i = 0; i < slabs; ++i) {
-          const Slab slab = next;
-          next.load(from + min(i + 1, slabs - 1) * Slab::kBytes, lane_);
-          slab.multiply(inputs + 2 * i * kSlabCols, sums);
-        }
-      });
-      __syncwarp();
-      if (lane_ == 0) request_piece(piece, first + args_.plan.pieces * piece_slabs_);
-      if (++piece == args_.plan.pieces) {
-        piece = 0;
-        parity ^= 1;
-      }
-    }
+    // All eight columns of the operand are the one token.
+    visit_slab(shape_.packing, [&]<class Slab>(Slab) { add_slabs<Slab>(row + lane_ / 8 * 16, sums); });
     return {finish_product(sums[0], terms_[0], token_scale), finish_product(sums[2], terms_[1], token_scale)};
   }
 
  private:
+  template <class Slab>
+  __device__ void add_slabs(uint32_t inputs, float (&sums)[4]) const {
+    const FewExpertsPlan& plan = args_.plan;
+    uint32_t parity = 0;
+#pragma unroll 1
+    for (int first = 0, piece = 0; first < shape_.slabs; first += piece_slabs_) {
+      barrier_wait(barriers_ + 8 * piece, parity);
+      const uint8_t* from = ring_ + piece * plan.piece_bytes;
+      const int slabs = min(piece_slabs_, shape_.slabs - first);
+      // With a single warp to a scheduler, only long straight runs hide latencies.
+#pragma unroll(Slab::kBytes < 1024 ? 4 : 2)
+      for (int i = 0; i < slabs; ++i, from += Slab::kBytes, inputs += 2 * kSlabCols) {
+        Slab slab;
+        slab.load(from, lane_);
+        slab.multiply(inputs, sums);
+      }
+      if (const int next = first + plan.pieces * piece_slabs_; next < shape_.slabs) {
+        __syncwarp();
+        if (lane_ == 0) request_piece(piece, next);
+      }
+      if (++piece == plan.pieces) {
+        piece = 0;
+        parity ^= 1;
+      }
+    }
+  }
+
   __device__ void request_piece(int piece, int first_slab) const {
     const int bytes = min(piece_slabs_, shape_.slabs - first_slab) * slab_bytes_;
     if (bytes <= 0) return;
@@ -119,7 +124,7 @@ __global__ void __maxnreg__(72) experts_up(const __grid_constant__ FewExpertsArg
   wait_then_allow_next(args.stamp);
   request_row(input_rows(args.plan), args.in + token * args.hidden, args.hidden, threadIdx.x, blockDim.x);
   if (live) {
-    const int expert = is_shared ? 0 : choose_experts(args.logits, token, choice + 1, lane).expert;
+    const int expert = is_shared ? 0 : choose_experts(args.logits, token, choice + 1, lane);
     tile.request(__shfl_sync(kFullWarp, expert, choice), row_tile);
   }
   const float scale = token_scale(args.token_scales, token, lane);
@@ -139,9 +144,10 @@ __global__ void __maxnreg__(72) experts_down(const __grid_constant__ FewExpertsA
   const int choice = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
   // This kernel starts only when experts_up has seen the routing complete.
-  const LaneChoice chosen = choose_experts(args.logits, token, args.logits.shape.active, lane);
+  const int expert = choose_experts(args.logits, token, args.logits.shape.active, lane);
   ExpertRowTile tile(args, choice == args.logits.shape.active);
-  tile.request(__shfl_sync(kFullWarp, chosen.expert, choice), blockIdx.x);
+  tile.request(__shfl_sync(kFullWarp, expert, choice), blockIdx.x);
+  const float weight = weigh_experts(args.logits, token, expert, lane);
   const int column = blockIdx.x * kSlabRows + lane % kSlabRows;
   const float norm_weight = args.norm_weight[column];
   wait_then_allow_next(args.stamp);
@@ -164,7 +170,7 @@ __global__ void __maxnreg__(72) experts_down(const __grid_constant__ FewExpertsA
   // The same arithmetic as normalize.
   float mixed = 0;
   for (int i = 0; i < choices; ++i) {
-    mixed = fmaf(__shfl_sync(kFullWarp, chosen.weight, i), outputs[i][lane % kSlabRows], mixed);
+    mixed = fmaf(__shfl_sync(kFullWarp, weight, i), outputs[i][lane % kSlabRows], mixed);
   }
   const float sum = residual + mixed;
   const float squares = warp_sum<1, kNormGroup / 2>(sum * sum);

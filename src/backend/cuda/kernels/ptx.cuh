@@ -16,8 +16,8 @@ __device__ inline void allow_next_kernel() { asm volatile("griddepcontrol.launch
 __device__ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Notes the time if the step is being profiled.
-__device__ inline void leave_stamp(uint64_t* stamp) {
-  if (stamp != nullptr && (threadIdx.x | blockIdx.x | blockIdx.y) == 0) {
+__device__ inline void leave_stamp(uint64_t* stamp, int thread = 0) {
+  if (stamp != nullptr && threadIdx.x == thread && (blockIdx.x | blockIdx.y) == 0) {
     uint64_t now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
     *stamp = now;
@@ -37,6 +37,10 @@ __device__ inline void wait_then_allow_next(uint64_t* stamp) {
 
 __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
+__device__ inline void arrive_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Called by whole blocks. Tells the last of `blocks` that the others' writes can be read, and clears the counter.

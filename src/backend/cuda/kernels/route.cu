@@ -80,9 +80,10 @@ __global__ void __launch_bounds__(kMaxExperts) route(const __grid_constant__ Rou
   const int lane = threadIdx.x % 32;
   wait_then_allow_next(args.stamp);
   if (token < args.tokens) {
-    const LaneChoice chosen = choose_experts(args.logits, token, active, lane);
-    const int row = lane < active ? atomicAdd(args.counters + chosen.expert, 1) : 0;
-    if (lane <= active) args.choices[token * (active + 1) + lane] = {chosen.expert, row, chosen.weight};
+    const int expert = choose_experts(args.logits, token, active, lane);
+    const int row = lane < active ? atomicAdd(args.counters + expert, 1) : 0;
+    const float weight = weigh_experts(args.logits, token, expert, lane);
+    if (lane <= active) args.choices[token * (active + 1) + lane] = {expert, row, weight};
   }
   if (!last_to_arrive(args.counters + kMaxExperts, gridDim.x)) return;
 

@@ -30,9 +30,15 @@ struct Words {
     for (int i = 0; i < kCount; i += kPlane) {
       const uint32_t* first = words + index(owner, owners, i);
       if constexpr (kPlane == 4) {
-        *reinterpret_cast<uint4*>(word + i) = *reinterpret_cast<const uint4*>(first);
+        const uint4 four = *reinterpret_cast<const uint4*>(first);
+        word[i] = four.x;
+        word[i + 1] = four.y;
+        word[i + 2] = four.z;
+        word[i + 3] = four.w;
       } else if constexpr (kPlane == 2) {
-        *reinterpret_cast<uint2*>(word + i) = *reinterpret_cast<const uint2*>(first);
+        const uint2 two = *reinterpret_cast<const uint2*>(first);
+        word[i] = two.x;
+        word[i + 1] = two.y;
       } else {
         word[i] = *first;
       }
@@ -199,8 +205,8 @@ struct SlabOf {
   static constexpr Packing kPacking = kPackingOf;
   static constexpr int kBytes = Codes::kBytes + Scales::kBytes;
   static_assert(kBytes == slab_bytes(kPacking));
-  alignas(16) Codes codes;
-  alignas(16) Scales scales;
+  Codes codes;
+  Scales scales;
 
   __device__ void load(const uint8_t* slab, int lane) {
     codes.load(slab, lane);

@@ -26,8 +26,9 @@ FewExpertsPlan fit_rings(const ProductShape& routed, const ProductShape& shared,
   const int input_bytes = input_rows * slabs * kSlabCols * 2;
   // Within kMixerSharedBytes, a block can start beside the chain before it.
   const int ring_slabs = std::clamp((kMixerSharedBytes - 1024 - input_bytes) / warps / slab, 1, slabs);
-  const int pieces = std::min(kMaxExpertPieces, ceil_div(ring_slabs, 4));
-  const int piece_bytes = ring_slabs / pieces * slab;
+  const int piece_slabs = ring_slabs >= 16 ? 8 : ring_slabs >= 8 || ring_slabs == slabs ? 4 : ceil_div(ring_slabs, 4);
+  const int pieces = std::min(kMaxExpertPieces, ring_slabs == slabs ? ceil_div(slabs, piece_slabs) : ring_slabs / piece_slabs);
+  const int piece_bytes = piece_slabs * slab;
   const FewExpertsPlan plan{warps, pieces, piece_bytes, warps * pieces * piece_bytes + input_bytes};
   if (plan.shared_bytes > machine.shared_bytes - 1024) {
     fail("the CUDA back end cannot run experts with rows of {} values; use --device cpu", slabs * kSlabCols);

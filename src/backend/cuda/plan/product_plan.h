@@ -57,8 +57,8 @@ inline constexpr int kMaxStages = 16;
 // Each expert's tokens begin at a multiple of this in the sorted rows, so that TMA can store them in such pieces.
 inline constexpr int kSortedRowUnit = 8;
 
-// A TMA box row holds at most 2,048 bytes.
-LOCKSTEP_HOST_DEVICE constexpr int narrow_stage_slabs(Packing packing) { return slab_bytes(packing) <= 1024 ? 2 : 1; }
+// Keeps the stages of different packings about the same size.
+LOCKSTEP_HOST_DEVICE constexpr int narrow_stage_slabs(Packing packing) { return slab_bytes(packing) <= 768 ? 2 : 1; }
 // Only these tiles have the registers for a second accumulator, to add segments in place.
 LOCKSTEP_HOST_DEVICE constexpr bool wide_tile_folds(int tile_tokens) {
   return tile_tokens > kWideSmallTokens && tile_tokens < 256;
