@@ -27,6 +27,7 @@ __device__ void leave_meetings(int32_t* counter, int meetings) {
 __device__ void start_links(const ChainArgs& args, ChainHeader& header, int warp) {
   const int lane = threadIdx.x % 32;
   wait_for_previous_kernel();
+  if (args.early) allow_next_kernel();
 #pragma unroll 1
   for (int number = 0; number < args.link_count; ++number) {
     const ChainLink& link = args.links[number];

@@ -66,8 +66,8 @@ class ProductPipeline {
   __device__ const uint8_t* weights() const { return shared_ + weights_ + stage_ * plan_.weight_stage_bytes; }
   __device__ uint32_t full() const { return full_ + 8 * stage_; }
   __device__ void wait_until_full() const { barrier_wait(full(), parity_); }
-  // One lane per consumer warp.
-  __device__ void release(int stage) const { barrier_arrive(empty(stage)); }
+  // Counts one arrival for each consumer warp.
+  __device__ uint32_t empty(int stage) const { return full_ + 8 * (kMaxStages + stage); }
 
   __device__ void advance() {
     if (++stage_ == plan_.stages) {
@@ -118,8 +118,6 @@ class ProductPipeline {
   }
 
  private:
-  __device__ uint32_t empty(int stage) const { return full_ + 8 * (kMaxStages + stage); }
-
   const ProductArgs& args_;
   const ProductPlan& plan_;
   uint8_t* const shared_;

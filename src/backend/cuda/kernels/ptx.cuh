@@ -66,6 +66,12 @@ __device__ inline void barrier_arrive(uint32_t barrier, int arrivals = 1) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
+// An arrival can overtake the warp's earlier loads from shared memory, and TMA would then overwrite what they have yet
+// to read. This one waits for a tensor-core sum that depends on them; no such sum has all bits set.
+__device__ inline void barrier_arrive_after(float sum, uint32_t barrier, int arrivals = 1) {
+  if (threadIdx.x % 32 == 0 && __float_as_uint(sum) != UINT32_MAX) barrier_arrive(barrier, arrivals);
+}
+
 __device__ inline void barrier_expect(uint32_t barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }

@@ -43,7 +43,7 @@ __device__ void multiply_tile(ProductPipeline& pipeline, int segments, int steps
     if (--remaining > 0) expand_stage<Slab>(pipeline, warp, lane, next);
     wgmma_wait();
     pin(chain);
-    if (lane == 0) pipeline.release(stage);
+    if (lane == 0) barrier_arrive(pipeline.empty(stage));
     if (++step == steps && kFolds) {
       step = 0;
 #pragma unroll
