@@ -90,7 +90,9 @@ void delta_rule(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const
                        .runs = runner.on_device<DeltaRun>(image.delta_runs),
                        .records = runner.on_device<DeltaRecord>(image.delta_records),
                        .prepared = gpu.spill().as(),
-                       .runs_at_once = ceil_div(kDeltaBlocksPerSm * gpu.machine().sms, shape.value_heads)};
+                       .runs_at_once = ceil_div(kDeltaBlocksPerSm * gpu.machine().sms, shape.value_heads),
+                       .beside_chain = projected.count <= kNarrowTokens &&
+                                       image.delta_runs.count * shape.value_heads <= gpu.machine().sms};
   runner.will_write(out, projected.count, shape.output_width());
 
   const double heads = shape.value_heads;

@@ -2,12 +2,10 @@
 
 #include <algorithm>
 
-#include "backend/cuda/plan/tuning.h"
-
 namespace lockstep::cuda {
 
 void ProductChain::add(ChainLink link, bool dependent, Label label) {
-  if (args_.link_count == tuning("LINKS", kMaxChainLinks) || args_.links[0].tokens != link.tokens) gpu_.release_held();
+  if (args_.link_count == kMaxChainLinks || args_.links[0].tokens != link.tokens) gpu_.release_held();
   if (!gpu_.is_holding()) {
     args_ = {.counter = gpu_.counters()};
     gpu_.hold([this] { launch(); });
@@ -23,7 +21,6 @@ void ProductChain::add(ChainLink link, bool dependent, Label label) {
 }
 
 void ProductChain::launch() {
-  args_.early = tuning("EARLY", 1);
   int stage_bytes = 0;
   for (int i = 0; i < args_.link_count; ++i) stage_bytes = std::max(stage_bytes, args_.links[i].plan.stage_bytes);
   args_.memory = plan_chain_memory(args_.links[0].tokens, stage_bytes, gpu_.machine());

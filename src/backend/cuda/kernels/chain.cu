@@ -27,7 +27,7 @@ __device__ void leave_meetings(int32_t* counter, int meetings) {
 __device__ void start_links(const ChainArgs& args, ChainHeader& header, int warp) {
   const int lane = threadIdx.x % 32;
   wait_for_previous_kernel();
-  if (args.early) allow_next_kernel();
+  allow_next_kernel();
 #pragma unroll 1
   for (int number = 0; number < args.link_count; ++number) {
     const ChainLink& link = args.links[number];
@@ -38,9 +38,8 @@ __device__ void start_links(const ChainArgs& args, ChainHeader& header, int warp
       __syncwarp();
       sync_threads(kLinkMayStart, kProductThreads + kScaleThreads);
     }
-    if (number + 1 == args.link_count) {
-      allow_next_kernel();
-      if (warp == 0 && lane == 0 && args.meetings > 0) leave_meetings(args.counter, args.meetings);
+    if (number + 1 == args.link_count && args.meetings > 0 && threadIdx.x == kProductThreads) {
+      leave_meetings(args.counter, args.meetings);
     }
     leave_stamp(link.stamp, kProductThreads);
     if (first_item(link) >= link.plan.items) continue;

@@ -142,7 +142,12 @@ class LinkWarp {
     if (s == 0) barrier_wait(shared_address(&header().full[cursor_.slot]), cursor_.parity);
     const int offset = memory_.ring_offset() + cursor_.slot * memory_.slot_bytes + (warp_ * kSlabs + s) * Slab::kBytes;
     slabs[s].load(shared_ + offset, lane_);
-    if (s == kSlabs - 1) cursor_.advance(memory_.slots);
+  }
+
+  // The first warp also arrives for those that sit this link out.
+  __device__ void release(uint32_t witness) {
+    barrier_arrive_after(witness, shared_address(&header().empty[cursor_.slot]), warp_ == 0 ? 1 + plan_.idle_warps : 1);
+    cursor_.advance(memory_.slots);
   }
 
   // Each slab's registers are filled again while the other's are in use.
@@ -150,14 +155,12 @@ class LinkWarp {
   __device__ void multiply_chunk(Slab (&slabs)[kSlabs], uint32_t inputs, int step, int end, float (&sums)[4]) {
 #pragma unroll 1
     for (; step < end; ++step) {
-      const int slot = (cursor_.slot == 0 ? memory_.slots : cursor_.slot) - 1;
 #pragma unroll
       for (int s = 0; s < kSlabs; ++s, inputs += 2 * kSlabCols) {
         slabs[s].multiply(inputs, sums);
+        if (s == 0) release(slabs[0].witness() | slabs[kSlabs - 1].witness());
         if (step + 1 < plan_.steps) load(slabs, s);
       }
-      // The first warp also arrives for those that sit this link out.
-      barrier_arrive_after(sums[0], shared_address(&header().empty[slot]), warp_ == 0 ? 1 + plan_.idle_warps : 1);
     }
   }
 

@@ -39,8 +39,12 @@ class DeltaScan {
  public:
   __device__ DeltaScan(const DeltaHead& head, ScanShared& shared)
       : head_(head), run_(head.run), shared_(shared), norm_weight_(load_four(head.args.output_norm.weight + 4 * lane_)) {
+    const bool paced = head.args.beside_chain && run_.old_boundary > 0;
+    if (paced && threadIdx.x == 0) prefetch_to_l2(head.state(), kDeltaStateBytes);
 #pragma unroll
     for (int f = 0; f < kStateFragments; ++f) {
+      // All loads at once would overfill L1, and hold up the shared-memory loads of the chain's block.
+      if (paced && f > 0 && f % 2 == 0) __syncthreads_or(state_[f - 1][0] > 0);
       const float4 four = run_.old_boundary > 0 ? __ldcs(stored_state(f)) : float4{};
       state_[f][0] = four.x;
       state_[f][1] = four.y;

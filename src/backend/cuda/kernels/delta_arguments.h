@@ -28,6 +28,7 @@ struct DeltaArgs {
   const DeltaRecord* records = nullptr;
   uint8_t* prepared = nullptr;  // [record][value head]
   int runs_at_once = 0;
+  bool beside_chain = false;  // every block starts long before its inputs are ready
 };
 
 // The grids are (value heads, records) and (value heads, runs).

@@ -68,7 +68,7 @@ __device__ void multiply_segment(ProductPipeline& pipeline, int steps, int tile_
         mma_bf16(sums[f], weights[1], inputs[2], inputs[3]);
       }
     }
-    barrier_arrive_after(sums[kFragments - 1][0], pipeline.empty(pipeline.stage()));
+    barrier_arrive_after(__float_as_uint(sums[kFragments - 1][0]), pipeline.empty(pipeline.stage()));
   }
 }
 

@@ -46,7 +46,6 @@ struct ChainArgs {
   ChainMemory memory;
   int link_count = 0;
   int meetings = 0;
-  int early = 0;  // TUNING
   ChainLink links[kMaxChainLinks];  // NOLINT(modernize-avoid-c-arrays): device code cannot call std::array
 };
 

@@ -67,9 +67,10 @@ __device__ inline void barrier_arrive(uint32_t barrier, int arrivals = 1) {
 }
 
 // An arrival can overtake the warp's earlier loads from shared memory, and TMA would then overwrite what they have yet
-// to read. This one waits for a tensor-core sum that depends on them; no such sum has all bits set.
-__device__ inline void barrier_arrive_after(float sum, uint32_t barrier, int arrivals = 1) {
-  if (threadIdx.x % 32 == 0 && __float_as_uint(sum) != UINT32_MAX) barrier_arrive(barrier, arrivals);
+// to read. This one, made by lane 0, waits for a word that depends on them all.
+__device__ inline void barrier_arrive_after(uint32_t witness, uint32_t barrier, int arrivals = 1) {
+  const uint32_t unknown_zero = gridDim.z - 1;
+  if ((witness & unknown_zero) == threadIdx.x % 32) barrier_arrive(barrier, arrivals);
 }
 
 __device__ inline void barrier_expect(uint32_t barrier, int bytes) {

@@ -45,6 +45,14 @@ struct Words {
     }
   }
 
+  // Depends on every load.
+  __device__ uint32_t witness() const {
+    uint32_t all = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; i += kPlane) all |= word[i];
+    return all;
+  }
+
   __device__ void store(uint8_t* to, int owner, int owners) const {
     for (int i = 0; i < kCount; ++i) reinterpret_cast<uint32_t*>(to)[index(owner, owners, i)] = word[i];
   }
@@ -135,6 +143,7 @@ struct CentredCodes {
     low.load(from, lane, 32);
     if constexpr (kHighBits > 0) high.load(from + 512, lane, 32);
   }
+  __device__ uint32_t witness() const { return low.witness() | (kHighBits > 0 ? high.witness() : 0); }
   __device__ void store(uint8_t* to, int lane) const {
     low.store(to, lane, 32);
     if constexpr (kHighBits > 0) high.store(to + 512, lane, 32);
@@ -157,6 +166,7 @@ struct CentredCodes {
 struct NoScales {
   static constexpr int kBytes = 0;
   __device__ void load(const uint8_t*, int) {}
+  __device__ uint32_t witness() const { return 0; }
   __device__ void store(uint8_t*, int) const {}
   __device__ void put(int, const Element&) {}
   __device__ __nv_bfloat162 apply(int, __nv_bfloat162 levels) const { return levels; }
@@ -212,6 +222,8 @@ struct SlabOf {
     codes.load(slab, lane);
     scales.load(slab + Codes::kBytes, lane);
   }
+
+  __device__ uint32_t witness() const { return codes.witness() | scales.witness(); }
 
   __device__ void expand(int step, uint32_t (&fragment)[4]) const {
 #pragma unroll

@@ -19,7 +19,7 @@ ChainMemory plan_chain_memory(int tokens, int largest_stage_bytes, const Machine
   const int beside_mixer = machine.shared_bytes - (tuning("MIXER_KB", kMixerSharedBytes >> 10) << 10) - 2 * kReservedBytesPerBlock;
   const int budget = beside_mixer > machine.shared_bytes / 2 ? beside_mixer : machine.shared_bytes;
   memory.slots = std::min(kMaxStages, (budget - memory.ring_offset()) / memory.slot_bytes);
-  memory.in_flight = std::min(memory.slots, ceil_div(tuning("FLIGHT_KB", 40) << 10, memory.slot_bytes));
+  memory.in_flight = std::min(memory.slots, ceil_div(tuning("FLIGHT_KB", 26) << 10, memory.slot_bytes));
   if (memory.shared_bytes() <= machine.shared_bytes / 2) memory.slot_bytes = (budget - memory.ring_offset()) / memory.slots / 128 * 128;
   return memory;
 }
