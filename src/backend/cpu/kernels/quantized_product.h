@@ -18,7 +18,8 @@ struct QuantizedProduct {
   static constexpr QuantLayout kLayout = quant_layout(kType);
   static constexpr int kVectors = Simd::kDotVectors;
   static constexpr int kGroupWords = kBlockWords / kLayout.groups;
-  static constexpr int64_t kBlockBytes = kLayout.block_bytes();
+  // Of one row of a block with its share of the header, rounded up.
+  static constexpr int64_t kRowBytes = (kLayout.header_at(kBlocksPerSuper) - 1) / (kBlocksPerSuper * kPanelRows) + 1;
   // Where unsigned bytes this large could saturate, the weights become signed again.
   static constexpr bool kSigned = kLayout.largest_byte() > Simd::kLargestUnsigned;
   static constexpr int kBias = kSigned ? 0 : kLayout.bias;
@@ -108,23 +109,27 @@ struct QuantizedProduct {
 
   static int64_t sum_index(int i) { return i / kVectors * kPanelRows + i % kVectors * L::kCount; }
 
-  static void multiply(const PanelFormat& format, const uint8_t* panel, const Operand& in, float* sums) {
-    const int64_t tokens = in.tokens;
+  // A lone token has a loop of its own, in which the unpacked weights never wait in memory for a second use.
+  template <bool kIsLone>
+  static void run(const PanelFormat& format, const uint8_t* panel, const Operand in, float* sums) {
+    constexpr int64_t kPassRows = kVectors * L::kCount;
     const int64_t blocks = (format.cols + kBlockCols - 1) / kBlockCols;
-    memset(sums, 0, tokens * kPanelRows * sizeof(float));
-    for (int64_t index = 0; index < blocks; ++index) {
+    const ActivationBlock* activations = in.blocks;
+    for (int64_t index = 0; index < blocks; ++index, activations += in.block_stride) {
       const uint8_t* block = panel + kLayout.block_at(index);
-      LOCKSTEP_UNROLL
-      for (int64_t line = 0; line < kBlockBytes; line += kCacheLine) {
-        __builtin_prefetch(block + kPrefetchBytes + line, 0, 2);
-      }
-      const ActivationBlock* activations = in.blocks + index * in.block_stride;
-      for (int64_t row = 0; row < kPanelRows; row += kVectors * L::kCount) {
+#pragma GCC unroll 1
+      for (int64_t row = 0; row < kPanelRows; row += kPassRows) {
+        // Spread over the passes: a burst of requests stalls until the first ones have been served.
+        LOCKSTEP_UNROLL
+        for (int64_t line = 0; line < kPassRows * kRowBytes; line += kCacheLine) {
+          __builtin_prefetch(block + kPrefetchBytes + row * kRowBytes + line, 0, 2);
+        }
         std::array<Weights, kVectors> weights;
         LOCKSTEP_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           unpack(panel + kLayout.header_at(index), block, format.table.data(), row + v * L::kCount, weights[v]);
         }
+        const int64_t tokens = kIsLone ? 1 : in.tokens;
         int64_t token = 0;
         for (; token + Simd::kDotTokens <= tokens; token += Simd::kDotTokens) {
           add_block<Simd::kDotTokens>(weights, activations + token, sums + token * kPanelRows + row);
@@ -132,6 +137,11 @@ struct QuantizedProduct {
         for (; token < tokens; ++token) add_block<1>(weights, activations + token, sums + token * kPanelRows + row);
       }
     }
+  }
+
+  static void multiply(const PanelFormat& format, const uint8_t* panel, const Operand& in, float* sums) {
+    memset(sums, 0, in.tokens * kPanelRows * sizeof(float));
+    in.tokens == 1 ? run<true>(format, panel, in, sums) : run<false>(format, panel, in, sums);
   }
 };
 
