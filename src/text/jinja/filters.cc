@@ -119,6 +119,22 @@ Value batch(Self self, Args args) {
   return Value::list(std::move(rows), Type::kGenerator);
 }
 
+Value slice_into_columns(Self self, Args args) {
+  const int64_t count = args.get(0, "slices").as_integer();
+  const Value& fill = args.get(1, "fill_with");
+  const std::vector<Value> items = elements(self);
+  Value columns = Value::list({}, Type::kGenerator);
+  auto next = items.begin();
+  for (int64_t i = 0; i < count; ++i, spend(1)) {
+    const bool is_long = i < std::ssize(items) % count;
+    const auto begin = std::exchange(next, next + std::ssize(items) / count + (is_long ? 1 : 0));
+    const Value column = Value::list(std::vector(begin, next));
+    if (!is_long && !fill.is_nothing()) column.as_list().push_back(fill);
+    columns.as_list().push_back(column);
+  }
+  return columns;
+}
+
 std::vector<Value> elements_if_true(Self self) { return self.is_true() ? elements(self) : std::vector<Value>(); }
 
 template <bool kKeep, bool kByAttribute>
@@ -198,11 +214,12 @@ Value truncate(Self self, Args args) {
 }
 
 Value escape_html(Self self, Args /*args*/) {
+  if (self.is_safe()) return self;
   Value text = to_text(self);
   constexpr const char* kEntities[][2] = {
       {"&", "&amp;"}, {"<", "&lt;"}, {">", "&gt;"}, {"'", "&#39;"}, {"\"", "&#34;"}};
   for (const auto& [from, to] : kEntities) text = replace(text.as_text(), from, MarkedText(to), -1);
-  return text;
+  return text.marked_safe();
 }
 
 Value count_words(Self self, Args /*args*/) {
@@ -221,7 +238,7 @@ Value dump_json_text(Self self, Args args) {
   JsonStyle style{args.get(0, "ensure_ascii").is_true(), args.get(3, "sort_keys").is_true()};
   if (const Value& width = args.get(1, "indent"); !width.is_nothing()) {
     style.indent = indentation(width).as_string();
-    style.item_separator = ",";
+    style.item_separator.pop_back();  // Its space would end a line.
   }
   if (const Value& separators = args.get(2, "separators"); !separators.is_nothing()) {
     style.item_separator = get_item(separators, integer(0)).as_string();
@@ -306,9 +323,10 @@ const std::unordered_map<std::string_view, Method> kFilters = {
        return get_slice(self.is_text() ? self : Value::list(elements(self), Type::kGenerator), {}, {}, integer(-1));
      }},
     {"round", round},
-    {"safe", [](Self self, Args) { return to_text(self); }},
+    {"safe", [](Self self, Args) { return to_text(self).marked_safe(); }},
     {"select", select<true, false>},
     {"selectattr", select<true, true>},
+    {"slice", slice_into_columns},
     {"sort",
      [](Self self, Args args) {
        return sorted(with_keys(self, args.get(2, "attribute"), args.get(1, "case_sensitive")),

@@ -106,6 +106,27 @@ Value joiner(Args args) {
   });
 }
 
+class Cycler : public Object {
+ public:
+  explicit Cycler(std::vector<Value> items) : items_(Value::list(std::move(items))) {
+    if (!items_.is_true()) fail<UsageError>("a cycler needs at least one item");
+  }
+
+  Value attribute(std::string_view name) const override {
+    if (name == "current") return items_.as_list()[*turn_ % length(items_)];
+    if (name != "next") return {};
+    return Value::function([items = items_, turn = turn_](Args) { return items.as_list()[(*turn)++ % length(items)]; });
+  }
+
+  Value call(Args /*args*/) const override { fail<UsageError>("a cycler cannot be called"); }
+
+ private:
+  Value items_;
+  std::shared_ptr<size_t> turn_ = std::make_shared<size_t>(0);
+};
+
+Value cycler(Args args) { return std::shared_ptr<Object>(std::make_shared<Cycler>(args.positional)); }
+
 Value format_time(std::time_t now, const MarkedText& pattern) {
   spend(100 + pattern.size());
   std::tm local{};
@@ -133,6 +154,7 @@ void add_global_functions(Dict& scope, std::time_t now) {
   scope.set("range", Value::function(range));
   scope.set("dict", Value::function(make_mapping<Type::kDict>));
   scope.set("namespace", Value::function(make_mapping<Type::kNamespace>));
+  scope.set("cycler", Value::function(cycler));
   scope.set("joiner", Value::function(joiner));
   scope.set("strftime_now", Value::function([now](Args args) { return format_time(now, args.get(0).as_text()); }));
   scope.set("raise_exception", Value::function([](Args args) -> Value {

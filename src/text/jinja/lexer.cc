@@ -155,7 +155,22 @@ class Lexer {
     add(Kind::kSymbol, source_.substr(start, position_ - start));
   }
 
+  // As in 0x1f, 0o17 and 0b11.
+  bool read_prefixed_integer() {
+    const size_t prefix = std::string_view("bBoOxX").find(at(position_ + 1));
+    if (at(position_) != '0' || prefix == std::string_view::npos) return false;
+    constexpr int kBases[] = {2, 8, 16};
+    uint64_t value = 0;
+    const auto [end, error] =
+        std::from_chars(source_.data() + position_ + 2, source_.data() + source_.size(), value, kBases[prefix / 2]);
+    if (error != std::errc()) return false;
+    position_ = static_cast<size_t>(end - source_.data());
+    add(Kind::kInteger, std::to_string(value));
+    return true;
+  }
+
   void read_number() {
+    if (read_prefixed_integer()) return;
     const size_t start = position_;
     const auto skip_digits = [this](size_t before) {
       if (!is_decimal(at(position_ + before))) return false;

@@ -77,6 +77,10 @@ Value arithmetic(Operator op, const Value& left, const Value& right) {
     return whole ? integer_arithmetic(op, left.as_integer(), right.as_integer())
                  : real_arithmetic(op, left.as_real(), right.as_real());
   }
+  if (op == Operator::kAdd && left.is_text() && right.is_text() && (left.is_safe() || right.is_safe())) {
+    return concatenate(apply_filter("escape", left, {}).as_text(), apply_filter("escape", right, {}).as_text())
+        .marked_safe();
+  }
   if (op == Operator::kAdd && left.is_text()) return concatenate(left.as_text(), right.as_text());
   if (op == Operator::kAdd && left.is_list()) {
     const std::vector<Value>& tail = right.as_list().items();

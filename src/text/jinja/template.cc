@@ -38,6 +38,7 @@ class Loop : public Object {
     if (name == "depth0") return depth_;
     if (name == "previtem" && index > 0) return list[index - 1];
     if (name == "nextitem" && index + 1 < list.size()) return list[index + 1];
+    if (name == "changed") return change_detector();
     if (name != "cycle") return {};
     return Value::function([turn = index](const Arguments& choices) {
       return choices.get(turn % std::max<size_t>(1, choices.positional.size()));
@@ -50,6 +51,18 @@ class Loop : public Object {
   size_t index = 0;
 
  private:
+  Value change_detector() const {
+    return Value::function([seen = last_seen_](const Arguments& arguments) {
+      const Value current = Value::list({Value::list(arguments.positional)});
+      if (equal(seen, current)) return false;
+      CycleBreaker::note(seen, current);
+      seen.as_list().clear();
+      seen.as_list().push_back(current.as_list()[0]);
+      return true;
+    });
+  }
+
+  Value last_seen_ = Value::list();  // The arguments of the last call of `changed`, if any.
   size_t depth_;
   Function recurse_;
 };

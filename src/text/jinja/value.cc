@@ -84,6 +84,12 @@ bool Value::is_true() const {
   return !is_nothing();
 }
 
+Value Value::marked_safe() const {
+  Value safe = *this;
+  safe.integer_ = 1;
+  return safe;
+}
+
 bool Value::is_same(const Value& other) const {
   return type_ == other.type_ && shared_ == other.shared_ && (!is_number() || as_real() == other.as_real());
 }

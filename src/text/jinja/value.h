@@ -83,6 +83,10 @@ class Value {
   bool is_true() const;
   bool is_same(const Value& other) const;
 
+  // A copy of this text that, like Python's Markup, escapes for HTML any other text that `+` joins to it.
+  Value marked_safe() const;
+  bool is_safe() const { return is_text() && integer_ != 0; }
+
   // Each throws if the value is of another kind.
   int64_t as_integer() const;
   double as_real() const;
