@@ -19,8 +19,8 @@ constexpr size_t kMaxProperties = 1000;
 constexpr size_t kMaxPatternSize = 4096;
 constexpr size_t kMaxCount = 1'000'000;
 
-constexpr std::array kWithSeveralSchemas = {"properties", "patternProperties", "$defs", "definitions",
-                                            "anyOf",      "oneOf",             "allOf", "prefixItems"};
+constexpr std::array kWithSeveralSchemas = {"properties", "patternProperties", "$defs", "definitions", "anyOf", "oneOf",
+                                            "allOf",      "prefixItems"};
 constexpr std::array kWithOneSchema = {"items", "additionalProperties", "propertyNames", "unevaluatedItems",
                                        "unevaluatedProperties"};
 

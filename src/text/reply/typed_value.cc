@@ -1,5 +1,7 @@
 #include "text/reply/typed_value.h"
 
+#include <algorithm>
+
 #include "base/error.h"
 #include "base/strings.h"
 #include "text/json_fields.h"
@@ -9,6 +11,7 @@ namespace {
 
 // No literal or number that a tool takes is longer.
 constexpr size_t kMaxScalarBytes = 64;
+constexpr size_t kMaxChoiceBytes = 256;
 
 void allow(std::string_view type, SchemaTypes& types) {
   types.string |= type == "string";
@@ -19,6 +22,11 @@ void allow(std::string_view type, SchemaTypes& types) {
   types.array |= type == "array";
 }
 
+void allow_value(const Json& value, SchemaTypes& types) {
+  allow(value.type_name(), types);
+  if (value.is_string()) types.choices.emplace_back(value.get_ref<const std::string&>());
+}
+
 // `visits_left` bounds the walk through references that form cycles.
 void collect_types(const Json& schema, const Json& root, int& visits_left, SchemaTypes& types) {
   if (visits_left-- <= 0) return;
@@ -26,8 +34,8 @@ void collect_types(const Json& schema, const Json& root, int& visits_left, Schem
   for (const Json& type : json_field(schema, "type")) {
     if (type.is_string()) allow(type.get_ref<const std::string&>(), types);
   }
-  for (const Json& value : json_field(schema, "enum")) allow(value.type_name(), types);
-  if (schema.contains("const")) allow(json_field(schema, "const").type_name(), types);
+  for (const Json& value : json_field(schema, "enum")) allow_value(value, types);
+  if (schema.contains("const")) allow_value(json_field(schema, "const"), types);
   if (json_field(schema, "nullable") == true) types.null = true;
   for (const char* combination : {"anyOf", "oneOf", "allOf"}) {
     for (const Json& branch : json_field(schema, combination)) collect_types(branch, root, visits_left, types);
@@ -60,7 +68,7 @@ SchemaTypes schema_types(const Json& schema, const Json& root) {
 }
 
 TypedValue::TypedValue(SchemaTypes types)
-    : types_(types.is_unspecified() ? SchemaTypes{true, true, true, true, true, true} : types) {}
+    : types_(types.is_unspecified() ? SchemaTypes{true, true, true, true, true, true} : std::move(types)) {}
 
 void TypedValue::choose_form(std::string& json) {
   const std::string_view start = trim(std::string_view(held_).substr(0, kMaxScalarBytes));
@@ -70,7 +78,7 @@ void TypedValue::choose_form(std::string& json) {
     container_.emplace();
   } else if (opens_container && (start[0] == '{' ? types_.object : types_.array)) {
     is_held_to_end_ = true;
-  } else if (only_string || held_.size() > kMaxScalarBytes) {
+  } else if (types_.choices.empty() ? only_string || held_.size() > kMaxScalarBytes : held_.size() > kMaxChoiceBytes) {
     is_string_ = true;
     json += '"';
   }
@@ -89,8 +97,14 @@ void TypedValue::append(std::string_view text, std::string& json) {
   container_->read(container_text_, json);
 }
 
+bool TypedValue::is_choice(std::string_view text) const {
+  return std::find(types_.choices.begin(), types_.choices.end(), text) != types_.choices.end();
+}
+
 std::string TypedValue::convert_whole() const {
   std::string_view text = trim(held_);
+  // Models pad values with whitespace, and so may the grammar of a forced call.
+  if (is_choice(held_) || is_choice(text)) return quote_json(is_choice(held_) ? held_ : text);
   if (is_held_to_end_) return is_valid_json(text) ? std::string(text) : quote_json(held_);
   if (!types_.string && text.size() >= 2 && text.starts_with('"') && text.ends_with('"')) {
     text = text.substr(1, text.size() - 2);

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/json.h"
 #include "text/reply/json_repair.h"
@@ -17,6 +18,7 @@ struct SchemaTypes {
   bool null = false;
   bool object = false;
   bool array = false;
+  std::vector<std::string_view> choices;  // The strings that it lists, which point into the schema.
 
   bool is_unspecified() const { return !(string || number || boolean || null || object || array); }
 };
@@ -35,6 +37,7 @@ class TypedValue {
  private:
   void choose_form(std::string& json);
   std::string convert_whole() const;
+  bool is_choice(std::string_view text) const;
 
   SchemaTypes types_;
   std::string held_;  // Until its form is known.
