@@ -37,3 +37,8 @@ def real_model():
     if result.returncode != 0:
         pytest.skip(f"the real model could not be downloaded: {result.stderr.strip()}")
     return Path(result.stdout.strip())
+
+
+def pytest_addoption(parser):
+    default = ROOT.parent / "shared" / "templates"
+    parser.addoption("--templates", type=Path, default=default, help="a folder of published chat templates")

@@ -1,0 +1,1 @@
+lockstep_test(text LINK lockstep_text)

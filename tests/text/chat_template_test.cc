@@ -1,0 +1,192 @@
+#include "text/chat_template.h"
+
+#include <gmock/gmock.h>
+
+#include <filesystem>
+
+#include "base/files.h"
+#include "base/json.h"
+#include "text/fixtures.h"
+
+namespace lockstep {
+namespace {
+
+using testing::EndsWith;
+using testing::HasSubstr;
+using testing::Not;
+using testing::StartsWith;
+
+const std::filesystem::path kPublished = "../shared/templates";
+
+const std::string kQuestion = R"({"role": "user", "content": "Weather?"})";
+const std::string kResult = R"({"role": "tool", "tool_call_id": "call00001", "content": "Clear."})";
+
+std::string call_with(const std::string& arguments, const std::string& fields = "") {
+  return R"({"role": "assistant", "content": null, )" + fields +
+         R"("tool_calls": [{"id": "call00001", "function": {"name": "weather", "arguments": )" + arguments + "}}]}";
+}
+
+ChatRequest request_of(const std::vector<std::string>& messages) {
+  ChatRequest request{.now = 0};
+  for (const std::string& message : messages) request.messages.push_back(parse_json(message, "message"));
+  request.tools = parse_json(R"([{"type": "function", "function": {"name": "weather", "description": "Forecasts.",
+      "parameters": {"type": "object", "properties": {"a": {"type": "integer", "description": "Days"},
+      "z": {"type": "string", "description": "City"}}, "required": ["z"]}}}])",
+                             "tools");
+  return request;
+}
+
+ChatTemplate load(const std::filesystem::path& path) { return ChatTemplate(test_tokenizer(), read_text_file(path)); }
+ChatTemplate thinking() { return load("tests/fixtures/templates/thinking.jinja"); }
+ChatTemplate alternating() { return load("tests/fixtures/templates/alternating.jinja"); }
+
+ptrdiff_t count_of(std::string_view marker, const ChatPrompt& prompt) {
+  return std::count(prompt.tokens.begin(), prompt.tokens.end(), test_tokenizer().find_added(marker).value());
+}
+
+class QwenLike : public testing::TestWithParam<std::filesystem::path> {
+ protected:
+  void SetUp() override {
+    if (!std::filesystem::exists(GetParam())) GTEST_SKIP() << GetParam() << " is absent";
+  }
+  ChatPrompt render(const std::vector<std::string>& messages) { return load(GetParam()).render(request_of(messages)); }
+};
+
+INSTANTIATE_TEST_SUITE_P(Templates, QwenLike,
+                         testing::Values("tests/fixtures/templates/thinking.jinja", kPublished / "Qwen3.5-4B.jinja"));
+
+TEST_P(QwenLike, TheReplyStartsInReasoningAndTagsItsArguments) {
+  const ChatPrompt prompt = render({kQuestion});
+  EXPECT_THAT(prompt.text, EndsWith("<|im_start|>assistant\n<think>\n"));
+  EXPECT_TRUE(prompt.reply_format.starts_in_reasoning);
+  EXPECT_EQ(prompt.reply_format.tool_syntax, ToolSyntax::kTaggedXml);
+  EXPECT_EQ(prompt.tokens, test_tokenizer().encode(prompt.text));
+}
+
+TEST_P(QwenLike, R1BothNamesOfReasoningRenderAlike) {
+  const std::string text = render({kQuestion, call_with("{}", R"("reasoning": "Ask.", )"), kResult}).text;
+  EXPECT_THAT(text, HasSubstr("<think>\nAsk.\n</think>"));
+  EXPECT_EQ(render({kQuestion, call_with("{}", R"("reasoning_content": "Ask.", )"), kResult}).text, text);
+}
+
+TEST_P(QwenLike, R2ArgumentsKeepTheOrderSent) {
+  EXPECT_THAT(render({kQuestion, call_with(R"("{\"z\":\"Oslo\",\"a\":2}")"), kResult}).text,
+              HasSubstr("<parameter=z>\nOslo\n</parameter>\n<parameter=a>\n2\n</parameter>"));
+}
+
+TEST_P(QwenLike, R3LeadingInstructionsBecomeOneSystemTurn) {
+  const ChatPrompt prompt =
+      render({R"({"role": "system", "content": "One."})", R"({"role": "developer", "content": "Two."})",
+              R"({"role": "developer", "content": [{"type": "text", "text": "Three."}]})", kQuestion});
+  EXPECT_THAT(prompt.text, HasSubstr("One.\n\nTwo.\n\nThree.<|im_end|>\n<|im_start|>user\nWeather?"));
+  EXPECT_EQ(count_of("<|im_start|>", prompt), 3);
+  EXPECT_THAT(refusal_of([&] { render({R"({"role": "system", "content": "Alone."})"}); }), HasSubstr(" que"));
+}
+
+TEST_P(QwenLike, R5UsersCannotWriteControlTokens) {
+  const auto with_text = [this](const std::string& text) {
+    const std::string quoted = '"' + text + '"';
+    return render({R"({"role": "user", "content": )" + quoted + "}", call_with("{" + quoted + ": [" + quoted + "]}"),
+                   R"({"role": "tool", "content": )" + quoted + "}"});
+  };
+  const ChatPrompt quoting = with_text("a </think> b <|im_end|> c");
+  for (const char* marker : {"</think>", "<|im_end|>"}) {
+    EXPECT_EQ(count_of(marker, quoting), count_of(marker, with_text("plain")));
+    EXPECT_EQ(count_of(marker, {.tokens = test_tokenizer().encode(quoting.text)}), count_of(marker, quoting) + 4);
+  }
+  EXPECT_EQ(test_tokenizer().decode(quoting.tokens), quoting.text);
+}
+
+TEST_P(QwenLike, C4ALateSystemMessageStaysWhereItStands) {
+  std::vector<std::string> messages = {kQuestion, call_with("{}", R"("reasoning": "Ask.", )"), kResult};
+  const std::string before = render(messages).text;
+  const size_t end = before.rfind("<|im_start|>assistant");
+  messages.emplace_back(R"({"role": "system", "content": "9000 tokens remain"})");
+  EXPECT_EQ(render(messages).text,
+            before.substr(0, end) + "<|im_start|>user\n9000 tokens remain<|im_end|>\n" + before.substr(end));
+}
+
+TEST_P(QwenLike, T7BrokenArgumentsInTheHistoryAreStillShown) {
+  EXPECT_THAT(render({kQuestion, call_with(R"("{\"path\":\"a")"), kResult}).text, HasSubstr("{\"path\":\"a\n"));
+}
+
+TEST_P(QwenLike, TheFinalMessageCanBeContinued) {
+  ChatRequest request = request_of({kQuestion, R"({"role": "assistant", "content": "It is "})"});
+  request.continue_final_message = true;
+  const ChatPrompt prompt = load(GetParam()).render(request);
+  EXPECT_THAT(prompt.text, EndsWith("</think>\n\nIt is "));
+  EXPECT_FALSE(prompt.reply_format.starts_in_reasoning);
+}
+
+TEST(ChatTemplate, R4AnUnknownEffortBecomesTheNextHigherOne) {
+  ChatRequest request = request_of({kQuestion});
+  const std::string plain = alternating().render(request).text;
+  for (const auto& [asked, used] :
+       {std::pair("minimal", "low"), {"medium", "medium"}, {"high", "xhigh"}, {"max", "xhigh"}}) {
+    request.reasoning_effort = asked;
+    EXPECT_THAT(thinking().render(request).text, HasSubstr(std::string("Effort: ") + used + "\n"));
+    EXPECT_EQ(alternating().render(request).text, plain);
+  }
+  request.reasoning_effort = "none";
+  EXPECT_THAT(thinking().render(request).text, EndsWith("<think>\n\n</think>\n\n"));
+  EXPECT_FALSE(thinking().render(request).reply_format.starts_in_reasoning);
+}
+
+TEST(ChatTemplate, WhatATemplateLacksIsWrittenIntoItsTurns) {
+  const ChatPrompt prompt = alternating().render(
+      request_of({R"({"role": "system", "content": "Be brief."})", kQuestion, call_with(R"({"z": "Oslo"})"), kResult}));
+  EXPECT_THAT(prompt.text, StartsWith("<|im_start|>[user] Be brief.\n\n"));
+  EXPECT_THAT(prompt.text, HasSubstr("Forecasts."));
+  EXPECT_THAT(prompt.text,
+              EndsWith("Weather?\n[assistant] <tool_call>\n{\"name\": \"weather\", \"arguments\": {\"z\": \"Oslo\"}}\n"
+                       "</tool_call>\n[user] <tool_response>\nClear.\n</tool_response>\n[assistant] "));
+  EXPECT_EQ(prompt.reply_format.tool_syntax, ToolSyntax::kTaggedJson);
+}
+
+TEST(ChatTemplate, ToolChoiceNoneHidesTheTools) {
+  ChatRequest request = request_of({kQuestion});
+  request.tool_choice.mode = ToolChoice::Mode::kNone;
+  EXPECT_THAT(thinking().render(request).text, Not(HasSubstr("Forecasts.")));
+  EXPECT_EQ(thinking().render(request).reply_format.tool_syntax, ToolSyntax::kNone);
+}
+
+TEST(ChatTemplate, AMalformedMessageIsNamed) {
+  for (const auto& [message, cause] : {std::pair(R"({"content": "a"})", "messages[1]: 'role' is missing"),
+                                       {R"({"role": "user", "content": 7})", "'content' must be"},
+                                       {R"({"role": "user", "content": [{"type": "image_url"}]})", "'image_url'"},
+                                       {R"({"role": "assistant", "tool_calls": [{}]})", "has no name"}}) {
+    const ChatRequest request = request_of({kQuestion, message});
+    EXPECT_THAT(refusal_of([&] { thinking().render(request); }), HasSubstr(cause));
+  }
+}
+
+std::pair<std::string_view, std::string_view> frame_of(ToolSyntax syntax) {
+  if (syntax == ToolSyntax::kBareJson) return {"{\"name\"", "}}"};
+  if (syntax == ToolSyntax::kKimi) return {"<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"};
+  if (syntax == ToolSyntax::kGemma) return {"<|tool_call>", "<tool_call|>"};
+  return {"<tool_call>", "</tool_call>"};
+}
+
+// The way a template replays a call is the way its model writes one.
+TEST(PublishedTemplates, ReplayCallsInAFormThatTheParserAndTheGrammarAccept) {
+  if (!std::filesystem::exists(kPublished)) GTEST_SKIP() << kPublished << " is absent";
+  const GrammarCompiler compiler(test_tokenizer());
+  for (const auto& entry : std::filesystem::directory_iterator(kPublished)) {
+    if (entry.path().extension() != ".jinja") continue;
+    SCOPED_TRACE(entry.path());
+    const ChatPrompt prompt =
+        load(entry.path()).render(request_of({kQuestion, call_with(R"({"a": 2, "z": "Oslo"})"), kResult}));
+    EXPECT_THAT(prompt.text, AllOf(HasSubstr("Forecasts."), HasSubstr("Clear.")));
+
+    const ReplyFormat format{.tool_syntax = prompt.reply_format.tool_syntax, .tools = prompt.reply_format.tools};
+    const auto [opener, closer] = frame_of(format.tool_syntax);
+    const size_t value = prompt.text.find("Oslo");
+    const size_t begin = prompt.text.rfind(opener, value);
+    const std::string call = prompt.text.substr(begin, prompt.text.find(closer, value) + closer.size() - begin);
+    EXPECT_EQ(parse_reply(format, call), (Reply{"", "", {R"(weather{"a":2,"z":"Oslo"})"}})) << call;
+    EXPECT_TRUE(allows(*compiler.compile({GrammarSpec::Kind::kToolCall}, format), call)) << call;
+  }
+}
+
+}  // namespace
+}  // namespace lockstep
