@@ -18,10 +18,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// llama.cpp applies no tensor scale to an embedding. The decay and write gates are tiny, and sensitive.
-bool avoids_nvfp4(Role role) {
-  return role == Role::kEmbedding || role == Role::kDraftEmbedding || role == Role::kDeltaDecay ||
-         role == Role::kDeltaBeta;
+// llama.cpp takes no tensor scale for an embedding or the MTP head. The decay and write gates are tiny, and sensitive.
+bool avoids_nvfp4(const ModelDescription& description, const TensorKey& key) {
+  return key.role == Role::kEmbedding || key.layer == description.draft_index() || key.role == Role::kDeltaDecay ||
+         key.role == Role::kDeltaBeta;
 }
 
 class Quantize : public Command {
@@ -44,7 +44,7 @@ class Quantize : public Command {
     add_gguf_vocabulary(model.path, model.description.vocabulary, model.generation.stop_tokens, metadata);
     log_info("{} ({}) to {}", model.name, model.format, format_);
     const auto type_of = [&](const TensorSpec& spec) {
-      const bool is_spared = recipe.type == DType::kNvfp4 && avoids_nvfp4(spec.key.role);
+      const bool is_spared = recipe.type == DType::kNvfp4 && avoids_nvfp4(model.description, spec.key);
       return gguf_type(is_spared ? GgufRecipe{DType::kQ8_0} : recipe, model.description, spec);
     };
     write_gguf_model(model, metadata, type_of, output_, threads_);

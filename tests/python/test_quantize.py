@@ -13,6 +13,12 @@ from conftest import PROGRAM, ROOT, error_message, run_lockstep
 from tokenizers import Tokenizer, decoders, models, normalizers, trainers
 
 MODELS = ROOT / "tests" / "fixtures" / "models"
+# The converter may join these. llama.cpp also reads them apart, as we write them.
+FUSED = {
+    "attn_qkv_gate": ["attn_qkv", "attn_gate"],
+    "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"],
+    "ffn_gate_up_exps": ["ffn_gate_exps", "ffn_up_exps"],
+}
 TEXT = "It's 2048 o'clock, naïve 世界!\n\n  The fox  runs. 🦊"
 
 
@@ -44,23 +50,32 @@ def token_ids(model, folder):
 def test_q8_0_has_the_tensors_that_llama_cpps_converter_writes(tmp_path, name):
     ours = tensors(quantize(MODELS / name, "q8_0", tmp_path / "m.gguf"))
     theirs = tensors(MODELS / f"{name}.gguf")
-    assert ours.keys() == theirs.keys()
     for key, tensor in theirs.items():
-        assert ours[key].tensor_type == tensor.tensor_type, key
-        np.testing.assert_allclose(values(ours[key]).ravel(), values(tensor).ravel(), rtol=1e-6, err_msg=key)
+        role = key.split(".")[-2]
+        parts = [ours.pop(key.replace(role, part)) for part in FUSED.get(role, [role])]
+        assert {part.tensor_type for part in parts} == {tensor.tensor_type}, key
+        joined = np.concatenate([np.atleast_2d(values(part)) for part in parts], axis=-2)
+        np.testing.assert_allclose(joined.ravel(), values(tensor).ravel(), rtol=1e-6, err_msg=key)
+    assert not ours
     np.testing.assert_allclose(logprobs(tmp_path / "m.gguf"), logprobs(MODELS / f"{name}.gguf"), atol=1e-3)
     assert token_ids(tmp_path / "m.gguf", tmp_path) == token_ids(MODELS / name, tmp_path)
 
 
-@pytest.mark.parametrize("name", ["modelopt", "compressed-tensors"])
-def test_nvfp4_weights_keep_their_values(tmp_path, name):
+@pytest.mark.parametrize(("name", "suffix"), [("modelopt", "_exps"), ("compressed-tensors", "")])
+def test_nvfp4_weights_keep_their_values(tmp_path, name, suffix):
     exact = tensors(quantize(MODELS / name, "f32", tmp_path / "f32.gguf"))
     packed = tensors(quantize(MODELS / name, "nvfp4", tmp_path / "nvfp4.gguf"))
-    for role in ["ffn_gate", "ffn_down"]:
-        scale = packed[f"blk.0.{role}.scale"].data[0]
+    for role in [f"ffn_gate{suffix}", f"ffn_down{suffix}"]:
+        scale = packed[f"blk.0.{role}.scale"].data.reshape((-1, 1, 1) if suffix else ())
         np.testing.assert_array_equal(
             values(packed[f"blk.0.{role}.weight"]) * scale, exact[f"blk.0.{role}.weight"].data
         )
+
+
+def test_an_mtp_head_has_no_scale_tensors_which_llama_cpp_would_refuse(tmp_path):
+    names = tensors(quantize(MODELS / "qwen3.5", "nvfp4", tmp_path / "m.gguf"))
+    assert "blk.2.ffn_up.scale" in names and "blk.3.nextn.eh_proj.weight" in names
+    assert [name for name in names if name.startswith("blk.3.") and name.endswith(".scale")] == []
 
 
 @pytest.fixture(scope="module")
@@ -68,7 +83,7 @@ def wide_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wide")
     config = json.loads((MODELS / "qwen3" / "config.json").read_text())
     config.pop("layer_types", None)
-    config |= {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 8, "tie_word_embeddings": False}
+    config |= {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 4, "tie_word_embeddings": False}
     (folder / "wide.json").write_text(json.dumps(config))
     run_lockstep("twin", folder / "wide.json", "--format", "bf16", "-o", folder / "model")
     return folder / "model", tensors(quantize(folder / "model", "f32", folder / "f32.gguf"))
