@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <deque>
 #include <limits>
+#include <map>
 #include <mutex>
 #include <stdexcept>
 #include <utility>
@@ -45,10 +46,10 @@ void append_part(Output& output, const ReplyPart& part, const std::string& text,
   }
 }
 
-Output output_from(const ChoiceRecord& record, int choice, size_t first_token) {
+Output output_from(const ChoiceRecord& record, int choice) {
   Output output{.choice = choice, .finish_reason = std::string(finish_reason(record.ending))};
   output.stop_string = record.stop_string;
-  for (size_t i = first_token; i < record.tokens.size(); ++i) output.tokens.push_back(scored_token(record.tokens[i]));
+  for (const OutputToken& token : record.tokens) output.tokens.push_back(scored_token(token));
   return output;
 }
 
@@ -59,7 +60,9 @@ class MailboxWriter : public ReplyWriter {
 
   std::string advance(const Transcript& transcript, const Progress& progress) override {
     const ChoiceRecord& record = transcript.choices[progress.choice];
-    Output piece = output_from(record, progress.choice, progress.first_token);
+    Output piece = output_from(record, progress.choice);
+    std::vector<ScoredToken>& kept = tokens_[progress.choice];
+    kept.insert(kept.end(), piece.tokens.begin(), piece.tokens.end());
     for (const Progress::Piece& added : progress.pieces) {
       append_part(piece, record.parts[added.part], added.text, added.opens);
     }
@@ -73,7 +76,8 @@ class MailboxWriter : public ReplyWriter {
     for (const TokenId id : prompt.tokens) result.prompt.push_back({id, std::numeric_limits<float>::quiet_NaN()});
     for (size_t i = 0; i < prompt.scores.size(); ++i) result.prompt[i + 1] = scored_token(prompt.scores[i]);
     for (const ChoiceRecord& record : transcript.choices) {
-      Output output = output_from(record, static_cast<int>(result.outputs.size()), 0);
+      Output output = output_from(record, static_cast<int>(result.outputs.size()));
+      output.tokens = std::move(tokens_[output.choice]);
       for (const ReplyPart& part : record.parts) append_part(output, part, part.text, true);
       result.outputs.push_back(std::move(output));
     }
@@ -87,6 +91,7 @@ class MailboxWriter : public ReplyWriter {
  private:
   std::shared_ptr<Mailbox> mailbox_;
   uint64_t seed_;
+  std::map<int, std::vector<ScoredToken>> tokens_;  // by choice; a stream's transcript drops them once written
 };
 
 class MailboxRecipient : public Recipient, public std::enable_shared_from_this<MailboxRecipient> {
