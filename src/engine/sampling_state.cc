@@ -1,8 +1,23 @@
 #include "engine/sampling_state.h"
 
 #include <algorithm>
+#include <map>
 
 namespace lockstep {
+namespace {
+
+// Into the sorted run that starts at `first` and ends the vector.
+void set_edit(std::vector<LogitEdit>& edits, int first, const LogitEdit& edit) {
+  const auto before = [](const LogitEdit& a, TokenId b) { return a.token < b; };
+  const auto place = std::lower_bound(edits.begin() + first, edits.end(), edit.token, before);
+  if (place != edits.end() && place->token == edit.token) {
+    *place = edit;
+  } else {
+    edits.insert(place, edit);
+  }
+}
+
+}  // namespace
 
 template <class Action>
 void SamplingState::with_constraint(const Action& action) {
@@ -20,22 +35,27 @@ SamplingState::SamplingState(const Request& request, int choice, int vocabulary)
       mask_words_(ceil_div(vocabulary, 32)),
       penalized_(request.sampling.repetition_penalty != 1 || request.sampling.frequency_penalty != 0 ||
                  request.sampling.presence_penalty != 0) {
-  if (request.sampling.repetition_penalty != 1) {
-    std::vector<TokenId> tokens = request.prompt;
-    std::sort(tokens.begin(), tokens.end());
-    for (const TokenId token : tokens) usage_of(usages_, token).in_prompt = true;
+  for (const auto& [token, bias] : request.sampling.logit_bias) usages_[token].bias += bias;
+  std::vector<TokenId> repeated;
+  if (request.sampling.repetition_penalty != 1) repeated = request.prompt;
+  std::sort(repeated.begin(), repeated.end());
+  repeated.erase(std::unique(repeated.begin(), repeated.end()), repeated.end());
+  for (const TokenId token : repeated) edits_.push_back({.token = token, .repeated = 1});
+  for (const auto& [token, usage] : std::map(usages_.begin(), usages_.end())) {
+    set_edit(edits_, 0, {token, std::binary_search(repeated.begin(), repeated.end(), token) ? 1 : 0, usage.bias});
   }
-  for (const auto& [token, bias] : request.sampling.logit_bias) usage_of(usages_, token).bias += bias;
   with_constraint([&] {
     constraint_ = request.make_constraint();
     if (!constraint_) fail("no constraint was made");
   });
 }
 
-SamplingState::Usage& SamplingState::usage_of(std::vector<Usage>& usages, TokenId token) {
-  const auto place =
-      std::lower_bound(usages.begin(), usages.end(), token, [](const Usage& a, TokenId b) { return a.token < b; });
-  return place != usages.end() && place->token == token ? *place : *usages.insert(place, Usage{.token = token});
+LogitEdit SamplingState::edit_for(TokenId token, int drafted) const {
+  const auto found = usages_.find(token);
+  const Usage usage = found == usages_.end() ? Usage{} : found->second;
+  const SamplingSettings& settings = request_.sampling;
+  const auto uses = static_cast<float>(usage.in_reply + drafted);
+  return {token, 1, usage.bias - (settings.frequency_penalty * uses + settings.presence_penalty)};
 }
 
 bool SamplingState::stops_at(TokenId token) const {
@@ -55,23 +75,24 @@ void SamplingState::trim(std::vector<TokenId>& drafts) {
 }
 
 void SamplingState::add_outputs(Step& step, int row, int position, TokenSpan drafts) {
-  add_output(step, row, position, usages_);
-  if (!drafts.empty()) {
-    std::vector<Usage> usages = usages_;
-    for (const TokenId draft : drafts) {
-      if (penalized_) ++usage_of(usages, draft).in_reply;
-      add_output(step, ++row, ++position, usages);
-    }
+  for (int index = 0; index <= length(drafts); ++index) {
+    add_output(step, row + index, position + index, drafts.first(index));
   }
   with_constraint([&] { add_masks(step, drafts); });
 }
 
 void SamplingState::add_guess(Step& step, int row, int position) const {
-  add_output(step, row, position, usages_);
+  add_output(step, row, position, {});
   step.outputs.back().top_logprobs = 0;
 }
 
-void SamplingState::add_output(Step& step, int row, int position, const std::vector<Usage>& usages) const {
+void SamplingState::add_output(Step& step, int row, int position, TokenSpan drafts) const {
+  const int first_edit = length(step.edits);
+  step.edits.insert(step.edits.end(), edits_.begin(), edits_.end());
+  for (const TokenId draft : penalized_ ? drafts : TokenSpan{}) {
+    set_edit(step.edits, first_edit,
+             edit_for(draft, static_cast<int>(std::count(drafts.begin(), drafts.end(), draft))));
+  }
   const SamplingSettings& settings = request_.sampling;
   step.outputs.push_back({.row = row,
                           .temperature = settings.temperature,
@@ -83,15 +104,8 @@ void SamplingState::add_output(Step& step, int row, int position, const std::vec
                           .seed = request_.seed,
                           .choice = choice_,
                           .position = position,
-                          .first_edit = length(step.edits),
-                          .edits = length(usages)});
-  for (const Usage& usage : usages) {
-    float add = usage.bias;
-    if (usage.in_reply > 0) {
-      add -= settings.frequency_penalty * static_cast<float>(usage.in_reply) + settings.presence_penalty;
-    }
-    step.edits.push_back({usage.token, usage.in_prompt || usage.in_reply > 0 ? 1 : 0, add});
-  }
+                          .first_edit = first_edit,
+                          .edits = length(step.edits) - first_edit});
 }
 
 void SamplingState::add_masks(Step& step, TokenSpan drafts) {
@@ -110,7 +124,10 @@ void SamplingState::add_masks(Step& step, TokenSpan drafts) {
 }
 
 void SamplingState::accept(TokenId token) {
-  if (penalized_) ++usage_of(usages_, token).in_reply;
+  if (penalized_) {
+    ++usages_[token].in_reply;
+    set_edit(edits_, 0, edit_for(token, 0));
+  }
   with_constraint([&] {
     if (!constraint_->accept(token)) fail("no token can continue the reply");
   });

@@ -2,6 +2,7 @@
 
 #include <memory>
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "engine/request.h"
@@ -33,13 +34,13 @@ class SamplingState {
 
  private:
   struct Usage {
-    TokenId token = 0;
-    bool in_prompt = false;
     int in_reply = 0;
     float bias = 0;
   };
-  static Usage& usage_of(std::vector<Usage>& usages, TokenId token);
-  void add_output(Step& step, int row, int position, const std::vector<Usage>& usages) const;
+  // For a token that has occurred in the reply, or will have if `drafted` more of it are accepted.
+  LogitEdit edit_for(TokenId token, int drafted) const;
+  // For the token that follows `drafts`.
+  void add_output(Step& step, int row, int position, TokenSpan drafts) const;
   void add_masks(Step& step, TokenSpan drafts);
   template <class Action>
   void with_constraint(const Action& action);
@@ -48,7 +49,8 @@ class SamplingState {
   int choice_;
   int mask_words_;
   bool penalized_;
-  std::vector<Usage> usages_;  // sorted by token
+  std::unordered_map<TokenId, Usage> usages_;
+  std::vector<LogitEdit> edits_;  // kept as a step wants them, since a long prompt makes thousands
   std::unique_ptr<TokenConstraint> constraint_;
   std::string error_;
 };

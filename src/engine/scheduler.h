@@ -58,8 +58,8 @@ class Scheduler {
   void preempt_last();
   void admit_waiting(int prefill_rows);
   void start(const SequencePtr& sequence, const PrefixCache::Hit& hit);
-  void add_prefills(StepBuilder& builder, int rows);
-  int add_chunk(StepBuilder& builder, const SequencePtr& sequence, int most_rows);
+  void add_prefills(int rows);
+  int add_chunk(const SequencePtr& sequence, int most_rows);
 
   void collect_step();
   void apply(const StepEntry& entry, const StepResult& result);
@@ -74,6 +74,7 @@ class Scheduler {
   SecondsClock clock_;
   std::unique_ptr<PrefixCache> cache_;
   Speculator speculator_;
+  StepBuilder builder_;
   int context_;
   int step_rows_;
   int max_running_;

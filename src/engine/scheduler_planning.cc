@@ -50,29 +50,29 @@ bool Scheduler::launch_step() {
   for (const SequencePtr& sequence : running_) share_progress(*sequence);
   if (!reserve_decode_pages()) return false;
 
-  StepBuilder builder;
+  builder_.clear();
   for (const SequencePtr& sequence : running_) {
-    if (sequence->decoding()) builder.add_decode(sequence);
+    if (sequence->decoding()) builder_.add_decode(sequence);
   }
   // Beside running streams a prompt takes smaller chunks, which bounds the time between their tokens.
-  int prefill_rows = step_rows_ - builder.rows();
-  if (builder.rows() > 0) prefill_rows = std::min(prefill_rows, std::max(step_rows_ / 2, kPageTokens));
+  int prefill_rows = step_rows_ - builder_.rows();
+  if (builder_.rows() > 0) prefill_rows = std::min(prefill_rows, std::max(step_rows_ / 2, kPageTokens));
   admit_waiting(prefill_rows);
-  add_prefills(builder, prefill_rows);
-  if (builder.rows() == 0) return false;
+  add_prefills(prefill_rows);
+  if (builder_.rows() == 0) return false;
 
-  StepRecord& record = builder.record();
+  StepRecord& record = builder_.record();
   ++statistics_.steps;
   statistics_.overlapped_steps += length(in_flight_);
   statistics_.mixed_steps += record.decoding > 0 && record.prefill_rows > 0 ? 1 : 0;
-  statistics_.computed_tokens += builder.rows();
+  statistics_.computed_tokens += builder_.rows();
   statistics_.most_sequences_in_step = std::max(statistics_.most_sequences_in_step, length(record.entries));
-  statistics_.most_rows_in_step = std::max(statistics_.most_rows_in_step, builder.rows());
+  statistics_.most_rows_in_step = std::max(statistics_.most_rows_in_step, builder_.rows());
   for (const StepEntry& entry : record.entries) {
     statistics_.longest_draft = std::max(statistics_.longest_draft, length(entry.drafts));
   }
   record.launched_at = clock_();
-  executor_.launch(builder.step());
+  executor_.launch(builder_.step());
   in_flight_.push_back(std::move(record));
   return true;
 }
@@ -168,7 +168,7 @@ void Scheduler::start(const SequencePtr& sequence, const PrefixCache::Hit& hit) 
 }
 
 // Prompts go in order of arrival, except that those which end within half the rows overtake a long one.
-void Scheduler::add_prefills(StepBuilder& builder, int rows) {
+void Scheduler::add_prefills(int rows) {
   std::vector<SequencePtr> longer;
   int overtaking_rows = rows / 2;
   for (const SequencePtr& sequence : running_) {
@@ -178,16 +178,16 @@ void Scheduler::add_prefills(StepBuilder& builder, int rows) {
       longer.push_back(sequence);
       continue;
     }
-    const int added = add_chunk(builder, sequence, rows);
+    const int added = add_chunk(sequence, rows);
     overtaking_rows -= added;
     rows -= added;
   }
   for (const SequencePtr& sequence : longer) {
-    if (rows > 0) rows -= add_chunk(builder, sequence, rows);
+    if (rows > 0) rows -= add_chunk(sequence, rows);
   }
 }
 
-int Scheduler::add_chunk(StepBuilder& builder, const SequencePtr& sequence, int most_rows) {
+int Scheduler::add_chunk(const SequencePtr& sequence, int most_rows) {
   const int from = sequence->memory.computed;
   int rows = std::min(most_rows, sequence->unread());
   if (sequence->request().score_prompt && sequence->request().keep_logits_every > 0) {
@@ -203,7 +203,7 @@ int Scheduler::add_chunk(StepBuilder& builder, const SequencePtr& sequence, int 
   const bool near_prompt_end =
       to_prompt_end >= 0 && to_prompt_end <= kMaxTentative && from + rows > sequence->last_checkpoint + 1;
   sequence->checkpoint_due = executor_.facts().has_slots && sequence->job->salt && (pauses || near_prompt_end);
-  builder.add_prefill(sequence, rows, sequence->checkpoint_due ? std::min(kMaxTentative, rows - 1) : 0);
+  builder_.add_prefill(sequence, rows, sequence->checkpoint_due ? std::min(kMaxTentative, rows - 1) : 0);
   return rows;
 }
 

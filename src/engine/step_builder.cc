@@ -15,6 +15,14 @@ StepSequence& add_sequence(Step& step, const Holding& memory, int position, int 
   return step.sequences.back();
 }
 
+void StepBuilder::clear() {
+  step_ = {.pages = std::move(step_.pages), .edits = std::move(step_.edits), .masks = std::move(step_.masks)};
+  step_.pages.clear();
+  step_.edits.clear();
+  step_.masks.clear();
+  record_ = {};
+}
+
 StepEntry& StepBuilder::add_entry(const SequencePtr& sequence, int rows, int tentative) {
   Holding& memory = sequence->memory;
   StepSequence& listed = add_sequence(step_, memory, memory.computed, rows);

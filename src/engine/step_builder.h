@@ -31,6 +31,8 @@ struct StepRecord {
 // Lays sequences out as a step, and moves each past the rows that it is given.
 class StepBuilder {
  public:
+  // Starts another step in the same buffers, which masks and penalties make megabytes long.
+  void clear();
   // One token, perhaps not yet seen by the host, and then the sequence's drafts.
   void add_decode(const SequencePtr& sequence);
   // The next `rows` known tokens, the last `tentative` of which a checkpoint will be able to leave out.

@@ -134,6 +134,30 @@ TEST_F(Batching, AConstraintHoldsUnderDrafts) {
   EXPECT_GT(driver.statistics().accepted_draft_tokens, 0);
 }
 
+TEST_F(Batching, PenaltiesAndBiasFollowTheirDefinitionsUnderDrafts) {
+  FakeModel model(machine_);
+  Request request = request_of(20, 150);
+  const TokenId biased = request.prompt[0];
+  request.sampling = {.temperature = 0,
+                      .repetition_penalty = 1.5F,
+                      .frequency_penalty = 0.25F,
+                      .presence_penalty = 0.5F,
+                      .logit_bias = {{biased, 1.0F}, {47, 2.0F}, {biased, 1.0F}}};
+  Driver driver(model, {.draft_length = 4});
+  std::vector<TokenId> text = request.prompt;
+  for (const OutputToken& drawn : driver.run(request).replies[0].tokens) {
+    std::vector<float> logits = model.logits_after(text);  // none is negative
+    for (TokenId token = 0; token < length(logits); ++token) {
+      const auto uses = static_cast<float>(std::count(text.begin() + 20, text.end(), token));
+      if (std::count(text.begin(), text.end(), token) > 0) logits[token] /= 1.5F;
+      logits[token] += (token == biased ? 2.0F : 0) + (token == 47 ? 2.0F : 0) - (uses > 0 ? uses / 4 + 0.5F : 0);
+    }
+    ASSERT_EQ(drawn.id, std::max_element(logits.begin(), logits.end()) - logits.begin()) << "at " << text.size();
+    text.push_back(drawn.id);
+  }
+  EXPECT_GT(driver.statistics().accepted_draft_tokens, 20);
+}
+
 using Caching = OnFakeModel;
 
 TEST_F(Caching, SaltsKeepTenantsApart) {
