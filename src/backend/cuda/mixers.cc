@@ -53,7 +53,8 @@ void attend(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const Att
   const auto launch_tiles = [&](const TileSections& tiles, int tile_rows, Label label) {
     args.items = runner.on_device<AttentionItem>(tiles.items);
     const int blocks = tiles.items.count * shape.kv_heads;
-    gpu.launch(attention_kernel(shape.head_size, tile_rows), blocks, 1, args, std::move(label));
+    const bool wide = tile_rows == kWideTileRows;
+    gpu.launch(wide ? wide_attention_kernel(shape.head_size) : attention_kernel(shape.head_size, tile_rows), blocks, 1, args, std::move(label));
     if (tiles.folds.count == 0) return;
     args.items = runner.on_device<AttentionItem>(tiles.folds);
     gpu.launch(attention_fold_kernel(shape.head_size), tiles.folds.count * shape.kv_heads,
@@ -62,8 +63,9 @@ void attend(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const Att
   if (work.long_tokens.count > 0) {
     gpu.launch(attention_inputs_kernel(shape.head_size), work.long_tokens.count, 1, args,
                {"attention inputs", 4.0 * work.long_tokens.count * (shape.heads + 2 * shape.kv_heads) * shape.head_size});
-    const double products = static_cast<double>(work.long_tiles.keys) * kLongTileRows * shape.kv_heads * shape.head_size;
-    launch_tiles(work.long_tiles, kLongTileRows, {"attention long", 0, 4 * products});
+    const int rows = long_tile_rows(gpu.machine());
+    const double products = static_cast<double>(work.long_tiles.keys) * rows * shape.kv_heads * shape.head_size;
+    launch_tiles(work.long_tiles, rows, {"attention long", 0, 4 * products});
   }
   if (work.short_tiles.items.count > 0) {
     const int64_t bytes = work.short_tiles.keys * layer_bytes(shape, args.kv_type) / kPageTokens;
@@ -100,9 +102,12 @@ void delta_rule(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const
   if (image.delta_records.count > 0) {
     gpu.launch(delta_records_kernel(), shape.value_heads, image.delta_records.count, args,
                {"delta records", record_bytes + 2.0 * projected.count * shape.conv_width()});
+    gpu.launch(delta_scan_kernel(), shape.value_heads, image.delta_runs.count, args, {"delta scan", record_bytes});
   }
-  gpu.launch(delta_scan_kernel(image.delta_records.count > 0), shape.value_heads, image.delta_runs.count, args,
-             {"delta scan", record_bytes + heads * image.delta_runs.count * kDeltaStateBytes});
+  if (image.short_delta_runs > 0) {
+    gpu.launch(delta_step_kernel(), shape.value_heads, image.delta_runs.count, args,
+               {"delta step", heads * image.short_delta_runs * kDeltaStateBytes});
+  }
 }
 
 int64_t delta_spill_bytes(int value_heads, int step_rows) {

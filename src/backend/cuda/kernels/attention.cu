@@ -1,8 +1,7 @@
-// Causal attention over the paged cache. A block of four warps takes a tile of query rows against one key head.
+// Causal attention over the paged cache, through mma.sync. A block of four warps takes a tile of query rows against one key head.
 // In a long tile each warp has 16 rows of its own. A short tile has only 16, so its warps share them: they split the
 // scores by key and the weighted values by column, which changes no sum.
-#include "backend/cuda/kernels/attention_inputs.cuh"
-#include "backend/cuda/kernels/attention_sums.cuh"
+#include "backend/cuda/kernels/attention_tile.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -22,62 +21,42 @@ class AttentionBlock {
   static_assert(!kShort || kExchangeBytes >= kWarps * kSize * 4);
 
   __device__ AttentionBlock(const AttentionArgs& args, uint8_t* shared)
-      : args_(args),
-        item_(args.items[blockIdx.x / args.shape.kv_heads]),
-        shared_(shared),
-        kv_head_(blockIdx.x % args.shape.kv_heads),
-        group_(args.shape.heads / args.shape.kv_heads),
-        warp_(threadIdx.x / 32),
-        lane_(threadIdx.x % 32),
-        tiles_(2 * ceil_div(item_.end_key - item_.first_key, kPageTokens)) {}
+      : args_(args), shared_(shared), tile_(args, kShort ? 0 : 16 * warp_, kShort ? warp_ * kFragments * 8 : 0) {}
 
   __device__ void run() {
-    if (item_.tokens == 0) return;
+    if (tile_.item.tokens == 0) return;
     if constexpr (kShort) {
       start_short_tile();
     } else {
       start_long_tile();
     }
     Sums sums;
-    walk_keys(sums);
-    if (item_.parts == 1) {
-      write_results(sums);
-    } else {
-      write_partial(sums);
-    }
+    tile_.walk_segments(sums, [&](int key) { add_block((key - tile_.item.first_key) / (kPageTokens / 2), key, sums); });
+    tile_.write(sums);
   }
 
  private:
   static constexpr int kFragments = kSize / 8 / (kShort ? kWarps : 1);
   using Sums = AttentionSums<kFragments>;
 
-  __device__ int live_rows() const { return item_.tokens * group_; }
-  __device__ int first_row() const { return kShort ? 0 : 16 * warp_; }
-  __device__ int first_column() const { return kShort ? warp_ * kFragments * 8 : 0; }
-  __device__ int head_of(int row) const { return kv_head_ * group_ + row % group_; }
   __device__ uint8_t* queries() const { return shared_ + kRing * kTileBytes; }
   __device__ float* exchange() const { return reinterpret_cast<float*>(queries() + kQueryBytes); }
   __device__ uint32_t ring(int tile) const { return shared_address(shared_) + tile % kRing * kTileBytes; }
-  __device__ int page_of(int key) const { return args_.pages[item_.first_page + key / kPageTokens]; }
-  __device__ Bf16* result_of(int row) const {
-    return args_.out + int64_t{item_.first_row + row / group_} * args_.out_stride + head_of(row) * kSize;
-  }
 
   // A decode step waits for this kernel's latencies, so whatever earlier steps wrote is requested before the wait.
   __device__ void start_short_tile() {
-    const bool starts_with_old_keys = item_.first_key + (kRing / 2) * kPageTokens <= item_.run_position;
+    const bool starts_with_old_keys = tile_.item.first_key + (kRing / 2) * kPageTokens <= tile_.item.run_position;
     if (starts_with_old_keys) fill_ring();
-    if (threadIdx.x < min(tiles_ / 2, 4)) {
-      prefetch_to_l2(key_tile(args_, page_of(item_.first_key + threadIdx.x * kPageTokens), kv_head_),
-                     2 * kv_tile_bytes(kSize, args_.kv_type));
+    if (threadIdx.x < min(tile_.key_value_tiles() / 2, 4)) {
+      prefetch_to_l2(tile_.key_value_tile(2 * threadIdx.x), 2 * kv_tile_bytes(kSize, args_.kv_type));
     }
     const float* norm_weight = (warp_ == 0 ? args_.key_norm : args_.query_norm).weight;
     if (norm_weight != nullptr && 32 * lane_ < kSize) prefetch_line(norm_weight + 32 * lane_);
-    Rotation<kSize> rotation(args_, item_.position, lane_);
+    Rotation<kSize> rotation(args_, tile_.item.position, lane_);
     wait_then_allow_next(args_.stamp);
-    for (int line = threadIdx.x; line < live_rows() * kSize / 64; line += kThreads) {
+    for (int line = threadIdx.x; line < tile_.live_rows() * kSize / 64; line += kThreads) {
       const int row = line / (kSize / 64);
-      prefetch_line(ProjectedRow(args_, item_.first_row + row / group_).query(head_of(row)) + line % (kSize / 64) * 64);
+      prefetch_line(ProjectedRow(args_, tile_.item.first_row + row / tile_.group).query(tile_.head_of(row)) + line % (kSize / 64) * 64);
     }
     prepare_inputs(rotation);
     __syncthreads();
@@ -86,29 +65,25 @@ class AttentionBlock {
 
   __device__ void start_long_tile() {
     wait_then_allow_next(args_.stamp);
-    for (int i = threadIdx.x; i < kRows * kSize / 8; i += kThreads) {
-      const int row = i / (kSize / 8);
-      const int unit = i % (kSize / 8);
-      async_copy(shared_address(queries()) + tile_offset(kRows, row, unit), result_of(min(row, live_rows() - 1)) + 8 * unit);
-    }
+    tile_.request_queries(queries(), kRows, 0, kRows, threadIdx.x, kThreads);
     fill_ring();
   }
 
   // Rotates the tile's queries, and caches the step's tokens among its keys. Tiles that share one write the same bits.
   __device__ void prepare_inputs(Rotation<kSize>& rotation) {
-    const int first_fresh = max(item_.first_key, item_.run_position);
-    const int fresh = max(item_.end_key - first_fresh, 0);
+    const int first_fresh = max(tile_.item.first_key, tile_.item.run_position);
+    const int fresh = max(tile_.item.end_key - first_fresh, 0);
     float* warp_exchange = exchange() + warp_ * kSize;
 #pragma unroll 1
-    for (int task = warp_; task < fresh + live_rows(); task += kWarps) {
+    for (int task = warp_; task < fresh + tile_.live_rows(); task += kWarps) {
       const int row = task - fresh;
-      const int position = row < 0 ? first_fresh + task : item_.position + row / group_;
-      const int step_row = item_.first_row + position - item_.position;
+      const int position = row < 0 ? first_fresh + task : tile_.item.position + row / tile_.group;
+      const int step_row = tile_.item.first_row + position - tile_.item.position;
       rotation.turn_to(args_, position);
       if (row < 0) {
-        cache_token(args_, {step_row, position, page_of(position)}, kv_head_, rotation, warp_exchange, lane_);
+        cache_token(args_, {step_row, position, tile_.page_of(position)}, tile_.kv_head, rotation, warp_exchange, lane_);
       } else {
-        rotated(ProjectedRow(args_, step_row).query(head_of(row)), args_.query_norm, rotation, warp_exchange, lane_)
+        rotated(ProjectedRow(args_, step_row).query(tile_.head_of(row)), args_.query_norm, rotation, warp_exchange, lane_)
             .store_in_tile(queries(), kRows, row, lane_);
       }
     }
@@ -120,31 +95,18 @@ class AttentionBlock {
   }
 
   __device__ void load_tile(int tile) {
-    if (tile < tiles_) {
-      const uint8_t* from = key_tile(args_, page_of(item_.first_key + tile / 2 * kPageTokens), kv_head_) +
-                            tile % 2 * kv_tile_bytes(kSize, args_.kv_type);
+    if (tile < tile_.key_value_tiles()) {
+      const uint8_t* from = tile_.key_value_tile(tile);
       if (args_.kv_type == KvType::k16Bit) {
 #pragma unroll
         for (int at = 0; at < kTileBytes; at += 16 * kThreads) {
           async_copy(ring(tile) + at + 16 * threadIdx.x, from + at + 16 * threadIdx.x);
         }
       } else {
-        widen_tile(from, reinterpret_cast<uint4*>(shared_ + tile % kRing * kTileBytes));
+        widen_tile<kSize>(from, shared_ + tile % kRing * kTileBytes, threadIdx.x, kThreads);
       }
     }
     commit_async_copies();
-  }
-
-  __device__ static void widen_tile(const uint8_t* from, uint4* to) {
-#pragma unroll 4
-    for (int unit = threadIdx.x; unit < kTileBytes / 16; unit += kThreads) {
-      const uint2 codes = __ldcg(reinterpret_cast<const uint2*>(from) + unit);
-      const float step = __ldcg(reinterpret_cast<const float*>(from + kPageTokens * kSize) + unit / 8 % kPageTokens);
-      const auto pair = [step](uint32_t bytes) {
-        return pack_bf16(static_cast<int8_t>(bytes) * step, static_cast<int8_t>(bytes >> 8) * step);
-      };
-      to[unit] = {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};
-    }
   }
 
   __device__ uint32_t next_tile(int tile) {
@@ -160,7 +122,7 @@ class AttentionBlock {
     for (int step = 0; step < kSize / 16; ++step) {
       uint32_t query[4];
       load_matrices(query,
-                    shared_address(queries()) + tile_offset(kRows, first_row() + lane_ % 16, 2 * step + lane_ / 16));
+                    shared_address(queries()) + tile_offset(kRows, tile_.first_row + lane_ % 16, 2 * step + lane_ / 16));
 #pragma unroll
       for (int j = 0; j < kCount; j += 2) {
         uint32_t key[4];
@@ -179,24 +141,9 @@ class AttentionBlock {
       for (int f = 0; f < kFragments; f += 2) {
         uint32_t value[4];
         load_matrices_transposed(
-            value, values + 16 * step * 128 + tile_offset(kPageTokens, lane_ % 16, first_column() / 8 + f + lane_ / 16));
+            value, values + 16 * step * 128 + tile_offset(kPageTokens, lane_ % 16, tile_.first_column / 8 + f + lane_ / 16));
         mma_bf16(sums.weighted[f], weights[step], value[0], value[1]);
         mma_bf16(sums.weighted[f + 1], weights[step], value[2], value[3]);
-      }
-    }
-  }
-
-  __device__ void scale_and_mask(int key, float (&scores)[8][4]) const {
-    const float scale = args_.shape.score_scale * kLog2E;
-#pragma unroll
-    for (int i = 0; i < 32; ++i) scores[i / 4][i % 4] *= scale;
-    if (key + kPageTokens - 1 <= item_.position) return;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int last = item_.position + (first_row() + lane_ / 4 + 8 * half) / group_ - key - lane_ % 4 * 2;
-#pragma unroll
-      for (int i = 0; i < 16; ++i) {
-        if (i / 2 * 8 + i % 2 > last) scores[i / 2][2 * half + i % 2] = -INFINITY;
       }
     }
   }
@@ -223,73 +170,17 @@ class AttentionBlock {
         scores[j][3] = four.w;
       }
     }
-    scale_and_mask(key, scores);
+    tile_.scale_and_mask(key, scores);
     uint32_t weights[4][4];
     sums.weigh(scores, weights);
     multiply_values(values, weights, sums);
   }
 
-  __device__ void walk_keys(Sums& sums) {
-    float4 weighted_totals[kFragments];
-    AttentionTotals<kFragments> totals(weighted_totals);
-    int key = item_.first_key;
-#pragma unroll 1
-    for (int tile = 0;;) {
-      const bool first = tile == 0;
-      sums.clear();
-#pragma unroll 1
-      for (const int end = min(segment_end(key), item_.end_key); key < end; key += kPageTokens, tile += 2) {
-        add_block(tile, key, sums);
-      }
-      sums.end_segment();
-      if (!first) totals.fold_into(sums);
-      if (tile == tiles_) return;
-      totals.keep(sums);
-    }
-  }
-
-  __device__ void write_results(const Sums& sums) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_row() + lane_ / 4 + 8 * half;
-      if (row >= live_rows()) continue;
-      const int column = first_column() + lane_ % 4 * 2;
-      const Bf16* gate = ProjectedRow(args_, item_.first_row + row / group_).gate(head_of(row)) + column;
-      // All loads come before the first store, which might otherwise alias them.
-      uint32_t pairs[kFragments];
-#pragma unroll
-      for (int f = 0; f < kFragments; ++f) {
-        pairs[f] = finish_pair({sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]}, sums.weight_sum[half],
-                               args_.shape.gated, args_.shape.gated ? *reinterpret_cast<const uint32_t*>(gate + 8 * f) : 0);
-      }
-      auto* out = reinterpret_cast<uint32_t*>(result_of(row) + column);
-#pragma unroll
-      for (int f = 0; f < kFragments; ++f) out[4 * f] = pairs[f];
-    }
-  }
-
-  __device__ void write_partial(const Sums& sums) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int row = first_row() + lane_ / 4 + 8 * half;
-      if (row >= live_rows()) continue;
-      auto* pairs = reinterpret_cast<float2*>(partial_row(args_, item_, kv_head_, item_.part, row));
-#pragma unroll
-      for (int f = 0; f < kFragments; ++f) {
-        pairs[first_column() / 2 + 4 * f + lane_ % 4] = {sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]};
-      }
-      if (first_column() == 0 && lane_ % 4 == 0) pairs[kSize / 2] = {sums.largest[half], sums.weight_sum[half]};
-    }
-  }
-
   const AttentionArgs& args_;
-  const AttentionItem item_;
   uint8_t* const shared_;
-  const int kv_head_;
-  const int group_;
-  const int warp_;
-  const int lane_;
-  const int tiles_;
+  const int warp_ = threadIdx.x / 32;
+  const int lane_ = threadIdx.x % 32;
+  const AttentionTile<kSize> tile_;
 };
 
 template <int kSize, int kRows, int kRing>

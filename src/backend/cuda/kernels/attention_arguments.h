@@ -28,6 +28,7 @@ struct AttentionArgs {
 
 // The grid is (items * key heads).
 KernelShape<AttentionArgs> attention_kernel(int head_size, int tile_rows);
+KernelShape<AttentionArgs> wide_attention_kernel(int head_size);
 // The grid is (tiles * key heads, rows).
 KernelShape<AttentionArgs> attention_fold_kernel(int head_size);
 // The grid is (tokens).

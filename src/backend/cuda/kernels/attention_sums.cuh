@@ -66,6 +66,8 @@ struct AttentionSums {
         weights[j / 2][j % 2 * 2 + half] = pack_bf16(pair.x, pair.y);
       }
       weight_sum[half] = fmaf(weight_sum[half], factor, block_sum);
+      // Most blocks raise no row's maximum.
+      if (kFragments > 8 && __all_sync(kFullWarp, factor == 1.0F)) continue;
 #pragma unroll
       for (auto& four : weighted) {
         four[2 * half] *= factor;

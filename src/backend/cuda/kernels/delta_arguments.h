@@ -31,8 +31,10 @@ struct DeltaArgs {
   bool beside_chain = false;  // every block starts long before its inputs are ready
 };
 
-// The grids are (value heads, records) and (value heads, runs).
+// The grid is (value heads, records).
 KernelShape<DeltaArgs> delta_records_kernel();
-KernelShape<DeltaArgs> delta_scan_kernel(bool with_records);
+// The grids are (value heads, runs). The first takes the runs with records, and the second the others.
+KernelShape<DeltaArgs> delta_scan_kernel();
+KernelShape<DeltaArgs> delta_step_kernel();
 
 }  // namespace lockstep::cuda

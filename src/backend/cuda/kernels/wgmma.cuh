@@ -25,8 +25,9 @@ __device__ inline void pin(uint32_t (&values)[4]) {
 }
 
 // Rows of 128 bytes under the 128-byte swizzle, 1,024 bytes to each group of eight. The next k16 step is + 2.
-__device__ inline uint64_t swizzled_tile_descriptor(uint32_t address) {
-  return (address & 0x3ffff) >> 4 | uint64_t{1} << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
+// A transposed operand runs along the rows, and its next 64 values lie `panel_bytes` further on.
+__device__ inline uint64_t swizzled_tile_descriptor(uint32_t address, int panel_bytes = 16) {
+  return (address & 0x3ffff) >> 4 | uint64_t(panel_bytes >> 4) << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
 }
 
 // Inputs are listed as read-write operands so that they come first and the accumulators always start at %6.
@@ -48,19 +49,30 @@ __device__ inline uint64_t swizzled_tile_descriptor(uint32_t address) {
 #define LOCKSTEP_SUMS_64(i) LOCKSTEP_SUMS_32(i), LOCKSTEP_SUMS_32(i + 32)
 #define LOCKSTEP_SUMS_88(i) LOCKSTEP_SUMS_64(i), LOCKSTEP_SUMS_16(i + 64), LOCKSTEP_SUMS_8(i + 80)
 #define LOCKSTEP_SUMS_128(i) LOCKSTEP_SUMS_64(i), LOCKSTEP_SUMS_64(i + 64)
-#define LOCKSTEP_WGMMA(columns, sums) \
-  __device__ inline void wgmma(float (&d)[sums], uint32_t (&a)[4], uint64_t b, int accumulate) { \
+#define LOCKSTEP_WGMMA(name, columns, sums, transposed) \
+  __device__ inline void name(float (&d)[sums], uint32_t (&a)[4], uint64_t b, int accumulate) { \
     asm volatile("{.reg .pred keep; setp.ne.b32 keep, %5, 0;" \
                  "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32.bf16.bf16 {" LOCKSTEP_NAMES_##sums "}," \
-                 "{%0, %1, %2, %3}, %4, keep, 1, 1, 0;}" \
+                 "{%0, %1, %2, %3}, %4, keep, 1, 1, " #transposed ";}" \
                  : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), "+r"(accumulate), LOCKSTEP_SUMS_##sums(0)); \
   }
-LOCKSTEP_WGMMA(16, 8)
-LOCKSTEP_WGMMA(32, 16)
-LOCKSTEP_WGMMA(64, 32)
-LOCKSTEP_WGMMA(128, 64)
-LOCKSTEP_WGMMA(176, 88)
-LOCKSTEP_WGMMA(256, 128)
+LOCKSTEP_WGMMA(wgmma, 16, 8, 0)
+LOCKSTEP_WGMMA(wgmma, 32, 16, 0)
+LOCKSTEP_WGMMA(wgmma, 64, 32, 0)
+LOCKSTEP_WGMMA(wgmma, 128, 64, 0)
+LOCKSTEP_WGMMA(wgmma, 176, 88, 0)
+LOCKSTEP_WGMMA(wgmma, 256, 128, 0)
+LOCKSTEP_WGMMA(wgmma_transposed, 64, 32, 1)
+LOCKSTEP_WGMMA(wgmma_transposed, 128, 64, 1)
+LOCKSTEP_WGMMA(wgmma_transposed, 256, 128, 1)
+
+// With A in shared memory too.
+__device__ inline void wgmma(float (&d)[32], uint64_t a, uint64_t b, int accumulate) {
+  asm volatile("{.reg .pred keep; setp.ne.b32 keep, %34, 0;"
+               "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {%0,%1,%2,%3,%4,%5," LOCKSTEP_NAMES_16
+               ",%22,%23,%24,%25,%26,%27,%28,%29,%30,%31}, %32, %33, keep, 1, 1, 0, 0;}"
+               : LOCKSTEP_SUMS_32(0) : "l"(a), "l"(b), "r"(accumulate));
+}
 // clang-format on
 
 }  // namespace lockstep::cuda

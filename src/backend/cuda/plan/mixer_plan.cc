@@ -25,15 +25,16 @@ int count_segments(int keys) {
 }
 
 // Gives a block to each segment of the tiles that would hold up the rest, as long as scratch memory lasts.
+// A tile stays whole up to `tolerance` times a multiprocessor's fair share of the keys.
 std::vector<AttentionItem> split_longest(std::vector<AttentionItem> tiles, const AttentionGeometry& geometry,
-                                         const Machine& machine) {
+                                         const Machine& machine, double tolerance) {
   const auto longer = [](const AttentionItem& a, const AttentionItem& b) {
     return a.end_key - a.first_key > b.end_key - b.first_key;
   };
   std::stable_sort(tiles.begin(), tiles.end(), longer);
   int64_t all_keys = 0;
   for (const AttentionItem& tile : tiles) all_keys += tile.end_key;
-  const int64_t tolerable_keys = all_keys * geometry.kv_heads * 3 / (int64_t{4} * machine.sms);
+  const double tolerable_keys = tolerance * static_cast<double>(all_keys) * geometry.kv_heads / machine.sms;
   const int64_t row_capacity =
       machine.scratch_bytes / (int64_t{4} * geometry.kv_heads * partial_row_floats(geometry.head_size));
 
@@ -71,16 +72,17 @@ AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry
       add_tiles(sequence, kShortTileRows / geometry.group, work.short_items);
       continue;
     }
-    add_tiles(sequence, kLongTileRows / geometry.group, work.long_items);
+    add_tiles(sequence, long_tile_rows(machine) / geometry.group, work.long_items);
     for (int i = 0; i < sequence.rows; ++i) {
       const int position = sequence.position + i;
       const int page = step.pages[sequence.first_page + position / kPageTokens];
       work.long_tokens.push_back({sequence.first_row + i, position, page});
     }
   }
-  work.short_items = split_longest(std::move(work.short_items), geometry, machine);
+  work.short_items = split_longest(std::move(work.short_items), geometry, machine, 0.75);
   work.short_items.resize(padded_length(work.short_items.size()));
-  work.long_items = split_longest(std::move(work.long_items), geometry, machine);
+  // Long tiles pay dearly for writing their partial rows.
+  work.long_items = split_longest(std::move(work.long_items), geometry, machine, 2.5);
   return work;
 }
 

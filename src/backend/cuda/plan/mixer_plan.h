@@ -20,7 +20,10 @@ LOCKSTEP_HOST_DEVICE constexpr int segment_end(int key) {
 // A tile's rows are its tokens times the query heads that share one key head.
 inline constexpr int kShortTileRows = 16;
 inline constexpr int kLongTileRows = 64;
+inline constexpr int kWideTileRows = 128;
 inline constexpr int kShortRunTokens = 8;
+
+inline int long_tile_rows(const Machine& machine) { return machine.has_wgmma ? kWideTileRows : kLongTileRows; }
 
 struct AttentionGeometry {
   int group = 0;

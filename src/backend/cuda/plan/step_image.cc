@@ -92,6 +92,7 @@ StepImage make_step_image(const Step& step, const std::set<AttentionGeometry>& g
   image.outputs = append(words, outputs_in_pool(step));
   const DeltaWork delta = plan_delta(step);
   image.delta_runs = append(words, delta.runs);
+  for (const DeltaRun& run : delta.runs) image.short_delta_runs += run.first_record < 0 ? 1 : 0;
   image.delta_records = append(words, delta.records);
   for (const AttentionGeometry& geometry : geometries) {
     if (!image.has_pages) break;

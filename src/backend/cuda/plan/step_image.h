@@ -37,6 +37,7 @@ struct StepImage {
   Section outputs;
   Section delta_runs;
   Section delta_records;
+  int short_delta_runs = 0;  // those without records
   std::map<AttentionGeometry, AttentionSections> attention;
   // Pages, then edits and masks. It comes last, so that no section's place depends on its length.
   Section pool;

@@ -1,0 +1,149 @@
+// Attention for long runs on Hopper. Two warpgroups take 64 query rows each through wgmma, in the key blocks, k16 steps
+// and segments of the mma.sync kernel, and one does its softmax while the other multiplies. A third fetches the tiles.
+#include "backend/cuda/kernels/attention_tile.cuh"
+#include "backend/cuda/kernels/wgmma.cuh"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kGroupThreads = 128;
+constexpr int kRing = 5;
+constexpr int kPanelBytes = kPageTokens * 128;
+
+// Key and value tiles alternate through the ring.
+template <int kSize>
+struct WideShared {
+  uint8_t ring[kRing][kPageTokens * kSize * 2];
+  uint8_t queries[kWideTileRows * kSize * 2];
+  uint64_t full[kRing];
+  uint64_t empty[kRing];
+};
+
+template <int kSize>
+__device__ void fetch_tiles(const AttentionTile<kSize>& tile, WideShared<kSize>& shared) {
+  const int thread = threadIdx.x % kGroupThreads;
+  const bool is_narrow = tile.args.kv_type == KvType::k8Bit;
+  if (!is_narrow && thread > 0) return;
+#pragma unroll 1
+  for (int index = 0; index < tile.key_value_tiles(); ++index) {
+    const uint8_t* from = tile.key_value_tile(index);
+    const int slot = index % kRing;
+    const uint32_t full = shared_address(&shared.full[slot]);
+    barrier_wait(shared_address(&shared.empty[slot]), (index / kRing + 1) % 2);
+    if (is_narrow) {
+      widen_tile<kSize>(from, shared.ring[slot], thread, kGroupThreads);
+      fence_async_proxy();
+      barrier_arrive(full);
+    } else {
+      barrier_expect(full, sizeof(shared.ring[slot]));
+      bulk_load(shared_address(shared.ring[slot]), from, sizeof(shared.ring[slot]), full);
+    }
+  }
+}
+
+template <int kSize>
+class AttentionGroup {
+ public:
+  using Sums = AttentionSums<kSize / 8>;
+
+  __device__ AttentionGroup(const AttentionTile<kSize>& tile, WideShared<kSize>& shared, int group)
+      : tile_(tile), shared_(shared), group_(group) {}
+
+  __device__ void run() {
+    tile_.request_queries(shared_.queries, kWideTileRows, 64 * group_, 64, threadIdx.x % kGroupThreads, kGroupThreads);
+    commit_async_copies();
+    wait_for_async_copies();
+    fence_async_proxy();
+    sync_threads(1 + group_, kGroupThreads);
+    Sums sums;
+    tile_.walk_segments(sums, [&](int key) { add_block(key, sums); });
+    tile_.write(sums);
+  }
+
+ private:
+  __device__ uint32_t wait_for_tile() const {
+    barrier_wait(shared_address(&shared_.full[slot_]), parity_);
+    return shared_address(shared_.ring[slot_]);
+  }
+
+  __device__ void finish_tile() {
+    wgmma_commit();
+    wgmma_wait();
+    if (threadIdx.x % 32 == 0) barrier_arrive(shared_address(&shared_.empty[slot_]));
+    if (++slot_ == kRing) {
+      slot_ = 0;
+      parity_ ^= 1;
+    }
+  }
+
+  __device__ void add_block(int key, Sums& sums) {
+    float scores[8][4] = {};
+    auto& flat_scores = reinterpret_cast<float(&)[32]>(scores);
+    const uint64_t queries = swizzled_tile_descriptor(shared_address(shared_.queries) + group_ * 64 * 128);
+    const uint64_t keys = swizzled_tile_descriptor(wait_for_tile());
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < kSize / 16; ++step) {
+      wgmma(flat_scores, queries + step / 4 * (kWideTileRows * 8) + step % 4 * 2,
+            keys + step / 4 * (kPanelBytes / 16) + step % 4 * 2, step);
+    }
+    finish_tile();
+    pin(flat_scores);
+
+    tile_.scale_and_mask(key, scores);
+    uint32_t weights[4][4];
+    sums.weigh(scores, weights);
+
+    auto& weighted = reinterpret_cast<float(&)[kSize / 2]>(sums.weighted);
+    const uint64_t values = swizzled_tile_descriptor(wait_for_tile(), kPanelBytes);
+    pin(weighted);
+#pragma unroll
+    for (auto& fragment : weights) pin(fragment);
+    wgmma_fence();
+#pragma unroll
+    for (int step = 0; step < 4; ++step) wgmma_transposed(weighted, weights[step], values + step * (16 * 128 / 16), 1);
+    finish_tile();
+    pin(weighted);
+  }
+
+  const AttentionTile<kSize>& tile_;
+  WideShared<kSize>& shared_;
+  const int group_;
+  int slot_ = 0;
+  uint32_t parity_ = 0;
+};
+
+template <int kSize>
+__global__ void __launch_bounds__(3 * kGroupThreads, 1) wide_attention(const __grid_constant__ AttentionArgs args) {
+  extern __shared__ __align__(1024) uint8_t bytes[];
+  auto& shared = *reinterpret_cast<WideShared<kSize>*>(bytes);
+  const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
+  if (threadIdx.x < kRing) {
+    barrier_init(shared_address(&shared.full[threadIdx.x]), args.kv_type == KvType::k8Bit ? kGroupThreads : 1);
+    barrier_init(shared_address(&shared.empty[threadIdx.x]), 2 * kGroupThreads / 32);
+    fence_async_proxy();
+  }
+  __syncthreads();
+  wait_then_allow_next(args.stamp);
+  if (warp >= 2 * kGroupThreads / 32) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    fetch_tiles(AttentionTile<kSize>(args, 0, 0), shared);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    const AttentionTile<kSize> tile(args, 16 * warp, 0);
+    AttentionGroup<kSize>(tile, shared, warp / 4).run();
+  }
+}
+
+template <int kSize>
+KernelShape<AttentionArgs> shape_of() {
+  return {wide_attention<kSize>, 3 * kGroupThreads, sizeof(WideShared<kSize>)};
+}
+
+}  // namespace
+
+KernelShape<AttentionArgs> wide_attention_kernel(int head_size) {
+  return head_size == 64 ? shape_of<64>() : head_size == 128 ? shape_of<128>() : shape_of<256>();
+}
+
+}  // namespace lockstep::cuda
