@@ -14,6 +14,11 @@ def pytest_addoption(parser):
     parser.addoption("--soak-requests", type=int, default=1000, help="the length of the server's soak")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--server-bin", type=Path, default=PROGRAM.parent, help="where the servers under test are built")
+    parser.addoption("--soak-requests", type=int, default=1000, help="the length of the server's soak")
+
+
 def run_lockstep(*arguments, check=True, timeout=300, **options):
     options.setdefault("input", "")
     command = [PROGRAM, *map(str, arguments)]
