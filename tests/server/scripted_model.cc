@@ -100,7 +100,8 @@ StepResult ScriptedModel::collect() {
 }
 
 void ScriptedModel::copy_page(int from, int to) {
-  std::copy_n(cells_.begin() + ptrdiff_t{from} * kPageTokens, kPageTokens, cells_.begin() + ptrdiff_t{to} * kPageTokens);
+  std::copy_n(cells_.begin() + ptrdiff_t{from} * kPageTokens, kPageTokens,
+              cells_.begin() + ptrdiff_t{to} * kPageTokens);
 }
 
 }  // namespace lockstep

@@ -63,7 +63,11 @@ def test_a_late_system_message_stays_where_it_is(templated, path):
 
 def test_every_dialect_replays_a_call_and_its_thoughts_alike(templated):
     def chat(name):
-        messages = [user("Weather?"), {"role": "assistant", "content": None, name: "Ask.", "tool_calls": [CALL]}, RESULT]
+        messages = [
+            user("Weather?"),
+            {"role": "assistant", "content": None, name: "Ask.", "tool_calls": [CALL]},
+            RESULT,
+        ]
         return templated.prompt(CHAT, messages=messages)
 
     thinking = {"type": "thinking", "thinking": "Ask.", "signature": "x"}

@@ -6,7 +6,19 @@ import time
 
 import pytest
 
-from .harness import CHAT, COMPLETIONS, FAULT, MESSAGES, PAUSE, RESPONSES, Response, http_request, question, user, wait_until
+from .harness import (
+    CHAT,
+    COMPLETIONS,
+    FAULT,
+    MESSAGES,
+    PAUSE,
+    RESPONSES,
+    Response,
+    http_request,
+    question,
+    user,
+    wait_until,
+)
 from .replies import ROUTES, length_limit, read_reply
 
 

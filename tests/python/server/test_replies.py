@@ -28,7 +28,9 @@ def test_a_stop_string_applies_to_all_of_a_completion(server):
 
 def test_the_start_of_a_stop_string_is_released_in_the_end(server):
     assert reply_to(server, COMPLETIONS, "a Quest", stop="Question:") == Reply("a Quest")
-    assert reply_to(server, COMPLETIONS, "a Question:", stop="Question:", max_tokens=4) == Reply("a Qu", ending="length")
+    assert reply_to(server, COMPLETIONS, "a Question:", stop="Question:", max_tokens=4) == Reply(
+        "a Qu", ending="length"
+    )
 
 
 def test_anthropic_names_the_stop_sequence(server):

@@ -123,7 +123,11 @@ def test_the_sdks_assemble_reasoning_text_and_calls(server):
     script = "Hm.\n</think>\n\nLooking.\n\n" + xml_call("weather", city="Oslo")
 
     def call(path):
-        return {"model": "any", "tools": [tool(path, "weather", city=CITY)], "extra_body": {"seed": server.script(script)}}
+        return {
+            "model": "any",
+            "tools": [tool(path, "weather", city=CITY)],
+            "extra_body": {"seed": server.script(script)},
+        }
 
     client = openai_client(server)
     with client.responses.stream(**call(RESPONSES), input="Hi", reasoning={"summary": "auto"}) as stream:
