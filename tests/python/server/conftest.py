@@ -60,7 +60,7 @@ def tiny_config(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def start_lockstep(pytestconfig, tmp_path_factory):
-    command = [pytestconfig.getoption("server_bin") / "lockstep", "serve", "--port", 0, "--device", "cpu"]
+    command = [pytestconfig.getoption("server_bin") / "lockstep", "serve", "--port", 0, "--device", "cpu", "--threads", 1]
     return lambda *arguments: Server([*command, *arguments], tmp_path_factory.mktemp("lockstep"))
 
 
@@ -73,7 +73,7 @@ def real(start_lockstep, real_model):
 @pytest.fixture(scope="session")
 def start_tiny(start_lockstep, tiny_config):
     """Serves a hybrid twin of two small layers."""
-    return lambda *flags: start_lockstep(tiny_config, "--format", "bf16", "--threads", 1, *flags)
+    return lambda *flags: start_lockstep(tiny_config, "--format", "bf16", *flags)
 
 
 @pytest.fixture(scope="session")

@@ -29,11 +29,11 @@ def user(text):
     return {"role": "user", "content": text}
 
 
-def wait_until(condition, seconds=20):
+def wait_until(condition, seconds=20, pause=0.005):
     deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
+        time.sleep(pause)
 
 
 def http_request(path, body, headers=""):

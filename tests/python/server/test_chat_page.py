@@ -18,19 +18,26 @@ class Page:
     def find(self, selector):
         return self.browser.find_elements(By.CSS_SELECTOR, selector)[-1]
 
+    def paste(self, selector, text, last_key):
+        """Far quicker than typing, which draws the page for every key."""
+        field = self.find(selector)
+        self.browser.execute_script("arguments[0].focus(); arguments[0].select()", field)
+        self.browser.execute_cdp_cmd("Input.insertText", {"text": text})
+        field.send_keys(last_key)
+
     def set(self, name, value):
         if not self.find("#settings").is_displayed():
             self.find("#toggle-settings").click()
-        self.find(f"[name={name}]").send_keys(Keys.CONTROL, "a", Keys.NULL, str(value), Keys.TAB)
+        self.paste(f"[name={name}]", str(value), Keys.TAB)
 
     def send(self, text, reply):
         seed = self.server.script(reply)
         self.set("seed", seed)
-        self.find("#prompt").send_keys(text, Keys.ENTER)
+        self.paste("#prompt", text, Keys.ENTER)
         return self.server.folder / f"{seed}.prompt"
 
     def wait_for(self, selector, text):
-        wait_until(lambda: text in self.find(selector).text)
+        wait_until(lambda: text in self.find(selector).text, pause=0.1)
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +47,7 @@ def browser():
         pytest.skip("chromium and chromium-driver are not installed")
     options = webdriver.ChromeOptions()
     options.binary_location = chromium
-    for flag in ("--headless", "--no-sandbox", "--disable-dev-shm-usage", "--window-size=1000,900"):
+    for flag in ("--headless", "--no-sandbox", "--disable-gpu", "--disable-dev-shm-usage", "--window-size=1000,900"):
         options.add_argument(flag)
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
     options.add_argument("--no-proxy-server")

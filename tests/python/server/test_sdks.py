@@ -58,6 +58,7 @@ def test_openai_chat_tools(real):
     assert client.chat.completions.create(**call, max_tokens=4).usage.completion_tokens > 0
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_openai_completions(real):
     client = openai_client(real)
     call = {"model": "any", "prompt": "1, 2, 3, 4,", "temperature": 0, "max_tokens": 6}
