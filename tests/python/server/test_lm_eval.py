@@ -5,6 +5,7 @@ import json
 import pytest
 
 lm_eval = pytest.importorskip("lm_eval", reason="needs `pip install lm_eval[api,hf]`, which brings PyTorch")
+tasks = pytest.importorskip("lm_eval.tasks")
 
 CAPITALS = {
     "France": "Paris",
@@ -54,7 +55,7 @@ def write_tasks(folder):
 
 def test_scores_match_transformers_and_do_not_depend_on_concurrency(real, real_model, tmp_path):
     write_tasks(tmp_path)
-    manager = lm_eval.tasks.TaskManager(include_path=str(tmp_path), include_defaults=False)
+    manager = tasks.TaskManager(include_path=str(tmp_path), include_defaults=False)
 
     def evaluate(kind, **arguments):
         run = lm_eval.simple_evaluate(kind, arguments, list(TASKS), device="cpu", task_manager=manager)
