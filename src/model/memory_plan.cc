@@ -117,7 +117,9 @@ class Planner {
     if (options_.step_rows > 0) return set_step_rows(options_.step_rows);
     const int least = std::max(kLeastStepRows, options_.max_sequences);
     set_step_rows(std::max(info_.preferred_step_rows, least));
-    while (plan_.step_rows > least && room() < std::max(least_cache_bytes(), plan_.working_bytes)) {
+    // With experts in host memory, each further step of a prompt would fetch most of them again.
+    const auto wanted = [&] { return std::max(least_cache_bytes(), plan_.resident_experts > 0 ? 0 : plan_.working_bytes); };
+    while (plan_.step_rows > least && room() < wanted()) {
       set_step_rows(std::max(plan_.step_rows / 2, least));
     }
   }

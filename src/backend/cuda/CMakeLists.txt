@@ -15,6 +15,6 @@ target_compile_options(lockstep_cuda PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-psab
 # -fmad=false keeps the compiler from rounding two copies of one formula differently.
 target_compile_options(lockstep_cuda PRIVATE
   "$<$<COMPILE_LANGUAGE:CUDA>:-fmad=false;-gencode=arch=compute_90a,code=sm_90a;-Xfatbin=-compress-all>")
-# TUNING set_source_files_properties(${shared_kernels} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_120a,code=sm_120a")
+set_source_files_properties(${shared_kernels} PROPERTIES COMPILE_OPTIONS "-gencode=arch=compute_120a,code=sm_120a")
 set_target_properties(lockstep_cuda PROPERTIES
   CUDA_COMPILER_LAUNCHER "${PROJECT_SOURCE_DIR}/tools/refuse-serial-wgmma;${CMAKE_CUDA_COMPILER_LAUNCHER}")

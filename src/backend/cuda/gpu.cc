@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <mutex>
 
-#include "backend/cuda/plan/tuning.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -40,7 +39,6 @@ Gpu::Gpu(const BackendOptions& options) {
   resident_blocks_ = std::min(machine_.sms, properties.multiProcessorCount);
   stream_ = process_stream();
   recording_stream_ = make_stream();
-  trace_ = allocate(600 * 132 * 64);  // TUNING
   partials_ = allocate(kPartialBytes);
   counters_ = allocate(int64_t{kCounters} * sizeof(int32_t));
 }
@@ -65,8 +63,6 @@ void Gpu::reserve_spill(int64_t bytes) {
   invalidate_graphs();
 }
 
-uint64_t* Gpu::trace() { return stamps_ && tuning("TRACE", 0) ? trace_.as<uint64_t>() + labels_.size() * 132 * 8 : nullptr; }  // TUNING
-void Gpu::dump_trace() { if (!tuning("TRACE", 0)) return; synchronize(); std::vector<char> h(trace_.bytes()); cudaMemcpy(h.data(), trace_.as(), h.size(), cudaMemcpyDefault); FILE* f = fopen("/tmp/trace.bin", "wb"); fwrite(h.data(), 1, h.size(), f); fclose(f); }  // TUNING
 std::vector<Label> Gpu::end_labels() {
   stamps_ = nullptr;
   return std::exchange(labels_, {});
@@ -77,7 +73,6 @@ void Gpu::release_held() {
 }
 
 uint64_t* Gpu::next_stamp(Label label) {
-  last_name_ = label.name;  // TUNING
   if (stamps_ == nullptr || labels_.size() == kMaxStamps) return nullptr;
   labels_.push_back(std::move(label));
   return stamps_ + labels_.size() - 1;
@@ -102,9 +97,8 @@ void Gpu::launch_erased(const void* kernel, const Grid& grid, void* args) {
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = stream(),
                                   .attrs = &overlap,
-                                  .numAttrs = std::exchange(chained_, true) && tuning("PDL", 1) ? 1U : 0U};
+                                  .numAttrs = std::exchange(chained_, true) ? 1U : 0U};
   if (grid.x > 0 && grid.y > 0) check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
-  if (tuning("SYNC", 0)) check(cudaStreamSynchronize(stream()), "running " + last_name_);
 }
 
 }  // namespace lockstep::cuda

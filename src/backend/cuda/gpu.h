@@ -96,9 +96,6 @@ class Gpu {
   uint64_t* next_stamp(Label label);
   std::vector<Label> end_labels();
 
- uint64_t* trace();  // TUNING
- void dump_trace();  // TUNING
- Buffer trace_;  // TUNING
  private:
   void launch_erased(const void* kernel, const Grid& grid, void* args);
 
@@ -106,7 +103,6 @@ class Gpu {
   std::string name_;
   int architecture_ = 0;
   int shared_limit_ = 0;
-  std::string last_name_;  // TUNING
   int resident_blocks_ = 0;
   std::shared_ptr<Stream> stream_;
   Stream recording_stream_;

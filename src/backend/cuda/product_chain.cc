@@ -15,7 +15,6 @@ void ProductChain::add(ChainLink link, bool dependent, Label label) {
     const ChainLink& previous = args_.links[args_.link_count - 1];
     link.first_block = (previous.first_block + previous.plan.items) % gpu_.resident_blocks();
   }
-  link.trace = gpu_.trace();  // TUNING
   link.stamp = gpu_.next_stamp(std::move(label));
   args_.links[args_.link_count++] = link;
 }

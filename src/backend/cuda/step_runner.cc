@@ -183,7 +183,6 @@ void StepRunner::add_to_profile(const Flight& flight) {
 }
 
 std::vector<OperationTime> StepRunner::finish_profile() {
-  gpu_.dump_trace();  // TUNING
   profiling_ = false;
   return std::exchange(profile_, {});
 }

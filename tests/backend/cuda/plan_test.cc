@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "backend/cuda/plan/chain_plan.h"
 #include "backend/cuda/plan/expert_plan.h"
 #include "backend/cuda/plan/mixer_plan.h"
 
@@ -46,13 +47,28 @@ void expect_covered(const ProductShape& shape, int tokens, const Machine& machin
   }
 }
 
+void expect_chained(const ProductShape& shape, int tokens, const Machine& machine) {
+  const LinkPlan link = plan_link(shape, tokens, machine);
+  const ChainMemory memory = plan_chain_memory(tokens, link.stage_bytes, machine);
+  EXPECT_GE(link.items * link.block_row_tiles, shape.row_tiles);
+  EXPECT_GE(link.idle_warps, 0);
+  EXPECT_GE(link.chunk_steps, 1);
+  EXPECT_LE(tokens * link.chunk_row_bytes, memory.chunk_bytes);
+  for (int warp = 0; warp < kNarrowWarps; ++warp) EXPECT_EQ(warp * link.warp_to_tile >> 8, warp / shape.segments);
+  EXPECT_GE(memory.slots, 2);
+  EXPECT_LE(memory.in_flight, memory.slots);
+  EXPECT_GT(memory.shared_bytes(), machine.shared_bytes / 2);
+  EXPECT_LE(memory.shared_bytes(), machine.shared_bytes - (machine.has_wgmma ? kMixerSharedBytes : 0));
+}
+
 TEST(ProductPlan, CoversEveryOutputAndKeepsTheSegments) {
   for (const Packing packing : all_packings()) {
     for (const auto& [row_tiles, slabs] : {std::pair{1, 1}, {9, 3}, {17, 32}, {256, 192}, {772, 64}, {15520, 64}}) {
       const ProductShape shape{packing, row_tiles, slabs, choose_segments(row_tiles, slabs, false)};
       ASSERT_EQ(slabs % shape.segments, 0);
       for (const Machine& machine : kMachines) {
-        for (const int tokens : {1, 8, 9, 33, 64, 177, 2048, 8192}) expect_covered(shape, tokens, machine);
+        for (int tokens = 1; tokens <= kNarrowTokens; ++tokens) expect_chained(shape, tokens, machine);
+        for (const int tokens : {9, 33, 64, 177, 2048, 8192}) expect_covered(shape, tokens, machine);
       }
     }
   }

@@ -34,15 +34,16 @@ __global__ void __maxnreg__(64) attention_fold(const __grid_constant__ Attention
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
       const float* part = partial + min(b, left - 1) * stride;
-      scalars[b] = *reinterpret_cast<const float2*>(part + shape.head_size);
-      weighted[b] = *reinterpret_cast<const float2*>(part + column);
+      scalars[b] = __ldcg(reinterpret_cast<const float2*>(part + shape.head_size));
+      weighted[b] = __ldcg(reinterpret_cast<const float2*>(part + column));
     }
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
-      if (b >= left) break;
+      // A branch here would draw each load to its use, one latency after another.
       const SegmentFold fold(largest, scalars[b].x);
-      weight_sum = fold(weight_sum, scalars[b].y);
-      total = {fold(total.x, weighted[b].x), fold(total.y, weighted[b].y)};
+      const float3 folded = {fold(total.x, weighted[b].x), fold(total.y, weighted[b].y), fold(weight_sum, scalars[b].y)};
+      total = {b < left ? folded.x : total.x, b < left ? folded.y : total.y};
+      weight_sum = b < left ? folded.z : weight_sum;
     }
   }
   *reinterpret_cast<uint32_t*>(args.out + int64_t{step_row} * args.out_stride + head * shape.head_size + column) =

@@ -1,7 +1,6 @@
 // A chain of products for few tokens, at the speed of memory. Separate launches would idle memory between products,
 // and may put two blocks on one multiprocessor. A block is twelve warps that multiply, three that make the token
 // scales, of which the first also meets the other blocks, and one that streams the weights.
-#define LS_TRACE  // TUNING
 #include "backend/cuda/kernels/chain_link.cuh"
 
 namespace lockstep::cuda {
@@ -57,17 +56,14 @@ __device__ void multiply_links(const ChainArgs& args, uint8_t* shared, int warp)
 #pragma unroll 1
   for (int number = 0; number < args.link_count; ++number) {
     const ChainLink& link = args.links[number];
-    trace(link, 0);
     LinkWarp part(args, link, shared, cursor, warp);
     if (number == 0) {
       wait_for_previous_kernel();
     } else {
       sync_threads(kLinkMayStart, kProductThreads + kScaleThreads);
     }
-    trace(link, 1);
     part.run();
     if (number + 1 < args.link_count) arrive_threads(kLinkDone, kProductThreads + kScaleThreads);
-    trace(link, 4);
   }
 }
 

@@ -14,17 +14,6 @@ enum ChainBarrier : uint8_t { kLinkMayStart = 1, kChunkArrived, kSumsReady, kLin
 inline constexpr int kProductThreads = 32 * kNarrowWarps;
 inline constexpr int kScaleThreads = 32 * kChainScaleWarps;
 
-__device__ inline void trace(const ChainLink& args, int slot) {  // TUNING
-#ifdef LS_TRACE
-  if (args.trace == nullptr || threadIdx.x != 0) return;
-  uint64_t now;
-  uint32_t sm;
-  asm volatile("mov.u64 %0, %%globaltimer; mov.u32 %1, %%smid;" : "=l"(now), "=r"(sm));
-  args.trace[blockIdx.x * 8 + slot] = now;
-  if (slot == 0) args.trace[blockIdx.x * 8 + 7] = sm;
-#endif
-}
-
 class LinkWarp {
  public:
   __device__ LinkWarp(const ChainArgs& args, const ChainLink& link, uint8_t* shared, RingCursor& cursor, int warp)
@@ -51,7 +40,6 @@ class LinkWarp {
       const float residual = link_.finish == Finish::kAddToStream && first_token() < tokens_ ? link_.stream[at_] : 0.0F;
       float sums[4] = {};
       multiply(sums, round > 0 && keeps_inputs());
-      trace(link_, 3);
       // As [token / 2][row % 8][row / 8][token % 2].
       reinterpret_cast<float4*>(sums_of(warp_))[lane_ % 4 * 8 + lane_ / 4] = {sums[0], sums[1], sums[2], sums[3]};
       sync_threads(kSumsReady, kProductThreads + (round == 0 ? kScaleThreads : 0));
@@ -117,7 +105,6 @@ class LinkWarp {
       for (int step = 0, buffer = 0; step < plan_.steps; buffer ^= 1) {
         const int end = min(step + plan_.chunk_steps, plan_.steps);
         if (!has_inputs) next_chunk(buffer ^ 1, end * kSlabs * kSlabCols);
-        if (step == 0) trace(link_, 2);
         multiply_chunk(slabs, inputs + buffer * memory_.chunk_bytes, step, end, sums);
         step = end;
       }

@@ -31,7 +31,6 @@ struct ProductTask {
 };
 
 struct ChainLink : ProductTask {
-  uint64_t* trace = nullptr;  // TUNING
   const Bf16* in = nullptr;
   int in_stride = 0;
   int segment_columns = 0;

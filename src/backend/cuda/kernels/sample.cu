@@ -1,41 +1,25 @@
 // Sampling as sampling/math.h defines it, with the host sampler's bits. A cluster of blocks shares one row of logits.
 #include <cooperative_groups.h>
 
-#include "backend/cuda/kernels/sample_arguments.h"
 #include "backend/cuda/kernels/arithmetic.cuh"
-#include "backend/sampling/math.h"
+#include "backend/cuda/kernels/shortlist.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
 using namespace sampling;
 
-constexpr int kThreads = 1024;
+constexpr int kThreads = kSampleThreads;
 constexpr int kWarps = kThreads / 32;
 constexpr int kDigits = 2048;
 constexpr int kOwnDigits = kDigits / kSampleBlocks;
 
-// Orders by value, then by lower id.
-__device__ uint64_t ranked(float value, TokenId token) {
-  const uint32_t bits = __float_as_uint(value + 0.0F);
-  return uint64_t{bits >> 31 != 0 ? ~bits : bits | 0x80000000} << 32 | ~static_cast<uint32_t>(token);
-}
-__device__ TokenId token_of(uint64_t rank) { return static_cast<TokenId>(~static_cast<uint32_t>(rank)); }
-__device__ float value_of(uint64_t rank) {
-  const auto bits = static_cast<uint32_t>(rank >> 32);
-  return __uint_as_float(bits >> 31 != 0 ? bits & 0x7fffffff : ~bits);
-}
-
-struct Larger {
-  __device__ uint64_t operator()(uint64_t a, uint64_t b) const { return a > b ? a : b; }
-};
-struct Sum {
-  __device__ uint64_t operator()(uint64_t a, uint64_t b) const { return a + b; }
-};
-
 struct SampleShared {
   uint64_t gathered[2][kSampleBlocks * kWarps];
-  uint2 digit_weights[kDigits];
+  union {
+    uint2 digit_weights[kDigits];
+    Shortlist shortlist;
+  };
   uint32_t edited[kMaxVocabulary / kSampleBlocks / 32];
 };
 
@@ -53,6 +37,7 @@ class RowSampler {
 
   __device__ void run() {
     mark_edits();
+    if (threadIdx.x == 0) shared_.shortlist.clear();
     cooperative_groups::this_cluster().sync();
     wait_for_previous_kernel(args_.stamp);
     const uint64_t own_best = best_below(UINT64_MAX);
@@ -227,6 +212,34 @@ class RowSampler {
     key_limit_ = prefix;
   }
 
+  __device__ uint64_t scored(TokenId token, float gap) const {
+    return ranked(score(noise_stream(output_.seed, output_.choice, output_.position), token, gap), token);
+  }
+
+  // Follows the reduction of each thread's `own_best`. Returns 0 if too many tokens tie for the shortlist.
+  __device__ uint64_t draw_from_shortlist(uint64_t own_best) {
+    const auto cluster = cooperative_groups::this_cluster();
+    const auto key_of = [&](uint64_t rank) {
+      return gap_key(tempered_gap(best_candidate_, value_of(rank), inverse_temperature_));
+    };
+    Shortlist& list = shared_.shortlist;
+    const uint64_t bound = list.kth_largest(shared_.gathered[(reductions_ - 1) % 2], output_.top_k);
+    if (bound != 0) key_limit_ = key_of(bound);
+    if (own_best != 0 && key_of(own_best) <= key_limit_) {
+      for_each_kept([&](TokenId token, float gap) { cluster.map_shared_rank(&list, 0)->add({token, gap}); });
+    }
+    cluster.sync();
+    uint64_t own = 0;
+    if (blockIdx.x == 0 && list.count <= Shortlist::kCapacity) {
+      const uint32_t limit = list.key_limit(output_.top_k, output_.top_p);
+      if (threadIdx.x < list.count) {
+        const auto [token, gap] = list.entries[threadIdx.x];
+        if (gap_key(gap) <= limit && gap <= min_p_gap(output_.min_p)) own = scored(token, gap);
+      }
+    }
+    return reduce(own, Larger{});
+  }
+
   __device__ TokenId draw() {
     uint64_t own = 0;
     for_each_candidate([&](TokenId token, float candidate) { own = Larger{}(own, ranked(candidate, token)); });
@@ -234,6 +247,9 @@ class RowSampler {
     if (!(output_.temperature > 0)) return token_of(best);
     best_candidate_ = value_of(best);
     inverse_temperature_ = 1.0F / output_.temperature;
+    if (output_.top_k > 0 && output_.top_k <= kMaxShortlistTopK) {
+      if (const uint64_t drawn = draw_from_shortlist(own); drawn != 0) return token_of(drawn);
+    }
 #pragma unroll 1
     for (int by_mass = 0; by_mass < 2; ++by_mass) {
       if (by_mass != 0 ? output_.top_p < 1 : output_.top_k > 0) cut(by_mass != 0);

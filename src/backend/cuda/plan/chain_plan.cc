@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <limits>
 
-#include "backend/cuda/plan/tuning.h"
 #include "base/integers.h"
 
 namespace lockstep::cuda {
 namespace {
+
+constexpr int kInFlightBytes = 26 << 10;
 
 int chunk_bytes(int tokens) { return (tokens == 1 ? 8192 : 16384) + kNarrowTokens * kChunkRowPadding; }
 
@@ -16,11 +17,13 @@ int chunk_bytes(int tokens) { return (tokens == 1 ? 8192 : 16384) + kNarrowToken
 ChainMemory plan_chain_memory(int tokens, int largest_stage_bytes, const Machine& machine) {
   ChainMemory memory{.chunk_bytes = chunk_bytes(tokens), .slot_bytes = round_up(largest_stage_bytes, 128)};
   // More than half, so that two blocks of a chain never share a multiprocessor while another stands idle.
-  const int beside_mixer = machine.shared_bytes - (tuning("MIXER_KB", kMixerSharedBytes >> 10) << 10) - 2 * kReservedBytesPerBlock;
+  const int beside_mixer = machine.shared_bytes - kMixerSharedBytes - 2 * kReservedBytesPerBlock;
   const int budget = beside_mixer > machine.shared_bytes / 2 ? beside_mixer : machine.shared_bytes;
   memory.slots = std::min(kMaxStages, (budget - memory.ring_offset()) / memory.slot_bytes);
-  memory.in_flight = std::min(memory.slots, ceil_div(tuning("FLIGHT_KB", 26) << 10, memory.slot_bytes));
-  if (memory.shared_bytes() <= machine.shared_bytes / 2) memory.slot_bytes = (budget - memory.ring_offset()) / memory.slots / 128 * 128;
+  memory.in_flight = std::min(memory.slots, ceil_div(kInFlightBytes, memory.slot_bytes));
+  if (memory.shared_bytes() <= machine.shared_bytes / 2) {
+    memory.slot_bytes = (budget - memory.ring_offset()) / memory.slots / 128 * 128;
+  }
   return memory;
 }
 

@@ -5,7 +5,6 @@
 #include <cmath>
 #include <utility>
 
-#include "backend/cuda/plan/tuning.h"
 #include "base/integers.h"
 
 namespace lockstep::cuda {
@@ -112,7 +111,7 @@ int choose_expert_tile(const ExpertShape& shape, int tokens, const Machine& mach
   const double mean = static_cast<double>(tokens) * shape.active / shape.experts;
   const auto likely_most = static_cast<unsigned>(std::min<double>(tokens, mean + std::sqrt(mean)));
   const int tile = static_cast<int>(std::bit_ceil(likely_most));
-  return machine.has_wgmma ? std::clamp(tile, 16, tuning("EXPERT_TILE", 128)) : kNarrowMaxTokens;
+  return machine.has_wgmma ? std::clamp(tile, 16, 128) : kNarrowMaxTokens;
 }
 
 }  // namespace lockstep::cuda

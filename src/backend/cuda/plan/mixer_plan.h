@@ -12,8 +12,9 @@
 namespace lockstep::cuda {
 
 // Keys are summed in segments fixed by position, each from zero, and the segments are folded first to last.
+// Short ones spread a decode step over more blocks; each costs a prefill one fold.
 LOCKSTEP_HOST_DEVICE constexpr int segment_end(int key) {
-  const int length = key < 8192 ? 256 : key < 32768 ? 1024 : 2048;
+  const int length = key < 4096 ? 256 : key < 8192 ? 512 : key < 32768 ? 1024 : 2048;
   return (key / length + 1) * length;
 }
 

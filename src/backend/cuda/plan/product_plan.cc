@@ -4,7 +4,6 @@
 #include <array>
 #include <limits>
 
-#include "backend/cuda/plan/tuning.h"
 #include "base/integers.h"
 
 namespace lockstep::cuda {
@@ -24,7 +23,7 @@ void fit_stages(ProductPlan& plan, int input_bytes, int weight_bytes, int budget
   const int fixed = plan.epilogue_bytes + kTokenScaleBytes + kBarrierBytes;
   const int stage = plan.input_stage_bytes + plan.weight_stage_bytes;
   plan.stages = std::min(kMaxStages, (budget - fixed) / stage);
-  plan.lead_stages = tuning("LEAD", kLeadBytes) / weight_bytes;
+  plan.lead_stages = kLeadBytes / weight_bytes;
   plan.shared_bytes = fixed + plan.stages * stage;
 }
 
@@ -101,8 +100,7 @@ ProductPlan best_wide_plan(const ProductShape& shape, int tokens, Finish finish,
     for (const int splits : std::array{1, shape.segments}) {
       if (splits > 1 ? !partials_fit : shape.segments > 1 && !wide_tile_folds(tile_tokens)) continue;
       const ProductPlan plan = wide_plan(shape, tokens, tile_tokens, splits, finish, machine);
-      int64_t cost = wide_cost(shape, plan, tokens, machine);
-      if (tuning("TILE", 0) == tile_tokens && splits == 1 && tokens > 256) cost = 0;
+      const int64_t cost = wide_cost(shape, plan, tokens, machine);
       if (cost < best_cost) {
         best = plan;
         best_cost = cost;
@@ -115,14 +113,14 @@ ProductPlan best_wide_plan(const ProductShape& shape, int tokens, Finish finish,
 }  // namespace
 
 int choose_segments(int row_tiles, int slabs, bool gated) {
-  const int kEnoughWarps = tuning("WARPS", 1024);
+  constexpr int kEnoughWarps = 1024;
   int segments = 1;
   while (!gated && segments < kMaxSegments && row_tiles * segments < kEnoughWarps && slabs % (2 * segments) == 0 &&
          slabs >= 8 * segments) {
     segments *= 2;
   }
   // Two row tiles then fill a chain's twelve warps.
-  if (segments == 4 && slabs % 12 == 0 && tuning("SIX", 1)) segments = 6;
+  if (segments == 4 && slabs % 12 == 0) segments = 6;
   return segments;
 }
 
