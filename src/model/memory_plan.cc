@@ -118,7 +118,9 @@ class Planner {
     const int least = std::max(kLeastStepRows, options_.max_sequences);
     set_step_rows(std::max(info_.preferred_step_rows, least));
     // With experts in host memory, each further step of a prompt would fetch most of them again.
-    const auto wanted = [&] { return std::max(least_cache_bytes(), plan_.resident_experts > 0 ? 0 : plan_.working_bytes); };
+    const auto wanted = [&] {
+      return std::max(least_cache_bytes(), plan_.resident_experts > 0 ? 0 : plan_.working_bytes);
+    };
     while (plan_.step_rows > least && room() < wanted()) {
       set_step_rows(std::max(plan_.step_rows / 2, least));
     }
@@ -237,11 +239,10 @@ std::string summarize(const MemoryPlan& plan) {
   if (plan.resident_experts > 0) {
     weights += fmt::format(" ({} experts of each layer, the rest in host memory)", plan.resident_experts);
   }
-  return fmt::format("context {} tokens, up to {} at once; weights {}, cache {} ({}), working memory {}; {} was free",
-                     plan.context,
-                     plan.max_sequences == 1 ? "1 sequence" : fmt::format("{} sequences", plan.max_sequences),
-                     weights, format_bytes(plan.cache_bytes()), cache,
-                     format_bytes(plan.working_bytes), format_bytes(plan.free_bytes));
+  return fmt::format(
+      "context {} tokens, up to {} at once; weights {}, cache {} ({}), working memory {}; {} was free", plan.context,
+      plan.max_sequences == 1 ? "1 sequence" : fmt::format("{} sequences", plan.max_sequences), weights,
+      format_bytes(plan.cache_bytes()), cache, format_bytes(plan.working_bytes), format_bytes(plan.free_bytes));
 }
 
 }  // namespace lockstep

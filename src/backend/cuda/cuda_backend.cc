@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "backend/cuda/kernels/sample_arguments.h"
 #include "backend/cuda/expert_layer.h"
 #include "backend/cuda/inspection.h"
+#include "backend/cuda/kernels/sample_arguments.h"
 #include "backend/cuda/mixers.h"
 #include "backend/cuda/products.h"
 #include "backend/sampling/host_sampler.h"
@@ -118,14 +118,17 @@ class CudaBackend final : public Backend {
     cuda::attend(gpu_, runner_, device_rows(projected), weights, static_cast<DeviceCache&>(cache), device_rows(out));
   }
   void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override {
-    cuda::delta_rule(gpu_, runner_, device_rows(projected), weights, static_cast<DeviceCache&>(cache), device_rows(out));
+    cuda::delta_rule(gpu_, runner_, device_rows(projected), weights, static_cast<DeviceCache&>(cache),
+                     device_rows(out));
   }
 
   void join_draft_input(const Rows& embedded_stream, const Norm& embedding_norm, const Rows& source_stream,
                         const Norm& source_norm, const Norm& hidden_norm, Rows& out) override {
     const int width = embedded_stream.width;
-    if (runner_.image().source_rows.count != embedded_stream.count) fail("a draft step needs one source row for each token");
-    if (source_stream.width != width || width % kSlabCols != 0) fail("a draft head cannot join rows of {} values", width);
+    if (runner_.image().source_rows.count != embedded_stream.count)
+      fail("a draft step needs one source row for each token");
+    if (source_stream.width != width || width % kSlabCols != 0)
+      fail("a draft head cannot join rows of {} values", width);
     runner_.require([this, &source_stream] {
       const int limit = runner_.image().source_row_limit;
       if (limit > source_stream.capacity) fail("a step names row {} of {}", limit - 1, source_stream.capacity);
@@ -179,7 +182,8 @@ class CudaBackend final : public Backend {
 
   int64_t experts_bytes(const ExpertsSource& source) const override { return DeviceExperts::bytes_for(source); }
   int64_t experts_workspace_bytes(const ExpertsSource& source, int step_rows) const override {
-    return plan_expert_scratch(source.shape, source.router.cols, step_rows).bytes + DeviceExperts::passing_bytes(source);
+    return plan_expert_scratch(source.shape, source.router.cols, step_rows).bytes +
+           DeviceExperts::passing_bytes(source);
   }
   std::unique_ptr<Experts> make_experts(const ExpertsSource& source) override {
     std::shared_ptr<Buffer> passing = passing_experts_.lock();
@@ -194,7 +198,8 @@ class CudaBackend final : public Backend {
   }
   void experts_add_normalize(const Rows& in, const Experts& experts, Rows& stream, const Norm& norm,
                              Rows& normalized) override {
-    ExpertLayer(gpu_, products_, static_cast<const DeviceExperts&>(experts), device_rows(in), traffic_.as<ExpertTraffic>())
+    ExpertLayer(gpu_, products_, static_cast<const DeviceExperts&>(experts), device_rows(in),
+                traffic_.as<ExpertTraffic>())
         .add_normalize(device_rows(stream), norm, device_rows(normalized));
   }
   ExpertTraffic expert_traffic() override {

@@ -31,7 +31,8 @@ void ExpertLayer::add_normalize(DeviceRows& stream, const Norm& norm, DeviceRows
   }
   NormalizeArgs ending = products_.prepare_normalize(stream, norm, normalized);
   if (in_.count == 0) return;
-  products_.multiply_panels(source, experts_.router, {Finish::kFloat, at<uint8_t>(scratch_.logits), scratch_.logit_stride});
+  products_.multiply_panels(source, experts_.router,
+                            {Finish::kFloat, at<uint8_t>(scratch_.logits), scratch_.logit_stride});
   const bool few = in_.count <= kNarrowTokens;
   if (!few || experts_.is_on_host()) route();
   if (few) return run_few(ending, products_.defer_scales(normalized, in_.count, norm));

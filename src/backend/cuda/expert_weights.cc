@@ -24,7 +24,10 @@ PackedExpert pack_expert(Packer& packer, const ExpertSource& source, const Exper
 }  // namespace
 
 DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source, std::shared_ptr<Buffer> passing)
-    : shape(source.shape), router(gpu, packer, router_of(source)), slots_(slots_of(source)), passing_(std::move(passing)) {
+    : shape(source.shape),
+      router(gpu, packer, router_of(source)),
+      slots_(slots_of(source)),
+      passing_(std::move(passing)) {
   const ExpertLayout layout = plan_routed_experts(source);
   places_per_expert = static_cast<int>(layout.bytes() / kPlaceBytes);
   device_ = Buffer::on_device(slots_ * layout.bytes());
@@ -56,8 +59,10 @@ int64_t DeviceExperts::passing_bytes(const ExpertsSource& source) {
 }
 
 int DeviceExperts::place_of(const Buffer& buffer) const {
-  const uintptr_t distance = reinterpret_cast<uintptr_t>(buffer.as()) - reinterpret_cast<uintptr_t>(routed.gate_up.slabs);
-  if (distance + buffer.bytes() >= int64_t{kPlaceLimit} * kPlaceBytes) fail("the driver put a layer's experts too far apart");
+  const uintptr_t distance =
+      reinterpret_cast<uintptr_t>(buffer.as()) - reinterpret_cast<uintptr_t>(routed.gate_up.slabs);
+  if (distance + buffer.bytes() >= int64_t{kPlaceLimit} * kPlaceBytes)
+    fail("the driver put a layer's experts too far apart");
   return static_cast<int>(distance / kPlaceBytes);
 }
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <mutex>
 
-
 namespace lockstep::cuda {
 namespace {
 

@@ -39,7 +39,8 @@ std::vector<float> download_rows(Gpu& gpu, const DeviceRows& rows) {
     widened = Buffer::on_device(int64_t{4} * rows.count * rows.stride());
     gpu.break_chain();
     gpu.launch(widen_kernel(), {rows.count},
-               WidenArgs{nullptr, rows.activations(), rows.token_scales, rows.stride(), widened.as<float>()}, {"widen"});
+               WidenArgs{nullptr, rows.activations(), rows.token_scales, rows.stride(), widened.as<float>()},
+               {"widen"});
   }
   const float* from = rows.kind == RowsKind::kFloat ? rows.floats() : widened.as<float>();
   const size_t row_bytes = rows.width * sizeof(float);

@@ -11,7 +11,9 @@ namespace {
 constexpr int64_t kAlignment = 256;
 
 // Such a scale stays in FP32 and is applied to the finished sum.
-bool scales_whole_rows(const MatrixView& part) { return part.scales.data != nullptr && part.scales.block_cols >= part.cols; }
+bool scales_whole_rows(const MatrixView& part) {
+  return part.scales.data != nullptr && part.scales.block_cols >= part.cols;
+}
 
 int64_t plane_row_bytes(const MatrixView& part) {
   if (part.scales.data == nullptr || scales_whole_rows(part)) return 0;
@@ -66,7 +68,8 @@ void Packer::pack_tiles(std::span<const MatrixView> parts, const PackedPanel& pa
   staged_ = 0;
   const Stage& stage = stages_.at(turn_);
   check(cudaEventSynchronize(stage.uploaded.get()), "loading weights");
-  PackArgs args{.gated = panel.gated, .slabs = panel.slabs, .first_row_tile = first_tile, .slabs_per_tile = panel.shape.slabs};
+  PackArgs args{
+      .gated = panel.gated, .slabs = panel.slabs, .first_row_tile = first_tile, .slabs_per_tile = panel.shape.slabs};
   const int tile_rows = panel.gated ? 8 : kSlabRows;
   int part_start = 0;
   for (const MatrixView& part : parts) {
@@ -89,7 +92,8 @@ void Packer::pack_tiles(std::span<const MatrixView> parts, const PackedPanel& pa
 PackSource Packer::stage_rows(const MatrixView& part, int first, int count) {
   PackSource source{.view = part};
   source.view.rows = count;
-  source.view.data = stage_bytes(part.data + first * row_bytes(part.type, part.cols), count * row_bytes(part.type, part.cols));
+  source.view.data =
+      stage_bytes(part.data + first * row_bytes(part.type, part.cols), count * row_bytes(part.type, part.cols));
   source.view.scales.data = nullptr;
   if (const int64_t bytes = plane_row_bytes(part); bytes > 0) {
     const int block_rows = part.scales.block_rows;
@@ -107,12 +111,15 @@ const uint8_t* Packer::stage_bytes(const uint8_t* bytes, int64_t count) {
   const int64_t pieces = ceil_div(count, kPiece);
   parallel_for(
       pieces,
-      [&](int64_t piece) { std::memcpy(to + piece * kPiece, bytes + piece * kPiece, std::min(kPiece, count - piece * kPiece)); },
+      [&](int64_t piece) {
+        std::memcpy(to + piece * kPiece, bytes + piece * kPiece, std::min(kPiece, count - piece * kPiece));
+      },
       static_cast<int>(std::min<int64_t>(pieces, std::min(available_cores(), 8))));
   return device_.as() + std::exchange(staged_, staged_ + round_up(count, kAlignment));
 }
 
-DeviceMatrix::DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source) : gated(source.gated), dependency_(gpu) {
+DeviceMatrix::DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source)
+    : gated(source.gated), dependency_(gpu) {
   const std::vector<Panel> planned = plan_panels(source);
   inputs = source.parts[0].cols;
   outputs = gated ? planned[0].outputs : planned.back().first_output + planned.back().outputs;

@@ -21,7 +21,9 @@ void check_limit(int limit, const DeviceCache::Pool& pool) {
   if (limit > pool.count) fail("a step names a {} outside a cache of {}", pool.noun, pool.count);
 }
 
-NormArgs optional_norm(const Norm& norm, int width) { return norm.weight == nullptr ? NormArgs{} : norm_args(norm, width); }
+NormArgs optional_norm(const Norm& norm, int width) {
+  return norm.weight == nullptr ? NormArgs{} : norm_args(norm, width);
+}
 
 }  // namespace
 
@@ -54,15 +56,17 @@ void attend(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const Att
     args.items = runner.on_device<AttentionItem>(tiles.items);
     const int blocks = tiles.items.count * shape.kv_heads;
     const bool wide = tile_rows == kWideTileRows;
-    gpu.launch(wide ? wide_attention_kernel(shape.head_size) : attention_kernel(shape.head_size, tile_rows), blocks, 1, args, std::move(label));
+    gpu.launch(wide ? wide_attention_kernel(shape.head_size) : attention_kernel(shape.head_size, tile_rows), blocks, 1,
+               args, std::move(label));
     if (tiles.folds.count == 0) return;
     args.items = runner.on_device<AttentionItem>(tiles.folds);
     gpu.launch(attention_fold_kernel(shape.head_size), tiles.folds.count * shape.kv_heads,
                tiles.fold_tokens * shape.heads / shape.kv_heads, args, {"attention fold"});
   };
   if (work.long_tokens.count > 0) {
-    gpu.launch(attention_inputs_kernel(shape.head_size), work.long_tokens.count, 1, args,
-               {"attention inputs", 4.0 * work.long_tokens.count * (shape.heads + 2 * shape.kv_heads) * shape.head_size});
+    gpu.launch(
+        attention_inputs_kernel(shape.head_size), work.long_tokens.count, 1, args,
+        {"attention inputs", 4.0 * work.long_tokens.count * (shape.heads + 2 * shape.kv_heads) * shape.head_size});
     const int rows = long_tile_rows(gpu.machine());
     const double products = static_cast<double>(work.long_tiles.keys) * rows * shape.kv_heads * shape.head_size;
     launch_tiles(work.long_tiles, rows, {"attention long", 0, 4 * products});

@@ -14,14 +14,16 @@ void check_operands(const DeviceRows& in, const DeviceMatrix& matrix, bool gated
 Label label_of(const ProductTask& task, const std::string& kernel) {
   const ProductShape& shape = task.shape;
   const double slabs = static_cast<double>(shape.row_tiles) * shape.slabs;
-  return {fmt::format("{} {}x{} {}", packing_name(shape.packing), shape.row_tiles * kSlabRows, shape.slabs * kSlabCols, kernel),
+  return {fmt::format("{} {}x{} {}", packing_name(shape.packing), shape.row_tiles * kSlabRows, shape.slabs * kSlabCols,
+                      kernel),
           slabs * slab_bytes(shape.packing), 2 * slabs * kSlabRows * kSlabCols * task.tokens};
 }
 
 Label label_of(const ProductArgs& args) {
   const ProductPlan& plan = args.plan;
-  return label_of(args, plan.kernel == ProductKernel::kNarrow ? fmt::format("narrow{}", plan.tile_tokens)
-                                                              : fmt::format("wide{}/{}", plan.tile_tokens, plan.splits));
+  return label_of(args, plan.kernel == ProductKernel::kNarrow
+                            ? fmt::format("narrow{}", plan.tile_tokens)
+                            : fmt::format("wide{}/{}", plan.tile_tokens, plan.splits));
 }
 
 ProductTask product_task(const ProductSource& in, const PackedPanel& panel, const Products::Target& target) {
@@ -61,7 +63,8 @@ void Products::multiply_groups(const ProductSource& in, const PackedPanel& panel
 void Products::launch(ProductArgs args, Label label) {
   const ProductPlan& plan = args.plan;
   const bool narrow = plan.kernel == ProductKernel::kNarrow;
-  if (!narrow && (args.finish == Finish::kActivation || args.finish == Finish::kGated)) args.staged_out = outputs_map(args);
+  if (!narrow && (args.finish == Finish::kActivation || args.finish == Finish::kGated))
+    args.staged_out = outputs_map(args);
   const Packing packing = args.shape.packing;
   gpu_.launch(narrow ? narrow_product_kernel(packing) : wide_product_kernel(packing, plan.tile_tokens),
               {plan.blocks, 1, plan.threads, plan.shared_bytes}, args, std::move(label));
@@ -114,9 +117,11 @@ void Products::project(const DeviceRows& in, const DeviceMatrix& matrix, DeviceR
   runner_.will_write(out, in.count, matrix.outputs);
   if (in.count == 0) return;
   if (out.kind == RowsKind::kFloat) {
-    multiply_panels(ProductSource(in), matrix, {Finish::kFloat, reinterpret_cast<uint8_t*>(out.floats()), out.stride()});
+    multiply_panels(ProductSource(in), matrix,
+                    {Finish::kFloat, reinterpret_cast<uint8_t*>(out.floats()), out.stride()});
   } else {
-    multiply_panels(ProductSource(in), matrix, {Finish::kActivation, reinterpret_cast<uint8_t*>(out.activations()), out.stride()});
+    multiply_panels(ProductSource(in), matrix,
+                    {Finish::kActivation, reinterpret_cast<uint8_t*>(out.activations()), out.stride()});
   }
 }
 
@@ -125,7 +130,8 @@ void Products::project_gated(const DeviceRows& in, const DeviceMatrix& matrix, D
   auto* rows = reinterpret_cast<uint8_t*>(out.activations());
   runner_.will_write(out, in.count, matrix.outputs);
   if (in.count == 0) return;
-  if (matrix.panels.size() == 1) return multiply_panels(ProductSource(in), matrix, {Finish::kGated, rows, out.stride()});
+  if (matrix.panels.size() == 1)
+    return multiply_panels(ProductSource(in), matrix, {Finish::kGated, rows, out.stride()});
   multiply(ProductSource(in), matrix.panels[0], {Finish::kActivation, rows, out.stride()});
   multiply(ProductSource(in), matrix.panels[1], {Finish::kActivation, gpu_.spill().as(), out.stride()});
   gpu_.launch(gate_kernel(), {in.count}, GateArgs{nullptr, out.activations(), gpu_.spill().as<Bf16>(), out.stride()},

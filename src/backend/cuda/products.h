@@ -11,7 +11,8 @@ namespace lockstep::cuda {
 struct ProductSource {
   ProductSource(const Bf16* rows, int stride, int tokens, const TokenScales& scales = {})
       : rows(rows), stride(stride), tokens(tokens), scales(scales) {}
-  explicit ProductSource(const DeviceRows& in) : ProductSource(in.activations(), in.stride(), in.count, in.token_scales) {}
+  explicit ProductSource(const DeviceRows& in)
+      : ProductSource(in.activations(), in.stride(), in.count, in.token_scales) {}
 
   const Bf16* rows;
   int stride;

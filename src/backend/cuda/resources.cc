@@ -14,7 +14,8 @@ int64_t scale_bytes(int capacity, int width) {
 void check_shape(const CacheShape& shape) {
   for (const AttentionShape& layer : shape.attention_layers) {
     if (layer.head_size != 64 && layer.head_size != 128 && layer.head_size != 256) {
-      fail("the CUDA back end runs attention heads of 64, 128 or 256 values, not {}; use --device cpu", layer.head_size);
+      fail("the CUDA back end runs attention heads of 64, 128 or 256 values, not {}; use --device cpu",
+           layer.head_size);
     }
     if (layer.kv_heads < 1 || layer.heads % layer.kv_heads != 0 || layer.heads / layer.kv_heads > kLongTileRows) {
       fail("the CUDA back end cannot share {} key heads among {} query heads", layer.kv_heads, layer.heads);
@@ -22,7 +23,8 @@ void check_shape(const CacheShape& shape) {
   }
   for (const DeltaShape& layer : shape.delta_layers) {
     if (layer.head_size != kDeltaHeadSize) {
-      fail("the CUDA back end runs delta heads of {} values, not {}; use --device cpu", kDeltaHeadSize, layer.head_size);
+      fail("the CUDA back end runs delta heads of {} values, not {}; use --device cpu", kDeltaHeadSize,
+           layer.head_size);
     }
     if (layer.key_heads < 1 || layer.value_heads % layer.key_heads != 0) {
       fail("the CUDA back end cannot share {} key heads among {} value heads", layer.key_heads, layer.value_heads);

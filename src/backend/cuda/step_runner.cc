@@ -169,7 +169,8 @@ void StepRunner::will_write(Rows& rows, int count, int width, const TokenScales&
 // A kernel's time runs from when its inputs were ready to when the next one's were.
 void StepRunner::add_to_profile(const Flight& flight) {
   std::vector<uint64_t> stamps(flight.labels.size());
-  check(cudaMemcpy(stamps.data(), flight.stamps.as(), stamps.size() * sizeof(uint64_t), cudaMemcpyDefault), "profiling");
+  check(cudaMemcpy(stamps.data(), flight.stamps.as(), stamps.size() * sizeof(uint64_t), cudaMemcpyDefault),
+        "profiling");
   for (size_t i = 0; i + 1 < stamps.size(); ++i) {
     const Label& label = flight.labels[i];
     auto entry = std::find_if(profile_.begin(), profile_.end(),

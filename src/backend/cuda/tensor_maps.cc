@@ -37,10 +37,9 @@ CUtensorMap encode(CUtensorMapDataType type, const void* data, CUtensorMapSwizzl
     box.at(rank++) = axis.box;
   }
   CUtensorMap map{};
-  const CUresult status =
-      encoder(&map, type, rank, const_cast<void*>(data), sizes.data(), &strides[1], box.data(), steps.data(),
-              CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encoder(&map, type, rank, const_cast<void*>(data), sizes.data(), &strides[1], box.data(),
+                                  steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) fail("the GPU driver refused a tensor map with error {}", static_cast<int>(status));
   return map;
 }
@@ -54,7 +53,8 @@ int stage_slabs(const ProductShape& shape, const ProductPlan& plan) {
   return plan.kernel == ProductKernel::kNarrow ? narrow_stage_slabs(shape.packing) : 1;
 }
 
-CUtensorMap segments_map(const uint8_t* slabs, const ProductShape& shape, int segments, int stage_slabs, int row_tiles) {
+CUtensorMap segments_map(const uint8_t* slabs, const ProductShape& shape, int segments, int stage_slabs,
+                         int row_tiles) {
   const int bytes = slab_bytes(shape.packing);
   const int64_t tile_bytes = int64_t{shape.slabs} * bytes;
   return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
@@ -94,9 +94,9 @@ CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const ProductSh
 
 CUtensorMap outputs_map(const ProductArgs& args) {
   const bool gated = args.finish == Finish::kGated;
-  return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, args.out,
-                gated ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-                {{args.outputs, 0, gated ? 32 : 64}, {args.tokens, int64_t{2} * args.out_stride, args.plan.store_tokens}});
+  return encode(
+      CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, args.out, gated ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+      {{args.outputs, 0, gated ? 32 : 64}, {args.tokens, int64_t{2} * args.out_stride, args.plan.store_tokens}});
 }
 
 }  // namespace lockstep::cuda

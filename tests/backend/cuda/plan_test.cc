@@ -13,7 +13,8 @@ namespace {
 
 constexpr int64_t kScratch = int64_t{96} << 20;
 constexpr Machine kHopper{132, 232448, true, kScratch};
-const std::vector<Machine> kMachines = {kHopper, {66, 232448, true, kScratch}, {170, kLeastSharedBytes, false, kScratch}};
+const std::vector<Machine> kMachines = {
+    kHopper, {66, 232448, true, kScratch}, {170, kLeastSharedBytes, false, kScratch}};
 
 std::vector<Packing> all_packings() {
   std::vector<Packing> packings;
@@ -30,8 +31,8 @@ void expect_launchable(const ProductPlan& plan, const Machine& machine) {
 }
 
 void expect_covered(const ProductShape& shape, int tokens, const Machine& machine) {
-  SCOPED_TRACE(testing::Message() << packing_name(shape.packing) << " " << shape.row_tiles << "x" << shape.slabs << " m="
-                                  << tokens << " sms=" << machine.sms);
+  SCOPED_TRACE(testing::Message() << packing_name(shape.packing) << " " << shape.row_tiles << "x" << shape.slabs
+                                  << " m=" << tokens << " sms=" << machine.sms);
   const ProductPlan plan = plan_product(shape, tokens, Finish::kActivation, machine);
   expect_launchable(plan, machine);
   EXPECT_GE(plan.token_tiles * plan.tile_tokens, tokens);

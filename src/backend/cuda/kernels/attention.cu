@@ -1,6 +1,6 @@
-// Causal attention over the paged cache, through mma.sync. A block of four warps takes a tile of query rows against one key head.
-// In a long tile each warp has 16 rows of its own. A short tile has only 16, so its warps share them: they split the
-// scores by key and the weighted values by column, which changes no sum.
+// Causal attention over the paged cache, through mma.sync. A block of four warps takes a tile of query rows against one
+// key head. In a long tile each warp has 16 rows of its own. A short tile has only 16, so its warps share them: they
+// split the scores by key and the weighted values by column, which changes no sum.
 #include "backend/cuda/kernels/attention_tile.cuh"
 
 namespace lockstep::cuda {
@@ -56,7 +56,8 @@ class AttentionBlock {
     wait_then_allow_next(args_.stamp);
     for (int line = threadIdx.x; line < tile_.live_rows() * kSize / 64; line += kThreads) {
       const int row = line / (kSize / 64);
-      prefetch_line(ProjectedRow(args_, tile_.item.first_row + row / tile_.group).query(tile_.head_of(row)) + line % (kSize / 64) * 64);
+      prefetch_line(ProjectedRow(args_, tile_.item.first_row + row / tile_.group).query(tile_.head_of(row)) +
+                    line % (kSize / 64) * 64);
     }
     prepare_inputs(rotation);
     __syncthreads();
@@ -81,9 +82,11 @@ class AttentionBlock {
       const int step_row = tile_.item.first_row + position - tile_.item.position;
       rotation.turn_to(args_, position);
       if (row < 0) {
-        cache_token(args_, {step_row, position, tile_.page_of(position)}, tile_.kv_head, rotation, warp_exchange, lane_);
+        cache_token(args_, {step_row, position, tile_.page_of(position)}, tile_.kv_head, rotation, warp_exchange,
+                    lane_);
       } else {
-        rotated(ProjectedRow(args_, step_row).query(tile_.head_of(row)), args_.query_norm, rotation, warp_exchange, lane_)
+        rotated(ProjectedRow(args_, step_row).query(tile_.head_of(row)), args_.query_norm, rotation, warp_exchange,
+                lane_)
             .store_in_tile(queries(), kRows, row, lane_);
       }
     }
@@ -121,8 +124,8 @@ class AttentionBlock {
 #pragma unroll
     for (int step = 0; step < kSize / 16; ++step) {
       uint32_t query[4];
-      load_matrices(query,
-                    shared_address(queries()) + tile_offset(kRows, tile_.first_row + lane_ % 16, 2 * step + lane_ / 16));
+      load_matrices(
+          query, shared_address(queries()) + tile_offset(kRows, tile_.first_row + lane_ % 16, 2 * step + lane_ / 16));
 #pragma unroll
       for (int j = 0; j < kCount; j += 2) {
         uint32_t key[4];
@@ -141,7 +144,8 @@ class AttentionBlock {
       for (int f = 0; f < kFragments; f += 2) {
         uint32_t value[4];
         load_matrices_transposed(
-            value, values + 16 * step * 128 + tile_offset(kPageTokens, lane_ % 16, tile_.first_column / 8 + f + lane_ / 16));
+            value,
+            values + 16 * step * 128 + tile_offset(kPageTokens, lane_ % 16, tile_.first_column / 8 + f + lane_ / 16));
         mma_bf16(sums.weighted[f], weights[step], value[0], value[1]);
         mma_bf16(sums.weighted[f + 1], weights[step], value[2], value[3]);
       }
@@ -224,7 +228,9 @@ KernelShape<AttentionArgs> attention_kernel(int head_size, int tile_rows) {
 }
 
 KernelShape<AttentionArgs> attention_inputs_kernel(int head_size) {
-  return {head_size == 64 ? attention_inputs<64> : head_size == 128 ? attention_inputs<128> : attention_inputs<256>,
+  return {head_size == 64    ? attention_inputs<64>
+          : head_size == 128 ? attention_inputs<128>
+                             : attention_inputs<256>,
           kThreads};
 }
 

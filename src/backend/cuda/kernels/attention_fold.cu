@@ -41,7 +41,8 @@ __global__ void __maxnreg__(64) attention_fold(const __grid_constant__ Attention
     for (int b = 0; b < kBatch; ++b) {
       // A branch here would draw each load to its use, one latency after another.
       const SegmentFold fold(largest, scalars[b].x);
-      const float3 folded = {fold(total.x, weighted[b].x), fold(total.y, weighted[b].y), fold(weight_sum, scalars[b].y)};
+      const float3 folded = {fold(total.x, weighted[b].x), fold(total.y, weighted[b].y),
+                             fold(weight_sum, scalars[b].y)};
       total = {b < left ? folded.x : total.x, b < left ? folded.y : total.y};
       weight_sum = b < left ? folded.z : weight_sum;
     }

@@ -1,8 +1,8 @@
 // What happens to a token's query, key and value before attention. A warp works on one head.
 #pragma once
 
-#include "backend/cuda/kernels/attention_arguments.h"
 #include "backend/cuda/kernels/arithmetic.cuh"
+#include "backend/cuda/kernels/attention_arguments.h"
 
 namespace lockstep::cuda {
 
@@ -16,7 +16,8 @@ __device__ inline uint8_t* key_tile(const AttentionArgs& args, int page, int kv_
   return args.layer + page * args.page_bytes + 2 * kv_head * kv_tile_bytes(args.shape.head_size, args.kv_type);
 }
 
-__device__ inline float* partial_row(const AttentionArgs& args, const AttentionItem& item, int kv_head, int part, int row) {
+__device__ inline float* partial_row(const AttentionArgs& args, const AttentionItem& item, int kv_head, int part,
+                                     int row) {
   const AttentionShape& shape = args.shape;
   const int64_t index = item.first_partial_row + part * item.tokens * (shape.heads / shape.kv_heads) + row;
   return args.partials + (index * shape.kv_heads + kv_head) * partial_row_floats(shape.head_size);

@@ -61,7 +61,8 @@ struct AttentionSums {
       float block_sum = 0;
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
-        const float2 pair = {fast_exp2(scores[j][2 * half] - block_max), fast_exp2(scores[j][2 * half + 1] - block_max)};
+        const float2 pair = {fast_exp2(scores[j][2 * half] - block_max),
+                             fast_exp2(scores[j][2 * half + 1] - block_max)};
         block_sum += pair.x + pair.y;
         weights[j / 2][j % 2 * 2 + half] = pack_bf16(pair.x, pair.y);
       }

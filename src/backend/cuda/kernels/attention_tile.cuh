@@ -46,8 +46,8 @@ class AttentionTile {
     for (int i = thread; i < rows * kSize / 8; i += threads) {
       const int row = first + i / (kSize / 8);
       const int unit = i % (kSize / 8);
-      async_copy(shared_address(to) + tile_offset(tile_rows, row, unit), result_of(min(row, live_rows() - 1)) + 8 * unit,
-                 row < live_rows());
+      async_copy(shared_address(to) + tile_offset(tile_rows, row, unit),
+                 result_of(min(row, live_rows() - 1)) + 8 * unit, row < live_rows());
     }
   }
 
@@ -117,7 +117,8 @@ class AttentionTile {
     // All loads come before the first store, which might otherwise alias them.
     uint32_t pairs[kFragments];
 #pragma unroll
-    for (int f = 0; f < kFragments; ++f) pairs[f] = args.shape.gated ? reinterpret_cast<const uint32_t*>(gate)[4 * f] : 0;
+    for (int f = 0; f < kFragments; ++f)
+      pairs[f] = args.shape.gated ? reinterpret_cast<const uint32_t*>(gate)[4 * f] : 0;
     auto* out = reinterpret_cast<uint32_t*>(result_of(row) + column);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {

@@ -20,7 +20,8 @@ __device__ void meet_other_blocks(int32_t* counter, uint32_t arrivals) {
 
 // The last block to leave wraps the counter to zero.
 __device__ void leave_meetings(int32_t* counter, int meetings) {
-  asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(counter), "r"((meetings + 1) * gridDim.x - 1) : "memory");
+  asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(counter), "r"((meetings + 1) * gridDim.x - 1)
+               : "memory");
 }
 
 __device__ void start_links(const ChainArgs& args, ChainHeader& header, int warp) {

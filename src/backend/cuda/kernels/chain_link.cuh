@@ -115,7 +115,8 @@ class LinkWarp {
 #pragma unroll 1
     for (int step = 0; step < plan_.steps; ++step) cursor_.advance(memory_.slots);
 #pragma unroll 1
-    for (int step = 0; step < plan_.steps && !has_inputs; step += plan_.chunk_steps) sync_threads(kChunkArrived, kProductThreads);
+    for (int step = 0; step < plan_.steps && !has_inputs; step += plan_.chunk_steps)
+      sync_threads(kChunkArrived, kProductThreads);
   }
 
   __device__ void next_chunk(int spare_buffer, int next_column) const {

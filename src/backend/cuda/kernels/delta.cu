@@ -29,8 +29,8 @@ __device__ void save_inputs(const DeltaHead& head, const ChunkWorkspace* work) {
   for (int i = threadIdx.x % kDeltaThreads; i < (run.end - first) * kUnits; i += kDeltaThreads) {
     const int position = first + i / kUnits;
     const int unit = i % kUnits;
-    const Bf16* from =
-        position < window_position ? head.fresh_unit(position, unit) : &work->window[position - window_position][8 * unit];
+    const Bf16* from = position < window_position ? head.fresh_unit(position, unit)
+                                                  : &work->window[position - window_position][8 * unit];
     reinterpret_cast<uint4*>(head.ring(position))[unit] =
         unit < DeltaHead::kUnits ? *reinterpret_cast<const uint4*>(from) : uint4{head.fresh_scalars(position), 0, 0, 0};
   }
@@ -87,7 +87,8 @@ __device__ void serve_scan(const DeltaHead& head, ScanShared& shared, int chunks
       }
     }
     if (outputs.is_fresh(position)) {
-      async_copy(shared_address(shared.gates[index % (kStages + 1)]) + 16 * thread, head.gate(position) + thread % 16 * 8);
+      async_copy(shared_address(shared.gates[index % (kStages + 1)]) + 16 * thread,
+                 head.gate(position) + thread % 16 * 8);
     }
     commit_async_copies();
   };
@@ -133,7 +134,8 @@ __global__ void __launch_bounds__(kDeltaThreads, 5) delta_records(const __grid_c
   preparer.load_taps();
   wait_then_allow_next(args.stamp);
   preparer.prepare(record.position, chunk);
-  auto* to = reinterpret_cast<uint4*>(args.prepared + (int64_t{blockIdx.y} * gridDim.x + head.head) * kDeltaRecordBytes);
+  auto* to =
+      reinterpret_cast<uint4*>(args.prepared + (int64_t{blockIdx.y} * gridDim.x + head.head) * kDeltaRecordBytes);
   for (int i = threadIdx.x; i < kDeltaRecordBytes / 16; i += kDeltaThreads) to[i] = reinterpret_cast<uint4*>(&chunk)[i];
 }
 

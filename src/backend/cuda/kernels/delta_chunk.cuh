@@ -7,8 +7,8 @@
 // Both matrices are exactly zero above the diagonal, so a row has the same bits whether or not later ones exist.
 #pragma once
 
-#include "backend/cuda/kernels/delta_arguments.h"
 #include "backend/cuda/kernels/arithmetic.cuh"
+#include "backend/cuda/kernels/delta_arguments.h"
 
 namespace lockstep::cuda {
 
@@ -191,7 +191,8 @@ class ChunkPreparer {
   }
 
   __device__ void prepare_mix(PreparedChunk& chunk) const {
-    decayed_products(chunk, 0, [&](int i, int j, float product) { chunk.mix[i][j] = j <= i ? pack_f16(product, 0) : 0; });
+    decayed_products(chunk, 0,
+                     [&](int i, int j, float product) { chunk.mix[i][j] = j <= i ? pack_f16(product, 0) : 0; });
   }
 
   // Forward substitution in FP32, a lane for each column.

@@ -22,8 +22,7 @@ __device__ inline void to_operand(const TokenSums& sums, uint32_t (&operand)[4])
 // Each of a block's first eight warps keeps 16 value columns, transposed, in tensor-core fragments.
 class DeltaState {
  public:
-  __device__ DeltaState(const DeltaHead& head, ChunkOutputs& outputs)
-      : head_(head), run_(head.run), outputs_(outputs) {
+  __device__ DeltaState(const DeltaHead& head, ChunkOutputs& outputs) : head_(head), run_(head.run), outputs_(outputs) {
     const bool paced = head.args.beside_chain && run_.old_boundary > 0;
     if (paced && threadIdx.x == 0) prefetch_to_l2(head.state(), kDeltaStateBytes);
 #pragma unroll
@@ -49,7 +48,8 @@ class DeltaState {
       multiply(outputs, state, &chunk.heads[0][0][16 * step], kHeadStride);
     }
     uint32_t operand[4];
-    load_matrices_transposed(operand, shared_address(&chunk.heads[2][0][16 * warp_] + tile_lane_offset(lane_, kHeadStride)));
+    load_matrices_transposed(operand,
+                             shared_address(&chunk.heads[2][0][16 * warp_] + tile_lane_offset(lane_, kHeadStride)));
 #pragma unroll
     for (int entry = 0; entry < 8; ++entry) {
       const float2 values = unpack_f16(operand[entry / 2]);
@@ -72,7 +72,8 @@ class DeltaState {
     }
     if (position + kDeltaChunk != run_.new_boundary) return;
 #pragma unroll
-    for (int f = 0; f < kStateFragments; ++f) *stored_state(f) = {state_[f][0], state_[f][1], state_[f][2], state_[f][3]};
+    for (int f = 0; f < kStateFragments; ++f)
+      *stored_state(f) = {state_[f][0], state_[f][1], state_[f][2], state_[f][3]};
   }
 
  private:

@@ -126,7 +126,7 @@ __global__ void __launch_bounds__(32 * (kNarrowWarps + 1)) narrow_product(const 
         float4 total = {sums[f][0], sums[f][1], sums[f][2], sums[f][3]};
         for (int s = 1; s < segments; ++s) total = total + partials[32 * (s * kFragments + f)];
         write_fragment(args, total, terms, row_tile, item.first_token + 8 * f, end_token,
-                  pipeline.token_scales() + 8 * f);
+                       pipeline.token_scales() + 8 * f);
       }
     }
     if (index + gridDim.x < items) sync_threads(kConsumerBarrier, 32 * warps);

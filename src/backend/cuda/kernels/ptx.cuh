@@ -49,7 +49,10 @@ __device__ inline bool last_to_arrive(int32_t* counter, int blocks) {
   bool last = false;
   if (threadIdx.x == 0) {
     uint32_t earlier;
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(blocks - 1) : "memory");
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(counter), "r"(blocks - 1)
+                 : "memory");
     last = earlier == blocks - 1;
   }
   return __syncthreads_or(last) != 0;

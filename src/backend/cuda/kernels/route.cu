@@ -108,7 +108,8 @@ __global__ void fetch_experts(const __grid_constant__ FetchArgs args) {
     const ExpertMiss miss = args.directory->missed[index];
     const uint4* from = reinterpret_cast<const uint4*>(args.host) + int64_t{miss.expert} * units;
     uint4* to = reinterpret_cast<uint4*>(args.base) + int64_t{miss.place} * kUnitsPerPlace;
-    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < units; i += gridDim.x * blockDim.x) to[i] = __ldcs(from + i);
+    for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < units; i += gridDim.x * blockDim.x)
+      to[i] = __ldcs(from + i);
   }
 }
 

@@ -156,7 +156,8 @@ __global__ void join(const __grid_constant__ JoinArgs args) {
   wait_then_allow_next(args.stamp);
   const float* embedded = args.embedded + int64_t{blockIdx.x} * args.width;
   const float* source = args.source + int64_t{args.source_rows[blockIdx.x]} * args.width;
-  const auto first = normalized(args.width, args.embedding_norm, [=](int column) { return load_four(embedded + column); });
+  const auto first =
+      normalized(args.width, args.embedding_norm, [=](int column) { return load_four(embedded + column); });
   const auto hidden = normalized(args.width, args.source_norm, [=](int column) { return load_four(source + column); });
   const auto second = normalized(args.width, args.hidden_norm, hidden);
   Bf16* out = args.out + int64_t{blockIdx.x} * 2 * args.width;
@@ -181,7 +182,8 @@ __global__ void copy(const __grid_constant__ CopyArgs args) {
 }
 
 __global__ void read_memory(const __grid_constant__ ReadArgs args) {
-  const uint4* from = static_cast<const uint4*>(args.from) + int64_t{blockIdx.x} * kReadUnits * blockDim.x + threadIdx.x;
+  const uint4* from =
+      static_cast<const uint4*>(args.from) + int64_t{blockIdx.x} * kReadUnits * blockDim.x + threadIdx.x;
   uint32_t seen = 0;
 #pragma unroll
   for (int i = 0; i < kReadUnits; ++i) {

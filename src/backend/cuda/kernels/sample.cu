@@ -120,7 +120,8 @@ class RowSampler {
     if (output_.edits == 0) return;
     for (int i = threadIdx.x; i < ceil_div(end_ - first_, 32); i += kThreads) shared_.edited[i] = 0;
     __syncthreads();
-    for_each_edit([&](const LogitEdit& edit) { atomicOr(&shared_.edited[(edit.token - first_) / 32], 1U << edit.token % 32); });
+    for_each_edit(
+        [&](const LogitEdit& edit) { atomicOr(&shared_.edited[(edit.token - first_) / 32], 1U << edit.token % 32); });
   }
 
   // Visits each token of this block once, with its edit and mask applied.
@@ -279,7 +280,8 @@ class RowSampler {
   uint32_t key_limit_ = UINT32_MAX;
 };
 
-__global__ void __cluster_dims__(kSampleBlocks) __launch_bounds__(kThreads) sample(const __grid_constant__ SampleArgs args) {
+__global__ void __cluster_dims__(kSampleBlocks) __launch_bounds__(kThreads)
+    sample(const __grid_constant__ SampleArgs args) {
   __shared__ SampleShared shared;
   RowSampler(args, shared).run();
 }

@@ -22,7 +22,9 @@ struct Words {
   static constexpr int kPlane = kCount % 4 == 0 ? 4 : kCount;
   uint32_t word[kCount];
 
-  __device__ static int index(int owner, int owners, int i) { return (i / kPlane * owners + owner) * kPlane + i % kPlane; }
+  __device__ static int index(int owner, int owners, int i) {
+    return (i / kPlane * owners + owner) * kPlane + i % kPlane;
+  }
 
   __device__ void load(const uint8_t* from, int owner, int owners) {
     const auto* words = reinterpret_cast<const uint32_t*>(from);

@@ -26,7 +26,8 @@ FewExpertsPlan fit_rings(const ProductShape& routed, const ProductShape& shared,
   // Within kMixerSharedBytes, a block can start beside the chain before it.
   const int ring_slabs = std::clamp((kMixerSharedBytes - 1024 - input_bytes) / warps / slab, 1, slabs);
   const int piece_slabs = ring_slabs >= 16 ? 8 : ring_slabs >= 8 || ring_slabs == slabs ? 4 : ceil_div(ring_slabs, 4);
-  const int pieces = std::min(kMaxExpertPieces, ring_slabs == slabs ? ceil_div(slabs, piece_slabs) : ring_slabs / piece_slabs);
+  const int pieces =
+      std::min(kMaxExpertPieces, ring_slabs == slabs ? ceil_div(slabs, piece_slabs) : ring_slabs / piece_slabs);
   const int piece_bytes = piece_slabs * slab;
   const FewExpertsPlan plan{warps, pieces, piece_bytes, warps * pieces * piece_bytes + input_bytes};
   if (plan.shared_bytes > machine.shared_bytes - 1024) {
@@ -37,13 +38,15 @@ FewExpertsPlan fit_rings(const ProductShape& routed, const ProductShape& shared,
 
 }  // namespace
 
-FewExpertsPlan plan_experts_up(const ProductShape& routed, const ProductShape& shared, int choices, const Machine& machine) {
+FewExpertsPlan plan_experts_up(const ProductShape& routed, const ProductShape& shared, int choices,
+                               const Machine& machine) {
   int warps = 4;
   while (warps < 8 && ceil_div(routed.row_tiles, warps) * choices > machine.sms) ++warps;
   return fit_rings(routed, shared, warps, 1, machine);
 }
 
-FewExpertsPlan plan_experts_down(const ProductShape& routed, const ProductShape& shared, int choices, const Machine& machine) {
+FewExpertsPlan plan_experts_down(const ProductShape& routed, const ProductShape& shared, int choices,
+                                 const Machine& machine) {
   return fit_rings(routed, shared, choices, choices, machine);
 }
 
@@ -90,7 +93,8 @@ ExpertScratch plan_expert_scratch(const ExpertShape& shape, int hidden, int toke
                         .inner_stride = std::max(shape.width, shape.shared_width),
                         .sorted_rows = round_up(tokens * shape.active + padding, kSortedRowUnit)};
   const auto take = [&scratch](int64_t count, size_t size) {
-    return std::exchange(scratch.bytes, scratch.bytes + round_up(count * static_cast<int64_t>(size), int64_t{kPlaceBytes}));
+    return std::exchange(scratch.bytes,
+                         scratch.bytes + round_up(count * static_cast<int64_t>(size), int64_t{kPlaceBytes}));
   };
   const int64_t rows = scratch.sorted_rows;
   scratch.logits = take(int64_t{tokens} * scratch.logit_stride, sizeof(float));
@@ -100,9 +104,9 @@ ExpertScratch plan_expert_scratch(const ExpertShape& shape, int hidden, int toke
   scratch.sorted = take(rows * hidden, sizeof(uint16_t));
   scratch.sorted_scales = take(rows, sizeof(float));
   const int64_t few_choices = int64_t{std::min(tokens, kNarrowTokens)} * (shape.active + 1);
-  scratch.inner = take(std::max({few_choices * scratch.inner_stride, rows * shape.width,
-                                 int64_t{tokens} * shape.shared_width}),
-                       sizeof(uint16_t));
+  scratch.inner =
+      take(std::max({few_choices * scratch.inner_stride, rows * shape.width, int64_t{tokens} * shape.shared_width}),
+           sizeof(uint16_t));
   scratch.shared_out = take(int64_t{tokens} * hidden, sizeof(uint16_t));
   return scratch;
 }

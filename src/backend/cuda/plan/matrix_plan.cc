@@ -7,7 +7,8 @@ void check_source(const MatrixSource& source) {
   if (source.parts.empty()) fail("a matrix has no parts");
   int64_t rows = 0;
   for (const MatrixView& part : source.parts) {
-    if (part.rows < 1 || part.cols != source.parts[0].cols) fail("the parts of a matrix differ in width, or one is empty");
+    if (part.rows < 1 || part.cols != source.parts[0].cols)
+      fail("the parts of a matrix differ in width, or one is empty");
     if (part.cols < 1 || part.cols % kSlabCols != 0) {
       fail("the CUDA back end needs matrix widths that are multiples of {}, not {}; use --device cpu", kSlabCols,
            part.cols);

@@ -72,8 +72,12 @@ std::vector<StepOutput> outputs_in_pool(const Step& step) {
 }  // namespace
 
 std::vector<int> StepImage::layout() const {
-  std::vector<int> layout = {static_cast<int>(words.size()), tokens.count,     source_rows.count,
-                             outputs.count,                  delta_runs.count, delta_records.count};
+  std::vector<int> layout = {static_cast<int>(words.size()),
+                             tokens.count,
+                             source_rows.count,
+                             outputs.count,
+                             delta_runs.count,
+                             delta_records.count};
   for (const auto& [geometry, sections] : attention) {
     for (const TileSections& tiles : {sections.short_tiles, sections.long_tiles}) {
       layout.insert(layout.end(), {tiles.items.count, tiles.folds.count, tiles.fold_tokens});
