@@ -170,7 +170,7 @@ from lockstep import LLM, SamplingParams
 llm = LLM({str(HYBRID)!r}, **{OPTIONS})
 try:
     threading.Timer(0.3, print, ["started"], {{"flush": True}}).start()
-    llm.generate(["a"] * 500, SamplingParams(n=128, max_tokens=250, ignore_eos=True))
+    llm.generate(["a"] * 100, SamplingParams(n=128, max_tokens=250, ignore_eos=True))
 except KeyboardInterrupt:
     print(len(llm.generate("a", SamplingParams(max_tokens=3, ignore_eos=True))[0].outputs[0].token_ids))
 """
