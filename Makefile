@@ -47,7 +47,7 @@ test: test-build .venv/installed
 
 # Too slow for every change: the packages, Ray and the deployment files.
 test-release: package .venv/installed
-	.venv/bin/pip install --quiet --disable-pip-version-check --requirement tests/release/requirements.txt
+	.venv/bin/pip install --quiet --no-compile --disable-pip-version-check --requirement tests/release/requirements.txt
 	.venv/bin/pytest tests/release
 
 lint: .venv/installed
@@ -65,5 +65,5 @@ clean:
 .venv/installed: tools/requirements.txt
 	@tools/install-packages build
 	python3 -m venv .venv
-	.venv/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	.venv/bin/pip install --quiet --no-compile --disable-pip-version-check --requirement $<
 	@touch $@

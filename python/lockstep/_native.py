@@ -130,11 +130,13 @@ class Model:
 class Job:
     """What next() and wait() return is valid until the next call."""
 
-    def __init__(self, model: Model, request: Mapping[str, Any]) -> None:
+    def __init__(self) -> None:
         self.handle = c_void_p()
         self.close = weakref.finalize(self, library.lockstep_job_free, self.handle)
         self.close.atexit = False
         self.ended = False
+
+    def submit(self, model: Model, request: Mapping[str, Any]) -> None:
         checked(library.lockstep_submit(model.handle, to_json(request), byref(self.handle)))
 
     def next(self, timeout_ms: int) -> Output | None:

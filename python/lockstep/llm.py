@@ -182,8 +182,9 @@ class LLM:
         jobs: list[_native.Job] = []
         try:
             for index, request in enumerate(requests):
+                jobs.append(_native.Job())  # first, so that Ctrl-C during the call cancels this one too
                 try:
-                    jobs.append(_native.Job(self._loaded(), request.body))
+                    jobs[-1].submit(self._loaded(), request.body)
                 except ValueError as error:
                     raise ValueError(f"prompt {index}: {error}" if len(requests) > 1 else str(error)) from None
             yield jobs
