@@ -97,7 +97,8 @@ class Verify : public Command {
       set_log_level(LogLevel::kWarning);
       const LoadedModel other(model, variant, load);
       set_log_level(LogLevel::kInfo);
-      verifier.check_variant(*other.executor, name, "loaded again on " + other.backend->info().hardware);
+      verifier.check_variant(*other.executor, name, "loaded again on " + other.backend->info().hardware,
+                             variant.instruction_set == InstructionSet::kPortable);
     }
   }
 

@@ -246,11 +246,20 @@ void Verifier::check_scoring(Executor& executor) {
            fmt::format("the replies were read as prompts, in {} steps", seen.steps));
 }
 
-void Verifier::check_variant(Executor& executor, const std::string& name, const std::string& evidence) {
+void Verifier::check_variant(Executor& executor, const std::string& name, const std::string& evidence, bool slow) {
+  constexpr int kTokensPastAPage = 7;
   Trial trial(executor, kPlain, baseline_);
-  trial.run(1, short_request(1));
-  for (int index = 0; index < options_.sequences; ++index) {
-    if (index != 1) trial.add(index, short_request(index));
+  if (slow) {
+    for (const int index : {0, 3}) {
+      Request request = requests_[index];
+      request.max_tokens = kTokensPastAPage;
+      trial.add(index, request);
+    }
+  } else {
+    trial.run(1, short_request(1));
+    for (int index = 0; index < options_.sequences; ++index) {
+      if (index != 1) trial.add(index, short_request(index));
+    }
   }
   trial.finish();
   conclude(name, trial, true, evidence);

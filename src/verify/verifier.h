@@ -48,7 +48,8 @@ class Verifier {
   // `replayed_steps` counts the steps replayed from a recording; leave it empty for a back end that records none.
   void check_all(Executor& executor, const std::function<int64_t()>& replayed_steps = {});
   // Afterwards: another load of the same model, whose options must not matter.
-  void check_variant(Executor& executor, const std::string& name, const std::string& evidence);
+  // A `slow` one gets only two short requests.
+  void check_variant(Executor& executor, const std::string& name, const std::string& evidence, bool slow);
 
   // Of the logits computed alone. With equal options and fingerprints it is the same on every machine.
   std::string digest() const;
