@@ -25,3 +25,6 @@ target_sources(request_fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/tests/server/scripte
 target_include_directories(request_fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_definitions(request_fuzzer PRIVATE
   LOCKSTEP_AGENT_TEMPLATE="${PROJECT_SOURCE_DIR}/tests/python/server/agent.jinja")
+lockstep_fuzzer(tokenizer MUTATIONS 3000 LINK lockstep_text)
+lockstep_fuzzer(jinja MUTATIONS 5000 LINK lockstep_text)
+lockstep_fuzzer(tool_calls MUTATIONS 20000 LINK lockstep_text)
