@@ -147,6 +147,34 @@ TEST(Sampling, LogprobsMatchDoublePrecisionAndIgnoreTheOrderOfTokens) {
   EXPECT_EQ(HostSampler().sample(output, {}, logits).drawn.logprob, sample.drawn.logprob);
 }
 
+TEST(Sampling, PiecesOfTheVocabularyChangeNothing) {
+  std::vector<float> logits = check::Random(9).normal_table(1, 1000).values;
+  for (float& logit : logits) logit = std::round(4 * logit) / 2;  // ties within and between pieces
+  Step step{.edits = {{3, 1, 0.5F}, {499, 0, 4}, {500, 1, 4}, {999, 0, -1}}};
+  step.masks.assign(32, 0xFF0FF0F9);
+  const std::vector<StepOutput> outputs = {{},
+                                           {.forced = 700},
+                                           {.edits = 4, .first_mask_word = 0},
+                                           {.temperature = 1, .repetition_penalty = 2, .edits = 4},
+                                           {.temperature = 2, .top_k = 40, .top_p = 0.9F, .first_mask_word = 0},
+                                           {.temperature = 1, .top_p = 0.5F, .min_p = 0.1F}};
+  HostSampler sampler;
+  Tokens seen;
+  for (StepOutput output : outputs) {
+    for (; output.position < 40; ++output.position) {
+      const int64_t pieces = 2 + output.position % 7;
+      const auto backwards = [pieces](const auto& work) {
+        for (int64_t piece = pieces - 1; piece >= 0; --piece) work(piece);
+      };
+      const TokenLogprob whole = sampler.sample(output, step, logits).drawn;
+      const TokenLogprob cut = sampler.sample(output, step, logits, pieces, backwards).drawn;
+      EXPECT_EQ(std::pair(cut.token, cut.logprob), std::pair(whole.token, whole.logprob));
+      seen.insert(cut.token);
+    }
+  }
+  EXPECT_GT(seen.size(), 30);
+}
+
 TEST(Sampling, RefusesOutputsThatReachOutsideTheStep) {
   EXPECT_THROW(draw({.forced = 5}, kLogits), Error);
   EXPECT_THROW(draw({.top_logprobs = kMaxTopLogprobs + 1}, kLogits), Error);

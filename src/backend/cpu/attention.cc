@@ -200,22 +200,25 @@ void Attention::run(const Step& step, const FloatRows& projected, const Attentio
   plan(step, shape, weights.layer, cache);
   ThreadPool& pool = processor_.pool;
   rotary_.prepare(positions_, shape, weights.frequencies, pool);
+  const bool is_long = std::any_of(tiles_.begin(), tiles_.end(), [](const Tile& tile) { return tile.segments > 1; });
+  const bool spreads = is_long && pool.threads() > 1 && std::ssize(tiles_) < kTilesPerThread * pool.threads();
+  // A tile that is the only reader of its new keys and values can write them itself, which saves a loop.
+  const bool is_one_tile_a_head = step.sequences.size() == 1 && std::ssize(tiles_) == shape.kv_heads;
+  if (is_one_tile_a_head && !spreads) return run_whole_tiles(layer, true);
   // Neighbouring tokens share cache lines, so a thread takes a run of them.
   pool.for_each(projected.count * shape.kv_heads, std::min(projected.count, kPanelRows), [&](int64_t item, int thread) {
     layer.store(item % projected.count, item / projected.count, *scratch_[thread].get<TileMemory>(1));
   });
-  const bool is_long = std::any_of(tiles_.begin(), tiles_.end(), [](const Tile& tile) { return tile.segments > 1; });
-  if (is_long && pool.threads() > 1 && std::ssize(tiles_) < kTilesPerThread * pool.threads()) {
-    run_spread_segments(layer);
-  } else {
-    run_whole_tiles(layer);
-  }
+  spreads ? run_spread_segments(layer) : run_whole_tiles(layer, false);
 }
 
-void Attention::run_whole_tiles(const Layer& layer) {
+void Attention::run_whole_tiles(const Layer& layer, bool tiles_store) {
   processor_.pool.for_each(std::ssize(tiles_), 1, [&](int64_t index, int thread) {
     const Tile& tile = tiles_[index];
     TileMemory& memory = *scratch_[thread].get<TileMemory>(1);
+    for (int64_t row = 0; tiles_store && row < tile.sequence->rows; ++row) {
+      layer.store(tile.sequence->first_row + row, tile.kv_head, memory);
+    }
     layer.load_queries(tile, memory);
     layer.attend(tile, 0, memory, memory.merged.data());
     for (int64_t segment = 1; segment < tile.segments; ++segment) {

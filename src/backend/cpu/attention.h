@@ -32,7 +32,7 @@ class Attention {
   };
 
   void plan(const Step& step, const AttentionShape& shape, int layer, const CpuCache& cache);
-  void run_whole_tiles(const Layer& layer);
+  void run_whole_tiles(const Layer& layer, bool tiles_store);
   void run_spread_segments(const Layer& layer);
 
   Processor processor_;

@@ -5,6 +5,7 @@
 #include "backend/cpu/attention.h"
 #include "backend/cpu/delta_rule.h"
 #include "backend/cpu/experts.h"
+#include "backend/cpu/lookahead.h"
 #include "backend/cpu/machine.h"
 #include "backend/cpu/matrix.h"
 #include "backend/cpu/profile.h"
@@ -19,6 +20,8 @@ namespace {
 constexpr int kMaxThreads = 1024;
 // What the workspace assumes of a product's input, since it is sized before any matrix is known.
 constexpr int64_t kWideInput = 16384;
+// Up to here, reading the weights is a large part of a product.
+constexpr int64_t kMemoryBoundTokens = 16;
 
 FloatRows floats_of(const Rows& rows) { return static_cast<const CpuRows&>(rows).floats(); }
 
@@ -221,6 +224,7 @@ class CpuBackend final : public Backend {
   }
 
   void multiply(const char* name, const FloatRows& in, std::span<const Product> products) {
+    pool_.set_read_ahead(in.count <= kMemoryBoundTokens ? lookahead_.advance(products, pool_) : nullptr);
     profile_.time([&] { multiplier_.run(in, products); }, [&] { return product_cost(name, products); });
   }
 
@@ -240,6 +244,7 @@ class CpuBackend final : public Backend {
   }
 
   const Kernels& kernels_;
+  Lookahead lookahead_;  // outlives the workers, which read it
   ThreadPool pool_;
   const Processor processor_{kernels_, pool_};
   Arena arena_;

@@ -5,6 +5,8 @@
 namespace lockstep::cpu {
 namespace {
 
+constexpr int64_t kLeastPieceLogits = 4096;
+
 void check_sequences(const Step& step) {
   int row = 0;
   for (const StepSequence& sequence : step.sequences) {
@@ -70,9 +72,14 @@ std::span<const StepOutput> StepQueue::outputs(int first, int64_t count) const {
 void StepQueue::sample(const FloatRows& logits, int first) {
   const std::span wanted = outputs(first, logits.count);
   if (step_->keep_logits) result_.logits.resize(step_->outputs.size() * logits.width);
+  const int64_t pieces = std::min<int64_t>(pool_.threads(), ceil_div(logits.width, kLeastPieceLogits));
+  const auto spread = [&](const auto& work) { pool_.for_each(pieces, 1, [&](int64_t piece, int) { work(piece); }); };
+  // A loop of one item stays on this thread, and leaves the pool free.
   pool_.for_each(logits.count, row_grain(logits.width), [&](int64_t index, int thread) {
     const std::span<const float> row(logits.row(index), logits.width);
-    result_.samples[first + index] = samplers_[thread].sample(wanted[index], *step_, row);
+    result_.samples[first + index] = logits.count == 1
+                                         ? shared_sampler_.sample(wanted[index], *step_, row, pieces, spread)
+                                         : samplers_[thread].sample(wanted[index], *step_, row);
     if (step_->keep_logits) std::copy(row.begin(), row.end(), &result_.logits[(first + index) * logits.width]);
   });
 }

@@ -25,6 +25,7 @@ class StepQueue {
  private:
   ThreadPool& pool_;
   std::vector<HostSampler> samplers_;  // per thread
+  HostSampler shared_sampler_;         // for a lone output, whose vocabulary the threads share
   const Step* step_ = nullptr;
   std::vector<TokenId> tokens_;
   std::vector<TokenId> drawn_;  // by the previous step

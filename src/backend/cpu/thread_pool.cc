@@ -16,6 +16,35 @@ using std::chrono::microseconds;
 // Long enough to bridge the serial work between two loops of a step, short enough to cost a busy machine little.
 constexpr microseconds kSpinTime{100};
 
+// Turns a thread's waiting into reading, so that memory stays busy between two loops.
+class Prefetcher {
+ public:
+  explicit Prefetcher(int thread) : thread_(thread) {}
+
+  // Goes on from where it was last interrupted.
+  template <class Ready>
+  void run_until(const ReadAhead* memory, const Ready& ready) {
+    constexpr size_t kLine = 64;
+    constexpr size_t kBurst = 8 * kLine;
+    if (memory != memory_) memory_ = memory, span_ = 0, offset_ = 0;
+    if (memory == nullptr) return;
+    const auto& spans = (*memory)[thread_];
+    while (span_ < spans.size() && !ready()) {
+      const std::span<const uint8_t> span = spans[span_];
+      for (const size_t end = std::min(offset_ + kBurst, span.size()); offset_ < end; offset_ += kLine) {
+        __builtin_prefetch(span.data() + offset_, 0, 2);
+      }
+      if (offset_ >= span.size()) ++span_, offset_ = 0;
+    }
+  }
+
+ private:
+  int thread_;
+  const ReadAhead* memory_ = nullptr;
+  size_t span_ = 0;
+  size_t offset_ = 0;
+};
+
 template <class Ready>
 bool spin_until(const Ready& ready) {
   if (ready()) return true;
@@ -59,18 +88,21 @@ void ThreadPool::wake_workers() {
 void ThreadPool::run(const Loop& loop, int64_t grain) {
   if (threads_ == 1 || loop.count <= grain) return loop.call(loop.context, 0, loop.count, 0);
   loop_ = loop;
+  read_ahead_.store(next_read_ahead_, std::memory_order_release);
   grain_.store(static_cast<int>(grain), std::memory_order_relaxed);
   unfinished_.store(static_cast<int>(loop.count), std::memory_order_relaxed);
   const int64_t grains = ceil_div(loop.count, grain);
   const auto boundary = [&](int thread) {
-    return static_cast<int32_t>(std::min(ceil_div<int64_t>(grains * thread, threads_) * grain, loop.count));
+    return static_cast<int32_t>(std::min(first_item(grains, thread) * grain, loop.count));
   };
   for (int thread = 0; thread < threads_; ++thread) {
     shares_[thread].unclaimed.store({boundary(thread), boundary(thread + 1)}, std::memory_order_release);
   }
   wake_workers();
   take_items(0);
-  if (!spin_until([this] { return unfinished_ == 0; })) {
+  const auto is_done = [this] { return unfinished_ == 0; };
+  Prefetcher(0).run_until(next_read_ahead_, is_done);
+  if (!spin_until(is_done)) {
     // A worker may have lost its core with items in hand; sleeping offers it ours.
     for (int left = unfinished_; left != 0; left = unfinished_) unfinished_.wait(left);
   }
@@ -110,9 +142,12 @@ void ThreadPool::take_items(int thread) {
 
 void ThreadPool::serve(int thread) {
   const DefaultArithmetic arithmetic;
+  Prefetcher prefetcher(thread);
   for (unsigned seen = loops_; !stopping_; seen = loops_) {
     take_items(thread);
-    if (spin_until([&] { return loops_ != seen; })) continue;
+    const auto has_work = [&] { return loops_ != seen; };
+    prefetcher.run_until(read_ahead_, has_work);
+    if (spin_until(has_work)) continue;
     ++sleepers_;
     loops_.wait(seen);
     --sleepers_;

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <exception>
 #include <mutex>
+#include <span>
 #include <thread>
 #include <vector>
 
@@ -20,6 +21,9 @@ class DefaultArithmetic {
  private:
   unsigned saved_;
 };
+
+// For each thread, the memory that it will read first in a later loop. Only addresses are used, so it may be stale.
+using ReadAhead = std::vector<std::vector<std::span<const uint8_t>>>;
 
 // Shares loops between the calling thread and workers that spin briefly, then sleep. Each thread starts on an equal run
 // of items, so that its memory streams and its cache keeps what it wrote, then helps with what others have left.
@@ -42,6 +46,11 @@ class ThreadPool {
     };
     run({call, &body, count}, grain);
   }
+
+  // The first item of a thread's own run, in a loop with a grain of 1.
+  int64_t first_item(int64_t count, int thread) const { return (count * thread + threads_ - 1) / threads_; }
+  // Waiting threads fetch this into their caches, from the end of the next loop on. It must outlive the pool.
+  void set_read_ahead(const ReadAhead* memory) { next_read_ahead_ = memory; }
 
  private:
   struct Loop {
@@ -69,10 +78,12 @@ class ThreadPool {
   std::vector<Share> shares_;
   alignas(64) std::atomic<unsigned> loops_{0};  // started so far
   std::atomic<int> grain_{1};
+  std::atomic<const ReadAhead*> read_ahead_{nullptr};
   Loop loop_{};  // stable while any item is unfinished
   alignas(64) std::atomic<int> unfinished_{0};
   alignas(64) std::atomic<int> sleepers_{0};
   std::atomic<bool> stopping_{false};
+  alignas(64) const ReadAhead* next_read_ahead_ = nullptr;
   std::mutex failure_mutex_;
   std::exception_ptr failure_;
   std::vector<std::thread> workers_;

@@ -136,11 +136,33 @@ void check_output(const StepOutput& output, const Step& step, int vocabulary) {
 }
 
 Sample HostSampler::sample(const StepOutput& output, const Step& step, std::span<const float> logits) {
+  return sample(output, step, logits, 1, [](const auto& work) { work(0); });
+}
+
+Sample HostSampler::sample(const StepOutput& output, const Step& step, std::span<const float> logits, int64_t pieces,
+                           const Spread& spread) {
   check_output(output, step, static_cast<int>(logits.size()));
-  const float best = best_logit(logits);
-  const double log_of_total = log_total(total_mass(logits, best));
+  const bool draws = output.forced < 0;
+  pieces_.resize(pieces);
+  spread([&](int64_t index) {
+    Piece& piece = pieces_[index];
+    piece.first = static_cast<TokenId>(std::ssize(logits) * index / pieces);
+    piece.logits = logits.subspan(piece.first, std::ssize(logits) * (index + 1) / pieces - piece.first);
+    piece.best = best_logit(piece.logits);
+    if (draws) piece.edit(output, step);
+  });
+  const float best = std::ranges::max_element(pieces_, {}, &Piece::best)->best;
+  const float best_edited = std::ranges::max_element(pieces_, {}, &Piece::best_edited)->best_edited;
+  spread([&](int64_t index) {
+    Piece& piece = pieces_[index];
+    piece.mass = total_mass(piece.logits, best);
+    if (draws && output.temperature > 0) piece.find_candidates(output, best_edited);
+  });
+  uint64_t total = 0;
+  for (const Piece& piece : pieces_) total += piece.mass;
+  const double log_of_total = log_total(total);
   Sample result{};
-  const TokenId token = output.forced >= 0 ? output.forced : draw(output, step, logits);
+  const TokenId token = draws ? draw(output, best_edited) : output.forced;
   result.drawn = {token, logprob(clean_logit(logits[token]), best, log_of_total)};
   const std::span top = std::span(result.top).first(std::min<size_t>(output.top_logprobs, logits.size()));
   if (!top.empty()) find_top(logits, top);
@@ -148,49 +170,62 @@ Sample HostSampler::sample(const StepOutput& output, const Step& step, std::span
   return result;
 }
 
-void HostSampler::edit(const StepOutput& output, const Step& step, std::span<const float> logits) {
-  edited_.resize(logits.size());
-  std::transform(logits.begin(), logits.end(), edited_.begin(),
+void HostSampler::Piece::edit(const StepOutput& output, const Step& step) {
+  edited.resize(logits.size());
+  std::transform(logits.begin(), logits.end(), edited.begin(),
                  [](float logit) { return candidate_logit(logit, true); });
   for (const LogitEdit& edit : std::span(step.edits).subspan(output.first_edit, output.edits)) {
-    edited_[edit.token] = candidate_logit(apply_edit(logits[edit.token], edit, output.repetition_penalty), true);
+    const TokenId at = edit.token - first;
+    if (at < 0 || at >= std::ssize(logits)) continue;
+    edited[at] = candidate_logit(apply_edit(logits[at], edit, output.repetition_penalty), true);
   }
-  if (output.first_mask_word < 0) return;
-  const uint32_t* mask = &step.masks[output.first_mask_word];
-  for (TokenId token = 0; token < std::ssize(edited_); ++token) {
-    edited_[token] = candidate_logit(edited_[token], mask_allows(mask, token));
+  if (output.first_mask_word >= 0) {
+    const uint32_t* mask = &step.masks[output.first_mask_word];
+    for (TokenId at = 0; at < std::ssize(edited); ++at) {
+      edited[at] = candidate_logit(edited[at], mask_allows(mask, first + at));
+    }
   }
+  best_edited = best_logit(edited);
 }
 
-TokenId HostSampler::draw(const StepOutput& output, const Step& step, std::span<const float> logits) {
-  edit(output, step, logits);
-  const float best = best_logit(edited_);
-  if (!(output.temperature > 0)) {
-    return static_cast<TokenId>(std::find(edited_.begin(), edited_.end(), best) - edited_.begin());
-  }
-
+// The top k of the vocabulary are among the top k of its pieces.
+void HostSampler::Piece::find_candidates(const StepOutput& output, float best_of_all) {
   const float inverse_temperature = 1.0F / output.temperature;
-  candidates_.resize(edited_.size());
+  candidates.resize(edited.size());
   size_t count = 0;
-  for (TokenId token = 0; token < std::ssize(edited_); ++token) {
-    const float gap = tempered_gap(best, edited_[token], inverse_temperature);
-    candidates_[count] = {token, gap};
+  for (TokenId at = 0; at < std::ssize(edited); ++at) {
+    const float gap = tempered_gap(best_of_all, edited[at], inverse_temperature);
+    candidates[count] = {first + at, gap};
     count += gap < kMaxGap ? 1 : 0;
   }
-  candidates_.resize(count);
+  candidates.resize(count);
+  keep_top(output.top_k);
+}
 
+void HostSampler::Piece::keep_top(int count) {
+  if (count <= 0 || count >= std::ssize(candidates)) return;
+  keep_until(candidates, undecided, count, [](const Candidate&) { return uint64_t{1}; });
+}
+
+TokenId HostSampler::draw(const StepOutput& output, float best_edited) {
+  if (!(output.temperature > 0)) {
+    const Piece& piece = *std::ranges::find(pieces_, best_edited, &Piece::best_edited);
+    return piece.first + static_cast<TokenId>(std::ranges::find(piece.edited, best_edited) - piece.edited.begin());
+  }
+  Piece& all = pieces_.front();
+  for (const Piece& piece : std::span(pieces_).subspan(1)) {
+    all.candidates.insert(all.candidates.end(), piece.candidates.begin(), piece.candidates.end());
+  }
+  if (pieces_.size() > 1) all.keep_top(output.top_k);
   return vectorized([&] {
-    if (output.top_k > 0 && output.top_k < std::ssize(candidates_)) {
-      keep_until(candidates_, undecided_, output.top_k, [](const Candidate&) { return uint64_t{1}; });
-    }
     if (output.top_p < 1) {
       const auto mass_of = [](const Candidate& candidate) { return mass(candidate.gap); };
       uint64_t kept_mass = 0;
-      for (const Candidate& candidate : candidates_) kept_mass += mass_of(candidate);
-      keep_until(candidates_, undecided_, top_p_target(output.top_p, kept_mass), mass_of);
+      for (const Candidate& candidate : all.candidates) kept_mass += mass_of(candidate);
+      keep_until(all.candidates, all.undecided, top_p_target(output.top_p, kept_mass), mass_of);
     }
     const uint64_t stream = noise_stream(output.seed, output.choice, output.position);
-    return highest_score(candidates_, stream, min_p_gap(output.min_p));
+    return highest_score(all.candidates, stream, min_p_gap(output.min_p));
   });
 }
 
