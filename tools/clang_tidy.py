@@ -7,7 +7,7 @@ import re
 import shlex
 import subprocess
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
@@ -34,6 +34,31 @@ def parsing_flags(command: str) -> tuple[str, ...]:
     return tuple(word for word in words if word.startswith(("-D", "-I", "-isystem", "-m", "-W", "-std=")))
 
 
+def private_names(source: Path) -> set[str]:
+    """The types, functions and constants of a file's unnamed namespaces, as clang-format lays them out."""
+    text = source.read_text()
+    blocks = "".join(re.findall(r"^namespace \{$(.*?)^\}  // namespace$", text, re.MULTILINE | re.DOTALL))
+    types = re.findall(r"^(?:class|struct|enum class|using) (\w+) [{:=]", blocks, re.MULTILINE)
+    others = re.findall(r"^(?!TEST|namespace)\w[^=(\n]* (\w+)(?:\(|\{| =)", blocks, re.MULTILINE)
+    # A macro would rename a member of the same name too.
+    return {*types, *others} - {"operator", *re.findall(r"(?:::|\.|->)(\w+)", text)}
+
+
+def joined(sources: list[Path]) -> str:
+    """One unit, in which a private name that several of the files use is renamed in each."""
+    names = [private_names(source) for source in sources]
+    uses = Counter(name for own in names for name in own)
+    lines = []
+    for number, (source, own) in enumerate(zip(sources, names, strict=True)):
+        shared = sorted(name for name in own if uses[name] > 1)
+        if shared:  # Its headers come first, to be spared the renaming.
+            lines += [f'#include "{header.resolve()}"' for header in included_files(source)]
+            lines += re.findall(r"^#include <.*>", source.read_text(), re.MULTILINE)
+        lines += [f"#define {name} {name}_{number}" for name in shared]
+        lines += [f'#include "{source.resolve()}"', *(f"#undef {name}" for name in shared)]
+    return "\n".join(lines) + "\n"
+
+
 class ClangTidy:
     """Skips a file that was clean before, in any checkout, with the same content, headers, flags and checks."""
 
@@ -52,7 +77,7 @@ class ClangTidy:
 
     def findings(self, sources: list[Path]) -> str:
         with tempfile.NamedTemporaryFile("w", suffix=".cc") as unit:
-            unit.writelines(f'#include "{source.resolve()}"\n' for source in sources)
+            unit.write(joined(sources))
             unit.flush()
             command = ["clang-tidy", "--quiet", "--config-file=.clang-tidy", unit.name, "--"]
             command += [*self.flags[sources[0].resolve()], "-Wno-unknown-warning-option", "-ferror-limit=0"]
@@ -68,7 +93,7 @@ class ClangTidy:
         if len(sources) == 1 or "[clang-diagnostic-error]" not in findings:
             print(findings, flush=True)
             return False
-        # Two files may use one private name. Those that did not compile here try again without the others.
+        # Names may still clash. The files that did not compile here try again without the others.
         blamed = set(re.findall(r"^(\S+):\d+:\d+: error: .*\[clang-diagnostic-error\]", findings, re.MULTILINE))
         apart = [source for source in sources if str(source.resolve()) in blamed]
         if len(apart) in (0, len(sources)):
