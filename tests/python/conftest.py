@@ -12,11 +12,8 @@ TINY_MODELS = ROOT / "tests" / "fixtures" / "models"
 def pytest_addoption(parser):
     parser.addoption("--server-bin", type=Path, default=PROGRAM.parent, help="where the servers under test are built")
     parser.addoption("--soak-requests", type=int, default=1000, help="the length of the server's soak")
-
-
-def pytest_addoption(parser):
-    parser.addoption("--server-bin", type=Path, default=PROGRAM.parent, help="where the servers under test are built")
-    parser.addoption("--soak-requests", type=int, default=1000, help="the length of the server's soak")
+    templates = ROOT.parent / "shared" / "templates"
+    parser.addoption("--templates", type=Path, default=templates, help="a folder of published chat templates")
 
 
 def run_lockstep(*arguments, check=True, timeout=300, **options):
@@ -42,8 +39,3 @@ def real_model():
     if result.returncode != 0:
         pytest.skip(f"the real model could not be downloaded: {result.stderr.strip()}")
     return Path(result.stdout.strip())
-
-
-def pytest_addoption(parser):
-    default = ROOT.parent / "shared" / "templates"
-    parser.addoption("--templates", type=Path, default=default, help="a folder of published chat templates")

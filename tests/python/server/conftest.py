@@ -60,7 +60,16 @@ def tiny_config(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def start_lockstep(pytestconfig, tmp_path_factory):
-    command = [pytestconfig.getoption("server_bin") / "lockstep", "serve", "--port", 0, "--device", "cpu", "--threads", 1]
+    command = [
+        pytestconfig.getoption("server_bin") / "lockstep",
+        "serve",
+        "--port",
+        0,
+        "--device",
+        "cpu",
+        "--threads",
+        1,
+    ]
     return lambda *arguments: Server([*command, *arguments], tmp_path_factory.mktemp("lockstep"))
 
 
