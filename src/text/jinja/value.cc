@@ -227,7 +227,7 @@ void Dict::clear() {
 }
 
 const Value& Arguments::get(size_t position, std::string_view name) const {
-  static const Value kAbsent;
+  static const Value kAbsent{};
   if (position < positional.size()) return positional[position];
   for (const auto& [key, value] : named) {
     if (key.as_string() == name) return value;
