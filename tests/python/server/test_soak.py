@@ -7,6 +7,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from conftest import PROGRAM
+
 from .harness import CHAT, COMPLETIONS, MESSAGES, RESPONSES, http_request, question
 from .replies import ROUTES, length_limit, read_reply, tool
 
@@ -88,7 +90,8 @@ def soak(server, count):
 def test_soak_on_the_cpu_back_end(start_tiny, pytestconfig):
     with start_tiny("--context", 1024, "--max-sequences", 16) as server:
         memory = soak(server, pytestconfig.getoption("soak_requests"))
-    assert memory[-1] - memory[1] < 8
+    if pytestconfig.getoption("server_bin") == PROGRAM.parent:  # A sanitizer's own records keep growing.
+        assert memory[-1] - memory[1] < 8
 
 
 def test_soak_on_the_scripted_model(start_scripted, pytestconfig):
