@@ -84,12 +84,18 @@ int64_t wide_cost(const ProductShape& shape, const ProductPlan& plan, int tokens
   constexpr int kTileOverhead = 1500;
   constexpr int kFoldLaunch = 4000;
   constexpr int kFoldBytesPerCycle = 1200;
-  const int tensor_cycles = 4 * plan.tile_tokens + 60;
-  const int memory_cycles = kWideRowTiles * slab_bytes(shape.packing) / 18;
-  const int64_t item = int64_t{shape.slabs / plan.splits} * std::max(tensor_cycles, memory_cycles) + kTileOverhead;
+  constexpr int kMemoryBytesPerCycle = 14;  // for each multiprocessor, when all of them read
+  // A block alone on its multiprocessor cannot expand weights fast enough for the smallest of the large tiles.
+  const int tensor_cycles = std::max(4 * plan.tile_tokens + 60, plan.tile_tokens > kWideSmallTokens ? 680 : 0);
+  const int stage_bytes = kWideRowTiles * slab_bytes(shape.packing);
+  const int64_t item =
+      int64_t{shape.slabs / plan.splits} * std::max(tensor_cycles, stage_bytes / (2 * kMemoryBytesPerCycle)) +
+      kTileOverhead;
+  const int64_t memory =
+      int64_t{plan.row_blocks} * shape.slabs * stage_bytes / (int64_t{machine.sms} * kMemoryBytesPerCycle);
   const int64_t partial_bytes = int64_t{plan.splits} * tokens * shape.row_tiles * kSlabRows * 4;
   const int64_t fold = plan.splits > 1 ? kFoldLaunch + 2 * partial_bytes / kFoldBytesPerCycle : 0;
-  return ceil_div(plan.items, machine.sms) * item + fold;
+  return std::max(ceil_div(plan.items, machine.sms) * item, memory) + fold;
 }
 
 ProductPlan best_wide_plan(const ProductShape& shape, int tokens, Finish finish, const Machine& machine) {
