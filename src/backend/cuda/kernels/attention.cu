@@ -175,8 +175,8 @@ class AttentionBlock {
       }
     }
     tile_.scale_and_mask(key, scores);
-    uint32_t weights[4][4];
-    sums.weigh(scores, weights);
+    uint32_t weights[4][4] = {};
+    sums.weigh(scores, weights, !kShort || tile_.live_rows() > 8);
     multiply_values(values, weights, sums);
   }
 

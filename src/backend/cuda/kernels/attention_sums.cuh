@@ -49,9 +49,10 @@ struct AttentionSums {
   }
 
   // Turns a block's scores, in units of log 2, into the A operand of its product with the values.
-  __device__ void weigh(float (&scores)[8][4], uint32_t (&weights)[4][4]) {
+  __device__ void weigh(float (&scores)[8][4], uint32_t (&weights)[4][4], bool has_lower_rows = true) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
+      if (half == 1 && !has_lower_rows) break;
       float block_max = largest[half];
 #pragma unroll
       for (const auto& four : scores) block_max = fmaxf(block_max, fmaxf(four[2 * half], four[2 * half + 1]));

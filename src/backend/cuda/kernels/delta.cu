@@ -59,6 +59,8 @@ __global__ void __launch_bounds__(kDeltaThreads, kDeltaBlocksPerSm) delta_step(c
   if (const int later = blockIdx.y + args.runs_at_once; threadIdx.x == 32 && later < gridDim.y) {
     prefetch_to_l2(DeltaHead(args, later).state(), kDeltaStateBytes);
   }
+  // The next chain's blocks then start the moment that this one's leave.
+  if (args.beside_chain) allow_next_kernel();
   wait_then_allow_next(args.stamp);
 #pragma unroll 1
   for (int position = run.old_boundary; position < run.end; position += kDeltaChunk) {

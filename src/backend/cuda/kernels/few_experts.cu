@@ -31,22 +31,27 @@ class ExpertRowTile {
     __syncwarp();
   }
 
-  __device__ void request(int expert, int row_tile) {
+  // Memory serves requests in order, so every warp asks for its first piece before any asks for more.
+  __device__ void request_first(int expert, int row_tile) {
     const ExpertMatrix& matrix = is_shared_ ? args_.shared : args_.routed;
     const int place = is_shared_                ? 0
                       : args_.places != nullptr ? __ldcg(args_.places + expert)
                                                 : expert * args_.places_per_expert;
     slabs_ = matrix.slabs + int64_t{place} * kPlaceBytes + int64_t{row_tile} * shape_.slabs * slab_bytes_;
-    if (lane_ < args_.plan.pieces) request_piece(lane_, lane_ * piece_slabs_);
-    const int requested = args_.plan.pieces * piece_slabs_;
-    if (lane_ == 0 && requested < shape_.slabs) {
-      prefetch_to_l2(slabs_ + requested * slab_bytes_, min(shape_.slabs - requested, requested) * slab_bytes_);
-    }
+    if (lane_ == 0) request_piece(0, 0);
     const RowTerms* terms = terms_at(matrix.row_terms, place) + row_tile * kSlabRows + lane_ / 4;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float2 pair = __ldcg(reinterpret_cast<const float2*>(terms + 8 * half));
       terms_[half] = {pair.x, pair.y};
+    }
+  }
+
+  __device__ void request_rest() const {
+    if (lane_ > 0 && lane_ < args_.plan.pieces) request_piece(lane_, lane_ * piece_slabs_);
+    const int requested = args_.plan.pieces * piece_slabs_;
+    if (lane_ == 0 && requested < shape_.slabs) {
+      prefetch_to_l2(slabs_ + requested * slab_bytes_, min(shape_.slabs - requested, requested) * slab_bytes_);
     }
   }
 
@@ -121,15 +126,18 @@ __global__ void __maxnreg__(72) experts_up(const __grid_constant__ FewExpertsArg
   const bool live = row_tile < (is_shared ? args.shared : args.routed).shape.row_tiles;
   const int lane = threadIdx.x % 32;
   ExpertRowTile tile(args, is_shared);
-  wait_then_allow_next(args.stamp);
+  if (live && is_shared) tile.request_first(0, row_tile);
+  if (live && is_shared) tile.request_rest();
+  wait_for_previous_kernel(args.stamp);
   request_row(input_rows(args.plan), args.in + token * args.hidden, args.hidden, threadIdx.x, blockDim.x);
-  if (live) {
-    const int expert = is_shared ? 0 : choose_experts(args.logits, token, choice + 1, lane);
-    tile.request(__shfl_sync(kFullWarp, expert, choice), row_tile);
+  if (live && !is_shared) {
+    tile.request_first(__shfl_sync(kFullWarp, choose_experts(args.logits, token, choice + 1, lane), choice), row_tile);
   }
   const float scale = token_scale(args.token_scales, token, lane);
+  if (live && !is_shared) tile.request_rest();
   wait_for_async_copies();
   __syncthreads();
+  allow_next_kernel();
   if (!live) return;
   const float2 values = tile.multiply(input_rows(args.plan), scale);
   if (lane % 4 == 0) {
@@ -146,11 +154,13 @@ __global__ void __maxnreg__(72) experts_down(const __grid_constant__ FewExpertsA
   // This kernel starts only when experts_up has seen the routing complete.
   const int expert = choose_experts(args.logits, token, args.logits.shape.active, lane);
   ExpertRowTile tile(args, choice == args.logits.shape.active);
-  tile.request(__shfl_sync(kFullWarp, expert, choice), blockIdx.x);
+  tile.request_first(__shfl_sync(kFullWarp, expert, choice), blockIdx.x);
+  tile.request_rest();
+  allow_next_kernel();
   const float weight = weigh_experts(args.logits, token, expert, lane);
   const int column = blockIdx.x * kSlabRows + lane % kSlabRows;
   const float norm_weight = args.norm_weight[column];
-  wait_then_allow_next(args.stamp);
+  wait_for_previous_kernel(args.stamp);
 
   const int width = choice == args.logits.shape.active ? args.logits.shape.shared_width : args.logits.shape.width;
   const uint32_t row = input_rows(args.plan) + 2 * choice * args.inner_stride;
