@@ -38,6 +38,7 @@ DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& sour
   if (slots_ < shape.experts) {
     host_ = Buffer::pinned(shape.experts * layout.bytes());
     gpu.copy(host_.as(), packed, host_.bytes());
+    gpu.synchronize();
     cache_ = gpu.allocate(sizeof(ExpertCache));
   }
   routed = expert_at(layout, std::min(packed, device_.as(), std::less()));

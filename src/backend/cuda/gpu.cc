@@ -1,9 +1,10 @@
 #include "backend/cuda/gpu.h"
 
-#include <utility>
-
 #include <algorithm>
 #include <mutex>
+#include <utility>
+
+#include "base/error.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -24,6 +25,7 @@ Gpu::Gpu(const BackendOptions& options) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, 0), "describing itself");
   name_ = properties.name;
+  if (properties.canUseHostPointerForRegisteredMem == 0) fail("the {} cannot address pinned host memory", name_);
   architecture_ = 10 * properties.major + properties.minor;
   shared_limit_ = static_cast<int>(properties.sharedMemPerBlockOptin);
   machine_ = {.sms = options.planned_sms > 0 ? options.planned_sms : properties.multiProcessorCount,

@@ -5,8 +5,6 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int64_t kHostBatchBytes = int64_t{32} << 20;
-
 int64_t scale_bytes(int capacity, int width) {
   return (int64_t{capacity} + int64_t{kNarrowTokens} * ceil_div(width, kNormGroup)) * int64_t{sizeof(float)};
 }
@@ -88,7 +86,11 @@ DeviceCache::DeviceCache(Gpu& gpu, CacheShape shape, const CacheCapacity& capaci
   slots_.count = capacity.slots;
   slots_.host_count = capacity.host_slots;
   // Attention relies on the zeros: a page must never hold a value that is not finite.
-  for (Pool* pool : {&pages_, &slots_}) pool->device = gpu.allocate(pool->count * pool->entry_bytes);
+  for (Pool* pool : {&pages_, &slots_}) {
+    pool->device = gpu.allocate(pool->count * pool->entry_bytes);
+    // Pinning is slow, and later it would hold up running sequences.
+    pool->host = Buffer::pinned(pool->host_count * pool->entry_bytes);
+  }
 }
 
 int64_t DeviceCache::page_bytes(const CacheShape& shape) { return page_layout(shape).entry_bytes; }
@@ -99,15 +101,7 @@ uint8_t* DeviceCache::entry(Pool& pool, int index) {
     fail("there is no {} {} in a cache of {}", pool.noun, index, pool.count + pool.host_count);
   }
   if (index < pool.count) return pool.device.as() + index * pool.entry_bytes;
-  const int64_t batch_entries = std::clamp<int64_t>(kHostBatchBytes / pool.entry_bytes, 1, pool.host_count);
-  const int64_t on_host = index - pool.count;
-  pool.host.resize(ceil_div<int64_t>(pool.host_count, batch_entries));
-  Buffer& batch = pool.host[on_host / batch_entries];
-  if (batch.bytes() == 0) {
-    batch = Buffer::pinned(batch_entries * pool.entry_bytes);
-    std::fill_n(batch.as(), batch.bytes(), 0);
-  }
-  return batch.as() + on_host % batch_entries * pool.entry_bytes;
+  return pool.host.as() + (index - pool.count) * pool.entry_bytes;
 }
 
 void DeviceCache::copy(Pool& pool, int from, int to) {

@@ -58,6 +58,7 @@ inline DeviceRows& device_rows(Rows& rows) { return static_cast<DeviceRows&>(row
 class DeviceCache final : public Cache {
  public:
   DeviceCache(Gpu& gpu, CacheShape shape, const CacheCapacity& capacity);
+  ~DeviceCache() override { cudaStreamSynchronize(gpu_.stream()); }
   static int64_t page_bytes(const CacheShape& shape);
   static int64_t slot_bytes(const CacheShape& shape);
 
@@ -72,7 +73,7 @@ class DeviceCache final : public Cache {
     int host_count = 0;
     std::vector<int64_t> layer_offsets;
     Buffer device;
-    std::vector<Buffer> host;  // pinned when first used, since pinning is slow
+    Buffer host;
 
     uint8_t* layer(int index) const { return device.as() + layer_offsets.at(index); }
   };

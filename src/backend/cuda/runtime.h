@@ -36,7 +36,7 @@ class Buffer {
  public:
   Buffer() = default;
   static Buffer on_device(int64_t bytes);
-  static Buffer pinned(int64_t bytes);
+  static Buffer pinned(int64_t bytes);  // zeroed; its owner sees to it that the GPU is done with it
 
   template <class T = uint8_t>
   T* as() const {

@@ -85,8 +85,8 @@ int64_t wide_cost(const ProductShape& shape, const ProductPlan& plan, int tokens
   constexpr int kFoldLaunch = 4000;
   constexpr int kFoldBytesPerCycle = 1200;
   constexpr int kMemoryBytesPerCycle = 14;  // for each multiprocessor, when all of them read
-  // A block alone on its multiprocessor cannot expand weights fast enough for the smallest of the large tiles.
-  const int tensor_cycles = std::max(4 * plan.tile_tokens + 60, plan.tile_tokens > kWideSmallTokens ? 680 : 0);
+  // Expanding a stage of weights takes this long however few the tokens.
+  const int tensor_cycles = std::max(4 * plan.tile_tokens + 60, plan.tile_tokens > kWideSmallTokens ? 680 : 290);
   const int stage_bytes = kWideRowTiles * slab_bytes(shape.packing);
   const int64_t item =
       int64_t{shape.slabs / plan.splits} * std::max(tensor_cycles, stage_bytes / (2 * kMemoryBytesPerCycle)) +
