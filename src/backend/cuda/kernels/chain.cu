@@ -64,7 +64,7 @@ __device__ void multiply_links(const ChainArgs& args, uint8_t* shared, int warp)
       sync_threads(kLinkMayStart, kProductThreads + kScaleThreads);
     }
     part.run();
-    if (number + 1 < args.link_count) arrive_threads(kLinkDone, kProductThreads + kScaleThreads);
+    if (number + 1 < args.link_count) sync_threads(kLinkDone, kProductThreads + kScaleThreads);
   }
 }
 

@@ -35,12 +35,13 @@ __device__ inline void wait_then_allow_next(uint64_t* stamp) {
   allow_next_kernel();
 }
 
+// The warps may meet from different places in the code, which the aligned form does not allow.
 __device__ inline void sync_threads(int barrier, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 __device__ inline void arrive_threads(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 // Called by whole blocks. Tells the last of `blocks` that the others' writes can be read, and clears the counter.
