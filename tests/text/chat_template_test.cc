@@ -160,6 +160,19 @@ TEST(ChatTemplate, AMalformedMessageIsNamed) {
   }
 }
 
+TEST(ChatTemplate, TakesAboutLinearTime) {
+  const ChatTemplate chat = alternating();
+  const auto cost = [&chat](int rounds) {
+    std::vector<std::string> messages;
+    for (int round = 0; round < rounds; ++round) messages.insert(messages.end(), {kQuestion, call_with("{}"), kResult});
+    const ChatRequest request = request_of(messages);
+    const std::clock_t start = std::clock();
+    chat.render(request);
+    return std::clock() - start;
+  };
+  EXPECT_LT(cost(5000), 35 * cost(500));  // Quadratic work would cost a hundred times as much.
+}
+
 std::pair<std::string_view, std::string_view> frame_of(ToolSyntax syntax) {
   if (syntax == ToolSyntax::kBareJson) return {"{\"name\"", "}}"};
   if (syntax == ToolSyntax::kKimi) return {"<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"};

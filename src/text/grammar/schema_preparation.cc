@@ -15,7 +15,7 @@ namespace {
 constexpr int kMaxSchemaDepth = 32;
 constexpr size_t kMaxSchemaItems = 10'000;
 constexpr size_t kMaxSchemaText = 128 << 10;
-constexpr size_t kMaxProperties = 1000;
+constexpr size_t kMaxProperties = 256;  // The work grows with the square of the optional ones.
 constexpr size_t kMaxPatternSize = 4096;
 constexpr size_t kMaxCount = 1'000'000;
 
