@@ -269,7 +269,7 @@ __host__ __device__ __forceinline__ auto visit_slab(Packing packing, Visit visit
   using enum Packing;
   switch (packing) {
     case kFp8:
-      return visit(SlabOf<kFp8, Fp8Codes, Bf16Scales<32, false>>{});
+      return visit(SlabOf<kFp8, Fp8Codes, Bf16Scales<64, false>>{});
     case kNvfp4:
       return visit(SlabOf<kNvfp4, E2m1Codes, Nvfp4Scales>{});
     case kInt4:

@@ -31,6 +31,8 @@ LOCKSTEP_HOST_DEVICE constexpr int slab_bytes(Packing packing) {
   switch (packing) {
     case Packing::kBf16:
       return 2048;
+    case Packing::kFp8:
+      return 1024 + 32;
     case Packing::kNvfp4:
     case Packing::kInt4:
     case Packing::kCodebook4:
@@ -42,7 +44,6 @@ LOCKSTEP_HOST_DEVICE constexpr int slab_bytes(Packing packing) {
       return 640 + 128;
     case Packing::kInt6Fine:
       return 768 + 128;
-    case Packing::kFp8:  // needs half these scales, but memory is slower with slabs that are not a multiple of 64 bytes
     case Packing::kInt8:
       return 1024 + 64;
   }
