@@ -1,7 +1,7 @@
 import json
 import math
-import os
 import subprocess
+import sys
 
 import pytest
 from conftest import PROGRAM, ROOT, run_lockstep
@@ -30,8 +30,11 @@ def test_the_reference_back_end_matches_transformers_more_closely(real_model):
 def test_resident_memory_is_little_more_than_the_file(real_model):
     """A short reply leaves the cache nearly untouched, so it gets no allowance."""
     command = [PROGRAM, "run", real_model, "Name three rivers.", "-n", "16", "--device", "cpu"]
-    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode == 0
-    assert 1 < usage.ru_maxrss * 1024 / (real_model / "model.safetensors").stat().st_size < 1.3
+    # A child's peak starts from its parent's, so the parent must be smaller than pytest.
+    measure = (
+        "import resource, subprocess, sys;"
+        "subprocess.run(sys.argv[1:], stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    peak = int(subprocess.check_output([sys.executable, "-c", measure, *command])) * 1024
+    assert 1 < peak / (real_model / "model.safetensors").stat().st_size < 1.3
