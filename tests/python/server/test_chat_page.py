@@ -37,7 +37,10 @@ class Page:
         return self.server.folder / f"{seed}.prompt"
 
     def wait_for(self, selector, text):
-        wait_until(lambda: text in self.find(selector).text, pause=0.1)
+        def is_shown():
+            return any(text in last.text for last in self.browser.find_elements(By.CSS_SELECTOR, selector)[-1:])
+
+        wait_until(is_shown, pause=0.1)
 
 
 @pytest.fixture(scope="module")
