@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -25,6 +26,7 @@ class Resource {
 };
 
 class Matrix : public Resource {};
+class GroupedMatrix : public Resource {};
 class Vector : public Resource {};
 class Experts : public Resource {};
 
@@ -55,9 +57,10 @@ struct MatrixSource {
   std::vector<MatrixView> parts;
   std::vector<float> bias;  // empty, or one per row
   bool gated = false;       // two parts, gate then up, for project_gated
+  Gating gating;
 };
 
-// down * (silu(gate * x) * (up * x))
+// down * gating(gate * x, up * x)
 struct ExpertSource {
   MatrixView gate;
   MatrixView up;
@@ -70,9 +73,12 @@ struct ExpertsSource {
   MatrixView router;  // [experts, hidden]
   std::vector<ExpertSource> routed;
   ExpertSource shared;       // when shape.shared_width is not 0
-  MatrixView shared_router;  // [1, hidden]; the shared expert's weight is the sigmoid of its product
+  MatrixView shared_router;  // [1, hidden], when shape.shared_gated: its product's sigmoid weights the shared expert
   // With a host tier: how many routed experts the device holds, the rest being fetched as needed. 0 is all.
   int resident = 0;
+  bool from_disk = false;             // the rest do not fit the host's memory either
+  std::vector<float> selection_bias;  // one for each expert, under sigmoid scoring
+  std::vector<float> expert_scales;   // empty, or one for each expert, which multiplies its weight
 };
 
 // x * weight / sqrt(mean(x^2) + epsilon). Loaders fold any "1 +" into the weight.
@@ -86,14 +92,36 @@ struct AttentionWeights {
   Norm query_norm;                      // per head, before RoPE; skipped when its weight is null
   Norm key_norm;                        //
   const Vector* frequencies = nullptr;  // rotary_size/2; the angle is float(position) * frequency, in FP32
+  Norm value_norm;                      // per head; skipped when its weight is null
 };
 
 struct DeltaWeights {
   int layer = 0;                       // among the cache's delta layers
   const Vector* conv = nullptr;        // [conv_width, kConvTaps], the last tap for the current token
   const Vector* decay_rate = nullptr;  // -exp(A_log), per value head
-  const Vector* decay_bias = nullptr;  // dt_bias
+  const Vector* decay_bias = nullptr;  // dt_bias, per value head or, for KDA, per channel
   Norm output_norm;                    // per head
+};
+
+struct LatentWeights {
+  int layer = 0;  // among the cache's latent layers
+  Norm latent_norm;
+  // With an indexer: the layer norm of its keys, which subtracts the mean and adds a bias.
+  Norm index_norm;
+  const Vector* index_bias = nullptr;
+  const Vector* pool_bias = nullptr;  // [pool_tokens, head_size]
+};
+
+// Turns a token's logits, m = logits / sqrt(mean(streams^2) + norm_epsilon), into its mixing. Each of m's three parts
+// is multiplied by its scale and added to its base. Then read = sigmoid(.) + epsilon and write = 2 sigmoid(.). The
+// matrix is a softmax along rows, plus epsilon, whose columns are divided by (their sum + epsilon), and then
+// rounds - 1 times its rows and its columns.
+struct MixingWeights {
+  const Vector* base = nullptr;  // kMixingWidth
+  std::array<float, 3> scales = {};
+  float norm_epsilon = 0;
+  float epsilon = 0;
+  int rounds = 0;
 };
 
 struct BackendInfo {
@@ -123,6 +151,7 @@ class Backend {
   // Sizes, known before any weight is read.
   virtual int64_t free_bytes() const = 0;
   virtual int64_t matrix_bytes(const MatrixSource& source) const = 0;
+  virtual int64_t grouped_bytes(const GroupShape& shape) const = 0;
   virtual int64_t rows_bytes(RowsKind kind, int capacity, int width) const = 0;
   virtual int64_t page_bytes(const CacheShape& shape) const = 0;
   virtual int64_t slot_bytes(const CacheShape& shape) const = 0;
@@ -130,6 +159,8 @@ class Backend {
 
   // The source's memory must outlive the matrix: a back end may compute straight from it.
   virtual std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) = 0;
+  // `values` is [groups, outputs, inputs]. A fast back end may round them to BF16.
+  virtual std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) = 0;
   virtual std::unique_ptr<Vector> make_vector(std::span<const float> values) = 0;
   virtual std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) = 0;
   virtual std::unique_ptr<Cache> make_cache(const CacheShape& shape, const CacheCapacity& capacity) = 0;
@@ -143,19 +174,30 @@ class Backend {
 
   // Operations, called only from a program. Inputs and outputs are activations unless named a stream or logits.
   virtual void embed(const Matrix& table, Rows& stream) = 0;
-  // A normalised activation can be read only by the project operations and select_outputs.
+  // A normalised activation can be read only by expert layers, select_outputs, and the operations on a Matrix.
   virtual void normalize(const Rows& stream, const Norm& norm, Rows& normalized) = 0;
   // out = in * matrix^T + bias, into rows of either kind.
   virtual void project(const Rows& in, const Matrix& matrix, Rows& out) = 0;
-  // out = silu(gate) * up
+  // out = gating(gate, up)
   virtual void project_gated(const Rows& in, const Matrix& matrix, Rows& out) = 0;
   // stream += in * matrix^T + bias, then normalize(stream, norm, normalized).
   virtual void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& stream, const Norm& norm,
                                      Rows& normalized) = 0;
-  // Query and key norms, RoPE, the cache write, attention over keys and values as stored, and the gate.
+  virtual void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) = 0;
+  // out = in * matrix^T, all in FP32. The matrix is [out.width, in.width].
+  virtual void project_floats(const Rows& in, const Vector& matrix, Rows& out) = 0;
+  // Query, key and value norms, RoPE, the cache write, attention over keys and values as stored, and the gate.
   virtual void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) = 0;
   // Convolution, SiLU, the gated delta rule, then rmsnorm(o) * silu(z) per head.
   virtual void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) = 0;
+  // The same for KDA.
+  virtual void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache,
+                                  Rows& out) = 0;
+  // The latent's norm, the cache write, the indexer's choice, and attention. A head's score is
+  // score_scale * (absorbed query . latent + shared part . shared key). `absorbed` and `out` have a latent for each
+  // head.
+  virtual void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
+                             Cache& cache, Rows& out) = 0;
   // A draft head's input: [embedding_norm(embedded) | hidden_norm(source_norm(source[step.source_rows]))].
   virtual void join_draft_input(const Rows& embedded_stream, const Norm& embedding_norm, const Rows& source_stream,
                                 const Norm& source_norm, const Norm& hidden_norm, Rows& out) = 0;
@@ -164,17 +206,33 @@ class Backend {
   // Row i of `logits` serves output first + i.
   virtual void sample(const Rows& logits, int first) = 0;
 
-  // Expert layers, which a back end may leave out. All layers share the workspace of the largest.
-  virtual int64_t experts_bytes(const ExpertsSource& /*source*/) const { refuse_experts(); }
+  // For models whose sublayers do not simply add to the stream. A branch is a sublayer's output. All rows but
+  // `normalized` are FP32.
+  virtual void scale(Rows& rows, float factor) = 0;
+  // rows = cap * tanh(rows / cap)
+  virtual void soft_cap(Rows& rows, float cap) = 0;
+  // branch = norm(branch) + other_norm(other)
+  virtual void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) = 0;
+  // stream = (stream + branch_norm(branch)) * factor, then normalize.
+  virtual void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm,
+                          Rows& normalized) = 0;
+  // `mixing` comes as logits and leaves as [read | write | matrix]. stream = sum of read[i] * streams[i], then
+  // normalize. Without weights, `mixing` is not touched and the stream is the mean.
+  virtual void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream,
+                              const Norm& norm, Rows& normalized) = 0;
+  // streams[j] = write[j] * branch + sum of matrix[i][j] * streams[i]. Without a mixing, each becomes the branch.
+  virtual void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) = 0;
+
+  // All expert layers share the workspace of the largest.
+  virtual int64_t experts_bytes(const ExpertsSource& source) const = 0;
   virtual int64_t experts_workspace_bytes(const ExpertsSource& /*source*/, int /*step_rows*/) const { return 0; }
-  virtual std::unique_ptr<Experts> make_experts(const ExpertsSource& /*source*/) { refuse_experts(); }
+  virtual std::unique_ptr<Experts> make_experts(const ExpertsSource& source) = 0;
   // stream += the weighted outputs of the chosen experts, best first, then of the shared one; then normalize.
   // `in` is a normalised activation, and other rows than `normalized`.
-  virtual void experts_add_normalize(const Rows& /*in*/, const Experts& /*experts*/, Rows& /*stream*/,
-                                     const Norm& /*norm*/, Rows& /*normalized*/) {
-    refuse_experts();
-  }
-
+  virtual void experts_add_normalize(const Rows& in, const Experts& experts, Rows& stream, const Norm& norm,
+                                     Rows& normalized) = 0;
+  // The same sum as a branch. The router reads `routed_by`, a normalised activation that may be `in`.
+  virtual void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) = 0;
   virtual ExpertTraffic expert_traffic() { return {}; }
 
   // For checks and benchmarks, outside a step. Values are row-major; writing sets `count`.
@@ -187,11 +245,6 @@ class Backend {
   virtual std::vector<OperationTime> finish_profile() { return {}; }
   // How many steps so far were replayed from a recording.
   virtual int64_t replayed_steps() const { return 0; }
-
- private:
-  [[noreturn]] void refuse_experts() const {
-    throw Error("the " + info().name + " back end does not run expert layers");
-  }
 };
 
 }  // namespace lockstep

@@ -15,6 +15,7 @@ struct AttentionShape {
   bool gated = false;           // the output is multiplied by sigmoid(gate)
   float score_scale = 1;
   float rotary_scale = 1;  // multiplies cos and sin
+  int window = 0;          // a token sees so many positions, its own included; 0 is all
 
   int query_width() const { return heads * head_size * (gated ? 2 : 1); }
   int projected_width() const { return query_width() + 2 * kv_heads * head_size; }
@@ -23,37 +24,130 @@ struct AttentionShape {
 
 inline constexpr int kConvTaps = 4;
 
-// Gated DeltaNet. A projected row is [q | k | v | z | a | b], and q, k and v pass through the convolution.
+// The gated delta rule. q, k and v pass through the convolution; z gates the output, a sets the decay, b is beta's
+// logit. Gated DeltaNet has one decay for each head, and its projected row is [q | k | v | z | a | b]. KDA has one for
+// each key channel. Its projected row is [q | k | v | low z | low a | b], and a grouped product widens the two low-rank
+// parts to a row of gates, [z | a].
 struct DeltaShape {
   int key_heads = 0;
   int value_heads = 0;
   int head_size = 0;
   bool tiled_heads = false;  // value head h uses key head h % key_heads rather than h / (value_heads / key_heads)
+  int gate_rank = 0;         // not 0 for KDA, which has as many key as value heads and gates by sigmoid(z), not silu(z)
+  // With rate = -exp(A_log) and f = a + bias, the log of the decay is rate * softplus(f),
+  // or decay_floor * sigmoid(-rate * f) where the floor is below 0.
+  float decay_floor = 0;
 
+  bool has_channel_decay() const { return gate_rank > 0; }
   int conv_width() const { return (2 * key_heads + value_heads) * head_size; }
   int output_width() const { return value_heads * head_size; }
-  int projected_width() const { return conv_width() + output_width() + 2 * value_heads; }
+  int projected_width() const {
+    return conv_width() + (has_channel_decay() ? 2 * gate_rank : output_width() + value_heads) + value_heads;
+  }
 };
 
-// Routed feed-forward. A token goes to the `active` experts with the highest router logits, ties to the lower index.
+// Chooses what sparse attention reads. Each complete pool of tokens has one key: the layer-normed keys of its tokens,
+// weighted for each channel by the softmax of (gate + pool_bias[place in the pool]). A query scores a pool that ends at
+// or before its own token as the sum over heads of weight * relu(query . key), all times (head_size * heads)^-1/2.
+// It reads the best `chosen` pools, ties to the earlier, and the tokens after the last complete pool.
+struct IndexerShape {
+  int heads = 0;  // 0 when attention is dense
+  int head_size = 0;
+  int pool_tokens = 0;
+  int chosen = 0;
+
+  int query_width() const { return heads * head_size; }
+  int key_width() const { return 2 * head_size + heads; }  // [key | gate | a weight for each head]
+};
+
+// Causal attention over one latent for each token, which all heads read both as key and as value (MLA), without RoPE.
+// A row of queries is [own part | shared part] for each head, then the indexer's queries.
+// A row of keys is [latent | shared key | the indexer's].
+// Grouped products take each head's own part into the latent's space beforehand, and its result out of it afterwards.
+struct LatentShape {
+  int heads = 0;
+  int latent_size = 0;
+  int key_size = 0;     // a query's own part
+  int shared_size = 0;  // key dimensions that are cached as they come
+  int value_size = 0;
+  float score_scale = 1;
+  IndexerShape indexer;
+
+  int query_width() const { return heads * (key_size + shared_size) + indexer.query_width(); }
+  int key_width() const { return latent_size + shared_size + indexer.key_width(); }
+  int absorbed_width() const { return heads * latent_size; }
+  int output_width() const { return heads * value_size; }
+};
+
+// A block-diagonal product. Group g reads `inputs` values from column first_input + g * input_stride, and writes
+// `outputs` values from column g * outputs.
+struct GroupShape {
+  int groups = 0;
+  int outputs = 0;
+  int inputs = 0;
+  int first_input = 0;
+  int input_stride = 0;
+};
+
+enum class Activation : uint8_t {
+  kSilu,
+  kGelu,  // the tanh form
+};
+
+// activation(min(gate, limit)) * clamp(up, -limit, limit)
+struct Gating {
+  Activation activation = Activation::kSilu;
+  float limit = 0;  // 0 is none
+};
+
+enum class Scoring : uint8_t {
+  kSoftmax,
+  kSigmoid,  // experts are chosen by score + selection bias, and weighted by the score alone
+};
+
+// Routed feed-forward. A token goes to the `active` experts that score highest, ties to the lower index.
 struct ExpertShape {
   int experts = 0;
   int active = 0;
   int width = 0;
   int shared_width = 0;     // of the expert that every token also uses; 0 when there is none
-  bool renormalize = true;  // the softmax runs over the chosen logits rather than over all
+  bool renormalize = true;  // the chosen scores are divided by their sum
+  Scoring scoring = Scoring::kSoftmax;
+  float routed_scale = 1;    // multiplies the weights of the chosen
+  bool shared_gated = true;  // the shared expert has a router of its own, rather than the weight 1
+  Gating gating;
 };
+
+// Hyper-connections keep this many residual streams side by side in one row.
+inline constexpr int kStreams = 4;
+// A sublayer's mixing of them: what it reads of each, what it adds to each, and a matrix that mixes them.
+inline constexpr int kMixingWidth = 2 * kStreams + kStreams * kStreams;
 
 enum class KvType : uint8_t {
   k16Bit,
   k8Bit,  // integers with one scale per token and head
 };
 
-// A page holds kPageTokens of keys and values for every attention layer; a slot holds every delta layer's state.
+// A page holds kPageTokens of keys and values for every layer that sees all of the past.
+// A slot holds what stays bounded: every delta layer's state, and the recent keys and values of layers with a window.
 struct CacheShape {
   std::vector<AttentionShape> attention_layers;
   std::vector<DeltaShape> delta_layers;
-  KvType kv_type = KvType::k16Bit;
+  KvType kv_type = KvType::k16Bit;  // latents always have 16 bits
+  std::vector<LatentShape> latent_layers;
+
+  bool has_pages() const {
+    for (const AttentionShape& layer : attention_layers) {
+      if (layer.window == 0) return true;
+    }
+    return !latent_layers.empty();
+  }
+  bool has_slots() const {
+    for (const AttentionShape& layer : attention_layers) {
+      if (layer.window > 0) return true;
+    }
+    return !delta_layers.empty();
+  }
 };
 
 // Host pages and slots are numbered after the others and serve only as the source or target of a copy.

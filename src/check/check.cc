@@ -37,6 +37,8 @@ Cases all_cases(CheckSize size) {
   add_gather_cases(cases);
   add_attention_cases(cases, is_full);
   add_delta_cases(cases, is_full);
+  add_latent_cases(cases, is_full);
+  add_stream_cases(cases, is_full);
   add_sampling_cases(cases, is_full);
   add_replay_cases(cases);
   add_expert_cases(cases, is_full);

@@ -73,6 +73,8 @@ void add_expert_cases(Cases& cases, bool is_full);
 void add_gather_cases(Cases& cases);
 void add_attention_cases(Cases& cases, bool is_full);
 void add_delta_cases(Cases& cases, bool is_full);
+void add_latent_cases(Cases& cases, bool is_full);
+void add_stream_cases(Cases& cases, bool is_full);
 void add_sampling_cases(Cases& cases, bool is_full);
 void add_replay_cases(Cases& cases);
 void add_refusal_cases(Cases& cases);

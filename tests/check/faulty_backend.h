@@ -36,6 +36,7 @@ class FaultyBackend final : public Backend {
   int64_t free_bytes() const override { return inner_->free_bytes(); }
   int64_t matrix_bytes(const MatrixSource& source) const override { return inner_->matrix_bytes(source); }
   int64_t experts_bytes(const ExpertsSource& source) const override { return inner_->experts_bytes(source); }
+  int64_t grouped_bytes(const GroupShape& shape) const override { return inner_->grouped_bytes(shape); }
   int64_t rows_bytes(RowsKind kind, int capacity, int width) const override {
     return inner_->rows_bytes(kind, capacity, width);
   }
@@ -47,6 +48,7 @@ class FaultyBackend final : public Backend {
 
   std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override { return inner_->make_matrix(source); }
   std::unique_ptr<Experts> make_experts(const ExpertsSource& source) override { return inner_->make_experts(source); }
+  std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) override { return inner_->make_grouped(shape, values); }
   std::unique_ptr<Vector> make_vector(std::span<const float> values) override { return inner_->make_vector(values); }
   std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) override {
     return inner_->make_rows(kind, capacity, width);
@@ -94,6 +96,39 @@ class FaultyBackend final : public Backend {
   }
   void select_outputs(const Rows& normalized, int first, int count, Rows& out) override {
     run("select_outputs", out, [&] { inner_->select_outputs(normalized, first, count, out); });
+  }
+  void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) override {
+    run("project_groups", out, [&] { inner_->project_groups(in, matrix, out); });
+  }
+  void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache, Rows& out) override {
+    run("channel_delta_rule", out, [&] { inner_->channel_delta_rule(projected, gates, weights, *static_cast<FaultyCache&>(cache).inner, out); });
+  }
+  void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights, Cache& cache, Rows& out) override {
+    run("attend_latent", out, [&] { inner_->attend_latent(queries, absorbed, keys, weights, *static_cast<FaultyCache&>(cache).inner, out); });
+  }
+  void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override {
+    run("mix_experts", branch, [&] { inner_->mix_experts(in, routed_by, experts, branch); });
+  }
+  void project_floats(const Rows& in, const Vector& matrix, Rows& out) override {
+    run("project_floats", out, [&] { inner_->project_floats(in, matrix, out); });
+  }
+  void scale(Rows& rows, float factor) override {
+    run("scale", rows, [&] { inner_->scale(rows, factor); });
+  }
+  void soft_cap(Rows& rows, float cap) override {
+    run("soft_cap", rows, [&] { inner_->soft_cap(rows, cap); });
+  }
+  void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) override {
+    run("merge_branches", branch, [&] { inner_->merge_branches(branch, norm, other, other_norm); });
+  }
+  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm, Rows& normalized) override {
+    run("add_branch", stream, [&] { inner_->add_branch(branch, branch_norm, stream, factor, norm, normalized); });
+  }
+  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm, Rows& normalized) override {
+    run("gather_streams", stream, [&] { inner_->gather_streams(streams, weights, mixing, stream, norm, normalized); });
+  }
+  void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override {
+    run("scatter_streams", streams, [&] { inner_->scatter_streams(branch, mixing, streams); });
   }
   void sample(const Rows& logits, int first) override { inner_->sample(logits, first); }
 

@@ -2,10 +2,14 @@
 
 #include <algorithm>
 
-#include "backend/cuda/expert_layer.h"
+#include "backend/cuda/expert_runner.h"
 #include "backend/cuda/inspection.h"
 #include "backend/cuda/kernels/sample_arguments.h"
-#include "backend/cuda/mixers.h"
+#include "backend/cuda/attention.h"
+#include "backend/cuda/delta_rule.h"
+#include "backend/cuda/grouped.h"
+#include "backend/cuda/latent.h"
+#include "backend/cuda/streams.h"
 #include "backend/cuda/products.h"
 #include "backend/sampling/host_sampler.h"
 
@@ -17,10 +21,9 @@ constexpr int kPreferredStepRows = 2048;
 // Driver modules, graphs and local memory.
 constexpr int64_t kDriverBytes = int64_t{256} << 20;
 
-int most_value_heads(const CacheShape& shape) {
-  int heads = 0;
-  for (const DeltaShape& layer : shape.delta_layers) heads = std::max(heads, layer.value_heads);
-  return heads;
+int64_t mixer_spill_bytes(const CacheShape& shape, int step_rows) {
+  return std::max({attention_spill_bytes(shape, step_rows), delta_spill_bytes(shape, step_rows),
+                   latent_spill_bytes(shape, step_rows)});
 }
 
 class CudaBackend final : public Backend {
@@ -43,13 +46,14 @@ class CudaBackend final : public Backend {
     return static_cast<int64_t>(free);
   }
   int64_t matrix_bytes(const MatrixSource& source) const override { return DeviceMatrix::bytes_for(source); }
+  int64_t grouped_bytes(const GroupShape& shape) const override { return cuda::grouped_bytes(shape); }
   int64_t rows_bytes(RowsKind kind, int capacity, int width) const override {
     return DeviceRows::bytes_for(kind, capacity, width);
   }
   int64_t page_bytes(const CacheShape& shape) const override { return DeviceCache::page_bytes(shape); }
   int64_t slot_bytes(const CacheShape& shape) const override { return DeviceCache::slot_bytes(shape); }
   int64_t workspace_bytes(const CacheShape& shape, int step_rows) const override {
-    return delta_spill_bytes(most_value_heads(shape), step_rows) + kDriverBytes;
+    return mixer_spill_bytes(shape, step_rows) + kDriverBytes;
   }
 
   std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {
@@ -60,6 +64,7 @@ class CudaBackend final : public Backend {
     }
     return matrix;
   }
+  std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) override { return cuda::make_grouped(gpu_, shape, values); }
   std::unique_ptr<Vector> make_vector(std::span<const float> values) override {
     return std::make_unique<DeviceVector>(gpu_, values);
   }
@@ -71,7 +76,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Cache> make_cache(const CacheShape& shape, const CacheCapacity& capacity) override {
     auto cache = std::make_unique<DeviceCache>(gpu_, shape, capacity);
     runner_.plan_for(shape);
-    most_value_heads_ = std::max(most_value_heads_, most_value_heads(shape));
+    cache_shapes_.push_back(shape);
     reserve_spill();
     return cache;
   }
@@ -118,9 +123,25 @@ class CudaBackend final : public Backend {
     cuda::attend(gpu_, runner_, device_rows(projected), weights, static_cast<DeviceCache&>(cache), device_rows(out));
   }
   void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override {
-    cuda::delta_rule(gpu_, runner_, device_rows(projected), weights, static_cast<DeviceCache&>(cache),
-                     device_rows(out));
+    cuda::delta_rule(gpu_, runner_, device_rows(projected), nullptr, weights, static_cast<DeviceCache&>(cache), device_rows(out));
   }
+  void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache, Rows& out) override {
+    cuda::delta_rule(gpu_, runner_, device_rows(projected), &device_rows(gates), weights, static_cast<DeviceCache&>(cache), device_rows(out));
+  }
+  void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights, Cache& cache, Rows& out) override {
+    cuda::attend_latent(gpu_, runner_, device_rows(queries), device_rows(absorbed), device_rows(keys), weights, static_cast<DeviceCache&>(cache), device_rows(out));
+  }
+  void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) override {
+    cuda::project_groups(gpu_, runner_, device_rows(in), matrix, device_rows(out));
+  }
+
+  void project_floats(const Rows& in, const Vector& matrix, Rows& out) override { streams_.project_floats(in, matrix, out); }
+  void scale(Rows& rows, float factor) override { streams_.scale(rows, factor); }
+  void soft_cap(Rows& rows, float cap) override { streams_.soft_cap(rows, cap); }
+  void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) override { streams_.merge_branches(branch, norm, other, other_norm); }
+  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm, Rows& normalized) override { streams_.add_branch(branch, branch_norm, stream, factor, norm, normalized); }
+  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm, Rows& normalized) override { streams_.gather_streams(streams, weights, mixing, stream, norm, normalized); }
+  void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override { streams_.scatter_streams(branch, mixing, streams); }
 
   void join_draft_input(const Rows& embedded_stream, const Norm& embedding_norm, const Rows& source_stream,
                         const Norm& source_norm, const Norm& hidden_norm, Rows& out) override {
@@ -182,32 +203,21 @@ class CudaBackend final : public Backend {
 
   int64_t experts_bytes(const ExpertsSource& source) const override { return DeviceExperts::bytes_for(source); }
   int64_t experts_workspace_bytes(const ExpertsSource& source, int step_rows) const override {
-    return plan_expert_scratch(source.shape, source.router.cols, step_rows).bytes +
-           DeviceExperts::passing_bytes(source);
+    return ExpertRunner::workspace_bytes(source, step_rows);
   }
   std::unique_ptr<Experts> make_experts(const ExpertsSource& source) override {
-    std::shared_ptr<Buffer> passing = passing_experts_.lock();
-    if (const int64_t bytes = DeviceExperts::passing_bytes(source); passing == nullptr || passing->bytes() < bytes) {
-      passing = std::make_shared<Buffer>(Buffer::on_device(bytes));
-      passing_experts_ = passing;
-    }
-    auto experts = std::make_unique<DeviceExperts>(gpu_, packer_, source, std::move(passing));
-    expert_shapes_.emplace_back(source.shape, source.router.cols);
+    std::unique_ptr<Experts> experts = experts_.make(source);
     reserve_spill();
     return experts;
   }
   void experts_add_normalize(const Rows& in, const Experts& experts, Rows& stream, const Norm& norm,
                              Rows& normalized) override {
-    ExpertLayer(gpu_, products_, static_cast<const DeviceExperts&>(experts), device_rows(in),
-                traffic_.as<ExpertTraffic>())
-        .add_normalize(device_rows(stream), norm, device_rows(normalized));
+    experts_.add_normalize(device_rows(in), experts, device_rows(stream), norm, device_rows(normalized));
   }
-  ExpertTraffic expert_traffic() override {
-    ExpertTraffic traffic;
-    gpu_.copy(&traffic, traffic_.as(), sizeof(traffic));
-    gpu_.synchronize();
-    return traffic;
+  void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override {
+    experts_.mix(device_rows(in), device_rows(routed_by), experts, device_rows(branch));
   }
+  ExpertTraffic expert_traffic() override { return experts_.traffic(); }
 
   void write_rows(std::span<const float> values, Rows& rows) override { upload_rows(gpu_, values, device_rows(rows)); }
   std::vector<float> read_rows(const Rows& rows) override { return download_rows(gpu_, device_rows(rows)); }
@@ -224,10 +234,8 @@ class CudaBackend final : public Backend {
   }
 
   void reserve_spill() {
-    int64_t bytes = std::max(delta_spill_bytes(most_value_heads_, most_rows_), most_rows_ * spill_row_bytes_);
-    for (const auto& [shape, hidden] : expert_shapes_) {
-      bytes = std::max(bytes, plan_expert_scratch(shape, hidden, most_rows_).bytes);
-    }
+    int64_t bytes = std::max(most_rows_ * spill_row_bytes_, experts_.spill_bytes(most_rows_));
+    for (const CacheShape& shape : cache_shapes_) bytes = std::max(bytes, mixer_spill_bytes(shape, most_rows_));
     gpu_.reserve_spill(bytes);
   }
 
@@ -235,11 +243,10 @@ class CudaBackend final : public Backend {
   Packer packer_{gpu_};
   StepRunner runner_{gpu_};
   Products products_{gpu_, runner_};
-  Buffer traffic_ = gpu_.allocate(sizeof(ExpertTraffic));
-  std::weak_ptr<Buffer> passing_experts_;
-  std::vector<std::pair<ExpertShape, int>> expert_shapes_;
+  Streams streams_{gpu_, runner_, products_};
+  ExpertRunner experts_{gpu_, runner_, packer_, products_};
+  std::vector<CacheShape> cache_shapes_;
   int most_rows_ = 0;
-  int most_value_heads_ = 0;
   int64_t spill_row_bytes_ = 0;
 };
 

@@ -2,6 +2,10 @@
 
 #include <algorithm>
 
+#include "backend/cuda/plan/attention_plan.h"
+#include "backend/cuda/plan/delta_plan.h"
+#include "backend/cuda/plan/latent_plan.h"
+
 namespace lockstep::cuda {
 namespace {
 
@@ -9,44 +13,25 @@ int64_t scale_bytes(int capacity, int width) {
   return (int64_t{capacity} + int64_t{kNarrowTokens} * ceil_div(width, kNormGroup)) * int64_t{sizeof(float)};
 }
 
-void check_shape(const CacheShape& shape) {
-  for (const AttentionShape& layer : shape.attention_layers) {
-    if (layer.head_size != 64 && layer.head_size != 128 && layer.head_size != 256) {
-      fail("the CUDA back end runs attention heads of 64, 128 or 256 values, not {}; use --device cpu",
-           layer.head_size);
-    }
-    if (layer.kv_heads < 1 || layer.heads % layer.kv_heads != 0 || layer.heads / layer.kv_heads > kLongTileRows) {
-      fail("the CUDA back end cannot share {} key heads among {} query heads", layer.kv_heads, layer.heads);
-    }
-  }
-  for (const DeltaShape& layer : shape.delta_layers) {
-    if (layer.head_size != kDeltaHeadSize) {
-      fail("the CUDA back end runs delta heads of {} values, not {}; use --device cpu", kDeltaHeadSize,
-           layer.head_size);
-    }
-    if (layer.key_heads < 1 || layer.value_heads % layer.key_heads != 0) {
-      fail("the CUDA back end cannot share {} key heads among {} value heads", layer.key_heads, layer.value_heads);
-    }
+template <class Shape, class... Settings>
+void add_layers(DeviceCache::Pool& pool, const std::vector<Shape>& layers, Settings... settings) {
+  for (const Shape& layer : layers) {
+    check_shape(layer);
+    pool.layer_offsets.push_back(pool.entry_bytes);
+    pool.entry_bytes += layer_bytes(layer, settings...);
   }
 }
 
 DeviceCache::Pool page_layout(const CacheShape& shape) {
-  check_shape(shape);
   DeviceCache::Pool pool{.noun = "page"};
-  for (const AttentionShape& layer : shape.attention_layers) {
-    pool.layer_offsets.push_back(pool.entry_bytes);
-    pool.entry_bytes += layer_bytes(layer, shape.kv_type);
-  }
+  add_layers(pool, shape.attention_layers, shape.kv_type);
+  add_layers(pool, shape.latent_layers);
   return pool;
 }
 
 DeviceCache::Pool slot_layout(const CacheShape& shape) {
-  check_shape(shape);
   DeviceCache::Pool pool{.noun = "slot"};
-  for (const DeltaShape& layer : shape.delta_layers) {
-    pool.layer_offsets.push_back(pool.entry_bytes);
-    pool.entry_bytes += layer_bytes(layer);
-  }
+  add_layers(pool, shape.delta_layers);
   return pool;
 }
 

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "backend/cuda/gpu.h"
-#include "backend/cuda/plan/cache_layout.h"
 
 namespace lockstep::cuda {
 
@@ -65,7 +64,7 @@ class DeviceCache final : public Cache {
   void copy_page(int from, int to) override { copy(pages_, from, to); }
   void copy_slot(int from, int to) override { copy(slots_, from, to); }
 
-  // Equal-sized entries, each with a part for every layer.
+  // Equal-sized entries, each one run of bytes with a part for every layer, so that a copy is a single transfer.
   struct Pool {
     const char* noun = nullptr;
     int64_t entry_bytes = 0;
@@ -81,6 +80,10 @@ class DeviceCache final : public Cache {
   const CacheShape& shape() const { return shape_; }
   const Pool& pages() const { return pages_; }
   const Pool& slots() const { return slots_; }
+  // A latent layer's part of page 0. Attention layers come before them in a page, and delta layers first in a slot.
+  uint8_t* latent_layer(int index) const {
+    return pages_.layer(static_cast<int>(shape_.attention_layers.size()) + index);
+  }
 
  private:
   static uint8_t* entry(Pool& pool, int index);

@@ -23,7 +23,8 @@ StepRunner::StepRunner(Gpu& gpu) : gpu_(gpu), drawn_(gpu.allocate(kMaxOutputs * 
 }
 
 void StepRunner::plan_for(const CacheShape& shape) {
-  for (const AttentionShape& layer : shape.attention_layers) geometries_.insert(geometry_of(layer));
+  for (const AttentionShape& layer : shape.attention_layers) geometries_.attention.insert(geometry_of(layer));
+  for (const LatentShape& layer : shape.latent_layers) geometries_.latent.insert(geometry_of(layer));
 }
 
 const Step& StepRunner::step() const {

@@ -3,7 +3,6 @@
 #include <array>
 #include <functional>
 #include <map>
-#include <set>
 #include <vector>
 
 #include "backend/cuda/plan/step_image.h"
@@ -70,7 +69,7 @@ class StepRunner {
   void add_to_profile(const Flight& flight);
 
   Gpu& gpu_;
-  std::set<AttentionGeometry> geometries_;
+  Geometries geometries_;
   std::array<Flight, 2> flights_;
   int64_t launched_ = 0;
   int64_t collected_ = 0;

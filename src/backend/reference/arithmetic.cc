@@ -14,6 +14,10 @@ float exp_negative(float gap) { return gap > 87 ? 0 : sampling::exp_negative(gap
 
 }  // namespace
 
+void check_width(const Table& table, int width) {
+  if (table.width() != width) fail("an operation needs rows of {} values, not {}", width, table.width());
+}
+
 float dot(ConstFloats left, ConstFloats right) {
   // Separate sums let the compiler vectorise, and they round less than one long chain.
   constexpr size_t kLanes = 16;
@@ -53,6 +57,16 @@ void softmax(Floats values) {
 float sigmoid(float x) {
   const float small = exp_negative(std::abs(x));
   return (x < 0 ? small : 1) / (1 + small);
+}
+
+float gated(float gate, float up, const Gating& gating) {
+  if (gating.limit > 0) {
+    gate = std::min(gate, gating.limit);
+    up = std::clamp(up, -gating.limit, gating.limit);
+  }
+  if (gating.activation == Activation::kSilu) return silu(gate) * up;
+  // (1 + tanh(y)) / 2 = sigmoid(2 y)
+  return gate * sigmoid(1.5957691216F * (gate + 0.044715F * gate * gate * gate)) * up;
 }
 
 Table multiply(const Table& in, std::span<const MatrixView> parts, int threads) {

@@ -33,6 +33,9 @@ class Table {
   std::vector<float> values_;
 };
 
+// Fails unless the rows have that width.
+void check_width(const Table& table, int width);
+
 // Part `index` of values that lie in runs of `size`.
 template <class T>
 std::span<T> run(std::span<T> values, int index, int size) {
@@ -46,6 +49,7 @@ void rms_normalize(Floats values, const Norm& norm);
 void softmax(Floats values);
 float sigmoid(float x);
 inline float silu(float x) { return x * sigmoid(x); }
+float gated(float gate, float up, const Gating& gating);
 
 // in * parts^T, with the parts stacked by rows.
 Table multiply(const Table& in, std::span<const MatrixView> parts, int threads);

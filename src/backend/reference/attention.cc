@@ -32,34 +32,48 @@ void round_to_8_bits(Floats head) {
   for (float& value : head) value = std::nearbyint(value / step) * step;
 }
 
-// One sequence's keys and values in one layer.
+// One sequence's keys and values in one layer. With a window, the step's own wait beside the ring until it is over.
 class History {
  public:
   History(const StepSequence& sequence, const Step& step, HostCache& cache, int layer)
-      : shape_(cache.shape().attention_layers[layer]) {
-    const int count = ceil_div(sequence.position + sequence.rows, kPageTokens);
-    if (sequence.first_page < 0 || sequence.first_page + count > std::ssize(step.pages)) {
-      fail("a step lists too few pages for a sequence of {} tokens", sequence.position + sequence.rows);
+      : shape_(cache.shape().attention_layers[layer]),
+        start_(sequence.position),
+        fresh_(shape_.window > 0 ? sequence.rows : 0, 2 * shape_.kv_heads * shape_.head_size) {
+    if (shape_.window > 0) {
+      ring_ = cache.window_ring(sequence.state_slot, layer);
+    } else {
+      pages_ = cache.attention_pages(sequence, step, layer);
     }
-    for (int i = 0; i < count; ++i) pages_.push_back(cache.page(step.pages[sequence.first_page + i], layer));
   }
 
-  Floats token(int position) const {
-    return run(pages_[position / kPageTokens], position % kPageTokens, 2 * shape_.kv_heads * shape_.head_size);
+  Floats token(int position) {
+    if (shape_.window == 0) return run(pages_[position / kPageTokens], position % kPageTokens, fresh_.width());
+    return position < start_ ? in_ring(position) : fresh_.row(position - start_);
   }
-  Floats key(int position, int head) const { return run(token(position), head, shape_.head_size); }
-  Floats value(int position, int head) const { return key(position, shape_.kv_heads + head); }
+  Floats key(int position, int head) { return run(token(position), head, shape_.head_size); }
+  Floats value(int position, int head) { return key(position, shape_.kv_heads + head); }
+  int first_seen_from(int position) const { return shape_.window > 0 ? std::max(position - shape_.window + 1, 0) : 0; }
+
+  void end_step() {
+    for (int i = 0; i < fresh_.rows(); ++i) std::ranges::copy(fresh_.row(i), in_ring(start_ + i).begin());
+  }
 
  private:
+  Floats in_ring(int position) const { return run(ring_, position % window_ring_tokens(shape_), fresh_.width()); }
+
   AttentionShape shape_;
+  int start_;
+  Table fresh_;
+  Floats ring_;
   std::vector<Floats> pages_;
 };
 
-void attend_head(ConstFloats query, const History& history, int kv_head, int position, float scale, Floats out) {
-  std::vector<float> scores(position + 1);
-  for (int i = 0; i <= position; ++i) scores[i] = dot(query, history.key(i, kv_head)) * scale;
+void attend_head(ConstFloats query, History& history, int kv_head, int position, float scale, Floats out) {
+  const int first = history.first_seen_from(position);
+  std::vector<float> scores;
+  for (int i = first; i <= position; ++i) scores.push_back(dot(query, history.key(i, kv_head)) * scale);
   softmax(scores);
-  for (int i = 0; i <= position; ++i) add_scaled(out, scores[i], history.value(i, kv_head));
+  for (int i = first; i <= position; ++i) add_scaled(out, scores[i - first], history.value(i, kv_head));
 }
 
 }  // namespace
@@ -72,13 +86,14 @@ Table attend(const Table& projected, const AttentionWeights& weights, const Step
   const ConstFloats frequencies = shape.rotary_size > 0 ? values_of(weights.frequencies) : ConstFloats();
   Table out(projected.rows(), shape.output_width());
   for (const StepSequence& sequence : step.sequences) {
-    const History history(sequence, step, cache, weights.layer);
+    History history(sequence, step, cache, weights.layer);
     for (int i = 0; i < sequence.rows; ++i) {
       const int position = sequence.position + i;
       const ConstFloats fresh = projected.row(sequence.first_row + i).subspan(shape.query_width());
       std::copy(fresh.begin(), fresh.end(), history.token(position).begin());
       for (int head = 0; head < shape.kv_heads; ++head) {
         normalize_and_rotate(history.key(position, head), weights.key_norm, shape, frequencies, position);
+        if (weights.value_norm.weight != nullptr) rms_normalize(history.value(position, head), weights.value_norm);
         if (cache.shape().kv_type == KvType::k8Bit) {
           round_to_8_bits(history.key(position, head));
           round_to_8_bits(history.value(position, head));
@@ -99,6 +114,7 @@ Table attend(const Table& projected, const AttentionWeights& weights, const Step
     };
     const int64_t operations = int64_t{sequence.rows} * (sequence.position + sequence.rows) * shape.output_width();
     parallel_for(int64_t{sequence.rows} * shape.heads, attend_task, threads_for(operations, threads));
+    history.end_step();
   }
   return out;
 }

@@ -12,9 +12,27 @@ void scale_to_length(Floats values, float length) {
   for (float& value : values) value *= scale;
 }
 
-float decay_factor(float rate, double x) {
+float decay_factor(const DeltaShape& shape, double rate, double x) {
+  if (shape.decay_floor < 0) return static_cast<float>(std::exp(shape.decay_floor / (1 + std::exp(rate * x))));
   const double softplus = std::max(x, 0.0) + std::log1p(std::exp(-std::abs(x)));
   return static_cast<float>(std::exp(rate * softplus));
+}
+
+// Both kinds of layer are worked on as rows of [q | k | v | z | a | b].
+int decays_of(const DeltaShape& shape) { return shape.has_channel_decay() ? shape.output_width() : shape.value_heads; }
+int input_width(const DeltaShape& shape) {
+  return shape.conv_width() + shape.output_width() + decays_of(shape) + shape.value_heads;
+}
+
+Table with_gates(const Table& projected, const Table& gates, const DeltaShape& shape) {
+  check_width(gates, 2 * shape.output_width());
+  Table inputs(projected.rows(), input_width(shape));
+  for (int i = 0; i < inputs.rows(); ++i) {
+    auto next = std::ranges::copy(projected.row(i).first(shape.conv_width()), inputs.row(i).begin()).out;
+    next = std::ranges::copy(gates.row(i), next).out;
+    std::ranges::copy(projected.row(i).last(shape.value_heads), next);
+  }
+  return inputs;
 }
 
 // Replaces q, k and v in every row by their convolved, activated and normalised values.
@@ -36,7 +54,7 @@ void convolve(Table& rows, const DeltaShape& shape, ConstFloats taps, std::vecto
   }
 }
 
-// S = decay S;  S += k (beta (v - S^T k))^T;  o = S^T q;  out = rmsnorm(o) silu(z)
+// S = decay S;  S += k (beta (v - S^T k))^T;  o = S^T q;  out = rmsnorm(o) gate(z)
 void advance_head(ConstFloats row, int head, const DeltaShape& shape, const DeltaWeights& weights, Floats matrix,
                   Floats out) {
   const int size = shape.head_size;
@@ -45,12 +63,17 @@ void advance_head(ConstFloats row, int head, const DeltaShape& shape, const Delt
   const ConstFloats key = run(row, shape.key_heads + key_head, size);
   const ConstFloats value = run(row, 2 * shape.key_heads + head, size);
   const ConstFloats gate = run(row.subspan(shape.conv_width()), head, size);
-  const ConstFloats scalars = row.subspan(shape.conv_width() + shape.output_width());
-  const float decay =
-      decay_factor(values_of(weights.decay_rate)[head], scalars[head] + values_of(weights.decay_bias)[head]);
-  const float beta = sigmoid(scalars[shape.value_heads + head]);
+  const ConstFloats decays = row.subspan(shape.conv_width() + shape.output_width());
+  const float beta = sigmoid(row.last(shape.value_heads)[head]);
 
-  for (float& entry : matrix) entry *= decay;
+  float decay = 0;
+  for (int i = 0; i < size; ++i) {
+    if (i == 0 || shape.has_channel_decay()) {
+      const int index = shape.has_channel_decay() ? head * size + i : head;
+      decay = decay_factor(shape, values_of(weights.decay_rate)[head], decays[index] + values_of(weights.decay_bias)[index]);
+    }
+    for (float& entry : run(matrix, i, size)) entry *= decay;
+  }
   std::vector<float> correction(size);
   for (int i = 0; i < size; ++i) add_scaled(correction, key[i], run(matrix, i, size));
   for (int i = 0; i < size; ++i) correction[i] = beta * (value[i] - correction[i]);
@@ -59,13 +82,13 @@ void advance_head(ConstFloats row, int head, const DeltaShape& shape, const Delt
     add_scaled(out, query[i], run(matrix, i, size));
   }
   rms_normalize(out, weights.output_norm);
-  for (int i = 0; i < size; ++i) out[i] *= silu(gate[i]);
+  for (int i = 0; i < size; ++i) out[i] *= shape.has_channel_decay() ? sigmoid(gate[i]) : silu(gate[i]);
 }
 
-// Moves `state` past the projected rows in `inputs`. `outputs` is zero, or empty to discard them.
+// Moves `state` past the rows in `inputs`. `outputs` is zero, or empty to discard them.
 void advance(DeltaState& state, ConstFloats inputs, const DeltaShape& shape, const DeltaWeights& weights, int threads,
              Floats outputs) {
-  Table rows(static_cast<int>(inputs.size() / shape.projected_width()), shape.projected_width());
+  Table rows(static_cast<int>(inputs.size() / input_width(shape)), input_width(shape));
   std::copy(inputs.begin(), inputs.end(), rows.all().begin());
   convolve(rows, shape, values_of(weights.conv), state.recent);
   Table results(rows.rows(), shape.output_width());
@@ -82,12 +105,15 @@ void advance(DeltaState& state, ConstFloats inputs, const DeltaShape& shape, con
 
 }  // namespace
 
-Table delta_rule(const Table& projected, const DeltaWeights& weights, const Step& step, HostCache& cache, int threads) {
+Table delta_rule(const Table& projected, const Table* gates, const DeltaWeights& weights, const Step& step, HostCache& cache, int threads) {
   const DeltaShape& shape = cache.shape().delta_layers.at(weights.layer);
   if (projected.width() != shape.projected_width()) {
     fail("the delta rule needs rows of {} values, not {}", shape.projected_width(), projected.width());
   }
-  const size_t in_width = shape.projected_width();
+  if (shape.has_channel_decay() != (gates != nullptr)) fail("delta layer {} is of the other kind", weights.layer);
+  if (std::ssize(values_of(weights.decay_bias)) != decays_of(shape)) fail("a layer needs {} decay biases", decays_of(shape));
+  const Table all_inputs = gates != nullptr ? with_gates(projected, *gates, shape) : projected;
+  const size_t in_width = all_inputs.width();
   const size_t out_width = shape.output_width();
   Table out(projected.rows(), shape.output_width());
   for (const StepSequence& sequence : step.sequences) {
@@ -102,7 +128,7 @@ Table delta_rule(const Table& projected, const DeltaWeights& weights, const Step
     }
     advance(state, ConstFloats(state.tentative).first(sequence.kept * in_width), shape, weights, threads, {});
 
-    const ConstFloats inputs = projected.all().subspan(sequence.first_row * in_width, sequence.rows * in_width);
+    const ConstFloats inputs = all_inputs.all().subspan(sequence.first_row * in_width, sequence.rows * in_width);
     const Floats outputs = out.all().subspan(sequence.first_row * out_width, sequence.rows * out_width);
     const size_t certain = sequence.rows - sequence.tentative;
     advance(state, inputs.first(certain * in_width), shape, weights, threads, outputs.first(certain * out_width));

@@ -14,10 +14,16 @@ struct Route {
 };
 
 // The routes that lead to each expert.
-std::vector<std::vector<Route>> route(const Table& logits, const ExpertShape& shape) {
+std::vector<std::vector<Route>> route(const Table& logits, const ExpertsSource& source) {
+  const ExpertShape& shape = source.shape;
+  const bool is_sigmoid = shape.scoring == Scoring::kSigmoid;
   std::vector<std::vector<Route>> routes(shape.experts);
   for (int token = 0; token < logits.rows(); ++token) {
-    const ConstFloats scores = logits.row(token);
+    const ConstFloats row = logits.row(token);
+    std::vector<float> scores(row.begin(), row.end());
+    if (is_sigmoid) {
+      for (int expert = 0; expert < shape.experts; ++expert) scores[expert] = sigmoid(row[expert]) + source.selection_bias.at(expert);
+    }
     std::vector<int> order(shape.experts);
     std::iota(order.begin(), order.end(), 0);
     for (auto next = order.begin(); next != order.begin() + shape.active; ++next) {
@@ -25,25 +31,35 @@ std::vector<std::vector<Route>> route(const Table& logits, const ExpertShape& sh
       std::rotate(next, best, best + 1);
     }
     std::vector<float> weights(shape.renormalize ? shape.active : shape.experts);
-    for (size_t rank = 0; rank < weights.size(); ++rank) weights[rank] = scores[order[rank]];
-    softmax(weights);
-    for (int rank = 0; rank < shape.active; ++rank) routes[order[rank]].push_back({token, rank, weights[rank]});
+    for (size_t rank = 0; rank < weights.size(); ++rank) weights[rank] = row[order[rank]];
+    float scale = shape.routed_scale;
+    if (is_sigmoid) {
+      for (float& weight : weights) weight = sigmoid(weight);
+      if (shape.renormalize) scale /= std::accumulate(weights.begin(), weights.end(), 0.0F) + 1e-20F;
+    } else {
+      softmax(weights);
+    }
+    for (int rank = 0; rank < shape.active; ++rank) {
+      const int expert = order[rank];
+      const float own_scale = source.expert_scales.empty() ? 1 : source.expert_scales.at(expert);
+      routes[expert].push_back({token, rank, weights[rank] * scale * own_scale});
+    }
   }
   return routes;
 }
 
-Table run_expert(const Table& in, const ExpertSource& expert, int threads) {
+Table run_expert(const Table& in, const ExpertSource& expert, const Gating& gating, int threads) {
   Table inner = multiply(in, {&expert.up, 1}, threads);
   const Table gate = multiply(in, {&expert.gate, 1}, threads);
-  for (size_t i = 0; i < inner.all().size(); ++i) inner.all()[i] *= silu(gate.all()[i]);
+  for (size_t i = 0; i < inner.all().size(); ++i) inner.all()[i] = gated(gate.all()[i], inner.all()[i], gating);
   return multiply(inner, {&expert.down, 1}, threads);
 }
 
 }  // namespace
 
-Table mix_experts(const Table& in, const ExpertsSource& source, int threads) {
+Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& source, int threads) {
   const ExpertShape& shape = source.shape;
-  const auto routes = route(multiply(in, {&source.router, 1}, threads), shape);
+  const auto routes = route(multiply(routed_by, {&source.router, 1}, threads), source);
   std::vector<Table> by_rank(shape.active, Table(in.rows(), in.width()));
   for (int expert = 0; expert < shape.experts; ++expert) {
     const std::vector<Route>& arriving = routes[expert];
@@ -52,7 +68,7 @@ Table mix_experts(const Table& in, const ExpertsSource& source, int threads) {
     for (int i = 0; i < gathered.rows(); ++i) {
       std::copy_n(in.row(arriving[i].token).begin(), in.width(), gathered.row(i).begin());
     }
-    const Table results = run_expert(gathered, source.routed[expert], threads);
+    const Table results = run_expert(gathered, source.routed[expert], shape.gating, threads);
     for (int i = 0; i < results.rows(); ++i) {
       add_scaled(by_rank[arriving[i].rank].row(arriving[i].token), arriving[i].weight, results.row(i));
     }
@@ -60,10 +76,10 @@ Table mix_experts(const Table& in, const ExpertsSource& source, int threads) {
   Table sum(in.rows(), in.width());
   for (const Table& term : by_rank) add_scaled(sum.all(), 1, term.all());
   if (shape.shared_width > 0) {
-    const Table shared = run_expert(in, source.shared, threads);
-    const Table gate = multiply(in, {&source.shared_router, 1}, threads);
+    const Table shared = run_expert(in, source.shared, shape.gating, threads);
+    const Table gate = shape.shared_gated ? multiply(routed_by, {&source.shared_router, 1}, threads) : Table(0, 1);
     for (int token = 0; token < in.rows(); ++token) {
-      add_scaled(sum.row(token), sigmoid(gate.row(token)[0]), shared.row(token));
+      add_scaled(sum.row(token), shape.shared_gated ? sigmoid(gate.row(token)[0]) : 1, shared.row(token));
     }
   }
   return sum;

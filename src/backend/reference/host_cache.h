@@ -10,8 +10,11 @@ namespace lockstep::reference {
 struct DeltaState {
   std::vector<float> matrices;   // [value head, key dimension, value dimension]
   std::vector<float> recent;     // the convolution's last kConvTaps - 1 inputs, oldest first
-  std::vector<float> tentative;  // projected rows that the two above do not include yet
+  std::vector<float> tentative;  // rows of inputs that the two above do not include yet
 };
+
+// A ring of keys and values. Position p lies at p % window_ring_tokens.
+inline int window_ring_tokens(const AttentionShape& shape) { return shape.window + kMaxTentative; }
 
 // Pages and slots take memory only once they are used.
 class HostCache final : public Cache {
@@ -25,15 +28,25 @@ class HostCache final : public Cache {
   void copy_slot(int from, int to) override;
 
   const CacheShape& shape() const { return shape_; }
-  // [token, keys then values, head, dimension]
-  Floats page(int index, int layer);
+  // A token is [keys then values, head, dimension].
+  std::vector<Floats> attention_pages(const StepSequence& sequence, const Step& step, int layer);
+  Floats window_ring(int slot, int layer);
+  // A token is a row of keys, normalised.
+  std::vector<Floats> latent_pages(const StepSequence& sequence, const Step& step, int layer);
   DeltaState& state(int slot, int layer);
 
  private:
+  struct Slot {
+    std::vector<DeltaState> states;
+    std::vector<std::vector<float>> rings;
+  };
+
+  std::vector<Floats> pages_of(const StepSequence& sequence, const Step& step, size_t part, int token_values);
+
   CacheShape shape_;
   CacheCapacity capacity_;
   std::vector<std::vector<std::vector<float>>> pages_;
-  std::vector<std::vector<DeltaState>> slots_;
+  std::vector<Slot> slots_;
 };
 
 }  // namespace lockstep::reference

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <deque>
 #include <utility>
 
@@ -18,6 +19,11 @@ struct HostMatrix final : Matrix {
   MatrixSource source;
 };
 
+struct HostGroups final : GroupedMatrix {
+  GroupShape shape;
+  std::vector<float> values;
+};
+
 struct HostExperts final : Experts {
   ExpertsSource source;
 };
@@ -29,18 +35,44 @@ struct HostRows final : Rows {
 
 const MatrixSource& source_of(const Matrix& matrix) { return static_cast<const HostMatrix&>(matrix).source; }
 const Table& table_of(const Rows& rows) { return static_cast<const HostRows&>(rows).table; }
+Table& table_of(Rows& rows) { return static_cast<HostRows&>(rows).table; }
 
 void store(Table table, Rows& rows) {
   if (table.width() != rows.width || table.rows() > rows.capacity) {
     fail("{} rows of {} values do not fit {} rows of {}", table.rows(), table.width(), rows.capacity, rows.width);
   }
   rows.count = table.rows();
-  static_cast<HostRows&>(rows).table = std::move(table);
+  table_of(rows) = std::move(table);
 }
 
 void copy_row(const Table& from, int row, Floats to) {
   if (row < 0 || row >= from.rows()) fail("a step names row {} of {}", row, from.rows());
   std::copy_n(from.row(row).begin(), to.size(), to.begin());
+}
+
+Table normalized_rows(Table rows, const Norm& norm) {
+  for (int i = 0; i < rows.rows(); ++i) rms_normalize(rows.row(i), norm);
+  return rows;
+}
+
+void add_rows(Table& sum, const Table& update) {
+  if (update.rows() != sum.rows() || update.width() != sum.width()) {
+    fail("cannot add {} rows of {} to {} rows of {}", update.rows(), update.width(), sum.rows(), sum.width());
+  }
+  add_scaled(sum.all(), 1, update.all());
+}
+
+Table multiply_groups(const Table& in, const GroupShape& shape, ConstFloats values) {
+  const int needed = shape.first_input + (shape.groups - 1) * shape.input_stride + shape.inputs;
+  if (needed > in.width()) fail("a grouped product reads {} values of rows of {}", needed, in.width());
+  Table out(in.rows(), shape.groups * shape.outputs);
+  for (int token = 0; token < in.rows(); ++token) {
+    for (int i = 0; i < out.width(); ++i) {
+      const int first = shape.first_input + i / shape.outputs * shape.input_stride;
+      out.row(token)[i] = dot(run(values, i, shape.inputs), in.row(token).subspan(first, shape.inputs));
+    }
+  }
+  return out;
 }
 
 void check_sequences(const Step& step) {
@@ -75,10 +107,13 @@ class ReferenceBackend final : public Backend {
     MatrixSource all{{source.router}};
     for (const ExpertSource& one : source.routed) all.parts.insert(all.parts.end(), {one.gate, one.up, one.down});
     if (source.shape.shared_width > 0) {
-      all.parts.insert(all.parts.end(),
-                       {source.shared.gate, source.shared.up, source.shared.down, source.shared_router});
+      all.parts.insert(all.parts.end(), {source.shared.gate, source.shared.up, source.shared.down});
+      if (source.shape.shared_gated) all.parts.push_back(source.shared_router);
     }
     return matrix_bytes(all);
+  }
+  int64_t grouped_bytes(const GroupShape& shape) const override {
+    return int64_t{sizeof(float)} * shape.groups * shape.outputs * shape.inputs;
   }
   // An operation builds its result beside the rows that it replaces.
   int64_t rows_bytes(RowsKind /*kind*/, int capacity, int width) const override {
@@ -97,6 +132,15 @@ class ReferenceBackend final : public Backend {
     auto experts = std::make_unique<HostExperts>();
     experts->source = source;
     return experts;
+  }
+  std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) override {
+    if (std::ssize(values) * int64_t{sizeof(float)} != grouped_bytes(shape)) {
+      fail("{} weights cannot fill {} groups of {} by {}", values.size(), shape.groups, shape.outputs, shape.inputs);
+    }
+    auto groups = std::make_unique<HostGroups>();
+    groups->shape = shape;
+    groups->values.assign(values.begin(), values.end());
+    return groups;
   }
   std::unique_ptr<Vector> make_vector(std::span<const float> values) override {
     auto vector = std::make_unique<HostVector>();
@@ -145,9 +189,7 @@ class ReferenceBackend final : public Backend {
   }
 
   void normalize(const Rows& stream, const Norm& norm, Rows& normalized) override {
-    Table result = table_of(stream);
-    for (int i = 0; i < result.rows(); ++i) rms_normalize(result.row(i), norm);
-    store(std::move(result), normalized);
+    store(normalized_rows(table_of(stream), norm), normalized);
   }
 
   void project(const Rows& in, const Matrix& matrix, Rows& out) override { store(product(in, matrix), out); }
@@ -156,8 +198,9 @@ class ReferenceBackend final : public Backend {
     const Table both = product(in, matrix);
     Table result(both.rows(), both.width() / 2);
     for (int i = 0; i < result.rows(); ++i) {
-      for (int j = 0; j < result.width(); ++j)
-        result.row(i)[j] = silu(both.row(i)[j]) * both.row(i)[result.width() + j];
+      for (int j = 0; j < result.width(); ++j) {
+        result.row(i)[j] = gated(both.row(i)[j], both.row(i)[result.width() + j], source_of(matrix).gating);
+      }
     }
     store(std::move(result), out);
   }
@@ -170,7 +213,57 @@ class ReferenceBackend final : public Backend {
   void experts_add_normalize(const Rows& in, const Experts& experts, Rows& stream, const Norm& norm,
                              Rows& normalized) override {
     const ExpertsSource& source = static_cast<const HostExperts&>(experts).source;
-    add_normalize(mix_experts(table_of(in), source, threads_), stream, norm, normalized);
+    add_normalize(reference::mix_experts(table_of(in), table_of(in), source, threads_), stream, norm, normalized);
+  }
+
+  void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override {
+    if (routed_by.count != in.count) fail("{} rows cannot route {}", routed_by.count, in.count);
+    const ExpertsSource& source = static_cast<const HostExperts&>(experts).source;
+    store(reference::mix_experts(table_of(in), table_of(routed_by), source, threads_), branch);
+  }
+
+  void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) override {
+    const auto& groups = static_cast<const HostGroups&>(matrix);
+    store(multiply_groups(table_of(in), groups.shape, groups.values), out);
+  }
+
+  void project_floats(const Rows& in, const Vector& matrix, Rows& out) override {
+    const ConstFloats values = values_of(&matrix);
+    if (std::ssize(values) != int64_t{out.width} * in.width) {
+      fail("{} weights cannot take {} values to {}", values.size(), in.width, out.width);
+    }
+    store(multiply_groups(table_of(in), {1, out.width, in.width}, values), out);
+  }
+
+  void scale(Rows& rows, float factor) override {
+    for (float& value : table_of(rows).all()) value *= factor;
+  }
+
+  void soft_cap(Rows& rows, float cap) override {
+    for (float& value : table_of(rows).all()) value = cap * static_cast<float>(std::tanh(double{value} / cap));
+  }
+
+  void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) override {
+    Table sum = normalized_rows(table_of(branch), norm);
+    add_rows(sum, normalized_rows(table_of(other), other_norm));
+    store(std::move(sum), branch);
+  }
+
+  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm, Rows& normalized) override {
+    add_rows(table_of(stream), normalized_rows(table_of(branch), branch_norm));
+    scale(stream, factor);
+    normalize(stream, norm, normalized);
+  }
+
+  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm, Rows& normalized) override {
+    if (weights != nullptr) store(mixing_from(table_of(mixing), table_of(streams), *weights), mixing);
+    store(reference::gather_streams(table_of(streams), weights != nullptr ? &table_of(mixing) : nullptr), stream);
+    normalize(stream, norm, normalized);
+  }
+
+  void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override {
+    const Table* table = mixing != nullptr ? &table_of(*mixing) : nullptr;
+    store(reference::scatter_streams(table_of(branch), table, table_of(streams)), streams);
   }
 
   void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) override {
@@ -178,7 +271,15 @@ class ReferenceBackend final : public Backend {
   }
 
   void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override {
-    store(reference::delta_rule(token_rows(projected), weights, step_, static_cast<HostCache&>(cache), threads_), out);
+    store(reference::delta_rule(token_rows(projected), nullptr, weights, step_, static_cast<HostCache&>(cache), threads_), out);
+  }
+
+  void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache, Rows& out) override {
+    store(reference::delta_rule(token_rows(projected), &token_rows(gates), weights, step_, static_cast<HostCache&>(cache), threads_), out);
+  }
+
+  void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights, Cache& cache, Rows& out) override {
+    store(reference::attend_latent(token_rows(queries), token_rows(absorbed), token_rows(keys), weights, step_, static_cast<HostCache&>(cache), threads_), out);
   }
 
   void join_draft_input(const Rows& embedded_stream, const Norm& embedding_norm, const Rows& source_stream,
@@ -252,11 +353,7 @@ class ReferenceBackend final : public Backend {
   }
 
   void add_normalize(const Table& update, Rows& stream, const Norm& norm, Rows& normalized) {
-    Table& sum = static_cast<HostRows&>(stream).table;
-    if (update.rows() != sum.rows() || update.width() != sum.width()) {
-      fail("cannot add {} rows of {} to {} rows of {}", update.rows(), update.width(), sum.rows(), sum.width());
-    }
-    add_scaled(sum.all(), 1, update.all());
+    add_rows(table_of(stream), update);
     normalize(stream, norm, normalized);
   }
 

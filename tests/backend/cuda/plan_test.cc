@@ -6,7 +6,8 @@
 
 #include "backend/cuda/plan/chain_plan.h"
 #include "backend/cuda/plan/expert_plan.h"
-#include "backend/cuda/plan/mixer_plan.h"
+#include "backend/cuda/plan/attention_plan.h"
+#include "backend/cuda/plan/delta_plan.h"
 
 namespace lockstep::cuda {
 namespace {

@@ -2,8 +2,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/arguments.h"
-#include "backend/cuda/plan/cache_layout.h"
-#include "backend/cuda/plan/mixer_plan.h"
+#include "backend/cuda/plan/delta_plan.h"
 
 namespace lockstep::cuda {
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstring>
 
 #include "base/error.h"
 
@@ -10,14 +9,6 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr size_t kLeastWords = 2048;
-
-template <class T>
-Section append(std::vector<int32_t>& words, const std::vector<T>& values, size_t alignment = 4) {
-  const size_t offset = round_up(words.size(), alignment);
-  words.resize(offset + values.size() * sizeof(T) / 4);
-  if (!values.empty()) std::memcpy(&words[offset], values.data(), values.size() * sizeof(T));
-  return {static_cast<int>(offset), static_cast<int>(values.size())};
-}
 
 int limit_of(std::span<const int32_t> numbers) {
   uint32_t limit = 0;
@@ -49,14 +40,6 @@ void survey(const Step& step, StepImage& image) {
   image.source_row_limit = limit_of(step.source_rows);
 }
 
-TileSections append_tiles(std::vector<int32_t>& words, const std::vector<AttentionItem>& items) {
-  const std::vector<AttentionItem> folds = tiles_to_fold(items);
-  TileSections sections{append(words, items), append(words, folds)};
-  for (const AttentionItem& tile : folds) sections.fold_tokens = std::max(sections.fold_tokens, tile.tokens);
-  for (const AttentionItem& item : items) sections.keys += item.end_key - item.first_key;
-  return sections;
-}
-
 std::vector<StepOutput> outputs_in_pool(const Step& step) {
   constexpr int kEditWords = sizeof(LogitEdit) / 4;
   const auto first_edit = static_cast<int>(step.pages.size());
@@ -78,16 +61,12 @@ std::vector<int> StepImage::layout() const {
                              outputs.count,
                              delta_runs.count,
                              delta_records.count};
-  for (const auto& [geometry, sections] : attention) {
-    for (const TileSections& tiles : {sections.short_tiles, sections.long_tiles}) {
-      layout.insert(layout.end(), {tiles.items.count, tiles.folds.count, tiles.fold_tokens});
-    }
-    layout.push_back(sections.long_tokens.count);
-  }
+  for (const auto& [geometry, sections] : attention) sections.add_layout(layout);
+  for (const auto& [geometry, sections] : latent) sections.add_layout(layout);
   return layout;
 }
 
-StepImage make_step_image(const Step& step, const std::set<AttentionGeometry>& geometries, const Machine& machine) {
+StepImage make_step_image(const Step& step, const Geometries& geometries, const Machine& machine) {
   StepImage image;
   survey(step, image);
   std::vector<int32_t>& words = image.words;
@@ -98,11 +77,9 @@ StepImage make_step_image(const Step& step, const std::set<AttentionGeometry>& g
   image.delta_runs = append(words, delta.runs);
   for (const DeltaRun& run : delta.runs) image.short_delta_runs += run.first_record < 0 ? 1 : 0;
   image.delta_records = append(words, delta.records);
-  for (const AttentionGeometry& geometry : geometries) {
-    if (!image.has_pages) break;
-    const AttentionWork work = plan_attention(step, geometry, machine);
-    image.attention[geometry] = {append_tiles(words, work.short_items), append_tiles(words, work.long_items),
-                                 append(words, work.long_tokens)};
+  if (image.has_pages) {
+    for (const auto& one : geometries.attention) image.attention[one] = append_attention(words, step, one, machine);
+    for (const auto& one : geometries.latent) image.latent[one] = append_latent(words, step, one, machine);
   }
   image.pool = append(words, step.pages);
   append(words, step.edits, 1);

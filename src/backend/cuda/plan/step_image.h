@@ -6,27 +6,16 @@
 #include <span>
 #include <vector>
 
-#include "backend/cuda/plan/mixer_plan.h"
+#include "backend/cuda/plan/attention_plan.h"
+#include "backend/cuda/plan/delta_plan.h"
+#include "backend/cuda/plan/latent_plan.h"
 
 namespace lockstep::cuda {
 
-// An array inside the image.
-struct Section {
-  int offset = 0;  // in 32-bit words
-  int count = 0;
-};
-
-struct TileSections {
-  Section items;
-  Section folds;
-  int fold_tokens = 0;  // the most that one of the folds has
-  int64_t keys = 0;     // summed over the items
-};
-
-struct AttentionSections {
-  TileSections short_tiles;
-  TileSections long_tiles;
-  Section long_tokens;
+// The kinds of attention among the loaded layers.
+struct Geometries {
+  std::set<AttentionGeometry> attention;
+  std::set<LatentGeometry> latent;
 };
 
 // Everything that kernels need to know about a step, in one block that goes to the GPU with a single copy.
@@ -39,6 +28,7 @@ struct StepImage {
   Section delta_records;
   int short_delta_runs = 0;  // those without records
   std::map<AttentionGeometry, AttentionSections> attention;
+  std::map<LatentGeometry, LatentSections> latent;
   // Pages, then edits and masks. It comes last, so that no section's place depends on its length.
   Section pool;
 
@@ -55,6 +45,6 @@ struct StepImage {
 };
 
 // Fails on a step that contradicts itself.
-StepImage make_step_image(const Step& step, const std::set<AttentionGeometry>& geometries, const Machine& machine);
+StepImage make_step_image(const Step& step, const Geometries& geometries, const Machine& machine);
 
 }  // namespace lockstep::cuda

@@ -1,7 +1,9 @@
-#include "backend/cuda/plan/mixer_plan.h"
+#include "backend/cuda/plan/attention_plan.h"
 
 #include <algorithm>
 #include <bit>
+
+#include "base/error.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -63,6 +65,14 @@ std::vector<AttentionItem> split_longest(std::vector<AttentionItem> tiles, const
 // Few different lengths mean few recorded graphs.
 size_t padded_length(size_t items) { return round_up(items, std::max<size_t>(16, std::bit_floor(items) / 2)); }
 
+TileSections append_tiles(std::vector<int32_t>& words, const std::vector<AttentionItem>& items) {
+  const std::vector<AttentionItem> folds = tiles_to_fold(items);
+  TileSections sections{append(words, items), append(words, folds)};
+  for (const AttentionItem& tile : folds) sections.fold_tokens = std::max(sections.fold_tokens, tile.tokens);
+  for (const AttentionItem& item : items) sections.keys += item.end_key - item.first_key;
+  return sections;
+}
+
 }  // namespace
 
 AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry, const Machine& machine) {
@@ -95,27 +105,27 @@ std::vector<AttentionItem> tiles_to_fold(const std::vector<AttentionItem>& items
   return tiles;
 }
 
-DeltaWork plan_delta(const Step& step) {
-  const int max_records = max_delta_records(static_cast<int>(step.tokens.size()));
-  DeltaWork work;
-  for (const StepSequence& sequence : step.sequences) {
-    const int end = sequence.position + sequence.rows;
-    DeltaRun run{.first_row = sequence.first_row,
-                 .position = sequence.position,
-                 .end = end,
-                 .slot = sequence.state_slot,
-                 .old_boundary = std::max(sequence.position - sequence.kept, 0) / kDeltaChunk * kDeltaChunk,
-                 .new_boundary = (end - sequence.tentative) / kDeltaChunk * kDeltaChunk};
-    const int chunks = ceil_div(end - run.old_boundary, kDeltaChunk);
-    if (sequence.rows > 2 * kDeltaChunk && std::ssize(work.records) + chunks <= max_records) {
-      run.first_record = static_cast<int>(work.records.size());
-      for (int position = run.old_boundary; position < end; position += kDeltaChunk) {
-        work.records.push_back({static_cast<int>(work.runs.size()), position});
-      }
-    }
-    work.runs.push_back(run);
+void AttentionSections::add_layout(std::vector<int>& layout) const {
+  for (const TileSections& tiles : {short_tiles, long_tiles}) {
+    layout.insert(layout.end(), {tiles.items.count, tiles.folds.count, tiles.fold_tokens});
   }
-  return work;
+  layout.push_back(long_tokens.count);
+}
+
+AttentionSections append_attention(std::vector<int32_t>& words, const Step& step, const AttentionGeometry& geometry,
+                                   const Machine& machine) {
+  const AttentionWork work = plan_attention(step, geometry, machine);
+  return {append_tiles(words, work.short_items), append_tiles(words, work.long_items), append(words, work.long_tokens)};
+}
+
+void check_shape(const AttentionShape& shape) {
+    if (shape.head_size != 64 && shape.head_size != 128 && shape.head_size != 256) {
+      fail("the CUDA back end runs attention heads of 64, 128 or 256 values, not {}; use --device cpu",
+           shape.head_size);
+    }
+    if (shape.kv_heads < 1 || shape.heads % shape.kv_heads != 0 || shape.heads / shape.kv_heads > kLongTileRows) {
+      fail("the CUDA back end cannot share {} key heads among {} query heads", shape.kv_heads, shape.heads);
+    }
 }
 
 }  // namespace lockstep::cuda

@@ -1,10 +1,11 @@
-// How a step's attention and delta-rule work is cut into blocks. No choice made here changes a bit.
+// How a step's attention is cut into blocks. No choice made here changes a bit.
 #pragma once
 
 #include <compare>
 #include <cstdint>
 #include <vector>
 
+#include "backend/cuda/plan/image_words.h"
 #include "backend/cuda/plan/product_plan.h"
 #include "backend/shapes.h"
 #include "backend/step.h"
@@ -73,35 +74,36 @@ AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry
 // The first item of each tile that several share, padded to a power of two.
 std::vector<AttentionItem> tiles_to_fold(const std::vector<AttentionItem>& items);
 
-// The delta rule works on chunks of a grid fixed by position. A slot holds the state at the last boundary that
-// cannot be taken back, and a ring of the inputs since.
-inline constexpr int kDeltaChunk = 16;
-inline constexpr int kDeltaHeadSize = 128;
-inline constexpr int kDeltaRingRows = kConvTaps - 1 + kDeltaChunk - 1 + kMaxTentative;
-
-struct alignas(16) DeltaRun {
-  int32_t first_row = 0;
-  int32_t position = 0;
-  int32_t end = 0;
-  int32_t slot = 0;
-  int32_t old_boundary = 0;
-  int32_t new_boundary = 0;
-  int32_t first_record = -1;  // a long run's chunks are prepared side by side, into records
+struct TileSections {
+  Section items;
+  Section folds;
+  int fold_tokens = 0;  // the most that one of the folds has
+  int64_t keys = 0;     // summed over the items
 };
 
-struct DeltaRecord {
-  int32_t run = 0;
-  int32_t position = 0;
+struct AttentionSections {
+  TileSections short_tiles;
+  TileSections long_tiles;
+  Section long_tokens;
+
+  // Appends whatever shapes a launch.
+  void add_layout(std::vector<int>& layout) const;
 };
 
-struct DeltaWork {
-  std::vector<DeltaRun> runs;
-  std::vector<DeltaRecord> records;
-};
+AttentionSections append_attention(std::vector<int32_t>& words, const Step& step, const AttentionGeometry& geometry,
+                                   const Machine& machine);
 
-// The most records that a step of so many tokens gets.
-constexpr int max_delta_records(int tokens) { return tokens / kDeltaChunk * 5 / 4 + 4; }
+// A layer's part of a page is a key tile and a value tile for each head. A tile lies as it will in shared memory;
+// in 8 bits its codes keep that order and a scale for each token follows.
+LOCKSTEP_HOST_DEVICE constexpr int kv_tile_bytes(int head_size, KvType type) {
+  return type == KvType::k16Bit ? kPageTokens * head_size * 2 : kPageTokens * (head_size + 4);
+}
 
-DeltaWork plan_delta(const Step& step);
+inline int64_t layer_bytes(const AttentionShape& shape, KvType type) {
+  return int64_t{2} * shape.kv_heads * kv_tile_bytes(shape.head_size, type);
+}
+
+// Fails on a shape that no kernel runs.
+void check_shape(const AttentionShape& shape);
 
 }  // namespace lockstep::cuda

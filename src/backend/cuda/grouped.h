@@ -1,0 +1,11 @@
+#pragma once
+
+#include "backend/cuda/step_runner.h"
+
+namespace lockstep::cuda {
+
+int64_t grouped_bytes(const GroupShape& shape);
+std::unique_ptr<GroupedMatrix> make_grouped(Gpu& gpu, const GroupShape& shape, std::span<const float> values);
+void project_groups(Gpu& gpu, StepRunner& runner, const DeviceRows& in, const GroupedMatrix& matrix, DeviceRows& out);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,54 @@
+// How a step's delta-rule work is cut into blocks. No choice made here changes a bit.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backend/shapes.h"
+#include "backend/step.h"
+
+namespace lockstep::cuda {
+
+// The delta rule works on chunks of a grid fixed by position. A slot holds the state at the last boundary that
+// cannot be taken back, and a ring of the inputs since.
+inline constexpr int kDeltaChunk = 16;
+inline constexpr int kDeltaHeadSize = 128;
+inline constexpr int kDeltaRingRows = kConvTaps - 1 + kDeltaChunk - 1 + kMaxTentative;
+
+struct alignas(16) DeltaRun {
+  int32_t first_row = 0;
+  int32_t position = 0;
+  int32_t end = 0;
+  int32_t slot = 0;
+  int32_t old_boundary = 0;
+  int32_t new_boundary = 0;
+  int32_t first_record = -1;  // a long run's chunks are prepared side by side, into records
+};
+
+struct DeltaRecord {
+  int32_t run = 0;
+  int32_t position = 0;
+};
+
+struct DeltaWork {
+  std::vector<DeltaRun> runs;
+  std::vector<DeltaRecord> records;
+};
+
+// The most records that a step of so many tokens gets.
+constexpr int max_delta_records(int tokens) { return tokens / kDeltaChunk * 5 / 4 + 4; }
+
+DeltaWork plan_delta(const Step& step);
+
+// A layer's part of a slot is the FP32 state and the ring of BF16 inputs for each value head.
+inline constexpr int kDeltaStateBytes = kDeltaHeadSize * kDeltaHeadSize * 4;
+inline constexpr int kDeltaInputs = 3 * kDeltaHeadSize + 8;  // q, k, v, then a and b, padded to 16 bytes
+inline constexpr int kDeltaRingBytes = kDeltaRingRows * kDeltaInputs * 2;
+inline constexpr int kDeltaHeadBytes = kDeltaStateBytes + kDeltaRingBytes;
+
+inline int64_t layer_bytes(const DeltaShape& shape) { return int64_t{shape.value_heads} * kDeltaHeadBytes; }
+
+// Fails on a shape that no kernel runs.
+void check_shape(const DeltaShape& shape);
+
+}  // namespace lockstep::cuda
