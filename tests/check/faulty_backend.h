@@ -48,7 +48,9 @@ class FaultyBackend final : public Backend {
 
   std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override { return inner_->make_matrix(source); }
   std::unique_ptr<Experts> make_experts(const ExpertsSource& source) override { return inner_->make_experts(source); }
-  std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) override { return inner_->make_grouped(shape, values); }
+  std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) override {
+    return inner_->make_grouped(shape, values);
+  }
   std::unique_ptr<Vector> make_vector(std::span<const float> values) override { return inner_->make_vector(values); }
   std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) override {
     return inner_->make_rows(kind, capacity, width);
@@ -100,11 +102,15 @@ class FaultyBackend final : public Backend {
   void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) override {
     run("project_groups", out, [&] { inner_->project_groups(in, matrix, out); });
   }
-  void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache, Rows& out) override {
-    run("channel_delta_rule", out, [&] { inner_->channel_delta_rule(projected, gates, weights, *static_cast<FaultyCache&>(cache).inner, out); });
+  void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache,
+                          Rows& out) override {
+    run("channel_delta_rule", out,
+        [&] { inner_->channel_delta_rule(projected, gates, weights, *static_cast<FaultyCache&>(cache).inner, out); });
   }
-  void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights, Cache& cache, Rows& out) override {
-    run("attend_latent", out, [&] { inner_->attend_latent(queries, absorbed, keys, weights, *static_cast<FaultyCache&>(cache).inner, out); });
+  void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
+                     Cache& cache, Rows& out) override {
+    run("attend_latent", out,
+        [&] { inner_->attend_latent(queries, absorbed, keys, weights, *static_cast<FaultyCache&>(cache).inner, out); });
   }
   void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override {
     run("mix_experts", branch, [&] { inner_->mix_experts(in, routed_by, experts, branch); });
@@ -121,10 +127,12 @@ class FaultyBackend final : public Backend {
   void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) override {
     run("merge_branches", branch, [&] { inner_->merge_branches(branch, norm, other, other_norm); });
   }
-  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm, Rows& normalized) override {
+  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm,
+                  Rows& normalized) override {
     run("add_branch", stream, [&] { inner_->add_branch(branch, branch_norm, stream, factor, norm, normalized); });
   }
-  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm, Rows& normalized) override {
+  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm,
+                      Rows& normalized) override {
     run("gather_streams", stream, [&] { inner_->gather_streams(streams, weights, mixing, stream, norm, normalized); });
   }
   void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override {

@@ -203,18 +203,38 @@ class CpuBackend final : public Backend {
   }
 
   int64_t grouped_bytes(const GroupShape&) const override { fail("the CPU back end does not run grouped products"); }
-  std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape&, std::span<const float>) override { fail("the CPU back end does not run grouped products"); }
-  void project_groups(const Rows&, const GroupedMatrix&, Rows&) override { fail("the CPU back end does not run project_groups"); }
-  void channel_delta_rule(const Rows&, const Rows&, const DeltaWeights&, Cache&, Rows&) override { fail("the CPU back end does not run channel_delta_rule"); }
-  void attend_latent(const Rows&, const Rows&, const Rows&, const LatentWeights&, Cache&, Rows&) override { fail("the CPU back end does not run attend_latent"); }
-  void mix_experts(const Rows&, const Rows&, const Experts&, Rows&) override { fail("the CPU back end does not run mix_experts"); }
-  void project_floats(const Rows&, const Vector&, Rows&) override { fail("the CPU back end does not run project_floats"); }
+  std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape&, std::span<const float>) override {
+    fail("the CPU back end does not run grouped products");
+  }
+  void project_groups(const Rows&, const GroupedMatrix&, Rows&) override {
+    fail("the CPU back end does not run project_groups");
+  }
+  void channel_delta_rule(const Rows&, const Rows&, const DeltaWeights&, Cache&, Rows&) override {
+    fail("the CPU back end does not run channel_delta_rule");
+  }
+  void attend_latent(const Rows&, const Rows&, const Rows&, const LatentWeights&, Cache&, Rows&) override {
+    fail("the CPU back end does not run attend_latent");
+  }
+  void mix_experts(const Rows&, const Rows&, const Experts&, Rows&) override {
+    fail("the CPU back end does not run mix_experts");
+  }
+  void project_floats(const Rows&, const Vector&, Rows&) override {
+    fail("the CPU back end does not run project_floats");
+  }
   void scale(Rows&, float) override { fail("the CPU back end does not run scale"); }
   void soft_cap(Rows&, float) override { fail("the CPU back end does not run soft_cap"); }
-  void merge_branches(Rows&, const Norm&, const Rows&, const Norm&) override { fail("the CPU back end does not run merge_branches"); }
-  void add_branch(const Rows&, const Norm&, Rows&, float, const Norm&, Rows&) override { fail("the CPU back end does not run add_branch"); }
-  void gather_streams(const Rows&, const MixingWeights*, Rows&, Rows&, const Norm&, Rows&) override { fail("the CPU back end does not run gather_streams"); }
-  void scatter_streams(const Rows&, const Rows*, Rows&) override { fail("the CPU back end does not run scatter_streams"); }
+  void merge_branches(Rows&, const Norm&, const Rows&, const Norm&) override {
+    fail("the CPU back end does not run merge_branches");
+  }
+  void add_branch(const Rows&, const Norm&, Rows&, float, const Norm&, Rows&) override {
+    fail("the CPU back end does not run add_branch");
+  }
+  void gather_streams(const Rows&, const MixingWeights*, Rows&, Rows&, const Norm&, Rows&) override {
+    fail("the CPU back end does not run gather_streams");
+  }
+  void scatter_streams(const Rows&, const Rows*, Rows&) override {
+    fail("the CPU back end does not run scatter_streams");
+  }
 
   void write_rows(std::span<const float> values, Rows& rows) override {
     const FloatRows to = output(rows, std::ssize(values) / rows.width, rows.width);

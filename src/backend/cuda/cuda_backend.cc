@@ -2,15 +2,15 @@
 
 #include <algorithm>
 
-#include "backend/cuda/expert_runner.h"
-#include "backend/cuda/inspection.h"
-#include "backend/cuda/kernels/sample_arguments.h"
 #include "backend/cuda/attention.h"
 #include "backend/cuda/delta_rule.h"
+#include "backend/cuda/expert_runner.h"
 #include "backend/cuda/grouped.h"
+#include "backend/cuda/inspection.h"
+#include "backend/cuda/kernels/sample_arguments.h"
 #include "backend/cuda/latent.h"
-#include "backend/cuda/streams.h"
 #include "backend/cuda/products.h"
+#include "backend/cuda/streams.h"
 #include "backend/sampling/host_sampler.h"
 
 namespace lockstep {
@@ -64,7 +64,9 @@ class CudaBackend final : public Backend {
     }
     return matrix;
   }
-  std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) override { return cuda::make_grouped(gpu_, shape, values); }
+  std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) override {
+    return cuda::make_grouped(gpu_, shape, values);
+  }
   std::unique_ptr<Vector> make_vector(std::span<const float> values) override {
     return std::make_unique<DeviceVector>(gpu_, values);
   }
@@ -123,25 +125,42 @@ class CudaBackend final : public Backend {
     cuda::attend(gpu_, runner_, device_rows(projected), weights, static_cast<DeviceCache&>(cache), device_rows(out));
   }
   void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override {
-    cuda::delta_rule(gpu_, runner_, device_rows(projected), nullptr, weights, static_cast<DeviceCache&>(cache), device_rows(out));
+    cuda::delta_rule(gpu_, runner_, device_rows(projected), nullptr, weights, static_cast<DeviceCache&>(cache),
+                     device_rows(out));
   }
-  void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache, Rows& out) override {
-    cuda::delta_rule(gpu_, runner_, device_rows(projected), &device_rows(gates), weights, static_cast<DeviceCache&>(cache), device_rows(out));
+  void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache,
+                          Rows& out) override {
+    cuda::delta_rule(gpu_, runner_, device_rows(projected), &device_rows(gates), weights,
+                     static_cast<DeviceCache&>(cache), device_rows(out));
   }
-  void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights, Cache& cache, Rows& out) override {
-    cuda::attend_latent(gpu_, runner_, device_rows(queries), device_rows(absorbed), device_rows(keys), weights, static_cast<DeviceCache&>(cache), device_rows(out));
+  void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
+                     Cache& cache, Rows& out) override {
+    cuda::attend_latent(gpu_, runner_, device_rows(queries), device_rows(absorbed), device_rows(keys), weights,
+                        static_cast<DeviceCache&>(cache), device_rows(out));
   }
   void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) override {
     cuda::project_groups(gpu_, runner_, device_rows(in), matrix, device_rows(out));
   }
 
-  void project_floats(const Rows& in, const Vector& matrix, Rows& out) override { streams_.project_floats(in, matrix, out); }
+  void project_floats(const Rows& in, const Vector& matrix, Rows& out) override {
+    streams_.project_floats(in, matrix, out);
+  }
   void scale(Rows& rows, float factor) override { streams_.scale(rows, factor); }
   void soft_cap(Rows& rows, float cap) override { streams_.soft_cap(rows, cap); }
-  void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) override { streams_.merge_branches(branch, norm, other, other_norm); }
-  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm, Rows& normalized) override { streams_.add_branch(branch, branch_norm, stream, factor, norm, normalized); }
-  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm, Rows& normalized) override { streams_.gather_streams(streams, weights, mixing, stream, norm, normalized); }
-  void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override { streams_.scatter_streams(branch, mixing, streams); }
+  void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) override {
+    streams_.merge_branches(branch, norm, other, other_norm);
+  }
+  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm,
+                  Rows& normalized) override {
+    streams_.add_branch(branch, branch_norm, stream, factor, norm, normalized);
+  }
+  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm,
+                      Rows& normalized) override {
+    streams_.gather_streams(streams, weights, mixing, stream, norm, normalized);
+  }
+  void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override {
+    streams_.scatter_streams(branch, mixing, streams);
+  }
 
   void join_draft_input(const Rows& embedded_stream, const Norm& embedding_norm, const Rows& source_stream,
                         const Norm& source_norm, const Norm& hidden_norm, Rows& out) override {

@@ -23,7 +23,8 @@ std::unique_ptr<Experts> ExpertRunner::make(const ExpertsSource& source) {
 
 int64_t ExpertRunner::spill_bytes(int step_rows) const {
   int64_t bytes = 0;
-  for (const auto& [shape, hidden] : shapes_) bytes = std::max(bytes, plan_expert_scratch(shape, hidden, step_rows).bytes);
+  for (const auto& [shape, hidden] : shapes_)
+    bytes = std::max(bytes, plan_expert_scratch(shape, hidden, step_rows).bytes);
   return bytes;
 }
 
@@ -33,7 +34,9 @@ void ExpertRunner::add_normalize(const DeviceRows& in, const Experts& experts, D
       .add_normalize(stream, norm, normalized);
 }
 
-void ExpertRunner::mix(const DeviceRows&, const DeviceRows&, const Experts&, DeviceRows&) { fail("the CUDA back end does not run experts as a branch"); }
+void ExpertRunner::mix(const DeviceRows&, const DeviceRows&, const Experts&, DeviceRows&) {
+  fail("the CUDA back end does not run experts as a branch");
+}
 
 ExpertTraffic ExpertRunner::traffic() {
   ExpertTraffic traffic;

@@ -2,7 +2,8 @@
 
 namespace lockstep::cuda {
 
-void attend_latent(Gpu&, StepRunner&, const DeviceRows&, const DeviceRows&, const DeviceRows&, const LatentWeights&, const DeviceCache&, DeviceRows&) {
+void attend_latent(Gpu&, StepRunner&, const DeviceRows&, const DeviceRows&, const DeviceRows&, const LatentWeights&,
+                   const DeviceCache&, DeviceRows&) {
   fail("the CUDA back end does not run latent attention");
 }
 

@@ -13,8 +13,10 @@ class Streams {
   void scale(Rows& rows, float factor);
   void soft_cap(Rows& rows, float cap);
   void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm);
-  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm, Rows& normalized);
-  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm, Rows& normalized);
+  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm,
+                  Rows& normalized);
+  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm,
+                      Rows& normalized);
   void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams);
 
  private:

@@ -70,7 +70,8 @@ void advance_head(ConstFloats row, int head, const DeltaShape& shape, const Delt
   for (int i = 0; i < size; ++i) {
     if (i == 0 || shape.has_channel_decay()) {
       const int index = shape.has_channel_decay() ? head * size + i : head;
-      decay = decay_factor(shape, values_of(weights.decay_rate)[head], decays[index] + values_of(weights.decay_bias)[index]);
+      decay = decay_factor(shape, values_of(weights.decay_rate)[head],
+                           decays[index] + values_of(weights.decay_bias)[index]);
     }
     for (float& entry : run(matrix, i, size)) entry *= decay;
   }
@@ -105,13 +106,15 @@ void advance(DeltaState& state, ConstFloats inputs, const DeltaShape& shape, con
 
 }  // namespace
 
-Table delta_rule(const Table& projected, const Table* gates, const DeltaWeights& weights, const Step& step, HostCache& cache, int threads) {
+Table delta_rule(const Table& projected, const Table* gates, const DeltaWeights& weights, const Step& step,
+                 HostCache& cache, int threads) {
   const DeltaShape& shape = cache.shape().delta_layers.at(weights.layer);
   if (projected.width() != shape.projected_width()) {
     fail("the delta rule needs rows of {} values, not {}", shape.projected_width(), projected.width());
   }
   if (shape.has_channel_decay() != (gates != nullptr)) fail("delta layer {} is of the other kind", weights.layer);
-  if (std::ssize(values_of(weights.decay_bias)) != decays_of(shape)) fail("a layer needs {} decay biases", decays_of(shape));
+  if (std::ssize(values_of(weights.decay_bias)) != decays_of(shape))
+    fail("a layer needs {} decay biases", decays_of(shape));
   const Table all_inputs = gates != nullptr ? with_gates(projected, *gates, shape) : projected;
   const size_t in_width = all_inputs.width();
   const size_t out_width = shape.output_width();

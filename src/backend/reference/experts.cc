@@ -22,7 +22,8 @@ std::vector<std::vector<Route>> route(const Table& logits, const ExpertsSource& 
     const ConstFloats row = logits.row(token);
     std::vector<float> scores(row.begin(), row.end());
     if (is_sigmoid) {
-      for (int expert = 0; expert < shape.experts; ++expert) scores[expert] = sigmoid(row[expert]) + source.selection_bias.at(expert);
+      for (int expert = 0; expert < shape.experts; ++expert)
+        scores[expert] = sigmoid(row[expert]) + source.selection_bias.at(expert);
     }
     std::vector<int> order(shape.experts);
     std::iota(order.begin(), order.end(), 0);

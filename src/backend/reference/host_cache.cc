@@ -29,8 +29,9 @@ int64_t HostCache::page_bytes(const CacheShape& shape) {
 int64_t HostCache::slot_bytes(const CacheShape& shape) {
   int64_t values = 0;
   for (const DeltaShape& layer : shape.delta_layers) {
-    values += int64_t{layer.output_width()} * layer.head_size + int64_t{kConvTaps - 1} * layer.conv_width() +
-              int64_t{kMaxTentative} * (layer.projected_width() + (layer.has_channel_decay() ? 2 * layer.output_width() : 0));
+    values +=
+        int64_t{layer.output_width()} * layer.head_size + int64_t{kConvTaps - 1} * layer.conv_width() +
+        int64_t{kMaxTentative} * (layer.projected_width() + (layer.has_channel_decay() ? 2 * layer.output_width() : 0));
   }
   for (const AttentionShape& layer : shape.attention_layers) {
     if (layer.window > 0) values += int64_t{window_ring_tokens(layer)} * token_values(layer);

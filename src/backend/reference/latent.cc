@@ -34,7 +34,8 @@ class LatentHistory {
     std::ranges::copy(keys, token(position).begin());
     rms_normalize(latent(position), weights_.latent_norm);
     if (shape_.indexer.heads == 0) return;
-    layer_normalize(indexed(position).first(shape_.indexer.head_size), weights_.index_norm, values_of(weights_.index_bias));
+    layer_normalize(indexed(position).first(shape_.indexer.head_size), weights_.index_norm,
+                    values_of(weights_.index_bias));
   }
 
   // The keys of the complete pools among the first `tokens`.
@@ -72,7 +73,8 @@ std::vector<int> choose_tokens(const IndexerShape& shape, const Table& pool_keys
   std::vector<float> scores(pools);
   for (int pool = 0; pool < pools; ++pool) {
     for (int head = 0; head < shape.heads; ++head) {
-      scores[pool] += head_weights[head] * std::max(dot(run(queries, head, shape.head_size), pool_keys.row(pool)), 0.0F);
+      scores[pool] +=
+          head_weights[head] * std::max(dot(run(queries, head, shape.head_size), pool_keys.row(pool)), 0.0F);
     }
     if (std::isnan(scores[pool])) scores[pool] = -INFINITY;
   }
@@ -101,11 +103,13 @@ Table attend_latent(const Table& queries, const Table& absorbed, const Table& ke
     const Table pool_keys = indexer.heads > 0 ? history.pool_keys(end) : Table(0, 1);
     const auto attend_row = [&](int64_t i) {
       const int row = sequence.first_row + static_cast<int>(i);
-      const std::vector<int> seen = choose_tokens(indexer, pool_keys, queries.row(row).last(indexer.query_width()),
-                                                  keys.row(row).last(indexer.heads), sequence.position + static_cast<int>(i));
+      const std::vector<int> seen =
+          choose_tokens(indexer, pool_keys, queries.row(row).last(indexer.query_width()),
+                        keys.row(row).last(indexer.heads), sequence.position + static_cast<int>(i));
       for (int head = 0; head < shape.heads; ++head) {
         const ConstFloats query = run(absorbed.row(row), head, shape.latent_size);
-        const ConstFloats shared = run(queries.row(row), head, shape.key_size + shape.shared_size).last(shape.shared_size);
+        const ConstFloats shared =
+            run(queries.row(row), head, shape.key_size + shape.shared_size).last(shape.shared_size);
         std::vector<float> scores(seen.size());
         for (size_t j = 0; j < seen.size(); ++j) {
           scores[j] = (dot(query, history.latent(seen[j])) + dot(shared, history.shared(seen[j]))) * shape.score_scale;

@@ -7,8 +7,10 @@ namespace lockstep::reference {
 
 Table attend(const Table& projected, const AttentionWeights& weights, const Step& step, HostCache& cache, int threads);
 // `gates` is null except for KDA.
-Table delta_rule(const Table& projected, const Table* gates, const DeltaWeights& weights, const Step& step, HostCache& cache, int threads);
-Table attend_latent(const Table& queries, const Table& absorbed, const Table& keys, const LatentWeights& weights, const Step& step, HostCache& cache, int threads);
+Table delta_rule(const Table& projected, const Table* gates, const DeltaWeights& weights, const Step& step,
+                 HostCache& cache, int threads);
+Table attend_latent(const Table& queries, const Table& absorbed, const Table& keys, const LatentWeights& weights,
+                    const Step& step, HostCache& cache, int threads);
 // The weighted sum of each row's experts.
 Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& source, int threads);
 

@@ -249,13 +249,15 @@ class ReferenceBackend final : public Backend {
     store(std::move(sum), branch);
   }
 
-  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm, Rows& normalized) override {
+  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm,
+                  Rows& normalized) override {
     add_rows(table_of(stream), normalized_rows(table_of(branch), branch_norm));
     scale(stream, factor);
     normalize(stream, norm, normalized);
   }
 
-  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm, Rows& normalized) override {
+  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm,
+                      Rows& normalized) override {
     if (weights != nullptr) store(mixing_from(table_of(mixing), table_of(streams), *weights), mixing);
     store(reference::gather_streams(table_of(streams), weights != nullptr ? &table_of(mixing) : nullptr), stream);
     normalize(stream, norm, normalized);
@@ -271,15 +273,23 @@ class ReferenceBackend final : public Backend {
   }
 
   void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override {
-    store(reference::delta_rule(token_rows(projected), nullptr, weights, step_, static_cast<HostCache&>(cache), threads_), out);
+    store(
+        reference::delta_rule(token_rows(projected), nullptr, weights, step_, static_cast<HostCache&>(cache), threads_),
+        out);
   }
 
-  void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache, Rows& out) override {
-    store(reference::delta_rule(token_rows(projected), &token_rows(gates), weights, step_, static_cast<HostCache&>(cache), threads_), out);
+  void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache,
+                          Rows& out) override {
+    store(reference::delta_rule(token_rows(projected), &token_rows(gates), weights, step_,
+                                static_cast<HostCache&>(cache), threads_),
+          out);
   }
 
-  void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights, Cache& cache, Rows& out) override {
-    store(reference::attend_latent(token_rows(queries), token_rows(absorbed), token_rows(keys), weights, step_, static_cast<HostCache&>(cache), threads_), out);
+  void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
+                     Cache& cache, Rows& out) override {
+    store(reference::attend_latent(token_rows(queries), token_rows(absorbed), token_rows(keys), weights, step_,
+                                   static_cast<HostCache&>(cache), threads_),
+          out);
   }
 
   void join_draft_input(const Rows& embedded_stream, const Norm& embedding_norm, const Rows& source_stream,

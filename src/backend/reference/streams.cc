@@ -32,7 +32,8 @@ Table mixing_from(const Table& logits, const Table& streams, const MixingWeights
     const ConstFloats values = streams.row(token);
     const float scale = 1 / std::sqrt(dot(values, values) / static_cast<float>(values.size()) + weights.norm_epsilon);
     const Floats row = mixing.row(token);
-    for (int i = 0; i < kMixingWidth; ++i) row[i] = row[i] * scale * weights.scales[std::min(i / kStreams, 2)] + base[i];
+    for (int i = 0; i < kMixingWidth; ++i)
+      row[i] = row[i] * scale * weights.scales[std::min(i / kStreams, 2)] + base[i];
     for (float& read : run(row, 0, kStreams)) read = sigmoid(read) + weights.epsilon;
     for (float& write : run(row, 1, kStreams)) write = 2 * sigmoid(write);
     const Floats matrix = row.subspan(size_t{2} * kStreams);

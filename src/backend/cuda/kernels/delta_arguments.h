@@ -3,6 +3,7 @@
 
 #include "backend/cuda/kernels/arguments.h"
 #include "backend/cuda/plan/delta_plan.h"
+#include "backend/cuda/plan/product_plan.h"
 
 namespace lockstep::cuda {
 

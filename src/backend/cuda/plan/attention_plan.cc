@@ -119,13 +119,12 @@ AttentionSections append_attention(std::vector<int32_t>& words, const Step& step
 }
 
 void check_shape(const AttentionShape& shape) {
-    if (shape.head_size != 64 && shape.head_size != 128 && shape.head_size != 256) {
-      fail("the CUDA back end runs attention heads of 64, 128 or 256 values, not {}; use --device cpu",
-           shape.head_size);
-    }
-    if (shape.kv_heads < 1 || shape.heads % shape.kv_heads != 0 || shape.heads / shape.kv_heads > kLongTileRows) {
-      fail("the CUDA back end cannot share {} key heads among {} query heads", shape.kv_heads, shape.heads);
-    }
+  if (shape.head_size != 64 && shape.head_size != 128 && shape.head_size != 256) {
+    fail("the CUDA back end runs attention heads of 64, 128 or 256 values, not {}; use --device cpu", shape.head_size);
+  }
+  if (shape.kv_heads < 1 || shape.heads % shape.kv_heads != 0 || shape.heads / shape.kv_heads > kLongTileRows) {
+    fail("the CUDA back end cannot share {} key heads among {} query heads", shape.kv_heads, shape.heads);
+  }
 }
 
 }  // namespace lockstep::cuda
