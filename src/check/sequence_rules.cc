@@ -49,7 +49,9 @@ class SequenceRunner {
     for (int lane = 0; lane < kMostLanes; ++lane) capacity_.pages += 2 * pages_for(lane_length(lane, 0));
     cache_ = gate.backend.make_cache(operation.cache_shape, capacity_);
     const int rows = std::min(kStepRows, operation.length + 400);
-    in_ = gate.backend.make_rows(RowsKind::kActivation, rows, streams[0].width);
+    for (const int width : operation.input_widths.empty() ? std::vector{streams[0].width} : operation.input_widths) {
+      in_.parts.push_back(gate.backend.make_rows(RowsKind::kActivation, rows, width));
+    }
     out_ = gate.backend.make_rows(RowsKind::kActivation, rows, operation.output_width);
     spare_ = gate.backend.make_rows(RowsKind::kActivation, rows, operation.output_width);
   }
@@ -105,10 +107,10 @@ class SequenceRunner {
       ((*cache_).*copy_one)(through_host ? host : from, to);
     };
     const int other = 1 - lane.side;
-    if (!operation_.cache_shape.delta_layers.empty()) {
+    if (operation_.cache_shape.has_slots()) {
       copy(&Cache::copy_slot, lane.slots[lane.side], capacity_.slots, lane.slots[other]);
     }
-    if (!operation_.cache_shape.attention_layers.empty()) {
+    if (operation_.cache_shape.has_pages()) {
       for (int page = 0; page < ceil_div(lane.position, kPageTokens); ++page) {
         copy(&Cache::copy_page, lane.pages[lane.side][page], capacity_.pages, lane.pages[other][page]);
       }
@@ -119,7 +121,7 @@ class SequenceRunner {
   // Returns how many of the added rows are accepted; 0 if the step has no room.
   int add_to_step(const Schedule& schedule, Lane& lane, Step& step, Table& input) {
     const int left = lane.length - lane.position;
-    const int room = in_->capacity - input.rows() - (schedule.drafts ? kMaxTentative : 0);
+    const int room = out_->capacity - input.rows() - (schedule.drafts ? kMaxTentative : 0);
     const int certain = std::min({schedule.next_rows(lane.position, lane.length), left, room});
     if (certain <= 0) return 0;
     if (schedule.moves && lane.position > 0 && gate_.random.below(4) == 0) move(lane);
@@ -141,18 +143,28 @@ class SequenceRunner {
     return certain + kept;
   }
 
+  void write_inputs(const Table& input) {
+    int first = 0;
+    for (const std::unique_ptr<Rows>& rows : in_.parts) {
+      Table part(0, rows->width);
+      for (int row = 0; row < input.rows(); ++row) part.append(input.row(row).subspan(first, rows->width));
+      gate_.backend.write_rows(part.values, *rows);
+      first += rows->width;
+    }
+  }
+
   void run_step(const Schedule& schedule, std::vector<Lane>& lanes) {
     Step step;
-    Table input(0, in_->width);
+    Table input(0, streams[0].width);
     std::vector<Share> shares;
     for (const int index : gate_.random.permutation(schedule.lanes)) {
       const int accepted = add_to_step(schedule, lanes[index], step, input);
       if (accepted > 0) shares.push_back({&lanes[index], accepted});
     }
     step.tokens.resize(input.rows());
-    gate_.backend.write_rows(input.values, *in_);
+    write_inputs(input);
     gate_.poison(*out_, std::min(input.rows(), 64));
-    gate_.run(step, [&] { operation_.program(*in_, *cache_, *out_, *spare_); });
+    gate_.run(step, [&] { operation_.program(in_, *cache_, *out_, *spare_); });
     const Table output = gate_.read(*out_, input.rows());
     for (size_t i = 0; i < shares.size(); ++i) {
       const StepSequence& sequence = step.sequences[i];
@@ -170,41 +182,49 @@ class SequenceRunner {
   Table rejected_;
   CacheCapacity capacity_;
   std::unique_ptr<Cache> cache_;
-  std::unique_ptr<Rows> in_;
+  SequenceInputs in_;
   std::unique_ptr<Rows> out_;
   std::unique_ptr<Rows> spare_;
 };
 
-// Where kernels change course: the start, the end, and both sides of the largest round positions.
-bool is_near_edge(int position, int length, int reach) {
-  const int period = length > 4096 ? 2048 : 256;
-  return position < 70 || position >= length - reach || (position + reach) % period < 2 * reach;
+bool is_near(int position, std::span<const int> edges, int reach) {
+  return std::any_of(edges.begin(), edges.end(),
+                     [&](int edge) { return position >= edge - reach && position < edge + reach; });
 }
 
-std::vector<int> sampled_positions(int length) {
+// Where kernels change course: the start, the end, and both sides of the largest round positions.
+bool is_near_edge(int position, int length, std::span<const int> edges, int reach) {
+  const int period = length > 4096 ? 2048 : 256;
+  return position < 70 || position >= length - reach || (position + reach) % period < 2 * reach ||
+         is_near(position, edges, reach);
+}
+
+std::vector<int> sampled_positions(int length, std::span<const int> edges) {
   std::vector<int> positions;
   const int stride = length / 40 | 1;
   for (int position = 0; position < length; ++position) {
-    if (is_near_edge(position, length, 2) || position % stride == 0) positions.push_back(position);
+    if (is_near_edge(position, length, edges, 2) || position % stride == 0) positions.push_back(position);
   }
   return positions;
 }
 
 int whole(int /*position*/, int length) { return length; }
 
-int decode_near_edges(int position, int length) {
-  int rows = 1;
-  while (!is_near_edge(position, length, 5) && !is_near_edge(position + rows, length, 5)) ++rows;
-  return rows;
-}
-
-std::vector<Schedule> schedules(Random& random) {
+std::vector<Schedule> schedules(Random& random, std::span<const int> edges) {
+  const auto decode_near_edges = [edges](int position, int length) {
+    int rows = 1;
+    while (!is_near_edge(position, length, edges, 5) && !is_near_edge(position + rows, length, edges, 5)) ++rows;
+    return rows;
+  };
   const auto any_size = [&random](int position, int /*length*/) {
     constexpr std::array kSizes = {1, 1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 31, 33, 63, 64, 65, 100, 129, 257};
     return kSizes[random.below(kSizes.size())] * (position > 1200 && random.below(2) == 0 ? 8 : 1);
   };
-  const auto mostly_one = [](int position, int length) {
-    return position >= 70 && position < length - 30 ? length - 30 - position : 1;
+  const auto mostly_one = [edges](int position, int length) {
+    const auto is_decoded = [&](int at) { return at < 70 || at >= length - 30 || is_near(at, edges, 12); };
+    int rows = 1;
+    while (!is_decoded(position) && !is_decoded(position + rows)) ++rows;
+    return rows;
   };
   const auto few = [&random, mostly_one](int position, int length) {
     return mostly_one(position, length) + (random.below(4) == 0 ? random.below(20) : 0);
@@ -261,10 +281,10 @@ void check_sequence_rules(Gate& gate, const SequenceOperation& operation) {
   for (int stream = 0; stream < kStreams; ++stream) {
     baselines.push_back(std::move(runner.run({"", whole, 1, stream}).front().outputs));
   }
-  const std::vector<int> positions = sampled_positions(operation.length);
+  const std::vector<int> positions = sampled_positions(operation.length, operation.edges);
   const Table expected = operation.expected(runner.streams[0], positions);
   expect_reference(gate, "reference, prefilled", baselines[0], expected, positions, operation.limit);
-  for (const Schedule& schedule : schedules(gate.random)) {
+  for (const Schedule& schedule : schedules(gate.random, operation.edges)) {
     if (gate.is_quick && !schedule.moves) continue;
     const std::vector<Lane> lanes = runner.run(schedule);
     if (expect_same_lanes(gate, schedule.name, lanes, baselines)) continue;
