@@ -61,6 +61,56 @@ void check_mixer_refusals(Gate& gate) {
                  [&] { backend.delta_rule(*in, delta.weights, *cache, *out); });
 }
 
+void check_row_product_refusals(Gate& gate) {
+  Backend& backend = gate.backend;
+  const Table weights = gate.random.normal_table(128, 64);
+  const auto floats = backend.make_vector(weights.values);
+  const auto groups = backend.make_grouped({2, 64, 64, 64, 64}, weights.values);
+  const auto stream = random_rows(gate, RowsKind::kFloat, kRows, 128);
+  const auto logits = random_rows(gate, RowsKind::kFloat, kRows, 24);
+  const auto short_logits = random_rows(gate, RowsKind::kFloat, kRows - 1, 64);
+  const auto narrow = random_rows(gate, RowsKind::kActivation, kRows, 128);
+  const auto wide = random_rows(gate, RowsKind::kActivation, kRows, 192);
+  const auto out = random_rows(gate, RowsKind::kActivation, kRows, 128);
+  const auto narrow_out = random_rows(gate, RowsKind::kActivation, kRows, 64);
+  expect_refusal(gate, "FP32 weights of the wrong size", *logits,
+                 [&] { backend.project_floats(*stream, *floats, *logits); });
+  expect_refusal(gate, "an FP32 output with too few rows", *short_logits,
+                 [&] { backend.project_floats(*stream, *floats, *short_logits); });
+  expect_refusal(gate, "groups that read past the row", *out, [&] { backend.project_groups(*narrow, *groups, *out); });
+  expect_refusal(gate, "a grouped output of the wrong width", *narrow_out,
+                 [&] { backend.project_groups(*wide, *groups, *narrow_out); });
+}
+
+void check_stream_refusals(Gate& gate) {
+  Backend& backend = gate.backend;
+  const NormWeights norm = gate.make_norm(64);
+  const NormWeights wide_norm = gate.make_norm(128);
+  const NormWeights base = gate.make_norm(kMixingWidth);
+  const MixingWeights weights{base.vector.get(), {1, 1, 1}, 1e-5F, 1e-6F, 20};
+  const auto branch = random_rows(gate, RowsKind::kFloat, kRows, 64);
+  const auto short_branch = random_rows(gate, RowsKind::kFloat, kRows - 1, 64);
+  const auto wide = random_rows(gate, RowsKind::kFloat, kRows, 128);
+  const auto stream = random_rows(gate, RowsKind::kFloat, kRows, 64);
+  const auto streams = random_rows(gate, RowsKind::kFloat, kRows, kStreams * 64);
+  const auto short_mixing = random_rows(gate, RowsKind::kFloat, kRows - 1, kMixingWidth);
+  const auto normalized = random_rows(gate, RowsKind::kActivation, kRows, 64);
+  expect_refusal(gate, "branches of two widths", *branch,
+                 [&] { backend.merge_branches(*branch, norm.norm(), *wide, wide_norm.norm()); });
+  expect_refusal(gate, "a branch with too few rows", *stream,
+                 [&] { backend.add_branch(*short_branch, norm.norm(), *stream, 2, norm.norm(), *normalized); });
+  expect_refusal(gate, "a branch's norm of the wrong width", *stream,
+                 [&] { backend.add_branch(*branch, wide_norm.norm(), *stream, 2, norm.norm(), *normalized); });
+  expect_refusal(gate, "scattering the wrong width", *streams,
+                 [&] { backend.scatter_streams(*wide, nullptr, *streams); });
+  expect_refusal(gate, "scattering by too few mixings", *streams,
+                 [&] { backend.scatter_streams(*branch, short_mixing.get(), *streams); });
+  expect_refusal(gate, "gathering by too few mixings", *stream,
+                 [&] { backend.gather_streams(*streams, &weights, *short_mixing, *stream, norm.norm(), *normalized); });
+  expect_refusal(gate, "gathering into the wrong width", *wide,
+                 [&] { backend.gather_streams(*streams, nullptr, *short_mixing, *wide, norm.norm(), *normalized); });
+}
+
 // A back end need not take every width, but must not get one wrong.
 void check_odd_width(Gate& gate) {
   const Weights weights(weight_format("BF16"), 24, 40, gate.random);
@@ -83,6 +133,8 @@ void add_refusal_cases(Cases& cases) {
   cases.push_back({"refuses or computes a width of 40", check_odd_width});
   cases.push_back({"refuses mismatched products", check_product_refusals});
   cases.push_back({"refuses mismatched mixers", check_mixer_refusals});
+  cases.push_back({"refuses mismatched FP32 and grouped products", check_row_product_refusals});
+  cases.push_back({"refuses mismatched branches and streams", check_stream_refusals});
 }
 
 }  // namespace lockstep::check
