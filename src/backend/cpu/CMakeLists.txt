@@ -8,7 +8,8 @@ set_source_files_properties(kernels/avx2.cc PROPERTIES COMPILE_OPTIONS "-O2;-mav
 set_source_files_properties(kernels/avx512.cc PROPERTIES COMPILE_OPTIONS
   "-O2;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mf16c;-Wno-uninitialized;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
 # Vectorises the elementwise loops, which reorders no sum.
-set_source_files_properties(attention.cc delta_rule.cc experts.cc quant_packing.cc rotary.cc PROPERTIES COMPILE_OPTIONS "-O3")
+set_source_files_properties(attention.cc delta_rule.cc experts.cc indexer.cc latent.cc quant_packing.cc resources.cc
+  rotary.cc streams.cc PROPERTIES COMPILE_OPTIONS "-O3")
 
 if(NOT CMAKE_BUILD_TYPE STREQUAL Release)
   target_compile_options(lockstep_cpu PRIVATE -O1)  # Without it, a debug or sanitized build cannot run a real model.

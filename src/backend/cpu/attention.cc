@@ -4,24 +4,16 @@
 #include <cstring>
 #include <optional>
 
-#include "base/error.h"
-
 namespace lockstep::cpu {
 namespace {
 
 constexpr int64_t kTileRows = 48;
-// With fewer tiles than this for each thread, threads share a tile's segments.
-constexpr int64_t kTilesPerThread = 4;
 
-// One thread's working memory. The results of a tile's first segment become the merged ones.
+// One thread's working memory.
 struct TileMemory {
-  static constexpr int64_t kPartialFloats = kTileRows * HeadLayout{kMaxHeadSize}.partial_floats();
-
   std::array<float, kMaxHeadSize> head;
   std::array<int16_t, kTileRows * kCodeStride> codes;
   std::array<float, kTileRows> scales;
-  std::array<float, kPartialFloats> merged;
-  std::array<float, kPartialFloats> partials;
 };
 
 // Puts a token's key and value in their places in one head's part of a page.
@@ -46,25 +38,25 @@ std::optional<RowNorm> optional_norm(const Kernels& kernels, const Norm& norm, i
 
 }  // namespace
 
-// The arithmetic of one call. Its functions run on any thread.
-class Attention::Layer {
+class Attention::Layer final : public TileWork {
  public:
-  Layer(const Attention& owner, const AttentionShape& shape, KvType type, const AttentionWeights& weights,
+  Layer(Attention& owner, const AttentionShape& shape, KvType type, const AttentionWeights& weights,
         const FloatRows& projected, const FloatRows& out)
-      : layout(head_layout(shape, type)),
+      : TileWork(head_layout(shape, type)),
         owner_(owner),
         kernels_(owner.processor_.kernels),
         shape_(shape),
-        group_(shape.heads / shape.kv_heads),
         size_(shape.head_size),
         query_norm_(optional_norm(kernels_, weights.query_norm, size_)),
         key_norm_(optional_norm(kernels_, weights.key_norm, size_)),
+        value_norm_(optional_norm(kernels_, weights.value_norm, size_)),
         projected_(projected),
         out_(out) {}
 
-  void store(int64_t row, int64_t kv_head, TileMemory& memory) const {
+  void store(int64_t row, int64_t kv_head, uint8_t* target, int thread) const {
+    TileMemory& memory = memory_of(thread);
     const int64_t token = owner_.positions_[row] % kPageTokens;
-    uint8_t* page = owner_.row_pages_[row] + kv_head * layout.bytes();
+    uint8_t* page = target + kv_head * layout.bytes();
     const float* key = projected_.row(row) + shape_.query_width() + kv_head * size_;
     float* head = memory.head.data();
     int16_t* key_codes = memory.codes.data();
@@ -76,71 +68,68 @@ class Attention::Layer {
     load_head(key, key_norm_, head);
     owner_.rotary_.rotate(row, head);
     encode(HeadCoding::kKey, key_codes, layout.key_scales_at());
-    load_head(key + shape_.kv_heads * size_, std::nullopt, head);
+    load_head(key + shape_.kv_heads * size_, value_norm_, head);
     encode(HeadCoding::kValue, value_codes, layout.value_scales_at());
     (layout.is_8_bit ? scatter<int8_t> : scatter<int16_t>)(key_codes, value_codes, layout, token, page);
   }
 
-  void load_queries(const Tile& tile, TileMemory& memory) const {
+  void load_queries(const Tile& tile, int thread) const override {
+    for (int64_t i = 0; tiles_store && i < tile.sequence->rows; ++i) {
+      const int64_t row = tile.sequence->first_row + i;
+      store(row, tile.kv_head, owner_.pages_.early_targets()[row], thread);
+    }
+    TileMemory& memory = memory_of(thread);
     float* head = memory.head.data();
     for (int64_t i = 0; i < tile.rows; ++i) {
       load_head(raw_query(tile, i), query_norm_, head);
-      owner_.rotary_.rotate(step_row(tile, i), head);
+      owner_.rotary_.rotate(tile.step_row(i), head);
       memory.scales[i] = shape_.score_scale *
                          kernels_.encode_head(head, layout.size, HeadCoding::kQuery, &memory.codes[i * kCodeStride]);
     }
   }
 
-  // Rows before the segment's first key get no partial result.
-  void attend(const Tile& tile, int64_t segment, const TileMemory& memory, float* partials) const {
-    std::array<int32_t, kTileRows> visible;
-    const int64_t first = first_seeing(tile, segment);
-    for (int64_t i = first; i < tile.rows; ++i) {
-      visible[i] = static_cast<int32_t>(std::min(position(tile, i) + 1 - segment * kSegmentKeys, kSegmentKeys));
+  // Keys that a row does not see add exact zeros, so leaving out the pages before the tile's windows changes no bit.
+  void attend(const Tile& tile, int64_t segment, int thread, float* partials) const override {
+    const TileMemory& memory = memory_of(thread);
+    const int64_t first = tile.first_seeing(segment);
+    const int64_t end = tile.end_seeing(segment);
+    const int64_t first_page = std::max(segment * kSegmentPages, tile.first_key(first) / kPageTokens);
+    std::array<KeyRange, kTileRows> visible;
+    for (int64_t i = first; i < end; ++i) {
+      visible[i] = {std::max<int64_t>(tile.first_key(i) - first_page * kPageTokens, 0),
+                    std::min(tile.position(i) + 1, (segment + 1) * kSegmentKeys) - first_page * kPageTokens};
     }
     SegmentWork work{.layout = layout,
                      .queries = &memory.codes[first * kCodeStride],
                      .query_scales = &memory.scales[first],
                      .visible = &visible[first],
-                     .rows = tile.rows - first,
+                     .rows = end - first,
                      .partials = partials + first * layout.partial_floats()};
     const auto page_of = [&](int64_t index) {
-      return owner_.pages_[tile.sequence->first_page + index] + tile.kv_head * layout.bytes();
+      return owner_.pages_.page(tile.first_page + index) + tile.kv_head * layout.bytes();
     };
-    for (int64_t page = 0; page * kPageTokens < visible[tile.rows - 1]; ++page) {
-      work.pages[page] = page_of(segment * kSegmentPages + page);
+    for (int64_t page = 0; page * kPageTokens < visible[end - 1].end; ++page) {
+      work.pages[page] = page_of(first_page + page);
     }
-    work.following = page_of(segment + 1 < tile.segments ? (segment + 1) * kSegmentPages : 0);
+    work.following =
+        page_of(segment + 1 < tile.end_segment ? (segment + 1) * kSegmentPages : tile.first_key(0) / kPageTokens);
     kernels_.attend_segment(work);
   }
 
-  void merge_segment(const Tile& tile, int64_t segment, const float* partials, float* merged) const {
-    for (int64_t i = first_seeing(tile, segment); i < tile.rows; ++i) {
-      kernels_.merge_partial(partials + i * layout.partial_floats(), layout.size, merged + i * layout.partial_floats());
-    }
-  }
-
-  void finish(const Tile& tile, const float* merged) const {
+  void finish(const Tile& tile, const float* merged) const override {
     for (int64_t i = 0; i < tile.rows; ++i, merged += layout.partial_floats()) {
-      float* out = out_.row(step_row(tile, i)) + head(tile, i) * size_;
-      const float scale = 1 / merged[layout.size + 1];
-      for (int64_t j = 0; j < size_; ++j) out[j] = merged[j] * scale;
+      float* out = out_.row(tile.step_row(i)) + tile.head(i) * size_;
+      divide_by_weights(merged, size_, out);
       if (shape_.gated) kernels_.gate_by_sigmoid(raw_query(tile, i) + size_, out, out, size_);
     }
   }
 
-  const HeadLayout layout;
+  bool tiles_store = false;  // each tile writes its sequence's keys and values before it loads its queries
 
  private:
-  int64_t token(const Tile& tile, int64_t i) const { return (tile.first_row + i) / group_; }
-  int64_t step_row(const Tile& tile, int64_t i) const { return tile.sequence->first_row + token(tile, i); }
-  int64_t position(const Tile& tile, int64_t i) const { return tile.sequence->position + token(tile, i); }
-  int64_t head(const Tile& tile, int64_t i) const { return tile.kv_head * group_ + (tile.first_row + i) % group_; }
-  int64_t first_seeing(const Tile& tile, int64_t segment) const {
-    return std::max<int64_t>((segment * kSegmentKeys - tile.sequence->position) * group_ - tile.first_row, 0);
-  }
+  TileMemory& memory_of(int thread) const { return *owner_.scratch_[thread].get<TileMemory>(1); }
   const float* raw_query(const Tile& tile, int64_t i) const {
-    return projected_.row(step_row(tile, i)) + head(tile, i) * size_ * (shape_.gated ? 2 : 1);
+    return projected_.row(tile.step_row(i)) + tile.head(i) * size_ * (shape_.gated ? 2 : 1);
   }
 
   void load_head(const float* from, const std::optional<RowNorm>& norm, float* to) const {
@@ -152,107 +141,70 @@ class Attention::Layer {
     std::fill(to + size_, to + layout.size, 0.0F);
   }
 
-  const Attention& owner_;
+  Attention& owner_;
   const Kernels& kernels_;
   const AttentionShape& shape_;
-  const int64_t group_;
   const int64_t size_;
   const std::optional<RowNorm> query_norm_;
   const std::optional<RowNorm> key_norm_;
+  const std::optional<RowNorm> value_norm_;
   const FloatRows projected_;
   const FloatRows out_;
 };
 
-int64_t Attention::scratch_bytes(int threads) { return threads * int64_t{sizeof(TileMemory)}; }
+int64_t Attention::scratch_bytes(const CacheShape& shape, int64_t step_rows, int threads) {
+  int64_t bytes = 0;
+  for (const AttentionShape& layer : shape.attention_layers) {
+    bytes = std::max(bytes, KvPages::scratch_bytes(layer, shape.kv_type, step_rows) +
+                                TileRunner::scratch_bytes(threads, kTileRows, head_layout(layer, shape.kv_type)));
+  }
+  return bytes + threads * int64_t{sizeof(TileMemory)};
+}
 
-void Attention::plan(const Step& step, const AttentionShape& shape, int layer, const CpuCache& cache) {
+void Attention::plan_tiles(const Step& step, const AttentionShape& shape) {
   positions_.clear();
-  row_pages_.clear();
   tiles_.clear();
-  pages_.resize(step.pages.size());
   const int64_t group = shape.heads / shape.kv_heads;
-  for (const StepSequence& sequence : step.sequences) {
-    const int end = sequence.position + sequence.rows;
-    const int end_page = sequence.first_page + ceil_div(end, kPageTokens);
-    if (sequence.first_page < 0 || end_page > std::ssize(step.pages)) {
-      fail("a step lists too few pages for a sequence of {} tokens", end);
-    }
-    for (int page = sequence.first_page; page < end_page; ++page) pages_[page] = cache.page(step.pages[page], layer);
-    for (int position = sequence.position; position < end; ++position) {
-      positions_.push_back(position);
-      row_pages_.push_back(pages_[sequence.first_page + position / kPageTokens]);
-    }
+  for (size_t index = 0; index < step.sequences.size(); ++index) {
+    const StepSequence& sequence = step.sequences[index];
+    for (int row = 0; row < sequence.rows; ++row) positions_.push_back(sequence.position + row);
     for (int64_t kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
       // Later rows cost more, so they go first.
       for (int64_t rest = sequence.rows * group; rest > 0; rest -= kTileRows) {
         const int64_t rows = std::min(kTileRows, rest);
-        const int64_t last_position = sequence.position + (rest - 1) / group;
-        tiles_.push_back({&sequence, kv_head, rest - rows, rows, last_position / kSegmentKeys + 1});
+        tiles_.push_back({.sequence = &sequence,
+                          .first_page = pages_.first_page(index),
+                          .kv_head = kv_head,
+                          .group = group,
+                          .window = shape.window,
+                          .first_row = rest - rows,
+                          .rows = rows,
+                          .end_segment = (sequence.position + (rest - 1) / group) / kSegmentKeys + 1});
       }
     }
   }
 }
 
+// Neighbouring tokens share cache lines, so a thread takes a run of them.
+void Attention::store_rows(const Layer& layer, const std::vector<uint8_t*>& targets, int64_t kv_heads) {
+  const int64_t rows = std::ssize(targets);
+  processor_.pool.for_each(rows * kv_heads, std::min(rows, kPanelRows), [&](int64_t item, int thread) {
+    if (targets[item % rows] != nullptr) layer.store(item % rows, item / rows, targets[item % rows], thread);
+  });
+}
+
 void Attention::run(const Step& step, const FloatRows& projected, const AttentionWeights& weights,
                     const CpuCache& cache, const FloatRows& out) {
   const AttentionShape& shape = cache.shape().attention_layers[weights.layer];
-  const Layer layer(*this, shape, cache.shape().kv_type, weights, projected, out);
-  plan(step, shape, weights.layer, cache);
-  ThreadPool& pool = processor_.pool;
-  rotary_.prepare(positions_, shape, weights.frequencies, pool);
-  const bool is_long = std::any_of(tiles_.begin(), tiles_.end(), [](const Tile& tile) { return tile.segments > 1; });
-  const bool spreads = is_long && pool.threads() > 1 && std::ssize(tiles_) < kTilesPerThread * pool.threads();
+  Layer layer(*this, shape, cache.shape().kv_type, weights, projected, out);
+  pages_.plan(step, cache, weights.layer);
+  plan_tiles(step, shape);
+  rotary_.prepare(positions_, shape, weights.frequencies, processor_.pool);
   // A tile that is the only reader of its new keys and values can write them itself, which saves a loop.
-  const bool is_one_tile_a_head = step.sequences.size() == 1 && std::ssize(tiles_) == shape.kv_heads;
-  if (is_one_tile_a_head && !spreads) return run_whole_tiles(layer, true);
-  // Neighbouring tokens share cache lines, so a thread takes a run of them.
-  pool.for_each(projected.count * shape.kv_heads, std::min(projected.count, kPanelRows), [&](int64_t item, int thread) {
-    layer.store(item % projected.count, item / projected.count, *scratch_[thread].get<TileMemory>(1));
-  });
-  spreads ? run_spread_segments(layer) : run_whole_tiles(layer, false);
-}
-
-void Attention::run_whole_tiles(const Layer& layer, bool tiles_store) {
-  processor_.pool.for_each(std::ssize(tiles_), 1, [&](int64_t index, int thread) {
-    const Tile& tile = tiles_[index];
-    TileMemory& memory = *scratch_[thread].get<TileMemory>(1);
-    for (int64_t row = 0; tiles_store && row < tile.sequence->rows; ++row) {
-      layer.store(tile.sequence->first_row + row, tile.kv_head, memory);
-    }
-    layer.load_queries(tile, memory);
-    layer.attend(tile, 0, memory, memory.merged.data());
-    for (int64_t segment = 1; segment < tile.segments; ++segment) {
-      layer.attend(tile, segment, memory, memory.partials.data());
-      layer.merge_segment(tile, segment, memory.partials.data(), memory.merged.data());
-    }
-    layer.finish(tile, memory.merged.data());
-  });
-}
-
-void Attention::run_spread_segments(const Layer& layer) {
-  first_items_.assign(1, 0);
-  int64_t rows = 0;
-  for (const Tile& tile : tiles_) {
-    first_items_.push_back(first_items_.back() + tile.segments);
-    rows = std::max(rows, tile.rows);
-  }
-  const int64_t item_floats = rows * layer.layout.partial_floats();
-  auto* partials = spread_partials_.get<float>(first_items_.back() * item_floats);
-  processor_.pool.for_each(first_items_.back(), 1, [&](int64_t item, int thread) {
-    const auto first_item = std::upper_bound(first_items_.begin(), first_items_.end(), item) - 1;
-    const Tile& tile = tiles_[first_item - first_items_.begin()];
-    TileMemory& memory = *scratch_[thread].get<TileMemory>(1);
-    layer.load_queries(tile, memory);
-    layer.attend(tile, item - *first_item, memory, partials + item * item_floats);
-  });
-  processor_.pool.for_each(std::ssize(tiles_), 1, [&](int64_t index, int) {
-    const Tile& tile = tiles_[index];
-    float* merged = partials + first_items_[index] * item_floats;
-    for (int64_t segment = 1; segment < tile.segments; ++segment) {
-      layer.merge_segment(tile, segment, merged + segment * item_floats, merged);
-    }
-    layer.finish(tile, merged);
-  });
+  layer.tiles_store = step.sequences.size() == 1 && std::ssize(tiles_) == shape.kv_heads && !runner_.spreads(tiles_);
+  if (!layer.tiles_store) store_rows(layer, pages_.early_targets(), shape.kv_heads);
+  runner_.run(tiles_, layer);
+  store_rows(layer, pages_.late_targets(), shape.kv_heads);
 }
 
 }  // namespace lockstep::cpu

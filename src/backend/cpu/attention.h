@@ -2,19 +2,19 @@
 
 #include <vector>
 
-#include "backend/cpu/cache.h"
-#include "backend/cpu/resources.h"
+#include "backend/cpu/kv_pages.h"
 #include "backend/cpu/rotary.h"
+#include "backend/cpu/tiles.h"
 
 namespace lockstep::cpu {
 
-// Causal attention over the paged cache. A row's result is its segments' partial results merged in order of position,
-// whether one thread computes them all or they are spread over many.
+// Causal attention over all of the past, or over a window of it.
 class Attention {
  public:
-  explicit Attention(Processor processor) : processor_(processor), scratch_(processor.pool.threads()) {}
+  Attention(Processor processor, TileRunner& runner)
+      : processor_(processor), runner_(runner), scratch_(processor.pool.threads()) {}
 
-  static int64_t scratch_bytes(int threads);
+  static int64_t scratch_bytes(const CacheShape& shape, int64_t step_rows, int threads);
 
   void run(const Step& step, const FloatRows& projected, const AttentionWeights& weights, const CpuCache& cache,
            const FloatRows& out);
@@ -22,28 +22,16 @@ class Attention {
  private:
   class Layer;
 
-  // Consecutive query rows of one sequence and key/value head; rows count through the heads of a token first.
-  struct Tile {
-    const StepSequence* sequence;
-    int64_t kv_head;
-    int64_t first_row;
-    int64_t rows;
-    int64_t segments;
-  };
-
-  void plan(const Step& step, const AttentionShape& shape, int layer, const CpuCache& cache);
-  void run_whole_tiles(const Layer& layer, bool tiles_store);
-  void run_spread_segments(const Layer& layer);
+  void plan_tiles(const Step& step, const AttentionShape& shape);
+  void store_rows(const Layer& layer, const std::vector<uint8_t*>& targets, int64_t kv_heads);
 
   Processor processor_;
+  TileRunner& runner_;
   RotaryTable rotary_;
-  std::vector<int32_t> positions_;   // of each row
-  std::vector<uint8_t*> pages_;      // this layer's part of each of the step's pages
-  std::vector<uint8_t*> row_pages_;  // where each row's key and value go
+  KvPages pages_;
+  std::vector<int32_t> positions_;  // of each row
   std::vector<Tile> tiles_;
-  std::vector<int64_t> first_items_;  // of each tile, when segments are spread
-  std::vector<Scratch> scratch_;      // per thread
-  Scratch spread_partials_;
+  std::vector<Scratch> scratch_;  // per thread
 };
 
 }  // namespace lockstep::cpu

@@ -5,11 +5,13 @@
 #include "backend/cpu/attention.h"
 #include "backend/cpu/delta_rule.h"
 #include "backend/cpu/experts.h"
+#include "backend/cpu/latent.h"
 #include "backend/cpu/lookahead.h"
 #include "backend/cpu/machine.h"
 #include "backend/cpu/matrix.h"
 #include "backend/cpu/profile.h"
 #include "backend/cpu/step_queue.h"
+#include "backend/cpu/streams.h"
 #include "base/host_memory.h"
 #include "base/parallel.h"
 
@@ -22,12 +24,18 @@ constexpr int kMaxThreads = 1024;
 constexpr int64_t kWideInput = 16384;
 // Up to here, reading the weights is a large part of a product.
 constexpr int64_t kMemoryBoundTokens = 16;
+constexpr int64_t kPieceValues = 8192;
 
 FloatRows floats_of(const Rows& rows) { return static_cast<const CpuRows&>(rows).floats(); }
 
 FloatRows input(const Rows& rows, int64_t width) {
   if (rows.width != width) fail("an operation needs rows of {} values, not {}", width, rows.width);
   return floats_of(rows);
+}
+
+FloatRows input(const Rows& rows, int64_t count, int64_t width) {
+  if (rows.count != count) fail("an operation needs {} rows, not {}", count, rows.count);
+  return input(rows, width);
 }
 
 void check_room(const Rows& rows, int64_t count, int64_t width) {
@@ -67,6 +75,7 @@ class CpuBackend final : public Backend {
 
   int64_t free_bytes() const override { return available_host_bytes(); }
   int64_t matrix_bytes(const MatrixSource& source) const override { return CpuMatrix::bytes_for(source); }
+  int64_t grouped_bytes(const GroupShape& shape) const override { return CpuGroupedMatrix::bytes_for(shape); }
   int64_t experts_bytes(const ExpertsSource& source) const override { return CpuExperts::bytes_for(source); }
   int64_t rows_bytes(RowsKind /*kind*/, int capacity, int width) const override {
     return FloatRows::bytes_for(capacity, width);
@@ -74,7 +83,9 @@ class CpuBackend final : public Backend {
   int64_t page_bytes(const CacheShape& shape) const override { return CpuCache::page_bytes(shape); }
   int64_t slot_bytes(const CacheShape& shape) const override { return CpuCache::slot_bytes(shape); }
   int64_t workspace_bytes(const CacheShape& shape, int step_rows) const override {
-    return Multiplier::scratch_bytes(step_rows, kWideInput) + Attention::scratch_bytes(pool_.threads()) +
+    return Multiplier::scratch_bytes(step_rows, kWideInput) +
+           Attention::scratch_bytes(shape, step_rows, pool_.threads()) +
+           LatentAttention::scratch_bytes(shape, step_rows, pool_.threads()) +
            DeltaRule::scratch_bytes(shape, step_rows);
   }
   int64_t experts_workspace_bytes(const ExpertsSource& source, int step_rows) const override {
@@ -84,6 +95,10 @@ class CpuBackend final : public Backend {
   std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {
     const DefaultArithmetic arithmetic;
     return std::make_unique<CpuMatrix>(source, arena_, pool_);
+  }
+  std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) override {
+    const DefaultArithmetic arithmetic;
+    return std::make_unique<CpuGroupedMatrix>(shape, values, arena_, pool_);
   }
   std::unique_ptr<Experts> make_experts(const ExpertsSource& source) override {
     const DefaultArithmetic arithmetic;
@@ -143,12 +158,40 @@ class CpuBackend final : public Backend {
     normalize(stream, norm, normalized);
   }
 
+  void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) override {
+    const auto& weights = static_cast<const CpuGroupedMatrix&>(matrix);
+    if (weights.cols() > in.width) fail("a grouped product reads {} values of rows of {}", weights.cols(), in.width);
+    multiply("project_groups", floats_of(in), weights.products(output(out, in.count, weights.rows())));
+  }
+
+  // There are too few outputs to share panels among threads, so each is a dot product.
+  void project_floats(const Rows& in, const Vector& matrix, Rows& out) override {
+    const FloatRows from = floats_of(in);
+    const float* weights = CpuVector::values(&matrix, out.width * from.width, "an FP32 matrix");
+    const FloatRows to = output(out, from.count, out.width);
+    const auto multiply_one = [&](int64_t item, int) {
+      const int64_t row = item / to.width;
+      const int64_t column = item % to.width;
+      to.row(row)[column] = kernels_.dot(weights + column * from.width, from.row(row), from.width);
+    };
+    profile_.time([&] { pool_.for_each(to.count * to.width, row_grain(from.width), multiply_one); },
+                  [&] { return row_cost("project_floats", {.count = from.count + to.width, .width = from.width}); });
+  }
+
+  void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override {
+    const auto& layer = static_cast<const CpuExperts&>(experts);
+    const FloatRows from = input(in, layer.routers.front().cols());
+    const FloatRows routing = input(routed_by, from.count, from.width);
+    const FloatRows to = output(branch, from.count, from.width);
+    profile_.time([&] { mixer_.run(from, routing, layer, to, false); }, [&] { return mixer_.latest_cost(layer); });
+  }
+
   void experts_add_normalize(const Rows& in, const Experts& experts, Rows& stream, const Norm& norm,
                              Rows& normalized) override {
     const auto& layer = static_cast<const CpuExperts&>(experts);
     const FloatRows from = input(in, layer.routers.front().cols());
     const FloatRows sums = sum_rows(stream, in.count, in.width, norm, normalized);
-    profile_.time([&] { mixer_.add_outputs(from, layer, sums); }, [&] { return mixer_.latest_cost(layer); });
+    profile_.time([&] { mixer_.run(from, from, layer, sums, true); }, [&] { return mixer_.latest_cost(layer); });
     normalize(stream, norm, normalized);
   }
 
@@ -161,13 +204,25 @@ class CpuBackend final : public Backend {
                   [&] { return attention_cost(steps_.step(), shape, pages.shape().kv_type); });
   }
 
+  void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
+                     Cache& cache, Rows& out) override {
+    const auto& pages = static_cast<const CpuCache&>(cache);
+    const LatentShape& shape = layer_shape(pages.shape().latent_layers, weights.layer);
+    const LatentRows rows{.queries = sequence_rows(queries, shape.query_width()),
+                          .absorbed = sequence_rows(absorbed, shape.absorbed_width()),
+                          .keys = sequence_rows(keys, shape.key_width()),
+                          .out = output(out, queries.count, shape.absorbed_width())};
+    profile_.time([&] { latent_attention_.run(steps_.step(), rows, weights, pages); },
+                  [&] { return latent_cost(steps_.step(), shape); });
+  }
+
   void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override {
-    const auto& slots = static_cast<const CpuCache&>(cache);
-    const DeltaShape& shape = layer_shape(slots.shape().delta_layers, weights.layer);
-    const FloatRows from = sequence_rows(projected, shape.projected_width());
-    const FloatRows to = output(out, from.count, shape.output_width());
-    profile_.time([&] { delta_rule_.run(steps_.step(), from, weights, slots, to); },
-                  [&] { return delta_cost(steps_.step(), shape); });
+    run_delta_rule(projected, nullptr, weights, cache, out);
+  }
+
+  void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache,
+                          Rows& out) override {
+    run_delta_rule(projected, &gates, weights, cache, out);
   }
 
   void join_draft_input(const Rows& embedded_stream, const Norm& embedding_norm, const Rows& source_stream,
@@ -202,38 +257,63 @@ class CpuBackend final : public Backend {
                   [&] { return row_cost("sample", floats_of(logits)); });
   }
 
-  int64_t grouped_bytes(const GroupShape&) const override { fail("the CPU back end does not run grouped products"); }
-  std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape&, std::span<const float>) override {
-    fail("the CPU back end does not run grouped products");
+  void scale(Rows& rows, float factor) override {
+    for_pieces("scale", floats_of(rows), [&](float* values, int64_t count) { scale_values(factor, values, count); });
   }
-  void project_groups(const Rows&, const GroupedMatrix&, Rows&) override {
-    fail("the CPU back end does not run project_groups");
+
+  void soft_cap(Rows& rows, float cap) override {
+    if (!(cap > 0)) fail("values cannot be capped at {}", cap);
+    for_pieces("soft_cap", floats_of(rows),
+               [&](float* values, int64_t count) { kernels_.soft_cap(cap, values, count); });
   }
-  void channel_delta_rule(const Rows&, const Rows&, const DeltaWeights&, Cache&, Rows&) override {
-    fail("the CPU back end does not run channel_delta_rule");
+
+  void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) override {
+    const FloatRows sums = floats_of(branch);
+    const FloatRows added = input(other, sums.count, sums.width);
+    const RowNorm for_branch(kernels_, norm, sums.width);
+    const RowNorm for_other(kernels_, other_norm, sums.width);
+    for_rows("merge_branches", sums, [&](int64_t row) {
+      for_branch.apply(sums.row(row), sums.row(row));
+      for_other.add(added.row(row), sums.row(row));
+    });
   }
-  void attend_latent(const Rows&, const Rows&, const Rows&, const LatentWeights&, Cache&, Rows&) override {
-    fail("the CPU back end does not run attend_latent");
+
+  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm,
+                  Rows& normalized) override {
+    const FloatRows added = floats_of(branch);
+    const FloatRows sums = input(stream, added.count, added.width);
+    const RowNorm for_branch(kernels_, branch_norm, sums.width);
+    const RowNorm for_stream(kernels_, norm, sums.width);
+    const FloatRows out = output(normalized, sums.count, sums.width);
+    for_rows("add_branch", sums, [&](int64_t row) {
+      for_branch.add(added.row(row), sums.row(row));
+      scale_values(factor, sums.row(row), sums.width);
+      for_stream.apply(sums.row(row), out.row(row));
+    });
   }
-  void mix_experts(const Rows&, const Rows&, const Experts&, Rows&) override {
-    fail("the CPU back end does not run mix_experts");
+
+  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm,
+                      Rows& normalized) override {
+    const FloatRows all = input(streams, int64_t{kStreams} * stream.width);
+    const FloatRows mixings = weights != nullptr ? input(mixing, all.count, kMixingWidth) : FloatRows();
+    const StreamGatherer gatherer(kernels_, weights, stream.width);
+    const RowNorm for_stream(kernels_, norm, stream.width);
+    check_room(normalized, all.count, stream.width);
+    const FloatRows sums = output(stream, all.count, stream.width);
+    const FloatRows out = output(normalized, all.count, stream.width);
+    for_rows("gather_streams", all, [&](int64_t row) {
+      gatherer.apply(all.row(row), mixings.row(row), sums.row(row));
+      for_stream.apply(sums.row(row), out.row(row));
+    });
   }
-  void project_floats(const Rows&, const Vector&, Rows&) override {
-    fail("the CPU back end does not run project_floats");
-  }
-  void scale(Rows&, float) override { fail("the CPU back end does not run scale"); }
-  void soft_cap(Rows&, float) override { fail("the CPU back end does not run soft_cap"); }
-  void merge_branches(Rows&, const Norm&, const Rows&, const Norm&) override {
-    fail("the CPU back end does not run merge_branches");
-  }
-  void add_branch(const Rows&, const Norm&, Rows&, float, const Norm&, Rows&) override {
-    fail("the CPU back end does not run add_branch");
-  }
-  void gather_streams(const Rows&, const MixingWeights*, Rows&, Rows&, const Norm&, Rows&) override {
-    fail("the CPU back end does not run gather_streams");
-  }
-  void scatter_streams(const Rows&, const Rows*, Rows&) override {
-    fail("the CPU back end does not run scatter_streams");
+
+  void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override {
+    const FloatRows added = floats_of(branch);
+    const FloatRows mixings = mixing != nullptr ? input(*mixing, added.count, kMixingWidth) : FloatRows();
+    if (mixing != nullptr) input(streams, added.count, kStreams * added.width);
+    const FloatRows all = output(streams, added.count, kStreams * added.width);
+    for_rows("scatter_streams", all,
+             [&](int64_t row) { scatter_to_streams(added.row(row), mixings.row(row), added.width, all.row(row)); });
   }
 
   void write_rows(std::span<const float> values, Rows& rows) override {
@@ -255,6 +335,32 @@ class CpuBackend final : public Backend {
   void for_rows(const char* name, const FloatRows& rows, const Body& body) {
     profile_.time([&] { pool_.for_each(rows.count, row_grain(rows.width), [&](int64_t row, int) { body(row); }); },
                   [&] { return row_cost(name, rows); });
+  }
+
+  // One row of logits is wide enough to share among threads.
+  template <class Body>
+  void for_pieces(const char* name, const FloatRows& rows, const Body& body) {
+    const int64_t pieces = ceil_div(rows.width, kPieceValues);
+    const auto run_piece = [&](int64_t item, int) {
+      const int64_t first = item % pieces * kPieceValues;
+      body(rows.row(item / pieces) + first, std::min(kPieceValues, rows.width - first));
+    };
+    profile_.time([&] { pool_.for_each(rows.count * pieces, row_grain(rows.width), run_piece); },
+                  [&] { return row_cost(name, rows); });
+  }
+
+  void run_delta_rule(const Rows& projected, const Rows* gates, const DeltaWeights& weights, Cache& cache, Rows& out) {
+    const auto& slots = static_cast<const CpuCache&>(cache);
+    const DeltaShape& shape = layer_shape(slots.shape().delta_layers, weights.layer);
+    if (shape.has_channel_decay() != (gates != nullptr)) {
+      fail("delta layer {} has a decay for each {}", weights.layer, gates != nullptr ? "head" : "channel");
+    }
+    const FloatRows from = sequence_rows(projected, shape.projected_width());
+    const FloatRows gate_rows =
+        gates != nullptr ? sequence_rows(*gates, int64_t{2} * shape.output_width()) : FloatRows();
+    const FloatRows to = output(out, from.count, shape.output_width());
+    profile_.time([&] { delta_rule_.run(steps_.step(), from, gate_rows, weights, slots, to); },
+                  [&] { return delta_cost(steps_.step(), shape); });
   }
 
   void multiply(const char* name, const FloatRows& in, std::span<const Product> products) {
@@ -285,7 +391,9 @@ class CpuBackend final : public Backend {
   Profile profile_;
   StepQueue steps_{pool_};
   Multiplier multiplier_{processor_};
-  Attention attention_{processor_};
+  TileRunner tile_runner_{processor_};
+  Attention attention_{processor_, tile_runner_};
+  LatentAttention latent_attention_{processor_, tile_runner_};
   DeltaRule delta_rule_{processor_};
   ExpertMixer mixer_{processor_, multiplier_};
 };

@@ -13,19 +13,21 @@ constexpr int64_t kPastRows = kConvTaps - 1;
 // A prepared row is [q | k | v | zeros that a last, partial panel reads | q . k per key head | decays | betas].
 struct PreparedLayout {
   explicit PreparedLayout(const DeltaShape& shape)
-      : dots_at(shape.conv_width() + kPanelRows),
+      : decays_per_head(shape.has_channel_decay() ? shape.head_size : 1),
+        dots_at(shape.conv_width() + kPanelRows),
         decays_at(dots_at + shape.key_heads),
-        betas_at(decays_at + shape.value_heads),
+        betas_at(decays_at + shape.value_heads * decays_per_head),
         width(betas_at + shape.value_heads) {}
 
+  int64_t decays_per_head;
   int64_t dots_at;
   int64_t decays_at;
   int64_t betas_at;
   int64_t width;
 };
 
-float decay_factor(float rate, float x) {
-  const float exponent = rate * softplus(x);
+float decay_factor(float rate, float floor, float x) {
+  const float exponent = floor < 0 ? floor * sigmoid(-rate * x) : rate * softplus(x);
   return exponent > 0 ? 1 / exp_negative(exponent) : exp_negative(-exponent);
 }
 
@@ -35,7 +37,7 @@ float decay_factor(float rate, float x) {
 class DeltaRule::Layer {
  public:
   Layer(const Kernels& kernels, const DeltaShape& shape, const DeltaWeights& weights, const FloatRows& projected,
-        const FloatRows& out)
+        const FloatRows& gates, const FloatRows& out)
       : state_layout(shape),
         prepared_layout(shape),
         kernels_(kernels),
@@ -43,9 +45,11 @@ class DeltaRule::Layer {
         size_(shape.head_size),
         taps_(CpuVector::by_tap(weights.conv, shape.conv_width())),
         decay_rates_(CpuVector::values(weights.decay_rate, shape.value_heads, "the decay rate")),
-        decay_biases_(CpuVector::values(weights.decay_bias, shape.value_heads, "the decay bias")),
+        decay_biases_(CpuVector::values(weights.decay_bias, shape.value_heads * prepared_layout.decays_per_head,
+                                        "the decay bias")),
         norm_(kernels, weights.output_norm, size_),
         projected_(projected),
+        gates_(gates),
         out_(out) {}
 
   void prepare(const Run& run, int64_t row, float* prepared) const {
@@ -60,10 +64,17 @@ class DeltaRule::Layer {
       scale_to_length(key, 1);
       prepared[prepared_layout.dots_at + head] = kernels_.dot(query, key, size_);
     }
-    const float* gates = inputs.back() + shape_.conv_width() + shape_.output_width();
+    const float* decay_logits = gate_row(run, row) + shape_.output_width();
+    const float* beta_logits = inputs.back() + shape_.projected_width() - shape_.value_heads;
+    float* decays = prepared + prepared_layout.decays_at;
     for (int64_t head = 0; head < shape_.value_heads; ++head) {
-      prepared[prepared_layout.decays_at + head] = decay_factor(decay_rates_[head], gates[head] + decay_biases_[head]);
-      prepared[prepared_layout.betas_at + head] = sigmoid(gates[shape_.value_heads + head]);
+      if (shape_.has_channel_decay()) {
+        kernels_.channel_decays(decay_rates_[head], shape_.decay_floor, decay_logits + head * size_,
+                                decay_biases_ + head * size_, decays + head * size_, size_);
+      } else {
+        decays[head] = decay_factor(decay_rates_[head], shape_.decay_floor, decay_logits[head] + decay_biases_[head]);
+      }
+      prepared[prepared_layout.betas_at + head] = sigmoid(beta_logits[head]);
     }
   }
 
@@ -71,6 +82,7 @@ class DeltaRule::Layer {
   void scan(const Run& run, int64_t head, const FloatRows& prepared, float* trial) const {
     const int64_t key_head =
         shape_.tiled_heads ? head % shape_.key_heads : head / (shape_.value_heads / shape_.key_heads);
+    const auto advance = shape_.has_channel_decay() ? kernels_.advance_channel_delta : kernels_.advance_delta;
     for (int64_t panel = 0; panel < state_layout.panels; ++panel) {
       float* state = run.state + (head * state_layout.panels + panel) * state_layout.panel_floats;
       if (run.sequence->position == 0) std::fill_n(state, state_layout.panel_floats, 0.0F);
@@ -85,10 +97,10 @@ class DeltaRule::Layer {
                              .key = in + (shape_.key_heads + key_head) * size_,
                              .value = in + 2 * size_ * shape_.key_heads + column,
                              .query_dot_key = in[prepared_layout.dots_at + key_head],
-                             .decay = in[prepared_layout.decays_at + head],
+                             .decay = in + prepared_layout.decays_at + head * prepared_layout.decays_per_head,
                              .beta = in[prepared_layout.betas_at + head]};
         std::array<float, kPanelRows> result;
-        kernels_.advance_delta(step, size_, state, result.data());
+        advance(step, size_, state, result.data());
         if (row < run.kept) continue;
         std::copy_n(result.data(), std::min(kPanelRows, size_ - panel * kPanelRows), out_row(run, row) + column);
       }
@@ -96,7 +108,9 @@ class DeltaRule::Layer {
     for (int64_t row = run.kept; row < run.rows(); ++row) {
       float* out = out_row(run, row) + head * size_;
       norm_.apply(out, out);
-      kernels_.gate_by_silu(raw_row(run, row) + shape_.conv_width() + head * size_, out, out, size_);
+      const float* gate = gate_row(run, row) + head * size_;
+      shape_.has_channel_decay() ? kernels_.gate_by_sigmoid(gate, out, out, size_)
+                                 : kernels_.gate({Activation::kSilu}, gate, out, out, size_);
     }
   }
 
@@ -105,7 +119,10 @@ class DeltaRule::Layer {
   void save_history(const Run& run) const {
     for (int64_t i = 0; i < kPastRows + run.sequence->tentative; ++i) {
       const int64_t width = i < kPastRows ? shape_.conv_width() : shape_.projected_width();
-      std::copy_n(raw_row(run, run.certain_rows() - kPastRows + i), width, history(run, i));
+      const int64_t row = run.certain_rows() - kPastRows + i;
+      std::copy_n(raw_row(run, row), width, history(run, i));
+      if (i < kPastRows || !shape_.has_channel_decay()) continue;
+      std::copy_n(gate_row(run, row), gates_.width, history(run, i) + state_layout.gates_at);
     }
   }
 
@@ -118,6 +135,12 @@ class DeltaRule::Layer {
   }
   const float* raw_row(const Run& run, int64_t row) const {
     return row < run.kept ? history(run, kPastRows + row) : projected_.row(run.sequence->first_row + row - run.kept);
+  }
+  // [z | a]
+  const float* gate_row(const Run& run, int64_t row) const {
+    if (!shape_.has_channel_decay()) return raw_row(run, row) + shape_.conv_width();
+    if (row < run.kept) return history(run, kPastRows + row) + state_layout.gates_at;
+    return gates_.row(run.sequence->first_row + row - run.kept);
   }
   float* out_row(const Run& run, int64_t row) const { return out_.row(run.sequence->first_row + row - run.kept); }
 
@@ -134,6 +157,7 @@ class DeltaRule::Layer {
   const float* decay_biases_;
   const RowNorm norm_;
   const FloatRows projected_;
+  const FloatRows gates_;
   const FloatRows out_;
 };
 
@@ -145,10 +169,10 @@ int64_t DeltaRule::scratch_bytes(const CacheShape& shape, int64_t step_rows) {
   return bytes;
 }
 
-void DeltaRule::run(const Step& step, const FloatRows& projected, const DeltaWeights& weights, const CpuCache& cache,
-                    const FloatRows& out) {
+void DeltaRule::run(const Step& step, const FloatRows& projected, const FloatRows& gates, const DeltaWeights& weights,
+                    const CpuCache& cache, const FloatRows& out) {
   const DeltaShape& shape = cache.shape().delta_layers[weights.layer];
-  const Layer layer(processor_.kernels, shape, weights, projected, out);
+  const Layer layer(processor_.kernels, shape, weights, projected, gates, out);
   runs_.clear();
   int64_t rows = 0;
   for (const StepSequence& sequence : step.sequences) {

@@ -7,16 +7,17 @@
 
 namespace lockstep::cpu {
 
-// Gated DeltaNet as an FP32 recurrence, one token after another at every length. A slot's state never includes a
-// tentative row: the slot keeps those rows' inputs, and the next step runs the kept ones again before its own.
+// Gated DeltaNet and KDA as an FP32 recurrence, one token after another at every length. A slot's state never includes
+// a tentative row: the slot keeps those rows' inputs, and the next step runs the kept ones again before its own.
 class DeltaRule {
  public:
   explicit DeltaRule(Processor processor) : processor_(processor), scratch_(processor.pool.threads()) {}
 
   static int64_t scratch_bytes(const CacheShape& shape, int64_t step_rows);
 
-  void run(const Step& step, const FloatRows& projected, const DeltaWeights& weights, const CpuCache& cache,
-           const FloatRows& out);
+  // `gates` is read only for KDA.
+  void run(const Step& step, const FloatRows& projected, const FloatRows& gates, const DeltaWeights& weights,
+           const CpuCache& cache, const FloatRows& out);
 
  private:
   class Layer;

@@ -33,20 +33,24 @@ const ExpertShape& checked_shape(const ExpertsSource& source) {
   for (const ExpertSource& expert : source.routed) check_expert(expert, shape.width, hidden);
   if (shape.shared_width > 0) {
     check_expert(source.shared, shape.shared_width, hidden);
-    check_size(source.shared_router, 1, hidden);
+    if (shape.shared_gated) check_size(source.shared_router, 1, hidden);
+  }
+  if (shape.scoring == Scoring::kSigmoid && std::ssize(source.selection_bias) != shape.experts) {
+    fail("{} experts cannot have {} selection biases", shape.experts, source.selection_bias.size());
   }
   return shape;
 }
 
 }  // namespace
 
-CpuExperts::CpuExperts(const ExpertsSource& source, Arena& arena, ThreadPool& pool) : shape(checked_shape(source)) {
+CpuExperts::CpuExperts(const ExpertsSource& source, Arena& arena, ThreadPool& pool)
+    : shape(checked_shape(source)), selection_bias(source.selection_bias) {
   const auto pack = [&](const MatrixView& view) { return PackedMatrix(view, {}, arena, pool); };
   const auto add = [&](const ExpertSource& one) { experts.push_back({pack(one.gate), pack(one.up), pack(one.down)}); };
   routers.push_back(pack(source.router));
   std::for_each(source.routed.begin(), source.routed.end(), add);
   if (shape.shared_width == 0) return;
-  routers.push_back(pack(source.shared_router));
+  if (shape.shared_gated) routers.push_back(pack(source.shared_router));
   add(source.shared);
 }
 
@@ -56,41 +60,75 @@ int64_t CpuExperts::bytes_for(const ExpertsSource& source) {
   };
   int64_t bytes = PackedMatrix::bytes_for(source.router);
   for (const ExpertSource& expert : source.routed) bytes += bytes_of(expert);
-  if (source.shape.shared_width > 0) bytes += PackedMatrix::bytes_for(source.shared_router) + bytes_of(source.shared);
-  return bytes;
+  if (source.shape.shared_width == 0) return bytes;
+  if (source.shape.shared_gated) bytes += PackedMatrix::bytes_for(source.shared_router);
+  return bytes + bytes_of(source.shared);
 }
 
 int64_t ExpertMixer::scratch_bytes(const ExpertsSource& source, int64_t step_rows) {
   const ExpertShape& shape = source.shape;
   const int64_t rows = step_rows * choices_per_token(shape);
   const int width = std::max(shape.width, shape.shared_width);
-  return FloatRows::bytes_for(step_rows, shape.experts + 1) + FloatRows::bytes_for(rows, source.router.cols) +
+  return 2 * FloatRows::bytes_for(step_rows, shape.experts + 1) + FloatRows::bytes_for(rows, source.router.cols) +
          FloatRows::bytes_for(rows, width) + Multiplier::scratch_bytes(rows, std::max(width, source.router.cols));
 }
 
-void ExpertMixer::choose(const ExpertShape& shape, const float* logits, Choice* choices) {
+// Best first, ties to the lower index, with the scores as weights.
+void ExpertMixer::keep_best(const ExpertShape& shape, const float* scores, Choice* choices) {
   int held = 0;
   for (int expert = 0; expert < shape.experts; ++expert) {
-    if (held == shape.active && !(logits[expert] > choices[held - 1].weight)) continue;
+    if (held == shape.active && !(scores[expert] > choices[held - 1].weight)) continue;
     held = std::min(held + 1, shape.active);
     int place = held - 1;
-    for (; place > 0 && choices[place - 1].weight < logits[expert]; --place) choices[place] = choices[place - 1];
-    choices[place] = {expert, logits[expert], 0};
+    for (; place > 0 && choices[place - 1].weight < scores[expert]; --place) choices[place] = choices[place - 1];
+    choices[place] = {expert, scores[expert], 0};
   }
+}
+
+void ExpertMixer::choose_by_softmax(const ExpertShape& shape, const float* logits, Choice* choices) {
+  keep_best(shape, logits, choices);
   const float best = choices[0].weight;
   float total = 0;
   for (int rank = 0; rank < shape.active; ++rank) {
     choices[rank].weight = exp_negative(best - choices[rank].weight);
     if (shape.renormalize) total += choices[rank].weight;
   }
-  for (int expert = 0; !shape.renormalize && expert < shape.experts; ++expert)
+  for (int expert = 0; !shape.renormalize && expert < shape.experts; ++expert) {
     total += exp_negative(best - logits[expert]);
+  }
   for (int rank = 0; rank < shape.active; ++rank) choices[rank].weight /= total;
-  if (shape.shared_width > 0) choices[shape.active] = {shape.experts, sigmoid(logits[shape.experts]), 0};
+}
+
+void ExpertMixer::choose_by_sigmoid(const CpuExperts& layer, const float* logits, float* scores, Choice* choices) {
+  const ExpertShape& shape = layer.shape;
+  for (int expert = 0; expert < shape.experts; ++expert) {
+    scores[expert] = sigmoid(logits[expert]) + layer.selection_bias[expert];
+  }
+  keep_best(shape, scores, choices);
+  float total = 0;
+  for (int rank = 0; rank < shape.active; ++rank) {
+    choices[rank].weight = sigmoid(logits[choices[rank].expert]);
+    total += choices[rank].weight;
+  }
+  for (int rank = 0; shape.renormalize && rank < shape.active; ++rank) choices[rank].weight /= total + 1e-20F;
+}
+
+// `scores` is working memory.
+void ExpertMixer::choose(const CpuExperts& layer, const float* logits, float* scores, Choice* choices) {
+  const ExpertShape& shape = layer.shape;
+  if (shape.scoring == Scoring::kSigmoid) {
+    choose_by_sigmoid(layer, logits, scores, choices);
+  } else {
+    choose_by_softmax(shape, logits, choices);
+  }
+  for (Choice& choice : std::span(choices, shape.active)) choice.weight *= shape.routed_scale;
+  if (shape.shared_width == 0) return;
+  choices[shape.active] = {shape.experts, shape.shared_gated ? sigmoid(logits[shape.experts]) : 1, 0};
 }
 
 void ExpertMixer::route(const FloatRows& in, const CpuExperts& layer) {
   const FloatRows logits = FloatRows::in(logits_, in.count, layer.shape.experts + 1);
+  const FloatRows scores = FloatRows::in(scores_, in.count, layer.shape.experts);
   products_.clear();
   FloatRows rest = logits;
   for (const PackedMatrix& router : layer.routers) {
@@ -100,8 +138,9 @@ void ExpertMixer::route(const FloatRows& in, const CpuExperts& layer) {
   multiplier_.run(in, products_);
   const int64_t per_token = choices_per_token(layer.shape);
   choices_.resize(in.count * per_token);
-  processor_.pool.for_each(
-      in.count, 8, [&](int64_t token, int) { choose(layer.shape, logits.row(token), &choices_[token * per_token]); });
+  processor_.pool.for_each(in.count, 8, [&](int64_t token, int) {
+    choose(layer, logits.row(token), scores.row(token), &choices_[token * per_token]);
+  });
 }
 
 void ExpertMixer::sort_by_expert(int64_t experts) {
@@ -122,17 +161,19 @@ void ExpertMixer::run_experts(const CpuExperts& layer, int64_t first, int64_t en
       const int64_t row = first_rows_[index] - first_rows_[first];
       const int64_t count = first_rows_[index + 1] - first_rows_[index];
       if (count == 0) continue;
-      products_.push_back(is_down ? Product{&expert.down, nullptr, row, rows.slice(row, count)}
-                                  : Product{&expert.gate, &expert.up, row, inner.slice(row, count)});
+      products_.push_back(
+          is_down ? Product{&expert.down, nullptr, row, rows.slice(row, count)}
+                  : Product{&expert.gate, &expert.up, row, inner.slice(row, count), false, layer.shape.gating});
     }
     multiplier_.run(is_down ? inner : rows, products_);
   }
 }
 
-void ExpertMixer::add_outputs(const FloatRows& in, const CpuExperts& layer, const FloatRows& stream) {
+void ExpertMixer::run(const FloatRows& in, const FloatRows& routed_by, const CpuExperts& layer, const FloatRows& out,
+                      bool accumulate) {
   const int64_t per_token = choices_per_token(layer.shape);
   const int64_t width = in.width;
-  route(in, layer);
+  route(routed_by, layer);
   sort_by_expert(std::ssize(layer.experts));
   const FloatRows sorted = FloatRows::in(sorted_, std::ssize(choices_), width);
   processor_.pool.for_each(in.count, row_grain(width * per_token), [&](int64_t token, int) {
@@ -143,7 +184,8 @@ void ExpertMixer::add_outputs(const FloatRows& in, const CpuExperts& layer, cons
   run_experts(layer, 0, layer.shape.experts, sorted);
   if (layer.shape.shared_width > 0) run_experts(layer, layer.shape.experts, layer.shape.experts + 1, sorted);
   processor_.pool.for_each(in.count, row_grain(width * per_token), [&](int64_t token, int) {
-    float* sum = stream.row(token);
+    float* sum = out.row(token);
+    if (!accumulate) std::fill_n(sum, width, 0.0F);
     for (const Choice choice : std::span(choices_).subspan(token * per_token, per_token)) {
       const float* output = sorted.row(choice.row);
       for (int64_t i = 0; i < width; ++i) sum[i] += choice.weight * output[i];

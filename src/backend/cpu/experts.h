@@ -19,8 +19,9 @@ class CpuExperts final : public Experts {
   static int64_t bytes_for(const ExpertsSource& source);
 
   const ExpertShape shape;
-  std::vector<PackedMatrix> routers;  // the routed experts', then the shared one's
-  std::vector<Expert> experts;        // likewise
+  const std::vector<float> selection_bias;
+  std::vector<PackedMatrix> routers;  // the routed experts', then the shared one's if it has one
+  std::vector<Expert> experts;        // the routed ones, then the shared one
 };
 
 // Sorts tokens by expert and runs all experts' products as one loop. Every choice has an output row of its own, and a
@@ -31,7 +32,8 @@ class ExpertMixer {
 
   static int64_t scratch_bytes(const ExpertsSource& source, int64_t step_rows);
 
-  void add_outputs(const FloatRows& in, const CpuExperts& layer, const FloatRows& stream);
+  void run(const FloatRows& in, const FloatRows& routed_by, const CpuExperts& layer, const FloatRows& out,
+           bool accumulate);
   // Of the experts that the latest call used.
   OperationTime latest_cost(const CpuExperts& layer) const;
 
@@ -42,7 +44,10 @@ class ExpertMixer {
     int64_t row;  // among the rows sorted by expert
   };
 
-  static void choose(const ExpertShape& shape, const float* logits, Choice* choices);
+  static void keep_best(const ExpertShape& shape, const float* scores, Choice* choices);
+  static void choose_by_softmax(const ExpertShape& shape, const float* logits, Choice* choices);
+  static void choose_by_sigmoid(const CpuExperts& layer, const float* logits, float* scores, Choice* choices);
+  static void choose(const CpuExperts& layer, const float* logits, float* scores, Choice* choices);
   void route(const FloatRows& in, const CpuExperts& layer);
   void sort_by_expert(int64_t experts);
   void run_experts(const CpuExperts& layer, int64_t first, int64_t end, const FloatRows& sorted);
@@ -53,6 +58,7 @@ class ExpertMixer {
   std::vector<int64_t> first_rows_;  // of each expert, then the end
   std::vector<Product> products_;
   Scratch logits_;
+  Scratch scores_;
   Scratch sorted_;
   Scratch inner_;
 };

@@ -23,6 +23,27 @@ class CpuMatrix final : public Matrix {
  private:
   std::vector<PackedMatrix> parts_;
   int64_t rows_ = 0;
+  Gating gating_;
+};
+
+// The blocks of a block-diagonal matrix, each packed by itself as BF16.
+class CpuGroupedMatrix final : public GroupedMatrix {
+ public:
+  CpuGroupedMatrix(const GroupShape& shape, std::span<const float> values, Arena& arena, ThreadPool& pool);
+
+  static int64_t bytes_for(const GroupShape& shape);
+
+  int64_t rows() const { return int64_t{shape_.groups} * shape_.outputs; }
+  // How wide the input must at least be.
+  int64_t cols() const { return first_column(shape_.groups - 1) + shape_.inputs; }
+
+  std::vector<Product> products(const FloatRows& out) const;
+
+ private:
+  int64_t first_column(int64_t group) const { return shape_.first_input + group * shape_.input_stride; }
+
+  GroupShape shape_;
+  std::vector<PackedMatrix> groups_;
 };
 
 }  // namespace lockstep::cpu

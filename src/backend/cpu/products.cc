@@ -56,8 +56,9 @@ void Multiplier::run(const FloatRows& in, std::span<const Product> products) {
     const int64_t panels = product.matrix->panels();
     const int64_t run = run_tokens(product);
     const int64_t first = (item - *first_item) / panels * run;
-    run_panel(product, operand.slice(product.first_token + first, std::min(run, product.out.count - first)), first,
-              (item - *first_item) % panels);
+    Operand tokens = operand.slice(product.first_token + first, std::min(run, product.out.count - first));
+    tokens.floats += product.first_column;
+    run_panel(product, tokens, first, (item - *first_item) % panels);
   });
 }
 
@@ -82,7 +83,8 @@ void Multiplier::run_panel(const Product& product, const Operand& in, int64_t fi
   multiply(*product.matrix, sums, {.out = sums.data(), .stride = kPanelRows, .rows = kPanelRows});
   multiply(*product.up, ups, {.out = ups.data(), .stride = kPanelRows, .rows = kPanelRows});
   for (int64_t token = 0; token < in.tokens; ++token) {
-    kernels.gate_by_silu(&sums[token * kPanelRows], &ups[token * kPanelRows], out + token * product.out.stride, rows);
+    kernels.gate(product.gating, &sums[token * kPanelRows], &ups[token * kPanelRows], out + token * product.out.stride,
+                 rows);
   }
 }
 

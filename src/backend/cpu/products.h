@@ -7,13 +7,15 @@
 
 namespace lockstep::cpu {
 
-// out = in * matrix^T + bias. With `up`, out = silu(that) * (in * up^T + bias).
+// out = in * matrix^T + bias. With `up`, out = gating(that, in * up^T + bias).
 struct Product {
   const PackedMatrix* matrix = nullptr;
   const PackedMatrix* up = nullptr;
   int64_t first_token = 0;  // in the input
   FloatRows out;            // one row for each token that takes part
   bool accumulate = false;  // adds to `out`; not with `up`
+  Gating gating;
+  int64_t first_column = 0;  // in the input; only for weights that are not quantised
 };
 
 // Runs products that read one input as a single parallel loop over panels and runs of tokens.

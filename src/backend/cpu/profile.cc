@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cpu/cache.h"
+#include "backend/cpu/indexer.h"
 
 namespace lockstep::cpu {
 
@@ -36,11 +37,33 @@ OperationTime product_cost(const char* name, std::span<const Product> products) 
 }
 
 OperationTime attention_cost(const Step& step, const AttentionShape& shape, KvType type) {
-  const double token_bytes = static_cast<double>(shape.kv_heads * head_layout(shape, type).bytes()) / kPageTokens;
-  OperationTime cost{.name = "attend"};
+  const double token_bytes = static_cast<double>(kv_page_bytes(shape, type)) / kPageTokens;
+  OperationTime cost{.name = shape.window > 0 ? "attend window" : "attend"};
   for (const StepSequence& sequence : step.sequences) {
-    cost.bytes += token_bytes * (sequence.position + sequence.rows);
-    cost.flops += 4 * (sequence.position + (sequence.rows + 1) / 2.0) * sequence.rows * shape.output_width();
+    const int past = shape.window > 0 ? std::min(sequence.position, shape.window - 1) : sequence.position;
+    const double mean_keys = past + (sequence.rows + 1) / 2.0;
+    cost.bytes += token_bytes * (past + sequence.rows);
+    cost.flops += 4 * (shape.window > 0 ? std::min<double>(mean_keys, shape.window) : mean_keys) * sequence.rows *
+                  shape.output_width();
+  }
+  return cost;
+}
+
+OperationTime latent_cost(const Step& step, const LatentShape& shape) {
+  const IndexerShape& indexer = shape.indexer;
+  OperationTime cost{.name = "attend_latent"};
+  for (const StepSequence& sequence : step.sequences) {
+    const int end = sequence.position + sequence.rows;
+    double keys = 0;
+    double pools = 0;
+    for (int position = sequence.position; position < end; ++position) {
+      keys += static_cast<double>(tokens_read(indexer, position));
+      if (position >= first_choosing(indexer)) pools += static_cast<double>(complete_pools(indexer, position));
+    }
+    cost.bytes += std::min<double>(keys, end) * sizeof(int16_t) * (shape.latent_size + shape.shared_size) +
+                  pools / sequence.rows * sizeof(float) * indexer.head_size;
+    cost.flops +=
+        2 * (keys * shape.heads * (2 * shape.latent_size + shape.shared_size) + pools * indexer.query_width());
   }
   return cost;
 }

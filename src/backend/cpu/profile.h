@@ -42,6 +42,7 @@ class Profile {
 OperationTime row_cost(const char* name, const FloatRows& rows);
 OperationTime product_cost(const char* name, std::span<const Product> products);
 OperationTime attention_cost(const Step& step, const AttentionShape& shape, KvType type);
+OperationTime latent_cost(const Step& step, const LatentShape& shape);
 OperationTime delta_cost(const Step& step, const DeltaShape& shape);
 
 }  // namespace lockstep::cpu

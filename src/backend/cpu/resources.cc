@@ -23,6 +23,10 @@ const float* CpuVector::by_tap(const Vector* vector, int64_t count) {
   return turned.data();
 }
 
+float inverse_rms(const Kernels& kernels, const float* values, int64_t count, float epsilon) {
+  return 1 / std::sqrt(kernels.dot(values, values, count) / static_cast<float>(count) + epsilon);
+}
+
 RowNorm::RowNorm(const Kernels& kernels, const Norm& norm, int64_t width)
     : kernels_(kernels),
       weights_(CpuVector::values(norm.weight, width, "a norm's weight")),
@@ -30,8 +34,12 @@ RowNorm::RowNorm(const Kernels& kernels, const Norm& norm, int64_t width)
       width_(width) {}
 
 void RowNorm::apply(const float* in, float* out) const {
-  const float mean_square = kernels_.dot(in, in, width_) / static_cast<float>(width_);
-  kernels_.scale(in, 1 / std::sqrt(mean_square + epsilon_), weights_, out, width_);
+  kernels_.scale(in, inverse_rms(kernels_, in, width_, epsilon_), weights_, out, width_);
+}
+
+void RowNorm::add(const float* in, float* sum) const {
+  const float factor = inverse_rms(kernels_, in, width_, epsilon_);
+  for (int64_t i = 0; i < width_; ++i) sum[i] += in[i] * factor * weights_[i];
 }
 
 }  // namespace lockstep::cpu

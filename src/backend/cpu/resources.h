@@ -63,11 +63,15 @@ class CpuVector final : public Vector {
   mutable std::vector<float> by_tap_;
 };
 
+// 1 / sqrt(mean(values^2) + epsilon)
+float inverse_rms(const Kernels& kernels, const float* values, int64_t count, float epsilon);
+
 // A Norm whose size has been checked.
 class RowNorm {
  public:
   RowNorm(const Kernels& kernels, const Norm& norm, int64_t width);
   void apply(const float* in, float* out) const;
+  void add(const float* in, float* sum) const;
 
  private:
   const Kernels& kernels_;

@@ -1,8 +1,10 @@
 #pragma once
 
-// Functions of one number that give the same bits with every C library.
+// Functions of a few numbers that give the same bits with every C library.
 
+#include <algorithm>
 #include <cmath>
+#include <span>
 
 #include "backend/sampling/math.h"
 
@@ -23,6 +25,16 @@ inline float softplus(float x) {
   const float small = exp_negative(std::abs(x));
   return (x < 0 ? 0 : x) +
          (small < 0.4F ? sampling::log_ratio(small / (2 + small)) : sampling::log_positive(1 + small));
+}
+
+inline void softmax(std::span<float> values) {
+  const float best = *std::ranges::max_element(values);
+  float total = 0;
+  for (float& value : values) {
+    value = exp_negative(best - value);
+    total += value;
+  }
+  for (float& value : values) value /= total;
 }
 
 }  // namespace lockstep::cpu

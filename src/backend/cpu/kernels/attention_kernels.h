@@ -27,7 +27,8 @@ struct AttentionKernels {
     for (int64_t i = 0; i < size; i += L::kCount) largest = L::kLarger(largest, L::magnitude_bits(L::load(values + i)));
     float limit = L::largest_magnitude(largest);
     float code = coding == HeadCoding::kByte ? 127 : kLargestValue;
-    if (coding == HeadCoding::kQuery || coding == HeadCoding::kKey) {
+    if (coding != HeadCoding::kValue && coding != HeadCoding::kByte) {
+      if (coding == HeadCoding::kKeyAndValue) limit *= kLargestCode / kLargestValue;
       const float length = __builtin_sqrtf(RowKernels<Simd>::dot(values, values, size));
       limit = L::kLarger(limit, coding == HeadCoding::kQuery ? length / 2 : length);
       code = kLargestCode;
@@ -101,17 +102,20 @@ struct AttentionKernels {
     std::array<float, kSegmentKeys> values;
   };
 
-  // Turns `count` scores into the codes of their weights, zero from `visible` on, and returns the codes' scale.
+  // Turns `count` scores into the codes of their weights, zero outside `visible`, and returns the codes' scale.
   // `summary` gets the highest score and the sum of the weights.
-  static float weigh(const Scales& scales, float* scores, int64_t visible, int64_t count, int16_t* codes,
-                     float* summary) {
+  static float weigh(const Scales& scales, float* scores, const float* terms, const KeyRange visible, int64_t count,
+                     int16_t* codes, float* summary) {
     const auto masked = [visible](int64_t key, Floats seen, float unseen) {
-      if (key + L::kCount <= visible) return seen;
-      return L::indices() < static_cast<int32_t>(visible - key) ? seen : L::splat(unseen);
+      if (key >= visible.first && key + L::kCount <= visible.end) return seen;
+      const Floats early = L::indices() < static_cast<int32_t>(visible.end - key) ? seen : L::splat(unseen);
+      return L::indices() < static_cast<int32_t>(visible.first - key) ? L::splat(unseen) : early;
     };
     Floats highest = L::splat(-FLT_MAX);
     for (int64_t key = 0; key < count; key += L::kCount) {
-      const Floats score = masked(key, L::load(scores + key) * L::load(&scales.keys[key]), -INFINITY);
+      Floats score = L::load(scores + key) * L::load(&scales.keys[key]);
+      if (terms != nullptr) score += L::load(terms + key);
+      score = masked(key, score, -INFINITY);
       highest = L::kLarger(highest, score);
       L::store(scores + key, score);
     }
@@ -137,17 +141,12 @@ struct AttentionKernels {
     return round_to_shorts(scores, count, Rounder(limit, kLargestCode), codes);
   }
 
+  // Writes [rows, kSegmentKeys] scores that lack their keys' scales.
   template <bool kIs8Bit>
-  static void attend_rows(const SegmentWork& work, const Scales& scales, int64_t first_row, int64_t rows) {
+  static void multiply_keys(const SegmentWork& work, int64_t first_row, int64_t rows, int64_t key_panels,
+                            float* scores) {
     constexpr int64_t kPagePanels = kPageTokens / kPanelRows;
     const HeadLayout layout{work.layout.size, kIs8Bit};
-    const int64_t keys = work.visible[first_row + rows - 1];
-    const int64_t key_panels = (keys + kPanelRows - 1) / kPanelRows;
-    float* partials = work.partials + first_row * layout.partial_floats();
-    alignas(kCacheLine) std::array<float, Simd::kPairRows * kSegmentKeys> scores;
-    alignas(kCacheLine) std::array<int16_t, Simd::kPairRows * kCodeStride> weights;
-    std::array<float, Simd::kPairRows> weight_scales;
-
     const auto key_panel = [&](int64_t panel) {
       if (panel == key_panels) return work.pages[0] + layout.value_panel_at(0);
       return work.pages[panel / kPagePanels] + layout.key_panel_at(panel % kPagePanels);
@@ -162,9 +161,23 @@ struct AttentionKernels {
                          kSegmentKeys},
                         rows);
     }
+  }
+
+  template <bool kIs8Bit>
+  static void attend_rows(const SegmentWork& work, const Scales& scales, int64_t first_row, int64_t rows) {
+    const HeadLayout layout{work.layout.size, kIs8Bit};
+    const int64_t keys = work.visible[first_row + rows - 1].end;
+    const int64_t key_panels = (keys + kPanelRows - 1) / kPanelRows;
+    float* partials = work.partials + first_row * layout.partial_floats();
+    alignas(kCacheLine) std::array<float, Simd::kPairRows * kSegmentKeys> scores;
+    alignas(kCacheLine) std::array<int16_t, Simd::kPairRows * kCodeStride> weights;
+    std::array<float, Simd::kPairRows> weight_scales;
+
+    multiply_keys<kIs8Bit>(work, first_row, rows, key_panels, scores.data());
     for (int64_t row = 0; row < rows; ++row) {
+      const float* terms = work.score_terms == nullptr ? nullptr : work.score_terms + (first_row + row) * kSegmentKeys;
       weight_scales[row] =
-          weigh(scales, &scores[row * kSegmentKeys], work.visible[first_row + row], key_panels * kPanelRows,
+          weigh(scales, &scores[row * kSegmentKeys], terms, work.visible[first_row + row], key_panels * kPanelRows,
                 &weights[row * kCodeStride], partials + row * layout.partial_floats() + layout.size);
     }
     const int64_t pages = (keys + kPageTokens - 1) / kPageTokens;
@@ -187,7 +200,7 @@ struct AttentionKernels {
 
   static void attend_segment(const SegmentWork& work) {
     alignas(kCacheLine) Scales scales;
-    for (int64_t key = 0; key < work.visible[work.rows - 1]; key += kPageTokens) {
+    for (int64_t key = 0; key < work.visible[work.rows - 1].end; key += kPageTokens) {
       const uint8_t* page = work.pages[key / kPageTokens];
       memcpy(&scales.keys[key], page + work.layout.key_scales_at(), kPageTokens * sizeof(float));
       memcpy(&scales.values[key], page + work.layout.value_scales_at(), kPageTokens * sizeof(float));
@@ -195,6 +208,17 @@ struct AttentionKernels {
     for (int64_t row = 0; row < work.rows; row += Simd::kPairRows) {
       const int64_t rows = L::least(Simd::kPairRows, work.rows - row);
       work.layout.is_8_bit ? attend_rows<true>(work, scales, row, rows) : attend_rows<false>(work, scales, row, rows);
+    }
+  }
+
+  static void score_segment(const SegmentWork& work, float* scores) {
+    const int64_t key_panels = (work.visible[work.rows - 1].end + kPanelRows - 1) / kPanelRows;
+    multiply_keys<false>(work, 0, work.rows, key_panels, scores);
+    for (int64_t row = 0; row < work.rows; ++row, scores += kSegmentKeys) {
+      for (int64_t key = 0; key < key_panels * kPanelRows; key += L::kCount) {
+        const uint8_t* scales = work.pages[key / kPageTokens] + work.layout.key_scales_at();
+        L::store(scores + key, L::load(scores + key) * L::load(scales + key % kPageTokens * sizeof(float)));
+      }
     }
   }
 

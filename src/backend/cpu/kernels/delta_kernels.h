@@ -1,7 +1,6 @@
 #pragma once
 
-#include "backend/cpu/kernels/kernels.h"
-#include "backend/cpu/kernels/lanes.h"
+#include "backend/cpu/kernels/row_kernels.h"
 
 namespace lockstep::cpu {
 
@@ -23,16 +22,31 @@ struct DeltaKernels {
     }
   }
 
+  static void channel_decays(float rate, float floor, const float* gates, const float* biases, float* out,
+                             int64_t count) {
+    RowKernels<Simd>::combine(gates, biases, out, count, [=](Floats gate, Floats bias) {
+      const Floats exponent = floor < 0 ? floor * L::sigmoid(-rate * (gate + bias)) : rate * L::softplus(gate + bias);
+      const Floats small = L::exp_negative(L::magnitude(exponent));
+      return exponent > 0 ? 1 / small : small;
+    });
+  }
+
   // The output comes from the old state, o = decay S^T q + correction (q . k), so one pass serves both products.
+  // A decay for each channel cannot be taken out of the sums, so that pass applies it.
+  template <bool kPerChannel>
   static void advance(const DeltaStep& given, int64_t size, float* state, float* out) {
     const DeltaStep step = given;
-    const Floats decay = L::splat(step.decay);
+    const Floats decay = L::splat(kPerChannel ? 1 : *step.decay);
     std::array<Floats, L::kPerPanel> by_key{};
     std::array<Floats, L::kPerPanel> by_query{};
     for (int64_t i = 0; i < size; ++i) {
       LOCKSTEP_UNROLL
       for (int64_t v = 0; v < L::kPerPanel; ++v) {
-        const Floats entry = L::load(state + i * kPanelRows + v * L::kCount);
+        Floats entry = L::load(state + i * kPanelRows + v * L::kCount);
+        if constexpr (kPerChannel) {
+          entry *= step.decay[i];
+          L::store(state + i * kPanelRows + v * L::kCount, entry);
+        }
         by_key[v] = Simd::fma(entry, L::splat(step.key[i]), by_key[v]);
         by_query[v] = Simd::fma(entry, L::splat(step.query[i]), by_query[v]);
       }

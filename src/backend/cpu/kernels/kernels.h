@@ -44,8 +44,14 @@ struct PanelOutput {
   bool accumulate;
 };
 
-// How a head is rounded to integers. The first three fill 16 bits as far as attention's sums allow.
-enum class HeadCoding : uint8_t { kQuery, kKey, kValue, kByte };
+// How a head is rounded to integers. All but the last fill 16 bits as far as attention's sums allow.
+enum class HeadCoding : uint8_t { kQuery, kKey, kValue, kKeyAndValue, kByte };
+
+// The keys that a row sees, counted from the start of the first page: at least one.
+struct KeyRange {
+  int64_t first;
+  int64_t end;
+};
 
 // Query rows of one key/value head against one segment.
 struct SegmentWork {
@@ -54,9 +60,19 @@ struct SegmentWork {
   const uint8_t* following;  // what to prefetch at the end
   const int16_t* queries;    // [rows, kCodeStride]
   const float* query_scales;
-  const int32_t* visible;  // keys of the segment that each row sees: at least one, never decreasing
+  const KeyRange* visible;  // for each row; the ends never decrease
   int64_t rows;
-  float* partials;  // [rows, layout.partial_floats()]
+  float* partials;           // [rows, layout.partial_floats()]
+  const float* score_terms;  // null, or [rows, kSegmentKeys] that are added to the scores
+};
+
+// One token's indexer queries against the pools of a page.
+struct PoolScoring {
+  const float* queries;  // [heads, size]
+  const float* head_weights;
+  int64_t heads;
+  int64_t size;
+  int64_t lanes;  // pools, rounded up to whole vectors
 };
 
 // One token's step of the delta rule on 32 value columns.
@@ -65,7 +81,7 @@ struct DeltaStep {
   const float* key;
   const float* value;
   float query_dot_key;
-  float decay;
+  const float* decay;  // one, or one for each key channel
   float beta;
 };
 
@@ -75,9 +91,11 @@ struct Kernels {
   float (*dot)(const float* left, const float* right, int64_t count);
   // out = in * factor * weights
   void (*scale)(const float* in, float factor, const float* weights, float* out, int64_t count);
-  // out = values * silu(gates), or values * sigmoid(gates)
-  void (*gate_by_silu)(const float* gates, const float* values, float* out, int64_t count);
+  void (*gate)(const Gating& gating, const float* gates, const float* values, float* out, int64_t count);
+  // out = values * sigmoid(gates)
   void (*gate_by_sigmoid)(const float* gates, const float* values, float* out, int64_t count);
+  // values = cap * tanh(values / cap)
+  void (*soft_cap)(float cap, float* values, int64_t count);
   void (*quantize_row)(const float* in, int64_t count, ActivationBlock* out, int64_t block_stride);
 
   // Writes [tokens][32] sums, which lack the matrix's row scales.
@@ -88,12 +106,19 @@ struct Kernels {
   // Returns the codes' scale. `size` is a whole number of panels.
   float (*encode_head)(const float* values, int64_t size, HeadCoding coding, int16_t* out);
   void (*attend_segment)(const SegmentWork& work);
+  // Only the scores, as [rows, kSegmentKeys]. It reads no values.
+  void (*score_segment)(const SegmentWork& work, float* scores);
   void (*merge_partial)(const float* partial, int64_t size, float* merged);
+  // `keys` is [size][lanes]. A score is the sum over heads of weight * relu(query . key).
+  void (*score_pools)(const PoolScoring& work, const float* keys, float* scores);
 
   // out = silu(sum over taps), with `taps` as [tap][channel] and `inputs` oldest first.
   void (*convolve)(const std::array<const float*, kConvTaps>& inputs, const float* taps, float* out, int64_t count);
   // `state` is [size][32].
   void (*advance_delta)(const DeltaStep& step, int64_t size, float* state, float* out);
+  void (*advance_channel_delta)(const DeltaStep& step, int64_t size, float* state, float* out);
+  // The factors by which the channels of one head decay, as DeltaShape defines them.
+  void (*channel_decays)(float rate, float floor, const float* gates, const float* biases, float* out, int64_t count);
 
   // Reads every byte, for measuring bandwidth.
   uint32_t (*read_all)(const uint8_t* data, int64_t bytes);

@@ -62,6 +62,7 @@ struct Lanes {
   static Floats to_floats(Ints values) { return __builtin_convertvector(values, Floats); }
   static Ints bits_of(Floats values) { return __builtin_bit_cast(Ints, values); }
   static Ints magnitude_bits(Floats values) { return bits_of(values) & 0x7FFFFFFF; }
+  static Floats magnitude(Floats values) { return __builtin_bit_cast(Floats, magnitude_bits(values)); }
 
   static Ints indices() {
     static constexpr std::array<int32_t, 16> kIndices{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
@@ -114,10 +115,33 @@ struct Lanes {
   }
 
   static Floats sigmoid(Floats x) {
-    const Floats small = exp_negative(__builtin_bit_cast(Floats, magnitude_bits(x)));
+    const Floats small = exp_negative(magnitude(x));
     return (x < 0 ? small : splat(1)) / (1 + small);
   }
   static Floats silu(Floats x) { return x * sigmoid(x); }
+  // The tanh form, since (1 + tanh(y)) / 2 = sigmoid(2 y).
+  static Floats gelu(Floats x) { return x * sigmoid(1.5957691216F * (x + 0.044715F * x * x * x)); }
+
+  // Near zero, 1 - exp(-2 x) would cancel.
+  static Floats tanh(Floats x) {
+    const Floats small = exp_negative(2 * magnitude(x));
+    const Floats far = (1 - small) / (1 + small);
+    const Floats square = x * x;
+    const Floats series = -1.0F / 3 + square * (2.0F / 15 + square * (-17.0F / 315 + square * (62.0F / 2835)));
+    return magnitude(x) < 0.25F ? x + x * square * series : (x < 0 ? -far : far);
+  }
+
+  // log(1 + s) = 2 atanh(s / (2 + s)), whose argument is at most a third here.
+  static Floats softplus(Floats x) {
+    const Floats small = exp_negative(magnitude(x));
+    const Floats ratio = small / (2 + small);
+    const Floats floored = kLarger(ratio, splat(1e-6F));  // a tiny ratio's square would be subnormal
+    const Floats square = floored * floored;
+    Floats series = splat(2.0F / 15);
+    LOCKSTEP_UNROLL
+    for (int power = 13; power > 0; power -= 2) series = series * square + 2.0F / static_cast<float>(power);
+    return (x < 0 ? Floats{} : x) + ratio * series;
+  }
 };
 
 }  // namespace lockstep::cpu

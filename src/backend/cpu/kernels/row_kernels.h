@@ -37,11 +37,23 @@ struct RowKernels {
   static void scale(const float* in, float factor, const float* weights, float* out, int64_t count) {
     combine(in, weights, out, count, [factor](Floats value, Floats weight) { return value * factor * weight; });
   }
-  static void gate_by_silu(const float* gates, const float* values, float* out, int64_t count) {
-    combine(gates, values, out, count, [](Floats gate, Floats value) { return L::silu(gate) * value; });
+  static void gate(const Gating& gating, const float* gates, const float* values, float* out, int64_t count) {
+    const Floats limit = L::splat(gating.limit);
+    const bool clamps = gating.limit > 0;
+    const bool is_gelu = gating.activation == Activation::kGelu;
+    combine(gates, values, out, count, [=](Floats gate, Floats value) {
+      if (clamps) {
+        gate = gate > limit ? limit : gate;
+        value = value > limit ? limit : L::kLarger(value, -limit);
+      }
+      return (is_gelu ? L::gelu(gate) : L::silu(gate)) * value;
+    });
   }
   static void gate_by_sigmoid(const float* gates, const float* values, float* out, int64_t count) {
     combine(gates, values, out, count, [](Floats gate, Floats value) { return L::sigmoid(gate) * value; });
+  }
+  static void soft_cap(float cap, float* values, int64_t count) {
+    combine(values, values, values, count, [cap](Floats value, Floats) { return cap * L::tanh(value / cap); });
   }
 
   // Takes magnitudes up to `limit` to codes up to `largest`. They are zero if the limit is tiny, infinite or NaN.

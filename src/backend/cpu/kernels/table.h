@@ -3,6 +3,7 @@
 #include "backend/cpu/kernels/attention_kernels.h"
 #include "backend/cpu/kernels/delta_kernels.h"
 #include "backend/cpu/kernels/float_product.h"
+#include "backend/cpu/kernels/pool_kernels.h"
 #include "backend/cpu/kernels/quantized_product.h"
 #include "backend/cpu/kernels/row_kernels.h"
 
@@ -24,8 +25,9 @@ constexpr Kernels make_kernels(const char* name) {
       .name = name,
       .dot = Rows::dot,
       .scale = Rows::scale,
-      .gate_by_silu = Rows::gate_by_silu,
+      .gate = Rows::gate,
       .gate_by_sigmoid = Rows::gate_by_sigmoid,
+      .soft_cap = Rows::soft_cap,
       .quantize_row = Rows::quantize_row,
       .multiply_quantized = multiply_one_of<Simd, kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0, kQ3_K, kQ4_K, kQ5_K, kQ6_K,
                                             kIQ4_NL, kIQ3_S, kIQ4_XS, kNvfp4>,
@@ -33,9 +35,13 @@ constexpr Kernels make_kernels(const char* name) {
       .finish_panel = Rows::finish_panel,
       .encode_head = AttentionKernels<Simd>::encode_head,
       .attend_segment = AttentionKernels<Simd>::attend_segment,
+      .score_segment = AttentionKernels<Simd>::score_segment,
       .merge_partial = AttentionKernels<Simd>::merge_partial,
+      .score_pools = PoolKernels<Simd>::score,
       .convolve = DeltaKernels<Simd>::convolve,
-      .advance_delta = DeltaKernels<Simd>::advance,
+      .advance_delta = DeltaKernels<Simd>::template advance<false>,
+      .advance_channel_delta = DeltaKernels<Simd>::template advance<true>,
+      .channel_decays = DeltaKernels<Simd>::channel_decays,
       .read_all = Rows::read_all,
   };
 }
