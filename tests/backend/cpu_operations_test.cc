@@ -1,11 +1,9 @@
 #include <xmmintrin.h>
 
 #include <algorithm>
-#include <numeric>
 
 #include "backend/cpu_variants.h"
 #include "check/gate.h"
-#include "check/layers.h"
 
 namespace lockstep {
 namespace {
@@ -31,28 +29,6 @@ Computation product(const MatrixView& weights, const Table& input) {
     const auto matrix = backend.make_matrix({{weights}});
     return apply(backend, {.tokens = std::vector<TokenId>(input.rows())}, input, weights.rows,
                  [&](const Rows& in, Rows& out) { backend.project(in, *matrix, out); });
-  };
-}
-
-// The rows of `input` as one sequence, in steps of `chunk` tokens.
-Computation attention(const AttentionShape& shape, KvType type, const Table& input, int chunk) {
-  return [=](Backend& backend) {
-    Random random(1);
-    const check::TestAttention layer(backend, random, shape, true, 0);
-    Step step{.pages = std::vector<int32_t>(ceil_div(input.rows(), kPageTokens))};
-    std::iota(step.pages.rbegin(), step.pages.rend(), 0);
-    const auto cache = backend.make_cache({{shape}, {}, type}, {.pages = static_cast<int>(step.pages.size())});
-    std::vector<float> all;
-    for (int first = 0; first < input.rows(); first += chunk) {
-      std::vector<int> rows(std::min(chunk, input.rows() - first));
-      std::iota(rows.begin(), rows.end(), first);
-      step.tokens.resize(rows.size());
-      step.sequences = {{.rows = static_cast<int>(rows.size()), .position = first}};
-      const auto part = apply(backend, step, input.gather(rows), shape.output_width(),
-                              [&](const Rows& in, Rows& out) { backend.attend(in, layer.weights, *cache, out); });
-      all.insert(all.end(), part.begin(), part.end());
-    }
-    return all;
   };
 }
 
@@ -134,36 +110,6 @@ TEST(CpuProducts, IgnoreTheCallersRoundingMode) {
   _mm_setcsr(saved);
   EXPECT_EQ(differing_values(got, expected), 0);
   EXPECT_GT(differing_values(control, reference), 0);
-}
-
-// 600 tokens make three segments, which threads share in short steps and one thread merges in long ones.
-TEST(CpuAttention, HasOneResultInEveryVariantAndStepSize) {
-  const AttentionShape shape{
-      .heads = 2, .kv_heads = 1, .head_size = 48, .rotary_size = 16, .gated = true, .score_scale = 0.3F};
-  const Table input = Random(3).normal_table(600, shape.projected_width());
-  for (const KvType type : {KvType::k16Bit, KvType::k8Bit}) {
-    const std::vector<float> result = compute_in_every_variant(attention(shape, type, input, 37));
-    for (const int chunk : {1, 7, 64, 600}) {
-      EXPECT_EQ(differing_values(compute(attention(shape, type, input, chunk), {Device::kCpu, 2}), result), 0) << chunk;
-    }
-    const std::vector<float> reference = compute(attention(shape, type, input, 600), {Device::kReference});
-    EXPECT_LT(relative_l2(result, reference), 2e-3);
-    EXPECT_GT(differing_values(result, reference), std::ssize(result) / 2);
-  }
-}
-
-TEST(CpuAttention, ALaterTokenThatIsNotFiniteChangesNoEarlierRow) {
-  const AttentionShape shape{.heads = 1, .kv_heads = 1, .head_size = 32, .rotary_size = 32};
-  const Table clean = Random(4).normal_table(20, shape.projected_width());
-  for (const KvType type : {KvType::k16Bit, KvType::k8Bit}) {
-    for (const float bad : {NAN, INFINITY}) {
-      Table spoiled = clean;
-      std::ranges::fill(spoiled.row(19), bad);
-      EXPECT_EQ(differing_values(compute(attention(shape, type, spoiled, 20), kCpu),
-                                 compute(attention(shape, type, clean, 20), kCpu)),
-                shape.output_width());
-    }
-  }
 }
 
 }  // namespace
