@@ -11,12 +11,13 @@ namespace lockstep {
 enum class Device : uint8_t { kAuto, kCpu, kCuda, kReference };
 enum class InstructionSet : uint8_t { kBest, kPortable, kAvx2, kAvx512 };
 
-// Only `device` can change a bit of the results.
+// Only `device` and `activation_bits` can change a bit of the results.
 struct BackendOptions {
   Device device = Device::kAuto;
   int threads = 0;  // 0 uses every core
   InstructionSet instruction_set = InstructionSet::kBest;
-  int planned_sms = 0;  // plans GPU grids as if the card had this many multiprocessors; 0 uses the real number
+  int planned_sms = 0;       // plans GPU grids as if the card had this many multiprocessors; 0 uses the real number
+  int activation_bits = 16;  // from 8 down FP8 matrices meet FP8 activations, and at 4 NVFP4 ones meet NVFP4
 };
 
 std::unique_ptr<Backend> make_backend(const BackendOptions& options);

@@ -12,10 +12,9 @@ namespace lockstep::check::oracle {
 
 Table normalize(const Table& in, std::span<const float> weight, float epsilon);
 Table project(const Table& in, const MatrixSource& matrix);
-// Takes [gate | up] to silu(gate) * up.
-Table gate(const Table& both);
+// Takes [gate | up] to their gated product.
+Table gate(const Table& both, const Gating& gating = {});
 Table add(Table left, const Table& right);
-Table mix_experts(const Table& in, const ExpertsSource& source);
 
 struct AttentionLayer {
   AttentionShape shape;
@@ -23,6 +22,7 @@ struct AttentionLayer {
   std::vector<float> key_norm;
   std::vector<float> frequencies;
   float epsilon = 0;
+  std::vector<float> value_norm;
 };
 
 // The outputs at `positions` of a sequence that starts at position 0. Keys and values are not rounded.
@@ -36,7 +36,5 @@ struct DeltaLayer {
   std::vector<float> output_norm;
   float epsilon = 0;
 };
-
-Table delta_rule(const Table& projected, const DeltaLayer& layer);
 
 }  // namespace lockstep::check::oracle

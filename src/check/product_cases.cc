@@ -19,11 +19,13 @@ struct Product {
   int cols = 0;
   bool has_bias = false;
   int capacity = 0;  // of the rows; 0 for the usual
+  Gating gating;
 };
 
 // A random matrix on the host and on the back end.
 struct TestMatrix {
-  TestMatrix(Gate& gate, const Product& product, bool gated = false) : source{.gated = gated} {
+  TestMatrix(Gate& gate, const Product& product, bool gated = false)
+      : source{.gated = gated, .gating = product.gating} {
     for (const Part& part : product.parts) {
       const Weights& added = parts.emplace_back(weight_format(part.format), part.rows, product.cols, gate.random);
       source.parts.push_back(added.view);
@@ -66,7 +68,12 @@ void check_project_to_activation(Gate& gate, const Product& product) {
 
 void check_normalize_project(Gate& gate, const Product& product, bool gated) {
   const TestMatrix weights(gate, product, gated);
-  const NormWeights norm = gate.make_norm(product.cols);
+  NormWeights norm = gate.make_norm(product.cols);
+  if (product.gating.limit > 0) {
+    // About a third of the sums then lie beyond the limit.
+    for (float& value : norm.values) value *= product.gating.limit;
+    norm.vector = gate.backend.make_vector(norm.values);
+  }
   const auto stream = make_rows(gate, product, RowsKind::kFloat, product.cols);
   const auto normalized = make_rows(gate, product, RowsKind::kActivation, product.cols);
   const auto out = gated ? make_rows(gate, product, RowsKind::kActivation, weights.rows / 2)
@@ -77,7 +84,7 @@ void check_normalize_project(Gate& gate, const Product& product, bool gated) {
   Table expected = oracle::project(oracle::normalize(pool, norm.values, NormWeights::kEpsilon), weights.source);
   double limit = std::hypot(weights.limit, gate.precision.activation);
   if (gated) {
-    expected = oracle::gate(expected);
+    expected = oracle::gate(expected, product.gating);
     limit *= 2;
   }
   check_row_rules(gate, {{{stream.get(), pool}}, {{"", out.get(), expected, limit}}, [&] {
@@ -133,9 +140,11 @@ Case& add(Cases& cases, const Operation& operation, const Product& product) {
     if (!repeats) formats += (formats.empty() ? "" : "|") + part.format;
     rows += (rows.empty() ? "" : "+") + std::to_string(part.rows);
   }
-  return cases.emplace_back(
-      Case{fmt::format("{} {} {}x{}{}", operation.name, formats, rows, product.cols, product.has_bias ? " bias" : ""),
-           [operation, product](Gate& gate) { operation.check(gate, product); }});
+  std::string extras = product.has_bias ? " bias" : "";
+  if (product.gating.activation == Activation::kGelu) extras += " gelu";
+  if (product.gating.limit > 0) extras += fmt::format(" limit {}", product.gating.limit);
+  return cases.emplace_back(Case{fmt::format("{} {} {}x{}{}", operation.name, formats, rows, product.cols, extras),
+                                 [operation, product](Gate& gate) { operation.check(gate, product); }});
 }
 
 void add_small_products(Cases& cases, const WeightFormat& format) {
@@ -164,6 +173,13 @@ void add_stacked_products(Cases& cases) {
   add(cases, kGated, {{{"NVFP4_PLANES", 64}, {"FP8_ROW", 64}}, 192});
 }
 
+void add_gatings(Cases& cases) {
+  for (const Gating gating : {Gating{Activation::kGelu}, {Activation::kSilu, 7}, {Activation::kSilu, 10}}) {
+    add(cases, kGated, {.parts = {{"NVFP4", 192}, {"NVFP4", 192}}, .cols = 256, .gating = gating});
+    add(cases, kGated, {.parts = {{"Q4_0", 192}, {"Q5_0", 192}}, .cols = 256, .gating = gating});
+  }
+}
+
 void add_large_products(Cases& cases) {
   for (const WeightFormat& format : weight_formats()) {
     if (format.fits(576)) add(cases, kToFloat, {{{format.name, 1536}}, 576});
@@ -174,6 +190,9 @@ void add_large_products(Cases& cases) {
     add(cases, kAddNormalize, {{{name, 4096}}, 12288});
     add(cases, kToActivation, {{{name, 4096}}, 4096, false, 2048});
   }
+  add(cases, kGated, {.parts = {{"Q4_0", 2112}, {"Q4_0", 2112}}, .cols = 2816, .gating = {Activation::kGelu}});
+  add(cases, kAddNormalize, {{{"Q5_0", 2816}}, 2112});
+  add(cases, kAddNormalize, {{{"Q4_0", 5376}}, 21504});
   add(cases, kToFloat, {{{"NVFP4", 12288}}, 4096});
   add(cases, kToFloat, {{{"Q6_K", 4096}}, 12288});
   add(cases, kAddNormalize, {{{"NVFP4", 2048}}, 4096}).across_variants = true;
@@ -193,6 +212,7 @@ void add_large_products(Cases& cases) {
 void add_product_cases(Cases& cases, bool is_full) {
   for (const WeightFormat& format : weight_formats()) add_small_products(cases, format);
   add_stacked_products(cases);
+  add_gatings(cases);
   if (is_full) add_large_products(cases);
 }
 

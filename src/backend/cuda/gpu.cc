@@ -21,7 +21,7 @@ std::shared_ptr<Stream> process_stream() {
 
 }  // namespace
 
-Gpu::Gpu(const BackendOptions& options) {
+Gpu::Gpu(const BackendOptions& options) : activation_bits_(options.activation_bits) {
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, 0), "describing itself");
   name_ = properties.name;
@@ -67,6 +67,12 @@ void Gpu::reserve_spill(int64_t bytes) {
 std::vector<Label> Gpu::end_labels() {
   stamps_ = nullptr;
   return std::exchange(labels_, {});
+}
+
+void Gpu::hold(const void* owner, std::function<void()> launch) {
+  release_held();
+  holder_ = owner;
+  held_ = std::move(launch);
 }
 
 void Gpu::release_held() {

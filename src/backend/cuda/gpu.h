@@ -41,6 +41,7 @@ class Gpu {
   const Machine& machine() const { return machine_; }
   const std::string& name() const { return name_; }
   int architecture() const { return architecture_; }
+  int activation_bits() const { return activation_bits_; }
   // How many blocks that each need a multiprocessor of their own a grid may have.
   int resident_blocks() const { return resident_blocks_; }
   cudaStream_t stream() const { return recording_ ? recording_stream_.get() : stream_->get(); }
@@ -60,6 +61,7 @@ class Gpu {
 
   // Sums of split products and split attention.
   float* partials() const { return partials_.as<float>(); }
+  // Chains and routing share these, so every kernel leaves them zero.
   int32_t* counters() const { return counters_.as<int32_t>(); }
   // An operation's own intermediate rows or records.
   const Buffer& spill() const { return spill_; }
@@ -86,9 +88,10 @@ class Gpu {
     launch(shape.kernel, {x, y, shape.threads, shape.shared_bytes}, args, std::move(label));
   }
 
-  // Puts off a launch that may still grow, until another is made or it is released. An empty one drops it.
-  void hold(std::function<void()> launch) { held_ = std::move(launch); }
-  bool is_holding() const { return held_ != nullptr; }
+  // Puts off a launch that may still grow, until another is made or it is released.
+  void hold(const void* owner, std::function<void()> launch);
+  bool is_holding(const void* owner) const { return held_ != nullptr && holder_ == owner; }
+  void drop_held() { held_ = nullptr; }
   void release_held();
 
   // Until end_labels, each launch notes in `stamps` when its inputs became ready.
@@ -102,12 +105,14 @@ class Gpu {
   Machine machine_;
   std::string name_;
   int architecture_ = 0;
+  int activation_bits_;
   int shared_limit_ = 0;
   int resident_blocks_ = 0;
   std::shared_ptr<Stream> stream_;
   Stream recording_stream_;
   bool recording_ = false;
   std::function<void()> held_;
+  const void* holder_ = nullptr;
   Buffer partials_;
   Buffer counters_;
   Buffer spill_;

@@ -6,9 +6,9 @@ namespace lockstep::cuda {
 
 void ProductChain::add(ChainLink link, bool dependent, Label label) {
   if (args_.link_count == kMaxChainLinks || args_.links[0].tokens != link.tokens) gpu_.release_held();
-  if (!gpu_.is_holding()) {
+  if (!gpu_.is_holding(this)) {
+    gpu_.hold(this, [this] { launch(); });
     args_ = {.counter = gpu_.counters()};
-    gpu_.hold([this] { launch(); });
   } else if (dependent) {
     link.meeting = ++args_.meetings;
   } else {

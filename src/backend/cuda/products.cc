@@ -30,6 +30,7 @@ ProductTask product_task(const ProductSource& in, const PackedPanel& panel, cons
   return {.row_terms = panel.row_terms,
           .token_scales = in.scales,
           .finish = target.finish,
+          .gate = gate_curve(panel.gating),
           .out = target.rows,
           .out_stride = target.stride,
           .outputs = panel.outputs,
@@ -134,8 +135,9 @@ void Products::project_gated(const DeviceRows& in, const DeviceMatrix& matrix, D
     return multiply_panels(ProductSource(in), matrix, {Finish::kGated, rows, out.stride()});
   multiply(ProductSource(in), matrix.panels[0], {Finish::kActivation, rows, out.stride()});
   multiply(ProductSource(in), matrix.panels[1], {Finish::kActivation, gpu_.spill().as(), out.stride()});
-  gpu_.launch(gate_kernel(), {in.count}, GateArgs{nullptr, out.activations(), gpu_.spill().as<Bf16>(), out.stride()},
-              {"gate"});
+  const GateCurve curve = gate_curve(matrix.panels[0].gating);
+  gpu_.launch(gate_pair_kernel(), {in.count},
+              GatePairArgs{nullptr, out.activations(), gpu_.spill().as<Bf16>(), out.stride(), curve}, {"gate"});
 }
 
 void Products::project_add_normalize(const DeviceRows& in, const DeviceMatrix& matrix, DeviceRows& stream,

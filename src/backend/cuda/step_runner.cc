@@ -63,7 +63,7 @@ void StepRunner::launch(const Step& step, int program_id, const std::function<vo
     dispatch(program_id, program);
   } catch (...) {
     step_ = nullptr;
-    gpu_.hold(nullptr);
+    gpu_.drop_held();
     gpu_.end_labels();
     // What was launched before the failure may still read this flight's image.
     cudaStreamSynchronize(gpu_.stream());

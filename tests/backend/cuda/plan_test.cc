@@ -82,6 +82,17 @@ TEST(ProductPlan, SplitsOnlyMatricesTooShortToFillTheCard) {
   EXPECT_EQ(choose_segments(256, 192, true), 1);
 }
 
+TEST(ProductPlan, RunsTheShortMatricesOfGemmaInOneRound) {
+  for (const auto& [rows, columns] : {std::pair{5376, 21504}, {5376, 8192}, {2816, 4096}, {2816, 2112}}) {
+    const int row_tiles = rows / kSlabRows;
+    const int slabs = columns / kSlabCols;
+    const ProductShape shape{Packing::kInt4, row_tiles, slabs, choose_segments(row_tiles, slabs, false)};
+    EXPECT_GE(shape.segments, 3);
+    EXPECT_LE(plan_link(shape, 1, kHopper).items, kHopper.sms);
+    for (const Machine& machine : kMachines) expect_chained(shape, kNarrowTokens, machine);
+  }
+}
+
 TEST(ExpertPlan, GroupedProductsFitAndScratchGrowsWithTokens) {
   const ExpertShape shape{.experts = 256, .active = 8, .width = 512, .shared_width = 5632};
   int64_t previous = 0;

@@ -3,8 +3,10 @@
 #pragma once
 
 #include <cstdint>
+#include <limits>
 
 #include "backend/cuda/plan/packing.h"
+#include "backend/shapes.h"
 #include "base/integers.h"
 
 namespace lockstep::cuda {
@@ -25,6 +27,25 @@ struct NormArgs {
   const float* weight = nullptr;
   float epsilon = 0;
 };
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+
+// SiLU and the tanh form of GELU are both g / (1 + 2^(g (linear + cubic g^2))), so kernels need no branch.
+struct GateCurve {
+  float linear = -kLog2E;
+  float cubic = 0;
+  float limit = std::numeric_limits<float>::infinity();
+};
+
+inline GateCurve gate_curve(const Gating& gating) {
+  GateCurve curve;
+  if (gating.activation == Activation::kGelu) {
+    curve.linear *= 1.5957691216F;
+    curve.cubic = 0.044715F * curve.linear;
+  }
+  if (gating.limit > 0) curve.limit = gating.limit;
+  return curve;
+}
 
 inline constexpr int kNormGroup = 16;
 

@@ -10,8 +10,6 @@
 
 namespace lockstep::cuda {
 
-inline constexpr float kLog2E = 1.4426950408889634F;
-
 __device__ inline float fast_exp2(float x) {
   float result;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
@@ -27,6 +25,13 @@ __device__ inline float fast_reciprocal(float x) {
 __device__ inline float fast_exp(float x) { return fast_exp2(x * kLog2E); }
 __device__ inline float sigmoid(float x) { return fast_reciprocal(1.0F + fast_exp(-x)); }
 __device__ inline float silu(float x) { return x * sigmoid(x); }
+
+// activation(min(gate, limit)) * clamp(up, -limit, limit). A NaN stays one.
+__device__ inline float apply_gate(float gate, float up, const GateCurve& curve) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(curve.limit));
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(up) : "f"(curve.limit));
+  return gate * fast_reciprocal(1.0F + fast_exp2(gate * fmaf(curve.cubic * gate, gate, curve.linear))) * up;
+}
 
 __device__ inline uint32_t pack_bf16(float low, float high) {
   uint32_t pair;

@@ -190,7 +190,7 @@ class LinkWarp {
 
   __device__ void store(float value, int at, bool live) const {
     const float up = __shfl_xor_sync(kFullWarp, value, 8);
-    const Bf16 activation = round_to_bf16(link_.finish == Finish::kGated ? silu(value) * up : value);
+    const Bf16 activation = round_to_bf16(link_.finish == Finish::kGated ? apply_gate(value, up, link_.gate) : value);
     if (live && link_.finish == Finish::kFloat) static_cast<float*>(link_.out)[at] = value;
     if (live && link_.finish != Finish::kFloat) static_cast<Bf16*>(link_.out)[at] = activation;
   }

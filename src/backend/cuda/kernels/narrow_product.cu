@@ -20,7 +20,7 @@ __device__ void write_fragment(const ProductArgs& args, float4 sums, const RowTe
     const float scale = token_scales[lane % 4 * 2 + next];
     float values[2] = {finish_product(next == 0 ? sums.x : sums.y, terms[0], scale),
                        finish_product(next == 0 ? sums.z : sums.w, terms[1], scale)};
-    if (gated) values[0] = silu(values[0]) * values[1];
+    if (gated) values[0] = apply_gate(values[0], values[1], args.gate);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int column = row_tile * (gated ? 8 : kSlabRows) + 8 * half + lane / 4;

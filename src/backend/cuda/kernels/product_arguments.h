@@ -20,6 +20,7 @@ struct ProductTask {
   const RowTerms* row_terms = nullptr;  // padded to a whole block of row tiles
   TokenScales token_scales;
   Finish finish = Finish::kActivation;
+  GateCurve gate;
   void* out = nullptr;
   int out_stride = 0;
   int outputs = 0;
@@ -59,6 +60,16 @@ struct ProductArgs : ProductTask {
   CUtensorMap staged_out;  // the wide kernel's BF16 output
 };
 
+// For a gated matrix whose parts differ in packing. The result replaces the gate.
+struct GatePairArgs {
+  uint64_t* stamp = nullptr;
+  Bf16* gate = nullptr;
+  const Bf16* up = nullptr;
+  int stride = 0;
+  GateCurve curve;
+};
+
+Kernel<GatePairArgs> gate_pair_kernel();
 Kernel<ProductArgs> narrow_product_kernel(Packing packing);
 Kernel<ProductArgs> wide_product_kernel(Packing packing, int tile_tokens);
 

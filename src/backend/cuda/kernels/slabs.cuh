@@ -262,14 +262,14 @@ struct SlabOf {
   }
 };
 
-// Calls `visit` with an instance of the packing's slab type.
+// Calls `visit` with an instance of the packing's slab type. The native packings have none.
 #pragma nv_exec_check_disable
 template <class Visit>
 __host__ __device__ __forceinline__ auto visit_slab(Packing packing, Visit visit) {
   using enum Packing;
   switch (packing) {
     case kFp8:
-      return visit(SlabOf<kFp8, Fp8Codes, Bf16Scales<64, false>>{});
+      return visit(SlabOf<kFp8, Fp8Codes, Bf16Scales<32, false>>{});
     case kNvfp4:
       return visit(SlabOf<kNvfp4, E2m1Codes, Nvfp4Scales>{});
     case kInt4:
@@ -286,7 +286,7 @@ __host__ __device__ __forceinline__ auto visit_slab(Packing packing, Visit visit
       return visit(SlabOf<kInt8, Int8Codes, Bf16Scales<32, false>>{});
     case kCodebook4:
       return visit(SlabOf<kCodebook4, CodebookCodes, Bf16Scales<32, false>>{});
-    case kBf16:
+    default:
       break;
   }
   return visit(SlabOf<kBf16, Bf16Codes, NoScales>{});

@@ -78,7 +78,7 @@ __device__ void store_floats(const ProductArgs& args, const ProductItem& item, c
 // Turns the warp's sums into [token][output] rows of BF16, swizzled as the output tensor map expects.
 template <int kTokens, bool kGated>
 __device__ void stage_activations(uint32_t staging, const float (&sums)[kTokens / 2], const RowTerms (&terms)[2],
-                                  const float* scales, int warp, int lane) {
+                                  const float* scales, const GateCurve& gate, int warp, int lane) {
 #pragma unroll
   for (int j = 0; j < kTokens / 8; j += 2) {
     uint32_t pairs[2][2];
@@ -88,7 +88,8 @@ __device__ void stage_activations(uint32_t staging, const float (&sums)[kTokens 
       float v[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) v[i] = finish_product(sums[4 * (j + n) + i], terms[i / 2], i % 2 ? scale.y : scale.x);
-      pairs[n][0] = kGated ? pack_bf16(silu(v[0]) * v[2], silu(v[1]) * v[3]) : pack_bf16(v[0], v[1]);
+      pairs[n][0] =
+          kGated ? pack_bf16(apply_gate(v[0], v[2], gate), apply_gate(v[1], v[3], gate)) : pack_bf16(v[0], v[1]);
       pairs[n][1] = pack_bf16(v[2], v[3]);
     }
     const int token = 8 * j + lane % 16;
@@ -131,9 +132,9 @@ __device__ void consume(const ProductArgs& args, ProductPipeline& pipeline, int 
     const bool gated = args.finish == Finish::kGated;
     const bool staged = gated || args.finish == Finish::kActivation;
     if (gated) {
-      stage_activations<kTokens, true>(staging, sums, terms, scales, warp % 4, lane);
+      stage_activations<kTokens, true>(staging, sums, terms, scales, args.gate, warp % 4, lane);
     } else if (staged) {
-      stage_activations<kTokens, false>(staging, sums, terms, scales, warp % 4, lane);
+      stage_activations<kTokens, false>(staging, sums, terms, scales, args.gate, warp % 4, lane);
     } else {
       store_floats<kTokens>(args, item, sums, terms, scales, row, lane);
     }

@@ -45,6 +45,7 @@ std::vector<Panel> plan_panels(const MatrixSource& source) {
   }
   for (Panel& panel : panels) {
     panel.gated = source.gated && panel.parts == 2;
+    panel.gating = source.gating;
     panel.shape.row_tiles = ceil_div(panel.outputs, kSlabRows);
     panel.shape.segments = choose_segments(panel.shape.row_tiles, panel.shape.slabs, panel.gated);
     if (panel.gated) panel.outputs /= 2;

@@ -15,6 +15,8 @@ struct Panel {
   int first_output = 0;
   int outputs = 0;
   bool gated = false;
+  Gating gating;
+  InputType input = InputType::kBf16;
 
   int64_t weight_bytes() const { return int64_t{shape.row_tiles} * shape.slabs * slab_bytes(shape.packing); }
   int padded_rows() const { return round_up(shape.row_tiles, kWideRowTiles) * kSlabRows; }

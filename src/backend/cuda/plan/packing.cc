@@ -43,8 +43,9 @@ Packing packing_for(DType type) {
 }
 
 std::string_view packing_name(Packing packing) {
-  constexpr std::array<std::string_view, 10> kNames = {"bf16",      "fp8",         "nvfp4",     "int4", "int4-offset",
-                                                       "int4-fine", "int5-offset", "int6-fine", "int8", "codebook4"};
+  constexpr std::array<std::string_view, 12> kNames = {"bf16",        "fp8",       "nvfp4",       "int4",
+                                                       "int4-offset", "int4-fine", "int5-offset", "int6-fine",
+                                                       "int8",        "codebook4", "native-fp8",  "native-nvfp4"};
   return kNames.at(static_cast<size_t>(packing));
 }
 

@@ -25,6 +25,9 @@ enum class Packing : uint8_t {
   kInt6Fine,
   kInt8,
   kCodebook4,
+  // These meet activations of their own type, and the tensor cores read them as they lie.
+  kNativeFp8,
+  kNativeNvfp4,
 };
 
 LOCKSTEP_HOST_DEVICE constexpr int slab_bytes(Packing packing) {
@@ -32,8 +35,11 @@ LOCKSTEP_HOST_DEVICE constexpr int slab_bytes(Packing packing) {
     case Packing::kBf16:
       return 2048;
     case Packing::kFp8:
-      return 1024 + 32;
+      return 1024 + 64;  // Slabs that are no multiple of 64 bytes stream more slowly.
+    case Packing::kNativeFp8:
+      return 1024;
     case Packing::kNvfp4:
+    case Packing::kNativeNvfp4:
     case Packing::kInt4:
     case Packing::kCodebook4:
       return 512 + 64;
@@ -49,6 +55,9 @@ LOCKSTEP_HOST_DEVICE constexpr int slab_bytes(Packing packing) {
   }
   return 0;
 }
+
+// What a product's activations are rounded to.
+enum class InputType : uint8_t { kBf16, kFp8, kNvfp4 };
 
 // FP8 and NVFP4 slabs expand to their values times 2^-20, which the row's scale takes back.
 inline constexpr float kMiniFloatGain = 0x1p20F;

@@ -120,13 +120,17 @@ ProductPlan best_wide_plan(const ProductShape& shape, int tokens, Finish finish,
 
 int choose_segments(int row_tiles, int slabs, bool gated) {
   constexpr int kEnoughWarps = 1024;
+  constexpr int kUsualSms = 132;
+  if (gated) return 1;
+  const auto fits_one_round = [&](int segments) { return row_tiles <= kUsualSms * (kNarrowWarps / segments); };
   int segments = 1;
-  while (!gated && segments < kMaxSegments && row_tiles * segments < kEnoughWarps && slabs % (2 * segments) == 0 &&
-         slabs >= 8 * segments) {
+  while (segments < kMaxSegments && row_tiles * segments < kEnoughWarps && slabs % (2 * segments) == 0 &&
+         slabs >= 8 * segments && fits_one_round(2 * segments)) {
     segments *= 2;
   }
   // Two row tiles then fill a chain's twelve warps.
-  if (segments == 4 && slabs % 12 == 0) segments = 6;
+  if (segments == 4 && slabs % 12 == 0 && fits_one_round(6)) return 6;
+  if (segments == 1 && slabs % 3 == 0 && slabs >= 24 && fits_one_round(3)) return 3;
   return segments;
 }
 
