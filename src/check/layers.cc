@@ -1,5 +1,6 @@
 #include "check/layers.h"
 
+#include <algorithm>
 #include <cmath>
 
 namespace lockstep::check {
@@ -27,6 +28,16 @@ TestAttention::TestAttention(Backend& backend, Random& random, const AttentionSh
              {upload(backend, host.query_norm, vectors), kEpsilon},
              {upload(backend, host.key_norm, vectors), kEpsilon},
              upload(backend, host.frequencies, vectors)};
+}
+
+void TestAttention::add_value_norm(Backend& backend, Random& random) {
+  host.value_norm = random.uniform_vector(host.shape.head_size, 0.5F, 1.5F);
+  weights.value_norm = {upload(backend, host.value_norm, vectors), kEpsilon};
+}
+
+void TestAttention::stop_rotation_after(Backend& backend, int pairs) {
+  std::fill(host.frequencies.begin() + pairs, host.frequencies.end(), 0.0F);
+  weights.frequencies = upload(backend, host.frequencies, vectors);
 }
 
 TestDelta::TestDelta(Backend& backend, Random& random, const DeltaShape& shape, float highest_rate, int layer)

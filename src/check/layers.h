@@ -15,6 +15,9 @@ namespace lockstep::check {
 
 struct TestAttention {
   TestAttention(Backend& backend, Random& random, const AttentionShape& shape, bool has_norms, int layer);
+  void add_value_norm(Backend& backend, Random& random);
+  // Gives every rotary pair after the first `pairs` the frequency 0.
+  void stop_rotation_after(Backend& backend, int pairs);
 
   oracle::AttentionLayer host;
   std::vector<std::unique_ptr<Vector>> vectors;
