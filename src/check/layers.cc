@@ -44,7 +44,7 @@ TestDelta::TestDelta(Backend& backend, Random& random, const DeltaShape& shape, 
     : host{shape,
            random.uniform_vector(shape.conv_width() * kConvTaps, -0.9F, 0.9F),
            random.uniform_vector(shape.value_heads, -highest_rate, -highest_rate / 3),
-           random.uniform_vector(shape.value_heads, 0, 1),
+           random.uniform_vector(shape.has_channel_decay() ? shape.output_width() : shape.value_heads, 0, 1),
            random.uniform_vector(shape.head_size, 0.5F, 1.5F),
            kEpsilon} {
   weights = {layer,
