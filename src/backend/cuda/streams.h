@@ -1,5 +1,9 @@
 #pragma once
 
+#include <optional>
+
+#include "backend/cuda/kernels/float_product_arguments.h"
+#include "backend/cuda/kernels/stream_arguments.h"
 #include "backend/cuda/products.h"
 
 namespace lockstep::cuda {
@@ -20,9 +24,17 @@ class Streams {
   void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams);
 
  private:
+  StreamTarget prepare_target(const Rows& stream, const Norm& norm, Rows& normalized);
+  void change_elements(Kernel<ElementArgs> kernel, const Rows& rows, float operand, const char* name);
+  void launch_held();
+  void launch_junction(const GatherStreamsArgs& gather);
+
   Gpu& gpu_;
   StepRunner& runner_;
   Products& products_;
+  // A scatter of few tokens, and the product of its streams, wait for the gather that they may fuse with.
+  ScatterArgs held_scatter_;
+  std::optional<FloatProductArgs> held_product_;
 };
 
 }  // namespace lockstep::cuda
