@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "bench/kernel_timer.h"
+#include "bench/stream_groups.h"
 #include "check/gate.h"
 #include "check/layers.h"
 
@@ -60,8 +61,7 @@ Runs product_runs(Backend& backend, const std::string& format, int rows, int col
   Runs runs;
   for (const int tokens : counts) {
     const auto in = normal_rows(backend, random, RowsKind::kActivation, tokens, cols);
-    const std::shared_ptr<Rows> out =
-        backend.make_rows(format == "F32" ? RowsKind::kFloat : RowsKind::kActivation, tokens, rows);
+    const std::shared_ptr<Rows> out = backend.make_rows(RowsKind::kActivation, tokens, rows);
     runs.push_back(
         {tokens, static_cast<double>(bytes), 2.0 * tokens * rows * cols,
          calls_for(backend, static_cast<int>(copies->packed.size()), tokens), every_round({plain_step(tokens)}),
@@ -208,9 +208,6 @@ void add_product_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
     add("NVFP4", 256, 256, {256});
     add("FP8", 8192, 4096, {1, 4, 8, 16, 2048});
   }
-  add("F32", 128, 4096, {1, 4, 16});
-  add("F32", 32, 4096, {1, 4, 16});
-  add("F32", 24, 8192, {1, 4, 16});
 }
 
 void add_mixer_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
@@ -241,6 +238,7 @@ std::vector<KernelGroup> kernel_groups(const Backend& backend, const NameFilter&
   const bool on_gpu = is_gpu(backend);
   std::vector<KernelGroup> groups;
   add_product_groups(groups, on_gpu);
+  add_stream_groups(groups, on_gpu);
   add_mixer_groups(groups, on_gpu);
   const auto add_experts = [&](const check::ExpertSetup& setup, const Counts& counts) {
     groups.push_back({setup.name(), [=](Backend& device, int) { return expert_runs(device, setup, counts); }});
