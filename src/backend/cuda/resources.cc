@@ -13,25 +13,27 @@ int64_t scale_bytes(int capacity, int width) {
   return (int64_t{capacity} + int64_t{kNarrowTokens} * ceil_div(width, kNormGroup)) * int64_t{sizeof(float)};
 }
 
-template <class Shape, class... Settings>
-void add_layers(DeviceCache::Pool& pool, const std::vector<Shape>& layers, Settings... settings) {
+template <class Shape, class Bytes>
+void add_layers(DeviceCache::Pool& pool, const std::vector<Shape>& layers, Bytes bytes) {
+  constexpr int64_t kLineBytes = 128;
   for (const Shape& layer : layers) {
     check_shape(layer);
     pool.layer_offsets.push_back(pool.entry_bytes);
-    pool.entry_bytes += layer_bytes(layer, settings...);
+    pool.entry_bytes += round_up<int64_t>(bytes(layer), kLineBytes);
   }
 }
 
 DeviceCache::Pool page_layout(const CacheShape& shape) {
   DeviceCache::Pool pool{.noun = "page"};
-  add_layers(pool, shape.attention_layers, shape.kv_type);
-  add_layers(pool, shape.latent_layers);
+  add_layers(pool, shape.attention_layers, [&](const auto& layer) { return paged_bytes(layer, shape.kv_type); });
+  add_layers(pool, shape.latent_layers, [](const auto& layer) { return layer_bytes(layer); });
   return pool;
 }
 
 DeviceCache::Pool slot_layout(const CacheShape& shape) {
   DeviceCache::Pool pool{.noun = "slot"};
-  add_layers(pool, shape.delta_layers);
+  add_layers(pool, shape.delta_layers, [](const auto& layer) { return layer_bytes(layer); });
+  add_layers(pool, shape.attention_layers, [&](const auto& layer) { return ring_bytes(layer, shape.kv_type); });
   return pool;
 }
 
@@ -70,7 +72,7 @@ DeviceCache::DeviceCache(Gpu& gpu, CacheShape shape, const CacheCapacity& capaci
   pages_.host_count = capacity.host_pages;
   slots_.count = capacity.slots;
   slots_.host_count = capacity.host_slots;
-  // Attention relies on the zeros: a page must never hold a value that is not finite.
+  // Attention relies on the zeros: a page or ring must never hold a value that is not finite.
   for (Pool* pool : {&pages_, &slots_}) {
     pool->device = gpu.allocate(pool->count * pool->entry_bytes);
     // Pinning is slow, and later it would hold up running sequences.
@@ -80,6 +82,11 @@ DeviceCache::DeviceCache(Gpu& gpu, CacheShape shape, const CacheCapacity& capaci
 
 int64_t DeviceCache::page_bytes(const CacheShape& shape) { return page_layout(shape).entry_bytes; }
 int64_t DeviceCache::slot_bytes(const CacheShape& shape) { return slot_layout(shape).entry_bytes; }
+
+uint8_t* DeviceCache::attention_layer(int index) const {
+  if (shape_.attention_layers.at(index).window == 0) return pages_.layer(index);
+  return slots_.layer(static_cast<int>(shape_.delta_layers.size()) + index);
+}
 
 uint8_t* DeviceCache::entry(Pool& pool, int index) {
   if (index < 0 || index >= pool.count + pool.host_count) {

@@ -80,7 +80,10 @@ class DeviceCache final : public Cache {
   const CacheShape& shape() const { return shape_; }
   const Pool& pages() const { return pages_; }
   const Pool& slots() const { return slots_; }
-  // A latent layer's part of page 0. Attention layers come before them in a page, and delta layers first in a slot.
+  // Attention layers come first in a page and last in a slot, and each takes room in only one of the two.
+  // An attention layer's part of page 0 or, with a window, of slot 0.
+  uint8_t* attention_layer(int index) const;
+  // A latent layer's part of page 0.
   uint8_t* latent_layer(int index) const {
     return pages_.layer(static_cast<int>(shape_.attention_layers.size()) + index);
   }

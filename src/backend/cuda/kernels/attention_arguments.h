@@ -1,4 +1,4 @@
-// Attention over the paged cache.
+// Attention over pages or a ring.
 #pragma once
 
 #include "backend/cuda/kernels/arguments.h"
@@ -12,20 +12,23 @@ struct AttentionArgs {
   KvType kv_type = KvType::k16Bit;
   NormArgs query_norm;
   NormArgs key_norm;
+  NormArgs value_norm;
   const float* frequencies = nullptr;
   const Bf16* projected = nullptr;
   int projected_stride = 0;
-  Bf16* out = nullptr;  // holds a long run's rotated queries until its results replace them
+  Bf16* out = nullptr;
   int out_stride = 0;
-  uint8_t* layer = nullptr;  // in page 0
-  int64_t page_bytes = 0;
+  Bf16* queries = nullptr;   // of long runs, rotated, in rows like those of `out`
+  uint8_t* layer = nullptr;  // in page or slot 0
+  int64_t entry_bytes = 0;
+  uint8_t* staging = nullptr;
   const int32_t* pages = nullptr;
   const AttentionItem* items = nullptr;
   const AttentionToken* tokens = nullptr;
   float* partials = nullptr;
 };
 
-// The grid is (items * key heads).
+// The grid is (items * key heads * the blocks that share a tile's columns).
 KernelShape<AttentionArgs> attention_kernel(int head_size, int tile_rows);
 KernelShape<AttentionArgs> wide_attention_kernel(int head_size);
 // The grid is (tiles * key heads, rows).

@@ -11,9 +11,16 @@ __device__ inline int tile_offset(int tile_rows, int row, int unit) {
   return (unit / 8 * tile_rows + row) * 128 + (unit ^ row) % 8 * 16;
 }
 
-// The key tile of a head; its value tile follows.
-__device__ inline uint8_t* key_tile(const AttentionArgs& args, int page, int kv_head) {
-  return args.layer + page * args.page_bytes + 2 * kv_head * kv_tile_bytes(args.shape.head_size, args.kv_type);
+// The key tile of a head in the block that holds `position`; its value tile follows.
+__device__ inline uint8_t* key_tile(const AttentionArgs& args, KeyHome home, int position, int kv_head) {
+  const AttentionShape& shape = args.shape;
+  const uint32_t block = static_cast<uint32_t>(position) / kPageTokens;
+  const int64_t head_bytes = 2 * kv_tile_bytes(shape.head_size, args.kv_type);
+  if (shape.window == 0) return args.layer + args.pages[home.entry + block] * args.entry_bytes + kv_head * head_bytes;
+  const int staged = static_cast<int>(block) - home.first_staged_block;
+  const int place = staged >= 0 ? home.staging_place + staged : block % ring_blocks(shape.window);
+  uint8_t* first = staged >= 0 ? args.staging : args.layer + home.entry * args.entry_bytes;
+  return first + (place * shape.kv_heads + kv_head) * head_bytes;
 }
 
 __device__ inline float* partial_row(const AttentionArgs& args, const AttentionItem& item, int kv_head, int part,
@@ -158,10 +165,11 @@ __device__ void cache_token(const AttentionArgs& args, AttentionToken token, int
                             const Rotation<kSize>& rotation, float* exchange, int lane) {
   const ProjectedRow row(args, token.row);
   Head<kSize> value(row.value(kv_head), lane);
-  uint8_t* tile = key_tile(args, token.page, kv_head);
+  uint8_t* tile = key_tile(args, token.home, token.position, kv_head);
   rotated(row.key(kv_head), args.key_norm, rotation, exchange, lane)
       .store_in_cache(tile, args.kv_type, token.position % kPageTokens, lane);
-  // Masked values still meet a weight of zero, so every value that a page has ever held must be finite.
+  value.normalize(args.value_norm, lane);
+  // Masked values still meet a weight of zero, so every value that the cache has ever held must be finite.
   constexpr float kLargest = 0x1p120F;
 #pragma unroll
   for (float2& pair : value.pairs) {

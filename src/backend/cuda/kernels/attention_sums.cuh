@@ -85,12 +85,12 @@ struct AttentionSums {
 };
 
 // The fold of a tile's earlier segments. Too many values for registers are kept in local memory.
-template <int kFragments>
+template <int kFragments, bool kInMemory>
 class AttentionTotals {
  public:
   // The array stands apart so that it alone goes to memory.
   __device__ explicit AttentionTotals(float4 (&weighted)[kFragments]) : weighted_(weighted) {
-    if constexpr (kFragments > 16) asm volatile("mov.b32 %0, 0;" : "=r"(unknown_zero_));
+    if constexpr (kInMemory) asm volatile("mov.b32 %0, 0;" : "=r"(unknown_zero_));
   }
 
   // Leaves the total so far in `sums`.

@@ -7,36 +7,42 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr int kGroupThreads = 128;
-constexpr int kRing = 5;
 constexpr int kPanelBytes = kPageTokens * 128;
 
-// Key and value tiles alternate through the ring.
+template <int kSize>
+using WideTile = AttentionTile<kSize, long_tile_columns(kSize), long_tile_columns(kSize)>;
+
+template <int kSize>
+constexpr int kRing = kSize < 512 ? 5 : 3;
+
+// Pieces of key and value tiles pass through the ring.
 template <int kSize>
 struct WideShared {
-  uint8_t ring[kRing][kPageTokens * kSize * 2];
+  uint8_t ring[kRing<kSize>][WideTile<kSize>::Piece::kBytes];
   uint8_t queries[kWideTileRows * kSize * 2];
-  uint64_t full[kRing];
-  uint64_t empty[kRing];
+  uint64_t full[kRing<kSize>];
+  uint64_t empty[kRing<kSize>];
 };
 
 template <int kSize>
-__device__ void fetch_tiles(const AttentionTile<kSize>& tile, WideShared<kSize>& shared) {
+__device__ void fetch_tiles(const WideTile<kSize>& tile, WideShared<kSize>& shared) {
+  constexpr int kBlockPieces = WideTile<kSize>::kBlockPieces;
   const int thread = threadIdx.x % kGroupThreads;
   const bool is_narrow = tile.args.kv_type == KvType::k8Bit;
   if (!is_narrow && thread > 0) return;
 #pragma unroll 1
-  for (int index = 0; index < tile.key_value_tiles(); ++index) {
-    const uint8_t* from = tile.key_value_tile(index);
-    const int slot = index % kRing;
+  for (int index = 0; index < kBlockPieces * tile.blocks(); ++index) {
+    const auto piece = tile.piece_of(tile.key_tile_of(index / kBlockPieces), index % kBlockPieces);
+    const int slot = index % kRing<kSize>;
     const uint32_t full = shared_address(&shared.full[slot]);
-    barrier_wait(shared_address(&shared.empty[slot]), (index / kRing + 1) % 2);
+    barrier_wait(shared_address(&shared.empty[slot]), (index / kRing<kSize> + 1) % 2);
     if (is_narrow) {
-      widen_tile<kSize>(from, shared.ring[slot], thread, kGroupThreads);
+      piece.widen(shared.ring[slot], thread, kGroupThreads);
       fence_async_proxy();
       barrier_arrive(full);
     } else {
       barrier_expect(full, sizeof(shared.ring[slot]));
-      bulk_load(shared_address(shared.ring[slot]), from, sizeof(shared.ring[slot]), full);
+      bulk_load(shared_address(shared.ring[slot]), piece.in_16_bits(), sizeof(shared.ring[slot]), full);
     }
   }
 }
@@ -44,9 +50,10 @@ __device__ void fetch_tiles(const AttentionTile<kSize>& tile, WideShared<kSize>&
 template <int kSize>
 class AttentionGroup {
  public:
-  using Sums = AttentionSums<kSize / 8>;
+  using Sums = typename WideTile<kSize>::Sums;
+  static constexpr int kColumns = long_tile_columns(kSize);
 
-  __device__ AttentionGroup(const AttentionTile<kSize>& tile, WideShared<kSize>& shared, int group)
+  __device__ AttentionGroup(const WideTile<kSize>& tile, WideShared<kSize>& shared, int group)
       : tile_(tile), shared_(shared), group_(group) {}
 
   __device__ void run() {
@@ -70,7 +77,7 @@ class AttentionGroup {
     wgmma_commit();
     wgmma_wait();
     if (threadIdx.x % 32 == 0) barrier_arrive(shared_address(&shared_.empty[slot_]));
-    if (++slot_ == kRing) {
+    if (++slot_ == kRing<kSize>) {
       slot_ = 0;
       parity_ ^= 1;
     }
@@ -79,22 +86,26 @@ class AttentionGroup {
   __device__ void add_block(int key, Sums& sums) {
     float scores[8][4] = {};
     auto& flat_scores = reinterpret_cast<float(&)[32]>(scores);
-    const uint64_t queries = swizzled_tile_descriptor(shared_address(shared_.queries) + group_ * 64 * 128);
-    const uint64_t keys = swizzled_tile_descriptor(wait_for_tile());
-    wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < kSize / 16; ++step) {
-      wgmma(flat_scores, queries + step / 4 * (kWideTileRows * 8) + step % 4 * 2,
-            keys + step / 4 * (kPanelBytes / 16) + step % 4 * 2, step);
+    for (int part = 0; part < WideTile<kSize>::kKeyPieces; ++part) {
+      const uint64_t queries = swizzled_tile_descriptor(shared_address(shared_.queries) + group_ * 64 * 128 +
+                                                        part * kWideTileRows * kColumns * 2);
+      const uint64_t keys = swizzled_tile_descriptor(wait_for_tile());
+      wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < kColumns / 16; ++step) {
+        wgmma(flat_scores, queries + step / 4 * (kWideTileRows * 8) + step % 4 * 2,
+              keys + step / 4 * (kPanelBytes / 16) + step % 4 * 2, part + step);
+      }
+      finish_tile();
+      pin(flat_scores);
     }
-    finish_tile();
-    pin(flat_scores);
 
     tile_.scale_and_mask(key, scores);
     uint32_t weights[4][4];
     sums.weigh(scores, weights);
 
-    auto& weighted = reinterpret_cast<float(&)[kSize / 2]>(sums.weighted);
+    auto& weighted = reinterpret_cast<float(&)[kColumns / 2]>(sums.weighted);
     const uint64_t values = swizzled_tile_descriptor(wait_for_tile(), kPanelBytes);
     pin(weighted);
 #pragma unroll
@@ -106,7 +117,7 @@ class AttentionGroup {
     pin(weighted);
   }
 
-  const AttentionTile<kSize>& tile_;
+  const WideTile<kSize>& tile_;
   WideShared<kSize>& shared_;
   const int group_;
   int slot_ = 0;
@@ -118,7 +129,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1) wide_attention(const __g
   extern __shared__ __align__(1024) uint8_t bytes[];
   auto& shared = *reinterpret_cast<WideShared<kSize>*>(bytes);
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
-  if (threadIdx.x < kRing) {
+  if (threadIdx.x < kRing<kSize>) {
     barrier_init(shared_address(&shared.full[threadIdx.x]), args.kv_type == KvType::k8Bit ? kGroupThreads : 1);
     barrier_init(shared_address(&shared.empty[threadIdx.x]), 2 * kGroupThreads / 32);
     fence_async_proxy();
@@ -127,10 +138,10 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1) wide_attention(const __g
   wait_then_allow_next(args.stamp);
   if (warp >= 2 * kGroupThreads / 32) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    fetch_tiles(AttentionTile<kSize>(args, 0, 0), shared);
+    fetch_tiles(WideTile<kSize>(args, 0), shared);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    const AttentionTile<kSize> tile(args, 16 * warp, 0);
+    const WideTile<kSize> tile(args, 16 * warp);
     AttentionGroup<kSize>(tile, shared, warp / 4).run();
   }
 }
@@ -143,7 +154,10 @@ KernelShape<AttentionArgs> shape_of() {
 }  // namespace
 
 KernelShape<AttentionArgs> wide_attention_kernel(int head_size) {
-  return head_size == 64 ? shape_of<64>() : head_size == 128 ? shape_of<128>() : shape_of<256>();
+  return head_size == 64    ? shape_of<64>()
+         : head_size == 128 ? shape_of<128>()
+         : head_size == 256 ? shape_of<256>()
+                            : shape_of<512>();
 }
 
 }  // namespace lockstep::cuda

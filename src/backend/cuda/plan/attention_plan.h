@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "backend/cuda/plan/attention_cache.h"
 #include "backend/cuda/plan/image_words.h"
 #include "backend/cuda/plan/product_plan.h"
 #include "backend/shapes.h"
@@ -14,9 +15,11 @@ namespace lockstep::cuda {
 
 // Keys are summed in segments fixed by position, each from zero, and the segments are folded first to last.
 // Short ones spread a decode step over more blocks; each costs a prefill one fold.
-LOCKSTEP_HOST_DEVICE constexpr int segment_end(int key) {
-  const int length = key < 4096 ? 256 : key < 8192 ? 512 : key < 32768 ? 1024 : 2048;
-  return (key / length + 1) * length;
+// A window is cut alike wherever it lies.
+LOCKSTEP_HOST_DEVICE constexpr int segment_end(int key, int window = 0) {
+  const int reach = window > 0 ? window : key;
+  const int length = reach < 4096 ? 256 : reach < 8192 ? 512 : reach < 32768 ? 1024 : 2048;
+  return (key | (length - 1)) + 1;
 }
 
 // A tile's rows are its tokens times the query heads that share one key head.
@@ -27,15 +30,19 @@ inline constexpr int kShortRunTokens = 8;
 
 inline int long_tile_rows(const Machine& machine) { return machine.has_wgmma ? kWideTileRows : kLongTileRows; }
 
+// A long tile's sums for the largest heads overflow the registers, so several blocks share its value columns.
+LOCKSTEP_HOST_DEVICE constexpr int long_tile_columns(int head_size) { return head_size < 256 ? head_size : 256; }
+
 struct AttentionGeometry {
   int group = 0;
   int kv_heads = 0;
   int head_size = 0;
+  int window = 0;
   auto operator<=>(const AttentionGeometry&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 inline AttentionGeometry geometry_of(const AttentionShape& shape) {
-  return {shape.heads / shape.kv_heads, shape.kv_heads, shape.head_size};
+  return {shape.heads / shape.kv_heads, shape.kv_heads, shape.head_size, shape.window};
 }
 
 // A partial row is the weighted values, then the largest score and the sum of weights.
@@ -47,8 +54,8 @@ struct alignas(16) AttentionItem {
   int32_t first_row = 0;
   int32_t position = 0;
   int32_t run_position = 0;  // where this step's tokens of the sequence begin
-  int32_t first_page = 0;
-  int32_t first_key = 0;
+  KeyHome home;
+  int32_t first_key = 0;  // the first of a block
   int32_t end_key = 0;
   int32_t parts = 1;  // items that share the tile; a later kernel folds their partial rows
   int32_t part = 0;
@@ -59,16 +66,18 @@ struct alignas(16) AttentionItem {
 struct AttentionToken {
   int32_t row = 0;
   int32_t position = 0;
-  int32_t page = 0;
+  KeyHome home;
+  int32_t has_query = 1;
 };
 
 struct AttentionWork {
   std::vector<AttentionItem> short_items;
   std::vector<AttentionItem> long_items;
   std::vector<AttentionToken> long_tokens;
+  std::vector<AttentionToken> kept_tokens;  // staged, and written to their ring after attention
 };
 
-// The step must list every sequence's pages.
+// Without a window, the step must list every sequence's pages.
 AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry, const Machine& machine);
 
 // The first item of each tile that several share, padded to a power of two.
@@ -85,6 +94,7 @@ struct AttentionSections {
   TileSections short_tiles;
   TileSections long_tiles;
   Section long_tokens;
+  Section kept_tokens;
 
   // Appends whatever shapes a launch.
   void add_layout(std::vector<int>& layout) const;
@@ -92,16 +102,6 @@ struct AttentionSections {
 
 AttentionSections append_attention(std::vector<int32_t>& words, const Step& step, const AttentionGeometry& geometry,
                                    const Machine& machine);
-
-// A layer's part of a page is a key tile and a value tile for each head. A tile lies as it will in shared memory;
-// in 8 bits its codes keep that order and a scale for each token follows.
-LOCKSTEP_HOST_DEVICE constexpr int kv_tile_bytes(int head_size, KvType type) {
-  return type == KvType::k16Bit ? kPageTokens * head_size * 2 : kPageTokens * (head_size + 4);
-}
-
-inline int64_t layer_bytes(const AttentionShape& shape, KvType type) {
-  return int64_t{2} * shape.kv_heads * kv_tile_bytes(shape.head_size, type);
-}
 
 // Fails on a shape that no kernel runs.
 void check_shape(const AttentionShape& shape);

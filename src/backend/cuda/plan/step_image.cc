@@ -77,8 +77,10 @@ StepImage make_step_image(const Step& step, const Geometries& geometries, const 
   image.delta_runs = append(words, delta.runs);
   for (const DeltaRun& run : delta.runs) image.short_delta_runs += run.first_record < 0 ? 1 : 0;
   image.delta_records = append(words, delta.records);
+  for (const auto& one : geometries.attention) {
+    if (image.has_pages || one.window > 0) image.attention[one] = append_attention(words, step, one, machine);
+  }
   if (image.has_pages) {
-    for (const auto& one : geometries.attention) image.attention[one] = append_attention(words, step, one, machine);
     for (const auto& one : geometries.latent) image.latent[one] = append_latent(words, step, one, machine);
   }
   image.pool = append(words, step.pages);
