@@ -82,7 +82,8 @@ Step sequences_step(int sequences, int position, int rows, int pages_each) {
 KernelRun attention_run(Backend& backend, const AttentionShape& shape, int length, bool decodes) {
   Random random(0);
   const int pages = length / kPageTokens + 1;
-  const int64_t bytes = backend.page_bytes({{shape}}) * (pages - 1);
+  const int seen = shape.window > 0 ? std::min(shape.window, length) : length;
+  const int64_t bytes = backend.page_bytes({{{shape.heads, shape.kv_heads, shape.head_size}}}) * seen / kPageTokens;
   const int layers = decodes ? copies_for(bytes, is_gpu(backend) ? 64 : 4) : is_gpu(backend) ? 8 : 1;
   const std::shared_ptr<Cache> cache = backend.make_cache({std::vector(layers, shape)}, {.pages = pages, .slots = 1});
   const auto layer = std::make_shared<check::TestAttention>(backend, random, shape, true, 0);
@@ -101,7 +102,7 @@ KernelRun attention_run(Backend& backend, const AttentionShape& shape, int lengt
   }
   const double flops_per_key = 4.0 * shape.output_width();
   if (!decodes) {
-    const double flops = flops_per_key * length * length / 2;
+    const double flops = flops_per_key * seen * (length - seen / 2.0);
     return {length, static_cast<double>(bytes), flops, layers, every_round(prefill), attend_over(chunk)};
   }
   const auto fill = attend_over(chunk);
@@ -113,7 +114,7 @@ KernelRun attention_run(Backend& backend, const AttentionShape& shape, int lengt
   }
   const int calls = calls_for(backend, layers, 1);
   const auto steps = every_round({sequences_step(1, length, 1, pages)});
-  return {1, static_cast<double>(bytes), flops_per_key * length, calls, steps, attend_over(1)};
+  return {1, static_cast<double>(bytes), flops_per_key * seen, calls, steps, attend_over(1)};
 }
 
 // Each round moves its sequences on, because a state cannot be read twice.
@@ -211,13 +212,23 @@ void add_product_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
 }
 
 void add_mixer_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
-  constexpr AttentionShape kShape{16, 4, 256, 64, false, true, 0.0625F};
-  const auto add_attention = [&](int length, bool decodes) {
-    groups.push_back({decodes ? fmt::format("attend 16/4x256 decode at {}", length) : "attend 16/4x256 prefill",
-                      [=](Backend& backend, int) { return Runs{attention_run(backend, kShape, length, decodes)}; }});
+  const auto add_attention = [&](const AttentionShape& shape, int length, bool decodes) {
+    groups.push_back(
+        {fmt::format("attend {}/{}x{}{} {}", shape.heads, shape.kv_heads, shape.head_size,
+                     shape.window > 0 ? " window" : "", decodes ? fmt::format("decode at {}", length) : "prefill"),
+         [=](Backend& backend, int) { return Runs{attention_run(backend, shape, length, decodes)}; }});
   };
-  for (const int length : on_gpu ? Counts{2048, 16384} : Counts{512}) add_attention(length, false);
-  for (const int length : on_gpu ? Counts{2048, 32768} : Counts{1024}) add_attention(length, true);
+  std::vector<AttentionShape> shapes = {{16, 4, 256, 64, false, true, 0.0625F}};
+  if (on_gpu) {
+    shapes.push_back({32, 8, 128, 128, false, false, 0.088F});
+    shapes.push_back(
+        {.heads = 32, .kv_heads = 16, .head_size = 256, .rotary_size = 256, .score_scale = 0.0625F, .window = 1024});
+    shapes.push_back({32, 4, 512, 512, false, false, 0.044F});
+  }
+  for (const AttentionShape& shape : shapes) {
+    for (const int length : on_gpu ? Counts{2048, 16384} : Counts{512}) add_attention(shape, length, false);
+    for (const int length : on_gpu ? Counts{2048, 32768} : Counts{1024}) add_attention(shape, length, true);
+  }
   const auto add_delta = [&](bool decodes, const Counts& counts) {
     groups.push_back(
         {decodes ? "delta_rule 32/16x128 decode" : "delta_rule 32/16x128 prefill", [=](Backend& backend, int rounds) {
