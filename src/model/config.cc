@@ -1,5 +1,6 @@
 #include "model/config.h"
 
+#include <algorithm>
 #include <climits>
 #include <cmath>
 #include <nlohmann/json.hpp>
@@ -30,6 +31,11 @@ Config Config::read_text_model(const std::filesystem::path& path) {
 const Json* Config::find(std::string_view key) const {
   const auto entry = values_->find(std::string(key));
   return entry == values_->end() || entry->is_null() ? nullptr : &*entry;
+}
+
+std::string_view Config::first_of(std::initializer_list<std::string_view> keys) const {
+  const auto* found = std::ranges::find_if(keys, [&](std::string_view key) { return has(key); });
+  return found == keys.end() ? *keys.begin() : *found;
 }
 
 const Json& Config::require(std::string_view key) const {
@@ -111,10 +117,15 @@ Config Config::first_layers(int layers) const {
   if (layers < 1 || layers > all) fail<UsageError>("{} has {} layers, so it cannot be cut to {}", source_, all, layers);
   Json cut = json();
   cut["num_hidden_layers"] = layers;
-  std::vector<std::string> types = texts("layer_types");
-  if (std::ssize(types) > layers) {
+  for (const char* key : {"layer_types", "mlp_layer_types", "indexer_types"}) {
+    std::vector<std::string> types = texts(key);
+    if (std::ssize(types) <= layers) continue;
     types.resize(layers);
-    cut["layer_types"] = types;
+    cut[key] = types;
+  }
+  for (const char* key : {"kda_layers", "full_attn_layers"}) {
+    std::vector<int> listed = child("linear_attn_config").integers(key);
+    if (std::erase_if(listed, [&](int layer) { return layer > layers; }) > 0) cut["linear_attn_config"][key] = listed;
   }
   return {std::move(cut), source_};
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <string>
@@ -23,9 +24,12 @@ class Config {
   const Json& json() const { return *values_; }
   const std::string& source() const { return source_; }
   bool has(std::string_view key) const { return find(key) != nullptr; }
+  // For a setting with several names: the first that is present, or else the first.
+  std::string_view first_of(std::initializer_list<std::string_view> keys) const;
 
   // From 1 to `limit`.
   int count(std::string_view key, int limit, std::optional<int> fallback = {}) const;
+  int count_or_zero(std::string_view key, int limit) const { return integer(key, 0) == 0 ? 0 : count(key, limit); }
   int integer(std::string_view key, int fallback) const;
   double real(std::string_view key, std::optional<double> fallback = {}) const;
   double positive(std::string_view key, std::optional<double> fallback = {}) const;

@@ -47,10 +47,18 @@ int64_t decode_step_bytes(const Model& model, KvType kv_type, int sequences, int
   });
   const CacheShape cache = cache_shape(model.description, kv_type, false);
   constexpr int64_t kFloatBytes = sizeof(float);
+  const int64_t seen = int64_t{depth} + 1;
   int64_t per_sequence = 0;
   for (const AttentionShape& layer : cache.attention_layers) {
     const int64_t head_bytes = kv_type == KvType::k8Bit ? layer.head_size + kFloatBytes : int64_t{2} * layer.head_size;
-    per_sequence += (int64_t{depth} + 1) * 2 * layer.kv_heads * head_bytes;
+    per_sequence += (layer.window > 0 ? std::min<int64_t>(seen, layer.window) : seen) * 2 * layer.kv_heads * head_bytes;
+  }
+  for (const LatentShape& layer : cache.latent_layers) {
+    const IndexerShape& indexer = layer.indexer;
+    const int64_t pools = indexer.heads > 0 ? seen / indexer.pool_tokens : 0;
+    const int64_t dropped = std::max<int64_t>(pools - indexer.chosen, 0) * indexer.pool_tokens;
+    per_sequence += 2 * ((seen - dropped) * (layer.latent_size + layer.shared_size) +
+                         (dropped > 0 ? pools * indexer.head_size : 0));
   }
   for (const DeltaShape& layer : cache.delta_layers) {
     per_sequence += 2 * kFloatBytes * layer.output_width() * layer.head_size;

@@ -4,10 +4,6 @@
 
 namespace lockstep {
 
-int projected_width(const LayerDescription& layer) {
-  return std::visit([](const auto& shape) { return shape.projected_width(); }, layer.mixer);
-}
-
 int mixed_width(const LayerDescription& layer) {
   return std::visit([](const auto& shape) { return shape.output_width(); }, layer.mixer);
 }
@@ -17,8 +13,8 @@ void set_layout(ModelDescription& description, Layout layout) {
   for (LayerDescription& layer : description.layers) {
     if (auto* attention = std::get_if<AttentionShape>(&layer.mixer)) {
       attention->adjacent_pairs = layout == Layout::kGguf && description.family->gguf_pairs_adjacent;
-    } else {
-      std::get<DeltaShape>(layer.mixer).tiled_heads = layout == Layout::kGguf;
+    } else if (auto* delta = std::get_if<DeltaShape>(&layer.mixer)) {
+      delta->tiled_heads = layout == Layout::kGguf;
     }
   }
 }
@@ -29,8 +25,10 @@ CacheShape cache_shape(const ModelDescription& description, KvType kv_type, bool
     const auto& mixer = description.layer(index).mixer;
     if (const auto* attention = std::get_if<AttentionShape>(&mixer)) {
       shape.attention_layers.push_back(*attention);
+    } else if (const auto* delta = std::get_if<DeltaShape>(&mixer)) {
+      shape.delta_layers.push_back(*delta);
     } else {
-      shape.delta_layers.push_back(std::get<DeltaShape>(mixer));
+      shape.latent_layers.push_back(std::get<LatentShape>(mixer));
     }
   }
   return shape;

@@ -23,6 +23,11 @@ class Digest {
   void add(Scalars... values) {
     (add_bytes(&values, sizeof(values)), ...);
   }
+  // A setting that most models lack leaves their fingerprints alone.
+  template <class Scalar>
+  void add_unless(Scalar absent, Scalar value) {
+    if (value != absent) add(value);
+  }
   uint64_t value() const { return state_; }
 
  private:
@@ -32,12 +37,20 @@ class Digest {
 void add_layer(Digest& digest, const ModelDescription& description, const LayerDescription& layer) {
   if (const auto* shape = std::get_if<AttentionShape>(&layer.mixer)) {
     digest.add(shape->heads, shape->kv_heads, shape->adjacent_pairs, shape->score_scale, shape->rotary_scale);
-    digest.add_floats(rope_frequencies(description.rope, shape->rotary_size));
+    digest.add_floats(rope_frequencies(description.rope_of(*shape), shape->rotary_size));
+    digest.add_unless(0, shape->window);
+  } else if (const auto* delta = std::get_if<DeltaShape>(&layer.mixer)) {
+    digest.add(delta->key_heads, delta->value_heads, delta->tiled_heads);
+    digest.add_unless(0.0F, delta->decay_floor);
   } else {
-    const auto& delta = std::get<DeltaShape>(layer.mixer);
-    digest.add(delta.key_heads, delta.value_heads, delta.tiled_heads);
+    const auto& latent = std::get<LatentShape>(layer.mixer);
+    digest.add(latent.heads, latent.score_scale, latent.indexer.chosen, description.latent_epsilon);
   }
-  if (layer.experts) digest.add(layer.experts->active, layer.experts->renormalize);
+  if (layer.experts) {
+    digest.add(layer.experts->active, layer.experts->renormalize);
+    digest.add_unless(1.0F, layer.experts->routed_scale);
+  }
+  if (layer.residual == Residual::kMixed) digest.add(description.mixing_epsilon, description.mixing_rounds);
 }
 
 void add_sample(Digest& digest, const MatrixView& matrix) {
@@ -57,6 +70,10 @@ std::string fingerprint(const Model& model, KvType kv_type, const BackendInfo& b
   const ModelDescription& description = model.description;
   Digest digest;
   digest.add(kNumericsRevision, kv_type, description.norm_epsilon);
+  digest.add_unless(1.0F, description.embedding_scale);
+  digest.add_unless(0.0F, description.logit_cap);
+  digest.add_unless(Activation::kSilu, description.gating.activation);
+  digest.add_unless(0.0F, description.gating.limit);
   digest.add_text(backend.name);
   digest.add_text(backend.numerics);
   if (model.is_twin()) digest.add_text(model.format);

@@ -30,8 +30,8 @@ class Planner {
   MemoryPlan plan() {
     plan_.draft_head = options_.draft_head && description_.draft_layer;
     plan_.shape = cache_shape(description_, options_.kv_type, plan_.draft_head);
-    plan_.page_bytes = plan_.shape.attention_layers.empty() ? 0 : backend_.page_bytes(plan_.shape);
-    plan_.slot_bytes = plan_.shape.delta_layers.empty() ? 0 : backend_.slot_bytes(plan_.shape);
+    plan_.page_bytes = plan_.shape.has_pages() ? backend_.page_bytes(plan_.shape) : 0;
+    plan_.slot_bytes = plan_.shape.has_slots() ? backend_.slot_bytes(plan_.shape) : 0;
     measure_weights();
     measure_free_memory();
     if (info_.has_host_tier && !expert_layers_.empty()) fit_experts();
@@ -51,19 +51,17 @@ class Planner {
       if (spec.key.layer >= layers) continue;
       if (!spec.is_matrix) {
         bytes += int64_t{sizeof(float)} * spec.rows * spec.cols;
-      } else if (spec.key.layer == kNoLayer || spec.key.role >= Role::kDraftJoin) {
+      } else if (is_lone_matrix(spec.key.role)) {
         bytes += backend_.matrix_bytes({.parts = {weights.matrix(spec.key)}});
       }
     }
     for (int index = 0; index < layers; ++index) {
       LayerSources layer = weights.layer_sources(description_.layer(index), index);
-      bytes += backend_.matrix_bytes(layer.mixer_input) + backend_.matrix_bytes(layer.mixer_output);
-      if (layer.experts) {
-        bytes += backend_.experts_bytes(*layer.experts);
-        expert_layers_.push_back(std::move(*layer.experts));
-      } else {
-        bytes += backend_.matrix_bytes(layer.gate_up) + backend_.matrix_bytes(layer.down);
-      }
+      for (const auto& [product, source] : layer.products) bytes += backend_.matrix_bytes(source);
+      for (const auto& [product, shape] : layer.grouped) bytes += backend_.grouped_bytes(shape);
+      if (!layer.experts) continue;
+      bytes += backend_.experts_bytes(*layer.experts);
+      expert_layers_.push_back(std::move(*layer.experts));
     }
   }
 

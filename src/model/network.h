@@ -5,11 +5,46 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "model/description.h"
 #include "model/executor.h"
 
 namespace lockstep {
 
 // A model on a back end: its weights, and the rows that each operation writes. It owns none of them.
+
+struct AttentionMixer {
+  const Matrix* input = nullptr;
+  Rows* projected = nullptr;
+  AttentionWeights weights;
+};
+
+struct DeltaMixer {
+  const Matrix* input = nullptr;
+  Rows* projected = nullptr;
+  DeltaWeights weights;
+  const GroupedMatrix* widen_gates = nullptr;  // this and the next for KDA
+  Rows* gates = nullptr;
+};
+
+struct QueryBottleneck {
+  const Matrix* input = nullptr;
+  Rows* low = nullptr;
+  Norm norm;
+  Rows* normalized = nullptr;
+};
+
+struct LatentMixer {
+  const Matrix* key_input = nullptr;
+  Rows* keys = nullptr;
+  std::optional<QueryBottleneck> bottleneck;
+  const Matrix* query_input = nullptr;
+  Rows* queries = nullptr;
+  const GroupedMatrix* absorb = nullptr;
+  Rows* absorbed = nullptr;
+  LatentWeights weights;
+  Rows* attended = nullptr;
+  const GroupedMatrix* expand = nullptr;
+};
 
 struct PlainFeedForward {
   const Matrix* gate_up = nullptr;
@@ -19,18 +54,45 @@ struct PlainFeedForward {
 
 struct ExpertFeedForward {
   const Experts* experts = nullptr;
-  Rows* input = nullptr;
+};
+
+// The experts and their router read the stream through norms of their own.
+struct TwoFeedForwards {
+  PlainFeedForward plain;
+  Norm plain_branch_norm;
+  Norm expert_norm;
+  Rows* expert_input = nullptr;
+  Norm router_norm;
+  Rows* router_input = nullptr;
+  const Experts* experts = nullptr;
+  Rows* expert_branch = nullptr;
+  Norm expert_branch_norm;
+};
+
+// How a sublayer, or the head, reads the residual.
+struct Entry {
+  Norm norm;
+  Rows* normalized = nullptr;
+  const Vector* mixing_matrix = nullptr;  // this and the next for a sublayer with Residual::kMixed
+  MixingWeights mixing;
+};
+
+// How a sublayer's branch joins it.
+struct Exit {
+  Residual residual = Residual::kPlain;
+  Norm branch_norm;  // this and the next for Residual::kNormed
+  float factor = 1;
 };
 
 struct Layer {
-  Norm mixer_norm;
-  const Matrix* mixer_input = nullptr;
-  Rows* projected = nullptr;
-  std::variant<AttentionWeights, DeltaWeights> mixer;
+  Entry mixer_entry;
+  std::variant<AttentionMixer, DeltaMixer, LatentMixer> mixer;
   Rows* mixed = nullptr;
   const Matrix* mixer_output = nullptr;
-  Norm feed_forward_norm;
-  std::variant<PlainFeedForward, ExpertFeedForward> feed_forward;
+  Exit mixer_exit;
+  Entry feed_forward_entry;
+  std::variant<PlainFeedForward, ExpertFeedForward, TwoFeedForwards> feed_forward;
+  Exit feed_forward_exit;
 };
 
 // The trunk or the draft head.
@@ -38,7 +100,7 @@ struct Stack {
   const Matrix* embedding = nullptr;
   Rows* stream = nullptr;
   std::vector<Layer> layers;
-  Norm final_norm;
+  Entry head_entry;
   const Matrix* head = nullptr;
 };
 
@@ -55,7 +117,12 @@ struct Network {
   Stack trunk;
   std::optional<DraftHead> draft;
   Cache* cache = nullptr;
-  Rows* normalized = nullptr;
+  float embedding_scale = 1;
+  float logit_cap = 0;
+  // Each of these three is null where no layer needs it.
+  Rows* branch = nullptr;
+  Rows* streams = nullptr;
+  Rows* mixing = nullptr;
   Rows* selected = nullptr;
   Rows* logits = nullptr;
 };

@@ -40,20 +40,31 @@ Json generation_json(const GenerationDefaults& defaults) {
 }
 
 std::string describe_part(const AttentionShape& shape) {
-  return fmt::format("{}attention with {} heads of {} and {} for keys and values", shape.gated ? "gated " : "",
-                     shape.heads, shape.head_size, shape.kv_heads);
+  return fmt::format("{}attention with {} heads of {} and {} for keys and values{}", shape.gated ? "gated " : "",
+                     shape.heads, shape.head_size, shape.kv_heads,
+                     shape.window > 0 ? fmt::format(", over a window of {}", shape.window) : "");
 }
 
 std::string describe_part(const DeltaShape& shape) {
+  if (shape.has_channel_decay()) return fmt::format("KDA with {} heads of {}", shape.value_heads, shape.head_size);
   return fmt::format("Gated DeltaNet with {} key and {} value heads of {}", shape.key_heads, shape.value_heads,
                      shape.head_size);
 }
 
+std::string describe_part(const LatentShape& shape) {
+  const int chosen = shape.indexer.chosen * shape.indexer.pool_tokens;
+  return fmt::format("attention with {} heads on a latent of {}{}", shape.heads, shape.latent_size,
+                     chosen > 0 ? fmt::format(", over {} chosen tokens", chosen) : "");
+}
+
 std::string describe_feed_forward(const LayerDescription& layer) {
-  if (!layer.experts) return fmt::format("feed-forward of width {}", layer.feed_forward_width);
-  const ExpertShape& shape = *layer.experts;
-  return fmt::format("{} of {} experts of width {}{}", shape.active, shape.experts, shape.width,
-                     shape.shared_width > 0 ? fmt::format(" and a shared one of {}", shape.shared_width) : "");
+  std::vector<std::string> parts;
+  if (layer.feed_forward_width > 0) parts.push_back(fmt::format("feed-forward of width {}", layer.feed_forward_width));
+  if (const auto& shape = layer.experts) {
+    parts.push_back(fmt::format("{} of {} experts of width {}", shape->active, shape->experts, shape->width));
+    if (shape->shared_width > 0) parts.push_back(fmt::format("a shared one of {}", shape->shared_width));
+  }
+  return join(parts, " and ");
 }
 
 // Each distinct part of the layers, and how many have it.

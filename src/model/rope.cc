@@ -67,15 +67,21 @@ RopeDescription describe_rope(const Config& config, double rotary_share, Attenti
     return settings.positive(key, config.child("rope_parameters").positive(key, config.positive(key, fallback)));
   };
   const double share = setting("partial_rotary_factor", rotary_share);
-  shape.rotary_size = static_cast<int>(shape.head_size * std::min(share, 2.0) + 1e-6);
+  const std::string type = settings.text("rope_type", settings.text("type", "default"));
+  const int turned = static_cast<int>(shape.head_size * std::min(share, 2.0) + 1e-6);
+  shape.rotary_size = type == "proportional" ? shape.head_size : turned;
   if (shape.rotary_size < 2 || shape.rotary_size > shape.head_size || shape.rotary_size % 2 != 0) {
     config.refuse("RoPE cannot turn {} of a head's {} dimensions", shape.rotary_size, shape.head_size);
   }
   RopeDescription rope{.base = static_cast<float>(setting("rope_theta", 10000))};
   if (rope.base <= 1) config.refuse("\"rope_theta\" must exceed 1");
 
-  const std::string type = settings.text("rope_type", settings.text("type", "default"));
-  if (type == "linear") {
+  if (type == "proportional") {
+    // The whole head is paired, but only its fastest pairs turn.
+    rope.linear_factor = static_cast<float>(settings.positive("factor", 1));
+    rope.divisors.assign(turned / 2, 1);
+    rope.divisors.resize(shape.rotary_size / 2, kUnturned);
+  } else if (type == "linear") {
     rope.linear_factor = static_cast<float>(settings.positive("factor"));
   } else if (type == "llama3") {
     rope.divisors = llama3_divisors(settings, rope.base, shape.rotary_size);
@@ -84,7 +90,7 @@ RopeDescription describe_rope(const Config& config, double rotary_share, Attenti
     shape.rotary_scale =
         static_cast<float>(settings.positive("attention_factor", default_yarn_scale(rope.yarn->factor)));
   } else if (type != "default") {
-    config.refuse("the RoPE type \"{}\" is not supported; default, linear, llama3 and yarn are", type);
+    config.refuse("the RoPE type \"{}\" is not supported; default, linear, llama3, yarn and proportional are", type);
   }
   return rope;
 }
@@ -93,7 +99,7 @@ std::vector<float> rope_frequencies(const RopeDescription& rope, int rotary_size
   std::vector<float> frequencies;
   for (int pair = 0; pair < rotary_size / 2; ++pair) {
     double divisor = rope.linear_factor;
-    if (!rope.divisors.empty()) divisor *= rope.divisors[pair];
+    if (pair < std::ssize(rope.divisors)) divisor *= rope.divisors[pair] < kUnturned ? rope.divisors[pair] : INFINITY;
     if (rope.yarn) divisor *= yarn_divisor(*rope.yarn, rope.base, pair, rotary_size);
     frequencies.push_back(static_cast<float>(plain_frequency(rope.base, pair, rotary_size) / divisor));
   }

@@ -2,14 +2,13 @@
 
 #include <compare>
 #include <cstdint>
-#include <string>
 #include <vector>
 
 #include "model/description.h"
 
 namespace lockstep {
 
-// What a tensor is for.
+// What a tensor is for. Fingerprints and twins depend on the numbers, so new roles go last.
 enum class Role : uint8_t {
   kEmbedding,
   kHead,
@@ -52,6 +51,48 @@ enum class Role : uint8_t {
   kDraftFinalNorm,
   kDraftEmbedding,
   kDraftHead,
+  // KDA
+  kQueryConv,
+  kKeyConv,
+  kValueConv,
+  kGateLow,
+  kGateWide,
+  kDecayLow,
+  kDecayWide,
+  // Latent attention
+  kQueryLow,
+  kQueryLowNorm,
+  kQueryWide,
+  kLatent,  // with the shared key
+  kLatentNorm,
+  kLatentExpansion,  // for each head, rows for its key and then for its value
+  kKeyAbsorption,    // in the GGUF layout: the former, each head's transposed
+  kValueExpansion,   // and the latter
+  kIndexQuery,
+  kIndexKey,
+  kIndexNorm,
+  kIndexBias,
+  kIndexWeights,
+  kPoolGate,
+  kPoolBias,
+  kSelectionBias,
+  // Residual::kNormed
+  kMixerBranchNorm,
+  kFeedForwardBranchNorm,
+  kLayerScale,
+  // Experts beside a plain feed-forward
+  kPlainBranchNorm,
+  kExpertBranchNorm,
+  kExpertNorm,
+  kRouterNorm,    // still to be divided by sqrt(hidden)
+  kExpertScales,  // no spec lists it: readers fold it into the scale of each expert's down projection
+  // Residual::kMixed
+  kMixerMixing,
+  kMixerMixingBase,
+  kMixerMixingScales,
+  kFeedForwardMixing,
+  kFeedForwardMixingBase,
+  kFeedForwardMixingScales,
 };
 
 inline constexpr int kNoLayer = -1;
@@ -70,18 +111,18 @@ struct TensorSpec {
   int rows = 0;
   int cols = 1;
   bool is_matrix = false;
+  int groups = 1;  // files give the shape as [groups, rows / groups, cols]
 };
 
 // Every tensor that the description calls for, layer by layer. The experts of one projection are consecutive.
 std::vector<TensorSpec> tensor_specs(const ModelDescription& description);
+// The same for a file of that layout, whichever the description has.
+std::vector<TensorSpec> tensor_specs(ModelDescription description, Layout layout);
 
 bool is_routed_expert(Role role);
-// Whether the family's safetensors hold this vector less one.
-bool is_zero_centred(const ModelDescription& description, Role role);
-
-// Of a text-only save. A routed expert is named as a tensor of its own.
-std::string safetensors_name(const ModelDescription& description, const TensorKey& key);
-// A layer's routed experts share one name.
-std::string gguf_name(const ModelDescription& description, const TensorKey& key);
+// Whether a matrix feeds a grouped product.
+bool is_grouped(Role role);
+// Whether a matrix stands outside the layers and is used as it is.
+bool is_lone_matrix(Role role);
 
 }  // namespace lockstep

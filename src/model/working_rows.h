@@ -15,6 +15,17 @@ enum class RowsUse : uint8_t {
   kMixed,
   kInner,        // inside a plain feed-forward
   kExpertInput,  // the normalised stream, which an expert layer reads while it writes the next
+  kRouterInput,
+  kGates,
+  kQueryLow,
+  kQueryLowNormalized,
+  kQueries,
+  kAbsorbed,
+  kAttended,
+  kBranch,
+  kExpertBranch,
+  kStreams,
+  kMixing,
   kSelected,
   kLogits,
   kDraftEmbedded,

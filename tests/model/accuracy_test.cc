@@ -36,7 +36,7 @@ std::vector<float> divergences(std::span<const float> exact, std::span<const flo
 // router, and those few rows would decide a comparison by chance.
 double typical(std::vector<float> errors, const Model& model) {
   std::sort(errors.begin(), errors.end());
-  if (model.description.layers[0].experts) errors.resize(errors.size() * 3 / 4);
+  if (model.description.layers.back().experts) errors.resize(errors.size() * 3 / 4);
   return std::accumulate(errors.begin(), errors.end(), 0.0) / static_cast<double>(errors.size());
 }
 
@@ -86,10 +86,32 @@ TEST_P(Accuracy, LogitsMatchTransformers) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Fixtures, Accuracy,
-                         testing::ValuesIn(on_every_device(
-                             {"llama", "llama.gguf", "qwen2", "qwen2.gguf", "qwen3", "qwen3.gguf", "qwen3.5",
-                              "qwen3.5.gguf", "qwen3-moe", "qwen3-moe.gguf", "qwen3.5-moe", "qwen3.5-moe.gguf",
-                              "fp8-blocks", "modelopt", "modelopt.gguf", "compressed-tensors", "block-types.gguf"})),
+                         testing::ValuesIn(on_every_device({"llama",
+                                                            "llama.gguf",
+                                                            "qwen2",
+                                                            "qwen2.gguf",
+                                                            "qwen3",
+                                                            "qwen3.gguf",
+                                                            "qwen3.5",
+                                                            "qwen3.5.gguf",
+                                                            "qwen3-moe",
+                                                            "qwen3-moe.gguf",
+                                                            "qwen3.5-moe",
+                                                            "qwen3.5-moe.gguf",
+                                                            "fp8-blocks",
+                                                            "modelopt",
+                                                            "modelopt.gguf",
+                                                            "compressed-tensors",
+                                                            "block-types.gguf",
+                                                            "gemma4",
+                                                            "gemma4.gguf",
+                                                            "gemma4-moe",
+                                                            "gemma4-moe.gguf",
+                                                            "kimi-linear",
+                                                            "kimi-linear.gguf",
+                                                            "glm5",
+                                                            "glm5-fp8",
+                                                            "glm5-nvfp4"})),
                          test_name);
 
 class DraftAccuracy : public Accuracy {};
@@ -107,7 +129,7 @@ TEST_P(DraftAccuracy, FirstAndDeeperDraftsMatchTheHeadInPyTorch) {
 
 // llama.cpp's figure covers the trunk alone, so the CPU's 8-bit drafts have no peer.
 std::vector<FixtureOnDevice> draft_fixtures() {
-  auto tests = on_every_device({"qwen3.5", "qwen3.5.gguf", "qwen3.5-moe", "qwen3.5-moe.gguf"});
+  auto tests = on_every_device({"qwen3.5", "qwen3.5.gguf", "qwen3.5-moe", "qwen3.5-moe.gguf", "glm5"});
   std::erase_if(tests, [](const auto& test) { return test.device == Device::kCpu && test.fixture.ends_with(".gguf"); });
   return tests;
 }

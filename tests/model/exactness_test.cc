@@ -68,18 +68,13 @@ TEST_P(Exactness, ScoringAReplyGivesTheLogprobsItWasDrawnWith) {
   EXPECT_GT(differing_rows(drawn, score(), 1), kReply / 2);
 }
 
-const std::vector<std::string> kEveryFamilyAndKindOfWeight = {"llama",
-                                                              "llama.gguf",
-                                                              "qwen2",
-                                                              "qwen3",
-                                                              "qwen3.5",
-                                                              "qwen3.5.gguf",
-                                                              "qwen3-moe",
-                                                              "qwen3.5-moe.gguf",
-                                                              "fp8-blocks",
-                                                              "modelopt",
-                                                              "compressed-tensors",
-                                                              "block-types.gguf"};
+const std::vector<std::string> kEveryFamilyAndKindOfWeight = {
+    "llama",           "llama.gguf",       "qwen2",
+    "qwen3",           "qwen3.5",          "qwen3.5.gguf",
+    "qwen3-moe",       "qwen3.5-moe.gguf", "gemma4",
+    "gemma4-moe.gguf", "kimi-linear",      "glm5",
+    "fp8-blocks",      "modelopt",         "compressed-tensors",
+    "block-types.gguf"};
 
 INSTANTIATE_TEST_SUITE_P(Fixtures, Exactness, testing::ValuesIn(on_every_device(kEveryFamilyAndKindOfWeight)),
                          test_name);
@@ -103,8 +98,8 @@ TEST_P(DraftExactness, ChunksChangeNoBitOfADraftAndDraftsNoBitOfTheTrunk) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Fixtures, DraftExactness, testing::ValuesIn(on_every_device({"qwen3.5.gguf", "qwen3.5-moe"})),
-                         test_name);
+INSTANTIATE_TEST_SUITE_P(Fixtures, DraftExactness,
+                         testing::ValuesIn(on_every_device({"qwen3.5.gguf", "qwen3.5-moe", "glm5"})), test_name);
 
 class CpuExactness : public Exactness {
  protected:

@@ -46,7 +46,9 @@ def token_ids(model, folder):
     return json.loads(run_lockstep("tokenize", model, "--file", folder / "text").stdout)
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "qwen3", "qwen3.5", "qwen3-moe", "qwen3.5-moe"])
+@pytest.mark.parametrize(
+    "name", ["llama", "qwen2", "qwen3", "qwen3.5", "qwen3-moe", "qwen3.5-moe", "gemma4", "kimi-linear"]
+)
 def test_q8_0_has_the_tensors_that_llama_cpps_converter_writes(tmp_path, name):
     ours = tensors(quantize(MODELS / name, "q8_0", tmp_path / "m.gguf"))
     theirs = tensors(MODELS / f"{name}.gguf")

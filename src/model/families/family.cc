@@ -11,22 +11,29 @@ namespace {
 
 const Family& find_family(std::string_view Family::*spelling, std::string_view wanted, std::string_view source) {
   std::string known;
-  for (const Family* family : {&kLlama, &kQwen2, &kQwen3, &kQwen3Moe, &kQwen35, &kQwen35Moe}) {
+  for (const Family* family :
+       {&kLlama, &kQwen2, &kQwen3, &kQwen3Moe, &kQwen35, &kQwen35Moe, &kGemma4, &kKimiLinear, &kGlm5Next}) {
+    if ((family->*spelling).empty()) continue;
     if (family->*spelling == wanted) return *family;
     known += fmt::format("{}{}", known.empty() ? "" : ", ", family->*spelling);
   }
   fail("{}: the architecture \"{}\" is not supported; these are: {}", source, wanted, known);
 }
 
-void refuse_unsupported_parts(const Config& config) {
-  const std::string activation = config.text("hidden_act", "silu");
-  if (activation != "silu") config.refuse("the activation \"{}\" is not supported", activation);
+Activation describe_activation(const Config& config) {
+  const std::string name = config.text(config.first_of({"hidden_activation", "hidden_act"}), "silu");
+  if (name != "silu" && name != "gelu_pytorch_tanh") config.refuse("the activation \"{}\" is not supported", name);
+  return name == "silu" ? Activation::kSilu : Activation::kGelu;
+}
+
+void refuse_unsupported_parts(const Config& config, const ModelDescription& description) {
   if (config.flag("mlp_bias", false)) config.refuse("feed-forward biases are not supported");
   // Qwen2.5 states a window and switches it off.
   const int window = config.integer("sliding_window", 0);
-  if (window > 0 && config.flag("use_sliding_window", true) &&
+  if (window > 0 && !description.family->has_windows && config.flag("use_sliding_window", true) &&
       config.integer("max_window_layers", 0) < config.integer("num_hidden_layers", 0)) {
-    config.refuse("sliding-window attention (over {} tokens) is not supported", window);
+    config.refuse("sliding-window attention (over {} tokens) is not supported in a {} model", window,
+                  description.family->name);
   }
 }
 
@@ -40,23 +47,28 @@ ModelDescription describe_model(const Config& config) {
   std::string type = config.text("model_type");
   if (type.ends_with("_text")) type.erase(type.rfind('_'));
   const Family& family = find_family(&Family::model_type, type, config.source());
-  refuse_unsupported_parts(config);
   ModelDescription description = family.describe(config);
   description.family = &family;
+  refuse_unsupported_parts(config, description);
   return description;
 }
 
+ModelDescription describe_stack(const Config& config) {
+  return {
+      .vocabulary = config.count("vocab_size", kMaxVocabulary),
+      .hidden = config.count("hidden_size", kMaxWidth),
+      .trained_context = config.count(config.first_of({"max_position_embeddings", "model_max_length"}), kMaxContext),
+      .norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6)),
+      .tied_embeddings = config.flag("tie_word_embeddings", false),
+      .gating = {describe_activation(config)},
+      .layers = std::vector<LayerDescription>(config.count("num_hidden_layers", kMaxLayers))};
+}
+
 ModelDescription describe_attention_stack(const Config& config, double rotary_share) {
-  ModelDescription description{.vocabulary = config.count("vocab_size", kMaxVocabulary),
-                               .hidden = config.count("hidden_size", kMaxWidth),
-                               .trained_context = config.count("max_position_embeddings", kMaxContext),
-                               .norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6)),
-                               .tied_embeddings = config.flag("tie_word_embeddings", false)};
+  ModelDescription description = describe_stack(config);
   AttentionShape shape{.heads = config.count("num_attention_heads", kMaxHeads)};
   shape.kv_heads = config.count("num_key_value_heads", kMaxHeads, shape.heads);
-  if (shape.heads % shape.kv_heads != 0) {
-    config.refuse("{} attention heads cannot share {} key and value heads", shape.heads, shape.kv_heads);
-  }
+  check_shared_heads(config, shape);
   shape.head_size = config.count("head_dim", kMaxHeadSize, description.hidden / shape.heads);
   shape.score_scale = static_cast<float>(1 / std::sqrt(shape.head_size));
   description.rope = describe_rope(config, rotary_share, shape);
@@ -65,9 +77,17 @@ ModelDescription describe_attention_stack(const Config& config, double rotary_sh
     description.trained_context = std::max(description.trained_context, static_cast<int>(stretched));
   }
   const bool bias = config.flag("attention_bias", false);
-  description.layers.assign(config.count("num_hidden_layers", kMaxLayers),
-                            {.mixer = shape, .input_bias = bias, .output_bias = bias});
+  std::ranges::fill(description.layers, LayerDescription{.mixer = shape, .input_bias = bias, .output_bias = bias});
   return description;
+}
+
+std::vector<std::string> per_layer_texts(const Config& config, std::string_view key,
+                                         const ModelDescription& description) {
+  std::vector<std::string> texts = config.texts(key);
+  if (!texts.empty() && texts.size() != description.layers.size()) {
+    config.refuse("{} layer types are listed for {} layers in \"{}\"", texts.size(), description.layers.size(), key);
+  }
+  return texts;
 }
 
 void add_plain_feed_forwards(const Config& config, ModelDescription& description) {
@@ -77,10 +97,23 @@ void add_plain_feed_forwards(const Config& config, ModelDescription& description
 }
 
 ExpertShape describe_experts(const Config& config) {
-  const int experts = config.count(config.has("num_local_experts") ? "num_local_experts" : "num_experts", kMaxExperts);
+  const int experts =
+      config.count(config.first_of({"num_experts", "num_local_experts", "n_routed_experts"}), kMaxExperts);
   return {.experts = experts,
-          .active = config.count("num_experts_per_tok", experts),
-          .width = config.count("moe_intermediate_size", kMaxWidth / 2)};
+          .active =
+              config.count(config.first_of({"num_experts_per_tok", "num_experts_per_token", "top_k_experts"}), experts),
+          .width = config.count(config.first_of({"moe_intermediate_size", "expert_intermediate_size"}), kMaxWidth / 2),
+          .gating = {describe_activation(config)}};
+}
+
+void check_shared_heads(const Config& config, const AttentionShape& shape) {
+  if (shape.heads % shape.kv_heads != 0) {
+    config.refuse("{} attention heads cannot share {} key and value heads", shape.heads, shape.kv_heads);
+  }
+}
+
+void check_conv_taps(const Config& config, int taps) {
+  if (taps != kConvTaps) config.refuse("a convolution of {} taps is not supported, only of {}", taps, kConvTaps);
 }
 
 }  // namespace lockstep

@@ -1,9 +1,13 @@
 #pragma once
 
+#include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "model/config.h"
 #include "model/description.h"
+#include "model/tensor_names.h"
 
 namespace lockstep {
 
@@ -12,11 +16,14 @@ struct Family {
   std::string_view name;
   std::string_view model_type;          // in config.json, less any "_text"
   std::string_view transformers_class;  // of the text model
-  std::string_view gguf_architecture;
+  std::string_view gguf_architecture;   // empty when GGUF files are not read or written
   ModelDescription (*describe)(const Config& config);
   bool zero_centred_norms = false;  // safetensors hold w where the norm multiplies by 1 + w
   bool gguf_pairs_adjacent = false;
-  std::string_view gguf_feed_forward_norm = "ffn_norm";
+  bool draft_among_layers = false;  // safetensors number the MTP head after the trunk's layers
+  bool decay_rate_in_4d = false;
+  bool has_windows = false;
+  std::span<const TensorName> names;  // where they are not the usual ones; a role may have several
 };
 
 extern const Family kLlama;
@@ -25,6 +32,9 @@ extern const Family kQwen3;
 extern const Family kQwen3Moe;
 extern const Family kQwen35;
 extern const Family kQwen35Moe;
+extern const Family kGemma4;
+extern const Family kKimiLinear;
+extern const Family kGlm5Next;
 
 // `source` is the file's name, for the Error about an unknown architecture.
 const Family& gguf_family(std::string_view architecture, std::string_view source);
@@ -41,9 +51,18 @@ inline constexpr int kMaxWidth = 1 << 20;
 inline constexpr int kMaxVocabulary = 1 << 22;
 inline constexpr int kMaxContext = 1 << 24;
 
-// For the families: identical attention layers from the keys that all configs share, with no feed-forward yet.
+// For the families, from the keys that all configs share: a model with empty layers.
+ModelDescription describe_stack(const Config& config);
+// The same with identical attention layers, and no feed-forward yet.
 ModelDescription describe_attention_stack(const Config& config, double rotary_share = 1);
+// A list with an entry for each layer; empty when absent.
+std::vector<std::string> per_layer_texts(const Config& config, std::string_view key,
+                                         const ModelDescription& description);
+// In the layers without experts.
 void add_plain_feed_forwards(const Config& config, ModelDescription& description);
 ExpertShape describe_experts(const Config& config);
+void check_shared_heads(const Config& config, const AttentionShape& shape);
+// Fails unless the layers' convolutions have the taps that the back ends run.
+void check_conv_taps(const Config& config, int taps);
 
 }  // namespace lockstep

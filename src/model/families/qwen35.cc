@@ -1,3 +1,4 @@
+#include <array>
 #include <string>
 
 #include "model/families/family.h"
@@ -15,18 +16,17 @@ DeltaShape describe_delta(const Config& config) {
   if (config.count("linear_value_head_dim", kMaxHeadSize) != shape.head_size) {
     config.refuse("linear key and value heads of different sizes are not supported");
   }
-  const int taps = config.integer("linear_conv_kernel_dim", kConvTaps);
-  if (taps != kConvTaps) config.refuse("a convolution of {} taps is not supported, only of {}", taps, kConvTaps);
+  check_conv_taps(config, config.integer("linear_conv_kernel_dim", kConvTaps));
   return shape;
 }
 
-std::vector<std::string> layer_types(const Config& config, int layers) {
-  std::vector<std::string> types = config.texts("layer_types");
+std::vector<std::string> layer_types(const Config& config, const ModelDescription& description) {
+  const int layers = description.draft_index();
+  std::vector<std::string> types = per_layer_texts(config, "layer_types", description);
   if (types.empty()) {
     const int interval = config.count("full_attention_interval", kMaxLayers, 4);
     for (int i = 1; i <= layers; ++i) types.emplace_back(i % interval == 0 ? "full_attention" : "linear_attention");
   }
-  if (std::ssize(types) != layers) config.refuse("{} layer types are listed for {} layers", types.size(), layers);
   return types;
 }
 
@@ -37,7 +37,7 @@ void make_hybrid(const Config& config, ModelDescription& description) {
     layer.query_key_norms = true;
   }
   if (config.integer("mtp_num_hidden_layers", 0) > 0) description.draft_layer = description.layers.front();
-  const std::vector<std::string> types = layer_types(config, description.draft_index());
+  const std::vector<std::string> types = layer_types(config, description);
   for (size_t index = 0; index < types.size(); ++index) {
     if (types[index] == "full_attention") continue;
     if (types[index] != "linear_attention") config.refuse("the layer type \"{}\" is not supported", types[index]);
@@ -47,6 +47,7 @@ void make_hybrid(const Config& config, ModelDescription& description) {
 }
 
 constexpr double kRotaryShare = 0.25;
+constexpr std::array kNames = {TensorName{Role::kFeedForwardNorm, "", "post_attention_norm.weight"}};
 
 ModelDescription describe_dense(const Config& config) {
   ModelDescription description = describe_attention_stack(config, kRotaryShare);
@@ -72,7 +73,7 @@ const Family kQwen35{.name = "Qwen3.5",
                      .gguf_architecture = "qwen35",
                      .describe = describe_dense,
                      .zero_centred_norms = true,
-                     .gguf_feed_forward_norm = "post_attention_norm"};
+                     .names = kNames};
 
 const Family kQwen35Moe{.name = "Qwen3.5-MoE",
                         .model_type = "qwen3_5_moe",
@@ -80,6 +81,6 @@ const Family kQwen35Moe{.name = "Qwen3.5-MoE",
                         .gguf_architecture = "qwen35moe",
                         .describe = describe_sparse,
                         .zero_centred_norms = true,
-                        .gguf_feed_forward_norm = "post_attention_norm"};
+                        .names = kNames};
 
 }  // namespace lockstep

@@ -31,11 +31,48 @@ class FolderSource final : public WeightSource {
     if (reader_.has("lm_head.weight_scale") || reader_.has("lm_head.weight_scale_inv")) {
       description.tied_embeddings = false;
     }
-    if (!reader_.has("mtp.norm.weight")) description.draft_layer.reset();
     description_ = description;
+    has_draft_layers_ = description.draft_layer && description.family->draft_among_layers;
+    if (description.draft_layer && !reader_.has(name_of({Role::kDraftFinalNorm, description.draft_index()}))) {
+      description.draft_layer.reset();
+    }
   }
 
   MatrixView matrix(const TensorSpec& spec) override {
+    MatrixView view = stored_matrix(spec);
+    if (spec.key.role == Role::kExpertDown) view.tensor_scale *= expert_scale(spec.key);
+    return view;
+  }
+
+  std::vector<float> vector(const TensorSpec& spec) override {
+    std::vector<float> values = reader_.take_vector(name_of(spec.key), spec);
+    if (is_zero_centred(description_, spec.key.role)) {
+      for (float& value : values) value += 1;
+    } else if (spec.key.role == Role::kDecayRate) {
+      for (float& value : values) value = -static_cast<float>(std::exp(double{value}));
+    }
+    return values;
+  }
+
+  void refuse_leftovers() const {
+    const auto matters = [&](std::string_view name) {
+      const auto ends_name = [&](const char* suffix) { return name.ends_with(suffix); };
+      const int layer = number_after(trunk_prefix_ + "layers.", name);
+      return layer >= 0 && !(has_draft_layers_ && layer == description_.draft_index()) &&
+             std::none_of(kIgnoredSuffixes.begin(), kIgnoredSuffixes.end(), ends_name);
+    };
+    reader_.refuse_leftovers(matters, description_.family->name);
+  }
+
+ private:
+  float expert_scale(const TensorKey& key) {
+    const LayerDescription& layer = description_.layer(key.layer);
+    if (!layer.experts || layer.feed_forward_width == 0) return 1;
+    const std::string name = name_of({Role::kExpertScales, key.layer});
+    return reader_.has(name) ? reader_.take_vector(name, {.rows = layer.experts->experts})[key.expert] : 1;
+  }
+
+  MatrixView stored_matrix(const TensorSpec& spec) {
     const std::string name = name_of(spec.key);
     if (is_routed_expert(spec.key.role) && !reader_.has(name) && !reader_.has(name + "_packed")) {
       const std::string experts = name.substr(0, name.rfind(".experts.")) + ".experts.";
@@ -58,29 +95,13 @@ class FolderSource final : public WeightSource {
     return view;
   }
 
-  std::vector<float> vector(const TensorSpec& spec) override {
-    std::vector<float> values = reader_.take_vector(name_of(spec.key), spec);
-    if (is_zero_centred(description_, spec.key.role)) {
-      for (float& value : values) value += 1;
-    } else if (spec.key.role == Role::kDecayRate) {
-      for (float& value : values) value = -static_cast<float>(std::exp(double{value}));
-    }
-    return values;
-  }
-
-  void refuse_leftovers() const {
-    const auto matters = [&](std::string_view name) {
-      const auto ends_name = [&](const char* suffix) { return name.ends_with(suffix); };
-      return number_after(trunk_prefix_ + "layers.", name) >= 0 &&
-             std::none_of(kIgnoredSuffixes.begin(), kIgnoredSuffixes.end(), ends_name);
-    };
-    reader_.refuse_leftovers(matters, description_.family->name);
-  }
-
- private:
   std::string name_of(const TensorKey& key) const {
-    const std::string name = safetensors_name(description_, key);
-    return name.starts_with("model.") ? trunk_prefix_ + name.substr(name.find('.') + 1) : name;
+    std::vector<std::string> names = safetensors_names(description_, key);
+    for (std::string& name : names) {
+      if (name.starts_with("model.")) name = trunk_prefix_ + name.substr(name.find('.') + 1);
+      if (reader_.has(name) || reader_.has(name + "_packed")) return name;
+    }
+    return names.front();
   }
 
   float scalar(const std::string& name) {
@@ -146,6 +167,7 @@ class FolderSource final : public WeightSource {
   TensorReader reader_;
   std::string trunk_prefix_ = "model.";
   ModelDescription description_;
+  bool has_draft_layers_ = false;
 };
 
 void refuse_other_quantization(const Config& config) {

@@ -45,7 +45,9 @@ class GgufSource final : public WeightSource {
       if (attention == nullptr) continue;
       layer.input_bias = layer.input_bias || has(Role::kQueryBias, index);
       layer.output_bias = has(Role::kOutputBias, index);
-      if (reader_.has("rope_freqs.weight")) {
+      if (has(Role::kValue, index) || reader_.has(fmt::format("blk.{}.attn_qkv.weight", index)))
+        layer.values_from_keys = false;
+      if (attention->window == 0 && reader_.has("rope_freqs.weight")) {
         description.rope.divisors = reader_.take_vector("rope_freqs.weight", {.rows = attention->rotary_size / 2});
       }
     }
@@ -58,14 +60,16 @@ class GgufSource final : public WeightSource {
     const int experts = is_routed_expert(spec.key.role)
                             ? description_.layer(spec.key.layer).experts.value_or(ExpertShape{}).experts
                             : 1;
-    const std::vector<int64_t> shape = {experts, place.rows, spec.cols};
-    const Tensor& tensor = reader_.take(place.name, {shape.begin() + (experts == 1 ? 1 : 0), shape.end()});
+    const int stacked = experts * spec.groups;
+    const std::vector<int64_t> shape = {stacked, place.rows / spec.groups, spec.cols};
+    const Tensor& tensor = reader_.take(place.name, {shape.begin() + (stacked == 1 ? 1 : 0), shape.end()});
     MatrixView view = as_matrix(tensor);
     if (view.cols != spec.cols) reader_.refuse_shape(tensor, fmt::format("rows of {}", spec.cols));
     view = slice_rows(view, spec.key.expert * place.rows + place.first_row, spec.rows);
 
     const std::string scale_name = place.name.substr(0, place.name.rfind('.')) + ".scale";
-    if (reader_.has(scale_name)) {
+    // Beside a router, that name is Gemma's for the weights of its norm.
+    if (spec.key.role != Role::kRouter && reader_.has(scale_name)) {
       const bool one_for_all = reader_.take(scale_name).elements() == 1;
       const std::vector<float> scales = reader_.take_vector(scale_name, {.rows = one_for_all ? 1 : experts});
       view.tensor_scale = scales[one_for_all ? 0 : spec.key.expert];
@@ -100,8 +104,9 @@ class GgufSource final : public WeightSource {
   static Place stacked_place(const TensorSpec& spec, const LayerDescription& layer) {
     const Role role = spec.key.role;
     const int rows = spec.rows;
-    const int all = projected_width(layer);
+    const auto* attention = std::get_if<AttentionShape>(&layer.mixer);
     const auto* delta = std::get_if<DeltaShape>(&layer.mixer);
+    const int all = attention != nullptr ? attention->projected_width() : 3 * rows;
     const int qkvz = delta == nullptr ? 0 : delta->conv_width() + delta->output_width();
     const char* qkv = spec.is_matrix ? "attn_qkv.weight" : "attn_qkv.bias";
     if (role == Role::kQuery || role == Role::kQueryBias) return {qkv, 0, all};

@@ -8,6 +8,9 @@
 
 namespace lockstep {
 
+// The value of `expert_gating_func` for routing by sigmoid.
+inline constexpr int kGgufSigmoid = 2;
+
 // A GGUF file's settings under the keys of a config.json, so that each family describes itself once.
 Config config_from_gguf(const GgufMetadata& metadata, int vocabulary, const std::string& source);
 GenerationDefaults generation_from_gguf(const GgufMetadata& metadata);

@@ -8,6 +8,7 @@
 #include "formats/quantize.h"
 #include "formats/tensor_writer.h"
 #include "model/files/relayout.h"
+#include "model/tensor_names.h"
 
 namespace lockstep {
 namespace {
@@ -25,13 +26,12 @@ std::vector<TensorInfo> gguf_tensors(const Model& model, const MatrixTypes& type
   std::vector<TensorInfo> tensors;
   const std::vector<float>& divisors = model.description.rope.divisors;
   if (!divisors.empty()) tensors.push_back({"rope_freqs.weight", DType::kF32, {std::ssize(divisors)}});
-  for (const TensorSpec& spec : model.weights->specs()) {
+  for (const TensorSpec& spec : tensor_specs(model.description, Layout::kGguf)) {
     if (spec.key.expert > 0) continue;
     const std::string name = gguf_name(model.description, spec.key);
     const DType type = spec.is_matrix ? type_of(spec) : DType::kF32;
     const int count = stacked_count(model.description, spec.key);
-    std::vector<int64_t> shape = {spec.rows};
-    if (spec.is_matrix || spec.cols > 1) shape.push_back(spec.cols);
+    std::vector<int64_t> shape = stored_shape(model.description, spec, Layout::kGguf);
     if (is_routed_expert(spec.key.role)) shape.insert(shape.begin(), count);
     tensors.push_back({name, type, shape});
     if (type == DType::kNvfp4) tensors.push_back({name.substr(0, name.rfind('.')) + ".scale", DType::kF32, {count}});
@@ -49,7 +49,7 @@ class GgufStream {
 
   void write_model(const MatrixTypes& type_of) {
     write_floats(model_.description.rope.divisors);
-    for (const TensorSpec& spec : model_.weights->specs()) {
+    for (const TensorSpec& spec : tensor_specs(model_.description, Layout::kGguf)) {
       if (!spec.is_matrix) {
         write_floats(Relayout(model_, spec, Layout::kGguf).read_vector());
       } else if (spec.key.expert == 0) {
@@ -85,7 +85,7 @@ class GgufStream {
     const int band_rows = std::max(1, kBandValues / spec.cols);
     for (int first = 0; first < spec.rows; first += band_rows) {
       visit(first, std::min(band_rows, spec.rows - first));
-      release_pages(model_.weights->matrix(spec.key));
+      release_pages(source_matrix(model_, spec.key));
     }
   }
 
@@ -113,7 +113,7 @@ class GgufStream {
 
   // With the source's own scale, the quantiser finds the source's values again.
   float nvfp4_scale(const TensorSpec& spec) const {
-    const MatrixView& view = model_.weights->matrix(spec.key);
+    const MatrixView& view = source_matrix(model_, spec.key);
     if (view.type == DType::kNvfp4 || view.type == DType::kNvfp4Planes) return view.tensor_scale;
     const Relayout relayout(model_, spec, Layout::kGguf);
     std::vector<float> largest(spec.rows);
@@ -127,7 +127,7 @@ class GgufStream {
 
   void write_matrix(const TensorSpec& spec, DType type, float scale) {
     const Relayout relayout(model_, spec, Layout::kGguf);
-    const MatrixView& view = model_.weights->matrix(spec.key);
+    const MatrixView& view = source_matrix(model_, spec.key);
     const size_t stride = row_bytes(type, spec.cols);
     const bool is_copy = view.type == type && view.tensor_scale == scale && !relayout.moves_values();
     std::vector<uint8_t> band;

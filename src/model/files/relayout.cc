@@ -65,12 +65,38 @@ std::vector<int> towards(Layout target, std::vector<int> gguf_order) {
   return inverse;
 }
 
+std::vector<float> derive_expansion(const Model& model, const TensorKey& key) {
+  const LayerDescription& layer = model.description.layer(key.layer);
+  const auto values = [&](GroupedProduct product) { return model.weights->grouped_values(product, layer, key.layer); };
+  if (key.role == Role::kKeyAbsorption) return values(GroupedProduct::kKeyAbsorption);
+  std::vector<float> of_values = values(GroupedProduct::kValueExpansion);
+  if (key.role == Role::kValueExpansion) return of_values;
+  const auto& shape = std::get<LatentShape>(layer.mixer);
+  std::vector<float> of_keys =
+      transpose_each(values(GroupedProduct::kKeyAbsorption), shape.latent_size, shape.key_size);
+  std::vector<float> joined;
+  for (int head = 0; head < shape.heads; ++head) {
+    for (const std::vector<float>* part : {&of_keys, &of_values}) {
+      const int64_t size = std::ssize(*part) / shape.heads;
+      joined.insert(joined.end(), part->begin() + head * size, part->begin() + (head + 1) * size);
+    }
+  }
+  return joined;
+}
+
 }  // namespace
+
+const MatrixView& source_matrix(const Model& model, const TensorKey& key) {
+  if (model.weights->has_matrix(key)) return model.weights->matrix(key);
+  return model.weights->matrix(
+      {key.role == Role::kLatentExpansion ? Role::kValueExpansion : Role::kLatentExpansion, key.layer});
+}
 
 Relayout::Relayout(const Model& model, const TensorSpec& spec, Layout target)
     : model_(model), spec_(spec), target_(target) {
   const ModelDescription& description = model.description;
   if (description.layout == target || spec.key.layer == kNoLayer) return;
+  if (spec.is_matrix && !model.weights->has_matrix(spec.key)) derived_ = derive_expansion(model, spec.key);
   row_order_ = towards(target, gguf_row_order(description, spec));
   if (spec.key.role == Role::kDeltaOutput) {
     const auto& shape = std::get<DeltaShape>(description.layer(spec.key.layer).mixer);
@@ -79,6 +105,10 @@ Relayout::Relayout(const Model& model, const TensorSpec& spec, Layout target)
 }
 
 void Relayout::read_row(int row, std::span<float> out) const {
+  if (!derived_.empty()) {
+    std::copy_n(&derived_[row * out.size()], out.size(), out.begin());
+    return;
+  }
   dequantize_row(model_.weights->matrix(spec_.key), row_order_.empty() ? row : row_order_[row], out);
   if (column_order_.empty()) return;
   const std::vector<float> stored(out.begin(), out.end());

@@ -46,7 +46,13 @@ float gain_of(const ModelDescription& description, const TensorSpec& spec) {
     case Role::kHead:
       return 2;
     case Role::kQuery:
-      return description.layer(spec.key.layer).query_key_norms ? 1 : kQueryGain;
+    case Role::kQueryWide: {
+      const LayerDescription& layer = description.layer(spec.key.layer);
+      return layer.query_key_norms || std::holds_alternative<DeltaShape>(layer.mixer) ? 1 : kQueryGain;
+    }
+    case Role::kKeyAbsorption:
+      // It is the transpose of a matrix that reads the latent.
+      return std::sqrt(static_cast<float>(spec.cols * spec.groups) / static_cast<float>(spec.rows));
     case Role::kAttentionOutput:
     case Role::kDeltaOutput:
     case Role::kDown:
@@ -57,33 +63,55 @@ float gain_of(const ModelDescription& description, const TensorSpec& spec) {
   }
 }
 
-std::pair<float, float> range_of(Role role) {
-  switch (role) {
+std::pair<float, float> range_of(const ModelDescription& description, const TensorSpec& spec) {
+  const auto around = [](float middle) { return std::pair{0.75F * middle, 1.25F * middle}; };
+  switch (spec.key.role) {
     case Role::kQueryBias:
     case Role::kKeyBias:
     case Role::kValueBias:
     case Role::kOutputBias:
+    case Role::kIndexBias:
+    case Role::kPoolBias:
+    case Role::kMixerMixingBase:
+    case Role::kFeedForwardMixingBase:
       return {-0.25F, 0.25F};
     case Role::kConv:
+    case Role::kQueryConv:
+    case Role::kKeyConv:
+    case Role::kValueConv:
       return {-0.8F, 0.8F};
     case Role::kDecayRate:
       return {-4.0F, -0.25F};
     case Role::kDecayBias:
       return {-7.0F, -2.0F};
-    case Role::kQueryNorm:
-      return {0.75F * kQueryGain, 1.25F * kQueryGain};
+    case Role::kQueryNorm: {
+      const auto& shape = std::get<AttentionShape>(description.layer(spec.key.layer).mixer);
+      return around(kQueryGain * (static_cast<float>(1 / std::sqrt(shape.head_size)) / shape.score_scale));
+    }
+    case Role::kSelectionBias:
+      return {-0.01F, 0.01F};
+    case Role::kMixerBranchNorm:
+    case Role::kFeedForwardBranchNorm:
+      return around(0.25F);
+    case Role::kLayerScale:
+      return {0.95F, 1};
+    case Role::kRouterNorm:
+      return around(std::sqrt(static_cast<float>(description.hidden)));
+    case Role::kMixerMixing:
+    case Role::kFeedForwardMixing:
+      return {-1 / std::sqrt(static_cast<float>(spec.cols)), 1 / std::sqrt(static_cast<float>(spec.cols))};
     default:
-      return {0.75F, 1.25F};
+      return around(1);
   }
 }
 
 // Released FP8 and ModelOpt checkpoints keep these in BF16.
 bool stays_bf16(DType type, const TensorSpec& spec, bool tied) {
   const Role role = spec.key.role;
-  if (role == Role::kRouter || role == Role::kSharedRouter) return true;
+  if (role == Role::kRouter || role == Role::kSharedRouter || is_grouped(role)) return true;
   if (type == DType::kNvfp4Planes) return (role == Role::kEmbedding && !tied) || spec.cols % kNvfp4Group != 0;
   return role == Role::kEmbedding || role == Role::kHead || role == Role::kDeltaDecay || role == Role::kDeltaBeta ||
-         role == Role::kDraftJoin;
+         role == Role::kDraftJoin || role == Role::kIndexWeights;
 }
 
 float uniform(RandomBits& random, float low, float high) {
@@ -131,7 +159,7 @@ class TwinSource final : public WeightSource {
 
   std::vector<float> vector(const TensorSpec& spec) override {
     RandomBits random(seed_of(spec.key));
-    const auto [low, high] = range_of(spec.key.role);
+    const auto [low, high] = range_of(description_, spec);
     std::vector<float> values(static_cast<size_t>(spec.rows) * spec.cols);
     for (float& value : values) value = round_to_bf16(uniform(random, low, high));
     return values;

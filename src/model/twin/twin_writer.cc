@@ -27,7 +27,7 @@ class TensorList {
 
   const std::vector<TensorInfo>& infos() const { return infos_; }
   DType type_of(const TensorSpec& spec) const {
-    return dequantize_ ? DType::kF32 : model_.weights->matrix(spec.key).type;
+    return dequantize_ ? DType::kF32 : source_matrix(model_, spec.key).type;
   }
 
   void declare(TensorInfo info) { infos_.push_back(std::move(info)); }
@@ -48,11 +48,12 @@ class TensorList {
   }
 
   void append_matrix(const TensorSpec& spec) {
-    const Relayout relayout(model_, spec, Layout::kSafetensors);
-    const MatrixView& view = model_.weights->matrix(spec.key);
-    if (!dequantize_ && !relayout.moves_values())
-      return append_bytes(view.data, view.rows * row_bytes(view.type, view.cols));
-    writes_.emplace_back([relayout, spec, type = type_of(spec)](const Sink& sink) {
+    const MatrixView& view = source_matrix(model_, spec.key);
+    writes_.emplace_back([this, view, spec, type = type_of(spec)](const Sink& sink) {
+      const Relayout relayout(model_, spec, Layout::kSafetensors);
+      if (!dequantize_ && !relayout.moves_values()) {
+        return sink({view.data, static_cast<size_t>(view.rows * row_bytes(view.type, view.cols))});
+      }
       constexpr int kBandRows = 2048;
       const int64_t stride = row_bytes(type, spec.cols);
       std::vector<uint8_t> band;
@@ -96,7 +97,7 @@ void write_gguf(const Model& model, const GgufRecipe& recipe, const std::string&
   metadata.set_integer("general.file_type", gguf_file_type(dequantize ? GgufRecipe{DType::kF32} : recipe));
   add_twin_vocabulary(model.description.vocabulary, metadata);
   const auto type_of = [&](const TensorSpec& spec) {
-    return dequantize ? DType::kF32 : model.weights->matrix(spec.key).type;
+    return dequantize ? DType::kF32 : source_matrix(model, spec.key).type;
   };
   write_gguf_model(model, metadata, type_of, path);
 }
@@ -123,14 +124,12 @@ void add_safetensors_matrix(const std::string& name, const MatrixView& view, con
 
 void write_folder(const Model& model, const std::filesystem::path& folder, bool dequantize) {
   TensorList tensors(model, dequantize);
-  for (const TensorSpec& spec : model.weights->specs()) {
+  for (const TensorSpec& spec : tensor_specs(model.description, Layout::kSafetensors)) {
     const std::string name = safetensors_name(model.description, spec.key);
     if (spec.is_matrix) {
-      add_safetensors_matrix(name, model.weights->matrix(spec.key), spec, tensors);
-    } else if (spec.key.role == Role::kConv) {
-      tensors.add_vector(name, {spec.rows, 1, spec.cols}, spec);
+      add_safetensors_matrix(name, source_matrix(model, spec.key), spec, tensors);
     } else {
-      tensors.add_vector(name, {spec.rows}, spec);
+      tensors.add_vector(name, stored_shape(model.description, spec, Layout::kSafetensors), spec);
     }
   }
   Json config = model.config->json();

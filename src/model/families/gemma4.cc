@@ -1,0 +1,104 @@
+#include <array>
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <string>
+
+#include "formats/scalars.h"
+#include "model/families/family.h"
+#include "model/rope.h"
+
+namespace lockstep {
+namespace {
+
+constexpr std::array kNames = std::to_array<TensorName>({
+    {Role::kMixerBranchNorm, "post_attention_layernorm.weight", "post_attention_norm.weight"},
+    {Role::kFeedForwardNorm, "pre_feedforward_layernorm.weight"},
+    {Role::kFeedForwardBranchNorm, "post_feedforward_layernorm.weight", "post_ffw_norm.weight"},
+    {Role::kLayerScale, "layer_scalar", "layer_output_scale.weight"},
+    {Role::kPlainBranchNorm, "post_feedforward_layernorm_1.weight", "post_ffw_norm_1.weight"},
+    {Role::kExpertBranchNorm, "post_feedforward_layernorm_2.weight", "post_ffw_norm_2.weight"},
+    {Role::kExpertNorm, "pre_feedforward_layernorm_2.weight", "pre_ffw_norm_2.weight"},
+    {Role::kRouterNorm, "router.scale", "ffn_gate_inp.scale"},
+    {Role::kRouter, "router.proj.weight"},
+    {Role::kExpertScales, "router.per_expert_scale"},
+    {Role::kExpertGate, "experts.{}.gate_proj.weight"},
+    {Role::kExpertUp, "experts.{}.up_proj.weight"},
+    {Role::kExpertDown, "experts.{}.down_proj.weight"},
+});
+
+constexpr int kGlobalInterval = 6;
+
+void refuse_unsupported_parts(const Config& config) {
+  if (config.integer("hidden_size_per_layer_input", 0) > 0 || config.integer("num_kv_shared_layers", 0) > 0) {
+    config.refuse("embeddings for each layer and shared keys, as in Gemma 4 E2B and E4B, are not supported");
+  }
+  if (config.text("use_bidirectional_attention", "") == "all") config.refuse("attention must be causal");
+  if (config.flag("attention_bias", false)) config.refuse("attention biases are not supported in a Gemma 4 model");
+}
+
+// transformers saves a global layer's own sizes under its number, with or without leading zeros.
+Config own_settings(const Config& config, int layer) {
+  const Config all = config.child("per_layer_config");
+  return all.child(all.has(std::to_string(layer)) ? std::to_string(layer) : fmt::format("{:02}", layer));
+}
+
+LayerDescription describe_layer(const Config& config, int index, const std::string& type,
+                                ModelDescription& description) {
+  const bool is_global = type == "full_attention";
+  if (!is_global && type != "sliding_attention") config.refuse("the layer type \"{}\" is not supported", type);
+  const bool values_from_keys = is_global && config.flag("attention_k_eq_v", false);
+  AttentionShape shape{.heads = config.count("num_attention_heads", kMaxHeads),
+                       .kv_heads = config.count("num_key_value_heads", kMaxHeads),
+                       .head_size = is_global ? config.count("global_head_dim", kMaxHeadSize, 512)
+                                              : config.count("head_dim", kMaxHeadSize),
+                       .window = is_global ? 0 : config.count("sliding_window", kMaxContext)};
+  if (values_from_keys) shape.kv_heads = config.count("num_global_key_value_heads", kMaxHeads, shape.kv_heads);
+  const Config own = own_settings(config, index);
+  shape.kv_heads = own.count("num_key_value_heads", kMaxHeads, shape.kv_heads);
+  shape.head_size = own.count("head_dim", kMaxHeadSize, shape.head_size);
+  check_shared_heads(config, shape);
+  if (!config.child("rope_parameters").has(type)) config.refuse("\"rope_parameters\" has no \"{}\"", type);
+  const Config rope({{"rope_parameters", config.child("rope_parameters").child(type).json()}}, config.source());
+  (is_global ? description.rope : description.window_rope) = describe_rope(rope, 1, shape);
+  return {.mixer = shape,
+          .query_key_norms = true,
+          .value_norm = true,
+          .values_from_keys = values_from_keys,
+          .feed_forward_width = config.count("intermediate_size", kMaxWidth),
+          .residual = Residual::kNormed};
+}
+
+ModelDescription describe(const Config& config) {
+  refuse_unsupported_parts(config);
+  ModelDescription description = describe_stack(config);
+  description.tied_embeddings = config.flag("tie_word_embeddings", true);
+  description.gating = {Activation::kGelu};
+  description.logit_cap = static_cast<float>(config.real("final_logit_softcapping", 0));
+  // The model was trained with the factor rounded to its weights' type.
+  const float scale = std::sqrt(static_cast<float>(description.hidden));
+  description.embedding_scale = config.text("dtype", "") == "float32" ? scale : round_to_bf16(scale);
+
+  const std::vector<std::string> types = per_layer_texts(config, "layer_types", description);
+  for (int index = 0; index < description.draft_index(); ++index) {
+    const bool is_usually_global = (index + 1) % kGlobalInterval == 0 || index + 1 == description.draft_index();
+    const std::string type = !types.empty() ? types[index] : is_usually_global ? "full_attention" : "sliding_attention";
+    LayerDescription& layer = description.layers[index] = describe_layer(config, index, type, description);
+    if (!config.flag("enable_moe_block", false)) continue;
+    ExpertShape experts = describe_experts(config);
+    experts.gating = description.gating;
+    layer.experts = experts;
+  }
+  return description;
+}
+
+}  // namespace
+
+const Family kGemma4{.name = "Gemma 4",
+                     .model_type = "gemma4",
+                     .transformers_class = "Gemma4ForCausalLM",
+                     .gguf_architecture = "gemma4",
+                     .describe = describe,
+                     .has_windows = true,
+                     .names = kNames};
+
+}  // namespace lockstep
