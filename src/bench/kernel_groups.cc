@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "bench/kernel_timer.h"
+#include "bench/latent_runs.h"
 #include "bench/stream_groups.h"
 #include "check/gate.h"
 #include "check/layers.h"
@@ -251,6 +252,7 @@ std::vector<KernelGroup> kernel_groups(const Backend& backend, const NameFilter&
   add_product_groups(groups, on_gpu);
   add_stream_groups(groups, on_gpu);
   add_mixer_groups(groups, on_gpu);
+  add_latent_groups(groups, on_gpu);
   const auto add_experts = [&](const check::ExpertSetup& setup, const Counts& counts) {
     groups.push_back({setup.name(), [=](Backend& device, int) { return expert_runs(device, setup, counts); }});
   };

@@ -1,4 +1,4 @@
-// How a step's latent attention is cut into blocks. No choice made here changes a bit.
+// Latent attention's part of a step's image and of a page.
 #pragma once
 
 #include <compare>
@@ -14,12 +14,29 @@ namespace lockstep::cuda {
 
 struct LatentGeometry {
   int heads = 0;
+  int index_heads = 0;  // 0 when attention is dense
+  int chosen = 0;
   auto operator<=>(const LatentGeometry&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
-inline LatentGeometry geometry_of(const LatentShape& shape) { return {shape.heads}; }
+inline LatentGeometry geometry_of(const LatentShape& shape) {
+  return {shape.heads, shape.indexer.heads, shape.indexer.chosen};
+}
+
+// Two launches: one fills scratch memory and the other empties it.
+struct RoundSections {
+  Section items;
+  Section finishes;
+  int64_t loads = 0;     // of pools or keys, over all items
+  int64_t products = 0;  // each load times the tokens or rows that it serves
+};
 
 struct LatentSections {
+  Section tokens;
+  std::vector<RoundSections> index_rounds;
+  std::vector<RoundSections> attention_rounds;
+  int tile_rows = 0;
+
   // Appends whatever shapes a launch.
   void add_layout(std::vector<int>& layout) const;
 };
