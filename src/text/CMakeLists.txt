@@ -5,3 +5,9 @@ include(${PROJECT_SOURCE_DIR}/cmake/XGrammar.cmake)
 
 lockstep_library(text RECURSE LINK lockstep_formats lockstep_base ${PCRE2_ARCHIVE} ${UTF8PROC_ARCHIVE})
 target_link_libraries(lockstep_text PRIVATE xgrammar)
+
+if(NOT CMAKE_BUILD_TYPE STREQUAL Release)
+  # Without it, a sanitized build takes many minutes to reach a template's limit of steps.
+  file(GLOB interpreter jinja/budget.cc jinja/template.cc jinja/value.cc)
+  set_source_files_properties(${interpreter} PROPERTIES COMPILE_OPTIONS -O1)
+endif()
