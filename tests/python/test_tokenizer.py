@@ -4,9 +4,19 @@ import json
 import resource
 
 import pytest
-from conftest import error_message, run_lockstep
+from conftest import ROOT, error_message, run_lockstep
 from tokenizers import AddedToken, Regex, Tokenizer, normalizers, pre_tokenizers
-from vocabularies import HINDI, PRE_TOKENIZERS, SAMPLES, THAI, byte_level, scrambled, sentencepiece, write_gguf
+from vocabularies import (
+    HINDI,
+    PRE_TOKENIZERS,
+    SAMPLES,
+    THAI,
+    byte_level,
+    scrambled,
+    sentencepiece,
+    write_gguf,
+    write_tiktoken,
+)
 
 MIXED = "".join(SAMPLES) + "<|im_start|>user\n <think> a</think><s></s> <|im_end" + scrambled(-1, 3000)
 
@@ -91,6 +101,17 @@ def test_options_of_added_tokens(tmp_path, option):
     reference.add_tokens([AddedToken(text, **{"normalized": False, option: True}) for text in ["fox", "caf\u00e9"]])
     text = "a  fox \n foxes,fox. cafe\u0301 caf\u00e9s" + MIXED
     assert our_ids(write_json(tmp_path, reference), text) == reference.encode(text).ids
+
+
+def test_a_tiktoken_vocabulary_and_its_gguf(tmp_path):
+    config = json.loads((ROOT / "tests/fixtures/models/kimi-linear/config.json").read_text()) | {"vocab_size": 2048}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run_lockstep("twin", tmp_path / "config.json", "--format", "bf16", "-o", tmp_path / "kimi")
+    reference = write_tiktoken(tmp_path / "kimi")
+    run_lockstep("quantize", tmp_path / "kimi", "--format", "q8_0", "-o", tmp_path / "kimi.gguf")
+    expected = reference.encode(MIXED, allowed_special="all")
+    assert max(expected) >= len(reference.token_byte_values())
+    assert [our_ids(tmp_path / name, MIXED) for name in ("kimi", "kimi.gguf")] == [expected, expected]
 
 
 def test_real_vocabulary(real_model):

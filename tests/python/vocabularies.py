@@ -1,10 +1,12 @@
 """Small vocabularies in the style of each family, as the tokenizers package builds them and as GGUF files."""
 
+import base64
 import functools
 import json
 import random
 
 import gguf
+import tiktoken
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 HINDI = "नमस्ते दुनिया, हिन्दी में लिखी किताबें पढ़िए।"
@@ -42,6 +44,13 @@ def cased_words(suffix, condition=""):
     return f"{LEAD}{upper}*{lower}+{suffix}|{LEAD}{upper}+{lower}*{suffix}"
 
 
+KIMI_WORDS = [
+    r"[\p{Han}]+",
+    cased_words(CONTRACTIONS + "?", r"&&[^\p{Han}]"),
+    r"\p{N}{1,3}",
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*",
+    SPACES,
+]
 # By the name that GGUF files give them.
 PRE_TOKENIZERS = {
     "gpt-2": [split(GPT2)],
@@ -51,15 +60,7 @@ PRE_TOKENIZERS = {
     "qwen35": [split(CONTRACTIONS, LEAD + r"[\p{L}\p{M}]+", r"\p{N}", r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", SPACES)],
     "gpt-4o": [split(cased_words(CONTRACTIONS + "?"), r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", SPACES)],
     "tekken": [split(cased_words(""), r"\p{N}", r" ?[^\s\p{L}\p{N}]+[\r\n/]*", SPACES)],
-    "kimi-k2": [
-        split(
-            r"[\p{Han}]+",
-            cased_words(CONTRACTIONS + "?", r"&&[^\p{Han}]"),
-            r"\p{N}{1,3}",
-            r" ?[^\s\p{L}\p{N}]+[\r\n]*",
-            SPACES,
-        )
-    ],
+    "kimi-k2": [split(*KIMI_WORDS)],
     "deepseek-v3": [
         split(r"\p{N}{1,3}"),
         split("[一-龥\u3040-ゟ゠-ヿ]+"),
@@ -136,6 +137,20 @@ def sentencepiece(space_prefix=True):
     prefix = [normalizers.Prepend("▁")] if space_prefix else []
     tokenizer.normalizer = normalizers.Sequence([*prefix, normalizers.Replace(" ", "▁")])
     return complete(tokenizer, with_bos=True)
+
+
+def write_tiktoken(folder):
+    """Replaces a folder's vocabulary by one in Kimi's files."""
+    ids, _ = byte_level_pieces()
+    spelled = {letter: byte for byte, letter in gguf.vocab.bytes_to_unicode().items()}
+    ranks = {bytes(spelled[letter] for letter in piece): rank for piece, rank in ids.items()}
+    control = {text: len(ranks) + index for index, text in enumerate(CONTROL)}
+    (folder / "tokenizer.json").unlink()
+    lines = [f"{base64.b64encode(piece).decode()} {rank}\n" for piece, rank in ranks.items()]
+    (folder / "tiktoken.model").write_text("".join(lines))
+    added = {str(index): {"content": text, "special": True} for text, index in control.items()}
+    (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": added}))
+    return tiktoken.Encoding("kimi", pat_str="|".join(KIMI_WORDS), mergeable_ranks=ranks, special_tokens=control)
 
 
 def write_gguf(path, tokenizer, model, pre=None, space_prefix=None):

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/error.h"
 #include "formats/gguf.h"
@@ -12,6 +13,9 @@
 
 namespace lockstep {
 namespace {
+
+// Bounds the work on a piece, far above any real one.
+constexpr size_t kLongestMerged = 4096;
 
 // Files spell one pattern in many ways, so tokenizers are compared by what they do to this.
 constexpr std::string_view kProbeText =
@@ -36,8 +40,25 @@ std::string pre_tokenizer_name(const TokenizerSpec& spec) {
   fail("its tokenizer splits words in a way that GGUF has no name for");
 }
 
+// tiktoken lists no merges: any two pieces that spell a third are joined, in the order of the third.
+std::vector<std::string> implied_merges(const TokenizerSpec& spec) {
+  std::unordered_set<std::string_view> known;
+  for (size_t id = 0; id < spec.pieces.size(); ++id) known.insert(spec.pieces[id]);
+  std::vector<std::string> merges;
+  for (size_t id = 0; id < spec.pieces.size(); ++id) {
+    const std::string_view piece = spec.pieces[id];
+    for (size_t cut = 1; cut < std::min(piece.size(), kLongestMerged); ++cut) {
+      if (known.contains(piece.substr(0, cut)) && known.contains(piece.substr(cut))) {
+        merges.push_back(fmt::format("{} {}", piece.substr(0, cut), piece.substr(cut)));
+      }
+    }
+  }
+  return merges;
+}
+
 void write_byte_level(const TokenizerSpec& spec, GgufMetadata& metadata) {
   std::vector<std::string> merges;
+  if (!spec.scores.empty()) merges = implied_merges(spec);
   for (size_t i = 0; i < spec.merges.size(); i += 2) {
     merges.push_back(fmt::format("{} {}", spec.merges[i], spec.merges[i + 1]));
   }
