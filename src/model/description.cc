@@ -31,6 +31,9 @@ CacheShape cache_shape(const ModelDescription& description, KvType kv_type, bool
       shape.latent_layers.push_back(std::get<LatentShape>(mixer));
     }
   }
+  if (kv_type != KvType::k16Bit && !shape.latent_layers.empty()) {
+    fail<UsageError>("{} caches small latents, which stay in 16 bits; leave out --kv-cache", description.family->name);
+  }
   return shape;
 }
 

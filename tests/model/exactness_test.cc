@@ -30,6 +30,10 @@ TEST_P(Exactness, ChunksChangeNoBitButATokenDoes) {
 }
 
 TEST_P(Exactness, ChunksChangeNoBitOfAn8BitCacheButTheCacheTypeDoes) {
+  if (!cache_shape(load().model.description, KvType::k16Bit, false).latent_layers.empty()) {
+    EXPECT_THROW(load(KvType::k8Bit), UsageError);
+    return;
+  }
   const RunnableModel runnable = load(KvType::k8Bit);
   const int width = runnable.model.description.vocabulary;
   const std::vector<float> whole = runnable.logits(tokens());
