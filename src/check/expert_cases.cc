@@ -26,7 +26,6 @@ struct ExpertCase {
 
   ExpertSetup setup;
   Ending ending = Ending::kStream;
-  bool has_expert_scales = false;
 };
 
 // A sixth of the up values, and half as many gates, then lie beyond the limit.
@@ -42,7 +41,8 @@ TestExperts make_layer(Random& random, const ExpertCase& test) {
   const ExpertShape& shape = source.shape;
   // Trained biases share an offset, which must not cost the choice its precision.
   if (shape.scoring == Scoring::kSigmoid) source.selection_bias = random.uniform_vector(shape.experts, 299.9F, 300.1F);
-  if (test.has_expert_scales) source.expert_scales = random.uniform_vector(shape.experts, 0.5F, 1.5F);
+  // Loaders fold a scale for each expert into its matrices, whatever their type.
+  for (ExpertSource& expert : source.routed) expert.down.tensor_scale *= random.uniform(0.5F, 1.5F);
   if (!shape.shared_gated) source.shared_router = {};
   if (shape.gating.limit > 0) {
     for (ExpertSource& expert : source.routed) reach_limit(expert, shape.gating.limit);
@@ -138,6 +138,36 @@ void check_experts(Gate& gate, const ExpertCase& test) {
   (test.ending == Ending::kStream ? check_added_to_stream : check_branch)(gate, layer.source, *experts);
 }
 
+// Steps of one shape come again and again, so that a back end replays them while the cached experts change.
+void check_placement(Gate& gate, const ExpertCase& test, bool from_disk) {
+  Backend& backend = gate.backend;
+  if (!backend.info().has_host_tier) return gate.skip("this back end keeps all experts in one place");
+  TestExperts layer = make_layer(gate.random, test);
+  layer.source.from_disk = from_disk;
+  const auto placed = backend.make_experts(layer.source);
+  layer.source.resident = 0;
+  const auto resident = backend.make_experts(layer.source);
+  const int hidden = test.setup.hidden;
+  const NormWeights norm = gate.make_norm(hidden);
+  const auto raw = make_rows(gate, RowsKind::kFloat, hidden);
+  const auto in = make_rows(gate, RowsKind::kActivation, hidden);
+  const auto got = make_rows(gate, RowsKind::kFloat, hidden);
+  const auto expected = make_rows(gate, RowsKind::kFloat, hidden);
+  const int64_t earlier_misses = backend.expert_traffic().misses;
+  for (const int count : {1, 1, 1, 1, 1, 1, 1, 1, 8, 129, 4, 4, 4, 4, 4, 4, 4, 4, 9, 129, 1}) {
+    backend.write_rows(gate.random.wide_table(count, hidden).values, *raw);
+    backend.launch(plain_step(count), 1, [&] {
+      backend.normalize(*raw, norm.norm(), *in);
+      backend.mix_experts(*in, *in, *placed, *got);
+      backend.mix_experts(*in, *in, *resident, *expected);
+    });
+    backend.collect();
+    gate.expect_same(fmt::format("bits of resident experts, m={}", count), gate.read(*got, count),
+                     gate.read(*expected, count));
+  }
+  if (backend.expert_traffic().misses == earlier_misses) gate.report("really ran", "no expert was fetched");
+}
+
 // As GLM and Kimi route.
 ExpertShape sigmoid_shape(int experts, int width, float limit) {
   return {.experts = experts,
@@ -166,8 +196,8 @@ std::vector<ExpertCase> small_cases() {
       {{"FP8_BLOCK", "FP8_BLOCK", 256, {.experts = 8, .active = 2, .width = 128}}},
       {{"NVFP4", "NVFP4", 128, sigmoid_shape(24, 64, 7)}},
       {{"NVFP4_PLANES", "NVFP4_PLANES", 192, sigmoid_shape(288, 64, 10)}, Ending::kBranch},
-      {{"BF16", "BF16", 128, unnormalized}, Ending::kBranch, true},
-      {{"BF16", "BF16", 128, gelu_shape(20, 192)}, Ending::kBranch, true},
+      {{"BF16", "BF16", 128, unnormalized}, Ending::kBranch},
+      {{"BF16", "BF16", 128, gelu_shape(20, 192)}, Ending::kBranch},
   };
 }
 
@@ -177,7 +207,7 @@ std::vector<ExpertCase> full_cases() {
       {{"NVFP4", "NVFP4", 4096, {.experts = 10, .active = 8, .width = 2048, .gating = {.limit = 7}}}},
       {{"NVFP4_PLANES", "NVFP4_PLANES", 4096, sigmoid_shape(10, 2048, 10)}, Ending::kBranch},
       {{"NVFP4_PLANES", "NVFP4_PLANES", 2304, sigmoid_shape(16, 1024, 0)}},
-      {{"Q4_0", "Q4_0", 2816, gelu_shape(16, 704)}, Ending::kBranch, true},
+      {{"Q4_0", "Q4_0", 2816, gelu_shape(16, 704)}, Ending::kBranch},
       {{"Q4_K", "Q5_K", 2048, {.experts = 64, .active = 8, .width = 512, .shared_width = 512}}},
   };
 }
@@ -189,6 +219,11 @@ void add_expert_cases(Cases& cases, bool is_full) {
     cases.push_back({test.name(), [=](Gate& gate) { check_experts(gate, test); }, test.setup.hidden == 192, is_quick});
   };
   for (const ExpertCase& test : small_cases()) add(test, true);
+  const ExpertCase cached{{"NVFP4", "Q8_0", 128, sigmoid_shape(300, 64, 0), 20}};
+  for (const bool from_disk : {false, true}) {
+    cases.push_back({cached.name() + (from_disk ? " on disk" : " in host memory"),
+                     [=](Gate& gate) { check_placement(gate, cached, from_disk); }, false, true});
+  }
   if (!is_full) return;
   for (const ExpertCase& test : full_cases()) add(test, false);
 }

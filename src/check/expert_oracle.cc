@@ -44,9 +44,7 @@ Doubles routing_weights(std::span<const float> logits, const ExpertsSource& sour
   double total = is_softmax ? std::accumulate(weights.begin(), weights.end(), 0.0) : 1;
   for (int rank = shape.active; rank < shape.experts; ++rank) weights[order[rank]] = 0;
   if (shape.renormalize) total = std::accumulate(weights.begin(), weights.end(), 0.0);
-  for (int expert = 0; expert < shape.experts; ++expert) {
-    weights[expert] *= shape.routed_scale / total * (source.expert_scales.empty() ? 1 : source.expert_scales[expert]);
-  }
+  for (double& weight : weights) weight *= shape.routed_scale / total;
   return weights;
 }
 

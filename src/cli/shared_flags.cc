@@ -35,6 +35,7 @@ Flag& add_model_flags(Flags& flags, ModelOptions& options) {
   flags.choice("--kv-cache", load.kv_type, {{"16", KvType::k16Bit}, {"8", KvType::k8Bit}},
                "Bits per cached key or value; changes the results");
   flags.bytes("--memory-limit", load.memory_limit, "Most memory to use on the device, such as 12GB");
+  flags.bytes("--pinned-limit", load.pinned_limit, "Most host memory for experts; if they need more, they go to disk");
 
   flags.heading("Random weights, when MODEL is a config.json");
   flags.option("--format", options.twin.format, "Weight format, such as bf16, q4_k_m or nvfp4").value("NAME");

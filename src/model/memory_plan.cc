@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "base/host_memory.h"
 #include "base/log.h"
+#include "base/scratch_file.h"
 #include "base/units.h"
 #include "model/cost.h"
 #include "model/weights.h"
@@ -18,9 +20,8 @@ constexpr int kSpareSlots = 16;  // for checkpoints, beyond one for each sequenc
 constexpr int64_t kMostPages = 1 << 22;
 // Left free for the allocator's rounding, recorded graphs and the rest of the program.
 constexpr int64_t kMostReserve = int64_t{3} << 29;
-
-// What slots may take of a pool that they share with pages.
-int64_t slot_share(int64_t bytes) { return bytes / 5 * 2; }
+// Slots and pages are balanced for sequences of this length.
+constexpr int kUsualTokens = 4096;
 
 class Planner {
  public:
@@ -39,6 +40,7 @@ class Planner {
     if (room() < least_cache_bytes()) refuse();
     size_cache();
     size_host_tier();
+    if (plan_.resident_experts > 0) place_spare_experts();
     return plan_;
   }
 
@@ -110,6 +112,26 @@ class Planner {
     set_resident_experts(fits);
   }
 
+  // Pinned memory cannot be swapped out, so some of the host's must stay free.
+  void place_spare_experts() {
+    int64_t bytes = 0;
+    for (ExpertsSource layer : expert_layers_) {
+      layer.resident = 0;
+      bytes += backend_.experts_bytes(layer);
+    }
+    int64_t host = available_host_bytes() - options_.host_cache_bytes;
+    if (model_.is_twin()) host -= stored_weight_bytes(model_);
+    host -= host / 8;
+    plan_.experts_from_disk = bytes > host || (options_.pinned_limit > 0 && bytes > options_.pinned_limit);
+    if (!plan_.experts_from_disk) return;
+    try {
+      require_scratch_room(scratch_folder(), bytes);
+    } catch (const Error& error) {
+      fail("the experts of {} fit neither the GPU nor pinned host memory, so they need a file: {}", model_.name,
+           error.what());
+    }
+  }
+
   // Shorter steps are slower, but better than a cache too small to use.
   void choose_step_rows() {
     if (options_.step_rows > 0) return set_step_rows(options_.step_rows);
@@ -135,6 +157,9 @@ class Planner {
     return options_.pages > 0 ? options_.pages : std::max(ceil_div(least_context(), kPageTokens), least_sequences());
   }
   int least_slots() const { return options_.slots > 0 ? options_.slots : least_sequences(); }
+  int64_t pages_bytes(int tokens) const {
+    return ceil_div(std::min(tokens, wanted_context()), kPageTokens) * plan_.page_bytes;
+  }
   int64_t least_cache_bytes() const { return least_pages() * plan_.page_bytes + least_slots() * plan_.slot_bytes; }
 
   [[noreturn]] void refuse() const {
@@ -160,6 +185,26 @@ class Planner {
         format_bytes(plan_.free_bytes), info_.name, advice);
   }
 
+  // What slots may take of a pool that they share with pages: two fifths, or more where a usual sequence and its half
+  // of a checkpoint need more, as long as the pages still hold the whole context.
+  int64_t slot_share(int64_t pool) const {
+    if (plan_.page_bytes == 0) return pool;
+    const double slots = 1.5 * static_cast<double>(plan_.slot_bytes);
+    const auto pages = static_cast<double>(pages_bytes(kUsualTokens));
+    const auto balanced = static_cast<int64_t>(static_cast<double>(pool) * slots / (slots + pages));
+    return std::max(pool / 5 * 2, std::min(balanced, pool - pages_bytes(wanted_context())));
+  }
+
+  int fit_slots(int64_t pool) const {
+    const int64_t least_page_bytes = least_pages() * plan_.page_bytes;
+    const int64_t share = std::min(slot_share(pool), pool - least_page_bytes);
+    const int64_t fitted = std::min<int64_t>(share / plan_.slot_bytes, int64_t{2} * wanted_sequences() + kSpareSlots);
+    // Without a slot for a checkpoint, each turn of a conversation would start again.
+    const int64_t beside_usual = pool - std::max(least_page_bytes, pages_bytes(kUsualTokens));
+    const bool has_spare = (least_slots() + 1) * plan_.slot_bytes <= beside_usual;
+    return std::max(static_cast<int>(fitted), least_slots() + (has_spare ? 1 : 0));
+  }
+
   void size_cache() {
     const int64_t context_pages = ceil_div(wanted_context(), kPageTokens);
     int64_t pool = room();
@@ -174,10 +219,7 @@ class Planner {
     const bool fit_sequences = options_.max_sequences == 0;
 
     if (plan_.slot_bytes > 0) {
-      const int64_t share =
-          std::min(plan_.page_bytes > 0 ? slot_share(pool) : pool, pool - least_pages() * plan_.page_bytes);
-      const int64_t fitted = std::min<int64_t>(share / plan_.slot_bytes, int64_t{2} * wanted_sequences() + kSpareSlots);
-      capacity.slots = options_.slots > 0 ? options_.slots : std::max(static_cast<int>(fitted), least_slots());
+      capacity.slots = options_.slots > 0 ? options_.slots : fit_slots(pool);
       const int running = fit_sequences ? capacity.slots - capacity.slots / 3 : capacity.slots;
       plan_.max_sequences = std::min(plan_.max_sequences, running);
     }
@@ -196,8 +238,7 @@ class Planner {
     int64_t bytes = options_.host_cache_bytes;
     CacheCapacity& capacity = plan_.capacity;
     if (plan_.slot_bytes > 0) {
-      const int64_t share = plan_.page_bytes > 0 ? slot_share(bytes) : bytes;
-      capacity.host_slots = static_cast<int>(std::min(share / plan_.slot_bytes, kMostPages));
+      capacity.host_slots = static_cast<int>(std::min(slot_share(bytes) / plan_.slot_bytes, kMostPages));
       bytes -= capacity.host_slots * plan_.slot_bytes;
     }
     if (plan_.page_bytes > 0) capacity.host_pages = static_cast<int>(std::min(bytes / plan_.page_bytes, kMostPages));
@@ -232,10 +273,14 @@ MemoryPlan plan_memory(const Model& model, const Backend& backend, const LoadOpt
 
 std::string summarize(const MemoryPlan& plan) {
   std::string cache = fmt::format("{} tokens", int64_t{plan.capacity.pages} * kPageTokens);
-  if (plan.capacity.slots > 0) cache += fmt::format(", {} recurrent states", plan.capacity.slots);
+  if (plan.capacity.slots > 0) {
+    cache +=
+        fmt::format(", {} {}", plan.capacity.slots, plan.shape.delta_layers.empty() ? "windows" : "recurrent states");
+  }
   std::string weights = format_bytes(plan.weight_bytes);
   if (plan.resident_experts > 0) {
-    weights += fmt::format(" ({} experts of each layer, the rest in host memory)", plan.resident_experts);
+    weights += fmt::format(" ({} experts of each layer, the rest {})", plan.resident_experts,
+                           plan.experts_from_disk ? "on disk" : "in host memory");
   }
   return fmt::format(
       "context {} tokens, up to {} at once; weights {}, cache {} ({}), working memory {}; {} was free", plan.context,

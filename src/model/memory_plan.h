@@ -19,6 +19,7 @@ struct LoadOptions {
   int slots = 0;                 // one per running sequence, and the rest for checkpoints
   int64_t memory_limit = 0;      // --memory-limit: bytes to use at most on the back end's device
   int64_t host_cache_bytes = 0;  // for the host tier, on a back end that has one; 0 is none
+  int64_t pinned_limit = 0;      // --pinned-limit: experts that need more host memory than this are read from disk
 };
 
 struct MemoryPlan {
@@ -28,7 +29,8 @@ struct MemoryPlan {
   int context = 0;
   int max_sequences = 0;
   int step_rows = 0;
-  int resident_experts = 0;  // of each layer, where the device cannot hold them all; otherwise 0
+  int resident_experts = 0;        // of each layer, where the device cannot hold them all; otherwise 0
+  bool experts_from_disk = false;  // the host's memory cannot hold them either
   int64_t weight_bytes = 0;
   int64_t working_bytes = 0;  // rows and the back end's workspace
   int64_t page_bytes = 0;     // of one page

@@ -166,6 +166,7 @@ class NetworkLoader {
 
   const Experts* load_experts(ExpertsSource& source) {
     source.resident = plan_.resident_experts;
+    source.from_disk = plan_.experts_from_disk;
     return keep(backend_.make_experts(source));
   }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 
 namespace lockstep::cuda {
@@ -12,46 +13,46 @@ ExpertMatrix matrix_of(const PackedPanel& panel) { return {panel.slabs, panel.ro
 }  // namespace
 
 ExpertLayer::ExpertLayer(Gpu& gpu, Products& products, const DeviceExperts& experts, const DeviceRows& in,
-                         ExpertTraffic* traffic)
+                         const DeviceRows& routed_by, ExpertTraffic* traffic)
     : gpu_(gpu),
       products_(products),
       experts_(experts),
       in_(in),
+      routed_by_(routed_by),
       traffic_(traffic),
       shape_(experts.shape),
       scratch_(plan_expert_scratch(shape_, in.width, in.count)),
       tile_tokens_(choose_expert_tile(shape_, in.count, gpu.machine())) {}
 
-void ExpertLayer::add_normalize(DeviceRows& stream, const Norm& norm, DeviceRows& normalized) {
-  const ProductSource source(in_);
-  if (in_.width != experts_.router.inputs || in_.width != stream.width || in_.count != stream.count ||
-      &in_ == &normalized) {
-    fail("experts of width {} cannot turn {} rows of {} into {} rows of {}", experts_.router.inputs, in_.count,
-         in_.width, stream.count, stream.width);
-  }
-  NormalizeArgs ending = products_.prepare_normalize(stream, norm, normalized);
-  if (in_.count == 0) return;
-  products_.multiply_panels(source, experts_.router,
-                            {Finish::kFloat, at<uint8_t>(scratch_.logits), scratch_.logit_stride});
-  const bool few = in_.count <= kNarrowTokens;
-  if (!few || experts_.is_on_host()) route();
-  if (few) return run_few(ending, products_.defer_scales(normalized, in_.count, norm));
+void ExpertLayer::add_normalize(NormalizeArgs ending, float* square_sums) {
+  route();
+  if (is_few()) return run_few(ending, square_sums);
   ending.experts = run_grouped();
   products_.launch_normalize(ending, in_.count);
+}
+
+void ExpertLayer::mix(float* branch) {
+  route();
+  if (is_few()) return run_few({.stream = branch}, nullptr);
+  const MixArgs args{.experts = run_grouped(), .branch = branch, .width = in_.width};
+  gpu_.launch(mix_kernel(), {in_.count}, args, {"mix experts", 2.0 * in_.count * in_.width * (shape_.active + 3)});
 }
 
 // Counts the bytes of as many experts as even routing would reach.
 Label ExpertLayer::label(const char* name, const PackedPanel& panel) const {
   const double unchosen = 1 - static_cast<double>(shape_.active) / shape_.experts;
-  const double shared = in_.count <= kNarrowTokens ? static_cast<double>(shape_.shared_width) / shape_.width : 0;
+  const double shared = is_few() ? static_cast<double>(shape_.shared_width) / shape_.width : 0;
   const double reached = shape_.experts * (1 - std::pow(unchosen, in_.count)) + shared;
   const double weights = static_cast<double>(panel.shape.row_tiles) * panel.shape.slabs * kSlabRows * kSlabCols;
   return {fmt::format("experts {} {} {}", name, packing_name(panel.shape.packing),
-                      in_.count <= kNarrowTokens ? "few" : fmt::format("grouped{}", tile_tokens_)),
+                      is_few() ? "few" : fmt::format("grouped{}", tile_tokens_)),
           reached * static_cast<double>(panel.weight_bytes()), 2 * weights * in_.count * (shape_.active + shared)};
 }
 
 void ExpertLayer::route() {
+  products_.multiply_panels(ProductSource(routed_by_), experts_.router,
+                            {Finish::kFloat, at<uint8_t>(scratch_.logits), scratch_.logit_stride});
+  if (is_few() && !experts_.is_cached()) return;
   RouteArgs args = experts_.route_args();
   args.logits = logits();
   args.tokens = in_.count;
@@ -62,10 +63,21 @@ void ExpertLayer::route() {
   args.counters = gpu_.counters();
   args.traffic = traffic_;
   gpu_.launch(route_kernel(), {ceil_div(32 * in_.count, kMaxExperts), 1, kMaxExperts}, args, {"route"});
-  if (!experts_.is_on_host()) return;
-  FetchArgs fetch = experts_.fetch_args();
-  fetch.directory = args.directory;
-  gpu_.launch(fetch_experts_kernel(), {gpu_.machine().sms}, fetch, {"fetch experts"});
+  if (experts_.is_cached()) fetch_misses();
+}
+
+void ExpertLayer::fetch_misses() {
+  FetchArgs args = experts_.fetch_args();
+  args.misses = &at<ExpertDirectory>(scratch_.directory)->misses;
+  const auto fetch = [&] { gpu_.launch(fetch_experts_kernel(), {gpu_.machine().sms}, args, {"fetch experts"}); };
+  if (!experts_.file) return fetch();
+  const int most_misses = std::min(shape_.experts, in_.count * shape_.active);
+  args.is_staged = true;
+  for (int round = 0; args.first_miss < most_misses; ++round, args.first_miss = args.end_miss) {
+    args.host = experts_.file->stage_round(round);
+    args.end_miss = args.first_miss + experts_.file->round_experts();
+    fetch();
+  }
 }
 
 void ExpertLayer::run_few(const NormalizeArgs& ending, float* square_sums) {
@@ -74,13 +86,14 @@ void ExpertLayer::run_few(const NormalizeArgs& ending, float* square_sums) {
   FewExpertsArgs args{.logits = logits(),
                       .routed = matrix_of(experts_.routed.gate_up),
                       .shared = matrix_of(shared.gate_up),
-                      .places = experts_.is_on_host() ? at<ExpertDirectory>(scratch_.directory)->place : nullptr,
+                      .places = experts_.is_cached() ? at<ExpertDirectory>(scratch_.directory)->place : nullptr,
                       .places_per_expert = experts_.places_per_expert,
                       .inner = at<Bf16>(scratch_.inner),
                       .inner_stride = scratch_.inner_stride,
                       .hidden = in_.width,
                       .in = in_.activations(),
                       .token_scales = in_.token_scales,
+                      .gate = gate_curve(shape_.gating),
                       .stream = ending.stream,
                       .norm_weight = ending.weight,
                       .normalized = ending.normalized,

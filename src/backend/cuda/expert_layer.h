@@ -8,18 +8,23 @@ namespace lockstep::cuda {
 // The launches of one call of an expert layer. Routing stays on the GPU, so they depend on the token count alone.
 class ExpertLayer {
  public:
-  ExpertLayer(Gpu& gpu, Products& products, const DeviceExperts& experts, const DeviceRows& in, ExpertTraffic* traffic);
-  void add_normalize(DeviceRows& stream, const Norm& norm, DeviceRows& normalized);
+  ExpertLayer(Gpu& gpu, Products& products, const DeviceExperts& experts, const DeviceRows& in,
+              const DeviceRows& routed_by, ExpertTraffic* traffic);
+  // Few tokens leave `square_sums` in place of the ending's scales.
+  void add_normalize(NormalizeArgs ending, float* square_sums);
+  void mix(float* branch);
 
  private:
   template <class T>
   T* at(int64_t offset) const {
     return reinterpret_cast<T*>(gpu_.spill().as() + offset);
   }
-  RouterLogits logits() const { return {at<float>(scratch_.logits), scratch_.logit_stride, shape_}; }
+  RouterLogits logits() const { return experts_.router_logits(at<float>(scratch_.logits), scratch_.logit_stride); }
+  bool is_few() const { return in_.count <= kNarrowTokens; }
   Label label(const char* name, const PackedPanel& panel) const;
 
   void route();
+  void fetch_misses();
   void run_few(const NormalizeArgs& ending, float* square_sums);
   ExpertOutputs run_grouped();
 
@@ -27,6 +32,7 @@ class ExpertLayer {
   Products& products_;
   const DeviceExperts& experts_;
   const DeviceRows& in_;
+  const DeviceRows& routed_by_;
   ExpertTraffic* const traffic_;
   const ExpertShape shape_;
   const ExpertScratch scratch_;

@@ -5,18 +5,32 @@
 #include "backend/cuda/expert_layer.h"
 
 namespace lockstep::cuda {
+namespace {
+
+// The buffer that earlier layers use, if it is large enough.
+std::shared_ptr<Buffer> shared_buffer(std::weak_ptr<Buffer>& latest, int64_t bytes, Buffer (*allocate)(int64_t)) {
+  std::shared_ptr<Buffer> buffer = latest.lock();
+  if (buffer == nullptr || buffer->bytes() < bytes) latest = buffer = std::make_shared<Buffer>(allocate(bytes));
+  return buffer;
+}
+
+void check_input(const DeviceRows& in, const DeviceExperts& experts) {
+  in.activations();
+  if (in.width != experts.router.inputs) {
+    fail("rows of {} values cannot meet experts of {} inputs", in.width, experts.router.inputs);
+  }
+}
+
+}  // namespace
 
 int64_t ExpertRunner::workspace_bytes(const ExpertsSource& source, int step_rows) {
   return plan_expert_scratch(source.shape, source.router.cols, step_rows).bytes + DeviceExperts::passing_bytes(source);
 }
 
 std::unique_ptr<Experts> ExpertRunner::make(const ExpertsSource& source) {
-  std::shared_ptr<Buffer> passing = passing_.lock();
-  if (const int64_t bytes = DeviceExperts::passing_bytes(source); passing == nullptr || passing->bytes() < bytes) {
-    passing = std::make_shared<Buffer>(Buffer::on_device(bytes));
-    passing_ = passing;
-  }
-  auto experts = std::make_unique<DeviceExperts>(gpu_, packer_, source, std::move(passing));
+  const ExpertTransit transit{shared_buffer(passing_, DeviceExperts::passing_bytes(source), Buffer::on_device),
+                              shared_buffer(stage_, DeviceExperts::stage_bytes(source), Buffer::pinned)};
+  auto experts = std::make_unique<DeviceExperts>(gpu_, packer_, source, transit);
   shapes_.emplace_back(source.shape, source.router.cols);
   return experts;
 }
@@ -30,12 +44,25 @@ int64_t ExpertRunner::spill_bytes(int step_rows) const {
 
 void ExpertRunner::add_normalize(const DeviceRows& in, const Experts& experts, DeviceRows& stream, const Norm& norm,
                                  DeviceRows& normalized) {
-  ExpertLayer(gpu_, products_, static_cast<const DeviceExperts&>(experts), in, traffic_.as<ExpertTraffic>())
-      .add_normalize(stream, norm, normalized);
+  const auto& layer = static_cast<const DeviceExperts&>(experts);
+  check_input(in, layer);
+  if (in.width != stream.width || in.count != stream.count || &in == &normalized) {
+    fail("experts cannot add {} rows of {} to {} rows of {}", in.count, in.width, stream.count, stream.width);
+  }
+  const NormalizeArgs ending = products_.prepare_normalize(stream, norm, normalized);
+  if (in.count == 0) return;
+  float* square_sums = in.count <= kNarrowTokens ? products_.defer_scales(normalized, in.count, norm) : nullptr;
+  ExpertLayer(gpu_, products_, layer, in, in, traffic_.as<ExpertTraffic>()).add_normalize(ending, square_sums);
 }
 
-void ExpertRunner::mix(const DeviceRows&, const DeviceRows&, const Experts&, DeviceRows&) {
-  fail("the CUDA back end does not run experts as a branch");
+void ExpertRunner::mix(const DeviceRows& in, const DeviceRows& routed_by, const Experts& experts, DeviceRows& branch) {
+  const auto& layer = static_cast<const DeviceExperts&>(experts);
+  check_input(in, layer);
+  check_input(routed_by, layer);
+  if (routed_by.count != in.count) fail("{} rows cannot route {} rows to experts", routed_by.count, in.count);
+  float* out = branch.floats();
+  runner_.will_write(branch, in.count, in.width);
+  if (in.count > 0) ExpertLayer(gpu_, products_, layer, in, routed_by, traffic_.as<ExpertTraffic>()).mix(out);
 }
 
 ExpertTraffic ExpertRunner::traffic() {

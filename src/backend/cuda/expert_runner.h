@@ -28,6 +28,7 @@ class ExpertRunner {
   Products& products_;
   Buffer traffic_ = gpu_.allocate(sizeof(ExpertTraffic));
   std::weak_ptr<Buffer> passing_;
+  std::weak_ptr<Buffer> stage_;
   std::vector<std::pair<ExpertShape, int>> shapes_;
 };
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "backend/cuda/expert_file.h"
 #include "backend/cuda/kernels/expert_arguments.h"
 #include "backend/cuda/matrix.h"
 #include "backend/cuda/plan/expert_plan.h"
@@ -13,16 +14,23 @@ struct PackedExpert {
   PackedPanel down;
 };
 
-// One layer's experts: all on the GPU, or in pinned host memory with slots on the GPU for those used last.
+// What the layers that are not all on the GPU share.
+struct ExpertTransit {
+  std::shared_ptr<Buffer> passing;  // where a step's experts go when the slots do not suffice
+  std::shared_ptr<Buffer> stage;    // pinned, for experts on disk
+};
+
+// One layer's experts: all on the GPU, or in pinned host memory or a file, with slots on the GPU for those used last.
 class DeviceExperts final : public Experts {
  public:
-  // `passing` holds passing_bytes, and is where a step's experts go when the slots do not suffice.
-  DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source, std::shared_ptr<Buffer> passing);
+  DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source, const ExpertTransit& transit);
   static int64_t bytes_for(const ExpertsSource& source);
   static int64_t passing_bytes(const ExpertsSource& source);
+  static int64_t stage_bytes(const ExpertsSource& source);
 
-  bool is_on_host() const { return host_.bytes() > 0; }
-  // These two fill in what concerns the weights.
+  bool is_cached() const { return slots_ < shape.experts; }
+  // These three fill in what concerns the weights.
+  RouterLogits router_logits(const float* values, int stride) const;
   RouteArgs route_args() const;
   FetchArgs fetch_args() const;
 
@@ -31,6 +39,7 @@ class DeviceExperts final : public Experts {
   PackedExpert routed;  // at place 0
   std::optional<PackedExpert> shared;
   int places_per_expert = 0;
+  std::optional<ExpertFile> file;
 
  private:
   int place_of(const Buffer& buffer) const;
@@ -41,6 +50,7 @@ class DeviceExperts final : public Experts {
   Buffer host_;
   Buffer cache_;
   Buffer shared_;
+  Buffer bias_;
 };
 
 }  // namespace lockstep::cuda

@@ -13,6 +13,7 @@ struct RouterLogits {
   const float* values = nullptr;  // a row is the experts', then the shared expert's
   int stride = 0;
   ExpertShape shape;
+  const float* bias = nullptr;  // under sigmoid scoring
 };
 
 // ---- Few tokens: a warp takes one row tile of one choice ----
@@ -35,9 +36,10 @@ struct FewExpertsArgs {
   int hidden = 0;
   FewExpertsPlan plan;
 
-  // Gate and up read these, and down adds to the stream.
+  // Gate and up read these. Down adds to the stream, or without a norm writes over it.
   const Bf16* in = nullptr;
   TokenScales token_scales;
+  GateCurve gate;
   float* stream = nullptr;
   const float* norm_weight = nullptr;
   Bf16* normalized = nullptr;
@@ -75,6 +77,7 @@ struct RouteArgs {
   // Only for a layer in host memory. Experts that find no slot pass through an area that all layers share.
   ExpertCache* cache = nullptr;
   ExpertTraffic* traffic = nullptr;
+  ExpertMisses* wanted = nullptr;  // for a layer on disk, the host's copy of the misses
   int slots = 0;
   int first_slot_place = 0;
   int first_passing_place = 0;
@@ -85,10 +88,13 @@ Kernel<RouteArgs> route_kernel();
 
 struct FetchArgs {
   uint64_t* stamp = nullptr;
-  const ExpertDirectory* directory = nullptr;
-  const uint8_t* host = nullptr;
+  const ExpertMisses* misses = nullptr;
+  const uint8_t* host = nullptr;  // every expert or, when staged, those of the misses from first to end
   uint8_t* base = nullptr;
   int places_per_expert = 0;
+  bool is_staged = false;
+  int first_miss = 0;
+  int end_miss = kMaxExperts;
 };
 
 Kernel<FetchArgs> fetch_experts_kernel();

@@ -141,7 +141,8 @@ __global__ void __maxnreg__(72) experts_up(const __grid_constant__ FewExpertsArg
   if (!live) return;
   const float2 values = tile.multiply(input_rows(args.plan), scale);
   if (lane % 4 == 0) {
-    args.inner[blockIdx.y * args.inner_stride + 8 * row_tile + lane / 4] = round_to_bf16(silu(values.x) * values.y);
+    args.inner[blockIdx.y * args.inner_stride + 8 * row_tile + lane / 4] =
+        round_to_bf16(apply_gate(values.x, values.y, args.gate));
   }
 }
 
@@ -159,7 +160,8 @@ __global__ void __maxnreg__(72) experts_down(const __grid_constant__ FewExpertsA
   allow_next_kernel();
   const float weight = weigh_experts(args.logits, token, expert, lane);
   const int column = blockIdx.x * kSlabRows + lane % kSlabRows;
-  const float norm_weight = args.norm_weight[column];
+  const bool is_branch = args.norm_weight == nullptr;
+  const float norm_weight = is_branch ? 0.0F : args.norm_weight[column];
   wait_for_previous_kernel(args.stamp);
 
   const int width = choice == args.logits.shape.active ? args.logits.shape.shared_width : args.logits.shape.width;
@@ -182,6 +184,8 @@ __global__ void __maxnreg__(72) experts_down(const __grid_constant__ FewExpertsA
   for (int i = 0; i < choices; ++i) {
     mixed = fmaf(__shfl_sync(kFullWarp, weight, i), outputs[i][lane % kSlabRows], mixed);
   }
+  if (is_branch && lane < kSlabRows) args.stream[at] = mixed;
+  if (is_branch) return;
   const float sum = residual + mixed;
   const float squares = warp_sum<1, kNormGroup / 2>(sum * sum);
   if (lane >= kSlabRows) return;

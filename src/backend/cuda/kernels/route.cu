@@ -1,4 +1,4 @@
-// Sorts tokens by expert for the grouped products, and brings in the experts that lie in host memory.
+// Sorts tokens by expert for the grouped products, and brings in the experts that lie in host memory or on disk.
 // The order of an expert's tokens varies from run to run, and changes no result.
 #include "backend/cuda/kernels/routing.cuh"
 
@@ -63,10 +63,12 @@ __device__ int place_in_cache(const RouteArgs& args, bool needed) {
   }
   const int place = slot >= 0 ? args.first_slot_place + slot * args.places_per_expert
                               : args.first_passing_place + expert * args.places_per_expert;
-  if (missed) args.directory->missed[miss.before] = {expert, place};
+  for (ExpertMisses* misses : {&args.directory->misses, args.wanted}) {
+    if (misses != nullptr && missed) misses->list[miss.before] = {expert, place};
+    if (misses != nullptr && expert == 0) misses->count = miss.total;
+  }
   if (expert == 0) {
     cache.clock = now;
-    args.directory->misses = miss.total;
     args.traffic->uses += uses;
     args.traffic->misses += miss.total;
     args.traffic->bytes += int64_t{miss.total} * args.places_per_expert * kPlaceBytes;
@@ -104,12 +106,14 @@ __global__ void fetch_experts(const __grid_constant__ FetchArgs args) {
   constexpr int kUnitsPerPlace = kPlaceBytes / sizeof(uint4);
   wait_then_allow_next(args.stamp);
   const int units = args.places_per_expert * kUnitsPerPlace;
-  for (int index = 0; index < args.directory->misses; ++index) {
-    const ExpertMiss miss = args.directory->missed[index];
-    const uint4* from = reinterpret_cast<const uint4*>(args.host) + int64_t{miss.expert} * units;
+  const int end = min(args.misses->count, args.end_miss);
+  for (int index = args.first_miss; index < end; ++index) {
+    const ExpertMiss miss = args.misses->list[index];
+    const int64_t position = args.is_staged ? index - args.first_miss : miss.expert;
+    const uint4* from = reinterpret_cast<const uint4*>(args.host) + position * units;
     uint4* to = reinterpret_cast<uint4*>(args.base) + int64_t{miss.place} * kUnitsPerPlace;
     for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < units; i += gridDim.x * blockDim.x)
-      to[i] = __ldcs(from + i);
+      to[i] = __ldcv(from + i);
   }
 }
 

@@ -3,24 +3,27 @@
 
 #include "backend/cuda/kernels/arithmetic.cuh"
 #include "backend/cuda/kernels/expert_arguments.h"
+#include "backend/cuda/kernels/ordered_bits.cuh"
 
 namespace lockstep::cuda {
 
-// Orders as the logit's leading 23 bits do, then by lower index. It is never 0, which pads a list.
-__device__ inline uint32_t routing_key(float logit, int expert) {
-  const uint32_t bits = __float_as_uint(logit + 0.0F);
-  return max((bits >> 31 != 0 ? ~bits : bits | 0x80000000) | (kMaxExperts - 1), 2U * kMaxExperts - 1) - expert;
+// Orders as the score's leading 23 bits do, then by lower index. It is never 0, which pads a list.
+__device__ inline uint32_t routing_key(float score, int expert) {
+  return max(ordered_bits(score) | (kMaxExperts - 1), 2U * kMaxExperts - 1) - expert;
 }
 
 template <int kPerLane>
-__device__ int choose_among(const float* logits, int experts, int rounds, int lane) {
+__device__ int choose_among(const float* logits, const float* bias, int experts, int rounds, int lane) {
+  float scores[kPerLane];
+#pragma unroll
+  for (int i = 0; i < kPerLane; ++i) scores[i] = __ldcg(logits + min(32 * i + lane, experts - 1));
+  if (bias != nullptr) {
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) scores[i] = sigmoid(scores[i]) + bias[min(32 * i + lane, experts - 1)];
+  }
   uint32_t keys[kPerLane];
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) {
-    const int expert = 32 * i + lane;
-    const uint32_t key = routing_key(__ldcg(logits + min(expert, experts - 1)), expert);
-    keys[i] = expert < experts ? key : 0;
-  }
+  for (int i = 0; i < kPerLane; ++i) keys[i] = 32 * i + lane < experts ? routing_key(scores[i], 32 * i + lane) : 0;
   uint32_t best = 0;
   uint32_t own = 0;
 #pragma unroll 1
@@ -39,25 +42,28 @@ __device__ int choose_among(const float* logits, int experts, int rounds, int la
 __device__ inline int choose_experts(const RouterLogits& logits, int token, int rounds, int lane) {
   const float* row = logits.values + int64_t{token} * logits.stride;
   const int experts = logits.shape.experts;
-  if (experts <= 128) return choose_among<4>(row, experts, rounds, lane);
-  if (experts <= 256) return choose_among<8>(row, experts, rounds, lane);
-  return choose_among<kMaxExperts / 32>(row, experts, rounds, lane);
+  if (experts <= 128) return choose_among<4>(row, logits.bias, experts, rounds, lane);
+  if (experts <= 256) return choose_among<8>(row, logits.bias, experts, rounds, lane);
+  return choose_among<kMaxExperts / 32>(row, logits.bias, experts, rounds, lane);
 }
 
 // The weight of the lane's expert, and in lane `active` that of the shared one.
 __device__ inline float weigh_experts(const RouterLogits& logits, int token, int expert, int lane) {
   const ExpertShape& shape = logits.shape;
   const float* row = logits.values + int64_t{token} * logits.stride;
-  const float logit = __ldcg(row + (lane == shape.active && shape.shared_width > 0 ? shape.experts : expert));
+  const bool is_shared_gate = lane == shape.active && shape.shared_width > 0 && shape.shared_gated;
+  const float logit = __ldcg(row + (is_shared_gate ? shape.experts : expert));
+  const bool is_softmax = shape.scoring == Scoring::kSoftmax;
   const float largest = __shfl_sync(kFullWarp, logit, 0);
-  const float share = lane < shape.active ? fast_exp(logit - largest) : 0.0F;
-  float shares = share;
-  if (!shape.renormalize) {
-    shares = 0;
-    for (int other = lane; other < shape.experts; other += 32) shares += fast_exp(__ldcg(row + other) - largest);
+  const float score = is_softmax ? fast_exp(logit - largest) : sigmoid(logit);
+  float scores = lane < shape.active ? score : 0.0F;
+  if (is_softmax && !shape.renormalize) {
+    scores = 0;
+    for (int other = lane; other < shape.experts; other += 32) scores += fast_exp(__ldcg(row + other) - largest);
   }
-  const float weight = share * fast_reciprocal(warp_sum(shares));
-  return lane == shape.active ? sigmoid(logit) : weight;
+  const float total = is_softmax || shape.renormalize ? warp_sum(scores) + 1e-20F : 1.0F;
+  if (lane == shape.active) return is_shared_gate ? sigmoid(logit) : 1.0F;
+  return score * fast_reciprocal(total) * shape.routed_scale;
 }
 
 }  // namespace lockstep::cuda

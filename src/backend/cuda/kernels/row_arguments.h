@@ -37,6 +37,15 @@ struct ExpertOutputs {
   const Bf16* shared = nullptr;
 };
 
+struct MixArgs {
+  uint64_t* stamp = nullptr;
+  ExpertOutputs experts;
+  float* branch = nullptr;
+  int width = 0;
+};
+
+Kernel<MixArgs> mix_kernel();
+
 struct NormalizeArgs {
   uint64_t* stamp = nullptr;
   // At most one of these three is added to the stream first. `update` may be `normalized`.
@@ -63,16 +72,6 @@ struct FoldArgs {
 };
 
 Kernel<FoldArgs> fold_kernel();
-
-// gate = silu(gate) * up
-struct GateArgs {
-  uint64_t* stamp = nullptr;
-  Bf16* gate = nullptr;
-  const Bf16* up = nullptr;
-  int stride = 0;
-};
-
-Kernel<GateArgs> gate_kernel();
 
 struct SelectArgs {
   uint64_t* stamp = nullptr;

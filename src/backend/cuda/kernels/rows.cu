@@ -65,6 +65,14 @@ __device__ float4 mix_four(const ExpertOutputs& experts, int token, int width, i
   return sum;
 }
 
+__global__ void mix(const __grid_constant__ MixArgs args) {
+  wait_then_allow_next(args.stamp);
+  float* row = args.branch + int64_t{blockIdx.x} * args.width;
+  for (int column = 4 * threadIdx.x; column < args.width; column += 4 * blockDim.x) {
+    *reinterpret_cast<float4*>(row + column) = mix_four(args.experts, blockIdx.x, args.width, column);
+  }
+}
+
 __global__ void __launch_bounds__(1024) normalize(const __grid_constant__ NormalizeArgs args) {
   extern __shared__ float group_sums[];
   wait_then_allow_next(args.stamp);
@@ -110,14 +118,6 @@ __global__ void fold(const __grid_constant__ FoldArgs args) {
     } else {
       static_cast<Bf16*>(args.out)[first + i] = round_to_bf16(values[i]);
     }
-  }
-}
-
-__global__ void gate(const __grid_constant__ GateArgs args) {
-  wait_then_allow_next(args.stamp);
-  const int64_t row = int64_t{blockIdx.x} * args.stride;
-  for (int column = 4 * threadIdx.x; column < args.stride; column += 4 * blockDim.x) {
-    store_four(args.gate + row + column, silu(load_four(args.gate + row + column)) * load_four(args.up + row + column));
   }
 }
 
@@ -199,9 +199,9 @@ Kernel<EmbedArgs> embed_kernel(Packing packing) {
   return visit_slab(packing, []<class Slab>(Slab) -> Kernel<EmbedArgs> { return embed<Slab>; });
 }
 
+Kernel<MixArgs> mix_kernel() { return mix; }
 Kernel<NormalizeArgs> normalize_kernel() { return normalize; }
 Kernel<FoldArgs> fold_kernel() { return fold; }
-Kernel<GateArgs> gate_kernel() { return gate; }
 Kernel<SelectArgs> select_kernel() { return select_rows; }
 Kernel<JoinArgs> join_kernel() { return join; }
 Kernel<WidenArgs> widen_kernel() { return widen_rows; }

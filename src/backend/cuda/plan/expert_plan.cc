@@ -50,20 +50,32 @@ FewExpertsPlan plan_experts_down(const ProductShape& routed, const ProductShape&
   return fit_rings(routed, shared, choices, choices, machine);
 }
 
-MatrixSource gate_up_of(const ExpertSource& expert) { return {.parts = {expert.gate, expert.up}, .gated = true}; }
+MatrixSource gate_up_of(const ExpertSource& expert, const Gating& gating) {
+  return {.parts = {expert.gate, expert.up}, .gated = true, .gating = gating};
+}
 
 MatrixSource router_of(const ExpertsSource& source) {
   MatrixSource router{.parts = {source.router}};
-  if (source.shape.shared_width > 0) router.parts.push_back(source.shared_router);
+  if (source.shape.shared_width > 0 && source.shape.shared_gated) router.parts.push_back(source.shared_router);
   return router;
 }
 
-ExpertLayout plan_expert(const ExpertSource& expert) {
+std::vector<float> centred_bias(const ExpertsSource& source) {
+  if (source.shape.scoring != Scoring::kSigmoid || source.selection_bias.empty()) return {};
+  std::vector<float> bias = source.selection_bias;
+  const auto middle = bias.begin() + std::ssize(bias) / 2;
+  std::nth_element(bias.begin(), middle, bias.end());
+  const float median = *middle;
+  for (size_t expert = 0; expert < bias.size(); ++expert) bias[expert] = source.selection_bias[expert] - median;
+  return bias;
+}
+
+ExpertLayout plan_expert(const ExpertSource& expert, const Gating& gating) {
   if (expert.down.cols != expert.gate.rows || expert.down.rows != expert.gate.cols) {
     fail("an expert's down matrix is {}x{}, and its gate {}x{}", expert.down.rows, expert.down.cols, expert.gate.rows,
          expert.gate.cols);
   }
-  return {unsplit_panel(gate_up_of(expert)), unsplit_panel({.parts = {expert.down}})};
+  return {unsplit_panel(gate_up_of(expert, gating)), unsplit_panel({.parts = {expert.down}})};
 }
 
 ExpertLayout plan_routed_experts(const ExpertsSource& source) {
@@ -75,9 +87,12 @@ ExpertLayout plan_routed_experts(const ExpertsSource& source) {
   if (std::ssize(source.routed) != shape.experts || source.router.rows != shape.experts) {
     fail("a layer of {} experts has {}, and a router for {}", shape.experts, source.routed.size(), source.router.rows);
   }
-  const ExpertLayout first = plan_expert(source.routed[0]);
+  if (shape.scoring == Scoring::kSigmoid && std::ssize(source.selection_bias) != shape.experts) {
+    fail("a layer of {} experts cannot have {} selection biases", shape.experts, source.selection_bias.size());
+  }
+  const ExpertLayout first = plan_expert(source.routed[0], shape.gating);
   for (const ExpertSource& expert : source.routed) {
-    const ExpertLayout layout = plan_expert(expert);
+    const ExpertLayout layout = plan_expert(expert, shape.gating);
     if (layout.gate_up.shape != first.gate_up.shape || layout.down.shape != first.down.shape ||
         expert.gate.rows != shape.width || expert.gate.cols != source.router.cols) {
       fail("the experts of a layer differ in type or size");

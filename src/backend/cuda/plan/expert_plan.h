@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "backend/backend.h"
 #include "backend/cuda/plan/expert_tables.h"
@@ -17,11 +18,13 @@ struct ExpertLayout {
   int64_t bytes() const { return gate_up.bytes() + down.bytes(); }
 };
 
-MatrixSource gate_up_of(const ExpertSource& expert);
-// The experts' rows, then the shared expert's.
+MatrixSource gate_up_of(const ExpertSource& expert, const Gating& gating);
+// The experts' rows, then the shared expert's if it is gated.
 MatrixSource router_of(const ExpertsSource& source);
+// Routing compares the leading bits of score + bias, so the offset that the biases share is taken out.
+std::vector<float> centred_bias(const ExpertsSource& source);
 // Both fail on a shape that cannot run.
-ExpertLayout plan_expert(const ExpertSource& expert);
+ExpertLayout plan_expert(const ExpertSource& expert, const Gating& gating);
 ExpertLayout plan_routed_experts(const ExpertsSource& source);
 
 // Offsets into scratch memory. No size falls as `tokens` grows.

@@ -42,14 +42,18 @@ struct ExpertMiss {
   int32_t place = 0;
 };
 
+struct ExpertMisses {
+  int32_t count;
+  ExpertMiss list[kMaxExperts];  // NOLINT(modernize-avoid-c-arrays): device code cannot call std::array
+};
+
 // What routing leaves for the kernels after it.
 struct ExpertDirectory {
   int32_t tiles;
-  int32_t misses;
+  ExpertMisses misses;
   // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
   int32_t first_row[kMaxExperts];
   int32_t place[kMaxExperts];
-  ExpertMiss missed[kMaxExperts];
   // NOLINTEND(modernize-avoid-c-arrays)
 };
 
