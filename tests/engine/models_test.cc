@@ -124,8 +124,8 @@ TEST_P(SameAnswer, D3AtEveryDraftLength) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Fixtures, SameAnswer, testing::ValuesIn(on_fast_devices({"qwen3", "qwen3.5-trained"})),
-                         test_name);
+INSTANTIATE_TEST_SUITE_P(Fixtures, SameAnswer,
+                         testing::ValuesIn(on_fast_devices({"qwen3", "qwen3.5-trained", "gemma4"})), test_name);
 
 using TrainedHybrid = EngineTest;
 

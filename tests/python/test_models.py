@@ -99,6 +99,15 @@ def test_a_truncated_file_is_called_so(tmp_path, file, kept):
         ("llama", {"sliding_window": 128}, "sliding-window attention"),
         ("qwen3.5", {"layer_types": ["linear_attention"]}, "1 layer types are listed for 3 layers"),
         ("qwen3-moe", {"num_experts_per_tok": 9}, '"num_experts_per_tok" must be from 1 to 8'),
+        ("gemma4", {"hidden_size_per_layer_input": 256}, "E2B and E4B"),
+        ("gemma4", {"attention_k_eq_v": False}, "layers.2.self_attn.k_proj.weight has the shape"),
+        ("gemma4", {"rope_parameters": {}}, '"rope_parameters" has no "sliding_attention"'),
+        ("gemma4-moe", {"enable_moe_block": False}, "has no place in a Gemma 4 model"),
+        ("kimi-linear", {"mla_use_nope": False}, "latent attention with RoPE"),
+        ("kimi-linear", {"num_expert_group": 2}, "groups of experts"),
+        ("glm5", {"indexer_types": ["full", "shared"]}, "share another's indexer"),
+        ("glm5", {"index_topk": 30}, "30 tokens in pools of 4"),
+        ("glm5", {"hc_mult": 2}, "2 residual streams"),
     ],
 )
 def test_a_config_that_is_unsupported_or_contradicts_the_tensors_names_the_cause(tmp_path, name, settings, cause):
@@ -181,6 +190,36 @@ def test_a_twin_has_the_tensors_and_settings_that_llama_cpps_converter_writes(tm
     assert tensors == their_tensors
     their_settings.pop("qwen3moe.feed_forward_length", None)  # No layer has that feed-forward.
     assert settings | their_settings == settings
+
+
+def test_windows_take_no_room_that_grows_with_the_context(tmp_path):
+    def memory(**settings):
+        folder = copy_folder("gemma4", tmp_path / str(len(list(tmp_path.iterdir()))), **settings)
+        return json.loads(run_lockstep("info", folder, "--device", "cpu", "--json").stdout)["memory"]
+
+    narrow, wide = memory(), memory(sliding_window=1024)
+    assert narrow["bytes_per_token"] == wide["bytes_per_token"] == pytest.approx(2 * 512 * 2, abs=8)  # the global layer
+    assert 4 * narrow["bytes_per_recurrent_state"] < wide["bytes_per_recurrent_state"] < 1.2 * 2 * 1024 * 2 * 2 * 64 * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("gemma4", {"sliding_window": 2}),
+        ("gemma4", {"final_logit_softcapping": 9}),
+        ("kimi-linear", {"routed_scaling_factor": 1}),
+        ("glm5", {"swiglu_limit": 1}),
+        ("glm5", {"index_topk": 4}),
+        ("glm5", {"hc_sinkhorn_iters": 1}),
+    ],
+)
+def test_a_setting_that_changes_the_results_changes_the_fingerprint(tmp_path, name, settings):
+    assert score(copy_folder(name, tmp_path, **settings))["fingerprint"] != score(FIXTURES / name)["fingerprint"]
+
+
+def test_glm_has_no_gguf_form(tmp_path):
+    convert = ["quantize", FIXTURES / "glm5", "--format", "q8_0", "-o", tmp_path / "m.gguf"]
+    assert "cannot be stored as GGUF" in error_message(*convert, exit_code=2)
 
 
 def test_a_twin_never_overwrites_a_folder(tmp_path):
