@@ -128,6 +128,9 @@ KernelRun delta_run(Backend& backend, const DeltaShape& shape, int sequences, in
   const auto layer = std::make_shared<check::TestDelta>(backend, random, shape, 0.15F, 0);
   const int tokens = sequences * rows;
   const auto in = normal_rows(backend, random, RowsKind::kActivation, tokens, shape.projected_width());
+  const auto gates = shape.has_channel_decay()
+                         ? normal_rows(backend, random, RowsKind::kActivation, tokens, 2 * shape.output_width())
+                         : nullptr;
   const std::shared_ptr<Rows> out = backend.make_rows(RowsKind::kActivation, tokens, shape.output_width());
   const int pages = ceil_div(rounds * rows, kPageTokens);
   return {tokens,
@@ -137,6 +140,7 @@ KernelRun delta_run(Backend& backend, const DeltaShape& shape, int sequences, in
           [=](int round) { return std::vector{sequences_step(sequences, round * rows, rows, pages)}; },
           [=, &backend](int call) {
             layer->weights.layer = call;
+            if (gates != nullptr) return backend.channel_delta_rule(*in, *gates, layer->weights, *cache, *out);
             backend.delta_rule(*in, layer->weights, *cache, *out);
           }};
 }
@@ -230,18 +234,22 @@ void add_mixer_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
     for (const int length : on_gpu ? Counts{2048, 16384} : Counts{512}) add_attention(shape, length, false);
     for (const int length : on_gpu ? Counts{2048, 32768} : Counts{1024}) add_attention(shape, length, true);
   }
-  const auto add_delta = [&](bool decodes, const Counts& counts) {
+  const auto add_delta = [&](const char* name, const DeltaShape& shape, bool decodes) {
+    const Counts counts = decodes ? (on_gpu ? Counts{1, 64} : Counts{1}) : (on_gpu ? Counts{512, 2048} : Counts{512});
     groups.push_back(
-        {decodes ? "delta_rule 32/16x128 decode" : "delta_rule 32/16x128 prefill", [=](Backend& backend, int rounds) {
+        {fmt::format("delta_rule {} {}", name, decodes ? "decode" : "prefill"), [=](Backend& backend, int rounds) {
            Runs runs;
            for (const int count : counts) {
-             runs.push_back(delta_run(backend, {16, 32, 128}, decodes ? count : 1, decodes ? 1 : count, rounds));
+             runs.push_back(delta_run(backend, shape, decodes ? count : 1, decodes ? 1 : count, rounds));
            }
            return runs;
          }});
   };
-  add_delta(false, on_gpu ? Counts{512, 2048} : Counts{512});
-  add_delta(true, on_gpu ? Counts{1, 64} : Counts{1});
+  for (const bool decodes : {false, true}) {
+    add_delta("32/16x128", {16, 32, 128}, decodes);
+    add_delta("KDA 32x128", {32, 32, 128, false, 128}, decodes);
+    if (on_gpu) add_delta("KDA 64x128 bounded", {64, 64, 128, false, 128, -5}, decodes);
+  }
 }
 
 }  // namespace

@@ -1,152 +1,216 @@
-// The gated delta rule, chunk by chunk, for one token as for thousands. A block takes one value head of one run.
-// A short run prepares each chunk as it goes. A long one's chunks are prepared side by side, and then scanned.
+// The gated delta rule, chunk by chunk, for one token as for thousands. A block takes one value head.
+// A short run prepares each chunk as it goes. A long one's chunks are prepared side by side, for delta_scan.cu.
 #include "backend/cuda/kernels/delta_state.cuh"
+#include "backend/cuda/kernels/delta_triangles.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kStages = 4;
+// The last warps have no rows to move or convolve when few tokens are new.
+constexpr int kSolveWarp = kDeltaWarps - 1;
+constexpr int kMixWarp = kDeltaWarps - 2;
 
-struct StepShared {
-  ChunkOutputs outputs;
-  PreparedChunk chunk;
-  ChunkWorkspace work;
+template <bool kPerChannel>
+struct ChunkShared {
+  PreparedChunk<kPerChannel> chunk;
+  InputWindow<kPerChannel> window;
+  ConvTaps taps;
+  typename DecayedProducts<kPerChannel>::Workspace products;
+  float betas[kDeltaChunk];
 };
 
-struct ScanShared {
-  ChunkOutputs outputs;
-  PreparedChunk stages[kStages];
-  uint2 gates[kStages + 1][kDeltaChunk][32];
+template <bool kPerChannel>
+struct StepShared : ChunkShared<kPerChannel> {
+  StagedOutputs outputs[2];
 };
 
-// Keeps the inputs that the next step will need again; those of the last chunk may still be in `work`.
-// All reads of the ring lie behind a barrier.
-__device__ void save_inputs(const DeltaHead& head, const ChunkWorkspace* work) {
-  constexpr int kUnits = DeltaHead::kUnits + 1;
-  const DeltaRun& run = head.run;
-  const int first = max(run.position, run.new_boundary - (kConvTaps - 1));
-  const int window_position = work != nullptr ? (run.end - 1) / kDeltaChunk * kDeltaChunk - (kConvTaps - 1) : run.end;
-  for (int i = threadIdx.x % kDeltaThreads; i < (run.end - first) * kUnits; i += kDeltaThreads) {
-    const int position = first + i / kUnits;
-    const int unit = i % kUnits;
-    const Bf16* from = position < window_position ? head.fresh_unit(position, unit)
-                                                  : &work->window[position - window_position][8 * unit];
-    reinterpret_cast<uint4*>(head.ring(position))[unit] =
-        unit < DeltaHead::kUnits ? *reinterpret_cast<const uint4*>(from) : uint4{head.fresh_scalars(position), 0, 0, 0};
+// Its constructor reads only constants, so it may come before the wait for the previous kernel.
+template <bool kPerChannel>
+class ChunkPreparer {
+ public:
+  __device__ ChunkPreparer(const DeltaHead<kPerChannel>& head, ChunkShared<kPerChannel>& shared)
+      : inputs(head, threadIdx.x), shared_(shared), products_(head, shared.products) {
+    request_taps(head, shared.taps);
   }
-}
 
-// For a run that is the other kernel's. The first block still leaves the profile's stamp.
-__device__ void skip_run(const DeltaArgs& args) {
-  if ((blockIdx.x | blockIdx.y) == 0) wait_for_previous_kernel(args.stamp);
-}
+  // The chunk's old rows have been requested already. Its tokens stop at `end`.
+  __device__ void request(int position, int end) {
+    inputs.request_fresh(shared_.window, position, end);
+    commit_async_copies();
+    if (warp == kSolveWarp && position + lane < end) scalars_ = inputs.load_scalars(position + lane);
+  }
 
-__global__ void __launch_bounds__(kDeltaThreads, kDeltaBlocksPerSm) delta_step(const __grid_constant__ DeltaArgs args) {
-  extern __shared__ __align__(16) uint8_t bytes[];
-  auto& shared = *reinterpret_cast<StepShared*>(bytes);
-  const DeltaHead head(args, blockIdx.y);
-  const DeltaRun& run = head.run;
-  if (run.first_record >= 0) return skip_run(args);
-  if (const int position = run.old_boundary - (kConvTaps - 1) + static_cast<int>(threadIdx.x);
-      position >= 0 && position < run.position) {
-    prefetch_to_l2(head.ring(position), 2 * kDeltaInputs);
-  }
-  ChunkPreparer preparer(head, shared.work);
-  preparer.load_taps();
-  DeltaState state(head, shared.outputs);
-  const DeltaOutputs outputs(head, shared.outputs);
-  // The block that will take this one's place then finds its state in L2.
-  if (const int later = blockIdx.y + args.runs_at_once; threadIdx.x == 32 && later < gridDim.y) {
-    prefetch_to_l2(DeltaHead(args, later).state(), kDeltaStateBytes);
-  }
-  // The next chain's blocks then start the moment that this one's leave.
-  if (args.beside_chain) allow_next_kernel();
-  wait_then_allow_next(args.stamp);
-#pragma unroll 1
-  for (int position = run.old_boundary; position < run.end; position += kDeltaChunk) {
-    const DeltaOutputs::Gates gates = outputs.load_gates(position);
-    preparer.prepare(position, shared.chunk);
-    state.advance(shared.chunk, position);
+  // All but the two matrices. The first `done` tokens are convolved already. This ends with a barrier.
+  __device__ void prepare_rows(int done, int live) {
+    wait_for_async_copies();
     __syncthreads();
-    outputs.write(position, gates);
+    if (warp == kSolveWarp) {
+      if (lane < kDeltaChunk) shared_.betas[lane] = lane < live ? sigmoid(high_bf16(scalars_)) : 0;
+      if constexpr (!kPerChannel) products_.multiply_decays(low_bf16(scalars_), lane < live, shared_.chunk.decays);
+    }
+    convolve(done, live);
+    __syncthreads();
+    if constexpr (kPerChannel) {
+      products_.multiply_channels(shared_.window, live, shared_.chunk);
+      __syncthreads();
+    }
   }
-  save_inputs(head, &shared.work);
-}
 
-// The second half of a scan's block fetches records ahead of the first, and writes outputs behind it.
-__device__ void serve_scan(const DeltaHead& head, ScanShared& shared, int chunks) {
-  const DeltaOutputs outputs(head, shared.outputs);
-  const int thread = threadIdx.x % kDeltaThreads;
-  const auto request = [&](int index) {
-    const int position = head.run.old_boundary + index * kDeltaChunk + thread / 16;
-    if (index < chunks) {
-      const uint8_t* from =
-          head.args.prepared + (int64_t{head.run.first_record + index} * gridDim.x + head.head) * kDeltaRecordBytes;
-#pragma unroll
-      for (int first = 0; first < kDeltaRecordBytes; first += 16 * kDeltaThreads) {
-        const int at = first + 16 * thread;
-        if (at < kDeltaRecordBytes) async_copy(shared_address(&shared.stages[index % kStages]) + at, from + at);
+  __device__ void prepare_matrices(PreparedChunk<kPerChannel>& to) const {
+    TileSums sums = {};
+    if (warp == kSolveWarp) {
+      products_.template gather<true>(shared_.chunk, sums);
+      to.solve[lane] = solve_matrix(sums, shared_.betas);
+    } else if (warp == kMixWarp) {
+      products_.template gather<false>(shared_.chunk, sums);
+      to.mix[lane] = mix_matrix(sums);
+    }
+  }
+
+  __device__ void keep_inputs(int position, int end) const {
+    inputs.keep_from_window(shared_.window, position, end);
+    if (const int at = position + lane; warp == kSolveWarp && at >= inputs.first_kept() && at < end) {
+      inputs.keep_scalars(at, scalars_);
+    }
+  }
+
+  const DeltaInputs<kPerChannel> inputs;
+  const int warp = delta_warp();
+  const int lane = threadIdx.x % 32;
+
+ private:
+  // Rows past the live ones are zeros. If some tokens are done, so is that.
+  __device__ void convolve(int done, int live) const {
+    const int tasks = 3 * (done > 0 ? ceil_div(live, 2) : kDeltaChunk / 2);
+#pragma unroll 1
+    for (uint32_t task = done / 2 * 3 + warp; task < tasks; task += kDeltaWarps) {
+      const int first = task / 3 * 2;
+      HeadRows& rows = shared_.chunk.heads[task % 3];
+      if (first < live) {
+        convolve_pair<kPerChannel>(shared_.window, shared_.taps, task % 3, first, live, rows);
+      } else {
+        *reinterpret_cast<uint4*>(&rows[first + lane / 16][lane % 16 * 8]) = {};
       }
     }
-    if (outputs.is_fresh(position)) {
-      async_copy(shared_address(shared.gates[index % (kStages + 1)]) + 16 * thread,
-                 head.gate(position) + thread % 16 * 8);
+  }
+
+  ChunkShared<kPerChannel>& shared_;
+  const DecayedProducts<kPerChannel> products_;
+  uint32_t scalars_ = 0;
+};
+
+template <bool kPerChannel>
+class ShortRun {
+ public:
+  __device__ ShortRun(const DeltaHead<kPerChannel>& head, StepShared<kPerChannel>& shared)
+      : head_(head), shared_(shared), preparer_(head, shared) {}
+
+  __device__ void run() {
+    const DeltaArgs& args = head_.args;
+    const DeltaRun& run = head_.run;
+    int position = run.old_boundary;
+    preparer_.inputs.request_old(shared_.window, position);
+    DeltaState<kPerChannel> state(head_, preparer_.warp, args.beside_chain);
+    // The block that will take this one's place then finds its state in L2.
+    if (const int later = blockIdx.y + args.runs_at_once; threadIdx.x == 32 && later < gridDim.y) {
+      prefetch_to_l2(DeltaHead<kPerChannel>(args, later, head_.index).state(), kSlotHeadBytes<kPerChannel>);
     }
-    commit_async_copies();
-  };
-  for (int index = 0; index < kStages - 1; ++index) request(index);
+    // The next chain's blocks then start the moment that this one's leave.
+    if (args.early) allow_next_kernel();
+    // With time to spare, the block first goes through the old tokens alone. That convolves them, and brings every
+    // instruction into the cache.
+    int done = 0;
 #pragma unroll 1
-  for (int index = 0; index <= chunks; ++index) {
-    wait_for_async_copies<kStages - 2>();
-    sync_threads(1, 2 * kDeltaThreads);
-    request(index + kStages - 1);
-    if (index == 0) continue;
-    const auto* gates = &shared.gates[(index - 1) % (kStages + 1)][thread / 32 * 2];
-    outputs.write(head.run.old_boundary + (index - 1) * kDeltaChunk, {gates[0][thread % 32], gates[1][thread % 32]});
+    for (int round = args.rehearses ? -1 : 0; position < run.end; ++round) {
+      const int end = min(round < 0 ? run.position : run.end, position + kDeltaChunk);
+      if (round == 0) {
+        wait_for_previous_kernel(args.stamp);
+        if (!args.early) allow_next_kernel();
+      }
+      ChunkSums sums = work_on_chunk(state, position, done, end);
+      done = round < 0 && !kPerChannel ? end - position : 0;
+      if (round < 0) continue;
+      position += kDeltaChunk;
+      if (position <= run.end) state.absorb(shared_.chunk, sums.updates);
+      if (position == run.new_boundary) state.store();
+      if (position < run.end) preparer_.inputs.request_old(shared_.window, position);
+    }
   }
-  save_inputs(head, nullptr);
-}
 
-__global__ void __launch_bounds__(2 * kDeltaThreads) delta_scan(const __grid_constant__ DeltaArgs args) {
+ private:
+  __device__ ChunkSums work_on_chunk(const DeltaState<kPerChannel>& state, int position, int done, int end) {
+    const int warp = preparer_.warp;
+    preparer_.request(position, end);
+    uint2 gates[2] = {};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int at = position + 2 * warp + i;
+      if (at >= head_.run.position && at < end) gates[i] = outputs_.own_gates(outputs_.gates(at));
+    }
+    preparer_.prepare_rows(done, end - position);
+    preparer_.prepare_matrices(shared_.chunk);
+    ChunkSums sums = state.recall(shared_.chunk);
+    preparer_.keep_inputs(position, end);
+    __syncthreads();
+    uint2 halves[2];
+    state.solve(shared_.chunk, sums, halves);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) *staged_place(shared_.outputs[half], warp) = halves[half];
+    __syncthreads();
+    outputs_.write(shared_.outputs[warp / 4][warp % 4], gates, position + 2 * warp, end);
+    return sums;
+  }
+
+  const DeltaHead<kPerChannel>& head_;
+  StepShared<kPerChannel>& shared_;
+  ChunkPreparer<kPerChannel> preparer_;
+  const DeltaOutputs<kPerChannel> outputs_{head_};
+};
+
+template <bool kPerChannel>
+__global__ void __launch_bounds__(kDeltaThreads, kDeltaBlocksPerSm) delta_step(const __grid_constant__ DeltaArgs args) {
+  static_assert(sizeof(StepShared<kPerChannel>) <= kMixerSharedBytes);
   extern __shared__ __align__(16) uint8_t bytes[];
-  auto& shared = *reinterpret_cast<ScanShared*>(bytes);
-  const DeltaHead head(args, blockIdx.y);
-  if (head.run.first_record < 0) return skip_run(args);
-  const int chunks = ceil_div(head.run.end - head.run.old_boundary, kDeltaChunk);
-  if (threadIdx.x >= kDeltaThreads) {
-    wait_then_allow_next(nullptr);
-    return serve_scan(head, shared, chunks);
-  }
-  DeltaState state(head, shared.outputs);
-  wait_for_previous_kernel(args.stamp);
-#pragma unroll 1
-  for (int index = 0; index < chunks; ++index) {
-    sync_threads(1, 2 * kDeltaThreads);
-    state.advance(shared.stages[index % kStages], head.run.old_boundary + index * kDeltaChunk);
-  }
-  sync_threads(1, 2 * kDeltaThreads);
+  const DeltaHead<kPerChannel> head(args, blockIdx.y, blockIdx.x);
+  if (head.run.first_record >= 0) return skip_run(args);
+  ShortRun<kPerChannel>(head, *reinterpret_cast<StepShared<kPerChannel>*>(bytes)).run();
 }
 
-__global__ void __launch_bounds__(kDeltaThreads, 5) delta_records(const __grid_constant__ DeltaArgs args) {
-  __shared__ PreparedChunk chunk;
-  __shared__ ChunkWorkspace work;
-  const DeltaRecord record = args.records[blockIdx.y];
-  const DeltaHead head(args, record.run);
-  ChunkPreparer preparer(head, work);
-  preparer.load_taps();
+template <bool kPerChannel>
+__global__ void __launch_bounds__(kDeltaThreads, kPerChannel ? 4 : 6)
+    delta_records(const __grid_constant__ DeltaArgs args) {
+  extern __shared__ __align__(16) uint8_t bytes[];
+  auto& shared = *reinterpret_cast<ChunkShared<kPerChannel>*>(bytes);
+  // Backwards, so that L2 still holds the first inputs to be read, and later the first records.
+  const int number = gridDim.y - 1 - blockIdx.y;
+  const int position = args.records[number].position;
+  const DeltaHead<kPerChannel> head(args, args.records[number].run, blockIdx.x);
+  const int end = min(head.run.end, position + kDeltaChunk);
+  ChunkPreparer<kPerChannel> preparer(head, shared);
+  preparer.inputs.request_old(shared.window, position);
   wait_then_allow_next(args.stamp);
-  preparer.prepare(record.position, chunk);
-  auto* to =
-      reinterpret_cast<uint4*>(args.prepared + (int64_t{blockIdx.y} * gridDim.x + head.head) * kDeltaRecordBytes);
-  for (int i = threadIdx.x; i < kDeltaRecordBytes / 16; i += kDeltaThreads) to[i] = reinterpret_cast<uint4*>(&chunk)[i];
+  preparer.request(position, end);
+  preparer.prepare_rows(0, end - position);
+  PreparedChunk<kPerChannel>& record = *head.record(number);
+  if (preparer.warp >= kMixWarp) return preparer.prepare_matrices(record);
+  constexpr int kUnits = offsetof(PreparedChunk<kPerChannel>, solve) / 16;
+#pragma unroll
+  for (int first = 0; first < kUnits; first += 32 * kMixWarp) {
+    const int i = first + threadIdx.x;
+    if (i < kUnits) reinterpret_cast<uint4*>(&record)[i] = reinterpret_cast<const uint4*>(&shared.chunk)[i];
+  }
 }
 
 }  // namespace
 
-static_assert(sizeof(StepShared) <= kMixerSharedBytes && sizeof(ScanShared) <= kLeastSharedBytes);
+KernelShape<DeltaArgs> delta_records_kernel(bool per_channel) {
+  if (per_channel) return {delta_records<true>, kDeltaThreads, sizeof(ChunkShared<true>)};
+  return {delta_records<false>, kDeltaThreads, sizeof(ChunkShared<false>)};
+}
 
-KernelShape<DeltaArgs> delta_records_kernel() { return {delta_records, kDeltaThreads}; }
-KernelShape<DeltaArgs> delta_scan_kernel() { return {delta_scan, 2 * kDeltaThreads, sizeof(ScanShared)}; }
-KernelShape<DeltaArgs> delta_step_kernel() { return {delta_step, kDeltaThreads, sizeof(StepShared)}; }
+KernelShape<DeltaArgs> delta_step_kernel(bool per_channel) {
+  if (per_channel) return {delta_step<true>, kDeltaThreads, sizeof(StepShared<true>)};
+  return {delta_step<false>, kDeltaThreads, sizeof(StepShared<false>)};
+}
 
 }  // namespace lockstep::cuda

@@ -1,167 +1,199 @@
 // One value head's state as it moves from chunk to chunk, and what becomes of its outputs.
 #pragma once
 
-#include "backend/cuda/kernels/delta_chunk.cuh"
+#include "backend/cuda/kernels/delta_decays.cuh"
 
 namespace lockstep::cuda {
 
-inline constexpr int kStateFragments = kDeltaHeadSize / 8;
-inline constexpr int kOutputStride = kDeltaHeadSize + 4;
-
-// One chunk's outputs are written while the next one's are made.
-using ChunkOutputs = float[2][kDeltaChunk][kOutputStride];
-
-// Sums for 16 value columns and 16 tokens.
-using TokenSums = float[2][4];
-
-__device__ inline void to_operand(const TokenSums& sums, uint32_t (&operand)[4]) {
+__device__ inline void to_operand(const TileSums& sums, uint32_t (&operand)[4]) {
 #pragma unroll
   for (int r = 0; r < 4; ++r) operand[r] = pack_f16(sums[r / 2][r % 2 * 2], sums[r / 2][r % 2 * 2 + 1]);
 }
 
-// Each of a block's first eight warps keeps 16 value columns, transposed, in tensor-core fragments.
+// Rows are 16 value columns, and columns the chunk's tokens.
+struct ChunkSums {
+  TileSums updates = {};
+  TileSums outputs = {};
+};
+
+// The FP16 outputs of eight tokens, as lanes hold them: [pair of tokens][8 * tile + lane / 4].
+using StagedOutputs = uint2[4][8 * kHeadTiles + 4];
+inline constexpr int kStagedBytes = 8 * kDeltaHeadSize * 2;
+
+__device__ inline uint2* staged_place(StagedOutputs& staged, int tile) {
+  return &staged[threadIdx.x % 4][8 * tile + threadIdx.x % 32 / 4];
+}
+
+// A warp keeps one tile of 16 value columns, transposed, in tensor-core fragments.
+template <bool kPerChannel>
 class DeltaState {
  public:
-  __device__ DeltaState(const DeltaHead& head, ChunkOutputs& outputs) : head_(head), run_(head.run), outputs_(outputs) {
-    const bool paced = head.args.beside_chain && run_.old_boundary > 0;
-    if (paced && threadIdx.x == 0) prefetch_to_l2(head.state(), kDeltaStateBytes);
+  using Chunk = PreparedChunk<kPerChannel>;
+
+  // With `paced`, the whole block calls this.
+  __device__ DeltaState(const DeltaHead<kPerChannel>& head, int tile, bool paced) : head_(head), tile_(tile) {
+    const bool is_stored = head.run.old_boundary > 0;
+    if (paced && is_stored && threadIdx.x == 0) prefetch_to_l2(head.state(), kDeltaStateBytes);
 #pragma unroll
-    for (int f = 0; f < kStateFragments; ++f) {
-      // All loads at once would overfill L1, and hold up the shared-memory loads of the chain's block.
-      if (paced && f > 0 && f % 2 == 0) __syncthreads_or(state_[f - 1][0] > 0);
-      const float4 four = run_.old_boundary > 0 ? __ldcs(stored_state(f)) : float4{};
-      state_[f][0] = four.x;
-      state_[f][1] = four.y;
-      state_[f][2] = four.z;
-      state_[f][3] = four.w;
+    for (int f = 0; f < 2 * kHeadTiles; ++f) {
+      // All loads at once would overfill L1, and hold up the shared-memory loads of a chain's block.
+      if (paced && f > 0 && f % 2 == 0) __syncthreads_or(state_[f / 2 - 1][1][0] > 0);
+      const float4 four = is_stored ? __ldcs(stored(f)) : float4{};
+      float(&values)[4] = state_[f / 2][f % 2];
+      values[0] = four.x;
+      values[1] = four.y;
+      values[2] = four.z;
+      values[3] = four.w;
     }
   }
 
-  __device__ void advance(const PreparedChunk& chunk, int position) {
-    TokenSums recalled = {};
-    TokenSums outputs = {};
+  // V - K S and Q S, which need neither triangular matrix.
+  __device__ ChunkSums recall(const Chunk& chunk) const {
+    ChunkSums sums;
 #pragma unroll
-    for (int step = 0; step < kDeltaHeadSize / 16; ++step) {
+    for (int tile = 0; tile < kHeadTiles; ++tile) {
       uint32_t state[4];
-      to_operand(reinterpret_cast<const TokenSums&>(state_[2 * step]), state);
-      multiply(recalled, state, &chunk.heads[1][0][16 * step], kHeadStride);
-      multiply(outputs, state, &chunk.heads[0][0][16 * step], kHeadStride);
+      uint32_t rows[4];
+      to_operand(state_[tile], state);
+      load_tile(rows, chunk.heads[1], tile);
+      multiply_tiles(sums.updates, state, rows);
+      load_tile(rows, chunk.heads[0], tile);
+      multiply_tiles(sums.outputs, state, rows);
+    }
+    uint32_t values[4];
+    load_matrices_transposed(values,
+                             shared_address(&chunk.heads[2][0][16 * tile_] + tile_lane_offset(lane_, kHeadStride)));
+#pragma unroll
+    for (int entry = 0; entry < 8; ++entry) {
+      float decay = 1;
+      if constexpr (!kPerChannel) decay = of_token(chunk.decays.from_start, entry);
+      const float2 pair = unpack_f16(values[entry / 2]);
+      float& sum = sums.updates[entry / 4][entry % 4];
+      sum = fmaf(-decay, sum, entry % 2 == 0 ? pair.x : pair.y);
+      sums.outputs[entry / 4][entry % 4] *= decay;
+    }
+    return sums;
+  }
+
+  // Turns those into U and O, and gives O for each half of the tokens as it is staged.
+  __device__ void solve(const Chunk& chunk, ChunkSums& sums, uint2 (&outputs)[2]) const {
+    uint32_t operand[4];
+    to_operand(sums.updates, operand);
+#pragma unroll
+    for (int entry = 0; entry < 8; ++entry) sums.updates[entry / 4][entry % 4] = 0;
+    add_triangle(sums.updates, operand, chunk.solve[lane_]);
+    to_operand(sums.updates, operand);
+    add_triangle(sums.outputs, operand, chunk.mix[lane_]);
+    to_operand(sums.outputs, operand);
+    outputs[0] = {operand[0], operand[1]};
+    outputs[1] = {operand[2], operand[3]};
+  }
+
+  // Moves past a whole chunk.
+  __device__ void absorb(const Chunk& chunk, TileSums& updates) {
+    if constexpr (!kPerChannel) {
+#pragma unroll
+      for (int entry = 0; entry < 8; ++entry) updates[entry / 4][entry % 4] *= of_token(chunk.decays.to_end, entry);
     }
     uint32_t operand[4];
-    load_matrices_transposed(operand,
-                             shared_address(&chunk.heads[2][0][16 * warp_] + tile_lane_offset(lane_, kHeadStride)));
-#pragma unroll
-    for (int entry = 0; entry < 8; ++entry) {
-      const float2 values = unpack_f16(operand[entry / 2]);
-      const float decay = of_token(chunk.decay_from_start, entry);
-      float& sum = recalled[entry / 4][entry % 4];
-      sum = fmaf(-decay, sum, entry % 2 == 0 ? values.x : values.y);
-      outputs[entry / 4][entry % 4] *= decay;
-    }
-    to_operand(recalled, operand);
-    TokenSums updates = {};
-    multiply(updates, operand, chunk.solve[0], kChunkStride);
     to_operand(updates, operand);
-    multiply(outputs, operand, chunk.mix[0], kChunkStride);
-    if (position + kDeltaChunk <= run_.end) update_state(chunk, updates);
-    auto& staged = outputs_[position / kDeltaChunk % 2];
 #pragma unroll
-    for (int entry = 0; entry < 8; ++entry) {
-      staged[entry / 4 * 8 + lane_ % 4 * 2 + entry % 2][16 * warp_ + lane_ / 4 + entry / 2 % 2 * 8] =
-          outputs[entry / 4][entry % 4];
+    for (int tile = 0; tile < kHeadTiles; ++tile) {
+      uint32_t keys[4];
+      float4 decay;
+      if constexpr (kPerChannel) {
+        load_matrices_transposed(keys, left_operand_address(chunk.decays.keys_to_end, 16 * tile));
+        decay = chunk.decays.whole[tile][lane_ % 4];
+      } else {
+        load_matrices_transposed(keys, left_operand_address(chunk.heads[1], 16 * tile));
+        decay.x = decay.y = decay.z = decay.w = chunk.decays.from_start[kDeltaChunk - 1];
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        state_[tile][0][i] *= i % 2 == 0 ? decay.x : decay.y;
+        state_[tile][1][i] *= i % 2 == 0 ? decay.z : decay.w;
+      }
+      multiply_tiles(state_[tile], operand, keys);
     }
-    if (position + kDeltaChunk != run_.new_boundary) return;
+  }
+
+  __device__ void store() const {
 #pragma unroll
-    for (int f = 0; f < kStateFragments; ++f)
-      *stored_state(f) = {state_[f][0], state_[f][1], state_[f][2], state_[f][3]};
+    for (int f = 0; f < 2 * kHeadTiles; ++f) {
+      const float(&values)[4] = state_[f / 2][f % 2];
+      *stored(f) = {values[0], values[1], values[2], values[3]};
+    }
   }
 
  private:
-  __device__ float4* stored_state(int fragment) const {
-    return reinterpret_cast<float4*>(head_.state()) + fragment * kDeltaThreads + threadIdx.x;
+  __device__ float4* stored(int fragment) const {
+    return reinterpret_cast<float4*>(head_.state()) + (fragment * kHeadTiles + tile_) * 32 + lane_;
   }
-
-  // sums += operand * matrix^T, for 16 rows of `matrix`.
-  __device__ void multiply(TokenSums& sums, const uint32_t (&operand)[4], const uint16_t* matrix, int stride) const {
-    uint32_t rows[4];
-    load_matrices(rows, shared_address(matrix + tile_lane_offset(lane_, stride)));
-    mma_f16(sums[0], operand, rows[0], rows[1]);
-    mma_f16(sums[1], operand, rows[2], rows[3]);
+  __device__ static void add_triangle(TileSums& sums, const uint32_t (&operand)[4], uint4 matrix) {
+    multiply_tiles(sums, operand, {matrix.x, matrix.y, matrix.z, matrix.w});
   }
-
   __device__ float of_token(const float* values, int entry) const {
     return values[entry / 4 * 8 + lane_ % 4 * 2 + entry % 2];
   }
 
-  __device__ void update_state(const PreparedChunk& chunk, TokenSums& updates) {
-#pragma unroll
-    for (int entry = 0; entry < 8; ++entry) updates[entry / 4][entry % 4] *= of_token(chunk.decay_to_end, entry);
-    uint32_t operand[4];
-    to_operand(updates, operand);
-    const float decay = chunk.decay_from_start[kDeltaChunk - 1];
-#pragma unroll
-    for (int f = 0; f < kStateFragments; f += 2) {
-      uint32_t keys[4];
-      load_matrices_transposed(keys, shared_address(&chunk.heads[1][lane_ % 16][8 * f + lane_ / 16 * 8]));
-#pragma unroll
-      for (int i = 0; i < 8; ++i) state_[f + i / 4][i % 4] *= decay;
-      mma_f16(state_[f], operand, keys[0], keys[1]);
-      mma_f16(state_[f + 1], operand, keys[2], keys[3]);
-    }
-  }
-
-  const DeltaHead& head_;
-  const DeltaRun& run_;
-  ChunkOutputs& outputs_;
-  const int warp_ = threadIdx.x / 32;
+  const DeltaHead<kPerChannel>& head_;
+  const int tile_;
   const int lane_ = threadIdx.x % 32;
-  float state_[kStateFragments][4];
+  TileSums state_[kHeadTiles];
 };
 
-// The work of eight warps.
+// A warp normalises, gates and writes a pair of tokens. A lane has two columns of a tile, and those 8 further on.
+template <bool kPerChannel>
 class DeltaOutputs {
  public:
-  struct Gates {
-    uint2 token[2];
-  };
-
-  __device__ DeltaOutputs(const DeltaHead& head, const ChunkOutputs& outputs)
-      : head_(head), outputs_(outputs), norm_weight_(load_four(head.args.output_norm.weight + 4 * lane_)) {}
-
-  __device__ bool is_fresh(int position) const { return position >= head_.run.position && position < head_.run.end; }
-
-  __device__ Gates load_gates(int first_position) const {
-    Gates gates = {};
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int position = first_position + 2 * warp_ + i;
-      if (is_fresh(position)) gates.token[i] = reinterpret_cast<const uint2*>(head_.gate(position))[lane_];
-    }
-    return gates;
+  __device__ explicit DeltaOutputs(const DeltaHead<kPerChannel>& head) : head_(head) {
+    const float* weight = head.args.output_norm.weight + column_;
+    weight_ = {weight[0], weight[1], weight[8], weight[9]};
   }
 
-  // A warp normalises and gates two tokens.
-  __device__ void write(int first_position, const Gates& gates) const {
+  __device__ const Bf16* gates(int position) const {
+    return head_.at(head_.args.z, position) + head_.index * kDeltaHeadSize;
+  }
+  // This lane's part of a token's z.
+  __device__ uint2 own_gates(const Bf16* gates) const {
+    return {*reinterpret_cast<const uint32_t*>(gates + column_),
+            *reinterpret_cast<const uint32_t*>(gates + column_ + 8)};
+  }
+
+  // Tokens that are not fresh, or not before `end`, are left out.
+  __device__ void write(const uint2* staged_pair, const uint2 (&gates)[2], int position, int end) const {
     constexpr float kQueryScale = 0.08838834764831845F;  // 1 / sqrt(128)
     const DeltaArgs& args = head_.args;
-    const auto& staged = outputs_[first_position / kDeltaChunk % 2];
+    const uint4 pairs = reinterpret_cast<const uint4*>(staged_pair)[threadIdx.x % 32];
+    const float2 sums[4] = {unpack_f16(pairs.x), unpack_f16(pairs.z), unpack_f16(pairs.y), unpack_f16(pairs.w)};
+    const float4 tokens[2] = {{sums[0].x, sums[1].x, sums[2].x, sums[3].x},
+                              {sums[0].y, sums[1].y, sums[2].y, sums[3].y}};
+    uint2 results[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int position = first_position + 2 * warp_ + i;
-      const float4 x = load_four(&staged[2 * warp_ + i][4 * lane_]) * kQueryScale;
+      const float4 x = tokens[i] * kQueryScale;
       const float scale = inverse_rms(warp_sum(sum_of_squares(x)), kDeltaHeadSize, args.output_norm.epsilon);
-      if (!is_fresh(position)) continue;
-      Bf16* out = args.out + int64_t{head_.run.first_row + position - head_.run.position} * args.out_stride;
-      store_four(out + head_.head * kDeltaHeadSize + 4 * lane_, x * scale * norm_weight_ * silu(widen(gates.token[i])));
+      results[i] = narrow(x * weight_ * activated(widen(gates[i])) * scale);
+      // Otherwise the compiler moves each token's work under its own branch, and their latencies add up.
+      asm volatile("" : "+r"(results[i].x), "+r"(results[i].y));
+    }
+    Bf16* out = args.out + head_.row(position) * args.out_stride + head_.index * kDeltaHeadSize + column_;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (position + i < head_.run.position || position + i >= end) continue;
+      *reinterpret_cast<uint32_t*>(out + i * args.out_stride) = results[i].x;
+      *reinterpret_cast<uint32_t*>(out + i * args.out_stride + 8) = results[i].y;
     }
   }
 
  private:
-  const DeltaHead& head_;
-  const ChunkOutputs& outputs_;
-  const int warp_ = threadIdx.x % kDeltaThreads / 32;
-  const int lane_ = threadIdx.x % 32;
-  const float4 norm_weight_;
+  __device__ static float4 activated(float4 z) {
+    return kPerChannel ? float4{sigmoid(z.x), sigmoid(z.y), sigmoid(z.z), sigmoid(z.w)} : silu(z);
+  }
+
+  const DeltaHead<kPerChannel>& head_;
+  const int column_ = threadIdx.x % 32 / 4 * 16 + threadIdx.x % 4 * 2;
+  float4 weight_;
 };
 
 }  // namespace lockstep::cuda

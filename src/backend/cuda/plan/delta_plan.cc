@@ -30,6 +30,9 @@ DeltaWork plan_delta(const Step& step) {
 }
 
 void check_shape(const DeltaShape& shape) {
+  if (shape.has_channel_decay() && shape.key_heads != shape.value_heads) {
+    fail("KDA needs as many key heads as value heads, not {} and {}", shape.key_heads, shape.value_heads);
+  }
   if (shape.head_size != kDeltaHeadSize) {
     fail("the CUDA back end runs delta heads of {} values, not {}; use --device cpu", kDeltaHeadSize, shape.head_size);
   }

@@ -42,11 +42,16 @@ DeltaWork plan_delta(const Step& step);
 
 // A layer's part of a slot is the FP32 state and the ring of BF16 inputs for each value head.
 inline constexpr int kDeltaStateBytes = kDeltaHeadSize * kDeltaHeadSize * 4;
-inline constexpr int kDeltaInputs = 3 * kDeltaHeadSize + 8;  // q, k, v, then a and b, padded to 16 bytes
-inline constexpr int kDeltaRingBytes = kDeltaRingRows * kDeltaInputs * 2;
-inline constexpr int kDeltaHeadBytes = kDeltaStateBytes + kDeltaRingBytes;
+// A row of the ring is q, k, v and, with a decay for each channel, a. The head's own a and b follow, padded to 16
+// bytes.
+constexpr int delta_ring_width(bool per_channel) { return (per_channel ? 4 : 3) * kDeltaHeadSize + 8; }
+constexpr int delta_head_bytes(bool per_channel) {
+  return kDeltaStateBytes + kDeltaRingRows * delta_ring_width(per_channel) * 2;
+}
 
-inline int64_t layer_bytes(const DeltaShape& shape) { return int64_t{shape.value_heads} * kDeltaHeadBytes; }
+inline int64_t layer_bytes(const DeltaShape& shape) {
+  return int64_t{shape.value_heads} * delta_head_bytes(shape.has_channel_decay());
+}
 
 // Fails on a shape that no kernel runs.
 void check_shape(const DeltaShape& shape);
