@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "check/delta_oracle.h"
+#include "check/delta_scan_cases.h"
 #include "check/layers.h"
 #include "check/sequence_rules.h"
 #include "formats/scalars.h"
@@ -42,21 +43,20 @@ struct DeltaCase {
   bool across_variants = false;
 };
 
-int decays_of(const DeltaShape& shape) { return shape.has_channel_decay() ? shape.output_width() : shape.value_heads; }
-int gates_width(const DeltaShape& shape) { return shape.has_channel_decay() ? 2 * shape.output_width() : 0; }
+int gates_width(const DeltaShape& shape) { return 2 * shape.output_width(); }
 
 TestDelta make_layer(Gate& gate, const DeltaShape& shape, const Regime& regime, int index) {
   TestDelta layer(gate.backend, gate.random, shape, regime.highest_rate, index);
-  layer.host.decay_bias = gate.random.uniform_vector(decays_of(shape), regime.lowest_bias, regime.highest_bias);
+  layer.host.decay_bias =
+      gate.random.uniform_vector(oracle::DeltaLayout(shape).decays, regime.lowest_bias, regime.highest_bias);
   layer.weights.decay_bias = layer.vectors.emplace_back(gate.backend.make_vector(layer.host.decay_bias)).get();
   return layer;
 }
 
 Table make_input(Random& random, const DeltaShape& shape, const Regime& regime, int length) {
-  Table input = random.normal_table(length, shape.projected_width() + gates_width(shape));
+  const oracle::DeltaLayout layout(shape);
+  Table input = random.normal_table(length, layout.width);
   const int key_width = shape.key_heads * shape.head_size;
-  const int first_b = shape.projected_width() - shape.value_heads;
-  const int first_a = (shape.has_channel_decay() ? input.width : first_b) - decays_of(shape);
   const Table common_key = random.normal_table(1, key_width);
   for (int position = 0; position < length; ++position) {
     const std::span<float> row = input.row(position);
@@ -64,8 +64,8 @@ Table make_input(Random& random, const DeltaShape& shape, const Regime& regime, 
       float& key = row[key_width + i];
       key = round_to_bf16(regime.key_variation * key + (1 - regime.key_variation) * common_key.values[i]);
     }
-    for (float& a : row.subspan(first_a, decays_of(shape))) a = round_to_bf16(a * regime.decay_spread);
-    for (float& b : row.subspan(first_b, shape.value_heads)) b = round_to_bf16(b + regime.write_centre);
+    for (float& a : row.subspan(layout.first_a, layout.decays)) a = round_to_bf16(a * regime.decay_spread);
+    for (float& b : row.subspan(layout.first_b, shape.value_heads)) b = round_to_bf16(b + regime.write_centre);
   }
   return input;
 }
@@ -173,6 +173,7 @@ void add_delta_cases(Cases& cases, bool is_full) {
                      [=](Gate& gate) { check_delta(gate, setup); }, setup.across_variants, setup.shape.key_heads > 1});
   }
   cases.push_back({"delta_rule KDA refusals", check_kda_refusals});
+  add_delta_scan_cases(cases, is_full);
 }
 
 }  // namespace lockstep::check

@@ -34,47 +34,17 @@ Doubles with_length(Doubles values, double length) {
   return values;
 }
 
-// z comes first, and a follows it.
-int first_gate(const DeltaShape& shape) {
-  return shape.has_channel_decay() ? shape.projected_width() : shape.conv_width();
-}
-
-HeadTokens head_tokens(const Table& inputs, const DeltaLayer& layer, int head) {
-  const DeltaShape& shape = layer.shape;
-  const int size = shape.head_size;
-  const int count = inputs.rows();
-  const int decays = shape.has_channel_decay() ? size : 1;
-  const int key_head = shape.tiled_heads ? head % shape.key_heads : head / (shape.value_heads / shape.key_heads);
-  const double rate = layer.decay_rate[head];
-  HeadTokens tokens{{count, size}, {count, size}, {count, size}, {count, decays}, {count, 1}};
-  for (int position = 0; position < count; ++position) {
-    const auto convolved = [&](int index) { return convolved_head(inputs, layer, position, index); };
-    std::ranges::copy(with_length(convolved(key_head), 1 / std::sqrt(size)), tokens.queries.row(position).begin());
-    std::ranges::copy(with_length(convolved(shape.key_heads + key_head), 1), tokens.keys.row(position).begin());
-    std::ranges::copy(convolved(2 * shape.key_heads + head), tokens.values.row(position).begin());
-    const std::span<const float> row = inputs.row(position);
-    for (int i = 0; i < decays; ++i) {
-      const int index = head * decays + i;
-      const double f = double{row[first_gate(shape) + shape.output_width() + index]} + layer.decay_bias[index];
-      tokens.log_decays.row(position)[i] =
-          static_cast<float>(shape.decay_floor < 0 ? shape.decay_floor * sigmoid(-rate * f) : rate * softplus(f));
-    }
-    tokens.betas.values[position] =
-        static_cast<float>(sigmoid(row[shape.projected_width() - shape.value_heads + head]));
-  }
-  return tokens;
-}
-
 void run_head(const Table& inputs, const DeltaLayer& layer, int head, Table& out) {
   const DeltaShape& shape = layer.shape;
   const int size = shape.head_size;
+  const int first_z = DeltaLayout(shape).first_z;
   const Table outputs = scan_in_order<double>(head_tokens(inputs, layer, head), Table(size, size)).outputs;
   for (int position = 0; position < inputs.rows(); ++position) {
     double square_sum = 0;
     for (const double value : outputs.row(position)) square_sum += value * value;
     const double scale = 1 / std::sqrt(square_sum / size + layer.epsilon);
     for (int i = 0; i < size; ++i) {
-      const double z = inputs.row(position)[first_gate(shape) + head * size + i];
+      const double z = inputs.row(position)[first_z + head * size + i];
       const double gate = shape.has_channel_decay() ? sigmoid(z) : silu(z);
       out.row(position)[head * size + i] =
           static_cast<float>(outputs.row(position)[i] * scale * layer.output_norm[i] * gate);
@@ -116,6 +86,39 @@ HeadScan scan_in_order(const HeadTokens& tokens, const Table& state) {
 
 template HeadScan scan_in_order<float>(const HeadTokens& tokens, const Table& state);
 template HeadScan scan_in_order<double>(const HeadTokens& tokens, const Table& state);
+
+DeltaLayout::DeltaLayout(const DeltaShape& shape)
+    : decays(shape.has_channel_decay() ? shape.output_width() : shape.value_heads),
+      first_z(shape.has_channel_decay() ? shape.projected_width() : shape.conv_width()),
+      first_a(first_z + shape.output_width()),
+      first_b(shape.projected_width() - shape.value_heads),
+      width(std::max(first_a + decays, shape.projected_width())) {}
+
+HeadTokens head_tokens(const Table& inputs, const DeltaLayer& layer, int head) {
+  const DeltaShape& shape = layer.shape;
+  const DeltaLayout layout(shape);
+  const int size = shape.head_size;
+  const int count = inputs.rows();
+  const int decays = shape.has_channel_decay() ? size : 1;
+  const int key_head = shape.tiled_heads ? head % shape.key_heads : head / (shape.value_heads / shape.key_heads);
+  const double rate = layer.decay_rate[head];
+  HeadTokens tokens{{count, size}, {count, size}, {count, size}, {count, decays}, {count, 1}};
+  for (int position = 0; position < count; ++position) {
+    const auto convolved = [&](int index) { return convolved_head(inputs, layer, position, index); };
+    std::ranges::copy(with_length(convolved(key_head), 1 / std::sqrt(size)), tokens.queries.row(position).begin());
+    std::ranges::copy(with_length(convolved(shape.key_heads + key_head), 1), tokens.keys.row(position).begin());
+    std::ranges::copy(convolved(2 * shape.key_heads + head), tokens.values.row(position).begin());
+    const std::span<const float> row = inputs.row(position);
+    for (int i = 0; i < decays; ++i) {
+      const int index = head * decays + i;
+      const double f = double{row[layout.first_a + index]} + layer.decay_bias[index];
+      tokens.log_decays.row(position)[i] =
+          static_cast<float>(shape.decay_floor < 0 ? shape.decay_floor * sigmoid(-rate * f) : rate * softplus(f));
+    }
+    tokens.betas.values[position] = static_cast<float>(sigmoid(row[layout.first_b + head]));
+  }
+  return tokens;
+}
 
 Table delta_layer(const Table& inputs, const DeltaLayer& layer) {
   Table out(inputs.rows(), layer.shape.output_width());

@@ -29,7 +29,19 @@ struct HeadScan {
 template <class Real>
 HeadScan scan_in_order(const HeadTokens& tokens, const Table& state);
 
-// A whole layer from position 0. For KDA, a row of `inputs` is a projected row and then its gates.
+// The columns of a layer's inputs: a projected row and then, for KDA, its gates.
+struct DeltaLayout {
+  explicit DeltaLayout(const DeltaShape& shape);
+
+  int decays;  // how many a, and biases, there are
+  int first_z;
+  int first_a;
+  int first_b;
+  int width;
+};
+
+// These two start from position 0.
+HeadTokens head_tokens(const Table& inputs, const DeltaLayer& layer, int head);
 Table delta_layer(const Table& inputs, const DeltaLayer& layer);
 
 }  // namespace lockstep::check::oracle
