@@ -50,7 +50,8 @@ void launch_float_product(Gpu& gpu, const FloatProductArgs& args) {
   if (args.tokens <= kFewFloatTokens && segments_of(args) <= kFewFloatSegments) return launch_few(gpu, args);
   gpu.launch(float_tiles_kernel(), ceil_div(args.tokens, kFloatTileTokens),
              args.planes * ceil_div(args.outputs, kFloatTileOutputs), args, label_of(args, "tiles"));
-  gpu.launch(fold_floats_kernel(), {ceil_div(args.tokens * args.outputs, 64), 1, 64}, args, {"FP32 fold"});
+  gpu.launch(fold_floats_kernel(), {ceil_div(args.tokens * args.outputs, kFoldFloatsThreads), 1, kFoldFloatsThreads},
+             args, {"FP32 fold"});
 }
 
 }  // namespace lockstep::cuda

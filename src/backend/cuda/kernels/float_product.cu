@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kTileThreads, 2) float_tiles(const __grid_cons
   lane.store(args, first_token, first_output, plane);
 }
 
-__global__ void fold_floats(const __grid_constant__ FloatProductArgs args) {
+__global__ void __launch_bounds__(kFoldFloatsThreads, 8) fold_floats(const __grid_constant__ FloatProductArgs args) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   const int token = index / args.outputs;
   const int output = index % args.outputs;
@@ -156,9 +156,14 @@ __global__ void fold_floats(const __grid_constant__ FloatProductArgs args) {
   if (token >= args.tokens) return;
   const int span_planes = kSpanSegments / args.plane_segments;
   float total = 0;
-#pragma unroll 8
-  for (int plane = 0; plane < args.planes; plane += span_planes) {
-    total += span_sum(sums + plane * args.outputs, args.outputs, min(span_planes, args.planes - plane));
+#pragma unroll 1
+  for (int first = 0; first < args.planes; first += kFewFloatSpans * span_planes) {
+    // Without a branch between spans, their loads are in flight together.
+#pragma unroll
+    for (int span = 0; span < kFewFloatSpans; ++span) {
+      const int plane = first + span * span_planes;
+      total += span_sum(sums + plane * args.outputs, args.outputs, min(span_planes, args.planes - plane));
+    }
   }
   args.out[int64_t{token} * args.out_stride + output] = total;
 }

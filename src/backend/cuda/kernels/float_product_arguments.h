@@ -39,6 +39,7 @@ Kernel<FloatProductArgs> few_floats_kernel();
 // The grid is (token tiles, planes * output tiles).
 KernelShape<FloatProductArgs> float_tiles_kernel();
 // A thread for each output of each token.
+inline constexpr int kFoldFloatsThreads = 64;
 Kernel<FloatProductArgs> fold_floats_kernel();
 
 }  // namespace lockstep::cuda
