@@ -23,6 +23,7 @@ struct LlmOptions {
   std::string speculation = "auto";  // auto, off, ngram or mtp
   bool prefix_cache = true;
   std::string chat_template;  // Jinja source that replaces the model's own
+  int activation_bits = 16;   // on a GPU also 8 or 4, for FP8 and NVFP4 models; changes the results
 };
 
 // What is unset comes from the model's generation config.

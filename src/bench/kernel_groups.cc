@@ -200,9 +200,9 @@ Runs sampling_runs(Backend& backend, StepOutput output, int vocabulary, const Co
 }
 
 void add_product_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
-  const auto add = [&](const char* format, int rows, int cols, const Counts& counts) {
-    groups.push_back({fmt::format("project {} {}x{}", format, rows, cols),
-                      [=](Backend& backend, int) { return product_runs(backend, format, rows, cols, counts); }});
+  const auto add = [&](const char* format, int rows, int cols, const Counts& counts, int bits = 16) {
+    groups.push_back({fmt::format("project {} {}x{}{}", format, rows, cols, bits < 16 ? fmt::format(" a{}", bits) : ""),
+                      [=](Backend& backend, int) { return product_runs(backend, format, rows, cols, counts); }, bits});
   };
   const Counts counts = on_gpu ? Counts{1, 4, 8, 16, 32, 64, 128, 512, 2048} : Counts{1, 8, 128};
   for (const char* format : {"NVFP4", "Q4_K", "Q6_K", "Q8_0", "FP8_BLOCK", "BF16"}) {
@@ -213,6 +213,10 @@ void add_product_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
     add("NVFP4", 4096, 12288, counts);
     add("NVFP4", 256, 256, {256});
     add("FP8", 8192, 4096, {1, 4, 8, 16, 2048});
+    add("FP8", 8192, 4096, {1, 2, 4, 8, 9, 16, 2048}, 8);
+    add("FP8_BLOCK", 12288, 4096, counts, 8);
+    add("FP8_BLOCK", 4096, 12288, counts, 8);
+    add("NVFP4", 12288, 4096, {1, 512, 2048}, 4);
   }
 }
 

@@ -26,6 +26,7 @@ struct KernelRun {
 struct KernelGroup {
   std::string name;
   std::function<std::vector<KernelRun>(Backend&, int rounds)> prepare;  // empty if the back end lacks the operation
+  int activation_bits = 16;
 };
 
 struct KernelTime {

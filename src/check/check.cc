@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <utility>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -65,9 +66,10 @@ class Runner {
     const auto start = std::chrono::steady_clock::now();
     CaseResult result{.name = one.name};
     try {
-      if (backend_ == nullptr) backend_ = make_(options_.backend);
+      if (std::exchange(activation_bits_, one.activation_bits) != one.activation_bits) backend_.reset();
+      if (backend_ == nullptr) backend_ = make_for(one, options_.backend);
       std::vector<Table> outputs;
-      Gate gate(*backend_, size(), seed_of(one), result);
+      Gate gate(*backend_, size(), seed_of(one), result, one.activation_bits);
       if (one.across_variants) gate.recording = &outputs;
       one.body(gate);
       if (one.across_variants && result.skipped.empty()) compare_variants(one, outputs, gate);
@@ -80,6 +82,13 @@ class Runner {
   }
 
  private:
+  std::unique_ptr<Backend> make_for(const Case& one, BackendOptions options) const {
+    options.activation_bits = one.activation_bits;
+    // With few bits the instruction set is part of the numerics.
+    if (one.activation_bits < 16) options.instruction_set = options_.backend.instruction_set;
+    return make_(options);
+  }
+
   // From the name, so that a case meets the same numbers when it runs alone.
   uint64_t seed_of(const Case& one) const {
     uint64_t seed = options_.seed;
@@ -89,10 +98,10 @@ class Runner {
 
   void compare_variants(const Case& one, const std::vector<Table>& expected, Gate& gate) const {
     for (const Variant& variant : variants_of(info_.name)) {
-      const std::unique_ptr<Backend> backend = make_(variant.options);
+      const std::unique_ptr<Backend> backend = make_for(one, variant.options);
       CaseResult ignored;
       std::vector<Table> outputs;
-      Gate other(*backend, size(), seed_of(one), ignored);
+      Gate other(*backend, size(), seed_of(one), ignored, one.activation_bits);
       other.recording = &outputs;
       one.body(other);
       BitComparison comparison;
@@ -108,6 +117,7 @@ class Runner {
   const BackendMaker& make_;
   std::unique_ptr<Backend> backend_;
   BackendInfo info_;
+  int activation_bits_ = 16;
 };
 
 }  // namespace
@@ -125,7 +135,9 @@ std::vector<CaseResult> run_checks(const CheckOptions& options, const CheckObser
                                    const BackendMaker& make) {
   check::Runner runner(options, make);
   check::Cases cases = check::all_cases(runner.size());
-  std::erase_if(cases, [&](const check::Case& one) { return !options.filter.admits(one.name); });
+  std::erase_if(cases, [&](const check::Case& one) {
+    return !options.filter.admits(one.name) || (one.activation_bits < 16 && runner.info().name != "cuda");
+  });
   if (cases.empty()) fail<UsageError>("no case matches; names look like 'project Q4_K 64x256' and 'attend'");
   observer.on_backend(runner.info());
   std::vector<CaseResult> results;

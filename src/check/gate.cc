@@ -12,9 +12,9 @@ Step plain_step(int rows) {
           .pages = std::vector<int32_t>(ceil_div(rows, kPageTokens))};
 }
 
-Gate::Gate(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result)
+Gate::Gate(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result, int activation_bits)
     : backend(backend),
-      precision(Precision::of_backend(backend.info().name)),
+      precision(Precision::of_backend(backend.info(), activation_bits)),
       is_full(size == CheckSize::kFull),
       is_quick(size == CheckSize::kQuick),
       random(seed),

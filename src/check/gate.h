@@ -30,7 +30,7 @@ Step plain_step(int rows);
 // What one case works with: a back end, its own random numbers, and a place for what it finds.
 class Gate {
  public:
-  Gate(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result);
+  Gate(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result, int activation_bits = 16);
 
   std::unique_ptr<Rows> rows_from(RowsKind kind, const Table& table);
   NormWeights make_norm(int size);
@@ -63,6 +63,7 @@ struct Case {
   std::function<void(Gate&)> body;
   bool across_variants = false;  // also run with other thread counts, instruction sets or grids
   bool is_quick = false;         // also belongs to the quick size
+  int activation_bits = 16;      // with fewer, only a GPU runs it
 };
 
 using Cases = std::vector<Case>;

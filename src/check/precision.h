@@ -1,16 +1,15 @@
 #pragma once
 
-#include <string_view>
-
-#include "backend/shapes.h"
-#include "formats/matrix_view.h"
+#include "backend/backend.h"
 
 namespace lockstep::check {
 
 // The relative L2 error that each of a back end's roundings may add. An operation's limit combines those it meets.
 struct Precision {
-  static Precision of_backend(std::string_view name);
+  static Precision of_backend(const BackendInfo& info, int activation_bits);
 
+  // Whether a product rounds its inputs to the type of these weights.
+  bool quantizes_inputs(const MatrixView& weights) const;
   // Of a product of exactly representable inputs, into FP32.
   double product(const MatrixView& weights) const;
   double attention(KvType type) const;
@@ -21,6 +20,8 @@ struct Precision {
   double quantised_input = 0;  // the activations that meet block-quantised weights
   double attention_16_bit = 2e-5;
   double delta_rule = 1e-5;
+  int activation_bits = 16;
+  bool has_fp8_cores = false;  // whose sums keep fewer bits, and which apply block scales in FP32
 };
 
 // Whether BF16 holds every weight exactly, apart from a scale for the row or the tensor.

@@ -4,7 +4,9 @@
 #include <cmath>
 
 #include "check/oracle.h"
+#include "check/quantized_inputs.h"
 #include "check/row_rules.h"
+#include "formats/scalars.h"
 
 namespace lockstep::check {
 namespace {
@@ -20,6 +22,7 @@ struct Product {
   bool has_bias = false;
   int capacity = 0;  // of the rows; 0 for the usual
   Gating gating;
+  int activation_bits = 16;
 };
 
 // A random matrix on the host and on the back end.
@@ -48,6 +51,41 @@ std::unique_ptr<Rows> make_rows(Gate& gate, const Product& product, RowsKind kin
   return gate.backend.make_rows(kind, product.capacity > 0 ? product.capacity : usual, width);
 }
 
+// `quantized(type)` gives the inputs of the parts that round them to their own type.
+template <class Quantized>
+Table expected_product(const Gate& gate, const Table& in, const MatrixSource& source, Quantized quantized) {
+  Table out = oracle::project(in, source);
+  int first = 0;
+  for (const MatrixView& part : source.parts) {
+    if (gate.precision.quantizes_inputs(part)) {
+      MatrixSource alone{{part}};
+      if (!source.bias.empty()) alone.bias.assign(&source.bias[first], &source.bias[first] + part.rows);
+      const Table own = oracle::project(quantized(part.type), alone);
+      for (int i = 0; i < in.rows(); ++i) std::ranges::copy(own.row(i), out.row(i).begin() + first);
+    }
+    first += part.rows;
+  }
+  return out;
+}
+
+Table expected_product(const Gate& gate, const Table& in, const MatrixSource& source) {
+  return expected_product(gate, in, source, [&](DType type) { return oracle::quantize_inputs(in, type); });
+}
+
+// What is quantised is x * weight as the rows hold it, and 1 / rms follows.
+Table quantize_normalized(const Table& in, const NormWeights& norm, DType type) {
+  Table stored = in;
+  for (size_t i = 0; i < in.values.size(); ++i)
+    stored.values[i] = round_to_bf16(in.values[i] * norm.values[i % in.width]);
+  Table out = oracle::quantize_inputs(stored, type);
+  for (int i = 0; i < in.rows(); ++i) {
+    double squares = 0;
+    for (const double value : in.row(i)) squares += value * value;
+    for (float& value : out.row(i)) value /= static_cast<float>(std::sqrt(squares / in.width + NormWeights::kEpsilon));
+  }
+  return out;
+}
+
 void check_project(Gate& gate, const Product& product, RowsKind kind) {
   const TestMatrix weights(gate, product);
   const auto in = make_rows(gate, product, RowsKind::kActivation, product.cols);
@@ -56,9 +94,9 @@ void check_project(Gate& gate, const Product& product, RowsKind kind) {
   const Table pool = product.has_bias ? gate.random.wide_table(kPoolRows, product.cols)
                                       : gate.random.uneven_table(kPoolRows, product.cols);
   const double limit = std::hypot(weights.limit, kind == RowsKind::kActivation ? gate.precision.activation : 0);
-  check_row_rules(gate, {{{in.get(), pool}}, {{"", out.get(), oracle::project(pool, weights.source), limit}}, [&] {
-                           gate.backend.project(*in, *weights.matrix, *out);
-                         }});
+  check_row_rules(gate, {{{in.get(), pool}},
+                         {{"", out.get(), expected_product(gate, pool, weights.source), limit}},
+                         [&] { gate.backend.project(*in, *weights.matrix, *out); }});
 }
 
 void check_project_to_float(Gate& gate, const Product& product) { check_project(gate, product, RowsKind::kFloat); }
@@ -81,7 +119,8 @@ void check_normalize_project(Gate& gate, const Product& product, bool gated) {
   Table pool = gate.random.uneven_table(kPoolRows, product.cols);
   // One row is so small that epsilon matters.
   std::copy_n(gate.random.normal_table(1, pool.width, 1e-3F).values.begin(), pool.width, pool.values.begin());
-  Table expected = oracle::project(oracle::normalize(pool, norm.values, NormWeights::kEpsilon), weights.source);
+  Table expected = expected_product(gate, oracle::normalize(pool, norm.values, NormWeights::kEpsilon), weights.source,
+                                    [&](DType type) { return quantize_normalized(pool, norm, type); });
   double limit = std::hypot(weights.limit, gate.precision.activation);
   if (gated) {
     expected = oracle::gate(expected, product.gating);
@@ -108,7 +147,7 @@ void check_add_normalize(Gate& gate, const Product& product) {
   const auto out = make_rows(gate, product, RowsKind::kFloat, next.rows);
   const Table pool = gate.random.wide_table(kPoolRows, product.cols);
   const Table residual = gate.random.wide_table(kPoolRows, weights.rows);
-  const Table sum = oracle::add(oracle::project(pool, weights.source), residual);
+  const Table sum = oracle::add(expected_product(gate, pool, weights.source), residual);
   const Table expected = oracle::project(oracle::normalize(sum, norm.values, NormWeights::kEpsilon), next.source);
   const double limit = std::hypot(weights.limit, gate.precision.activation, next.limit);
   // A product is an activation before it joins the stream.
@@ -143,8 +182,10 @@ Case& add(Cases& cases, const Operation& operation, const Product& product) {
   std::string extras = product.has_bias ? " bias" : "";
   if (product.gating.activation == Activation::kGelu) extras += " gelu";
   if (product.gating.limit > 0) extras += fmt::format(" limit {}", product.gating.limit);
+  if (product.activation_bits < 16) extras += fmt::format(" a{}", product.activation_bits);
   return cases.emplace_back(Case{fmt::format("{} {} {}x{}{}", operation.name, formats, rows, product.cols, extras),
-                                 [operation, product](Gate& gate) { operation.check(gate, product); }});
+                                 [operation, product](Gate& gate) { operation.check(gate, product); }, false, false,
+                                 product.activation_bits});
 }
 
 void add_small_products(Cases& cases, const WeightFormat& format) {
@@ -207,6 +248,44 @@ void add_large_products(Cases& cases) {
   add(cases, kToFloat, {{{"NVFP4", 1024}}, 2048});
 }
 
+void add_quantized_inputs(Cases& cases, int bits, std::initializer_list<const char*> names) {
+  const auto add_case = [&](const Operation& operation, Product product) -> Case& {
+    product.activation_bits = bits;
+    return add(cases, operation, product);
+  };
+  for (const char* name : names) {
+    add_case(kToFloat, {{{name, 64}}, 64});
+    add_case(kToFloat, {{{name, 133}}, 576}).is_quick = true;
+    add_case(kNormalized, {{{name, 136}, {name, 37}, {name, 200}, {"BF16", 4}}, 384, true});
+    add_case(kToActivation, {{{"Q8_0", 4}, {name, 200}}, 256, true});
+    add_case(kGated, {{{name, 192}, {name, 192}}, 256}).is_quick = true;
+    add_case(kAddNormalize, {{{name, 192}}, 512}).is_quick = true;
+  }
+  add_case(kGated, {{{"NVFP4", 64}, {"FP8_ROW", 64}}, 192});
+}
+
+void add_large_fp8_inputs(Cases& cases) {
+  const auto add_case = [&](const Operation& operation, std::vector<Part> parts, int cols, int capacity = 0) -> Case& {
+    return add(cases, operation, {.parts = std::move(parts), .cols = cols, .capacity = capacity, .activation_bits = 8});
+  };
+  for (const char* name : {"FP8", "FP8_ROW", "FP8_BLOCK"}) {
+    for (const int rows : {128, 64, 133}) add_case(kToFloat, {{name, rows}}, 4096);
+    add_case(kToFloat, {{name, 1024}}, 2048).across_variants = true;
+  }
+  add_case(kToFloat, {{"FP8_BLOCK", 8192}}, 4096);
+  add_case(kToActivation, {{"FP8", 8192}}, 4096, 2048);
+  add_case(kGated, {{"FP8_BLOCK", 12288}, {"FP8_BLOCK", 12288}}, 4096);
+  add_case(kAddNormalize, {{"FP8_BLOCK", 4096}}, 12288).across_variants = true;
+  // More inputs than a chain holds of one token, or than the quantiser holds of all.
+  add_case(kToFloat, {{"FP8_BLOCK", 64}}, 33024, 2048);
+}
+
+void add_large_nvfp4_inputs(Cases& cases) {
+  for (const auto& [rows, cols] : {std::pair{256, 256}, {4096, 4096}, {12288, 4096}, {4096, 12288}}) {
+    add(cases, kToFloat, {.parts = {{"NVFP4_PLANES", rows}}, .cols = cols, .activation_bits = 4});
+  }
+}
+
 }  // namespace
 
 void add_product_cases(Cases& cases, bool is_full) {
@@ -214,6 +293,10 @@ void add_product_cases(Cases& cases, bool is_full) {
   add_stacked_products(cases);
   add_gatings(cases);
   if (is_full) add_large_products(cases);
+  add_quantized_inputs(cases, 8, {"FP8", "FP8_ROW", "FP8_BLOCK"});
+  if (is_full) add_large_fp8_inputs(cases);
+  add_quantized_inputs(cases, 4, {"NVFP4", "NVFP4_PLANES"});
+  if (is_full) add_large_nvfp4_inputs(cases);
 }
 
 }  // namespace lockstep::check

@@ -3,6 +3,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
@@ -45,7 +46,12 @@ Table embed(Gate& gate, const Matrix& table, int cols, const std::vector<int>& t
 }
 
 void expect_weights(Gate& gate, const std::string& rule, const Table& got, const MatrixView& view) {
-  const Table expected = dequantize(view);
+  Table expected = dequantize(view);
+  if (view.type == DType::kFp8 && view.scales.data == nullptr && gate.precision.quantizes_inputs(view)) {
+    // Beside FP8 activations the NaN codes read as the largest numbers.
+    for (float& value : expected.values)
+      value = std::clamp(value / view.tensor_scale, -kE4m3Max, kE4m3Max) * view.tensor_scale;
+  }
   const bool is_exact = is_exact_in_bf16(view);
   const double tolerance = is_exact || gate.precision.weight == 0 ? 1e-5 : 0x1p-7;
   // Where an offset cancels a scaled level, the error goes with the size of a typical weight.
@@ -114,6 +120,18 @@ void use_every_code(Weights& weights) {
   }
 }
 
+void add_every_code(Cases& cases, const char* name, int bits) {
+  const auto body = [name](Gate& gate) {
+    Weights weights(weight_format(name), kRows, kCols, gate.random);
+    use_every_code(weights);
+    check_product_reads(gate, weights.view);
+    check_embed_reads(gate, weights.view);
+  };
+  const std::string option = bits < 16 ? fmt::format(" a{}", bits) : "";
+  cases.push_back(
+      {.name = fmt::format("weights {} every code{}", name, option), .body = body, .activation_bits = bits});
+}
+
 }  // namespace
 
 void add_weight_cases(Cases& cases) {
@@ -127,14 +145,17 @@ void add_weight_cases(Cases& cases) {
                        check_changed_weight(gate, weights, check_product_reads(gate, weights.view));
                      }});
   }
-  for (const char* name : {"NVFP4", "NVFP4_PLANES", "FP8"}) {
-    cases.push_back({fmt::format("weights {} every code", name), [name](Gate& gate) {
-                       Weights weights(weight_format(name), kRows, kCols, gate.random);
-                       use_every_code(weights);
-                       check_product_reads(gate, weights.view);
-                       check_embed_reads(gate, weights.view);
-                     }});
-  }
+  for (const char* name : {"NVFP4", "NVFP4_PLANES", "FP8"}) add_every_code(cases, name, 16);
+  add_every_code(cases, "FP8", 8);
+  cases.push_back({.name = "weights FP8_BLOCK a8",
+                   .body =
+                       [](Gate& gate) {
+                         Weights weights(weight_format("FP8_BLOCK"), kRows, kCols, gate.random);
+                         check_embed_reads(gate, weights.view);
+                         check_changed_weight(gate, weights, check_product_reads(gate, weights.view));
+                       },
+                   .activation_bits = 8});
+  for (const char* name : {"NVFP4", "NVFP4_PLANES"}) add_every_code(cases, name, 4);
 }
 
 }  // namespace lockstep::check

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <utility>
 
 #include "base/files.h"
 #include "base/log.h"
@@ -70,11 +71,15 @@ class Bench : public Command {
  private:
   int run_kernels() {
     if (!options_.model.empty()) fail<UsageError>("--kernels has shapes of its own and takes no MODEL");
-    const std::unique_ptr<Backend> backend = make_backend(options_.backend);
+    if (options_.backend.activation_bits != 16) fail<UsageError>("--kernels times every kind of activations by itself");
+    std::unique_ptr<Backend> backend = make_backend(options_.backend);
     const std::vector<KernelGroup> groups = kernel_groups(*backend, kernel_filter_);
     KernelReport report(backend->info(), backend->measure_read_ceiling());
     show(report.heading());
     for (const KernelGroup& group : groups) {
+      if (std::exchange(options_.backend.activation_bits, group.activation_bits) != group.activation_bits) {
+        backend = make_backend(options_.backend);
+      }
       attempt([&] { return report.add(time_kernels(*backend, group, settings_.repetitions)); });
     }
     if (json_) write_stdout(report.json());

@@ -34,6 +34,8 @@ Flag& add_model_flags(Flags& flags, ModelOptions& options) {
   flags.option("--max-sequences", load.max_sequences, "Most sequences at once (default: fitted too)").range(0);
   flags.choice("--kv-cache", load.kv_type, {{"16", KvType::k16Bit}, {"8", KvType::k8Bit}},
                "Bits per cached key or value; changes the results");
+  flags.choice("--activations", options.backend.activation_bits, {{"16", 16}, {"8", 8}, {"4", 4}},
+               "On a GPU, 8 gives FP8 matrices FP8 inputs, and 4 also NVFP4 ones NVFP4; changes the results");
   flags.bytes("--memory-limit", load.memory_limit, "Most memory to use on the device, such as 12GB");
   flags.bytes("--pinned-limit", load.pinned_limit, "Most host memory for experts; if they need more, they go to disk");
 

@@ -30,9 +30,9 @@ Number within(std::string_view option, Number given, Number most = std::numeric_
 }
 
 void refuse_unknown_options(const Field& object) {
-  const std::vector<std::string> known = {"device",        "threads",       "context",
-                                          "max_sequences", "kv_cache_bits", "memory_limit",
-                                          "speculation",   "prefix_cache",  "chat_template"};
+  const std::vector<std::string> known = {"device",        "threads",        "context",     "max_sequences",
+                                          "kv_cache_bits", "memory_limit",   "speculation", "prefix_cache",
+                                          "chat_template", "activation_bits"};
   for (const auto& [name, value] : object.members()) {
     if (std::find(known.begin(), known.end(), name) == known.end()) {
       fail("unknown option '{}'{}", name, did_you_mean(name, known));
@@ -50,6 +50,8 @@ SessionOptions session_options(const std::string& model, const LlmOptions& optio
       "device", options.device,
       {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}, {"reference", Device::kReference}});
   session.backend.threads = within("threads", options.threads, 1024);
+  session.backend.activation_bits =
+      choose<int>("activation_bits", std::to_string(options.activation_bits), {{"16", 16}, {"8", 8}, {"4", 4}});
   session.load.context = within("context", options.context);
   session.load.max_sequences = within("max_sequences", options.max_sequences);
   session.load.memory_limit = within("memory_limit", options.memory_limit);
@@ -79,7 +81,8 @@ LlmOptions parse_llm_options(std::string_view json) try {
           .memory_limit = object["memory_limit"].integer_or(usual.memory_limit, 0),
           .speculation = object["speculation"].string_or(usual.speculation),
           .prefix_cache = object["prefix_cache"].boolean_or(usual.prefix_cache),
-          .chat_template = object["chat_template"].string_or(usual.chat_template)};
+          .chat_template = object["chat_template"].string_or(usual.chat_template),
+          .activation_bits = object["activation_bits"].count_or(usual.activation_bits)};
 } catch (const Error& error) {
   throw std::invalid_argument(error.what());
 }

@@ -34,7 +34,7 @@ class CudaBackend final : public Backend {
   BackendInfo info() const override {
     return {.name = "cuda",
             .hardware = gpu_.name(),
-            .numerics = fmt::format("cuda-1-sm{}", gpu_.architecture()),
+            .numerics = fmt::format("cuda-1-sm{}{}", gpu_.architecture(), numerics_suffix(input_rule(gpu_))),
             .has_host_tier = true,
             .preferred_step_rows = kPreferredStepRows};
   }
@@ -45,7 +45,7 @@ class CudaBackend final : public Backend {
     check(cudaMemGetInfo(&free, &total), "reporting its memory");
     return static_cast<int64_t>(free);
   }
-  int64_t matrix_bytes(const MatrixSource& source) const override { return DeviceMatrix::bytes_for(source); }
+  int64_t matrix_bytes(const MatrixSource& source) const override { return DeviceMatrix::bytes_for(source, input_rule(gpu_)); }
   int64_t grouped_bytes(const GroupShape& shape) const override { return cuda::grouped_bytes(shape); }
   int64_t rows_bytes(RowsKind kind, int capacity, int width) const override {
     return DeviceRows::bytes_for(kind, capacity, width);
@@ -57,7 +57,7 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {
-    auto matrix = std::make_unique<DeviceMatrix>(gpu_, packer_, source);
+    auto matrix = std::make_unique<DeviceMatrix>(gpu_, packer_, source, input_rule(gpu_));
     if (matrix->gated && matrix->panels.size() > 1) {
       spill_row_bytes_ = std::max(spill_row_bytes_, int64_t{2} * DeviceRows::stride_for(matrix->outputs));
       reserve_spill();
@@ -104,7 +104,7 @@ class CudaBackend final : public Backend {
                          .drawn = runner_.drawn(),
                          .stream = device_rows(stream).floats()};
     runner_.will_write(stream, tokens, matrix.inputs);
-    gpu_.launch(embed_kernel(panel.shape.packing), {tokens, 1, 1024}, args, {"embed"});
+    products_.launch_embed(args, panel, tokens);
   }
 
   void normalize(const Rows& stream, const Norm& norm, Rows& normalized) override {

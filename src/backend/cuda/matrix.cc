@@ -36,10 +36,34 @@ std::vector<RowTerms> row_terms_of(const MatrixSource& source, const Panel& pane
   return terms;
 }
 
+std::vector<BlockScale> block_scales_of(const MatrixSource& source, const Panel& panel) {
+  std::vector<BlockScale> scales(panel.blocks());
+  const int blocks = panel.shape.slabs / 2;
+  int stacked = 0;
+  for (int index = 0; index < panel.parts && !scales.empty(); ++index) {
+    const MatrixView& part = source.parts[panel.first_part + index];
+    for (int row = 0; row < part.rows && plane_row_bytes(part) > 0; row += 8) {
+      const int eighth = panel.gated ? row / 8 * 2 + index : (stacked + row) / 8;
+      for (int block = 0; block < blocks; ++block) {
+        BlockScale& scale = scales[int64_t{eighth / 2} * blocks + block];
+        (eighth % 2 == 0 ? scale.upper : scale.lower) = plane_scale(part, row, block * kFp8BlockCols);
+      }
+    }
+    stacked += part.rows;
+  }
+  return scales;
+}
+
 }  // namespace
 
+std::string numerics_suffix(const InputRule& rule) {
+  if (rule.activation_bits == 16) return {};
+  return fmt::format("-a{}{}", rule.activation_bits, rule.has_wgmma ? "" : "-mma");
+}
+
 PackedPanel panel_at(const Panel& panel, uint8_t* address) {
-  return {panel, address, reinterpret_cast<RowTerms*>(address + panel.terms_offset())};
+  return {panel, address, reinterpret_cast<RowTerms*>(address + panel.terms_offset()),
+          reinterpret_cast<BlockScale*>(address + panel.block_scales_offset())};
 }
 
 Packer::Packer(Gpu& gpu) : gpu_(gpu), device_(Buffer::on_device(kStageBytes)) {
@@ -60,6 +84,8 @@ void Packer::pack(const MatrixSource& source, const PackedPanel& panel) {
   }
   const std::vector<RowTerms> terms = row_terms_of(source, panel);
   gpu_.copy(panel.row_terms, terms.data(), std::ssize(terms) * int64_t{sizeof(RowTerms)});
+  const std::vector<BlockScale> scales = block_scales_of(source, panel);
+  gpu_.copy(panel.block_scales, scales.data(), std::ssize(scales) * int64_t{sizeof(BlockScale)});
   for (const MatrixView& part : parts) release_pages(part);
 }
 
@@ -68,8 +94,11 @@ void Packer::pack_tiles(std::span<const MatrixView> parts, const PackedPanel& pa
   staged_ = 0;
   const Stage& stage = stages_.at(turn_);
   check(cudaEventSynchronize(stage.uploaded.get()), "loading weights");
-  PackArgs args{
-      .gated = panel.gated, .slabs = panel.slabs, .first_row_tile = first_tile, .slabs_per_tile = panel.shape.slabs};
+  PackArgs args{.gated = panel.gated,
+                .saturates = panel.input == InputType::kFp8,
+                .slabs = panel.slabs,
+                .first_row_tile = first_tile,
+                .slabs_per_tile = panel.shape.slabs};
   const int tile_rows = panel.gated ? 8 : kSlabRows;
   int part_start = 0;
   for (const MatrixView& part : parts) {
@@ -118,9 +147,9 @@ const uint8_t* Packer::stage_bytes(const uint8_t* bytes, int64_t count) {
   return device_.as() + std::exchange(staged_, staged_ + round_up(count, kAlignment));
 }
 
-DeviceMatrix::DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source)
+DeviceMatrix::DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source, const InputRule& rule)
     : gated(source.gated), dependency_(gpu) {
-  const std::vector<Panel> planned = plan_panels(source);
+  const std::vector<Panel> planned = plan_panels(source, rule);
   inputs = source.parts[0].cols;
   outputs = gated ? planned[0].outputs : planned.back().first_output + planned.back().outputs;
   int64_t bytes = 0;
@@ -134,9 +163,9 @@ DeviceMatrix::DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source)
   }
 }
 
-int64_t DeviceMatrix::bytes_for(const MatrixSource& source) {
+int64_t DeviceMatrix::bytes_for(const MatrixSource& source, const InputRule& rule) {
   int64_t bytes = 0;
-  for (const Panel& panel : plan_panels(source)) bytes += panel.bytes();
+  for (const Panel& panel : plan_panels(source, rule)) bytes += panel.bytes();
   return allocated_bytes(bytes);
 }
 

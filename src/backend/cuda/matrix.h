@@ -12,9 +12,14 @@ namespace lockstep::cuda {
 struct PackedPanel : Panel {
   uint8_t* slabs = nullptr;
   RowTerms* row_terms = nullptr;
+  BlockScale* block_scales = nullptr;
 };
 
 PackedPanel panel_at(const Panel& panel, uint8_t* address);
+
+inline InputRule input_rule(const Gpu& gpu) { return {gpu.activation_bits(), gpu.machine().has_wgmma}; }
+// What the rule adds to the name of the numerics.
+std::string numerics_suffix(const InputRule& rule);
 
 // Streams weights from their files to the GPU, which repacks them while the host fetches the next piece.
 class Packer {
@@ -42,8 +47,8 @@ class Packer {
 
 class DeviceMatrix final : public Matrix {
  public:
-  DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source);
-  static int64_t bytes_for(const MatrixSource& source);
+  DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source, const InputRule& rule = {});
+  static int64_t bytes_for(const MatrixSource& source, const InputRule& rule = {});
 
   std::vector<PackedPanel> panels;
   int inputs = 0;

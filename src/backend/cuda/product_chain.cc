@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/cuda/kernels/native_arguments.h"
+
 namespace lockstep::cuda {
 
 void ProductChain::add(ChainLink link, bool dependent, Label label) {
@@ -21,9 +23,14 @@ void ProductChain::add(ChainLink link, bool dependent, Label label) {
 
 void ProductChain::launch() {
   int stage_bytes = 0;
-  for (int i = 0; i < args_.link_count; ++i) stage_bytes = std::max(stage_bytes, args_.links[i].plan.stage_bytes);
-  args_.memory = plan_chain_memory(args_.links[0].tokens, stage_bytes, gpu_.machine());
-  gpu_.launch_stamped(chain_kernel(), {gpu_.resident_blocks(), 1, kChainThreads, args_.memory.shared_bytes()}, args_);
+  bool has_fp8 = false;
+  for (const ChainLink& link : std::span(args_.links, args_.link_count)) {
+    stage_bytes = std::max(stage_bytes, link.plan.stage_bytes);
+    has_fp8 = has_fp8 || link.shape.packing == Packing::kNativeFp8;
+  }
+  args_.memory = plan_chain_memory(args_.links[0].tokens, stage_bytes, has_fp8, gpu_.machine());
+  gpu_.launch_stamped(has_fp8 ? fp8_chain_kernel() : chain_kernel(),
+                      {gpu_.resident_blocks(), 1, kChainThreads, args_.memory.shared_bytes}, args_);
 }
 
 }  // namespace lockstep::cuda

@@ -1,5 +1,6 @@
 #include "backend/cuda/products.h"
 
+#include "backend/cuda/kernels/native_arguments.h"
 #include "backend/cuda/tensor_maps.h"
 
 namespace lockstep::cuda {
@@ -28,6 +29,7 @@ Label label_of(const ProductArgs& args) {
 
 ProductTask product_task(const ProductSource& in, const PackedPanel& panel, const Products::Target& target) {
   return {.row_terms = panel.row_terms,
+          .block_scales = panel.block_scales,
           .token_scales = in.scales,
           .finish = target.finish,
           .gate = gate_curve(panel.gating),
@@ -45,6 +47,18 @@ ProductArgs product_args(const ProductSource& in, const PackedPanel& panel, cons
   args.weights = weights_map(panel.slabs, panel.shape, plan);
   args.inputs = inputs_map(in.rows, in.stride, in.tokens, panel.shape, plan);
   return args;
+}
+
+// A link of native FP8 quantises its own inputs.
+bool joins_chain(const Panel& panel, int tokens) {
+  return tokens <= kNarrowTokens && (panel.input == InputType::kBf16 || panel.shape.packing == Packing::kNativeFp8);
+}
+
+int output_bytes(Finish finish) { return finish == Finish::kFloat ? 4 : 2; }
+
+// TMA stores activations in whole units of 16 bytes.
+bool is_ragged(const Products::Target& target) {
+  return target.finish == Finish::kActivation && reinterpret_cast<uintptr_t>(target.rows) % 16 != 0;
 }
 
 }  // namespace
@@ -75,6 +89,7 @@ void Products::add_link(const ProductTask& task, const ProductSource& in, const 
   ChainLink link{task};
   link.in = in.rows;
   link.in_stride = in.stride;
+  link.in_columns = panel.inputs;
   link.segment_columns = panel.shape.slabs / panel.shape.segments * kSlabCols;
   link.plan = plan_link(panel.shape, in.tokens, gpu_.machine());
   link.weights = weights_map(panel.slabs, panel.shape, link.plan);
@@ -94,13 +109,42 @@ Partials Products::launch_partials(ProductArgs args) {
   return {gpu_.partials(), args.plan.splits, args.tokens, stride, args.row_terms, args.token_scales.ready};
 }
 
+void Products::launch_fp8(const ProductSource& in, const PackedPanel& panel, const Target& target) {
+  const bool can_stage = target.finish != Finish::kFloat && !is_ragged(target);
+  const ProductPlan plan = plan_fp8_product(panel.shape, in.tokens, target.finish, can_stage, gpu_.machine());
+  ProductArgs args = product_args(in, panel, target, plan);
+  if (plan.epilogue_bytes > 0) args.staged_out = outputs_map(args);
+  gpu_.launch(fp8_product_kernel(plan.tile_tokens), {plan.blocks, 1, plan.threads, plan.shared_bytes}, args,
+              label_of(args));
+}
+
+void Products::launch_block_scaled(const ProductSource& in, const PackedPanel& panel, const Target& target) {
+  const ProductPlan plan = plan_block_scaled_product(panel.shape, in.tokens);
+  const BlockScaledArgs args{product_task(in, panel, target), plan, panel.slabs,
+                             reinterpret_cast<const uint8_t*>(in.rows)};
+  gpu_.launch(block_scaled_kernel(plan.tile_tokens), {plan.blocks, 1, plan.threads, plan.shared_bytes}, args,
+              label_of(args, fmt::format("block-scaled{}", plan.tile_tokens)));
+}
+
 void Products::multiply(const ProductSource& in, const PackedPanel& panel, const Target& target, bool dependent) {
-  if (in.tokens <= kNarrowTokens) return add_link(product_task(in, panel, target), in, panel, dependent);
+  if (joins_chain(panel, in.tokens)) return add_link(product_task(in, panel, target), in, panel, dependent);
+  if (panel.input == InputType::kBf16) return multiply_ready(in, panel, target);
+  const int most = InputQuantizer::most_tokens(panel);
+  for (int64_t first = 0; first < in.tokens; first += most) {
+    ProductSource piece(in.rows + first * in.stride, in.stride, std::min<int>(most, in.tokens - first), in.scales);
+    if (piece.scales.ready != nullptr) piece.scales.ready += first;
+    multiply_ready(quantizer_.quantize(piece, panel), panel,
+                   {target.finish, target.rows + first * target.stride * output_bytes(target.finish), target.stride});
+  }
+}
+
+void Products::multiply_ready(const ProductSource& in, const PackedPanel& panel, const Target& target) {
+  if (panel.shape.packing == Packing::kNativeFp8) return launch_fp8(in, panel, target);
+  if (panel.shape.packing == Packing::kNativeNvfp4) return launch_block_scaled(in, panel, target);
+  if (in.tokens <= kNarrowTokens) return add_link(product_task(in, panel, target), in, panel, true);
   const ProductArgs args = prepare(in, panel, target);
   if (args.plan.kernel == ProductKernel::kNarrow) return launch(args, label_of(args));
-  // The wide kernel stores activations in whole units of 16 bytes.
-  const bool ragged = target.finish == Finish::kActivation && reinterpret_cast<uintptr_t>(target.rows) % 16 != 0;
-  if (args.plan.splits == 1 && !ragged) return launch(args, label_of(args));
+  if (args.plan.splits == 1 && !is_ragged(target)) return launch(args, label_of(args));
   const Partials partials = launch_partials(args);
   gpu_.launch(fold_kernel(), {in.tokens, ceil_div(panel.outputs, 4 * 256)},
               FoldArgs{nullptr, partials, target.finish, target.rows, target.stride, panel.outputs}, {"fold"});
@@ -108,7 +152,7 @@ void Products::multiply(const ProductSource& in, const PackedPanel& panel, const
 
 void Products::multiply_panels(const ProductSource& in, const DeviceMatrix& matrix, const Target& target) {
   for (const PackedPanel& panel : matrix.panels) {
-    const int64_t offset = int64_t{panel.first_output} * (target.finish == Finish::kFloat ? 4 : 2);
+    const int64_t offset = int64_t{panel.first_output} * output_bytes(target.finish);
     multiply(in, panel, {target.finish, target.rows + offset, target.stride}, panel.first_output == 0);
   }
 }
@@ -151,7 +195,7 @@ void Products::project_add_normalize(const DeviceRows& in, const DeviceMatrix& m
   const Target update{Finish::kActivation, reinterpret_cast<uint8_t*>(ending.normalized), stream.width};
   const ProductSource source(in);
   const PackedPanel& first = matrix.panels[0];
-  if (matrix.panels.size() == 1 && in.count <= kNarrowTokens) {
+  if (matrix.panels.size() == 1 && joins_chain(first, in.count)) {
     ProductTask task = product_task(source, first, update);
     task.finish = Finish::kAddToStream;
     task.stream = ending.stream;
@@ -159,7 +203,8 @@ void Products::project_add_normalize(const DeviceRows& in, const DeviceMatrix& m
     task.square_sums = defer_scales(normalized, in.count, norm);
     return add_link(task, source, first, true);
   }
-  if (matrix.panels.size() == 1 && plan_product(first.shape, in.count, update.finish, gpu_.machine()).splits > 1) {
+  if (matrix.panels.size() == 1 && first.input == InputType::kBf16 &&
+      plan_product(first.shape, in.count, update.finish, gpu_.machine()).splits > 1) {
     ending.partials = launch_partials(prepare(source, first, update));
   } else {
     multiply_panels(ProductSource(in), matrix, update);
@@ -192,6 +237,13 @@ void Products::launch_normalize(const NormalizeArgs& args, int tokens) {
   const int threads = std::min(round_up(args.width / 4, 32), tokens <= gpu_.machine().sms ? 1024 : 256);
   gpu_.launch(normalize_kernel(), {tokens, 1, threads, args.width / kNormGroup * 4}, args,
               {"normalize", 12.0 * tokens * args.width});
+}
+
+void Products::launch_embed(const EmbedArgs& args, const PackedPanel& table, int tokens) {
+  const Packing packing = table.shape.packing;
+  const Grid grid{tokens, 1, 1024};
+  if (!is_native(packing)) return gpu_.launch(embed_kernel(packing), grid, args, {"embed"});
+  gpu_.launch(native_embed_kernel(), grid, NativeEmbedArgs{args, packing, table.block_scales, table.inputs}, {"embed"});
 }
 
 void Products::normalize(const DeviceRows& stream, const Norm& norm, DeviceRows& normalized) {

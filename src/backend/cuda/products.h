@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cuda/input_quantizer.h"
 #include "backend/cuda/kernels/product_arguments.h"
 #include "backend/cuda/kernels/row_arguments.h"
 #include "backend/cuda/matrix.h"
@@ -30,6 +31,7 @@ class Products {
   void project_add_normalize(const DeviceRows& in, const DeviceMatrix& matrix, DeviceRows& stream, const Norm& norm,
                              DeviceRows& normalized);
   void normalize(const DeviceRows& stream, const Norm& norm, DeviceRows& normalized);
+  void launch_embed(const EmbedArgs& args, const PackedPanel& table, int tokens);
 
   // The pieces that an expert layer is made of. They check nothing.
   struct Target {
@@ -48,6 +50,10 @@ class Products {
   float* defer_scales(DeviceRows& normalized, int tokens, const Norm& norm);
 
  private:
+  // `in` is as the panel's kernels read it.
+  void multiply_ready(const ProductSource& in, const PackedPanel& panel, const Target& target);
+  void launch_fp8(const ProductSource& in, const PackedPanel& panel, const Target& target);
+  void launch_block_scaled(const ProductSource& in, const PackedPanel& panel, const Target& target);
   ProductArgs prepare(const ProductSource& in, const PackedPanel& panel, const Target& target) const;
   void add_link(const ProductTask& task, const ProductSource& in, const PackedPanel& panel, bool dependent);
   void launch(ProductArgs args, Label label);
@@ -56,6 +62,7 @@ class Products {
   Gpu& gpu_;
   StepRunner& runner_;
   ProductChain chain_{gpu_};
+  InputQuantizer quantizer_{gpu_};
 };
 
 }  // namespace lockstep::cuda

@@ -63,13 +63,27 @@ CUtensorMap segments_map(const uint8_t* slabs, const ProductShape& shape, int se
                  {shape.row_tiles, tile_bytes, row_tiles}});
 }
 
+// A stage is [block][row tile], so that wgmma finds each eight rows at one stride.
+CUtensorMap fp8_blocks_map(const uint8_t* slabs, const ProductShape& shape, int row_tiles, int stage_blocks) {
+  const int blocks = shape.slabs / 2;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
+                {{kFp8BlockBytes / 8, 0, kFp8BlockBytes / 8},
+                 {shape.row_tiles, int64_t{blocks} * kFp8BlockBytes, row_tiles},
+                 {blocks, kFp8BlockBytes, stage_blocks}});
+}
+
 }  // namespace
 
 CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const LinkPlan& plan) {
+  if (shape.packing == Packing::kNativeFp8)
+    return fp8_blocks_map(slabs, shape, plan.block_row_tiles, plan.stage_blocks);
   return segments_map(slabs, shape, shape.segments, narrow_stage_slabs(shape.packing), plan.block_row_tiles);
 }
 
 CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const ProductPlan& plan) {
+  if (shape.packing == Packing::kNativeFp8) {
+    return fp8_blocks_map(slabs, shape, plan.block_row_tiles, fp8_stage_blocks(plan.tile_tokens));
+  }
   if (plan.items > 0) {
     return segments_map(slabs, shape, parallel_segments(shape, plan), stage_slabs(shape, plan), plan.block_row_tiles);
   }
@@ -83,6 +97,13 @@ CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const P
 }
 
 CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const ProductShape& shape, const ProductPlan& plan) {
+  if (shape.packing == Packing::kNativeFp8) {
+    return encode(CU_TENSOR_MAP_DATA_TYPE_UINT8, rows, CU_TENSOR_MAP_SWIZZLE_128B,
+                  {{kFp8BlockCols, 0, kFp8BlockCols},
+                   {tokens, stride, plan.tile_tokens},
+                   {shape.slabs / 2, kFp8BlockCols, fp8_stage_blocks(plan.tile_tokens)},
+                   {1, stride, 1}});
+  }
   constexpr int64_t kSlabBytes = kSlabCols * sizeof(Bf16);
   const int segments = parallel_segments(shape, plan);
   return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rows, CU_TENSOR_MAP_SWIZZLE_128B,

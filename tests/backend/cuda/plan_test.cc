@@ -51,16 +51,16 @@ void expect_covered(const ProductShape& shape, int tokens, const Machine& machin
 
 void expect_chained(const ProductShape& shape, int tokens, const Machine& machine) {
   const LinkPlan link = plan_link(shape, tokens, machine);
-  const ChainMemory memory = plan_chain_memory(tokens, link.stage_bytes, machine);
+  const ChainMemory memory = plan_chain_memory(tokens, link.stage_bytes, false, machine);
   EXPECT_GE(link.items * link.block_row_tiles, shape.row_tiles);
   EXPECT_GE(link.idle_warps, 0);
   EXPECT_GE(link.chunk_steps, 1);
   EXPECT_LE(tokens * link.chunk_row_bytes, memory.chunk_bytes);
   for (int warp = 0; warp < kNarrowWarps; ++warp) EXPECT_EQ(warp * link.warp_to_tile >> 8, warp / shape.segments);
   EXPECT_GE(memory.slots, 2);
-  EXPECT_LE(memory.in_flight, memory.slots);
-  EXPECT_GT(memory.shared_bytes(), machine.shared_bytes / 2);
-  EXPECT_LE(memory.shared_bytes(), machine.shared_bytes - (machine.has_wgmma ? kMixerSharedBytes : 0));
+  EXPECT_GE(link.in_flight, 1);
+  EXPECT_GT(memory.shared_bytes, machine.shared_bytes / 2);
+  EXPECT_LE(memory.shared_bytes, machine.shared_bytes - (machine.has_wgmma ? kMixerSharedBytes : 0));
 }
 
 TEST(ProductPlan, CoversEveryOutputAndKeepsTheSegments) {

@@ -1,92 +1,11 @@
-// A chain of products for few tokens, at the speed of memory. Separate launches would idle memory between products,
-// and may put two blocks on one multiprocessor. A block is twelve warps that multiply, three that make the token
-// scales, of which the first also meets the other blocks, and one that streams the weights.
-#include "backend/cuda/kernels/chain_link.cuh"
+// The chain whose links all expand their weights to BF16.
+#include "backend/cuda/kernels/chain_block.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
-// All blocks are resident, unless MPS has given their multiprocessors to another such kernel; then this gives up.
-__device__ void meet_other_blocks(int32_t* counter, uint32_t arrivals) {
-  constexpr int kMostPolls = 1 << 25;
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
-  uint32_t arrived;
-  int polls = 0;
-  do {
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(arrived) : "l"(counter) : "memory");
-    if (++polls == kMostPolls) __trap();
-  } while (arrived < arrivals);
-}
-
-// The last block to leave wraps the counter to zero.
-__device__ void leave_meetings(int32_t* counter, int meetings) {
-  asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(counter), "r"((meetings + 1) * gridDim.x - 1)
-               : "memory");
-}
-
-__device__ void start_links(const ChainArgs& args, ChainHeader& header, int warp) {
-  const int lane = threadIdx.x % 32;
-  wait_for_previous_kernel();
-  allow_next_kernel();
-#pragma unroll 1
-  for (int number = 0; number < args.link_count; ++number) {
-    const ChainLink& link = args.links[number];
-    if (number > 0) {
-      const uint32_t arrivals = link.meeting * gridDim.x;
-      sync_threads(kLinkDone, kProductThreads + kScaleThreads);
-      if (warp == 0 && lane == 0 && arrivals > 0) meet_other_blocks(args.counter, arrivals);
-      __syncwarp();
-      sync_threads(kLinkMayStart, kProductThreads + kScaleThreads);
-    }
-    if (number + 1 == args.link_count && args.meetings > 0 && threadIdx.x == kProductThreads) {
-      leave_meetings(args.counter, args.meetings);
-    }
-    leave_stamp(link.stamp, kProductThreads);
-    if (first_item(link) >= link.plan.items) continue;
-    for (int token = warp; token < link.tokens; token += kChainScaleWarps) {
-      const float scale = token_scale(link.token_scales, token, lane);
-      if (lane == 0) header.token_scales[token] = scale;
-    }
-    __syncwarp();
-    arrive_threads(kSumsReady, kProductThreads + kScaleThreads);
-  }
-}
-
-__device__ void multiply_links(const ChainArgs& args, uint8_t* shared, int warp) {
-  RingCursor cursor;
-#pragma unroll 1
-  for (int number = 0; number < args.link_count; ++number) {
-    const ChainLink& link = args.links[number];
-    LinkWarp part(args, link, shared, cursor, warp);
-    if (number == 0) {
-      wait_for_previous_kernel();
-    } else {
-      sync_threads(kLinkMayStart, kProductThreads + kScaleThreads);
-    }
-    part.run();
-    if (number + 1 < args.link_count) sync_threads(kLinkDone, kProductThreads + kScaleThreads);
-  }
-}
-
-// With so few registers, a block fits beside one of attention or the delta rule.
-__global__ void __maxnreg__(64) product_chain(const __grid_constant__ ChainArgs args) {
-  extern __shared__ __align__(128) uint8_t shared[];
-  auto& header = *reinterpret_cast<ChainHeader*>(shared);
-  const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
-  if (threadIdx.x < kMaxStages) {
-    barrier_init(shared_address(&header.full[threadIdx.x]), 1);
-    barrier_init(shared_address(&header.empty[threadIdx.x]), kNarrowWarps);
-    fence_async_proxy();
-  }
-  if (threadIdx.x == kProductThreads) prefetch_tensor_map(args.links[0].weights);
-  __syncthreads();
-  if (warp < kNarrowWarps) {
-    multiply_links(args, shared, warp);
-  } else if (warp < kNarrowWarps + kChainScaleWarps) {
-    start_links(args, header, warp - kNarrowWarps);
-  } else if (threadIdx.x % 32 == 0) {
-    stream_weights(args, header, shared_address(shared) + args.memory.ring_offset());
-  }
+__global__ void __maxnreg__(kChainRegisters) product_chain(const __grid_constant__ ChainArgs args) {
+  run_chain<void>(args);
 }
 
 }  // namespace

@@ -4,6 +4,8 @@
 // main loop. So whatever can be known early is worked out while the blocks are still meeting.
 #pragma once
 
+#include <type_traits>
+
 #include "backend/cuda/kernels/chain_ring.cuh"
 #include "backend/cuda/kernels/slabs.cuh"
 
@@ -14,6 +16,8 @@ enum ChainBarrier : uint8_t { kLinkMayStart = 1, kChunkArrived, kSumsReady, kLin
 inline constexpr int kProductThreads = 32 * kNarrowWarps;
 inline constexpr int kScaleThreads = 32 * kChainScaleWarps;
 
+// A NativeLink, unless it is void, multiplies the links whose inputs are quantised.
+template <class NativeLink>
 class LinkWarp {
  public:
   __device__ LinkWarp(const ChainArgs& args, const ChainLink& link, uint8_t* shared, RingCursor& cursor, int warp)
@@ -35,24 +39,31 @@ class LinkWarp {
 
   __device__ void run() {
     if (item_ >= plan_.items) return;
-    request_chunk(0, 0);
+    if (!is_native()) request_chunk(0, 0);
     for (int round = 0;; ++round) {
       const float residual = link_.finish == Finish::kAddToStream && first_token() < tokens_ ? link_.stream[at_] : 0.0F;
       float sums[4] = {};
-      multiply(sums, round > 0 && keeps_inputs());
+      if (!is_native()) {
+        multiply(sums, round > 0 && keeps_inputs());
+      } else if constexpr (kHasNative) {
+        NativeLink(memory_, link_, shared_, cursor_, warp_).multiply(row_tile(), round, sums);
+      }
       // As [token / 2][row % 8][row / 8][token % 2].
       reinterpret_cast<float4*>(sums_of(warp_))[lane_ % 4 * 8 + lane_ / 4] = {sums[0], sums[1], sums[2], sums[3]};
       sync_threads(kSumsReady, kProductThreads + (round == 0 ? kScaleThreads : 0));
       finish(residual);
       item_ += gridDim.x;
       if (item_ >= plan_.items) return;
-      if (!keeps_inputs()) request_chunk(0, 0);
+      if (!is_native() && !keeps_inputs()) request_chunk(0, 0);
       prepare_item();
       sync_threads(kChunkArrived, kProductThreads);
     }
   }
 
  private:
+  static constexpr bool kHasNative = !std::is_void_v<NativeLink>;
+
+  __device__ bool is_native() const { return kHasNative && link_.shape.packing == Packing::kNativeFp8; }
   __device__ bool is_working() const { return block_tile_ < plan_.block_row_tiles; }
   __device__ bool keeps_inputs() const { return plan_.steps <= 2 * plan_.chunk_steps; }
   __device__ int row_tile() const { return item_ * plan_.block_row_tiles + block_tile_; }
@@ -128,7 +139,7 @@ class LinkWarp {
   template <class Slab, int kSlabs>
   __device__ void load(Slab (&slabs)[kSlabs], int s) {
     if (s == 0) barrier_wait(shared_address(&header().full[cursor_.slot]), cursor_.parity);
-    const int offset = memory_.ring_offset() + cursor_.slot * memory_.slot_bytes + (warp_ * kSlabs + s) * Slab::kBytes;
+    const int offset = memory_.ring_offset + cursor_.slot * memory_.slot_bytes + (warp_ * kSlabs + s) * Slab::kBytes;
     slabs[s].load(shared_ + offset, lane_);
   }
 
@@ -165,7 +176,9 @@ class LinkWarp {
       for (int s = 1; s < kMaxSegments; ++s) {
         if (s < segments) sum += sums[s * kSlabRows * kNarrowTokens];
       }
-      const float value = finish_product(sum, terms_, header().token_scales[token]);
+      float scale = header().token_scales[token];
+      if (is_native()) scale *= header().input_scales[token];
+      const float value = finish_product(sum, terms_, scale);
       const bool live = token < tokens_;
       if (link_.finish == Finish::kAddToStream) {
         if (pair > segment_ && live) residual = link_.stream[at];

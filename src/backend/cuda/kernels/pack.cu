@@ -1,6 +1,7 @@
 // Repacks matrices from their file formats into slabs, once, at load.
 #include "backend/cuda/kernels/pack_arguments.h"
 #include "backend/cuda/kernels/slabs.cuh"
+#include "backend/cuda/plan/native_layout.h"
 #include "formats/blocks.h"
 
 namespace lockstep::cuda {
@@ -86,6 +87,41 @@ __device__ __noinline__ Element read_element(const PackSource& source, int row, 
   }
 }
 
+struct NativeFp8Slab {
+  static constexpr int kBytes = slab_bytes(Packing::kNativeFp8);
+
+  // A block's rows run through both of its slabs.
+  template <class Read>
+  __device__ static void pack(uint8_t* slab, int lane, Read read) {
+    const int half = threadIdx.x / 32 % 2;
+#pragma unroll 1
+    for (int first = 4 * lane; first < kBytes; first += 128) {
+      const int row = first / kSlabCols;
+      uint32_t word = 0;
+#pragma unroll 1
+      for (int i = 0; i < 4; ++i) word |= read(row, first % kSlabCols + i).code << 8 * i;
+      *reinterpret_cast<uint32_t*>(slab - half * kBytes + fp8_offset(row, half * kSlabCols + first % kSlabCols)) = word;
+    }
+  }
+};
+
+struct NativeNvfp4Slab {
+  static constexpr int kBytes = Nvfp4Weights::kBytes;
+
+  template <class Read>
+  __device__ static void pack(uint8_t* slab, int lane, Read read) {
+#pragma unroll 1
+    for (int first = 2 * lane; first < kSlabRows * kSlabCols; first += 64) {
+      const int row = first / kSlabCols;
+      const int column = first % kSlabCols;
+      const Element even = read(row, column);
+      slab[Nvfp4Weights::code_offset(row, column)] = even.code | read(row, column + 1).code << 4;
+      if (column % Nvfp4Weights::kGroupCols == 0)
+        slab[Nvfp4Weights::scale_offset(row, column)] = float_to_e4m3(even.scale);
+    }
+  }
+};
+
 template <class Slab>
 __global__ void __launch_bounds__(32 * kPackWarps) pack(const __grid_constant__ PackArgs args) {
   const int slab = blockIdx.x * kPackWarps + threadIdx.x / 32;
@@ -97,14 +133,18 @@ __global__ void __launch_bounds__(32 * kPackWarps) pack(const __grid_constant__ 
     int index = args.gated ? tile_row / 8 : 0;
     while (!args.gated && index + 1 < args.source_count && row >= args.sources[index + 1].first_row) ++index;
     const PackSource& source = args.sources[index];
-    if (row - source.first_row >= source.view.rows) return Element{};
-    return read_element(source, row - source.first_row, slab * kSlabCols + column);
+    if (row - source.first_row >= source.view.rows || slab * kSlabCols >= source.view.cols) return Element{};
+    Element element = read_element(source, row - source.first_row, slab * kSlabCols + column);
+    if (args.saturates && element.code % 128 == 127) --element.code;
+    return element;
   });
 }
 
 }  // namespace
 
 Kernel<PackArgs> pack_kernel(Packing packing) {
+  if (packing == Packing::kNativeFp8) return pack<NativeFp8Slab>;
+  if (packing == Packing::kNativeNvfp4) return pack<NativeNvfp4Slab>;
   return visit_slab(packing, []<class Slab>(Slab) -> Kernel<PackArgs> { return pack<Slab>; });
 }
 

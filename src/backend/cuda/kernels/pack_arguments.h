@@ -17,7 +17,8 @@ struct PackArgs {
   uint64_t* stamp = nullptr;
   PackSource sources[kMaxPackSources];  // NOLINT(modernize-avoid-c-arrays): device code cannot call std::array
   int source_count = 0;
-  bool gated = false;  // two sources, whose first_row counts rows of their own
+  bool gated = false;      // two sources, whose first_row counts rows of their own
+  bool saturates = false;  // FP8's NaN codes become the largest numbers, as FP8 tensor cores would spread them
   uint8_t* slabs = nullptr;
   int first_row_tile = 0;
   int slabs_per_tile = 0;

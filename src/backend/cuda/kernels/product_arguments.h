@@ -6,6 +6,7 @@
 #include "backend/cuda/kernels/arguments.h"
 #include "backend/cuda/plan/chain_plan.h"
 #include "backend/cuda/plan/expert_tables.h"
+#include "backend/cuda/plan/native_plan.h"
 
 namespace lockstep::cuda {
 
@@ -17,7 +18,8 @@ struct ProductGroups {
 
 struct ProductTask {
   uint64_t* stamp = nullptr;
-  const RowTerms* row_terms = nullptr;  // padded to a whole block of row tiles
+  const RowTerms* row_terms = nullptr;       // padded to a whole block of row tiles
+  const BlockScale* block_scales = nullptr;  // of native FP8: [row tile][block]
   TokenScales token_scales;
   Finish finish = Finish::kActivation;
   GateCurve gate;
@@ -34,6 +36,7 @@ struct ProductTask {
 struct ChainLink : ProductTask {
   const Bf16* in = nullptr;
   int in_stride = 0;
+  int in_columns = 0;
   int segment_columns = 0;
   LinkPlan plan;
   int first_block = 0;  // that takes item 0

@@ -1,4 +1,4 @@
-// The ring of shared-memory stages through which TMA feeds both product kernels.
+// The ring of shared-memory stages through which TMA feeds the product kernels.
 #pragma once
 
 #include "backend/cuda/kernels/product_arguments.h"
@@ -76,17 +76,25 @@ class ProductPipeline {
     }
   }
 
-  // The producer thread's whole job: `steps` stages of `stage_slabs` for each item. The first stages' weights are
-  // requested before the previous kernel has ended.
   __device__ void produce(int steps, int stage_slabs, int slab_bytes) {
+    const bool grouped = args_.groups.tiles != nullptr;
+    produce_at(steps, stage_slabs, [=](const ProductItem& item, int slab) {
+      return int3{slab * (slab_bytes / 8), grouped ? item.first_row_tile : 0,
+                  grouped ? item.place : item.first_row_tile};
+    });
+  }
+
+  // The producer thread's whole job: `steps` stages of `stage_slabs` for each item. The first stages' weights are
+  // requested before the previous kernel has ended. `weights_at(item, slab)` gives their coordinates.
+  template <class Coordinates>
+  __device__ void produce_at(int steps, int stage_slabs, Coordinates weights_at) {
     prefetch_tensor_map(args_.inputs);
     const bool grouped = args_.groups.tiles != nullptr;
     const uint64_t policy = l2_policy(plan_.token_tiles == 1 && !grouped);
     const auto load_weights = [&](const ProductItem& item, int step) {
       barrier_expect(full(), plan_.stage_transfer_bytes);
-      tma_load(shared_address(weights()), args_.weights, full(), policy,
-               (item.split * steps + step) * (stage_slabs * slab_bytes / 8), grouped ? item.first_row_tile : 0,
-               grouped ? item.place : item.first_row_tile);
+      const int3 at = weights_at(item, (item.split * steps + step) * stage_slabs);
+      tma_load(shared_address(weights()), args_.weights, full(), policy, at.x, at.y, at.z);
     };
     int early = 0;
     for (int index = blockIdx.x; index < plan_.items && early < plan_.stages; index += gridDim.x) {

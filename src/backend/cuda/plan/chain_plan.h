@@ -20,11 +20,8 @@ struct ChainMemory {
   int chunk_bytes = 0;
   int slot_bytes = 0;
   int slots = 0;
-  // Requests beyond what memory needs to stay busy would only delay the loads that a block is waiting for.
-  int in_flight = 0;
-
-  LOCKSTEP_HOST_DEVICE int ring_offset() const { return kChainHeaderBytes + kChainSumBytes + 2 * chunk_bytes; }
-  int shared_bytes() const { return ring_offset() + slots * slot_bytes; }
+  int ring_offset = 0;
+  int shared_bytes = 0;
 };
 
 // A work item is `block_row_tiles` row tiles, with a warp for each of their segments.
@@ -34,6 +31,10 @@ struct LinkPlan {
   int steps = 0;  // stages in an item
   int stage_bytes = 0;
   int chunk_steps = 0;
+  // Stages beyond what memory needs to stay busy would only delay the loads that a block is waiting for.
+  int in_flight = 0;
+  int stage_blocks = 0;  // of native FP8; otherwise 0
+  int token_bits = 0;    // its chunks have room for 2^token_bits tokens
 
   // These follow from the others, and spare the kernel the arithmetic.
   int step_units = 0;  // of 8 bytes, in one warp's share of a stage
@@ -43,7 +44,7 @@ struct LinkPlan {
   int warp_to_tile = 0;  // 256 / segments, rounded up
 };
 
-ChainMemory plan_chain_memory(int tokens, int largest_stage_bytes, const Machine& machine);
+ChainMemory plan_chain_memory(int tokens, int largest_stage_bytes, bool has_native_fp8, const Machine& machine);
 LinkPlan plan_link(const ProductShape& shape, int tokens, const Machine& machine);
 
 }  // namespace lockstep::cuda
