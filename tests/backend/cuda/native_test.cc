@@ -97,7 +97,9 @@ TEST(NativeFp8, ChainsAndTilesFitSharedMemory) {
       const LinkPlan link = plan_link(shape, tokens, kHopper);
       const ChainMemory memory = plan_chain_memory(tokens, link.stage_bytes, true, kHopper);
       EXPECT_GE(1 << link.token_bits, tokens);
+      // Stages and chunks end where the kernel fetches the next 32 scales.
       EXPECT_EQ(32 % link.stage_blocks, 0);
+      EXPECT_TRUE(link.chunk_steps == link.steps || link.chunk_steps * link.stage_blocks % 32 == 0);
       // The wgmma of the last columns reads eight tokens' worth.
       EXPECT_LE((link.chunk_columns << link.token_bits) + 8 * 16, 2 * memory.chunk_bytes);
       EXPECT_EQ((memory.ring_offset | memory.slot_bytes) % 1024, 0);

@@ -19,19 +19,25 @@ class Fp8Link {
     const int next_tile = row_tile + gridDim.x * plan_.block_row_tiles;
     if (next_tile <= last_tile) prefetch_line(link_.block_scales + int64_t{next_tile} * blocks() + threadIdx.x % 32);
     const float scale = round == 0 ? find_scale() : header().input_scales[token()];
+    const int chunk_blocks = plan_.chunk_steps * plan_.stage_blocks;
+    int chunk_start = -chunk_blocks;
 #pragma unroll 1
-    for (int step = 0; step < plan_.steps; step += plan_.chunk_steps) {
-      if (step > 0) sync_threads(kChunkArrived, kProductThreads);
-      if (round == 0 || plan_.chunk_steps < plan_.steps) fill_chunk(step * plan_.stage_blocks * kFp8BlockCols, scale);
-      const int end = min(step + plan_.chunk_steps, plan_.steps);
+    for (int first = 0; first < blocks(); first += BlockScales::kRun) {
+      if (first == chunk_start + chunk_blocks) {
+        chunk_start = first;
+        if (first > 0) sync_threads(kChunkArrived, kProductThreads);
+        if (round == 0 || plan_.chunk_steps < plan_.steps) fill_chunk(first * kFp8BlockCols, scale);
+      }
+      const int count = min(BlockScales::kRun, blocks() - first);
+      scales.reach(first);
       if (warp_ + plan_.idle_warps >= kNarrowWarps) {
-        for (int i = step; i < end; ++i) cursor_.advance(memory_.slots);
+        for (int block = 0; block < count; block += plan_.stage_blocks) cursor_.advance(memory_.slots);
       } else if (plan_.stage_blocks == 1) {
-        multiply_chunk<1>(step, end, scales, sums);
+        multiply_run<1>(first - chunk_start, count, scales, sums);
       } else if (plan_.stage_blocks == 2) {
-        multiply_chunk<2>(step, end, scales, sums);
+        multiply_run<2>(first - chunk_start, count, scales, sums);
       } else {
-        multiply_chunk<4>(step, end, scales, sums);
+        multiply_run<4>(first - chunk_start, count, scales, sums);
       }
     }
   }
@@ -99,34 +105,33 @@ class Fp8Link {
 
   // With fewer than eight tokens the wgmma reads later columns as further tokens; their sums are dropped.
   template <int kBlocks>
-  __device__ void multiply_chunk(int step, int end, BlockScales& scales, float (&total)[4]) {
+  __device__ void multiply_run(int first_in_chunk, int count, const BlockScales& scales, float (&total)[4]) {
     const int pitch = 1 << plan_.token_bits;
-    uint64_t inputs = shared_address(chunk()) >> 4 | uint64_t(pitch) << 16;
-    const uint32_t ring = shared_address(shared_) + memory_.ring_offset + warp_ / 4 * 4 * kFp8BlockBytes;
+    uint32_t inputs = descriptor_at(shared_address(chunk()), pitch) + first_in_chunk * 8 * pitch;
+    const uint32_t ring = descriptor_at(shared_address(shared_) + memory_.ring_offset + warp_ / 4 * 4 * kFp8BlockBytes);
+    const int arrivals = warp_ == 0 ? 1 + plan_.idle_warps : 1;
+    const int block_units = plan_.block_row_tiles * (kFp8BlockBytes / 16);
 #pragma unroll 1
-    for (int block = step * kBlocks; block < end * kBlocks; block += kBlocks) {
-      const uint64_t weights = swizzled_tile_descriptor(ring + cursor_.slot * memory_.slot_bytes);
+    for (int block = 0; block < count; block += kBlocks) {
+      const uint32_t weights = ring + cursor_.slot * (memory_.slot_bytes >> 4);
       float sums[kBlocks][4];
       barrier_wait(shared_address(&header().full[cursor_.slot]), cursor_.parity);
       wgmma_fence();
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b, inputs += 8 * pitch) {
-        start_block(sums[b], weights + b * plan_.block_row_tiles * (kFp8BlockBytes / 16), inputs, 2 * pitch);
+        start_block(sums[b], weights + b * block_units, inputs, 2 * pitch);
       }
       wgmma_commit();
-      scales.reach(block);
       BlockScale scale[kBlocks];
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) scale[b] = scales.at(block + b);
       wgmma_wait();
-      if (threadIdx.x % 32 == 0) {
-        barrier_arrive(shared_address(&header().empty[cursor_.slot]), warp_ == 0 ? 1 + plan_.idle_warps : 1);
-      }
+      if (threadIdx.x % 32 == 0) barrier_arrive(shared_address(&header().empty[cursor_.slot]), arrivals);
       cursor_.advance(memory_.slots);
 #pragma unroll
       for (int b = 0; b < kBlocks; ++b) {
         pin(sums[b]);
-        if (b == 0 || block + b < blocks()) add_block(total, sums[b], scale[b]);
+        if (b == 0 || block + b < count) add_block(total, sums[b], scale[b]);
       }
     }
   }

@@ -14,43 +14,53 @@ struct Fp8Tile {
   // The registers hold a second set of sums for no more tokens than this.
   static constexpr int kPart = kTokens < 128 ? kTokens : 128;
 
+  __device__ static void multiply_stage(ProductPipeline& pipeline, uint32_t weights, int block_units, uint32_t inputs,
+                                        const BlockScales& scales, int block, float (&total)[kTokens / 2]) {
+    BlockScale scale[kBlocks];
+#pragma unroll
+    for (int b = 0; b < kBlocks; ++b) scale[b] = scales.at(block + b);
+    pipeline.wait_until_full();
+#pragma unroll
+    for (int first = 0; first < kTokens; first += kPart) {
+      float sums[kBlocks][kPart / 2];
+      wgmma_fence();
+#pragma unroll
+      for (int b = 0; b < kBlocks; ++b) {
+        start_block(sums[b], weights + b * block_units, inputs + (b * kTokens + first) * (kFp8BlockCols / 16));
+      }
+      wgmma_commit();
+      wgmma_wait();
+      if (first + kPart == kTokens && threadIdx.x % 32 == 0) barrier_arrive(pipeline.empty(pipeline.stage()));
+        // TMA fills a block past the last with zeros, which change no sum.
+#pragma unroll
+      for (int b = 0; b < kBlocks; ++b) {
+        pin(sums[b]);
+        add_block(total + first / 2, sums[b], scale[b]);
+      }
+      pin(total);
+    }
+  }
+
   __device__ static void multiply(const ProductArgs& args, ProductPipeline& pipeline, const ProductItem& item, int warp,
                                   float (&total)[kTokens / 2]) {
+    constexpr int kInputUnits = kBlocks * kTokens * kFp8BlockCols / 16;
     const int blocks = args.shape.slabs / 2;
+    const int block_units =
+        (kTokens > kWideSmallTokens ? kWideRowTiles : args.plan.block_row_tiles) * kFp8BlockBytes / 16;
+    const uint32_t weights = descriptor_at(shared_address(pipeline.weights()) + warp / 4 * 4 * kFp8BlockBytes) -
+                             pipeline.stage() * kBlocks * block_units;
+    const uint32_t inputs = descriptor_at(pipeline.inputs()) - pipeline.stage() * kInputUnits;
     BlockScales scales(args.block_scales, min(item.first_row_tile + warp, args.shape.row_tiles - 1), blocks);
 #pragma unroll
     for (float& sum : total) sum = 0;
 #pragma unroll 1
-    for (int block = 0; block < blocks; block += kBlocks, pipeline.advance()) {
-      const uint64_t weights =
-          swizzled_tile_descriptor(shared_address(pipeline.weights()) + warp / 4 * 4 * kFp8BlockBytes);
-      const uint64_t inputs = swizzled_tile_descriptor(pipeline.inputs());
-      BlockScale scale[kBlocks];
-      pipeline.wait_until_full();
-#pragma unroll
-      for (int first = 0; first < kTokens; first += kPart) {
-        float sums[kBlocks][kPart / 2];
-        wgmma_fence();
-#pragma unroll
-        for (int b = 0; b < kBlocks; ++b) {
-          start_block(sums[b], weights + b * args.plan.block_row_tiles * (kFp8BlockBytes / 16),
-                      inputs + (b * kTokens + first) * (kFp8BlockCols / 16));
-        }
-        wgmma_commit();
-        if (first == 0) {
-          scales.reach(block);
-#pragma unroll
-          for (int b = 0; b < kBlocks; ++b) scale[b] = scales.at(block + b);
-        }
-        wgmma_wait();
-        if (first + kPart == kTokens && threadIdx.x % 32 == 0) barrier_arrive(pipeline.empty(pipeline.stage()));
-          // TMA fills a block past the last with zeros, which change no sum.
-#pragma unroll
-        for (int b = 0; b < kBlocks; ++b) {
-          pin(sums[b]);
-          add_block(total + first / 2, sums[b], scale[b]);
-        }
-        pin(total);
+    for (int first = 0; first < blocks; first += BlockScales::kRun) {
+      scales.reach(first);
+      const int end = min(first + BlockScales::kRun, blocks);
+#pragma unroll 1
+      for (int block = first; block < end; block += kBlocks, pipeline.advance()) {
+        multiply_stage(pipeline, weights + pipeline.stage() * kBlocks * block_units, block_units,
+                       inputs + pipeline.stage() * kInputUnits, scales, block, total);
       }
     }
   }
