@@ -8,8 +8,8 @@
 namespace lockstep {
 namespace {
 
-// A back end may run a step plainly once, and record it the next time.
-constexpr int kWarmUpRounds = 2;
+// A back end may run a step plainly once, and record it the next time, for each of two steps in flight.
+constexpr int kWarmUpRounds = 4;
 
 double seconds_per_call(Backend& backend, const KernelRun& run, int round, int program_id) {
   const std::vector<Step> steps = run.steps(round);
