@@ -107,11 +107,6 @@ def test_threads_share_a_model(tiny):
     assert replies == [result.outputs for result in tiny.generate(["a"] * 12, [seeded(seed=n) for n in range(12)])]
 
 
-def test_the_cpu_refuses_quantised_activations():
-    with pytest.raises(RuntimeError, match="only the CUDA back end offers 8-bit activations"):
-        LLM(HYBRID, device="cpu", activation_bits=8)
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -124,6 +119,7 @@ def test_the_cpu_refuses_quantised_activations():
         (lambda llm: llm.detokenize([2**32]), "outside the vocabulary"),
         (lambda llm: LLM(HYBRID, device="gpu"), "device must be one of auto, cpu, cuda"),
         (lambda llm: LLM(HYBRID, activation_bits=6), "activation_bits must be one of 16, 8, 4"),
+        (lambda llm: LLM(HYBRID, device="cpu", activation_bits=8), "only the CUDA back end offers 8-bit"),
     ],
 )
 def test_a_wrong_call_is_a_value_error_and_harms_nothing(tiny, call, message):
