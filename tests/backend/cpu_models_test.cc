@@ -30,9 +30,10 @@ class CpuFamily : public testing::TestWithParam<const char*> {};
 
 // The control is the reference back end: the same mathematics with other roundings.
 TEST_P(CpuFamily, HasTheSameLogitsInEveryVariant) {
-  for (const std::string suffix : {"", ".gguf"}) {
+  const std::string family = GetParam();
+  for (const std::string suffix : {"", family == "glm5" ? "-fp8" : ".gguf"}) {
     SCOPED_TRACE(suffix);
-    const Model model = open_model(fmt::format("tests/fixtures/models/{}{}", GetParam(), suffix));
+    const Model model = open_model(fmt::format("tests/fixtures/models/{}{}", family, suffix));
     const Computation computation = [&](Backend& backend) { return logits_of(model, backend); };
     const std::vector<float> logits = compute_in_every_variant(computation);
     const std::vector<float> reference = compute(computation, {Device::kReference, 1});
@@ -42,7 +43,8 @@ TEST_P(CpuFamily, HasTheSameLogitsInEveryVariant) {
 }
 
 INSTANTIATE_TEST_SUITE_P(All, CpuFamily,
-                         testing::Values("llama", "qwen2", "qwen3", "qwen3.5", "qwen3-moe", "qwen3.5-moe"));
+                         testing::Values("llama", "qwen2", "qwen3", "qwen3.5", "qwen3-moe", "qwen3.5-moe", "gemma4",
+                                         "gemma4-moe", "kimi-linear", "glm5"));
 
 }  // namespace
 }  // namespace lockstep
