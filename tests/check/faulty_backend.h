@@ -24,10 +24,17 @@ struct Fault {
   std::function<void(Step&, int program_id)> spoil_step;
   bool drops_copies = false;
   bool hides_errors = false;
+  // These make the back end compute something slightly different from what it was asked for.
+  std::function<void(MatrixSource&)> misread_matrix;
+  std::function<void(GroupShape&)> misread_groups;
+  std::function<void(ExpertsSource&)> misread_experts;
+  std::function<void(CacheShape&)> misread_cache;
+  std::function<void(LatentWeights&)> misread_latent;
+  std::function<void(MixingWeights&)> misread_mixing;
 };
 
 // The reference back end with one planted fault.
-class FaultyBackend final : public Backend {
+class FaultyBackend : public Backend {
  public:
   FaultyBackend(const BackendOptions& options, Fault fault)
       : options_(options), fault_(std::move(fault)), inner_(make_backend(options)) {}
@@ -46,17 +53,22 @@ class FaultyBackend final : public Backend {
     return inner_->workspace_bytes(shape, rows);
   }
 
-  std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override { return inner_->make_matrix(source); }
-  std::unique_ptr<Experts> make_experts(const ExpertsSource& source) override { return inner_->make_experts(source); }
+  std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {
+    return inner_->make_matrix(misread(source, fault_.misread_matrix));
+  }
+  std::unique_ptr<Experts> make_experts(const ExpertsSource& source) override {
+    return inner_->make_experts(misread(source, fault_.misread_experts));
+  }
   std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) override {
-    return inner_->make_grouped(shape, values);
+    return inner_->make_grouped(misread(shape, fault_.misread_groups), values);
   }
   std::unique_ptr<Vector> make_vector(std::span<const float> values) override { return inner_->make_vector(values); }
   std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) override {
     return inner_->make_rows(kind, capacity, width);
   }
   std::unique_ptr<Cache> make_cache(const CacheShape& shape, const CacheCapacity& capacity) override {
-    return std::make_unique<FaultyCache>(inner_->make_cache(shape, capacity), fault_.drops_copies);
+    return std::make_unique<FaultyCache>(inner_->make_cache(misread(shape, fault_.misread_cache), capacity),
+                                         fault_.drops_copies);
   }
 
   void launch(const Step& step, int program_id, const std::function<void()>& program) override {
@@ -109,8 +121,10 @@ class FaultyBackend final : public Backend {
   }
   void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
                      Cache& cache, Rows& out) override {
-    run("attend_latent", out,
-        [&] { inner_->attend_latent(queries, absorbed, keys, weights, *static_cast<FaultyCache&>(cache).inner, out); });
+    run("attend_latent", out, [&] {
+      inner_->attend_latent(queries, absorbed, keys, misread(weights, fault_.misread_latent),
+                            *static_cast<FaultyCache&>(cache).inner, out);
+    });
   }
   void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override {
     run("mix_experts", branch, [&] { inner_->mix_experts(in, routed_by, experts, branch); });
@@ -133,7 +147,10 @@ class FaultyBackend final : public Backend {
   }
   void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm,
                       Rows& normalized) override {
-    run("gather_streams", stream, [&] { inner_->gather_streams(streams, weights, mixing, stream, norm, normalized); });
+    const MixingWeights seen = misread(weights != nullptr ? *weights : MixingWeights{}, fault_.misread_mixing);
+    run("gather_streams", stream, [&] {
+      inner_->gather_streams(streams, weights != nullptr ? &seen : nullptr, mixing, stream, norm, normalized);
+    });
   }
   void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override {
     run("scatter_streams", streams, [&] { inner_->scatter_streams(branch, mixing, streams); });
@@ -154,6 +171,12 @@ class FaultyBackend final : public Backend {
     std::unique_ptr<Cache> inner;
     bool drops_copies;
   };
+
+  template <class T>
+  static T misread(T value, const std::function<void(T&)>& change) {
+    if (change) change(value);
+    return value;
+  }
 
   void run(const std::string& operation, Rows& out, const std::function<void()>& kernel) {
     try {

@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/strings.h"
@@ -40,6 +41,13 @@ void flip_a_bit_among_many_rows(Values& output, const Launch& launch) {
 constexpr const char* kProduct = "project Q4_K 64x256";
 constexpr const char* kAttention = "attend kv16 6/2x64";
 constexpr const char* kDelta = "delta_rule 1/1x128";
+constexpr const char* kClampedExperts = "experts NVFP4 8/24";
+constexpr const char* kGeluExperts = "mix_experts BF16 8/20";
+constexpr const char* kWindow = "attend kv16 2/1x64 rope64 norms value-norm window40";
+constexpr const char* kKda = "delta_rule KDA 1x128 mild";
+constexpr const char* kSparseLatent = "latent 5x512+64 index9";
+constexpr const char* kGroups = "project_groups 2x192x64";
+constexpr const char* kGather = "gather_streams 64,";
 
 struct Family {
   const char* operation;
@@ -69,9 +77,87 @@ INSTANTIATE_TEST_SUITE_P(
                     Family{"project", "project NVFP4 64x64"}, Family{"project", "project F32 64x64"},
                     Family{"project", "project FP8_BLOCK 64x64"}, Family{"project_gated", "project_gated Q4_0"},
                     Family{"project_add_normalize", "project_add_normalize Q5_K"}, Family{"attend", kAttention},
-                    Family{"delta_rule", kDelta}, Family{"experts", "experts BF16"},
+                    Family{"delta_rule", kDelta}, Family{"experts", "experts BF16 2/8"},
+                    Family{"experts", kClampedExperts}, Family{"mix_experts", kGeluExperts}, Family{"attend", kWindow},
+                    Family{"channel_delta_rule", kKda}, Family{"attend_latent", kSparseLatent},
+                    Family{"project_groups", kGroups}, Family{"project_floats", "project_floats 24x256"},
+                    Family{"scale", "scale 192"}, Family{"soft_cap", "soft_cap 1003"},
+                    Family{"merge_branches", "merge_branches 64"}, Family{"add_branch", "add_branch 64"},
+                    Family{"gather_streams", kGather}, Family{"scatter_streams", "scatter_streams 64"},
                     Family{"join_draft_input", "join_draft_input 64"}, Family{"select_outputs", "select_outputs 64"}),
     [](const auto& info) { return info.param.operation + std::string("_") + std::to_string(info.index); });
+
+// Mistakes in what an operation means, which every launch makes alike. Only the reference can show them.
+struct Mistake {
+  const char* name;
+  const char* case_name;
+  Fault fault;
+};
+
+Fault in_experts(std::function<void(ExpertsSource&)> change) { return {.misread_experts = std::move(change)}; }
+Fault in_matrix(std::function<void(MatrixSource&)> change) { return {.misread_matrix = std::move(change)}; }
+Fault in_cache(std::function<void(CacheShape&)> change) { return {.misread_cache = std::move(change)}; }
+Fault in_mixing(std::function<void(MixingWeights&)> change) { return {.misread_mixing = std::move(change)}; }
+
+void widen_windows(CacheShape& shape) {
+  for (AttentionShape& layer : shape.attention_layers) layer.window += layer.window > 0 ? 1 : 0;
+}
+
+void share_first_scale(ExpertsSource& source) {
+  for (ExpertSource& expert : source.routed) expert.up.tensor_scale = source.routed[0].up.tensor_scale;
+}
+
+void untile_heads(CacheShape& shape) {
+  for (DeltaShape& layer : shape.delta_layers) layer.tiled_heads = false;
+}
+
+void lower_decay_floor(CacheShape& shape) {
+  for (DeltaShape& layer : shape.delta_layers) layer.decay_floor *= 1.1F;
+}
+
+void choose_one_pool_fewer(CacheShape& shape) {
+  for (LatentShape& layer : shape.latent_layers) layer.indexer.chosen -= layer.indexer.chosen > 1 ? 1 : 0;
+}
+
+void sharpen_latent_scores(CacheShape& shape) {
+  for (LatentShape& layer : shape.latent_layers) layer.score_scale *= 1.05F;
+}
+
+std::vector<Mistake> mistakes() {
+  return {
+      {"Nvfp4WithoutItsAlpha", "project NVFP4 64x64", in_matrix([](auto& m) { m.parts[0].tensor_scale = 1; })},
+      {"Fp8WithOneRowOfBlockScales", "project FP8_BLOCK 133x576",
+       in_matrix([](auto& m) { m.parts[0].scales.block_rows = 256; })},
+      {"GatingWithSiluForGelu", "NVFP4 192+192x256 gelu", in_matrix([](auto& m) { m.gating = {}; })},
+      {"GatingWithAnotherLimit", "NVFP4 192+192x256 limit 7", in_matrix([](auto& m) { m.gating.limit = 10; })},
+      {"GroupsThatStartTooEarly", kGroups, {.misread_groups = [](GroupShape& shape) { shape.first_input -= 1; }}},
+      {"ExpertsWithoutTheLimit", kClampedExperts, in_experts([](auto& e) { e.shape.gating.limit = 0; })},
+      {"ExpertsWithOneScale", kClampedExperts, in_experts(share_first_scale)},
+      {"ExpertsWithoutTheBias", kClampedExperts, in_experts([](auto& e) { std::ranges::fill(e.selection_bias, 0); })},
+      {"ExpertsWithoutTheRoutedScale", kClampedExperts, in_experts([](auto& e) { e.shape.routed_scale = 1; })},
+      {"ExpertsWithSiluForGelu", kGeluExperts, in_experts([](auto& e) { e.shape.gating = {}; })},
+      {"AWindowOneTooLong", kWindow, in_cache(widen_windows)},
+      {"DeltaHeadsPairedWrongly", "delta_rule 4/2x128 tiled", in_cache(untile_heads)},
+      {"KdaWithAnotherFloor", "delta_rule KDA 1x128 bounded", in_cache(lower_decay_floor)},
+      {"LatentScoresTooSharp", "latent 3x512+64 dense", in_cache(sharpen_latent_scores)},
+      {"AnIndexerThatReadsTooLittle", kSparseLatent, in_cache(choose_one_pool_fewer)},
+      {"AnIndexerWithTheWrongBias",
+       kSparseLatent,
+       {.misread_latent = [](LatentWeights& w) { w.index_bias = w.index_norm.weight; }}},
+      {"StreamsMixedInOneRound", kGather, in_mixing([](auto& m) { m.rounds = 1; })},
+      {"StreamsWithSwappedScales", kGather, in_mixing([](auto& m) { std::swap(m.scales[0], m.scales[1]); })},
+  };
+}
+
+class EachMistake : public testing::TestWithParam<Mistake> {};
+
+TEST_P(EachMistake, DiffersFromTheReference) {
+  const std::string found = findings(GetParam().case_name, GetParam().fault);
+  EXPECT_TRUE(found.starts_with("reference")) << found;
+}
+
+INSTANTIATE_TEST_SUITE_P(PlantedFaults, EachMistake, testing::ValuesIn(mistakes()),
+                         [](const auto& info) { return info.param.name; });
 
 TEST(PlantedFaults, AFailureSaysWhere) {
   expect_finding(kProduct, {"project", scale_one_column}, "columns 5-5; first [0, 5] got");
