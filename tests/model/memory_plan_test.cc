@@ -1,5 +1,8 @@
 #include <gmock/gmock.h>
 
+#include <cstdlib>
+
+#include "check/faulty_backend.h"
 #include "model/cost.h"
 #include "model/fixtures.h"
 
@@ -19,6 +22,63 @@ Model planned_twin(const std::string& name, const std::string& format = "q4_k_m"
 
 MemoryPlan plan_on_cpu(const Model& model, const LoadOptions& options) {
   return plan_memory(model, *make_backend({.device = Device::kCpu, .threads = 1}), options);
+}
+
+// Answers the planner as a card of 80 GB would.
+class RoomyDevice final : public FaultyBackend {
+ public:
+  RoomyDevice() : FaultyBackend({.device = Device::kCpu, .threads = 1}, {}) {}
+  BackendInfo info() const override { return {.name = "device", .has_host_tier = true, .preferred_step_rows = 512}; }
+  int64_t free_bytes() const override { return 80'000 * kMegabyte; }
+  int64_t experts_bytes(const ExpertsSource& source) const override {
+    return kExpertBytes * (source.resident > 0 ? source.resident : source.shape.experts);
+  }
+
+  static constexpr int64_t kExpertBytes = 4 * kMegabyte;
+};
+
+TEST(MemoryPlan, ExpertsGoToTheHostAndThenToDisk) {
+  const Model model = open_model(fixture_path("qwen3.5-moe.gguf"));
+  const RoomyDevice device;
+  const MemoryPlan whole = plan_memory(model, device, {.context = 256, .pinned_limit = 1});
+  EXPECT_EQ(whole.resident_experts, 0);
+  EXPECT_FALSE(whole.experts_from_disk);
+
+  LoadOptions options{.context = 256, .memory_limit = whole.weight_bytes};
+  const MemoryPlan pinned = plan_memory(model, device, options);
+  EXPECT_GT(pinned.resident_experts, 0);
+  EXPECT_THAT(summarize(pinned), HasSubstr("the rest in host memory"));
+
+  options.pinned_limit = RoomyDevice::kExpertBytes;
+  const MemoryPlan on_disk = plan_memory(model, device, options);
+  EXPECT_EQ(on_disk.resident_experts, pinned.resident_experts);
+  EXPECT_THAT(summarize(on_disk), HasSubstr("the rest on disk"));
+
+  const auto plan_without_a_folder = [&] {
+    setenv("TMPDIR", "/no/such/folder", 1);
+    try {
+      plan_memory(model, device, options);
+    } catch (const Error& error) {
+      fmt::print(stderr, "{}", error.what());
+    }
+    std::_Exit(0);
+  };
+  EXPECT_EXIT(plan_without_a_folder(), testing::ExitedWithCode(0), "need a file.*/no/such/folder.*TMPDIR");
+}
+
+// A slot of Gemma's windows is worth ten thousand tokens of pages.
+TEST(MemoryPlan, HugeSlotsLeaveTheContextAndACheckpoint) {
+  const Model model = planned_twin("Gemma-4-31B");
+  const RoomyDevice device;
+  const MemoryPlan roomy = plan_memory(model, device, {});
+  EXPECT_EQ(roomy.context, model.description.trained_context);
+  EXPECT_GT(roomy.capacity.slots * roomy.slot_bytes, roomy.cache_bytes() / 2);
+
+  const int64_t limit = roomy.weight_bytes + roomy.working_bytes + 3 * roomy.slot_bytes;
+  const MemoryPlan tight = plan_memory(model, device, {.memory_limit = limit});
+  EXPECT_LE(tight.total_bytes(), limit);
+  EXPECT_EQ(tight.capacity.slots, 2);
+  EXPECT_GE(tight.context, 4096);
 }
 
 TEST(MemoryPlan, FitsContextSequencesAndStatesIntoEveryLimit) {
