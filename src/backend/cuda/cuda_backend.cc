@@ -34,7 +34,7 @@ class CudaBackend final : public Backend {
   BackendInfo info() const override {
     return {.name = "cuda",
             .hardware = gpu_.name(),
-            .numerics = fmt::format("cuda-1-sm{}{}", gpu_.architecture(), numerics_suffix(input_rule(gpu_))),
+            .numerics = fmt::format("cuda-2-sm{}{}", gpu_.architecture(), numerics_suffix(input_rule(gpu_))),
             .has_host_tier = true,
             .preferred_step_rows = kPreferredStepRows};
   }
