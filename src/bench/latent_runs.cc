@@ -103,7 +103,7 @@ void add_latent_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
     add("prefill", 0, {1}, on_gpu ? 2048 : 128);
     if (!on_gpu) continue;
     add("decode", 32768, {1, 8}, 1);
-    add("decode", 131072, {1}, 1);
+    add("decode", 131072, {1, 2}, 1);
     add("prefill", 32768, {1}, 2048);
   }
 }

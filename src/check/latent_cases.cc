@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "base/error.h"
@@ -103,6 +104,12 @@ Table columns(const Table& all, int first, int width) {
   return part;
 }
 
+Table rows_before(const Table& all, int end, int rows) {
+  Table part(0, all.width);
+  for (int row = end - rows; row < end; ++row) part.append(all.row(row));
+  return part;
+}
+
 void check_latent(Gate& gate, LatentCase setup) {
   LatentShape& shape = setup.shape;
   shape.score_scale = setup.score_deviation / std::sqrt(static_cast<float>(shape.latent_size + shape.shared_size));
@@ -115,8 +122,9 @@ void check_latent(Gate& gate, LatentCase setup) {
     }
   };
   const auto expected = [&](const Table& input, std::span<const int> positions) {
+    const Table asking = input.gather(positions);
     return oracle::attend_latent(
-        columns(input, 0, shape.query_width()), columns(input, shape.query_width(), shape.absorbed_width()),
+        columns(asking, 0, shape.query_width()), columns(asking, shape.query_width(), shape.absorbed_width()),
         columns(input, input.width - shape.key_width(), shape.key_width()), tested.host, positions);
   };
   check_sequence_rules(
@@ -129,6 +137,47 @@ void check_latent(Gate& gate, LatentCase setup) {
              .expected = expected,
              .input_widths = {shape.query_width(), shape.absorbed_width(), shape.key_width()},
              .edges = std::vector(shape.indexer.heads > 0 ? 1 : 0, first_sparse_position(shape.indexer))});
+}
+
+// The end of a context that has segments of every length: in a large step, in one that a GPU splits into more partial
+// rows than it holds at once, and decoded.
+void check_long_context(Gate& gate) {
+  constexpr int kStepRows = 2000;
+  constexpr int kLength = 34 * kStepRows;
+  LatentShape shape = dense_shape(8);
+  shape.score_scale = 0.1F;
+  const TestLatent layer(gate.backend, gate.random, shape, 0);
+  const Table keys = gate.random.normal_table(kLength, shape.key_width());
+  // Every step brings the same queries.
+  const Table queries = gate.random.normal_table(kStepRows, shape.query_width());
+  const Table absorbed = gate.random.normal_table(kStepRows, shape.absorbed_width());
+  const std::vector<int> pages = gate.random.permutation(ceil_div(kLength, kPageTokens));
+  const auto cache = gate.backend.make_cache({.latent_layers = {shape}}, {.pages = static_cast<int>(pages.size())});
+  const auto make_rows = [&](int width) { return gate.backend.make_rows(RowsKind::kActivation, kStepRows, width); };
+  const std::array in = {make_rows(queries.width), make_rows(absorbed.width), make_rows(keys.width)};
+  const auto out = make_rows(absorbed.width);
+  const auto run = [&](int end, int rows) {
+    gate.backend.write_rows(rows_before(keys, end, rows).values, *in[2]);
+    if (in[0]->count != rows) {
+      gate.backend.write_rows(rows_before(queries, kStepRows, rows).values, *in[0]);
+      gate.backend.write_rows(rows_before(absorbed, kStepRows, rows).values, *in[1]);
+    }
+    Step step = plain_step(rows);
+    step.sequences[0].position = end - rows;
+    step.pages = pages;
+    gate.run(step, [&] { gate.backend.attend_latent(*in[0], *in[1], *in[2], layer.weights, *cache, *out); });
+  };
+  for (int end = kStepRows; end <= kLength; end += kStepRows) run(end, kStepRows);
+  const Table whole = gate.read(*out, kStepRows);
+  gate.expect_close("reference", rows_before(whole, kStepRows, 1),
+                    oracle::attend_latent(rows_before(queries, kStepRows, 1), rows_before(absorbed, kStepRows, 1), keys,
+                                          layer.host, std::array{kLength - 1}),
+                    gate.precision.attention_16_bit);
+  for (const int rows : {128, 1}) {
+    run(kLength, rows);
+    gate.expect_same(fmt::format("the last {} rows alone", rows), gate.read(*out, rows),
+                     rows_before(whole, kStepRows, rows));
+  }
 }
 
 Table last_output(Gate& gate, const TestLatent& layer, const SettledInputs& inputs) {
@@ -225,6 +274,7 @@ void add_latent_cases(Cases& cases, bool is_full) {
     const LatentCase setup = setups[i];
     cases.push_back({name_of(setup), [=](Gate& gate) { check_latent(gate, setup); }, setup.across_variants, i < quick});
   }
+  if (is_full) cases.push_back({"latent 8x512+64 dense, the end of T=68000", check_long_context});
   cases.push_back({"latent reads chosen tokens only", check_unchosen});
   add_choice_cases(cases, is_full);
   cases.push_back({"latent refuses mismatched rows", check_refusals});

@@ -135,7 +135,8 @@ void check_choice(Gate& gate, const ChoiceCase& setup) {
 
 void add_choice_cases(Cases& cases, bool is_full) {
   std::vector<ChoiceCase> setups = {{2, 8, 301, 3}, {8, 40, 230, 3}};
-  if (is_full) setups.insert(setups.end(), {{32, 512, 1000, 5}, {3, 512, 301, 72}});
+  // The last has more scores in a step than a GPU holds at once.
+  if (is_full) setups.insert(setups.end(), {{32, 512, 1000, 5}, {3, 64, 2001, 27}});
   for (const ChoiceCase& setup : setups) {
     cases.push_back({fmt::format("latent choice index{} top{} T={}", setup.index_heads, setup.chosen, setup.length()),
                      [=](Gate& gate) { check_choice(gate, setup); }});

@@ -121,21 +121,22 @@ Table attend_latent(const Table& queries, const Table& absorbed, const Table& ke
   const Indexer indexer(keys, layer);
   Table out(static_cast<int>(positions.size()), shape.absorbed_width());
   parallel_for(out.rows(), [&](int64_t index) {
-    const int position = positions[index];
+    const auto row = static_cast<int>(index);
+    const int position = positions[row];
     std::vector<int> seen(position + 1);
     std::iota(seen.begin(), seen.end(), 0);
     if (shape.indexer.heads > 0) {
       std::vector<bool> is_read =
-          indexer.choose(indexer.score(indexer.match(queries.row(position), position), keys.row(position), 0));
+          indexer.choose(indexer.score(indexer.match(queries.row(row), position), keys.row(position), 0));
       is_read.push_back(true);
       std::erase_if(seen, [&](int token) { return !is_read[token / shape.indexer.pool_tokens]; });
     }
     for (int head = 0; head < shape.heads; ++head) {
-      const auto own = absorbed.row(position).subspan(head * size, size);
+      const auto own = absorbed.row(row).subspan(head * size, size);
       Values query(own.begin(), own.end());
       const int first_shared = head * (shape.key_size + shape.shared_size) + shape.key_size;
-      for (const float value : queries.row(position).subspan(first_shared, shape.shared_size)) query.push_back(value);
-      attend_head(query, cached, seen, shape.score_scale, out.row(static_cast<int>(index)).subspan(head * size, size));
+      for (const float value : queries.row(row).subspan(first_shared, shape.shared_size)) query.push_back(value);
+      attend_head(query, cached, seen, shape.score_scale, out.row(row).subspan(head * size, size));
     }
   });
   return out;

@@ -44,7 +44,8 @@ class Indexer {
   std::vector<std::vector<double>> pool_keys_;
 };
 
-// The outputs at `positions` of a sequence that starts at position 0. Nothing is rounded.
+// The outputs at `positions` of a sequence that starts at position 0. `keys` has all its rows, and the other two one
+// for each of `positions`. Nothing is rounded.
 Table attend_latent(const Table& queries, const Table& absorbed, const Table& keys, const LatentLayer& layer,
                     std::span<const int> positions);
 

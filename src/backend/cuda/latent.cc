@@ -4,6 +4,7 @@
 
 #include "backend/cuda/kernels/latent_arguments.h"
 #include "backend/cuda/mixer_checks.h"
+#include "backend/cuda/tensor_maps.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -12,7 +13,7 @@ int64_t list_bytes(const LatentShape& shape, int rows) {
   return shape.indexer.heads > 0 ? int64_t{4} * rows * list_words(shape.indexer.chosen) : 0;
 }
 
-void choose_pools(Gpu& gpu, const StepRunner& runner, const RoundSections& round, LatentArgs args) {
+void choose_pools(Gpu& gpu, const StepRunner& runner, const RoundSections& round, LatentArgs& args) {
   args.index_items = runner.on_device<IndexItem>(round.items);
   args.choices = runner.on_device<IndexChoice>(round.finishes);
   const auto products = static_cast<double>(round.products);
@@ -22,7 +23,7 @@ void choose_pools(Gpu& gpu, const StepRunner& runner, const RoundSections& round
   gpu.launch(index_choice_kernel(), round.finishes.count, 1, args, {"index choice", 4 * products});
 }
 
-void attend_tiles(Gpu& gpu, const StepRunner& runner, const RoundSections& round, int tile_rows, LatentArgs args) {
+void attend_tiles(Gpu& gpu, const StepRunner& runner, const RoundSections& round, int tile_rows, LatentArgs& args) {
   const LatentShape& shape = args.shape;
   const bool is_wide = tile_rows == kWideLatentRows;
   const auto products = static_cast<double>(round.products);
@@ -47,7 +48,13 @@ void attend_latent(Gpu& gpu, StepRunner& runner, const DeviceRows& queries, cons
   check_token_rows(runner, keys, shape.key_width());
   require_pages(runner, cache);
   const LatentSections& work = runner.image().latent.at(geometry_of(shape));
-  LatentArgs args{.shape = shape,
+  const auto keys_map = [&](int box_rows) {
+    return paged_rows_map(cache.latent_layer(weights.layer), kLatentSize + shape.shared_size, kPageTokens,
+                          cache.pages().count, cache.pages().entry_bytes, box_rows);
+  };
+  LatentArgs args{.block_map = keys_map(kKeyBlock),
+                  .pool_map = keys_map(kPoolTokens),
+                  .shape = shape,
                   .latent_norm = norm_args(weights.latent_norm, kLatentSize),
                   .queries = {queries.activations(), queries.stride()},
                   .absorbed = {absorbed.activations(), absorbed.stride()},

@@ -113,6 +113,12 @@ CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const ProductSh
                  {segments, shape.slabs / segments * kSlabBytes, segments}});
 }
 
+CUtensorMap paged_rows_map(const uint8_t* first, int width, int page_rows, int pages, int64_t page_bytes,
+                           int box_rows) {
+  return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, first, CU_TENSOR_MAP_SWIZZLE_128B,
+                {{width, 0, 64}, {page_rows, int64_t{2} * width, box_rows}, {pages, page_bytes, 1}});
+}
+
 CUtensorMap outputs_map(const ProductArgs& args) {
   const bool gated = args.finish == Finish::kGated;
   return encode(

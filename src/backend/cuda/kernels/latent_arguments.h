@@ -1,6 +1,8 @@
 // Attention over cached latents, and the indexer that chooses them.
 #pragma once
 
+#include <cuda.h>
+
 #include "backend/cuda/kernels/arguments.h"
 #include "backend/cuda/plan/latent_work.h"
 
@@ -15,6 +17,8 @@ struct StridedRows {
 };
 
 struct LatentArgs {
+  CUtensorMap block_map;  // the cached keys, a block at a time
+  CUtensorMap pool_map;   // and a pool at a time
   uint64_t* stamp = nullptr;
   LatentShape shape;
   NormArgs latent_norm;
@@ -49,7 +53,7 @@ KernelShape<LatentArgs> narrow_latent_kernel(int shared_size, int stages);
 KernelShape<LatentArgs> wide_latent_kernel(int shared_size);
 
 // The grid is (tiles, kLatentFoldBlocks * rows).
-inline constexpr int kLatentFoldBlocks = 2;
+inline constexpr int kLatentFoldBlocks = 4;
 KernelShape<LatentArgs> latent_fold_kernel();
 
 }  // namespace lockstep::cuda

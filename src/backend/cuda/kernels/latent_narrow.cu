@@ -22,16 +22,22 @@ struct RegisterTotals {
   float4 fragments[kRows / 2];
 };
 
+// Each warp takes a quarter of the latent's columns, and the first two half of the shared ones each.
 template <int kPanels>
-__device__ void stage_queries(const RowScorer<kRows>& scorer, NarrowShared& shared, int warp, int lane) {
-  constexpr int kPairs = ceil_div(2 * kPanels, kScoreThreads / 32);
-  uint32_t steps[2 * kPairs][4];
-  const auto pair_of = [warp](int i) { return min(warp * kPairs + i, 2 * kPanels - 1); };
+__device__ void stage_queries(const LatentArgs& args, const RowScorer<kRows>& scorer, NarrowShared& shared, int warp) {
+  constexpr int kSteps = kLatentSize / 16 / (kScoreThreads / 32);
+  const QueryRows rows = scorer.query_rows();
+  const bool has_shared = kPanels > kLatentPanels && warp < 2;
+  wait_for_previous_kernel(args.stamp);
+  uint32_t steps[kSteps + 2][4];
 #pragma unroll
-  for (int i = 0; i < kPairs; ++i) scorer.load_queries(pair_of(i), steps[2 * i], steps[2 * i + 1]);
+  for (int i = 0; i < kSteps; i += 2) load_queries(rows.own, (warp * kSteps + i) / 2, steps[i], steps[i + 1]);
+  if (has_shared) load_queries(rows.shared, warp, steps[kSteps], steps[kSteps + 1]);
 #pragma unroll
-  for (int i = 0; i < 2 * kPairs; ++i) {
-    shared.queries[2 * pair_of(i / 2) + i % 2][lane] = {steps[i][0], steps[i][1], steps[i][2], steps[i][3]};
+  for (int i = 0; i < kSteps + 2; ++i) {
+    if (i == kSteps && !has_shared) break;
+    const int step = i < kSteps ? warp * kSteps + i : kLatentSize / 16 + 2 * warp + i - kSteps;
+    shared.queries[step][threadIdx.x % 32] = {steps[i][0], steps[i][1], steps[i][2], steps[i][3]};
   }
   sync_threads(kScoreBarrier, kScoreThreads);
 }
@@ -59,8 +65,7 @@ __device__ void score_blocks(const LatentArgs& args, const LatentItem& item, Nar
                              int warp) {
   const int lane = threadIdx.x % 32;
   const RowScorer<kRows> scorer(args, item, shared.notes, lane);
-  wait_for_previous_kernel(args.stamp);
-  stage_queries<kPanels>(scorer, shared, warp, lane);
+  stage_queries<kPanels>(args, scorer, shared, warp);
   if (warp >= args.stages) return;
   uint8_t* stage = stages + warp * kKeyStageBytes;
   const int previous = (warp == 0 ? args.stages : warp) - 1;

@@ -34,8 +34,9 @@ struct RingNotes {
 
   __device__ void start() {
     if (threadIdx.x < kMostKeyStages) {
-      barrier_init(shared_address(&full[threadIdx.x]), kValueThreads);
+      barrier_init(shared_address(&full[threadIdx.x]), 1);
       barrier_init(shared_address(&scored[threadIdx.x]), 2 * kRows);
+      fence_async_proxy();
     }
     __syncthreads();
   }
@@ -72,59 +73,83 @@ struct TileRow {
   int visible;
 };
 
-// Eight threads fetch a key. Keys beyond the item's end become zeros.
+// Each of the eight warps fetches one panel of a block, or one pool of a listed block. What lies beyond the item's end
+// is masked, and like everything in a page it is finite.
 template <int kPanels>
 class KeyFetcher {
  public:
-  __device__ KeyFetcher(const LatentArgs& args, const LatentItem& item, uint8_t* stages, uint64_t* full, int thread)
+  __device__ KeyFetcher(const LatentArgs& args, const LatentItem& item, uint8_t* stages, uint64_t* full, int warp)
       : args_(args),
-        source_((item.is_listed != 0 ? args.lists : args.pages) + item.source),
-        shift_(item.is_listed != 0 ? 2 : 6),
-        end_key_(item.end_key),
-        to_(shared_address(stages) + swizzled_unit(thread / 8, thread % 8)),
+        item_(item),
+        stages_(shared_address(stages)),
         full_(shared_address(full)),
-        key_(item.first_key + thread / 8) {
-    static_assert(kPoolTokens == 1 << 2 && kPageTokens == 1 << 6);
+        warp_(warp),
+        key_(item.first_key) {
+    static_assert(kValueThreads / 32 == kLatentPanels && kValueThreads / 32 * kPoolTokens == kKeyBlock);
   }
 
   // Fills the ring, and waits for the previous kernel as late as it can.
-  __device__ void start(const LatentItem& item, int stages) {
-    int stage = 0;
-    if (item.is_listed == 0) look_up();
+  __device__ void start(int stages) {
+    if (threadIdx.x == kScoreThreads) prefetch_tensor_map(item_.is_listed ? args_.pool_map : args_.block_map);
+    if (item_.is_listed) wait_for_previous_kernel();
+    look_ahead();
 #pragma unroll 1
-    for (; stage < stages && item.first_key + (stage + 1) * kKeyBlock <= item.old_keys; ++stage) fetch(stage);
+    for (int stage = 0; stage < stages; ++stage) {
+      if (key_ + kKeyBlock > item_.old_keys) wait_for_previous_kernel();
+      fetch(stage);
+    }
     wait_for_previous_kernel();
-    if (item.is_listed != 0) look_up();
-#pragma unroll 1
-    for (; stage < stages; ++stage) fetch(stage);
   }
 
   // Fetches the next block, if there is one.
   __device__ void fetch(int stage) {
-    if (key_ / kKeyBlock * kKeyBlock >= end_key_) return;
-    const uint32_t slot = entry_ << shift_ | (key_ & ((1 << shift_) - 1));
-    const uint8_t* from = args_.layer + slot / kPageTokens * args_.page_bytes +
-                          (slot % kPageTokens * kPanels * 128 + threadIdx.x % 8 * 16);
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      async_copy(to_ + stage * kKeyStageBytes + panel * kKeyPanelBytes, from + panel * 128, key_ < end_key_);
-    }
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(full_ + 8 * stage) : "memory");
+    if (key_ >= item_.end_key) return;
+    const uint32_t entry = __shfl_sync(kFullWarp, entries_, key_ / kKeyBlock);
+    if (is_elected()) request(entry, stages_ + stage * kKeyStageBytes, full_ + 8 * stage);
     key_ += kKeyBlock;
-    look_up();
+    if (key_ / kKeyBlock % 32 == 0) look_ahead();
   }
 
  private:
-  __device__ void look_up() { entry_ = key_ < end_key_ ? source_[key_ >> shift_] : 0; }
+  // One lane of the warp, in a form that tells ptxas so.
+  __device__ static bool is_elected() {
+    uint32_t elected;
+    asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one;}" : "=r"(elected));
+    return elected != 0;
+  }
+
+  // Lane b finds the pool or the page for the block whose number is b modulo 32.
+  __device__ void look_ahead() {
+    const uint32_t key = key_ / (32 * kKeyBlock) * (32 * kKeyBlock) + threadIdx.x % 32 * kKeyBlock;
+    const uint32_t own = key + (item_.is_listed ? warp_ * kPoolTokens : 0);
+    const int32_t* entry = item_.is_listed ? args_.lists + own / kPoolTokens : args_.pages + own / kPageTokens;
+    entries_ = own < item_.end_key ? entry[item_.source] : 0;
+  }
+
+  __device__ void request(uint32_t entry, uint32_t stage, uint32_t full) const {
+    const uint64_t policy = l2_policy(item_.reads_alone);
+    if (warp_ == 0) barrier_expect(full, kPanels * kKeyPanelBytes);
+    if (item_.is_listed) {
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        tma_load(stage + panel * kKeyPanelBytes + warp_ * kPoolTokens * 128, args_.pool_map, full, policy, 64 * panel,
+                 entry % kPagePools * kPoolTokens, entry / kPagePools);
+      }
+      return;
+    }
+#pragma unroll 1
+    for (int panel = warp_; panel < kPanels; panel += kLatentPanels) {
+      tma_load(stage + panel * kKeyPanelBytes, args_.block_map, full, policy, 64 * panel, key_ % kPageTokens, entry);
+    }
+  }
 
   const LatentArgs& args_;
-  const int32_t* const source_;  // of pools or of pages
-  const int shift_;
-  const uint32_t end_key_;
-  const uint32_t to_;
+  const LatentItem& item_;
+  const uint32_t stages_;
   const uint32_t full_;
+  const int warp_;
   uint32_t key_;
-  uint32_t entry_ = 0;
+  uint32_t entries_ = 0;
 };
 
 }  // namespace lockstep::cuda

@@ -19,6 +19,24 @@ struct alignas(16) RowWeights {
   __device__ static RowWeights empty() { return {{kNoScore, kNoScore}, {}, {kNoScore, kNoScore}, {}}; }
 };
 
+// Where a thread's first values of its two rows of queries lie.
+struct QueryRows {
+  const Bf16* own[2];
+  const Bf16* shared[2];
+};
+
+// The A operands of k16 steps 2 * pair and 2 * pair + 1.
+__device__ inline void load_queries(const Bf16* const (&rows)[2], int pair, uint32_t (&even)[4], uint32_t (&odd)[4]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const uint4 words = *reinterpret_cast<const uint4*>(rows[half] + 32 * pair);
+    even[half] = words.x;
+    even[2 + half] = words.y;
+    odd[half] = words.z;
+    odd[2 + half] = words.w;
+  }
+}
+
 // One of the threads that cover a tile's rows: two rows, and two of every eight keys.
 template <int kRows>
 class RowScorer {
@@ -30,21 +48,18 @@ class RowScorer {
         thread_(thread),
         visible_{TileRow(args, item, row(0)).visible, TileRow(args, item, row(1)).visible} {}
 
-  // The A operands of k16 steps 2 * pair and 2 * pair + 1.
-  __device__ void load_queries(int pair, uint32_t (&even)[4], uint32_t (&odd)[4]) const {
+  __device__ QueryRows query_rows() const {
     const LatentShape& shape = args_.shape;
+    QueryRows rows;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const TileRow at(args_, item_, row(half));
-      const Bf16* own = args_.absorbed[at.step_row] + at.head * kLatentSize;
-      const Bf16* shared = args_.queries[at.step_row] + at.head * (shape.key_size + kSharedKeySize) + shape.key_size;
-      const Bf16* from = pair < kLatentSize / 32 ? own + 32 * pair : shared + (32 * pair - kLatentSize);
-      const uint4 words = *reinterpret_cast<const uint4*>(from + thread_ % 4 * 8);
-      even[half] = words.x;
-      even[2 + half] = words.y;
-      odd[half] = words.z;
-      odd[2 + half] = words.w;
+      const int column = thread_ % 4 * 8;
+      rows.own[half] = args_.absorbed[at.step_row] + at.head * kLatentSize + column;
+      rows.shared[half] =
+          args_.queries[at.step_row] + at.head * (shape.key_size + kSharedKeySize) + shape.key_size + column;
     }
+    return rows;
   }
 
   __device__ void scale_and_mask(int key, float (&scores)[4][4]) const {
@@ -84,6 +99,7 @@ class RowScorer {
     if (thread_ % 4 == 0) notes_.rescales[place][thread_ / 4] = {rescales[0], rescales[1]};
     const bool is_last = key + kKeyBlock >= item_.end_key;
     if (is_last || key + kKeyBlock == latent_segment_end(key)) end_segment(rows, is_last);
+    fence_async_proxy();
   }
 
  private:

@@ -19,13 +19,17 @@ class ValueWeigher {
   using Sums = float[kFragments][4];
 
   __device__ ValueWeigher(const LatentArgs& args, const LatentItem& item, uint8_t* stages, RingNotes<kRows>& notes)
-      : args_(args), item_(item), stages_(stages), notes_(notes), fetcher_(args, item, stages, notes.full, thread()) {}
+      : args_(args),
+        item_(item),
+        stages_(stages),
+        notes_(notes),
+        fetcher_(args, item, stages, notes.full, __shfl_sync(kFullWarp, thread() / 32, 0)) {}
 
   // `multiply(sums, stage, panel)` adds the block at the first address, with the columns from the second on.
   // `totals.at(fragment)` is a float4 that holds the fold of the earlier segments.
   template <class Totals, class Multiply>
   __device__ void run(int stages, Totals& totals, Multiply multiply) {
-    fetcher_.start(item_, stages);
+    fetcher_.start(stages);
     Sums sums;
     RingPlace place;
 #pragma unroll 1
@@ -38,8 +42,10 @@ class ValueWeigher {
         add_block(place, sums, multiply);
         place.advance(stages);
       }
-      if (key >= item_.end_key) return finish(sums, totals, is_first);
-      keep(sums, totals, is_first);
+      if (item_.parts > 1) return write_partials(sums);
+      const bool is_last = key >= item_.end_key;
+      keep(sums, totals, is_first, is_last);
+      if (is_last) return write_results(totals);
     }
   }
 
@@ -69,27 +75,19 @@ class ValueWeigher {
   }
 
   template <class Totals>
-  __device__ void keep(const Sums& sums, Totals& totals, bool is_first) const {
+  __device__ void keep(const Sums& sums, Totals& totals, bool is_first, bool is_last) const {
     if (is_first) {
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) totals.at(f) = {sums[f][0], sums[f][1], sums[f][2], sums[f][3]};
       return;
     }
-    const float4 factors = notes_.folds[0][row_thread() / 4];
+    const float4 factors = notes_.folds[is_last][row_thread() / 4];
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) totals.at(f) = folded(totals.at(f), sums[f], factors);
   }
 
   template <class Totals>
-  __device__ void finish(const Sums& sums, Totals& totals, bool is_only) const {
-    if (item_.parts > 1) return write_partials(sums);
-    if (is_only) return write_results([&](int f) { return float4{sums[f][0], sums[f][1], sums[f][2], sums[f][3]}; });
-    const float4 factors = notes_.folds[1][row_thread() / 4];
-    write_results([&](int f) { return folded(totals.at(f), sums[f], factors); });
-  }
-
-  template <class Fragment>
-  __device__ void write_results(Fragment fragment) const {
+  __device__ void write_results(Totals& totals) const {
     const float2 inverse = notes_.inverse_weights[row_thread() / 4];
     const auto result = [&](int half) {
       const TileRow at(args_, item_, row(half));
@@ -102,7 +100,7 @@ class ValueWeigher {
       uint32_t pairs[2][4];
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
-        const float4 four = fragment(f + j);
+        const float4 four = totals.at(f + j);
         pairs[0][j] = finish_latents(four.x, four.y, inverse.x);
         pairs[1][j] = finish_latents(four.z, four.w, inverse.y);
       }

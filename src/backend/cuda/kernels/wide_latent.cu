@@ -9,8 +9,9 @@ namespace {
 
 constexpr int kRows = kWideLatentRows;
 constexpr int kFragments = kRows / 2;
-constexpr int kStages = 4;
-constexpr int kSharedFragments = 19;
+// A fourth stage gains less than the totals that it would push out of shared memory.
+constexpr int kStages = 3;
+constexpr int kSharedFragments = 29;
 // The queries' shared parts find no room in registers, and take that of so many fragments.
 template <int kPanels>
 constexpr int kQueryFragments = (kPanels - kLatentPanels) * kRows * 128 / (kValueThreads * 16);
@@ -66,12 +67,11 @@ class ParkedTotals {
   int unknown_zero_;
 };
 
-__device__ void stage_shared_queries(const RowScorer<kRows>& scorer, uint8_t* panel) {
+__device__ void stage_shared_queries(const QueryRows& rows, uint8_t* panel) {
   const int lane = threadIdx.x % 32;
   uint32_t steps[4][4];
 #pragma unroll
-  for (int pair = 0; pair < 2; ++pair)
-    scorer.load_queries(2 * kLatentPanels + pair, steps[2 * pair], steps[2 * pair + 1]);
+  for (int pair = 0; pair < 2; ++pair) load_queries(rows.shared, pair, steps[2 * pair], steps[2 * pair + 1]);
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
     const int offset = swizzled_unit(threadIdx.x / 32 * 16 + i % 2 * 8 + lane / 4, i / 2) + lane % 4 * 4;
@@ -106,12 +106,14 @@ template <int kPanels>
 __device__ void score_blocks(const LatentArgs& args, WideShared& shared) {
   const LatentItem& item = shared.item;
   const RowScorer<kRows> scorer(args, item, shared.notes, threadIdx.x);
+  const QueryRows query_rows = scorer.query_rows();
   wait_for_previous_kernel(args.stamp);
   uint32_t queries[4 * kLatentPanels][4];
 #pragma unroll
-  for (int pair = 0; pair < 2 * kLatentPanels; ++pair)
-    scorer.load_queries(pair, queries[2 * pair], queries[2 * pair + 1]);
-  if constexpr (kPanels > kLatentPanels) stage_shared_queries(scorer, reinterpret_cast<uint8_t*>(shared.totals));
+  for (int pair = 0; pair < 2 * kLatentPanels; ++pair) {
+    load_queries(query_rows.own, pair, queries[2 * pair], queries[2 * pair + 1]);
+  }
+  if constexpr (kPanels > kLatentPanels) stage_shared_queries(query_rows, reinterpret_cast<uint8_t*>(shared.totals));
   RowWeights rows = RowWeights::empty();
   RingPlace place;
 #pragma unroll 1
@@ -119,11 +121,9 @@ __device__ void score_blocks(const LatentArgs& args, WideShared& shared) {
     uint8_t* stage = shared.stages + place.stage * kKeyStageBytes;
     float scores[4][4] = {};
     barrier_wait(shared_address(&shared.notes.full[place.stage]), place.parity);
-    fence_async_proxy();
     multiply_keys<kPanels>(queries, shared, stage, reinterpret_cast<float(&)[16]>(scores));
     scorer.scale_and_mask(key, scores);
     scorer.weigh(key, scores, rows, stage, place.stage);
-    fence_async_proxy();
     barrier_arrive(shared_address(&shared.notes.scored[place.stage]));
   }
 }

@@ -91,6 +91,7 @@ std::vector<LatentItem> make_tiles(const Step& step, const LatentGeometry& geome
     const int dense_rows = count_dense_rows(sequence, geometry);
     const LatentItem dense{.first_row = sequence.first_row,
                            .visible = sequence.position + 1,
+                           .reads_alone = sequence.rows * geometry.heads <= tile_rows,
                            .source = sequence.first_page,
                            .old_keys = sequence.position};
     add_tiles(dense, dense_rows, geometry.heads, tile_rows, tiles);
@@ -98,7 +99,8 @@ std::vector<LatentItem> make_tiles(const Step& step, const LatentGeometry& geome
       const int row = sequence.first_row + i;
       const LatentItem listed{.first_row = row,
                               .visible = geometry.chosen * kPoolTokens + (sequence.position + i + 1) % kPoolTokens,
-                              .is_listed = 1,
+                              .is_listed = true,
+                              .reads_alone = sequence.rows == 1 && geometry.heads <= tile_rows,
                               .source = row * list_words(geometry.chosen)};
       add_tiles(listed, 1, geometry.heads, tile_rows, tiles);
     }
@@ -130,13 +132,14 @@ void add_segments(LatentItem item, std::vector<LatentItem>& items) {
   }
 }
 
-// Gives a block to each segment of the tiles that would hold up the rest: those with more than `tolerance` times a
-// multiprocessor's fair share of the keys.
-std::vector<AttentionRound> plan_attention(const std::vector<LatentItem>& tiles, const Machine& machine,
-                                           double tolerance) {
+// Gives a block to each segment of the tiles that would end later than the whole step would if all were split.
+std::vector<AttentionRound> plan_attention(const std::vector<LatentItem>& tiles, int tile_rows,
+                                           const Machine& machine) {
+  // Starting a block, writing its partial rows and folding them takes about as long as so many keys.
+  const int split_cost = tile_rows == kWideLatentRows ? 384 : 64;
   int64_t all_keys = 0;
-  for (const LatentItem& tile : tiles) all_keys += tile.end_key;
-  const double tolerable_keys = tolerance * static_cast<double>(all_keys) / machine.sms;
+  for (const LatentItem& tile : tiles) all_keys += tile.end_key + count_segments(tile.end_key) * split_cost;
+  const int64_t tolerable_keys = all_keys / machine.sms;
   const int64_t capacity = machine.scratch_bytes / (4 * kPartialLatentFloats);
   std::vector<AttentionRound> rounds(1);
   int used = 0;
@@ -166,9 +169,7 @@ std::vector<AttentionRound> plan_attention(const std::vector<LatentItem>& tiles,
 LatentWork plan_latent(const Step& step, const LatentGeometry& geometry, const Machine& machine) {
   LatentWork work{.tokens = list_tokens(step), .tile_rows = choose_tile_rows(step, geometry, machine)};
   if (geometry.index_heads > 0) work.index_rounds = plan_index(step, geometry, machine);
-  // Wide tiles pay dearly for writing their partial rows.
-  const double tolerance = work.tile_rows == kWideLatentRows ? 2 : 0.75;
-  work.attention_rounds = plan_attention(make_tiles(step, geometry, work.tile_rows), machine, tolerance);
+  work.attention_rounds = plan_attention(make_tiles(step, geometry, work.tile_rows), work.tile_rows, machine);
   return work;
 }
 

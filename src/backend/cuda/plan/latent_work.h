@@ -75,9 +75,10 @@ struct alignas(16) LatentItem {
   int32_t first_row = 0;   // of the step
   int32_t first_head = 0;  //
   int32_t visible = 0;     // keys that the first token reads; each later token reads one more
-  int32_t is_listed = 0;
-  int32_t source = 0;    // where its list or its pages begin
-  int32_t old_keys = 0;  // that earlier steps wrote, as far as the host knows
+  bool is_listed = false;
+  bool reads_alone = false;  // no other tile of the step is likely to want its keys
+  int32_t source = 0;        // where its list or its pages begin
+  int32_t old_keys = 0;      // that earlier steps wrote, as far as the host knows
   int32_t first_key = 0;
   int32_t end_key = 0;
   int32_t parts = 1;  // items that share the tile; their partial rows follow one another
