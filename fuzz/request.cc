@@ -86,7 +86,9 @@ void fuzz(std::string_view input) {
   auto done = collector->done.get_future();
   generate(stand_in.model, std::move(*task), route->dialect, collector);
   const auto [status, text] = done.get();
-  require_property(status == 200, "a request that was accepted is answered");
+  // One token in a prompt tells the stand-in to fail.
+  const bool failed_on_cue = status == 500 && text.find("the scripted device failed") != std::string::npos;
+  require_property(status == 200 || failed_on_cue, "a request that was accepted is answered");
   require_json_lines(text);
 }
 
