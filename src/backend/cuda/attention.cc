@@ -55,9 +55,10 @@ class AttentionLauncher {
   void attend_tiles(const TileSections& tiles, int tile_rows, Label label) {
     args_.items = runner_.on_device<AttentionItem>(tiles.items);
     const int blocks = tiles.items.count * shape_.kv_heads * (tile_rows == kShortTileRows ? 1 : column_blocks(shape_));
-    const bool wide = tile_rows == kWideTileRows;
-    gpu_.launch(wide ? wide_attention_kernel(shape_.head_size) : attention_kernel(shape_.head_size, tile_rows), blocks,
-                1, args_, std::move(label));
+    const auto kernel = tile_rows == kShortTileRows  ? short_attention_kernel
+                        : tile_rows == kWideTileRows ? wide_attention_kernel
+                                                     : long_attention_kernel;
+    gpu_.launch(kernel(shape_.head_size), blocks, 1, args_, std::move(label));
     if (tiles.folds.count == 0) return;
     args_.items = runner_.on_device<AttentionItem>(tiles.folds);
     gpu_.launch(attention_fold_kernel(shape_.head_size), tiles.folds.count * shape_.kv_heads,
@@ -99,7 +100,8 @@ void attend(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const Att
       .entry_bytes = (shape.window > 0 ? cache.slots() : cache.pages()).entry_bytes,
       .staging = gpu.spill().as() + queries_in_spill,
       .pages = runner.on_device<int32_t>(runner.image().pool),
-      .partials = gpu.partials()};
+      .partials = gpu.partials(),
+      .rehearsing_blocks = projected.count <= kNarrowTokens ? gpu.machine().sms : 0};
   runner.will_write(out, projected.count, shape.output_width());
   AttentionLauncher(gpu, runner, args).run(runner.image().attention.at(geometry_of(shape)));
 }

@@ -26,10 +26,12 @@ struct AttentionArgs {
   const AttentionItem* items = nullptr;
   const AttentionToken* tokens = nullptr;
   float* partials = nullptr;
+  int rehearsing_blocks = 0;  // short tiles that will start long before their inputs are ready
 };
 
 // The grid is (items * key heads * the blocks that share a tile's columns).
-KernelShape<AttentionArgs> attention_kernel(int head_size, int tile_rows);
+KernelShape<AttentionArgs> short_attention_kernel(int head_size);
+KernelShape<AttentionArgs> long_attention_kernel(int head_size);
 KernelShape<AttentionArgs> wide_attention_kernel(int head_size);
 // The grid is (tiles * key heads, rows).
 KernelShape<AttentionArgs> attention_fold_kernel(int head_size);

@@ -1,13 +1,27 @@
 // What happens to a token's query, key and value before attention. A warp works on one head.
 #pragma once
 
+#include <type_traits>
+
 #include "backend/cuda/kernels/arithmetic.cuh"
 #include "backend/cuda/kernels/attention_arguments.h"
 
 namespace lockstep::cuda {
 
+inline constexpr int kPanelColumns = 64;
+inline constexpr int kPanelBytes = kPageTokens * kPanelColumns * 2;
+
+// Calls `choose` with the head size as a constant.
+template <class Choose>
+KernelShape<AttentionArgs> for_head_size(int head_size, Choose choose) {
+  if (head_size == 64) return choose(std::integral_constant<int, 64>());
+  if (head_size == 128) return choose(std::integral_constant<int, 128>());
+  if (head_size == 256) return choose(std::integral_constant<int, 256>());
+  return choose(std::integral_constant<int, 512>());
+}
+
 // Where 16 bytes lie in a tile: panels of 64 columns, swizzled so that ldmatrix meets no bank conflict.
-__device__ inline int tile_offset(int tile_rows, int row, int unit) {
+__device__ inline int tile_offset(int tile_rows, uint32_t row, uint32_t unit) {
   return (unit / 8 * tile_rows + row) * 128 + (unit ^ row) % 8 * 16;
 }
 
@@ -23,6 +37,18 @@ __device__ inline uint8_t* key_tile(const AttentionArgs& args, KeyHome home, int
   return first + (place * shape.kv_heads + kv_head) * head_bytes;
 }
 
+struct TileRow {
+  uint8_t* tile;
+  int tile_rows;
+  int row;
+  KvType type;
+};
+
+__device__ inline TileRow cache_row(const AttentionArgs& args, KeyHome home, int position, int kv_head, bool is_value) {
+  return {key_tile(args, home, position, kv_head) + (is_value ? kv_tile_bytes(args.shape.head_size, args.kv_type) : 0),
+          kPageTokens, position % kPageTokens, args.kv_type};
+}
+
 __device__ inline float* partial_row(const AttentionArgs& args, const AttentionItem& item, int kv_head, int part,
                                      int row) {
   const AttentionShape& shape = args.shape;
@@ -36,10 +62,11 @@ struct Head {
   static constexpr int kPairs = kSize / 64;
   float2 pairs[kPairs];
 
+  // Past L1, which must not keep what a rehearsal read.
   __device__ Head(const Bf16* from, int lane) {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
-      const uint32_t pair = reinterpret_cast<const uint32_t*>(from)[32 * i + lane];
+      const uint32_t pair = __ldcg(reinterpret_cast<const uint32_t*>(from) + 32 * i + lane);
       pairs[i] = {low_bf16(pair), high_bf16(pair)};
     }
   }
@@ -57,12 +84,27 @@ struct Head {
     }
   }
 
+  // Masked values still meet a weight of zero, so every value that the cache has ever held must be finite.
+  __device__ void make_finite() {
+    constexpr float kLargest = 0x1p120F;
+#pragma unroll
+    for (float2& pair : pairs) {
+      pair = {fmaxf(fminf(pair.x, kLargest), -kLargest), fmaxf(fminf(pair.y, kLargest), -kLargest)};
+    }
+  }
+
   __device__ void store(Bf16* to, int lane) const {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) reinterpret_cast<uint32_t*>(to)[32 * i + lane] = pack_bf16(pairs[i].x, pairs[i].y);
   }
 
-  __device__ void store_in_tile(uint8_t* tile, int tile_rows, int row, int lane) const {
+  __device__ void store(const TileRow& to, int lane) const {
+    if (to.type == KvType::k16Bit) return store_in_16_bits(to.tile, to.tile_rows, to.row, lane);
+    store_in_8_bits(to.tile, to.row, lane);
+  }
+
+ private:
+  __device__ void store_in_16_bits(uint8_t* tile, int tile_rows, int row, int lane) const {
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
       *reinterpret_cast<uint32_t*>(tile + tile_offset(tile_rows, row, 8 * i + lane / 4) + lane % 4 * 4) =
@@ -70,8 +112,7 @@ struct Head {
     }
   }
 
-  __device__ void store_in_cache(uint8_t* tile, KvType type, int row, int lane) const {
-    if (type == KvType::k16Bit) return store_in_tile(tile, kPageTokens, row, lane);
+  __device__ void store_in_8_bits(uint8_t* tile, int row, int lane) const {
     float largest = 0;
 #pragma unroll
     for (const float2 pair : pairs) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
@@ -91,18 +132,17 @@ struct Head {
 template <int kSize>
 class Rotation {
  public:
-  __device__ Rotation(const AttentionArgs& args, int position, int lane) : shape_(args.shape), lane_(lane) {
-    turn_to(args, position);
-  }
+  __device__ Rotation(const AttentionArgs& args, int lane)
+      : shape_(args.shape), frequencies_(args.frequencies), lane_(lane) {}
 
-  __device__ void turn_to(const AttentionArgs& args, int position) {
+  __device__ void turn_to(int position) {
     if (position == position_) return;
     position_ = position;
     const int lane = lane_;
 #pragma unroll
     for (int i = 0; i < kSize / 64; ++i) {
       if (32 * i + lane >= shape_.rotary_size / 2) continue;
-      const double half_turns = (static_cast<float>(position) * args.frequencies[32 * i + lane]) * 0.31830988618379067;
+      const double half_turns = (static_cast<float>(position) * frequencies_[32 * i + lane]) * 0.31830988618379067;
       sincospif(static_cast<float>(half_turns - 2 * rint(half_turns * 0.5)), &sine_[i], &cosine_[i]);
       sine_[i] *= shape_.rotary_scale;
       cosine_[i] *= shape_.rotary_scale;
@@ -132,6 +172,7 @@ class Rotation {
 
  private:
   const AttentionShape& shape_;
+  const float* frequencies_;
   const int lane_;
   int position_ = -1;
   float sine_[kSize / 64] = {};
@@ -150,32 +191,5 @@ struct ProjectedRow {
   const AttentionShape& shape;
   const Bf16* first;
 };
-
-template <int kSize>
-__device__ Head<kSize> rotated(const Bf16* from, NormArgs norm, const Rotation<kSize>& rotation, float* exchange,
-                               int lane) {
-  Head<kSize> head(from, lane);
-  head.normalize(norm, lane);
-  rotation.apply(head, exchange);
-  return head;
-}
-
-template <int kSize>
-__device__ void cache_token(const AttentionArgs& args, AttentionToken token, int kv_head,
-                            const Rotation<kSize>& rotation, float* exchange, int lane) {
-  const ProjectedRow row(args, token.row);
-  Head<kSize> value(row.value(kv_head), lane);
-  uint8_t* tile = key_tile(args, token.home, token.position, kv_head);
-  rotated(row.key(kv_head), args.key_norm, rotation, exchange, lane)
-      .store_in_cache(tile, args.kv_type, token.position % kPageTokens, lane);
-  value.normalize(args.value_norm, lane);
-  // Masked values still meet a weight of zero, so every value that the cache has ever held must be finite.
-  constexpr float kLargest = 0x1p120F;
-#pragma unroll
-  for (float2& pair : value.pairs) {
-    pair = {fmaxf(fminf(pair.x, kLargest), -kLargest), fmaxf(fminf(pair.y, kLargest), -kLargest)};
-  }
-  value.store_in_cache(tile + kv_tile_bytes(kSize, args.kv_type), args.kv_type, token.position % kPageTokens, lane);
-}
 
 }  // namespace lockstep::cuda

@@ -8,6 +8,9 @@ namespace lockstep::cuda {
 // Finite, so that a row with no keys yet needs no special case.
 inline constexpr float kNoScore = -1e30F;
 
+// A row keeps its base until a score passes it by so many doublings, so that its sums are seldom scaled.
+inline constexpr float kHeadroom = 6;
+
 // How a later segment joins the total of the earlier ones.
 struct SegmentFold {
   float total_factor;
@@ -34,7 +37,7 @@ __device__ inline uint32_t finish_pair(float2 weighted, float weight_sum, bool g
 // A thread's share of 16 rows: rows g and g + 8, and two of every eight value columns.
 template <int kFragments>
 struct AttentionSums {
-  float largest[2];
+  float largest[2];     // the base of the weights: within kHeadroom of the largest score
   float weight_sum[2];  // over this thread's keys until end_segment
   float weighted[kFragments][4];
 
@@ -48,34 +51,35 @@ struct AttentionSums {
     for (int i = 0; i < 4 * kFragments; ++i) weighted[i / 4][i % 4] = 0;
   }
 
-  // Turns a block's scores, in units of log 2, into the A operand of its product with the values.
-  __device__ void weigh(float (&scores)[8][4], uint32_t (&weights)[4][4], bool has_lower_rows = true) {
+  // Turns a block's scores into the A operand of its product with the values. `scale` takes them to units of log 2.
+  __device__ void weigh(float (&scores)[8][4], float scale, uint32_t (&weights)[4][4], bool has_lower_rows = true) {
+    float factors[2] = {1, 1};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (half == 1 && !has_lower_rows) break;
-      float block_max = largest[half];
+      float maxima[8];
 #pragma unroll
-      for (const auto& four : scores) block_max = fmaxf(block_max, fmaxf(four[2 * half], four[2 * half + 1]));
-      block_max = warp_max<2>(block_max);
-      const float factor = fast_exp2(largest[half] - block_max);
-      largest[half] = block_max;
+      for (int j = 0; j < 8; ++j) maxima[j] = fmaxf(scores[j][2 * half], scores[j][2 * half + 1]);
+#pragma unroll
+      for (int j = 7; j > 0; --j) maxima[(j - 1) / 2] = fmaxf(maxima[(j - 1) / 2], maxima[j]);
+      const float block_max = warp_max<2>(maxima[0]) * scale;
+      const float base = block_max > largest[half] + kHeadroom ? block_max : largest[half];
+      // Sums that are still empty need no scaling.
+      factors[half] = largest[half] == kNoScore ? 1 : fast_exp2(largest[half] - base);
+      largest[half] = base;
       float block_sum = 0;
 #pragma unroll
       for (int j = 0; j < 8; ++j) {
-        const float2 pair = {fast_exp2(scores[j][2 * half] - block_max),
-                             fast_exp2(scores[j][2 * half + 1] - block_max)};
+        const float2 pair = {fast_exp2(fmaf(scores[j][2 * half], scale, -base)),
+                             fast_exp2(fmaf(scores[j][2 * half + 1], scale, -base))};
         block_sum += pair.x + pair.y;
         weights[j / 2][j % 2 * 2 + half] = pack_bf16(pair.x, pair.y);
       }
-      weight_sum[half] = fmaf(weight_sum[half], factor, block_sum);
-      // Most blocks raise no row's maximum.
-      if (kFragments > 8 && __all_sync(kFullWarp, factor == 1.0F)) continue;
-#pragma unroll
-      for (auto& four : weighted) {
-        four[2 * half] *= factor;
-        four[2 * half + 1] *= factor;
-      }
+      weight_sum[half] = fmaf(weight_sum[half], factors[half], block_sum);
     }
+    if (kFragments > 8 && __all_sync(kFullWarp, factors[0] == 1.0F && factors[1] == 1.0F)) return;
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i) weighted[i / 4][i % 4] *= factors[i % 4 / 2];
   }
 
   __device__ void end_segment() {

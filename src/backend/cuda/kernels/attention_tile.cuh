@@ -6,6 +6,14 @@
 
 namespace lockstep::cuda {
 
+// Two signed bytes of `codes`, from byte `first`. Placing them in a float's mantissa is quicker than a conversion.
+__device__ inline uint32_t widen_pair(uint32_t codes, int first, float step) {
+  const auto value = [&](int byte) {
+    return (__uint_as_float(__byte_perm(codes ^ 0x80808080, 0x4b000000, 0x7440 + byte)) - (0x1p23F + 128)) * step;
+  };
+  return pack_bf16(value(first), value(first + 1));
+}
+
 // Some columns of a key or value tile, which go to shared memory together.
 template <int kSize, int kColumns>
 struct TilePiece {
@@ -13,18 +21,26 @@ struct TilePiece {
 
   __device__ const uint8_t* in_16_bits() const { return tile + first_column * (kPageTokens * 2); }
 
-  // Turns a piece of the 8-bit cache into BF16.
-  __device__ void widen(uint8_t* to, int thread, int threads) const {
+  // Turns a piece of the 8-bit cache into BF16, with kBatch loads in flight for each thread.
+  template <int kThreads, int kBatch>
+  __device__ void widen(uint8_t* to, int thread) const {
     const auto* all_codes = reinterpret_cast<const uint2*>(tile + first_column * kPageTokens);
-    const auto* steps = reinterpret_cast<const float*>(tile + kPageTokens * kSize);
-#pragma unroll 4
-    for (int unit = thread; unit < kBytes / 16; unit += threads) {
-      const uint2 codes = __ldcg(all_codes + unit);
-      const float step = __ldcg(steps + unit / 8 % kPageTokens);
-      const auto pair = [step](uint32_t bytes) {
-        return pack_bf16(static_cast<int8_t>(bytes) * step, static_cast<int8_t>(bytes >> 8) * step);
-      };
-      reinterpret_cast<uint4*>(to)[unit] = {pair(codes.x), pair(codes.x >> 16), pair(codes.y), pair(codes.y >> 16)};
+    const auto* all_steps = reinterpret_cast<const float*>(tile + kPageTokens * kSize);
+#pragma unroll 1
+    for (int first = thread; first < kBytes / 16; first += kBatch * kThreads) {
+      uint2 codes[kBatch];
+      float steps[kBatch];
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        codes[b] = __ldcg(all_codes + first + b * kThreads);
+        steps[b] = __ldcg(all_steps + static_cast<uint32_t>(first + b * kThreads) / 8 % kPageTokens);
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        reinterpret_cast<uint4*>(to)[first + b * kThreads] = {
+            widen_pair(codes[b].x, 0, steps[b]), widen_pair(codes[b].x, 2, steps[b]),
+            widen_pair(codes[b].y, 0, steps[b]), widen_pair(codes[b].y, 2, steps[b])};
+      }
     }
   }
 
@@ -65,63 +81,82 @@ class AttentionTile {
     return {keys + kv_tile_bytes(kSize, args.kv_type), block_column() + (part - kKeyPieces) * kPieceColumns};
   }
 
-  __device__ void request_queries(uint8_t* to, int tile_rows, int first, int rows, int thread, int threads) const {
-    for (int i = thread; i < rows * kSize / 8; i += threads) {
-      const int row = first + i / (kSize / 8);
-      const int unit = i % (kSize / 8);
-      async_copy(shared_address(to) + tile_offset(tile_rows, row, unit),
-                 args.queries + offset_of(min(row, live_rows() - 1)) + 8 * unit, row < live_rows());
-    }
+  __device__ float score_scale() const { return args.shape.score_scale * kLog2E; }
+
+  // The warp's rows of a long tile. Rows beyond the last repeat it.
+  __device__ void request_queries(uint8_t* to, int tile_rows) const {
+    for_each_unit<kSize>(
+        args.queries + offset_of(lane_row()), tile_rows,
+        [&](const Bf16* unit, int offset, bool /*is_live*/) { async_copy(shared_address(to) + offset, unit); });
   }
 
   // `add_block(key)` adds 64 keys to `sums`.
   template <class AddBlock>
-  __device__ void walk_segments(Sums& sums, AddBlock add_block) const {
+  __device__ void walk_segments(int end_key, Sums& sums, AddBlock add_block) const {
     float4 weighted_totals[kFragments];
-    AttentionTotals<kFragments, (kColumns > 256 || kFragments > 16)> totals(weighted_totals);
+    AttentionTotals<kFragments, (kColumns >= 256)> totals(weighted_totals);
 #pragma unroll 1
     for (int key = item.first_key;;) {
       const bool first = key == item.first_key;
       sums.clear();
 #pragma unroll 1
-      for (const int end = min(segment_end(key, args.shape.window), item.end_key); key < end; key += kPageTokens) {
+      for (const int end = min(segment_end(key, args.shape.window), end_key); key < end; key += kPageTokens) {
         add_block(key);
       }
       sums.end_segment();
       if (!first) totals.fold_into(sums);
-      if (key >= item.end_key) return;
+      if (key >= end_key) return;
       totals.keep(sums);
     }
   }
 
-  __device__ void scale_and_mask(int key, float (&scores)[8][4]) const {
-    const float scale = args.shape.score_scale * kLog2E;
-#pragma unroll
-    for (int i = 0; i < 32; ++i) scores[i / 4][i % 4] *= scale;
+  // `scores` are those of the keys from `key` on.
+  template <int kCount>
+  __device__ void mask(int key, float (&scores)[kCount][4]) const {
     const uint32_t reach = args.shape.window > 0 ? args.shape.window : INT32_MAX;
-    if (key + kPageTokens - 1 <= item.position && item.position + item.tokens - key <= reach) return;
+    if (key + 8 * kCount - 1 <= item.position && item.position + item.tokens - key <= reach) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int last = item.position + (first_row + lane_ / 4 + 8 * half) / group - key - lane_ % 4 * 2;
 #pragma unroll
-      for (int i = 0; i < 16; ++i) {
+      for (int i = 0; i < 2 * kCount; ++i) {
         // A later key wraps round to a great distance.
         if (static_cast<uint32_t>(last - (i / 2 * 8 + i % 2)) >= reach) scores[i / 2][2 * half + i % 2] = -INFINITY;
       }
     }
   }
 
-  __device__ void write(const Sums& sums) const {
+  // To `sink` instead, when that is not null.
+  __device__ void write(const Sums& sums, uint8_t* sink) const {
+    if (item.parts > 1) return write_partials(sums, sink);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane_ / 4 + 8 * half;
-      if (row >= live_rows()) continue;
-      if (item.parts == 1) {
-        write_result(sums, row, half);
-      } else {
-        write_partial(sums, row, half);
-      }
+      if (row < live_rows()) write_result(sums, row, half, sink);
     }
+  }
+
+  // For a warp with rows of its own: its part of `tile` turns fragments into whole lines, for gates and results alike.
+  __device__ void write_through(const Sums& sums, uint8_t* tile, int tile_rows) const {
+    if (item.parts > 1) return write_partials(sums, nullptr);
+    if (args.shape.gated) {
+      const Bf16* gates = gate_of(lane_row()) + block_column();
+      for_each_unit<kColumns>(gates, tile_rows, [&](const Bf16* unit, int offset, bool /*is_live*/) {
+        async_copy(shared_address(tile) + offset, unit);
+      });
+      commit_async_copies();
+      wait_for_async_copies();
+      __syncwarp();
+      finish_in_tile<true>(sums, tile, tile_rows);
+    } else {
+      finish_in_tile<false>(sums, tile, tile_rows);
+    }
+    __syncwarp();
+    for_each_unit<kColumns>(args.out + offset_of(lane_row()) + block_column(), tile_rows,
+                            [&](Bf16* unit, int offset, bool is_live) {
+                              if (is_live)
+                                *reinterpret_cast<uint4*>(unit) = *reinterpret_cast<const uint4*>(tile + offset);
+                            });
   }
 
   const AttentionArgs& args;
@@ -144,15 +179,60 @@ class AttentionTile {
     return int64_t{item.first_row + row / group} * args.out_stride + head_of(row) * kSize;
   }
 
-  __device__ void write_result(const Sums& sums, int row, int half) const {
+  __device__ const Bf16* gate_of(int row) const {
+    return ProjectedRow(args, item.first_row + row / group).gate(head_of(row));
+  }
+  __device__ int lane_row() const { return min(first_row + lane_ % 16, live_rows() - 1); }
+
+  // Visits the warp's rows by 16 bytes, each with its offset in a tile. A lane names where its lane_row begins.
+  template <int kWidth, class Value, class Visit>
+  __device__ void for_each_unit(Value* own_row, int tile_rows, Visit visit) const {
+    constexpr uint32_t kUnits = kWidth / 8;
+#pragma unroll 8
+    for (int round = 0; round < 16 * kUnits / 32; ++round) {
+      const int row = (32 * round + lane_) / kUnits;
+      const int unit = (32 * round + lane_) % kUnits;
+      auto* first = reinterpret_cast<Value*>(__shfl_sync(kFullWarp, reinterpret_cast<uintptr_t>(own_row), row));
+      visit(first + 8 * unit, tile_offset(tile_rows, first_row + row, unit), first_row + row < live_rows());
+    }
+  }
+
+  template <bool kGated>
+  __device__ void finish_in_tile(const Sums& sums, uint8_t* tile, int tile_rows) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint8_t* row = tile + (first_row + 8 * half) * 128 + lane_ % 4 * 4;
+      uint32_t gates[kFragments] = {};
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        if (kGated) gates[f] = *reinterpret_cast<uint32_t*>(row + tile_offset(tile_rows, lane_ / 4, f));
+      }
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        *reinterpret_cast<uint32_t*>(row + tile_offset(tile_rows, lane_ / 4, f)) = finish_pair(
+            {sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]}, sums.weight_sum[half], kGated, gates[f]);
+      }
+    }
+  }
+
+  __device__ void write_partials(const Sums& sums, uint8_t* sink) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = first_row + lane_ / 4 + 8 * half;
+      if (row < live_rows()) write_partial(sums, row, half, sink);
+    }
+  }
+
+  __device__ void write_result(const Sums& sums, int row, int half, uint8_t* sink) const {
     const int column = lane_column();
-    const Bf16* gate = ProjectedRow(args, item.first_row + row / group).gate(head_of(row)) + column;
+    const Bf16* gate = gate_of(row) + column;
     // All loads come before the first store, which might otherwise alias them.
     uint32_t pairs[kFragments];
 #pragma unroll
     for (int f = 0; f < kFragments; ++f)
-      pairs[f] = args.shape.gated ? reinterpret_cast<const uint32_t*>(gate)[pair_of(f)] : 0;
-    auto* out = reinterpret_cast<uint32_t*>(args.out + offset_of(row) + column);
+      pairs[f] = args.shape.gated ? __ldcg(reinterpret_cast<const uint32_t*>(gate) + pair_of(f)) : 0;
+    auto* out = reinterpret_cast<uint32_t*>(
+        (sink != nullptr ? reinterpret_cast<Bf16*>(sink) : args.out + offset_of(row)) + column);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       out[pair_of(f)] = finish_pair({sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]}, sums.weight_sum[half],
@@ -160,8 +240,9 @@ class AttentionTile {
     }
   }
 
-  __device__ void write_partial(const Sums& sums, int row, int half) const {
-    auto* pairs = reinterpret_cast<float2*>(partial_row(args, item, kv_head, item.part, row));
+  __device__ void write_partial(const Sums& sums, int row, int half, uint8_t* sink) const {
+    auto* pairs = sink != nullptr ? reinterpret_cast<float2*>(sink)
+                                  : reinterpret_cast<float2*>(partial_row(args, item, kv_head, item.part, row));
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       pairs[lane_column() / 2 + pair_of(f)] = {sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]};

@@ -1,5 +1,5 @@
 // Attention for long runs on Hopper. Two warpgroups take 64 query rows each through wgmma, in the key blocks, k16 steps
-// and segments of the mma.sync kernel, and one does its softmax while the other multiplies. A third fetches the tiles.
+// and segments of the mma.sync kernels, and one does its softmax while the other multiplies. A third fetches the tiles.
 #include "backend/cuda/kernels/attention_tile.cuh"
 #include "backend/cuda/kernels/wgmma.cuh"
 
@@ -7,7 +7,6 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr int kGroupThreads = 128;
-constexpr int kPanelBytes = kPageTokens * 128;
 
 template <int kSize>
 using WideTile = AttentionTile<kSize, long_tile_columns(kSize), long_tile_columns(kSize)>;
@@ -37,7 +36,7 @@ __device__ void fetch_tiles(const WideTile<kSize>& tile, WideShared<kSize>& shar
     const uint32_t full = shared_address(&shared.full[slot]);
     barrier_wait(shared_address(&shared.empty[slot]), (index / kRing<kSize> + 1) % 2);
     if (is_narrow) {
-      piece.widen(shared.ring[slot], thread, kGroupThreads);
+      piece.template widen<kGroupThreads, 4>(shared.ring[slot], thread);
       fence_async_proxy();
       barrier_arrive(full);
     } else {
@@ -57,14 +56,15 @@ class AttentionGroup {
       : tile_(tile), shared_(shared), group_(group) {}
 
   __device__ void run() {
-    tile_.request_queries(shared_.queries, kWideTileRows, 64 * group_, 64, threadIdx.x % kGroupThreads, kGroupThreads);
+    tile_.request_queries(shared_.queries, kWideTileRows);
     commit_async_copies();
     wait_for_async_copies();
     fence_async_proxy();
     sync_threads(1 + group_, kGroupThreads);
     Sums sums;
-    tile_.walk_segments(sums, [&](int key) { add_block(key, sums); });
-    tile_.write(sums);
+    tile_.walk_segments(tile_.item.end_key, sums, [&](int key) { add_block(key, sums); });
+    sync_threads(1 + group_, kGroupThreads);
+    tile_.write_through(sums, shared_.queries, kWideTileRows);
   }
 
  private:
@@ -101,9 +101,9 @@ class AttentionGroup {
       pin(flat_scores);
     }
 
-    tile_.scale_and_mask(key, scores);
+    tile_.mask(key, scores);
     uint32_t weights[4][4];
-    sums.weigh(scores, weights);
+    sums.weigh(scores, tile_.score_scale(), weights);
 
     auto& weighted = reinterpret_cast<float(&)[kColumns / 2]>(sums.weighted);
     const uint64_t values = swizzled_tile_descriptor(wait_for_tile(), kPanelBytes);
@@ -154,10 +154,7 @@ KernelShape<AttentionArgs> shape_of() {
 }  // namespace
 
 KernelShape<AttentionArgs> wide_attention_kernel(int head_size) {
-  return head_size == 64    ? shape_of<64>()
-         : head_size == 128 ? shape_of<128>()
-         : head_size == 256 ? shape_of<256>()
-                            : shape_of<512>();
+  return for_head_size(head_size, [](auto size) { return shape_of<size>(); });
 }
 
 }  // namespace lockstep::cuda

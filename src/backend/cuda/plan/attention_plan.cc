@@ -158,6 +158,7 @@ void check_shape(const AttentionShape& shape) {
   if (shape.window < 0 || shape.window > kLongestWindow) {
     fail("the CUDA back end runs attention windows of up to {} tokens, not {}", kLongestWindow, shape.window);
   }
+  if (!(shape.score_scale > 0)) fail("attention needs a score scale above 0, not {}", shape.score_scale);
   if (shape.kv_heads < 1 || shape.heads % shape.kv_heads != 0 || shape.heads / shape.kv_heads > kLongTileRows) {
     fail("the CUDA back end cannot share {} key heads among {} query heads", shape.kv_heads, shape.heads);
   }
