@@ -100,8 +100,7 @@ void attend(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const Att
       .entry_bytes = (shape.window > 0 ? cache.slots() : cache.pages()).entry_bytes,
       .staging = gpu.spill().as() + queries_in_spill,
       .pages = runner.on_device<int32_t>(runner.image().pool),
-      .partials = gpu.partials(),
-      .rehearsing_blocks = projected.count <= kNarrowTokens ? gpu.machine().sms : 0};
+      .partials = gpu.partials()};
   runner.will_write(out, projected.count, shape.output_width());
   AttentionLauncher(gpu, runner, args).run(runner.image().attention.at(geometry_of(shape)));
 }

@@ -26,7 +26,6 @@ struct AttentionArgs {
   const AttentionItem* items = nullptr;
   const AttentionToken* tokens = nullptr;
   float* partials = nullptr;
-  int rehearsing_blocks = 0;  // short tiles that will start long before their inputs are ready
 };
 
 // The grid is (items * key heads * the blocks that share a tile's columns).

@@ -23,7 +23,8 @@ struct SegmentFold {
     total_max = largest;
   }
   __device__ float operator()(float total, float segment) const {
-    return fmaf(total, total_factor, segment * segment_factor);
+    // This way round a segment is folded in its own registers.
+    return fmaf(segment, segment_factor, total * total_factor);
   }
 };
 

@@ -92,7 +92,7 @@ class AttentionTile {
 
   // `add_block(key)` adds 64 keys to `sums`.
   template <class AddBlock>
-  __device__ void walk_segments(int end_key, Sums& sums, AddBlock add_block) const {
+  __device__ void walk_segments(Sums& sums, AddBlock add_block) const {
     float4 weighted_totals[kFragments];
     AttentionTotals<kFragments, (kColumns >= 256)> totals(weighted_totals);
 #pragma unroll 1
@@ -100,12 +100,12 @@ class AttentionTile {
       const bool first = key == item.first_key;
       sums.clear();
 #pragma unroll 1
-      for (const int end = min(segment_end(key, args.shape.window), end_key); key < end; key += kPageTokens) {
+      for (const int end = min(segment_end(key, args.shape.window), item.end_key); key < end; key += kPageTokens) {
         add_block(key);
       }
       sums.end_segment();
       if (!first) totals.fold_into(sums);
-      if (key >= end_key) return;
+      if (key >= item.end_key) return;
       totals.keep(sums);
     }
   }
@@ -126,19 +126,24 @@ class AttentionTile {
     }
   }
 
-  // To `sink` instead, when that is not null.
-  __device__ void write(const Sums& sums, uint8_t* sink) const {
-    if (item.parts > 1) return write_partials(sums, sink);
+  // Straight from the fragments, which is quickest for few rows.
+  __device__ void write(const Sums& sums) const {
+    if (item.parts > 1) return write_partials(sums);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane_ / 4 + 8 * half;
-      if (row < live_rows()) write_result(sums, row, half, sink);
+      if (row >= live_rows()) continue;
+      if (args.shape.gated) {
+        write_result<true>(sums, row, half);
+      } else {
+        write_result<false>(sums, row, half);
+      }
     }
   }
 
   // For a warp with rows of its own: its part of `tile` turns fragments into whole lines, for gates and results alike.
   __device__ void write_through(const Sums& sums, uint8_t* tile, int tile_rows) const {
-    if (item.parts > 1) return write_partials(sums, nullptr);
+    if (item.parts > 1) return write_partials(sums);
     if (args.shape.gated) {
       const Bf16* gates = gate_of(lane_row()) + block_column();
       for_each_unit<kColumns>(gates, tile_rows, [&](const Bf16* unit, int offset, bool /*is_live*/) {
@@ -215,34 +220,32 @@ class AttentionTile {
     }
   }
 
-  __device__ void write_partials(const Sums& sums, uint8_t* sink) const {
+  __device__ void write_partials(const Sums& sums) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane_ / 4 + 8 * half;
-      if (row < live_rows()) write_partial(sums, row, half, sink);
+      if (row < live_rows()) write_partial(sums, row, half);
     }
   }
 
-  __device__ void write_result(const Sums& sums, int row, int half, uint8_t* sink) const {
+  template <bool kGated>
+  __device__ void write_result(const Sums& sums, int row, int half) const {
     const int column = lane_column();
     const Bf16* gate = gate_of(row) + column;
     // All loads come before the first store, which might otherwise alias them.
     uint32_t pairs[kFragments];
 #pragma unroll
-    for (int f = 0; f < kFragments; ++f)
-      pairs[f] = args.shape.gated ? __ldcg(reinterpret_cast<const uint32_t*>(gate) + pair_of(f)) : 0;
-    auto* out = reinterpret_cast<uint32_t*>(
-        (sink != nullptr ? reinterpret_cast<Bf16*>(sink) : args.out + offset_of(row)) + column);
+    for (int f = 0; f < kFragments; ++f) pairs[f] = kGated ? reinterpret_cast<const uint32_t*>(gate)[pair_of(f)] : 0;
+    auto* out = reinterpret_cast<uint32_t*>(args.out + offset_of(row) + column);
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       out[pair_of(f)] = finish_pair({sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]}, sums.weight_sum[half],
-                                    args.shape.gated, pairs[f]);
+                                    kGated, pairs[f]);
     }
   }
 
-  __device__ void write_partial(const Sums& sums, int row, int half, uint8_t* sink) const {
-    auto* pairs = sink != nullptr ? reinterpret_cast<float2*>(sink)
-                                  : reinterpret_cast<float2*>(partial_row(args, item, kv_head, item.part, row));
+  __device__ void write_partial(const Sums& sums, int row, int half) const {
+    auto* pairs = reinterpret_cast<float2*>(partial_row(args, item, kv_head, item.part, row));
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) {
       pairs[lane_column() / 2 + pair_of(f)] = {sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]};

@@ -25,7 +25,7 @@ class LongBlock {
 #pragma unroll
     for (int piece = 0; piece < kRing - 1; ++piece) request_piece(piece % Tile::kBlockPieces, piece);
     Sums sums;
-    tile_.walk_segments(tile_.item.end_key, sums, [&](int key) { add_block(key, sums); });
+    tile_.walk_segments(sums, [&](int key) { add_block(key, sums); });
     tile_.write_through(sums, queries(), kLongTileRows);
   }
 

@@ -45,14 +45,7 @@ class Fetcher {
   }
 
   // The block's own threads have cached the step's tokens by now.
-  __device__ void fetch_rest() {
-    const int pieces = tile_.blocks() * kBlockPieces;
-    fetch_until(old_pieces());
-    if (index_ >= pieces) return;
-    __threadfence();
-    asm volatile("fence.proxy.async.global;" ::: "memory");
-    fetch_until(pieces);
-  }
+  __device__ void fetch_rest() { fetch_until(tile_.blocks() * kBlockPieces); }
 
  private:
   static constexpr int kRing = ShortShared<kSize>::kRing;
@@ -65,21 +58,36 @@ class Fetcher {
 
   __device__ void fetch_until(int end) {
 #pragma unroll 1
-    for (; index_ < end; index_ += kRoleWarps) {
-      const auto piece = tile_.piece_of(tile_.key_tile_of(index_ / kBlockPieces), index_ % kBlockPieces);
+    for (const uint8_t* keys = nullptr; index_ < end; index_ += kRoleWarps) {
+      const int part = static_cast<uint32_t>(index_) % kBlockPieces;
+      if (keys == nullptr || part < kRoleWarps) keys = tile_.key_tile_of(index_ / kBlockPieces);
+      const auto piece = tile_.piece_of(keys, part);
       const int slot = index_ % kRing;
-      const uint32_t full = shared_address(&shared_.full[slot]);
       barrier_wait(shared_address(&shared_.empty[slot]), (index_ / kRing + 1) % 2);
-      if (tile_.args.kv_type == KvType::k8Bit) {
-        piece.template widen<32, 16>(shared_.ring[slot], lane_);
-        __syncwarp();
-        if (lane_ == 0) barrier_arrive(full);
-      } else if (lane_ == 0) {
-        barrier_expect(full, kPanelBytes);
-        bulk_load(shared_address(shared_.ring[slot]), piece.in_16_bits(), kPanelBytes, full);
-      }
-      __syncwarp();
+      fetch(piece, shared_.ring[slot], shared_address(&shared_.full[slot]));
     }
+  }
+
+  __device__ void fetch(typename ShortTile<kSize>::Piece piece, uint8_t* to, uint32_t full) const {
+    if (tile_.args.kv_type == KvType::k8Bit) {
+      piece.template widen<32, 16>(to, lane_);
+    } else if (index_ < old_pieces()) {
+      if (lane_ == 0) {
+        barrier_expect(full, kPanelBytes);
+        bulk_load(shared_address(to), piece.in_16_bits(), kPanelBytes, full);
+      }
+      return __syncwarp();
+    } else {
+      // A bulk load would see the step's own tokens only after a slow fence.
+#pragma unroll
+      for (int at = 0; at < kPanelBytes; at += 16 * 32) {
+        async_copy(shared_address(to) + at + 16 * lane_, piece.in_16_bits() + at + 16 * lane_);
+      }
+      commit_async_copies();
+      wait_for_async_copies();
+    }
+    __syncwarp();
+    if (lane_ == 0) barrier_arrive(full);
   }
 
   const ShortTile<kSize>& tile_;
@@ -91,69 +99,82 @@ class Fetcher {
 template <int kSize>
 class Multiplier {
  public:
-  __device__ Multiplier(const ShortTile<kSize>& tile, ShortShared<kSize>& shared, int warp, bool is_rehearsal)
-      : tile_(tile), shared_(shared), warp_(warp), is_rehearsal_(is_rehearsal) {}
+  __device__ Multiplier(const ShortTile<kSize>& tile, ShortShared<kSize>& shared, int warp)
+      : tile_(tile), shared_(shared), warp_(warp) {}
 
   __device__ void run() {
     Sums sums;
-    const int end_key = is_rehearsal_ ? tile_.item.first_key + 1 : tile_.item.end_key;
-    tile_.walk_segments(end_key, sums, [&](int key) { add_block(key, sums); });
-    tile_.write(sums, is_rehearsal_ ? shared_.queries : nullptr);
+    tile_.walk_segments(sums, [&](int key) { add_block(key, sums); });
+    tile_.write(sums);
   }
 
  private:
   using Tile = ShortTile<kSize>;
   using Sums = typename Tile::Sums;
 
-  // Loads four 16x16 operands of the next piece, and gives its slot back.
-  template <class Load>
-  __device__ void take_piece(uint32_t (&operands)[4][4], Load load) {
-    if (!is_rehearsal_) barrier_wait(shared_address(&shared_.full[slot_]), parity_);
+  // Waiting for a piece stalls the products, so they are taken two at a time.
+  static constexpr int kTaken = kSize > kPanelColumns ? 2 : 1;
+
+  // Calls `use(panels)`, which returns a word that depends on all its loads, and gives the slots back.
+  template <class Use>
+  __device__ void take_pieces(Use use) {
+    uint32_t panels[kTaken];
+    uint32_t empties[kTaken];
 #pragma unroll
-    for (int step = 0; step < 4; ++step) load(operands[step], shared_address(shared_.ring[slot_]), step);
-    const uint32_t witness = operands[0][0] | operands[1][0] | operands[2][0] | operands[3][0];
-    if (!is_rehearsal_) barrier_arrive_after(witness, shared_address(&shared_.empty[slot_]));
-    if (++slot_ == ShortShared<kSize>::kRing) {
-      slot_ = 0;
-      parity_ ^= 1;
+    for (int i = 0; i < kTaken; ++i) {
+      barrier_wait(shared_address(&shared_.full[slot_]), parity_);
+      panels[i] = shared_address(shared_.ring[slot_]);
+      empties[i] = shared_address(&shared_.empty[slot_]);
+      if (++slot_ == ShortShared<kSize>::kRing) {
+        slot_ = 0;
+        parity_ ^= 1;
+      }
     }
+    const uint32_t witness = use(panels);
+#pragma unroll
+    for (const uint32_t empty : empties) barrier_arrive_after(witness, empty);
   }
 
   __device__ void multiply_keys(float (&scores)[2][4]) {
 #pragma unroll
-    for (int part = 0; part < Tile::kKeyPieces; ++part) {
-      uint32_t queries[4][4];
+    for (int first = 0; first < Tile::kKeyPieces; first += kTaken) {
+      take_pieces([&](const uint32_t(&panels)[kTaken]) {
+        uint32_t witness = 0;
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        load_matrices(queries[step], shared_address(shared_.queries) + part * kShortTileRows * 128 +
-                                         tile_offset(kShortTileRows, lane_ % 16, 2 * step + lane_ / 16));
-      }
-      uint32_t keys[4][4];
-      take_piece(keys, [&](uint32_t(&to)[4], uint32_t panel, int step) {
-        load_matrices(to, panel + 16 * warp_ * 128 +
-                              tile_offset(kPageTokens, lane_ / 16 * 8 + lane_ % 8, 2 * step + lane_ / 8 % 2));
+        for (int step = 0; step < 4 * kTaken; ++step) {
+          uint32_t query[4];
+          uint32_t key[4];
+          load_matrices(query, shared_address(shared_.queries) + (first + step / 4) * kShortTileRows * 128 +
+                                   tile_offset(kShortTileRows, lane_ % 16, step % 4 * 2 + lane_ / 16));
+          load_matrices(key, panels[step / 4] + 16 * warp_ * 128 +
+                                 tile_offset(kPageTokens, lane_ / 16 * 8 + lane_ % 8, step % 4 * 2 + lane_ / 8 % 2));
+          mma_bf16(scores[0], query, key[0], key[1]);
+          mma_bf16(scores[1], query, key[2], key[3]);
+          witness |= key[0];
+        }
+        return witness;
       });
-#pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        mma_bf16(scores[0], queries[step], keys[step][0], keys[step][1]);
-        mma_bf16(scores[1], queries[step], keys[step][2], keys[step][3]);
-      }
     }
   }
 
   __device__ void multiply_values(const uint32_t (&weights)[4][4], Sums& sums) {
 #pragma unroll
-    for (int part = 0; part < Tile::kValuePieces; ++part) {
-      uint32_t values[4][4];
-      take_piece(values, [&](uint32_t(&to)[4], uint32_t panel, int step) {
-        load_matrices_transposed(
-            to, panel + 16 * step * 128 + tile_offset(kPageTokens, lane_ % 16, 2 * warp_ + lane_ / 16));
-      });
+    for (int first = 0; first < Tile::kValuePieces; first += kTaken) {
+      take_pieces([&](const uint32_t(&panels)[kTaken]) {
+        uint32_t witness = 0;
 #pragma unroll
-      for (int step = 0; step < 4; ++step) {
-        mma_bf16(sums.weighted[2 * part], weights[step], values[step][0], values[step][1]);
-        mma_bf16(sums.weighted[2 * part + 1], weights[step], values[step][2], values[step][3]);
-      }
+        for (int i = 0; i < 4 * kTaken; ++i) {
+          const int step = i / kTaken;
+          const int fragment = 2 * (first + i % kTaken);
+          uint32_t value[4];
+          load_matrices_transposed(value, panels[i % kTaken] + 16 * step * 128 +
+                                              tile_offset(kPageTokens, lane_ % 16, 2 * warp_ + lane_ / 16));
+          mma_bf16(sums.weighted[fragment], weights[step], value[0], value[1]);
+          mma_bf16(sums.weighted[fragment + 1], weights[step], value[2], value[3]);
+          witness |= value[0];
+        }
+        return witness;
+      });
     }
   }
 
@@ -177,7 +198,6 @@ class Multiplier {
   ShortShared<kSize>& shared_;
   const int warp_;
   const int lane_ = threadIdx.x % 32;
-  const bool is_rehearsal_;
   int slot_ = 0;
   uint32_t parity_ = 0;
 };
@@ -191,18 +211,18 @@ class HeadTasks {
       : tile_(tile), first_fresh_(max(tile.item.first_key, tile.item.run_position)) {}
 
   // Waits for the previous kernel once the first task is worked out.
-  __device__ void run(ShortShared<kSize>& shared, int warp, bool is_rehearsal) const {
+  __device__ void run(ShortShared<kSize>& shared, int warp) const {
     const AttentionArgs& args = tile_.args;
     const int lane = threadIdx.x % 32;
     const int count = tile_.live_rows() + 2 * max(tile_.item.end_key - first_fresh_, 0);
     Rotation<kSize> rotation(args, lane);
-    if (warp >= count && !is_rehearsal) wait_then_allow_next(nullptr);
+    if (warp >= count) wait_then_allow_next(nullptr);
 #pragma unroll 1
     for (int index = warp; index < count; index += kWarps) {
-      HeadTask task = task_at(index, shared.queries);
-      if (is_rehearsal) task.to = {shared.queries, kShortTileRows, 0, KvType::k16Bit};
+      const HeadTask task = task_at(index, shared.queries);
+      if (task.norm.weight != nullptr && 32 * lane < kSize) prefetch_line(task.norm.weight + 32 * lane);
       rotation.turn_to(task.position);
-      if (index == warp && !is_rehearsal) wait_then_allow_next(args.stamp);
+      if (index == warp) wait_then_allow_next(args.stamp);
       Head<kSize> head(task.from, lane);
       head.normalize(task.norm, lane);
       if (task.is_value) {
@@ -261,19 +281,13 @@ __global__ void __launch_bounds__(32 * kWarps, 2) short_attention(const __grid_c
   __syncthreads();
   Fetcher<kSize> fetcher(tile, shared, warp % kRoleWarps);
   if (warp >= kRoleWarps) fetcher.fetch_early();
-    // While weights stream, fetching this code costs more than running it. So a block that starts early first goes
-    // through it on whatever its inputs hold, and writes only to shared memory.
-#pragma unroll 1
-  for (int rehearsals = blockIdx.x < args.rehearsing_blocks ? 1 : 0;; --rehearsals) {
-    asm volatile("" : "+r"(rehearsals));  // both rounds must run the same instructions
-    const bool is_rehearsal = rehearsals > 0;
-    HeadTasks<kSize>(tile).run(shared, warp, is_rehearsal);
-    __syncthreads();
-    if (warp < kRoleWarps) Multiplier<kSize>(tile, shared, warp, is_rehearsal).run();
-    if (!is_rehearsal) break;
-    __syncthreads();
+  HeadTasks<kSize>(tile).run(shared, warp);
+  __syncthreads();
+  if (warp < kRoleWarps) {
+    Multiplier<kSize>(tile, shared, warp).run();
+  } else {
+    fetcher.fetch_rest();
   }
-  if (warp >= kRoleWarps) fetcher.fetch_rest();
 }
 
 template <int kSize>

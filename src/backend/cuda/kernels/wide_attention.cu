@@ -62,7 +62,7 @@ class AttentionGroup {
     fence_async_proxy();
     sync_threads(1 + group_, kGroupThreads);
     Sums sums;
-    tile_.walk_segments(tile_.item.end_key, sums, [&](int key) { add_block(key, sums); });
+    tile_.walk_segments(sums, [&](int key) { add_block(key, sums); });
     sync_threads(1 + group_, kGroupThreads);
     tile_.write_through(sums, shared_.queries, kWideTileRows);
   }
