@@ -56,22 +56,20 @@ bool is_across(int i, int j, int size) { return i > j && (i ^ j) / size == 1; }
 
 // The products of decays within each token's block, which starts as the token alone.
 struct Spans {
-  explicit Spans(const Table& decays) : from_start(decays), to_end(decays.rows(), decays.width, 1), whole(decays) {}
+  explicit Spans(const Table& decays) : from_start(decays), to_end(decays.rows(), decays.width, 1) {}
+
+  Table whole() const { return scaled(from_start, to_end); }
 
   void join(int size) {
-    const Table halves = whole;
-    for (int i = 0; i < whole.rows(); ++i) {
+    const Table halves = whole();
+    for (int i = 0; i < halves.rows(); ++i) {
       Table& growing = (i & size) != 0 ? from_start : to_end;
-      for (int channel = 0; channel < whole.width; ++channel) {
-        growing.row(i)[channel] *= halves.row(i ^ size)[channel];
-        whole.row(i)[channel] *= halves.row(i ^ size)[channel];
-      }
+      for (int channel = 0; channel < halves.width; ++channel) growing.row(i)[channel] *= halves.row(i ^ size)[channel];
     }
   }
 
   Table from_start;
   Table to_end;
-  Table whole;
 };
 
 // [left_i D(j, i) k_j] for j <= i, where a number D multiplies the finished sum.
@@ -137,8 +135,9 @@ Table advance(const oracle::HeadTokens& chunk, Table& state) {
   const auto recall = [&](const Table& rows) { return product(scaled(rows, spans.from_start), state); };
   const Table updates = product(inverse, scaled(plus(chunk.values, -1, recall(chunk.keys)), chunk.betas));
   Table outputs = plus(recall(chunk.queries), 1, product(mix, updates));
+  const Table totals = spans.whole();
   Table whole(state.rows(), 1);
-  for (int key = 0; key < state.rows(); ++key) whole.values[key] = spans.whole.row(0)[key % decays.width];
+  for (int key = 0; key < state.rows(); ++key) whole.values[key] = totals.row(0)[key % decays.width];
   state = plus(scaled(state, whole), 1, product(transposed(scaled(chunk.keys, spans.to_end)), updates));
   return outputs;
 }

@@ -57,11 +57,7 @@ void delta_rule(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const
   args.records = runner.on_device<DeltaRecord>(image.delta_records);
   args.prepared = gpu.spill().as();
   args.runs_at_once = ceil_div(kDeltaBlocksPerSm * sms, shape.value_heads);
-  const bool is_small = projected.count <= kNarrowTokens && image.delta_runs.count * shape.value_heads <= sms;
-  // KDA's gates come from a short kernel of their own.
-  args.beside_chain = is_small && !per_channel;
-  args.early = is_small;
-  args.rehearses = args.beside_chain;
+  args.beside_chain = projected.count <= kNarrowTokens && image.delta_runs.count * shape.value_heads <= sms;
   runner.will_write(out, projected.count, shape.output_width());
 
   if (image.delta_records.count > 0) launch_long_runs(gpu, image, projected.count, args);

@@ -22,6 +22,8 @@ struct ChunkShared {
 template <bool kPerChannel>
 struct StepShared : ChunkShared<kPerChannel> {
   StagedOutputs outputs[2];
+  PairGates gates[kDeltaWarps];
+  float norm_weight[kDeltaHeadSize];
 };
 
 // Its constructor reads only constants, so it may come before the wait for the previous kernel.
@@ -33,15 +35,12 @@ class ChunkPreparer {
     request_taps(head, shared.taps);
   }
 
-  // The chunk's old rows have been requested already. Its tokens stop at `end`.
-  __device__ void request(int position, int end) {
-    inputs.request_fresh(shared_.window, position, end);
+  // All but the two matrices, for the chunk's tokens before `end`. Their rows have been requested, and the first `done`
+  // are convolved already. This ends with a barrier.
+  __device__ void prepare_rows(int position, int done, int end) {
+    const int live = end - position;
     commit_async_copies();
-    if (warp == kSolveWarp && position + lane < end) scalars_ = inputs.load_scalars(position + lane);
-  }
-
-  // All but the two matrices. The first `done` tokens are convolved already. This ends with a barrier.
-  __device__ void prepare_rows(int done, int live) {
+    if (warp == kSolveWarp && lane < live) scalars_ = inputs.load_scalars(position + lane);
     wait_for_async_copies();
     __syncthreads();
     if (warp == kSolveWarp) {
@@ -103,32 +102,37 @@ template <bool kPerChannel>
 class ShortRun {
  public:
   __device__ ShortRun(const DeltaHead<kPerChannel>& head, StepShared<kPerChannel>& shared)
-      : head_(head), shared_(shared), preparer_(head, shared) {}
+      : head_(head), shared_(shared), preparer_(head, shared) {
+    if (const int first = 4 * threadIdx.x; first < kDeltaHeadSize) {
+      async_copy(shared_address(&shared.norm_weight[first]), head.args.output_norm.weight + first);
+    }
+  }
 
   __device__ void run() {
     const DeltaArgs& args = head_.args;
     const DeltaRun& run = head_.run;
     int position = run.old_boundary;
     preparer_.inputs.request_old(shared_.window, position);
-    DeltaState<kPerChannel> state(head_, preparer_.warp, args.beside_chain);
+    DeltaState<kPerChannel> state(head_, preparer_.warp);
     // The block that will take this one's place then finds its state in L2.
     if (const int later = blockIdx.y + args.runs_at_once; threadIdx.x == 32 && later < gridDim.y) {
       prefetch_to_l2(DeltaHead<kPerChannel>(args, later, head_.index).state(), kSlotHeadBytes<kPerChannel>);
     }
     // The next chain's blocks then start the moment that this one's leave.
-    if (args.early) allow_next_kernel();
+    if (args.beside_chain) allow_next_kernel();
     // With time to spare, the block first goes through the old tokens alone. That convolves them, and brings every
-    // instruction into the cache.
+    // instruction into the cache. KDA follows the short product that makes its gates, and has no such time.
+    const bool rehearses = args.beside_chain && !kPerChannel;
     int done = 0;
 #pragma unroll 1
-    for (int round = args.rehearses ? -1 : 0; position < run.end; ++round) {
+    for (int round = rehearses ? -1 : 0; position < run.end; ++round) {
       const int end = min(round < 0 ? run.position : run.end, position + kDeltaChunk);
       if (round == 0) {
         wait_for_previous_kernel(args.stamp);
-        if (!args.early) allow_next_kernel();
+        if (!args.beside_chain) allow_next_kernel();
       }
       ChunkSums sums = work_on_chunk(state, position, done, end);
-      done = round < 0 && !kPerChannel ? end - position : 0;
+      done = round < 0 ? end - position : 0;
       if (round < 0) continue;
       position += kDeltaChunk;
       if (position <= run.end) state.absorb(shared_.chunk, sums.updates);
@@ -140,14 +144,9 @@ class ShortRun {
  private:
   __device__ ChunkSums work_on_chunk(const DeltaState<kPerChannel>& state, int position, int done, int end) {
     const int warp = preparer_.warp;
-    preparer_.request(position, end);
-    uint2 gates[2] = {};
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int at = position + 2 * warp + i;
-      if (at >= head_.run.position && at < end) gates[i] = outputs_.own_gates(outputs_.gates(at));
-    }
-    preparer_.prepare_rows(done, end - position);
+    preparer_.inputs.request_fresh(shared_.window, position, end);
+    outputs_.request_gates(shared_.gates[warp], position + 2 * warp, end);
+    preparer_.prepare_rows(position, done, end);
     preparer_.prepare_matrices(shared_.chunk);
     ChunkSums sums = state.recall(shared_.chunk);
     preparer_.keep_inputs(position, end);
@@ -157,14 +156,14 @@ class ShortRun {
 #pragma unroll
     for (int half = 0; half < 2; ++half) *staged_place(shared_.outputs[half], warp) = halves[half];
     __syncthreads();
-    outputs_.write(shared_.outputs[warp / 4][warp % 4], gates, position + 2 * warp, end);
+    outputs_.write(shared_.outputs[warp / 4][warp % 4], shared_.gates[warp], position + 2 * warp, end);
     return sums;
   }
 
   const DeltaHead<kPerChannel>& head_;
   StepShared<kPerChannel>& shared_;
   ChunkPreparer<kPerChannel> preparer_;
-  const DeltaOutputs<kPerChannel> outputs_{head_};
+  const DeltaOutputs<kPerChannel> outputs_{head_, shared_.norm_weight};
 };
 
 template <bool kPerChannel>
@@ -189,8 +188,8 @@ __global__ void __launch_bounds__(kDeltaThreads, kPerChannel ? 4 : 6)
   ChunkPreparer<kPerChannel> preparer(head, shared);
   preparer.inputs.request_old(shared.window, position);
   wait_then_allow_next(args.stamp);
-  preparer.request(position, end);
-  preparer.prepare_rows(0, end - position);
+  preparer.inputs.request_fresh(shared.window, position, end);
+  preparer.prepare_rows(position, 0, end);
   PreparedChunk<kPerChannel>& record = *head.record(number);
   if (preparer.warp >= kMixWarp) return preparer.prepare_matrices(record);
   constexpr int kUnits = offsetof(PreparedChunk<kPerChannel>, solve) / 16;

@@ -39,9 +39,7 @@ struct DeltaArgs {
   uint8_t* prepared = nullptr;  // [record][value head]
   int stages = 0;               // the records that a scan holds in shared memory
   int runs_at_once = 0;
-  bool beside_chain = false;  // every block starts long before its inputs are ready
-  bool early = false;
-  bool rehearses = false;
+  bool beside_chain = false;  // every block starts before its inputs are ready
 };
 
 // The grid is (value heads, records).

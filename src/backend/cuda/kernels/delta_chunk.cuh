@@ -73,8 +73,6 @@ class DeltaHead {
     const int key_head = shape.tiled_heads ? index % shape.key_heads : index / (shape.value_heads / shape.key_heads);
     return (part * shape.key_heads + key_head) * kDeltaHeadSize;
   }
-  // Whether the token is one of this step's rows.
-  __device__ bool is_fresh(int position) const { return position >= run.position && position < run.end; }
   __device__ int64_t row(int position) const { return run.first_row + position - run.position; }
   __device__ const Bf16* at(const DeltaColumns& columns, int position) const {
     return columns.first + row(position) * columns.stride;

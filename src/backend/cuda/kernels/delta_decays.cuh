@@ -75,8 +75,8 @@ class HeadProducts {
     for (int tile = 0; tile < kHeadTiles; ++tile) {
       uint32_t keys[4];
       load_tile(keys, chunk.heads[1], tile);
-      uint32_t left[4] = {keys[0], keys[2], keys[1], keys[3]};
-      if (!kOfKeys) load_matrices(left, left_operand_address(chunk.heads[0], 16 * tile));
+      uint32_t left[4];
+      load_matrices(left, left_operand_address(chunk.heads[kOfKeys ? 1 : 0], 16 * tile));
       multiply_tiles(sums, left, keys);
     }
 #pragma unroll
@@ -137,7 +137,7 @@ class ChannelProducts {
     store_four_matrices(query_address, queries);
     store_four_matrices(key_address, keys);
     store_four_matrices(left_operand_address(chunk.decays.keys_to_end, 16 * warp_), keys_to_end);
-    if (lane_ < 4) chunk.decays.whole[warp_][lane_] = {spans.whole[0], spans.whole[1], spans.whole[4], spans.whole[5]};
+    if (lane_ < 4) chunk.decays.whole[warp_][lane_] = {spans.whole(0), spans.whole(1), spans.whole(4), spans.whole(5)};
 #pragma unroll
     for (int n = 0; n < 2; ++n) parts_[warp_][n][lane_] = {sums[n][0], sums[n][1], sums[n][2], sums[n][3]};
   }
@@ -159,9 +159,10 @@ class ChannelProducts {
  private:
   // Decays within each token's block, laid out as a left operand: value e is of token lane / 4 + 8 * (e / 2 % 2).
   struct Spans {
+    __device__ float whole(int e) const { return from_start[e] * to_end[e]; }
+
     float from_start[8];
     float to_end[8];
-    float whole[8];
   };
 
   __device__ int token_of(int value) const { return lane_ / 4 + value / 2 % 2 * 8; }
@@ -182,7 +183,7 @@ class ChannelProducts {
     Spans spans;
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      spans.from_start[e] = spans.whole[e] = token_of(e) < live ? decays[e] : 1;
+      spans.from_start[e] = token_of(e) < live ? decays[e] : 1;
       spans.to_end[e] = 1;
     }
     return spans;
@@ -217,13 +218,12 @@ class ChannelProducts {
     float other[8];
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      other[e] = size == 8 ? spans.whole[e ^ 2] : __shfl_xor_sync(kFullWarp, spans.whole[e], 4 * size);
+      other[e] = size == 8 ? spans.whole(e ^ 2) : __shfl_xor_sync(kFullWarp, spans.whole(e), 4 * size);
     }
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
       if (is_later(e, size)) spans.from_start[e] *= other[e];
       if (!is_later(e, size)) spans.to_end[e] *= other[e];
-      spans.whole[e] *= other[e];
     }
   }
 

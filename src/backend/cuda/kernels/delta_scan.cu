@@ -1,5 +1,5 @@
 // Carries a head's state through the prepared chunks of a long run. Each block of a cluster keeps half of the value
-// columns in four warps, one on each tensor core. Its other four warps finish half of each chunk's tokens.
+// columns in four warps, one on each tensor core. Two teams of four take turns to finish half a chunk's tokens.
 #include <algorithm>
 
 #include "backend/cuda/kernels/delta_state.cuh"
@@ -10,24 +10,28 @@ namespace {
 constexpr int kRoleWarps = kHeadTiles / kDeltaScanBlocks;
 constexpr int kRoleThreads = 32 * kRoleWarps;
 constexpr int kMostStages = 6;
-// A block requests chunk n + stages - 1 once it has all outputs of chunk n, and is done with the earlier ones.
+constexpr int kTeams = 2;
+constexpr int kScanThreads = (1 + kTeams) * kRoleThreads;
+// A team requests chunk n + stages - 1 once it has all outputs of chunk n, and is done with its earlier ones.
 // So no state warp is ever this far ahead of either block's writing, and none has to ask whether a buffer is free.
 constexpr int kOutputBuffers = 2 * kMostStages;
-constexpr int kGateBuffers = 4;
+constexpr int kGatesAhead = 2;  // in a team's turns
+constexpr int kGateBuffers = kTeams * (kGatesAhead + 1);
 
 // The stages follow.
 struct alignas(128) ScanShared {
   StagedOutputs outputs[kOutputBuffers];
-  Bf16 gates[kGateBuffers][kRoleWarps][2][kDeltaHeadSize];
+  PairGates gates[kGateBuffers][kRoleWarps];
   uint64_t outputs_sent[kOutputBuffers];
   uint64_t stage_filled[kMostStages];
 };
 
 // A place in a ring of barriers.
 struct Turn {
-  __device__ void advance(int size) {
-    if (++index < size) return;
-    index = 0;
+  __device__ void advance(int places, int size) {
+    index += places;
+    if (index < size) return;
+    index -= size;
     parity ^= 1;
   }
 
@@ -45,7 +49,7 @@ class Scan {
 
   __device__ void carry_state(int warp) const {
     const int tile = rank_ * kRoleWarps + warp;
-    DeltaState<kPerChannel> state(head_, tile, false);
+    DeltaState<kPerChannel> state(head_, tile);
     uint32_t places[kDeltaScanBlocks];
     uint32_t barriers[kDeltaScanBlocks];
 #pragma unroll
@@ -70,59 +74,55 @@ class Scan {
                       barriers[rank] + buffer.index * sizeof(uint64_t));
       }
       if (position + kDeltaChunk == head_.run.new_boundary) state.store();
-      stage.advance(head_.args.stages);
-      buffer.advance(kOutputBuffers);
+      stage.advance(1, head_.args.stages);
+      buffer.advance(1, kOutputBuffers);
     }
   }
 
-  __device__ void write_outputs(int warp) const {
-    const DeltaOutputs<kPerChannel> outputs(head_);
-    const int ahead = head_.args.stages - 1;
+  __device__ void write_outputs(int team, int warp) const {
+    const DeltaOutputs<kPerChannel> outputs(head_, head_.args.output_norm.weight);
     const int first_position = head_.run.old_boundary + 2 * (rank_ * kRoleWarps + warp);
     const auto request_gates = [&](uint32_t index) {
-      const int lane = threadIdx.x % 32;
-      if (const int at = first_position + index * kDeltaChunk + lane / 16; head_.is_fresh(at)) {
-        async_copy(shared_address(shared_.gates[index % kGateBuffers][warp]) + 16 * lane,
-                   outputs.gates(at) + lane % 16 * 8);
-      }
+      outputs.request_gates(shared_.gates[index % kGateBuffers][warp], first_position + index * kDeltaChunk,
+                            head_.run.end);
       commit_async_copies();
     };
+    const bool leads = threadIdx.x % kRoleThreads == 0;
+    const int ahead = head_.args.stages - 1;
     wait_then_allow_next(nullptr);
-    Turn stage;
-    for (int index = 0; index < ahead; ++index) request_record(index, stage);
-    for (int index = 0; index < kGateBuffers - 1; ++index) request_gates(index);
-    keep_inputs();
-    Turn buffer;
+    for (int index = team; leads && index < ahead; index += kTeams) request_record(index, index);
+    for (int turn = 0; turn < kGatesAhead; ++turn) request_gates(team + kTeams * turn);
+    if (team == kTeams - 1) keep_inputs();
+    Turn stage{(ahead + team) % head_.args.stages};
+    Turn buffer{team};
 #pragma unroll 1
-    for (uint32_t index = 0; index < chunks_; ++index) {
+    for (uint32_t index = team; index < chunks_; index += kTeams) {
       const uint32_t sent = shared_address(&shared_.outputs_sent[buffer.index]);
-      if (threadIdx.x == kRoleThreads) barrier_expect(sent, kStagedBytes);
-      wait_for_async_copies<kGateBuffers - 2>();
+      if (leads) barrier_expect(sent, kStagedBytes);
+      wait_for_async_copies<kGatesAhead - 1>();
       barrier_wait(sent, buffer.parity);
-      sync_threads(1, kRoleThreads);
+      sync_threads(1 + team, kRoleThreads);
       // These outputs were made from a state that had absorbed the previous chunk, so its stage has been read.
-      request_record(index + ahead, stage);
-      request_gates(index + kGateBuffers - 1);
-      const auto& gates = shared_.gates[index % kGateBuffers][warp];
-      outputs.write(shared_.outputs[buffer.index][warp], {outputs.own_gates(gates[0]), outputs.own_gates(gates[1])},
+      if (leads) request_record(index + ahead, stage.index);
+      request_gates(index + kTeams * kGatesAhead);
+      outputs.write(shared_.outputs[buffer.index][warp], shared_.gates[index % kGateBuffers][warp],
                     first_position + index * kDeltaChunk, head_.run.end);
-      buffer.advance(kOutputBuffers);
+      stage.advance(kTeams, head_.args.stages);
+      buffer.advance(kTeams, kOutputBuffers);
     }
   }
 
  private:
   __device__ Chunk* stages() const { return reinterpret_cast<Chunk*>(&shared_ + 1); }
 
-  __device__ void request_record(int index, Turn& stage) const {
-    if (threadIdx.x == kRoleThreads && index < chunks_) {
-      const uint32_t filled = shared_address(&shared_.stage_filled[stage.index]);
-      barrier_expect(filled, sizeof(Chunk));
-      bulk_load(shared_address(&stages()[stage.index]), head_.record(head_.run.first_record + index), sizeof(Chunk),
-                filled);
-    }
-    stage.advance(head_.args.stages);
+  __device__ void request_record(int index, int stage) const {
+    if (index >= chunks_) return;
+    const uint32_t filled = shared_address(&shared_.stage_filled[stage]);
+    barrier_expect(filled, sizeof(Chunk));
+    bulk_load(shared_address(&stages()[stage]), head_.record(head_.run.first_record + index), sizeof(Chunk), filled);
   }
 
+  // Called by one team of each block.
   __device__ void keep_inputs() const {
     const int thread = rank_ * kRoleThreads + threadIdx.x % kRoleThreads;
     const DeltaInputs<kPerChannel> inputs(head_, thread);
@@ -139,7 +139,7 @@ class Scan {
 };
 
 template <bool kPerChannel>
-__global__ void __cluster_dims__(kDeltaScanBlocks) __launch_bounds__(2 * kRoleThreads, 1)
+__global__ void __cluster_dims__(kDeltaScanBlocks) __launch_bounds__(kScanThreads, 1)
     delta_scan(const __grid_constant__ DeltaArgs args) {
   extern __shared__ __align__(128) uint8_t bytes[];
   auto& shared = *reinterpret_cast<ScanShared*>(bytes);
@@ -153,7 +153,7 @@ __global__ void __cluster_dims__(kDeltaScanBlocks) __launch_bounds__(2 * kRoleTh
   if (const int warp = delta_warp(); warp < kRoleWarps) {
     scan.carry_state(warp);
   } else {
-    scan.write_outputs(warp - kRoleWarps);
+    scan.write_outputs(warp / kRoleWarps - 1, warp % kRoleWarps);
   }
 }
 
@@ -166,7 +166,7 @@ int delta_scan_stages(bool per_channel, int shared_bytes) {
 }
 
 KernelShape<DeltaArgs> delta_scan_kernel(bool per_channel, int stages) {
-  return {per_channel ? delta_scan<true> : delta_scan<false>, 2 * kRoleThreads,
+  return {per_channel ? delta_scan<true> : delta_scan<false>, kScanThreads,
           static_cast<int>(sizeof(ScanShared)) + stages * delta_record_bytes(per_channel)};
 }
 

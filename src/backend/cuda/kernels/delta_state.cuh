@@ -30,14 +30,10 @@ class DeltaState {
  public:
   using Chunk = PreparedChunk<kPerChannel>;
 
-  // With `paced`, the whole block calls this.
-  __device__ DeltaState(const DeltaHead<kPerChannel>& head, int tile, bool paced) : head_(head), tile_(tile) {
+  __device__ DeltaState(const DeltaHead<kPerChannel>& head, int tile) : head_(head), tile_(tile) {
     const bool is_stored = head.run.old_boundary > 0;
-    if (paced && is_stored && threadIdx.x == 0) prefetch_to_l2(head.state(), kDeltaStateBytes);
 #pragma unroll
     for (int f = 0; f < 2 * kHeadTiles; ++f) {
-      // All loads at once would overfill L1, and hold up the shared-memory loads of a chain's block.
-      if (paced && f > 0 && f % 2 == 0) __syncthreads_or(state_[f / 2 - 1][1][0] > 0);
       const float4 four = is_stored ? __ldcs(stored(f)) : float4{};
       float(&values)[4] = state_[f / 2][f % 2];
       values[0] = four.x;
@@ -142,38 +138,40 @@ class DeltaState {
   TileSums state_[kHeadTiles];
 };
 
+using PairGates = Bf16[2][kDeltaHeadSize];
+
 // A warp normalises, gates and writes a pair of tokens. A lane has two columns of a tile, and those 8 further on.
+// Tokens that are not among the step's rows, or not before `end`, are left out.
 template <bool kPerChannel>
 class DeltaOutputs {
  public:
-  __device__ explicit DeltaOutputs(const DeltaHead<kPerChannel>& head) : head_(head) {
-    const float* weight = head.args.output_norm.weight + column_;
-    weight_ = {weight[0], weight[1], weight[8], weight[9]};
+  __device__ DeltaOutputs(const DeltaHead<kPerChannel>& head, const float* norm_weight)
+      : head_(head), norm_weight_(norm_weight) {}
+
+  __device__ void request_gates(PairGates& gates, int position, int end) const {
+    const int lane = threadIdx.x % 32;
+    if (const int at = position + lane / 16; at >= head_.run.position && at < end) {
+      async_copy(shared_address(gates) + 16 * lane,
+                 head_.at(head_.args.z, at) + head_.index * kDeltaHeadSize + lane % 16 * 8);
+    }
   }
 
-  __device__ const Bf16* gates(int position) const {
-    return head_.at(head_.args.z, position) + head_.index * kDeltaHeadSize;
-  }
-  // This lane's part of a token's z.
-  __device__ uint2 own_gates(const Bf16* gates) const {
-    return {*reinterpret_cast<const uint32_t*>(gates + column_),
-            *reinterpret_cast<const uint32_t*>(gates + column_ + 8)};
-  }
-
-  // Tokens that are not fresh, or not before `end`, are left out.
-  __device__ void write(const uint2* staged_pair, const uint2 (&gates)[2], int position, int end) const {
+  __device__ void write(const uint2* staged_pair, const PairGates& gates, int position, int end) const {
     constexpr float kQueryScale = 0.08838834764831845F;  // 1 / sqrt(128)
     const DeltaArgs& args = head_.args;
     const uint4 pairs = reinterpret_cast<const uint4*>(staged_pair)[threadIdx.x % 32];
     const float2 sums[4] = {unpack_f16(pairs.x), unpack_f16(pairs.z), unpack_f16(pairs.y), unpack_f16(pairs.w)};
     const float4 tokens[2] = {{sums[0].x, sums[1].x, sums[2].x, sums[3].x},
                               {sums[0].y, sums[1].y, sums[2].y, sums[3].y}};
+    const auto* weights = reinterpret_cast<const float2*>(norm_weight_ + column_);
+    const float4 weight{weights[0].x, weights[0].y, weights[4].x, weights[4].y};
     uint2 results[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const float4 x = tokens[i] * kQueryScale;
       const float scale = inverse_rms(warp_sum(sum_of_squares(x)), kDeltaHeadSize, args.output_norm.epsilon);
-      results[i] = narrow(x * weight_ * activated(widen(gates[i])) * scale);
+      const auto* z = reinterpret_cast<const uint32_t*>(&gates[i][column_]);
+      results[i] = narrow(x * weight * activated(widen(uint2{z[0], z[4]})) * scale);
       // Otherwise the compiler moves each token's work under its own branch, and their latencies add up.
       asm volatile("" : "+r"(results[i].x), "+r"(results[i].y));
     }
@@ -192,8 +190,8 @@ class DeltaOutputs {
   }
 
   const DeltaHead<kPerChannel>& head_;
+  const float* norm_weight_;
   const int column_ = threadIdx.x % 32 / 4 * 16 + threadIdx.x % 4 * 2;
-  float4 weight_;
 };
 
 }  // namespace lockstep::cuda
