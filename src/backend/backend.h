@@ -78,7 +78,6 @@ struct ExpertsSource {
   int resident = 0;
   bool from_disk = false;             // the rest do not fit the host's memory either
   std::vector<float> selection_bias;  // one for each expert, under sigmoid scoring
-  std::vector<float> expert_scales;   // empty, or one for each expert, which multiplies its weight
 };
 
 // x * weight / sqrt(mean(x^2) + epsilon). Loaders fold any "1 +" into the weight.

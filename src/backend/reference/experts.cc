@@ -40,11 +40,7 @@ std::vector<std::vector<Route>> route(const Table& logits, const ExpertsSource& 
     } else {
       softmax(weights);
     }
-    for (int rank = 0; rank < shape.active; ++rank) {
-      const int expert = order[rank];
-      const float own_scale = source.expert_scales.empty() ? 1 : source.expert_scales.at(expert);
-      routes[expert].push_back({token, rank, weights[rank] * scale * own_scale});
-    }
+    for (int rank = 0; rank < shape.active; ++rank) routes[order[rank]].push_back({token, rank, weights[rank] * scale});
   }
   return routes;
 }
