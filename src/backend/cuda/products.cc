@@ -49,9 +49,11 @@ ProductArgs product_args(const ProductSource& in, const PackedPanel& panel, cons
   return args;
 }
 
-// A link of native FP8 quantises its own inputs.
+// In a link of native FP8 every block quantises all the inputs, which for more tokens takes longer than a launch.
 bool joins_chain(const Panel& panel, int tokens) {
-  return tokens <= kNarrowTokens && (panel.input == InputType::kBf16 || panel.shape.packing == Packing::kNativeFp8);
+  constexpr int kFp8ChainTokens = 4;
+  if (panel.shape.packing == Packing::kNativeFp8) return tokens <= kFp8ChainTokens;
+  return tokens <= kNarrowTokens && panel.input == InputType::kBf16;
 }
 
 int output_bytes(Finish finish) { return finish == Finish::kFloat ? 4 : 2; }
@@ -113,7 +115,7 @@ void Products::launch_fp8(const ProductSource& in, const PackedPanel& panel, con
   const bool can_stage = target.finish != Finish::kFloat && !is_ragged(target);
   const ProductPlan plan = plan_fp8_product(panel.shape, in.tokens, target.finish, can_stage, gpu_.machine());
   ProductArgs args = product_args(in, panel, target, plan);
-  if (plan.epilogue_bytes > 0) args.staged_out = outputs_map(args);
+  if (can_stage && plan.tile_tokens > kWideSmallTokens) args.staged_out = outputs_map(args);
   gpu_.launch(fp8_product_kernel(plan.tile_tokens), {plan.blocks, 1, plan.threads, plan.shared_bytes}, args,
               label_of(args));
 }

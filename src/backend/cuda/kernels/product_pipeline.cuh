@@ -62,6 +62,7 @@ class ProductPipeline {
   }
 
   __device__ int stage() const { return stage_; }
+  __device__ uint32_t parity() const { return parity_; }
   __device__ uint32_t inputs() const { return shared_address(shared_) + stage_ * plan_.input_stage_bytes; }
   __device__ const uint8_t* weights() const { return shared_ + weights_ + stage_ * plan_.weight_stage_bytes; }
   __device__ uint32_t full() const { return full_ + 8 * stage_; }

@@ -1,11 +1,52 @@
 // Native FP8 products for more tokens than a chain takes. Both operands stay in shared memory, and while one warpgroup
 // adds a block to its sums the other has the tensor cores.
+#include "backend/cuda/kernels/chain_ring.cuh"
 #include "backend/cuda/kernels/fp8_blocks.cuh"
 #include "backend/cuda/kernels/native_arguments.h"
 #include "backend/cuda/kernels/wide_tile.cuh"
 
 namespace lockstep::cuda {
 namespace {
+
+// Small tiles have a thread for the weights and one for the inputs, so that the weights stream while the quantiser
+// runs. The weights' own barriers lie where large tiles stage their output.
+__device__ uint32_t weights_barrier(const ProductPipeline& pipeline, int stage) {
+  return shared_address(pipeline.epilogue()) + 8 * stage;
+}
+
+// More requests than memory needs to stay busy would only delay the quantiser and the inputs.
+__device__ void stream_weights(const ProductArgs& args, ProductPipeline& pipeline, int stage_blocks) {
+  constexpr int kInFlightBytes = 40 << 10;
+  const ProductPlan& plan = args.plan;
+  const uint64_t policy = l2_policy(plan.token_tiles == 1);
+  const int in_flight = plan.token_tiles == 1 ? ceil_div(kInFlightBytes, plan.weight_stage_bytes) : plan.stages;
+  RingCursor oldest{max(plan.stages - in_flight, 0), 1};
+  for (int index = blockIdx.x; index < plan.items; index += gridDim.x) {
+    const ProductItem item(args, index);
+    for (int block = 0; block < args.shape.slabs / 2; block += stage_blocks, pipeline.advance()) {
+      const uint32_t full = weights_barrier(pipeline, pipeline.stage());
+      barrier_wait(weights_barrier(pipeline, oldest.slot), oldest.parity);
+      barrier_wait(pipeline.empty(pipeline.stage()), pipeline.parity() ^ 1);
+      barrier_expect(full, plan.weight_stage_bytes);
+      tma_load(shared_address(pipeline.weights()), args.weights, full, policy, 0, item.first_row_tile, block);
+      oldest.advance(plan.stages);
+    }
+  }
+}
+
+__device__ void stream_inputs(const ProductArgs& args, ProductPipeline& pipeline, int stage_blocks) {
+  prefetch_tensor_map(args.inputs);
+  wait_for_previous_kernel();
+  allow_next_kernel();
+  for (int index = blockIdx.x; index < args.plan.items; index += gridDim.x) {
+    const ProductItem item(args, index);
+    for (int block = 0; block < args.shape.slabs / 2; block += stage_blocks, pipeline.advance()) {
+      barrier_wait(pipeline.empty(pipeline.stage()), pipeline.parity() ^ 1);
+      barrier_expect(pipeline.full(), args.plan.input_stage_bytes);
+      tma_load(pipeline.inputs(), args.inputs, pipeline.full(), 0, item.first_token, block, 0);
+    }
+  }
+}
 
 template <int kTileTokens>
 struct Fp8Tile {
@@ -19,6 +60,7 @@ struct Fp8Tile {
     BlockScale scale[kBlocks];
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) scale[b] = scales.at(block + b);
+    if (kTokens <= kWideSmallTokens) barrier_wait(weights_barrier(pipeline, pipeline.stage()), pipeline.parity());
     pipeline.wait_until_full();
 #pragma unroll
     for (int first = 0; first < kTokens; first += kPart) {
@@ -81,24 +123,37 @@ struct Fp8Tile {
 };
 
 template <int kTokens>
-__global__ void __launch_bounds__(kTokens <= kWideSmallTokens ? 288 : 384, kTokens <= kWideSmallTokens ? 2 : 1)
-    fp8_product(const __grid_constant__ ProductArgs args) {
-  constexpr bool kTradesRegisters = kTokens > kWideSmallTokens;
-  constexpr int kBlocks = fp8_stage_blocks(kTokens);
+__global__ void __launch_bounds__(320, 2) small_fp8_product(const __grid_constant__ ProductArgs args) {
   extern __shared__ __align__(1024) uint8_t shared[];
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
   const int consumers = round_up(args.plan.block_row_tiles, 4);
   ProductPipeline pipeline(args, shared);
+  if (threadIdx.x < args.plan.stages) barrier_init(weights_barrier(pipeline, threadIdx.x), 1);
   pipeline.initialize(consumers);
+  if (warp < consumers) {
+    consume_tiles<Fp8Tile<kTokens>>(args, pipeline, warp);
+  } else if (threadIdx.x == 32 * kWideRowTiles) {
+    stream_weights(args, pipeline, fp8_stage_blocks(kTokens));
+  } else if (threadIdx.x == 32 * (kWideRowTiles + 1)) {
+    stream_inputs(args, pipeline, fp8_stage_blocks(kTokens));
+  }
+}
+
+template <int kTokens>
+__global__ void __launch_bounds__(384, 1) fp8_product(const __grid_constant__ ProductArgs args) {
+  extern __shared__ __align__(1024) uint8_t shared[];
+  const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
+  ProductPipeline pipeline(args, shared);
+  pipeline.initialize(kWideRowTiles);
   if (warp >= kWideRowTiles) {
-    if constexpr (kTradesRegisters) asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
     if (threadIdx.x != 32 * kWideRowTiles) return;
-    pipeline.produce_at(ceil_div(args.shape.slabs / 2, kBlocks), kBlocks, [](const ProductItem& item, int block) {
+    pipeline.produce_at(args.shape.slabs / 2, 1, [](const ProductItem& item, int block) {
       return int3{0, item.first_row_tile, block};
     });
   } else {
-    if constexpr (kTradesRegisters) asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-    if (warp < consumers) consume_tiles<Fp8Tile<kTokens>>(args, pipeline, warp);
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    consume_tiles<Fp8Tile<kTokens>>(args, pipeline, warp);
   }
 }
 
@@ -107,11 +162,11 @@ __global__ void __launch_bounds__(kTokens <= kWideSmallTokens ? 288 : 384, kToke
 Kernel<ProductArgs> fp8_product_kernel(int tile_tokens) {
   switch (tile_tokens) {
     case 16:
-      return fp8_product<16>;
+      return small_fp8_product<16>;
     case 32:
-      return fp8_product<32>;
+      return small_fp8_product<32>;
     case 64:
-      return fp8_product<64>;
+      return small_fp8_product<64>;
     case 128:
       return fp8_product<128>;
     default:

@@ -9,6 +9,9 @@
 namespace lockstep::cuda {
 namespace {
 
+// Barriers, padded to keep the weights aligned.
+constexpr int kSmallEpilogueBytes = 1024;
+
 ProductPlan fp8_plan(const ProductShape& shape, int tokens, int tile_tokens, int row_tiles, int staged_bytes,
                      const Machine& machine) {
   ProductPlan plan{.kernel = ProductKernel::kWide, .tile_tokens = tile_tokens, .block_row_tiles = row_tiles};
@@ -18,14 +21,16 @@ ProductPlan fp8_plan(const ProductShape& shape, int tokens, int tile_tokens, int
   plan.row_blocks = ceil_div(shape.row_tiles, row_tiles);
   plan.items = plan.token_tiles * plan.row_blocks;
   plan.blocks = std::min(plan.items, machine.sms * (small ? 2 : 1));
-  plan.threads = small ? 288 : 384;
-  plan.epilogue_bytes = small ? 0 : tile_tokens * kWideRowTiles * kSlabRows * staged_bytes;
+  plan.threads = small ? 320 : 384;
+  plan.epilogue_bytes = small ? kSmallEpilogueBytes : tile_tokens * kWideRowTiles * kSlabRows * staged_bytes;
   plan.input_stage_bytes = fp8_stage_blocks(tile_tokens) * tile_tokens * kFp8BlockCols;
   plan.weight_stage_bytes = fp8_stage_blocks(tile_tokens) * row_tiles * kFp8BlockBytes;
   plan.stage_transfer_bytes = plan.input_stage_bytes + plan.weight_stage_bytes;
   const int overread = (round_up(row_tiles, 4) - row_tiles) * kFp8BlockBytes;
   const int fixed = plan.epilogue_bytes + overread + kTokenScaleBytes + kBarrierBytes;
-  const int budget = small ? (machine.shared_bytes - kReservedBytesPerBlock) / 2 : machine.shared_bytes;
+  // Given room, the next product would put two blocks on some multiprocessors and none on others.
+  const int budget =
+      plan.blocks > machine.sms ? (machine.shared_bytes - kReservedBytesPerBlock) / 2 : machine.shared_bytes;
   plan.stages = std::min(kMaxStages, (budget - fixed) / plan.stage_transfer_bytes);
   plan.shared_bytes = fixed + plan.stages * plan.stage_transfer_bytes;
   return plan;
