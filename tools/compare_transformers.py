@@ -26,19 +26,18 @@ def run(*command: object) -> str:
     return result.stdout
 
 
-def score(program: Path, ids: list[int], every: int, *model: object) -> tuple[torch.Tensor, float]:
-    """Lockstep's logits after every `every`-th token, and its perplexity."""
+def score(program: Path, ids: list[int], *model: object) -> tuple[torch.Tensor, float]:
+    """Lockstep's logits, and its perplexity."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch) / "logits.npy"
-        flags = ["--ids", ",".join(map(str, ids)), "--context", len(ids) + 1, "--logits", path, "--logits-every", every]
+        flags = ["--ids", ",".join(map(str, ids)), "--context", len(ids) + 1, "--logits", path]
         result = json.loads(run(program, "score", *model, *flags, "--json"))
         return torch.from_numpy(numpy.load(path)), result["perplexity"]
 
 
-def forward(model: PreTrainedModel, ids: list[int], every: int = 1) -> torch.Tensor:
-    rows = torch.arange(every - 1, len(ids), every, device=model.device)
+def forward(model: PreTrainedModel, ids: list[int]) -> torch.Tensor:
     with torch.no_grad():
-        output = model(torch.tensor([ids], device=model.device), use_cache=False, logits_to_keep=rows)
+        output = model(torch.tensor([ids], device=model.device), use_cache=False)
     return output.logits[0].float().cpu()
 
 
@@ -90,7 +89,7 @@ def main() -> None:
     report("transformers FP32", exact, perplexity(exact, ids))
     report("transformers BF16", rounded, perplexity(rounded, ids))
     for device in arguments.devices:
-        logits, its_perplexity = score(program, ids, 1, folder, "--device", device)
+        logits, its_perplexity = score(program, ids, folder, "--device", device)
         bound = REFERENCE_BOUND if device == "reference" else PEER_FACTOR * relative_error(exact, rounded)
         drift = abs(its_perplexity / perplexity(exact, ids) - 1)
         within = relative_error(exact, logits) <= bound and drift <= PERPLEXITY_BOUND
