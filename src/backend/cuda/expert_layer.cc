@@ -8,7 +8,9 @@
 namespace lockstep::cuda {
 namespace {
 
-ExpertMatrix matrix_of(const PackedPanel& panel) { return {panel.slabs, panel.row_terms, panel.shape}; }
+double weights_of(const Panel& panel) {
+  return static_cast<double>(panel.shape.row_tiles) * panel.shape.slabs * kSlabRows * kSlabCols;
+}
 
 }  // namespace
 
@@ -25,36 +27,48 @@ ExpertLayer::ExpertLayer(Gpu& gpu, Products& products, const DeviceExperts& expe
       tile_tokens_(choose_expert_tile(shape_, in.count, gpu.machine())) {}
 
 void ExpertLayer::add_normalize(NormalizeArgs ending, float* square_sums) {
-  route();
   if (is_few()) return run_few(ending, square_sums);
   ending.experts = run_grouped();
   products_.launch_normalize(ending, in_.count);
 }
 
 void ExpertLayer::mix(float* branch) {
-  route();
   if (is_few()) return run_few({.stream = branch}, nullptr);
   const MixArgs args{.experts = run_grouped(), .branch = branch, .width = in_.width};
   gpu_.launch(mix_kernel(), {in_.count}, args, {"mix experts", 2.0 * in_.count * in_.width * (shape_.active + 3)});
 }
 
-// Counts the bytes of as many experts as even routing would reach.
-Label ExpertLayer::label(const char* name, const PackedPanel& panel) const {
-  const double unchosen = 1 - static_cast<double>(shape_.active) / shape_.experts;
-  const double shared = is_few() ? static_cast<double>(shape_.shared_width) / shape_.width : 0;
-  const double reached = shape_.experts * (1 - std::pow(unchosen, in_.count)) + shared;
-  const double weights = static_cast<double>(panel.shape.row_tiles) * panel.shape.slabs * kSlabRows * kSlabCols;
-  return {fmt::format("experts {} {} {}", name, packing_name(panel.shape.packing),
-                      is_few() ? "few" : fmt::format("grouped{}", tile_tokens_)),
-          reached * static_cast<double>(panel.weight_bytes()), 2 * weights * in_.count * (shape_.active + shared)};
+// Under even routing.
+double ExpertLayer::reached_experts() const {
+  return shape_.experts * (1 - std::pow(1 - static_cast<double>(shape_.active) / shape_.experts, in_.count));
+}
+
+Label ExpertLayer::grouped_label(const char* name, const PackedPanel& panel) const {
+  return {fmt::format("experts {} {} grouped{}", name, packing_name(panel.shape.packing), tile_tokens_),
+          reached_experts() * static_cast<double>(panel.weight_bytes()),
+          2 * weights_of(panel) * in_.count * shape_.active};
+}
+
+Label ExpertLayer::few_label() const {
+  Label label{fmt::format("experts {} few", packing_name(experts_.routed.gate_up.shape.packing))};
+  const auto count = [&](const Panel& panel, double reached, int uses) {
+    label.bytes += reached * static_cast<double>(panel.weight_bytes());
+    label.flops += 2 * weights_of(panel) * in_.count * uses;
+  };
+  for (const Panel& panel : experts_.router.panels) count(panel, 1, 1);
+  for (const Panel& panel : {experts_.routed.gate_up, experts_.routed.down})
+    count(panel, reached_experts(), shape_.active);
+  if (!experts_.shared) return label;
+  for (const Panel& panel : {experts_.shared->gate_up, experts_.shared->down}) count(panel, 1, 1);
+  return label;
 }
 
 void ExpertLayer::route() {
   products_.multiply_panels(ProductSource(routed_by_), experts_.router,
                             {Finish::kFloat, at<uint8_t>(scratch_.logits), scratch_.logit_stride});
-  if (is_few() && !experts_.is_cached()) return;
   RouteArgs args = experts_.route_args();
-  args.logits = logits();
+  args.logits = at<float>(scratch_.logits);
+  args.logit_stride = scratch_.logit_stride;
   args.tokens = in_.count;
   args.tile_tokens = tile_tokens_;
   args.choices = at<ExpertChoice>(scratch_.choices);
@@ -81,36 +95,26 @@ void ExpertLayer::fetch_misses() {
 }
 
 void ExpertLayer::run_few(const NormalizeArgs& ending, float* square_sums) {
-  const int choices = shape_.active + (experts_.shared ? 1 : 0);
-  const PackedExpert shared = experts_.shared.value_or(experts_.routed);
-  FewExpertsArgs args{.logits = logits(),
-                      .routed = matrix_of(experts_.routed.gate_up),
-                      .shared = matrix_of(shared.gate_up),
-                      .places = experts_.is_cached() ? at<ExpertDirectory>(scratch_.directory)->place : nullptr,
-                      .places_per_expert = experts_.places_per_expert,
-                      .inner = at<Bf16>(scratch_.inner),
-                      .inner_stride = scratch_.inner_stride,
-                      .hidden = in_.width,
-                      .in = in_.activations(),
-                      .token_scales = in_.token_scales,
-                      .gate = gate_curve(shape_.gating),
-                      .stream = ending.stream,
-                      .norm_weight = ending.weight,
-                      .normalized = ending.normalized,
-                      .square_sums = square_sums};
-  args.plan = plan_experts_up(args.routed.shape, args.shared.shape, choices, gpu_.machine());
-  gpu_.launch(experts_up_kernel(),
-              {ceil_div(scratch_.inner_stride / 8, args.plan.warps), in_.count * choices, 32 * args.plan.warps,
-               args.plan.shared_bytes},
-              args, label("up", experts_.routed.gate_up));
-  args.routed = matrix_of(experts_.routed.down);
-  args.shared = matrix_of(shared.down);
-  args.plan = plan_experts_down(args.routed.shape, args.shared.shape, choices, gpu_.machine());
-  gpu_.launch(experts_down_kernel(), {in_.width / kSlabRows, in_.count, 32 * choices, args.plan.shared_bytes}, args,
-              label("down", experts_.routed.down));
+  FewExpertsArgs args = experts_.few_args(in_.count, gpu_);
+  if (experts_.is_cached()) {
+    // The kernel comes to the same choices by itself, and finds those experts on the GPU.
+    route();
+    args.places = at<ExpertDirectory>(scratch_.directory)->place;
+  }
+  args.in = in_.activations();
+  args.token_scales = in_.token_scales;
+  args.routed_by = routed_by_.activations();
+  args.routed_by_scales = routed_by_.token_scales;
+  args.stream = ending.stream;
+  args.norm_weight = ending.weight;
+  args.normalized = ending.normalized;
+  args.square_sums = square_sums;
+  gpu_.launch(few_experts_kernel(), {args.plan.blocks, in_.count, 32 * args.plan.warps, args.plan.shared_bytes}, args,
+              few_label());
 }
 
 ExpertOutputs ExpertLayer::run_grouped() {
+  route();
   const auto* directory = at<ExpertDirectory>(scratch_.directory);
   auto* choices = at<ExpertChoice>(scratch_.choices);
   auto* sorted = at<Bf16>(scratch_.sorted);
@@ -125,10 +129,10 @@ ExpertOutputs ExpertLayer::run_grouped() {
   const ProductGroups groups{at<ExpertTile>(scratch_.tiles), &directory->tiles};
   products_.multiply_groups({sorted, hidden, rows, {.ready = scales}}, experts_.routed.gate_up,
                             {Finish::kGated, at<uint8_t>(scratch_.inner), shape_.width}, groups, tile_tokens_,
-                            label("up", experts_.routed.gate_up));
+                            grouped_label("up", experts_.routed.gate_up));
   products_.multiply_groups({inner, shape_.width, rows}, experts_.routed.down,
                             {Finish::kActivation, at<uint8_t>(scratch_.sorted), hidden}, groups, tile_tokens_,
-                            label("down", experts_.routed.down));
+                            grouped_label("down", experts_.routed.down));
   if (!experts_.shared) return {choices, shape_.active, sorted};
   products_.multiply(ProductSource(in_), experts_.shared->gate_up,
                      {Finish::kGated, at<uint8_t>(scratch_.inner), shape_.shared_width});

@@ -19,9 +19,10 @@ class ExpertLayer {
   T* at(int64_t offset) const {
     return reinterpret_cast<T*>(gpu_.spill().as() + offset);
   }
-  RouterLogits logits() const { return experts_.router_logits(at<float>(scratch_.logits), scratch_.logit_stride); }
   bool is_few() const { return in_.count <= kNarrowTokens; }
-  Label label(const char* name, const PackedPanel& panel) const;
+  double reached_experts() const;
+  Label grouped_label(const char* name, const PackedPanel& panel) const;
+  Label few_label() const;
 
   void route();
   void fetch_misses();

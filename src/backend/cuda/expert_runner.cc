@@ -8,7 +8,8 @@ namespace lockstep::cuda {
 namespace {
 
 // The buffer that earlier layers use, if it is large enough.
-std::shared_ptr<Buffer> shared_buffer(std::weak_ptr<Buffer>& latest, int64_t bytes, Buffer (*allocate)(int64_t)) {
+std::shared_ptr<Buffer> shared_buffer(std::weak_ptr<Buffer>& latest, int64_t bytes,
+                                      const std::function<Buffer(int64_t)>& allocate) {
   std::shared_ptr<Buffer> buffer = latest.lock();
   if (buffer == nullptr || buffer->bytes() < bytes) latest = buffer = std::make_shared<Buffer>(allocate(bytes));
   return buffer;
@@ -24,13 +25,17 @@ void check_input(const DeviceRows& in, const DeviceExperts& experts) {
 }  // namespace
 
 int64_t ExpertRunner::workspace_bytes(const ExpertsSource& source, int step_rows) {
-  return plan_expert_scratch(source.shape, source.router.cols, step_rows).bytes + DeviceExperts::passing_bytes(source);
+  return plan_expert_scratch(source.shape, source.router.cols, step_rows).bytes + DeviceExperts::mailbox_bytes(source) +
+         DeviceExperts::passing_bytes(source);
 }
 
 std::unique_ptr<Experts> ExpertRunner::make(const ExpertsSource& source) {
-  const ExpertTransit transit{shared_buffer(passing_, DeviceExperts::passing_bytes(source), Buffer::on_device),
-                              shared_buffer(stage_, DeviceExperts::stage_bytes(source), Buffer::pinned)};
-  auto experts = std::make_unique<DeviceExperts>(gpu_, packer_, source, transit);
+  const auto zeroed = [this](int64_t bytes) { return gpu_.allocate(bytes); };
+  auto experts = std::make_unique<DeviceExperts>(
+      gpu_, packer_, source,
+      ExpertBuffers{shared_buffer(mailbox_, DeviceExperts::mailbox_bytes(source), zeroed),
+                    shared_buffer(passing_, DeviceExperts::passing_bytes(source), Buffer::on_device),
+                    shared_buffer(stage_, DeviceExperts::stage_bytes(source), Buffer::pinned)});
   shapes_.emplace_back(source.shape, source.router.cols);
   return experts;
 }

@@ -27,6 +27,7 @@ class ExpertRunner {
   Packer& packer_;
   Products& products_;
   Buffer traffic_ = gpu_.allocate(sizeof(ExpertTraffic));
+  std::weak_ptr<Buffer> mailbox_;
   std::weak_ptr<Buffer> passing_;
   std::weak_ptr<Buffer> stage_;
   std::vector<std::pair<ExpertShape, int>> shapes_;

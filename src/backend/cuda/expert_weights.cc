@@ -3,8 +3,12 @@
 #include <algorithm>
 #include <functional>
 
+#include "backend/cuda/plan/few_experts_plan.h"
+
 namespace lockstep::cuda {
 namespace {
+
+constexpr int kTicketBytes = 256;
 
 int slots_of(const ExpertsSource& source) {
   return source.resident > 0 ? std::min(source.resident, source.shape.experts) : source.shape.experts;
@@ -21,24 +25,33 @@ PackedExpert pack_expert(Packer& packer, const ExpertSource& source, const Exper
   return expert;
 }
 
+ExpertMatrix matrix_of(const PackedPanel& panel) {
+  return {panel.slabs,
+          panel.row_terms,
+          panel.shape,
+          panel.shape.slabs * slab_bytes(panel.shape.packing),
+          panel.shape.slabs / panel.shape.segments,
+          panel.outputs};
+}
+
 }  // namespace
 
-DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source, const ExpertTransit& transit)
+DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source, ExpertBuffers buffers)
     : shape(source.shape),
       router(gpu, packer, router_of(source)),
       slots_(slots_of(source)),
-      passing_(transit.passing),
+      buffers_(std::move(buffers)),
       bias_(gpu.upload<float>(centred_bias(source))) {
   const ExpertLayout layout = plan_routed_experts(source);
   places_per_expert = static_cast<int>(layout.bytes() / kPlaceBytes);
   device_ = Buffer::on_device(slots_ * layout.bytes());
-  uint8_t* packed = is_cached() ? passing_->as() : device_.as();
+  uint8_t* packed = is_cached() ? buffers_.passing->as() : device_.as();
   for (int index = 0; index < shape.experts; ++index) {
     pack_expert(packer, source.routed[index], layout, packed + index * layout.bytes());
   }
   if (is_cached()) cache_ = gpu.allocate(sizeof(ExpertCache));
   if (is_cached() && source.from_disk) {
-    file.emplace(gpu, packed, shape.experts, layout.bytes(), transit.stage);
+    file.emplace(gpu, packed, shape.experts, layout.bytes(), buffers_.stage);
   } else if (is_cached()) {
     host_ = Buffer::pinned(shape.experts * layout.bytes());
     gpu.copy(host_.as(), packed, host_.bytes());
@@ -59,6 +72,10 @@ int64_t DeviceExperts::bytes_for(const ExpertsSource& source) {
          DeviceMatrix::bytes_for(router_of(source));
 }
 
+int64_t DeviceExperts::mailbox_bytes(const ExpertsSource& source) {
+  return kTicketBytes + int64_t{2} * kNarrowTokens * expert_mail_bytes(source.shape);
+}
+
 int64_t DeviceExperts::passing_bytes(const ExpertsSource& source) {
   return slots_of(source) < source.shape.experts ? source.shape.experts * plan_routed_experts(source).bytes() : 0;
 }
@@ -76,18 +93,37 @@ int DeviceExperts::place_of(const Buffer& buffer) const {
   return static_cast<int>(distance / kPlaceBytes);
 }
 
-RouterLogits DeviceExperts::router_logits(const float* values, int stride) const {
-  return {values, stride, shape, bias_.as<float>()};
+FewExpertsArgs DeviceExperts::few_args(int tokens, const Gpu& gpu) const {
+  const PackedExpert extra = shared.value_or(PackedExpert{});
+  const Buffer& mailbox = *buffers_.mailbox;
+  FewExpertsArgs args{.routing = {shape, bias_.as<float>()},
+                      .up = {matrix_of(routed.gate_up), matrix_of(extra.gate_up)},
+                      .down = {matrix_of(routed.down), matrix_of(extra.down)},
+                      .places_per_expert = places_per_expert,
+                      .gate = gate_curve(shape.gating),
+                      .mail = {mailbox.as<uint32_t>(), mailbox.as() + kTicketBytes,
+                               static_cast<int>(mailbox.bytes() - kTicketBytes) / 2},
+                      .hidden = router.inputs};
+  std::vector<ProductShape> router_shapes;
+  for (const PackedPanel& panel : router.panels) {
+    args.router[router_shapes.size()] = matrix_of(panel);
+    router_shapes.push_back(panel.shape);
+  }
+  args.plan = plan_few_experts({shape, router_shapes, {routed.gate_up, routed.down}, {extra.gate_up, extra.down}},
+                               tokens, gpu.resident_blocks(), gpu.machine());
+  return args;
 }
 
 RouteArgs DeviceExperts::route_args() const {
-  if (!is_cached()) return {.places_per_expert = places_per_expert};
-  return {.places_per_expert = places_per_expert,
+  const Routing routing{shape, bias_.as<float>()};
+  if (!is_cached()) return {.routing = routing, .places_per_expert = places_per_expert};
+  return {.routing = routing,
+          .places_per_expert = places_per_expert,
           .cache = cache_.as<ExpertCache>(),
           .wanted = file ? file->wanted() : nullptr,
           .slots = slots_,
           .first_slot_place = place_of(device_),
-          .first_passing_place = place_of(*passing_)};
+          .first_passing_place = place_of(*buffers_.passing)};
 }
 
 FetchArgs DeviceExperts::fetch_args() const {

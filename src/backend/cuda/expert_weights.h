@@ -14,8 +14,9 @@ struct PackedExpert {
   PackedPanel down;
 };
 
-// What the layers that are not all on the GPU share.
-struct ExpertTransit {
+// What a layer may share with others.
+struct ExpertBuffers {
+  std::shared_ptr<Buffer> mailbox;  // zeroed
   std::shared_ptr<Buffer> passing;  // where a step's experts go when the slots do not suffice
   std::shared_ptr<Buffer> stage;    // pinned, for experts on disk
 };
@@ -23,14 +24,15 @@ struct ExpertTransit {
 // One layer's experts: all on the GPU, or in pinned host memory or a file, with slots on the GPU for those used last.
 class DeviceExperts final : public Experts {
  public:
-  DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source, const ExpertTransit& transit);
+  DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source, ExpertBuffers buffers);
   static int64_t bytes_for(const ExpertsSource& source);
+  static int64_t mailbox_bytes(const ExpertsSource& source);
   static int64_t passing_bytes(const ExpertsSource& source);
   static int64_t stage_bytes(const ExpertsSource& source);
 
   bool is_cached() const { return slots_ < shape.experts; }
   // These three fill in what concerns the weights.
-  RouterLogits router_logits(const float* values, int stride) const;
+  FewExpertsArgs few_args(int tokens, const Gpu& gpu) const;
   RouteArgs route_args() const;
   FetchArgs fetch_args() const;
 
@@ -45,7 +47,7 @@ class DeviceExperts final : public Experts {
   int place_of(const Buffer& buffer) const;
 
   const int slots_;
-  std::shared_ptr<Buffer> passing_;
+  const ExpertBuffers buffers_;
   Buffer device_;
   Buffer host_;
   Buffer cache_;

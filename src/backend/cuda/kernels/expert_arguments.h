@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/arguments.h"
+#include "backend/cuda/plan/expert_schedule.h"
 #include "backend/cuda/plan/expert_tables.h"
 #include "backend/cuda/plan/product_plan.h"
 #include "backend/expert_traffic.h"
@@ -9,47 +10,57 @@
 
 namespace lockstep::cuda {
 
-struct RouterLogits {
-  const float* values = nullptr;  // a row is the experts', then the shared expert's
-  int stride = 0;
+struct Routing {
   ExpertShape shape;
   const float* bias = nullptr;  // under sigmoid scoring
 };
 
-// ---- Few tokens: a warp takes one row tile of one choice ----
+// ---- Few tokens: one launch ----
 
 struct ExpertMatrix {
   const uint8_t* slabs = nullptr;  // at place 0
   const RowTerms* row_terms = nullptr;
   ProductShape shape;
+  int tile_bytes = 0;
+  int segment_slabs = 0;
+  int outputs = 0;
+};
+
+// Starts as zeros. Every layer may use the same.
+struct ExpertMailbox {
+  uint32_t* tickets = nullptr;
+  uint8_t* halves = nullptr;
+  int half_bytes = 0;
 };
 
 struct FewExpertsArgs {
   uint64_t* stamp = nullptr;
-  RouterLogits logits;
-  ExpertMatrix routed;
-  ExpertMatrix shared;
+  Routing routing;
+  // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
+  ExpertMatrix router[2];  // its panels
+  ExpertMatrix up[2];      // routed, then shared; one that is absent has no rows
+  ExpertMatrix down[2];
+  // NOLINTEND(modernize-avoid-c-arrays)
   const int32_t* places = nullptr;  // null where expert e lies at e * places_per_expert
   int places_per_expert = 0;
-  Bf16* inner = nullptr;  // [token][choice]
-  int inner_stride = 0;
-  int hidden = 0;
-  FewExpertsPlan plan;
+  GateCurve gate;
+  ExpertMailbox mail;
+  ExpertSchedule plan;
 
-  // Gate and up read these. Down adds to the stream, or without a norm writes over it.
+  int hidden = 0;
   const Bf16* in = nullptr;
   TokenScales token_scales;
-  GateCurve gate;
+  const Bf16* routed_by = nullptr;
+  TokenScales routed_by_scales;
+  // The sum is added to the stream or, without a norm, written over it.
   float* stream = nullptr;
   const float* norm_weight = nullptr;
   Bf16* normalized = nullptr;
   float* square_sums = nullptr;
 };
 
-// The grid is (row tiles / warps, tokens * choices).
-Kernel<FewExpertsArgs> experts_up_kernel();
-// The grid is (row tiles, tokens), with a warp for each choice.
-Kernel<FewExpertsArgs> experts_down_kernel();
+// The grid is (plan.blocks, tokens), and all of a token's blocks must be resident at once.
+Kernel<FewExpertsArgs> few_experts_kernel();
 
 // ---- Many tokens: sorted by expert, for a grouped product ----
 
@@ -65,7 +76,9 @@ struct ExpertCache {
 
 struct RouteArgs {
   uint64_t* stamp = nullptr;
-  RouterLogits logits;
+  Routing routing;
+  const float* logits = nullptr;
+  int logit_stride = 0;
   int tokens = 0;
   int tile_tokens = 0;
   int places_per_expert = 0;

@@ -77,14 +77,24 @@ __device__ int place_in_cache(const RouteArgs& args, bool needed) {
 }
 
 __global__ void __launch_bounds__(kMaxExperts) route(const __grid_constant__ RouteArgs args) {
-  const int active = args.logits.shape.active;
+  const int active = args.routing.shape.active;
   const int token = (blockIdx.x * kMaxExperts + threadIdx.x) / 32;
   const int lane = threadIdx.x % 32;
   wait_then_allow_next(args.stamp);
   if (token < args.tokens) {
-    const int expert = choose_experts(args.logits, token, active, lane);
+    const Routing& routing = args.routing;
+    const float* logits = args.logits + int64_t{token} * args.logit_stride;
+    const auto key = [&](int index) {
+      const int present = min(index, routing.shape.experts - 1);
+      const uint32_t key =
+          routing_key(routing, logits[present], routing.bias != nullptr ? routing.bias[present] : 0.0F, index);
+      return index == present ? key : 0;
+    };
+    const int expert = choose_experts(routing.shape.experts, active, lane, [&](int first) {
+      return uint4{key(first), key(first + 1), key(first + 2), key(first + 3)};
+    });
     const int row = lane < active ? atomicAdd(args.counters + expert, 1) : 0;
-    const float weight = weigh_experts(args.logits, token, expert, lane);
+    const float weight = weigh_experts(routing.shape, logits, expert, lane);
     if (lane <= active) args.choices[token * (active + 1) + lane] = {expert, row, weight};
   }
   if (!last_to_arrive(args.counters + kMaxExperts, gridDim.x)) return;

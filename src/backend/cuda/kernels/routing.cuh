@@ -1,4 +1,4 @@
-// How a warp chooses a token's experts. Kernels for few tokens repeat this, which is quicker than a launch of its own.
+// How a warp chooses and weighs a token's experts, whether there are few tokens or many.
 #pragma once
 
 #include "backend/cuda/kernels/arithmetic.cuh"
@@ -8,22 +8,17 @@
 namespace lockstep::cuda {
 
 // Orders as the score's leading 23 bits do, then by lower index. It is never 0, which pads a list.
-__device__ inline uint32_t routing_key(float score, int expert) {
+__device__ inline uint32_t routing_key(const Routing& routing, float logit, float bias, int expert) {
+  const float score = routing.shape.scoring == Scoring::kSoftmax ? logit : sigmoid(logit) + bias;
   return max(ordered_bits(score) | (kMaxExperts - 1), 2U * kMaxExperts - 1) - expert;
 }
 
-template <int kPerLane>
-__device__ int choose_among(const float* logits, const float* bias, int experts, int rounds, int lane) {
-  float scores[kPerLane];
+template <int kFours, class FourKeys>
+__device__ int choose_among(int rounds, int lane, FourKeys four_keys) {
+  constexpr int kPerLane = 4 * kFours;
+  alignas(16) uint32_t keys[kPerLane];
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) scores[i] = __ldcg(logits + min(32 * i + lane, experts - 1));
-  if (bias != nullptr) {
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) scores[i] = sigmoid(scores[i]) + bias[min(32 * i + lane, experts - 1)];
-  }
-  uint32_t keys[kPerLane];
-#pragma unroll
-  for (int i = 0; i < kPerLane; ++i) keys[i] = 32 * i + lane < experts ? routing_key(scores[i], 32 * i + lane) : 0;
+  for (int i = 0; i < kFours; ++i) *reinterpret_cast<uint4*>(keys + 4 * i) = four_keys(128 * i + 4 * lane);
   uint32_t best = 0;
   uint32_t own = 0;
 #pragma unroll 1
@@ -38,28 +33,29 @@ __device__ int choose_among(const float* logits, const float* bias, int experts,
   return static_cast<int>(~own % kMaxExperts);
 }
 
-// Lane r gets choice r. Lanes from `rounds` on repeat the last.
-__device__ inline int choose_experts(const RouterLogits& logits, int token, int rounds, int lane) {
-  const float* row = logits.values + int64_t{token} * logits.stride;
-  const int experts = logits.shape.experts;
-  if (experts <= 128) return choose_among<4>(row, logits.bias, experts, rounds, lane);
-  if (experts <= 256) return choose_among<8>(row, logits.bias, experts, rounds, lane);
-  return choose_among<kMaxExperts / 32>(row, logits.bias, experts, rounds, lane);
+// Lane r gets choice r, and lanes from `rounds` on repeat the last. `four_keys(first)` gives the routing keys of four
+// experts, and 0 from the last expert up to a multiple of 128.
+template <class FourKeys>
+__device__ int choose_experts(int experts, int rounds, int lane, FourKeys four_keys) {
+  if (experts <= 128) return choose_among<1>(rounds, lane, four_keys);
+  if (experts <= 256) return choose_among<2>(rounds, lane, four_keys);
+  if (experts <= 384) return choose_among<3>(rounds, lane, four_keys);
+  return choose_among<kMaxExperts / 128>(rounds, lane, four_keys);
 }
 
 // The weight of the lane's expert, and in lane `active` that of the shared one.
-__device__ inline float weigh_experts(const RouterLogits& logits, int token, int expert, int lane) {
-  const ExpertShape& shape = logits.shape;
-  const float* row = logits.values + int64_t{token} * logits.stride;
+// `logits` are the experts', then the shared expert's if it is gated.
+__device__ inline float weigh_experts(const ExpertShape& shape, const float* logits, int expert, int lane) {
   const bool is_shared_gate = lane == shape.active && shape.shared_width > 0 && shape.shared_gated;
-  const float logit = __ldcg(row + (is_shared_gate ? shape.experts : expert));
+  const float logit = logits[is_shared_gate ? shape.experts : expert];
   const bool is_softmax = shape.scoring == Scoring::kSoftmax;
   const float largest = __shfl_sync(kFullWarp, logit, 0);
   const float score = is_softmax ? fast_exp(logit - largest) : sigmoid(logit);
   float scores = lane < shape.active ? score : 0.0F;
   if (is_softmax && !shape.renormalize) {
     scores = 0;
-    for (int other = lane; other < shape.experts; other += 32) scores += fast_exp(__ldcg(row + other) - largest);
+#pragma unroll 1
+    for (int other = lane; other < shape.experts; other += 32) scores += fast_exp(logits[other] - largest);
   }
   const float total = is_softmax || shape.renormalize ? warp_sum(scores) + 1e-20F : 1.0F;
   if (lane == shape.active) return is_shared_gate ? sigmoid(logit) : 1.0F;

@@ -18,37 +18,7 @@ Panel unsplit_panel(const MatrixSource& source) {
   return panel;
 }
 
-FewExpertsPlan fit_rings(const ProductShape& routed, const ProductShape& shared, int warps, int input_rows,
-                         const Machine& machine) {
-  const int slabs = std::max(routed.slabs, shared.slabs);
-  const int slab = std::max(slab_bytes(routed.packing), slab_bytes(shared.packing));
-  const int input_bytes = input_rows * slabs * kSlabCols * 2;
-  // Within kMixerSharedBytes, a block can start beside the chain before it.
-  const int ring_slabs = std::clamp((kMixerSharedBytes - 1024 - input_bytes) / warps / slab, 1, slabs);
-  const int piece_slabs = ring_slabs >= 16 ? 8 : ring_slabs >= 8 || ring_slabs == slabs ? 4 : ceil_div(ring_slabs, 4);
-  const int pieces =
-      std::min(kMaxExpertPieces, ring_slabs == slabs ? ceil_div(slabs, piece_slabs) : ring_slabs / piece_slabs);
-  const int piece_bytes = piece_slabs * slab;
-  const FewExpertsPlan plan{warps, pieces, piece_bytes, warps * pieces * piece_bytes + input_bytes};
-  if (plan.shared_bytes > machine.shared_bytes - 1024) {
-    fail("the CUDA back end cannot run experts with rows of {} values; use --device cpu", slabs * kSlabCols);
-  }
-  return plan;
-}
-
 }  // namespace
-
-FewExpertsPlan plan_experts_up(const ProductShape& routed, const ProductShape& shared, int choices,
-                               const Machine& machine) {
-  int warps = 4;
-  while (warps < 8 && ceil_div(routed.row_tiles, warps) * choices > machine.sms) ++warps;
-  return fit_rings(routed, shared, warps, 1, machine);
-}
-
-FewExpertsPlan plan_experts_down(const ProductShape& routed, const ProductShape& shared, int choices,
-                                 const Machine& machine) {
-  return fit_rings(routed, shared, choices, choices, machine);
-}
 
 MatrixSource gate_up_of(const ExpertSource& expert, const Gating& gating) {
   return {.parts = {expert.gate, expert.up}, .gated = true, .gating = gating};
@@ -105,7 +75,6 @@ ExpertScratch plan_expert_scratch(const ExpertShape& shape, int hidden, int toke
   const int64_t choices = int64_t{tokens} * (shape.active + 1);
   const int padding = std::min(shape.experts, tokens * shape.active) * (kSortedRowUnit - 1);
   ExpertScratch scratch{.logit_stride = round_up(shape.experts + 1, kSlabCols),
-                        .inner_stride = std::max(shape.width, shape.shared_width),
                         .sorted_rows = round_up(tokens * shape.active + padding, kSortedRowUnit)};
   const auto take = [&scratch](int64_t count, size_t size) {
     return std::exchange(scratch.bytes,
@@ -118,10 +87,7 @@ ExpertScratch plan_expert_scratch(const ExpertShape& shape, int hidden, int toke
   scratch.tiles = take(rows / kSortedRowUnit, sizeof(ExpertTile));
   scratch.sorted = take(rows * hidden, sizeof(uint16_t));
   scratch.sorted_scales = take(rows, sizeof(float));
-  const int64_t few_choices = int64_t{std::min(tokens, kNarrowTokens)} * (shape.active + 1);
-  scratch.inner =
-      take(std::max({few_choices * scratch.inner_stride, rows * shape.width, int64_t{tokens} * shape.shared_width}),
-           sizeof(uint16_t));
+  scratch.inner = take(std::max(rows * shape.width, int64_t{tokens} * shape.shared_width), sizeof(uint16_t));
   scratch.shared_out = take(int64_t{tokens} * hidden, sizeof(uint16_t));
   return scratch;
 }

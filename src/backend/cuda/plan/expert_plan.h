@@ -30,7 +30,6 @@ ExpertLayout plan_routed_experts(const ExpertsSource& source);
 // Offsets into scratch memory. No size falls as `tokens` grows.
 struct ExpertScratch {
   int logit_stride = 0;
-  int inner_stride = 0;
   int sorted_rows = 0;
   int64_t logits = 0;
   int64_t directory = 0;
@@ -44,13 +43,6 @@ struct ExpertScratch {
 };
 
 ExpertScratch plan_expert_scratch(const ExpertShape& shape, int hidden, int tokens);
-
-// `routed` and `shared` are the shapes of the matrices that the launch reads; without a shared expert they are the
-// same.
-FewExpertsPlan plan_experts_up(const ProductShape& routed, const ProductShape& shared, int choices,
-                               const Machine& machine);
-FewExpertsPlan plan_experts_down(const ProductShape& routed, const ProductShape& shared, int choices,
-                                 const Machine& machine);
 
 // Large enough that most experts' tokens fill one tile.
 int choose_expert_tile(const ExpertShape& shape, int tokens, const Machine& machine);

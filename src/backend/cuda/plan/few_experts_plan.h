@@ -1,0 +1,24 @@
+#pragma once
+
+#include <span>
+
+#include "backend/cuda/plan/expert_plan.h"
+#include "backend/cuda/plan/expert_schedule.h"
+
+namespace lockstep::cuda {
+
+// The matrices of a layer. Without a shared expert, its layout has no rows.
+struct FewExpertsWork {
+  ExpertShape shape;
+  std::span<const ProductShape> router;
+  ExpertLayout routed;
+  ExpertLayout shared;
+};
+
+// A token's logits and then its inner rows.
+int expert_mail_bytes(const ExpertShape& shape);
+
+// No more than `resident_blocks` run, unless there are more tokens. Fails if shared memory does not suffice.
+ExpertSchedule plan_few_experts(const FewExpertsWork& work, int tokens, int resident_blocks, const Machine& machine);
+
+}  // namespace lockstep::cuda
