@@ -11,6 +11,11 @@ inline constexpr float kNoScore = -1e30F;
 // A row keeps its base until a score passes it by so many doublings, so that its sums are seldom scaled.
 inline constexpr float kHeadroom = 6;
 
+// Every kernel folds with this one formula. This way round, a segment is folded in its own registers.
+__device__ inline float fold_segment(float total, float total_factor, float segment, float segment_factor) {
+  return fmaf(segment, segment_factor, total * total_factor);
+}
+
 // How a later segment joins the total of the earlier ones.
 struct SegmentFold {
   float total_factor;
@@ -23,8 +28,7 @@ struct SegmentFold {
     total_max = largest;
   }
   __device__ float operator()(float total, float segment) const {
-    // This way round a segment is folded in its own registers.
-    return fmaf(segment, segment_factor, total * total_factor);
+    return fold_segment(total, total_factor, segment, segment_factor);
   }
 };
 

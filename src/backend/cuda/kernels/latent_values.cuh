@@ -1,6 +1,7 @@
 // What the warps that weigh the values do around their product: keep the ring full, fold segments and write results.
 #pragma once
 
+#include "backend/cuda/kernels/attention_sums.cuh"
 #include "backend/cuda/kernels/latent_ring.cuh"
 
 namespace lockstep::cuda {
@@ -70,8 +71,8 @@ class ValueWeigher {
   }
 
   __device__ static float4 folded(float4 total, const float (&four)[4], float4 factors) {
-    return {fmaf(total.x, factors.x, four[0] * factors.y), fmaf(total.y, factors.x, four[1] * factors.y),
-            fmaf(total.z, factors.z, four[2] * factors.w), fmaf(total.w, factors.z, four[3] * factors.w)};
+    return {fold_segment(total.x, factors.x, four[0], factors.y), fold_segment(total.y, factors.x, four[1], factors.y),
+            fold_segment(total.z, factors.z, four[2], factors.w), fold_segment(total.w, factors.z, four[3], factors.w)};
   }
 
   template <class Totals>
