@@ -278,6 +278,7 @@ void add_large_fp8_inputs(Cases& cases) {
   add_case(kAddNormalize, {{"FP8_BLOCK", 4096}}, 12288).across_variants = true;
   // More inputs than a chain holds of one token, or than the quantiser holds of all.
   add_case(kToFloat, {{"FP8_BLOCK", 64}}, 33024, 2048);
+  add_case(kToFloat, {{"FP8_BLOCK", 4352}}, 16896);
 }
 
 void add_large_nvfp4_inputs(Cases& cases) {

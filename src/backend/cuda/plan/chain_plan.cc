@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kInFlightBytes = 26 << 10;
 
-int chunk_bytes(int tokens) { return (tokens == 1 ? 8192 : 16384) + kNarrowTokens * kChunkRowPadding; }
+int chunk_input_bytes(int tokens) { return tokens == 1 ? 8192 : 16384; }
+int chunk_bytes(int tokens) { return chunk_input_bytes(tokens) + kNarrowTokens * kChunkRowPadding; }
 
 LinkPlan plan_expanded_link(const ProductShape& shape, int tokens, const Machine& machine) {
   const int stage_slabs = narrow_stage_slabs(shape.packing);
@@ -54,9 +55,9 @@ LinkPlan plan_fp8_link(const ProductShape& shape, int tokens, const Machine& mac
   plan.stage_blocks = std::min(4, kWideRowTiles / plan.block_row_tiles);
   plan.steps = ceil_div(shape.slabs / 2, plan.stage_blocks);
   plan.stage_bytes = plan.block_row_tiles * plan.stage_blocks * kFp8BlockBytes;
-  // The two chunks serve as one.
+  // The two chunks serve as one, which must end with a run of 32 scales.
   const int stage_columns = plan.stage_blocks * kFp8BlockCols;
-  plan.chunk_steps = std::min(plan.steps, (2 * chunk_bytes(tokens) >> plan.token_bits) / stage_columns);
+  plan.chunk_steps = std::min(plan.steps, (2 * chunk_input_bytes(tokens) >> plan.token_bits) / stage_columns);
   plan.chunk_columns = plan.chunk_steps * stage_columns;
   plan.idle_warps = kNarrowWarps - round_up(plan.block_row_tiles, 4);
   return plan;
