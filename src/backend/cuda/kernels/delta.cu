@@ -35,9 +35,8 @@ class ChunkPreparer {
     request_taps(head, shared.taps);
   }
 
-  // All but the two matrices, for the chunk's tokens before `end`. Their rows have been requested, and the first `done`
-  // are convolved already. This ends with a barrier.
-  __device__ void prepare_rows(int position, int done, int end) {
+  // All but the two matrices, for the chunk's tokens before `end`, whose rows have been requested. Ends with a barrier.
+  __device__ void prepare_rows(int position, int end) {
     const int live = end - position;
     commit_async_copies();
     if (warp == kSolveWarp && lane < live) scalars_ = inputs.load_scalars(position + lane);
@@ -47,7 +46,7 @@ class ChunkPreparer {
       if (lane < kDeltaChunk) shared_.betas[lane] = lane < live ? sigmoid(high_bf16(scalars_)) : 0;
       if constexpr (!kPerChannel) products_.multiply_decays(low_bf16(scalars_), lane < live, shared_.chunk.decays);
     }
-    convolve(done, live);
+    convolve(live);
     __syncthreads();
     if constexpr (kPerChannel) {
       products_.multiply_channels(shared_.window, live, shared_.chunk);
@@ -78,11 +77,10 @@ class ChunkPreparer {
   const int lane = threadIdx.x % 32;
 
  private:
-  // Rows past the live ones are zeros. If some tokens are done, so is that.
-  __device__ void convolve(int done, int live) const {
-    const int tasks = 3 * (done > 0 ? ceil_div(live, 2) : kDeltaChunk / 2);
+  // Rows past the live ones are zeros.
+  __device__ void convolve(int live) const {
 #pragma unroll 1
-    for (uint32_t task = done / 2 * 3 + warp; task < tasks; task += kDeltaWarps) {
+    for (uint32_t task = warp; task < 3 * kDeltaChunk / 2; task += kDeltaWarps) {
       const int first = task / 3 * 2;
       HeadRows& rows = shared_.chunk.heads[task % 3];
       if (first < live) {
@@ -120,20 +118,11 @@ class ShortRun {
     }
     // The next chain's blocks then start the moment that this one's leave.
     if (args.beside_chain) allow_next_kernel();
-    // With time to spare, the block first goes through the old tokens alone. That convolves them, and brings every
-    // instruction into the cache. KDA follows the short product that makes its gates, and has no such time.
-    const bool rehearses = args.beside_chain && !kPerChannel;
-    int done = 0;
+    wait_for_previous_kernel(args.stamp);
+    if (!args.beside_chain) allow_next_kernel();
 #pragma unroll 1
-    for (int round = rehearses ? -1 : 0; position < run.end; ++round) {
-      const int end = min(round < 0 ? run.position : run.end, position + kDeltaChunk);
-      if (round == 0) {
-        wait_for_previous_kernel(args.stamp);
-        if (!args.beside_chain) allow_next_kernel();
-      }
-      ChunkSums sums = work_on_chunk(state, position, done, end);
-      done = round < 0 ? end - position : 0;
-      if (round < 0) continue;
+    while (position < run.end) {
+      ChunkSums sums = work_on_chunk(state, position, min(run.end, position + kDeltaChunk));
       position += kDeltaChunk;
       if (position <= run.end) state.absorb(shared_.chunk, sums.updates);
       if (position == run.new_boundary) state.store();
@@ -142,11 +131,11 @@ class ShortRun {
   }
 
  private:
-  __device__ ChunkSums work_on_chunk(const DeltaState<kPerChannel>& state, int position, int done, int end) {
+  __device__ ChunkSums work_on_chunk(const DeltaState<kPerChannel>& state, int position, int end) {
     const int warp = preparer_.warp;
     preparer_.inputs.request_fresh(shared_.window, position, end);
     outputs_.request_gates(shared_.gates[warp], position + 2 * warp, end);
-    preparer_.prepare_rows(position, done, end);
+    preparer_.prepare_rows(position, end);
     preparer_.prepare_matrices(shared_.chunk);
     ChunkSums sums = state.recall(shared_.chunk);
     preparer_.keep_inputs(position, end);
@@ -189,7 +178,7 @@ __global__ void __launch_bounds__(kDeltaThreads, kPerChannel ? 4 : 6)
   preparer.inputs.request_old(shared.window, position);
   wait_then_allow_next(args.stamp);
   preparer.inputs.request_fresh(shared.window, position, end);
-  preparer.prepare_rows(position, 0, end);
+  preparer.prepare_rows(position, end);
   PreparedChunk<kPerChannel>& record = *head.record(number);
   if (preparer.warp >= kMixWarp) return preparer.prepare_matrices(record);
   constexpr int kUnits = offsetof(PreparedChunk<kPerChannel>, solve) / 16;
