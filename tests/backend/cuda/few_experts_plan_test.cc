@@ -15,8 +15,9 @@ struct Layer {
 };
 
 constexpr Layer kQwen{2048, {256, 8, 512, 512}};
+constexpr Layer kGlm{4096, {288, 8, 2048, 2048}};
 constexpr std::array kLayers = {kQwen,
-                                Layer{4096, {288, 8, 2048, 2048}},
+                                kGlm,
                                 Layer{2304, {256, 8, 1024, 1024}},
                                 Layer{2816, {128, 8, 704}},
                                 Layer{2048, {60, 4, 1408, 5632}},
@@ -58,6 +59,11 @@ void expect_covered(const Layer& layer, Packing packing, int tokens, const Machi
   EXPECT_GE(made.blocks * made.up.warps, made.runs);
   EXPECT_LT(made.up.warps, made.warps);
   EXPECT_GE(made.blocks * made.down_tiles * kSlabRows, layer.hidden);
+  const int teams = made.down.warps / made.choices;
+  EXPECT_GE(teams * made.team_tiles, made.down_tiles);
+  EXPECT_GE(teams * made.team_units * 8, made.inner_stride);
+  EXPECT_LE(made.down.warps, made.warps);
+  EXPECT_LE(made.warps, kMostExpertWarps);
   expect_inside(made.router, made.inputs_offset + 4 * layer.hidden, made.shared_bytes, slab_bytes(Packing::kBf16));
   expect_inside(made.up, made.inputs_offset + 2 * layer.hidden, made.shared_bytes, slab_bytes(packing));
   expect_inside(made.down, made.inputs_offset + 2 * made.choices * made.inner_stride, made.shared_bytes,
@@ -78,6 +84,12 @@ TEST(FewExpertsPlan, ASmallLayerFitsBesideAChainWithItsWholeRouter) {
   const ExpertSchedule made = plan(kQwen, Packing::kNvfp4, 1, kHopper);
   EXPECT_LE(made.shared_bytes, kMixerSharedBytes + kReservedBytesPerBlock);
   EXPECT_EQ(made.router.warps * made.router.pieces * made.router.piece_bytes, kSlabRows * kQwen.hidden * 2);
+}
+
+TEST(FewExpertsPlan, AWideLayerGivesEachWarpOneTileOfEachPhase) {
+  const ExpertSchedule made = plan(kGlm, Packing::kNvfp4, 1, kHopper);
+  EXPECT_EQ(made.run_tiles, 1);
+  EXPECT_EQ(made.team_tiles, 1);
 }
 
 }  // namespace

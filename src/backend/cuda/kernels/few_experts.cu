@@ -9,6 +9,7 @@ namespace {
 
 // Warps reach it from two places in the code.
 constexpr int kLogitsBarrier = 2;
+constexpr int kInnerRowsBarrier = 3;
 
 // The terms of rows g and g + 8. A cached expert's may have been written in this step.
 struct TileTerms {
@@ -231,14 +232,14 @@ class ExpertBlock {
     if (bytes > 0) prefetch_to_l2(slabs_at(down, place, first_down_tile()), bytes);
   }
 
-  // A warp for each choice.
   __device__ void run_down() const {
     const int columns = down_tiles() * kSlabRows;
+    const int team = warp_ / plan_.choices;
     const float2 first_ending = load_ending(threadIdx.x, columns);
     __syncthreads();
     // Any earlier, the next kernel's weights would hold up this one's.
     allow_next_kernel();
-    if (warp_ < plan_.choices) multiply_down(at<Bf16>(plan_.outputs_offset) + warp_ * columns);
+    if (warp_ < plan_.down.warps) multiply_down(warp_ - team * plan_.choices, team);
     __syncthreads();
 #pragma unroll 1
     for (int column = threadIdx.x; column < round_up(columns, 32); column += blockDim.x) {
@@ -246,18 +247,24 @@ class ExpertBlock {
     }
   }
 
-  __device__ void multiply_down(Bf16* outputs) const {
-    const ExpertMatrix& down = down_of(warp_);
-    const int place = header().places[warp_];
+  // The teams receive a choice's inner row together. In the last block a team may have no tiles.
+  __device__ void multiply_down(int choice, int team) const {
+    const ExpertMatrix& down = down_of(choice);
+    const int place = header().places[choice];
+    const int tiles = min(plan_.team_tiles, down_tiles() - team * plan_.team_tiles);
+    const int skipped = tiles > 0 ? team * plan_.team_tiles : 0;
     WarpStream stream(plan_.down, warp_);
-    stream.start(slabs_at(down, place, first_down_tile()), down.shape, down.tile_bytes, down_tiles());
-    const RowTerms* row_terms = terms_at(down.row_terms, place) + first_down_tile() * kSlabRows;
+    stream.start(slabs_at(down, place, first_down_tile() + skipped), down.shape, down.tile_bytes, tiles);
+    const RowTerms* row_terms = terms_at(down.row_terms, place) + (first_down_tile() + skipped) * kSlabRows;
     TileTerms terms(row_terms, lane_);
-    const int row = plan_.inputs_offset + 2 * warp_ * plan_.inner_stride;
-    receive_units(at<uint4>(row), reinterpret_cast<const uint4*>(mailed_inner(warp_)),
-                  down.shape.slabs * kSlabCols / 8);
+    const int row = plan_.inputs_offset + 2 * choice * plan_.inner_stride;
+    const int first_unit = team * plan_.team_units;
+    receive_units(at<uint4>(row) + first_unit, reinterpret_cast<const uint4*>(mailed_inner(choice)) + first_unit,
+                  min(plan_.team_units, down.shape.slabs * kSlabCols / 8 - first_unit));
+    if (plan_.down.warps > plan_.choices) sync_threads(kInnerRowsBarrier, 32 * plan_.down.warps);
+    Bf16* outputs = at<Bf16>(plan_.outputs_offset) + (choice * down_tiles() + skipped) * kSlabRows;
 #pragma unroll 1
-    for (int first = 0; first < down_tiles() * kSlabRows; first += kSlabRows) {
+    for (int first = 0; first < tiles * kSlabRows; first += kSlabRows) {
       if (first > 0) terms = TileTerms(row_terms + first, lane_);
       const float2 sums = stream.multiply(down.shape.packing, down.shape.slabs, shared_address(dynamic_shared()) + row);
       const float2 values = terms.finish(sums, 1);
@@ -308,7 +315,7 @@ class ExpertBlock {
 };
 
 // The bounds leave a thread 80 registers, with which twelve warps fit beside a chain.
-__global__ void __launch_bounds__(768, 1) few_experts(const __grid_constant__ FewExpertsArgs args) {
+__global__ void __launch_bounds__(32 * kMostExpertWarps, 1) few_experts(const __grid_constant__ FewExpertsArgs args) {
   ExpertBlock(args).run();
 }
 

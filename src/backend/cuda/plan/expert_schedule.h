@@ -7,6 +7,7 @@
 namespace lockstep::cuda {
 
 inline constexpr int kMaxRingPieces = 6;
+inline constexpr int kMostExpertWarps = 24;
 
 // A piece is requested, waited for and multiplied as a whole.
 LOCKSTEP_HOST_DEVICE constexpr int ring_piece_slabs(Packing packing) { return slab_bytes(packing) < 1024 ? 4 : 2; }
@@ -47,6 +48,8 @@ struct ExpertSchedule {
   int expert_runs = 0;         // in a routed expert
   int runs = 0;
   int down_tiles = 0;      // that a block takes of every choice
+  int team_tiles = 0;      // of those, what one team takes, with a warp for each choice
+  int team_units = 0;      // of 16 bytes, that a team receives of each inner row
   int prefetch_bytes = 0;  // of each choice's, while gate and up finish
 
   // Shared memory is [header | barriers | logits | keys | down's outputs | the phase's inputs | its rings].

@@ -8,7 +8,10 @@
 namespace lockstep::cuda {
 namespace {
 
+// So many fit beside a chain, and start early.
 constexpr int kUsualWarps = 12;
+// A warp cannot multiply its share of memory's rate, so on runs longer than this more warps are worth a later start.
+constexpr int kShortRunSlabs = 32;
 // What memory delivers between the last request for gate and up and the first for down.
 constexpr int kPrefetchBytes = 10 << 20;
 constexpr int kLeastRingBytes = 56 << 10;
@@ -38,14 +41,19 @@ int deal_runs(const FewExpertsWork& work, ExpertSchedule& plan) {
   }
 }
 
-// The least that holds rings deep enough: beside a chain, beside another block like this one, or all there is.
-int shared_budget(const ExpertSchedule& plan, const Machine& machine) {
-  const auto needs = [](const ExpertRing& ring) {
+int deep_rings_end(const ExpertSchedule& plan) {
+  const auto end = [](const ExpertRing& ring) {
     return ring.offset + std::max(kLeastRingBytes, 2 * ring.warps * ring.piece_bytes);
   };
+  return std::max(end(plan.up), end(plan.down));
+}
+
+// The least that holds rings deep enough: beside a chain, beside another block like this one, beside a small kernel,
+// or all there is.
+int shared_budget(const ExpertSchedule& plan, const Machine& machine) {
   const int half = (machine.shared_bytes - kReservedBytesPerBlock) / 2;
-  for (const int budget : {kMixerSharedBytes + kReservedBytesPerBlock, half}) {
-    if (budget >= std::max(needs(plan.up), needs(plan.down))) return budget;
+  for (const int budget : {kMixerSharedBytes + kReservedBytesPerBlock, half, half * 3 / 2}) {
+    if (budget >= deep_rings_end(plan)) return budget;
   }
   return machine.shared_bytes;
 }
@@ -67,17 +75,11 @@ void lay_out_shared_memory(ExpertSchedule& plan, int hidden) {
   plan.down.offset = std::max(end, plan.inputs_offset + 2 * plan.choices * plan.inner_stride);
 }
 
-}  // namespace
-
-int expert_mail_bytes(const ExpertShape& shape) {
-  return 4 * logits_of(shape) + 2 * choices_of(shape) * inner_stride_of(shape);
-}
-
-ExpertSchedule plan_few_experts(const FewExpertsWork& work, int tokens, int resident_blocks, const Machine& machine) {
+ExpertSchedule share_out(const FewExpertsWork& work, int tokens, int blocks, int most_warps) {
   const ExpertShape& shape = work.shape;
   const ProductShape& down = work.routed.down.shape;
-  ExpertSchedule plan{.blocks = std::max(resident_blocks / tokens, 1),
-                      .warps = std::max(kUsualWarps, choices_of(shape) + 1),
+  ExpertSchedule plan{.blocks = blocks,
+                      .warps = most_warps,
                       .choices = choices_of(shape),
                       .logits = logits_of(shape),
                       .keys = round_up(shape.experts, 128),
@@ -95,8 +97,29 @@ ExpertSchedule plan_few_experts(const FewExpertsWork& work, int tokens, int resi
     plan.router.piece_bytes = std::max(plan.router.piece_bytes, ring_piece_bytes(router.packing));
   }
   plan.up.piece_bytes = largest_piece(work.routed.gate_up, work.shared.gate_up);
-  plan.down = {.warps = plan.choices, .piece_bytes = largest_piece(work.routed.down, work.shared.down)};
+  const int most_teams = most_warps == kMostExpertWarps ? most_warps / plan.choices : 1;
+  plan.team_tiles = ceil_div(plan.down_tiles, most_teams);
+  const int teams = ceil_div(plan.down_tiles, plan.team_tiles);
+  plan.team_units = ceil_div(plan.inner_stride / 8, teams);
+  plan.down = {.warps = plan.choices * teams, .piece_bytes = largest_piece(work.routed.down, work.shared.down)};
+  plan.warps = std::max({kUsualWarps, plan.up.warps + 1, plan.down.warps});
   lay_out_shared_memory(plan, down.row_tiles * kSlabRows);
+  return plan;
+}
+
+}  // namespace
+
+int expert_mail_bytes(const ExpertShape& shape) {
+  return 4 * logits_of(shape) + 2 * choices_of(shape) * inner_stride_of(shape);
+}
+
+ExpertSchedule plan_few_experts(const FewExpertsWork& work, int tokens, int resident_blocks, const Machine& machine) {
+  const int blocks = std::max(resident_blocks / tokens, 1);
+  ExpertSchedule plan = share_out(work, tokens, blocks, kUsualWarps);
+  if (plan.run_tiles * work.routed.gate_up.shape.slabs > kShortRunSlabs) {
+    const ExpertSchedule crowded = share_out(work, tokens, blocks, kMostExpertWarps);
+    if (deep_rings_end(crowded) <= machine.shared_bytes) plan = crowded;
+  }
   plan.shared_bytes = shared_budget(plan, machine);
   for (ExpertRing* ring : {&plan.router, &plan.up, &plan.down}) fit_ring(*ring, plan.shared_bytes);
   return plan;
