@@ -45,7 +45,9 @@ class CudaBackend final : public Backend {
     check(cudaMemGetInfo(&free, &total), "reporting its memory");
     return static_cast<int64_t>(free);
   }
-  int64_t matrix_bytes(const MatrixSource& source) const override { return DeviceMatrix::bytes_for(source, input_rule(gpu_)); }
+  int64_t matrix_bytes(const MatrixSource& source) const override {
+    return DeviceMatrix::bytes_for(source, input_rule(gpu_));
+  }
   int64_t grouped_bytes(const GroupShape& shape) const override { return cuda::grouped_bytes(shape); }
   int64_t rows_bytes(RowsKind kind, int capacity, int width) const override {
     return DeviceRows::bytes_for(kind, capacity, width);
