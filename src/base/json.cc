@@ -50,10 +50,14 @@ class TreeBuilder {
   }
 
   bool parse_error(size_t bytes_read, const std::string& /*token*/, const Json::exception& error) {
-    const std::string_view before = text_.substr(0, std::max<size_t>(bytes_read, 1) - 1);
+    refuse(std::max<size_t>(bytes_read, 1) - 1, cause(error.what()));
+  }
+
+  [[noreturn]] void refuse(size_t offset, std::string_view cause) const {
+    const std::string_view before = text_.substr(0, offset);
     const size_t line = std::count(before.begin(), before.end(), '\n') + 1;
     const size_t column = before.size() - (before.rfind('\n') + 1) + 1;
-    fail("{}: invalid JSON at line {}, column {}: {}", source_, line, column, cause(error.what()));
+    fail("{}: invalid JSON at line {}, column {}: {}", source_, line, column, cause);
   }
 
  private:
@@ -97,6 +101,8 @@ class TreeBuilder {
 Json parse_json(std::string_view text, std::string_view source, int max_nesting) {
   TreeBuilder builder(text, source, max_nesting);
   Json::sax_parse(text.begin(), text.end(), &builder);
+  // The library takes a NUL for the end of the text, and never looks at the rest.
+  if (const size_t nul = text.find('\0'); nul != std::string_view::npos) builder.refuse(nul, "unexpected NUL byte");
   return builder.take();
 }
 

@@ -119,6 +119,8 @@ TEST(JsonText, KeepsKeyOrderAndTheLastOfARepeatedKey) {
 TEST(JsonText, ErrorsGiveTheSourceAndPosition) {
   EXPECT_EQ(error_of([] { parse_json("{\n  \"a\": 1,\n  }", "f"); }),
             "f: invalid JSON at line 3, column 3: unexpected '}'; expected string literal");
+  EXPECT_EQ(error_of([] { parse_json(std::string_view("[1]\0x", 5), "f"); }),
+            "f: invalid JSON at line 1, column 4: unexpected NUL byte");
   EXPECT_EQ(error_of([] { parse_json(std::string(1000000, '['), "f"); }),
             "f: JSON is nested more than 128 levels deep");
 }
