@@ -275,7 +275,8 @@ std::string summarize(const MemoryPlan& plan) {
   std::string cache = fmt::format("{} tokens", int64_t{plan.capacity.pages} * kPageTokens);
   if (plan.capacity.slots > 0) {
     cache +=
-        fmt::format(", {} {}", plan.capacity.slots, plan.shape.delta_layers.empty() ? "windows" : "recurrent states");
+        fmt::format(", {} {}{}", plan.capacity.slots, plan.shape.delta_layers.empty() ? "window" : "recurrent state",
+                    plan.capacity.slots == 1 ? "" : "s");
   }
   std::string weights = format_bytes(plan.weight_bytes);
   if (plan.resident_experts > 0) {
