@@ -37,9 +37,10 @@ def test_filters_choose_cases_by_name():
 
 
 def test_bench_times_kernels_beside_the_ceiling():
-    chosen = ["--only", "F32 128x", "--only", "attend 16/4x256 prefill", "--only", "delta_rule", "--only", "greedy"]
+    chosen = ["--only", "floats 128x", "--only", "attend 16/4x256 prefill", "--only", "delta_rule", "--only", "greedy"]
     report = json.loads(run_lockstep("bench", "--kernels", "--device", "cpu", "-r", 1, "--json", *chosen).stdout)
-    assert {kernel["name"].split()[0] for kernel in report["kernels"]} == {"project", "attend", "delta_rule", "sample"}
+    operations = {kernel["name"].split()[0] for kernel in report["kernels"]}
+    assert operations == {"project_floats", "attend", "delta_rule", "sample"}
     first = report["kernels"][0]
     assert first["gb_s"] == pytest.approx(128 * 4096 * 4 / first["microseconds"] / 1e3)
     assert first["ceiling_share"] == pytest.approx(first["gb_s"] / report["read_ceiling_gb_s"])
