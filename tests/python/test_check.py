@@ -42,6 +42,6 @@ def test_bench_times_kernels_beside_the_ceiling():
     operations = {kernel["name"].split()[0] for kernel in report["kernels"]}
     assert operations == {"project_floats", "attend", "delta_rule", "sample"}
     first = report["kernels"][0]
-    assert first["gb_s"] == pytest.approx(128 * 4096 * 4 / first["microseconds"] / 1e3)
+    assert first["gb_s"] == pytest.approx((128 + 1) * 4096 * 4 / first["microseconds"] / 1e3)
     assert first["ceiling_share"] == pytest.approx(first["gb_s"] / report["read_ceiling_gb_s"])
     assert "MODEL or --kernels is required" in error_message("bench", exit_code=2)
