@@ -7,6 +7,7 @@ Each line of the input is {"id": ..., "prompt": "..."} with an id of its own. It
 import argparse
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -44,8 +45,19 @@ class Answerer:
 
 def read_rows(path: Path) -> list[dict[str, Any]]:
     data = path.read_bytes()
-    lines = data.decode(json.detect_encoding(data)).replace("\r", "\n").split("\n")
-    return [json.loads(line) for line in lines if line.strip()]
+    text = data.decode(json.detect_encoding(data))
+    rows = []
+    for number, line in enumerate(re.split("\r\n?|\n", text), 1):
+        if not line.strip():
+            continue
+        try:
+            row = json.loads(line)
+            rows.append({"id": row["id"], "prompt": row["prompt"]})
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"line {number} is not a JSON object with an id and a prompt") from error
+    if len({str(row["id"]) for row in rows}) < len(rows):
+        raise ValueError("two lines have the same id")
+    return rows
 
 
 def main() -> None:
@@ -62,9 +74,13 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=256)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
+    try:
+        rows = read_rows(options.input)
+    except (OSError, ValueError) as error:
+        parser.error(f"{options.input}: {error}")
 
     # For data that does not fit one machine, use ray.data.read_parquet here and write_parquet below.
-    prompts = ray.data.from_items(read_rows(options.input), override_num_blocks=options.shards)
+    prompts = ray.data.from_items(rows, override_num_blocks=options.shards)
     answers = prompts.map_batches(
         Answerer,
         fn_constructor_args=(options,),
@@ -73,8 +89,8 @@ def main() -> None:
         num_cpus=options.cpus,
         num_gpus=options.gpus,
     )
-    rows = sorted(answers.take_all(), key=lambda row: row["id"])
-    options.output.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    answered = sorted(answers.take_all(), key=lambda row: row["id"])
+    options.output.write_text("".join(json.dumps(row) + "\n" for row in answered))
 
 
 if __name__ == "__main__":

@@ -33,8 +33,9 @@ def test_pip_installs_the_package_and_the_command(tmp_path, source):
     [wheel] = (ROOT / "dist").glob("*.whl")
     output_of(sys.executable, "-m", "venv", tmp_path / "venv")
     tools = tmp_path / "venv/bin"
-    # pip clones below TMPDIR, where this base lets ccache serve the build.
-    environment = {**os.environ, "TMPDIR": tmp_path, "CCACHE_BASEDIR": tmp_path, "CCACHE_NOHASHDIR": "true"}
+    # pip clones below TMPDIR, where these settings let ccache serve the build.
+    ccache = {"CCACHE_BASEDIR": tmp_path, "CCACHE_NOHASHDIR": "true"}
+    environment = {"CXX": "c++", **os.environ, "TMPDIR": tmp_path, **ccache}
     output_of(tools / "pip", "install", wheel if source == "wheel" else f"git+file://{ROOT}", env=environment)
     (tmp_path / "ask.py").write_text(f"""
 from lockstep import LLM, SamplingParams
@@ -48,6 +49,8 @@ print(text)
 
 
 def test_ray_gives_the_same_output_however_it_shards(tmp_path, monkeypatch):
+    # Otherwise clients swap 127.0.0.1 for the machine's outer address, where this cluster does not listen.
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     import ray.cluster_utils
 
     rows = [{"id": number, "prompt": f"Tell me about {number} " * (number % 5 + 1)} for number in range(24)]
@@ -72,6 +75,14 @@ def test_ray_gives_the_same_output_however_it_shards(tmp_path, monkeypatch):
         assert run(workers=1, shards=1, batch_size=24, seed=1) != alone
     finally:
         cluster.shutdown()
+
+
+def test_the_ray_example_names_a_bad_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "build/python"))
+    (tmp_path / "in.jsonl").write_text('{"id": 1, "prompt": "a"}\r\n\r\n{"id": 2}\r\n')
+    command = [sys.executable, ROOT / "examples/ray/generate.py", "model", "in.jsonl", "out.jsonl"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 2 and "line 3 is not" in result.stderr
 
 
 def test_the_kubernetes_manifests_fit_the_schemas():
