@@ -27,13 +27,13 @@ demo: build
 install: build
 	cmake --install build --strip --prefix $(PREFIX)
 
-# The wheel is a second build, which ccache serves from the first.
+# The wheel is a second build, which ccache serves from the first if the compiler has the same name in both.
 package: name = $$(build/bin/lockstep --version | tr ' ' -)-linux-$$(uname -m)
 package: build
 	rm -rf dist
 	cmake --install build --strip --prefix dist/$(name) >/dev/null
 	tar --create --gzip --remove-files --owner=0 --group=0 --file dist/$(name).tar.gz --directory dist $(name)
-	python3 -m pip wheel --no-deps --wheel-dir dist --config-settings=build.tool-args=-j$(JOBS) .
+	CXX=$${CXX:-c++} python3 -m pip wheel --no-deps --wheel-dir dist --config-settings=build.tool-args=-j$(JOBS) .
 
 test-build:
 	@tools/install-packages build test
