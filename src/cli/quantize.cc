@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <filesystem>
 
 #include "base/error.h"
@@ -24,6 +25,12 @@ bool avoids_nvfp4(const ModelDescription& description, const TensorKey& key) {
          key.role == Role::kDeltaBeta;
 }
 
+bool has_latent_attention(const ModelDescription& description) {
+  return std::ranges::any_of(description.layers, [](const LayerDescription& layer) {
+    return std::holds_alternative<LatentShape>(layer.mixer);
+  });
+}
+
 class Quantize : public Command {
  public:
   void declare(Flags& flags) override {
@@ -43,6 +50,10 @@ class Quantize : public Command {
     metadata.set_integer("general.file_type", gguf_file_type(recipe));
     add_gguf_vocabulary(model.path, model.description.vocabulary, model.generation.stop_tokens, metadata);
     log_info("{} ({}) to {}", model.name, model.format, format_);
+    if (recipe.type == DType::kNvfp4 && has_latent_attention(model.description)) {
+      log_warning(
+          "llama.cpp takes no NVFP4 tensor scales for this family and will refuse the file; for it, use q4_k_m");
+    }
     const auto type_of = [&](const TensorSpec& spec) {
       const bool is_spared = recipe.type == DType::kNvfp4 && avoids_nvfp4(model.description, spec.key);
       return gguf_type(is_spared ? GgufRecipe{DType::kQ8_0} : recipe, model.description, spec);

@@ -80,6 +80,12 @@ def test_an_mtp_head_has_no_scale_tensors_which_llama_cpp_would_refuse(tmp_path)
     assert [name for name in names if name.startswith("blk.3.") and name.endswith(".scale")] == []
 
 
+@pytest.mark.parametrize(("name", "warns"), [("kimi-linear", True), ("gemma4", False)])
+def test_a_file_that_only_lockstep_can_read_brings_a_warning(tmp_path, name, warns):
+    log = run_lockstep("quantize", MODELS / name, "--format", "nvfp4", "-o", tmp_path / "m.gguf").stderr
+    assert ("llama.cpp" in log) == warns
+
+
 @pytest.fixture(scope="module")
 def wide_model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("wide")
