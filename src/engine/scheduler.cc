@@ -55,6 +55,7 @@ void Scheduler::add(RequestId id, Request request, EventSink sink) {
   const int prompt_tokens = length(job->request.prompt);
   for (int choice = 0; choice < job->request.choices; ++choice) {
     Sequence& sequence = *waiting_.emplace_back(std::make_shared<Sequence>());
+    unfinished_.emplace(id, waiting_.back());
     sequence.job = job;
     sequence.choice = choice;
     sequence.arrival = arrivals_++;
@@ -72,10 +73,9 @@ std::vector<SequencePtr> Scheduler::all_sequences() const {
 }
 
 void Scheduler::cancel(RequestId id, std::optional<int> choice) {
-  for (const SequencePtr& sequence : all_sequences()) {
-    if (sequence->job->id == id && choice.value_or(sequence->choice) == sequence->choice) {
-      finish(sequence, {.finish = FinishReason::kCancelled});
-    }
+  for (auto [next, end] = unfinished_.equal_range(id); next != end;) {
+    const SequencePtr sequence = (next++)->second;  // finish() erases the entry
+    if (choice.value_or(sequence->choice) == sequence->choice) finish(sequence, {.finish = FinishReason::kCancelled});
   }
 }
 
@@ -190,10 +190,13 @@ void Scheduler::finish(const SequencePtr& sequence, Event event) {
   sequence->finished = true;
   if (std::erase(running_, sequence) > 0) {
     stop_running(*sequence);
-  } else if (const auto place = std::find(waiting_.begin(), waiting_.end(), sequence); place != waiting_.end()) {
-    waiting_.erase(place);
+  } else {
+    const auto [first, last] = std::equal_range(waiting_.begin(), waiting_.end(), sequence, arrived_earlier);
+    waiting_.erase(first, last);
   }
   AcceptedRequest& job = *sequence->job;
+  const auto [first, last] = unfinished_.equal_range(job.id);
+  unfinished_.erase(std::find_if(first, last, [&](const auto& entry) { return entry.second == sequence; }));
   if (--job.unfinished_choices == 0) {
     ++statistics_.finished_requests;
     if (!job.started) --statistics_.waiting_requests;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -81,6 +82,8 @@ class Scheduler {
 
   std::deque<SequencePtr> waiting_;   // both in order of arrival
   std::vector<SequencePtr> running_;  //
+  // The same sequences by request, so that cancelling one does not search the queue.
+  std::multimap<RequestId, SequencePtr> unfinished_;
   std::deque<StepRecord> in_flight_;
   std::optional<StepRecord> collected_;  // the latest step, while drafts may still follow it
   double collected_at_ = 0;

@@ -12,8 +12,7 @@ constexpr int kMostKeptLogits = 1 << 26;
 
 template <class Queue>
 void insert_by_arrival(Queue& queue, const SequencePtr& sequence) {
-  const auto earlier = [](const SequencePtr& a, const SequencePtr& b) { return a->arrival < b->arrival; };
-  queue.insert(std::upper_bound(queue.begin(), queue.end(), sequence, earlier), sequence);
+  queue.insert(std::upper_bound(queue.begin(), queue.end(), sequence, arrived_earlier), sequence);
 }
 
 int shared_tokens(const Sequence& a, const Sequence& b) {

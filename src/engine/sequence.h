@@ -68,4 +68,6 @@ struct Sequence {
 
 using SequencePtr = std::shared_ptr<Sequence>;
 
+inline bool arrived_earlier(const SequencePtr& a, const SequencePtr& b) { return a->arrival < b->arrival; }
+
 }  // namespace lockstep

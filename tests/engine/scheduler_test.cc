@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 
 #include <atomic>
+#include <ctime>
 #include <future>
 #include <thread>
 
@@ -109,6 +110,22 @@ TEST_F(Batching, CancellingFreesEverythingAtOnceInPrefillAndInDecode) {
     EXPECT_EQ(driver[id].replies[0].finish, FinishReason::kCancelled);
     EXPECT_EQ(driver.statistics().steps, before.steps);
   }
+}
+
+TEST_F(Batching, CancellingALongQueueTakesAboutLinearTime) {
+  FakeModel model(machine_);
+  const auto cost = [&](int requests, bool newest_first) {
+    Driver driver(model);
+    const std::clock_t start = std::clock();
+    for (int id = 0; id < requests; ++id) driver.add(request_of(4, 4));
+    for (int done = 0; done < requests; ++done) driver.scheduler().cancel(newest_first ? requests - 1 - done : done);
+    const std::clock_t spent = std::clock() - start;
+    EXPECT_TRUE(driver.scheduler().idle());
+    EXPECT_EQ(driver.statistics().finished_requests, requests);
+    return spent;
+  };
+  // Quadratic work would cost a hundred times as much.
+  for (const bool newest_first : {false, true}) EXPECT_LT(cost(50'000, newest_first), 35 * cost(5'000, newest_first));
 }
 
 TEST_F(Batching, AReplyEndsWhereTheContextDoesAndALongerPromptIsRefused) {
