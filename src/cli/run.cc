@@ -195,7 +195,7 @@ class Run : public Command {
     Answer answer;
     while (answer.finish == FinishReason::kNone) {
       for (const Event& event : mailbox->take()) {
-        if (event.finish == FinishReason::kError) throw Error(event.error);
+        if (event.finish == FinishReason::kError && !parser.matched_stop()) throw Error(event.error);
         if (answer.ids.empty()) answer.first_token_seconds = steady_seconds() - start;
         for (const OutputToken& token : event.tokens) {
           if (parser.matched_stop()) break;

@@ -18,6 +18,12 @@ OutputToken read_output(const StepResult& result, int output, const Request& req
   return token;
 }
 
+std::string not_numbers(int position) {
+  return fmt::format(
+      "the model's logits for the token at position {} are not numbers: its weights are damaged or have overflowed",
+      position);
+}
+
 // The choices of one request share their prefill through the cache even when it is off for all else.
 std::optional<std::string> cache_scope(RequestId id, const Request& request, bool prefix_cache) {
   if (prefix_cache) return request.cache_salt;
@@ -73,9 +79,13 @@ std::vector<SequencePtr> Scheduler::all_sequences() const {
 }
 
 void Scheduler::cancel(RequestId id, std::optional<int> choice) {
+  end_request(id, choice, {.finish = FinishReason::kCancelled});
+}
+
+void Scheduler::end_request(RequestId id, std::optional<int> choice, const Event& ending) {
   for (auto [next, end] = unfinished_.equal_range(id); next != end;) {
     const SequencePtr sequence = (next++)->second;  // finish() erases the entry
-    if (choice.value_or(sequence->choice) == sequence->choice) finish(sequence, {.finish = FinishReason::kCancelled});
+    if (choice.value_or(sequence->choice) == sequence->choice) finish(sequence, ending);
   }
 }
 
@@ -129,13 +139,23 @@ void Scheduler::apply(const StepEntry& entry, const StepResult& result) {
   const Sequence& sequence = *entry.sequence;
   Event event{.choice = sequence.choice, .cached_tokens = sequence.job->cached_tokens};
   for (int score = 0; score < entry.scores; ++score) {
-    event.prompt_scores.push_back(read_output(result, entry.first_output + score, sequence.request(),
-                                              entry.first_scored + score, executor_.facts().vocabulary));
+    const int position = entry.first_scored + score;
+    OutputToken token = read_output(result, entry.first_output + score, sequence.request(), position, vocabulary());
+    if (std::isnan(token.logprob)) {
+      return end_request(sequence.job->id, {}, {.finish = FinishReason::kError, .error = not_numbers(position)});
+    }
+    event.prompt_scores.push_back(std::move(token));
   }
   if (entry.draws) {
     event.finish = take_draws(entry, result, event);
   } else if (entry.ends_prompt) {
     event.finish = FinishReason::kLength;
+  }
+  if (event.finish == FinishReason::kError && !event.tokens.empty()) {
+    // The tokens in front of the error go by themselves, as they would without drafts: a stop string may end there.
+    events_.emplace_back(
+        sequence.job,
+        Event{.choice = event.choice, .cached_tokens = event.cached_tokens, .tokens = std::exchange(event.tokens, {})});
   }
   if (event.finish != FinishReason::kNone) {
     finish(entry.sequence, std::move(event));
@@ -157,11 +177,9 @@ FinishReason Scheduler::take_draws(const StepEntry& entry, const StepResult& res
     const TokenId id = token.id;
     sequence.tokens.push_back(id);
     sequence.sampling->accept(id);
-    if (!sequence.sampling->error().empty() || id < 0 || id >= vocabulary || std::isnan(token.logprob)) {
-      event.error = sequence.sampling->error();
-      if (event.error.empty()) event.error = "the model produced logits that are not numbers";
-      return FinishReason::kError;
-    }
+    const bool drawn = !std::isnan(token.logprob) && id >= 0 && id < vocabulary;
+    event.error = drawn ? sequence.sampling->error() : not_numbers(length(sequence.tokens) - 1);
+    if (!event.error.empty()) return FinishReason::kError;
     event.tokens.push_back(std::move(token));
     ++statistics_.generated_tokens;
     if (sequence.sampling->stops_at(id)) {

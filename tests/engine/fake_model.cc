@@ -1,5 +1,6 @@
 #include "engine/fake_model.h"
 
+#include <limits>
 #include <set>
 #include <utility>
 
@@ -103,7 +104,7 @@ void FakeModel::launch(const Step& step) {
       slots_.at(sequence.state_slot).assign(trunk_rows_.end() - sequence.tentative - 1, trunk_rows_.end());
     }
   }
-  conclude(step, trunk_rows_, options_.step_seconds + options_.row_seconds * length(step.tokens));
+  conclude(step, trunk_rows_, false, options_.step_seconds + options_.row_seconds * length(step.tokens));
 }
 
 void FakeModel::launch_draft(const Step& step, DraftSource source) {
@@ -123,15 +124,19 @@ void FakeModel::launch_draft(const Step& step, DraftSource source) {
   for (Row& row : rows) {
     if (uniform(row.hash, -2) >= options_.head_accuracy) row = follow(row, static_cast<TokenId>(row.hash % 1000));
   }
-  conclude(step, rows, options_.head_seconds + options_.row_seconds / 16 * length(step.tokens));
+  conclude(step, rows, true, options_.head_seconds + options_.row_seconds / 16 * length(step.tokens));
 }
 
-void FakeModel::conclude(const Step& step, const std::vector<Row>& rows, double seconds) {
+void FakeModel::conclude(const Step& step, const std::vector<Row>& rows, bool head, double seconds) {
   StepResult result;
   for (const StepOutput& output : step.outputs) {
     check_output(output, step, facts().vocabulary);
-    const std::vector<float> logits = logits_of(rows.at(output.row));
+    const Row& row = rows.at(output.row);
+    const std::vector<float> logits = logits_of(row);
     result.samples.push_back(sampler_.sample(output, step, logits));
+    if (options_.gives_nan && options_.gives_nan(row.position, row.token, head)) {
+      result.samples.back() = {.drawn = {0, std::numeric_limits<float>::quiet_NaN()}};
+    }
     if (step.keep_logits) result.logits.insert(result.logits.end(), logits.begin(), logits.end());
   }
   latest_samples_ = result.samples;

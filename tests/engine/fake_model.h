@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <deque>
+#include <functional>
 #include <vector>
 
 #include "backend/sampling/host_sampler.h"
@@ -22,6 +23,8 @@ struct FakeOptions {
                       .max_step_rows = 256};
   double predictability = 0.7;  // how often the likeliest token is the successor of the one before
   double head_accuracy = 0.8;   // how often a draft row has the logits that the trunk will have
+  // Whether the logits that follow `token` at `position` are not numbers, in the trunk or the draft head.
+  std::function<bool(int position, TokenId token, bool head)> gives_nan;
 
   // Simulated seconds. These are about those of a 9B model on a large GPU.
   double step_seconds = 2.3e-3;
@@ -65,7 +68,7 @@ class FakeModel final : public Executor {
   Row& cell(const Step& step, const StepSequence& sequence, int position);
   Row resume(const Step& step, const StepSequence& sequence);
   TokenId token_of(const Step& step, int row) const;
-  void conclude(const Step& step, const std::vector<Row>& rows, double seconds);
+  void conclude(const Step& step, const std::vector<Row>& rows, bool head, double seconds);
 
   FakeOptions options_;
   std::vector<std::array<Row, kPageTokens>> pages_;
