@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/strings.h"
 #include "text/chat/adaptation.h"
+#include "text/chat/prefill.h"
 #include "text/chat/prompt_renderer.h"
 
 namespace lockstep {
@@ -66,23 +66,11 @@ void check_tool_choice(const ToolChoice& choice, const Json& schemas) {
   }
 }
 
-// `continued` is the text of a reply that the prompt leaves open, or null.
-void place_reasoning(const TemplateTraits& traits, const MarkedText& prompt, const std::string* continued,
-                     ReplyFormat& format) {
-  const std::string& open = traits.reasoning_open;
-  const std::string& close = traits.reasoning_close;
-  if (open.empty()) return;
-  const size_t end = prompt.str().find_last_not_of(" \n") + 1;
-  const auto ends_with = [&](const std::string& marker) {
-    return std::string_view(prompt.str()).substr(0, end).ends_with(marker) &&
-           !prompt.touches_user_text(end - marker.size(), end);
-  };
-  format.starts_in_reasoning = continued == nullptr
-                                   ? ends_with(open)
-                                   : trim(*continued).starts_with(open) && continued->find(close) == std::string::npos;
-  if (!format.starts_in_reasoning && (continued != nullptr || ends_with(close))) return;
-  format.reasoning_open = open;
-  format.reasoning_close = close;
+void place_reasoning(const TemplateTraits& traits, const MarkedText& prompt, ReplyFormat& format) {
+  if (traits.reasoning_open.empty() || prompt.find_marker_before(prompt.size(), traits.reasoning_close)) return;
+  format.reasoning_open = traits.reasoning_open;
+  format.reasoning_close = traits.reasoning_close;
+  format.starts_in_reasoning = prompt.find_marker_before(prompt.size(), traits.reasoning_open).has_value();
 }
 
 }  // namespace
@@ -109,20 +97,17 @@ ChatPrompt ChatTemplate::render(const ChatRequest& request) const {
   const auto& [renderer, traits] = has_tools && impl_->for_tools ? *impl_->for_tools : impl_->standard;
 
   Conversation conversation{read_messages(request.messages), has_tools ? request.tools : Json()};
-  std::string continued;
-  if (request.continue_final_message) {
-    if (conversation.messages.back().role != "assistant")
-      fail<UsageError>("only an assistant message can be continued");
-    continued = conversation.messages.back().content.str();
-    leave_open(conversation.messages.back());
-  }
+  std::optional<Prefill> prefill;
+  if (request.continue_final_message) prefill.emplace(traits, conversation.messages.back());
   adapt_conversation(traits, conversation);
   const Json variables = template_variables(request, traits);
   const PromptRenderer::Options options{&variables, traits.arguments_as_text, request.now.value_or(std::time(nullptr))};
-  const MarkedText text = finish_prompt(renderer.render(conversation, options), request.continue_final_message);
+  MarkedText text = finish_prompt(renderer.render(conversation, options), prefill.has_value());
+  if (prefill) prefill->complete(text);
 
   ChatPrompt prompt{text.str(), impl_->tokenizer.encode(text)};
-  place_reasoning(traits, text, request.continue_final_message ? &continued : nullptr, prompt.reply_format);
+  prompt.reply_format.drops_leading_space = impl_->tokenizer.drops_leading_space();
+  prefill ? prefill->describe(prompt.reply_format) : place_reasoning(traits, text, prompt.reply_format);
   if (has_tools) {
     prompt.reply_format.tool_syntax = traits.tool_syntax;
     prompt.reply_format.tools = std::make_shared<const Json>(std::move(schemas));

@@ -21,6 +21,12 @@ void MarkedText::append(const MarkedText& other, size_t begin, size_t end) {
   text_.append(other.text_, begin, end - begin);
 }
 
+void MarkedText::truncate(size_t size) {
+  while (!user_ranges_.empty() && user_ranges_.back().begin >= size) user_ranges_.pop_back();
+  if (!user_ranges_.empty()) user_ranges_.back().end = std::min(user_ranges_.back().end, size);
+  text_.resize(size);
+}
+
 MarkedText MarkedText::slice(size_t begin, size_t end) const {
   MarkedText part;
   part.append(*this, begin, end);
@@ -43,6 +49,13 @@ MarkedText MarkedText::transform(const std::function<std::string(std::string_vie
 bool MarkedText::touches_user_text(size_t begin, size_t end) const {
   const auto range = first_range_after(begin);
   return range != user_ranges_.end() && range->begin < end;
+}
+
+std::optional<size_t> MarkedText::find_marker_before(size_t end, std::string_view marker) const {
+  std::string_view text = std::string_view(text_).substr(0, end);
+  text = text.substr(0, text.find_last_not_of(" \n") + 1);
+  if (!text.ends_with(marker) || touches_user_text(text.size() - marker.size(), text.size())) return std::nullopt;
+  return text.size() - marker.size();
 }
 
 std::vector<MarkedText::Range>::const_iterator MarkedText::first_range_after(size_t position) const {

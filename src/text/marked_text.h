@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -25,11 +26,14 @@ class MarkedText {
   // In ascending order; no two touch.
   const std::vector<Range>& user_ranges() const { return user_ranges_; }
   bool touches_user_text(size_t begin, size_t end) const;
+  // Where `marker` begins, if it is no user's text and only whitespace lies between it and `end`.
+  std::optional<size_t> find_marker_before(size_t end, std::string_view marker) const;
 
   void reserve(size_t size) { text_.reserve(size); }
   void append(std::string_view text, bool from_user = false);
   void append(const MarkedText& other) { append(other, 0, other.size()); }
   void append(const MarkedText& other, size_t begin, size_t end);
+  void truncate(size_t size);
   MarkedText slice(size_t begin, size_t end) const;
   // Converts each stretch of users' and of other text separately.
   MarkedText transform(const std::function<std::string(std::string_view)>& convert) const;

@@ -21,6 +21,8 @@ struct ReplyFormat {
   std::string reasoning_open;  // Both empty if the reply cannot hold reasoning.
   std::string reasoning_close;
   bool starts_in_reasoning = false;  // The prompt ends inside an open reasoning block.
+  bool continues_reasoning = false;  // That block has text already, so whitespace at the reply's start belongs to it.
+  bool drops_leading_space = false;  // The reply begins a text, before which SentencePiece puts a space.
   ToolSyntax tool_syntax = ToolSyntax::kNone;
   // An object from each callable tool's name to its parameter schema; null with ToolSyntax::kNone.
   std::shared_ptr<const nlohmann::ordered_json> tools;

@@ -14,7 +14,7 @@ namespace lockstep {
 
 class ReplyParser::Impl {
  public:
-  Impl(ReplyFormat format, std::vector<std::string> stop_strings)
+  Impl(ReplyFormat format, StopStrings stop_strings)
       : format_(std::move(format)),
         markers_(call_markers(format_.tools ? format_.tool_syntax : ToolSyntax::kNone)),
         stops_(std::move(stop_strings)),
@@ -30,8 +30,23 @@ class ReplyParser::Impl {
 
   std::vector<ReplyEvent> push(std::string_view bytes) {
     if (stops_.matched()) return {};
+    if (!bytes.empty() && std::exchange(at_start_, false) && format_.drops_leading_space && bytes[0] == ' ') {
+      bytes.remove_prefix(1);
+    }
     input_.append(utf8_.push(bytes));
     advance();
+    return std::exchange(events_, {});
+  }
+
+  std::vector<ReplyEvent> push_control(std::string_view token) {
+    if (in_reasoning_ || step_ == &Impl::read_call || !stops_.sees_control(token)) return {};
+    // What was held back as the possible start of a marker is text, and comes before the token.
+    input_.append(utf8_.finish());
+    input_.end();
+    advance();
+    input_.reopen();
+    emit(Kind::kContent, stops_.push(std::exchange(spaces_, {})));
+    emit(Kind::kContent, stops_.push_control(token));
     return std::exchange(events_, {});
   }
 
@@ -81,6 +96,12 @@ class ReplyParser::Impl {
     }
   }
 
+  // Whether a stop string ends the reply at this marker. Closers such as "}" are no tags, and count as part of a call.
+  bool stops_at(std::string_view marker) {
+    if (marker.size() > 1 && !marker.starts_with('`')) emit(Kind::kContent, stops_.push_marker(marker));
+    return stops_.matched().has_value();
+  }
+
   // Whitespace is held back, since it is dropped around reasoning and before a call.
   void add_text(std::string_view text) {
     const size_t visible = in_reasoning_ || has_tools() ? text.find_last_not_of(kReplySpaces) + 1 : text.size();
@@ -93,9 +114,10 @@ class ReplyParser::Impl {
 
   bool read_start() {
     if (format_.reasoning_open.empty() || format_.reasoning_close.empty()) return go(&Impl::read_content_start);
+    if (in_reasoning_ && format_.continues_reasoning) return go(&Impl::read_reasoning);
     const size_t offset = input_.after_spaces(0);
     const Answer opens = input_.has(format_.reasoning_open, offset);
-    if (opens == Answer::kNotYet) return false;
+    if (opens == Answer::kNotYet || (opens == Answer::kYes && stops_at(format_.reasoning_open))) return false;
     if (opens == Answer::kYes) input_.take(offset + format_.reasoning_open.size());
     in_reasoning_ |= opens == Answer::kYes;
     return go(in_reasoning_ ? &Impl::read_reasoning_start : &Impl::read_content_start);
@@ -107,9 +129,9 @@ class ReplyParser::Impl {
     add_text(input_.take_until(reasoning_ends_));
     if (input_.skip(format_.reasoning_close) == Answer::kYes) {
       end_reasoning();
-      return go(&Impl::read_after_reasoning);
+      return !stops_at(format_.reasoning_close) && go(&Impl::read_after_reasoning);
     }
-    return at_opener() && go(&Impl::read_draft);
+    return !next_opener().empty() && go(&Impl::read_draft);
   }
 
   void end_reasoning() {
@@ -121,7 +143,10 @@ class ReplyParser::Impl {
   // two apart, so from an opening marker on, reasoning is held back as a draft.
   bool read_draft() {
     draft_ += input_.take_until(std::array{std::string_view(format_.reasoning_close)});
-    return input_.skip(format_.reasoning_close) == Answer::kYes && go(&Impl::read_after_draft);
+    if (input_.skip(format_.reasoning_close) != Answer::kYes) return false;
+    if (!stops_at(format_.reasoning_close)) return go(&Impl::read_after_draft);
+    add_text(std::exchange(draft_, {}));
+    return false;
   }
 
   bool read_after_draft() {
@@ -155,12 +180,15 @@ class ReplyParser::Impl {
 
   bool read_text() {
     add_text(input_.take_until(markers_.openers));
-    return at_opener() && begin_call();
+    const std::string_view opener = next_opener();
+    return !opener.empty() && !stops_at(opener) && begin_call();
   }
 
-  bool at_opener() const {
-    return std::any_of(markers_.openers.begin(), markers_.openers.end(),
-                       [this](std::string_view opener) { return input_.has(opener) == Answer::kYes; });
+  // Empty unless the input is at one.
+  std::string_view next_opener() const {
+    const auto found = std::find_if(markers_.openers.begin(), markers_.openers.end(),
+                                    [this](std::string_view opener) { return input_.has(opener) == Answer::kYes; });
+    return found == markers_.openers.end() ? std::string_view() : *found;
   }
 
   bool begin_call() {
@@ -200,7 +228,9 @@ class ReplyParser::Impl {
   bool read_after_call() {
     if (!input_.skip_spaces() || input_.rest().empty()) return false;
     for (const std::string_view closer : markers_.closers) {
-      if (const Answer skipped = input_.skip(closer); skipped != Answer::kNo) return skipped == Answer::kYes;
+      if (const Answer skipped = input_.skip(closer); skipped != Answer::kNo) {
+        return skipped == Answer::kYes && !stops_at(closer);
+      }
     }
     return go(&Impl::read_content_start);
   }
@@ -211,6 +241,7 @@ class ReplyParser::Impl {
   Utf8Stream utf8_;
   ReplyInput input_;
   Step step_ = &Impl::read_start;
+  bool at_start_ = true;
   bool in_reasoning_;
   std::vector<std::string_view> reasoning_ends_;
   std::string spaces_;
@@ -222,7 +253,7 @@ class ReplyParser::Impl {
   std::vector<ReplyEvent> events_;
 };
 
-ReplyParser::ReplyParser(ReplyFormat format, std::vector<std::string> stop_strings)
+ReplyParser::ReplyParser(ReplyFormat format, StopStrings stop_strings)
     : impl_(std::make_unique<Impl>(std::move(format), std::move(stop_strings))) {}
 ReplyParser::ReplyParser(ReplyParser&&) noexcept = default;
 ReplyParser& ReplyParser::operator=(ReplyParser&&) noexcept = default;
@@ -230,7 +261,7 @@ ReplyParser::~ReplyParser() = default;
 
 std::vector<ReplyEvent> ReplyParser::push(const Tokenizer& tokenizer, TokenId token) {
   const std::string_view text = tokenizer.token_bytes(token);
-  return tokenizer.is_special(token) && !impl_->is_marker_token(text) ? std::vector<ReplyEvent>() : impl_->push(text);
+  return tokenizer.is_special(token) && !impl_->is_marker_token(text) ? impl_->push_control(text) : impl_->push(text);
 }
 
 std::vector<ReplyEvent> ReplyParser::push(std::string_view bytes) { return impl_->push(bytes); }

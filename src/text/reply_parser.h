@@ -8,6 +8,7 @@
 
 #include "base/integers.h"
 #include "text/reply_format.h"
+#include "text/stop_strings.h"
 
 namespace lockstep {
 
@@ -27,15 +28,16 @@ struct ReplyEvent {
 };
 
 // Splits a reply into reasoning, content and tool calls as it streams. The joined result does not depend on how the
-// bytes were divided. Stop strings apply to content alone, which with the default format is all the text.
+// bytes were divided. Stop strings apply to content alone, which with the default format is all the text, and to
+// the markers around reasoning and calls.
 class ReplyParser {
  public:
-  explicit ReplyParser(ReplyFormat format, std::vector<std::string> stop_strings = {});
+  explicit ReplyParser(ReplyFormat format, StopStrings stop_strings = {});
   ReplyParser(ReplyParser&&) noexcept;
   ReplyParser& operator=(ReplyParser&&) noexcept;
   ~ReplyParser();
 
-  // Control tokens add no text unless they are markers of the format.
+  // Control tokens add no text unless they are markers of the format, but a stop string can spell one.
   std::vector<ReplyEvent> push(const Tokenizer& tokenizer, TokenId token);
   std::vector<ReplyEvent> push(std::string_view bytes);
   // Releases what was held back. `cut_off` says that a length limit ended the reply, not the model.

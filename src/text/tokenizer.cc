@@ -226,6 +226,8 @@ std::string Tokenizer::decode(std::span<const TokenId> tokens, bool skip_special
   return repair_utf8(std::string_view(bytes).substr(impl_->strip_leading_space && bytes.starts_with(' ') ? 1 : 0));
 }
 
+bool Tokenizer::drops_leading_space() const { return impl_->strip_leading_space; }
+
 std::string_view Tokenizer::token_bytes(TokenId token) const {
   return token >= 0 && token < size() ? impl_->bytes[token] : std::string_view();
 }

@@ -49,6 +49,8 @@ class Tokenizer {
 
   // Always valid UTF-8. Undoes the space that SentencePiece puts before a text.
   std::string decode(std::span<const TokenId> tokens, bool skip_special = false) const;
+  // Whether `decode` has such a space to undo.
+  bool drops_leading_space() const;
 
   // May be part of a character. Empty for ids beyond the vocabulary, which padded models can produce.
   std::string_view token_bytes(TokenId token) const;

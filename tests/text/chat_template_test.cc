@@ -118,6 +118,51 @@ TEST_P(QwenLike, TheFinalMessageCanBeContinued) {
   EXPECT_FALSE(prompt.reply_format.starts_in_reasoning);
 }
 
+ChatPrompt continuing(const ChatTemplate& chat, const std::string& fields, const std::string& effort = "") {
+  ChatRequest request = request_of({kQuestion, R"({"role": "assistant", )" + fields + "}"});
+  request.continue_final_message = true;
+  request.reasoning_effort = effort;
+  return chat.render(request);
+}
+
+TEST_P(QwenLike, AThoughtThatIsLeftOpenIsContinued) {
+  const std::string asking = render({kQuestion}).text;
+  for (const char* fields : {R"("content": "<think>\nFirst I")", R"("content": "", "reasoning_content": "First I")"}) {
+    const ChatPrompt prompt = continuing(load(GetParam()), fields);
+    EXPECT_EQ(prompt.tokens, test_tokenizer().encode(asking + "First I"));
+    EXPECT_EQ(parse_reply(prompt.reply_format, " add.\n</think>\n\n4"), (Reply{" add.", "4"}));
+  }
+  const ChatPrompt opened = continuing(load(GetParam()), R"("content": "<think>")");
+  EXPECT_EQ(opened.text + "\n", asking);
+  EXPECT_EQ(parse_reply(opened.reply_format, "\nAdd.</think>4"), (Reply{"Add.", "4"}));
+}
+
+TEST_P(QwenLike, AFinishedThoughtInAPrefillIsTheOnlyOne) {
+  for (const char* fields :
+       {R"("content": "<think>\nAdd.\n</think>\n\nIt is")", R"("content": "It is", "reasoning_content": "Add.")"}) {
+    const ChatPrompt prompt = continuing(load(GetParam()), fields);
+    EXPECT_EQ(prompt.tokens, test_tokenizer().encode(render({kQuestion}).text + "Add.\n</think>\n\nIt is"));
+    EXPECT_EQ(parse_reply(prompt.reply_format, " 4"), (Reply{"", " 4"}));
+  }
+}
+
+TEST(PublishedTemplates, ContinueAnOpenThoughtAsTheOnlyOne) {
+  if (!std::filesystem::exists(kPublished)) GTEST_SKIP() << kPublished << " is absent";
+  for (const auto& entry : std::filesystem::directory_iterator(kPublished)) {
+    if (entry.path().extension() != ".jinja") continue;
+    for (const char* effort : {"none", "high"}) {
+      const ChatPrompt prompt = continuing(load(entry.path()), R"("reasoning": "First I")", effort);
+      const std::string turn = prompt.text.substr(prompt.text.rfind("Weather?"));
+      SCOPED_TRACE(entry.path().string() + ": " + turn);
+      const ReplyFormat& format = prompt.reply_format;
+      ASSERT_TRUE(format.starts_in_reasoning);
+      EXPECT_THAT(turn, AllOf(HasSubstr(format.reasoning_open), Not(HasSubstr(format.reasoning_close))));
+      EXPECT_EQ(turn.find(format.reasoning_open), turn.rfind(format.reasoning_open));
+      EXPECT_THAT(turn, EndsWith("First I"));
+    }
+  }
+}
+
 TEST(ChatTemplate, R4AnUnknownEffortBecomesTheNextHigherOne) {
   ChatRequest request = request_of({kQuestion});
   const std::string plain = alternating().render(request).text;

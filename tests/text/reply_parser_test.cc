@@ -193,6 +193,66 @@ TEST(StopStrings, S1ApplyToContentAlone) {
   EXPECT_EQ(parse_reply(qwen35(), "</think>" + xml_call("read", "path", "a.c"), {"a.c"}).calls.size(), 1);
 }
 
+struct Stopped {
+  Reply reply;
+  std::string stop;
+};
+
+// Unlike parse_reply, this gives the parser control tokens.
+Stopped parse_tokens(const ReplyFormat& format, std::string_view text, const std::vector<std::string>& stops) {
+  ReplyParser parser(format, stops);
+  Reply reply;
+  for (const TokenId token : test_tokenizer().encode(text)) reply.add(parser.push(test_tokenizer(), token));
+  reply.add(parser.finish(false));
+  return {reply, parser.matched_stop().value_or("")};
+}
+
+TEST(StopStrings, SeeTheControlTokensThatTheySpell) {
+  const std::string cases[][3] = {
+      {"a<|im_start|>x", "<|im_start|>", "a"},
+      {"<|im_start|>x", "<|im_start|>", ""},
+      {"a <tool_<|im_start|>x", "<|im_start|>", "a <tool_"},
+      {"a\n\n<|im_start|>user b", "\n<|im_start|>user", "a\n"},
+      {"a<|im_start|>b<|im_start|>b<|im_start|>c", "b<|im_start|>c", "ab"},
+      {"a<|im_end|><|im_end|>\n<|im_start|>x", "<|im_end|>\n<|im_start|>", "a"},
+      {"xa<|im_start|>b", "ab", "x"},
+  };
+  const ReplyFormat may_reason{.reasoning_open = "<think>", .reasoning_close = "</think>"};
+  for (const ReplyFormat& format : {ReplyFormat(), may_reason, format_of(ToolSyntax::kTaggedJson)}) {
+    for (const auto& [text, stop, content] : cases) {
+      const Stopped stopped = parse_tokens(format, text, {"never", stop});
+      EXPECT_EQ(stopped.reply, (Reply{"", content})) << text;
+      EXPECT_EQ(stopped.stop, stop) << text;
+    }
+  }
+  EXPECT_EQ(parse_tokens(qwen35(), "a<|im_start|>b</think>c<|im_start|>d", {"<|im_start|>"}).reply, (Reply{"ab", "c"}));
+}
+
+TEST(StopStrings, ThatDoNotMatchLeaveControlTokensUnseen) {
+  for (const char* stop : {"start", "<", "<|im_start|>user", "b<|im_start|>"}) {
+    const Stopped stopped = parse_tokens({}, "a<|im_start|>use", {stop});
+    EXPECT_EQ(stopped.reply.content, "ause") << stop;
+    EXPECT_EQ(stopped.stop, "");
+  }
+}
+
+TEST(StopStrings, CanBeAMarkerOfReasoningOrOfCalls) {
+  const std::string call = xml_call("read", "path", "a.c");
+  const std::string text = "Hm.\n</think>\n\nSo.\n" + call + "\n" + call;
+  EXPECT_EQ(parse_reply(qwen35(), text, {"</think>"}), (Reply{"Hm."}));
+  EXPECT_EQ(parse_reply(qwen35(), call + text, {"\n</think>"}), (Reply{call + "Hm."}));
+  EXPECT_EQ(parse_reply(qwen35(), text, {"<tool_call>"}), (Reply{"Hm.", "So."}));
+  EXPECT_EQ(parse_reply(qwen35(), text, {"</tool_call>"}), (Reply{"Hm.", "So.", {R"(read{"path":"a.c"})"}}));
+  EXPECT_EQ(parse_reply({.reasoning_open = "<think>", .reasoning_close = "</think>"}, "<think>" + text, {"<think>"}),
+            Reply());
+}
+
+TEST(StreamedText, OnlyTheSpaceThatBeginsATextIsDropped) {
+  EXPECT_EQ(parse_reply({.drops_leading_space = true}, "  a b").content, " a b");
+  EXPECT_EQ(parse_reply({.drops_leading_space = true}, "\n a").content, "\n a");
+  EXPECT_EQ(parse_tokens({.drops_leading_space = true}, "<|im_start|> a", {}).reply.content, "a");
+}
+
 TEST(StreamedText, S2CharactersSplitOverTokensArriveWhole) {
   const std::vector<TokenId> tokens = test_tokenizer().encode("щ🦊");
   ASSERT_EQ(tokens.size(), 6);
@@ -211,7 +271,7 @@ TEST(ReplyParser, TakesAboutLinearTimeByteByByte) {
                                 "</think><function=f><parameter=p>["}) {
       for (const char* unit : {" ", "a", "\"", "<tool_call>", "</parameter> "}) {
         for (const ToolSyntax syntax : {ToolSyntax::kTaggedXml, ToolSyntax::kTaggedJson}) {
-          ReplyParser parser(in_open_reasoning(format_of(syntax)), {repeat("a", 100) + "b"});
+          ReplyParser parser(in_open_reasoning(format_of(syntax)), std::vector{repeat("a", 100) + "b"});
           for (const char byte : opening + repeat(unit, count / std::string_view(unit).size())) parser.push({&byte, 1});
           parser.finish(false);
         }

@@ -9,6 +9,7 @@
 #include "server/api/api_error.h"
 #include "server/api/transcript.h"
 #include "text/reply_format.h"
+#include "text/stop_strings.h"
 
 namespace lockstep {
 
@@ -40,7 +41,7 @@ inline constexpr size_t kMaxTokenEntries = size_t{4} << 20;
 struct Task {
   std::vector<Request> requests;  // one per prompt, all with the same number of choices
   ReplyFormat format;
-  std::vector<std::string> stop_strings;
+  StopStrings stop_strings;
   bool stream = false;
   bool keep_tokens = false;
   bool report_cached_tokens = true;

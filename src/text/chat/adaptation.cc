@@ -33,18 +33,8 @@ void for_each_part(const MarkedText& text, std::string_view mark, const Visit& v
   visit(text.slice(begin, text.size()), MarkedText());
 }
 
-// A replayed reply may hold its reasoning inline, between tokens that the model wrote itself.
-void trust_marker(std::string_view marker, MarkedText& content) {
-  if (marker.empty()) return;
-  MarkedText trusted;
-  for_each_part(content, marker, [&](const MarkedText& part, const MarkedText& mark) {
-    trusted.append(part);
-    trusted.append(mark.str());
-  });
-  content = std::move(trusted);
-}
-
-MarkedText without_scaffolding(const MarkedText& text, std::string_view scaffolding) {
+MarkedText without_scaffolding(MarkedText text, std::string_view scaffolding) {
+  if (text.str().find(scaffolding) == std::string::npos) return text;
   MarkedText kept;
   for_each_part(text, scaffolding, [&](const MarkedText& part, const MarkedText& mark) {
     kept.append(part);
@@ -118,12 +108,22 @@ std::vector<Message> recast_roles(const TemplateTraits& traits, std::vector<Mess
 
 }  // namespace
 
+MarkedText with_own_marker(MarkedText content, std::string_view marker) {
+  if (marker.empty() || content.str().find(marker) == std::string::npos) return content;
+  MarkedText trusted;
+  for_each_part(content, marker, [&](const MarkedText& part, const MarkedText& mark) {
+    trusted.append(part);
+    trusted.append(mark.str());
+  });
+  return trusted;
+}
+
 void adapt_conversation(const TemplateTraits& traits, Conversation& conversation) {
   if (!traits.lists_tools && !conversation.tools.is_null()) describe_tools(conversation);
   for (Message& message : conversation.messages) {
     if (message.role != "assistant") continue;
-    trust_marker(traits.reasoning_open, message.content);
-    trust_marker(traits.reasoning_close, message.content);
+    message.content = with_own_marker(std::move(message.content), traits.reasoning_open);
+    message.content = with_own_marker(std::move(message.content), traits.reasoning_close);
     if (!traits.replays_calls) write_calls_as_text(message);
   }
   if (!traits.parallel_calls) conversation.messages = one_call_per_turn(std::move(conversation.messages));
@@ -132,11 +132,12 @@ void adapt_conversation(const TemplateTraits& traits, Conversation& conversation
 
 void leave_open(Message& message) { message.content.append(kOpenEnd); }
 
-MarkedText finish_prompt(const MarkedText& rendered, bool left_open) {
+MarkedText finish_prompt(MarkedText rendered, bool left_open) {
   const size_t end = left_open ? rendered.str().rfind(kOpenEnd) : rendered.size();
   if (end == std::string::npos)
     fail<UsageError>("the template does not show the final message, so it cannot be continued");
-  return without_scaffolding(without_scaffolding(rendered.slice(0, end), kNoteOpen), kNoteClose);
+  rendered.truncate(end);
+  return without_scaffolding(without_scaffolding(std::move(rendered), kNoteOpen), kNoteClose);
 }
 
 }  // namespace lockstep

@@ -28,6 +28,9 @@ void recognise_reasoning(std::string_view source, const Tokenizer& tokenizer, Te
     if (!contains(source, open) && !contains(source, close) && !tokenizer.find_added(close)) continue;
     traits.reasoning_open = open;
     traits.reasoning_close = close;
+    const bool breaks_line =
+        contains(source, traits.reasoning_open + "\n") || contains(source, traits.reasoning_open + "\\n");
+    traits.thought_start = traits.reasoning_open + (breaks_line ? "\n" : "");
     return;
   }
 }

@@ -23,6 +23,7 @@ class ReplyInput {
 
   void append(std::string_view text);
   void end() { ended_ = true; }
+  void reopen() { ended_ = false; }
   bool ended() const { return ended_; }
   std::string_view rest() const { return std::string_view(text_).substr(position_); }
   // Valid until the next append.

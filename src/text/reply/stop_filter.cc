@@ -3,51 +3,92 @@
 #include <algorithm>
 #include <utility>
 
-#include "base/utf8.h"
+#include "base/strings.h"
 
 namespace lockstep {
+namespace {
 
-size_t StopFilter::Matcher::advance(size_t from, char c) const {
-  while (from > 0 && text[from] != c) from = fallback[from - 1];
-  return text[from] == c ? from + 1 : 0;
+bool spells(const StopStrings::Pattern& pattern, std::string_view token) {
+  return !token.empty() && pattern.text.find(token) != std::string::npos;
 }
 
-StopFilter::StopFilter(std::vector<std::string> stop_strings) {
-  // Of two that end at the same byte, the longer begins first.
-  std::stable_sort(stop_strings.begin(), stop_strings.end(), [](auto& a, auto& b) { return a.size() > b.size(); });
-  for (const std::string& stop : stop_strings) {
-    if (stop.empty()) continue;
-    Matcher matcher{repair_utf8(stop), {0}};
-    for (size_t i = 1; i < matcher.text.size(); ++i) {
-      matcher.fallback.push_back(matcher.advance(matcher.fallback.back(), matcher.text[i]));
-    }
-    matchers_.push_back(std::move(matcher));
-  }
-}
+}  // namespace
+
+StopFilter::StopFilter(StopStrings stops) : stops_(std::move(stops)), matches_(stops_.patterns().size()) {}
 
 std::string StopFilter::push(std::string_view text) {
   if (matched_ || text.empty()) return {};
-  size_t undecided = 0;
+  const auto patterns = stops_.patterns();
   for (const char c : text) {
     held_ += c;
-    undecided = 0;
-    for (Matcher& matcher : matchers_) {
-      matcher.matched = matcher.advance(matcher.matched, c);
-      undecided = std::max(undecided, matcher.matched);
-      if (matcher.matched < matcher.text.size()) continue;
-      matched_ = matcher.text;
-      held_.resize(held_.size() - matcher.matched);
-      return flush();
+    for (size_t i = 0; i < patterns.size(); ++i) {
+      matches_[i].size = patterns[i].advance(matches_[i].size, c);
+      if (matches_[i].size == patterns[i].text.size()) return stop_at(i);
     }
   }
-  std::string released = held_.substr(0, held_.size() - undecided);
-  held_.erase(0, released.size());
-  return released;
+  return release_decided();
+}
+
+bool StopFilter::sees_control(std::string_view token) const {
+  return std::ranges::any_of(stops_.patterns(), [token](const auto& pattern) { return spells(pattern, token); });
+}
+
+std::string StopFilter::push_control(std::string_view token) {
+  if (matched_) return {};
+  const auto patterns = stops_.patterns();
+  for (size_t i = 0; i < patterns.size(); ++i) {
+    if (!spells(patterns[i], token)) continue;
+    Match& match = matches_[i];
+    match.controls.push_back({released_ + held_.size(), 0});
+    for (const char c : token) {
+      ++match.controls.back().size;
+      match.size = patterns[i].advance(match.size, c);
+      if (match.size == patterns[i].text.size()) return stop_at(i);
+    }
+  }
+  return release_decided();
+}
+
+std::string StopFilter::push_marker(std::string_view marker) {
+  for (const StopStrings::Pattern& pattern : stops_.patterns()) {
+    if (matched_ || trim(pattern.text) != marker) continue;
+    matched_ = pattern.text;
+    return flush();
+  }
+  return {};
 }
 
 std::string StopFilter::flush() {
-  for (Matcher& matcher : matchers_) matcher.matched = 0;
+  std::fill(matches_.begin(), matches_.end(), Match());
+  released_ += held_.size();
   return std::exchange(held_, {});
+}
+
+size_t StopFilter::start_of(Match& match) const {
+  size_t position = released_ + held_.size();
+  size_t remaining = match.size;
+  auto control = match.controls.rbegin();
+  for (; control != match.controls.rend() && position - control->position < remaining; ++control) {
+    remaining -= std::min(remaining, position - control->position + control->size);
+    position = control->position;
+  }
+  match.controls.erase(match.controls.begin(), control.base());
+  return position - remaining;
+}
+
+std::string StopFilter::stop_at(size_t index) {
+  matched_ = stops_.patterns()[index].text;
+  held_.resize(start_of(matches_[index]) - released_);
+  return flush();
+}
+
+std::string StopFilter::release_decided() {
+  size_t decided = held_.size();
+  for (Match& match : matches_) decided = std::min(decided, start_of(match) - released_);
+  std::string text = held_.substr(0, decided);
+  held_.erase(0, decided);
+  released_ += decided;
+  return text;
 }
 
 }  // namespace lockstep
