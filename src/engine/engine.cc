@@ -31,18 +31,21 @@ class Engine::Worker {
   int context() const { return scheduler_.context(); }
   int vocabulary() const { return vocabulary_; }
   int max_sequences() const { return scheduler_.max_sequences(); }
+  int queue_limit() const { return queue_limit_; }
 
-  RequestId submit(Request request, EventSink sink) {
+  RequestId submit(Request request, EventSink sink, Queueing queueing) {
     validate(request, vocabulary_, context());
     const std::lock_guard lock(mutex_);
+    if (device_failure_) throw Error(*device_failure_);
     if (draining_) fail<EngineBusy>("the engine is shutting down");
     // Requests that a free place is about to take are not queueing.
     const int free_places = max_sequences() - statistics_.running_sequences;
-    if (queue_limit_ > 0 && statistics_.waiting_requests + unseen_ - free_places >= queue_limit_) {
+    const bool limited = queue_limit_ > 0 && queueing == Queueing::kWithinLimit;
+    if (limited && !waiting_.allows(request.tenant, 1, int64_t{queue_limit_} + free_places)) {
       fail<EngineBusy>("the queue is full: {} requests are waiting", queue_limit_);
     }
+    waiting_.add(request.tenant, 1);
     arrivals_.push_back({++last_id_, std::move(request), std::move(sink)});
-    ++unseen_;
     busy_ = true;
     wake_.notify_one();
     return last_id_;
@@ -62,8 +65,13 @@ class Engine::Worker {
   EngineStatistics statistics() const {
     const std::lock_guard lock(mutex_);
     EngineStatistics statistics = statistics_;
-    statistics.waiting_requests += unseen_;
+    statistics.waiting_requests = static_cast<int>(waiting_.total());
     return statistics;
+  }
+
+  std::optional<std::string> device_failure() const {
+    const std::lock_guard lock(mutex_);
+    return device_failure_;
   }
 
  private:
@@ -89,18 +97,20 @@ class Engine::Worker {
       for (Arrival& arrival : arrivals) scheduler_.add(arrival.id, std::move(arrival.request), std::move(arrival.sink));
       for (const auto& [id, choice] : cancellations) scheduler_.cancel(id, choice);
       if (stopping) scheduler_.cancel_all();
-      if (!arrivals.empty() || !cancellations.empty()) publish(length(arrivals));
+      if (!arrivals.empty() || !cancellations.empty()) publish();
       scheduler_.advance();
-      publish(0);
+      publish();
     }
   }
 
   // Statistics come first, so that whoever sees a request end also sees its memory released.
-  void publish(int arrivals_seen) {
+  void publish() {
     {
       const std::lock_guard lock(mutex_);
       statistics_ = scheduler_.statistics();
-      unseen_ -= arrivals_seen;
+      device_failure_ = scheduler_.device_failure();
+      waiting_ = scheduler_.waiting_requests();
+      for (const Arrival& arrival : arrivals_) waiting_.add(arrival.request.tenant, 1);
     }
     scheduler_.deliver_events();
   }
@@ -116,7 +126,8 @@ class Engine::Worker {
   std::vector<std::pair<RequestId, std::optional<int>>> cancellations_;
   EngineStatistics statistics_;
   RequestId last_id_ = 0;
-  int unseen_ = 0;  // requests that `statistics_` does not count yet
+  TenantUsage waiting_;  // requests in the scheduler's queues and in `arrivals_`
+  std::optional<std::string> device_failure_;
   bool busy_ = false;
   bool draining_ = false;
   bool stopping_ = false;
@@ -131,12 +142,14 @@ Engine::~Engine() { worker_->stop(); }
 int Engine::context() const { return worker_->context(); }
 int Engine::vocabulary() const { return worker_->vocabulary(); }
 int Engine::max_sequences() const { return worker_->max_sequences(); }
-RequestId Engine::submit(Request request, EventSink sink) {
-  return worker_->submit(std::move(request), std::move(sink));
+int Engine::queue_limit() const { return worker_->queue_limit(); }
+RequestId Engine::submit(Request request, EventSink sink, Queueing queueing) {
+  return worker_->submit(std::move(request), std::move(sink), queueing);
 }
 void Engine::cancel(RequestId id) { worker_->cancel(id, std::nullopt); }
 void Engine::cancel_choice(RequestId id, int choice) { worker_->cancel(id, choice); }
 void Engine::drain() { worker_->drain(); }
 EngineStatistics Engine::statistics() const { return worker_->statistics(); }
+std::optional<std::string> Engine::device_failure() const { return worker_->device_failure(); }
 
 }  // namespace lockstep

@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <string>
 #include <vector>
 
 #include "engine/engine_options.h"
@@ -24,9 +26,12 @@ class Engine {
   int context() const;  // the most tokens that a prompt and its reply may have together
   int vocabulary() const;
   int max_sequences() const;
+  int queue_limit() const;
 
-  // Throws UsageError, ContextOverflow or EngineBusy, and then never calls the sink.
-  RequestId submit(Request request, EventSink sink);
+  // Work that has been accepted once, such as the rest of a list of prompts, is not turned away by a full queue.
+  enum class Queueing : uint8_t { kWithinLimit, kAlways };
+  // Throws UsageError, ContextOverflow, EngineBusy or the device's failure, and then never calls the sink.
+  RequestId submit(Request request, EventSink sink, Queueing queueing = Queueing::kWithinLimit);
   // A choice that has not ended yet ends with kCancelled; a few tokens may arrive first. Unknown ids are ignored.
   void cancel(RequestId id);
   void cancel_choice(RequestId id, int choice);
@@ -34,6 +39,8 @@ class Engine {
   // Refuses new requests from now on and returns when the others have ended. Not to be called from a sink.
   void drain();
   EngineStatistics statistics() const;
+  // Why the device is lost, if it is. That is for good: every request has then ended, or is about to, with an error.
+  std::optional<std::string> device_failure() const;
 
  private:
   class Worker;

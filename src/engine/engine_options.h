@@ -17,7 +17,7 @@ constexpr bool uses_draft_head(Speculation speculation) {
 
 // None of these can change a bit of any result.
 struct EngineOptions {
-  int queue_limit = 0;  // requests that may wait for admission; 0 sets no limit
+  int queue_limit = 0;  // requests that may wait for admission, shared among tenants; 0 sets no limit
   int step_rows = 0;    // tokens per step; 0 takes the most that the model was loaded for
   bool prefix_cache = true;
   int checkpoint_interval = 4096;  // tokens between recurrent-state checkpoints inside a long prompt

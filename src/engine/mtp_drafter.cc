@@ -19,17 +19,24 @@ class MtpDrafter final : public Drafter {
   void draft(std::span<const DraftTask> tasks) override {
     Round round = first_round(tasks);
     if (round.step.tokens.empty()) return;
-    executor_.launch_draft(round.step, DraftSource::kTrunk);
-    for (int depth = 1;; ++depth) {
-      Round next = deeper_round(round, depth);
-      if (!next.tasks.empty()) executor_.launch_draft(next.step, DraftSource::kDraft);
-      const StepResult result = executor_.collect();
-      for (size_t output = 0; output < round.tasks.size(); ++output) {
-        const TokenId token = result.samples[output].drawn.token;
-        round.tasks[output]->sequence->drafts.push_back(std::clamp(token, 0, executor_.facts().vocabulary - 1));
+    int outstanding = 0;
+    try {
+      executor_.launch_draft(round.step, DraftSource::kTrunk);
+      ++outstanding;
+      for (int depth = 1; outstanding > 0; ++depth) {
+        Round next = deeper_round(round, depth);
+        if (!next.tasks.empty()) {
+          executor_.launch_draft(next.step, DraftSource::kDraft);
+          ++outstanding;
+        }
+        --outstanding;
+        take_drafts(round, executor_.collect());
+        round = std::move(next);
       }
-      if (next.tasks.empty()) return;
-      round = std::move(next);
+    } catch (...) {
+      // A result left behind would be taken for the next step's.
+      if (outstanding > 0) executor_.collect();
+      throw;
     }
   }
 
@@ -54,6 +61,13 @@ class MtpDrafter final : public Drafter {
     Step step;
     std::vector<const DraftTask*> tasks;  // one per output
   };
+
+  void take_drafts(const Round& round, const StepResult& result) const {
+    for (size_t output = 0; output < round.tasks.size(); ++output) {
+      const TokenId token = result.samples[output].drawn.token;
+      round.tasks[output]->sequence->drafts.push_back(std::clamp(token, 0, executor_.facts().vocabulary - 1));
+    }
+  }
 
   // Fills the head's cache for the rows that proved true, and draws the first draft from the last of them.
   static Round first_round(std::span<const DraftTask> tasks) {

@@ -38,10 +38,19 @@ class NgramDrafter final : public Drafter {
     return hits_[std::min(doublings, length(hits_) - 1)];
   }
 
+  static std::shared_ptr<const NgramIndex> index_prompt(AcceptedRequest& job) {
+    if (!job.prompt_ngrams) {
+      NgramIndex index;
+      index.extend(job.request.prompt);
+      job.prompt_ngrams = std::make_shared<const NgramIndex>(std::move(index));
+    }
+    return job.prompt_ngrams;
+  }
+
   void catch_up(Sequence& sequence) {
     const TokenSpan tokens = sequence.tokens;
     NgramIndex& index = sequence.ngrams;
-    if (index.size() == 0) index.extend(tokens.first(sequence.prompt_tokens()));
+    if (index.size() == 0) index = NgramIndex(index_prompt(*sequence.job));
     while (index.size() < length(tokens)) {
       const NgramIndex::Match match = index.match();
       if (match.length > 0) hits_for(match.length).add(tokens[match.next] == tokens[index.size()]);

@@ -20,25 +20,29 @@ int common_suffix(TokenSpan tokens, int a, int b) {
 
 }  // namespace
 
-int& NgramIndex::latest(TokenSpan tokens, int end, int gram) {
+NgramIndex::NgramIndex(std::shared_ptr<const NgramIndex> start)
+    : start_(std::move(start)), size_(start_->size_), match_(start_->match_) {}
+
+size_t NgramIndex::bucket(TokenSpan tokens, int end, int gram) const {
   uint64_t hash = gram;
   for (int index = end - gram; index < end; ++index) {
     hash = (hash + static_cast<uint32_t>(tokens[index])) * 0x9E3779B97F4A7C15U;
   }
-  return ends_[(hash >> 32U) & (ends_.size() - 1)];
+  return (hash >> 32U) & (ends_.size() - 1);
 }
 
 void NgramIndex::extend(TokenSpan tokens) {
   if (length(tokens) == size_) return;
-  if (tokens.size() * kEntriesPerToken > ends_.size()) {
-    ends_.assign(std::bit_ceil((tokens.size() + 256) * kEntriesPerToken), 0);
-    size_ = 0;
+  const int inherited = start_ ? start_->size_ : 0;
+  if (const size_t own = tokens.size() - inherited; own * kEntriesPerToken > ends_.size()) {
+    ends_.assign(std::bit_ceil((own + 256) * kEntriesPerToken), 0);
+    size_ = inherited;
   }
   if (size_ + 1 < length(tokens)) match_ = {};
   while (size_ + 1 < length(tokens)) {
     ++size_;
     for (const int gram : kGrams) {
-      if (size_ >= gram) latest(tokens, size_, gram) = size_;
+      if (size_ >= gram) ends_[bucket(tokens, size_, gram)] = size_;
     }
   }
   append(tokens);
@@ -51,9 +55,11 @@ void NgramIndex::append(TokenSpan tokens) {
   ++size_;
   for (const int gram : kGrams) {
     if (size_ < gram) continue;
-    const int end = std::exchange(latest(tokens, size_, gram), size_);
-    const int shared = end < size_ ? common_suffix(tokens, end, size_) : 0;
-    if (shared >= gram && shared > match_.length) match_ = {shared, end};
+    const int latest = std::exchange(ends_[bucket(tokens, size_, gram)], size_);
+    for (const int end : {latest, start_ ? start_->ends_[start_->bucket(tokens, size_, gram)] : 0}) {
+      const int shared = end < size_ ? common_suffix(tokens, end, size_) : 0;
+      if (shared >= gram && shared > match_.length) match_ = {shared, end};
+    }
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "engine/token_span.h"
@@ -14,16 +15,21 @@ class NgramIndex {
     int next = 0;    // where the earlier occurrence goes on
   };
 
+  NgramIndex() = default;
+  // Goes on from the index of the text's beginning, which the choices of one prompt share.
+  explicit NgramIndex(std::shared_ptr<const NgramIndex> start);
+
   int size() const { return size_; }
   const Match& match() const { return match_; }
   // `tokens` is the text of the last call, and more.
   void extend(TokenSpan tokens);
 
  private:
-  int& latest(TokenSpan tokens, int end, int gram);
+  size_t bucket(TokenSpan tokens, int end, int gram) const;
   void append(TokenSpan tokens);
 
-  // By hash, where an n-gram last ended. A collision only loses a draft.
+  std::shared_ptr<const NgramIndex> start_;
+  // By hash, where an n-gram last ended beyond `start_`. A collision only loses a draft.
   std::vector<int> ends_;
   int size_ = 0;
   Match match_;

@@ -27,6 +27,19 @@ void check_each_once(std::vector<int> numbers, int count, const char* what) {
 
 }  // namespace
 
+double pages_charged(const Holding& holding) {
+  double pages = length(holding.pages) - shared_pages(holding);
+  // Pins only fall along a path, so it is a few runs of equally shared pages.
+  for (auto run = holding.shared.end() - shared_pages(holding); run != holding.shared.end();) {
+    const int pins = (*run)->pins;
+    const auto end =
+        std::partition_point(run, holding.shared.end(), [&](const PageNode* node) { return node->pins == pins; });
+    pages += static_cast<double>(end - run) / pins;
+    run = end;
+  }
+  return pages;
+}
+
 PrefixCache::PrefixCache(Executor& executor)
     : executor_(executor),
       has_slots_(executor.facts().has_slots),
@@ -53,12 +66,12 @@ PrefixCache::Hit PrefixCache::find(const std::string& salt, TokenSpan tokens, in
   return hit;
 }
 
-bool PrefixCache::fits(const Hit& hit, int tokens, int spare_pages) const {
+int PrefixCache::pages_needed(const Hit& hit, int tokens) {
   int needed = pages_for(tokens);
   for (int page = 0; page < hit.tokens / kPageTokens; ++page) {
     if (hit.pages.nodes[page + 1]->pins > 0) --needed;
   }
-  return needed + spare_pages <= tree_.available() && (!has_slots_ || checkpoints_.available() > 0);
+  return needed;
 }
 
 Holding PrefixCache::admit(const std::optional<std::string>& salt, const Hit& hit, int tokens) {

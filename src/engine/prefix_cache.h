@@ -20,6 +20,9 @@ struct Holding {
   int committed = 0;  // those of them that the slot does not hold as tentative rows
 };
 
+// The pages that it holds, each divided among the sequences that share it.
+double pages_charged(const Holding& holding);
+
 // Gives sequences their pages and slots, and keeps what they computed for later sequences. Steps and copies run in
 // order, so memory may change hands while a step that uses it is still in flight.
 class PrefixCache {
@@ -36,9 +39,11 @@ class PrefixCache {
   };
   Hit find(const std::string& salt, TokenSpan tokens, int limit) const;
 
-  // Whether a sequence of `tokens` fits and leaves `spare_pages`.
-  bool fits(const Hit& hit, int tokens, int spare_pages) const;
-  // With no salt, the sequence leaves nothing in the cache.
+  // What admitting a sequence of `tokens` would take of the available pages.
+  static int pages_needed(const Hit& hit, int tokens);
+  int available_pages() const { return tree_.available(); }
+  int total_pages() const { return tree_.capacity(); }
+  // Its pages and a slot must be available. With no salt, the sequence leaves nothing in the cache.
   Holding admit(const std::optional<std::string>& salt, const Hit& hit, int tokens);
   // Adds pages for `tokens` if that leaves `spare_pages`.
   bool grow(Holding& holding, int tokens, int spare_pages = 0);

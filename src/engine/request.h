@@ -41,6 +41,7 @@ struct Request {
   bool score_prompt = false;                         // a scored prompt is always computed, never read from the cache
   int keep_logits_every = 0;  // tokens whose position is a multiple of this carry their logits; 0 keeps none
   std::string cache_salt;     // requests share cached prefixes only when their salts are equal
+  int tenant = 0;             // tenants get equal shares of the queue and the batch
   // Prompt lengths at which later prompts are likely to branch off, such as the end of the last user message.
   std::vector<int> checkpoint_hints;
   // Called once per choice, on the engine's thread. Empty leaves the reply free.

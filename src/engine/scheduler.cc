@@ -1,8 +1,11 @@
-// The life of a request: arrival, results and ending. scheduler_planning.cc decides what goes into each step.
+// The life of a request: arrival, results and ending. scheduler_admission.cc decides which sequences run, and
+// scheduler_planning.cc what goes into each step.
 #include "engine/scheduler.h"
 
 #include <algorithm>
 #include <cmath>
+
+#include "engine/device_check.h"
 
 namespace lockstep {
 namespace {
@@ -45,11 +48,12 @@ Scheduler::Scheduler(Executor& executor, const EngineOptions& options, Drafters 
       context_(std::min(executor.facts().context, cache_->token_capacity())),
       step_rows_(options.step_rows > 0 ? std::min(options.step_rows, executor.facts().max_step_rows)
                                        : executor.facts().max_step_rows),
-      max_running_(std::min(executor.facts().max_sequences, step_rows_)) {
+      max_running_(std::min(executor.facts().max_sequences, step_rows_)),
+      places_(executor.facts().has_slots ? std::min(max_running_, executor.facts().capacity.slots) : max_running_) {
   executor.allow_replay(options.replay_graphs);
 }
 
-Scheduler::~Scheduler() { fail_all("the engine has stopped"); }
+Scheduler::~Scheduler() { abandon_steps("the engine has stopped"); }
 
 void Scheduler::add(RequestId id, Request request, EventSink sink) {
   const auto job = std::make_shared<AcceptedRequest>();
@@ -60,21 +64,23 @@ void Scheduler::add(RequestId id, Request request, EventSink sink) {
   job->sink = std::move(sink);
   const int prompt_tokens = length(job->request.prompt);
   for (int choice = 0; choice < job->request.choices; ++choice) {
-    Sequence& sequence = *waiting_.emplace_back(std::make_shared<Sequence>());
-    unfinished_.emplace(id, waiting_.back());
-    sequence.job = job;
-    sequence.choice = choice;
-    sequence.arrival = arrivals_++;
-    sequence.tokens = job->request.prompt;
-    sequence.end = prompt_tokens + std::min(job->request.max_tokens, context_ - prompt_tokens);
-    sequence.next_score = job->request.score_prompt && choice == 0 ? 0 : prompt_tokens - 1;
+    const auto sequence = std::make_shared<Sequence>();
+    sequence->job = job;
+    sequence->choice = choice;
+    sequence->arrival = ++ticks_;
+    sequence->end = prompt_tokens + std::min(job->request.max_tokens, context_ - prompt_tokens);
+    sequence->next_score = job->request.score_prompt && choice == 0 ? 0 : prompt_tokens - 1;
+    unfinished_.emplace(id, sequence);
+    enqueue(sequence);
   }
-  ++statistics_.waiting_requests;
+  waiting_requests_.add(job->request.tenant, 1);
+  if (device_failure_) fail_all(*device_failure_);
 }
 
 std::vector<SequencePtr> Scheduler::all_sequences() const {
-  std::vector<SequencePtr> all = running_;
-  all.insert(all.end(), waiting_.begin(), waiting_.end());
+  std::vector<SequencePtr> all;
+  all.reserve(unfinished_.size());
+  for (const auto& [id, sequence] : unfinished_) all.push_back(sequence);
   return all;
 }
 
@@ -96,7 +102,7 @@ void Scheduler::cancel_all() {
 void Scheduler::preempt_youngest() {
   settle();
   collected_.reset();
-  if (!running_.empty()) preempt_last();
+  if (!running_.empty()) preempt(running_.back());
 }
 
 void Scheduler::advance() {
@@ -106,7 +112,9 @@ void Scheduler::advance() {
     if (launched && in_flight_.size() == 1 && options_.overlap_steps) return;
     if (!in_flight_.empty()) collect_step();
   } catch (const std::exception& failure) {
-    fail_all(failure.what());
+    recover(failure.what());
+  } catch (...) {
+    recover("a step failed with an unknown exception");
   }
 }
 
@@ -198,6 +206,7 @@ FinishReason Scheduler::take_draws(const StepEntry& entry, const StepResult& res
 }
 
 void Scheduler::stop_running(Sequence& sequence) {
+  if (const auto queue = waiting_.find(sequence.tenant()); queue != waiting_.end()) queue->second.since = ++ticks_;
   cache_->release(sequence.memory, sequence.tokens);
   sequence.drafts.clear();
   sequence.checkpoint_due = false;
@@ -209,36 +218,52 @@ void Scheduler::finish(const SequencePtr& sequence, Event event) {
   if (std::erase(running_, sequence) > 0) {
     stop_running(*sequence);
   } else {
-    const auto [first, last] = std::equal_range(waiting_.begin(), waiting_.end(), sequence, arrived_earlier);
-    waiting_.erase(first, last);
+    dequeue(sequence);
   }
   AcceptedRequest& job = *sequence->job;
   const auto [first, last] = unfinished_.equal_range(job.id);
   unfinished_.erase(std::find_if(first, last, [&](const auto& entry) { return entry.second == sequence; }));
   if (--job.unfinished_choices == 0) {
     ++statistics_.finished_requests;
-    if (!job.started) --statistics_.waiting_requests;
+    if (!job.started) waiting_requests_.add(job.request.tenant, -1);
   }
   event.choice = sequence->choice;
   event.cached_tokens = job.cached_tokens;
   events_.emplace_back(sequence->job, std::move(event));
 }
 
-void Scheduler::fail_all(const std::string& message) {
+void Scheduler::recover(const std::string& message) {
+  const bool nothing_ran = running_.empty();
+  abandon_steps(message);
+  if (!device_works(executor_)) device_failure_ = "the device is lost: " + message;
+  // Sequences that only waited go on, unless nothing else could have failed and they would fail again for ever.
+  if (device_failure_ || nothing_ran) fail_all(device_failure_.value_or(message));
+}
+
+// Ends the running sequences. What a failed step left in the cache is unknown, so none of it is kept.
+void Scheduler::abandon_steps(const std::string& message) {
   for (; !in_flight_.empty(); in_flight_.pop_front()) {
     try {
       executor_.collect();
-    } catch (const std::exception&) {
+    } catch (...) {
       continue;  // The first failure is the one to report.
     }
   }
+  // Each of these holds sequences, and through them sinks whose owners wait to be let go.
   collected_.reset();
-  // What a failed step left in the cache is unknown, so none of it is kept.
-  const std::vector<SequencePtr> sequences = all_sequences();
-  running_.clear();
-  waiting_.clear();
-  for (const SequencePtr& sequence : sequences) finish(sequence, {.finish = FinishReason::kError, .error = message});
+  shares_.reset();
+  builder_.clear();
+  for (const SequencePtr& sequence : std::exchange(running_, {})) {
+    sequence->job->prompt_reader = nullptr;
+    finish(sequence, {.finish = FinishReason::kError, .error = message});
+  }
   cache_ = std::make_unique<PrefixCache>(executor_);
+}
+
+void Scheduler::fail_all(const std::string& message) {
+  for (const SequencePtr& sequence : all_sequences()) {
+    finish(sequence, {.finish = FinishReason::kError, .error = message});
+  }
 }
 
 void Scheduler::deliver_events() {
@@ -247,6 +272,7 @@ void Scheduler::deliver_events() {
 
 EngineStatistics Scheduler::statistics() const {
   EngineStatistics statistics = statistics_;
+  statistics.waiting_requests = static_cast<int>(waiting_requests_.total());
   statistics.running_sequences = length(running_);
   cache_->report(statistics);
   return statistics;

@@ -9,9 +9,11 @@
 #include <vector>
 
 #include "engine/engine_options.h"
+#include "engine/fair_shares.h"
 #include "engine/speculator.h"
 #include "engine/statistics.h"
 #include "engine/step_builder.h"
+#include "engine/tenant_usage.h"
 
 namespace lockstep {
 
@@ -38,8 +40,10 @@ class Scheduler {
   void preempt_youngest();
 
   bool idle() const { return waiting_.empty() && running_.empty() && in_flight_.empty(); }
-  // Launches a step, collects one, or both. If the executor throws, every request ends with its message.
+  // Launches a step, collects one, or both. If the executor throws, the running sequences end with its message.
   void advance();
+  // Set for good once the executor fails even without a request. Every request, and any added later, ends with it.
+  const std::optional<std::string>& device_failure() const { return device_failure_; }
   // Calls the sinks, which must not call this scheduler.
   void deliver_events();
   // Advances and delivers until `done` says so or nothing is left to do.
@@ -48,19 +52,43 @@ class Scheduler {
   void settle();
 
   EngineStatistics statistics() const;
+  const TenantUsage& waiting_requests() const { return waiting_requests_; }
   // Throws if a page or slot is lost or has two owners.
   void check_memory() const;
 
  private:
+  // One tenant's waiting sequences, in order of arrival.
+  struct Queue {
+    std::deque<SequencePtr> sequences;
+    uint64_t since = 0;  // the tick at which it was made, or a sequence of the tenant last started or stopped
+  };
+  // A tenant with waiting sequences, while one step is planned.
+  struct Applicant {
+    int running = 0;
+    int64_t backlog = 0;  // prompt tokens that its running sequences have yet to read
+    int overtaking_rows = 0;
+    int next = 0;  // in its queue
+  };
+  enum class Admission : uint8_t { kAdmitted, kRefused, kAfterCollecting };
+
   bool may_overlap();
   bool launch_step();
   void share_progress(Sequence& sequence);
   bool reserve_decode_pages();
-  void preempt_last();
-  void admit_waiting(int prefill_rows);
-  void start(const SequencePtr& sequence, const PrefixCache::Hit& hit);
+  int rows_for_prefill(int decode_rows) const;
   void add_prefills(int rows);
+  int add_prompts(const std::vector<SequencePtr>& prompts, int rows);
   int add_chunk(const SequencePtr& sequence, int most_rows);
+
+  bool admit_waiting(int prefill_rows);
+  Admission admit_next(int tenant, Applicant& applicant, int prefill_rows);
+  PrefixCache::Hit find_prefix(const Sequence& sequence) const;
+  bool should_wait_for_prefix(const Sequence& sequence, const PrefixCache::Hit& hit) const;
+  const FairShares& shares();
+  void start(const SequencePtr& sequence, const PrefixCache::Hit& hit);
+  void preempt(SequencePtr sequence);
+  void enqueue(const SequencePtr& sequence);
+  void dequeue(const SequencePtr& sequence);
 
   void collect_step();
   void apply(const StepEntry& entry, const StepResult& result);
@@ -69,6 +97,8 @@ class Scheduler {
   void finish(const SequencePtr& sequence, Event event);
   void stop_running(Sequence& sequence);
   std::vector<SequencePtr> all_sequences() const;
+  void recover(const std::string& message);
+  void abandon_steps(const std::string& message);
   void fail_all(const std::string& message);
 
   Executor& executor_;
@@ -80,15 +110,19 @@ class Scheduler {
   int context_;
   int step_rows_;
   int max_running_;
+  int places_;  // the sequences that can run at once, counting their slots too
 
-  std::deque<SequencePtr> waiting_;   // both in order of arrival
-  std::vector<SequencePtr> running_;  //
+  std::map<int, Queue> waiting_;      // by tenant; none is empty
+  std::vector<SequencePtr> running_;  // in order of arrival
+  TenantUsage waiting_requests_;      // those of which no choice has started
+  std::optional<FairShares> shares_;  // of `running_`, while admission needs them
   // The same sequences by request, so that cancelling one does not search the queue.
   std::multimap<RequestId, SequencePtr> unfinished_;
   std::deque<StepRecord> in_flight_;
   std::optional<StepRecord> collected_;  // the latest step, while drafts may still follow it
   double collected_at_ = 0;
-  uint64_t arrivals_ = 0;
+  uint64_t ticks_ = 0;  // orders arrivals, admissions and the starts of waits
+  std::optional<std::string> device_failure_;
   std::vector<std::pair<std::shared_ptr<AcceptedRequest>, Event>> events_;
   EngineStatistics statistics_;
 };

@@ -1,7 +1,7 @@
-// What goes into each step: running streams first, then prompts, with admission and preemption by memory.
+// What goes into each step: running streams first, then prompts.
 #include <algorithm>
+#include <numeric>
 
-#include "engine/checkpoint_plan.h"
 #include "engine/scheduler.h"
 
 namespace lockstep {
@@ -9,25 +9,6 @@ namespace {
 
 // A step that keeps logits returns them for all its outputs.
 constexpr int kMostKeptLogits = 1 << 26;
-
-template <class Queue>
-void insert_by_arrival(Queue& queue, const SequencePtr& sequence) {
-  queue.insert(std::upper_bound(queue.begin(), queue.end(), sequence, arrived_earlier), sequence);
-}
-
-int shared_tokens(const Sequence& a, const Sequence& b) {
-  return a.job->salt && a.job->salt == b.job->salt ? common_prefix(a.tokens, b.tokens) : 0;
-}
-
-// Whether `reader` is about to save a recurrent state from which `follower` could resume well beyond `cached`.
-bool is_worth_waiting_for(const Sequence& reader, const Sequence& follower, int cached) {
-  if (!reader.prefilling()) return false;
-  const int shared = std::min(shared_tokens(reader, follower), length(follower.tokens) - 1);
-  const auto serves = [&](int at) {
-    return at > reader.memory.computed && at >= cached + kTokensWorthAStep && at <= shared;
-  };
-  return std::any_of(reader.pauses.begin(), reader.pauses.end(), serves) || serves(reader.prompt_tokens() - 1);
-}
 
 }  // namespace
 
@@ -49,15 +30,16 @@ bool Scheduler::launch_step() {
   for (const SequencePtr& sequence : running_) share_progress(*sequence);
   if (!reserve_decode_pages()) return false;
 
+  int decode_rows = 0;
+  for (const SequencePtr& sequence : running_) decode_rows += sequence->decoding() ? 1 + length(sequence->drafts) : 0;
+  const uint64_t before_admission = ticks_;
+  if (!admit_waiting(rows_for_prefill(decode_rows))) return false;
+
   builder_.clear();
   for (const SequencePtr& sequence : running_) {
-    if (sequence->decoding()) builder_.add_decode(sequence);
+    if (sequence->decoding() && sequence->admitted_at <= before_admission) builder_.add_decode(sequence);
   }
-  // Beside running streams a prompt takes smaller chunks, which bounds the time between their tokens.
-  int prefill_rows = step_rows_ - builder_.rows();
-  if (builder_.rows() > 0) prefill_rows = std::min(prefill_rows, std::max(step_rows_ / 2, kPageTokens));
-  admit_waiting(prefill_rows);
-  add_prefills(prefill_rows);
+  add_prefills(rows_for_prefill(builder_.rows()));
   if (builder_.rows() == 0) return false;
 
   StepRecord& record = builder_.record();
@@ -90,14 +72,15 @@ void Scheduler::share_progress(Sequence& sequence) {
   }
 }
 
-// False if a sequence must be preempted but a step is in flight. The oldest sequence always fits by itself.
+// False if a sequence must be preempted but a step is in flight. Any sequence fits by itself.
 bool Scheduler::reserve_decode_pages() {
   for (size_t index = 0; index < running_.size();) {
     Sequence& sequence = *running_[index];
     if (!sequence.decoding() || cache_->grow(sequence.memory, sequence.memory.computed + 1)) {
       ++index;
     } else if (in_flight_.empty()) {
-      preempt_last();
+      preempt(shares().victim_for_growth());
+      index = 0;
     } else {
       return false;
     }
@@ -105,74 +88,35 @@ bool Scheduler::reserve_decode_pages() {
   return true;
 }
 
-void Scheduler::preempt_last() {
-  const SequencePtr sequence = running_.back();
-  running_.pop_back();
-  stop_running(*sequence);
-  insert_by_arrival(waiting_, sequence);
-  ++statistics_.preemptions;
+// Beside running streams a prompt takes smaller chunks, which bounds the time between their tokens.
+int Scheduler::rows_for_prefill(int decode_rows) const {
+  return decode_rows == 0 ? step_rows_ : std::min(step_rows_ - decode_rows, std::max(step_rows_ / 2, kPageTokens));
 }
 
-// A prompt is admitted only once a step has rows for it, so it finds in the cache all that was computed before it.
-void Scheduler::admit_waiting(int prefill_rows) {
-  int64_t backlog = 0;
-  for (const SequencePtr& sequence : running_) backlog += sequence->prefilling() ? sequence->unread() : 0;
-  int overtaking_rows = prefill_rows / 2;
-  for (auto next = waiting_.begin(); next != waiting_.end() && length(running_) < max_running_;) {
-    const SequencePtr sequence = *next;
-    const AcceptedRequest& job = *sequence->job;
-    if (job.prompt_reader != nullptr) {
-      ++next;
-      continue;
-    }
-    const int tokens = length(sequence->tokens);
-    const bool scoring = sequence->next_score < sequence->prompt_tokens() - 1;
-    const PrefixCache::Hit hit =
-        job.salt ? cache_->find(*job.salt, sequence->tokens, scoring ? sequence->next_score : tokens - 1)
-                 : PrefixCache::Hit{};
-    const int unread = tokens - hit.tokens;
-    if (backlog >= prefill_rows && (overtaking_rows -= unread) < 0) return;
-    const auto is_ahead = [&](const SequencePtr& other) { return is_worth_waiting_for(*other, *sequence, hit.tokens); };
-    if (executor_.facts().has_slots && !scoring && std::any_of(running_.begin(), running_.end(), is_ahead)) return;
-    // A spare page for each running sequence keeps a newcomer from being preempted at once.
-    if (!cache_->fits(hit, tokens, length(running_))) return;
-    next = waiting_.erase(next);
-    start(sequence, hit);
-    backlog += unread;
-  }
-}
-
-void Scheduler::start(const SequencePtr& sequence, const PrefixCache::Hit& hit) {
-  AcceptedRequest& job = *sequence->job;
-  const int prompt_tokens = sequence->prompt_tokens();
-  sequence->memory = cache_->admit(job.salt, hit, length(sequence->tokens));
-  insert_by_arrival(running_, sequence);
-  if (!sequence->sampling) sequence->sampling.emplace(job.request, sequence->choice, executor_.facts().vocabulary);
-  sequence->last_checkpoint = sequence->head_rows = hit.tokens;
-  sequence->pauses.clear();
-  if (options_.prefix_cache && executor_.facts().has_slots && !job.request.score_prompt) {
-    sequence->pauses = plan_checkpoints({.tokens = prompt_tokens,
-                                         .resumed = hit.tokens,
-                                         .matched = hit.pages.tokens,
-                                         .queued = waiting_.empty() ? 0 : shared_tokens(*sequence, *waiting_.front()),
-                                         .hints = job.request.checkpoint_hints});
-  }
-  if (job.unfinished_choices > 1 && hit.tokens < prompt_tokens - 1) job.prompt_reader = sequence.get();
-  if (job.started) return;
-  job.started = true;
-  job.cached_tokens = hit.tokens;
-  --statistics_.waiting_requests;
-  statistics_.prompt_tokens += prompt_tokens;
-  statistics_.cached_prompt_tokens += hit.tokens;
-}
-
-// Prompts go in order of arrival, except that those which end within half the rows overtake a long one.
 void Scheduler::add_prefills(int rows) {
-  std::vector<SequencePtr> longer;
-  int overtaking_rows = rows / 2;
+  std::map<int, std::vector<SequencePtr>> prompts;
   for (const SequencePtr& sequence : running_) {
     // A resumed sequence may have a single token left, which then counts as its prompt.
-    if (sequence->draws_in_flight > 0 || sequence->unread() == 0) continue;
+    if (sequence->draws_in_flight == 0 && sequence->unread() > 0) prompts[sequence->tenant()].push_back(sequence);
+  }
+  std::vector<int64_t> demands;
+  for (const auto& [tenant, sequences] : prompts) {
+    demands.push_back(0);
+    for (const SequencePtr& sequence : sequences) demands.back() += sequence->unread();
+  }
+  const std::vector<int> shares = divide_fairly(rows, demands);
+  // Rows that nobody needs, or that a pause for a checkpoint leaves, go to the next tenant.
+  int spare = rows - std::reduce(shares.begin(), shares.end());
+  auto share = shares.begin();
+  for (const auto& [tenant, sequences] : prompts) spare = add_prompts(sequences, *share++ + spare);
+}
+
+// Prompts go in order of arrival, except that those which end within half the rows overtake a long one. Returns the
+// rows that are left.
+int Scheduler::add_prompts(const std::vector<SequencePtr>& prompts, int rows) {
+  std::vector<SequencePtr> longer;
+  int overtaking_rows = rows / 2;
+  for (const SequencePtr& sequence : prompts) {
     if (sequence->unread() > overtaking_rows) {
       longer.push_back(sequence);
       continue;
@@ -184,6 +128,7 @@ void Scheduler::add_prefills(int rows) {
   for (const SequencePtr& sequence : longer) {
     if (rows > 0) rows -= add_chunk(sequence, rows);
   }
+  return rows;
 }
 
 int Scheduler::add_chunk(const SequencePtr& sequence, int most_rows) {

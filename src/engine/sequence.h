@@ -27,18 +27,24 @@ struct AcceptedRequest {
   bool started = false;
   int cached_tokens = 0;
   const Sequence* prompt_reader = nullptr;  // the choice whose prefill the others are waiting for
+  std::shared_ptr<const NgramIndex> prompt_ngrams;
 };
 
 // One choice of a request, waiting or running.
 struct Sequence {
   std::shared_ptr<AcceptedRequest> job;
   int choice = 0;
-  uint64_t arrival = 0;                   // earlier ones are admitted first and preempted last
-  std::vector<TokenId> tokens;            // the prompt, then the reply as far as the host has seen it
+  uint64_t arrival = 0;                   // of one tenant, earlier ones are admitted first and preempted last
+  std::vector<TokenId> tokens;            // from admission: the prompt, then the reply as far as it is known
   int end = 0;                            // the most tokens it may reach
   int next_score = 0;                     // the first prompt row that has still to be scored, or the prompt's last row
   std::optional<SamplingState> sampling;  // made at admission
   bool finished = false;
+
+  uint64_t admitted_at = 0;   // the latest time; both count the scheduler's ticks
+  uint64_t waited_since = 0;  // when its tenant began to wait for that admission
+  int64_t turn_end = 0;       // see begin_turn
+  int furthest = 0;           // the most tokens that it had computed when it was preempted
 
   Holding memory;
   std::vector<int> pauses;  // lengths at which prefill stops for a checkpoint
@@ -57,6 +63,9 @@ struct Sequence {
   bool head_has_gap = false;  // some rows never passed through the head
 
   const Request& request() const { return job->request; }
+  int tenant() const { return request().tenant; }
+  // Its tokens, also before it has a copy of its own.
+  TokenSpan text() const { return tokens.empty() ? request().prompt : tokens; }
   int prompt_tokens() const { return length(request().prompt); }
   int unread() const { return length(tokens) - memory.computed; }
   // Its next row is a single token of its reply, which may still be on its way.

@@ -1,6 +1,7 @@
 // Logits that are not numbers, steps that fail and devices that are lost.
 #include <gmock/gmock.h>
 
+#include <atomic>
 #include <map>
 
 #include "engine/driver.h"
@@ -12,6 +13,57 @@ namespace {
 
 using testing::AllOf;
 using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+enum class Call : uint8_t { kNone, kLaunch, kDraft, kCollect, kCopyPage, kCopySlot };
+
+// Calls of one kind throw, after `good_calls` of them, `bad_calls` times.
+class FaultyDevice final : public Executor {
+ public:
+  explicit FaultyDevice(const FakeOptions& options) : model_(options) {}
+
+  const ExecutorFacts& facts() const override { return model_.facts(); }
+  void launch(const Step& step) override {
+    enter(Call::kLaunch);
+    if (std::count(step.tokens.begin(), step.tokens.end(), poison) > 0) fail("a poisoned step");
+    model_.launch(step);
+  }
+  void launch_draft(const Step& step, DraftSource source) override {
+    enter(Call::kDraft);
+    model_.launch_draft(step, source);
+  }
+  StepResult collect() override {
+    StepResult result = model_.collect();
+    enter(Call::kCollect);
+    return result;
+  }
+  void allow_replay(bool /*allowed*/) override {}
+  void copy_page(int from, int to) override {
+    enter(Call::kCopyPage);
+    model_.copy_page(from, to);
+  }
+  void copy_slot(int from, int to) override {
+    enter(Call::kCopySlot);
+    model_.copy_slot(from, to);
+  }
+
+  Call faulty = Call::kNone;
+  int good_calls = 0;
+  int bad_calls = std::numeric_limits<int>::max();
+  bool throws_an_int = false;
+  TokenId poison = std::numeric_limits<TokenId>::max();
+
+ private:
+  void enter(Call call) {
+    if (call != faulty || good_calls-- > 0 || bad_calls-- <= 0) return;
+    if (throws_an_int) throw 1;
+    fail("an illegal address");
+  }
+
+  FakeModel model_;
+};
+
+constexpr std::array kCalls{Call::kLaunch, Call::kDraft, Call::kCollect, Call::kCopyPage, Call::kCopySlot};
 
 class Failures : public testing::Test {
  protected:
@@ -94,6 +146,77 @@ TEST_F(Failures, ANaNInADraftOrBehindARejectedOneChangesNothing) {
   EXPECT_EQ(difference(Driver(model, {.draft_length = 4}).run(request), alone), "");
   EXPECT_GT(given[false], 0);
   EXPECT_GT(given[true], 0);
+}
+
+TEST_F(Failures, ALostDeviceEndsEveryRequestAndRefusesLaterOnes) {
+  machine_.facts.max_sequences = 4;
+  for (const Call call : kCalls) {
+    for (int good_calls = 0; good_calls < 8; ++good_calls) {
+      SCOPED_TRACE(fmt::format("call {} after {}", static_cast<int>(call), good_calls));
+      FaultyDevice device(machine_);
+      device.faulty = call;
+      device.good_calls = good_calls;
+      device.throws_an_int = good_calls % 2 == 1;
+      Engine engine(device, {.draft_length = 3});
+      Request request = request_of(100, 40);
+      request.choices = 3;
+      int accepted = 0;
+      const auto endings = std::make_shared<std::atomic<int>>();
+      try {
+        for (; accepted < 12; ++accepted) {
+          request.prompt = random_.draw(100);
+          engine.submit(request, [endings](Event&& event) { *endings += event.finish == FinishReason::kNone ? 0 : 1; });
+        }
+      } catch (const Error& error) {
+        EXPECT_THAT(error.what(), HasSubstr("the device is lost"));
+      }
+      engine.drain();
+      EXPECT_EQ(*endings, accepted * request.choices);
+      EXPECT_EQ(endings.use_count(), 1) << "a sink is still held";
+      EXPECT_THAT(engine.device_failure().value_or(""),
+                  HasSubstr(device.throws_an_int ? "unknown" : "illegal address"));
+      EXPECT_THAT([&] { complete(engine, request); }, ThrowsMessage<Error>(HasSubstr("the device is lost")));
+    }
+  }
+}
+
+TEST_F(Failures, AfterAnyOneCallFailsThoseThatWaitedGetTheirOwnResults) {
+  machine_.facts.max_sequences = 2;
+  FakeModel sound(machine_);
+  for (const Call call : kCalls) {
+    for (int good_calls = 0; good_calls < 8; ++good_calls) {
+      SCOPED_TRACE(fmt::format("call {} after {}", static_cast<int>(call), good_calls));
+      FaultyDevice device(machine_);
+      device.faulty = call;
+      device.good_calls = good_calls;
+      device.bad_calls = 1;
+      Scheduler scheduler(device, {.speculation = Speculation::kMtp, .draft_length = 3});
+      std::vector<std::pair<Request, const Outcome*>> requests;
+      for (int count = 0; count < 12; ++count) {
+        const Request request = request_of(30, 12);
+        requests.emplace_back(request, &add(scheduler, request));
+      }
+      finish(scheduler);
+      int failed = 0;
+      for (const auto& [request, outcome] : requests) {
+        failed += length(outcome->errors);
+        EXPECT_TRUE(!outcome->errors.empty() || difference(outcome->completion, run_alone(sound, request)).empty());
+      }
+      EXPECT_THAT(failed, testing::AnyOf(1, 2));
+      EXPECT_FALSE(scheduler.device_failure());
+    }
+  }
+}
+
+TEST_F(Failures, RequestsThatFailTheirStepsNeverMakeTheDeviceLost) {
+  FaultyDevice device(machine_);
+  device.poison = 5;
+  Engine engine(device, {.speculation = Speculation::kOff});
+  for (int attempt = 0; attempt < 50; ++attempt) {
+    EXPECT_THAT([&] { complete(engine, {.prompt = {1, 5}, .choices = 8}); }, ThrowsMessage<Error>("a poisoned step"));
+  }
+  EXPECT_FALSE(engine.device_failure());
+  EXPECT_EQ(complete(engine, {.prompt = {1, 2}, .max_tokens = 1}).replies.at(0).tokens.size(), 1);
 }
 
 }  // namespace

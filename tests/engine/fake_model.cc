@@ -90,7 +90,7 @@ TokenId FakeModel::token_of(const Step& step, int row) const {
 }
 
 void FakeModel::launch(const Step& step) {
-  if (std::exchange(failing_, false)) fail("the device is lost");
+  if (std::exchange(failing_, false)) fail("the step failed");
   check_layout(step);
   trunk_rows_.clear();
   for (const StepSequence& sequence : step.sequences) {

@@ -14,7 +14,8 @@ constexpr int kVocabulary = 48;
 
 class Scenario {
  public:
-  explicit Scenario(int seed) : random_(seed, kVocabulary), model_(draw_machine()), options_(draw_options()) {}
+  Scenario(int seed, int tenants)
+      : random_(seed, kVocabulary), model_(draw_machine()), options_(draw_options()), tenants_(tenants) {}
 
   void run(EngineStatistics& seen) {
     Driver driver(model_, options_, [this] { return model_.now(); });
@@ -94,6 +95,7 @@ class Scenario {
                     .score_prompt = one_in(8),
                     .keep_logits_every = any_of({0, 0, 5}),
                     .cache_salt = one_in(6) ? "other" : ""};
+    if (tenants_ > 1 && one_in(2)) request.tenant = random_.between(1, tenants_ - 1);
     if (one_in(3)) request.stop_tokens = random_.draw(1);
     if (one_in(6)) request.sampling.repetition_penalty = 1.3F;
     if (one_in(6)) request.sampling.frequency_penalty = 0.4F;
@@ -126,23 +128,24 @@ class Scenario {
   RandomTokens random_;
   FakeModel model_;
   EngineOptions options_;
+  int tenants_;
   std::vector<Request> requests_;
   int forced_preemptions_ = 0;
   int64_t preemptions_for_memory_ = 0;
   int calls_without_a_step_ = 0;
 };
 
-TEST(Properties, NothingLeaksNothingStallsAndEveryOutputIsAsIfAlone) {
+void run_scenarios(int tenants) {
   std::map<std::string, int> seeds_with;
   for (int seed = 0; seed < kSeeds; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     EngineStatistics seen;
     try {
-      Scenario(seed).run(seen);
+      Scenario(seed, tenants).run(seen);
     } catch (const std::exception& failure) {
       ADD_FAILURE() << failure.what();
     }
-    ASSERT_FALSE(HasFailure());
+    ASSERT_FALSE(testing::Test::HasFailure());
     seeds_with["preemptions for memory"] += seen.preemptions > 0 ? 1 : 0;
     seeds_with["cache hits"] += seen.cached_prompt_tokens > 0 ? 1 : 0;
     seeds_with["loads from the host tier"] += seen.host_tier_loads > 0 ? 1 : 0;
@@ -153,6 +156,9 @@ TEST(Properties, NothingLeaksNothingStallsAndEveryOutputIsAsIfAlone) {
   }
   for (const auto& [condition, seeds] : seeds_with) EXPECT_GE(seeds, kSeeds / 20) << "too few seeds had " << condition;
 }
+
+TEST(Properties, NothingLeaksNothingStallsAndEveryOutputIsAsIfAlone) { run_scenarios(1); }
+TEST(Properties, TheSameHoldsWhenTenantsPreemptOneAnother) { run_scenarios(5); }
 
 TEST(Properties, AReplyAloneFollowsTheModelsLogits) {
   FakeModel model;
@@ -173,17 +179,22 @@ TEST(Properties, AReplyAloneFollowsTheModelsLogits) {
 
 // The load never lets up, and each newcomer is short enough to overtake a long prompt.
 TEST(Properties, ALargeRequestIsNotStarvedBySmallOnes) {
-  for (int seed = 0; seed < 10; ++seed) {
+  for (int seed = 0; seed < 30; ++seed) {
+    const int tenants = std::array{1, 2, 40}.at(seed % 3);
     FakeOptions machine;
     machine.facts.capacity.pages = 20;
     FakeModel model(machine);
     Driver driver(model, {}, [&] { return model.now(); });
     RandomTokens random(seed, kVocabulary);
-    const auto add_small = [&] { driver.add({.prompt = random.draw(random.between(1, 120)), .max_tokens = 30}); };
+    const auto add_small = [&] {
+      const int tenant = tenants == 1 ? 0 : random.between(1, tenants - 1);
+      driver.add({.prompt = random.draw(random.between(1, 120)), .max_tokens = 30, .tenant = tenant});
+    };
     for (int step = 0; step < 10; ++step, driver.step()) add_small();
     const int large = driver.add({.prompt = random.draw(random.between(600, 1200)), .max_tokens = 70});
     for (int step = 0; !driver.ended(large); ++step, driver.step()) {
-      ASSERT_LT(step, 300) << "seed " << seed;
+      // In a crowd it needs a few turns, and everyone else has one between them.
+      ASSERT_LT(step, tenants > 2 ? 800 : 300) << "seed " << seed;
       add_small();
     }
     EXPECT_EQ(driver.tokens_of(large), 70);

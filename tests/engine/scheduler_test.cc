@@ -318,7 +318,7 @@ TEST_F(Threaded, AFailedStepEndsItsRequestsAndLaterOnesAreServed) {
   const Completion alone = run_alone(model, request);
   model.fail_next_step();
   Engine engine(model, {});
-  EXPECT_THAT([&] { complete(engine, request); }, ThrowsMessage<Error>(HasSubstr("the device is lost")));
+  EXPECT_THAT([&] { complete(engine, request); }, ThrowsMessage<Error>(HasSubstr("the step failed")));
   EXPECT_EQ(difference(complete(engine, request), alone), "");
 }
 

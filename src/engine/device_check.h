@@ -1,0 +1,11 @@
+#pragma once
+
+#include "model/executor.h"
+
+namespace lockstep {
+
+// Tells a lost device from a failed step: whether the executor can still run and copy one token of no request's.
+// No step may be outstanding. It overwrites pages and slots, so the cache must be empty.
+bool device_works(Executor& executor);
+
+}  // namespace lockstep
