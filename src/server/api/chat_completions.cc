@@ -5,36 +5,49 @@
 #include "server/api/choices_writer.h"
 #include "server/api/conversation.h"
 #include "server/api/settings.h"
+#include "server/api/unsupported_fields.h"
 
 namespace lockstep {
 namespace {
 
 using Kind = ReplyPart::Kind;
 
-ClientChat::Message read_message(const Field& field) {
+void read_tools(const Field& tools, ClientChat& conversation) {
+  for (const Field& tool : tools.items(kMaxTools)) {
+    if (tool["type"]) tool["type"].one_of({"function"});
+    conversation.add_tool({.name = read_name(tool["function"]["name"]),
+                           .description = tool["function"]["description"].string_or(""),
+                           .schema = read_schema(tool["function"]["parameters"]),
+                           .verbatim = tool},
+                          tool);
+  }
+}
+
+void read_message(const Field& field, ClientChat& conversation) {
   ClientChat::Message message{
       .role = field["role"].one_of({"system", "developer", "user", "assistant", "tool"}),
-      .texts = read_texts(field["content"]),
-      .reasoning = field["reasoning_content"].otherwise(field["reasoning"]).string_or(""),
+      .reasoning = field[field["reasoning_content"].is_set() ? "reasoning_content" : "reasoning"].string_or(""),
       .call_id = field["tool_call_id"].string_or(""),
       .name = field["name"].string_or(""),
   };
-  refuse_unsupported(field, {"function_call", "audio"});
+  const Author author = conversation.author_of_next(message.role);
+  const Field content = field["content"];
+  for (const Field& part : content.is_array() ? content.items() : std::vector{content}) {
+    if (part.is_object() && part["type"].string_or("") == "thinking") {
+      append_content(message.reasoning, part["thinking"].otherwise(part["text"]), author);
+    } else {
+      append_content(message.text, part, author);
+    }
+  }
+  message.text += field["refusal"].string_or("");
   for (const Field& call : field["tool_calls"].items()) {
     const Field arguments = call["function"]["arguments"];
     message.calls.push_back({.id = call["id"].string_or(""),
                              .tool = call["function"]["name"].string(),
                              .arguments = arguments.is_object() ? arguments.dump() : arguments.string_or("{}")});
   }
-  return message;
-}
-
-ClientChat::Tool read_tool(const Field& tool) {
-  if (tool["type"]) tool["type"].one_of({"function"});
-  return {.name = tool["function"]["name"].string(),
-          .description = tool["function"]["description"].string_or(""),
-          .schema = read_schema(tool["function"]["parameters"]),
-          .verbatim = tool};
+  read_tools(field["tools"], conversation);
+  conversation.messages.push_back(std::move(message));
 }
 
 void read_tool_choice(const Field& choice, ClientChat& conversation) {
@@ -45,11 +58,11 @@ void read_tool_choice(const Field& choice, ClientChat& conversation) {
     conversation.named_tool = choice["function"]["name"].string();
   } else {
     conversation.tool_use = read_tool_use(choice["allowed_tools"]["mode"]);
-    std::vector<std::string> allowed;
+    std::map<std::string, Field> allowed;
     for (const Field& tool : choice["allowed_tools"]["tools"].items(kMaxTools)) {
-      allowed.push_back(tool["function"]["name"].string());
+      allowed.emplace(tool["function"]["name"].string(), tool);
     }
-    conversation.keep_tools(allowed);
+    conversation.allow_only(allowed);
   }
 }
 
@@ -146,19 +159,14 @@ class ChatWriter : public ChoicesWriter {
 }  // namespace
 
 ClientChat read_chat_conversation(const Field& body) {
-  refuse_unsupported(body, {"audio", "chat_template", "documents", "echo", "function_call", "functions"});
-  if (body["web_search_options"]) body["web_search_options"].refuse("is not supported");
-  for (const Field& modality : body["modalities"].items()) modality.one_of({"text"});
-
   ClientChat conversation;
-  for (const Field& message : body["messages"].items()) conversation.messages.push_back(read_message(message));
+  read_tools(body["tools"], conversation);
+  for (const Field& message : body["messages"].items()) read_message(message, conversation);
   if (conversation.messages.empty()) body["messages"].refuse("must hold at least one message");
-  for (const Field& tool : body["tools"].items(kMaxTools)) conversation.tools.push_back(read_tool(tool));
   read_tool_choice(body["tool_choice"], conversation);
   conversation.parallel_calls = body["parallel_tool_calls"].boolean_or(true);
   read_reply_format(body["response_format"], body["response_format"]["json_schema"], conversation);
-  conversation.effort = read_effort(body["reasoning_effort"].otherwise(body["reasoning"]["effort"]));
-  conversation.template_variables = body["chat_template_kwargs"];
+  read_reasoning(body, conversation);
   conversation.continue_final_message = body["continue_final_message"].boolean_or(false);
   conversation.add_generation_prompt = body["add_generation_prompt"].boolean_or(!conversation.continue_final_message);
   return conversation;
@@ -166,14 +174,14 @@ ClientChat read_chat_conversation(const Field& body) {
 
 ApiAnswer create_chat_completion(const ApiCall& call) {
   const Field& body = call.body;
+  refuse_unsupported(body, RequestKind::kChat);
   Request request = read_settings(call);
   request.choices = read_choice_count(body);
-  request.max_tokens = body["max_completion_tokens"].otherwise(body["max_tokens"]).count_or(request.max_tokens);
   request.top_logprobs = static_cast<int>(body["top_logprobs"].integer_or(0, 0, kMaxTopLogprobs));
   const bool logprobs = body["logprobs"].boolean_or(false) || request.top_logprobs > 0;
 
   Task task = chat_task(call, read_chat_conversation(body), std::move(request));
-  task.stop_strings = read_stop_strings(body["stop"]);
+  task.stop_strings = read_stop_strings(body);
   task.keep_tokens = logprobs || body["return_token_ids"].boolean_or(false);
   task.writer = std::make_unique<ChatWriter>(call, task, logprobs);
   return task;

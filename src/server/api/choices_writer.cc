@@ -21,7 +21,9 @@ ChoicesWriter::ChoicesWriter(const ApiCall& call, const Task& task, const Names&
       names_(names),
       tokenizer_(call.model.tokenizer),
       include_usage_(call.body["stream_options"]["include_usage"].boolean_or(false)),
-      token_ids_(call.body["return_token_ids"].boolean_or(false)) {}
+      running_usage_(include_usage_ && call.body["stream_options"]["continuous_usage_stats"].boolean_or(false)),
+      token_ids_(call.body["return_token_ids"].boolean_or(false)),
+      labels_by_id_(call.body["return_tokens_as_token_ids"].boolean_or(false)) {}
 
 JsonWriter ChoicesWriter::open_envelope(std::string_view object) const {
   JsonWriter json;
@@ -65,6 +67,7 @@ std::string ChoicesWriter::advance(const Transcript& transcript, const Progress&
     json.list("prompt_token_ids", transcript.prompts.front().tokens);
   }
   write_entry(json.array("choices"), transcript, progress.choice, &progress);
+  if (running_usage_) write_usage(json.end(), transcript.usage);
   return server_event(json.finish());
 }
 
@@ -81,7 +84,7 @@ std::string ChoicesWriter::fail(const Transcript& /*transcript*/, const ApiError
 
 std::string ChoicesWriter::token_label(TokenId token) const {
   const std::string_view bytes = tokenizer_.token_bytes(token);
-  if (bytes.empty()) return fmt::format("token_id:{}", token);
+  if (labels_by_id_ || bytes.empty()) return fmt::format("token_id:{}", token);
   if (is_valid_utf8(bytes)) return std::string(bytes);
   std::string label = "bytes:";
   for (const char byte : bytes) label += fmt::format("\\x{:02x}", static_cast<unsigned char>(byte));
@@ -89,7 +92,7 @@ std::string ChoicesWriter::token_label(TokenId token) const {
 }
 
 int read_choice_count(const Field& body) {
-  const int64_t choices = body["n"].integer_or(1, 1, kMaxChoices);
+  const int64_t choices = Field::one_of_aliases({body["n"], body["n_cmpl"]}).integer_or(1, 1, kMaxChoices);
   if (body["best_of"].integer_or(1, 1) > choices) body["best_of"].refuse("above n is not supported");
   return static_cast<int>(choices);
 }

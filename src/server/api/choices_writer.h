@@ -29,7 +29,7 @@ class ChoicesWriter : public ReplyWriter {
   virtual bool lists_prompt_ids_per_choice() const = 0;
 
   const ReplyHeader& header() const { return header_; }
-  // A token as logprobs name it: its text, or its bytes spelt out if they are no whole characters.
+  // A token as logprobs name it: its id if asked for, else its text, or its bytes if they are no whole characters.
   std::string token_label(TokenId token) const;
   const Tokenizer& tokenizer() const { return tokenizer_; }
 
@@ -41,7 +41,9 @@ class ChoicesWriter : public ReplyWriter {
   Names names_;
   Tokenizer tokenizer_;
   bool include_usage_;
+  bool running_usage_;
   bool token_ids_;
+  bool labels_by_id_;
 };
 
 // The number of choices per prompt.

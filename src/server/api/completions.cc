@@ -5,6 +5,7 @@
 #include "server/api/choices_writer.h"
 #include "server/api/conversation.h"
 #include "server/api/settings.h"
+#include "server/api/unsupported_fields.h"
 
 namespace lockstep {
 namespace {
@@ -19,10 +20,10 @@ size_t count_characters(std::string_view bytes) {
 class CompletionWriter : public ChoicesWriter {
  public:
   // `echoes` has each prompt's text, or nothing if prompts are not echoed.
-  CompletionWriter(const ApiCall& call, const Task& task, std::vector<std::string> echoes)
+  CompletionWriter(const ApiCall& call, const Task& task, std::vector<std::string> echoes, bool logprobs)
       : ChoicesWriter(call, task, {"cmpl", "text_completion", "text_completion"}),
         echoes_(std::move(echoes)),
-        logprobs_(call.body["logprobs"]),
+        logprobs_(logprobs),
         offsets_(task.requests.size() * task.requests.front().choices) {}
 
  private:
@@ -116,11 +117,10 @@ std::vector<Field> read_prompts(const Field& field, int choices) {
   return field.items(kMaxReplies / choices);
 }
 
-std::vector<TokenId> read_prompt_tokens(const ApiCall& call, const Field& prompt) {
+std::vector<TokenId> read_prompt_tokens(const ApiCall& call, const Field& prompt, bool add_special) {
   const Tokenizer& tokenizer = call.model.tokenizer;
   if (!prompt.is_string()) return prompt.token_ids(call.model.engine.vocabulary());
-  std::vector<TokenId> tokens =
-      tokenizer.encode(prompt.string(), {.add_special = call.body["add_special_tokens"].boolean_or(true)});
+  std::vector<TokenId> tokens = tokenizer.encode(prompt.string(), {.add_special = add_special});
   // An empty prompt asks for the start of a new document.
   const std::optional<TokenId> start = tokenizer.info().bos ? tokenizer.info().bos : tokenizer.info().eos;
   if (tokens.empty() && start) tokens.push_back(*start);
@@ -137,23 +137,25 @@ void constrain(const ApiCall& call, Request& request) {
 
 ApiAnswer create_completion(const ApiCall& call) {
   const Field& body = call.body;
-  refuse_unsupported(body, {"suffix"});
+  refuse_unsupported(body, RequestKind::kCompletion);
+  const Field logprobs = body["logprobs"].is_among("[false]") ? Field() : body["logprobs"];
+  const bool add_special = body["add_special_tokens"].boolean_or(true);
   const bool echo = body["echo"].boolean_or(false);
   const bool token_ids = body["return_token_ids"].boolean_or(false);
   Request request = read_settings(call);
   request.choices = read_choice_count(body);
-  request.max_tokens = body["max_tokens"].count_or(kDefaultMaxTokens);
-  request.top_logprobs = static_cast<int>(body["logprobs"].integer_or(0, 0, kMaxTopLogprobs));
-  request.score_prompt = echo && body["logprobs"];
+  request.max_tokens = length_limit(body).limit_or(kDefaultMaxTokens);
+  request.top_logprobs = static_cast<int>(logprobs.integer_or(0, 0, kMaxTopLogprobs));
+  request.score_prompt = echo && logprobs;
   constrain(call, request);
 
-  Task task{.stop_strings = read_stop_strings(body["stop"]),
+  Task task{.stop_strings = read_stop_strings(body),
             .stream = body["stream"].boolean_or(false),
-            .keep_tokens = body["logprobs"] || token_ids};
+            .keep_tokens = logprobs || token_ids};
   std::vector<std::string> echoes;
   size_t echoed_entries = 0;
   for (const Field& prompt : read_prompts(body["prompt"], request.choices)) {
-    request.prompt = read_prompt_tokens(call, prompt);
+    request.prompt = read_prompt_tokens(call, prompt, add_special);
     validate(request, call.model.engine.vocabulary(), call.model.engine.context());
     if (echo || token_ids) echoed_entries += request.prompt.size() * request.choices * (1 + request.top_logprobs);
     if (echoed_entries > kMaxTokenEntries) {
@@ -163,7 +165,7 @@ ApiAnswer create_completion(const ApiCall& call) {
     if (echo) echoes.push_back(prompt.is_string() ? prompt.string() : call.model.tokenizer.decode(request.prompt));
     task.requests.push_back(request);
   }
-  task.writer = std::make_unique<CompletionWriter>(call, task, std::move(echoes));
+  task.writer = std::make_unique<CompletionWriter>(call, task, std::move(echoes), static_cast<bool>(logprobs));
   return task;
 }
 

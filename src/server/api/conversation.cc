@@ -4,28 +4,19 @@
 #include <utility>
 
 #include "server/api/constraints.h"
+#include "text/call_guard.h"
 #include "text/chat_template.h"
 
 namespace lockstep {
 namespace {
 
 constexpr size_t kMaxSchemaBytes = size_t{256} << 10;
-
-Json content_json(const std::vector<std::string>& texts) {
-  if (texts.size() <= 1) return texts.empty() ? std::string() : texts.front();
-  Json parts = Json::array();
-  for (const std::string& text : texts) {
-    Json& part = parts.emplace_back();
-    part["type"] = "text";
-    part["text"] = text;
-  }
-  return parts;
-}
+constexpr size_t kMaxNameBytes = 256;
 
 Json message_json(const ClientChat::Message& message) {
   Json json;
   json["role"] = message.role;
-  json["content"] = content_json(message.texts);
+  json["content"] = message.text;
   if (!message.reasoning.empty()) json["reasoning_content"] = message.reasoning;
   if (!message.call_id.empty()) json["tool_call_id"] = message.call_id;
   if (!message.name.empty()) json["name"] = message.name;
@@ -50,32 +41,69 @@ Json tool_json(const ClientChat::Tool& tool) {
   return json;
 }
 
-ToolChoice tool_choice(const ClientChat& conversation) {
+// Sorted by name.
+std::vector<std::string> callable_tools(const ClientChat& conversation) {
+  std::vector<std::string> names;
+  for (const auto& [name, place] : conversation.tool_places) {
+    if (conversation.tool_use != ClientChat::ToolUse::kNone && conversation.tools[place].callable)
+      names.push_back(name);
+  }
+  return names;
+}
+
+void check_tool_choice(const ClientChat& conversation) {
   const auto refuse = [](const std::string& problem) { return ApiError(400, problem, "", "tool_choice"); };
-  switch (conversation.tool_use) {
-    case ClientChat::ToolUse::kNone:
-      return {.mode = ToolChoice::Mode::kNone};
-    case ClientChat::ToolUse::kRequired:
-      if (conversation.tools.empty()) throw refuse("tool_choice requires a call, but there are no tools");
-      return {.mode = ToolChoice::Mode::kRequired};
-    case ClientChat::ToolUse::kNamed:
-      if (std::none_of(conversation.tools.begin(), conversation.tools.end(),
-                       [&](const auto& tool) { return tool.name == conversation.named_tool; })) {
-        throw refuse(fmt::format("tool_choice names \"{}\", which is not in tools", conversation.named_tool));
-      }
-      return {.mode = ToolChoice::Mode::kNamed, .name = conversation.named_tool};
-    default:
-      return {};
+  const std::vector<std::string> callable = callable_tools(conversation);
+  if (conversation.tool_use == ClientChat::ToolUse::kRequired && callable.empty()) {
+    throw refuse("tool_choice requires a call, but there are no tools");
+  }
+  if (conversation.tool_use == ClientChat::ToolUse::kNamed &&
+      !std::binary_search(callable.begin(), callable.end(), conversation.named_tool)) {
+    throw refuse(fmt::format("tool_choice names \"{:.256}\", which is not in tools", conversation.named_tool));
   }
 }
 
+// Each list of a request has this limit, and so do the lists inside its messages together.
+void check_length(const ClientChat& conversation) {
+  size_t calls = 0;
+  for (const auto& message : conversation.messages) calls += message.calls.size();
+  if (std::max(conversation.messages.size(), calls) > Field::kMaxItems) {
+    throw ApiError(400, fmt::format("the conversation has more than {} messages or calls", Field::kMaxItems));
+  }
+}
+
+// Leaves only the callable tools in `format`. Returns what keeps the model from the others, or null if there are none.
+std::shared_ptr<const Grammar> withhold_tools(const Tokenizer& tokenizer, const ClientChat& conversation,
+                                              ReplyFormat& format) {
+  const std::vector<std::string> callable = callable_tools(conversation);
+  if (callable.size() == conversation.tools.size()) return nullptr;
+  std::shared_ptr<const Grammar> guard = guard_calls(tokenizer, format, callable);
+  Json schemas = Json::object();
+  for (const std::string& name : callable) schemas[name] = format.tools->at(name);
+  format.tools = callable.empty() ? nullptr : std::make_shared<const Json>(std::move(schemas));
+  if (callable.empty()) format.tool_syntax = ToolSyntax::kNone;
+  return guard;
+}
+
+// Nothing if the request leaves it to the effort and the template.
+std::optional<bool> read_thinking_switch(const Field& body, const ClientChat& conversation) {
+  const Field reasoning = body["reasoning"];
+  const Field thinking = Field::one_of_aliases({body["thinking"], reasoning["enabled"], reasoning["enable"]});
+  if (!thinking) return std::nullopt;
+  if (!thinking.is_object()) return thinking.boolean_or(false);
+  const std::string type = thinking["type"].one_of({"enabled", "adaptive", "between_tools", "disabled"});
+  return type == "between_tools" ? conversation.author_of_next("user") == Author::kTool : type != "disabled";
+}
+
 ChatPrompt render(const ApiCall& call, const ClientChat& conversation) {
+  check_length(conversation);
+  check_tool_choice(conversation);
   ChatRequest chat;
   for (const auto& message : conversation.messages) chat.messages.push_back(message_json(message));
   for (const auto& tool : conversation.tools) chat.tools.push_back(tool_json(tool));
-  chat.tool_choice = tool_choice(conversation);
   chat.parallel_tool_calls = conversation.parallel_calls;
   if (!conversation.template_variables.members(256).empty()) chat.variables = conversation.template_variables.object();
+  if (conversation.asks_to_think && conversation.effort != "none") chat.variables.emplace("enable_thinking", true);
   chat.reasoning_effort = conversation.effort;
   chat.add_generation_prompt = conversation.add_generation_prompt;
   chat.continue_final_message = conversation.continue_final_message;
@@ -85,32 +113,39 @@ ChatPrompt render(const ApiCall& call, const ClientChat& conversation) {
 
 }  // namespace
 
-void ClientChat::keep_tools(const std::vector<std::string>& names) {
-  std::erase_if(tools,
-                [&](const Tool& tool) { return std::find(names.begin(), names.end(), tool.name) == names.end(); });
+void ClientChat::add_tool(Tool tool, const Field& source) {
+  const auto [place, is_new] = tool_places.emplace(tool.name, tools.size());
+  if (is_new && tools.size() == kMaxTools) source.refuse(fmt::format("is beyond the limit of {} tools", kMaxTools));
+  (is_new ? tools.emplace_back() : tools[place->second]) = std::move(tool);
 }
 
-std::vector<std::string> read_texts(const Field& content) {
-  if (content.is_string()) return {content.string()};
-  if (content && !content.is_array()) content.refuse("must be a string or an array of text parts");
-  std::vector<std::string> texts;
-  for (const Field& part : content.items()) {
-    if (part.is_string()) {
-      texts.push_back(part.string());
-      continue;
-    }
-    const std::string type = part["type"].string_or("text");
-    if (type == "refusal") {
-      texts.push_back(part["refusal"].string());
-    } else if (type == "tool_reference") {
-      texts.push_back(part["tool_name"].string());
-    } else if (type.ends_with("text")) {
-      texts.push_back(part["text"].string());
-    } else {
-      part.refuse(fmt::format("has type \"{}\", but this server reads text only", type.substr(0, 64)));
-    }
-  }
-  return texts;
+ClientChat::Tool& ClientChat::tool_named(const std::string& name, const Field& source) {
+  const auto place = tool_places.find(name);
+  if (place == tool_places.end()) source.refuse(fmt::format("names \"{:.256}\", which is not in tools", name));
+  return tools[place->second];
+}
+
+void ClientChat::allow_only(const std::map<std::string, Field>& names) {
+  for (Tool& tool : tools) tool.callable = false;
+  for (const auto& [name, source] : names) tool_named(name, source).callable = true;
+}
+
+Author ClientChat::author_of_next(std::string_view role) const {
+  // Claude Code puts its own notes between a result and the next message.
+  const auto last = messages.rbegin() + (!messages.empty() && messages.back().role == "system" ? 1 : 0);
+  const bool after_result = last != messages.rend() && last->role == "tool";
+  return role == "tool" || (role == "user" && after_result) ? Author::kTool : Author::kClient;
+}
+
+const std::string& read_name(const Field& name) {
+  if (name.string().size() > kMaxNameBytes) name.refuse(fmt::format("is over {} bytes", kMaxNameBytes));
+  return name.string();
+}
+
+bool is_called_directly(const Field& tool) {
+  const std::vector<Field> callers = tool["allowed_callers"].items();
+  return callers.empty() ||
+         std::any_of(callers.begin(), callers.end(), [](const Field& caller) { return caller.string() == "direct"; });
 }
 
 std::string read_schema(const Field& schema) {
@@ -124,6 +159,21 @@ std::string read_schema(const Field& schema) {
 
 std::string read_effort(const Field& effort) {
   return effort ? effort.one_of({"none", "minimal", "low", "medium", "high", "xhigh", "max"}) : "";
+}
+
+void read_reasoning(const Field& body, ClientChat& conversation) {
+  const Field reasoning = body["reasoning"];
+  conversation.effort = read_effort(Field::one_of_aliases(
+      {body["reasoning_effort"], reasoning["effort"], reasoning["reasoning_effort"], body["output_config"]["effort"]}));
+  if (const std::optional<bool> thinks = read_thinking_switch(body, conversation)) {
+    conversation.asks_to_think = *thinks;
+    if (!*thinks) conversation.effort = "none";
+  }
+  const Field thinking = body["thinking"].is_object() ? body["thinking"] : Field();
+  const Field budget = Field::one_of_aliases({thinking["budget_tokens"], body["thinking_token_budget"],
+                                              body["thinking_budget_tokens"], body["reasoning_budget_tokens"]});
+  if (budget) conversation.reasoning_budget = budget.limit_or(0);
+  conversation.template_variables = body["chat_template_kwargs"];
 }
 
 void read_reply_format(const Field& format, const Field& holder, ClientChat& conversation) {
@@ -174,12 +224,15 @@ Task chat_task(const ApiCall& call, const ClientChat& conversation, Request requ
   validate(request, model.engine.vocabulary(), model.engine.context());  // before a grammar is compiled in vain
   request.checkpoint_hints = model.checkpoint_hints(request.prompt);
 
+  const std::shared_ptr<const Grammar> guard = withhold_tools(model.tokenizer, conversation, prompt.reply_format);
   std::shared_ptr<const Grammar> grammar = reply_grammar(model, conversation, prompt.reply_format);
   const int room = std::min(request.max_tokens, model.engine.context() - static_cast<int>(request.prompt.size()));
   if (conversation.reasoning_budget && *conversation.reasoning_budget < room - 1) {
-    grammar = limit_reasoning(grammar, *conversation.reasoning_budget, model.tokenizer, prompt.reply_format);
+    grammar = limit_reasoning(grammar ? grammar : guard, *conversation.reasoning_budget, model.tokenizer,
+                              prompt.reply_format);
   }
   set_grammar(call, grammar, request);
+  if (guard && !grammar) request.make_constraint = [guard] { return guard->start(); };
 
   Task task{.format = std::move(prompt.reply_format), .stream = call.body["stream"].boolean_or(false)};
   task.requests.push_back(std::move(request));

@@ -1,10 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
+#include "server/api/content.h"
 #include "server/api/routes.h"
 
 namespace lockstep {
@@ -21,7 +24,7 @@ struct ClientChat {
 
   struct Message {
     std::string role;
-    std::vector<std::string> texts;
+    std::string text;
     std::string reasoning;
     std::vector<Call> calls;
     std::string call_id;  // that a tool result answers
@@ -31,17 +34,24 @@ struct ClientChat {
   struct Tool {
     std::string name;
     std::string description;
-    std::string schema;  // JSON text; empty for no parameters
-    Field verbatim;      // a definition that is in the templates' shape already
+    std::string schema;    // JSON text; empty for no parameters
+    Field verbatim;        // a definition that is in the templates' shape already
+    bool callable = true;  // the prompt lists it either way, so that it stays cached
   };
 
   enum class ToolUse : uint8_t { kAuto, kNone, kRequired, kNamed };
 
-  // Drops the tools that are not named.
-  void keep_tools(const std::vector<std::string>& names);
+  // Replaces an earlier tool of the same name. `source` is where the request defines it.
+  void add_tool(Tool tool, const Field& source);
+  // Refuses `source` if there is no such tool.
+  Tool& tool_named(const std::string& name, const Field& source);
+  void allow_only(const std::map<std::string, Field>& names);
+  // Clients whose API has no room for an image in a tool's result put it in the user message that follows.
+  Author author_of_next(std::string_view role) const;
 
   std::vector<Message> messages;
   std::vector<Tool> tools;
+  std::map<std::string, size_t> tool_places;
   ToolUse tool_use = ToolUse::kAuto;
   std::string named_tool;
   bool parallel_calls = true;
@@ -50,17 +60,23 @@ struct ClientChat {
   std::string reply_schema;  // empty allows any object
 
   std::string effort;
+  bool asks_to_think = false;  // even of a template that does not think by default
   std::optional<int> reasoning_budget;
   Field template_variables;
   bool add_generation_prompt = true;
   bool continue_final_message = false;
 };
 
-// A string, or a list of parts that must all be text.
-std::vector<std::string> read_texts(const Field& content);
 // JSON text, within the size limit; empty if the field is absent.
 std::string read_schema(const Field& schema);
 std::string read_effort(const Field& effort);
+// A tool's or a namespace's.
+const std::string& read_name(const Field& name);
+// Whether a tool's `allowed_callers` lets the model call it, and not only programs that a hosted tool runs.
+bool is_called_directly(const Field& tool);
+// The effort, the thinking switch and the budget, under any API's names, and the template's variables. Comes after
+// the messages.
+void read_reasoning(const Field& body, ClientChat& conversation);
 // `format` has the type, and `holder` the schema.
 void read_reply_format(const Field& format, const Field& holder, ClientChat& conversation);
 // "auto", "none" or "required".

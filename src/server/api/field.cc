@@ -45,10 +45,28 @@ Field Field::operator[](std::string_view key) const {
   return {found, path_.empty() ? std::string(key) : fmt::format("{}.{}", path_, key)};
 }
 
+Field Field::one_of_aliases(std::initializer_list<Field> aliases) {
+  const Field* given = aliases.begin();
+  for (const Field& alias : aliases) {
+    if (!alias) continue;
+    if (!*given || given->dump() == "-1") {
+      given = &alias;
+    } else if (alias.dump() != "-1" && *alias.value_ != *given->value_) {
+      alias.refuse(fmt::format("is another name for {}, which has a different value", given->path_));
+    }
+  }
+  return *given;
+}
+
 bool Field::is_string() const { return *this && value_->is_string(); }
 bool Field::is_array() const { return *this && value_->is_array(); }
 bool Field::is_object() const { return *this && value_->is_object(); }
 bool Field::starts_with_number() const { return is_array() && !value_->empty() && value_->front().is_number(); }
+
+bool Field::is_among(std::string_view values) const {
+  const Json list = parse_json(values, "");
+  return *this && std::find(list.begin(), list.end(), *value_) != list.end();
+}
 
 bool Field::is_set() const {
   if (!*this) return false;
@@ -94,6 +112,10 @@ int64_t Field::integer_or(int64_t fallback, int64_t lowest, int64_t highest) con
 
 int Field::count_or(int fallback) const {
   return static_cast<int>(std::min<int64_t>(integer_or(fallback, 0), std::numeric_limits<int>::max()));
+}
+
+int Field::limit_or(int fallback) const {
+  return integer_or(fallback, -1) < 0 ? std::numeric_limits<int>::max() : count_or(fallback);
 }
 
 uint64_t Field::bits() const {

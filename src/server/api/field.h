@@ -28,12 +28,17 @@ class Field {
   // This field if it is present, else `other`.
   Field otherwise(const Field& other) const { return *this ? *this : other; }
 
+  // The one of several names for a setting that is given. Two that differ are a 400, unless one is -1 for "not set".
+  static Field one_of_aliases(std::initializer_list<Field> aliases);
+
   bool is_string() const;
   bool is_array() const;
   bool is_object() const;
   // Present, and neither false, zero nor empty.
   bool is_set() const;
   bool starts_with_number() const;
+  // `values` is a JSON list.
+  bool is_among(std::string_view values) const;
 
   const std::string& string() const;
   std::string string_or(std::string_view fallback) const;
@@ -43,6 +48,8 @@ class Field {
   int64_t integer_or(int64_t fallback, int64_t lowest, int64_t highest = std::numeric_limits<int64_t>::max()) const;
   // A count that saturates: any larger one means the same.
   int count_or(int fallback) const;
+  // A count, or -1 for the largest.
+  int limit_or(int fallback) const;
   // Any signed or unsigned 64-bit integer.
   uint64_t bits() const;
   std::vector<TokenId> token_ids(int vocabulary) const;

@@ -1,245 +1,197 @@
 // POST /v1/messages and /v1/messages/count_tokens: Anthropic's API.
+#include <algorithm>
 #include <utility>
 
 #include "base/log.h"
 #include "server/api/conversation.h"
-#include "server/api/reply_header.h"
+#include "server/api/history_edits.h"
+#include "server/api/json_writer.h"
+#include "server/api/messages_writer.h"
 #include "server/api/settings.h"
-#include "server/api/typed_events.h"
+#include "server/api/unsupported_fields.h"
 
 namespace lockstep {
 namespace {
 
-using Kind = ReplyPart::Kind;
-
 // Claude Code changes this block with every request, which would defeat the prefix cache.
 constexpr std::string_view kBillingHeader = "x-anthropic-billing-header:";
 
-void read_system(const Field& system, ClientChat& conversation) {
-  std::string joined;
-  for (std::string_view text : read_texts(system)) {
-    if (text.starts_with(kBillingHeader)) {
-      // In a plain string, the real prompt follows on the next line.
-      const size_t line_end = system.is_string() ? text.find('\n') : std::string_view::npos;
-      text = line_end == std::string_view::npos ? "" : text.substr(line_end + 1);
-    }
-    if (!text.empty()) joined.append(joined.empty() ? "" : "\n\n").append(text);
-  }
-  if (!joined.empty()) conversation.messages.push_back({.role = "system", .texts = {joined}});
+std::vector<Field> blocks_of(const Field& content) {
+  return content.is_array() ? content.items() : std::vector{content};
 }
 
-// Tool results are blocks of a user's message here, and messages of their own in templates.
-void read_message(const Field& field, std::vector<ClientChat::Message>& messages) {
-  ClientChat::Message message{.role = field["role"].one_of({"user", "assistant", "system"})};
-  const Field content = field["content"];
-  if (!content.is_array()) message.texts.push_back(content.string());
-  bool has_results = false;
-  for (const Field& block : content.is_array() ? content.items() : std::vector<Field>()) {
-    const std::string type = block["type"].one_of({"text", "thinking", "redacted_thinking", "tool_use", "tool_result"});
-    if (type == "text") {
-      message.texts.push_back(block["text"].string());
-    } else if (type == "thinking") {
+class MessagesReader {
+ public:
+  explicit MessagesReader(const Field& body) {
+    for (const Field& tool : body["tools"].items(kMaxTools)) read_tool(tool);
+    read_tool_choice(body["tool_choice"]);
+    read_system(body["system"]);
+    read_messages(body["messages"]);
+    read_thinking(body);
+    const Field format = Field::one_of_aliases({body["output_config"]["format"], body["output_format"]});
+    read_reply_format(format, format, conversation_);
+  }
+
+  ClientChat take() { return std::move(conversation_); }
+
+ private:
+  void read_tool(const Field& tool) {
+    if (const std::string type = tool["type"].string_or("custom"); type != "custom" && !tool["input_schema"]) {
+      log_warning("skipping a tool of type {:.40}, which only Anthropic's service defines", type);
+      return;
+    }
+    std::string description = tool["description"].string_or("");
+    for (const Field& example : tool["input_examples"].items()) description += "\nExample input: " + example.dump();
+    conversation_.add_tool({.name = read_name(tool["name"]),
+                            .description = std::move(description),
+                            .schema = read_schema(tool["input_schema"]),
+                            .callable = is_called_directly(tool)},
+                           tool);
+  }
+
+  void read_tool_choice(const Field& choice) {
+    if (!choice) return;
+    const std::string type = choice["type"].one_of({"auto", "any", "tool", "none"});
+    if (type == "any") conversation_.tool_use = ClientChat::ToolUse::kRequired;
+    if (type == "none") conversation_.tool_use = ClientChat::ToolUse::kNone;
+    if (type == "tool") {
+      conversation_.tool_use = ClientChat::ToolUse::kNamed;
+      conversation_.named_tool = choice["name"].string();
+    }
+    conversation_.parallel_calls = !choice["disable_parallel_tool_use"].boolean_or(false);
+  }
+
+  void read_system(const Field& system) {
+    std::string joined;
+    for (const Field& block : blocks_of(system)) {
+      std::string text = read_content(block, Author::kClient);
+      if (text.starts_with(kBillingHeader)) {
+        // In a plain string, the real prompt follows on the next line.
+        const size_t line_end = system.is_string() ? text.find('\n') : std::string::npos;
+        text.erase(0, line_end == std::string::npos ? text.size() : line_end + 1);
+      }
+      if (!text.empty()) joined.append(joined.empty() ? "" : "\n\n").append(text);
+    }
+    if (!joined.empty()) conversation_.messages.push_back({.role = "system", .text = std::move(joined)});
+    system_messages_ = conversation_.messages.size();
+  }
+
+  void read_messages(const Field& list) {
+    const std::vector<Field> messages = list.items();
+    const auto is_users = [](const Field& message) { return message["role"].string_or("") == "user"; };
+    const auto after_last_user = std::find_if(messages.rbegin(), messages.rend(), is_users).base();
+    for (auto message = messages.begin(); message != messages.end(); ++message) {
+      const Field clear_at = (*message)["clear_at"];
+      const bool expires = clear_at && clear_at.one_of({"never", "next_user_message"}) != "never";
+      read_message(*message, expires && message < after_last_user);
+    }
+    if (conversation_.messages.size() == system_messages_) list.refuse("must hold at least one message");
+    const ClientChat::Message& last = conversation_.messages.back();
+    conversation_.continue_final_message = last.role == "assistant" && last.calls.empty();
+    conversation_.add_generation_prompt = !conversation_.continue_final_message;
+  }
+
+  // Tool results are blocks of a message here, and messages of their own in templates.
+  void read_message(const Field& field, bool expired) {
+    const std::string role = field["role"].one_of({"user", "assistant", "system"});
+    const Field effort = field["output_config"]["effort"];
+    if (effort) latest_effort_ = read_effort(effort);
+    if (!effort && !field["content"]) field["content"].refuse("is required");
+    const size_t earlier = conversation_.messages.size();
+    ClientChat::Message message{.role = role};
+    for (const Field& block : blocks_of(field["content"])) read_block(block, message);
+    if (expired) return;
+    const bool may_be_empty = role != "system" && conversation_.messages.size() == earlier;
+    if (may_be_empty || !is_empty(message)) conversation_.messages.push_back(std::move(message));
+  }
+
+  static bool is_empty(const ClientChat::Message& message) {
+    return message.text.empty() && message.reasoning.empty() && message.calls.empty();
+  }
+
+  // Histories that began on Anthropic's service hold the calls and results of its own tools, too.
+  void read_block(const Field& block, ClientChat::Message& message) {
+    const std::string type = block.is_object() ? block["type"].string() : "text";
+    if (type == "thinking") {
       message.reasoning += block["thinking"].string();
-    } else if (type == "tool_use") {
+    } else if (type.ends_with("tool_use")) {
       const Field input = block["input"];
       message.calls.push_back({.id = block["id"].string_or(""),
                                .tool = block["name"].string(),
                                .arguments = input.is_object() ? input.dump() : input.string_or("{}")});
-    } else if (type == "tool_result") {
-      has_results = true;
-      messages.push_back(
-          {.role = "tool", .texts = read_texts(block["content"]), .call_id = block["tool_use_id"].string_or("")});
+    } else if (type.ends_with("tool_result")) {
+      if (!message.calls.empty()) conversation_.messages.push_back(std::exchange(message, {.role = message.role}));
+      read_result(block);
+    } else if (type == "tool_addition" || type == "tool_removal") {
+      read_tool_change(block["tool"], type == "tool_addition");
+    } else if (type == "compaction") {
+      read_summary(block, message);
+    } else if (type != "redacted_thinking" && type != "fallback" && type != "mcp_tool_listing") {
+      append_content(message.text, block, conversation_.author_of_next(message.role));
     }
   }
-  if (!has_results || !message.texts.empty()) messages.push_back(std::move(message));
-}
 
-void read_tools(const Field& body, ClientChat& conversation) {
-  for (const Field& tool : body["tools"].items(kMaxTools)) {
-    if (const std::string type = tool["type"].string_or("custom"); type != "custom" && !tool["input_schema"]) {
-      log_warning("skipping a tool of type {:.40}, which only Anthropic's service defines", type);
-      continue;
+  void read_result(const Field& block) {
+    const bool failed = block["is_error"].boolean_or(false) ||
+                        (block["status"] && block["status"].one_of({"completed", "failed"}) == "failed");
+    std::string text = failed ? "Error: " : "";
+    append_content(text, block["content"], Author::kTool);
+    conversation_.messages.push_back(
+        {.role = "tool", .text = std::move(text), .call_id = block["tool_use_id"].string_or("")});
+  }
+
+  void read_tool_change(const Field& tool, bool adds) {
+    if (tool["type"].one_of({"tool_reference", "tool_definition"}) == "tool_definition") {
+      read_tool(tool["definition"]);
+    } else if (conversation_.tool_places.contains(tool["name"].string())) {  // A hosted tool is not among them.
+      conversation_.tool_named(tool["name"].string(), tool).callable = adds;
     }
-    conversation.tools.push_back({.name = tool["name"].string(),
-                                  .description = tool["description"].string_or(""),
-                                  .schema = read_schema(tool["input_schema"])});
   }
-  const Field choice = body["tool_choice"];
-  if (!choice) return;
-  const std::string type = choice["type"].one_of({"auto", "any", "tool", "none"});
-  if (type == "any") conversation.tool_use = ClientChat::ToolUse::kRequired;
-  if (type == "none") conversation.tool_use = ClientChat::ToolUse::kNone;
-  if (type == "tool") {
-    conversation.tool_use = ClientChat::ToolUse::kNamed;
-    conversation.named_tool = choice["name"].string();
-  }
-  conversation.parallel_calls = !choice["disable_parallel_tool_use"].boolean_or(false);
-}
 
-// As in Anthropic's service, the model thinks only when asked to.
-void read_thinking(const Field& body, ClientChat& conversation) {
-  const Field thinking = body["thinking"];
-  conversation.effort = read_effort(body["output_config"]["effort"]);
-  if (!thinking) {
-    if (conversation.effort.empty()) conversation.effort = "none";
-  } else if (thinking["type"].one_of({"enabled", "adaptive", "disabled"}) == "disabled") {
-    conversation.effort = "none";
-  } else {
-    if (conversation.effort.empty()) conversation.effort = "medium";
-    if (thinking["budget_tokens"]) conversation.reasoning_budget = thinking["budget_tokens"].count_or(0);
+  // The summary stands for everything before it. A compaction that failed has none.
+  void read_summary(const Field& block, ClientChat::Message& message) {
+    if (!block["content"]) return;
+    message = {.role = message.role};
+    conversation_.messages.resize(system_messages_);
+    conversation_.messages.push_back({.role = "user", .text = block["content"].string()});
+    for (const Field& change : block["tool_changes"].items()) {
+      read_tool_change(change["tool"], change["type"].string() == "tool_addition");
+    }
   }
-}
 
-ClientChat read_conversation(const Field& body) {
-  refuse_unsupported(body, {"container", "mcp_servers"});
-  ClientChat conversation;
-  read_system(body["system"], conversation);
-  const std::vector<Field> messages = body["messages"].items();
-  if (messages.empty()) body["messages"].refuse("must hold at least one message");
-  for (const Field& message : messages) read_message(message, conversation.messages);
-  const ClientChat::Message& last = conversation.messages.back();
-  conversation.continue_final_message = last.role == "assistant" && last.calls.empty();
-  conversation.add_generation_prompt = !conversation.continue_final_message;
-  read_tools(body, conversation);
-  read_thinking(body, conversation);
-  const Field format = body["output_config"]["format"].otherwise(body["output_format"]);
-  read_reply_format(format, format, conversation);
-  conversation.template_variables = body["chat_template_kwargs"];
+  // As in Anthropic's service, the model thinks only when asked to.
+  void read_thinking(const Field& body) {
+    read_reasoning(body, conversation_);
+    std::string& effort = conversation_.effort;
+    if (effort != "none" && !latest_effort_.empty()) effort = latest_effort_;
+    if (effort.empty()) effort = conversation_.asks_to_think ? "medium" : "none";
+  }
+
+  ClientChat conversation_;
+  size_t system_messages_ = 0;
+  std::string latest_effort_;  // that a message has set
+};
+
+ClientChat read_conversation(const ApiCall& call) {
+  ClientChat conversation = MessagesReader(call.body).take();
+  apply_context_edits(call, conversation);
   return conversation;
 }
-
-std::string_view stop_reason(Ending ending) {
-  switch (ending) {
-    case Ending::kEndOfTurn:
-      return "end_turn";
-    case Ending::kStopString:
-      return "stop_sequence";
-    case Ending::kToolCalls:
-      return "tool_use";
-    case Ending::kLength:
-      return "max_tokens";
-    default:
-      return "";
-  }
-}
-
-// An unstreamed input must be an object, even if the reply was cut off inside it.
-std::string input_object(const ReplyPart& call) { return compact_json_object(call.text).value_or("{}"); }
-
-class MessageWriter : public ReplyWriter {
- public:
-  MessageWriter(const ApiCall& call, const Task& task) : header_(call, task) {}
-
-  std::string whole(const Transcript& transcript) override {
-    JsonWriter json;
-    write_message(json, transcript.choices.front(), transcript.usage);
-    return json.finish();
-  }
-
-  std::string keep_alive() const override { return server_event("ping", R"({"type":"ping"})"); }
-
-  std::string advance(const Transcript& transcript, const Progress& progress) override {
-    const ChoiceRecord& record = transcript.choices.front();
-    // Not sent when the stream opens: its usage needs the cached count, which is known only now.
-    if (progress.first) {
-      Usage usage = transcript.usage;
-      usage.reply_tokens = 0;
-      write_message(events_.add("message_start").key("message"), {}, usage);
-    }
-    for (const Progress::Piece& piece : progress.pieces) {
-      const ReplyPart& part = record.parts[piece.part];
-      if (piece.opens) {
-        if (piece.part > 0) close_block(record, piece.part - 1);
-        const ReplyPart empty{.kind = part.kind, .tool = part.tool, .call_index = part.call_index};
-        write_block(events_.add("content_block_start").field("index", piece.part).key("content_block"), empty);
-      }
-      if (piece.text.empty()) continue;
-      if (part.kind == Kind::kReasoning) add_delta(piece.part, "thinking_delta", "thinking", piece.text);
-      if (part.kind == Kind::kContent) add_delta(piece.part, "text_delta", "text", piece.text);
-      if (part.kind == Kind::kCall) add_delta(piece.part, "input_json_delta", "partial_json", piece.text);
-    }
-    return events_.take();
-  }
-
-  std::string end(const Transcript& transcript) override {
-    const ChoiceRecord& record = transcript.choices.front();
-    if (!record.parts.empty()) close_block(record, record.parts.size() - 1);
-    JsonWriter& json = events_.add("message_delta").object("delta");
-    write_ending(json, record);
-    write_usage(json.end(), transcript.usage);
-    events_.add("message_stop");
-    return events_.take();
-  }
-
-  std::string fail(const Transcript& /*transcript*/, const ApiError& error) override {
-    return server_event("error", error_body(error, Dialect::kAnthropic));
-  }
-
- private:
-  // Clients drop a thinking block that has no signature. Nothing checks it.
-  static constexpr std::string_view kSignature = "unsigned";
-
-  void add_delta(size_t index, std::string_view type, std::string_view name, std::string_view text) {
-    events_.add("content_block_delta").field("index", index).object("delta").field("type", type).field(name, text);
-  }
-
-  void close_block(const ChoiceRecord& record, size_t index) {
-    if (record.parts[index].kind == Kind::kReasoning) add_delta(index, "signature_delta", "signature", kSignature);
-    events_.add("content_block_stop").field("index", index);
-  }
-
-  void write_block(JsonWriter& json, const ReplyPart& part) const {
-    json.object();
-    if (part.kind == Kind::kReasoning) {
-      json.field("type", "thinking").field("thinking", part.text);
-      json.field("signature", part.text.empty() ? "" : kSignature);
-    } else if (part.kind == Kind::kContent) {
-      json.field("type", "text").field("text", part.text);
-    } else {
-      json.field("type", "tool_use").field("id", header_.call_id("toolu", 0, part)).field("name", part.tool);
-      json.key("input").raw(input_object(part));
-    }
-    json.end();
-  }
-
-  void write_message(JsonWriter& json, const ChoiceRecord& record, const Usage& usage) const {
-    json.object().field("id", "msg_" + header_.id).field("type", "message").field("role", "assistant");
-    header_.write_origin(json);
-    json.array("content");
-    for (const ReplyPart& part : record.parts) write_block(json, part);
-    write_ending(json.end(), record);
-    write_usage(json, usage);
-    json.end();
-  }
-
-  static void write_ending(JsonWriter& json, const ChoiceRecord& record) {
-    json.text_or_null("stop_reason", stop_reason(record.ending));
-    json.text_or_null("stop_sequence", record.ending == Ending::kStopString ? record.stop_string : "");
-  }
-
-  static void write_usage(JsonWriter& json, const Usage& usage) {
-    json.object("usage").field("input_tokens", usage.prompt_tokens - usage.cached_tokens);
-    json.field("cache_creation_input_tokens", 0).field("cache_read_input_tokens", usage.cached_tokens);
-    json.field("output_tokens", usage.reply_tokens).end();
-  }
-
-  ReplyHeader header_;
-  TypedEvents events_;
-};
 
 }  // namespace
 
 ApiAnswer create_message(const ApiCall& call) {
+  refuse_unsupported(call.body, RequestKind::kMessage);
   Request request = read_settings(call);
-  request.max_tokens = call.body["max_tokens"].count_or(request.max_tokens);
-  Task task = chat_task(call, read_conversation(call.body), std::move(request));
-  task.stop_strings = read_stop_strings(call.body["stop_sequences"]);
-  task.writer = std::make_unique<MessageWriter>(call, task);
+  Task task = chat_task(call, read_conversation(call), std::move(request));
+  task.stop_strings = read_stop_strings(call.body);
+  task.writer = make_messages_writer(call, task);
   return task;
 }
 
 ApiAnswer count_message_tokens(const ApiCall& call) {
-  const size_t count = prompt_tokens(call, read_conversation(call.body)).size();
+  refuse_unsupported(call.body, RequestKind::kMessageTokens);
+  const size_t count = prompt_tokens(call, read_conversation(call)).size();
   return JsonWriter().object().field("input_tokens", count).finish();
 }
 

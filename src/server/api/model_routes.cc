@@ -1,6 +1,7 @@
 // The routes that describe the model and its tokenizer.
 #include "server/api/conversation.h"
 #include "server/api/json_writer.h"
+#include "server/api/unsupported_fields.h"
 
 namespace lockstep {
 namespace {
@@ -11,6 +12,14 @@ void write_model(JsonWriter& json, const ServedModel& model) {
   json.field("type", "model").field("display_name", model.name).field("created_at", "1970-01-01T00:00:00Z");
   json.field("max_model_len", model.engine.context()).field("max_input_tokens", model.engine.context());
   json.field("lifecycle", "active").field("system_fingerprint", model.fingerprint).end();
+}
+
+// llama.cpp calls the text `content`, and adds no special tokens unless it is asked to.
+std::vector<TokenId> encode_text(const Field& body, const Tokenizer& tokenizer) {
+  const Field add_special = Field::one_of_aliases({body["add_special_tokens"], body["add_special"]});
+  return tokenizer.encode(Field::one_of_aliases({body["prompt"], body["content"]}).string(),
+                          {.add_special = add_special.boolean_or(!body["content"]),
+                           .parse_special = body["parse_special"].boolean_or(true)});
 }
 
 }  // namespace
@@ -46,10 +55,10 @@ ApiAnswer describe_tokenizer(const ApiCall& call) {
 
 ApiAnswer tokenize_text(const ApiCall& call) {
   const Field& body = call.body;
+  if (body["messages"] && body["prompt"]) body["prompt"].refuse("cannot be combined with messages");
+  refuse_unsupported(body, body["messages"] ? RequestKind::kChatTokens : RequestKind::kTextTokens);
   const std::vector<TokenId> tokens =
-      body["messages"] ? prompt_tokens(call, read_chat_conversation(body))
-                       : call.model.tokenizer.encode(body["prompt"].string(),
-                                                     {.add_special = body["add_special_tokens"].boolean_or(true)});
+      body["messages"] ? prompt_tokens(call, read_chat_conversation(body)) : encode_text(body, call.model.tokenizer);
   JsonWriter json;
   json.object().list("tokens", tokens).field("count", tokens.size());
   return json.field("max_model_len", call.model.engine.context()).finish();
@@ -60,7 +69,8 @@ ApiAnswer detokenize_ids(const ApiCall& call) {
   constexpr size_t kMaxTokens = size_t{2} << 20;
   const std::vector<TokenId> tokens = call.body["tokens"].token_ids(call.model.engine.vocabulary());
   if (tokens.size() > kMaxTokens) call.body["tokens"].refuse(fmt::format("has more than {} items", kMaxTokens));
-  return JsonWriter().object().field("prompt", call.model.tokenizer.decode(tokens)).finish();
+  const bool skip_special = call.body["skip_special_tokens"].boolean_or(false);
+  return JsonWriter().object().field("prompt", call.model.tokenizer.decode(tokens, skip_special)).finish();
 }
 
 }  // namespace lockstep

@@ -2,73 +2,105 @@
 #include <utility>
 
 #include "base/log.h"
-#include "base/strings.h"
 #include "server/api/conversation.h"
+#include "server/api/history_edits.h"
 #include "server/api/json_writer.h"
 #include "server/api/responses_writer.h"
 #include "server/api/settings.h"
+#include "server/api/unsupported_fields.h"
 
 namespace lockstep {
 namespace {
 
 constexpr std::string_view kFreeformSchema =
     R"({"type":"object","properties":{"input":{"type":"string"}},"required":["input"]})";
+constexpr std::string_view kSearchTool = "tool_search";
 
 class ResponseReader {
  public:
-  explicit ResponseReader(const Field& body) {
-    for (const Field& tool : body["tools"].items(kMaxTools)) read_tool(tool, "");
-    read_tool_choice(body["tool_choice"]);
+  explicit ResponseReader(const Field& body) : format_(body["text"]["format"]) {
+    read_tools(body["tools"]);
     conversation_.parallel_calls = body["parallel_tool_calls"].boolean_or(true);
 
-    if (body["instructions"].is_set()) add_message("system", read_texts(body["instructions"]));
+    if (body["instructions"].is_set()) add_message("system", read_content(body["instructions"], Author::kClient));
     const Field input = body["input"];
     if (!input.is_string() && !(input.is_array() && input.is_set()))
       input.refuse("must be a string or a list of items");
-    if (input.is_string()) add_message("user", {input.string()});
+    if (input.is_string()) add_message("user", input.string());
     for (const Field& item : input.is_string() ? std::vector<Field>() : input.items()) read_item(item);
 
-    const Field format = body["text"]["format"];
-    read_reply_format(format, format, conversation_);
-    conversation_.effort = read_effort(body["reasoning"]["effort"]);
-    conversation_.template_variables = body["chat_template_kwargs"];
+    read_tool_choice(body["tool_choice"]);
+    read_reply_format(format_, format_, conversation_);
+    read_reasoning(body, conversation_);
+    if (effort_) conversation_.effort = read_effort(effort_);
+    const Field context = body["reasoning"]["context"];
+    if (context && context.one_of({"auto", "current_turn", "all_turns"}) == "current_turn") {
+      clear_reasoning(conversation_, 1);
+    }
   }
 
-  const ClientChat& conversation() const { return conversation_; }
+  ClientChat& conversation() { return conversation_; }
   const ClientTools& tools() const { return tools_; }
 
  private:
-  void read_tool(const Field& tool, const std::string& space) {
+  // Returns the names under which the model knows them.
+  std::vector<std::string> read_tools(const Field& list) {
+    std::vector<std::string> names;
+    for (const Field& tool : list.items(kMaxTools)) {
+      if (tool["type"].string_or("") != "namespace") {
+        read_tool(tool, "", "", names);
+        continue;
+      }
+      // What holds for a whole namespace is said once, with its first tool.
+      std::string preface = tool["description"].string_or("");
+      const std::string& space = read_name(tool["name"]);
+      for (const Field& inner : tool["tools"].items(kMaxTools))
+        read_tool(inner, space, std::exchange(preface, {}), names);
+    }
+    return names;
+  }
+
+  void read_tool(const Field& tool, const std::string& space, const std::string& preface,
+                 std::vector<std::string>& names) {
     const std::string type = tool["type"].string_or("function");
-    if (type == "namespace" && space.empty()) {
-      for (const Field& inner : tool["tools"].items(kMaxTools)) read_tool(inner, tool["name"].string());
-    } else if (type == "function" || type == "custom") {
-      add_tool(tool, {.name = tool["name"].string(), .space = space, .freeform = type == "custom"});
+    if (type == "function" || type == "custom") {
+      const auto kind = type == "custom" ? ClientTool::Kind::kCustom : ClientTool::Kind::kFunction;
+      names.push_back(add_tool(tool, {read_name(tool["name"]), space, kind}, preface));
+    } else if (type == kSearchTool && tool["execution"].string_or("server") == "client") {
+      names.push_back(add_tool(tool, {type, space, ClientTool::Kind::kSearch}, preface));
     } else {
       log_warning("skipping a hosted tool of type {:.40}, which only OpenAI's service can run", type);
     }
   }
 
-  void add_tool(const Field& field, const ClientTool& tool) {
-    // The model sees a tool's own name unless an earlier tool has taken it.
-    const std::string name = tools_.contains(tool.name) ? fmt::format("{}__{}", tool.space, tool.name) : tool.name;
-    if (!tools_.emplace(name, tool).second) field["name"].refuse("is given to more than one tool");
-    if (tools_.size() > kMaxTools) field.refuse(fmt::format("is beyond the limit of {} tools", kMaxTools));
-    std::string description = field["description"].string_or("");
+  // The model sees a tool's own name unless a tool of another namespace has taken it.
+  std::string model_name(const std::string& name, const std::string& space) const {
+    const auto holder = tools_.find(name);
+    return holder == tools_.end() || holder->second.space == space ? name : fmt::format("{}__{}", space, name);
+  }
+
+  // Of the tool that a call or a choice names. A client may leave the namespace out.
+  std::string model_name(const Field& reference) const {
+    const std::string& name = reference["name"].string();
+    const std::string qualified = model_name(name, reference["namespace"].string_or(""));
+    return tools_.contains(qualified) ? qualified : name;
+  }
+
+  std::string add_tool(const Field& field, const ClientTool& tool, const std::string& preface) {
+    std::string name = model_name(tool.name, tool.space);
+    tools_[name] = tool;
+    std::string description = (preface.empty() ? "" : preface + "\n\n") + field["description"].string_or("");
     if (const Field grammar = field["format"]["definition"]) {
       description += "\n\nThe input must follow this grammar:\n" + grammar.string();
     }
-    conversation_.tools.push_back(
-        {.name = name,
-         .description = description,
-         .schema = tool.freeform ? std::string(kFreeformSchema) : read_schema(field["parameters"])});
-  }
-
-  // The name under which the model knows the tool that a call or a choice names.
-  std::string model_name(const Field& reference) const {
-    const std::string& name = reference["name"].string();
-    const std::string qualified = fmt::format("{}__{}", reference["namespace"].string_or(""), name);
-    return tools_.contains(qualified) ? qualified : name;
+    if (field["output_schema"]) description += "\n\nIt returns this JSON:\n" + read_schema(field["output_schema"]);
+    const bool freeform = tool.kind == ClientTool::Kind::kCustom;
+    conversation_.add_tool({.name = name,
+                            .description = std::move(description),
+                            .schema = freeform ? std::string(kFreeformSchema) : read_schema(field["parameters"]),
+                            .callable = is_called_directly(field)},
+                           field);
+    return name;
   }
 
   void read_tool_choice(const Field& choice) {
@@ -79,16 +111,27 @@ class ResponseReader {
       conversation_.named_tool = model_name(choice);
     } else {
       conversation_.tool_use = read_tool_use(choice["mode"]);
-      std::vector<std::string> allowed;
-      for (const Field& tool : choice["tools"].items(kMaxTools)) {
-        if (tool["name"]) allowed.push_back(model_name(tool));
-      }
-      conversation_.keep_tools(allowed);
+      read_allowed_tools(choice["tools"]);
     }
   }
 
-  void add_message(std::string role, std::vector<std::string> texts) {
-    conversation_.messages.push_back({.role = std::move(role), .texts = std::move(texts)});
+  void read_allowed_tools(const Field& list) {
+    std::map<std::string, Field> allowed;
+    for (const Field& entry : list.items(kMaxTools)) {
+      const std::string type = entry["type"].string_or("function");
+      if (type == "function" || type == "custom") allowed.emplace(model_name(entry), entry);
+      if (type == kSearchTool && tools_.contains(type)) allowed.emplace(type, entry);
+      if (type != "namespace") continue;
+      const std::string& space = entry["name"].string();
+      for (const auto& [name, tool] : tools_) {
+        if (tool.space == space) allowed.emplace(name, entry);
+      }
+    }
+    conversation_.allow_only(allowed);
+  }
+
+  void add_message(std::string role, std::string text) {
+    conversation_.messages.push_back({.role = std::move(role), .text = std::move(text)});
   }
 
   // One turn's reasoning, text and calls are separate items here, and one message in templates.
@@ -98,23 +141,71 @@ class ResponseReader {
     return messages.back();
   }
 
+  void add_call(const Field& item, std::string tool, std::string arguments) {
+    assistant_turn().calls.push_back({item["call_id"].string_or(""), std::move(tool), std::move(arguments)});
+  }
+
+  void add_result(const Field& item, std::string text) {
+    add_message("tool", std::move(text));
+    conversation_.messages.back().call_id = item["call_id"].string_or("");
+  }
+
+  void read_message(const Field& item) {
+    const std::string role = item["role"].one_of({"system", "developer", "user", "assistant"});
+    if (role == "assistant") return append_content(assistant_turn().text, item["content"], Author::kClient);
+    add_message(role, read_content(item["content"], conversation_.author_of_next(role)));
+  }
+
+  void read_thoughts(const Field& parts) {
+    std::string_view separator;
+    for (const Field& part : parts.is_array() ? parts.items() : std::vector{parts}) {
+      if (!part) continue;
+      std::string& reasoning = assistant_turn().reasoning;
+      append_content(reasoning.append(std::exchange(separator, "\n\n")), part, Author::kClient);
+    }
+  }
+
+  // Codex passes on what one agent wrote to another as `encrypted_content`. Nothing here encrypts it.
+  void read_agent_message(const Field& item) {
+    std::string text;
+    for (const Field& part : item["content"].items()) {
+      append_content(text, part["encrypted_content"].otherwise(part), Author::kTool);
+    }
+    add_message("user", std::move(text));
+  }
+
+  void read_update(const Field& item) {
+    for (const Field& change : {item["tools"], item["reasoning"]["experimental"]}) {
+      if (change.is_set()) change.refuse("is not supported");
+    }
+    effort_ = item["reasoning"]["effort"].otherwise(effort_);
+    format_ = item["text"]["format"].otherwise(format_);
+  }
+
   void read_item(const Field& item) {
     const std::string type = item["type"].string_or("message");
     if (type == "message") {
-      const std::string role = item["role"].one_of({"system", "developer", "user", "assistant"});
-      if (role != "assistant") return add_message(role, read_texts(item["content"]));
-      for (std::string& text : read_texts(item["content"])) assistant_turn().texts.push_back(std::move(text));
+      read_message(item);
     } else if (type == "reasoning") {
-      const auto texts = read_texts(item["content"].is_set() ? item["content"] : item["summary"]);
-      if (!texts.empty()) assistant_turn().reasoning += join(texts, "\n\n");
-    } else if (type == "function_call" || type == "custom_tool_call") {
-      std::string arguments = type == "function_call"
-                                  ? item["arguments"].string_or("{}")
-                                  : JsonWriter().object().field("input", item["input"].string()).finish();
-      assistant_turn().calls.push_back({item["call_id"].string_or(""), model_name(item), std::move(arguments)});
+      read_thoughts(item["content"].is_set() ? item["content"] : item["summary"]);
+    } else if (type == "function_call") {
+      add_call(item, model_name(item), item["arguments"].string_or("{}"));
+    } else if (type == "custom_tool_call") {
+      add_call(item, model_name(item), JsonWriter().object().field("input", item["input"].string()).finish());
     } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-      add_message("tool", read_texts(item["output"]));
-      conversation_.messages.back().call_id = item["call_id"].string_or("");
+      add_result(item, read_content(item["output"], Author::kTool));
+    } else if (type == "additional_tools") {
+      read_tools(item["tools"]);
+    } else if (type == "tool_search_call") {
+      add_call(item, std::string(kSearchTool), item["arguments"].dump());
+    } else if (type == "tool_search_output") {
+      add_result(item, JsonWriter().object().list("found_tools", read_tools(item["tools"])).finish());
+    } else if (type == "agent_message") {
+      read_agent_message(item);
+    } else if (type == "current_time_reminder") {
+      add_message("developer", "The time is " + item["current_time"].string());
+    } else if (type == "configuration_update") {
+      read_update(item);
     } else if (type == "item_reference") {
       item.refuse("refers to a stored item, but this server stores none: send the item itself (store: false)");
     } else if (type != "web_search_call") {  // A trace of a hosted tool, with no content of its own.
@@ -124,24 +215,25 @@ class ResponseReader {
 
   ClientChat conversation_;
   ClientTools tools_;
+  Field format_;  // these two as the latest configuration_update has left them
+  Field effort_;
 };
 
 }  // namespace
 
 ApiAnswer create_response(const ApiCall& call) {
   const Field& body = call.body;
-  for (const std::string_view name : {"previous_response_id", "conversation"}) {
-    if (body[name].is_set()) body[name].refuse("is not supported, as no response is stored: send the whole input");
-  }
-  refuse_unsupported(body, {"background", "prompt", "top_logprobs"});
+  refuse_unsupported(body, RequestKind::kResponse);
   for (const Field& extra : body["include"].items()) {
     if (extra.string() == "message.output_text.logprobs") extra.refuse("is not supported; use /v1/chat/completions");
   }
-  const ResponseReader reader(body);
+  ResponseReader reader(body);
   Request request = read_settings(call);
-  request.max_tokens = body["max_output_tokens"].count_or(request.max_tokens);
+  if (body["truncation"] && body["truncation"].one_of({"auto", "disabled"}) == "auto") {
+    drop_oldest_turns(call, reader.conversation(), request.max_tokens);
+  }
   Task task = chat_task(call, reader.conversation(), std::move(request));
-  task.stop_strings = read_stop_strings(body["stop"]);
+  task.stop_strings = read_stop_strings(body);
   task.writer = make_responses_writer(call, task, reader.tools());
   return task;
 }

@@ -16,6 +16,7 @@ std::string repeated_settings(const Field& body, const SamplingSettings& samplin
   json.field("temperature", sampling.temperature).field("top_p", sampling.top_p).field("store", false);
   json.field("parallel_tool_calls", body["parallel_tool_calls"].boolean_or(true));
   json.key("tool_choice").raw(body["tool_choice"] ? body["tool_choice"].dump() : "\"auto\"");
+  json.field("truncation", body["truncation"].string_or("disabled"));
   json.key("tools").raw(body["tools"] ? body["tools"].dump() : "[]");
   json.key("text").raw(body["text"] ? body["text"].dump() : R"({"format":{"type":"text"}})");
   for (const std::string_view name : {"instructions", "max_output_tokens", "metadata", "reasoning"}) {
@@ -24,13 +25,17 @@ std::string repeated_settings(const Field& body, const SamplingSettings& samplin
   return json.finish();
 }
 
+bool wants_summary(const Field& reasoning) {
+  return Field::one_of_aliases({reasoning["summary"], reasoning["generate_summary"]}).string_or("none") != "none";
+}
+
 class ResponsesWriter : public ReplyWriter {
  public:
   ResponsesWriter(const ApiCall& call, const Task& task, ClientTools tools)
       : header_(call, task),
         tools_(std::move(tools)),
         settings_(repeated_settings(call.body, task.requests.front().sampling)),
-        summarize_(call.body["reasoning"]["summary"].string_or("none") != "none") {}
+        summarize_(wants_summary(call.body["reasoning"])) {}
 
   std::string whole(const Transcript& transcript) override {
     JsonWriter json;
@@ -104,10 +109,9 @@ class ResponsesWriter : public ReplyWriter {
   // The events that open or close an item's text.
   void add_part_events(std::string_view stage, const ReplyPart& part, size_t index, std::string_view text) {
     const bool reasons = part.kind == Kind::kReasoning;
-    if (!reasons) {
-      write_text(add_item_event(fmt::format("response.content_part.{}", stage), part, index).key("part"), "output_text",
-                 text);
-    } else if (summarize_) {
+    write_text(add_item_event(fmt::format("response.content_part.{}", stage), part, index).key("part"),
+               reasons ? "reasoning_text" : "output_text", text);
+    if (reasons && summarize_) {
       write_text(add_item_event(fmt::format("response.reasoning_summary_part.{}", stage), part, index).key("part"),
                  "summary_text", text);
     }
@@ -135,7 +139,7 @@ class ResponsesWriter : public ReplyWriter {
   void add_delta(const ReplyPart& part, size_t index, std::string_view text) {
     if (part.kind != Kind::kCall) {
       add_text_events("delta", "delta", part, index, text);
-    } else if (!tool_of(part).freeform) {
+    } else if (tool_of(part).kind == ClientTool::Kind::kFunction) {
       add_item_event("response.function_call_arguments.delta", part, index).field("delta", text);
     }
   }
@@ -144,11 +148,11 @@ class ResponsesWriter : public ReplyWriter {
     if (part.kind != Kind::kCall) {
       add_text_events("done", "text", part, index, part.text);
       add_part_events("done", part, index, part.text);
-    } else if (const ClientTool tool = tool_of(part); tool.freeform) {
+    } else if (const ClientTool tool = tool_of(part); tool.kind == ClientTool::Kind::kCustom) {
       const std::string input = freeform_input(part);
       add_item_event("response.custom_tool_call_input.delta", part, index).field("delta", input);
       add_item_event("response.custom_tool_call_input.done", part, index).field("input", input);
-    } else {
+    } else if (tool.kind == ClientTool::Kind::kFunction) {
       add_item_event("response.function_call_arguments.done", part, index)
           .field("name", tool.name)
           .field("arguments", part.text);
@@ -178,9 +182,15 @@ class ResponsesWriter : public ReplyWriter {
 
   void write_call(JsonWriter& json, const ReplyPart& call, bool done) const {
     const ClientTool tool = tool_of(call);
-    json.field("call_id", header_.call_id("call", 0, call)).field("name", tool.name);
+    json.field("call_id", header_.call_id("call", 0, call));
+    if (tool.kind == ClientTool::Kind::kSearch) {
+      json.field("type", "tool_search_call").field("execution", "client");
+      json.key("arguments").raw(compact_json_object(done ? call.text : "").value_or("{}"));
+      return;
+    }
+    json.field("name", tool.name);
     if (!tool.space.empty()) json.field("namespace", tool.space);
-    if (tool.freeform) {
+    if (tool.kind == ClientTool::Kind::kCustom) {
       json.field("type", "custom_tool_call").field("input", done ? freeform_input(call) : "");
     } else {
       json.field("type", "function_call").field("arguments", done ? call.text : "");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <string>
@@ -8,11 +9,16 @@
 
 namespace lockstep {
 
-// A tool as a client of the Responses API knows it.
+// A tool as a client of the Responses API knows it. The model sees each kind as a function.
 struct ClientTool {
+  enum class Kind : uint8_t {
+    kFunction,
+    kCustom,  // has one string parameter, `input`
+    kSearch,  // `tool_search`, by which the client offers further tools
+  };
   std::string name;
-  std::string space;      // its namespace, if it is in one
-  bool freeform = false;  // a `custom` tool: the model sees a function with one string parameter, `input`
+  std::string space;  // its namespace, if it is in one
+  Kind kind = Kind::kFunction;
 };
 
 // By the name that the model sees.

@@ -1,5 +1,6 @@
 #include <charconv>
 
+#include "base/base64.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "text/bpe/byte_alphabet.h"
@@ -7,26 +8,6 @@
 #include "text/bpe/readers.h"
 
 namespace lockstep {
-namespace {
-
-std::optional<std::string> decode_base64(std::string_view text) {
-  constexpr std::string_view kDigits = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/";
-  std::string bytes;
-  uint32_t bits = 0;
-  unsigned bit_count = 0;
-  for (const char c : text.substr(0, text.find('='))) {
-    const size_t digit = kDigits.find(c);
-    if (digit == std::string_view::npos) return std::nullopt;
-    bits = bits << 6U | static_cast<uint32_t>(digit);
-    bit_count += 6;
-    if (bit_count < 8) continue;
-    bit_count -= 8;
-    bytes += static_cast<char>(bits >> bit_count);
-  }
-  return bytes;
-}
-
-}  // namespace
 
 TokenizerSpec read_tiktoken_vocabulary(std::string_view text) {
   TokenizerSpec spec;

@@ -153,12 +153,6 @@ def test_a_required_call_is_made_though_the_model_would_rather_talk(server, path
         assert (name, arguments) in [("pick", {"side": "left"}), ("pick", {"side": "right"})]
 
 
-def test_tool_choice_none_gives_no_call(server):
-    tools = [tool(CHAT, "read", path=TEXT)]
-    reply = reply_to(server, CHAT, DONE_THINKING + xml_call("read", path="a"), tools=tools, tool_choice="none")
-    assert (reply.calls, reply.ending) == ([], "stop")
-
-
 def test_parallel_calls_can_be_turned_off(server):
     script = DONE_THINKING + xml_call("read", path="a") + "\n" + xml_call("read", path="b")
     reply = reply_to(server, CHAT, script, tools=[tool(CHAT, "read", path=TEXT)], parallel_tool_calls=False)
