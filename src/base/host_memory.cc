@@ -8,6 +8,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/cgroup.h"
+
 namespace lockstep {
 namespace {
 
@@ -28,12 +30,7 @@ int64_t read_figure(const char* path, std::string_view key) {
 int64_t available_host_bytes() {
   int64_t bytes = read_figure("/proc/meminfo", "MemAvailable:") * 1024;
   if (bytes < 0) bytes = sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  int64_t limit = 0;
-  if (std::ifstream("/sys/fs/cgroup/memory.max") >> limit) {
-    // The container's cached files give way; its anonymous memory does not.
-    bytes = std::min(bytes, limit - std::max<int64_t>(read_figure("/sys/fs/cgroup/memory.stat", "anon"), 0));
-  }
-  return std::max<int64_t>(bytes, 0);
+  return std::min(bytes, cgroup_free_bytes().value_or(bytes));
 }
 
 }  // namespace lockstep

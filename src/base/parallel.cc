@@ -5,24 +5,18 @@
 #include <algorithm>
 #include <atomic>
 #include <exception>
-#include <fstream>
 #include <thread>
 #include <vector>
 
-#include "base/integers.h"
+#include "base/cgroup.h"
 
 namespace lockstep {
 
 int available_cores() {
   cpu_set_t allowed;
   const bool has_mask = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
-  int64_t cores = has_mask ? CPU_COUNT(&allowed) : static_cast<int>(std::thread::hardware_concurrency());
-  int64_t quota = 0;
-  int64_t period = 0;
-  if (std::ifstream("/sys/fs/cgroup/cpu.max") >> quota >> period && period > 0) {
-    cores = std::min(cores, ceil_div(quota, period));
-  }
-  return static_cast<int>(std::max<int64_t>(cores, 1));
+  const int64_t cores = has_mask ? CPU_COUNT(&allowed) : static_cast<int>(std::thread::hardware_concurrency());
+  return static_cast<int>(std::max<int64_t>(std::min(cores, cgroup_cores().value_or(cores)), 1));
 }
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body, int threads) {
