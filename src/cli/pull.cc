@@ -1,6 +1,7 @@
 #include "base/files.h"
 #include "cli/command.h"
 #include "hub/hub.h"
+#include "session/download_checks.h"
 
 namespace lockstep {
 namespace {
@@ -12,7 +13,7 @@ class Pull : public Command {
   }
 
   int run() override {
-    write_stdout(pull_model(reference_) + "\n");
+    write_stdout(pull_model(reference_, loader_checks()) + "\n");
     return 0;
   }
 

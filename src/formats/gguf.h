@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -30,5 +31,10 @@ GgufMetadata read_gguf_metadata(const std::filesystem::path& path);
 
 // Parses one part that lies in memory, adding its tensors to `tensors` unless that is null. `file` is for messages.
 GgufMetadata parse_gguf(std::span<const uint8_t> bytes, std::string_view file, TensorTable* tensors);
+
+// The same from the first bytes of a part of `file_size` bytes, so the tensors get no data. Returns nothing, and adds
+// nothing, if the header reaches past `start`.
+std::optional<GgufMetadata> parse_gguf_header(std::span<const uint8_t> start, uint64_t file_size, std::string_view file,
+                                              TensorTable& tensors);
 
 }  // namespace lockstep

@@ -18,9 +18,13 @@ constexpr uint64_t kMaxValues = 1 << 23;  // in all arrays together
 constexpr int kMaxArrayDepth = 4;
 constexpr int64_t kMaxAlignment = 1 << 24;
 
+struct NeedsMoreBytes : std::exception {};
+
 class GgufParser {
  public:
-  GgufParser(std::span<const uint8_t> bytes, std::string_view file) : bytes_(bytes), file_(file) {}
+  // `bytes` may be only the start of the file.
+  GgufParser(std::span<const uint8_t> bytes, uint64_t file_size, std::string_view file)
+      : bytes_(bytes), file_size_(file_size), file_(file) {}
 
   GgufMetadata read_metadata() {
     read_signature();
@@ -52,19 +56,20 @@ class GgufParser {
       ranges.push_back({tensor.name, offset, tensor.unsupported_type.empty() ? uint64_t(tensor.bytes()) : 0});
     }
     const auto data_start = round_up<uint64_t>(position_, alignment);
-    check_ranges(ranges, data_start, bytes_.size(), file_);
+    check_ranges(ranges, data_start, file_size_, file_);
     for (size_t i = 0; i < tensors.size(); ++i) {
-      tensors[i].data = bytes_.data() + data_start + ranges[i].offset;
+      if (bytes_.size() == file_size_) tensors[i].data = bytes_.data() + data_start + ranges[i].offset;
       table.add(std::move(tensors[i]), file_);
     }
   }
 
  private:
   const uint8_t* take(uint64_t count) {
-    if (count > bytes_.size() - position_) {
-      fail("{} is truncated: its header reaches past its end, at {} bytes; download it again", file_, bytes_.size());
+    if (count > file_size_ - position_) {
+      fail("{} is truncated: its header reaches past its end, at {} bytes; download it again", file_, file_size_);
     }
     if (count > kMaxHeaderBytes - position_) fail("{} has a header of more than {} bytes", file_, kMaxHeaderBytes);
+    if (count > bytes_.size() - position_) throw NeedsMoreBytes();
     position_ += count;
     return bytes_.data() + position_ - count;
   }
@@ -162,6 +167,7 @@ class GgufParser {
   }
 
   std::span<const uint8_t> bytes_;
+  uint64_t file_size_;
   std::string_view file_;
   uint64_t position_ = 0;
   uint64_t tensor_count_ = 0;
@@ -171,10 +177,22 @@ class GgufParser {
 }  // namespace
 
 GgufMetadata parse_gguf(std::span<const uint8_t> bytes, std::string_view file, TensorTable* tensors) {
-  GgufParser parser(bytes, file);
+  GgufParser parser(bytes, bytes.size(), file);
   GgufMetadata metadata = parser.read_metadata();
   if (tensors != nullptr) parser.read_tensors(metadata, *tensors);
   return metadata;
+}
+
+std::optional<GgufMetadata> parse_gguf_header(std::span<const uint8_t> start, uint64_t file_size, std::string_view file,
+                                              TensorTable& tensors) {
+  try {
+    GgufParser parser(start, file_size, file);
+    GgufMetadata metadata = parser.read_metadata();
+    parser.read_tensors(metadata, tensors);
+    return metadata;
+  } catch (const NeedsMoreBytes&) {
+    return std::nullopt;
+  }
 }
 
 }  // namespace lockstep

@@ -2,6 +2,8 @@
 
 #include <fcntl.h>
 #include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <cerrno>
 
@@ -14,6 +16,9 @@ namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr const char* kOurListings = "lockstep";
+constexpr const char* kSharedListings = "trees";
 
 void make_folder(const fs::path& folder) {
   std::error_code error;
@@ -45,24 +50,36 @@ void RepositoryCache::set_commit(const std::string& revision, const std::string&
   write_file(path, commit);
 }
 
-Listing RepositoryCache::listing(const std::string& commit) const {
-  try {
-    return read_cached_listing(listing_path(commit));
-  } catch (const Error&) {
-    Listing present;
-    std::error_code no_snapshot;
-    for (const auto& entry : fs::recursive_directory_iterator(snapshot(commit), no_snapshot)) {
-      if (entry.is_regular_file()) present[entry.path().lexically_relative(snapshot(commit))] = {entry.file_size()};
+std::optional<Listing> RepositoryCache::saved_listing(const std::string& commit) const {
+  for (const char* owner : {kOurListings, kSharedListings}) {
+    try {
+      return read_cached_listing(listing_path(owner, commit));
+    } catch (const Error&) {
+      continue;
     }
-    return present;
   }
+  return std::nullopt;
+}
+
+Listing RepositoryCache::present_files(const std::string& commit) const {
+  Listing present;
+  std::error_code no_snapshot;
+  for (const auto& entry : fs::recursive_directory_iterator(snapshot(commit), no_snapshot)) {
+    if (entry.is_regular_file()) present[entry.path().lexically_relative(snapshot(commit))] = {entry.file_size()};
+  }
+  return present;
 }
 
 void RepositoryCache::save_listing(const std::string& commit, const Listing& listing) const {
-  const fs::path path = listing_path(commit);
+  const fs::path path = listing_path(kOurListings, commit);
   if (fs::exists(path)) return;
   make_folder(path.parent_path());
   write_file(path, format_cached_listing(listing));
+  // Version 1 of our cache kept the list in trees/. huggingface_hub's own are readable by their owner alone.
+  const fs::path shared = listing_path(kSharedListings, commit);
+  std::error_code ignored;
+  if ((fs::status(shared, ignored).permissions() & fs::perms::group_read) != fs::perms::none)
+    fs::remove(shared, ignored);
 }
 
 bool RepositoryCache::provide(const std::string& commit, const std::string& name, const ListedFile& file) const {
@@ -90,7 +107,12 @@ void RepositoryCache::require_space(uint64_t bytes) const {
 std::unique_ptr<File> RepositoryCache::lock(const std::string& name, const ListedFile& file) const {
   const fs::path locks = folder_.parent_path() / ".locks" / folder_.filename();
   make_folder(locks);
-  auto lock = std::make_unique<File>(locks / (file.checksum() + ".lock"), O_RDWR | O_CREAT);
+  const fs::path path = locks / (file.checksum() + ".lock");
+  // Other users of a shared cache must be able to take the lock, whatever our umask, and we must be able to take
+  // theirs.
+  const bool is_closed = access(path.c_str(), W_OK) != 0 && errno == EACCES && fs::exists(path);
+  auto lock = std::make_unique<File>(path, is_closed ? O_RDONLY : O_RDWR | O_CREAT);
+  fchmod(lock->descriptor(), 0664);
   // Where the file system has no locks, the download goes on without one.
   if (flock(lock->descriptor(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
     log_info("Waiting for another process that is downloading {}", name);
@@ -100,8 +122,8 @@ std::unique_ptr<File> RepositoryCache::lock(const std::string& name, const Liste
   return lock;
 }
 
-fs::path RepositoryCache::listing_path(const std::string& commit) const {
-  return folder_ / "trees" / (commit + ".json");
+fs::path RepositoryCache::listing_path(const char* owner, const std::string& commit) const {
+  return folder_ / owner / (commit + ".json");
 }
 
 }  // namespace lockstep

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "base/files.h"
@@ -10,8 +11,9 @@
 namespace lockstep {
 
 // One repository's folder in the Hugging Face cache, laid out and locked as huggingface_hub does it:
-// blobs/CHECKSUM holds content, snapshots/COMMIT/PATH links to it, refs/REVISION names a commit, and
-// trees/COMMIT.json lists that commit's files.
+// blobs/CHECKSUM holds content, snapshots/COMMIT/PATH links to it and refs/REVISION names a commit.
+// lockstep/COMMIT.json lists that commit's files. huggingface_hub keeps the same list in trees/, where it also means
+// that all of them should be there; we fetch only some, so we read that one but never write it.
 class RepositoryCache {
  public:
   RepositoryCache(const std::filesystem::path& root, const std::string& repository);
@@ -23,8 +25,10 @@ class RepositoryCache {
   std::string commit_of(const std::string& revision) const;
   void set_commit(const std::string& revision, const std::string& commit) const;
 
-  // The saved listing. Older clients save none; then it is the snapshot's files, without checksums.
-  Listing listing(const std::string& commit) const;
+  // Nothing if the files came from a client that saves none, as transformers does.
+  std::optional<Listing> saved_listing(const std::string& commit) const;
+  // The snapshot's files, without checksums.
+  Listing present_files(const std::string& commit) const;
   void save_listing(const std::string& commit, const Listing& listing) const;
 
   // Whether the snapshot has the whole file, after linking it if its content is cached already.
@@ -37,7 +41,7 @@ class RepositoryCache {
   std::unique_ptr<File> lock(const std::string& name, const ListedFile& file) const;
 
  private:
-  std::filesystem::path listing_path(const std::string& commit) const;
+  std::filesystem::path listing_path(const char* owner, const std::string& commit) const;
 
   std::filesystem::path folder_;
 };

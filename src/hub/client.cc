@@ -1,9 +1,6 @@
 #include "hub/client.h"
 
-#include <optional>
-
-#include "base/progress.h"
-#include "hub/partial_file.h"
+#include "hub/retries.h"
 
 namespace lockstep {
 namespace {
@@ -47,41 +44,21 @@ Listing HubClient::fetch_listing(const std::string& commit) const {
 
 void HubClient::download(const std::string& commit, const std::string& name, const ListedFile& file,
                          const std::filesystem::path& target) const {
+  download_file(remote_file(commit, name), file, target);
+}
+
+std::string HubClient::read(const std::string& commit, const std::string& name, uint64_t offset, uint64_t count) const {
+  return read_range(remote_file(commit, name), offset, count);
+}
+
+RemoteFile HubClient::remote_file(const std::string& commit, const std::string& name) const {
   const std::string url =
       fmt::format("{}/{}/resolve/{}/{}", settings_.endpoint, reference_.repository, commit, url_encode(name, "-_.~/"));
-  PartialFile partial(target, file);
-
-  const auto attempt = [&] {
-    const uint64_t offset = partial.size();
-    std::optional<ProgressBar> progress;
-    const auto append = [&](const HttpResponse& response, std::string_view bytes) {
-      if (!progress) {
-        if (response.status != 206) partial.clear();  // the server ignored the range
-        progress.emplace(name, file.size, ProgressBar::Unit::kBytes, partial.size());
-      }
-      if (partial.size() + bytes.size() > file.size) {
-        partial.clear();
-        fail<TransientError>("{} is longer than its listed {} bytes", name, file.size);
-      }
-      partial.append(bytes);
-      progress->advance(bytes.size());
-    };
-    if (offset < file.size) {
-      const HttpResponse response = http_get(settings_, url, offset, append);
-      if (response.status == 416) {
-        partial.clear();
-      } else {
-        check_status(response, name + " in " + reference_.repository);
-      }
-    }
-    if (partial.size() < file.size)
-      fail<TransientError>("{} ended after {} of {} bytes", name, partial.size(), file.size);
-    if (partial.commit_if_intact()) return;
-    // Bytes kept from an earlier run may be the cause; otherwise the same download would fail the same way.
-    if (offset > 0) fail<TransientError>("the resumed {} does not match its checksum", name);
-    fail("{} from {} does not match its checksum, so it was discarded", name, reference_.repository);
+  const auto get = [this, url, name](const std::string& range, const std::stop_token& stop, const BodySink& sink) {
+    const HttpResponse response = http_get(settings_, {url, range, stop}, sink);
+    check_status(response, name + " in " + reference_.repository);
   };
-  with_retries(attempt, [&] { return partial.size(); });
+  return {name, reference_.repository, settings_.retries, get};
 }
 
 std::string HubClient::fetch_text(const std::string& url, HttpResponse& response) const {
@@ -92,9 +69,9 @@ std::string HubClient::fetch_text(const std::string& url, HttpResponse& response
   };
   const auto attempt = [&] {
     text.clear();
-    response = http_get(settings_, url, 0, append);
+    response = http_get(settings_, {url}, append);
   };
-  with_retries(attempt, [] { return 0; });
+  with_retries(settings_.retries, attempt, [] { return 0; });
   check_status(response, reference_.repository);
   return text;
 }
@@ -105,14 +82,21 @@ void HubClient::check_status(const HttpResponse& response, const std::string& su
   if (code == "RevisionNotFound") fail("{} has no revision '{}'", reference_.repository, reference_.revision);
   const std::string_view access =
       settings_.token.empty() ? "set HF_TOKEN or run `hf auth login`" : "check that your token may read it";
+  const std::string said = response.explanation();
   if (code == "GatedRepo") {
-    fail("{0} is gated: accept its terms at {1}/{0} and {2}", reference_.repository, settings_.endpoint, access);
+    fail("{0} is gated: accept its terms at {1}/{0} and {2} (status {3}{4})", reference_.repository, settings_.endpoint,
+         access, response.status, said);
+  }
+  // To someone who is not logged in, the hub also answers 401 for a name that does not exist.
+  if (response.status == 401 && code != "RepoNotFound" && !settings_.token.empty()) {
+    fail("the hub refused your token for {} (status 401{}): set HF_TOKEN to a valid one or run `hf auth login`",
+         subject, said);
   }
   if (response.status == 401 || response.status == 403 || response.status == 404) {
-    fail("{} was not found or not allowed (status {}): check the name, and if the model is private, {}", subject,
-         response.status, access);
+    fail("{} was not found or not allowed (status {}{}): check the name, and if the model is private, {}", subject,
+         response.status, said, access);
   }
-  fail("the hub answered with status {} for {}", response.status, subject);
+  fail("the hub answered with status {} for {}{}", response.status, subject, said);
 }
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <string>
 
+#include "hub/file_download.h"
 #include "hub/http.h"
 #include "hub/listing.h"
 #include "hub/reference.h"
@@ -22,7 +23,11 @@ class HubClient {
   void download(const std::string& commit, const std::string& name, const ListedFile& file,
                 const std::filesystem::path& target) const;
 
+  // `count` bytes from `offset` on, which must lie within the file. No checksum vouches for them.
+  std::string read(const std::string& commit, const std::string& name, uint64_t offset, uint64_t count) const;
+
  private:
+  RemoteFile remote_file(const std::string& commit, const std::string& name) const;
   std::string fetch_text(const std::string& url, HttpResponse& response) const;
   void check_status(const HttpResponse& response, const std::string& subject) const;
 

@@ -17,6 +17,10 @@ struct GgufModel {
   std::string stem;  // the path without its part number and extension
   int parts = 0;     // 0 if it is not split
   std::string quant;
+  std::string title;   // the file's name up to its quant, in lower case
+  uint64_t bytes = 0;  // of all parts
+
+  std::string part_path(int part) const { return fmt::format("{}-{:05}-of-{:05}{}", stem, part, parts, kExtension); }
 };
 
 // Where a word such as Q4_K_M, IQ4_XS or BF16 starts in a lower-case name.
@@ -40,10 +44,41 @@ std::string quant_in(const std::string& stem) {
   return "";
 }
 
-// Vision projectors, draft heads and importance matrices are GGUF files too, but not models.
+// Vision projectors and importance matrices are GGUF files too, but not models.
 bool is_companion(const std::string& name) {
   const bool is_matrix = name.find("imatrix") != std::string::npos && quant_in(name).empty();
-  return is_matrix || name.find("mmproj") != std::string::npos || name.starts_with("mtp-");
+  return is_matrix || name.find("mmproj") != std::string::npos;
+}
+
+// Drafters for speculative decoding are named after their method, as in dflash-NAME, NAME-eagle3 or MTP/NAME.
+bool names_a_drafter(const std::string& path) {
+  const std::string lower = to_lower(path);
+  for (size_t start = 0, end = 0; start < lower.size(); start = end + 1) {
+    end = std::min(lower.find_first_of("-_./", start), lower.size());
+    std::string word = lower.substr(start, end - start);
+    // Further in, MTP marks a whole model that kept its draft head.
+    if (word == "mtp" && (start == 0 || lower[start - 1] == '/')) return true;
+    word.erase(word.find_last_not_of("0123456789") + 1);
+    if (word == "dflash" || word == "dspark" || word == "eagle" || word == "draft" || word == "drafter") return true;
+  }
+  return false;
+}
+
+// Whatever its method is called, WORD-NAME or NAME-WORD beside a far larger NAME is an attachment to that model.
+bool is_attachment(const GgufModel& file, const std::vector<GgufModel>& models) {
+  uint64_t smallest = 0;
+  for (const GgufModel& model : models) {
+    if (!file.title.ends_with("-" + model.title) && !file.title.starts_with(model.title + "-")) continue;
+    smallest = smallest == 0 ? model.bytes : std::min(smallest, model.bytes);
+  }
+  return file.bytes < smallest / 2;
+}
+
+std::vector<GgufModel> without_drafters(const std::vector<GgufModel>& models) {
+  std::vector<GgufModel> kept = models;
+  std::erase_if(
+      kept, [&](const GgufModel& model) { return names_a_drafter(model.first_path) || is_attachment(model, models); });
+  return kept.empty() ? models : kept;  // a small model may be published as a drafter, and still run alone
 }
 
 std::vector<GgufModel> list_models(const Listing& listing) {
@@ -60,6 +95,13 @@ std::vector<GgufModel> list_models(const Listing& listing) {
       model.stem.resize(suffix);
     }
     model.quant = quant_in(model.stem);
+    model.title = to_lower(model.stem.substr(model.stem.rfind('/') + 1));
+    model.title.resize(std::min(model.title.rfind(to_lower(model.quant)), model.title.size()));
+    model.title.erase(model.title.find_last_not_of("-_.") + 1);
+    model.bytes = file.size;
+    for (int next = 2; next <= model.parts && listing.contains(model.part_path(next)); ++next) {
+      model.bytes += listing.at(model.part_path(next)).size;
+    }
     models.push_back(std::move(model));
   }
   return models;
@@ -84,7 +126,11 @@ std::vector<std::string> names_of(const std::vector<GgufModel>& models) {
   return names;
 }
 
-GgufModel choose(const std::vector<GgufModel>& models, const HubReference& reference) {
+GgufModel choose(const std::vector<GgufModel>& files, const HubReference& reference) {
+  for (const GgufModel& file : files) {
+    if (file.first_path == reference.quant) return file;
+  }
+  const std::vector<GgufModel> models = without_drafters(files);
   const std::vector<std::string> names = names_of(models);
   if (reference.quant.empty()) {
     if (models.size() == 1) return models[0];
@@ -115,9 +161,7 @@ std::vector<std::string> choose_gguf(const Listing& listing, const HubReference&
   if (models.empty()) fail("{} holds no GGUF files; leave out :{}", reference.repository, reference.quant);
   const GgufModel model = choose(models, reference);
   std::vector<std::string> paths = {model.first_path};
-  for (int part = 2; part <= model.parts; ++part) {
-    paths.push_back(fmt::format("{}-{:05}-of-{:05}{}", model.stem, part, model.parts, kExtension));
-  }
+  for (int part = 2; part <= model.parts; ++part) paths.push_back(model.part_path(part));
   return paths;
 }
 

@@ -3,13 +3,15 @@
 #include <curl/curl.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <array>
 #include <cctype>
+#include <charconv>
 #include <memory>
-#include <thread>
 
 #include "base/log.h"
 #include "base/strings.h"
+#include "hub/retries.h"
 
 namespace lockstep {
 namespace {
@@ -42,6 +44,10 @@ class Curl {
     load(set, "curl_easy_setopt");
     load(perform, "curl_easy_perform");
     load(info, "curl_easy_getinfo");
+    // Older releases cannot start up from several threads at once.
+    decltype(&curl_global_init) start = nullptr;
+    load(start, "curl_global_init");
+    if (start(CURL_GLOBAL_DEFAULT) != CURLE_OK) fail("libcurl could not start");
   }
 };
 
@@ -53,11 +59,46 @@ std::string origin_of(const std::string& url) {
   return to_lower(url.substr(0, url.find_first_of("/?#", url.find("//") + 2)));
 }
 
+// Faults of the network, unlike those of an address or a certificate.
+bool may_pass(CURLcode code) {
+  constexpr std::array kCodes = {CURLE_COULDNT_RESOLVE_PROXY,
+                                 CURLE_COULDNT_RESOLVE_HOST,
+                                 CURLE_COULDNT_CONNECT,
+                                 CURLE_OPERATION_TIMEDOUT,
+                                 CURLE_SSL_CONNECT_ERROR,
+                                 CURLE_GOT_NOTHING,
+                                 CURLE_SEND_ERROR,
+                                 CURLE_RECV_ERROR,
+                                 CURLE_HTTP2,
+                                 CURLE_HTTP2_STREAM};
+  return std::find(kCodes.begin(), kCodes.end(), code) != kCodes.end();
+}
+
+std::optional<int> whole_number(std::string_view text) {
+  int number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size() || number < 0) return std::nullopt;
+  return number;
+}
+
+// The hub sends `RateLimit: "api";r=REMAINING;t=SECONDS` with every answer; it is the cause only if nothing remains.
+std::optional<int> seconds_to_wait(const HttpResponse& response) {
+  std::string limit = response.header("ratelimit");
+  std::erase(limit, ' ');
+  constexpr std::string_view kSpent = ";r=0;t=";
+  if (const size_t spent = limit.find(kSpent); response.status == 429 && spent != std::string::npos) {
+    limit.erase(0, spent + kSpent.size());
+    return whole_number(limit.substr(0, limit.find_first_of(";,")));
+  }
+  return whole_number(response.header("retry-after"));
+}
+
 class Transfer {
  public:
   explicit Transfer(const BodySink& sink) : sink_(sink) {}
 
-  HttpResponse run(const HubSettings& settings, const std::string& url, uint64_t offset) {
+  HttpResponse run(const HubSettings& settings, const HttpGet& request) {
+    const std::string& url = request.url;
     const Curl& curl = Curl::get();
     const std::unique_ptr<CURL, decltype(curl.destroy)> handle(curl.create(), curl.destroy);
     if (!handle) fail("libcurl could not start");
@@ -76,7 +117,13 @@ class Transfer {
     set(CURLOPT_HEADERDATA, this);
     set(CURLOPT_WRITEFUNCTION, &Transfer::receive<&Transfer::on_body>);
     set(CURLOPT_WRITEDATA, this);
-    if (offset > 0) set(CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
+    set(CURLOPT_NOPROGRESS, 0L);
+    set(CURLOPT_XFERINFOFUNCTION, &Transfer::should_stop);
+    set(CURLOPT_XFERINFODATA, &request.stop);
+#if CURL_AT_LEAST_VERSION(7, 87, 0)
+    set(CURLOPT_QUICK_EXIT, 1L);  // or a silent name server outlasts the timeout
+#endif
+    if (!request.range.empty()) set(CURLOPT_RANGE, request.range.c_str());
     if (!settings.ca_bundle.empty()) set(CURLOPT_CAINFO, settings.ca_bundle.c_str());
     if (url.starts_with("http:") && !settings.http_proxy.empty()) set(CURLOPT_PROXY, settings.http_proxy.c_str());
     if (!settings.token.empty() && origin == origin_of(settings.endpoint)) {
@@ -86,10 +133,15 @@ class Transfer {
 
     const CURLcode code = curl.perform(handle.get());
     if (failure_) std::rethrow_exception(failure_);
-    if (code != CURLE_OK && response_.status == 0) fail("cannot reach {}: {}", origin, reason.data());
+    if (code != CURLE_OK && response_.status == 0) {
+      if (may_pass(code)) fail<TransientError>("cannot reach {}: {}", origin, reason.data());
+      fail("cannot reach {}: {}", origin, reason.data());
+    }
     if (code != CURLE_OK) fail<TransientError>("the transfer from {} broke off: {}", origin, reason.data());
-    if (response_.status == 429 || response_.status >= 500) {
-      fail<TransientError>("{} answered with status {}", origin, response_.status);
+    if (response_.status == 408 || response_.status == 429 || response_.status >= 500) {
+      throw TransientError(
+          fmt::format("{} answered with status {}{}", origin, response_.status, response_.explanation()),
+          seconds_to_wait(response_));
     }
     const char* target = nullptr;
     curl.info(handle.get(), CURLINFO_REDIRECT_URL, &target);
@@ -98,6 +150,11 @@ class Transfer {
   }
 
  private:
+  static int should_stop(const std::stop_token* stop, curl_off_t /*expected*/, curl_off_t /*received*/,
+                         curl_off_t /*to_send*/, curl_off_t /*sent*/) {
+    return stop->stop_requested() ? 1 : 0;
+  }
+
   // An exception must not pass through libcurl, so it waits in `failure_`.
   template <void (Transfer::*kHandler)(std::string_view)>
   static size_t receive(char* data, size_t /*one*/, size_t size, Transfer* self) {
@@ -134,35 +191,24 @@ std::string HttpResponse::header(const std::string& name) const {
   return found == headers.end() ? "" : found->second;
 }
 
-HttpResponse http_get(const HubSettings& settings, std::string url, uint64_t offset, const BodySink& sink) {
-  constexpr int kMaxRedirects = 10;
-  for (int hop = 0; hop <= kMaxRedirects; ++hop) {
-    HttpResponse response = Transfer(sink).run(settings, url, offset);
-    const std::string target = response.header("location");
-    if (target.empty()) return response;
-    if (url.starts_with("https:") && !target.starts_with("https:")) {
-      fail("{} redirects to {}, which is not encrypted", origin_of(url), origin_of(target));
-    }
-    url = target;
-  }
-  fail("{} redirects more than {} times", origin_of(url), kMaxRedirects);
+std::string HttpResponse::explanation() const {
+  constexpr size_t kMaxBytes = 500;
+  const std::string message = header("x-error-message");
+  return message.empty() ? "" : ": " + escape_controls(message.substr(0, kMaxBytes));
 }
 
-void with_retries(const std::function<void()>& attempt, const std::function<uint64_t()>& progress) {
-  uint64_t furthest = progress();
-  for (int failures = 1;; ++failures) {
-    try {
-      return attempt();
-    } catch (const TransientError& error) {
-      if (progress() > furthest) {
-        furthest = progress();
-        failures = 0;
-      }
-      if (failures == 3) throw;
-      log_warning("{}; trying again", error.what());
-      std::this_thread::sleep_for(std::chrono::milliseconds(500) * failures * failures);
+HttpResponse http_get(const HubSettings& settings, HttpGet request, const BodySink& sink) {
+  constexpr int kMaxRedirects = 10;
+  for (int hop = 0; hop <= kMaxRedirects; ++hop) {
+    HttpResponse response = Transfer(sink).run(settings, request);
+    const std::string target = response.header("location");
+    if (target.empty()) return response;
+    if (request.url.starts_with("https:") && !target.starts_with("https:")) {
+      fail("{} redirects to {}, which is not encrypted", origin_of(request.url), origin_of(target));
     }
+    request.url = target;
   }
+  fail("{} redirects more than {} times", origin_of(request.url), kMaxRedirects);
 }
 
 std::string url_encode(std::string_view text, std::string_view keep) {

@@ -3,18 +3,24 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include <array>
 #include <vector>
 
 #include "base/error.h"
 
 namespace lockstep {
+namespace {
+
+// In a shared cache, what another user left may be closed to us, and then we start afresh.
+std::filesystem::path writable(const std::filesystem::path& path) {
+  if (access(path.c_str(), R_OK | W_OK) != 0) unlink(path.c_str());
+  return path;
+}
+
+}  // namespace
 
 PartialFile::PartialFile(const std::filesystem::path& target, ListedFile expected)
-    : target_(target),
-      expected_(std::move(expected)),
-      file_(path_for(target), O_RDWR | O_CREAT | O_APPEND),
-      digest_(EVP_MD_CTX_new(), &EVP_MD_CTX_free) {
+    : target_(target), expected_(std::move(expected)), file_(writable(path_for(target)), O_RDWR | O_CREAT | O_APPEND) {
+  if (file_.size() > expected_.size) file_.truncate(0);
   restart_digest();
   std::vector<char> buffer(size_t{1} << 20);
   while (const size_t count = file_.read(buffer)) {
@@ -44,11 +50,14 @@ void PartialFile::clear() {
 }
 
 bool PartialFile::commit_if_intact() {
-  std::array<unsigned char, EVP_MAX_MD_SIZE> sum = {};
-  unsigned sum_size = 0;
-  EVP_DigestFinal_ex(digest_.get(), sum.data(), &sum_size);
+  std::vector<unsigned char> sum(is_git_blob() ? SHA_DIGEST_LENGTH : SHA256_DIGEST_LENGTH);
+  if (is_git_blob()) {
+    SHA1_Final(sum.data(), &git_digest_);
+  } else {
+    SHA256_Final(sum.data(), &digest_);
+  }
   std::string hex;
-  for (unsigned i = 0; i < sum_size; ++i) hex += fmt::format("{:02x}", sum[i]);
+  for (const unsigned char byte : sum) hex += fmt::format("{:02x}", byte);
   if (hex != expected_.checksum()) {
     clear();
     return false;
@@ -59,13 +68,17 @@ bool PartialFile::commit_if_intact() {
 }
 
 void PartialFile::restart_digest() {
-  const bool is_git_blob = expected_.sha256.empty();
-  if (!digest_ || EVP_DigestInit_ex(digest_.get(), is_git_blob ? EVP_sha1() : EVP_sha256(), nullptr) != 1) {
-    fail("OpenSSL cannot compute the download's checksum");
-  }
-  if (is_git_blob) digest(fmt::format("blob {}", expected_.size) + '\0');
+  SHA1_Init(&git_digest_);
+  SHA256_Init(&digest_);
+  if (is_git_blob()) digest(fmt::format("blob {}", expected_.size) + '\0');
 }
 
-void PartialFile::digest(std::string_view bytes) { EVP_DigestUpdate(digest_.get(), bytes.data(), bytes.size()); }
+void PartialFile::digest(std::string_view bytes) {
+  if (is_git_blob()) {
+    SHA1_Update(&git_digest_, bytes.data(), bytes.size());
+  } else {
+    SHA256_Update(&digest_, bytes.data(), bytes.size());
+  }
+}
 
 }  // namespace lockstep

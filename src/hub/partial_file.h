@@ -1,9 +1,8 @@
 #pragma once
 
-#include <openssl/evp.h>
+#include <openssl/sha.h>
 
 #include <filesystem>
-#include <memory>
 #include <string_view>
 
 #include "base/files.h"
@@ -11,7 +10,8 @@
 
 namespace lockstep {
 
-// A download in progress. Its name comes from the content's checksum, so a file that changed on the hub starts afresh.
+// A download in progress: the start of the file, without gaps. Its name comes from the content's checksum, so a file
+// that changed on the hub starts afresh.
 class PartialFile {
  public:
   PartialFile(const std::filesystem::path& target, ListedFile expected);
@@ -26,6 +26,7 @@ class PartialFile {
   bool commit_if_intact();
 
  private:
+  bool is_git_blob() const { return expected_.sha256.empty(); }
   void restart_digest();
   void digest(std::string_view bytes);
 
@@ -33,7 +34,8 @@ class PartialFile {
   ListedFile expected_;
   File file_;
   uint64_t size_ = 0;
-  std::unique_ptr<EVP_MD_CTX, decltype(&EVP_MD_CTX_free)> digest_;
+  SHA_CTX git_digest_ = {};  // for a file that the listing gives no SHA-256 of
+  SHA256_CTX digest_ = {};
 };
 
 }  // namespace lockstep

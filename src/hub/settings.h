@@ -11,6 +11,7 @@ struct HubSettings {
   std::string token;
   bool offline = false;
   int stall_seconds = 30;
+  int retries = 5;         // in a row, of a request that gets no further
   std::string ca_bundle;   // empty uses the system's
   std::string http_proxy;  // libcurl finds every other proxy variable itself
 };

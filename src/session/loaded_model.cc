@@ -8,6 +8,7 @@
 #include "hub/hub.h"
 #include "model/fingerprint.h"
 #include "model/load.h"
+#include "session/download_checks.h"
 
 namespace lockstep {
 namespace {
@@ -24,7 +25,7 @@ MemoryPlan announce_plan(const Model& model, const Backend& backend, const LoadO
 Model find_model(const ModelOptions& options) {
   if (!options.twin.format.empty()) return open_twin(options.model, options.twin);
   if (options.twin.layers > 0) fail<UsageError>("--layers applies only to a config.json given with --format");
-  return open_model(resolve_model(options.model));
+  return open_model(resolve_model(options.model, HubFiles::kAll, loader_checks()));
 }
 
 int64_t serving_host_cache_bytes() { return std::min(available_host_bytes() / 16, int64_t{4} << 30); }

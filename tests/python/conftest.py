@@ -1,7 +1,11 @@
+import os
 import subprocess
+import urllib.error
+import urllib.request
 from pathlib import Path
 
 import pytest
+from mock_hub import MockHub
 
 ROOT = Path(__file__).resolve().parents[2]
 PROGRAM = ROOT / "build" / "bin" / "lockstep"
@@ -32,10 +36,40 @@ def error_message(*arguments, exit_code=1, **options):
     return errors[0]
 
 
+def why_the_hub_is_out_of_reach():
+    """Judged without the program under test. Any answer, even a refusal, shows that there is a network."""
+    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
+        return "HF_HUB_OFFLINE is set"
+    try:
+        urllib.request.urlopen(os.environ.get("HF_ENDPOINT") or "https://huggingface.co", timeout=30).close()
+    except urllib.error.HTTPError:
+        return None
+    except OSError as error:
+        return str(error)
+    return None
+
+
 @pytest.fixture(scope="session")
 def real_model():
     """The folder of a small real chat model, downloaded once into the standard cache."""
-    result = run_lockstep("pull", REAL_MODEL, check=False, timeout=1800)
-    if result.returncode != 0:
-        pytest.skip(f"the real model could not be downloaded: {result.stderr.strip()}")
-    return Path(result.stdout.strip())
+    obstacle = why_the_hub_is_out_of_reach()
+    if obstacle:
+        from huggingface_hub import try_to_load_from_cache
+
+        if not isinstance(try_to_load_from_cache(REAL_MODEL.removeprefix("hf:"), "model.safetensors"), str):
+            pytest.skip(f"the real model is not cached, and there is no network: {obstacle}")
+    environment = os.environ | ({"HF_HUB_OFFLINE": "1"} if obstacle else {})
+    return Path(run_lockstep("pull", REAL_MODEL, timeout=1800, env=environment).stdout.strip())
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A hub that holds a tiny model, and an empty cache."""
+    for name in list(os.environ):
+        if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_")) or name.lower().endswith("_proxy"):
+            monkeypatch.delenv(name)
+    with MockHub({path.name: path.read_bytes() for path in (TINY_MODELS / "qwen3").iterdir()}) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path))
+        hub.cache = tmp_path / "hub"
+        yield hub

@@ -23,8 +23,10 @@ def checksum(name, content):
 
 
 class MockHub(ThreadingHTTPServer):
-    def __init__(self, files):
-        super().__init__(("127.0.0.1", 0), Handler)
+    request_queue_size = 64
+
+    def __init__(self, files, port=0):
+        super().__init__(("127.0.0.1", port), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = files
         self.requests = []
@@ -34,6 +36,10 @@ class MockHub(ThreadingHTTPServer):
         self.corrupts = False
         self.stall_at = None  # a large file pauses at this byte until `proceed` is set
         self.drop_after = None  # every answer breaks off after this many bytes
+        self.failures = []  # (path's end, status, headers) for the next such requests; status None hangs up
+        self.max_answer = None  # the real hub refuses to send more than 50 GB at once
+        self.gathering = None  # a threading.Barrier at which answers for large files wait for each other
+        self.served = 0  # bytes of large files
         self.proceed = threading.Event()
         self.edit_entry = lambda entry: entry
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
@@ -81,7 +87,11 @@ class Handler(BaseHTTPRequestHandler):
         address = urlsplit(self.path)
         path = unquote(address.path)
         hub.requests.append(Request(path, self.headers["Range"], self.headers["Authorization"]))
-        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+        if failure := next((failure for failure in hub.failures if path.endswith(failure[0])), None):
+            hub.failures.remove(failure)
+            if failure[1]:
+                self.start(failure[1], headers=failure[2])
+        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             self.start(401, headers={"X-Error-Code": "GatedRepo"})
         elif path in [f"/api/models/{REPOSITORY}/revision/{revision}" for revision in ("main", hub.commit)]:
             self.send_json({"id": REPOSITORY, "sha": hub.commit})
@@ -110,14 +120,22 @@ class Handler(BaseHTTPRequestHandler):
         headers = {"ETag": f'"{checksum(name, content)}"', "X-Repo-Commit": hub.commit}
         if hub.corrupts and is_large(name):
             content = content[:-1] + bytes([content[-1] ^ 1])
-        offset = int(self.headers["Range"][6:-1]) if self.headers["Range"] and hub.honours_range else 0
-        if offset:
-            headers["Content-Range"] = f"bytes {offset}-{len(content) - 1}/{len(content)}"
-        self.start(206 if offset else 200, len(content) - offset, headers)
+        offset, end = 0, len(content)
+        is_partial = self.headers["Range"] and hub.honours_range
+        if is_partial:
+            first, last = self.headers["Range"].removeprefix("bytes=").split("-")
+            offset, end = int(first), min(int(last or end) + 1, end)
+            headers["Content-Range"] = f"bytes {offset}-{end - 1}/{len(content)}"
+        if hub.max_answer and end - offset > hub.max_answer:
+            return self.start(400)
+        if hub.gathering and is_large(name):
+            hub.gathering.wait()
+        self.start(206 if is_partial else 200, end - offset, headers)
         if self.command == "HEAD":
             return
-        if hub.stall_at and is_large(name):
+        hub.served += is_large(name) * (end - offset)
+        if hub.stall_at and is_large(name) and offset <= hub.stall_at < end:
             self.wfile.write(content[offset : hub.stall_at])
             offset = hub.stall_at
             hub.proceed.wait()
-        self.wfile.write(content[offset:][: hub.drop_after])
+        self.wfile.write(content[offset:end][: hub.drop_after])

@@ -52,7 +52,7 @@ def test_the_c_example_builds_with_pkg_config(prefix, tmp_path):
 @pytest.mark.parametrize("binary", ["bin/lockstep", "lib/liblockstep.so"])
 def test_only_system_libraries_are_needed_to_start(prefix, binary):
     needed = set(re.findall(r"NEEDED.*\[(.+?)\.so", output_of("readelf", "--dynamic", prefix / binary)))
-    system = {"libc", "libm", "libgcc_s", "libstdc++", "libcrypto", "libpcre2-8", "ld-linux-x86-64"}
+    system = {"libc", "libm", "libgcc_s", "libstdc++", "libpcre2-8", "ld-linux-x86-64"}
     # Only fmt 9, as in Debian 12 and Ubuntu 24.04, is linked statically.
     shared_fmt = set() if output_of("pkg-config", "--modversion", "fmt").startswith("9.") else {"libfmt"}
     assert "libc" in needed and needed <= system | shared_fmt

@@ -1,42 +1,35 @@
-import json
+"""Transfers and the cache. Which files a model needs is the subject of test_hub_models.py."""
+
 import os
 import random
+import socket
 import subprocess
+import threading
 import time
 from pathlib import Path
 
 import huggingface_hub
 import pytest
-from conftest import PROGRAM, error_message, run_lockstep
+from conftest import PROGRAM, TINY_MODELS, error_message, run_lockstep
 from mock_hub import REPOSITORY, MockHub, checksum
 
 MODEL = f"hf:{REPOSITORY}"
 WEIGHTS = random.Random(1).randbytes(1_000_000)
-FOLDER = {"config.json": b"{}", "tokenizer.json": b"{ }", "model.safetensors": WEIGHTS}
-QUANTS = [
-    "mmproj-F16.gguf",
-    "m-BF16.gguf",
-    "m-F16.gguf",
-    "m-Q4_K_M.gguf",
-    "m-UD-Q4_K_M.gguf",
-    "Q8_0/m-Q8_0-00001-of-00002.gguf",
-    "Q8_0/m-Q8_0-00002-of-00002.gguf",
-    "m_q4_0-it.gguf",
-    "imatrix.gguf",
-]
+TEXTS = {name: (TINY_MODELS / "qwen3" / name).read_bytes() for name in ("config.json", "tokenizer.json")}
+FOLDER = {**TEXTS, "model.safetensors": WEIGHTS}
+RANGE = 4 << 20
+LARGE = random.Random(2).randbytes(4 * RANGE - 5)
+
+
+def offer(hub, weights):
+    hub.files = {**TEXTS, "model.safetensors": weights}
+    hub.blob = hub.cache / "models--owner--model" / "blobs" / checksum(".safetensors", weights)
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    for name in list(os.environ):
-        if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_")) or name.lower().endswith("_proxy"):
-            monkeypatch.delenv(name)
-    with MockHub(dict(FOLDER)) as hub:
-        monkeypatch.setenv("HF_ENDPOINT", hub.url)
-        monkeypatch.setenv("HF_HOME", str(tmp_path))
-        hub.cache = tmp_path / "hub"
-        hub.blob = hub.cache / "models--owner--model" / "blobs" / checksum(".safetensors", WEIGHTS)
-        yield hub
+def hub(hub):
+    offer(hub, WEIGHTS)
+    return hub
 
 
 def pull(model=MODEL):
@@ -48,7 +41,7 @@ def contents(folder):
 
 
 def start_and_stall_at_40_percent(hub):
-    hub.stall_at = 400_000
+    hub.stall_at = len(hub.files["model.safetensors"]) * 2 // 5
     process = subprocess.Popen([PROGRAM, "pull", MODEL], stdout=subprocess.DEVNULL)
     partial = hub.blob.with_suffix(".incomplete")
     deadline = time.monotonic() + 60
@@ -120,35 +113,97 @@ def test_a_second_process_waits_for_the_first(hub):
     assert ranges(hub) == [None]
 
 
-def test_only_the_files_that_the_model_needs_are_fetched(hub):
-    index = json.dumps({"weight_map": {"a": "one.safetensors", "b": "two.safetensors", "c": "one.safetensors"}})
-    needed = {"config.json": b"1", "tokenizer.json": b"2", "chat_template.jinja": b"3", "generation_config.json": b""}
-    needed |= {"model.safetensors.index.json": index.encode(), "one.safetensors": b"4", "two.safetensors": b"5"}
-    hub.files = {"README.md": b"6", "consolidated.safetensors": b"7", "onnx/model.onnx": b"8", **needed}
-    assert contents(pull()) == needed
+def test_a_large_file_comes_as_bounded_ranges_at_once(hub):
+    offer(hub, LARGE)
+    hub.max_answer = RANGE
+    hub.gathering = threading.Barrier(4, timeout=60)
+    assert contents(pull()) == hub.files
+    assert (len(ranges(hub)), hub.served) == (4, len(LARGE))
+
+
+def test_more_ranges_than_connections_are_written_in_order(hub):
+    offer(hub, LARGE + LARGE[1:] + LARGE[2:RANGE])
+    assert contents(pull()) == hub.files
+
+
+def test_m3_a_large_file_resumes_at_its_first_missing_byte(hub):
+    offer(hub, LARGE)
+    hub.max_answer = RANGE
+    kill_at_40_percent(hub)
+    hub.served = 0
+    assert contents(pull()) == hub.files
+    assert hub.served == len(LARGE) - len(LARGE) * 2 // 5
+
+
+@pytest.mark.parametrize(("switch", "value"), [("drop_after", 1_500_000), ("honours_range", False)])
+def test_a_large_file_survives_a_poor_server(hub, switch, value):
+    offer(hub, LARGE)
+    kill_at_40_percent(hub)
+    setattr(hub, switch, value)
+    assert contents(pull()) == hub.files
+
+
+def test_a_large_file_is_checked_too(hub):
+    offer(hub, LARGE)
+    hub.corrupts = True
+    assert "does not match its checksum" in error_message("pull", MODEL)
+    assert not list(hub.blob.parent.glob(hub.blob.name + "*"))
+
+
+def test_a_range_that_is_refused_stops_the_others(hub):
+    offer(hub, LARGE)
+    hub.failures = [(".safetensors", 429, {"Retry-After": 3000}), (".safetensors", 403, {})]
+    assert "status 403" in error_message("pull", MODEL, timeout=60)
+    assert contents(pull()) == hub.files
 
 
 @pytest.mark.parametrize(
-    ("suffix", "expected"),
+    ("failure", "pause"),
     [
-        ("", ["m-Q4_K_M.gguf"]),
-        (":f16", ["m-F16.gguf"]),
-        (":Q4_0", ["m_q4_0-it.gguf"]),
-        (":UD-Q4_K_M", ["m-UD-Q4_K_M.gguf"]),
-        (":m-BF16.gguf", ["m-BF16.gguf"]),
-        (":q8_0", ["Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"]),
+        (("/main", None, {}), 1),
+        ((".safetensors", 503, {}), 1),
+        (("config.json", 408, {}), 1),
+        (("/main", 429, {"Retry-After": 1, "RateLimit": '"api";r=7;t=900'}), 2),
+        ((".safetensors", 429, {"RateLimit": '"resolvers"; r=0; t=1'}), 2),
     ],
 )
-def test_a_quant_names_one_gguf_model_with_all_its_parts(hub, suffix, expected):
-    hub.files = {name: name.encode() for name in QUANTS}
-    assert pull(MODEL + suffix).read_text() == expected[0]
-    assert hub.downloads() == expected
+def test_a_passing_failure_is_retried_after_a_pause(hub, failure, pause):
+    hub.failures = [failure]
+    start = time.monotonic()
+    result = run_lockstep("pull", MODEL)
+    assert f"trying again in {pause} s" in result.stderr and time.monotonic() - start >= pause
+    assert contents(Path(result.stdout.strip())) == FOLDER
 
 
-def test_a_mistyped_quant_gets_a_suggestion(hub):
-    hub.files = {name: b"x" for name in QUANTS}
-    message = error_message("pull", f"{MODEL}:Q4KM")
-    assert "(did you mean Q4_K_M?); it has Q8_0, BF16, F16, Q4_K_M, UD-Q4_K_M, q4_0" in message
+def test_a_refused_connection_is_retried_with_growing_pauses(hub, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{port}")
+    with subprocess.Popen([PROGRAM, "pull", MODEL], stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        assert all(f"again in {pause} s".encode() in process.stderr.readline() for pause in (1, 2))
+        with MockHub(FOLDER, port):
+            assert process.wait() == 0
+
+
+def test_retries_end(hub):
+    hub.failures = [("/main", 500, {"Retry-After": 0, "X-Error-Message": "Busy"})] * 7
+    assert error_message("pull", MODEL).endswith("answered with status 500: Busy")
+    assert len(hub.requests) == 6
+    hub.failures = [("/main", 429, {"Retry-After": 86400})]
+    assert "asks for a pause of 24 h" in error_message("pull", MODEL)
+
+
+def test_an_expired_token_is_explained_in_the_hubs_words(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_old")
+    for path in ("/main", ".safetensors"):
+        hub.failures = [(path, 401, {"X-Error-Message": 'User Access Token "ci" is expired'})]
+        message = error_message("pull", MODEL)
+        assert 'User Access Token "ci" is expired' in message and "not found" not in message
+
+
+def test_locks_are_open_to_the_group_whatever_the_umask(hub):
+    run_lockstep("pull", MODEL, umask=0o077)
+    assert [oct(os.stat(lock).st_mode & 0o777) for lock in hub.cache.rglob("*.lock")] == ["0o664"] * len(FOLDER)
 
 
 def test_wrong_names_are_explained(hub):
@@ -161,7 +216,7 @@ def test_wrong_names_are_explained(hub):
 
 def test_pull_updates_and_a_commit_can_be_pinned(hub, monkeypatch):
     first, first_commit = pull(), hub.commit
-    hub.files["config.json"] = b'{"new": 1}'
+    hub.files["config.json"] += b" "
     hub.requests.clear()
     assert contents(pull()) == hub.files
     assert hub.downloads() == ["config.json"]
@@ -176,6 +231,7 @@ def test_offline_mode_makes_no_request(hub, monkeypatch):
 
 
 def test_huggingface_hub_reads_what_we_cached(hub):
+    hub.files["README.md"] = b"We do not fetch this."
     folder = pull()
     for name in FOLDER:
         found = huggingface_hub.hf_hub_download(REPOSITORY, name, cache_dir=hub.cache, local_files_only=True)
@@ -232,6 +288,7 @@ def test_a_listing_cannot_name_a_path_outside_its_folder(hub, tmp_path, path):
 
 
 def test_nor_can_a_checksum_or_a_shard_index(hub):
+    del hub.files["model.safetensors"]
     hub.files["model.safetensors.index.json"] = b'{"weight_map": {"a": "../escaped.safetensors"}}'
     assert "has no file ../escaped.safetensors" in error_message("pull", MODEL)
     hub.edit_entry = lambda entry: entry | {"oid": "../" + "a" * 37}

@@ -108,8 +108,10 @@ TokenizerSpec read_tokenizer_files(const fs::path& folder_or_vocabulary) {
   if (const fs::path path = folder / "chat_template.jinja"; fs::exists(path)) {
     spec.info.chat_template = read_text_file(path);
   }
-  if (const fs::path path = folder / "additional_chat_templates/tool_use.jinja"; fs::exists(path)) {
-    spec.info.tool_chat_template = read_text_file(path);
+  // The first is the hub's stand-in for a template that it could not fetch, and refuses every request.
+  for (const char* name : {"tool_use.jinja.missing", "tool_use.jinja"}) {
+    const fs::path path = folder / "additional_chat_templates" / name;
+    if (fs::exists(path)) spec.info.tool_chat_template = read_text_file(path);
   }
   return spec;
 }
