@@ -20,7 +20,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/* \
     && install -d -o 10001 -g 10001 /models
 COPY --from=build /opt/lockstep /usr/local
-ENV HF_HOME=/models NVIDIA_DRIVER_CAPABILITIES=compute
+# Weights that do not fit in memory go to a scratch file in TMPDIR. GKE mounts the driver without telling the loader.
+ENV HF_HOME=/models TMPDIR=/models NVIDIA_DRIVER_CAPABILITIES=compute LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 10001:10001
 VOLUME /models
 EXPOSE 8000

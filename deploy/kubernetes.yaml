@@ -1,4 +1,5 @@
-# Checked against the Kubernetes schemas, but never run on a cluster by the project.
+# For Kubernetes 1.30 or later. Checked against its schemas, and the container's command is tested on a CPU, but the
+# project has never run this on a cluster.
 # Push an image built from the Dockerfile, name it below, and then:
 #   kubectl create secret generic lockstep-keys --from-file=keys.txt
 #   kubectl apply -f deploy/kubernetes.yaml
@@ -37,8 +38,12 @@ spec:
             - --host=0.0.0.0
             - --port=8000
             - --api-key-file=/keys/keys.txt
+            - --public-metrics  # an annotated scrape cannot send a key
             - --drain-seconds=120
           env:
+            - {name: HF_HOME, value: /models}
+            - {name: TMPDIR, value: /models}  # the root file system is read-only
+            - {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}  # where GKE mounts the driver
             - name: HF_TOKEN
               valueFrom:
                 secretKeyRef: {name: hugging-face, key: token, optional: true}

@@ -56,6 +56,7 @@ class Serve : public Command {
     flags.option("--api-key-file", key_file_, "Require one of these keys: one per line, with an optional rate limit")
         .value("FILE");
     flags.option("--rate-limit", rate_limit_, "Requests per minute for each key that has no limit of its own").range(1);
+    flags.toggle("--public-metrics", options_.public_metrics, "Answer /metrics without a key");
     flags.option("--allow-origin", options_.allowed_origins, "Let pages from this origin call; * allows all")
         .value("ORIGIN");
     flags.heading();

@@ -43,7 +43,10 @@ bool is_probe(std::string_view path) { return path == "/health" || path == "/rea
 class Server::Front : public HttpHandler {
  public:
   explicit Front(const ServerOptions& options)
-      : keys_(options.keys), host_(options.host), http_(options.host, options.port, options.limits) {
+      : keys_(options.keys),
+        host_(options.host),
+        public_metrics_(options.public_metrics),
+        http_(options.host, options.port, options.limits) {
     for (const std::string& origin : options.allowed_origins) {
       origins_.push_back(to_lower(origin.ends_with('/') ? origin.substr(0, origin.size() - 1) : origin));
     }
@@ -123,7 +126,8 @@ class Server::Front : public HttpHandler {
 
   bool ready() const { return model_ != nullptr && !draining_; }
 
-  static bool is_public(const HttpRequest& request) {
+  bool is_public(const HttpRequest& request) const {
+    if (request.path == "/metrics" && public_metrics_) return true;
     return request.method == "OPTIONS" || is_probe(request.path) || find_page_file(request.path) != nullptr;
   }
 
@@ -233,6 +237,7 @@ class Server::Front : public HttpHandler {
 
   KeyRing keys_;
   std::string host_;
+  bool public_metrics_;
   std::vector<std::string> origins_;
   Metrics metrics_;
   VisitBook book_;

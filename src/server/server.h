@@ -16,6 +16,7 @@ struct ServerOptions {
   int port = 8000;  // 0 picks a free one
   std::vector<ApiKey> keys;
   std::vector<std::string> allowed_origins;  // "*" allows all
+  bool public_metrics = false;               // /metrics needs no key
   HttpLimits limits;
 };
 
