@@ -28,12 +28,15 @@ install: build
 	cmake --install build --strip --prefix $(PREFIX)
 
 # The wheel is a second build, which ccache serves from the first if the compiler has the same name in both.
+# auditwheel tags it with the oldest manylinux that has the symbols it uses.
 package: name = $$(build/bin/lockstep --version | tr ' ' -)-linux-$$(uname -m)
-package: build
+package: build .venv/installed
 	rm -rf dist
 	cmake --install build --strip --prefix dist/$(name) >/dev/null
 	tar --create --gzip --remove-files --owner=0 --group=0 --file dist/$(name).tar.gz --directory dist $(name)
-	CXX=$${CXX:-c++} python3 -m pip wheel --no-deps --wheel-dir dist --config-settings=build.tool-args=-j$(JOBS) .
+	CXX=$${CXX:-c++} python3 -m pip wheel --no-deps --wheel-dir dist/untagged --config-settings=build.tool-args=-j$(JOBS) .
+	PATH="$(CURDIR)/.venv/bin:$$PATH" auditwheel repair --wheel-dir dist dist/untagged/*.whl
+	rm -r dist/untagged
 
 test-build:
 	@tools/install-packages build test

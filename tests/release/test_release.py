@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,15 @@ def test_the_archive_runs_a_real_model_wherever_it_is_unpacked(tmp_path):
     [archive] = (ROOT / "dist").glob("*.tar.gz")
     output_of("tar", "--extract", "--file", archive, "--strip-components=1", cwd=tmp_path)
     assert "Paris" in answer_of(tmp_path / "bin/lockstep", tmp_path)
+
+
+def test_the_wheel_has_a_manylinux_tag_that_auditwheel_confirms():
+    [wheel] = (ROOT / "dist").glob("*.whl")
+    report = " ".join(output_of(sys.executable, "-m", "auditwheel", "show", wheel).split())
+    [tag] = re.findall(r'consistent with the following platform tag: "(.+?)"', report)
+    assert tag.startswith("manylinux_") and wheel.name.endswith(f"-py3-none-{tag}.whl")
+    # A bundled OpenSSL would be mixed with the one that the system's libcurl loads.
+    assert [name for name in zipfile.ZipFile(wheel).namelist() if "libcrypto" in name] == []
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
