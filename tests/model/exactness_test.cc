@@ -1,5 +1,7 @@
 #include <algorithm>
 
+#include "backend/cpu/cpu_backend.h"
+#include "base/files.h"
 #include "model/fixtures.h"
 
 namespace lockstep {
@@ -111,11 +113,7 @@ class CpuExactness : public Exactness {
     const Model model = open_model(fixture_path(fixture()));
     const int width = model.description.vocabulary;
     BackendOptions options{.device = Device::kCpu, .threads = threads, .instruction_set = set};
-    try {
-      make_backend(options);
-    } catch (const Error& lacking) {
-      GTEST_SKIP() << lacking.what();
-    }
+    if (!cpu_supports(set)) GTEST_SKIP() << "this processor lacks the instruction set";
     const auto logits = [&](int chunk) { return RunnableModel(model, options).logits(tokens(), chunk); };
     const std::vector<float> whole = logits(kLength);
     EXPECT_EQ(differing_rows(whole, logits(threads == 1 ? 1 : 50), width), 0);
@@ -129,6 +127,13 @@ class CpuExactness : public Exactness {
 TEST_P(CpuExactness, TwoThreadsChangeNoBit) { expect_bits_of_one_portable_thread(2, InstructionSet::kBest); }
 TEST_P(CpuExactness, Avx2ChangesNoBit) { expect_bits_of_one_portable_thread(1, InstructionSet::kAvx2); }
 TEST_P(CpuExactness, Avx512ChangesNoBit) { expect_bits_of_one_portable_thread(1, InstructionSet::kAvx512); }
+
+// Or a fault in cpu_supports would skip the tests above.
+TEST(InstructionSets, AreThoseThatTheKernelReports) {
+  const std::string processors = read_file("/proc/cpuinfo");
+  EXPECT_EQ(cpu_supports(InstructionSet::kAvx2), processors.find(" avx2") != std::string::npos);
+  EXPECT_EQ(cpu_supports(InstructionSet::kAvx512), processors.find(" avx512_vnni") != std::string::npos);
+}
 
 std::vector<FixtureOnDevice> on_the_cpu() {
   auto tests = on_every_device(kEveryFamilyAndKindOfWeight);

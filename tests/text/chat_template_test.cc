@@ -47,7 +47,7 @@ ptrdiff_t count_of(std::string_view marker, const ChatPrompt& prompt) {
 class QwenLike : public testing::TestWithParam<std::filesystem::path> {
  protected:
   void SetUp() override {
-    if (!std::filesystem::exists(GetParam())) GTEST_SKIP() << GetParam() << " is absent";
+    if (GetParam().parent_path() == kPublished && !exists(kPublished)) GTEST_SKIP() << kPublished << " is absent";
   }
   ChatPrompt render(const std::vector<std::string>& messages) { return load(GetParam()).render(request_of(messages)); }
 };

@@ -31,7 +31,7 @@ def start_scripted(pytestconfig, tmp_path_factory):
     program = pytestconfig.getoption("server_bin") / "scripted_server"
 
     def start(template=AGENT_TEMPLATE, **settings):
-        if not template.exists():
+        if template.parent == REAL_TEMPLATES and not REAL_TEMPLATES.exists():
             pytest.skip(f"{template.name} is not beside this checkout")
         return ScriptedServer(program, tmp_path_factory.mktemp("scripted"), template, **settings)
 

@@ -1,11 +1,15 @@
 """lm-evaluation-harness on local tasks, through the server and through transformers."""
 
+import importlib.util
 import json
 
 import pytest
 
-lm_eval = pytest.importorskip("lm_eval", reason="needs `pip install lm_eval[api,hf]`, which brings PyTorch")
-tasks = pytest.importorskip("lm_eval.tasks")
+# pytest.importorskip would also skip if the package is there but broken.
+if not importlib.util.find_spec("lm_eval"):
+    pytest.skip("needs `pip install lm_eval[api,hf]`, which brings PyTorch", allow_module_level=True)
+lm_eval = importlib.import_module("lm_eval")
+tasks = importlib.import_module("lm_eval.tasks")
 
 CAPITALS = {
     "France": "Paris",
