@@ -8,6 +8,7 @@
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "hub/hub.h"
+#include "model/files/generation_settings.h"
 #include "model/files/gguf_recipe.h"
 #include "model/files/gguf_settings.h"
 #include "model/files/gguf_writer.h"
@@ -49,6 +50,7 @@ class Quantize : public Command {
     GgufMetadata metadata = gguf_settings(model);
     metadata.set_integer("general.file_type", gguf_file_type(recipe));
     add_gguf_vocabulary(model.path, model.description.vocabulary, model.generation.stop_tokens, metadata);
+    write_gguf_generation_settings(model.generation, metadata);
     log_info("{} ({}) to {}", model.name, model.format, format_);
     if (recipe.type == DType::kNvfp4 && has_latent_attention(model.description)) {
       log_warning(

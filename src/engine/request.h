@@ -13,6 +13,7 @@
 
 namespace lockstep {
 
+class TokenBans;
 class TokenConstraint;
 
 using RequestId = uint64_t;
@@ -44,6 +45,7 @@ struct Request {
   int tenant = 0;             // tenants get equal shares of the queue and the batch
   // Prompt lengths at which later prompts are likely to branch off, such as the end of the last user message.
   std::vector<int> checkpoint_hints;
+  std::shared_ptr<const TokenBans> bans;  // the model's own, which no setting lifts; null bans nothing
   // Called once per choice, on the engine's thread. Empty leaves the reply free.
   std::function<std::unique_ptr<TokenConstraint>()> make_constraint;
 };

@@ -1,6 +1,7 @@
 #include "engine/sampling_state.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 
 namespace lockstep {
@@ -16,6 +17,9 @@ void set_edit(std::vector<LogitEdit>& edits, int first, const LogitEdit& edit) {
     edits.insert(place, edit);
   }
 }
+
+// No bias or penalty can lift it.
+constexpr float kBanned = -INFINITY;
 
 }  // namespace
 
@@ -36,6 +40,10 @@ SamplingState::SamplingState(const Request& request, int choice, int vocabulary)
       penalized_(request.sampling.repetition_penalty != 1 || request.sampling.frequency_penalty != 0 ||
                  request.sampling.presence_penalty != 0) {
   for (const auto& [token, bias] : request.sampling.logit_bias) usages_[token].bias += bias;
+  if (const auto& bans = request.bans) {
+    for (const TokenId token : bans->always()) usages_[token].bias = kBanned;
+    recent_.assign(request.prompt.end() - std::min(bans->context(), length(request.prompt)), request.prompt.end());
+  }
   std::vector<TokenId> repeated;
   if (request.sampling.repetition_penalty != 1) repeated = request.prompt;
   std::sort(repeated.begin(), repeated.end());
@@ -93,6 +101,7 @@ void SamplingState::add_output(Step& step, int row, int position, TokenSpan draf
     set_edit(step.edits, first_edit,
              edit_for(draft, static_cast<int>(std::count(drafts.begin(), drafts.end(), draft))));
   }
+  for (const TokenId token : banned_after(drafts)) set_edit(step.edits, first_edit, {.token = token, .add = kBanned});
   const SamplingSettings& settings = request_.sampling;
   step.outputs.push_back({.row = row,
                           .temperature = settings.temperature,
@@ -106,6 +115,13 @@ void SamplingState::add_output(Step& step, int row, int position, TokenSpan draf
                           .position = position,
                           .first_edit = first_edit,
                           .edits = length(step.edits) - first_edit});
+}
+
+std::vector<TokenId> SamplingState::banned_after(TokenSpan drafts) const {
+  if (recent_.empty()) return {};
+  std::vector<TokenId> text = recent_;
+  text.insert(text.end(), drafts.begin(), drafts.end());
+  return request_.bans->after(text);
 }
 
 void SamplingState::add_masks(Step& step, TokenSpan drafts) {
@@ -124,6 +140,17 @@ void SamplingState::add_masks(Step& step, TokenSpan drafts) {
 }
 
 void SamplingState::accept(TokenId token) {
+  // A banned token is drawn only when a constraint leaves no other.
+  with_constraint([&] {
+    if (request_.bans && (std::ranges::binary_search(request_.bans->always(), token) ||
+                          std::ranges::count(banned_after({}), token) > 0)) {
+      fail("only tokens that the model's generation config bans can continue the reply");
+    }
+  });
+  if (!recent_.empty()) {
+    if (length(recent_) == request_.bans->context()) recent_.erase(recent_.begin());
+    recent_.push_back(token);
+  }
   if (penalized_) {
     ++usages_[token].in_reply;
     set_edit(edits_, 0, edit_for(token, 0));

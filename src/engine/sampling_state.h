@@ -6,19 +6,22 @@
 #include <vector>
 
 #include "engine/request.h"
+#include "engine/token_bans.h"
 #include "engine/token_span.h"
 #include "text/token_constraint.h"
 
 namespace lockstep {
 
-// What one choice's next token depends on besides the logits: its settings, penalties and constraint.
+// What one choice's next token depends on besides the logits: its settings, penalties, bans and constraint.
 class SamplingState {
  public:
   // The request must outlive this.
   SamplingState(const Request& request, int choice, int vocabulary);
 
   // Whether an output can be described only once the token before it is known.
-  bool depends_on_reply() const { return penalized_ || constraint_ != nullptr; }
+  bool depends_on_reply() const {
+    return penalized_ || constraint_ != nullptr || (request_.bans && request_.bans->context() > 0);
+  }
 
   // Cuts the drafts at the first that could not be followed by another token.
   void trim(std::vector<TokenId>& drafts);
@@ -29,7 +32,7 @@ class SamplingState {
 
   void accept(TokenId token);
   bool stops_at(TokenId token) const;
-  // Set when the constraint has failed, which ends this choice and no other.
+  // Set when the constraint has failed or allows only banned tokens, which ends this choice and no other.
   const std::string& error() const { return error_; }
 
  private:
@@ -41,6 +44,8 @@ class SamplingState {
   LogitEdit edit_for(TokenId token, int drafted) const;
   // For the token that follows `drafts`.
   void add_output(Step& step, int row, int position, TokenSpan drafts) const;
+  // The last tokens of the sequences that the text so far and `drafts` have begun.
+  std::vector<TokenId> banned_after(TokenSpan drafts) const;
   void add_masks(Step& step, TokenSpan drafts);
   template <class Action>
   void with_constraint(const Action& action);
@@ -51,6 +56,7 @@ class SamplingState {
   bool penalized_;
   std::unordered_map<TokenId, Usage> usages_;
   std::vector<LogitEdit> edits_;  // kept as a step wants them, since a long prompt makes thousands
+  std::vector<TokenId> recent_;   // the end of the text, as far back as a ban can look
   std::unique_ptr<TokenConstraint> constraint_;
   std::string error_;
 };

@@ -1,46 +1,63 @@
 #include "model/config.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <climits>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <utility>
+
+#include "base/log.h"
 
 namespace lockstep {
 
+struct Config::Document {
+  const Json root;
+  std::set<const Json*> known;
+  std::set<const Json*> opened;  // objects whose keys are known one by one
+};
+
 Config::Config(Json values, std::string source)
-    : values_(std::make_shared<const Json>(std::move(values))), source_(std::move(source)) {
+    : document_(new Document{.root = std::move(values)}), values_(&document_->root), source_(std::move(source)) {
   if (!values_->is_object()) refuse("expected a JSON object");
 }
 
-Config Config::read(const std::filesystem::path& path) { return {read_json_file(path), path.string()}; }
+Config::Config(const Config& parent, std::string_view key, const Json& values)
+    : document_(parent.document_),
+      values_(&values),
+      source_(parent.source_),
+      path_(fmt::format("{}{}.", parent.path_, key)) {}
 
-Config Config::read_text_model(const std::filesystem::path& path) {
-  Config whole = read(path);
-  if (!whole.has("text_config")) return whole;
-  Json text = whole.child("text_config").json();
-  for (const char* key : {"tie_word_embeddings", "quantization_config"}) {
-    if (whole.has(key)) text[key] = whole.require(key);
-  }
-  for (const char* key : {"model_type", "eos_token_id"}) {
-    if (!text.contains(key) && whole.has(key)) text[key] = whole.require(key);
-  }
-  return {std::move(text), path.string()};
-}
+Config Config::read(const std::filesystem::path& path) { return {read_json_file(path), path.string()}; }
 
 const Json* Config::find(std::string_view key) const {
   const auto entry = values_->find(std::string(key));
   return entry == values_->end() || entry->is_null() ? nullptr : &*entry;
 }
 
+bool Config::is_null(std::string_view key) const { return values_->contains(std::string(key)) && !has(key); }
+
+std::vector<std::string> Config::keys() const {
+  std::vector<std::string> keys;
+  for (const auto& entry : values_->items()) keys.push_back(entry.key());
+  return keys;
+}
+
 std::string_view Config::first_of(std::initializer_list<std::string_view> keys) const {
   const auto* found = std::ranges::find_if(keys, [&](std::string_view key) { return has(key); });
-  return found == keys.end() ? *keys.begin() : *found;
+  if (found == keys.end()) return *keys.begin();
+  for (const std::string_view key : keys) {
+    if (has(key) && require(key) != require(*found)) refuse("\"{}\" and \"{}\" disagree", *found, key);
+  }
+  return *found;
 }
 
 const Json& Config::require(std::string_view key) const {
   const Json* value = find(key);
   if (value == nullptr) refuse("\"{}\" is missing", key);
+  document_->known.insert(value);
   return *value;
 }
 
@@ -96,6 +113,17 @@ std::vector<int> Config::integers(std::string_view key) const {
   return values;
 }
 
+std::vector<std::vector<int>> Config::integer_lists(std::string_view key) const {
+  std::vector<std::vector<int>> lists;
+  if (!has(key)) return lists;
+  for (const Json& list : require(key)) {
+    if (!list.is_array()) refuse_value(key, "a list of lists");
+    lists.emplace_back();
+    for (const Json& item : list) lists.back().push_back(to_integer(key, item));
+  }
+  return lists;
+}
+
 std::vector<std::string> Config::texts(std::string_view key) const {
   std::vector<std::string> values;
   if (!has(key)) return values;
@@ -109,7 +137,34 @@ std::vector<std::string> Config::texts(std::string_view key) const {
 Config Config::child(std::string_view key) const {
   if (!has(key)) return {Json::object(), source_};
   if (!require(key).is_object()) refuse_value(key, "an object");
-  return {require(key), source_};
+  document_->opened.insert(find(key));
+  return {*this, key, require(key)};
+}
+
+void Config::ignore(std::initializer_list<const char*> patterns) const {
+  for (const auto& entry : values_->items()) {
+    const auto matches = [&](const char* pattern) { return fnmatch(pattern, entry.key().c_str(), 0) == 0; };
+    if (std::ranges::any_of(patterns, matches)) document_->known.insert(&entry.value());
+  }
+}
+
+void Config::expect(std::string_view key, std::string_view json) const {
+  if (has(key) && require(key) != parse_json(json, key)) {
+    refuse("\"{}{}\" is {}, but only {} is supported", path_, key, dump_json(require(key)).substr(0, 60), json);
+  }
+}
+
+bool Config::is_known(std::string_view key) const { return document_->known.contains(find(key)); }
+
+void Config::refuse_unknown_keys() const {
+  for (const auto& [key, value] : values_->items()) {
+    if (document_->opened.contains(&value)) {
+      Config(*this, key, value).refuse_unknown_keys();
+    } else if (!value.empty() && !document_->known.contains(&value)) {
+      refuse("the setting \"{}\" ({}) is not supported; if it has no effect on the results, remove it from the file",
+             escape_controls((path_ + key).substr(0, 120)), dump_json(value).substr(0, 60));
+    }
+  }
 }
 
 Config Config::first_layers(int layers) const {

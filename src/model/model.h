@@ -22,6 +22,11 @@ struct GenerationDefaults {
   std::optional<float> top_p;
   std::optional<float> min_p;
   std::optional<float> repetition_penalty;
+  std::optional<float> frequency_penalty;
+  std::optional<float> presence_penalty;
+  std::optional<int> max_tokens;
+  std::vector<TokenId> suppressed_tokens;
+  std::vector<std::vector<TokenId>> bad_words;  // runs of two or more tokens that a reply never completes
   // From the configs or the GGUF metadata. Add the tokenizer's end-of-turn tokens, which those often leave out.
   std::vector<TokenId> stop_tokens;
 };

@@ -22,11 +22,17 @@ double blended_divisor(double slowed_share, double factor) {
   return 1 / (share / factor + 1 - share);
 }
 
-std::vector<float> llama3_divisors(const Config& settings, float base, int rotary_size) {
+// As in transformers, a value at the top of the config wins.
+int original_context(const Config& config, const Config& settings) {
+  constexpr std::string_view kKey = "original_max_position_embeddings";
+  return config.count(kKey, INT_MAX, settings.count(kKey, INT_MAX, config.integer("max_position_embeddings", 0)));
+}
+
+std::vector<float> llama3_divisors(const Config& config, const Config& settings, float base, int rotary_size) {
   const double slow = settings.positive("low_freq_factor");
   const double fast = settings.positive("high_freq_factor");
   if (fast <= slow) settings.refuse("\"high_freq_factor\" must exceed \"low_freq_factor\"");
-  const int context = settings.count("original_max_position_embeddings", INT_MAX);
+  const int context = original_context(config, settings);
   std::vector<float> divisors;
   for (int pair = 0; pair < rotary_size / 2; ++pair) {
     const double turns = context * double{plain_frequency(base, pair, rotary_size)} / kTurn;
@@ -49,9 +55,11 @@ YarnScaling describe_yarn(const Config& config, const Config& settings) {
   if (settings.has("mscale_all_dim") || !settings.flag("truncate", true)) {
     config.refuse("YaRN with \"mscale_all_dim\" or without \"truncate\" is not supported");
   }
+  settings.expect("extrapolation_factor", "1");
+  // transformers reads "attention_factor", never "attn_factor", and "mscale" only beside "mscale_all_dim".
+  settings.ignore({"attn_factor", "mscale", "finetuned"});
   return {.factor = static_cast<float>(settings.positive("factor")),
-          .original_context =
-              settings.count("original_max_position_embeddings", INT_MAX, config.integer("max_position_embeddings", 0)),
+          .original_context = original_context(config, settings),
           .slow_turns = static_cast<float>(settings.positive("beta_slow", 1)),
           .fast_turns = static_cast<float>(settings.positive("beta_fast", 32))};
 }
@@ -61,7 +69,18 @@ YarnScaling describe_yarn(const Config& config, const Config& settings) {
 float default_yarn_scale(float factor) { return static_cast<float>(1 + 0.1 * std::log(std::max(double{factor}, 1.0))); }
 
 RopeDescription describe_rope(const Config& config, double rotary_share, AttentionShape& shape) {
-  const Config settings = config.child(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
+  const Config parameters = config.child("rope_parameters");
+  const Config scaling = config.child("rope_scaling");
+  if (scaling.keys().empty()) return describe_rope(config, parameters, rotary_share, shape);
+  parameters.ignore({"*"});  // replaced, as in transformers
+  return describe_rope(config, scaling, rotary_share, shape);
+}
+
+RopeDescription describe_rope(const Config& config, const Config& settings, double rotary_share,
+                              AttentionShape& shape) {
+  // For text, the positions along M-RoPE's three axes are equal. The original context alone scales nothing.
+  settings.ignore({"mrope_section", "mrope_interleaved", "original_max_position_embeddings"});
+  config.ignore({"original_max_position_embeddings"});
   // Old files keep these at the top, and users add rope_scaling beside a new file's rope_parameters.
   const auto setting = [&](std::string_view key, double fallback) {
     return settings.positive(key, config.child("rope_parameters").positive(key, config.positive(key, fallback)));
@@ -84,12 +103,14 @@ RopeDescription describe_rope(const Config& config, double rotary_share, Attenti
   } else if (type == "linear") {
     rope.linear_factor = static_cast<float>(settings.positive("factor"));
   } else if (type == "llama3") {
-    rope.divisors = llama3_divisors(settings, rope.base, shape.rotary_size);
+    rope.divisors = llama3_divisors(config, settings, rope.base, shape.rotary_size);
   } else if (type == "yarn") {
     rope.yarn = describe_yarn(config, settings);
     shape.rotary_scale =
         static_cast<float>(settings.positive("attention_factor", default_yarn_scale(rope.yarn->factor)));
-  } else if (type != "default") {
+  } else if (type == "default") {
+    settings.expect("factor", "1");
+  } else {
     config.refuse("the RoPE type \"{}\" is not supported; default, linear, llama3, yarn and proportional are", type);
   }
   return rope;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "engine/token_bans.h"
+
 namespace lockstep {
 namespace {
 
@@ -35,6 +37,12 @@ Request Session::default_request() const {
   sampling.top_p = published.top_p.value_or(sampling.top_p);
   sampling.min_p = published.min_p.value_or(sampling.min_p);
   sampling.repetition_penalty = published.repetition_penalty.value_or(sampling.repetition_penalty);
+  sampling.frequency_penalty = published.frequency_penalty.value_or(sampling.frequency_penalty);
+  sampling.presence_penalty = published.presence_penalty.value_or(sampling.presence_penalty);
+  request.max_tokens = published.max_tokens.value_or(request.max_tokens);
+  if (!published.suppressed_tokens.empty() || !published.bad_words.empty()) {
+    request.bans = std::make_shared<TokenBans>(published.suppressed_tokens, published.bad_words);
+  }
 
   std::vector<TokenId>& stops = request.stop_tokens;
   stops = tokenizer_.info().end_of_turn;

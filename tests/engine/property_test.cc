@@ -100,6 +100,11 @@ class Scenario {
     if (one_in(6)) request.sampling.repetition_penalty = 1.3F;
     if (one_in(6)) request.sampling.frequency_penalty = 0.4F;
     if (one_in(6)) request.sampling.logit_bias = {{0, 3.0F}};
+    if (one_in(6)) {
+      std::vector<std::vector<TokenId>> pairs;
+      for (TokenId token = 1; token + 1 < kVocabulary; token += 3) pairs.push_back({token, token + 1});
+      request.bans = std::make_shared<TokenBans>(random_.draw(2), pairs);
+    }
     if (one_in(6)) request.make_constraint = alternating_parity(kVocabulary, random_.between(1, 30));
     if (one_in(3)) request.checkpoint_hints = {random_.between(0, length(request.prompt))};
     return request;

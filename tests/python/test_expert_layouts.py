@@ -2,34 +2,12 @@
 
 import json
 import re
-import struct
 
 import pytest
-from conftest import ROOT, run_lockstep
+from conftest import run_lockstep
+from model_files import FIXTURES, read_tensors, write_tensors
 
-FIXTURES = ROOT / "tests/fixtures/models"
 EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(gate|up|down)_proj\.weight(.*)")
-
-
-def read_tensors(path):
-    """By hand, because NumPy has neither BF16 nor FP8."""
-    content = path.read_bytes()
-    start = 8 + struct.unpack_from("<Q", content)[0]
-    header = json.loads(content[8:start])
-    header.pop("__metadata__", None)
-    return {
-        name: (entry["dtype"], entry["shape"], content[start:][slice(*entry["data_offsets"])])
-        for name, entry in header.items()
-    }
-
-
-def write_tensors(path, tensors):
-    header, body = {}, bytearray()
-    for name, (dtype, shape, data) in tensors.items():
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [len(body), len(body) + len(data)]}
-        body += data
-    text = json.dumps(header).encode()
-    path.write_bytes(struct.pack("<Q", len(text)) + text + body)
 
 
 def fuse(tensors, order):

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import shutil
 import struct
@@ -6,40 +7,9 @@ import struct
 import gguf
 import pytest
 from conftest import ROOT, error_message, run_lockstep
+from model_files import FIXTURES, IDS, copy_folder, rewrite_gguf, score, update_json
 
-FIXTURES = ROOT / "tests" / "fixtures" / "models"
-IDS = ["--ids", "5,300,17,42,99", "--device", "cpu"]
 LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'5e' * 32}\nsize 4920734272\n"
-
-
-def score(model, *flags):
-    return json.loads(run_lockstep("score", model, *IDS, "--json", *flags).stdout)
-
-
-def copy_folder(name, tmp_path, **settings):
-    folder = shutil.copytree(FIXTURES / name, tmp_path / name)
-    config = json.loads((folder / "config.json").read_text())
-    config.get("text_config", config).update(settings)
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
-    return folder
-
-
-def rewrite_gguf(name, path, architecture=None, changed=None, without=(), part_tensors=0):
-    reader = gguf.GGUFReader(FIXTURES / name)
-    architecture = architecture or reader.fields["general.architecture"].contents()
-    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=part_tensors)
-    for key, field in reader.fields.items():
-        if not key.startswith("GGUF.") and key != "general.architecture" and key not in without:
-            item_type = field.types[1] if len(field.types) > 1 else None
-            writer.add_key_value(key, (changed or {}).get(key, field.contents()), field.types[0], item_type)
-    for tensor in reader.tensors:
-        if tensor.name not in without:
-            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-    return path
 
 
 @pytest.mark.parametrize("file", ["model.gguf", "qwen3/model.safetensors", "qwen3/config.json"])
@@ -69,7 +39,23 @@ def test_m4_a_model_that_cannot_fit_is_refused_before_its_weights_are_made():
     twin = [ROOT / "bench/configs/Qwen3.5-35B-A3B.json", "--format", "f32"]
     message = error_message("score", *twin, *IDS, "--memory-limit", "100MB", timeout=20)
     needed, free = map(int, re.search(r"needs (\d+) bytes.* but (\d+) bytes", message).groups())
-    assert needed > 138e9 and free <= 100e6 and "--" in message
+    assert needed > 138e9 and free == 100e6 and "--memory-limit" in message
+
+
+def test_info_describes_a_twin_that_does_not_fit_and_gives_true_figures(tmp_path):
+    config = shutil.copy(ROOT / "bench/configs/Qwen3-8B.json", tmp_path / "huge.json")
+    update_json(config, {"intermediate_size": 1 << 20})
+    text, data = (
+        run_lockstep("info", config, "--format", "f32", "--device", "cpu", *flags, check=False)
+        for flags in ([], ["--json"])
+    )
+    assert (text.returncode, data.returncode) == (1, 1)
+    assert "36 x feed-forward of width 1048576" in text.stdout and "a token" in text.stdout
+    info = json.loads(data.stdout)
+    needed, free = map(int, re.search(r"needs (\d+) bytes.* but (\d+) bytes", data.stderr).groups())
+    assert (needed, free) == (info["memory"]["total_bytes"], info["memory"]["free_bytes"])
+    assert needed >= info["stored_bytes"] + info["memory"]["weight_bytes"]
+    assert 100e6 < free < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 @pytest.mark.parametrize("kept", [0.0001, 0.003, 0.9])
@@ -91,7 +77,7 @@ def test_a_truncated_file_is_called_so(tmp_path, file, kept):
         ("qwen3", {"hidden_size": "wide"}, '"hidden_size" must be a 32-bit integer'),
         ("qwen3", {"num_hidden_layers": 3}, "layers.2.input_layernorm.weight is missing"),
         ("qwen3", {"num_hidden_layers": 1}, "has no place"),
-        ("qwen3", {"model_type": "llama"}, "_norm.weight has no place in a Llama model"),
+        ("qwen3", {"model_type": "llama", "architectures": None}, "_norm.weight has no place in a Llama model"),
         ("qwen3", {"tie_word_embeddings": False}, "lm_head.weight is missing"),
         ("qwen3", {"rope_parameters": {"rope_type": "longrope"}}, '"longrope" is not supported'),
         ("qwen3", {"quantization_config": {"quant_method": "awq"}}, '"awq" is not supported'),

@@ -26,42 +26,38 @@ Activation describe_activation(const Config& config) {
   return name == "silu" ? Activation::kSilu : Activation::kGelu;
 }
 
-void refuse_unsupported_parts(const Config& config, const ModelDescription& description) {
-  if (config.flag("mlp_bias", false)) config.refuse("feed-forward biases are not supported");
-  // Qwen2.5 states a window and switches it off.
-  const int window = config.integer("sliding_window", 0);
-  if (window > 0 && !description.family->has_windows && config.flag("use_sliding_window", true) &&
-      config.integer("max_window_layers", 0) < config.integer("num_hidden_layers", 0)) {
-    config.refuse("sliding-window attention (over {} tokens) is not supported in a {} model", window,
-                  description.family->name);
-  }
-}
-
 }  // namespace
 
 const Family& gguf_family(std::string_view architecture, std::string_view source) {
   return find_family(&Family::gguf_architecture, architecture, source);
 }
 
-ModelDescription describe_model(const Config& config) {
+const Family& config_family(const Config& config) {
   std::string type = config.text("model_type");
   if (type.ends_with("_text")) type.erase(type.rfind('_'));
-  const Family& family = find_family(&Family::model_type, type, config.source());
+  return find_family(&Family::model_type, type, config.source());
+}
+
+ModelDescription describe_model(const Config& config) {
+  const Family& family = config_family(config);
   ModelDescription description = family.describe(config);
   description.family = &family;
-  refuse_unsupported_parts(config, description);
   return description;
 }
 
 ModelDescription describe_stack(const Config& config) {
-  return {
-      .vocabulary = config.count("vocab_size", kMaxVocabulary),
-      .hidden = config.count("hidden_size", kMaxWidth),
-      .trained_context = config.count(config.first_of({"max_position_embeddings", "model_max_length"}), kMaxContext),
-      .norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6)),
-      .tied_embeddings = config.flag("tie_word_embeddings", false),
-      .gating = {describe_activation(config)},
-      .layers = std::vector<LayerDescription>(config.count("num_hidden_layers", kMaxLayers))};
+  if (config.flag("mlp_bias", false)) config.refuse("feed-forward biases are not supported");
+  config.ignore({"intermediate_size"});  // where every layer has experts
+  const char* context = config.has("model_max_length") && !config.has("max_position_embeddings")
+                            ? "model_max_length"
+                            : "max_position_embeddings";
+  return {.vocabulary = config.count("vocab_size", kMaxVocabulary),
+          .hidden = config.count("hidden_size", kMaxWidth),
+          .trained_context = config.count(context, kMaxContext),
+          .norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-6)),
+          .tied_embeddings = config.flag("tie_word_embeddings", false),
+          .gating = {describe_activation(config)},
+          .layers = std::vector<LayerDescription>(config.count("num_hidden_layers", kMaxLayers))};
 }
 
 ModelDescription describe_attention_stack(const Config& config, double rotary_share) {
@@ -104,6 +100,26 @@ ExpertShape describe_experts(const Config& config) {
               config.count(config.first_of({"num_experts_per_tok", "num_experts_per_token", "top_k_experts"}), experts),
           .width = config.count(config.first_of({"moe_intermediate_size", "expert_intermediate_size"}), kMaxWidth / 2),
           .gating = {describe_activation(config)}};
+}
+
+void refuse_sliding_window(const Config& config, const ModelDescription& description, int from_layer) {
+  for (const std::string& type : config.texts("layer_types")) {
+    if (type != "full_attention") config.refuse("\"layer_types\" has \"{}\", which this family does not support", type);
+  }
+  // Qwen2.5 states a window and switches it off. transformers has a default for one that is switched on.
+  constexpr int kUsualWindow = 4096;
+  const bool is_on = config.flag("use_sliding_window", config.has("sliding_window"));
+  const int window = config.integer("sliding_window", config.is_null("sliding_window") ? 0 : kUsualWindow);
+  config.ignore({"max_window_layers"});
+  if (is_on && window > 0 && from_layer < description.draft_index()) {
+    config.refuse("sliding-window attention (\"sliding_window\", over {} tokens) is not supported in this family",
+                  window);
+  }
+}
+
+void refuse_sliding_layers(const Config& config, const ModelDescription& description) {
+  const int from_layer = config.has("layer_types") ? kMaxLayers : config.integer("max_window_layers", 0);
+  refuse_sliding_window(config, description, from_layer);
 }
 
 void check_shared_heads(const Config& config, const AttentionShape& shape) {

@@ -39,7 +39,10 @@ extern const Family kGlm5Next;
 // `source` is the file's name, for the Error about an unknown architecture.
 const Family& gguf_family(std::string_view architecture, std::string_view source);
 
-// In the safetensors layout, and with whichever optional parts the config promises.
+const Family& config_family(const Config& config);
+
+// In the safetensors layout, and with whichever optional parts the config promises. Keys that the family neither reads
+// nor ignores are left for the caller to refuse.
 ModelDescription describe_model(const Config& config);
 
 // Limits on what a file may claim. They keep every width within an int.
@@ -61,6 +64,10 @@ std::vector<std::string> per_layer_texts(const Config& config, std::string_view 
 // In the layers without experts.
 void add_plain_feed_forwards(const Config& config, ModelDescription& description);
 ExpertShape describe_experts(const Config& config);
+// For a family whose attention spans all tokens. `from_layer` is the first that a stated window would apply to.
+void refuse_sliding_window(const Config& config, const ModelDescription& description, int from_layer = 0);
+// The same where `layer_types`, or else `max_window_layers`, says which layers have one.
+void refuse_sliding_layers(const Config& config, const ModelDescription& description);
 void check_shared_heads(const Config& config, const AttentionShape& shape);
 // Fails unless the layers' convolutions have the taps that the back ends run.
 void check_conv_taps(const Config& config, int taps);

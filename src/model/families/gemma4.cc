@@ -1,6 +1,5 @@
 #include <array>
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <string>
 
 #include "formats/scalars.h"
@@ -32,14 +31,28 @@ void refuse_unsupported_parts(const Config& config) {
   if (config.integer("hidden_size_per_layer_input", 0) > 0 || config.integer("num_kv_shared_layers", 0) > 0) {
     config.refuse("embeddings for each layer and shared keys, as in Gemma 4 E2B and E4B, are not supported");
   }
-  if (config.text("use_bidirectional_attention", "") == "all") config.refuse("attention must be causal");
+  if (config.text("use_bidirectional_attention", "") == "all") {
+    config.refuse("\"use_bidirectional_attention\" is \"all\", but attention must be causal");
+  }
   if (config.flag("attention_bias", false)) config.refuse("attention biases are not supported in a Gemma 4 model");
+  config.expect(config.first_of({"hidden_activation", "hidden_act"}), R"("gelu_pytorch_tanh")");
 }
 
 // transformers saves a global layer's own sizes under its number, with or without leading zeros.
 Config own_settings(const Config& config, int layer) {
   const Config all = config.child("per_layer_config");
   return all.child(all.has(std::to_string(layer)) ? std::to_string(layer) : fmt::format("{:02}", layer));
+}
+
+// These concern parts that the model may lack; where it has them, they are read.
+void ignore_settings_of_absent_parts(const Config& config, int layers) {
+  config.ignore({"vocab_size_per_layer_input", "use_double_wide_mlp", "attention_k_eq_v", "global_head_dim", "head_dim",
+                 "num_global_key_value_heads", "sliding_window", "num_experts", "top_k_experts",
+                 "moe_intermediate_size", "expert_intermediate_size", "num_experts_per_tok"});
+  config.child("rope_parameters").ignore({"full_attention", "sliding_attention"});
+  for (int layer = layers; layer < kMaxLayers && config.has("per_layer_config"); ++layer) {
+    own_settings(config, layer).ignore({"*"});  // of a twin with fewer layers
+  }
 }
 
 LayerDescription describe_layer(const Config& config, int index, const std::string& type,
@@ -58,8 +71,8 @@ LayerDescription describe_layer(const Config& config, int index, const std::stri
   shape.head_size = own.count("head_dim", kMaxHeadSize, shape.head_size);
   check_shared_heads(config, shape);
   if (!config.child("rope_parameters").has(type)) config.refuse("\"rope_parameters\" has no \"{}\"", type);
-  const Config rope({{"rope_parameters", config.child("rope_parameters").child(type).json()}}, config.source());
-  (is_global ? description.rope : description.window_rope) = describe_rope(rope, 1, shape);
+  const Config rope = config.child("rope_parameters").child(type);
+  (is_global ? description.rope : description.window_rope) = describe_rope(config, rope, 1, shape);
   return {.mixer = shape,
           .query_key_norms = true,
           .value_norm = true,
@@ -76,7 +89,8 @@ ModelDescription describe(const Config& config) {
   description.logit_cap = static_cast<float>(config.real("final_logit_softcapping", 0));
   // The model was trained with the factor rounded to its weights' type.
   const float scale = std::sqrt(static_cast<float>(description.hidden));
-  description.embedding_scale = config.text("dtype", "") == "float32" ? scale : round_to_bf16(scale);
+  description.embedding_scale =
+      config.text(config.has("dtype") ? "dtype" : "torch_dtype", "") == "float32" ? scale : round_to_bf16(scale);
 
   const std::vector<std::string> types = per_layer_texts(config, "layer_types", description);
   for (int index = 0; index < description.draft_index(); ++index) {
@@ -88,6 +102,7 @@ ModelDescription describe(const Config& config) {
     experts.gating = description.gating;
     layer.experts = experts;
   }
+  ignore_settings_of_absent_parts(config, description.draft_index());
   return description;
 }
 

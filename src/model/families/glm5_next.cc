@@ -33,9 +33,12 @@ constexpr std::array kNames = std::to_array<TensorName>({
 constexpr int kMaxMixingRounds = 1000;
 
 IndexerShape describe_indexer(const Config& config) {
-  if (std::ranges::count(config.texts("indexer_types"), "shared") > 0) {
+  const auto is_own = [](const std::string& type) { return type == "full"; };
+  if (!std::ranges::all_of(config.texts("indexer_types"), is_own) || config.integer("index_topk_freq", 1) > 1) {
     config.refuse("layers that share another's indexer are not supported");
   }
+  // The offset counts only where layers share, no dimension turns, and drafts never change a result.
+  config.ignore({"index_skip_topk_offset", "indexer_rope_interleave", "index_share_for_mtp_iteration"});
   if (!config.flag("index_kpool_always_select_tail", true) || !config.flag("index_kpool_compress", true)) {
     config.refuse("the indexer must pool its keys and always select the unfinished pool");
   }
@@ -48,7 +51,9 @@ IndexerShape describe_indexer(const Config& config) {
 
 ModelDescription describe(const Config& config) {
   const Gating gating{.limit = static_cast<float>(config.positive("swiglu_limit", 10))};
-  ModelDescription description = describe_latent_hybrid(config, {.decay_floor = -5, .gating = gating});
+  const LatentHybridDefaults defaults{.decay_floor = -5, .routed_scale = 2.5, .gating = gating, .has_indexer = true};
+  ModelDescription description = describe_latent_hybrid(config, defaults);
+  config.expect("mhc", "true");
   const int streams = config.integer("hc_mult", kStreams);
   if (streams != kStreams) config.refuse("{} residual streams are not supported, only {}", streams, kStreams);
   description.latent_epsilon = description.norm_epsilon;
@@ -61,7 +66,7 @@ ModelDescription describe(const Config& config) {
     if (auto* latent = std::get_if<LatentShape>(&layer.mixer)) latent->indexer = indexer;
   }
   if (config.integer("num_nextn_predict_layers", 0) > 0) {
-    LayerDescription& draft = description.draft_layer.emplace(describe_sparse_latent_layer(config, gating));
+    LayerDescription& draft = description.draft_layer.emplace(describe_sparse_latent_layer(config, defaults));
     std::get<LatentShape>(draft.mixer).indexer = indexer;
   }
   return description;

@@ -1,4 +1,5 @@
 #include <array>
+#include <utility>
 
 #include "model/families/latent_hybrid.h"
 
@@ -23,8 +24,20 @@ constexpr std::array kNames = std::to_array<TensorName>({
     {Role::kDown, "block_sparse_moe.down_proj.weight"},
 });
 
+// The released folder names its own code, which is the model that we run. A copy may put "owner/repo--" in front.
+void accept_released_code(const Config& config) {
+  const Config classes = config.child("auto_map");
+  for (const auto& [key, released] : {std::pair{"AutoConfig", "configuration_kimi.KimiLinearConfig"},
+                                      {"AutoModel", "modeling_kimi.KimiLinearModel"},
+                                      {"AutoModelForCausalLM", "modeling_kimi.KimiLinearForCausalLM"}}) {
+    if (!classes.text(key, "").ends_with(fmt::format("--{}", released)))
+      classes.expect(key, fmt::format("\"{}\"", released));
+  }
+}
+
 ModelDescription describe(const Config& config) {
-  ModelDescription description = describe_latent_hybrid(config, {.first_listed_layer = 1});
+  accept_released_code(config);
+  ModelDescription description = describe_latent_hybrid(config, {.first_listed_layer = 1, .routed_scale = 2.446F});
   description.latent_epsilon = 1e-6F;  // The model's code does not pass the config's on.
   return description;
 }

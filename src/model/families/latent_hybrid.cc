@@ -6,17 +6,25 @@
 namespace lockstep {
 namespace {
 
+// As in transformers, null means no bound, unless "safe_gate" asks for the usual one.
+double describe_decay_floor(const Config& config, const Config& nested, float usual) {
+  const double unset = config.has("linear_attn_config") && nested.flag("safe_gate", true) ? usual : 0;
+  const double outer = config.real("linear_lower_bound", config.is_null("linear_lower_bound") ? unset : usual);
+  return nested.real("gate_lower_bound", nested.is_null("gate_lower_bound") ? unset : outer);
+}
+
 DeltaShape describe_kda(const Config& config, float usual_floor) {
-  // Released configs nest what transformers keeps at the top.
+  // Released configs nest what transformers keeps at the top, and the nested value wins.
   const Config nested = config.child("linear_attn_config");
+  config.ignore({"linear_num_heads", "linear_head_dim"});
+  nested.ignore({"kda_layers", "full_attn_layers"});  // beside "layer_types"
   const int heads =
       nested.has("num_heads") ? nested.count("num_heads", kMaxHeads) : config.count("linear_num_heads", kMaxHeads);
   const int size =
       nested.has("head_dim") ? nested.count("head_dim", kMaxHeadSize) : config.count("linear_head_dim", kMaxHeadSize);
   check_conv_taps(config,
                   nested.integer("short_conv_kernel_size", config.integer("linear_conv_kernel_dim", kConvTaps)));
-  const double floor = nested.real("gate_lower_bound",
-                                   config.real("linear_lower_bound", nested.flag("safe_gate", true) ? usual_floor : 0));
+  const double floor = describe_decay_floor(config, nested, usual_floor);
   if (floor > 0) config.refuse("the lower bound of the decay's logarithm cannot be {}", floor);
   return {.key_heads = heads,
           .value_heads = heads,
@@ -28,6 +36,12 @@ DeltaShape describe_kda(const Config& config, float usual_floor) {
 LatentShape describe_latent(const Config& config) {
   if (!config.flag("mla_use_nope", true)) config.refuse("latent attention with RoPE is not supported");
   if (config.flag("attention_bias", false)) config.refuse("latent attention with biases is not supported");
+  // No dimension turns, and the other sizes follow from those that are read.
+  for (const char* key : {"rope_parameters", "rope_scaling"}) {
+    config.child(key).expect("rope_type", R"("default")");
+    config.child(key).ignore({"rope_theta"});
+  }
+  config.ignore({"rope_theta", "head_dim", "qk_head_dim", "num_key_value_heads"});
   LatentShape shape{.heads = config.count("num_attention_heads", kMaxHeads),
                     .latent_size = config.count("kv_lora_rank", kMaxHeadSize),
                     .key_size = config.count("qk_nope_head_dim", kMaxHeadSize),
@@ -37,31 +51,36 @@ LatentShape describe_latent(const Config& config) {
   return shape;
 }
 
-ExpertShape describe_sigmoid_experts(const Config& config, const Gating& gating) {
+ExpertShape describe_sigmoid_experts(const Config& config, const LatentHybridDefaults& defaults) {
   const std::string scoring = config.text(config.first_of({"scoring_func", "moe_router_activation_func"}), "sigmoid");
   if (scoring != "sigmoid") config.refuse("routing by \"{}\" is not supported here, only by sigmoid", scoring);
   if (config.integer("topk_group", 1) < config.integer(config.first_of({"n_group", "num_expert_group"}), 1)) {
     config.refuse("routing among groups of experts is not supported");
   }
+  config.expect("topk_method", R"("noaux_tc")");
+  config.expect("moe_layer_freq", "1");
+  config.ignore({"use_grouped_topk", "moe_router_dtype"});  // There is one group, and routing is in FP32.
   ExpertShape shape = describe_experts(config);
   shape.shared_width = shape.width * config.count_or_zero(config.first_of({"n_shared_experts", "num_shared_experts"}),
                                                           kMaxWidth / shape.width);
   shape.renormalize = config.flag(config.first_of({"norm_topk_prob", "moe_renormalize"}), true);
   shape.scoring = Scoring::kSigmoid;
-  shape.routed_scale = static_cast<float>(config.positive("routed_scaling_factor", 1));
+  shape.routed_scale = static_cast<float>(config.positive("routed_scaling_factor", defaults.routed_scale));
   shape.shared_gated = false;
-  shape.gating = gating;
+  shape.gating = defaults.gating;
   return shape;
 }
 
-bool is_linear(const Config& config, const std::vector<std::string>& types, int index, int first_listed) {
+bool is_linear(const Config& config, const std::vector<std::string>& types, int index,
+               const LatentHybridDefaults& defaults) {
   if (types.empty()) {
     const std::vector<int> listed = config.child("linear_attn_config").integers("kda_layers");
     if (listed.empty()) config.refuse("\"layer_types\" is missing");
-    return std::ranges::count(listed, index + first_listed) > 0;
+    return std::ranges::count(listed, index + defaults.first_listed_layer) > 0;
   }
   const std::string& type = types[index];
-  if (type != "linear_attention" && type != "full_attention" && type != "deepseek_sparse_attention") {
+  const bool is_indexed = type == "indexed_attention" || type == "deepseek_sparse_attention";
+  if (type != "linear_attention" && type != "full_attention" && !(is_indexed && defaults.has_indexer)) {
     config.refuse("the layer type \"{}\" is not supported", type);
   }
   return type == "linear_attention";
@@ -69,26 +88,29 @@ bool is_linear(const Config& config, const std::vector<std::string>& types, int 
 
 }  // namespace
 
-LayerDescription describe_sparse_latent_layer(const Config& config, const Gating& gating) {
+LayerDescription describe_sparse_latent_layer(const Config& config, const LatentHybridDefaults& defaults) {
   return {.mixer = describe_latent(config),
           .query_rank = config.count_or_zero("q_lora_rank", kMaxWidth),
-          .experts = describe_sigmoid_experts(config, gating)};
+          .experts = describe_sigmoid_experts(config, defaults)};
 }
 
 ModelDescription describe_latent_hybrid(const Config& config, const LatentHybridDefaults& defaults) {
   ModelDescription description = describe_stack(config);
   if (description.gating.activation != Activation::kSilu) config.refuse("the activation must be SiLU");
   description.gating = defaults.gating;
+  description.norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-5));
+  const int dense_layers = config.integer("first_k_dense_replace", 0);
   const std::vector<std::string> mixers = per_layer_texts(config, "layer_types", description);
   const std::vector<std::string> feed_forwards = per_layer_texts(config, "mlp_layer_types", description);
   for (int index = 0; index < description.draft_index(); ++index) {
-    LayerDescription& layer = description.layers[index] = describe_sparse_latent_layer(config, defaults.gating);
-    if (is_linear(config, mixers, index, defaults.first_listed_layer)) {
+    LayerDescription& layer = description.layers[index] = describe_sparse_latent_layer(config, defaults);
+    if (is_linear(config, mixers, index, defaults)) {
       layer = {.mixer = describe_kda(config, defaults.decay_floor), .experts = layer.experts};
     }
-    const bool is_dense =
-        feed_forwards.empty() ? index < config.integer("first_k_dense_replace", 0) : feed_forwards[index] == "dense";
-    if (is_dense) layer.experts.reset();
+    const std::string kind = !feed_forwards.empty() ? feed_forwards[index] : index < dense_layers ? "dense" : "sparse";
+    if (kind != "dense" && kind != "sparse")
+      config.refuse("\"mlp_layer_types\" has \"{}\", which is not supported", kind);
+    if (kind == "dense") layer.experts.reset();
   }
   add_plain_feed_forwards(config, description);
   return description;

@@ -1,10 +1,25 @@
+#include <algorithm>
+
 #include "model/families/family.h"
 
 namespace lockstep {
 namespace {
 
+// Within its first chunk, the dual chunk attention of the "1M" models is plain attention.
+void keep_to_first_chunk(const Config& config, ModelDescription& description) {
+  const Config chunks = config.child("dual_chunk_attention_config");
+  if (!chunks.has("chunk_size")) return;
+  const int size = chunks.count("chunk_size", kMaxContext);
+  description.trained_context =
+      std::min(description.trained_context, size - chunks.count_or_zero("local_size", size - 1));
+  chunks.ignore({"original_max_position_embeddings"});
+}
+
 ModelDescription describe(const Config& config) {
   ModelDescription description = describe_attention_stack(config);
+  refuse_sliding_layers(config, description);
+  config.expect("use_mrope", "false");
+  keep_to_first_chunk(config, description);
   for (LayerDescription& layer : description.layers) {
     layer.input_bias = true;
     layer.output_bias = false;

@@ -7,18 +7,24 @@ namespace {
 
 ModelDescription describe_mixers(const Config& config) {
   ModelDescription description = describe_attention_stack(config);
+  // Qwen3-Coder spells out what the family implies.
+  config.expect("use_qk_norm", "true");
+  config.expect("qkv_bias", config.flag("attention_bias", false) ? "true" : "false");
   for (LayerDescription& layer : description.layers) layer.query_key_norms = true;
   return description;
 }
 
 ModelDescription describe_dense(const Config& config) {
   ModelDescription description = describe_mixers(config);
+  refuse_sliding_layers(config, description);
   add_plain_feed_forwards(config, description);
   return description;
 }
 
 ModelDescription describe_sparse(const Config& config) {
   ModelDescription description = describe_mixers(config);
+  refuse_sliding_window(config, description);
+  config.expect("shared_expert_intermediate_size", "0");
   ExpertShape experts = describe_experts(config);
   experts.renormalize = config.flag("norm_topk_prob", false);
   const int interval = config.count("decoder_sparse_step", kMaxLayers, 1);

@@ -23,15 +23,25 @@ DeltaShape describe_delta(const Config& config) {
 std::vector<std::string> layer_types(const Config& config, const ModelDescription& description) {
   const int layers = description.draft_index();
   std::vector<std::string> types = per_layer_texts(config, "layer_types", description);
+  const int interval = config.count("full_attention_interval", kMaxLayers, 4);
   if (types.empty()) {
-    const int interval = config.count("full_attention_interval", kMaxLayers, 4);
     for (int i = 1; i <= layers; ++i) types.emplace_back(i % interval == 0 ? "full_attention" : "linear_attention");
   }
   return types;
 }
 
+void check_fixed_settings(const Config& config) {
+  config.expect("attn_output_gate", "true");
+  // Of the delta rule's output gate. Both names mean SiLU.
+  if (config.text("output_gate_type", "") != "swish") config.expect("output_gate_type", R"("silu")");
+  // The recurrent state is always FP32, and drafts never change a result.
+  config.ignore({"mamba_ssm_dtype", "mtp_use_dedicated_embeddings"});
+}
+
 // Takes layers that have their feed-forward, and turns most of them into Gated DeltaNet.
 void make_hybrid(const Config& config, ModelDescription& description) {
+  check_fixed_settings(config);
+  const DeltaShape delta = describe_delta(config);
   for (LayerDescription& layer : description.layers) {
     std::get<AttentionShape>(layer.mixer).gated = true;
     layer.query_key_norms = true;
@@ -42,7 +52,7 @@ void make_hybrid(const Config& config, ModelDescription& description) {
     if (types[index] == "full_attention") continue;
     if (types[index] != "linear_attention") config.refuse("the layer type \"{}\" is not supported", types[index]);
     LayerDescription& layer = description.layers[index];
-    layer = {.mixer = describe_delta(config), .feed_forward_width = layer.feed_forward_width, .experts = layer.experts};
+    layer = {.mixer = delta, .feed_forward_width = layer.feed_forward_width, .experts = layer.experts};
   }
 }
 
@@ -58,6 +68,8 @@ ModelDescription describe_dense(const Config& config) {
 
 ModelDescription describe_sparse(const Config& config) {
   ModelDescription description = describe_attention_stack(config, kRotaryShare);
+  config.expect("norm_topk_prob", "true");
+  config.expect("decoder_sparse_step", "1");
   ExpertShape experts = describe_experts(config);
   experts.shared_width = config.count("shared_expert_intermediate_size", kMaxWidth);
   for (LayerDescription& layer : description.layers) layer.experts = experts;

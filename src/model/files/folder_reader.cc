@@ -1,10 +1,14 @@
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <filesystem>
 
 #include "formats/safetensors.h"
 #include "model/families/family.h"
+#include "model/files/folder_settings.h"
 #include "model/files/open.h"
 #include "model/files/tensor_reader.h"
 #include "model/weights.h"
@@ -15,9 +19,39 @@ namespace {
 constexpr int kFp8Block = 128;
 constexpr int kNvfp4Group = 16;
 
-// Tensors for quantising activations or the cache, which we do not need, and buffers that old files saved.
-constexpr std::array kIgnoredSuffixes = {
-    "input_scale", "input_global_scale", ".q_scale", ".k_scale", ".v_scale", ".k_bias", ".v_bias", ".inv_freq"};
+// Tensors that cannot change a reply to text.
+constexpr std::array kIgnoredTensors = {
+    // For quantising activations or the cache, and a buffer that old files saved.
+    "*input_scale", "*input_global_scale", "*.[qkv]_scale", "*.[kv]_bias", "*.inv_freq",
+    // Images and sound.
+    "*visual.*", "*vision_tower.*", "*vision_model.*", "*embed_vision.*", "*audio_tower.*", "*embed_audio.*",
+    // An MTP head only drafts.
+    "mtp.*", "*.mtp.*"};
+
+bool is_convolution(Role role) {
+  return role == Role::kConv || role == Role::kQueryConv || role == Role::kKeyConv || role == Role::kValueConv;
+}
+
+// Lets go of the pages as it reads, so that a spare copy never becomes resident.
+bool have_equal_values(const MatrixView& a, const MatrixView& b) {
+  constexpr int kBandRows = 8 * kFp8Block;
+  const bool is_plain = a.type == b.type && a.type != DType::kFp8 && a.type != DType::kNvfp4Planes;
+  std::vector<float> a_row(a.cols);
+  std::vector<float> b_row(b.cols);
+  for (int row = 0; row < a.rows; ++row) {
+    if (const int64_t bytes = row_bytes(a.type, a.cols); is_plain) {
+      if (std::memcmp(a.data + row * bytes, b.data + row * bytes, bytes) != 0) return false;
+    } else {
+      dequantize_row(a, row, a_row);
+      dequantize_row(b, row, b_row);
+      if (a_row != b_row) return false;
+    }
+    if ((row + 1) % kBandRows != 0 && row + 1 != a.rows) continue;
+    release_pages(a);
+    release_pages(b);
+  }
+  return true;
+}
 
 // Each matrix's format follows from its type and its sibling tensors, because the lists in real configs mislead.
 class FolderSource final : public WeightSource {
@@ -27,11 +61,8 @@ class FolderSource final : public WeightSource {
     for (const char* prefix : {"model.language_model.", "language_model.model."}) {
       if (reader_.has(prefix + std::string("norm.weight"))) trunk_prefix_ = prefix;
     }
-    // A tied model may still ship its head, which matters only when it was quantised apart from the embedding.
-    if (reader_.has("lm_head.weight_scale") || reader_.has("lm_head.weight_scale_inv")) {
-      description.tied_embeddings = false;
-    }
     description_ = description;
+    description.tied_embeddings = description.tied_embeddings && !has_own_head();
     has_draft_layers_ = description.draft_layer && description.family->draft_among_layers;
     if (description.draft_layer && !reader_.has(name_of({Role::kDraftFinalNorm, description.draft_index()}))) {
       description.draft_layer.reset();
@@ -45,6 +76,7 @@ class FolderSource final : public WeightSource {
   }
 
   std::vector<float> vector(const TensorSpec& spec) override {
+    if (is_convolution(spec.key.role)) refuse_mlx_layout(name_of(spec.key));
     std::vector<float> values = reader_.take_vector(name_of(spec.key), spec);
     if (is_zero_centred(description_, spec.key.role)) {
       for (float& value : values) value += 1;
@@ -56,15 +88,34 @@ class FolderSource final : public WeightSource {
 
   void refuse_leftovers() const {
     const auto matters = [&](std::string_view name) {
-      const auto ends_name = [&](const char* suffix) { return name.ends_with(suffix); };
-      const int layer = number_after(trunk_prefix_ + "layers.", name);
-      return layer >= 0 && !(has_draft_layers_ && layer == description_.draft_index()) &&
-             std::none_of(kIgnoredSuffixes.begin(), kIgnoredSuffixes.end(), ends_name);
+      const auto matches = [name = std::string(name)](const char* pattern) {
+        return fnmatch(pattern, name.c_str(), 0) == 0;
+      };
+      const bool is_draft =
+          has_draft_layers_ && number_after(trunk_prefix_ + "layers.", name) == description_.draft_index();
+      return !is_draft && std::ranges::none_of(kIgnoredTensors, matches);
     };
     reader_.refuse_leftovers(matters, description_.family->name);
   }
 
  private:
+  // As in transformers, a stored head that differs from the embedding is used, though the config ties the two.
+  bool has_own_head() {
+    const std::string name = name_of({Role::kHead});
+    if (!reader_.has(name) && !reader_.has(name + "_packed")) return false;
+    const auto whole = [&](Role role) { return stored_matrix({{role}, description_.vocabulary, description_.hidden}); };
+    return !have_equal_values(whole(Role::kEmbedding), whole(Role::kHead));
+  }
+
+  // MLX's converter moves the taps to the middle, and with that adds 1 to norms that are stored less one.
+  void refuse_mlx_layout(const std::string& name) {
+    const Tensor& tensor = reader_.take(name);
+    if (tensor.shape.size() == 3 && tensor.shape[1] == kConvTaps && tensor.shape[2] == 1) {
+      fail("{}: {} is laid out for MLX, whose conversions change other weights too; use the original model",
+           reader_.source(), name);
+    }
+  }
+
   float expert_scale(const TensorKey& key) {
     const LayerDescription& layer = description_.layer(key.layer);
     if (!layer.experts || layer.feed_forward_width == 0) return 1;
@@ -99,6 +150,7 @@ class FolderSource final : public WeightSource {
     std::vector<std::string> names = safetensors_names(description_, key);
     for (std::string& name : names) {
       if (name.starts_with("model.")) name = trunk_prefix_ + name.substr(name.find('.') + 1);
+      if (key.role == Role::kHead && reader_.has("language_model." + name)) name = "language_model." + name;
       if (reader_.has(name) || reader_.has(name + "_packed")) return name;
     }
     return names.front();
@@ -170,27 +222,6 @@ class FolderSource final : public WeightSource {
   bool has_draft_layers_ = false;
 };
 
-void refuse_other_quantization(const Config& config) {
-  const std::string method = config.child("quantization_config").text("quant_method", "fp8");
-  if (method != "fp8" && !method.starts_with("modelopt") && method != "compressed-tensors") {
-    config.refuse("the quantization method \"{}\" is not supported; FP8, NVFP4 and GGUF files are", method);
-  }
-}
-
-void read_generation_defaults(const Config& settings, Model& model) {
-  GenerationDefaults& defaults = model.generation;
-  const auto read = [&](std::string_view key, std::optional<float>& target) {
-    if (settings.has(key)) target = static_cast<float>(settings.real(key));
-  };
-  read("temperature", defaults.temperature);
-  read("top_p", defaults.top_p);
-  read("min_p", defaults.min_p);
-  read("repetition_penalty", defaults.repetition_penalty);
-  if (settings.has("top_k")) defaults.top_k = std::max(settings.integer("top_k", 0), 0);
-  if (!settings.flag("do_sample", true)) defaults.temperature = 0;
-  add_stop_tokens(settings.integers("eos_token_id"), model);
-}
-
 // The Hugging Face cache keeps owner/name in models--owner--name/snapshots/COMMIT.
 std::string folder_name(const std::string& path) {
   const std::filesystem::path folder = std::filesystem::canonical(path);
@@ -205,23 +236,13 @@ std::string folder_name(const std::string& path) {
 }  // namespace
 
 Model open_folder_model(const std::string& path) {
-  const std::filesystem::path folder = path;
-  if (!exists(folder / "config.json")) fail("{} has no config.json; for a GGUF model, name the file itself", path);
-  Model model{.path = path, .name = folder_name(path)};
-  model.config = std::make_shared<Config>(Config::read_text_model(folder / "config.json"));
-  model.description = describe_model(*model.config);
-  refuse_other_quantization(*model.config);
-
+  Model model = describe_folder(path);
+  model.name = folder_name(path);
   const auto source = std::make_shared<FolderSource>(path, model.description);
   model.weights = std::make_shared<ModelWeights>(model.description, *source);
   source->refuse_leftovers();
   model.source = source;
   model.format = describe_format("safetensors", *model.weights);
-
-  add_stop_tokens(model.config->integers("eos_token_id"), model);
-  if (exists(folder / "generation_config.json")) {
-    read_generation_defaults(Config::read(folder / "generation_config.json"), model);
-  }
   return model;
 }
 

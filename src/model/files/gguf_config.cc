@@ -1,9 +1,14 @@
+// A GGUF file's settings under the keys of a config.json, so that each family describes itself once.
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "model/families/family.h"
+#include "model/files/generation_settings.h"
+#include "model/files/gguf_keys.h"
 #include "model/files/gguf_settings.h"
+#include "model/rope.h"
 
 namespace lockstep {
 namespace {
@@ -52,9 +57,9 @@ constexpr std::array kRealKeys = std::to_array<KeyPair>({
 
 constexpr std::array kRopeKeys = std::to_array<KeyPair>({
     {"rope.freq_base", "rope_theta"},
+    {"rope.scale_linear", "factor"},
     {"rope.scaling.factor", "factor"},
     {"rope.scaling.original_context_length", "original_max_position_embeddings"},
-    {"rope.scaling.yarn_attn_factor", "attention_factor"},
     {"rope.scaling.yarn_beta_fast", "beta_fast"},
     {"rope.scaling.yarn_beta_slow", "beta_slow"},
 });
@@ -70,85 +75,147 @@ std::optional<int64_t> uniform_integer(const GgufMetadata& metadata, const std::
   return found;
 }
 
-Json rope_settings(const GgufMetadata& metadata, const std::string& prefix, const Json& config) {
-  Json rope = Json::object();
-  for (const KeyPair& key : kRopeKeys) {
-    if (const auto value = metadata.find_real(prefix + key.gguf)) rope[key.config] = *value;
-  }
-  // As in llama.cpp, a factor without a type is linear.
-  const bool has_factor = rope.value("factor", 0.0) != 0;
-  const std::string type = metadata.find_string(prefix + "rope.scaling.type").value_or(has_factor ? "linear" : "none");
-  rope["rope_type"] = type == "none" ? "default" : type;
-  if (const auto rotary = metadata.find_real(prefix + "rope.dimension_count")) {
-    const double even_share = config.value("hidden_size", 0.0) / config.value("num_attention_heads", 1.0);
-    rope["partial_rotary_factor"] = *rotary / config.value("head_dim", even_share);
-  }
-  return rope;
-}
+class Translator {
+ public:
+  Translator(const GgufMetadata& metadata, GgufKeys& keys, const std::string& source)
+      : metadata_(metadata), keys_(keys), source_(source) {}
 
-// Where only some layers have a window, the plain keys describe the others.
-void add_window_settings(const GgufMetadata& metadata, const std::string& prefix, Json& config) {
-  const auto has_window = metadata.integers(prefix + "attention.sliding_window_pattern");
-  const auto kv_heads = metadata.integers(prefix + "attention.head_count_kv");
-  for (size_t layer = 0; layer < has_window.size(); ++layer) {
-    config["layer_types"].push_back(has_window[layer] != 0 ? "sliding_attention" : "full_attention");
-    if (kv_heads.empty()) continue;
-    const int64_t heads = kv_heads[std::min(layer, kv_heads.size() - 1)];
-    config["num_key_value_heads"] = config["per_layer_config"][std::to_string(layer)]["num_key_value_heads"] = heads;
+  Json translate(const Family& family, int vocabulary) && {
+    config_ = {{"model_type", family.model_type}, {"vocab_size", vocabulary}};
+    if (family.has_windows) add_window_layers();
+    if (metadata_.contains(keys_.name("attention.kv_lora_rank"))) add_latent_settings();
+    add_plain_keys();
+    const auto bounded = [](int64_t count) { return std::clamp<int64_t>(count, 0, INT32_MAX); };
+    const int64_t layers = bounded(metadata_.get_integer(keys_.read("block_count"))) -
+                           bounded(config_.value("mtp_num_hidden_layers", int64_t{0}));
+    config_["num_hidden_layers"] = layers;
+    config_["rms_norm_eps"] = metadata_.get_real(keys_.read("attention.layer_norm_rms_epsilon"));
+    config_["norm_topk_prob"] = metadata_.find_bool(keys_.pass("expert_weights_norm", "norm_topk_prob")).value_or(true);
+    config_["enable_moe_block"] = config_.value("num_experts", int64_t{0}) > 0;
+    const double even_share = config_.value("hidden_size", 0.0) / config_.value("num_attention_heads", 1.0);
+    const double head_size = config_.value("head_dim", even_share);
+    config_["rope_parameters"] = family.has_windows
+                                     ? Json{{"full_attention", rope_settings(config_["global_head_dim"].get<double>())},
+                                            {"sliding_attention", window_rope_settings(head_size)}}
+                                     : rope_settings(head_size);
+    const auto recurrent = metadata_.integers(keys_.read("attention.recurrent_layers"));
+    for (int64_t layer = 0; layer < std::min<int64_t>(layers, std::ssize(recurrent)); ++layer) {
+      config_["layer_types"].push_back(recurrent[layer] != 0 ? "linear_attention" : "full_attention");
+    }
+    return std::move(config_);
   }
-  config["attention_k_eq_v"] = true;  // until a layer's tensors say otherwise
-  config["global_head_dim"] = metadata.get_integer(prefix + "attention.key_length");
-  config["head_dim"] = metadata.get_integer(prefix + "attention.key_length_swa");
-  const auto rope = [&](const char* key) {
-    return Json{{"rope_theta", metadata.find_real(prefix + key).value_or(1e4)}};
-  };
-  config["rope_parameters"] = {{"full_attention", rope("rope.freq_base")},
-                               {"sliding_attention", rope("rope.freq_base_swa")}};
-}
 
-// A layer without key heads is linear.
-void add_latent_settings(const GgufMetadata& metadata, const std::string& prefix, Json& config) {
-  for (const int64_t heads : metadata.integers(prefix + "attention.head_count_kv")) {
-    config["layer_types"].push_back(heads == 0 ? "linear_attention" : "full_attention");
+ private:
+  std::optional<double> real(const char* key) { return metadata_.find_real(keys_.read(key)); }
+
+  void add_plain_keys() {
+    config_["routed_scaling_factor"] = 1;  // llama.cpp's default, whatever the family's
+    for (const KeyPair& key : kRealKeys) {
+      if (const auto value = metadata_.find_real(keys_.pass(key.gguf, key.config))) config_[key.config] = *value;
+    }
+    for (const KeyPair& key : kIntegerKeys) {
+      const std::string name = keys_.pass(key.gguf, key.config);
+      if (config_.contains(key.config)) continue;
+      const auto value = uniform_integer(metadata_, name, source_);
+      if (value) config_[key.config] = *value;
+      if (!value && key.required) fail("{}: the key {} is missing", source_, name);
+    }
   }
-  const double shared = metadata.get_real(prefix + "rope.dimension_count");
-  config["qk_rope_head_dim"] = shared;
-  config["qk_nope_head_dim"] = metadata.get_real(prefix + "attention.key_length_mla") - shared;
-  config["linear_num_heads"] = metadata.get_integer(prefix + "attention.head_count");
-  if (metadata.find_integer(prefix + "expert_gating_func").value_or(kGgufSigmoid) != kGgufSigmoid)
-    config["scoring_func"] = "softmax";
-}
+
+  Json rope_settings(double head_size) {
+    Json rope = Json::object();
+    for (const KeyPair& key : kRopeKeys) {
+      if (const auto value = real(key.gguf); value.value_or(0) != 0) rope[key.config] = *value;
+    }
+    // As in llama.cpp, a factor without a type is linear, and a type without a factor scales nothing.
+    const std::string type = metadata_.find_string(keys_.read("rope.scaling.type")).value_or("linear");
+    const bool is_plain = type == "none" || (type == "linear" && !rope.contains("factor"));
+    rope["rope_type"] = is_plain ? "default" : type;
+    if (is_plain) rope.erase("factor");
+    if (type == "yarn") {
+      rope["attention_factor"] = yarn_scale(default_yarn_scale(rope.value("factor", 1.0F)));
+      rope["truncate"] = metadata_.find_bool(keys_.read("rope.scaling.yarn_truncate")).value_or(true);
+    }
+    if (const auto rotary = real("rope.dimension_count")) rope["partial_rotary_factor"] = *rotary / head_size;
+    return rope;
+  }
+
+  // Our files give the whole scale as "yarn_attn_factor". llama.cpp does not read that key, and its converter fills it
+  // from either of two config keys: "attention_factor", which is the whole scale, or "attn_factor", which transformers
+  // ignores. The latter is set to cancel YaRN's own scale, so that value can be told; most others cannot.
+  double yarn_scale(float usual) {
+    const auto stated = real("rope.scaling.yarn_attn_factor");
+    const double multiplier = real("rope.scaling.attn_factor").value_or(1);
+    if (stated && is_written_by_us()) return *stated;
+    const auto is_near = [](double a, double b) { return std::abs(a / b - 1) < 2e-3; };
+    if (stated && !is_near(*stated, usual) && !is_near(*stated, 1 / usual)) {
+      fail(
+          "{}: {} is {:.4}, and the file does not say whether that is the model's \"attention_factor\", which counts, "
+          "or "
+          "its \"attn_factor\", which does not; use the model's folder, or convert it with `lockstep quantize`",
+          source_, keys_.name("rope.scaling.yarn_attn_factor"), *stated);
+    }
+    return usual * multiplier;
+  }
+
+  // llama.cpp's converter always writes the first of these keys. We never do, and always write the others.
+  bool is_written_by_us() const {
+    return !metadata_.contains("general.type") && metadata_.contains(keys_.name("rope.scaling.yarn_beta_fast")) &&
+           metadata_.contains(keys_.name("rope.scaling.yarn_beta_slow"));
+  }
+
+  Json window_rope_settings(double head_size) {
+    return {{"rope_theta", real("rope.freq_base_swa").value_or(1e4)},
+            {"partial_rotary_factor", real("rope.dimension_count_swa").value_or(head_size) / head_size}};
+  }
+
+  // Where only some layers have a window, the plain keys describe the others.
+  void add_window_layers() {
+    const auto has_window = metadata_.integers(keys_.read("attention.sliding_window_pattern"));
+    const auto kv_heads = metadata_.integers(keys_.read("attention.head_count_kv"));
+    for (size_t layer = 0; layer < has_window.size(); ++layer) {
+      config_["layer_types"].push_back(has_window[layer] != 0 ? "sliding_attention" : "full_attention");
+      if (kv_heads.empty()) continue;
+      const int64_t heads = kv_heads[std::min(layer, kv_heads.size() - 1)];
+      config_["num_key_value_heads"] = heads;
+      config_["per_layer_config"][std::to_string(layer)]["num_key_value_heads"] = heads;
+    }
+    config_["attention_k_eq_v"] = true;  // until a layer's tensors say otherwise
+    config_["global_head_dim"] = metadata_.get_integer(keys_.read("attention.key_length"));
+    config_["head_dim"] = metadata_.get_integer(keys_.read("attention.key_length_swa"));
+  }
+
+  // A layer without key heads is linear.
+  void add_latent_settings() {
+    for (const int64_t heads : metadata_.integers(keys_.read("attention.head_count_kv"))) {
+      config_["layer_types"].push_back(heads == 0 ? "linear_attention" : "full_attention");
+    }
+    const double shared = metadata_.get_real(keys_.read("rope.dimension_count"));
+    config_["qk_rope_head_dim"] = shared;
+    config_["qk_nope_head_dim"] = metadata_.get_real(keys_.read("attention.key_length_mla")) - shared;
+    config_["linear_num_heads"] = metadata_.get_integer(keys_.read("attention.head_count"));
+    const int64_t gating = metadata_.find_integer(keys_.read("expert_gating_func")).value_or(kGgufSigmoid);
+    if (gating != kGgufSigmoid) config_["scoring_func"] = fmt::format("expert_gating_func {}", gating);
+  }
+
+  const GgufMetadata& metadata_;
+  GgufKeys& keys_;
+  const std::string& source_;
+  Json config_;
+};
 
 }  // namespace
 
-Config config_from_gguf(const GgufMetadata& metadata, int vocabulary, const std::string& source) {
-  const Family& family = gguf_family(metadata.get_string("general.architecture"), source);
-  const std::string prefix = std::string(family.gguf_architecture) + ".";
-  Json config = {{"model_type", family.model_type}, {"vocab_size", vocabulary}};
-  if (metadata.contains(prefix + "attention.key_length_swa")) add_window_settings(metadata, prefix, config);
-  if (metadata.contains(prefix + "attention.kv_lora_rank")) add_latent_settings(metadata, prefix, config);
-  for (const KeyPair& key : kRealKeys) {
-    if (const auto value = metadata.find_real(prefix + key.gguf)) config[key.config] = *value;
-  }
-  for (const KeyPair& key : kIntegerKeys) {
-    if (config.contains(key.config)) continue;
-    const auto value = uniform_integer(metadata, prefix + key.gguf, source);
-    if (value) config[key.config] = *value;
-    if (!value && key.required) fail("{}: the key {}{} is missing", source, prefix, key.gguf);
-  }
-  const auto bounded = [](int64_t count) { return std::clamp<int64_t>(count, 0, INT32_MAX); };
-  const int64_t layers = bounded(metadata.get_integer(prefix + "block_count")) -
-                         bounded(config.value("mtp_num_hidden_layers", int64_t{0}));
-  config["num_hidden_layers"] = layers;
-  config["rms_norm_eps"] = metadata.get_real(prefix + "attention.layer_norm_rms_epsilon");
-  config["norm_topk_prob"] = metadata.find_bool(prefix + "expert_weights_norm").value_or(true);
-  config["enable_moe_block"] = config.value("num_experts", int64_t{0}) > 0;
-  if (!config.contains("rope_parameters")) config["rope_parameters"] = rope_settings(metadata, prefix, config);
-  const auto recurrent = metadata.integers(prefix + "attention.recurrent_layers");
-  for (int64_t layer = 0; layer < std::min<int64_t>(layers, std::ssize(recurrent)); ++layer) {
-    config["layer_types"].push_back(recurrent[layer] != 0 ? "linear_attention" : "full_attention");
-  }
-  return {std::move(config), source};
+Model describe_gguf(const GgufMetadata& metadata, int vocabulary, const std::string& path) {
+  const Family& family = gguf_family(metadata.find_string("general.architecture").value_or(""), path);
+  GgufKeys keys(metadata, family.gguf_architecture, path);
+  keys.refuse_other_kinds_of_model();
+  Model model{.path = path};
+  model.config = std::make_shared<Config>(Translator(metadata, keys, path).translate(family, vocabulary), path);
+  model.description = describe_model(*model.config);
+  keys.refuse_unknown_keys(*model.config);
+  read_gguf_generation_settings(metadata, model);
+  return model;
 }
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <filesystem>
+#include <optional>
 
 #include "formats/gguf.h"
 #include "model/families/family.h"
@@ -24,7 +25,8 @@ class GgufSource final : public WeightSource {
 
   const GgufMetadata& metadata() const { return file_.metadata; }
 
-  int vocabulary() {
+  std::optional<int> vocabulary() {
+    if (!reader_.has("token_embd.weight")) return std::nullopt;
     const Tensor& embedding = reader_.take("token_embd.weight");
     if (embedding.shape.size() != 2) reader_.refuse_shape(embedding, "a matrix");
     return static_cast<int>(embedding.shape[0]);
@@ -138,24 +140,14 @@ std::string file_name(const std::string& path) {
 
 Model open_gguf_model(const std::string& path) {
   const auto source = std::make_shared<GgufSource>(path);
-  const GgufMetadata& metadata = source->metadata();
-  gguf_family(metadata.find_string("general.architecture").value_or(""), path);
-  if (metadata.contains("prism.hadamard.version")) fail("{}: weights with a Hadamard rotation are not supported", path);
-
-  Model model{.path = path, .name = file_name(path)};
-  model.config = std::make_shared<Config>(config_from_gguf(metadata, source->vocabulary(), path));
-  model.description = describe_model(*model.config);
+  // A file of another kind, such as an adapter, has no embedding; its header says better what it is.
+  Model model = describe_gguf(source->metadata(), source->vocabulary().value_or(kMaxVocabulary), path);
+  model.name = file_name(path);
   source->complete(model.description);
   model.weights = std::make_shared<ModelWeights>(model.description, *source);
   source->refuse_leftovers(model.config->integer("mtp_num_hidden_layers", 0));
   model.source = source;
   model.format = describe_format("GGUF", *model.weights);
-
-  model.generation = generation_from_gguf(metadata);
-  for (const char* kind : {"eos", "eot", "eom"}) {
-    const int64_t token = metadata.find_integer(fmt::format("tokenizer.ggml.{}_token_id", kind)).value_or(-1);
-    add_stop_tokens({static_cast<int>(std::clamp<int64_t>(token, -1, INT32_MAX))}, model);
-  }
   return model;
 }
 

@@ -1,7 +1,6 @@
 #include "model/files/gguf_settings.h"
 
 #include <algorithm>
-#include <array>
 
 #include "model/families/family.h"
 #include "model/rope.h"
@@ -16,6 +15,8 @@ class SettingsWriter {
       : metadata_(metadata), model_(model), prefix_(std::string(model.family->gguf_architecture) + ".") {}
 
   void write() {
+    // An architecture's name implies its activation.
+    if ((model_.gating.activation == Activation::kGelu) != (model_.family == &kGemma4)) refuse("hidden_act");
     integer("block_count", model_.layer_count(true));
     if (model_.draft_layer) integer("nextn_predict_layers", 1);
     integer("context_length", model_.trained_context);
@@ -37,6 +38,9 @@ class SettingsWriter {
   }
 
  private:
+  [[noreturn]] void refuse(const char* setting) const {
+    fail("GGUF cannot hold this model's \"{}\", so the file would give other results", setting);
+  }
   void integer(const char* key, int64_t value) { metadata_.set_integer(prefix_ + key, value); }
   void real(const char* key, double value) { metadata_.set_real(prefix_ + key, value); }
 
@@ -84,6 +88,8 @@ class SettingsWriter {
   void write_mixer(const AttentionShape& shape) {
     integer("attention.head_count", shape.heads);
     if (shape.window > 0) {
+      const RopeDescription& rope = model_.window_rope;
+      if (rope.yarn || rope.linear_factor != 1 || !rope.divisors.empty()) refuse("rope_parameters.sliding_attention");
       integer("attention.sliding_window", shape.window);
       integer("attention.key_length_swa", shape.head_size);
       integer("attention.value_length_swa", shape.head_size);
@@ -95,7 +101,9 @@ class SettingsWriter {
     integer("attention.value_length", shape.head_size);
     integer("rope.dimension_count", shape.rotary_size);
     if (model_.rope.yarn && shape.rotary_scale != default_yarn_scale(model_.rope.yarn->factor)) {
+      // We read the first. llama.cpp reads only the second, which multiplies YaRN's own scale.
       real("rope.scaling.yarn_attn_factor", shape.rotary_scale);
+      real("rope.scaling.attn_factor", shape.rotary_scale / default_yarn_scale(model_.rope.yarn->factor));
     }
     if (!shape.gated) return;
     // Qwen3.5 deals its frequencies to three image axes in turn. For text it makes no difference.
@@ -115,6 +123,7 @@ class SettingsWriter {
   }
 
   void write_mixer(const DeltaShape& shape) {
+    if (shape.decay_floor != 0) refuse("gate_lower_bound");
     integer("ssm.conv_kernel", kConvTaps);
     if (shape.has_channel_decay()) return integer("kda.head_dim", shape.head_size);
     integer("ssm.group_count", shape.key_heads);
@@ -140,31 +149,7 @@ class SettingsWriter {
   std::string prefix_;
 };
 
-struct SamplingKey {
-  const char* key;
-  std::optional<float> GenerationDefaults::*setting;
-};
-
-constexpr const char* kTopKKey = "general.sampling.top_k";
-constexpr std::array kSamplingKeys = std::to_array<SamplingKey>({
-    {"general.sampling.temp", &GenerationDefaults::temperature},
-    {"general.sampling.top_p", &GenerationDefaults::top_p},
-    {"general.sampling.min_p", &GenerationDefaults::min_p},
-    {"general.sampling.penalty_repeat", &GenerationDefaults::repetition_penalty},
-});
-
 }  // namespace
-
-GenerationDefaults generation_from_gguf(const GgufMetadata& metadata) {
-  GenerationDefaults defaults;
-  for (const auto& [key, setting] : kSamplingKeys) {
-    if (const auto value = metadata.find_real(key)) defaults.*setting = static_cast<float>(*value);
-  }
-  if (const auto top_k = metadata.find_integer(kTopKKey)) {
-    defaults.top_k = static_cast<int>(std::clamp<int64_t>(*top_k, 0, INT32_MAX));
-  }
-  return defaults;
-}
 
 GgufMetadata gguf_settings(const Model& model) {
   const Family& family = *model.description.family;
@@ -173,10 +158,6 @@ GgufMetadata gguf_settings(const Model& model) {
   metadata.set_string("general.architecture", std::string(family.gguf_architecture));
   metadata.set_string("general.name", model.name);
   metadata.set_integer("general.quantization_version", 2);
-  for (const auto& [key, setting] : kSamplingKeys) {
-    if (const auto& value = model.generation.*setting) metadata.set_real(key, *value);
-  }
-  if (model.generation.top_k) metadata.set_integer(kTopKKey, *model.generation.top_k, GgufType::kI32);
   SettingsWriter(metadata, model.description).write();
   return metadata;
 }

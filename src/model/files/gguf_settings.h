@@ -3,7 +3,6 @@
 #include <string>
 
 #include "formats/gguf_metadata.h"
-#include "model/config.h"
 #include "model/model.h"
 
 namespace lockstep {
@@ -11,11 +10,12 @@ namespace lockstep {
 // The value of `expert_gating_func` for routing by sigmoid.
 inline constexpr int kGgufSigmoid = 2;
 
-// A GGUF file's settings under the keys of a config.json, so that each family describes itself once.
-Config config_from_gguf(const GgufMetadata& metadata, int vocabulary, const std::string& source);
-GenerationDefaults generation_from_gguf(const GgufMetadata& metadata);
+// A model without its name and weights, from its header alone. Each key outside `tokenizer.*` is obeyed, known to be
+// harmless, or refused by name.
+Model describe_gguf(const GgufMetadata& metadata, int vocabulary, const std::string& path);
 
-// The other way: what llama.cpp needs to know about the model, apart from its vocabulary and file type.
+// The other way: what llama.cpp needs to know about the model, apart from its vocabulary, generation defaults and file
+// type.
 GgufMetadata gguf_settings(const Model& model);
 
 }  // namespace lockstep

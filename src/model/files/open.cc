@@ -17,14 +17,6 @@ Model open_model(const std::string& path) {
   return open_gguf_model(path);
 }
 
-void add_stop_tokens(const std::vector<int>& tokens, Model& model) {
-  std::vector<TokenId>& stops = model.generation.stop_tokens;
-  for (const int token : tokens) {
-    const bool is_new = std::find(stops.begin(), stops.end(), token) == stops.end();
-    if (is_new && token >= 0 && token < model.description.vocabulary) stops.push_back(token);
-  }
-}
-
 std::string describe_format(std::string_view kind, const ModelWeights& weights) {
   std::map<DType, int64_t> values;
   for (const TensorSpec& spec : weights.specs()) {

@@ -12,6 +12,7 @@
 #include "formats/random_blocks.h"
 #include "formats/scalars.h"
 #include "model/families/family.h"
+#include "model/files/folder_settings.h"
 #include "model/model.h"
 #include "model/twin/twin_format.h"
 #include "model/weights.h"
@@ -255,13 +256,15 @@ Model open_twin(const std::string& config_path, const TwinOptions& options) {
   const TwinFormat& format = find_twin_format(options.format);
   std::filesystem::path path = config_path;
   if (is_directory(path)) path /= "config.json";
-  const Config whole = Config::read_text_model(path);
+  const Config whole = read_text_config(path);
   const std::filesystem::path named =
       path.stem() == "config" ? canonical(absolute(path).parent_path()).filename() : path.stem();
 
   Model model{.name = named.string() + "-twin", .format = fmt::format("twin {}, seed {}", format.name, options.seed)};
   model.config = std::make_shared<Config>(options.layers == 0 ? whole : whole.first_layers(options.layers));
-  model.description = describe_model(*model.config);
+  model.config->ignore({"quantization_config", "quantization"});  // `format` replaces them
+  apply_config(model);
+  model.generation = {};  // They concern another vocabulary.
   if (!format.fits_safetensors()) set_layout(model.description, Layout::kGguf);
   model.source = std::make_shared<TwinSource>(model.description, format, options.seed);
   model.weights = std::make_shared<ModelWeights>(model.description, *model.source);

@@ -1,0 +1,129 @@
+#include "model/files/folder_settings.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/strings.h"
+#include "formats/untrusted.h"
+#include "model/families/family.h"
+#include "model/files/generation_settings.h"
+#include "model/files/quantization_settings.h"
+
+namespace lockstep {
+namespace {
+
+// Keys that change no reply to text, in any family.
+void ignore_harmless_keys(const Config& config) {
+  // Where the file came from.
+  config.ignore({"_*", "*_version", "name_or_path", "model_name", "unsloth_*", "transformers.js_config"});
+  // Training.
+  config.ignore({"initializer_range", "*dropout*", "*_pdrop", "*aux_loss*", "router_z_loss_coef", "pretraining_tp",
+                 "gradient_checkpointing", "neftune_noise_alpha", "finetuning_task"});
+  // How transformers computes and what it returns. The stored type is each tensor's own.
+  config.ignore({"dtype", "torch_dtype", "use_bfloat16", "use_cache", "cache_implementation", "attn_implementation",
+                 "use_flash_attn", "chunk_size_feed_forward", "torchscript", "tf_legacy_loss", "return_dict",
+                 "output_attentions", "output_hidden_states", "output_router_logits", "is_decoder",
+                 "tie_encoder_decoder"});
+  // The labels of a classifier, which "architectures" has ruled out.
+  config.ignore({"id2label", "label2id", "num_labels", "problem_type", "task_specific_params"});
+  // The tokenizer's business, and other names for the context.
+  config.ignore({"tokenizer_class", "tokenizer_padding_side", "tokenizer_model_max_length", "model_max_length",
+                 "max_sequence_length", "seq_length"});
+  config.ignore({"bos_token_id", "pad_token_id", "sep_token_id", "unk_token_id", "mask_token_id", "end_token_id"});
+  // Images and sound.
+  config.ignore({"vision_*", "audio_*", "image_*", "video_*", "boi_token_*", "eoi_token_*", "boa_token_*",
+                 "eoa_token_*", "language_model_only"});
+  // An MTP head only drafts.
+  config.ignore({"num_nextn_predict_layers", "mtp_*"});
+}
+
+// The same layers under another head, such as a classifier's, have the family's `model_type` too.
+void check_architectures(const Config& config, const Family& family) {
+  const std::string stem = to_lower(family.transformers_class.substr(0, family.transformers_class.rfind("For")));
+  for (const std::string& name : config.texts("architectures")) {
+    const std::string plain =
+        to_lower(name.starts_with("FSDP") ? name.substr(4) : name);  // as sharded training saves it
+    if (plain != stem + "forcausallm" && plain != stem + "forconditionalgeneration") {
+      config.refuse("\"architectures\" names {}, which is not supported; of this family, only {} is", quote(name),
+                    family.transformers_class);
+    }
+  }
+}
+
+void refuse_what_the_family_left(const Config& config) {
+  if (config.has("auto_map") && !config.is_known("auto_map") && !config.child("auto_map").keys().empty()) {
+    config.refuse(
+        "\"auto_map\" names code of the model's own, which is not run; if the model is its family's without "
+        "a change, remove the key from the file");
+  }
+  config.expect("is_causal", "true");
+  for (const char* key :
+       {"is_encoder_decoder", "add_cross_attention", "use_bidirectional_attention", "use_sliding_window"}) {
+    if (!config.is_known(key)) config.expect(key, "false");
+  }
+  ignore_harmless_keys(config);
+  config.refuse_unknown_keys();
+}
+
+}  // namespace
+
+Config read_text_config(const std::filesystem::path& path) {
+  const Config whole = Config::read(path);
+  if (!whole.has("text_config")) return whole;
+  const Config inner = whole.child("text_config");
+  inner.ignore({"*"});  // checked once it is raised
+  const Family& family = config_family(whole.has("model_type") ? whole : inner);
+  if (inner.has("model_type") && &config_family(inner) != &family) {
+    whole.refuse("\"model_type\" and that of \"text_config\" name different families");
+  }
+
+  Json text = inner.json();
+  const auto raise = [&](const char* key) {
+    if (whole.has(key)) text[key] = whole.json().at(key);
+    whole.ignore({key});
+  };
+  for (const char* key :
+       {"tie_word_embeddings", "quantization_config", "quantization", "architectures", "auto_map", "is_causal"})
+    raise(key);
+  for (const char* key : {"model_type", "dtype", "torch_dtype"}) {
+    if (!inner.has(key)) raise(key);
+  }
+  std::vector<int> stops = inner.integers("eos_token_id");
+  for (const int token : whole.integers("eos_token_id")) stops.push_back(token);
+  text["eos_token_id"] = stops;
+  // Trainers copy settings of the text model, such as its width, to the top.
+  for (const auto& [key, value] : whole.json().items()) {
+    if (inner.has(key) && inner.json().at(key) == value) whole.ignore({key.c_str()});
+  }
+  ignore_harmless_keys(whole);
+  whole.refuse_unknown_keys();
+  return {std::move(text), path.string()};
+}
+
+void apply_config(Model& model) {
+  const Config& config = *model.config;
+  check_architectures(config, config_family(config));
+  model.description = describe_model(config);
+  if (config.has("quantization") && !config.is_known("quantization")) {
+    config.refuse(
+        "\"quantization\" marks weights in MLX's formats, which are not supported; FP8, NVFP4 and GGUF files are");
+  }
+  if (!config.is_known("quantization_config")) check_quantization_config(config.child("quantization_config"));
+  read_generation_settings_of_config(config, model);
+  refuse_what_the_family_left(config);
+}
+
+Model describe_folder(const std::string& path) {
+  const std::filesystem::path folder = path;
+  if (!exists(folder / "config.json")) fail("{} has no config.json; for a GGUF model, name the file itself", path);
+  Model model{.path = path, .config = std::make_shared<Config>(read_text_config(folder / "config.json"))};
+  apply_config(model);
+  if (exists(folder / "modules.json")) {
+    fail("{}: modules.json makes this a sentence-transformers embedding model, which is not supported", path);
+  }
+  if (const auto file = folder / "hf_quant_config.json"; exists(file)) check_modelopt_config(Config::read(file));
+  if (const auto file = folder / "generation_config.json"; exists(file))
+    read_generation_config(Config::read(file), model);
+  return model;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,21 @@
+// The settings of a Hugging Face folder. Each is obeyed, known to be harmless, or refused by name.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "model/config.h"
+#include "model/model.h"
+
+namespace lockstep {
+
+// A config.json, with a multimodal model's `text_config` raised to the top.
+Config read_text_config(const std::filesystem::path& path);
+
+// Fills the description and the generation defaults from `model.config`, and refuses the keys that are left.
+void apply_config(Model& model);
+
+// A model without its name and weights, which need not be there yet.
+Model describe_folder(const std::string& path);
+
+}  // namespace lockstep

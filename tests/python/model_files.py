@@ -1,0 +1,69 @@
+"""Edited copies of the tiny models."""
+
+import json
+import shutil
+import struct
+
+import gguf
+from conftest import ROOT, run_lockstep
+
+FIXTURES = ROOT / "tests" / "fixtures" / "models"
+IDS = ["--ids", "5,300,17,42,99", "--device", "cpu"]
+
+
+def score(model, *flags):
+    return json.loads(run_lockstep("score", model, *IDS, "--json", *flags).stdout)
+
+
+def update_json(path, settings):
+    path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+
+
+def copy_folder(name, tmp_path, **settings):
+    folder = shutil.copytree(FIXTURES / name, tmp_path / name)
+    config = json.loads((folder / "config.json").read_text())
+    config.get("text_config", config).update(settings)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    return folder
+
+
+def rewrite_gguf(name, path, architecture=None, changed=None, without=(), part_tensors=0):
+    reader = gguf.GGUFReader(FIXTURES / name)
+    architecture = architecture or reader.fields["general.architecture"].contents()
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=part_tensors)
+    for key, field in reader.fields.items():
+        if not key.startswith("GGUF.") and key != "general.architecture" and key not in without:
+            item_type = field.types[1] if len(field.types) > 1 else None
+            writer.add_key_value(key, (changed or {}).get(key, field.contents()), field.types[0], item_type)
+    for key, value in (changed or {}).items():
+        if key not in reader.fields:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+    for tensor in reader.tensors:
+        if tensor.name not in without:
+            writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return path
+
+
+def read_tensors(path):
+    """By hand, because NumPy has neither BF16 nor FP8."""
+    content = path.read_bytes()
+    start = 8 + struct.unpack_from("<Q", content)[0]
+    header = json.loads(content[8:start])
+    header.pop("__metadata__", None)
+    return {
+        name: (entry["dtype"], entry["shape"], content[start:][slice(*entry["data_offsets"])])
+        for name, entry in header.items()
+    }
+
+
+def write_tensors(path, tensors):
+    header, body = {}, bytearray()
+    for name, (dtype, shape, data) in tensors.items():
+        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [len(body), len(body) + len(data)]}
+        body += data
+    text = json.dumps(header).encode()
+    path.write_bytes(struct.pack("<Q", len(text)) + text + body)
