@@ -25,20 +25,28 @@ class InfoCommand : public Command {
     const std::unique_ptr<Backend> backend = make_backend(options_.backend);
     const BackendInfo device = backend->info();
     options_.load.draft_head = true;
-    const MemoryPlan plan = plan_memory(model, *backend, options_.load);
-    if (json_) {
-      write_stdout(dump_json(report_json(model, plan, device)) + "\n");
-      return 0;
+    try {
+      const MemoryPlan plan = plan_memory(model, *backend, options_.load);
+      write_plan(model, plan, device);
+      if (!json_) {
+        write_stdout(fmt::format("Plan         {}\nFingerprint  {}\n", summarize(plan),
+                                 fingerprint(model, options_.load.kv_type, device)));
+      }
+    } catch (const DoesNotFit& error) {
+      write_plan(model, error.smallest, device);
+      throw;
     }
-    std::string cache = format_bytes(plan.page_bytes / kPageTokens) + " a token";
-    if (plan.slot_bytes > 0) cache += ", and " + format_bytes(plan.slot_bytes) + " a sequence";
-    write_stdout(fmt::format("Device       {} ({})\nCache        {}\nPlan         {}\nFingerprint  {}\n", device.name,
-                             device.hardware, cache, summarize(plan),
-                             fingerprint(model, options_.load.kv_type, device)));
     return 0;
   }
 
  private:
+  void write_plan(const Model& model, const MemoryPlan& plan, const BackendInfo& device) const {
+    if (json_) return write_stdout(dump_json(report_json(model, plan, device)) + "\n");
+    std::string cache = format_bytes(plan.page_bytes / kPageTokens) + " a token";
+    if (plan.slot_bytes > 0) cache += ", and " + format_bytes(plan.slot_bytes) + " a sequence";
+    write_stdout(fmt::format("Device       {} ({})\nCache        {}\n", device.name, device.hardware, cache));
+  }
+
   ModelOptions options_;
   bool json_ = false;
 };

@@ -69,11 +69,13 @@ class Planner {
 
   void measure_free_memory() {
     int64_t free = backend_.free_bytes();
-    // A twin's generated weights stay in host memory beside the back end's packing of them.
-    if (model_.is_twin() && !info_.has_host_tier) free -= stored_weight_bytes(model_);
-    free = std::max<int64_t>(free - std::min(free / 16, kMostReserve), 0);
-    is_limited_ = options_.memory_limit > 0 && options_.memory_limit < free;
-    plan_.free_bytes = is_limited_ ? options_.memory_limit : free;
+    free -= std::min(free / 16, kMostReserve);
+    // A twin's generated weights stay in host memory beside the back end's packing of them, outside --memory-limit.
+    const int64_t twin = model_.is_twin() && !info_.has_host_tier ? stored_weight_bytes(model_) : 0;
+    const int64_t limit = options_.memory_limit;
+    is_limited_ = limit > 0 && limit < std::max(free - twin, std::min(free, plan_.weight_bytes));
+    plan_.free_bytes = is_limited_ ? limit : free;
+    plan_.twin_bytes = is_limited_ ? 0 : twin;
   }
 
   void set_step_rows(int rows) {
@@ -146,7 +148,7 @@ class Planner {
     }
   }
 
-  int64_t room() const { return plan_.free_bytes - plan_.weight_bytes - plan_.working_bytes; }
+  int64_t room() const { return plan_.free_bytes - plan_.twin_bytes - plan_.weight_bytes - plan_.working_bytes; }
   int wanted_context() const { return options_.context > 0 ? options_.context : description_.trained_context; }
   int wanted_sequences() const { return options_.max_sequences > 0 ? options_.max_sequences : kMostSequences; }
   int least_context() const {
@@ -163,7 +165,11 @@ class Planner {
   int64_t least_cache_bytes() const { return least_pages() * plan_.page_bytes + least_slots() * plan_.slot_bytes; }
 
   [[noreturn]] void refuse() const {
-    const int64_t needed = plan_.weight_bytes + plan_.working_bytes + least_cache_bytes();
+    MemoryPlan smallest = plan_;
+    smallest.context = least_context();
+    smallest.max_sequences = least_sequences();
+    smallest.capacity = {.pages = plan_.page_bytes > 0 ? least_pages() : 0,
+                         .slots = plan_.slot_bytes > 0 ? least_slots() : 0};
     const int64_t smallest_cache = kLeastContext / kPageTokens * plan_.page_bytes + plan_.slot_bytes;
     std::vector<std::string> remedies;
     if (room() >= smallest_cache) {
@@ -177,12 +183,16 @@ class Planner {
     }
     std::string advice;
     for (const std::string& remedy : remedies) advice += (advice.empty() ? "" : " or ") + remedy;
-    fail(
-        "{} does not fit: it needs {} bytes ({} of weights, {} of working memory, and {} of cache for a context of {} "
+    const std::string twin =
+        plan_.twin_bytes > 0 ? format_bytes(plan_.twin_bytes) + " for the twin's generated copy, " : "";
+    const std::string message = fmt::format(
+        "{} does not fit: it needs {} bytes ({} of weights, {}{} of working memory, and {} of cache for a context of "
+        "{} "
         "and {} at once), but {} bytes ({}) are free on the {} back end; {}",
-        model_.name, needed, format_bytes(plan_.weight_bytes), format_bytes(plan_.working_bytes),
+        model_.name, smallest.total_bytes(), format_bytes(plan_.weight_bytes), twin, format_bytes(plan_.working_bytes),
         format_bytes(least_cache_bytes()), least_context(), least_sequences(), plan_.free_bytes,
         format_bytes(plan_.free_bytes), info_.name, advice);
+    throw DoesNotFit(message, std::move(smallest));
   }
 
   // What slots may take of a pool that they share with pages: two fifths, or more where a usual sequence and its half
@@ -283,6 +293,8 @@ std::string summarize(const MemoryPlan& plan) {
     weights += fmt::format(" ({} experts of each layer, the rest {})", plan.resident_experts,
                            plan.experts_from_disk ? "on disk" : "in host memory");
   }
+  if (plan.twin_bytes > 0)
+    weights += fmt::format(" (and {} for the twin's generated copy)", format_bytes(plan.twin_bytes));
   return fmt::format(
       "context {} tokens, up to {} at once; weights {}, cache {} ({}), working memory {}; {} was free", plan.context,
       plan.max_sequences == 1 ? "1 sequence" : fmt::format("{} sequences", plan.max_sequences), weights,

@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <string>
+#include <utility>
 
 #include "backend/backend.h"
+#include "base/error.h"
 #include "model/model.h"
 
 namespace lockstep {
@@ -35,13 +37,21 @@ struct MemoryPlan {
   int64_t working_bytes = 0;  // rows and the back end's workspace
   int64_t page_bytes = 0;     // of one page
   int64_t slot_bytes = 0;     // of one slot
+  int64_t twin_bytes = 0;     // a twin's generated weights, where they share the back end's memory
   int64_t free_bytes = 0;
 
   int64_t cache_bytes() const { return capacity.pages * page_bytes + capacity.slots * slot_bytes; }
-  int64_t total_bytes() const { return weight_bytes + working_bytes + cache_bytes(); }
+  int64_t total_bytes() const { return weight_bytes + working_bytes + cache_bytes() + twin_bytes; }
 };
 
-// Reads no weight. If nothing fits, the Error gives the bytes needed, the bytes free and the flag to change.
+// The message gives the bytes needed, the bytes free and the flag to change.
+class DoesNotFit : public Error {
+ public:
+  DoesNotFit(const std::string& message, MemoryPlan smallest) : Error(message), smallest(std::move(smallest)) {}
+  MemoryPlan smallest;  // that the options allow
+};
+
+// Reads no weight. Throws DoesNotFit.
 MemoryPlan plan_memory(const Model& model, const Backend& backend, const LoadOptions& options);
 
 // One line for the log: context, sequences and where the memory goes.

@@ -36,6 +36,11 @@ Json generation_json(const GenerationDefaults& defaults) {
   add("top_p", defaults.top_p);
   add("min_p", defaults.min_p);
   add("repetition_penalty", defaults.repetition_penalty);
+  add("frequency_penalty", defaults.frequency_penalty);
+  add("presence_penalty", defaults.presence_penalty);
+  add("max_tokens", defaults.max_tokens);
+  if (!defaults.suppressed_tokens.empty()) json["suppress_tokens"] = defaults.suppressed_tokens;
+  if (!defaults.bad_words.empty()) json["bad_words_ids"] = defaults.bad_words;
   return json;
 }
 
@@ -113,6 +118,7 @@ Json report_json(const Model& model, const MemoryPlan& plan, const BackendInfo& 
             {"weight_bytes", plan.weight_bytes},
             {"working_bytes", plan.working_bytes},
             {"cache_bytes", plan.cache_bytes()},
+            {"total_bytes", plan.total_bytes()},
             {"free_bytes", plan.free_bytes}}}};
 }
 
