@@ -64,8 +64,8 @@ class CallRules {
   // Nothing if the token is not allowed.
   std::optional<std::string> after_token(std::string tail, TokenId token) const {
     const std::string_view bytes = tokenizer_.token_bytes(token);
-    // A thinking budget may force this token at any time.
-    if (!bytes.empty() && bytes == format_.reasoning_close) return first_tail();
+    // The mask forbids it inside a header, but a thinking budget may force it there.
+    if (ends_reasoning(token)) return first_tail();
     if (is_silent(token)) return is_open(tail) ? std::nullopt : std::optional(tail);
     for (const char byte : bytes) {
       if (!advance(tail, byte)) return std::nullopt;
@@ -84,16 +84,19 @@ class CallRules {
       const bool allowed = advance(next, static_cast<char>(byte));
       carries_on[byte] = is_open(tail) ? allowed : !allowed || !next.empty();
     }
-    if (!format_.reasoning_close.empty()) carries_on[static_cast<unsigned char>(format_.reasoning_close[0])] = true;
     for (TokenId token = 0; token < std::min(tokenizer_.size(), static_cast<int>(mask.size()) * 32); ++token) {
       const std::string_view bytes = tokenizer_.token_bytes(token);
       if (!bytes.empty() && carries_on[static_cast<unsigned char>(bytes[0])]) {
-        set_bit(mask, token, after_token(tail, token).has_value());
+        set_bit(mask, token, after_token(tail, token) && !(ends_reasoning(token) && is_open(tail)));
       }
     }
   }
 
  private:
+  bool ends_reasoning(TokenId token) const {
+    return !format_.reasoning_close.empty() && tokenizer_.token_bytes(token) == format_.reasoning_close;
+  }
+
   // The reply parser sees no text for such a token.
   bool is_silent(TokenId token) const {
     const std::string_view bytes = tokenizer_.token_bytes(token);

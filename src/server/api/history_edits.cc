@@ -62,6 +62,16 @@ void clear_tool_uses(const ApiCall& call, ClientChat& conversation, const Field&
   }
 }
 
+// Keeps that of the last `kept` turns in which the model thought. A turn lasts from one user message to the next.
+void clear_thinking(ClientChat& conversation, int kept) {
+  bool has_thought = false;
+  for (auto message = conversation.messages.rbegin(); message != conversation.messages.rend(); ++message) {
+    if (message->role == "user" && std::exchange(has_thought, false)) --kept;
+    has_thought |= !message->reasoning.empty();
+    if (kept <= 0) message->reasoning.clear();
+  }
+}
+
 }  // namespace
 
 void drop_oldest_turns(const ApiCall& call, ClientChat& conversation, int max_tokens) {
@@ -103,7 +113,7 @@ void apply_context_edits(const ApiCall& call, ClientChat& conversation) {
     if (type.starts_with("clear_thinking")) {
       const Field keep = edit["keep"];
       const bool keeps_all = keep.is_string() || keep["type"].string_or("") == "all";
-      if (!keeps_all) clear_reasoning(conversation, keep["value"].count_or(1));
+      if (!keeps_all) clear_thinking(conversation, keep["value"].count_or(1));
     } else if (type.starts_with("clear_tool_uses")) {
       clear_tool_uses(call, conversation, edit);
     } else {
@@ -112,11 +122,11 @@ void apply_context_edits(const ApiCall& call, ClientChat& conversation) {
   }
 }
 
-void clear_reasoning(ClientChat& conversation, int kept) {
-  int turns = 0;
+void clear_earlier_reasoning(ClientChat& conversation) {
+  bool is_earlier = false;
   for (auto message = conversation.messages.rbegin(); message != conversation.messages.rend(); ++message) {
-    if (message->role == "user") ++turns;
-    if (turns >= kept) message->reasoning.clear();
+    is_earlier |= message->role == "user";
+    if (is_earlier) message->reasoning.clear();
   }
 }
 

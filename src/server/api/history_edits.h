@@ -11,7 +11,7 @@ void drop_oldest_turns(const ApiCall& call, ClientChat& conversation, int max_to
 // Anthropic's `context_management.edits`.
 void apply_context_edits(const ApiCall& call, ClientChat& conversation);
 
-// Clears the reasoning of all but the last `kept` turns. A turn lasts from one user message to the next.
-void clear_reasoning(ClientChat& conversation, int kept);
+// OpenAI's `reasoning.context: "current_turn"`: only what was thought since the last user message stays.
+void clear_earlier_reasoning(ClientChat& conversation);
 
 }  // namespace lockstep

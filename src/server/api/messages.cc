@@ -15,6 +15,7 @@ namespace {
 
 // Claude Code changes this block with every request, which would defeat the prefix cache.
 constexpr std::string_view kBillingHeader = "x-anthropic-billing-header:";
+constexpr int kMaxLoggedTools = 16;
 
 std::vector<Field> blocks_of(const Field& content) {
   return content.is_array() ? content.items() : std::vector{content};
@@ -37,7 +38,9 @@ class MessagesReader {
  private:
   void read_tool(const Field& tool) {
     if (const std::string type = tool["type"].string_or("custom"); type != "custom" && !tool["input_schema"]) {
-      log_warning("skipping a tool of type {:.40}, which only Anthropic's service defines", type);
+      if (++skipped_tools_ <= kMaxLoggedTools) {
+        log_warning("skipping a tool of type {:.40}, which only Anthropic's service defines", type);
+      }
       return;
     }
     std::string description = tool["description"].string_or("");
@@ -97,12 +100,15 @@ class MessagesReader {
     const Field effort = field["output_config"]["effort"];
     if (effort) latest_effort_ = read_effort(effort);
     if (!effort && !field["content"]) field["content"].refuse("is required");
-    const size_t earlier = conversation_.messages.size();
     ClientChat::Message message{.role = role};
-    for (const Field& block : blocks_of(field["content"])) read_block(block, message);
-    if (expired) return;
-    const bool may_be_empty = role != "system" && conversation_.messages.size() == earlier;
-    if (may_be_empty || !is_empty(message)) conversation_.messages.push_back(std::move(message));
+    // An empty message is a turn all the same, unless it only carried what stands elsewhere.
+    bool is_carrier = role == "system";
+    for (const Field& block : blocks_of(field["content"])) {
+      const std::string type = block.is_object() ? block["type"].string() : "text";
+      is_carrier |= type.ends_with("tool_result") || type == "compaction";
+      read_block(block, type, message);
+    }
+    if (!expired && !(is_carrier && is_empty(message))) conversation_.messages.push_back(std::move(message));
   }
 
   static bool is_empty(const ClientChat::Message& message) {
@@ -110,8 +116,7 @@ class MessagesReader {
   }
 
   // Histories that began on Anthropic's service hold the calls and results of its own tools, too.
-  void read_block(const Field& block, ClientChat::Message& message) {
-    const std::string type = block.is_object() ? block["type"].string() : "text";
+  void read_block(const Field& block, std::string_view type, ClientChat::Message& message) {
     if (type == "thinking") {
       message.reasoning += block["thinking"].string();
     } else if (type.ends_with("tool_use")) {
@@ -169,6 +174,7 @@ class MessagesReader {
 
   ClientChat conversation_;
   size_t system_messages_ = 0;
+  int skipped_tools_ = 0;
   std::string latest_effort_;  // that a message has set
 };
 

@@ -15,6 +15,7 @@ namespace {
 constexpr std::string_view kFreeformSchema =
     R"({"type":"object","properties":{"input":{"type":"string"}},"required":["input"]})";
 constexpr std::string_view kSearchTool = "tool_search";
+constexpr int kMaxLoggedTools = 16;
 
 class ResponseReader {
  public:
@@ -35,7 +36,7 @@ class ResponseReader {
     if (effort_) conversation_.effort = read_effort(effort_);
     const Field context = body["reasoning"]["context"];
     if (context && context.one_of({"auto", "current_turn", "all_turns"}) == "current_turn") {
-      clear_reasoning(conversation_, 1);
+      clear_earlier_reasoning(conversation_);
     }
   }
 
@@ -68,7 +69,7 @@ class ResponseReader {
       names.push_back(add_tool(tool, {read_name(tool["name"]), space, kind}, preface));
     } else if (type == kSearchTool && tool["execution"].string_or("server") == "client") {
       names.push_back(add_tool(tool, {type, space, ClientTool::Kind::kSearch}, preface));
-    } else {
+    } else if (++skipped_tools_ <= kMaxLoggedTools) {
       log_warning("skipping a hosted tool of type {:.40}, which only OpenAI's service can run", type);
     }
   }
@@ -215,6 +216,7 @@ class ResponseReader {
 
   ClientChat conversation_;
   ClientTools tools_;
+  int skipped_tools_ = 0;
   Field format_;  // these two as the latest configuration_update has left them
   Field effort_;
 };

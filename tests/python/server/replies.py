@@ -94,6 +94,10 @@ def join_response(events):
         assert own[-1]["item"] == item
         assert {event["item_id"] for event in own[1:-1]} == {item["id"]}
         assert "".join(event.get("delta", "") for event in own) == item_text(item)
+        if "content" in item:
+            # OpenAI's SDKs add each delta to a part that must have been announced.
+            assert (own[1]["type"], own[-2]["type"]) == ("response.content_part.added", "response.content_part.done")
+            assert [own[1]["part"], own[-2]["part"]] == [{**item["content"][0], "text": ""}, *item["content"]]
     return final
 
 

@@ -77,6 +77,43 @@ def test_codex_over_two_turns(templated):
     assert usage["input_tokens_details"]["cached_tokens"] > first["usage"]["input_tokens"] - 64
 
 
+def codex_tools(*tools, space="functions", description=""):
+    namespace = {"type": "namespace", "name": space, "description": description, "tools": list(tools)}
+    return {"type": "additional_tools", "id": "at_1", "role": "developer", "tools": [namespace]}
+
+
+def test_codex_sends_its_tools_as_items(templated):
+    first = [codex_tools(tool(RESPONSES, "read", path=TEXT), description="Mind the locks."), user("Fix a.c")]
+    body = {"input": first, "reasoning": {"effort": "low", "context": "all_turns"}, "client_metadata": {"a": "b"}}
+    declared = {**body, "input": "Fix a.c", "tools": first[0]["tools"]}
+    answer = templated.say(RESPONSES, SCRIPT, **body)
+    assert_follows_the_script(RESPONSES, answer)
+    assert answer["output"][-1]["namespace"] == "functions"
+    assert templated.prompt(RESPONSES, **body) == templated.prompt(RESPONSES, **declared)
+    assert "Mind the locks." in templated.prompt(RESPONSES, **body)
+
+    later = [*first, codex_tools(tool(RESPONSES, "read", newer=TEXT), tool(RESPONSES, "list")), user("Go on")]
+    prompt = templated.prompt(RESPONSES, input=later, tool_choice={"type": "function", "name": "list"})
+    assert (prompt.count('"name": "read"'), prompt.count('"name": "list"'), "newer" in prompt) == (1, 1, True)
+
+
+def test_codex_searches_for_tools(server):
+    tools = [{"type": "tool_search", "execution": "client", "parameters": {"properties": {"query": TEXT}}}]
+    events = server.say(RESPONSES, xml_call("tool_search", query="mail"), tools=tools, stream=True)
+    [call] = events[-1]["response"]["output"]
+    assert (call["type"], call["execution"], call["arguments"]) == ("tool_search_call", "client", {"query": "mail"})
+    found = {"type": "tool_search_output", "call_id": call["call_id"], "tools": [tool(RESPONSES, "send", to=TEXT)]}
+    body = {"tools": tools, "input": [user("Write to Ann"), call, found]}
+    assert "<function=tool_search>\n<parameter=query>\nmail" in server.prompt(RESPONSES, **body)
+    assert '"name": "send"' in server.prompt(RESPONSES, **body)
+
+
+def test_codex_hands_a_task_to_another_agent(server):
+    content = [*text_parts("Payload:\n", "input_text"), {"type": "encrypted_content", "encrypted_content": "Say hi"}]
+    item = {"type": "agent_message", "author": "/root", "recipient": "/root/kid", "content": content}
+    assert server.prompt(RESPONSES, input=[item]) == server.prompt(RESPONSES, input="Payload:\nSay hi")
+
+
 def test_claude_code_over_two_turns(templated):
     headers = {"x-api-key": "any", "anthropic-version": "2023-06-01", "anthropic-beta": "interleaved-thinking"}
     body = {
