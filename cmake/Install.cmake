@@ -10,7 +10,7 @@ include(CMakePackageConfigHelpers)
 function(lockstep_install_licences folder)
   install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION ${folder})
   foreach(package libboost-dev libboost1.81-dev libcli11-dev libfmt-dev libpcre2-dev libssl-dev libutf8proc-dev
-                  libxxhash-dev nlohmann-json3-dev)
+                  libxxhash-dev nlohmann-json3-dev zlib1g-dev)
     if(EXISTS /usr/share/doc/${package}/copyright)
       file(REAL_PATH /usr/share/doc/${package}/copyright licence)
       install(FILES ${licence} DESTINATION ${folder}/third-party RENAME ${package})

@@ -26,9 +26,11 @@ void add_engine_flags(Flags& flags, EngineOptions& engine, LoadOptions& load) {
 void add_session_flags(Flags& flags, SessionOptions& options) {
   add_model_flags(flags, options);
   add_engine_flags(flags, options.engine, options.load);
-  flags.custom(
-      "--chat-template", "FILE", [&options](const std::string& path) { options.chat_template = read_text_file(path); },
-      "A Jinja template to use in place of the model's");
+  const auto read_template = [&options](const std::string& path) {
+    options.chat_template = read_text_file(path);
+    if (options.chat_template.empty()) fail<UsageError>("{} is empty", path);
+  };
+  flags.custom("--chat-template", "FILE", read_template, "A Jinja template to use in place of the model's");
 }
 
 void SamplingFlags::declare(Flags& flags) {

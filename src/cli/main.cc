@@ -7,6 +7,7 @@
 #include "base/strings.h"
 #include "cli/command.h"
 #include "cli/help.h"
+#include "cli/signals.h"
 
 namespace lockstep {
 namespace {
@@ -33,8 +34,19 @@ void refuse_leftovers(const std::vector<std::string>& leftovers, const Flags& fl
   }
 }
 
+// CLI11 would give `--flag=` the next word as its value.
+void refuse_bare_equals_signs(const Flags& flags, const std::vector<std::string>& words) {
+  const auto end = std::find(words.begin(), words.end(), "--");
+  for (const Flag& flag : flags.all()) {
+    if (!flag.is_positional() && std::find(words.begin(), end, flag.long_name() + "=") != end) {
+      fail<UsageError>("{}: the value is empty", flag.long_name());
+    }
+  }
+}
+
 // Stores each value in its flag's variable. Returns false if the user asked for help instead.
 bool parse(const Flags& flags, const std::vector<std::string>& words) {
+  refuse_bare_equals_signs(flags, words);
   CLI::App app;
   app.allow_extras();
   std::vector<const CLI::Option*> options;
@@ -97,6 +109,7 @@ int dispatch(std::vector<std::string> words) {
 
 int main(int argc, char** argv) {
   using lockstep::log_error;
+  lockstep::end_on_stop_signals();
   try {
     return lockstep::dispatch({argv + 1, argv + argc});
   } catch (const lockstep::UsageError& error) {

@@ -16,6 +16,7 @@
 #include "cli/command.h"
 #include "cli/engine_flags.h"
 #include "cli/shared_flags.h"
+#include "cli/signals.h"
 #include "engine/clock.h"
 #include "session/session.h"
 #include "text/reply_parser.h"
@@ -32,7 +33,7 @@ class InterruptWatch {
     raised_ = false;
     previous_ = std::signal(SIGINT, [](int /*signal*/) {
       raised_ = true;
-      std::signal(SIGINT, SIG_DFL);
+      std::signal(SIGINT, end_by_signal);
     });
   }
   ~InterruptWatch() { std::signal(SIGINT, previous_); }
@@ -108,7 +109,7 @@ class Run : public Command {
     if ((prompt_ ? 1 : 0) + (file_.empty() ? 0 : 1) + (ids_.empty() ? 0 : 1) > 1) {
       fail<UsageError>("give only one of PROMPT, --file and --ids");
     }
-    if ((raw_ || !ids_.empty()) && !(system_.empty() && effort_.empty())) {
+    if ((raw_ || !ids_.empty()) && (system_ || !effort_.empty())) {
       fail<UsageError>("--system and --reasoning need the chat template, which --raw and --ids leave out");
     }
     if (!file_.empty()) prompt_ = raw_ ? read_text_file(file_) : std::string(trim(read_text_file(file_)));
@@ -125,7 +126,7 @@ class Run : public Command {
  private:
   void forget() {
     messages_ = Json::array();
-    if (!system_.empty()) messages_.push_back({{"role", "system"}, {"content", system_}});
+    if (system_) messages_.push_back({{"role", "system"}, {"content", *system_}});
   }
 
   int chat(Session& session) {
@@ -257,7 +258,7 @@ class Run : public Command {
   std::optional<std::string> prompt_;
   std::string file_;
   std::vector<TokenId> ids_;
-  std::string system_;
+  std::optional<std::string> system_;
   std::string effort_;
   std::vector<std::string> stop_strings_;
   std::optional<int> max_tokens_;

@@ -1,33 +1,18 @@
 #include <sys/resource.h>
 
-#include <atomic>
 #include <chrono>
-#include <csignal>
 #include <optional>
-#include <thread>
 
 #include "base/files.h"
-#include "base/log.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"
 #include "server/api/session_model.h"
-#include "server/server.h"
+#include "server/lifetime.h"
 
 namespace lockstep {
 namespace {
 
 constexpr int kDefaultQueueLimit = 1024;
-constexpr std::chrono::milliseconds kSignalPoll{50};
-
-std::atomic<int> stop_signals = 0;
-
-void count_stop_signals() {
-  struct sigaction action {};
-  action.sa_handler = [](int /*signal*/) { ++stop_signals; };
-  action.sa_flags = SA_RESTART;
-  sigaction(SIGTERM, &action, nullptr);
-  sigaction(SIGINT, &action, nullptr);
-}
 
 // The usual soft limit of 1,024 descriptors is below the server's limit on connections.
 void allow_all_descriptors() {
@@ -53,12 +38,14 @@ class Serve : public Command {
     flags.option("--drain-seconds", drain_seconds_, "How long replies may go on after SIGTERM").range(0);
     flags.heading("Access");
     flags.option("--api-key", keys_, "Require this key; may be repeated").value("KEY");
-    flags.option("--api-key-file", key_file_, "Require one of these keys: one per line, with an optional rate limit")
+    flags.option("--api-key-file", key_files_, "Require one of these keys: one per line, with an optional rate limit")
         .value("FILE");
-    flags.option("--rate-limit", rate_limit_, "Requests per minute for each key that has no limit of its own").range(1);
+    flags.option("--rate-limit", rate_limit_, "Sequences per minute for each key with no limit of its own").range(1);
     flags.toggle("--public-metrics", options_.public_metrics, "Answer /metrics without a key");
     flags.option("--allow-origin", options_.allowed_origins, "Let pages from this origin call; * allows all")
         .value("ORIGIN");
+    flags.option("--allow-host", options_.allowed_hosts, "With no key, also answer under this name; * allows all")
+        .value("NAME");
     flags.heading();
     add_session_flags(flags, session_options_);
   }
@@ -72,38 +59,24 @@ class Serve : public Command {
     Server server(options_);
     session.emplace(session_options_);
     model.reset(new ServedModel(served_model(*session, name_)));
-
-    count_stop_signals();
-    server.serve(*model);
-    log_info("serving {} ({}); the chat page and the API are at", model->name, model->fingerprint);
-    write_stdout(server.url() + "\n");
-    while (stop_signals == 0) std::this_thread::sleep_for(kSignalPoll);
-    drain(server);
+    serve_until_stopped(server, *model, std::chrono::seconds(drain_seconds_));
     return 0;
   }
 
  private:
   void read_keys() {
-    if (!key_file_.empty()) options_.keys = parse_api_keys(read_text_file(key_file_), key_file_, rate_limit_);
+    for (const std::string& file : key_files_) {
+      for (const ApiKey& key : parse_api_keys(read_text_file(file), file, rate_limit_)) options_.keys.push_back(key);
+    }
     for (const std::string& key : keys_) options_.keys.push_back({key, rate_limit_});
     if (rate_limit_ > 0 && options_.keys.empty()) fail<UsageError>("--rate-limit counts per key: add --api-key");
-  }
-
-  void drain(Server& server) const {
-    server.begin_drain();
-    log_info("finishing the requests in progress, for up to {} s; a second signal ends them now", drain_seconds_);
-    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(drain_seconds_);
-    while (!server.wait_until_drained(kSignalPoll)) {
-      if (stop_signals > 1 || std::chrono::steady_clock::now() >= deadline) break;
-    }
-    server.stop();
   }
 
   SessionOptions session_options_;
   ServerOptions options_;
   std::string name_;
   std::vector<std::string> keys_;
-  std::string key_file_;
+  std::vector<std::string> key_files_;
   int rate_limit_ = 0;
   int drain_seconds_ = 120;
 };

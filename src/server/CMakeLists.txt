@@ -1,6 +1,7 @@
 # Beast and Asio are headers only.
 find_package(Boost 1.74 CONFIG REQUIRED)
-lockstep_library(server RECURSE LINK lockstep_base Boost::headers
+find_library(ZLIB_ARCHIVE libz.a REQUIRED)
+lockstep_library(server RECURSE LINK lockstep_base Boost::headers ${ZLIB_ARCHIVE}
   $<TARGET_NAME_IF_EXISTS:lockstep_engine> $<TARGET_NAME_IF_EXISTS:lockstep_text>)
 
 foreach(kind html css js)

@@ -27,7 +27,7 @@ std::string_view bearer_token(std::string_view authorization) {
 
 }  // namespace
 
-std::vector<ApiKey> parse_api_keys(std::string_view text, std::string_view source, int default_requests_per_minute) {
+std::vector<ApiKey> parse_api_keys(std::string_view text, std::string_view source, int default_rate) {
   std::vector<ApiKey> keys;
   int number = 0;
   for (std::string_view line : split(text, '\n')) {
@@ -35,12 +35,12 @@ std::vector<ApiKey> parse_api_keys(std::string_view text, std::string_view sourc
     line = trim(line.substr(0, std::min(line.find(" #"), line.find("\t#"))));
     if (line.empty() || line.starts_with('#')) continue;
     const size_t gap = std::min(line.find_first_of(" \t"), line.size());
-    ApiKey& key = keys.emplace_back(ApiKey{std::string(line.substr(0, gap)), default_requests_per_minute});
+    ApiKey& key = keys.emplace_back(ApiKey{std::string(line.substr(0, gap)), default_rate});
     const std::string_view rate = trim(line.substr(gap));
     if (rate.empty()) continue;
-    const auto [end, error] = std::from_chars(rate.begin(), rate.end(), key.requests_per_minute);
-    if (error != std::errc() || end != rate.end() || key.requests_per_minute < 0) {
-      fail("{}, line {}: a key may be followed only by a number of requests per minute", source, number);
+    const auto [end, error] = std::from_chars(rate.begin(), rate.end(), key.sequences_per_minute);
+    if (error != std::errc() || end != rate.end() || key.sequences_per_minute < 0) {
+      fail("{}, line {}: a key may be followed only by a number of sequences per minute", source, number);
     }
   }
   if (keys.empty()) fail("{} holds no API key", source);
@@ -67,28 +67,40 @@ std::optional<int> KeyRing::identify(const HttpRequest& request) const {
   return found;
 }
 
-int KeyRing::take_turn(int key, Clock::time_point now) {
-  if (keys_.empty() || keys_[key].requests_per_minute == 0) return 0;
-  const double capacity = keys_[key].requests_per_minute;
+int KeyRing::charge(int key, int sequences, int counted, Clock::time_point now) {
+  if (rate(key) == 0) return 0;
+  const double capacity = rate(key);
   const double per_second = capacity / 60;
   const std::lock_guard lock(mutex_);
   Allowance& allowance = allowances_[key];
   now = std::max(now, allowance.at);
   const double elapsed = std::chrono::duration<double>(now - allowance.at).count();
-  allowance = {std::max(0.0, allowance.spent - elapsed * per_second), now};
-  const double excess = allowance.spent + 1 - capacity;
+  allowance = {std::max(0.0, allowance.spent - counted - elapsed * per_second), now};
+  const double excess = allowance.spent + sequences - capacity;
   if (excess > 0) return static_cast<int>(std::ceil(excess / per_second));
-  allowance.spent += 1;
+  allowance.spent += sequences;
   return 0;
 }
 
-bool is_own_origin(std::string_view origin, std::string_view host, bool local_names_only) {
+bool is_own_origin(std::string_view origin, std::string_view host) {
   const std::string authority = to_lower(host);
-  if (origin != "http://" + authority && origin != "https://" + authority) return false;
-  if (!local_names_only) return true;
-  const std::string name = authority.substr(0, authority.find(':'));
-  const bool numeric = name.find_first_not_of("0123456789.") == std::string::npos;
-  return name == "localhost" || name.ends_with(".localhost") || numeric || authority.starts_with("[::1]");
+  return origin == "http://" + authority || origin == "https://" + authority;
+}
+
+std::string host_name(std::string_view host) {
+  const size_t before_port = host.find_last_not_of("0123456789");
+  if (before_port != std::string_view::npos && host[before_port] == ':') host = host.substr(0, before_port);
+  if (host.ends_with('.')) host.remove_suffix(1);
+  return to_lower(host);
+}
+
+bool is_local_name(std::string_view name) {
+  // Also an empty one: a browser always sends a name, and HAProxy's health checks send none.
+  const bool address =
+      name.find_first_not_of("0123456789.") == std::string_view::npos || (name.starts_with('[') && name.ends_with(']'));
+  // Containers reach their host's loopback by the last two, and .internal is never delegated.
+  return address || name == "localhost" || name.ends_with(".localhost") || name == "host.docker.internal" ||
+         name == "host.containers.internal";
 }
 
 }  // namespace lockstep

@@ -13,11 +13,11 @@ namespace lockstep {
 
 struct ApiKey {
   std::string secret;
-  int requests_per_minute = 0;  // 0 sets no limit
+  int sequences_per_minute = 0;  // 0 sets no limit
 };
 
-// One key per line, optionally followed by its requests per minute. Blank lines and # comments are skipped.
-std::vector<ApiKey> parse_api_keys(std::string_view text, std::string_view source, int default_requests_per_minute);
+// One key per line, optionally followed by its sequences per minute. Blank lines and # comments are skipped.
+std::vector<ApiKey> parse_api_keys(std::string_view text, std::string_view source, int default_rate);
 
 // Who may call, and how often. Any thread may ask.
 class KeyRing {
@@ -29,11 +29,14 @@ class KeyRing {
   bool empty() const { return keys_.empty(); }
   // The index of the request's key, 0 if there are no keys, or nothing if it has no valid one.
   std::optional<int> identify(const HttpRequest& request) const;
-  // Counts one request. Returns 0, or the seconds to wait if the key has none left.
-  int take_turn(int key, Clock::time_point now);
+  // Sequences per minute; 0 sets no limit.
+  int rate(int key) const { return keys_.empty() ? 0 : keys_[key].sequences_per_minute; }
+  // Counts a request's sequences in place of the `counted` before. Returns 0, or counts none and returns the seconds
+  // until the key has that many left.
+  int charge(int key, int sequences, int counted, Clock::time_point now);
 
  private:
-  // A token bucket that holds a minute's requests.
+  // A token bucket that holds a minute's sequences.
   struct Allowance {
     double spent = 0;
     Clock::time_point at;
@@ -44,8 +47,12 @@ class KeyRing {
   std::vector<Allowance> allowances_;
 };
 
-// Whether a browser's request comes from the server's own page. With `local_names_only` that page must also have been
-// loaded by a loopback name, since any site can point its own name at 127.0.0.1.
-bool is_own_origin(std::string_view origin, std::string_view host, bool local_names_only);
+// Whether a browser's request comes from the server's own page.
+bool is_own_origin(std::string_view origin, std::string_view host);
+
+// A Host header's name, in lower case and without its port.
+std::string host_name(std::string_view host);
+// Whether no web site could be behind the name. Any site can point a name of its own at 127.0.0.1 (DNS rebinding).
+bool is_local_name(std::string_view name);
 
 }  // namespace lockstep

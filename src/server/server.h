@@ -17,6 +17,7 @@ struct ServerOptions {
   std::vector<ApiKey> keys;
   std::vector<std::string> allowed_origins;  // "*" allows all
   bool public_metrics = false;               // /metrics needs no key
+  std::vector<std::string> allowed_hosts;    // beside local names, when there are no keys and `host` is loopback
   HttpLimits limits;
 };
 

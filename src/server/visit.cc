@@ -51,7 +51,7 @@ void Visit::count_tokens(int count, std::optional<double> waited) {
   if (!first_token_seconds_) first_token_seconds_ = seconds;
 }
 
-void Visit::finish(int status, std::string text, const Usage& usage) {
+void Visit::record(int status, const Usage& usage) {
   const double seconds = seconds_since_arrival();
   metrics_.count_request(label_.route, status);
   std::string details;
@@ -62,6 +62,16 @@ void Visit::finish(int status, std::string text, const Usage& usage) {
   }
   log_line(status == 500 ? LogLevel::kError : LogLevel::kInfo,
            fmt::format("{} {} {} in {:.3f} s{}", label_.request_id, label_.route, status, seconds, details));
+}
+
+void Visit::refuse(const ApiError& error, HttpHeaders headers) {
+  record(error.status, {});
+  exchange_->respond(labelled(
+      {.status = error.status, .body = error_body(error, label_.dialect), .headers = std::move(headers)}, label_));
+}
+
+void Visit::finish(int status, std::string text, const Usage& usage) {
+  record(status, usage);
   if (streaming_) {
     write(std::move(text));
     exchange_->close_stream();

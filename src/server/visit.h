@@ -53,6 +53,9 @@ class Visit : public Recipient {
 
   const VisitLabel& label() const { return label_; }
   bool client_gone() const { return exchange_->client_gone(); }
+  bool hold_body_bytes(size_t bytes) { return exchange_->hold_body_bytes(bytes); }
+  // Ends it before any stream has opened.
+  void refuse(const ApiError& error, HttpHeaders headers = {});
 
   void post(std::function<void()> task) override { exchange_->post(std::move(task)); }
   void on_interrupted(std::function<void(int status)> stop) override;
@@ -62,6 +65,7 @@ class Visit : public Recipient {
   void finish(int status, std::string text, const Usage& usage) override;
 
  private:
+  void record(int status, const Usage& usage);
   double seconds_since_arrival() const;
 
   WorkCount::Ticket ticket_;  // first, so that it is returned last

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <limits>
 #include <thread>
 #include <utility>
 
@@ -42,7 +43,8 @@ void ScriptedModel::read_rows(const Step& step, const StepSequence& sequence) {
     TokenId token = step.tokens[sequence.first_row + row];
     if (token < 0) token = latest_.at(-1 - token).drawn.token;
     if (tokenizer_.token_bytes(token) == "\a") std::this_thread::sleep_for(std::chrono::milliseconds(10));
-    if (tokenizer_.token_bytes(token) == "\x15") fail("the scripted device failed");
+    lost_ |= tokenizer_.token_bytes(token) == "\x18";
+    if (lost_ || tokenizer_.token_bytes(token) == "\x15") fail("the scripted device failed");
     const int position = sequence.position + row;
     const uint64_t before = position == 0 ? 0 : cell(step, sequence, position - 1).history;
     cell(step, sequence, position) = {token, mix(before, token)};
@@ -71,7 +73,7 @@ std::vector<float> ScriptedModel::logits(const Step& step, const StepOutput& out
   for (TokenId token = 0; token < facts_.vocabulary; ++token) {
     logits[token] = static_cast<float>(mix(mix(history, token), 0) >> 40) * 0x1p-22F;
     const std::string_view bytes = tokenizer_.token_bytes(token);
-    if (bytes == "\a" || bytes == "\x15") logits[token] = -kScriptedLogit;
+    if (bytes == "\a" || bytes == "\x15" || bytes == "\x18" || bytes == "\x1a") logits[token] = -kScriptedLogit;
   }
   if (const Script* script = output.forced < 0 ? find_script(step, sequence, output) : nullptr) {
     const size_t index = output.position - script->start;
@@ -86,6 +88,10 @@ void ScriptedModel::launch(const Step& step) {
   for (const StepOutput& output : step.outputs) {
     check_output(output, step, facts_.vocabulary);
     result.samples.push_back(sampler_.sample(output, step, logits(step, output)));
+    if (const TokenId token = step.tokens[output.row];
+        tokenizer_.token_bytes(token < 0 ? latest_.at(-1 - token).drawn.token : token) == "\x1a") {
+      result.samples.back().drawn.logprob = std::numeric_limits<float>::quiet_NaN();
+    }
   }
   latest_ = result.samples;
   results_.push_back(std::move(result));

@@ -1,12 +1,13 @@
 // The server over a ScriptedModel, for tests/python/server. It takes a folder with a tokenizer and server.json,
-// prints its URL, drains when it reads a line and stops when its input ends.
+// prints its URL, drains when it reads a line and stops when its input ends. With "as_serve" it
+// lives and ends as `lockstep serve` does.
 #include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "base/files.h"
 #include "server/api/field.h"
+#include "server/lifetime.h"
 #include "server/scripted_model.h"
-#include "server/server.h"
 #include "session/session.h"
 
 namespace lockstep {
@@ -49,6 +50,7 @@ void serve(const std::filesystem::path& folder) {
       .checkpoint_hints = [&](const auto& prompt) { return turn_boundaries(tokenizer, prompt); },
   };
   Server server(read_options(settings));
+  if (settings["as_serve"]) return serve_until_stopped(server, model, std::chrono::seconds(60));
   std::string line;
   write_stdout(server.url() + "\n");
   if (settings["load_on_input"]) std::getline(std::cin, line);
@@ -61,6 +63,11 @@ void serve(const std::filesystem::path& folder) {
 
 int main(int count, char** arguments) {
   if (count != 2) return 2;
-  lockstep::serve(arguments[1]);
+  try {
+    lockstep::serve(arguments[1]);
+  } catch (const std::exception& error) {
+    std::cerr << error.what() << '\n';
+    return 1;
+  }
   return 0;
 }

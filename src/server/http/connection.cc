@@ -21,17 +21,19 @@ constexpr size_t kReadBytes = size_t{16} << 10;
 constexpr size_t kPipelinedBytes = size_t{256} << 10;
 constexpr std::chrono::seconds kLinger{5};
 
-// Every member function but start(), post(), dispatch(), closed() and close_if_idle() runs on the socket's strand.
+// Every member function but start(), post(), dispatch(), closed(), close_if_idle() and evict() runs on the socket's
+// strand.
 class Connection : public Closable, public std::enable_shared_from_this<Connection> {
  public:
   Connection(Socket socket, Site& site) : site_(site), socket_(std::move(socket)), timer_(socket_.get_executor()) {}
 
   void start() {
-    surplus_ = ++site_.connections > site_.limits.connections;
+    site_.roster.open(entry_, site_.handler->tenant_of({}));
     post([self = shared_from_this()] {
       error_code ignored;
       self->socket_.set_option(tcp::no_delay(true), ignored);
       self->await_request();
+      if (self->site_.stopping) return self->close();
       self->watch_clock();
       self->read();
     });
@@ -82,12 +84,28 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
     });
   }
 
+  void evict(std::function<void()> done) override {
+    post([self = shared_from_this(), done = std::move(done)] {
+      if (self->waits_for_client()) self->close();
+      done();
+    });
+  }
+
  private:
   enum class Phase { kIdle, kReading, kAnswering, kFlushing, kLingering, kClosed };
+
+  bool waits_for_client() const {
+    return phase_ == Phase::kIdle || phase_ == Phase::kReading || phase_ == Phase::kLingering;
+  }
 
   void enter(Phase phase) {
     phase_ = phase;
     phase_start_ = Clock::now();
+    if (waits_for_client()) {
+      site_.roster.set_silent(entry_, weak_from_this());
+    } else {
+      site_.roster.clear_silent(entry_);
+    }
   }
 
   void await_request() {
@@ -147,7 +165,14 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
   }
 
   void check_head() {
-    if (surplus_) return refuse(429, fmt::format("all {} connections are in use", site_.limits.connections));
+    const int tenant = site_.handler->tenant_of(head_);
+    body_lease_.emplace(site_.bodies, tenant);
+    if (!site_.roster.seat(entry_, tenant)) {
+      if (!site_.handler->is_probe(head_)) {
+        return refuse(429, fmt::format("all {} connections are in use", site_.roster.seats()));
+      }
+      keep_open_ = false;
+    }
     if (const std::optional<HttpReply> refusal = site_.handler->screen(head_)) return turn_away(*refusal);
     // Boost 1.74 checks only the bytes that have arrived.
     if (parser_->content_length().value_or(0) > site_.limits.body_bytes) {
@@ -160,13 +185,8 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
   }
 
   void hold_body_bytes(size_t size) {
-    body_bytes_ += size;
-    if ((site_.body_bytes += size) > site_.limits.all_bodies_bytes) {
-      refuse(429, fmt::format("the requests in progress hold more than {} bytes", site_.limits.all_bodies_bytes));
-    }
+    if (!body_lease_->grow(size)) refuse(429, site_.limits.bodies_are_full());
   }
-
-  void release_body_bytes() { site_.body_bytes -= std::exchange(body_bytes_, 0); }
 
   void hand_over();
 
@@ -191,7 +211,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
   void complete() {
     enter(Phase::kFlushing);
     on_abandoned_ = nullptr;
-    release_body_bytes();
+    body_lease_.reset();
     send();
   }
 
@@ -264,10 +284,9 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
     error_code ignored;
     socket_.close(ignored);
     timer_.cancel();
-    release_body_bytes();
+    body_lease_.reset();
     if (on_abandoned_) post(std::exchange(on_abandoned_, nullptr));
-    const std::lock_guard lock(site_.mutex);
-    if (--site_.connections == 0) site_.emptied.notify_all();
+    site_.roster.close(entry_);
   }
 
   Site& site_;
@@ -276,7 +295,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
   Timer timer_;
   Phase phase_ = Phase::kIdle;
   Clock::time_point phase_start_;
-  bool surplus_ = false;
+  Roster::Entry entry_;
   std::atomic<bool> closed_ = false;
 
   std::array<char, kReadBytes> read_buffer_{};
@@ -284,7 +303,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
   bool reading_ = false;
   std::optional<http::request_parser<http::string_body>> parser_;
   HttpRequest head_;
-  size_t body_bytes_ = 0;
+  std::optional<BodyBudget::Lease> body_lease_;
 
   uint64_t request_ = 0;  // counts requests, so that a stale exchange cannot answer a later one
   bool head_only_ = false;
@@ -305,11 +324,11 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
 class Exchange : public HttpExchange {
  public:
   // The body counts towards the site's limit for as long as its request is worked on, client or no client.
-  Exchange(std::shared_ptr<Connection> connection, uint64_t request, Site& site, size_t body_bytes)
-      : connection_(std::move(connection)), request_(request), site_(site), body_bytes_(body_bytes) {}
-  ~Exchange() override { site_.body_bytes -= body_bytes_; }
+  Exchange(std::shared_ptr<Connection> connection, uint64_t request, BodyBudget::Lease body_lease)
+      : connection_(std::move(connection)), request_(request), body_lease_(std::move(body_lease)) {}
 
   bool client_gone() const override { return connection_->closed(); }
+  bool hold_body_bytes(size_t bytes) override { return body_lease_.grow(bytes); }
 
   void respond(HttpReply response) override {
     if_answering([response = std::move(response)](Connection& connection) { connection.respond(response); });
@@ -348,24 +367,18 @@ class Exchange : public HttpExchange {
 
   std::shared_ptr<Connection> connection_;
   uint64_t request_;
-  Site& site_;
-  size_t body_bytes_;
+  BodyBudget::Lease body_lease_;
 };
 
 void Connection::hand_over() {
   enter(Phase::kAnswering);
   head_.body = std::move(parser_->get().body());
-  auto exchange = std::make_shared<Exchange>(shared_from_this(), ++request_, site_, std::exchange(body_bytes_, 0));
+  auto exchange = std::make_shared<Exchange>(shared_from_this(), ++request_, std::move(*body_lease_));
   site_.handler->handle(std::move(head_), std::move(exchange));
 }
 
 }  // namespace
 
-std::weak_ptr<Closable> start_connection(Socket socket, Site& site) {
-  // Not make_shared, whose one block the weak reference would keep alive.
-  const std::shared_ptr<Connection> connection(new Connection(std::move(socket), site));
-  connection->start();
-  return connection;
-}
+void start_connection(Socket socket, Site& site) { std::make_shared<Connection>(std::move(socket), site)->start(); }
 
 }  // namespace lockstep::net

@@ -1,10 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
-#include <condition_variable>
-#include <memory>
-#include <mutex>
 #include <utility>
 
 // After <utility>, which Boost 1.74 uses without including. Boost is slow to compile: keep it inside this folder.
@@ -13,36 +9,32 @@
 #include <boost/asio/steady_timer.hpp>
 #include <boost/asio/strand.hpp>
 
+#include "server/http/body_budget.h"
 #include "server/http/http_server.h"
+#include "server/http/roster.h"
 
 namespace lockstep::net {
 
 namespace asio = boost::asio;
 using asio::ip::tcp;
 using boost::system::error_code;
-using Clock = std::chrono::steady_clock;
 using Strand = asio::strand<asio::io_context::executor_type>;
 using Socket = asio::basic_stream_socket<tcp, Strand>;
 using Timer = asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Strand>;
 
 // What the connections of one server have in common.
 struct Site {
-  HttpLimits limits;
-  HttpHandler* handler = nullptr;
-  std::atomic<size_t> body_bytes = 0;
-  std::atomic<int> connections = 0;
-  std::atomic<bool> stopping = false;
-  std::mutex mutex;
-  std::condition_variable emptied;
-};
+  explicit Site(const HttpLimits& limits)
+      : limits(limits), bodies(limits.all_bodies_bytes), roster(limits.connections) {}
 
-class Closable {
- public:
-  virtual ~Closable() = default;
-  virtual void close_if_idle() = 0;
+  const HttpLimits limits;
+  HttpHandler* handler = nullptr;
+  BodyBudget bodies;
+  Roster roster;
+  std::atomic<bool> stopping = false;
 };
 
 // Serves the socket's requests until either side closes it. The connection owns itself.
-std::weak_ptr<Closable> start_connection(Socket socket, Site& site);
+void start_connection(Socket socket, Site& site);
 
 }  // namespace lockstep::net

@@ -16,14 +16,13 @@ using boost::system::error_code;
 using std::chrono::milliseconds;
 
 constexpr int kNetworkThreads = 4;
-constexpr milliseconds kAcceptRetry{100};
+constexpr milliseconds kAcceptRetry{10};
 
 }  // namespace
 
 class HttpServer::Listener {
  public:
-  Listener(const std::string& host, int port, const HttpLimits& limits) {
-    site_.limits = limits;
+  Listener(const std::string& host, int port, const HttpLimits& limits) : site_(limits) {
     try {
       const auto found = tcp::resolver(context_).resolve(host, std::to_string(port), tcp::resolver::numeric_service);
       // "localhost" may list ::1 first, but clients that are given that name nearly all try 127.0.0.1.
@@ -41,7 +40,7 @@ class HttpServer::Listener {
   }
 
   const tcp::endpoint& endpoint() const { return endpoint_; }
-  int connections() const { return site_.connections; }
+  int connections() const { return site_.roster.connections(); }
 
   void start(HttpHandler& handler) {
     site_.handler = &handler;
@@ -55,31 +54,34 @@ class HttpServer::Listener {
     asio::post(strand_, std::function<void()>([this] {
                  error_code ignored;
                  acceptor_.close(ignored);
-                 for (const auto& known : known_) {
-                   if (const auto open = known.lock()) open->close_if_idle();
+                 for (const auto& silent : site_.roster.all_silent()) {
+                   if (const auto open = silent.lock()) open->close_if_idle();
                  }
                }));
-    {
-      std::unique_lock lock(site_.mutex);
-      site_.emptied.wait_for(lock, grace, [this] { return site_.connections == 0; });
-    }
+    site_.roster.wait_until_empty(grace);
     context_.stop();
     threads_.clear();
   }
 
  private:
   void accept() {
+    if (site_.stopping) return;
+    if (site_.roster.is_full()) return make_room();
     acceptor_.async_accept(asio::make_strand(context_), [this](error_code error, net::Socket socket) {
       if (site_.stopping) return;
-      if (error) {  // Out of descriptors, as a rule: waiting clients stay in the backlog.
-        retry_.expires_after(kAcceptRetry);
-        retry_.async_wait([this](error_code /*cancelled*/) { accept(); });
-        return;
-      }
-      std::erase_if(known_, [](const auto& known) { return known.expired(); });
-      known_.push_back(net::start_connection(std::move(socket), site_));
+      if (error) return make_room();  // Out of descriptors, as a rule.
+      net::start_connection(std::move(socket), site_);
       accept();
     });
+  }
+
+  // The next client may be a probe, so it must not stay in the backlog behind connections that say nothing.
+  void make_room() {
+    if (const auto silent = site_.roster.longest_silent()) {
+      return silent->evict([this] { asio::post(strand_, std::function<void()>([this] { accept(); })); });
+    }
+    retry_.expires_after(kAcceptRetry);
+    retry_.async_wait([this](error_code /*cancelled*/) { accept(); });
   }
 
   net::Site site_;
@@ -88,7 +90,6 @@ class HttpServer::Listener {
   asio::basic_socket_acceptor<tcp, net::Strand> acceptor_{strand_};
   net::Timer retry_{strand_};
   tcp::endpoint endpoint_;
-  std::vector<std::weak_ptr<net::Closable>> known_;
   std::vector<std::jthread> threads_;
 };
 

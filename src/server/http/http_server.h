@@ -14,13 +14,17 @@ namespace lockstep {
 struct HttpLimits {
   size_t header_bytes = size_t{32} << 10;
   size_t body_bytes = size_t{32} << 20;
-  size_t all_bodies_bytes = size_t{1} << 30;  // of the requests in progress together
-  size_t unsent_bytes = size_t{64} << 20;     // of a stream whose client has fallen behind
-  int connections = 4096;
+  size_t all_bodies_bytes = size_t{1} << 30;     // of the requests in progress together
+  size_t unsent_bytes = size_t{64} << 20;        // of a stream whose client has fallen behind
+  int connections = 4096;                        // fewer if the process may not open that many
   std::chrono::milliseconds idle{120'000};       // between requests
   std::chrono::milliseconds request{60'000};     // from a request's first byte to its last
   std::chrono::milliseconds stall{60'000};       // while the client takes none of the response
   std::chrono::milliseconds keep_alive{10'000};  // of silence in a stream
+
+  std::string bodies_are_full() const {
+    return "the requests in progress hold more than " + std::to_string(all_bodies_bytes) + " bytes";
+  }
 };
 
 // The way back to one request's client. Any thread may call it, and no call blocks.
@@ -36,6 +40,8 @@ class HttpExchange {
   virtual void close_stream() = 0;
 
   virtual bool client_gone() const = 0;
+  // Counts `bytes` more towards the limit for all bodies, as long as this lives. False if there is no room.
+  virtual bool hold_body_bytes(size_t bytes) = 0;
 
   // Runs `task` on a network thread, after the tasks posted before it and never beside them, client or no client.
   virtual void post(std::function<void()> task) = 0;
@@ -48,6 +54,11 @@ class HttpHandler {
  public:
   virtual ~HttpHandler() = default;
 
+  // Connections and the memory for bodies are shared fairly among tenants. Before its first request, a connection
+  // counts for the tenant of an empty head.
+  virtual int tenant_of(const HttpRequest& head) = 0;
+  // A probe is served however many connections there are.
+  virtual bool is_probe(const HttpRequest& head) = 0;
   // Sees every request before its body is read, and may answer it instead.
   virtual std::optional<HttpReply> screen(const HttpRequest& head) = 0;
   virtual void handle(HttpRequest request, std::shared_ptr<HttpExchange> exchange) = 0;

@@ -69,6 +69,32 @@ def test_other_web_origins_are_refused(server):
     assert status("http://rebound.example:8000", "rebound.example:8000") == 403
 
 
+@pytest.mark.parametrize(
+    "host", ["rebound.example", "localhost.example:8000", "127.0.0.1.example", "example:localhost"]
+)
+def test_without_keys_a_foreign_host_is_refused_on_every_route(server, host):
+    for path in ("/", "/health", "/metrics", "/v1/models", "/tokenizer_info"):
+        assert "--allow-host" in server.get(path, {"Host": host}).error(403)["message"]
+    server.post("/tokenize", {"prompt": "a"}, {"Host": host}).error(403)
+    server.request("OPTIONS", CHAT, None, {"Host": host}).error(403)
+
+
+def test_local_hosts_are_served_and_so_is_any_host_with_a_key(server, keyed):
+    for host in (
+        "LOCALHOST",
+        "localhost.:80",
+        "a.localhost:1",
+        "10.0.0.7:80",
+        "[::1]",
+        "[::1]:80",
+        "host.docker.internal",
+    ):
+        assert server.get("/v1/models", {"Host": host}).status == 200, host
+    with server.connect(b"GET /ready HTTP/1.0\r\n\r\n") as health_check:
+        assert Response.read(health_check).status == 200
+    assert keyed.get("/v1/models", {"Host": "llm.example", **BOB}).status == 200
+
+
 def test_a_listed_origin_may_call(start_scripted):
     with start_scripted(origins=["https://App.example/"], keys="alice-key") as server:
         origin = {"Origin": "https://app.example"}

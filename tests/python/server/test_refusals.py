@@ -208,7 +208,7 @@ def test_a_client_that_stops_reading_is_dropped(start_scripted, limit):
 
 def test_connections_and_held_bodies_are_bounded(start_scripted):
     with start_scripted(connections=2) as server, server.connect(), server.connect():
-        assert "2 connections" in server.get("/health").error(429)["message"]
+        assert "2 connections" in server.get("/v1/models").error(429)["message"]
     with start_scripted(all_bodies_bytes=1500) as server:
         body = {"prompt": "x" * 1000}
         with server.connect(http_request("/tokenize", body)[:-1]) as holder:

@@ -42,6 +42,14 @@ def test_a_wrong_start_says_why(tiny, tiny_config, tmp_path):
     assert "absent.gguf" in error_message("serve", tmp_path / "absent.gguf", "--port", 0)
 
 
+def test_a_host_can_be_allowed(start_tiny):
+    with start_tiny("--allow-host", "LLM.example") as server:
+        hosts = ("llm.example:443", "other.example")
+        assert [server.get("/v1/models", {"Host": host}).status for host in hosts] == [200, 403]
+        page = {"Host": "llm.example", "Origin": "https://llm.example"}
+        assert server.post("/tokenize", {"prompt": "a"}, page).status == 200
+
+
 def test_the_name_and_the_template_can_be_replaced(start_tiny, tmp_path):
     template = tmp_path / "plain.jinja"
     template.write_text("Q: {{ messages[0].content }}")
