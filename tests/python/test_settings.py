@@ -142,6 +142,7 @@ def test_files_beside_the_config_count_too(tmp_path, file, content, cause):
                 "original_max_position_embeddings": 8192,
             },
         ),
+        ("qwen3", {"quantization_config": {"quant_algo": "NVFP4", "has_zero_point": False, "transform_config": {}}}),
         ("qwen3-moe", {"use_qk_norm": True, "qkv_bias": False, "shared_expert_intermediate_size": 0}),
         ("kimi-linear", {"auto_map": KIMI_CODE}),
         ("kimi-linear", {"routed_scaling_factor": None, "rms_norm_eps": None}),  # transformers' defaults
@@ -287,6 +288,15 @@ def test_our_own_files_keep_their_yarn_scale_for_both_programs(tmp_path, scale):
     assert logprobs(first_format) == logprobs(folder)
     llama_cpps = rewrite_gguf(ours, tmp_path / "theirs.gguf", without=["qwen2.rope.scaling.yarn_attn_factor"])
     assert logprobs(llama_cpps) == pytest.approx(logprobs(folder), abs=1e-2)
+
+
+@pytest.mark.skipif(not (SHARED / "released").exists(), reason="needs the files that the first release wrote")
+@pytest.mark.parametrize(
+    ("file", "source", "weight_format"),
+    [("qwen2-yarn.q8_0.gguf", "qwen2", "q8_0"), ("qwen3.5.nvfp4.gguf", "qwen3.5-trained", "nvfp4")],
+)
+def test_a_file_from_the_first_release_means_the_same_model(tmp_path, file, source, weight_format):
+    assert logprobs(SHARED / "released" / file) == logprobs(quantized(copy_folder(source, tmp_path), weight_format))
 
 
 def test_the_old_key_for_linear_scaling_is_obeyed(tmp_path):

@@ -43,10 +43,13 @@ constexpr std::array kNeutralValues = std::to_array<std::pair<std::string_view, 
     {"expert_count", 0},
     {"expert_used_count", 0},
     {"expert_shared_count", 0},
+    {"expert_group_count", 0},
     {"expert_group_count", 1},
+    {"expert_group_used_count", 0},
     {"expert_group_used_count", 1},
     {"expert_gating_func", 1},  // softmax
     {"expert_weights_norm", 1},
+    {"expert_weights_scale", 0},  // unset
     {"expert_weights_scale", 1},
     {"rope.scaling.attn_factor", 1},
     {"rope.scaling.yarn_ext_factor", 1},

@@ -33,6 +33,8 @@ void check_quantization_config(const Config& settings) {
   settings.expect("fmt", R"("e4m3")");
   settings.expect("weight_block_size", "[128, 128]");
   settings.expect("expert_dtype", R"("fp8")");
+  settings.expect("has_zero_point", "false");
+  settings.expect("pre_quant_scale", "false");
   const Config groups = settings.child("config_groups");
   for (const std::string& name : groups.keys()) check_group(groups.child(name));
   // Dense storage holds a sparse matrix's zeros.
