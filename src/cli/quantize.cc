@@ -7,12 +7,12 @@
 #include "base/units.h"
 #include "cli/command.h"
 #include "cli/shared_flags.h"
-#include "hub/hub.h"
 #include "model/files/generation_settings.h"
 #include "model/files/gguf_recipe.h"
 #include "model/files/gguf_settings.h"
 #include "model/files/gguf_writer.h"
 #include "model/twin/twin_format.h"
+#include "session/loaded_model.h"
 #include "text/bpe/gguf_vocabulary_writer.h"
 
 namespace lockstep {
@@ -44,7 +44,7 @@ class Quantize : public Command {
   }
 
   int run() override {
-    const Model model = open_model(resolve_model(model_));
+    const Model model = find_model({.model = model_});
     choose_output(model);
     const GgufRecipe recipe = find_twin_format(format_).recipe;
     GgufMetadata metadata = gguf_settings(model);

@@ -32,7 +32,7 @@ bool is_hub_reference(std::string_view model);
 
 // The local path of a MODEL argument. A hub reference is downloaded into the Hugging Face cache unless it is all
 // there, in which case the network is not needed. Any other argument comes back as it is.
-std::string resolve_model(const std::string& model, HubFiles files = HubFiles::kAll, const DownloadChecks& checks = {});
+std::string resolve_model(const std::string& model, HubFiles files, const DownloadChecks& checks = {});
 
 // Downloads whatever has changed on the hub since the model was cached, and returns its path.
 std::string pull_model(const std::string& reference, const DownloadChecks& checks);

@@ -89,7 +89,7 @@ Snapshot::Names Snapshot::essential_texts() const {
 }
 
 Snapshot::Names Snapshot::optional_texts() const {
-  Names names = {"generation_config.json",  "hf_quant_config.json", "tokenizer_config.json",
+  Names names = {"generation_config.json",  "hf_quant_config.json", "modules.json",      "tokenizer_config.json",
                  "special_tokens_map.json", "chat_template.jinja",  "chat_template.json"};
   std::erase_if(names, [&](const std::string& name) { return !listing_.contains(name); });
   return names;

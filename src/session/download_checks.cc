@@ -4,7 +4,9 @@
 
 #include "base/error.h"
 #include "formats/gguf.h"
-#include "model/files/open.h"
+#include "model/files/folder_settings.h"
+#include "model/files/gguf_settings.h"
+#include "model/files/tensor_reader.h"
 #include "text/bpe/readers.h"
 #include "text/tokenizer.h"
 
@@ -25,6 +27,13 @@ void check_gguf(const std::vector<HubFile>& parts) {
   TensorTable tensors;
   const GgufMetadata metadata = fetch_gguf_header(parts[0], tensors);
   for (const HubFile& part : std::span(parts).subspan(1)) fetch_gguf_header(part, tensors);
+  const Tensor* embedding = tensors.find("token_embd.weight");
+  const bool has_rows = embedding != nullptr && !embedding->shape.empty();
+  const Model model = describe_gguf(metadata, has_rows ? static_cast<int>(embedding->shape[0]) : 1, parts[0].name);
+  for (const Tensor& tensor : tensors.all()) {
+    // The table refuses a type that we cannot read. Draft layers, after the others, may never be asked for.
+    if (number_after("blk.", tensor.name) < model.description.draft_index()) tensors.at(tensor.name);
+  }
   try {
     const Tokenizer tokenizer(read_gguf_vocabulary(metadata));
   } catch (const Error& error) {
@@ -32,7 +41,10 @@ void check_gguf(const std::vector<HubFile>& parts) {
   }
 }
 
-void check_folder(const std::filesystem::path& folder) { Tokenizer::load(folder); }
+void check_folder(const std::filesystem::path& folder) {
+  describe_folder(folder);
+  Tokenizer::load(folder);
+}
 
 }  // namespace
 
