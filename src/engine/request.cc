@@ -41,12 +41,6 @@ void validate_sampling(const SamplingSettings& settings, int vocabulary) {
 
 }  // namespace
 
-ContextOverflow::ContextOverflow(int prompt_tokens, int context)
-    : Error(fmt::format("the prompt has {} tokens, but the maximum context length is {} tokens{}", prompt_tokens,
-                        context, prompt_tokens == context ? ", which leaves none for a reply" : "")),
-      prompt_tokens(prompt_tokens),
-      context(context) {}
-
 void validate(const Request& request, int vocabulary, int context) {
   if (request.prompt.empty()) fail<UsageError>("the prompt is empty");
   for (const TokenId token : request.prompt) require_token("the prompt", token, vocabulary);

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "backend/step.h"
+#include "base/context_overflow.h"
 #include "base/error.h"
 
 namespace lockstep {
@@ -79,14 +80,6 @@ struct Event {
 
 // Runs on the engine's thread between steps, so it must be quick and must not throw. It may submit and cancel.
 using EventSink = std::function<void(Event&&)>;
-
-// The prompt does not fit. Not a UsageError: the call was well formed, so the command line exits with 1.
-class ContextOverflow : public Error {
- public:
-  ContextOverflow(int prompt_tokens, int context);
-  int prompt_tokens;
-  int context;
-};
 
 // The queue is full or the engine is draining. The same request may succeed later.
 class EngineBusy : public Error {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/strings.h"
 #include "text/chat/adaptation.h"
 #include "text/chat/prefill.h"
 #include "text/chat/prompt_renderer.h"
@@ -66,6 +67,17 @@ void check_tool_choice(const ToolChoice& choice, const Json& schemas) {
   }
 }
 
+void add_missing_bos(const Tokenizer& tokenizer, ChatPrompt& prompt) {
+  const TokenizerInfo& info = tokenizer.info();
+  if (!info.bos_starts_chat) return;
+  // Some templates let a line break slip out before theirs.
+  const auto first = std::ranges::find_if(
+      prompt.tokens, [&](TokenId token) { return token == info.bos || !trim(tokenizer.token_bytes(token)).empty(); });
+  if (first != prompt.tokens.end() && *first == info.bos) return;
+  prompt.tokens.insert(prompt.tokens.begin(), *info.bos);
+  prompt.text.insert(0, tokenizer.token_bytes(*info.bos));
+}
+
 void place_reasoning(const TemplateTraits& traits, const MarkedText& prompt, ReplyFormat& format) {
   if (traits.reasoning_open.empty() || prompt.find_marker_before(prompt.size(), traits.reasoning_close)) return;
   format.reasoning_open = traits.reasoning_open;
@@ -105,7 +117,9 @@ ChatPrompt ChatTemplate::render(const ChatRequest& request) const {
   MarkedText text = finish_prompt(renderer.render(conversation, options), prefill.has_value());
   if (prefill) prefill->complete(text);
 
-  ChatPrompt prompt{text.str(), impl_->tokenizer.encode(text)};
+  ChatPrompt prompt{.tokens = impl_->tokenizer.encode(text, request.context)};
+  prompt.text = text.str();
+  add_missing_bos(impl_->tokenizer, prompt);
   prompt.reply_format.drops_leading_space = impl_->tokenizer.drops_leading_space();
   prefill ? prefill->describe(prompt.reply_format) : place_reasoning(traits, text, prompt.reply_format);
   if (has_tools) {

@@ -31,6 +31,7 @@ struct ChatRequest {
   bool add_generation_prompt = true;
   bool continue_final_message = false;  // The reply continues the last message, which is the assistant's.
   std::optional<std::time_t> now;       // What strftime_now prints; the system clock if unset.
+  std::optional<int> context;           // As in EncodeOptions.
 };
 
 struct ChatPrompt {
@@ -45,7 +46,8 @@ class ChatTemplate {
   // Uses `source` if given, else the model's own template, else ChatML. Throws Error if the template does not parse.
   explicit ChatTemplate(Tokenizer tokenizer, const std::string& source = {});
 
-  // Throws UsageError for a malformed request, one that the template refuses, or one that exceeds a limit.
+  // Throws UsageError for a malformed request, one that the template refuses, or one that exceeds a limit, and
+  // ContextOverflow for one that is far too long.
   ChatPrompt render(const ChatRequest& request) const;
 
  private:

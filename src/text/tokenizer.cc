@@ -4,6 +4,7 @@
 #include <charconv>
 #include <map>
 
+#include "base/context_overflow.h"
 #include "base/error.h"
 #include "formats/gguf.h"
 #include "text/bpe/added_token_finder.h"
@@ -12,6 +13,7 @@
 #include "text/bpe/readers.h"
 #include "text/bpe/word_splitter.h"
 #include "text/marked_text.h"
+#include "text/unicode.h"
 #include "text/utf8.h"
 
 namespace lockstep {
@@ -19,6 +21,9 @@ namespace {
 
 constexpr size_t kMaxTextBytes = size_t{1} << 30U;
 constexpr size_t kMaxAddedBytes = size_t{4} << 20U;
+constexpr size_t kLeastSampleBytes = size_t{64} << 10U;
+// The most by which cutting a text short may raise its count of tokens, since only the last few change.
+constexpr int64_t kTokensChangedByCut = 1024;
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
@@ -64,6 +69,7 @@ struct Tokenizer::Impl {
   void index_added(const TokenizerSpec& spec);
   void complete_end_of_turn();
   void encode(const MarkedText& text, bool parse_special, std::vector<TokenId>& tokens) const;
+  void refuse_far_too_long(const MarkedText& text, bool parse_special, int context) const;
 
   BpeModel model;
   WordSplitter splitter;
@@ -75,6 +81,7 @@ struct Tokenizer::Impl {
   std::vector<TokenId> prefix;
   std::vector<TokenId> suffix;
   bool strip_leading_space;
+  bool swallows_spaces_before = false;  // Some added token does.
   TokenizerInfo info;
 };
 
@@ -102,6 +109,7 @@ void Tokenizer::Impl::index_added(const TokenizerSpec& spec) {
     special.resize(bytes.size());
     special[token.id] = token.special;
     added[token.text] = token.id;
+    swallows_spaces_before |= token.strip_left;
     in_raw_text.add(token);
     if (!token.normalized || !is_valid_utf8(token.text)) continue;
     AddedToken normalized = token;
@@ -129,25 +137,25 @@ void Tokenizer::Impl::complete_end_of_turn() {
 
 void Tokenizer::Impl::encode(const MarkedText& text, bool parse_special, std::vector<TokenId>& tokens) const {
   if (text.size() > kMaxTextBytes) fail<UsageError>("cannot tokenize a text of more than {} bytes", kMaxTextBytes);
+  if (!is_valid_utf8(text.str())) return encode(text.transform(repair_utf8), parse_special, tokens);
   const auto is_quoted = [&text](const AddedToken& token, size_t begin) {
     return token.marker && text.touches_user_text(begin, begin + token.text.size());
   };
   // Normalising loses track of users' ranges, so once a user quotes such a marker they are all found before it.
   const bool markers_first =
-      !in_normalized_text.empty() &&
-      !in_raw_text
-           .find_all(text.str(), [&](const auto& token, size_t at) { return token.normalized && is_quoted(token, at); })
-           .empty();
+      !in_normalized_text.empty() && in_raw_text.find_next(text.str(), 0, [&](const auto& token, size_t at) {
+        return token.normalized && is_quoted(token, at);
+      });
   const auto is_early = [&](const AddedToken& token) { return !token.normalized || (markers_first && token.marker); };
   const auto is_parsed = [&](const AddedToken& token) { return parse_special || !token.special; };
 
   const auto around_matches = [&tokens](std::string_view whole, const AddedTokenFinder& finder,
                                         const AddedTokenFinder::Filter& accept, const auto& encode_part) {
     size_t position = 0;
-    for (const AddedTokenFinder::Match& match : finder.find_all(whole, accept)) {
-      encode_part(whole.substr(position, match.begin - position), position == 0);
-      tokens.push_back(match.token);
-      position = match.end;
+    while (const auto match = finder.find_next(whole, position, accept)) {
+      encode_part(whole.substr(position, match->begin - position), position == 0);
+      tokens.push_back(match->token);
+      position = match->end;
     }
     encode_part(whole.substr(position), position == 0);
   };
@@ -162,6 +170,22 @@ void Tokenizer::Impl::encode(const MarkedText& text, bool parse_special, std::ve
             [&](const AddedToken& token, size_t /*at*/) { return !is_early(token) && is_parsed(token); },
             [&](std::string_view part, bool first) { splitter.split(part, starts_text && first, encode_word); });
       });
+}
+
+// Tokenizes ever longer starts of the text, up to half of it. A prompt of ordinary text that fits is too short for even
+// the first.
+void Tokenizer::Impl::refuse_far_too_long(const MarkedText& text, bool parse_special, int context) const {
+  for (size_t size = std::max(kLeastSampleBytes, size_t{4} * context); size <= text.size() / 2; size *= 2) {
+    size_t end = size;
+    for (size_t at = end; swallows_spaces_before && at > 0; end = at) {
+      if (!is_whitespace(previous_code_point(text.str(), at))) break;
+    }
+    std::vector<TokenId> tokens;
+    encode(text.slice(0, end), parse_special, tokens);
+    if (const int64_t certain = std::ssize(tokens) - kTokensChangedByCut; certain > context) {
+      throw ContextOverflow(static_cast<int>(certain), context, ContextOverflow::Count::kAtLeast);
+    }
+  }
 }
 
 Tokenizer::Tokenizer(TokenizerSpec spec) : impl_(std::make_shared<const Impl>(std::move(spec))) {}
@@ -205,16 +229,19 @@ Tokenizer Tokenizer::from_json(std::string_view tokenizer_json, std::string chat
 }
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, EncodeOptions options) const {
+  const MarkedText marked{std::string(text)};
+  if (options.context) impl_->refuse_far_too_long(marked, options.parse_special, *options.context);
   std::vector<TokenId> tokens;
   if (options.add_special) tokens = impl_->prefix;
-  impl_->encode(MarkedText(repair_utf8(text)), options.parse_special, tokens);
+  impl_->encode(marked, options.parse_special, tokens);
   if (options.add_special) tokens.insert(tokens.end(), impl_->suffix.begin(), impl_->suffix.end());
   return tokens;
 }
 
-std::vector<TokenId> Tokenizer::encode(const MarkedText& text) const {
+std::vector<TokenId> Tokenizer::encode(const MarkedText& text, std::optional<int> context) const {
+  if (context) impl_->refuse_far_too_long(text, true, *context);
   std::vector<TokenId> tokens;
-  impl_->encode(is_valid_utf8(text.str()) ? text : text.transform(repair_utf8), true, tokens);
+  impl_->encode(text, true, tokens);
   return tokens;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -21,14 +22,19 @@ struct TokenizerInfo {
   std::optional<TokenId> eos;
   std::optional<TokenId> pad;
   std::optional<TokenId> unknown;
-  std::vector<TokenId> end_of_turn;  // Every token that ends a reply, `eos` included.
-  std::string chat_template;         // Empty if the model has none.
-  std::string tool_chat_template;    // A few models ship a second template for requests with tools.
+  std::map<std::string, std::string> named_tokens;  // The texts of further ones, such as image_token, for templates.
+  bool bos_starts_chat = false;                     // Even if the template prints none, as GGUF's add_bos_token asks.
+  std::vector<TokenId> end_of_turn;                 // Every token that ends a reply, `eos` included.
+  std::string chat_template;                        // Empty if the model has none.
+  std::string tool_chat_template;                   // A few models ship a second template for requests with tools.
 };
 
 struct EncodeOptions {
   bool add_special = true;    // Add the BOS or EOS token if the model asks for it.
   bool parse_special = true;  // Turn the text of control tokens into those tokens.
+  // For a prompt, the context that it must fit. A text that is far too long throws ContextOverflow, after work in
+  // proportion to the context. Any other gets all its tokens, for the caller to check.
+  std::optional<int> context;
 };
 
 // Byte-level or SentencePiece-style BPE. Immutable, safe to share between threads and cheap to copy.
@@ -45,7 +51,7 @@ class Tokenizer {
   // Bytes that are not UTF-8 are read as U+FFFD.
   std::vector<TokenId> encode(std::string_view text, EncodeOptions options = {}) const;
   // Adds nothing, and parses control tokens only outside the users' ranges.
-  std::vector<TokenId> encode(const MarkedText& text) const;
+  std::vector<TokenId> encode(const MarkedText& text, std::optional<int> context = std::nullopt) const;
 
   // Always valid UTF-8. Undoes the space that SentencePiece puts before a text.
   std::string decode(std::span<const TokenId> tokens, bool skip_special = false) const;

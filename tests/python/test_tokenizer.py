@@ -136,6 +136,15 @@ def test_k1_long_runs_match_the_reference(tmp_path, name, character):
     assert [our_ids(file, text) for file in files] == [expected, expected]
 
 
+@pytest.mark.parametrize("name", ["qwen35", "llama"])
+def test_one_long_word_of_varied_letters_matches_the_reference(tmp_path, name):
+    reference, files = both_files(tmp_path, name)
+    text = "".join(filter(str.isalpha, scrambled(7, 60_000)))
+    expected = reference.encode(text).ids
+    assert len(text) > 100_000
+    assert [our_ids(file, text) for file in files] == [expected, expected]
+
+
 @pytest.mark.parametrize("name", ["qwen35", "gpt-4o", "kimi-k2", "deepseek-v3", "llama"])
 def test_k1_long_runs_take_about_linear_time(tmp_path, name):
     _, (file, _) = both_files(tmp_path, name)

@@ -153,7 +153,8 @@ def write_tiktoken(folder):
     return tiktoken.Encoding("kimi", pat_str="|".join(KIMI_WORDS), mergeable_ranks=ranks, special_tokens=control)
 
 
-def write_gguf(path, tokenizer, model, pre=None, space_prefix=None):
+def write_gguf(path, tokenizer, model, pre=None, space_prefix=None, more=None):
+    """`more` holds further keys under tokenizer.ggml."""
     pieces = [tokenizer.id_to_token(index) for index in range(tokenizer.get_vocab_size())]
     types = dict.fromkeys(CONTROL, gguf.TokenType.CONTROL) | dict.fromkeys(USER_DEFINED, gguf.TokenType.USER_DEFINED)
     writer = gguf.GGUFWriter(path, "llama")
@@ -165,6 +166,8 @@ def write_gguf(path, tokenizer, model, pre=None, space_prefix=None):
         writer.add_tokenizer_pre(pre)
     if space_prefix is not None:
         writer.add_add_space_prefix(space_prefix)
+    for name, value in (more or {}).items():
+        writer.add_key_value(f"tokenizer.ggml.{name}", value, gguf.GGUFValueType.get_type(value))
     if model == "llama":
         writer.add_token_scores([-float(index) for index in range(len(pieces))])
     else:

@@ -10,13 +10,15 @@ namespace {
 
 // Clients shorten their history only when they find these very words.
 ApiError overflow_error(const ContextOverflow& overflow, Dialect dialect) {
+  const bool is_exact = overflow.count == ContextOverflow::Count::kExact;
   if (dialect == Dialect::kAnthropic) {
-    return {400, fmt::format("prompt is too long: {} tokens > {} maximum", overflow.prompt_tokens, overflow.context)};
+    return {400, fmt::format("prompt is too long: {} tokens > {} maximum{}", overflow.prompt_tokens, overflow.context,
+                             is_exact ? "" : ", and more that were not counted")};
   }
   return {400,
-          fmt::format("This model's maximum context length is {} tokens. The prompt has {} tokens, which leaves no "
+          fmt::format("This model's maximum context length is {} tokens. The prompt has {}{} tokens, which leaves no "
                       "room for a reply.",
-                      overflow.context, overflow.prompt_tokens),
+                      overflow.context, is_exact ? "" : "at least ", overflow.prompt_tokens),
           "context_length_exceeded"};
 }
 

@@ -120,7 +120,8 @@ std::vector<Field> read_prompts(const Field& field, int choices) {
 std::vector<TokenId> read_prompt_tokens(const ApiCall& call, const Field& prompt, bool add_special) {
   const Tokenizer& tokenizer = call.model.tokenizer;
   if (!prompt.is_string()) return prompt.token_ids(call.model.engine.vocabulary());
-  std::vector<TokenId> tokens = tokenizer.encode(prompt.string(), {.add_special = add_special});
+  std::vector<TokenId> tokens =
+      tokenizer.encode(prompt.string(), {.add_special = add_special, .context = call.model.engine.context()});
   // An empty prompt asks for the start of a new document.
   const std::optional<TokenId> start = tokenizer.info().bos ? tokenizer.info().bos : tokenizer.info().eos;
   if (tokens.empty() && start) tokens.push_back(*start);

@@ -95,7 +95,7 @@ std::optional<bool> read_thinking_switch(const Field& body, const ClientChat& co
   return type == "between_tools" ? conversation.author_of_next("user") == Author::kTool : type != "disabled";
 }
 
-ChatPrompt render(const ApiCall& call, const ClientChat& conversation) {
+ChatPrompt render(const ApiCall& call, const ClientChat& conversation, std::optional<int> context) {
   check_length(conversation);
   check_tool_choice(conversation);
   ChatRequest chat;
@@ -108,6 +108,7 @@ ChatPrompt render(const ApiCall& call, const ClientChat& conversation) {
   chat.add_generation_prompt = conversation.add_generation_prompt;
   chat.continue_final_message = conversation.continue_final_message;
   chat.now = call.stamp.created;
+  chat.context = context;
   return call.model.chat_template.render(chat);
 }
 
@@ -214,12 +215,12 @@ void set_grammar(const ApiCall& call, const std::shared_ptr<const Grammar>& gram
 }
 
 std::vector<TokenId> prompt_tokens(const ApiCall& call, const ClientChat& conversation) {
-  return render(call, conversation).tokens;
+  return render(call, conversation, std::nullopt).tokens;
 }
 
 Task chat_task(const ApiCall& call, const ClientChat& conversation, Request request) {
   const ServedModel& model = call.model;
-  ChatPrompt prompt = render(call, conversation);
+  ChatPrompt prompt = render(call, conversation, model.engine.context());
   request.prompt = std::move(prompt.tokens);
   validate(request, model.engine.vocabulary(), model.engine.context());  // before a grammar is compiled in vain
   request.checkpoint_hints = model.checkpoint_hints(request.prompt);

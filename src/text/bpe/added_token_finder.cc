@@ -51,10 +51,10 @@ uint32_t AddedTokenFinder::child(uint32_t node, char byte) const {
   return 0;
 }
 
-std::vector<AddedTokenFinder::Match> AddedTokenFinder::find_all(std::string_view text, const Filter& accept) const {
-  std::vector<Match> matches;
-  if (empty()) return matches;
-  for (size_t begin = 0; begin < text.size(); ++begin) {
+std::optional<AddedTokenFinder::Match> AddedTokenFinder::find_next(std::string_view text, size_t position,
+                                                                   const Filter& accept) const {
+  if (empty()) return std::nullopt;
+  for (size_t begin = position; begin < text.size(); ++begin) {
     if (!starts_token_[static_cast<unsigned char>(text[begin])]) continue;
     const AddedToken* longest = nullptr;
     uint32_t node = 0;
@@ -65,12 +65,11 @@ std::vector<AddedTokenFinder::Match> AddedTokenFinder::find_all(std::string_view
     }
     if (longest == nullptr) continue;
     Match match{begin, begin + longest->text.size(), longest->id};
-    if (longest->strip_left) match.begin = skip_spaces_left(text, begin, matches.empty() ? 0 : matches.back().end);
+    if (longest->strip_left) match.begin = skip_spaces_left(text, begin, position);
     if (longest->strip_right) match.end = skip_spaces_right(text, match.end);
-    matches.push_back(match);
-    begin = match.end - 1;
+    return match;
   }
-  return matches;
+  return std::nullopt;
 }
 
 }  // namespace lockstep

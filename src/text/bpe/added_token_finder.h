@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string_view>
 #include <utility>
 #include <vector>
@@ -23,8 +24,8 @@ class AddedTokenFinder {
 
   void add(AddedToken token);
   bool empty() const { return tokens_.empty(); }
-  // Only the occurrences that `accept` takes count.
-  std::vector<Match> find_all(std::string_view text, const Filter& accept) const;
+  // The first occurrence from `position` on that `accept` takes.
+  std::optional<Match> find_next(std::string_view text, size_t position, const Filter& accept) const;
 
  private:
   struct Node {

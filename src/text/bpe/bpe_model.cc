@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "base/error.h"
 #include "text/bpe/byte_alphabet.h"
@@ -9,6 +10,8 @@
 
 namespace lockstep {
 namespace {
+
+constexpr size_t kFirstWindowBytes = 16 << 10;
 
 uint32_t hash_piece(std::string_view piece) { return static_cast<uint32_t>(std::hash<std::string_view>()(piece)); }
 
@@ -50,6 +53,7 @@ void BpeModel::index_pieces() {
   piece_slots_.resize(std::bit_ceil(2 * pieces_.size() + 1));
   for (size_t token = 0; token < pieces_.size(); ++token) {
     if (pieces_[token].empty()) continue;
+    longest_piece_ = std::max(longest_piece_, pieces_[token].size());
     const uint32_t hash = hash_piece(pieces_[token]);
     piece_slots_[piece_slot(pieces_[token], hash)] = {static_cast<TokenId>(token), hash};
   }
@@ -103,26 +107,30 @@ BpeModel::Merge BpeModel::find_merge(TokenId left, TokenId right, Scratch& scrat
   return merged == kNoToken ? Merge() : Merge{left, right, merged, rank_of_score(scores_[merged])};
 }
 
+bool BpeModel::is_inside_letter(std::string_view word, size_t position) const {
+  return !byte_level_ && position < word.size() && is_continuation_byte(word[position]);
+}
+
 void BpeModel::split_into_symbols(std::string_view word, std::vector<Symbol>& symbols) const {
   const auto byte_token = [this](char byte) { return byte_tokens_[static_cast<unsigned char>(byte)]; };
-  const auto add = [&symbols](TokenId token) {
+  const auto add = [&symbols](TokenId token, size_t begin) {
     const auto position = static_cast<int32_t>(symbols.size());
-    symbols.push_back({token, position - 1, position + 1});
+    symbols.push_back({token, position - 1, position + 1, static_cast<uint32_t>(begin)});
   };
   bool after_unknown = false;
   for (size_t end = 0; end < word.size();) {
     const size_t begin = end++;
-    while (!byte_level_ && end < word.size() && is_continuation_byte(word[end])) ++end;
+    while (is_inside_letter(word, end)) ++end;
     const std::string_view letter = word.substr(begin, end - begin);
     const TokenId token = byte_level_ ? byte_token(letter[0]) : find(letter).value_or(kNoToken);
     const bool known = token != kNoToken ||
                        std::all_of(letter.begin(), letter.end(), [&](char c) { return byte_token(c) != kNoToken; });
     if (token != kNoToken) {
-      add(token);
+      add(token, begin);
     } else if (known) {
-      for (const char byte : letter) add(byte_token(byte));
+      for (size_t at = begin; at < end; ++at) add(byte_token(word[at]), at);
     } else if (unknown_ && !(fuse_unknown_ && after_unknown)) {
-      add(*unknown_);
+      add(*unknown_, begin);
     }
     after_unknown = !known;
   }
@@ -139,11 +147,8 @@ void BpeModel::propose(int32_t position, Scratch& scratch) const {
   std::push_heap(scratch.heap.begin(), scratch.heap.end(), kComesLater);
 }
 
-void BpeModel::encode(std::string_view word, Scratch& scratch, std::vector<TokenId>& tokens) const {
-  if (whole_words_first_) {
-    const TokenId token = byte_level_ ? find_ordinary(spell_bytes(word)) : find_ordinary(word);
-    if (token != kNoToken) return tokens.push_back(token);
-  }
+// Leaves the word's tokens in `scratch.symbols`.
+void BpeModel::merge(std::string_view word, Scratch& scratch) const {
   std::vector<Symbol>& symbols = scratch.symbols;
   symbols.clear();
   split_into_symbols(word, symbols);
@@ -165,8 +170,41 @@ void BpeModel::encode(std::string_view word, Scratch& scratch, std::vector<Token
     propose(left.previous, scratch);
     propose(position, scratch);
   }
-  for (const Symbol& symbol : symbols) {
-    if (symbol.token != kNoToken) tokens.push_back(symbol.token);
+  std::erase_if(symbols, [](const Symbol& symbol) { return symbol.token == kNoToken; });
+}
+
+// Merging needs some 40 bytes for each byte, and SentencePiece makes one word of a whole text. So a long word is merged
+// in overlapping windows. Tokens are a text's encoding exactly if each two neighbours are the encoding of their own
+// text, which holds across two windows if the later begins with the token that the earlier found there.
+// Returns false if one does not.
+bool BpeModel::encode_in_windows(std::string_view word, size_t window, Scratch& scratch,
+                                 std::vector<TokenId>& tokens) const {
+  const std::vector<Symbol>& symbols = scratch.symbols;
+  std::string_view previous;
+  for (TokenId expected = kNoToken;;) {
+    size_t size = std::min(window, word.size());
+    while (is_inside_letter(word, size)) ++size;
+    // A run of one character has the longest tokens, and so the most bytes for a context. Its windows are all alike.
+    if (const std::string_view text = word.substr(0, size); std::exchange(previous, text) != text) merge(text, scratch);
+    if (expected != kNoToken && symbols.front().token != expected) return false;
+    const auto overlap = size == word.size() ? symbols.end() : std::ranges::find_if(symbols, [&](const Symbol& symbol) {
+      return symbol.begin >= window - window / 8 && !is_inside_letter(word, symbol.begin);
+    });
+    for (auto symbol = symbols.begin(); symbol != overlap; ++symbol) tokens.push_back(symbol->token);
+    if (overlap == symbols.end()) return size == word.size();
+    expected = overlap->token;
+    word.remove_prefix(overlap->begin);
+  }
+}
+
+void BpeModel::encode(std::string_view word, Scratch& scratch, std::vector<TokenId>& tokens) const {
+  if (whole_words_first_ && word.size() <= longest_piece_) {
+    const TokenId token = byte_level_ ? find_ordinary(spell_bytes(word)) : find_ordinary(word);
+    if (token != kNoToken) return tokens.push_back(token);
+  }
+  const size_t before = tokens.size();
+  for (size_t window = kFirstWindowBytes; !encode_in_windows(word, window, scratch, tokens); window *= 4) {
+    tokens.resize(before);
   }
 }
 

@@ -11,13 +11,14 @@
 
 namespace lockstep {
 
-// Turns one word into tokens by merging neighbours, in O(n log n) for a word of any length.
+// Turns one word into tokens by merging neighbours, in linear time and little memory for a word of any length.
 class BpeModel {
  public:
   struct Symbol {
     TokenId token;  // kNoToken once merged into its left neighbour.
     int32_t previous;
     int32_t next;
+    uint32_t begin;  // In bytes of the word.
   };
   struct Candidate {
     uint64_t order;  // Rank, then position.
@@ -59,6 +60,9 @@ class BpeModel {
   TokenId find_ordinary(std::string_view piece) const;
   Merge find_merge(TokenId left, TokenId right, Scratch& scratch) const;
   void split_into_symbols(std::string_view word, std::vector<Symbol>& symbols) const;
+  void merge(std::string_view word, Scratch& scratch) const;
+  bool encode_in_windows(std::string_view word, size_t window, Scratch& scratch, std::vector<TokenId>& tokens) const;
+  bool is_inside_letter(std::string_view word, size_t position) const;
   void propose(int32_t position, Scratch& scratch) const;
 
   StringTable pieces_;
@@ -68,6 +72,7 @@ class BpeModel {
   std::vector<Merge> merge_slots_;
   std::array<TokenId, 256> byte_tokens_{};
   std::optional<TokenId> unknown_;
+  size_t longest_piece_ = 0;
   bool byte_level_;
   bool whole_words_first_;
   bool fuse_unknown_;

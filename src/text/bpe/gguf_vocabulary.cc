@@ -2,12 +2,46 @@
 
 #include "base/error.h"
 #include "formats/gguf_metadata.h"
+#include "text/bpe/gguf_extensions.h"
 #include "text/bpe/gguf_token_type.h"
 #include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
+#include "text/bpe/space_prefix.h"
+#include "text/json_fields.h"
 
 namespace lockstep {
 namespace {
+
+// Under tokenizer.ggml. The model's loader reads suppress_tokens.
+constexpr std::string_view kObeyedKeys =
+    "model pre tokens token_type scores merges add_bos_token add_eos_token eos_token_ids suppress_tokens";
+// A separator stands only between two texts, and added_tokens repeats what token_type says.
+constexpr std::string_view kHarmlessKeys = "add_sep_token token_type_count added_tokens";
+// Known, but not supported unless off or empty.
+constexpr std::string_view kSwitchedOffKeys =
+    "add_space_prefix remove_extra_whitespaces precompiled_charsmap normalizer.lowercase normalizer.strip_accents "
+    "add_padding_token add_unknown_token add_mask_token add_cls_token";
+
+bool is_off(const GgufValue& value) {
+  return value.reals.empty() && std::ranges::all_of(value.strings, &std::string::empty) &&
+         std::ranges::all_of(value.integers, [](int64_t number) { return number == 0; });
+}
+
+void check_keys(const GgufMetadata& metadata, std::string_view model) {
+  constexpr std::string_view kGgml = "tokenizer.ggml.";
+  for (const auto& [key, value] : metadata.entries()) {
+    if (!key.starts_with("tokenizer.") || is_gguf_extension(key)) continue;
+    // Templates by other names are for callers who ask for them, and the JSON is a copy for other programs.
+    if (key.starts_with("tokenizer.chat_template") || key == "tokenizer.huggingface.json") continue;
+    if (!key.starts_with(kGgml)) refuse_unknown_key(key);
+    const std::string_view name = std::string_view(key).substr(kGgml.size());
+    // Naming a token for another role, such as filling in the middle, changes no text.
+    if (is_listed(name, kObeyedKeys) || is_listed(name, kHarmlessKeys) || name.ends_with("_token_id")) continue;
+    if (name == "add_space_prefix" && model == "llama") continue;
+    if (!is_listed(name, kSwitchedOffKeys)) refuse_unknown_key(key);
+    if (!is_off(value)) fail("{} is set, which is not supported for the tokenizer model '{}'", key, model);
+  }
+}
 
 void read_tokens(const GgufMetadata& metadata, TokenizerSpec& spec) {
   const auto tokens = metadata.strings("tokenizer.ggml.tokens");
@@ -49,9 +83,7 @@ void set_up_sentencepiece(bool space_prefix, TokenizerSpec& spec) {
   spec.byte_fallback = true;
   spec.fuse_unknown = true;
   spec.unknown_piece = spec.info.unknown;
-  spec.strip_leading_space = space_prefix;
-  if (space_prefix) spec.normalizer.push_back({NormalizerStep::Kind::kPrepend, "", std::string(kSpaceMark)});
-  spec.normalizer.push_back({NormalizerStep::Kind::kReplace, " ", std::string(kSpaceMark)});
+  set_space_prefix(space_prefix ? SpacePrefix::kEveryPart : SpacePrefix::kNone, spec);
 }
 
 void read_info(const GgufMetadata& metadata, TokenizerSpec& spec) {
@@ -68,8 +100,23 @@ void read_info(const GgufMetadata& metadata, TokenizerSpec& spec) {
   for (const auto& id : {token("eot"), token("eom")}) {
     if (id) info.end_of_turn.push_back(*id);
   }
+  for (const int64_t id : metadata.integers("tokenizer.ggml.eos_token_ids")) {
+    if (id >= 0 && id < kMaxVocabulary) info.end_of_turn.push_back(static_cast<TokenId>(id));
+  }
   info.chat_template = metadata.find_string("tokenizer.chat_template").value_or("");
   info.tool_chat_template = metadata.find_string("tokenizer.chat_template.tool_use").value_or("");
+}
+
+void read_framing(const GgufMetadata& metadata, std::string_view model, bool bos_by_default, TokenizerSpec& spec) {
+  TokenizerInfo& info = spec.info;
+  const std::optional<bool> add_bos = metadata.find_bool("tokenizer.ggml.add_bos_token");
+  const bool add_eos = metadata.find_bool("tokenizer.ggml.add_eos_token").value_or(false);
+  if (add_bos == true && !info.bos) fail("tokenizer.ggml.add_bos_token is set, but bos_token_id names no token");
+  if (add_eos && !info.eos) fail("tokenizer.ggml.add_eos_token is set, but eos_token_id names no token");
+  // Gemma 4 writes nonsense without BOS, yet many of its files say not to add one. llama.cpp overrules them too.
+  info.bos_starts_chat = info.bos && (model == "gemma4" || add_bos.value_or(bos_by_default));
+  if (info.bos_starts_chat) spec.prefix = {*info.bos};
+  if (add_eos) spec.suffix = {*info.eos};
 }
 
 }  // namespace
@@ -88,7 +135,7 @@ TokenizerSpec read_gguf_vocabulary(const GgufMetadata& metadata) {
     spec.byte_level = true;
     apply_named_pre_tokenizer(name, spec);
     read_merges(metadata, spec);
-    bos_by_default = name.starts_with("llama") || name == "tekken";
+    bos_by_default = is_listed(name, "llama3 llama-v3 llama-bpe llama4 falcon3 falcon-h1 lfm2 midm-2.0 tekken pixtral");
   } else if (model == "llama") {
     set_up_sentencepiece(metadata.find_bool("tokenizer.ggml.add_space_prefix").value_or(true), spec);
     read_scores(metadata, spec);
@@ -98,12 +145,9 @@ TokenizerSpec read_gguf_vocabulary(const GgufMetadata& metadata) {
   } else {
     fail("the tokenizer model '{}' is not supported; only byte-level and SentencePiece BPE are", model);
   }
-  if (spec.info.bos && metadata.find_bool("tokenizer.ggml.add_bos_token").value_or(bos_by_default)) {
-    spec.prefix = {*spec.info.bos};
-  }
-  if (spec.info.eos && metadata.find_bool("tokenizer.ggml.add_eos_token").value_or(false)) {
-    spec.suffix = {*spec.info.eos};
-  }
+  check_keys(metadata, model);
+  read_framing(metadata, model, bos_by_default, spec);
+  read_gguf_extensions(metadata, spec);
   return spec;
 }
 

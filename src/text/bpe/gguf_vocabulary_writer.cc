@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "formats/gguf.h"
+#include "text/bpe/gguf_extensions.h"
 #include "text/bpe/gguf_token_type.h"
 #include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
@@ -153,7 +154,7 @@ void add_gguf_vocabulary(const std::filesystem::path& model, int size, std::span
     for (const auto& [key, value] : source.entries()) {
       if (key.starts_with("tokenizer.")) metadata.set(key, value);
     }
-    return;
+    return carry_gguf_extensions(source, metadata);
   }
   const TokenizerSpec spec = read_tokenizer_files(model);
   try {
@@ -161,6 +162,7 @@ void add_gguf_vocabulary(const std::filesystem::path& model, int size, std::span
     (spec.byte_level ? write_byte_level : write_sentencepiece)(spec, metadata);
     write_special_tokens(spec, stop_tokens, metadata);
     write_templates(spec.info, metadata);
+    write_gguf_extensions(spec, metadata);
   } catch (const Error& error) {
     fail("cannot convert {}: {}", model.string(), error.what());
   }

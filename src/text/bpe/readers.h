@@ -17,6 +17,11 @@ TokenizerSpec read_tiktoken_vocabulary(std::string_view text);
 TokenizerSpec read_tokenizer_files(const std::filesystem::path& folder_or_vocabulary);
 TokenizerSpec read_gguf_vocabulary(const GgufMetadata& metadata);
 
+// Adds what a tokenizer_config.json says to its vocabulary. `model_type` is config.json's.
+void read_tokenizer_config(const Json& config, std::string_view model_type, TokenizerSpec& spec);
+// From an object with a chat_template: one text, or several by name.
+void read_chat_templates(const Json& config, TokenizerInfo& info);
+
 TokenId json_token_id(const Json& value);
 // An entry of tokenizer.json's added_tokens or of tokenizer_config.json's added_tokens_decoder.
 AddedToken json_added_token(const Json& entry, TokenId id);

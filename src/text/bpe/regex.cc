@@ -110,21 +110,19 @@ std::string Regex::escape(std::string_view text) {
   return pattern;
 }
 
-void Regex::find_all(std::string_view text, std::vector<Match>& matches) const {
+std::optional<Regex::Match> Regex::find_next(std::string_view text, size_t& position) const {
+  if (position >= text.size()) return std::nullopt;
   thread_local const Matcher matcher;
   pcre2_set_match_limit(matcher.context.get(), std::min<size_t>(100'000 + 64 * text.size(), UINT32_MAX));
+  const int result = pcre2_match(static_cast<const pcre2_code*>(code_.get()), units(text), text.size(), position,
+                                 PCRE2_NO_UTF_CHECK, matcher.data.get(), matcher.context.get());
+  if (result == PCRE2_ERROR_NOMATCH) return std::nullopt;
+  if (result < 0) fail("the tokenizer's split pattern failed on this text: {}", error_text(result));
   const PCRE2_SIZE* found = pcre2_get_ovector_pointer(matcher.data.get());
-  matches.clear();
-  for (size_t position = 0; position < text.size();) {
-    const int result = pcre2_match(static_cast<const pcre2_code*>(code_.get()), units(text), text.size(), position,
-                                   PCRE2_NO_UTF_CHECK, matcher.data.get(), matcher.context.get());
-    if (result == PCRE2_ERROR_NOMATCH) return;
-    if (result < 0) fail("the tokenizer's split pattern failed on this text: {}", error_text(result));
-    if (found[0] >= text.size()) return;
-    matches.push_back({found[0], found[1]});
-    position = found[1];
-    if (found[0] == found[1]) next_code_point(text, position);
-  }
+  if (found[0] >= text.size()) return std::nullopt;
+  position = found[1];
+  if (found[0] == found[1]) next_code_point(text, position);
+  return Match{found[0], found[1]};
 }
 
 }  // namespace lockstep

@@ -1,9 +1,9 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
 namespace lockstep {
 
@@ -19,8 +19,9 @@ class Regex {
   // The pattern that matches `text` alone.
   static std::string escape(std::string_view text);
 
-  // Replaces `matches` with those in `text`, which must be valid UTF-8. Throws if backtracking runs away.
-  void find_all(std::string_view text, std::vector<Match>& matches) const;
+  // The first match from `position` on, which it moves to where the next may begin. `text` must be valid UTF-8. Throws
+  // if backtracking runs away.
+  std::optional<Match> find_next(std::string_view text, size_t& position) const;
 
  private:
   std::shared_ptr<void> code_;

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <functional>
+
 #include "base/error.h"
 #include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
@@ -14,6 +17,7 @@ TokenId json_token_id(const Json& value) {
 }
 
 AddedToken json_added_token(const Json& entry, TokenId id) {
+  refuse_other_keys(entry, "id content special normalized lstrip rstrip single_word __type");
   return {.text = json_text(entry, "content"),
           .id = id,
           .special = json_flag(entry, "special"),
@@ -24,6 +28,24 @@ AddedToken json_added_token(const Json& entry, TokenId id) {
 }
 
 namespace {
+
+// The keys that a step may have besides its type. Offsets and pairs of texts never reach a model.
+void check_step_keys(const std::string& type, const Json& step) {
+  constexpr std::pair<std::string_view, std::string_view> kKeys[] = {
+      {"Sequence", "normalizers pretokenizers processors decoders"},
+      {"Prepend", "prepend"},
+      {"Replace", "pattern content"},
+      {"Strip", "strip_left strip_right content start stop"},
+      {"Split", "pattern behavior invert"},
+      {"ByteLevel", "add_prefix_space use_regex trim_offsets"},
+      {"Metaspace", "replacement str_rep prepend_scheme add_prefix_space split"},
+      {"Digits", "individual_digits"},
+      {"Punctuation", "behavior"},
+      {"TemplateProcessing", "single pair special_tokens"},
+  };
+  const auto* found = std::ranges::find_if(kKeys, [&](const auto& entry) { return entry.first == type; });
+  refuse_other_keys(step, found == std::end(kKeys) ? "type" : fmt::format("type {}", found->second));
+}
 
 std::string read_pattern(const Json& step) {
   const Json& pattern = json_field(step, "pattern");
@@ -41,7 +63,10 @@ SplitBehavior read_behavior(const Json& step) {
 }
 
 std::string prepend_scheme(const Json& metaspace) {
-  return json_flag(metaspace, "add_prefix_space", true) ? json_text(metaspace, "prepend_scheme", "always") : "never";
+  if (json_text(metaspace, "replacement") != kSpaceMark) fail("Metaspace's 'replacement' must be {}", kSpaceMark);
+  const std::string scheme = json_text(metaspace, "prepend_scheme", "always");
+  if (!is_listed(scheme, "always first never")) fail("the 'prepend_scheme' '{:.40}' is not supported", scheme);
+  return json_flag(metaspace, "add_prefix_space", true) ? scheme : "never";
 }
 
 void read_normalizer(const std::string& type, const Json& step, TokenizerSpec& spec) {
@@ -109,19 +134,40 @@ void read_post_processor(const std::string& type, const Json& step, TokenizerSpe
   }
 }
 
-// The rest of decoding follows from how pieces are spelt.
-void read_decoder(const std::string& type, const Json& step, TokenizerSpec& spec) {
-  if (type == "Strip" && json_field(step, "start") == 1) spec.strip_leading_space = true;
-  if (type == "Metaspace" && prepend_scheme(step) != "never") spec.strip_leading_space = true;
-}
+using StepReader = std::function<void(const std::string& type, const Json& step, TokenizerSpec& spec)>;
 
-using StepReader = void (*)(const std::string& type, const Json& step, TokenizerSpec& spec);
-
-void read_steps(const Json& stage, const char* list_name, StepReader read, TokenizerSpec& spec) {
+void read_steps(const Json& stage, const char* list_name, const StepReader& read, TokenizerSpec& spec) {
   if (stage.is_null()) return;
   const std::string type = json_text(stage, "type");
-  if (type != "Sequence") return read(type, stage, spec);
-  for (const Json& step : json_field(stage, list_name)) read_steps(step, list_name, read, spec);
+  if (type == "Sequence") {
+    for (const Json& step : json_field(stage, list_name)) read_steps(step, list_name, read, spec);
+  } else {
+    read(type, stage, spec);
+  }
+  check_step_keys(type, stage);
+}
+
+// Decoding follows from how pieces are spelt, so a decoder may only say the same, and whether to drop a leading space.
+void read_decoder(const Json& decoder, TokenizerSpec& spec) {
+  bool is_fused = false;
+  const auto read_step = [&is_fused](const std::string& type, const Json& step, TokenizerSpec& spec) {
+    if (!is_listed(type, "ByteLevel Fuse ByteFallback Replace Metaspace Strip")) {
+      fail("the decoder '{}' is not supported", type);
+    }
+    bool fits = type == "ByteLevel" ? spec.byte_level : type == "Fuse" || type == "Strip" || !spec.byte_level;
+    is_fused |= type == "Fuse" || type == "ByteLevel";
+    if (type == "Replace") {
+      fits &= read_pattern(step) == kSpaceMark && json_text(step, "content") == " ";
+    } else if (type == "Metaspace") {
+      spec.strip_leading_space = prepend_scheme(step) != "never";
+    } else if (type == "Strip") {
+      spec.strip_leading_space = json_field(step, "start") == 1;
+      fits = is_fused && json_text(step, "content") == " " && json_field(step, "stop") == 0 &&
+             (spec.strip_leading_space || json_field(step, "start") == 0);
+    }
+    if (!fits) fail("the decoder '{}' is not supported with these settings and this pre-tokenizer", type);
+  };
+  read_steps(decoder, "decoders", read_step, spec);
 }
 
 void read_vocabulary(JsonCursor& cursor, TokenizerSpec& spec) {
@@ -160,6 +206,11 @@ void read_model(JsonCursor& cursor, TokenizerSpec& spec) {
   for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (!json_text(settings, affix).empty()) fail("BPE with '{}' is not supported", affix);
   }
+  refuse_other_keys(
+      settings,
+      "type continuing_subword_prefix end_of_word_suffix dropout byte_fallback fuse_unk ignore_merges unk_token");
+  const Json& dropout = json_field(settings, "dropout");
+  if (!dropout.is_null() && dropout != 0) fail("BPE with 'dropout', which splits words at random, is not supported");
   spec.byte_fallback = json_flag(settings, "byte_fallback");
   spec.fuse_unknown = json_flag(settings, "fuse_unk");
   spec.whole_words_first = json_flag(settings, "ignore_merges");
@@ -173,6 +224,7 @@ void read_model(JsonCursor& cursor, TokenizerSpec& spec) {
 
 TokenizerSpec read_tokenizer_json(std::string_view text) {
   TokenizerSpec spec;
+  Json decoder;
   JsonCursor cursor(text);
   cursor.for_each_member([&](std::string_view key) {
     if (key == "model") return read_model(cursor, spec);
@@ -181,11 +233,16 @@ TokenizerSpec read_tokenizer_json(std::string_view text) {
     if (name == "normalizer") read_steps(value, "normalizers", read_normalizer, spec);
     if (name == "pre_tokenizer") read_steps(value, "pretokenizers", read_pre_tokenizer, spec);
     if (name == "post_processor") read_steps(value, "processors", read_post_processor, spec);
-    if (name == "decoder") read_steps(value, "decoders", read_decoder, spec);
+    if (name == "decoder") decoder = value;
+    // transformers pads and truncates only when a caller asks.
+    constexpr std::string_view kKeys =
+        "normalizer pre_tokenizer post_processor decoder added_tokens version padding truncation";
+    if (!value.is_null() && !is_listed(name, kKeys)) refuse_unknown_key(name);
     if (name != "added_tokens") return;
     for (const Json& entry : value)
       spec.added.push_back(json_added_token(entry, json_token_id(json_field(entry, "id"))));
   });
+  read_decoder(decoder, spec);
   return spec;
 }
 

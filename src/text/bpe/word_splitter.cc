@@ -18,13 +18,11 @@ std::string lowercase(std::string_view text) {
 }
 
 std::string replace_matches(std::string_view text, const Regex& regex, std::string_view replacement) {
-  std::vector<Regex::Match> matches;
-  regex.find_all(text, matches);
   std::string out;
   size_t copied = 0;
-  for (const Regex::Match& match : matches) {
-    out.append(text, copied, match.begin - copied).append(replacement);
-    copied = match.end;
+  for (size_t next = 0; const auto match = regex.find_next(text, next);) {
+    out.append(text, copied, match->begin - copied).append(replacement);
+    copied = match->end;
   }
   return out.append(text, copied);
 }
@@ -43,28 +41,27 @@ bool joins(SplitBehavior behavior, bool previous_matched, bool matched) {
   }
 }
 
-std::vector<Regex::Match> split_words(std::string_view text, const Regex& regex, const PreTokenizerStep& step) {
-  std::vector<Regex::Match> matches;
-  regex.find_all(text, matches);
-  std::vector<Regex::Match> words;
-  words.reserve(matches.size() + 1);
+template <class Visit>
+void for_each_word(std::string_view text, const Regex& regex, const PreTokenizerStep& step, const Visit& visit) {
+  std::optional<Regex::Match> word;  // Held back, since the next stretch may join it.
   bool previous_matched = false;
   size_t position = 0;
   const auto take = [&](size_t end, bool matched) {
-    if (!words.empty() && joins(step.behavior, previous_matched, matched)) {
-      words.back().end = end;
+    if (word && joins(step.behavior, previous_matched, matched)) {
+      word->end = end;
     } else if (!matched || step.behavior != SplitBehavior::kRemoved) {
-      words.push_back({position, end});
+      if (word) visit(*word);
+      word = {position, end};
     }
     previous_matched = matched;
     position = end;
   };
-  for (const Regex::Match& match : matches) {
-    if (match.begin > position) take(match.begin, step.invert);
-    take(match.end, !step.invert);
+  for (size_t next = 0; const auto match = regex.find_next(text, next);) {
+    if (match->begin > position) take(match->begin, step.invert);
+    take(match->end, !step.invert);
   }
   if (position < text.size()) take(text.size(), step.invert);
-  return words;
+  if (word) visit(*word);
 }
 
 }  // namespace
@@ -127,9 +124,9 @@ void WordSplitter::run_step(size_t index, std::string_view text, bool first, con
   if (index == pre_tokenizer_.size()) return sink(text);
   const auto& [step, regex] = pre_tokenizer_[index];
   if (step.kind == PreTokenizerStep::Kind::kSplit) {
-    for (const Regex::Match& word : split_words(text, *regex, step)) {
+    for_each_word(text, *regex, step, [&](Regex::Match word) {
       run_step(index + 1, text.substr(word.begin, word.end - word.begin), first && word.begin == 0, sink);
-    }
+    });
   } else if (step.kind == PreTokenizerStep::Kind::kReplaceSpaces) {
     run_step(index + 1, replace_all(text, " ", step.text), first, sink);
   } else if (!text.starts_with(step.text) && (first || step.kind == PreTokenizerStep::Kind::kPrefixAlways)) {

@@ -48,6 +48,7 @@ PromptRenderer::PromptRenderer(std::string_view source, const Tokenizer* tokeniz
                                     std::pair("pad_token", info.pad), std::pair("unk_token", info.unknown)}) {
     if (token) special_tokens_.emplace_back(name, tokenizer->token_bytes(*token));
   }
+  special_tokens_.insert(special_tokens_.end(), info.named_tokens.begin(), info.named_tokens.end());
 }
 
 MarkedText PromptRenderer::run(const Conversation* conversation, const Options& options) const {
