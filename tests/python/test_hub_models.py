@@ -54,7 +54,7 @@ def test_every_file_that_the_readers_name_is_fetched(hub):
     )
     names = set(re.findall(r'folder / "([^"]+\.(?:json|jinja))"', source)) - {"vocab.json"}  # named only to refuse it
     assert "chat_template.json" in names
-    hub.files = dict.fromkeys(names, b"{}") | hub.files
+    hub.files = {name: json.dumps({"name": name}).encode() for name in names} | hub.files
     run_lockstep("tokenize", MODEL, "Hi")
     assert set(hub.downloads()) == hub.files.keys() - {"model.safetensors"}
 

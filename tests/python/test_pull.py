@@ -10,7 +10,7 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-from conftest import PROGRAM, TINY_MODELS, error_message, run_lockstep
+from conftest import PROGRAM, TINY_MODELS, error_message, run_lockstep, why_the_hub_is_out_of_reach
 from mock_hub import REPOSITORY, MockHub, checksum
 
 MODEL = f"hf:{REPOSITORY}"
@@ -299,6 +299,12 @@ def test_a_model_too_large_for_the_disk_is_refused_before_it_is_fetched(hub):
     hub.edit_entry = lambda entry: entry | {"size": 1 << 60} if "lfs" in entry else entry
     assert "needs 1.00 EiB" in error_message("pull", MODEL)
     assert ranges(hub) == []
+
+
+def test_the_real_models_tests_skip_for_a_missing_network_but_not_for_a_refusal(hub):
+    assert why_the_hub_is_out_of_reach() is None and len(hub.requests) == 1
+    hub.failures = [("/", None, {})]
+    assert "closed connection" in why_the_hub_is_out_of_reach()
 
 
 def test_libcurl_is_not_loaded_at_start():
