@@ -26,7 +26,8 @@ constexpr std::string_view kHarmlessKeys =
     // Where the files came from and how they were loaded.
     "backend is_local local_files_only name_or_path tokenizer_file vocab_file merges_file special_tokens_map_file "
     "files_loaded from_slow use_fast fast trust_remote_code verbose device_map cache_dir revision subfolder token "
-    "transformers_version unsloth_fixed "
+    "transformers_version unsloth_fixed vocab_size model_type torch_dtype dtype force_download resume_download proxies "
+    "use_auth_token use_safetensors low_cpu_mem_usage attn_implementation "
     // transformers passes over these for BPE, or where tokenizer.json has the say.
     "clean_up_tokenization_spaces spaces_between_special_tokens use_default_system_prompt pretokenize_regex "
     // Images, and other programs' reply parsers.
