@@ -67,7 +67,7 @@ struct Step {
   bool keep_logits = false;
 };
 
-// Logprobs are those of the unmodified logits.
+// Logprobs are those of the unmodified logits. They are NaN if any of those is not finite.
 struct TokenLogprob {
   TokenId token = 0;
   float logprob = 0;

@@ -180,6 +180,22 @@ void check_sampling(Gate& gate, int vocabulary) {
   }
 }
 
+// Each row but the first has one logit that is not finite.
+void check_broken_logits(Gate& gate) {
+  constexpr int kVocabulary = 4099;
+  constexpr std::array kBroken = {NAN, INFINITY, -INFINITY};
+  Draws draws(gate.random, kVocabulary);
+  const int count = draws.logits.rows();
+  for (int row = 1; row < count; ++row) draws.logits.row(row)[gate.random.below(kVocabulary)] = kBroken.at(row % 3);
+  const StepResult result = launch(gate, draws, 0, count, count);
+  expect_host_samples(gate, draws, 0, {.samples = {result.samples.at(0)}});
+  for (int row = 1; row < count; ++row) {
+    const auto [token, logprob] = result.samples.at(row).drawn;
+    if (std::isnan(logprob) && token >= 0 && token < kVocabulary) continue;
+    gate.report(draws.names[row], fmt::format("a broken row gave token {} with the logprob {}", token, logprob));
+  }
+}
+
 // The second step is launched before the host has seen what the first one drew.
 void check_drawn_tokens(Gate& gate) {
   constexpr int kVocabulary = 1000;
@@ -213,6 +229,7 @@ void add_sampling_cases(Cases& cases, bool is_full) {
     cases.push_back({fmt::format("sample {}", vocabulary), [=](Gate& gate) { check_sampling(gate, vocabulary); }, false,
                      vocabulary == 4099});
   }
+  cases.push_back({"sample broken logits", check_broken_logits, false, true});
   cases.push_back({"drawn_token", check_drawn_tokens, false, true});
 }
 

@@ -54,6 +54,19 @@ TEST(Sampling, GreedyTakesTheLowestIdAmongTheBest) {
   EXPECT_EQ(draw({}, {NAN, -5, -INFINITY}), 1);
 }
 
+TEST(Sampling, OneLogitThatIsNotFiniteMakesEveryLogprobNan) {
+  for (const float broken : {NAN, INFINITY, -INFINITY}) {
+    for (const size_t place : {0, 17, 39}) {
+      std::vector<float> logits(40, 1);
+      logits[place] = broken;
+      for (const StepOutput& output :
+           {StepOutput{}, StepOutput{.temperature = 1, .top_p = 0.5F}, StepOutput{.forced = 3}}) {
+        EXPECT_TRUE(std::isnan(HostSampler().sample(output, {}, logits).drawn.logprob)) << broken << " at " << place;
+      }
+    }
+  }
+}
+
 TEST(Sampling, DrawsFollowTheTemperedSoftmax) {
   constexpr double kOneInAThousand = 18.5;  // at four degrees of freedom
   for (const float temperature : {0.6F, 1.0F, 2.0F}) {

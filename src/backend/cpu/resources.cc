@@ -24,7 +24,8 @@ const float* CpuVector::by_tap(const Vector* vector, int64_t count) {
 }
 
 float inverse_rms(const Kernels& kernels, const float* values, int64_t count, float epsilon) {
-  return 1 / std::sqrt(kernels.dot(values, values, count) / static_cast<float>(count) + epsilon);
+  const float squares = kernels.dot(values, values, count);
+  return std::isinf(squares) ? NAN : 1 / std::sqrt(squares / static_cast<float>(count) + epsilon);
 }
 
 RowNorm::RowNorm(const Kernels& kernels, const Norm& norm, int64_t width)

@@ -63,7 +63,7 @@ class CpuVector final : public Vector {
   mutable std::vector<float> by_tap_;
 };
 
-// 1 / sqrt(mean(values^2) + epsilon)
+// 1 / sqrt(mean(values^2) + epsilon), or NaN if the squares overflow: zero would pass off a broken row as an empty one.
 float inverse_rms(const Kernels& kernels, const float* values, int64_t count, float epsilon);
 
 // A Norm whose size has been checked.

@@ -40,7 +40,9 @@ void add_scaled(Floats sum, float factor, ConstFloats values) {
 void rms_normalize(Floats values, const Norm& norm) {
   const ConstFloats weight = values_of(norm.weight);
   if (weight.size() != values.size()) fail("a norm of {} weights cannot scale {} values", weight.size(), values.size());
-  const float scale = 1 / std::sqrt(dot(values, values) / static_cast<float>(values.size()) + norm.epsilon);
+  const float squares = dot(values, values);
+  const float scale =
+      std::isinf(squares) ? NAN : 1 / std::sqrt(squares / static_cast<float>(values.size()) + norm.epsilon);
   for (size_t i = 0; i < values.size(); ++i) values[i] = values[i] * scale * weight[i];
 }
 

@@ -26,17 +26,17 @@ auto vectorized(const Loop& loop) {
   return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") ? with_avx2(loop) : loop();
 }
 
-// NaN never wins a comparison, so it counts as -infinity.
-float best_logit(std::span<const float> logits) {
-  return vectorized([logits] {
+template <class Read>
+float best_logit(std::span<const float> logits, Read read) {
+  return vectorized([logits, read] {
     std::array<float, kLanes> best;
     best.fill(-INFINITY);
     size_t i = 0;
     for (; i + kLanes <= logits.size(); i += kLanes) {
 #pragma GCC unroll 1
-      for (size_t lane = 0; lane < kLanes; ++lane) best[lane] = std::max(best[lane], logits[i + lane]);
+      for (size_t lane = 0; lane < kLanes; ++lane) best[lane] = std::max(best[lane], read(logits[i + lane]));
     }
-    for (; i < logits.size(); ++i) best[0] = std::max(best[0], logits[i]);
+    for (; i < logits.size(); ++i) best[0] = std::max(best[0], read(logits[i]));
     return *std::max_element(best.begin(), best.end());
   });
 }
@@ -148,7 +148,7 @@ Sample HostSampler::sample(const StepOutput& output, const Step& step, std::span
     Piece& piece = pieces_[index];
     piece.first = static_cast<TokenId>(std::ssize(logits) * index / pieces);
     piece.logits = logits.subspan(piece.first, std::ssize(logits) * (index + 1) / pieces - piece.first);
-    piece.best = best_logit(piece.logits);
+    piece.best = best_logit(piece.logits, [](float logit) { return clean_logit(logit); });
     if (draws) piece.edit(output, step);
   });
   const float best = std::ranges::max_element(pieces_, {}, &Piece::best)->best;
@@ -185,7 +185,7 @@ void HostSampler::Piece::edit(const StepOutput& output, const Step& step) {
       edited[at] = candidate_logit(edited[at], mask_allows(mask, first + at));
     }
   }
-  best_edited = best_logit(edited);
+  best_edited = best_logit(edited, std::identity());
 }
 
 // The top k of the vocabulary are among the top k of its pieces.

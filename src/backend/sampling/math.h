@@ -63,7 +63,8 @@ LOCKSTEP_HOST_DEVICE inline float log_positive(float x) {
 
 // ---- Logprobs, from the unmodified logits ----
 
-LOCKSTEP_HOST_DEVICE inline float clean_logit(float logit) { return logit > -INFINITY ? logit : -INFINITY; }
+// A logit that is not finite becomes the best of its row, which is how logprob() learns of it.
+LOCKSTEP_HOST_DEVICE inline float clean_logit(float logit) { return fabsf(logit) <= FLT_MAX ? logit : INFINITY; }
 
 // Equal infinities are no distance apart.
 LOCKSTEP_HOST_DEVICE inline float gap_below(float best, float logit) { return logit == best ? 0.0F : best - logit; }
@@ -89,8 +90,9 @@ LOCKSTEP_HOST_DEVICE inline double log_total(uint64_t total_mass) {
   return fma(static_cast<double>(power), 0.6931471805599453, series * s);
 }
 
-// `logit` and `best` are clean.
+// `logit` and `best` are clean. NaN if any logit of the row is not finite.
 LOCKSTEP_HOST_DEVICE inline float logprob(float logit, float best, double log_of_total) {
+  if (best > FLT_MAX) return NAN;
   return static_cast<float>(0.0 - static_cast<double>(gap_below(best, logit)) - log_of_total);
 }
 

@@ -82,8 +82,9 @@ __device__ inline float warp_max(float x) {
   return x;
 }
 
+// NaN if the squares have overflowed, since zero would pass off a broken row as an empty one.
 __device__ inline float inverse_rms(float square_sum, int width, float epsilon) {
-  return rsqrtf(square_sum / static_cast<float>(width) + epsilon);
+  return fmaf(0, square_sum, rsqrtf(square_sum / static_cast<float>(width) + epsilon));
 }
 
 // A row's squares are first added pairwise in groups of kNormGroup columns. A whole warp then adds the groups here.

@@ -112,10 +112,12 @@ struct Head {
   }
 
   __device__ void store_in_8_bits(uint8_t* tile, int row, int lane) const {
-    float largest = 0;
+    // Compared as bits, a NaN is the largest, so a broken key keeps a broken step.
+    uint32_t largest = 0;
 #pragma unroll
-    for (const float2 pair : pairs) largest = fmaxf(largest, fmaxf(fabsf(pair.x), fabsf(pair.y)));
-    const float step = warp_max(largest) / 127;
+    for (const float2 pair : pairs)
+      largest = max(largest, max(__float_as_uint(fabsf(pair.x)), __float_as_uint(fabsf(pair.y))));
+    const float step = __uint_as_float(__reduce_max_sync(kFullWarp, largest)) / 127;
     const float steps_per_unit = step > 0 ? 1 / step : 0;
 #pragma unroll
     for (int i = 0; i < kPairs; ++i) {
