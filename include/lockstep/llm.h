@@ -14,7 +14,7 @@ namespace lockstep {
 
 // As the command line's flags of the same names. A zero is fitted to the machine.
 struct LlmOptions {
-  std::string device = "auto";  // auto, cpu, cuda or reference
+  std::string device = "auto";  // auto, cpu, cuda, cuda:N or reference
   int threads = 0;
   int context = 0;
   int max_sequences = 0;

@@ -1,4 +1,4 @@
-lockstep_library(backend LINK lockstep_fmt)
+lockstep_library(backend LINK lockstep_base)
 
 foreach(part sampling reference cpu)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)

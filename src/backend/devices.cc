@@ -1,18 +1,66 @@
 #include "backend/devices.h"
 
+#include <algorithm>
+#include <charconv>
+#include <filesystem>
+#include <fstream>
+
 #include "backend/cpu/cpu_backend.h"
 #include "backend/reference/reference_backend.h"
 #include "base/error.h"
+#include "base/log.h"
+#include "base/strings.h"
 
 #ifdef LOCKSTEP_WITH_CUDA
 #include "backend/cuda/cuda_backend.h"
+#include "backend/cuda/device.h"
 #endif
 
 namespace lockstep {
+namespace {
 
-std::string cuda_obstacle() {
+// Asks the system and not CUDA, which may be the very thing that is missing. WSL2 shows its GPUs as /dev/dxg.
+bool has_nvidia_gpu() {
+  std::error_code error;
+  for (const auto& device : std::filesystem::directory_iterator("/sys/bus/pci/devices", error)) {
+    std::string vendor;
+    std::string kind;
+    std::ifstream(device.path() / "vendor") >> vendor;
+    std::ifstream(device.path() / "class") >> kind;
+    if (vendor == "0x10de" && kind.starts_with("0x03")) return true;
+  }
+  return std::filesystem::exists("/dev/nvidiactl", error) || std::filesystem::exists("/dev/dxg", error);
+}
+
+}  // namespace
+
+std::vector<std::string> device_names() { return {"auto", "cpu", "cuda", "reference"}; }
+
+void select_device(std::string_view name, BackendOptions& options) {
+  constexpr std::string_view kNumbered = "cuda:";
+  const std::string wanted = to_lower(name);
+  const std::vector<std::string> names = device_names();
+  if (const auto found = std::ranges::find(names, wanted); found != names.end()) {
+    options.device = static_cast<Device>(found - names.begin());
+    options.gpu.reset();
+    return;
+  }
+  if (wanted.starts_with(kNumbered)) {
+    int index = -1;
+    const char* end = wanted.data() + wanted.size();
+    if (std::from_chars(wanted.data() + kNumbered.size(), end, index).ptr == end && index >= 0) {
+      options.device = Device::kCuda;
+      options.gpu = index;
+      return;
+    }
+  }
+  fail<UsageError>("device must be one of auto, cpu, cuda, cuda:N, reference, not '{}'{}", name,
+                   did_you_mean(wanted, names));
+}
+
+std::string cuda_obstacle([[maybe_unused]] std::optional<int> gpu) {
 #ifdef LOCKSTEP_WITH_CUDA
-  return cuda_device_obstacle();
+  return cuda::device_obstacle(gpu);
 #else
   return "this program was built without CUDA";
 #endif
@@ -27,12 +75,13 @@ std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
   }
   if (options.device == Device::kReference) return make_reference_backend(options.threads);
   if (options.device != Device::kCpu) {
-    const std::string obstacle = cuda_obstacle();
+    const std::string obstacle = cuda_obstacle(options.gpu);
 #ifdef LOCKSTEP_WITH_CUDA
     if (obstacle.empty()) return make_cuda_backend(options);
 #endif
     if (options.device == Device::kCuda) fail("cannot use CUDA: {}", obstacle);
     if (bits != 16) fail("only the CUDA back end offers {}-bit activations, and {}", bits, obstacle);
+    log_line(has_nvidia_gpu() ? LogLevel::kWarning : LogLevel::kInfo, "using the CPU and no GPU: " + obstacle);
   }
   return make_cpu_backend(options);
 }

@@ -2,7 +2,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "backend/backend.h"
 
@@ -11,18 +14,24 @@ namespace lockstep {
 enum class Device : uint8_t { kAuto, kCpu, kCuda, kReference };
 enum class InstructionSet : uint8_t { kBest, kPortable, kAvx2, kAvx512 };
 
-// Only `device` and `activation_bits` can change a bit of the results.
+// Only the kind of device and `activation_bits` can change a bit of the results.
 struct BackendOptions {
   Device device = Device::kAuto;
   int threads = 0;  // 0 uses every core
   InstructionSet instruction_set = InstructionSet::kBest;
   int planned_sms = 0;       // plans GPU grids as if the card had this many multiprocessors; 0 uses the real number
   int activation_bits = 16;  // from 8 down FP8 matrices meet FP8 activations, and at 4 NVFP4 ones meet NVFP4
+  std::optional<int> gpu;    // CUDA's number for it; unset, the one that the calling thread has selected
 };
+
+// In the order of Device.
+std::vector<std::string> device_names();
+// `name` is one of those, or cuda:N. Throws UsageError.
+void select_device(std::string_view name, BackendOptions& options);
 
 std::unique_ptr<Backend> make_backend(const BackendOptions& options);
 
 // Why the CUDA back end cannot run here; empty when it can.
-std::string cuda_obstacle();
+std::string cuda_obstacle(std::optional<int> gpu = {});
 
 }  // namespace lockstep

@@ -21,6 +21,8 @@ struct Variant {
 std::vector<Variant> variants_of(const std::string& backend_name) {
   if (backend_name == "cuda") {
     return {{"20 SMs", {.device = Device::kCuda, .planned_sms = 20}},
+            {"20 SMs, portable",
+             {.device = Device::kCuda, .instruction_set = InstructionSet::kPortable, .planned_sms = 20}},
             {"114 SMs", {.device = Device::kCuda, .planned_sms = 114}}};
   }
   if (backend_name == "cpu") {
@@ -84,6 +86,7 @@ class Runner {
  private:
   std::unique_ptr<Backend> make_for(const Case& one, BackendOptions options) const {
     options.activation_bits = one.activation_bits;
+    options.gpu = options_.backend.gpu;
     // With few bits the instruction set is part of the numerics.
     if (one.activation_bits < 16) options.instruction_set = options_.backend.instruction_set;
     return make_(options);

@@ -206,6 +206,7 @@ std::vector<ExpertCase> full_cases() {
   return {
       {{"NVFP4", "NVFP4", 4096, {.experts = 10, .active = 8, .width = 2048, .gating = {.limit = 7}}}},
       {{"NVFP4_PLANES", "NVFP4_PLANES", 4096, sigmoid_shape(10, 2048, 10)}, Ending::kBranch},
+      {{"BF16", "BF16", 4096, sigmoid_shape(10, 2048, 10)}},
       {{"NVFP4_PLANES", "NVFP4_PLANES", 2304, sigmoid_shape(16, 1024, 0)}},
       {{"Q4_0", "Q4_0", 2816, gelu_shape(16, 704)}, Ending::kBranch},
       {{"Q4_K", "Q5_K", 2048, {.experts = 64, .active = 8, .width = 512, .shared_width = 512}}},
@@ -216,7 +217,9 @@ std::vector<ExpertCase> full_cases() {
 
 void add_expert_cases(Cases& cases, bool is_full) {
   const auto add = [&](const ExpertCase& test, bool is_quick) {
-    cases.push_back({test.name(), [=](Gate& gate) { check_experts(gate, test); }, test.setup.hidden == 192, is_quick});
+    // On a small GPU, the widest layers take several launches for a few tokens.
+    const bool across_variants = test.setup.hidden == 192 || test.setup.hidden == 4096;
+    cases.push_back({test.name(), [=](Gate& gate) { check_experts(gate, test); }, across_variants, is_quick});
   };
   for (const ExpertCase& test : small_cases()) add(test, true);
   const ExpertCase cached{{"NVFP4", "Q8_0", 128, sigmoid_shape(300, 64, 0), 20}};

@@ -32,7 +32,7 @@ Flag& Flag::value(std::string name) {
 
 void Flag::assign(const std::string& text) const {
   try {
-    if (choices.empty()) return store(*this, text);
+    if (choices.empty() || !checks_choices) return store(*this, text);
     for (const std::string& choice : choices) {
       if (to_lower(choice) == to_lower(text)) return store(*this, choice);
     }

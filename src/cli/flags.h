@@ -34,6 +34,7 @@ struct Flag {
   std::vector<std::string> choices;
   bool is_required = false;
   bool is_repeatable = false;
+  bool checks_choices = true;  // false leaves that to `store`, which may take more than they list
   double lowest = -std::numeric_limits<double>::infinity();
   double highest = std::numeric_limits<double>::infinity();
   std::function<void(const Flag&, const std::string&)> store;

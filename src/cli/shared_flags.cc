@@ -10,10 +10,12 @@ Flag& add_model_argument(Flags& flags, std::string& model) {
 
 void add_backend_flags(Flags& flags, BackendOptions& options) {
   flags.heading("Device");
-  flags.choice(
-      "--device", options.device,
-      {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}, {"reference", Device::kReference}},
-      "Where the model runs");
+  Flag& device = flags.custom(
+      "--device", "NAME", [&options](const std::string& name) { select_device(name, options); },
+      "Where the model runs; cuda:N names a GPU");
+  device.choices = device_names();
+  device.checks_choices = false;
+  device.default_text = "auto";
   flags.option("--threads", options.threads, "CPU threads (default: one per core)").range(0, 1024);
   flags.choice("--instruction-set", options.instruction_set,
                {{"best", InstructionSet::kBest},

@@ -46,9 +46,7 @@ SessionOptions session_options(const std::string& model, const LlmOptions& optio
   SessionOptions session;
   session.model = model;
   session.chat_template = options.chat_template;
-  session.backend.device = choose<Device>(
-      "device", options.device,
-      {{"auto", Device::kAuto}, {"cpu", Device::kCpu}, {"cuda", Device::kCuda}, {"reference", Device::kReference}});
+  select_device(options.device, session.backend);
   session.backend.threads = within("threads", options.threads, 1024);
   session.backend.activation_bits =
       choose<int>("activation_bits", std::to_string(options.activation_bits), {{"16", 16}, {"8", 8}, {"4", 4}});

@@ -73,6 +73,13 @@ def test_a_prompt_that_is_too_long_is_refused_with_both_numbers(command):
 def test_a_missing_gpu_is_explained():
     hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
     assert "cannot use CUDA: " in error_message("run", MODEL, "Hi", "--device", "cuda", env=hidden)
+    assert "cannot use CUDA: " in error_message("run", MODEL, "Hi", "--device", "cuda:1", env=hidden)
+    assert "using the CPU and no GPU: " in run_lockstep("run", MODEL, "Hi", "-n", 1, env=hidden).stderr
+
+
+@pytest.mark.parametrize("name", ["cuda:", "cuda:-1", "cuda:0,1", "cuda:99999999999", "cpu:0"])
+def test_a_malformed_device_is_refused(name):
+    assert f"cuda:N, reference, not '{name}'" in error_message("run", MODEL, "Hi", "--device", name, exit_code=2)
 
 
 def test_control_characters_in_a_name_cannot_forge_a_line():

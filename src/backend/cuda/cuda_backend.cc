@@ -26,10 +26,14 @@ int64_t mixer_spill_bytes(const CacheShape& shape, int step_rows) {
                    latent_spill_bytes(shape, step_rows)});
 }
 
+// Each method that reaches the GPU selects it first. Operations run inside launch(), which has done so.
 class CudaBackend final : public Backend {
  public:
-  explicit CudaBackend(const BackendOptions& options) : gpu_(options) {}
-  ~CudaBackend() override { cudaStreamSynchronize(gpu_.stream()); }
+  CudaBackend(int device, const BackendOptions& options) : gpu_(device, options) {}
+  ~CudaBackend() override {
+    teardown_.emplace(gpu_.device());
+    cudaStreamSynchronize(gpu_.stream());
+  }
 
   BackendInfo info() const override {
     return {.name = "cuda",
@@ -40,6 +44,7 @@ class CudaBackend final : public Backend {
   }
 
   int64_t free_bytes() const override {
+    const DeviceScope scope(gpu_.device());
     size_t free = 0;
     size_t total = 0;
     check(cudaMemGetInfo(&free, &total), "reporting its memory");
@@ -59,6 +64,7 @@ class CudaBackend final : public Backend {
   }
 
   std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {
+    const DeviceScope scope(gpu_.device());
     auto matrix = std::make_unique<DeviceMatrix>(gpu_, packer_, source, input_rule(gpu_));
     if (matrix->gated && matrix->panels.size() > 1) {
       spill_row_bytes_ = std::max(spill_row_bytes_, int64_t{2} * DeviceRows::stride_for(matrix->outputs));
@@ -67,17 +73,21 @@ class CudaBackend final : public Backend {
     return matrix;
   }
   std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) override {
+    const DeviceScope scope(gpu_.device());
     return cuda::make_grouped(gpu_, shape, values);
   }
   std::unique_ptr<Vector> make_vector(std::span<const float> values) override {
+    const DeviceScope scope(gpu_.device());
     return std::make_unique<DeviceVector>(gpu_, values);
   }
   std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) override {
+    const DeviceScope scope(gpu_.device());
     most_rows_ = std::max(most_rows_, capacity);
     reserve_spill();
     return std::make_unique<DeviceRows>(gpu_, kind, capacity, width);
   }
   std::unique_ptr<Cache> make_cache(const CacheShape& shape, const CacheCapacity& capacity) override {
+    const DeviceScope scope(gpu_.device());
     auto cache = std::make_unique<DeviceCache>(gpu_, shape, capacity);
     runner_.plan_for(shape);
     cache_shapes_.push_back(shape);
@@ -86,9 +96,13 @@ class CudaBackend final : public Backend {
   }
 
   void launch(const Step& step, int program_id, const std::function<void()>& program) override {
+    const DeviceScope scope(gpu_.device());
     runner_.launch(step, program_id, program);
   }
-  StepResult collect() override { return runner_.collect(); }
+  StepResult collect() override {
+    const DeviceScope scope(gpu_.device());
+    return runner_.collect();
+  }
 
   void embed(const Matrix& table, Rows& stream) override {
     const DeviceMatrix& matrix = device_matrix(table);
@@ -215,7 +229,7 @@ class CudaBackend final : public Backend {
                           .stride = device_rows(logits).stride(),
                           .vocabulary = vocabulary,
                           .outputs = runner_.on_device<StepOutput>(runner_.image().outputs) + first,
-                          .pool = runner_.on_device<int32_t>(runner_.image().pool),
+                          .pool = runner_.sampling_pool(),
                           .samples = runner_.samples() + first,
                           .drawn = runner_.drawn() + first,
                           .kept_logits = kept == nullptr ? nullptr : kept + int64_t{first} * vocabulary};
@@ -227,6 +241,7 @@ class CudaBackend final : public Backend {
     return ExpertRunner::workspace_bytes(source, step_rows);
   }
   std::unique_ptr<Experts> make_experts(const ExpertsSource& source) override {
+    const DeviceScope scope(gpu_.device());
     std::unique_ptr<Experts> experts = experts_.make(source);
     reserve_spill();
     return experts;
@@ -238,11 +253,23 @@ class CudaBackend final : public Backend {
   void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override {
     experts_.mix(device_rows(in), device_rows(routed_by), experts, device_rows(branch));
   }
-  ExpertTraffic expert_traffic() override { return experts_.traffic(); }
+  ExpertTraffic expert_traffic() override {
+    const DeviceScope scope(gpu_.device());
+    return experts_.traffic();
+  }
 
-  void write_rows(std::span<const float> values, Rows& rows) override { upload_rows(gpu_, values, device_rows(rows)); }
-  std::vector<float> read_rows(const Rows& rows) override { return download_rows(gpu_, device_rows(rows)); }
-  double measure_read_ceiling() override { return measure_read_rate(gpu_, free_bytes()); }
+  void write_rows(std::span<const float> values, Rows& rows) override {
+    const DeviceScope scope(gpu_.device());
+    upload_rows(gpu_, values, device_rows(rows));
+  }
+  std::vector<float> read_rows(const Rows& rows) override {
+    const DeviceScope scope(gpu_.device());
+    return download_rows(gpu_, device_rows(rows));
+  }
+  double measure_read_ceiling() override {
+    const DeviceScope scope(gpu_.device());
+    return measure_read_rate(gpu_, free_bytes());
+  }
   int64_t replayed_steps() const override { return runner_.replayed(); }
   void start_profile() override { runner_.start_profile(); }
   std::vector<OperationTime> finish_profile() override { return runner_.finish_profile(); }
@@ -260,6 +287,7 @@ class CudaBackend final : public Backend {
     gpu_.reserve_spill(bytes);
   }
 
+  std::optional<DeviceScope> teardown_;  // first, so that it outlasts the other members
   Gpu gpu_;
   Packer packer_{gpu_};
   StepRunner runner_{gpu_};
@@ -275,25 +303,9 @@ class CudaBackend final : public Backend {
 }  // namespace cuda
 
 std::unique_ptr<Backend> make_cuda_backend(const BackendOptions& options) {
-  return std::make_unique<cuda::CudaBackend>(options);
-}
-
-std::string cuda_device_obstacle() {
-  int driver = 0;
-  cudaDriverGetVersion(&driver);
-  if (driver == 0) return "no NVIDIA driver is installed";
-  int devices = 0;
-  const cudaError_t status = cudaGetDeviceCount(&devices);
-  if (status == cudaErrorInsufficientDriver) {
-    return fmt::format("the NVIDIA driver supports CUDA {}.{}, and this program needs {}; update the driver",
-                       driver / 1000, driver % 1000 / 10, CUDART_VERSION / 1000);
-  }
-  if (status != cudaSuccess) return cudaGetErrorString(status);
-  cudaDeviceProp properties{};
-  if (devices == 0 || cudaGetDeviceProperties(&properties, 0) != cudaSuccess) return "no GPU is visible";
-  if (properties.minor == 0 && (properties.major == 9 || properties.major == 12)) return {};
-  return fmt::format("the {} has compute capability {}.{}, and the kernels are for 9.0 (Hopper) and 12.0 (RTX 50)",
-                     properties.name, properties.major, properties.minor);
+  const int device = options.gpu ? *options.gpu : cuda::current_device();
+  const cuda::DeviceScope scope(device);
+  return std::make_unique<cuda::CudaBackend>(device, options);
 }
 
 }  // namespace lockstep

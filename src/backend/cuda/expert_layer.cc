@@ -109,8 +109,11 @@ void ExpertLayer::run_few(const NormalizeArgs& ending, float* square_sums) {
   args.norm_weight = ending.weight;
   args.normalized = ending.normalized;
   args.square_sums = square_sums;
-  gpu_.launch(few_experts_kernel(), {args.plan.blocks, in_.count, 32 * args.plan.warps, args.plan.shared_bytes}, args,
-              few_label());
+  const ExpertSchedule& plan = args.plan;
+  for (; args.first_token < in_.count; args.first_token += plan.tokens) {
+    const int tokens = std::min(plan.tokens, in_.count - args.first_token);
+    gpu_.launch(few_experts_kernel(), {plan.blocks, tokens, 32 * plan.warps, plan.shared_bytes}, args, few_label());
+  }
 }
 
 ExpertOutputs ExpertLayer::run_grouped() {

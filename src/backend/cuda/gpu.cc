@@ -1,6 +1,7 @@
 #include "backend/cuda/gpu.h"
 
 #include <algorithm>
+#include <map>
 #include <mutex>
 #include <utility>
 
@@ -10,22 +11,22 @@ namespace lockstep::cuda {
 namespace {
 
 // Two chains from different streams could each hold multiprocessors that the other waits for.
-std::shared_ptr<Stream> process_stream() {
+std::shared_ptr<Stream> process_stream(int device) {
   static std::mutex mutex;
-  static std::weak_ptr<Stream> shared;
+  static std::map<int, std::weak_ptr<Stream>> shared;
   const std::scoped_lock lock(mutex);
-  std::shared_ptr<Stream> stream = shared.lock();
-  if (stream == nullptr) shared = stream = std::make_shared<Stream>(make_stream());
+  std::shared_ptr<Stream> stream = shared[device].lock();
+  if (stream == nullptr) shared[device] = stream = std::make_shared<Stream>(make_stream());
   return stream;
 }
 
 }  // namespace
 
-Gpu::Gpu(const BackendOptions& options) : activation_bits_(options.activation_bits) {
+Gpu::Gpu(int device, const BackendOptions& options) : device_(device), activation_bits_(options.activation_bits) {
+  check(cudaSetDevice(device), "starting");
   cudaDeviceProp properties{};
-  check(cudaGetDeviceProperties(&properties, 0), "describing itself");
+  check(cudaGetDeviceProperties(&properties, device), "describing itself");
   name_ = properties.name;
-  if (properties.canUseHostPointerForRegisteredMem == 0) fail("the {} cannot address pinned host memory", name_);
   architecture_ = 10 * properties.major + properties.minor;
   shared_limit_ = static_cast<int>(properties.sharedMemPerBlockOptin);
   machine_ = {.sms = options.planned_sms > 0 ? options.planned_sms : properties.multiProcessorCount,
@@ -38,7 +39,7 @@ Gpu::Gpu(const BackendOptions& options) : activation_bits_(options.activation_bi
     machine_.shared_bytes = kLeastSharedBytes;
   }
   resident_blocks_ = std::min(machine_.sms, properties.multiProcessorCount);
-  stream_ = process_stream();
+  stream_ = process_stream(device);
   recording_stream_ = make_stream();
   partials_ = allocate(kPartialBytes);
   counters_ = allocate(int64_t{kCounters} * sizeof(int32_t));

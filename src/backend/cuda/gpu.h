@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "backend/cuda/device.h"
 #include "backend/cuda/kernels/arguments.h"
 #include "backend/cuda/plan/product_plan.h"
 #include "backend/cuda/runtime.h"
@@ -36,8 +37,10 @@ class Gpu {
   static constexpr int kCounters = 1024;
   static constexpr int kMaxStamps = 8192;
 
-  explicit Gpu(const BackendOptions& options);
+  // The caller has selected `device`.
+  Gpu(int device, const BackendOptions& options);
 
+  int device() const { return device_; }
   const Machine& machine() const { return machine_; }
   const std::string& name() const { return name_; }
   int architecture() const { return architecture_; }
@@ -102,6 +105,7 @@ class Gpu {
  private:
   void launch_erased(const void* kernel, const Grid& grid, void* args);
 
+  int device_;
   Machine machine_;
   std::string name_;
   int architecture_ = 0;

@@ -80,6 +80,11 @@ DeviceCache::DeviceCache(Gpu& gpu, CacheShape shape, const CacheCapacity& capaci
   }
 }
 
+DeviceCache::~DeviceCache() {
+  const DeviceScope scope(gpu_.device());
+  cudaStreamSynchronize(gpu_.stream());
+}
+
 int64_t DeviceCache::page_bytes(const CacheShape& shape) { return page_layout(shape).entry_bytes; }
 int64_t DeviceCache::slot_bytes(const CacheShape& shape) { return slot_layout(shape).entry_bytes; }
 
@@ -97,6 +102,7 @@ uint8_t* DeviceCache::entry(Pool& pool, int index) {
 }
 
 void DeviceCache::copy(Pool& pool, int from, int to) {
+  const DeviceScope scope(gpu_.device());
   if (pool.entry_bytes > 0 && from != to) gpu_.copy(entry(pool, to), entry(pool, from), pool.entry_bytes);
 }
 

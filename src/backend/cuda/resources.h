@@ -57,7 +57,7 @@ inline DeviceRows& device_rows(Rows& rows) { return static_cast<DeviceRows&>(row
 class DeviceCache final : public Cache {
  public:
   DeviceCache(Gpu& gpu, CacheShape shape, const CacheCapacity& capacity);
-  ~DeviceCache() override { cudaStreamSynchronize(gpu_.stream()); }
+  ~DeviceCache() override;
   static int64_t page_bytes(const CacheShape& shape);
   static int64_t slot_bytes(const CacheShape& shape);
 

@@ -13,6 +13,14 @@ namespace lockstep::cuda {
 // `doing` completes "the GPU failed while ...".
 void check(cudaError_t status, std::string_view doing);
 
+// Looked up at run time, so that the program starts where there is no driver.
+template <class Function>
+Function* driver_function(const char* name) {
+  void* function = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr), "finding its driver");
+  return reinterpret_cast<Function*>(function);
+}
+
 template <auto kRelease>
 struct Release {
   void operator()(auto* handle) const { kRelease(handle); }
@@ -31,7 +39,7 @@ Event make_event();
 // What a buffer on the device really takes.
 int64_t allocated_bytes(int64_t bytes);
 
-// Memory that kernels can address: on the device, or pinned on the host.
+// Memory that kernels can address: on the current device, or pinned on the host.
 class Buffer {
  public:
   Buffer() = default;
@@ -45,10 +53,15 @@ class Buffer {
   int64_t bytes() const { return bytes_; }
 
  private:
-  using Memory = std::unique_ptr<void, cudaError_t (*)(void*)>;
-  Buffer(Memory memory, int64_t bytes) : memory_(std::move(memory)), bytes_(bytes) {}
+  struct Free {
+    void operator()(void* memory) const;
+    cudaError_t (*release)(void*);
+    int device;
+  };
+  Buffer(void* memory, int64_t bytes, cudaError_t (*release)(void*));
+  static Buffer registered(int64_t bytes);
 
-  Memory memory_{nullptr, cudaFree};
+  std::unique_ptr<void, Free> memory_{nullptr, Free{}};
   int64_t bytes_ = 0;
 };
 

@@ -12,10 +12,15 @@ namespace {
 constexpr int kMaxOutputs = 1 << 16;
 constexpr size_t kMaxRecordings = 512;
 constexpr int64_t kLeastBufferBytes = 1 << 20;
+// Allocated at the start, so that no request can run the device out of memory.
+constexpr int64_t kDeviceImageWords = 8 << 20;
 
 }  // namespace
 
-StepRunner::StepRunner(Gpu& gpu) : gpu_(gpu), drawn_(gpu.allocate(kMaxOutputs * int64_t{sizeof(TokenId)})) {
+StepRunner::StepRunner(Gpu& gpu)
+    : gpu_(gpu),
+      device_image_(Buffer::on_device(4 * kDeviceImageWords)),
+      drawn_(gpu.allocate(kMaxOutputs * int64_t{sizeof(TokenId)})) {
   for (Flight& flight : flights_) {
     flight.done = make_event();
     flight.stamps = Buffer::on_device(Gpu::kMaxStamps * int64_t{sizeof(uint64_t)});
@@ -32,11 +37,16 @@ const Step& StepRunner::step() const {
   return *step_;
 }
 
-void StepRunner::reserve(Buffer& buffer, int64_t bytes, Buffer (*allocate)(int64_t)) {
+const int32_t* StepRunner::sampling_pool() const {
+  const Buffer& whole = std::ssize(image_.words) > kDeviceImageWords ? flight().image : device_image_;
+  return whole.as<int32_t>() + image_.pool.offset;
+}
+
+void StepRunner::reserve_pinned(Buffer& buffer, int64_t bytes) {
   if (bytes <= buffer.bytes()) return;
   gpu_.synchronize();
   buffer = {};
-  buffer = allocate(std::max(bytes, kLeastBufferBytes));
+  buffer = Buffer::pinned(std::max(bytes, kLeastBufferBytes));
   gpu_.invalidate_graphs();
 }
 
@@ -47,9 +57,11 @@ void StepRunner::prepare_flight() {
   next.kept_vocabulary = 0;
   if (next.outputs > kMaxOutputs) fail("a step has {} outputs; the limit is {}", next.outputs, kMaxOutputs);
   if (image_.drawn_limit > drawn_count_) fail("the previous step had no output {}", image_.drawn_limit - 1);
-  reserve(device_image_, image_bytes, Buffer::on_device);
-  reserve(next.image, image_bytes, Buffer::pinned);
-  reserve(next.samples, next.outputs * int64_t{sizeof(Sample)}, Buffer::pinned);
+  if (image_.pool.offset + image_.pool.count > kDeviceImageWords) {
+    fail("a step names {} pages, too many for the GPU; lower --max-sequences or --context", image_.pool.count);
+  }
+  reserve_pinned(next.image, image_bytes);
+  reserve_pinned(next.samples, next.outputs * int64_t{sizeof(Sample)});
   std::memcpy(next.image.as(), image_.words.data(), image_bytes);
   std::fill_n(next.samples.as<Sample>(), next.outputs, Sample{});
 }
@@ -103,7 +115,7 @@ void StepRunner::dispatch(int program_id, const std::function<void()>& program) 
 void StepRunner::enqueue(const std::function<void()>& program) {
   host_work_.clear();
   if (profiling_) gpu_.begin_labels(flight().stamps.as<uint64_t>());
-  const int64_t units = std::ssize(image_.words) / 4;
+  const int64_t units = std::min(std::ssize(image_.words), kDeviceImageWords) / 4;
   gpu_.break_chain();
   gpu_.launch(copy_kernel(), {static_cast<int>(std::min<int64_t>(units / 256, 256))},
               CopyArgs{.from = flight().image.as(), .to = device_image_.as(), .units = units}, {"fetch step"});
@@ -147,7 +159,7 @@ StepResult StepRunner::collect() {
 
 float* StepRunner::kept_logits(int vocabulary) {
   if (!step().keep_logits) return nullptr;
-  reserve(flight().logits, int64_t{flight().outputs} * vocabulary * 4, Buffer::pinned);
+  reserve_pinned(flight().logits, int64_t{flight().outputs} * vocabulary * 4);
   require([this, vocabulary] { flight().kept_vocabulary = vocabulary; });
   return flight().logits.as<float>();
 }

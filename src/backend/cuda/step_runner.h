@@ -30,6 +30,8 @@ class StepRunner {
   const T* on_device(Section section) const {
     return reinterpret_cast<const T*>(device_image_.as<int32_t>() + section.offset);
   }
+  // The pool, with the edits and masks. Where those outgrow the device's copy, sampling reads them from the host.
+  const int32_t* sampling_pool() const;
   TokenId* drawn() const { return drawn_.as<TokenId>(); }
   Sample* samples() const { return flight().samples.as<Sample>(); }
   // Null unless the step keeps its logits.
@@ -61,7 +63,7 @@ class StepRunner {
 
   const Flight& flight() const { return flights_.at(launched_ % 2); }
   Flight& flight() { return flights_.at(launched_ % 2); }
-  void reserve(Buffer& buffer, int64_t bytes, Buffer (*allocate)(int64_t));
+  void reserve_pinned(Buffer& buffer, int64_t bytes);
   void prepare_flight();
   void dispatch(int program_id, const std::function<void()>& program);
   void enqueue(const std::function<void()>& program);

@@ -15,17 +15,9 @@ struct Axis {
   int box;
 };
 
-// Looked up at run time, so that the program starts where there is no driver.
-auto* find_encoder() {
-  void* function = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr),
-        "looking for tensor maps");
-  return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-}
-
 CUtensorMap encode(CUtensorMapDataType type, const void* data, CUtensorMapSwizzle swizzle,
                    std::initializer_list<Axis> axes) {
-  static auto* const encoder = find_encoder();
+  static auto* const encoder = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   std::array<cuuint64_t, 4> sizes{};
   std::array<cuuint64_t, 4> strides{};
   std::array<cuuint32_t, 4> box{};

@@ -52,7 +52,8 @@ void expect_covered(const Layer& layer, Packing packing, int tokens, const Machi
   SCOPED_TRACE(testing::Message() << shape.width << "x" << layer.hidden << " " << packing_name(packing) << ", "
                                   << tokens << " tokens on " << machine.sms);
   const ExpertSchedule made = plan(layer, packing, tokens, machine);
-  EXPECT_LE(made.blocks * tokens, machine.sms);
+  EXPECT_LE(made.blocks * made.tokens, machine.sms);
+  EXPECT_GE(made.tokens, machine.sms > 30 ? tokens : 1);
   EXPECT_LE(made.shared_bytes, machine.shared_bytes);
   EXPECT_GE(made.expert_runs * made.run_tiles * 8, shape.width);
   EXPECT_GE((made.runs - shape.active * made.expert_runs) * made.run_tiles * 8, shape.shared_width);
@@ -71,12 +72,19 @@ void expect_covered(const Layer& layer, Packing packing, int tokens, const Machi
 }
 
 TEST(FewExpertsPlan, CoversEveryTileWithinSharedMemory) {
-  for (const Machine& machine : {kHopper, Machine{20, 232448, true}, Machine{170, kLeastSharedBytes}}) {
+  for (const Machine& machine : {kHopper, Machine{20, 232448, true}, Machine{170, kLeastSharedBytes},
+                                 Machine{30, kLeastSharedBytes}, Machine{20, kLeastSharedBytes}}) {
     for (const Layer& layer : kLayers) {
       for (const Packing packing : {Packing::kNvfp4, Packing::kInt6Fine, Packing::kFp8, Packing::kBf16}) {
         for (int tokens = 1; tokens <= kNarrowTokens; ++tokens) expect_covered(layer, packing, tokens, machine);
       }
     }
+  }
+}
+
+TEST(FewExpertsPlan, ASmallGpuTakesAWideLayerInSeveralLaunches) {
+  for (const Layer& layer : {kGlm, Layer{4096, {10, 8, 2048, 2048}}}) {
+    EXPECT_LT(plan(layer, Packing::kBf16, kNarrowTokens, {20, kLeastSharedBytes}).tokens, kNarrowTokens);
   }
 }
 

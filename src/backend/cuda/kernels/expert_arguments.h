@@ -47,6 +47,7 @@ struct FewExpertsArgs {
   ExpertMailbox mail;
   ExpertSchedule plan;
 
+  int first_token = 0;
   int hidden = 0;
   const Bf16* in = nullptr;
   TokenScales token_scales;

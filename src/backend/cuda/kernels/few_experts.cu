@@ -309,7 +309,7 @@ class ExpertBlock {
   const FewExpertsArgs& args_;
   const ExpertSchedule& plan_;
   const ExpertShape& shape_;
-  const int token_ = blockIdx.y;
+  const int token_ = args_.first_token + blockIdx.y;
   const int warp_ = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
   const int lane_ = threadIdx.x % 32;
 };

@@ -34,6 +34,7 @@ struct alignas(8) FewExpertsHeader {
 };
 
 struct ExpertSchedule {
+  int tokens = 0;  // in one launch
   int blocks = 0;  // for each token
   int warps = 0;
   int choices = 0;  // the shared expert is the last

@@ -25,9 +25,9 @@ int largest_piece(const Panel& routed, const Panel& shared) {
   return std::max(ring_piece_bytes(routed.shape.packing), shared_bytes);
 }
 
-void fit_ring(ExpertRing& ring, int end) {
+bool fit_ring(ExpertRing& ring, int end) {
   ring.pieces = std::min(kMaxRingPieces, (end - ring.offset) / ring.warps / ring.piece_bytes);
-  if (ring.pieces < 1) fail("the CUDA back end has too little shared memory for experts this wide; use --device cpu");
+  return ring.pieces > 0;
 }
 
 // Finds the shortest runs that leave every block a warp to spare, and returns how many warps have one.
@@ -78,7 +78,8 @@ void lay_out_shared_memory(ExpertSchedule& plan, int hidden) {
 ExpertSchedule share_out(const FewExpertsWork& work, int tokens, int blocks, int most_warps) {
   const ExpertShape& shape = work.shape;
   const ProductShape& down = work.routed.down.shape;
-  ExpertSchedule plan{.blocks = blocks,
+  ExpertSchedule plan{.tokens = tokens,
+                      .blocks = blocks,
                       .warps = most_warps,
                       .choices = choices_of(shape),
                       .logits = logits_of(shape),
@@ -121,8 +122,10 @@ ExpertSchedule plan_few_experts(const FewExpertsWork& work, int tokens, int resi
     if (deep_rings_end(crowded) <= machine.shared_bytes) plan = crowded;
   }
   plan.shared_bytes = shared_budget(plan, machine);
-  for (ExpertRing* ring : {&plan.router, &plan.up, &plan.down}) fit_ring(*ring, plan.shared_bytes);
-  return plan;
+  const int end = plan.shared_bytes;
+  if (fit_ring(plan.router, end) && fit_ring(plan.up, end) && fit_ring(plan.down, end)) return plan;
+  if (tokens == 1) fail("the CUDA back end has too little shared memory for experts this wide; use --device cpu");
+  return plan_few_experts(work, ceil_div(tokens, 2), resident_blocks, machine);
 }
 
 }  // namespace lockstep::cuda

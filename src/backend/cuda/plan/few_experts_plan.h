@@ -18,7 +18,8 @@ struct FewExpertsWork {
 // A token's logits and then its inner rows.
 int expert_mail_bytes(const ExpertShape& shape);
 
-// No more than `resident_blocks` run, unless there are more tokens. Fails if shared memory does not suffice.
+// No more than `resident_blocks` run, unless there are more tokens. A block's shared memory grows with its share of a
+// token, so on a small GPU a launch may take fewer than `tokens`. Fails if even one token does not fit.
 ExpertSchedule plan_few_experts(const FewExpertsWork& work, int tokens, int resident_blocks, const Machine& machine);
 
 }  // namespace lockstep::cuda

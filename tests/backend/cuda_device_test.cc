@@ -1,0 +1,88 @@
+// What the CUDA back end does to the GPU and to the host program, apart from arithmetic.
+#include <dlfcn.h>
+#include <gtest/gtest.h>
+
+#include <thread>
+
+#include "backend/devices.h"
+
+namespace lockstep {
+namespace {
+
+class CudaDevice : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (!cuda_obstacle().empty()) GTEST_SKIP() << cuda_obstacle();
+  }
+};
+
+// As a host program's own CUDA runtime sees it.
+void* current_context() {
+  void* context = nullptr;
+  const auto get = reinterpret_cast<int (*)(void**)>(dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuCtxGetCurrent"));
+  EXPECT_EQ(get(&context), 0);
+  return context;
+}
+
+template <class Work>
+void on_a_new_thread(const Work& work) {
+  std::thread([&] {
+    work();
+    EXPECT_EQ(current_context(), nullptr);
+  }).join();
+}
+
+TEST_F(CudaDevice, LoadsRunsAndEndsOnThreeThreadsAndSelectsAGpuForNone) {
+  std::unique_ptr<Backend> backend;
+  std::unique_ptr<Rows> logits;
+  std::unique_ptr<Cache> cache;
+  on_a_new_thread([&] {
+    backend = make_backend({.device = Device::kCuda, .gpu = 0});
+    logits = backend->make_rows(RowsKind::kFloat, 1, 4);
+    cache = backend->make_cache({.attention_layers = {{.heads = 1, .kv_heads = 1, .head_size = 64}}}, {.pages = 2});
+    backend->write_rows(std::vector<float>{1, 2, 9, 3}, *logits);
+  });
+  on_a_new_thread([&] {
+    cache->copy_page(0, 1);
+    backend->launch({.tokens = {0}, .outputs = {{}}}, 0, [&] { backend->sample(*logits, 0); });
+    EXPECT_EQ(backend->collect().samples.at(0).drawn.token, 2);
+  });
+  on_a_new_thread([&] {
+    cache.reset();
+    logits.reset();
+    backend.reset();
+  });
+}
+
+TEST_F(CudaDevice, NamesAGpuThatIsNotThere) { EXPECT_TRUE(cuda_obstacle(99).starts_with("there is no cuda:99")); }
+
+TEST_F(CudaDevice, SamplesUnderVeryLongPenaltyListsWithoutTakingMemory) {
+  constexpr int kVocabulary = 200000;
+  constexpr int kOutputs = 40;
+  const std::unique_ptr<Backend> backend = make_backend({.device = Device::kCuda});
+  const std::unique_ptr<Rows> logits = backend->make_rows(RowsKind::kFloat, kOutputs, kVocabulary);
+  backend->write_rows(std::vector<float>(size_t{kOutputs} * kVocabulary), *logits);
+  Step step{.tokens = std::vector<TokenId>(kOutputs), .outputs = std::vector<StepOutput>(kOutputs)};
+  const auto sample = [&] {
+    backend->launch(step, 1, [&] { backend->sample(*logits, 0); });
+    return backend->collect().samples;
+  };
+  for (int round = 0; round < 4; ++round) sample();
+  const int64_t free = backend->free_bytes();
+
+  for (int output = 0; output < kOutputs; ++output) {
+    step.outputs[output] = {.first_edit = output * kVocabulary, .edits = kVocabulary};
+    for (TokenId token = 0; token < kVocabulary; ++token)
+      step.edits.push_back({token, 1, token == 4999 * output ? 0.0F : -1.0F});
+  }
+  // The later rounds replay a recording.
+  for (int round = 0; round < 6; ++round) {
+    const std::vector<Sample> samples = sample();
+    for (int output = 0; output < kOutputs; ++output) EXPECT_EQ(samples.at(output).drawn.token, 4999 * output);
+  }
+  // The lists have 96 MB. Recordings and the page tables of pinned memory take a little.
+  EXPECT_LT(free - backend->free_bytes(), 16 << 20);
+}
+
+}  // namespace
+}  // namespace lockstep
