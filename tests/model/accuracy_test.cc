@@ -32,12 +32,16 @@ std::vector<float> divergences(std::span<const float> exact, std::span<const flo
   return result;
 }
 
-// The mean. With experts it is that of the better three quarters: any rounding now and then flips a near tie in a
-// router, and those few rows would decide a comparison by chance.
-double typical(std::vector<float> errors, const Model& model) {
+// The mean error. With experts, those of the better three quarters and of the worst one: any rounding now and then
+// flips a near tie in a router, and in a single mean those few rows would hide all the others.
+std::vector<double> mean_errors(std::vector<float> errors, const Model& model) {
+  const auto mean = [](auto first, auto end) {
+    return std::accumulate(first, end, 0.0) / static_cast<double>(end - first);
+  };
+  if (!model.description.layers.back().experts) return {mean(errors.begin(), errors.end())};
   std::sort(errors.begin(), errors.end());
-  if (model.description.layers.back().experts) errors.resize(errors.size() * 3 / 4);
-  return std::accumulate(errors.begin(), errors.end(), 0.0) / static_cast<double>(errors.size());
+  const auto worst = errors.begin() + std::ssize(errors) * 3 / 4;
+  return {mean(errors.begin(), worst), mean(worst, errors.end())};
 }
 
 // The CPU multiplies block-quantised weights by 8-bit activations, as llama.cpp does.
@@ -72,10 +76,13 @@ class Accuracy : public FixtureTest {
     }
     const bool is_8_bit = has_8_bit_activations(model, device());
     const std::string peer = is_8_bit ? "llama_cpp_divergence" : fmt::format("bf16_error.{}", depth);
-    const double ratio = typical(is_8_bit ? divergences(exact, logits, width) : errors, model) /
-                         typical(expected_values(fixture(), peer), model);
-    RecordProperty(peer, fmt::format("{:.3f}", ratio));
-    EXPECT_LE(ratio, kPeerFactor) << "times the " << peer;
+    const std::vector<double> ours = mean_errors(is_8_bit ? divergences(exact, logits, width) : errors, model);
+    const std::vector<double> theirs = mean_errors(expected_values(fixture(), peer), model);
+    for (size_t part = 0; part < ours.size(); ++part) {
+      const std::string name = peer + (part == 0 ? "" : ".worst_quarter");
+      RecordProperty(name, fmt::format("{:.3f}", ours[part] / theirs[part]));
+      EXPECT_LE(ours[part] / theirs[part], kPeerFactor) << "times the " << name;
+    }
   }
 };
 
