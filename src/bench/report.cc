@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "model/cost.h"
+#include "session/fingerprint.h"
 
 namespace lockstep {
 
@@ -13,7 +14,7 @@ BenchReport::BenchReport(const LoadedModel& loaded, double load_seconds, double 
       json_(std::make_unique<Json>(Json{{"model", loaded.model.name},
                                         {"format", loaded.model.format},
                                         {"hardware", loaded.backend->info().hardware},
-                                        {"fingerprint", loaded.fingerprint},
+                                        {"fingerprint", fingerprint(loaded.hash, loaded.model)},
                                         {"load_s", load_seconds},
                                         {"read_ceiling_gb_s", read_ceiling / 1e9},
                                         {"prefill_tok_s", nullptr},

@@ -6,6 +6,8 @@
 #include "cli/shared_flags.h"
 #include "model/fingerprint.h"
 #include "model/report.h"
+#include "model/weight_scan.h"
+#include "session/fingerprint.h"
 #include "session/loaded_model.h"
 
 namespace lockstep {
@@ -29,8 +31,8 @@ class InfoCommand : public Command {
       const MemoryPlan plan = plan_memory(model, *backend, options_.load);
       write_plan(model, plan, device);
       if (!json_) {
-        write_stdout(fmt::format("Plan         {}\nFingerprint  {}\n", summarize(plan),
-                                 fingerprint(model, options_.load.kv_type, device)));
+        write_stdout(fmt::format("Plan         {}\n", summarize(plan)));
+        write_stdout(fmt::format("Fingerprint  {}\n", read_fingerprint(model, device)));
       }
     } catch (const DoesNotFit& error) {
       write_plan(model, error.smallest, device);
@@ -40,8 +42,14 @@ class InfoCommand : public Command {
   }
 
  private:
+  // The one figure that needs more than the headers.
+  std::string read_fingerprint(const Model& model, const BackendInfo& device) const {
+    const uint64_t weights_hash = scan_weights(model, options_.backend.threads);
+    return fingerprint(model_hash(model, weights_hash, options_.load.kv_type, device), model);
+  }
+
   void write_plan(const Model& model, const MemoryPlan& plan, const BackendInfo& device) const {
-    if (json_) return write_stdout(dump_json(report_json(model, plan, device)) + "\n");
+    if (json_) return write_stdout(dump_json(report_json(model, plan, device, read_fingerprint(model, device))) + "\n");
     std::string cache = format_bytes(plan.page_bytes / kPageTokens) + " a token";
     if (plan.slot_bytes > 0) cache += ", and " + format_bytes(plan.slot_bytes) + " a sequence";
     write_stdout(fmt::format("Device       {} ({})\nCache        {}\n", device.name, device.hardware, cache));

@@ -12,6 +12,7 @@
 #include "model/files/gguf_settings.h"
 #include "model/files/gguf_writer.h"
 #include "model/twin/twin_format.h"
+#include "model/weight_scan.h"
 #include "session/loaded_model.h"
 #include "text/bpe/gguf_vocabulary_writer.h"
 
@@ -46,6 +47,7 @@ class Quantize : public Command {
   int run() override {
     const Model model = find_model({.model = model_});
     choose_output(model);
+    scan_weights(model, threads_);  // FP8's NaN codes would be written as numbers
     const GgufRecipe recipe = find_twin_format(format_).recipe;
     GgufMetadata metadata = gguf_settings(model);
     metadata.set_integer("general.file_type", gguf_file_type(recipe));

@@ -8,6 +8,7 @@
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "engine/scheduler.h"
+#include "session/fingerprint.h"
 #include "session/session.h"
 
 namespace lockstep {
@@ -51,7 +52,7 @@ class Score : public Command {
     const LoadedModel loaded(std::move(model), options_.backend, options_.load);
     score_windows(loaded, window);
     if (logits_) logits_->commit();
-    write_stdout(json_ ? as_json(loaded.fingerprint) : as_text());
+    write_stdout(json_ ? as_json(fingerprint(loaded.hash, loaded.model)) : as_text());
     return 0;
   }
 

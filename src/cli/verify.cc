@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "cli/command.h"
 #include "cli/shared_flags.h"
+#include "session/fingerprint.h"
 #include "session/loaded_model.h"
 #include "verify/verifier.h"
 
@@ -58,7 +59,7 @@ class Verify : public Command {
     Verifier verifier(checks_, [this](const ConditionResult& result) { record(result); });
     auto loaded = std::make_unique<LoadedModel>(model, options_.backend, options_.load);
     const BackendInfo backend = loaded->backend->info();
-    const std::string fingerprint = loaded->fingerprint;
+    const std::string fingerprint = lockstep::fingerprint(loaded->hash, model);
     show_row("condition", "result", "positions", "evidence");
     std::function<int64_t()> replayed_steps;
     if (backend.name == "cuda") replayed_steps = [&] { return loaded->backend->replayed_steps(); };

@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
+#include <cstring>
 
 #include "base/integers.h"
 #include "formats/blocks.h"
@@ -57,6 +59,42 @@ int64_t scale_bytes(const MatrixView& matrix) {
          block_bytes(plane.type);
 }
 
+bool has_nan_code(DType type, std::span<const uint8_t> bytes) {
+  const auto has = [&](int code) { return std::memchr(bytes.data(), code, bytes.size()) != nullptr; };
+  return type == DType::kFp8 && !bytes.empty() && (has(0x7F) || has(0xFF));
+}
+
+// Whether a word has every bit of `exponent` set. Runs of one length let the compiler vectorise this.
+template <class Word>
+bool has_top_exponent(std::span<const uint8_t> bytes, Word exponent) {
+  constexpr size_t kRunBytes = 1024;
+  const auto is_top = [&](size_t at) -> Word { return (load_unaligned<Word>(&bytes[at]) & exponent) == exponent; };
+  Word found = 0;
+  size_t first = 0;
+  for (; first + kRunBytes <= bytes.size(); first += kRunBytes) {
+    for (size_t word = 0; word < kRunBytes / sizeof(Word); ++word) found |= is_top(first + word * sizeof(Word));
+  }
+  for (; first < bytes.size(); first += sizeof(Word)) found |= is_top(first);
+  return found != 0;
+}
+
+// A block's floating-point factors enter all its groups, so the first stands for them.
+template <class Block>
+bool has_finite_blocks(std::span<const uint8_t> bytes) {
+  for (size_t at = 0; at < bytes.size(); at += Block::kBytes) {
+    if (!std::isfinite(Block::scale(&bytes[at], 0) + Block::offset(&bytes[at], 0))) return false;
+  }
+  return true;
+}
+
+bool is_finite(DType type, std::span<const uint8_t> bytes) {
+  if (type == DType::kF32) return !has_top_exponent<uint32_t>(bytes, 0x7F800000);
+  if (type == DType::kF16) return !has_top_exponent<uint16_t>(bytes, 0x7C00);
+  if (type == DType::kBF16) return !has_top_exponent<uint16_t>(bytes, 0x7F80);
+  if (!is_block_type(type) || type == DType::kNvfp4) return true;
+  return visit_block_type(type, [&]<class Block>(Block) { return has_finite_blocks<Block>(bytes); });
+}
+
 void release(const uint8_t* data, int64_t bytes) {
   // Only pages that lie wholly inside: a neighbour may be in use.
   const auto page = static_cast<int64_t>(sysconf(_SC_PAGESIZE));
@@ -68,6 +106,20 @@ void release(const uint8_t* data, int64_t bytes) {
 }  // namespace
 
 int64_t stored_bytes(const MatrixView& matrix) { return value_bytes(matrix) + scale_bytes(matrix); }
+
+std::array<std::span<const uint8_t>, 2> stored_spans(const MatrixView& matrix) {
+  return {std::span(matrix.data, value_bytes(matrix)), std::span(matrix.scales.data, scale_bytes(matrix))};
+}
+
+bool has_fp8_nan(const MatrixView& matrix) {
+  const auto [values, scales] = stored_spans(matrix);
+  return has_nan_code(matrix.type, values) || has_nan_code(matrix.scales.type, scales);
+}
+
+bool is_finite(const MatrixView& matrix) {
+  const auto [values, scales] = stored_spans(matrix);
+  return std::isfinite(matrix.tensor_scale) && is_finite(matrix.type, values) && is_finite(matrix.scales.type, scales);
+}
 
 float plane_scale(const MatrixView& matrix, int row, int col) {
   const ScalePlane& plane = matrix.scales;

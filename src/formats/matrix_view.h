@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <span>
 
@@ -30,6 +31,14 @@ struct MatrixView {
 
 // Values and scales together.
 int64_t stored_bytes(const MatrixView& matrix);
+
+// The bytes of the values, then those of the scale plane.
+std::array<std::span<const uint8_t>, 2> stored_spans(const MatrixView& matrix);
+
+// Whether a value or a scale is one of FP8's two NaN codes, which decode as numbers.
+bool has_fp8_nan(const MatrixView& matrix);
+// Whether no other value or scale is a NaN or an infinity.
+bool is_finite(const MatrixView& matrix);
 
 // The entry of the scale plane that covers a value; 1 when there is no plane.
 float plane_scale(const MatrixView& matrix, int row, int col);

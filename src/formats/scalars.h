@@ -75,7 +75,7 @@ LOCKSTEP_HOST_DEVICE inline float f16_to_float(uint16_t code) {
   return minifloat::with_sign(value, code >> 15);
 }
 
-// The NaN codes 0x7F and 0xFF read as +480 and -480 on every back end: what shifting the bits gives on the GPU.
+// The NaN codes 0x7F and 0xFF read as +480 and -480, as shifting their bits gives on the GPU. Loading refuses them.
 LOCKSTEP_HOST_DEVICE inline float e4m3_to_float(uint8_t code) {
   return minifloat::with_sign(minifloat::widen<3, 7>(code & 0x7FU), code >> 7);
 }

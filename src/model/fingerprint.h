@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 
 #include "backend/backend.h"
@@ -7,8 +8,11 @@
 
 namespace lockstep {
 
-// "ls-" and 16 hex digits, from the model, the numerics options, the back end and its numerics revision. The model
-// counts by its description, its small tensors and samples of every matrix, so this is quick for any size.
-std::string fingerprint(const Model& model, KvType kv_type, const BackendInfo& backend);
+// Such as "1/cpu-1": the forward pass's revision and the back end's. One of them rises whenever arithmetic changes.
+std::string numerics_revision(const BackendInfo& backend);
+
+// The model's part of a fingerprint: all that decides its logits, and its generation defaults.
+// `weights_hash` is from scan_weights.
+uint64_t model_hash(const Model& model, uint64_t weights_hash, KvType kv_type, const BackendInfo& backend);
 
 }  // namespace lockstep

@@ -9,7 +9,6 @@
 #include "base/units.h"
 #include "model/cost.h"
 #include "model/families/family.h"
-#include "model/fingerprint.h"
 #include "model/weights.h"
 
 namespace lockstep {
@@ -89,7 +88,8 @@ std::vector<std::string> layer_parts(const ModelDescription& description) {
 
 }  // namespace
 
-Json report_json(const Model& model, const MemoryPlan& plan, const BackendInfo& backend) {
+Json report_json(const Model& model, const MemoryPlan& plan, const BackendInfo& backend,
+                 const std::string& fingerprint) {
   const ModelDescription& description = model.description;
   return {{"name", model.name},
           {"family", description.family->name},
@@ -107,7 +107,7 @@ Json report_json(const Model& model, const MemoryPlan& plan, const BackendInfo& 
           {"generation", generation_json(model.generation)},
           {"decode_step_bytes", decode_step_bytes(model, plan.shape.kv_type, 1, 0)},
           {"device", backend.name},
-          {"fingerprint", fingerprint(model, plan.shape.kv_type, backend)},
+          {"fingerprint", fingerprint},
           {"memory",
            {{"context", plan.context},
             {"max_sequences", plan.max_sequences},

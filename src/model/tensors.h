@@ -8,7 +8,7 @@
 
 namespace lockstep {
 
-// What a tensor is for. Fingerprints and twins depend on the numbers, so new roles go last.
+// What a tensor is for. Twins depend on the numbers, so new roles go last.
 enum class Role : uint8_t {
   kEmbedding,
   kHead,

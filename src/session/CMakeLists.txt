@@ -1,1 +1,2 @@
 lockstep_library(session LINK lockstep_engine lockstep_model lockstep_backend lockstep_hub lockstep_text)
+set_source_files_properties(fingerprint.cc PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")

@@ -1,6 +1,8 @@
 #include "session/loaded_model.h"
 
 #include <algorithm>
+#include <future>
+#include <thread>
 #include <utility>
 
 #include "base/host_memory.h"
@@ -8,6 +10,7 @@
 #include "hub/hub.h"
 #include "model/fingerprint.h"
 #include "model/load.h"
+#include "model/weight_scan.h"
 #include "session/download_checks.h"
 
 namespace lockstep {
@@ -18,6 +21,12 @@ MemoryPlan announce_plan(const Model& model, const Backend& backend, const LoadO
   log_info("{} ({}) on {}", model.name, model.format, backend.info().hardware);
   log_info("{}", summarize(plan));
   return plan;
+}
+
+// The GPU's kernels check their shapes as they are launched, which must not wait for the first request.
+void try_one_token(Executor& executor) {
+  executor.launch({.tokens = {0}, .sequences = {{.rows = 1}}, .pages = {0}, .outputs = {{}}});
+  executor.collect();
 }
 
 }  // namespace
@@ -33,9 +42,15 @@ int64_t serving_host_cache_bytes() { return std::min(available_host_bytes() / 16
 LoadedModel::LoadedModel(Model opened, const BackendOptions& backend_options, const LoadOptions& load_options)
     : model(std::move(opened)),
       backend(make_backend(backend_options)),
-      plan(announce_plan(model, *backend, load_options)),
-      executor(load_executor(model, *backend, plan)),
-      fingerprint(lockstep::fingerprint(model, load_options.kv_type, backend->info())) {}
+      plan(announce_plan(model, *backend, load_options)) {
+  std::packaged_task<uint64_t(std::stop_token)> scan(
+      [&](const std::stop_token& stop) { return scan_weights(model, backend_options.threads, stop); });
+  std::future<uint64_t> weights_hash = scan.get_future();
+  const std::jthread scanner(std::move(scan));
+  executor = load_executor(model, *backend, plan);
+  if (backend->info().has_host_tier) try_one_token(*executor);
+  hash = model_hash(model, weights_hash.get(), load_options.kv_type, backend->info());
+}
 
 EngineOptions LoadedModel::suit(EngineOptions options) const {
   options.overlap_steps = options.overlap_steps && backend->info().has_host_tier;

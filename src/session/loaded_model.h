@@ -27,7 +27,7 @@ int64_t serving_host_cache_bytes();
 
 // A model's weights and cache on a back end.
 struct LoadedModel {
-  // Logs the memory plan before it reads any weight.
+  // Logs the memory plan before it reads any weight. What the back end cannot run is refused here.
   LoadedModel(Model opened, const BackendOptions& backend_options, const LoadOptions& load_options);
 
   // Leaves out what does not pay on this back end.
@@ -36,8 +36,8 @@ struct LoadedModel {
   const Model model;
   const std::unique_ptr<Backend> backend;
   const MemoryPlan plan;
-  const std::unique_ptr<Executor> executor;
-  const std::string fingerprint;
+  std::unique_ptr<Executor> executor;
+  uint64_t hash = 0;  // for fingerprint()
 };
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "engine/token_bans.h"
+#include "session/fingerprint.h"
 
 namespace lockstep {
 namespace {
@@ -26,6 +27,7 @@ Session::Session(Model model, const SessionOptions& options)
     : tokenizer_(load_tokenizer(model)),
       chat_template_(tokenizer_, options.chat_template),
       loaded_(std::move(model), options.backend, load_options(options)),
+      fingerprint_(lockstep::fingerprint(loaded_.hash, tokenizer_, options.chat_template)),
       engine_(*loaded_.executor, loaded_.suit(options.engine)) {}
 
 Request Session::default_request() const {

@@ -31,7 +31,7 @@ class Session {
   const ChatTemplate& chat_template() const { return chat_template_; }
   const LoadedModel& loaded() const { return loaded_; }
   const std::string& name() const { return loaded_.model.name; }
-  const std::string& fingerprint() const { return loaded_.fingerprint; }
+  const std::string& fingerprint() const { return fingerprint_; }
 
   // A request with the publisher's sampling settings and every token that ends a turn, and no prompt yet.
   Request default_request() const;
@@ -40,6 +40,7 @@ class Session {
   Tokenizer tokenizer_;
   ChatTemplate chat_template_;
   LoadedModel loaded_;
+  std::string fingerprint_;
   Engine engine_;
 };
 

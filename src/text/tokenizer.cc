@@ -11,6 +11,7 @@
 #include "text/bpe/bpe_model.h"
 #include "text/bpe/byte_alphabet.h"
 #include "text/bpe/readers.h"
+#include "text/bpe/spec_hash.h"
 #include "text/bpe/word_splitter.h"
 #include "text/marked_text.h"
 #include "text/unicode.h"
@@ -71,6 +72,7 @@ struct Tokenizer::Impl {
   void encode(const MarkedText& text, bool parse_special, std::vector<TokenId>& tokens) const;
   void refuse_far_too_long(const MarkedText& text, bool parse_special, int context) const;
 
+  uint64_t hash;  // first, since later members take parts of the spec
   BpeModel model;
   WordSplitter splitter;
   AddedTokenFinder in_raw_text;
@@ -86,7 +88,8 @@ struct Tokenizer::Impl {
 };
 
 Tokenizer::Impl::Impl(TokenizerSpec spec)
-    : model(prepare(spec)),
+    : hash(spec_hash(spec)),
+      model(prepare(spec)),
       splitter(spec),
       prefix(spec.prefix),
       suffix(spec.suffix),
@@ -275,5 +278,7 @@ std::optional<TokenId> Tokenizer::find_added(std::string_view text) const {
 int Tokenizer::size() const { return static_cast<int>(impl_->bytes.size()); }
 
 const TokenizerInfo& Tokenizer::info() const { return impl_->info; }
+
+uint64_t Tokenizer::hash() const { return impl_->hash; }
 
 }  // namespace lockstep

@@ -67,6 +67,8 @@ class Tokenizer {
 
   int size() const;
   const TokenizerInfo& info() const;
+  // Tokenizers with equal hashes encode and decode alike, and have the same templates.
+  uint64_t hash() const;
 
  private:
   struct Impl;

@@ -7,6 +7,7 @@
 
 #include "base/files.h"
 #include "base/strings.h"
+#include "model/fingerprint.h"
 #include "model/fixtures.h"
 
 namespace lockstep {
@@ -63,7 +64,7 @@ void expect_recorded(const std::string& name, const Model& model, const BackendO
   if (info.name == "cuda" && info.numerics.find("-sm90") == std::string::npos) {
     GTEST_SKIP() << "only Hopper's digests are recorded, and not those of " << info.numerics;
   }
-  const std::string key = fmt::format("1/{} {} kv{} ", info.numerics, name, kv_type == KvType::k8Bit ? 8 : 16);
+  const std::string key = fmt::format("{} {} kv{} ", numerics_revision(info), name, kv_type == KvType::k8Bit ? 8 : 16);
   const std::string line = fmt::format("{}{:016x}", key, digest_of(model, *backend, kv_type, workload));
   const std::string recorded = read_text_file("tests/fixtures/digests.txt");
   for (const std::string_view entry : split(recorded, '\n')) {

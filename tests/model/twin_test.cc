@@ -5,6 +5,7 @@
 #include "model/fingerprint.h"
 #include "model/fixtures.h"
 #include "model/twin/twin_writer.h"
+#include "model/weight_scan.h"
 
 namespace lockstep {
 namespace {
@@ -74,10 +75,11 @@ TEST_F(Twins, TheSeedChoosesTheWeights) {
 
 TEST(Fingerprint, FollowsWhatChangesTheBitsAndNothingElse) {
   const auto of = [](const char* fixture, const BackendOptions& options, KvType type = KvType::k16Bit) {
-    return fingerprint(open_model(fixture_path(fixture)), type, make_backend(options)->info());
+    const Model model = open_model(fixture_path(fixture));
+    return model_hash(model, scan_weights(model, options.threads), type, make_backend(options)->info());
   };
   const BackendOptions cpu{.device = Device::kCpu, .threads = 1};
-  const std::string base = of("qwen3.5", cpu);
+  const uint64_t base = of("qwen3.5", cpu);
   EXPECT_EQ(base, of("qwen3.5", {.device = Device::kCpu, .threads = 2, .instruction_set = InstructionSet::kPortable}));
   EXPECT_NE(base, of("qwen3.5.gguf", cpu));
   EXPECT_NE(base, of("qwen3.5", cpu, KvType::k8Bit));

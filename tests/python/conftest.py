@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import urllib.error
@@ -18,6 +19,12 @@ def pytest_addoption(parser):
     parser.addoption("--soak-requests", type=int, default=1000, help="the length of the server's soak")
     templates = ROOT.parent / "shared" / "templates"
     parser.addoption("--templates", type=Path, default=templates, help="a folder of published chat templates")
+    parser.addoption("--require-gpu", action="store_true", help="fail the tests that need a GPU where there is none")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and (obstacle := why_there_is_no_gpu()):
+        (pytest.fail if item.config.getoption("require_gpu") else pytest.skip)(obstacle)
 
 
 def run_lockstep(*arguments, check=True, timeout=300, **options):
@@ -34,6 +41,18 @@ def error_message(*arguments, exit_code=1, **options):
     errors = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
     assert (result.returncode, result.stdout, len(errors)) == (exit_code, "", 1), result.stderr
     return errors[0]
+
+
+@functools.cache
+def why_there_is_no_gpu():
+    result = run_lockstep("info", TINY_MODELS / "llama", "--device", "cuda", check=False)
+    return result.stderr.strip() if "cannot use CUDA" in result.stderr else None
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """The flags for each fast back end."""
+    return ["--device", request.param, "--threads", "1"]
 
 
 def why_the_hub_is_out_of_reach():

@@ -15,14 +15,6 @@ TRAINED = FIXTURES / "qwen3.5-trained"
 QUESTION = "Tell me about the otter."
 
 
-@pytest.fixture(scope="module", params=["cpu", "cuda"])
-def device(request):
-    result = run_lockstep("score", TRAINED, "--ids", "1,2", "--device", request.param, check=False)
-    if "cannot use CUDA" in result.stderr:
-        pytest.skip(result.stderr.strip())
-    return ["--device", request.param, "--threads", "1"]
-
-
 def report(*arguments, **options):
     return json.loads(run_lockstep(*arguments, "--json", **options).stdout)
 
