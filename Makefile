@@ -6,6 +6,8 @@ PROMPT ?= Why is the sky blue?
 JOBS ?= $(shell awk -v cores=$$(nproc) '/MemAvailable/ { fit = int($$2 / 2^21) + 1; print fit < cores ? fit : cores }' /proc/meminfo)
 CMAKE_FLAGS ?=
 PREFIX ?= /usr/local
+# Set to 1, it makes a missing GPU fail `make test`.
+REQUIRE_GPU ?=
 
 # Lets checkouts in different folders share compiled objects.
 export CCACHE_BASEDIR := $(CURDIR)
@@ -13,7 +15,7 @@ export CCACHE_NOHASHDIR := true
 
 configure = cmake -S . -B build -G Ninja $(CMAKE_FLAGS)
 
-.PHONY: build demo install package test-build test test-release lint format clean
+.PHONY: build demo install package test-build test test-gpu test-release lint format clean
 .NOTPARALLEL:
 
 build:
@@ -46,7 +48,10 @@ test-build:
 # Both runners run even if the first fails. Verbose ctest shows which tests were skipped, and why.
 test: test-build .venv/installed
 	GTEST_BRIEF=1 ctest --test-dir build --verbose --parallel $(JOBS); status=$$?; \
-	.venv/bin/pytest && exit $$status
+	.venv/bin/pytest $(if $(filter-out 0,$(REQUIRE_GPU)),--require-gpu) && exit $$status
+
+test-gpu: test-build .venv/installed
+	PATH="$(CURDIR)/.venv/bin:$$PATH" tools/test-gpu
 
 # Too slow for every change: the packages, Ray and the deployment files.
 test-release: package .venv/installed

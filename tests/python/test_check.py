@@ -22,11 +22,12 @@ def test_the_reference_back_end_passes():
     assert checked_operations(result) >= OPERATIONS - {"weights", "refuses"}
 
 
-def test_every_gpu_kernel_passes():
-    result = run_lockstep("check", "--device", "cuda", "--json", check=False)
-    if "cannot use CUDA" in result.stderr:
-        pytest.skip(result.stderr.strip())
-    assert checked_operations(result) >= OPERATIONS - {"experts"}
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "kernels", [[], ["--instruction-set", "portable", "--size", "small"]], ids=["best", "portable"]
+)
+def test_every_gpu_kernel_passes(kernels):
+    assert checked_operations(run_lockstep("check", "--device", "cuda", *kernels, "--json", check=False)) >= OPERATIONS
 
 
 def test_filters_choose_cases_by_name():

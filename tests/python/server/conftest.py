@@ -60,17 +60,11 @@ def tiny_config(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def start_lockstep(pytestconfig, tmp_path_factory):
-    command = [
-        pytestconfig.getoption("server_bin") / "lockstep",
-        "serve",
-        "--port",
-        0,
-        "--device",
-        "cpu",
-        "--threads",
-        1,
-    ]
-    return lambda *arguments: Server([*command, *arguments], tmp_path_factory.mktemp("lockstep"))
+    def start(*arguments, device="cpu"):
+        command = [pytestconfig.getoption("server_bin") / "lockstep", "serve", "--port", 0, "--threads", 1]
+        return Server([*command, "--device", device, *arguments], tmp_path_factory.mktemp("lockstep"))
+
+    return start
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""The promise, over HTTP, on a tiny hybrid that the CPU back end runs."""
+"""The promise, over HTTP, on a tiny hybrid on the CPU and on the first layers of a real one on the GPU."""
 
 import random
 import time
@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+from conftest import ROOT
 
 from .harness import CHAT, COMPLETIONS, first_events, http_request, question
 
@@ -19,6 +20,21 @@ def request(prompt=PROMPT, **fields):
 
 def cached_tokens(answer):
     return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+@pytest.fixture(scope="module")
+def start_tiny(start_tiny, start_lockstep, device):
+    if "cpu" in device:
+        return start_tiny
+    # A GPU would finish a tiny model's replies before they could overlap.
+    twin = [ROOT / "bench" / "configs" / "Qwen3.5-9B.json", "--format", "nvfp4", "--layers", 12, "--context", 4096]
+    return lambda *flags: start_lockstep(*twin, "--memory-limit", "16GB", "--host-cache", 0, *flags, device="cuda")
+
+
+@pytest.fixture(scope="module")
+def tiny(start_tiny):
+    with start_tiny("--max-sequences", 256) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
