@@ -121,7 +121,9 @@ void MappedFile::release(std::span<const uint8_t> part) const {
 }
 
 AtomicFileWriter::AtomicFileWriter(fs::path path)
-    : path_(std::move(path)), partial_path_(partial_path_for(path_)), file_(partial_path_, O_WRONLY | O_TMPFILE) {}
+    : path_(std::move(path)), partial_path_(partial_path_for(path_)), file_(partial_path_, O_WRONLY | O_TMPFILE) {
+  if (struct stat status = {}; stat(path_.c_str(), &status) == 0) fchmod(file_.descriptor(), status.st_mode & 0777);
+}
 
 AtomicFileWriter::~AtomicFileWriter() { unlink(partial_path_.c_str()); }
 

@@ -54,6 +54,7 @@ class MappedFile {
 };
 
 // Writes beside `path` and gives the file its name in commit(). Without that call, nothing is left behind.
+// A file that it replaces passes on its permissions.
 class AtomicFileWriter {
  public:
   explicit AtomicFileWriter(std::filesystem::path path);

@@ -9,6 +9,7 @@
 #include "base/json.h"
 #include "base/progress.h"
 #include "server/api/offline_api.h"
+#include "server/api/request_body.h"
 
 namespace lockstep {
 namespace {
@@ -50,11 +51,13 @@ struct Subject {
   uint64_t id = 0;
   int64_t line = 0;
   std::string custom_id = "null";  // as JSON
+  int limiting_context = 0;        // the context, if it cut or refused the request
 
   Record record(Record::Outcome outcome, const std::string& error, const std::string& response) const {
-    return {outcome, fmt::format(R"({},"error":{},"custom_id":{},"response":{}}})"
+    const std::string limit = limiting_context > 0 ? fmt::format("{}{}", kContextOpening, limiting_context) : "";
+    return {outcome, fmt::format(R"({}{},"error":{},"custom_id":{},"response":{}}})"
                                  "\n",
-                                 record_opening(id), error, custom_id, response)};
+                                 record_opening(id), limit, error, custom_id, response)};
   }
 
   std::string error(std::string_view code, std::string_view message) const {
@@ -80,24 +83,25 @@ class BatchRunner {
   BatchRunner(const ServedModel& model, const BatchInput& input, const BatchSettings& settings)
       : input_(input),
         date_(settings.date),
-        ids_(input.record_ids(fmt::format("{} {} {}", model.fingerprint, settings.date, settings.chat_template))),
+        batch_{input.record_ids(fmt::format("{} {}", model.fingerprint, settings.date)), model.fingerprint,
+               model.engine.context()},
         most_running_(2 * model.engine.max_sequences()),
         api_(model) {}
 
   BatchSummary run(BatchOutput& output) {
-    size_t written = output.resume(ids_);
-    BatchSummary summary{.resumed = static_cast<int64_t>(written)};
-    ProgressBar progress("Requests", ids_.size(), ProgressBar::Unit::kItems, written);
-    for (size_t next = written; written < ids_.size();) {
+    const std::vector<size_t> lines = output.resume(batch_);
+    BatchSummary summary{.resumed = std::ssize(batch_.ids) - std::ssize(lines)};
+    ProgressBar progress("Requests", batch_.ids.size(), ProgressBar::Unit::kItems, summary.resumed);
+    for (size_t next = 0, written = 0; written < lines.size();) {
       const auto may_submit = [&] {
-        return next < ids_.size() && running_ < most_running_ && next - written < kMostUnwritten;
+        return next < lines.size() && running_ < most_running_ && next - written < kMostUnwritten;
       };
       std::unique_lock lock(mutex_);
-      changed_.wait(lock, [&] { return finished_.contains(written) || may_submit(); });
-      if (auto node = finished_.extract(written)) {
+      changed_.wait(lock, [&] { return finished_.contains(lines[written]) || may_submit(); });
+      if (auto node = finished_.extract(lines[written])) {
         lock.unlock();
-        const Record& record = node.mapped();
-        output.append(record.text);
+        Record& record = node.mapped();
+        output.write(lines[written], std::move(record.text));
         summary.answered += record.outcome == Record::Outcome::kAnswered ? 1 : 0;
         summary.refused += record.outcome == Record::Outcome::kRefused ? 1 : 0;
         summary.failed += record.outcome == Record::Outcome::kFailed ? 1 : 0;
@@ -106,7 +110,7 @@ class BatchRunner {
       } else {
         ++running_;
         lock.unlock();
-        submit(next++);
+        submit(lines[next++]);
       }
     }
     output.finish();
@@ -116,15 +120,17 @@ class BatchRunner {
  private:
   void submit(size_t index) {
     const BatchInput::Line& line = input_.lines()[index];
-    Subject subject{.id = ids_[index], .line = line.number};
+    Subject subject{.id = batch_.ids[index], .line = line.number};
     try {
-      const Json request = parse_json(line.text, "not JSON");
+      const Json request = parse_request_json(std::string(line.text), "not JSON");
       if (request.contains("custom_id")) subject.custom_id = dump_json(request.at("custom_id"));
       const Call call = read_call(request);
       // Blank lines do not count towards the seed, so that they change no result.
-      api_.submit(
-          call.url, *call.body, {.id = record_name(subject.id), .created = date_, .seed = index + 1},
-          [this, index, subject](int status, const std::string& body) { deliver(index, subject.reply(status, body)); });
+      api_.submit(call.url, *call.body, {.id = record_name(subject.id), .created = date_, .seed = index + 1},
+                  [this, index, subject](const OfflineApi::Response& response) mutable {
+                    if (response.is_limited_by_context) subject.limiting_context = batch_.context;
+                    deliver(index, subject.reply(response.status, response.body));
+                  });
     } catch (const Error& error) {
       deliver(index, subject.refusal(error.what()));
     }
@@ -139,7 +145,7 @@ class BatchRunner {
 
   const BatchInput& input_;
   const int64_t date_;
-  const std::vector<uint64_t> ids_;
+  const BatchIdentity batch_;
   const int most_running_;
 
   std::mutex mutex_;

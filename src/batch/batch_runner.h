@@ -1,17 +1,16 @@
 #pragma once
 
 #include <cstdint>
-#include <string>
 
-#include "batch/batch_files.h"
+#include "batch/batch_input.h"
+#include "batch/batch_output.h"
 
 namespace lockstep {
 
 struct ServedModel;
 
 struct BatchSettings {
-  int64_t date = 0;           // Unix time, for responses and for templates that print the date
-  std::string chat_template;  // the source that replaced the model's own, if any
+  int64_t date = 0;  // Unix time, for responses and for templates that print the date
   bool overwrite = false;
 };
 
@@ -22,7 +21,8 @@ struct BatchSummary {
   int64_t failed = 0;   // good lines that a later run will try again
 };
 
-// Answers the lines that `output` does not hold yet, many at once, and writes their records in the input's order.
+// Answers the lines for which `output` holds no good record, many at once, and writes their records in the input's
+// order.
 BatchSummary run_batch(const ServedModel& model, const BatchInput& input, BatchOutput& output,
                        const BatchSettings& settings);
 

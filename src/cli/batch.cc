@@ -1,4 +1,5 @@
 #include <chrono>
+#include <cstdlib>
 #include <sstream>
 
 #include "base/log.h"
@@ -10,7 +11,7 @@
 namespace lockstep {
 namespace {
 
-// Unix time at noon UTC, which is that date in nearly every time zone.
+// Unix time at noon UTC.
 int64_t parse_date(const std::string& text) {
   std::istringstream stream(text);
   int year = 0;
@@ -36,7 +37,8 @@ class Batch : public Command {
   }
 
   int run() override {
-    const BatchSettings settings{parse_date(date_), options_.chat_template, overwrite_};
+    setenv("TZ", "UTC0", 1);  // or a template that prints the time would follow the machine's zone
+    const BatchSettings settings{parse_date(date_), overwrite_};
     const BatchInput input(input_path_);
     std::error_code ignored;
     if (std::filesystem::equivalent(input_path_, output_path_, ignored)) {

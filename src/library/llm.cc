@@ -9,6 +9,7 @@
 #include "base/random.h"
 #include "library/job.h"
 #include "library/options.h"
+#include "server/api/request_body.h"
 #include "server/api/routes.h"
 #include "server/api/session_model.h"
 
@@ -37,7 +38,7 @@ auto with_public_errors(Action action) {
 
 Json parse_argument(std::string_view text, std::string_view name) {
   try {
-    return parse_json(text, name);
+    return parse_request_json(std::string(text), name);
   } catch (const Error& error) {
     throw std::invalid_argument(error.what());
   }

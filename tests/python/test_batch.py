@@ -1,10 +1,13 @@
 import fcntl
 import json
+import os
+import shutil
 import subprocess
 import time
 
 import pytest
 from conftest import PROGRAM, ROOT, error_message, run_lockstep
+from tensor_edits import break_embedding
 
 FIXTURES = ROOT / "tests" / "fixtures" / "models"
 MODEL = [FIXTURES / "qwen3.5-trained", "--device", "cpu", "--threads", "1", "--context", "512"]
@@ -119,9 +122,76 @@ def test_lines_added_to_the_input_are_added_to_the_output(job):
     assert output.read_bytes().startswith(whole)
 
 
+def test_an_unfinished_file_of_the_first_release_is_left_whole_and_the_message_says_why(tmp_path):
+    earlier = (ROOT / "tests" / "fixtures" / "batch-0.1.0.jsonl").read_bytes()
+    (tmp_path / "in.jsonl").write_text(jsonl([chat("a", 3), chat("b", 3)]))
+    (tmp_path / "out.jsonl").write_bytes(earlier + earlier[:50])
+    message = error_message("batch", *MODEL, tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl")
+    assert (
+        "release of Lockstep has changed" in message and (tmp_path / "out.jsonl").read_bytes() == earlier + earlier[:50]
+    )
+
+
+def test_only_the_records_that_a_smaller_context_cut_or_refused_are_done_again(tmp_path):
+    long = {"prompt": [5, 6, 7], "max_tokens": 300, "ignore_eos": True}
+    anthropic = {"url": "/v1/messages", "body": {"messages": [{"role": "user", "content": "#" * 300}], "max_tokens": 2}}
+    lines = [chat("a", 3), long, {**long, "max_tokens": 253}, {"prompt": [7] * 300}, anthropic, chat("b", 3)]
+    (tmp_path / "in.jsonl").write_text(jsonl(lines))
+    target, output = tmp_path / "target.jsonl", tmp_path / "out.jsonl"
+    target.touch(mode=0o600)
+    output.symlink_to(target)
+    command = ["batch", *MODEL[:-2], tmp_path / "in.jsonl", "--context"]
+    run_lockstep(*command, 256, "-o", output)
+    limits = [json.loads(line).get("limited_by_context") for line in output.read_text().splitlines()]
+    assert limits == [None, 256, None, 256, 256, None]
+    assert "0 answered, 6 kept" in run_lockstep(*command, 256, "-o", output).stderr
+    assert "3 answered, 3 kept" in run_lockstep(*command, 512, "-o", output).stderr
+    assert "0 answered, 6 kept" in run_lockstep(*command, 256, "-o", output).stderr
+    assert target.read_text() == run_lockstep(*command, 512).stdout and target.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_line_that_always_fails_costs_no_other_record(tmp_path):
+    model = shutil.copytree(FIXTURES / "qwen3.5", tmp_path / "broken")
+    break_embedding(model, token=9)
+    (tmp_path / "in.jsonl").write_text(jsonl({"prompt": [5, token], "max_tokens": 3} for token in (8, 9, 10, 11)))
+    output = tmp_path / "out.jsonl"
+    command = ["batch", model, *MODEL[1:], tmp_path / "in.jsonl", "-o", output]
+    assert "requests that failed: 1" in run_lockstep(*command, check=False).stderr
+    first = output.read_bytes()
+    assert [json.loads(line)["response"]["status_code"] for line in first.splitlines()] == [200, 500, 200, 200]
+    again = run_lockstep(*command, check=False)
+    assert again.returncode == 1 and "0 answered, 3 kept" in again.stderr and output.read_bytes() == first
+
+
+def test_a_failed_or_damaged_record_is_replaced_in_its_place(job):
+    command, output, whole = job
+    records = whole.splitlines(keepends=True)
+    records[1] = records[1].replace(b'"error":null', b'"error":{"code":"server_error"}')
+    records[3] = records[3][:99] + bytes(40) + records[3][139:]
+    output.write_bytes(b"".join(records[:5]))
+    assert "3 answered, 3 kept" in run_lockstep(*command).stderr
+    assert output.read_bytes() == whole
+
+
+def test_half_a_surrogate_pair_reads_as_it_does_in_the_server():
+    half, replaced = batch("".join(f'{{"prompt": "a\\{unit}", "seed": 1}}\n' for unit in ("ud83d", "ufffd")))
+    assert half["response"]["body"]["choices"] == replaced["response"]["body"]["choices"]
+
+
+def test_the_time_that_a_template_prints_does_not_follow_the_machines_zone(tmp_path):
+    (tmp_path / "clock.jinja").write_text("{{ strftime_now('%d %H') }}{{ messages[0].content }}")
+    command = ["batch", *MODEL, "-", "--chat-template", tmp_path / "clock.jinja"]
+    line = jsonl([chat("a", 1, return_token_ids=True)])
+    west, east = (run_lockstep(*command, input=line, env={**os.environ, "TZ": zone}) for zone in ("W+8", "E-13"))
+    assert west.stdout == east.stdout and "prompt_token_ids" in west.stdout
+
+
 def test_the_results_of_another_input_model_or_program_are_left_as_they_are(job):
     command, output, whole = job
-    assert "line 1 of" in error_message(*command, "--kv-cache", 8)
+    written_under = json.loads(whole.splitlines()[0])["response"]["body"]["system_fingerprint"]
+    assert f"line 1 of {output} was written under the fingerprint {written_under}" in error_message(
+        *command, "--kv-cache", 8
+    )
     command[-3].write_text(command[-3].read_text().replace("é2", "changed"))
     assert "line 3 of" in error_message(*command)
     assert output.read_bytes() == whole

@@ -180,6 +180,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
     record.stop_string = stop.value_or("");
     if (ran_out && !stop) {
       record.ending = Ending::kLength;
+      const Request& request = task_.requests[record.prompt];
+      transcript_.usage.reached_context |= request.max_tokens > model_.engine.context() - std::ssize(request.prompt);
       if (!record.parts.empty()) {
         record.parts.back().cut_off = record.parts.back().kind != ReplyPart::Kind::kCall || reader.in_call;
       }

@@ -30,9 +30,9 @@ class CallbackRecipient : public Recipient {
   void write(std::string /*events*/) override {}
   void count_tokens(int /*count*/, std::optional<double> /*waited*/) override {}
 
-  void finish(int status, std::string text, const Usage& /*usage*/) override {
+  void finish(int status, std::string text, const Usage& usage) override {
     office_.cancellers.erase(this);
-    if (!office_.closing) done_(status, std::move(text));
+    if (!office_.closing) done_({status, std::move(text), usage.reached_context});
   }
 
  private:
@@ -57,8 +57,8 @@ class OfflineApi::Impl {
 
   void submit(std::string_view path, const Json& body, const Stamp& stamp, Callback done) {
     const auto recipient = std::make_shared<CallbackRecipient>(office_, std::move(done));
-    const auto reply = [&](int status, const std::string& text) {
-      recipient->post([=] { recipient->finish(status, text, {}); });
+    const auto reply = [&](int status, const std::string& text, const Usage& usage = {}) {
+      recipient->post([=] { recipient->finish(status, text, usage); });
     };
     const ApiRoute* route = find_api_route(path);
     const Dialect dialect = route == nullptr ? Dialect::kOpenAi : route->dialect;
@@ -70,9 +70,10 @@ class OfflineApi::Impl {
       task->stream = false;
       task->report_cached_tokens = false;
       generate(model_, std::move(*task), dialect, recipient);
-    } catch (const std::exception&) {
+    } catch (const std::exception& cause) {
       const ApiError error = current_api_error(dialect);
-      reply(error.status, error_body(error, dialect));
+      reply(error.status, error_body(error, dialect),
+            {.reached_context = dynamic_cast<const ContextOverflow*>(&cause) != nullptr});
     }
   }
 

@@ -11,11 +11,16 @@
 
 namespace lockstep {
 
-// The server's POST routes without a socket. A response is a function of the route, the body and the stamp.
+// The server's POST routes without a socket. A response is a function of the route, the body and the stamp,
+// unless the context limits it.
 class OfflineApi {
  public:
-  // `body` is one line of JSON: the response, or the route's error object when `status` is not 200.
-  using Callback = std::function<void(int status, std::string body)>;
+  struct Response {
+    int status = 0;
+    std::string body;                    // one line of JSON: the route's error object when `status` is not 200
+    bool is_limited_by_context = false;  // it refused a prompt or cut a reply, so a larger one gives another response
+  };
+  using Callback = std::function<void(const Response&)>;
 
   explicit OfflineApi(const ServedModel& model);
   // Cancels the unfinished requests, whose callbacks are then never called.

@@ -39,11 +39,14 @@ void replace_lone_surrogates(std::string& text) {
 
 }  // namespace
 
+Json parse_request_json(std::string text, std::string_view source) {
+  replace_lone_surrogates(text);
+  return parse_json(text, source);
+}
+
 Json parse_request_body(std::string bytes) {
   try {
-    std::string text = decode_text(std::move(bytes), kSource);
-    replace_lone_surrogates(text);
-    return parse_json(text, kSource);
+    return parse_request_json(decode_text(std::move(bytes), kSource), kSource);
   } catch (const Error& error) {
     throw ApiError(400, error.what());
   }

@@ -1,12 +1,16 @@
 #pragma once
 
 #include <string>
+#include <string_view>
 
 #include "base/json.h"
 
 namespace lockstep {
 
-// JSON as clients and editors really write it: with a BOM, in UTF-16, or with half a surrogate pair. Else a 400.
+// Reads half a surrogate pair as U+FFFD. An Error names `source`.
+Json parse_request_json(std::string text, std::string_view source);
+
+// The same for bytes as clients and editors really write them, with a BOM or in UTF-16. Else a 400.
 Json parse_request_body(std::string bytes);
 
 }  // namespace lockstep
