@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
 #include <limits>
 #include <memory>
 #include <string>
@@ -19,6 +20,23 @@ class TokenConstraint;
 
 using RequestId = uint64_t;
 
+// Immutable, so that the requests made from one list of prompts can share it.
+class LogitBiases {
+ public:
+  using Entry = std::pair<TokenId, float>;
+
+  LogitBiases() = default;
+  explicit LogitBiases(std::vector<Entry> entries)
+      : entries_(std::make_shared<const std::vector<Entry>>(std::move(entries))) {}
+  LogitBiases(std::initializer_list<Entry> entries) : LogitBiases(std::vector(entries)) {}
+
+  const Entry* begin() const { return entries_ ? entries_->data() : nullptr; }
+  const Entry* end() const { return entries_ ? entries_->data() + entries_->size() : nullptr; }
+
+ private:
+  std::shared_ptr<const std::vector<Entry>> entries_;
+};
+
 struct SamplingSettings {
   float temperature = 1;  // 0 is greedy
   int top_k = 0;          // 0 keeps all
@@ -27,7 +45,7 @@ struct SamplingSettings {
   float repetition_penalty = 1;  // on tokens of the prompt and the reply
   float frequency_penalty = 0;   // these two on tokens of the reply
   float presence_penalty = 0;
-  std::vector<std::pair<TokenId, float>> logit_bias;
+  LogitBiases logit_bias;
 };
 
 inline constexpr int kMaxChoices = 128;

@@ -41,6 +41,10 @@ void set_bit(std::span<uint32_t> mask, TokenId token, bool allowed) {
   mask[token / 32] = allowed ? mask[token / 32] | bit : mask[token / 32] & ~bit;
 }
 
+void copy_mask(std::span<const uint32_t> from, std::span<uint32_t> to) {
+  std::fill(std::copy_n(from.begin(), std::min(from.size(), to.size()), to.begin()), to.end(), 0);
+}
+
 // A reply's state is its `tail`: the bytes at its end that have begun an opening marker or a header.
 class CallRules {
  public:
@@ -57,6 +61,8 @@ class CallRules {
       const bool is_plain = tokenizer_.token_bytes(token).find('<') == std::string_view::npos;
       set_bit(free_mask_, token, is_plain || after_token("", token));
     }
+    first_mask_.resize(free_mask_.size());
+    work_out_mask(first_tail(), first_mask_);
   }
 
   std::string first_tail() const { return std::string(openers_.front() == kBareOpener ? kStart : ""); }
@@ -74,8 +80,12 @@ class CallRules {
   }
 
   void fill_mask(const std::string& tail, std::span<uint32_t> mask) const {
-    std::fill(mask.begin(), mask.end(), 0);
-    if (!is_open(tail)) std::copy_n(free_mask_.begin(), std::min(mask.size(), free_mask_.size()), mask.begin());
+    tail == first_tail() ? copy_mask(first_mask_, mask) : work_out_mask(tail, mask);
+  }
+
+ private:
+  void work_out_mask(const std::string& tail, std::span<uint32_t> mask) const {
+    copy_mask(is_open(tail) ? std::span<const uint32_t>() : free_mask_, mask);
     if (tail.empty()) return;
     // Only tokens whose first byte carries the tail on need a look of their own.
     std::array<bool, 256> carries_on{};
@@ -92,7 +102,6 @@ class CallRules {
     }
   }
 
- private:
   bool ends_reasoning(TokenId token) const {
     return !format_.reasoning_close.empty() && tokenizer_.token_bytes(token) == format_.reasoning_close;
   }
@@ -127,6 +136,7 @@ class CallRules {
   std::vector<std::string_view> openers_;
   std::vector<std::string> headers_;  // sorted
   std::vector<uint32_t> free_mask_;   // for an empty tail
+  std::vector<uint32_t> first_mask_;  // made here, since the engine's thread would stall on it
 };
 
 class CallGuard : public TokenConstraint {

@@ -58,15 +58,6 @@ Json template_variables(const ChatRequest& request, const TemplateTraits& traits
   return variables;
 }
 
-void check_tool_choice(const ToolChoice& choice, const Json& schemas) {
-  if (choice.mode == ToolChoice::Mode::kRequired && schemas.empty()) {
-    fail<UsageError>("a tool call is required, but there are no tools");
-  }
-  if (choice.mode == ToolChoice::Mode::kNamed && !schemas.contains(choice.name)) {
-    fail<UsageError>("the chosen tool '{:.100}' is not among the tools", choice.name);
-  }
-}
-
 void add_missing_bos(const Tokenizer& tokenizer, ChatPrompt& prompt) {
   const TokenizerInfo& info = tokenizer.info();
   if (!info.bos_starts_chat) return;
@@ -104,8 +95,7 @@ ChatTemplate::ChatTemplate(Tokenizer tokenizer, const std::string& source) {
 
 ChatPrompt ChatTemplate::render(const ChatRequest& request) const {
   Json schemas = read_tool_schemas(request.tools);
-  check_tool_choice(request.tool_choice, schemas);
-  const bool has_tools = !schemas.empty() && request.tool_choice.mode != ToolChoice::Mode::kNone;
+  const bool has_tools = !schemas.empty();
   const auto& [renderer, traits] = has_tools && impl_->for_tools ? *impl_->for_tools : impl_->standard;
 
   Conversation conversation{read_messages(request.messages), has_tools ? request.tools : Json()};

@@ -12,19 +12,12 @@
 
 namespace lockstep {
 
-struct ToolChoice {
-  enum class Mode { kAuto, kNone, kRequired, kNamed };
-  Mode mode = Mode::kAuto;
-  std::string name;  // For kNamed.
-};
-
 // A conversation in the shape of OpenAI's chat API. ChatTemplate adapts it to what the model's template accepts:
 // `developer` roles, several or late system messages, content as text parts or null, `reasoning` for
 // `reasoning_content`, and call arguments as JSON text, even broken.
 struct ChatRequest {
   nlohmann::ordered_json messages = nlohmann::ordered_json::array();
   nlohmann::ordered_json tools;  // Null or [{"type": "function", "function": {"name", "description", "parameters"}}].
-  ToolChoice tool_choice;
   bool parallel_tool_calls = true;
   nlohmann::ordered_json variables;  // Null or an object of further template variables, such as enable_thinking.
   std::string reasoning_effort;      // Empty, none, minimal, low, medium, high, xhigh or max.

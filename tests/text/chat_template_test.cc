@@ -188,13 +188,6 @@ TEST(ChatTemplate, WhatATemplateLacksIsWrittenIntoItsTurns) {
   EXPECT_EQ(prompt.reply_format.tool_syntax, ToolSyntax::kTaggedJson);
 }
 
-TEST(ChatTemplate, ToolChoiceNoneHidesTheTools) {
-  ChatRequest request = request_of({kQuestion});
-  request.tool_choice.mode = ToolChoice::Mode::kNone;
-  EXPECT_THAT(thinking().render(request).text, Not(HasSubstr("Forecasts.")));
-  EXPECT_EQ(thinking().render(request).reply_format.tool_syntax, ToolSyntax::kNone);
-}
-
 TEST(ChatTemplate, AMalformedMessageIsNamed) {
   for (const auto& [message, cause] : {std::pair(R"({"content": "a"})", "messages[1]: 'role' is missing"),
                                        {R"({"role": "user", "content": 7})", "'content' must be"},

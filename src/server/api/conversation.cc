@@ -87,12 +87,15 @@ std::shared_ptr<const Grammar> withhold_tools(const Tokenizer& tokenizer, const 
 
 // Nothing if the request leaves it to the effort and the template.
 std::optional<bool> read_thinking_switch(const Field& body, const ClientChat& conversation) {
-  const Field reasoning = body["reasoning"];
-  const Field thinking = Field::one_of_aliases({body["thinking"], reasoning["enabled"], reasoning["enable"]});
+  const Field enabled = Field::one_of_aliases({body["reasoning"]["enabled"], body["reasoning"]["enable"]});
+  const Field thinking = body["thinking"].otherwise(enabled);
   if (!thinking) return std::nullopt;
-  if (!thinking.is_object()) return thinking.boolean_or(false);
-  const std::string type = thinking["type"].one_of({"enabled", "adaptive", "between_tools", "disabled"});
-  return type == "between_tools" ? conversation.author_of_next("user") == Author::kTool : type != "disabled";
+  const std::string type = thinking.is_object()
+                               ? thinking["type"].one_of({"enabled", "adaptive", "between_tools", "disabled"})
+                               : (thinking.boolean_or(false) ? "enabled" : "disabled");
+  const bool is_on = type != "disabled";
+  if (enabled.boolean_or(is_on) != is_on) enabled.refuse("contradicts thinking");
+  return type == "between_tools" ? conversation.follows_result() : is_on;
 }
 
 ChatPrompt render(const ApiCall& call, const ClientChat& conversation, std::optional<int> context) {
@@ -131,11 +134,14 @@ void ClientChat::allow_only(const std::map<std::string, Field>& names) {
   for (const auto& [name, source] : names) tool_named(name, source).callable = true;
 }
 
-Author ClientChat::author_of_next(std::string_view role) const {
-  // Claude Code puts its own notes between a result and the next message.
+bool ClientChat::follows_result() const {
+  // Claude Code puts a note of its own after a result.
   const auto last = messages.rbegin() + (!messages.empty() && messages.back().role == "system" ? 1 : 0);
-  const bool after_result = last != messages.rend() && last->role == "tool";
-  return role == "tool" || (role == "user" && after_result) ? Author::kTool : Author::kClient;
+  return last != messages.rend() && last->role == "tool";
+}
+
+Author ClientChat::author_of_next(std::string_view role) const {
+  return role == "tool" || (role == "user" && follows_result()) ? Author::kTool : Author::kClient;
 }
 
 const std::string& read_name(const Field& name) {
@@ -216,6 +222,14 @@ void set_grammar(const ApiCall& call, const std::shared_ptr<const Grammar>& gram
 
 std::vector<TokenId> prompt_tokens(const ApiCall& call, const ClientChat& conversation) {
   return render(call, conversation, std::nullopt).tokens;
+}
+
+bool is_longer(const ApiCall& call, const ClientChat& conversation, int tokens) {
+  try {
+    return std::ssize(render(call, conversation, tokens).tokens) > tokens;
+  } catch (const ContextOverflow&) {
+    return true;
+  }
 }
 
 Task chat_task(const ApiCall& call, const ClientChat& conversation, Request request) {

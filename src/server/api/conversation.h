@@ -46,6 +46,8 @@ struct ClientChat {
   // Refuses `source` if there is no such tool.
   Tool& tool_named(const std::string& name, const Field& source);
   void allow_only(const std::map<std::string, Field>& names);
+  // Whether the messages so far end with a tool's result.
+  bool follows_result() const;
   // Clients whose API has no room for an image in a tool's result put it in the user message that follows.
   Author author_of_next(std::string_view role) const;
 
@@ -88,6 +90,8 @@ std::shared_ptr<const Grammar> reply_grammar(const ServedModel& model, const Cli
 void set_grammar(const ApiCall& call, const std::shared_ptr<const Grammar>& grammar, Request& request);
 
 std::vector<TokenId> prompt_tokens(const ApiCall& call, const ClientChat& conversation);
+// Does not tokenize much more of the prompt than it takes to tell.
+bool is_longer(const ApiCall& call, const ClientChat& conversation, int tokens);
 // Renders the prompt into `request` and compiles what constrains the reply. The caller adds the writer.
 Task chat_task(const ApiCall& call, const ClientChat& conversation, Request request);
 

@@ -16,10 +16,6 @@ constexpr size_t kMaxEdits = 8;
 constexpr int kTriggerTokens = 100'000;
 constexpr int kKeptToolUses = 3;
 
-bool is_longer(const ApiCall& call, const ClientChat& conversation, int tokens) {
-  return std::ssize(prompt_tokens(call, conversation)) > tokens;
-}
-
 std::set<std::string> read_names(const Field& list) {
   std::set<std::string> names;
   for (const Field& name : list.items()) names.insert(name.string());

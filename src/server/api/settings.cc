@@ -11,9 +11,9 @@ constexpr size_t kMaxStopBytes = 1024;
 constexpr size_t kMaxBiasedTokens = 4096;
 constexpr size_t kMaxSaltBytes = 1024;
 
-std::vector<std::pair<TokenId, float>> read_logit_bias(const Field& field, int vocabulary) {
-  std::vector<std::pair<TokenId, float>> biases;
-  if (!field.is_set()) return biases;
+LogitBiases read_logit_bias(const Field& field, int vocabulary) {
+  if (!field.is_set()) return {};
+  std::vector<LogitBiases::Entry> biases;
   for (const auto& [key, bias] : field.members(kMaxBiasedTokens)) {
     TokenId token = -1;
     const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), token);
@@ -22,7 +22,7 @@ std::vector<std::pair<TokenId, float>> read_logit_bias(const Field& field, int v
     }
     biases.emplace_back(token, bias.number_or(0));
   }
-  return biases;
+  return LogitBiases(std::move(biases));
 }
 
 void read_sampling(const Field& body, int vocabulary, SamplingSettings& sampling) {

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from .harness import CHAT, COMPLETIONS, MESSAGES, RESPONSES
+from .harness import CHAT, COMPLETIONS, MESSAGES, RESPONSES, user
 
 CHAT_ROUTES = [CHAT, RESPONSES, MESSAGES]
 ROUTES = [*CHAT_ROUTES, COMPLETIONS]
@@ -32,6 +32,22 @@ def tool(path, name, /, **properties):
 def xml_call(name, /, **arguments):
     parameters = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in arguments.items())
     return f"<tool_call>\n<function={name}>\n{parameters}</function>\n</tool_call>"
+
+
+def history(path, *messages):
+    return {"input" if path == RESPONSES else "messages": list(messages)}
+
+
+def call_and_result(path, content, **flags):
+    function = {"name": "look", "arguments": "{}"}
+    if path == RESPONSES:
+        result = {"type": "function_call_output", "call_id": "c", "output": content}
+        return {"type": "function_call", "call_id": "c", **function}, result
+    if path == CHAT:
+        call = {"role": "assistant", "tool_calls": [{"id": "c", "function": function}]}
+        return call, {"role": "tool", "tool_call_id": "c", "content": content}
+    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "look", "input": {}}]}
+    return call, user([{"type": "tool_result", "tool_use_id": "c", "content": content, **flags}])
 
 
 def length_limit(path, tokens):

@@ -4,8 +4,8 @@ import base64
 
 import pytest
 
-from .harness import CHAT, MESSAGES, RESPONSES, question, user
-from .replies import CHAT_ROUTES
+from .harness import CHAT, MESSAGES, question, user
+from .replies import CHAT_ROUTES, call_and_result, history
 
 PNG = b"\x89PNG\r\n\x1a\n\0\0"
 PDF = b"%PDF-1.4 all of it ASCII"
@@ -27,22 +27,6 @@ def image(path):
     return (
         {"type": "image_url", "image_url": {"url": url}} if path == CHAT else {"type": "input_image", "image_url": url}
     )
-
-
-def history(path, *messages):
-    return {"input" if path == RESPONSES else "messages": list(messages)}
-
-
-def call_and_result(path, content, **flags):
-    function = {"name": "look", "arguments": "{}"}
-    if path == RESPONSES:
-        result = {"type": "function_call_output", "call_id": "c", "output": content}
-        return {"type": "function_call", "call_id": "c", **function}, result
-    if path == CHAT:
-        call = {"role": "assistant", "tool_calls": [{"id": "c", "function": function}]}
-        return call, {"role": "tool", "tool_call_id": "c", "content": content}
-    call = {"role": "assistant", "content": [{"type": "tool_use", "id": "c", "name": "look", "input": {}}]}
-    return call, user([{"type": "tool_result", "tool_use_id": "c", "content": content, **flags}])
 
 
 def prompt_with_result(server, path, content, *later, **flags):

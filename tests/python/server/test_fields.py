@@ -10,7 +10,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
 from .harness import CHAT, COMPLETIONS, MESSAGES, REAL_TEMPLATES, RESPONSES, question, user
-from .replies import CHAT_ROUTES, ROUTES, read_reply, tool
+from .replies import CHAT_ROUTES, ROUTES, call_and_result, history, read_reply, tool
 
 COUNT_TOKENS = MESSAGES + "/count_tokens"
 LENGTH_NAMES = ["max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict"]
@@ -142,6 +142,7 @@ def test_the_length_limit_has_five_names(server, path):
         {"n": 1, "n_cmpl": 2},
         {"repetition_penalty": 1.1, "repeat_penalty": 1.2},
         {"thinking_token_budget": 1, "reasoning_budget_tokens": 2},
+        {"thinking": {"type": "enabled"}, "reasoning": {"enabled": False}},
         {"reasoning_effort": "low", "reasoning": {"effort": "high"}},
     ],
     ids=lambda pair: next(iter(pair)),
@@ -195,6 +196,10 @@ def test_an_extra_key_keeps_caches_apart(server):
 def test_thinking_is_switched_and_limited_under_any_name(server, path):
     for off in ({"thinking": {"type": "disabled"}}, {"reasoning": {"enabled": False}}, {"reasoning_effort": "none"}):
         assert server.prompt(path, **fields(path, **off)).endswith("</think>\n\n")
+    assert server.prompt(path, thinking={"type": "enabled"}, reasoning={"enabled": True}).endswith("<think>\n")
+    after_result = history(path, user("Look"), *call_and_result(path, "rain"))
+    assert server.prompt(path, thinking={"type": "between_tools"}).endswith("</think>\n\n")
+    assert server.prompt(path, thinking={"type": "between_tools"}, **after_result).endswith("<think>\n")
     for name in ("thinking_token_budget", "thinking_budget_tokens", "reasoning_budget_tokens"):
         assert said(server, path, "abcdef", reasoning_effort="low", **{name: 3}).reasoning == "abc"
         assert said(server, path, "abcdef", reasoning_effort="low", **{name: -1}).reasoning == "abcdef"

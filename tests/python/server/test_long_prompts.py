@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from .harness import CHAT, COMPLETIONS, MESSAGES, question, user
+from .harness import CHAT, COMPLETIONS, MESSAGES, RESPONSES, question, user
 from .replies import ROUTES
 
 MEGABYTES = 16
@@ -69,3 +69,22 @@ def test_choices_share_their_stop_strings(fresh):
     answer = fresh.ask(COMPLETIONS, {"prompt": [[5]] * 2048, "max_tokens": 1, "stop": stops})
     assert len(answer["choices"]) == 2048
     assert growth(fresh) < 60
+
+
+def test_prompts_share_their_logit_biases(fresh):
+    # The vocabulary is small, so each id is spelt in several ways.
+    biases = {"0" * (index // 256) + str(index % 256): 1 for index in range(4096)}
+    answer = fresh.ask(COMPLETIONS, {"prompt": [[5]] * 2048, "max_tokens": 1, "logit_bias": biases})
+    assert len(answer["choices"]) == 2048
+    assert growth(fresh) < 50
+
+
+def test_skipped_tools_do_not_flood_the_log(fresh):
+    items = [{"type": "additional_tools", "tools": [{"type": "web_search"}] * 1000}] * 10
+    fresh.say(RESPONSES, "", input=[*items, user("Hi")])
+    assert fresh.log().count("skipping") == 16
+
+
+def test_the_limit_on_a_list_holds_for_the_messages_inside_others(fresh):
+    body = {"messages": [user([{"type": "tool_result"}] * 60_000)] * 2}
+    assert "more than 100000 messages" in fresh.post(MESSAGES, body).error(400)["message"]
