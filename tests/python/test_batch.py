@@ -150,6 +150,13 @@ def test_only_the_records_that_a_smaller_context_cut_or_refused_are_done_again(t
     assert target.read_text() == run_lockstep(*command, 512).stdout and target.stat().st_mode & 0o777 == 0o600
 
 
+def test_a_truncated_prompt_counts_as_limited_by_the_context():
+    inputs = [[{"role": "user", "content": text} for text in texts] for texts in (["a"], ["#" * 600, "a"], ["#" * 600])]
+    records = batch(jsonl({"input": items, "truncation": "auto", "max_output_tokens": 2} for items in inputs))
+    outcomes = [(record["response"]["status_code"], record.get("limited_by_context")) for record in records]
+    assert outcomes == [(200, None), (200, 512), (400, 512)]
+
+
 def test_a_line_that_always_fails_costs_no_other_record(tmp_path):
     model = shutil.copytree(FIXTURES / "qwen3.5", tmp_path / "broken")
     break_embedding(model, token=9)

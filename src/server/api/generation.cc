@@ -26,6 +26,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
         task_(std::move(task)),
         dialect_(dialect),
         choices_per_prompt_(task_.requests.front().choices) {
+    transcript_.usage.reached_context = task_.is_truncated;
     for (const Request& request : task_.requests) {
       for (int i = 0; i < choices_per_prompt_; ++i) {
         transcript_.choices.push_back({.prompt = static_cast<int>(transcript_.prompts.size())});

@@ -70,9 +70,9 @@ void clear_thinking(ClientChat& conversation, int kept) {
 
 }  // namespace
 
-void drop_oldest_turns(const ApiCall& call, ClientChat& conversation, int max_tokens) {
+bool drop_oldest_turns(const ApiCall& call, ClientChat& conversation, int max_tokens) {
   const int context = call.model.engine.context();
-  if (!is_longer(call, conversation, context - 1)) return;
+  if (!is_longer(call, conversation, context - 1)) return false;
 
   // The leading system messages and the last question always stay, and a result is never parted from its call.
   const std::vector<Message> all = std::move(conversation.messages);
@@ -101,6 +101,7 @@ void drop_oldest_turns(const ApiCall& call, ClientChat& conversation, int max_to
                                context),
                    "context_length_exceeded", "truncation");
   }
+  return true;
 }
 
 void apply_context_edits(const ApiCall& call, ClientChat& conversation) {

@@ -6,7 +6,8 @@
 namespace lockstep {
 
 // OpenAI's `truncation: "auto"`. If the prompt does not fit, its oldest turns go until there is room for a reply.
-void drop_oldest_turns(const ApiCall& call, ClientChat& conversation, int max_tokens);
+// Returns whether any went.
+bool drop_oldest_turns(const ApiCall& call, ClientChat& conversation, int max_tokens);
 
 // Anthropic's `context_management.edits`.
 void apply_context_edits(const ApiCall& call, ClientChat& conversation);

@@ -73,7 +73,8 @@ class OfflineApi::Impl {
     } catch (const std::exception& cause) {
       const ApiError error = current_api_error(dialect);
       reply(error.status, error_body(error, dialect),
-            {.reached_context = dynamic_cast<const ContextOverflow*>(&cause) != nullptr});
+            {.reached_context =
+                 error.code == "context_length_exceeded" || dynamic_cast<const ContextOverflow*>(&cause) != nullptr});
     }
   }
 

@@ -231,10 +231,10 @@ ApiAnswer create_response(const ApiCall& call) {
   }
   ResponseReader reader(body);
   Request request = read_settings(call);
-  if (body["truncation"] && body["truncation"].one_of({"auto", "disabled"}) == "auto") {
-    drop_oldest_turns(call, reader.conversation(), request.max_tokens);
-  }
+  const bool may_truncate = body["truncation"] && body["truncation"].one_of({"auto", "disabled"}) == "auto";
+  const bool is_truncated = may_truncate && drop_oldest_turns(call, reader.conversation(), request.max_tokens);
   Task task = chat_task(call, reader.conversation(), std::move(request));
+  task.is_truncated = is_truncated;
   task.stop_strings = read_stop_strings(body);
   task.writer = make_responses_writer(call, task, reader.tools());
   return task;

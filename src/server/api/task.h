@@ -44,6 +44,7 @@ struct Task {
   StopStrings stop_strings;
   bool stream = false;
   bool keep_tokens = false;
+  bool is_truncated = false;  // the request asked for its prompt to be cut to fit the context, and it was
   bool report_cached_tokens = true;
   std::unique_ptr<ReplyWriter> writer;
 };

@@ -54,7 +54,7 @@ struct Usage {
   int64_t cached_tokens = 0;
   int64_t reply_tokens = 0;  // the reasoning and the end of turn included
   int64_t reasoning_tokens = 0;
-  bool reached_context = false;  // the context, rather than the request's own limit, ended a reply
+  bool reached_context = false;  // the context, rather than the request's own limit, ended a reply or cut a prompt
 };
 
 // All that a request has produced so far, in no API's terms.
