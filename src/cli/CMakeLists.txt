@@ -7,6 +7,8 @@ foreach(part batch server bench verify session check engine text model backend f
   target_link_libraries(lockstep PRIVATE $<TARGET_NAME_IF_EXISTS:lockstep_${part}>)
 endforeach()
 target_link_libraries(lockstep PRIVATE CLI11::CLI11)
+# CLI11 compiles slowly when optimised. But the whole program gets this file's copy of std::string's functions, so -O0
+# would slow all work on text.
 set_source_files_properties(main.cc PROPERTIES
   COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}"
-  COMPILE_OPTIONS -O0)  # CLI11 runs once and takes three times as long to compile when optimised.
+  COMPILE_OPTIONS -O1)

@@ -166,13 +166,13 @@ class Run : public Command {
     request.max_tokens = max_tokens_.value_or(request.max_tokens);
     if (ignore_eos_) request.stop_tokens.clear();
 
-    ChatRequest conversation{.messages = messages_, .reasoning_effort = effort_};
+    ChatRequest conversation{.messages = messages_, .reasoning_effort = effort_, .context = session.engine().context()};
     conversation.messages.push_back({{"role", "user"}, {"content", message}});
     ReplyFormat format;
     if (!ids_.empty()) {
       request.prompt = ids_;
     } else if (raw_) {
-      request.prompt = session.tokenizer().encode(message);
+      request.prompt = session.tokenizer().encode(message, {.context = conversation.context});
     } else {
       ChatPrompt prompt = session.chat_template().render(conversation);
       request.prompt = std::move(prompt.tokens);

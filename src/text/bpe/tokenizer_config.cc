@@ -22,7 +22,7 @@ constexpr std::string_view kHarmlessKeys =
     "model_max_length max_len max_length padding padding_side pad_to_multiple_of pad_token_type_id truncation "
     "truncation_side truncation_strategy stride "
     // What a call returns besides ids.
-    "model_input_names return_tensors return_attention_mask return_token_type_ids trim_offsets "
+    "model_input_names return_tensors return_dict add_special_tokens return_attention_mask return_token_type_ids trim_offsets "
     // Where the files came from and how they were loaded.
     "backend is_local local_files_only name_or_path tokenizer_file vocab_file merges_file special_tokens_map_file "
     "files_loaded from_slow use_fast fast trust_remote_code verbose device_map cache_dir revision subfolder token "
@@ -49,7 +49,7 @@ bool names_token(std::string_view key, const Json& value) {
 void check_keys(const Json& config, const TokenizerSpec& spec) {
   const bool is_tiktoken = !spec.scores.empty();
   for (const auto& [key, value] : config.items()) {
-    if (value.is_null() || key.starts_with('_') || names_token(key, value)) continue;
+    if (value.is_null() || key.starts_with('_') || names_token(key, value) || key.ends_with("_token_id")) continue;
     // Beside a tokenizer.json, its post-processor decides what is added.
     const bool adds_token = key == "add_bos_token" || key == "add_eos_token";
     if (is_listed(key, kObeyedKeys) || is_listed(key, kHarmlessKeys) || (adds_token && !is_tiktoken)) continue;
