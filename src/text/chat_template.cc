@@ -4,8 +4,10 @@
 
 #include "base/strings.h"
 #include "text/chat/adaptation.h"
+#include "text/chat/excerpt.h"
 #include "text/chat/prefill.h"
 #include "text/chat/prompt_renderer.h"
+#include "text/length_check.h"
 
 namespace lockstep {
 namespace {
@@ -58,6 +60,21 @@ Json template_variables(const ChatRequest& request, const TemplateTraits& traits
   return variables;
 }
 
+// Rendering takes several copies of a conversation, and some templates take quadratic time.
+void check_length(const Conversation& conversation, const PromptRenderer& renderer,
+                  const PromptRenderer::Options& options, const Tokenizer& tokenizer, int context) {
+  refuse_far_too_long(size_in_bytes(conversation), context, [&](size_t bytes) -> size_t {
+    try {
+      const MarkedText text = finish_prompt(renderer.render(excerpt_of(conversation, bytes), options), false);
+      return tokenizer.encode(text, context).size();
+    } catch (const jinja::LimitError&) {
+      throw;
+    } catch (const UsageError&) {
+      return 0;  // The template may still accept the whole.
+    }
+  });
+}
+
 void add_missing_bos(const Tokenizer& tokenizer, ChatPrompt& prompt) {
   const TokenizerInfo& info = tokenizer.info();
   if (!info.bos_starts_chat) return;
@@ -104,6 +121,7 @@ ChatPrompt ChatTemplate::render(const ChatRequest& request) const {
   adapt_conversation(traits, conversation);
   const Json variables = template_variables(request, traits);
   const PromptRenderer::Options options{&variables, traits.arguments_as_text, request.now.value_or(std::time(nullptr))};
+  if (request.context) check_length(conversation, renderer, options, impl_->tokenizer, *request.context);
   MarkedText text = finish_prompt(renderer.render(conversation, options), prefill.has_value());
   if (prefill) prefill->complete(text);
 

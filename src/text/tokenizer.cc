@@ -4,7 +4,6 @@
 #include <charconv>
 #include <map>
 
-#include "base/context_overflow.h"
 #include "base/error.h"
 #include "formats/gguf.h"
 #include "text/bpe/added_token_finder.h"
@@ -13,6 +12,7 @@
 #include "text/bpe/readers.h"
 #include "text/bpe/spec_hash.h"
 #include "text/bpe/word_splitter.h"
+#include "text/length_check.h"
 #include "text/marked_text.h"
 #include "text/unicode.h"
 #include "text/utf8.h"
@@ -22,9 +22,6 @@ namespace {
 
 constexpr size_t kMaxTextBytes = size_t{1} << 30U;
 constexpr size_t kMaxAddedBytes = size_t{4} << 20U;
-constexpr size_t kLeastSampleBytes = size_t{64} << 10U;
-// The most by which cutting a text short may raise its count of tokens, since only the last few change.
-constexpr int64_t kTokensChangedByCut = 1024;
 
 bool contains(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
@@ -70,7 +67,7 @@ struct Tokenizer::Impl {
   void index_added(const TokenizerSpec& spec);
   void complete_end_of_turn();
   void encode(const MarkedText& text, bool parse_special, std::vector<TokenId>& tokens) const;
-  void refuse_far_too_long(const MarkedText& text, bool parse_special, int context) const;
+  void check_length(const MarkedText& text, bool parse_special, int context) const;
 
   uint64_t hash;  // first, since later members take parts of the spec
   BpeModel model;
@@ -175,20 +172,16 @@ void Tokenizer::Impl::encode(const MarkedText& text, bool parse_special, std::ve
       });
 }
 
-// Tokenizes ever longer starts of the text, up to half of it. A prompt of ordinary text that fits is too short for even
-// the first.
-void Tokenizer::Impl::refuse_far_too_long(const MarkedText& text, bool parse_special, int context) const {
-  for (size_t size = std::max(kLeastSampleBytes, size_t{4} * context); size <= text.size() / 2; size *= 2) {
-    size_t end = size;
+void Tokenizer::Impl::check_length(const MarkedText& text, bool parse_special, int context) const {
+  refuse_far_too_long(text.size(), context, [&](size_t end) {
+    // A token after the cut may swallow any amount of whitespace before it.
     for (size_t at = end; swallows_spaces_before && at > 0; end = at) {
       if (!is_whitespace(previous_code_point(text.str(), at))) break;
     }
     std::vector<TokenId> tokens;
     encode(text.slice(0, end), parse_special, tokens);
-    if (const int64_t certain = std::ssize(tokens) - kTokensChangedByCut; certain > context) {
-      throw ContextOverflow(static_cast<int>(certain), context, ContextOverflow::Count::kAtLeast);
-    }
-  }
+    return tokens.size();
+  });
 }
 
 Tokenizer::Tokenizer(TokenizerSpec spec) : impl_(std::make_shared<const Impl>(std::move(spec))) {}
@@ -233,7 +226,7 @@ Tokenizer Tokenizer::from_json(std::string_view tokenizer_json, std::string chat
 
 std::vector<TokenId> Tokenizer::encode(std::string_view text, EncodeOptions options) const {
   const MarkedText marked{std::string(text)};
-  if (options.context) impl_->refuse_far_too_long(marked, options.parse_special, *options.context);
+  if (options.context) impl_->check_length(marked, options.parse_special, *options.context);
   std::vector<TokenId> tokens;
   if (options.add_special) tokens = impl_->prefix;
   impl_->encode(marked, options.parse_special, tokens);
@@ -242,7 +235,7 @@ std::vector<TokenId> Tokenizer::encode(std::string_view text, EncodeOptions opti
 }
 
 std::vector<TokenId> Tokenizer::encode(const MarkedText& text, std::optional<int> context) const {
-  if (context) impl_->refuse_far_too_long(text, true, *context);
+  if (context) impl_->check_length(text, true, *context);
   std::vector<TokenId> tokens;
   impl_->encode(text, true, tokens);
   return tokens;

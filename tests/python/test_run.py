@@ -129,3 +129,10 @@ def test_bench_measures_every_kind_of_row(device):
     assert [row["sequences"] for row in result["decode"]] == [1, 4]
     assert result["decode"][0]["speculation"]["drafted"] > 0 and result["verify_step"][0]["ratio"] > 0
     assert result["second_turn"][0]["cached_tokens"] >= 598
+
+
+@pytest.mark.parametrize("flags", [[], ["--raw"]])
+def test_a_huge_prompt_is_refused_before_it_is_all_tokenized(flags):
+    model = [TRAINED, "--device", "cpu", "--context", 256]
+    message = error_message("run", *model, "--file", "-", *flags, input="otter " * 1_000_000)
+    assert "has at least" in message and "maximum context length is 256 tokens" in message

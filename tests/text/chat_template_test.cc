@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "base/context_overflow.h"
 #include "base/files.h"
 #include "base/json.h"
 #include "text/fixtures.h"
@@ -209,6 +210,32 @@ TEST(ChatTemplate, TakesAboutLinearTime) {
     return std::clock() - start;
   };
   EXPECT_LT(cost(5000), 35 * cost(500));  // Quadratic work would cost a hundred times as much.
+}
+
+ChatRequest many_turns(int count, const Json& reply, int context) {
+  ChatRequest request{.now = 0, .context = context};
+  const Json question = parse_json(kQuestion, "question");
+  for (int turn = 0; turn < count; ++turn) request.messages.insert(request.messages.end(), {question, reply});
+  request.messages.push_back(question);
+  return request;
+}
+
+// This template's time is quadratic, and the whole conversation would exceed its limit of steps.
+TEST(ChatTemplate, AConversationThatIsFarTooLongIsRefusedBeforeItIsRendered) {
+  const ChatRequest request = many_turns(20'000, {{"role", "assistant"}, {"content", std::string(200, 'a')}}, 1000);
+  const ChatTemplate quadratic(test_tokenizer(),
+                               "{% for a in messages %}{% for b in messages %}{% endfor %}{{ a.content }}{% endfor %}");
+  EXPECT_THROW(quadratic.render(request), ContextOverflow);
+}
+
+TEST_P(QwenLike, WhatTheTemplateLeavesOutDoesNotCountAgainstTheContext) {
+  ChatRequest request = many_turns(8, {{"role", "assistant"}, {"reasoning", std::string(100'000, 'a')}}, 1000);
+  request.messages.back()["content"] = "And now?";
+  request.messages[2]["content"] = "a" + std::string(500'000, ' ');
+  const std::vector<TokenId> tokens = load(GetParam()).render(request).tokens;
+  EXPECT_LT(tokens.size(), 1000);
+  request.context.reset();
+  EXPECT_EQ(tokens, load(GetParam()).render(request).tokens);
 }
 
 std::pair<std::string_view, std::string_view> frame_of(ToolSyntax syntax) {

@@ -22,7 +22,8 @@ constexpr std::string_view kHarmlessKeys =
     "model_max_length max_len max_length padding padding_side pad_to_multiple_of pad_token_type_id truncation "
     "truncation_side truncation_strategy stride "
     // What a call returns besides ids.
-    "model_input_names return_tensors return_dict add_special_tokens return_attention_mask return_token_type_ids trim_offsets "
+    "model_input_names return_tensors return_dict add_special_tokens return_attention_mask return_token_type_ids "
+    "trim_offsets "
     // Where the files came from and how they were loaded.
     "backend is_local local_files_only name_or_path tokenizer_file vocab_file merges_file special_tokens_map_file "
     "files_loaded from_slow use_fast fast trust_remote_code verbose device_map cache_dir revision subfolder token "

@@ -45,7 +45,7 @@ def tokens_counted(path, response):
 @pytest.mark.parametrize("path", ROUTES)
 def test_a_huge_prompt_is_refused_after_its_start_alone_is_tokenized(fresh, path, shape):
     assert 8192 < tokens_counted(path, fresh.post(path, question(path, text_of(shape)))) < 70_000
-    assert growth(fresh) < 12 * MEGABYTES
+    assert growth(fresh) < 8 * MEGABYTES
 
 
 @pytest.mark.parametrize("path", [CHAT, MESSAGES])
