@@ -81,7 +81,8 @@ struct Subject {
 class BatchRunner {
  public:
   BatchRunner(const ServedModel& model, const BatchInput& input, const BatchSettings& settings)
-      : input_(input),
+      : engine_(model.engine),
+        input_(input),
         date_(settings.date),
         batch_{input.record_ids(fmt::format("{} {}", model.fingerprint, settings.date)), model.fingerprint,
                model.engine.context()},
@@ -93,8 +94,11 @@ class BatchRunner {
     BatchSummary summary{.resumed = std::ssize(batch_.ids) - std::ssize(lines)};
     ProgressBar progress("Requests", batch_.ids.size(), ProgressBar::Unit::kItems, summary.resumed);
     for (size_t next = 0, written = 0; written < lines.size();) {
+      // The lines that were under way are written, and the rest left for a rerun.
+      const std::optional<std::string> failure = engine_.device_failure();
+      if (failure && written == next) break;
       const auto may_submit = [&] {
-        return next < lines.size() && running_ < most_running_ && next - written < kMostUnwritten;
+        return !failure && next < lines.size() && running_ < most_running_ && next - written < kMostUnwritten;
       };
       std::unique_lock lock(mutex_);
       changed_.wait(lock, [&] { return finished_.contains(lines[written]) || may_submit(); });
@@ -114,6 +118,7 @@ class BatchRunner {
       }
     }
     output.finish();
+    if (const auto failure = engine_.device_failure()) fail("{}; the same command goes on from here", *failure);
     return summary;
   }
 
@@ -143,6 +148,7 @@ class BatchRunner {
     changed_.notify_one();
   }
 
+  const Engine& engine_;
   const BatchInput& input_;
   const int64_t date_;
   const BatchIdentity batch_;

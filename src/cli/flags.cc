@@ -14,6 +14,11 @@ Flag& Flag::required() {
   return *this;
 }
 
+Flag& Flag::may_be_empty() {
+  takes_empty = true;
+  return *this;
+}
+
 Flag& Flag::range(double low, double high) {
   lowest = low;
   highest = high;
@@ -32,6 +37,7 @@ Flag& Flag::value(std::string name) {
 
 void Flag::assign(const std::string& text) const {
   try {
+    if (text.empty() && !takes_empty) fail<UsageError>("the value is empty");
     if (choices.empty() || !checks_choices) return store(*this, text);
     for (const std::string& choice : choices) {
       if (to_lower(choice) == to_lower(text)) return store(*this, choice);

@@ -15,6 +15,8 @@ namespace lockstep {
 // One flag or positional argument: what the parser, --help and shell completion are all made from.
 struct Flag {
   Flag& required();
+  // Otherwise an empty value is refused: as a rule it is an unset shell variable.
+  Flag& may_be_empty();
   // For numbers. Both ends are allowed.
   Flag& range(double low, double high = std::numeric_limits<double>::infinity());
   Flag& one_of(std::vector<std::string> names);
@@ -35,6 +37,7 @@ struct Flag {
   bool is_required = false;
   bool is_repeatable = false;
   bool checks_choices = true;  // false leaves that to `store`, which may take more than they list
+  bool takes_empty = false;
   double lowest = -std::numeric_limits<double>::infinity();
   double highest = std::numeric_limits<double>::infinity();
   std::function<void(const Flag&, const std::string&)> store;

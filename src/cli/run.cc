@@ -89,10 +89,10 @@ class Run : public Command {
  public:
   void declare(Flags& flags) override {
     add_session_flags(flags, options_);
-    flags.option("PROMPT", prompt_, "What to ask; without it, a chat starts");
+    flags.option("PROMPT", prompt_, "What to ask; without it, a chat starts").may_be_empty();
     flags.option("-f,--file", file_, "Read the prompt from a file; - is standard input").value("FILE");
     flags.option("--ids", ids_, "The prompt as token ids, separated by commas").range(0);
-    flags.option("--system", system_, "A system message");
+    flags.option("--system", system_, "A system message").may_be_empty();
     flags.toggle("--raw", raw_, "Continue the text as it is, without the chat template");
     flags.option("--reasoning", effort_, "How hard a reasoning model thinks")
         .value("LEVEL")

@@ -14,7 +14,7 @@ class Tokenize : public Command {
  public:
   void declare(Flags& flags) override {
     add_model_argument(flags, model_);
-    flags.option("TEXT", text_, "The text to tokenize");
+    flags.option("TEXT", text_, "The text to tokenize").may_be_empty();
     flags.option("--file", file_, "Read the text from a file, or - for standard input").value("FILE");
     flags.toggle("--no-special", special_, "Add no BOS or EOS token, and read control tokens as plain text", false);
     flags.toggle("--keep-line-ends", keep_line_ends_, "Leave the file's CRLF and CR as they are");

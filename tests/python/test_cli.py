@@ -62,6 +62,31 @@ def test_a_wrong_call_exits_with_2_and_says_what_to_type(arguments, cause):
     assert cause in error_message(*arguments, exit_code=2)
 
 
+def test_no_flag_takes_an_empty_value_for_none(helps):
+    required = {"batch": [MODEL, "-"], "check": [], "template": [MODEL, "--request", "-"]}
+    required |= {name: [MODEL, "--format", "q8_0"] for name in ("twin", "quantize")}
+    tried = set()
+    for command, text in helps.items():
+        for flag in set(re.findall(r"^  (?:-\w, +| *)(--[\w-]+) [A-Z]", text, re.MULTILINE)) - {"--system"}:
+            message = error_message(command, flag, "", *required.get(command, [MODEL]), exit_code=2)
+            assert f"{flag}: the value is empty" in message
+            tried.add(flag)
+    assert {"--api-key", "--api-key-file", "--host", "--output", "--file", "--logits", "--stop", "--format"} <= tried
+    assert "--api-key: the value is empty" in error_message("serve", MODEL, "--api-key=", "--quiet", exit_code=2)
+    assert "is empty" in error_message("run", MODEL, "--chat-template", os.devnull, exit_code=2)
+
+
+def test_an_empty_system_message_is_a_message(tmp_path):
+    template = tmp_path / "roles.jinja"
+    template.write_text("{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}")
+
+    def prompt_ids(*flags):
+        result = run_lockstep("run", MODEL, "Hi", "-n", 1, "--json", "--chat-template", template, *flags)
+        return json.loads(result.stdout)["prompt_ids"]
+
+    assert len(prompt_ids("--system", "")) > len(prompt_ids())
+
+
 @pytest.mark.parametrize("command", ["run", "score"])
 def test_a_prompt_that_is_too_long_is_refused_with_both_numbers(command):
     text = "x y " * 100

@@ -1,10 +1,11 @@
 // The server over a ScriptedModel, for tests/python/server. It takes a folder with a tokenizer and server.json,
 // prints its URL, drains when it reads a line and stops when its input ends. With "as_serve" it
-// lives and ends as `lockstep serve` does.
+// lives and ends as `lockstep serve` does, and with "batch" it answers that file as `lockstep batch` does.
 #include <iostream>
 #include <nlohmann/json.hpp>
 
 #include "base/files.h"
+#include "batch/batch_runner.h"
 #include "server/api/field.h"
 #include "server/lifetime.h"
 #include "server/scripted_model.h"
@@ -49,6 +50,11 @@ void serve(const std::filesystem::path& folder) {
       .defaults = {.stop_tokens = tokenizer.info().end_of_turn},
       .checkpoint_hints = [&](const auto& prompt) { return turn_boundaries(tokenizer, prompt); },
   };
+  if (settings["batch"]) {
+    BatchOutput output((folder / "output.jsonl").string());
+    run_batch(model, BatchInput(settings["batch"].string()), output, {});
+    return;
+  }
   Server server(read_options(settings));
   if (settings["as_serve"]) return serve_until_stopped(server, model, std::chrono::seconds(60));
   std::string line;

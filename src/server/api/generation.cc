@@ -1,5 +1,6 @@
 #include "server/api/generation.h"
 
+#include <algorithm>
 #include <chrono>
 #include <iterator>
 #include <utility>
@@ -72,15 +73,22 @@ class Generation : public std::enable_shared_from_this<Generation> {
     recipient_->write(task_.writer->begin());
   }
 
-  // A list of prompts longer than the queue goes in as its own earlier prompts make room.
+  bool has_half_the_queue() const {
+    const int64_t waiting_prompts = (choices_in_engine_ - model_.engine.max_sequences()) / choices_per_prompt_;
+    return model_.engine.queue_limit() > 0 && waiting_prompts >= std::max(1, model_.engine.queue_limit() / 2);
+  }
+
+  // A long list of prompts goes in as its own earlier prompts make room. Once begun, it is never turned away.
   void submit_waiting_prompts() {
-    while (submitted_.size() < task_.requests.size()) {
+    while (submitted_.size() < task_.requests.size() && !has_half_the_queue()) {
       const size_t prompt = submitted_.size();
+      const auto queueing =
+          prompt > 0 && choices_in_engine_ == 0 ? Engine::Queueing::kAlways : Engine::Queueing::kWithinLimit;
       const auto sink = [self = shared_from_this(), prompt](Event&& event) {
         self->post([prompt, event = std::move(event)](Generation& to) mutable { to.receive(prompt, event); });
       };
       try {
-        submitted_.push_back(model_.engine.submit(task_.requests[prompt], sink));
+        submitted_.push_back(model_.engine.submit(task_.requests[prompt], sink, queueing));
       } catch (const EngineBusy&) {
         if (choices_in_engine_ == 0) throw;
         return;

@@ -1,13 +1,15 @@
 """A lost device, logits that are not numbers, floods of connections, and memory in proportion to a request."""
 
+import json
 import re
 import resource
+import subprocess
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
-from .harness import COMPLETIONS, PAUSE, Response, http_request, parse_events, question
+from .harness import COMPLETIONS, PAUSE, Response, http_request, parse_events, question, write_tokenizer
 from .replies import ROUTES, read_reply
 
 # The scripted model never recovers from the first, and the logits that follow the second are not numbers.
@@ -60,6 +62,21 @@ def test_a_server_whose_device_is_lost_exits_by_itself(start_scripted):
         server.post(COMPLETIONS, {"prompt": [LOSS, *"abc"], "n": 32}).error(500)
         assert server.process.wait(60) == 1
         assert "the device is lost: the scripted device failed" in server.log().splitlines()[-1]
+
+
+def test_a_batch_stops_at_a_lost_device_and_keeps_what_it_has(pytestconfig, tmp_path):
+    write_tokenizer(tmp_path)
+    lines = [{"prompt": LOSS if index == 20 else "a", "max_tokens": 2} for index in range(1000)]
+    (tmp_path / "input.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    settings = {"template": "{{ messages[0].content }}", "sequences": 1, "batch": str(tmp_path / "input.jsonl")}
+    (tmp_path / "server.json").write_text(json.dumps(settings))
+    command = [pytestconfig.getoption("server_bin") / "scripted_server", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert "the device is lost" in result.stderr.splitlines()[-1]
+    errors = [json.loads(line)["error"] for line in (tmp_path / "output.jsonl").read_text().splitlines()]
+    assert errors[:20] == [None] * 20
+    assert 20 < len(errors) < 24
 
 
 @pytest.fixture
