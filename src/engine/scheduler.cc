@@ -184,8 +184,12 @@ FinishReason Scheduler::take_draws(const StepEntry& entry, const StepResult& res
                                     length(sequence.tokens), vocabulary);
     const TokenId id = token.id;
     sequence.tokens.push_back(id);
-    sequence.sampling->accept(id);
     const bool drawn = !std::isnan(token.logprob) && id >= 0 && id < vocabulary;
+    if (!drawn && !sequence.rechecked) {
+      recheck(entry.sequence);
+      return FinishReason::kNone;
+    }
+    sequence.sampling->accept(id);
     event.error = drawn ? sequence.sampling->error() : not_numbers(length(sequence.tokens) - 1);
     if (!event.error.empty()) return FinishReason::kError;
     event.tokens.push_back(std::move(token));
@@ -205,6 +209,27 @@ FinishReason Scheduler::take_draws(const StepEntry& entry, const StepResult& res
   return reason;
 }
 
+// Kernels that work on several tokens at once can spread a NaN to those before it: from a rejected draft, or from the
+// end of another prompt into the cache. So a NaN counts only when the sequence meets it again by itself.
+void Scheduler::recheck(const SequencePtr& sequence) {
+  std::erase(running_, sequence);
+  stop_running(*sequence);
+  const auto again = std::make_shared<Sequence>(std::move(*sequence));
+  sequence->finished = true;  // for the steps in flight
+  sequence->job = again->job;
+  again->rechecked = true;
+  again->tokens.pop_back();
+  again->draws_in_flight = 0;
+  again->verifying = false;
+  find_unfinished(sequence)->second = again;
+  enqueue(again);
+}
+
+std::multimap<RequestId, SequencePtr>::iterator Scheduler::find_unfinished(const SequencePtr& sequence) {
+  const auto [first, last] = unfinished_.equal_range(sequence->job->id);
+  return std::find_if(first, last, [&](const auto& entry) { return entry.second == sequence; });
+}
+
 void Scheduler::stop_running(Sequence& sequence) {
   if (const auto queue = waiting_.find(sequence.tenant()); queue != waiting_.end()) queue->second.since = ++ticks_;
   cache_->release(sequence.memory, sequence.tokens);
@@ -221,8 +246,7 @@ void Scheduler::finish(const SequencePtr& sequence, Event event) {
     dequeue(sequence);
   }
   AcceptedRequest& job = *sequence->job;
-  const auto [first, last] = unfinished_.equal_range(job.id);
-  unfinished_.erase(std::find_if(first, last, [&](const auto& entry) { return entry.second == sequence; }));
+  unfinished_.erase(find_unfinished(sequence));
   if (--job.unfinished_choices == 0) {
     ++statistics_.finished_requests;
     if (!job.started) waiting_requests_.add(job.request.tenant, -1);

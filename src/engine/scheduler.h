@@ -93,6 +93,8 @@ class Scheduler {
   void collect_step();
   void apply(const StepEntry& entry, const StepResult& result);
   FinishReason take_draws(const StepEntry& entry, const StepResult& result, Event& event);
+  void recheck(const SequencePtr& sequence);
+  std::multimap<RequestId, SequencePtr>::iterator find_unfinished(const SequencePtr& sequence);
   void end_request(RequestId id, std::optional<int> choice, const Event& ending);
   void finish(const SequencePtr& sequence, Event event);
   void stop_running(Sequence& sequence);

@@ -114,7 +114,7 @@ Scheduler::Admission Scheduler::admit_next(int tenant, Applicant& applicant, int
 }
 
 PrefixCache::Hit Scheduler::find_prefix(const Sequence& sequence) const {
-  if (!sequence.job->salt) return {};
+  if (!sequence.job->salt || sequence.rechecked) return {};
   const int limit = is_scoring(sequence) ? sequence.next_score : length(sequence.text()) - 1;
   return cache_->find(*sequence.job->salt, sequence.text(), limit);
 }
@@ -147,7 +147,7 @@ void Scheduler::start(const SequencePtr& sequence, const PrefixCache::Hit& hit) 
     sequence->tokens.reserve(std::min(sequence->end, prompt_tokens + kReplyRoom));
     sequence->tokens.assign(job.request.prompt.begin(), job.request.prompt.end());
   }
-  sequence->memory = cache_->admit(job.salt, hit, length(sequence->tokens));
+  sequence->memory = cache_->admit(sequence->rechecked ? std::nullopt : job.salt, hit, length(sequence->tokens));
   begin_turn(*sequence, waiting_since);
   if (!sequence->sampling) sequence->sampling.emplace(job.request, sequence->choice, executor_.facts().vocabulary);
   sequence->last_checkpoint = sequence->head_rows = hit.tokens;

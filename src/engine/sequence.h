@@ -40,6 +40,7 @@ struct Sequence {
   int next_score = 0;                     // the first prompt row that has still to be scored, or the prompt's last row
   std::optional<SamplingState> sampling;  // made at admission
   bool finished = false;
+  bool rechecked = false;  // it met a NaN once, and goes on without the prefix cache and drafts
 
   uint64_t admitted_at = 0;   // the latest time; both count the scheduler's ticks
   uint64_t waited_since = 0;  // when its tenant began to wait for that admission

@@ -83,7 +83,7 @@ void Speculator::propose(const StepRecord& collected, const std::vector<Sequence
   for (const StepEntry& entry : collected.entries) {
     Sequence& sequence = *entry.sequence;
     if (sequence.finished) continue;
-    Choice choice = sequence.decoding() ? choose(sequence, load) : Choice{};
+    Choice choice = sequence.decoding() && !sequence.rechecked ? choose(sequence, load) : Choice{};
     const int known = length(sequence.tokens);
     choice.length = std::max(0, std::min({choice.length, spare_rows, sequence.end - known - 1}));
     if (choice.length > 0 && !cache.grow(sequence.memory, known + choice.length, load - 1)) choice.length = 0;

@@ -148,6 +148,34 @@ TEST_F(Failures, ANaNInADraftOrBehindARejectedOneChangesNothing) {
   EXPECT_GT(given[true], 0);
 }
 
+TEST_F(Failures, ANaNThatDoesNotComeAgainWithoutTheCacheAndDraftsChangesNothing) {
+  FakeModel model(machine_);
+  Request request = request_of(150, 40);
+  request.sampling.presence_penalty = 0.5;
+  const Request plain = request_of(150, 40);
+  for (const Request& one : {request, plain}) {
+    model.options().gives_nan = nullptr;
+    const Completion alone = run_alone(model, one);
+    for (const EngineOptions& options : {EngineOptions{.speculation = Speculation::kOff}, {.draft_length = 4}}) {
+      for (int spoilt = 149; spoilt < 189; ++spoilt) {
+        Scheduler scheduler(model, options);
+        model.options().gives_nan = nullptr;
+        add(scheduler, one);
+        finish(scheduler);
+        // The second run resumes from the cache, and is spoilt until it has been started afresh.
+        const int64_t computed = scheduler.statistics().computed_tokens;
+        model.options().gives_nan = [&](int position, TokenId /*token*/, bool head) {
+          return !head && position == spoilt && scheduler.statistics().computed_tokens - computed <= spoilt;
+        };
+        const Outcome& outcome = add(scheduler, one);
+        finish(scheduler);
+        EXPECT_EQ(difference(outcome.completion, alone), "") << "spoilt at " << spoilt;
+        EXPECT_GT(scheduler.statistics().computed_tokens - computed, 150);
+      }
+    }
+  }
+}
+
 TEST_F(Failures, ALostDeviceEndsEveryRequestAndRefusesLaterOnes) {
   machine_.facts.max_sequences = 4;
   for (const Call call : kCalls) {
