@@ -52,7 +52,7 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
-        device: Literal["auto", "cpu", "cuda", "reference"] = "auto",
+        device: str = "auto",
         threads: int | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
@@ -81,7 +81,7 @@ class LLM:
         self._model: _native.Model | None = interruptible(lambda: _native.Model(model, options))
         self._token_texts: dict[int, str] = {}
         self.max_model_len: int = _native.library.lockstep_context(self._model.handle)
-        # Equal fingerprints give equal bits.
+        # Under equal fingerprints, a seeded request that fits the context gets the same reply.
         self.fingerprint: str = _native.library.lockstep_fingerprint(self._model.handle).decode()
 
     def generate(

@@ -33,7 +33,10 @@ std::string numerics_revision(const BackendInfo& backend) {
 }
 
 uint64_t model_hash(const Model& model, uint64_t weights_hash, KvType kv_type, const BackendInfo& backend) {
-  const ModelDescription& description = model.description;
+  // Drafts never change a reply.
+  ModelDescription description = model.description;
+  description.draft_layer.reset();
+  description.draft_has_embedding = description.draft_has_head = false;
   Hasher hasher;
   hasher.add(numerics_revision(backend), kv_type, description, model.generation, weights_hash);
   // These come from the C library's pow, whose last bit may differ between machines.

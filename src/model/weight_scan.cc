@@ -26,11 +26,15 @@ struct Piece {
   MatrixView rows;
 };
 
-std::vector<Piece> cut_into_pieces(const ModelWeights& weights) {
+bool only_drafts(const Model& model, const TensorSpec& spec) {
+  return spec.key.layer == model.description.draft_index();
+}
+
+std::vector<Piece> cut_into_pieces(const Model& model) {
   std::vector<Piece> pieces;
-  for (const TensorSpec& spec : weights.specs()) {
-    if (!spec.is_matrix) continue;
-    const MatrixView& matrix = weights.matrix(spec.key);
+  for (const TensorSpec& spec : model.weights->specs()) {
+    if (!spec.is_matrix || only_drafts(model, spec)) continue;
+    const MatrixView& matrix = model.weights->matrix(spec.key);
     const auto fitting = static_cast<int>(ceil_div(kPieceBytes, row_bytes(matrix.type, matrix.cols)));
     const int step = round_up(fitting, matrix.scales.block_rows);
     for (int first = 0; first < matrix.rows; first += step) {
@@ -49,7 +53,7 @@ void check_numbers(const Model& model, const Piece& piece) {
 }
 
 std::vector<uint64_t> scan_matrices(const Model& model, int threads, const std::stop_token& stop) {
-  const std::vector<Piece> pieces = cut_into_pieces(*model.weights);
+  const std::vector<Piece> pieces = cut_into_pieces(model);
   std::vector<uint64_t> hashes(pieces.size());
   const auto scan = [&](int64_t index) {
     if (stop.stop_requested()) return;
@@ -74,6 +78,7 @@ uint64_t scan_weights(const Model& model, int threads, const std::stop_token& st
     hasher.add(scan_matrices(model, threads, stop));
   }
   for (const TensorSpec& spec : model.weights->specs()) {
+    if (only_drafts(model, spec)) continue;
     if (!spec.is_matrix) {
       const std::vector<float>& values = model.weights->vector(spec.key);
       hasher.add_bytes(values.data(), values.size() * sizeof(float));

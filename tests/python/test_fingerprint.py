@@ -94,6 +94,9 @@ def test_the_models_template_and_one_that_replaces_it(tmp_path):
 
 def test_every_command_agrees_wherever_the_model_lies_and_however_its_json_is_laid_out(tmp_path):
     model = copy_of("qwen3.5", tmp_path)
+    edit_json(
+        model / "generation_config.json", lambda settings: settings.update(eos_token_id=float(settings["eos_token_id"]))
+    )
     for path in model.glob("*.json"):
         path.write_text(json.dumps(json.loads(path.read_text()), indent=3), encoding="utf-8-sig", newline="\r\n")
     assert {
@@ -139,3 +142,7 @@ def test_a_nan_in_one_embedding_fails_only_the_prompts_that_have_its_token(tmp_p
         run_lockstep("score", one, *device, "--ids", "5,8,6,7") for one in (TINY_MODELS / "qwen3.5", model)
     )
     assert spared.stdout == sound.stdout
+    # The second prompt could resume from a state that the first left in the cache.
+    lines = "".join(json.dumps({"prompt": [*range(20, 60), last], "max_tokens": 3}) + "\n" for last in (9, 10))
+    result = run_lockstep("batch", model, "-", *device, "--max-sequences", 1, input=lines, check=False)
+    assert [json.loads(line)["response"]["status_code"] for line in result.stdout.splitlines()] == [500, 200]

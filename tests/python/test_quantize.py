@@ -166,15 +166,22 @@ def test_an_unknown_word_split_is_refused(tmp_path, model_copy):
     assert "GGUF has no name for" in refusal(model_copy, tmp_path)
 
 
-def test_a_weight_that_is_not_a_number_is_named(tmp_path, model_copy):
+@pytest.mark.parametrize(
+    ("tensor", "message"),
+    [
+        ("up_proj", "layers.1.mlp.up_proj.weight holds a value that is not finite"),
+        ("down_proj", "blk.1.ffn_down.weight holds the weight"),
+    ],
+)
+def test_a_weight_that_is_not_a_number_is_named(tmp_path, model_copy, tensor, message):
     for path in model_copy.glob("*.safetensors"):
         content = bytearray(path.read_bytes())
         start = 8 + int.from_bytes(content[:8], "little")
-        if entry := json.loads(content[8:start]).get("model.layers.1.mlp.up_proj.weight"):
+        if entry := json.loads(content[8:start]).get(f"model.layers.1.mlp.{tensor}.weight"):
             at = start + entry["data_offsets"][0]
             content[at : at + 4] = b"\xff" * 4
             path.write_bytes(content)
-    assert "blk.1.ffn_up.weight holds the weight" in refusal(model_copy, tmp_path)
+    assert message in refusal(model_copy, tmp_path)
 
 
 def test_a_failed_write_keeps_the_old_file(tmp_path):

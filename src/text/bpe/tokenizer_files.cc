@@ -49,7 +49,7 @@ void read_configs(const fs::path& folder, const Json& model_config, TokenizerSpe
 void read_stop_tokens(const Json& config, TokenizerInfo& info) {
   // Iterating over a number visits the number.
   for (const Json& id : json_field(config, "eos_token_id")) {
-    if (id.is_number_unsigned() && id < kMaxVocabulary) info.end_of_turn.push_back(json_token_id(id));
+    if (id.is_number() && id >= 0 && id < kMaxVocabulary) info.end_of_turn.push_back(id.get<TokenId>());
   }
 }
 
