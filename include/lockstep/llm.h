@@ -125,7 +125,7 @@ class Llm {
   std::string detokenize(const std::vector<int32_t>& tokens) const;
 
   int context() const;
-  // Equal fingerprints give equal bits.
+  // Under equal fingerprints, a seeded request that fits the context gets the same reply.
   const std::string& fingerprint() const;
 
   struct State;

@@ -84,7 +84,8 @@ lockstep_status lockstep_open(const char* model, const char* options, lockstep_l
 void lockstep_close(lockstep_llm* llm);
 
 int lockstep_context(const lockstep_llm* llm);
-// Equal fingerprints give equal bits. Valid until the model is closed.
+// Under equal fingerprints, a seeded request that fits the context gets the same reply.
+// Valid until the model is closed.
 const char* lockstep_fingerprint(const lockstep_llm* llm);
 
 // Starts a request and returns at once. `request` is the JSON body of /v1/chat/completions, or of /v1/completions
