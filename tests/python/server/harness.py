@@ -3,6 +3,7 @@
 import http.client
 import itertools
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -147,6 +148,10 @@ class Server(Client):
     def kill(self):
         self.exit_code = -signal.SIGKILL
         self.process.kill()
+
+    def memory_kib(self, kind):
+        """VmRSS is what is resident now, and VmHWM the most so far."""
+        return int(re.search(rf"{kind}:\s*(\d+)", Path(f"/proc/{self.process.pid}/status").read_text())[1])
 
     def log(self):
         return self.log_path.read_text()

@@ -1,12 +1,13 @@
 """Memory and time stay in proportion to the request."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from .harness import CHAT, COMPLETIONS, MESSAGES, RESPONSES, question, user
 from .replies import ROUTES
+
+pytestmark = pytest.mark.resources
 
 MEGABYTES = 16
 SHAPES = {"word": "Z", "words": "a b ", "spaces": " ", "control": "<|im_start|>", "accents": "e\u0301"}
@@ -16,19 +17,15 @@ def text_of(shape):
     return "a" + SHAPES[shape] * (MEGABYTES * 10**6 // len(SHAPES[shape].encode("unicode_escape"))) + "a"
 
 
-def peak_megabytes(server):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) / 1000
-
-
 @pytest.fixture
 def fresh(start_scripted):
     with start_scripted(context=8192) as running:
-        running.at_start = peak_megabytes(running)
+        running.at_start = running.memory_kib("VmHWM")
         yield running
 
 
 def growth(server):
-    return peak_megabytes(server) - server.at_start
+    return (server.memory_kib("VmHWM") - server.at_start) / 1000
 
 
 def tokens_counted(path, response):

@@ -5,7 +5,6 @@ import random
 import re
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from conftest import PROGRAM
 
@@ -44,10 +43,6 @@ def outcome(server, path, body):
     return read_reply(path, answer), logprobs
 
 
-def resident_megabytes(server):
-    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) / 1024
-
-
 def soak(server, count):
     """Returns the server's resident memory after each quarter."""
     requests = [make_request(index) for index in range(96)]
@@ -77,7 +72,7 @@ def soak(server, count):
         for quarter in range(4):
             kinds.update(pool.map(visit, range(quarter, count, 4)))
             server.wait_until_idle()
-            memory.append(round(resident_megabytes(server), 1))
+            memory.append(round(server.memory_kib("VmRSS") / 1024, 1))
     statuses = Counter()
     for name, value in server.metrics().items():
         if name.startswith("requests_total"):

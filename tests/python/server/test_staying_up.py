@@ -1,11 +1,9 @@
 """A lost device, logits that are not numbers, floods of connections, and memory in proportion to a request."""
 
 import json
-import re
 import resource
 import subprocess
 from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 
@@ -114,10 +112,7 @@ def test_probes_answer_when_replies_would_take_every_descriptor(start_scripted):
         assert "connections are in use" in server.post(COMPLETIONS, question(COMPLETIONS)).error(429)["message"]
 
 
-def peak_mib(server):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1]) / 1024
-
-
+@pytest.mark.resources
 @pytest.mark.parametrize(
     "body",
     [
@@ -126,10 +121,8 @@ def peak_mib(server):
     ],
     ids=["waiting", "drafting"],
 )
-def test_the_choices_of_long_prompts_take_memory_in_proportion(start_scripted, pytestconfig, body):
-    if pytestconfig.getoption("server_bin").parent.name.startswith("build-"):
-        pytest.skip("a sanitizer holds on to freed memory")
+def test_the_choices_of_long_prompts_take_memory_in_proportion(start_scripted, body):
     with start_scripted(sequences=128) as server:
-        before = peak_mib(server)
+        before = server.memory_kib("VmHWM")
         server.ask(COMPLETIONS, body)
-        assert peak_mib(server) - before < 64
+        assert server.memory_kib("VmHWM") - before < 64 * 1024
