@@ -16,7 +16,9 @@ int available_cores() {
   cpu_set_t allowed;
   const bool has_mask = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
   const int64_t cores = has_mask ? CPU_COUNT(&allowed) : static_cast<int>(std::thread::hardware_concurrency());
-  return static_cast<int>(std::max<int64_t>(std::min(cores, cgroup_cores().value_or(cores)), 1));
+  // Read once, since it takes several files and loading asks for every piece of every matrix.
+  static const std::optional<int64_t> quota = cgroup_cores();
+  return static_cast<int>(std::max<int64_t>(std::min(cores, quota.value_or(cores)), 1));
 }
 
 void parallel_for(int64_t count, const std::function<void(int64_t)>& body, int threads) {
