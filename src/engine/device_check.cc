@@ -5,6 +5,10 @@ namespace {
 
 constexpr int kAttempts = 3;
 
+Step one_token_step() {
+  return {.tokens = {0}, .sequences = {{.rows = 1}}, .pages = {0}, .outputs = {{.position = 1}}};
+}
+
 void exercise(Executor& executor) {
   const ExecutorFacts& facts = executor.facts();
   const CacheCapacity& capacity = facts.capacity;
@@ -14,16 +18,20 @@ void exercise(Executor& executor) {
   if (last_page > 0) executor.copy_page(0, last_page);
   if (last_slot > 0) executor.copy_slot(0, last_slot);
 
-  Step step{.tokens = {0}, .sequences = {{.rows = 1}}, .pages = {0}, .outputs = {{.position = 1}}};
-  executor.launch(step);
-  executor.collect();
+  run_one_token(executor);
   if (!facts.has_draft_head) return;
+  Step step = one_token_step();
   step.source_rows = {0};
   executor.launch_draft(step, DraftSource::kTrunk);
   executor.collect();
 }
 
 }  // namespace
+
+void run_one_token(Executor& executor) {
+  executor.launch(one_token_step());
+  executor.collect();
+}
 
 bool device_works(Executor& executor) {
   for (int attempt = 0; attempt < kAttempts; ++attempt) {

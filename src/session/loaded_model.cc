@@ -7,6 +7,7 @@
 
 #include "base/host_memory.h"
 #include "base/log.h"
+#include "engine/device_check.h"
 #include "hub/hub.h"
 #include "model/fingerprint.h"
 #include "model/load.h"
@@ -21,12 +22,6 @@ MemoryPlan announce_plan(const Model& model, const Backend& backend, const LoadO
   log_info("{} ({}) on {}", model.name, model.format, backend.info().hardware);
   log_info("{}", summarize(plan));
   return plan;
-}
-
-// The GPU's kernels check their shapes as they are launched, which must not wait for the first request.
-void try_one_token(Executor& executor) {
-  executor.launch({.tokens = {0}, .sequences = {{.rows = 1}}, .pages = {0}, .outputs = {{}}});
-  executor.collect();
 }
 
 }  // namespace
@@ -48,7 +43,8 @@ LoadedModel::LoadedModel(Model opened, const BackendOptions& backend_options, co
   std::future<uint64_t> weights_hash = scan.get_future();
   const std::jthread scanner(std::move(scan));
   executor = load_executor(model, *backend, plan);
-  if (backend->info().has_host_tier) try_one_token(*executor);
+  // The GPU's kernels check their shapes as they are launched, which must not wait for the first request.
+  if (backend->info().has_host_tier) run_one_token(*executor);
   hash = model_hash(model, weights_hash.get(), load_options.kv_type, backend->info());
 }
 
