@@ -1,4 +1,4 @@
-// Lockstep's C++ interface. docs/libraries.md is its manual.
+// Lockstep's C++ interface. docs/reference/libraries.md is its manual.
 #pragma once
 
 #include <chrono>

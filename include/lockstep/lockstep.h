@@ -1,4 +1,4 @@
-// Lockstep's C interface. docs/libraries.md is its manual. Strings are UTF-8 and end with a zero byte.
+// Lockstep's C interface. docs/reference/libraries.md is its manual. Strings are UTF-8 and end with a zero byte.
 #ifndef LOCKSTEP_LOCKSTEP_H_
 #define LOCKSTEP_LOCKSTEP_H_
 

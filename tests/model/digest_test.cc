@@ -1,4 +1,5 @@
-// Holds the arithmetic to the digests in tests/fixtures/digests.txt. docs/exactness.md says how to record new ones.
+// Holds the arithmetic to the digests in tests/fixtures/digests.txt.
+// docs/internals/exactness.md says how to record new ones.
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 

@@ -35,8 +35,8 @@ def test_every_command_has_examples_that_use_its_flags(helps):
 
 
 def test_the_manual_names_every_command_and_only_real_flags_and_files(helps):
-    assert [name for name in helps if f"`{name}" not in (ROOT / "docs/cli.md").read_text()] == []
-    for page in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]:
+    assert [name for name in helps if f"`{name}" not in (ROOT / "docs/reference/cli.md").read_text()] == []
+    for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         text = page.read_text()
         for line in re.findall(r"^(?:build/bin/)?(lockstep [a-z]+.*)", text.replace("\\\n", ""), re.MULTILINE):
             assert_known_flags(line, helps)

@@ -47,7 +47,7 @@ struct UnsupportedField {
 };
 
 // Clients of llama.cpp send its fields on every route, and so each row holds on every route that lacks the feature.
-// docs/api.md lists the fields that are missing here because they cannot change a result.
+// docs/reference/api.md lists the fields that are missing here because they cannot change a result.
 constexpr UnsupportedField kUnsupported[] = {
     // Samplers
     {"adaptive_target", kGenerating, "[-1]"},

@@ -120,7 +120,7 @@ def test_a_field_that_this_route_lacks_is_refused(server, path, extras, named):
 )
 def test_every_field_of_the_sdks_is_in_the_manual(params):
     """A newer SDK fails here until someone has decided what its new fields do."""
-    named = set(re.findall(r"`([a-z_]+)", (ROOT / "docs" / "api.md").read_text()))
+    named = set(re.findall(r"`([a-z_]+)", (ROOT / "docs/reference/api.md").read_text()))
     headers = {"betas", "user_profile_id", "workspace_id"}
     assert params.__annotations__.keys() - headers - named == set()
 
