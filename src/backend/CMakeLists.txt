@@ -1,13 +1,9 @@
-lockstep_library(backend LINK lockstep_base)
+add_subdirectory(sampling)
+add_subdirectory(reference)
+add_subdirectory(cpu)
+lockstep_library(backend LINK lockstep_base lockstep_sampling lockstep_reference lockstep_cpu)
 
-foreach(part sampling reference cpu)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${part}/CMakeLists.txt)
-    add_subdirectory(${part})
-    target_link_libraries(lockstep_backend PUBLIC lockstep_${part})
-  endif()
-endforeach()
-
-if(LOCKSTEP_CUDA AND EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/cuda/CMakeLists.txt)
+if(LOCKSTEP_CUDA)
   add_subdirectory(cuda)
   target_link_libraries(lockstep_backend PUBLIC lockstep_cuda)
   target_compile_definitions(lockstep_backend PRIVATE LOCKSTEP_WITH_CUDA)

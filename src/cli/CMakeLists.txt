@@ -3,10 +3,8 @@ find_package(CLI11 2.1 REQUIRED)
 # Commands register themselves, so their files belong to the program and not to a library, which would drop them.
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(lockstep ${sources})
-foreach(part batch server bench verify session check engine text model backend formats hub base)
-  target_link_libraries(lockstep PRIVATE $<TARGET_NAME_IF_EXISTS:lockstep_${part}>)
-endforeach()
-target_link_libraries(lockstep PRIVATE CLI11::CLI11)
+target_link_libraries(lockstep PRIVATE lockstep_batch lockstep_server lockstep_bench lockstep_verify lockstep_session
+  lockstep_check CLI11::CLI11)
 # CLI11 compiles slowly when optimised. But the whole program gets this file's copy of std::string's functions, so -O0
 # would slow all work on text.
 set_source_files_properties(main.cc PROPERTIES
