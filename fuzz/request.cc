@@ -6,11 +6,11 @@
 #include "base/files.h"
 #include "base/strings.h"
 #include "fuzz.h"
-#include "server/api/generation.h"
-#include "server/api/request_body.h"
-#include "server/api/routes.h"
+#include "generate/generation.h"
+#include "generate/worker_pool.h"
+#include "protocols/request_body.h"
+#include "protocols/routes.h"
 #include "server/scripted_model.h"
-#include "server/worker_pool.h"
 #include "text/chat_template.h"
 
 namespace lockstep {

@@ -1,1 +1,1 @@
-lockstep_library(batch LINK lockstep_server)
+lockstep_library(batch LINK lockstep_protocols)

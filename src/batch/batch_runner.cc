@@ -8,8 +8,8 @@
 
 #include "base/json.h"
 #include "base/progress.h"
-#include "server/api/offline_api.h"
-#include "server/api/request_body.h"
+#include "batch/offline_api.h"
+#include "protocols/request_body.h"
 
 namespace lockstep {
 namespace {

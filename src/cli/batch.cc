@@ -6,7 +6,7 @@
 #include "batch/batch_runner.h"
 #include "cli/command.h"
 #include "cli/engine_flags.h"
-#include "server/api/session_model.h"
+#include "generate/session_model.h"
 
 namespace lockstep {
 namespace {

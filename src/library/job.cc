@@ -8,7 +8,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "server/api/generation.h"
+#include "generate/generation.h"
 
 namespace lockstep {
 namespace {

@@ -2,11 +2,11 @@
 
 #include <memory>
 
+#include "generate/served_model.h"
+#include "generate/task.h"
+#include "generate/work_count.h"
+#include "generate/worker_pool.h"
 #include "lockstep/llm.h"
-#include "server/api/served_model.h"
-#include "server/api/task.h"
-#include "server/work_count.h"
-#include "server/worker_pool.h"
 
 namespace lockstep {
 

@@ -7,11 +7,11 @@
 
 #include "base/log.h"
 #include "base/random.h"
+#include "generate/session_model.h"
 #include "library/job.h"
 #include "library/options.h"
-#include "server/api/request_body.h"
-#include "server/api/routes.h"
-#include "server/api/session_model.h"
+#include "protocols/request_body.h"
+#include "protocols/routes.h"
 
 namespace lockstep {
 

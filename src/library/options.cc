@@ -8,7 +8,7 @@
 
 #include "base/json.h"
 #include "base/strings.h"
-#include "server/api/field.h"
+#include "protocols/field.h"
 
 namespace lockstep {
 namespace {

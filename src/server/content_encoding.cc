@@ -8,7 +8,7 @@
 #include <new>
 
 #include "base/strings.h"
-#include "server/api/api_error.h"
+#include "protocols/api_error.h"
 
 namespace lockstep {
 

@@ -9,13 +9,13 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/strings.h"
-#include "server/api/json_writer.h"
-#include "server/api/request_body.h"
-#include "server/api/routes.h"
+#include "generate/worker_pool.h"
+#include "protocols/json_writer.h"
+#include "protocols/request_body.h"
+#include "protocols/routes.h"
 #include "server/chat_page.h"
 #include "server/content_encoding.h"
 #include "server/visit.h"
-#include "server/worker_pool.h"
 
 namespace lockstep {
 namespace {

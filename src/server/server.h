@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "generate/served_model.h"
 #include "server/access.h"
-#include "server/api/served_model.h"
 #include "server/http/http_server.h"
 
 namespace lockstep {

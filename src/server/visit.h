@@ -8,10 +8,10 @@
 #include <string>
 #include <string_view>
 
-#include "server/api/generation.h"
+#include "generate/generation.h"
+#include "generate/work_count.h"
 #include "server/http/http_server.h"
 #include "server/metrics.h"
-#include "server/work_count.h"
 
 namespace lockstep {
 

@@ -6,7 +6,7 @@
 
 #include "base/files.h"
 #include "batch/batch_runner.h"
-#include "server/api/field.h"
+#include "protocols/field.h"
 #include "server/lifetime.h"
 #include "server/scripted_model.h"
 #include "session/session.h"

@@ -1,0 +1,1 @@
+lockstep_library(generate LINK lockstep_session lockstep_protocols)

@@ -1,0 +1,1 @@
+lockstep_library(protocols RECURSE LINK lockstep_generate)

@@ -1,0 +1,64 @@
+#include "protocols/api_error.h"
+
+#include <string_view>
+
+#include "engine/request.h"
+#include "protocols/json_writer.h"
+
+namespace lockstep {
+namespace {
+
+// Clients shorten their history only when they find these very words.
+ApiError overflow_error(const ContextOverflow& overflow, Dialect dialect) {
+  const bool is_exact = overflow.count == ContextOverflow::Count::kExact;
+  if (dialect == Dialect::kAnthropic) {
+    return {400, fmt::format("prompt is too long: {} tokens > {} maximum{}", overflow.prompt_tokens, overflow.context,
+                             is_exact ? "" : ", and more that were not counted")};
+  }
+  return {400,
+          fmt::format("This model's maximum context length is {} tokens. The prompt has {}{} tokens, which leaves no "
+                      "room for a reply.",
+                      overflow.context, is_exact ? "" : "at least ", overflow.prompt_tokens),
+          "context_length_exceeded"};
+}
+
+std::string_view error_type(int status, Dialect dialect) {
+  const bool anthropic = dialect == Dialect::kAnthropic;
+  if (status == 401) return "authentication_error";
+  if (status == 403) return "permission_error";
+  if (status == 404) return "not_found_error";
+  if (status == 429) return "rate_limit_error";
+  if (status == 413 && anthropic) return "request_too_large";
+  if (status == 503 && anthropic) return "overloaded_error";
+  if (status >= 500) return anthropic ? "api_error" : "server_error";
+  return "invalid_request_error";
+}
+
+}  // namespace
+
+ApiError current_api_error(Dialect dialect) {
+  try {
+    throw;
+  } catch (const ApiError& error) {
+    return error;
+  } catch (const ContextOverflow& overflow) {
+    return overflow_error(overflow, dialect);
+  } catch (const EngineBusy& error) {
+    return {429, error.what(), "queue_full"};
+  } catch (const UsageError& error) {
+    return {400, error.what()};
+  } catch (const std::exception& error) {
+    return {500, error.what()};
+  }
+}
+
+std::string error_body(const ApiError& error, Dialect dialect) {
+  JsonWriter json;
+  json.object();
+  if (dialect == Dialect::kAnthropic) json.field("type", "error");
+  json.object("error").field("type", error_type(error.status, dialect)).field("message", error.what());
+  if (dialect == Dialect::kOpenAi) json.text_or_null("param", error.param).text_or_null("code", error.code);
+  return json.finish();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,190 @@
+// POST /v1/chat/completions
+#include <algorithm>
+#include <utility>
+
+#include "protocols/conversation.h"
+#include "protocols/openai/choices_writer.h"
+#include "protocols/settings.h"
+#include "protocols/unsupported_fields.h"
+
+namespace lockstep {
+namespace {
+
+using Kind = ReplyPart::Kind;
+
+void read_tools(const Field& tools, ClientChat& conversation) {
+  for (const Field& tool : tools.items(kMaxTools)) {
+    if (tool["type"]) tool["type"].one_of({"function"});
+    conversation.add_tool({.name = read_name(tool["function"]["name"]),
+                           .description = tool["function"]["description"].string_or(""),
+                           .schema = read_schema(tool["function"]["parameters"]),
+                           .verbatim = tool},
+                          tool);
+  }
+}
+
+void read_message(const Field& field, ClientChat& conversation) {
+  ClientChat::Message message{
+      .role = field["role"].one_of({"system", "developer", "user", "assistant", "tool"}),
+      .reasoning = field[field["reasoning_content"].is_set() ? "reasoning_content" : "reasoning"].string_or(""),
+      .call_id = field["tool_call_id"].string_or(""),
+      .name = field["name"].string_or(""),
+  };
+  const Author author = conversation.author_of_next(message.role);
+  const Field content = field["content"];
+  for (const Field& part : content.is_array() ? content.items() : std::vector{content}) {
+    if (part.is_object() && part["type"].string_or("") == "thinking") {
+      append_content(message.reasoning, part["thinking"].otherwise(part["text"]), author);
+    } else {
+      append_content(message.text, part, author);
+    }
+  }
+  message.text += field["refusal"].string_or("");
+  for (const Field& call : field["tool_calls"].items()) {
+    const Field arguments = call["function"]["arguments"];
+    message.calls.push_back({.id = call["id"].string_or(""),
+                             .tool = call["function"]["name"].string(),
+                             .arguments = arguments.is_object() ? arguments.dump() : arguments.string_or("{}")});
+  }
+  read_tools(field["tools"], conversation);
+  conversation.messages.push_back(std::move(message));
+}
+
+void read_tool_choice(const Field& choice, ClientChat& conversation) {
+  if (!choice.is_object()) {
+    conversation.tool_use = read_tool_use(choice);
+  } else if (choice["type"].one_of({"function", "allowed_tools"}) == "function") {
+    conversation.tool_use = ClientChat::ToolUse::kNamed;
+    conversation.named_tool = choice["function"]["name"].string();
+  } else {
+    conversation.tool_use = read_tool_use(choice["allowed_tools"]["mode"]);
+    std::map<std::string, Field> allowed;
+    for (const Field& tool : choice["allowed_tools"]["tools"].items(kMaxTools)) {
+      allowed.emplace(tool["function"]["name"].string(), tool);
+    }
+    conversation.allow_only(allowed);
+  }
+}
+
+class ChatWriter : public ChoicesWriter {
+ public:
+  ChatWriter(const ApiCall& call, const Task& task, bool logprobs)
+      : ChoicesWriter(call, task, {"chatcmpl", "chat.completion", "chat.completion.chunk"}), logprobs_(logprobs) {}
+
+ private:
+  bool lists_prompt_ids_per_choice() const override { return false; }
+
+  void write_choice(JsonWriter& json, const Transcript& transcript, int choice, const Progress* progress) override {
+    const ChoiceRecord& record = transcript.choices[choice];
+    if (progress == nullptr) {
+      write_message(json, record, choice);
+    } else {
+      write_delta(json, record, *progress);
+    }
+    write_logprobs(json, record);
+  }
+
+  void write_message(JsonWriter& json, const ChoiceRecord& record, int choice) const {
+    const auto is_call = [](const ReplyPart& part) { return part.kind == Kind::kCall; };
+    const bool has_calls = std::any_of(record.parts.begin(), record.parts.end(), is_call);
+    const std::string content = record.joined(Kind::kContent);
+    json.object("message").field("role", "assistant");
+    if (has_calls) {
+      json.text_or_null("content", content).array("tool_calls");
+      for (const ReplyPart& part : record.parts) {
+        if (is_call(part)) open_call(json.object(), choice, part).field("arguments", part.text).end().end();
+      }
+      json.end();
+    } else {
+      json.field("content", content);
+    }
+    const std::string reasoning = record.joined(Kind::kReasoning);
+    if (!reasoning.empty()) json.field("reasoning_content", reasoning);
+    json.end();
+  }
+
+  void write_delta(JsonWriter& json, const ChoiceRecord& record, const Progress& progress) const {
+    std::string content;
+    std::string reasoning;
+    bool has_calls = false;
+    json.object("delta");
+    if (progress.first) json.field("role", "assistant");
+    for (const Progress::Piece& piece : progress.pieces) {
+      const ReplyPart& part = record.parts[piece.part];
+      if (part.kind != Kind::kCall) {
+        (part.kind == Kind::kContent ? content : reasoning) += piece.text;
+        continue;
+      }
+      if (!std::exchange(has_calls, true)) json.array("tool_calls");
+      json.object().field("index", part.call_index);
+      (piece.opens ? open_call(json, progress.choice, part) : json.object("function"))
+          .field("arguments", piece.text)
+          .end()
+          .end();
+    }
+    if (has_calls) json.end();
+    if (!reasoning.empty()) json.field("reasoning_content", reasoning);
+    if (!content.empty() || progress.first) json.field("content", content);
+    json.end();
+  }
+
+  JsonWriter& open_call(JsonWriter& json, int choice, const ReplyPart& call) const {
+    json.field("id", header().call_id("call", choice, call)).field("type", "function");
+    return json.object("function").field("name", call.tool);
+  }
+
+  void write_logprobs(JsonWriter& json, const ChoiceRecord& record) const {
+    if (!logprobs_) {
+      json.null("logprobs");
+      return;
+    }
+    json.object("logprobs").array("content");
+    for (const OutputToken& token : record.tokens) {
+      open_token(json, {token.id, token.logprob}).array("top_logprobs");
+      for (const TokenLogprob& rival : token.top) open_token(json, rival).end();
+      json.end().end();
+    }
+    json.end().end();
+  }
+
+  JsonWriter& open_token(JsonWriter& json, TokenLogprob token) const {
+    json.object().field("token", token_label(token.token)).field("logprob", token.logprob).array("bytes");
+    for (const char byte : tokenizer().token_bytes(token.token)) json.value(static_cast<unsigned char>(byte));
+    return json.end();
+  }
+
+  bool logprobs_;
+};
+
+}  // namespace
+
+ClientChat read_chat_conversation(const Field& body) {
+  ClientChat conversation;
+  read_tools(body["tools"], conversation);
+  for (const Field& message : body["messages"].items()) read_message(message, conversation);
+  if (conversation.messages.empty()) body["messages"].refuse("must hold at least one message");
+  read_tool_choice(body["tool_choice"], conversation);
+  conversation.parallel_calls = body["parallel_tool_calls"].boolean_or(true);
+  read_reply_format(body["response_format"], body["response_format"]["json_schema"], conversation);
+  read_reasoning(body, conversation);
+  conversation.continue_final_message = body["continue_final_message"].boolean_or(false);
+  conversation.add_generation_prompt = body["add_generation_prompt"].boolean_or(!conversation.continue_final_message);
+  return conversation;
+}
+
+ApiAnswer create_chat_completion(const ApiCall& call) {
+  const Field& body = call.body;
+  refuse_unsupported(body, RequestKind::kChat);
+  Request request = read_settings(call);
+  request.choices = read_choice_count(body);
+  request.top_logprobs = static_cast<int>(body["top_logprobs"].integer_or(0, 0, kMaxTopLogprobs));
+  const bool logprobs = body["logprobs"].boolean_or(false) || request.top_logprobs > 0;
+
+  Task task = chat_task(call, read_chat_conversation(body), std::move(request));
+  task.stop_strings = read_stop_strings(body);
+  task.keep_tokens = logprobs || body["return_token_ids"].boolean_or(false);
+  task.writer = std::make_unique<ChatWriter>(call, task, logprobs);
+  return task;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,40 @@
+#include "protocols/routes.h"
+
+#include <array>
+
+namespace lockstep {
+namespace {
+
+constexpr std::array<ApiRoute, 10> kRoutes{{
+    {"POST", "/v1/chat/completions", Dialect::kOpenAi, create_chat_completion, true},
+    {"POST", "/v1/completions", Dialect::kOpenAi, create_completion, true},
+    {"POST", "/v1/responses", Dialect::kOpenAi, create_response, true},
+    {"POST", "/v1/messages", Dialect::kAnthropic, create_message, true},
+    {"POST", "/v1/messages/count_tokens", Dialect::kAnthropic, count_message_tokens},
+    {"GET", "/v1/models", Dialect::kOpenAi, list_models},
+    {"GET", "/v1/models/", Dialect::kOpenAi, describe_model},
+    {"GET", "/tokenizer_info", Dialect::kOpenAi, describe_tokenizer},
+    {"POST", "/tokenize", Dialect::kOpenAi, tokenize_text},
+    {"POST", "/detokenize", Dialect::kOpenAi, detokenize_ids},
+}};
+
+}  // namespace
+
+const ApiRoute* find_api_route(std::string_view path) {
+  if (path.ends_with('/')) path.remove_suffix(1);
+  for (const ApiRoute& route : kRoutes) {
+    if (route.path.ends_with('/') ? path.starts_with(route.path) : path == route.path) return &route;
+  }
+  return nullptr;
+}
+
+ApiAnswer answer(const ApiRoute& route, const ApiCall& call) {
+  ApiAnswer result = route.translate(call);
+  if (const Task* task = std::get_if<Task>(&result)) {
+    const Engine& engine = call.model.engine;
+    for (const Request& request : task->requests) validate(request, engine.vocabulary(), engine.context());
+  }
+  return result;
+}
+
+}  // namespace lockstep
