@@ -22,14 +22,14 @@ void exercise(Executor& executor) {
   if (!facts.has_draft_head) return;
   Step step = one_token_step();
   step.source_rows = {0};
-  executor.launch_draft(step, DraftSource::kTrunk);
+  executor.launch(Program::kFirstDraft, step);
   executor.collect();
 }
 
 }  // namespace
 
 void run_one_token(Executor& executor) {
-  executor.launch(one_token_step());
+  executor.launch(Program::kTrunk, one_token_step());
   executor.collect();
 }
 

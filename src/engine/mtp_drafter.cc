@@ -21,12 +21,12 @@ class MtpDrafter final : public Drafter {
     if (round.step.tokens.empty()) return;
     int outstanding = 0;
     try {
-      executor_.launch_draft(round.step, DraftSource::kTrunk);
+      executor_.launch(Program::kFirstDraft, round.step);
       ++outstanding;
       for (int depth = 1; outstanding > 0; ++depth) {
         Round next = deeper_round(round, depth);
         if (!next.tasks.empty()) {
-          executor_.launch_draft(next.step, DraftSource::kDraft);
+          executor_.launch(Program::kDeeperDraft, next.step);
           ++outstanding;
         }
         --outstanding;

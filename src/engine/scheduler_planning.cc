@@ -53,7 +53,7 @@ bool Scheduler::launch_step() {
     statistics_.longest_draft = std::max(statistics_.longest_draft, length(entry.drafts));
   }
   record.launched_at = clock_();
-  executor_.launch(builder_.step());
+  executor_.launch(Program::kTrunk, builder_.step());
   in_flight_.push_back(std::move(record));
   return true;
 }

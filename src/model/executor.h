@@ -9,20 +9,30 @@ namespace lockstep {
 
 struct ExecutorFacts {
   int vocabulary = 0;
+  int hidden = 0;               // the width of an embedding or a hidden state
+  int adapters = 0;             // loaded, numbered from 1
   bool has_pages = false;       // some layer attends, so sequences need pages
   bool has_slots = false;       // some layer is recurrent, so sequences need a state slot
-  bool has_draft_head = false;  // launch_draft may be called
+  bool has_draft_head = false;  // the draft programs may be launched
   CacheCapacity capacity;
   int context = 0;        // most tokens in one sequence
   int max_sequences = 0;  // most sequences in one step
   int max_step_rows = 0;  // most tokens in one step; any of them may be an output
 };
 
-// Whose rows a draft step's `source_rows` name. Each stays valid until the next step of its own kind has read it.
-enum class DraftSource : uint8_t {
-  kTrunk,  // the latest trunk step
-  kDraft,  // the latest draft step, for a deeper draft
+// What a step runs through.
+enum class Program : uint8_t {
+  kTrunk,         // the next two in one launch
+  kTrunkLayers,   // embedding and layers; it returns the step's hidden rows, and no samples
+  kTrunkOutputs,  // LM head and sampling, for a step with no tokens, on the rows of the kTrunkLayers step just before
+  // The draft (MTP) head. A row pairs the hidden state of its source row with the token that followed it, and predicts
+  // the token after that. The head attends over a layer of its own in the sequence's pages, so every earlier position
+  // must have passed through it. It touches no slot.
+  kFirstDraft,   // `source_rows` name rows of the latest trunk step
+  kDeeperDraft,  // they name rows of the latest draft step
 };
+
+constexpr bool is_draft(Program program) { return program == Program::kFirstDraft || program == Program::kDeeperDraft; }
 
 // A loaded model with its cache: all that the engine drives. One thread uses it at a time.
 class Executor {
@@ -30,12 +40,8 @@ class Executor {
   virtual ~Executor() = default;
   virtual const ExecutorFacts& facts() const = 0;
 
-  // Starts a step through the trunk. Every step is collected, and at most two are outstanding.
-  virtual void launch(const Step& step) = 0;
-  // Starts a step through the draft (MTP) head. A row pairs the hidden state of its source row with the token that
-  // followed it, and predicts the token after that. The head attends over a layer of its own in the sequence's
-  // pages, so every earlier position must have passed through it. It touches no slot.
-  virtual void launch_draft(const Step& step, DraftSource source) = 0;
+  // Every launch is collected, and at most two are outstanding.
+  virtual void launch(Program program, const Step& step) = 0;
   // Waits for the oldest step not yet collected.
   virtual StepResult collect() = 0;
   // Whether a back end may replay recorded steps, as it does at first. It changes no bit.

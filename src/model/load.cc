@@ -10,6 +10,7 @@ class ModelExecutor final : public Executor {
  public:
   ModelExecutor(const Model& model, Backend& backend, const MemoryPlan& plan)
       : facts_{.vocabulary = model.description.vocabulary,
+               .hidden = model.description.hidden,
                .has_pages = plan.shape.has_pages(),
                .has_slots = plan.shape.has_slots(),
                .has_draft_head = plan.draft_head,
@@ -23,18 +24,12 @@ class ModelExecutor final : public Executor {
 
   const ExecutorFacts& facts() const override { return facts_; }
 
-  void launch(const Step& step) override {
-    const int outputs = checked_outputs(step);
-    backend_.launch(step, may_replay_ ? kTrunkProgram : 0, [this, outputs] { run_trunk(backend_, network_, outputs); });
-  }
-
-  void launch_draft(const Step& step, DraftSource source) override {
-    if (!network_.draft) fail("the model was loaded without a draft head");
-    const DraftHead* draft = &*network_.draft;
-    const int outputs = checked_outputs(step);
-    const int program = source == DraftSource::kTrunk ? kFirstDraftProgram : kDeeperDraftProgram;
-    backend_.launch(step, may_replay_ ? program : 0,
-                    [this, draft, source, outputs] { run_draft(backend_, network_, *draft, source, outputs); });
+  void launch(Program program, const Step& step) override {
+    if (is_draft(program) && !network_.draft) fail("the model was loaded without a draft head");
+    if (program != Program::kTrunkOutputs) check_tokens(step);
+    const int outputs = static_cast<int>(step.outputs.size());
+    const int id = may_replay_ && program != Program::kTrunkOutputs ? 1 + static_cast<int>(program) : 0;
+    backend_.launch(step, id, [this, program, outputs] { run_program(backend_, network_, program, outputs); });
   }
 
   StepResult collect() override { return backend_.collect(); }
@@ -43,18 +38,13 @@ class ModelExecutor final : public Executor {
   void copy_slot(int from, int to) override { network_.cache->copy_slot(from, to); }
 
  private:
-  static constexpr int kTrunkProgram = 1;
-  static constexpr int kFirstDraftProgram = 2;
-  static constexpr int kDeeperDraftProgram = 3;
-
-  int checked_outputs(const Step& step) const {
+  void check_tokens(const Step& step) const {
     if (step.tokens.empty() || std::ssize(step.tokens) > facts_.max_step_rows) {
       fail("a step has {} tokens, but must have from 1 to {}", step.tokens.size(), facts_.max_step_rows);
     }
     for (const TokenId token : step.tokens) {
       if (token >= facts_.vocabulary) fail("token {} is outside the vocabulary of {}", token, facts_.vocabulary);
     }
-    return static_cast<int>(step.outputs.size());
   }
 
   ExecutorFacts facts_;

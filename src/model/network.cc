@@ -11,12 +11,15 @@ class Pass {
   Pass(Backend& backend, const Network& network, const Stack& stack)
       : backend_(backend), network_(network), stack_(stack), stream_(*stack.stream) {}
 
-  void run(int outputs) const {
+  void run_layers() const {
     const std::vector<Layer>& layers = stack_.layers;
     enter(layers.front().mixer_entry);
     for (size_t index = 0; index < layers.size(); ++index) {
       run_layer(layers[index], index + 1 < layers.size() ? layers[index + 1].mixer_entry : stack_.head_entry);
     }
+  }
+
+  void run_head(int outputs) const {
     Rows& logits = *network_.logits;
     for (int first = 0; first < outputs; first += logits.capacity) {
       const int count = std::min(logits.capacity, outputs - first);
@@ -120,19 +123,21 @@ class Pass {
 
 }  // namespace
 
-void run_trunk(Backend& backend, const Network& network, int outputs) {
-  backend.embed(*network.trunk.embedding, *network.trunk.stream);
-  if (network.embedding_scale != 1) backend.scale(*network.trunk.stream, network.embedding_scale);
-  Pass(backend, network, network.trunk).run(outputs);
-}
-
-void run_draft(Backend& backend, const Network& network, const DraftHead& draft, DraftSource source, int outputs) {
-  const Stack& earlier = source == DraftSource::kTrunk ? network.trunk : draft.stack;
-  backend.embed(*draft.stack.embedding, *draft.embedded);
-  backend.join_draft_input(*draft.embedded, draft.embedding_norm, *earlier.stream, earlier.head_entry.norm,
-                           draft.hidden_norm, *draft.joined);
-  backend.project(*draft.joined, *draft.join, *draft.stack.stream);
-  Pass(backend, network, draft.stack).run(outputs);
+void run_program(Backend& backend, const Network& network, Program program, int outputs) {
+  const Pass pass(backend, network, is_draft(program) ? network.draft->stack : network.trunk);
+  if (is_draft(program)) {
+    const DraftHead& draft = *network.draft;
+    const Stack& earlier = program == Program::kFirstDraft ? network.trunk : draft.stack;
+    backend.embed(*draft.stack.embedding, *draft.embedded);
+    backend.join_draft_input(*draft.embedded, draft.embedding_norm, *earlier.stream, earlier.head_entry.norm,
+                             draft.hidden_norm, *draft.joined);
+    backend.project(*draft.joined, *draft.join, *draft.stack.stream);
+  } else if (program != Program::kTrunkOutputs) {
+    backend.embed(*network.trunk.embedding, *network.trunk.stream);
+    if (network.embedding_scale != 1) backend.scale(*network.trunk.stream, network.embedding_scale);
+  }
+  if (program != Program::kTrunkOutputs) pass.run_layers();
+  if (program != Program::kTrunkLayers) pass.run_head(outputs);
 }
 
 }  // namespace lockstep

@@ -128,7 +128,6 @@ struct Network {
 };
 
 // The forward pass: the operations of one step with `outputs` outputs.
-void run_trunk(Backend& backend, const Network& network, int outputs);
-void run_draft(Backend& backend, const Network& network, const DraftHead& draft, DraftSource source, int outputs);
+void run_program(Backend& backend, const Network& network, Program program, int outputs);
 
 }  // namespace lockstep

@@ -45,8 +45,7 @@ class CrampedExecutor final : public Executor {
   }
 
   const ExecutorFacts& facts() const override { return facts_; }
-  void launch(const Step& step) override { whole_.launch(step); }
-  void launch_draft(const Step& step, DraftSource source) override { whole_.launch_draft(step, source); }
+  void launch(Program program, const Step& step) override { whole_.launch(program, step); }
   StepResult collect() override { return whole_.collect(); }
   void allow_replay(bool allowed) override { whole_.allow_replay(allowed); }
   void copy_page(int from, int to) override {

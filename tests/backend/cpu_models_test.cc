@@ -19,7 +19,7 @@ std::vector<float> logits_of(const Model& model, Backend& backend) {
       step.tokens.push_back((position * 37 + 11) % executor->facts().vocabulary);
       step.outputs.push_back({.row = row});
     }
-    executor->launch(step);
+    executor->launch(Program::kTrunk, step);
     const StepResult result = executor->collect();
     logits.insert(logits.end(), result.logits.begin(), result.logits.end());
   }

@@ -23,14 +23,10 @@ class FaultyDevice final : public Executor {
   explicit FaultyDevice(const FakeOptions& options) : model_(options) {}
 
   const ExecutorFacts& facts() const override { return model_.facts(); }
-  void launch(const Step& step) override {
-    enter(Call::kLaunch);
-    if (std::count(step.tokens.begin(), step.tokens.end(), poison) > 0) fail("a poisoned step");
-    model_.launch(step);
-  }
-  void launch_draft(const Step& step, DraftSource source) override {
-    enter(Call::kDraft);
-    model_.launch_draft(step, source);
+  void launch(Program program, const Step& step) override {
+    enter(is_draft(program) ? Call::kDraft : Call::kLaunch);
+    if (!is_draft(program) && std::ranges::count(step.tokens, poison) > 0) fail("a poisoned step");
+    model_.launch(program, step);
   }
   StepResult collect() override {
     StepResult result = model_.collect();

@@ -89,7 +89,11 @@ TokenId FakeModel::token_of(const Step& step, int row) const {
   return token >= 0 ? token : latest_samples_.at(-1 - token).drawn.token;
 }
 
-void FakeModel::launch(const Step& step) {
+void FakeModel::launch(Program program, const Step& step) {
+  is_draft(program) ? run_draft(program, step) : run_trunk(step);
+}
+
+void FakeModel::run_trunk(const Step& step) {
   if (std::exchange(failing_, false)) fail("the step failed");
   check_layout(step);
   trunk_rows_.clear();
@@ -107,14 +111,14 @@ void FakeModel::launch(const Step& step) {
   conclude(step, trunk_rows_, false, options_.step_seconds + options_.row_seconds * length(step.tokens));
 }
 
-void FakeModel::launch_draft(const Step& step, DraftSource source) {
+void FakeModel::run_draft(Program program, const Step& step) {
   require(facts().has_draft_head, "only a draft head drafts");
   check_layout(step);
   std::vector<Row> rows;
   for (const StepSequence& sequence : step.sequences) {
     for (int index = 0; index < sequence.rows; ++index) {
       const int row = sequence.first_row + index;
-      const Row& hidden = (source == DraftSource::kTrunk ? trunk_rows_ : draft_rows_).at(step.source_rows.at(row));
+      const Row& hidden = (program == Program::kFirstDraft ? trunk_rows_ : draft_rows_).at(step.source_rows.at(row));
       require(hidden.position == sequence.position + index, "a draft row continues the row at its position");
       if (facts().has_pages) cell(step, sequence, hidden.position);
       rows.push_back(follow(hidden, token_of(step, row)));

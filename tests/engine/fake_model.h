@@ -40,8 +40,7 @@ class FakeModel final : public Executor {
   explicit FakeModel(const FakeOptions& options = {});
 
   const ExecutorFacts& facts() const override { return options_.facts; }
-  void launch(const Step& step) override;
-  void launch_draft(const Step& step, DraftSource source) override;
+  void launch(Program program, const Step& step) override;
   StepResult collect() override;
   void allow_replay(bool /*allowed*/) override {}
   void copy_page(int from, int to) override { pages_.at(to) = pages_.at(from); }
@@ -68,6 +67,8 @@ class FakeModel final : public Executor {
   Row& cell(const Step& step, const StepSequence& sequence, int position);
   Row resume(const Step& step, const StepSequence& sequence);
   TokenId token_of(const Step& step, int row) const;
+  void run_trunk(const Step& step);
+  void run_draft(Program program, const Step& step);
   void conclude(const Step& step, const std::vector<Row>& rows, bool head, double seconds);
 
   FakeOptions options_;

@@ -166,8 +166,7 @@ class Relay : public Executor {
  public:
   explicit Relay(Executor& inner) : inner_(inner) {}
   const ExecutorFacts& facts() const override { return inner_.facts(); }
-  void launch(const Step& step) override { inner_.launch(step); }
-  void launch_draft(const Step& step, DraftSource source) override { inner_.launch_draft(step, source); }
+  void launch(Program program, const Step& step) override { inner_.launch(program, step); }
   StepResult collect() override { return inner_.collect(); }
   void allow_replay(bool allowed) override { inner_.allow_replay(allowed); }
   void copy_page(int from, int to) override { inner_.copy_page(from, to); }
@@ -179,10 +178,10 @@ class Relay : public Executor {
 
 struct HeadGivenWrongTokens : Relay {
   using Relay::Relay;
-  void launch_draft(const Step& step, DraftSource source) override {
+  void launch(Program program, const Step& step) override {
     Step changed = step;
-    for (TokenId& token : changed.tokens) token = token > 0 ? token - 1 : token;
-    Relay::launch_draft(changed, source);
+    for (TokenId& token : changed.tokens) token = is_draft(program) && token > 0 ? token - 1 : token;
+    Relay::launch(program, changed);
   }
 };
 
@@ -210,13 +209,9 @@ TEST_P(TrainedHybrid, MostOfTheHeadsDraftsAreAccepted) {
 // Changes the lowest bit of one logit in the steps that `when` picks.
 struct BitFlipper : Relay {
   BitFlipper(Executor& inner, bool (*when)(const Step&)) : Relay(inner), when(when) {}
-  void launch(const Step& step) override {
-    flips.push_back(when(step));
-    Relay::launch(step);
-  }
-  void launch_draft(const Step& step, DraftSource source) override {
-    flips.push_back(false);
-    Relay::launch_draft(step, source);
+  void launch(Program program, const Step& step) override {
+    flips.push_back(!is_draft(program) && when(step));
+    Relay::launch(program, step);
   }
   StepResult collect() override {
     StepResult result = Relay::collect();

@@ -59,7 +59,7 @@ Model with_broken(Model model, TensorKey key, float value) {
 }
 
 float last_logprob(const RunnableModel& runnable, const std::vector<TokenId>& tokens) {
-  runnable.executor->launch(lone_sequence_step(tokens, 0, 1));
+  runnable.executor->launch(Program::kTrunk, lone_sequence_step(tokens, 0, 1));
   return runnable.executor->collect().samples.back().drawn.logprob;
 }
 

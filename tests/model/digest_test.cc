@@ -47,7 +47,7 @@ uint64_t digest_of(const Model& model, Backend& backend, KvType kv_type, const W
       output.top_p = 0.95F;
       output.top_logprobs = 2;
     }
-    executor->launch(step);
+    executor->launch(Program::kTrunk, step);
     const StepResult result = executor->collect();
     digest = XXH64(result.logits.data(), result.logits.size() * sizeof(float), digest);
     for (const Sample& sample : result.samples) {

@@ -55,7 +55,7 @@ TEST_P(Exactness, ScoringAReplyGivesTheLogprobsItWasDrawnWith) {
     step.outputs = {step.outputs.back()};
     step.outputs[0].temperature = 1;
     step.keep_logits = false;
-    runnable.executor->launch(step);
+    runnable.executor->launch(Program::kTrunk, step);
     const TokenLogprob sample = runnable.executor->collect().samples.at(0).drawn;
     text.push_back(sample.token);
     drawn.push_back(sample.logprob);
@@ -64,7 +64,7 @@ TEST_P(Exactness, ScoringAReplyGivesTheLogprobsItWasDrawnWith) {
     Step step = lone_sequence_step(std::span(text).first(kPrompt + kReply - 1), 0, 1);
     step.outputs.erase(step.outputs.begin(), step.outputs.end() - kReply);
     for (StepOutput& output : step.outputs) output.forced = text[output.position];
-    runnable.executor->launch(step);
+    runnable.executor->launch(Program::kTrunk, step);
     std::vector<float> logprobs;
     for (const Sample& sample : runnable.executor->collect().samples) logprobs.push_back(sample.drawn.logprob);
     return logprobs;

@@ -50,7 +50,8 @@ std::vector<float> RunnableModel::logits(std::span<const TokenId> tokens, int ch
   std::vector<float> all;
   const int length = static_cast<int>(tokens.size());
   for (int first = 0; first < length; first += chunk) {
-    executor->launch(lone_sequence_step(tokens.subspan(first, std::min(chunk, length - first)), first, stride));
+    executor->launch(Program::kTrunk,
+                     lone_sequence_step(tokens.subspan(first, std::min(chunk, length - first)), first, stride));
     const std::vector<float> rows = executor->collect().logits;
     all.insert(all.end(), rows.begin(), rows.end());
   }
@@ -66,13 +67,13 @@ std::vector<std::vector<float>> RunnableModel::logits_by_depth(std::span<const T
       const int rows = std::min(chunk, length - depth - first);
       Step step = lone_sequence_step(tokens.subspan(first + depth, rows), first, stride);
       if (depth == 0) {
-        executor->launch(step);
+        executor->launch(Program::kTrunk, step);
       } else {
         // Each depth keeps its keys and values in pages of its own.
         for (int32_t& page : step.pages) page += (depth - 1) * kContext / kPageTokens;
         step.source_rows.resize(rows);
         std::iota(step.source_rows.begin(), step.source_rows.end(), 0);
-        executor->launch_draft(step, depth == 1 ? DraftSource::kTrunk : DraftSource::kDraft);
+        executor->launch(depth == 1 ? Program::kFirstDraft : Program::kDeeperDraft, step);
       }
       const std::vector<float> logits = executor->collect().logits;
       by_depth[depth].insert(by_depth[depth].end(), logits.begin(), logits.end());

@@ -40,8 +40,7 @@ ScriptedModel::Cell& ScriptedModel::cell(const Step& step, const StepSequence& s
 
 void ScriptedModel::read_rows(const Step& step, const StepSequence& sequence) {
   for (int row = 0; row < sequence.rows; ++row) {
-    TokenId token = step.tokens[sequence.first_row + row];
-    if (token < 0) token = latest_.at(-1 - token).drawn.token;
+    const TokenId token = step.tokens[sequence.first_row + row];
     if (tokenizer_.token_bytes(token) == "\a") std::this_thread::sleep_for(std::chrono::milliseconds(10));
     lost_ |= tokenizer_.token_bytes(token) == "\x18";
     if (lost_ || tokenizer_.token_bytes(token) == "\x15") fail("the scripted device failed");
@@ -82,22 +81,24 @@ std::vector<float> ScriptedModel::logits(const Step& step, const StepOutput& out
   return logits;
 }
 
-void ScriptedModel::launch(const Step& step) {
-  for (const StepSequence& sequence : step.sequences) read_rows(step, sequence);
+void ScriptedModel::launch(Program program, const Step& step) {
+  if (is_draft(program)) fail("there is no draft head");
+  if (program != Program::kTrunkOutputs) {
+    layers_ = step;
+    for (TokenId& token : layers_.tokens) token = token < 0 ? latest_.at(-1 - token).drawn.token : token;
+    for (const StepSequence& sequence : step.sequences) read_rows(layers_, sequence);
+  }
   StepResult result;
   for (const StepOutput& output : step.outputs) {
     check_output(output, step, facts_.vocabulary);
-    result.samples.push_back(sampler_.sample(output, step, logits(step, output)));
-    if (const TokenId token = step.tokens[output.row];
-        tokenizer_.token_bytes(token < 0 ? latest_.at(-1 - token).drawn.token : token) == "\x1a") {
+    result.samples.push_back(sampler_.sample(output, step, logits(layers_, output)));
+    if (tokenizer_.token_bytes(layers_.tokens.at(output.row)) == "\x1a") {
       result.samples.back().drawn.logprob = std::numeric_limits<float>::quiet_NaN();
     }
   }
   latest_ = result.samples;
   results_.push_back(std::move(result));
 }
-
-void ScriptedModel::launch_draft(const Step& /*step*/, DraftSource /*source*/) { fail("there is no draft head"); }
 
 StepResult ScriptedModel::collect() {
   StepResult result = std::move(results_.front());

@@ -22,8 +22,7 @@ class ScriptedModel : public Executor {
   ScriptedModel(Tokenizer tokenizer, std::filesystem::path folder, int context, int max_sequences);
 
   const ExecutorFacts& facts() const override { return facts_; }
-  void launch(const Step& step) override;
-  void launch_draft(const Step& step, DraftSource source) override;
+  void launch(Program program, const Step& step) override;
   StepResult collect() override;
   void allow_replay(bool /*allowed*/) override {}
   void copy_page(int from, int to) override;
@@ -52,6 +51,7 @@ class ScriptedModel : public Executor {
   std::vector<Cell> cells_;
   std::map<uint64_t, Script> scripts_;
   HostSampler sampler_;
+  Step layers_;  // the latest step with tokens, the drawn ones filled in
   std::vector<Sample> latest_;
   std::deque<StepResult> results_;
   bool lost_ = false;
