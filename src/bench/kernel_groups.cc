@@ -4,10 +4,10 @@
 
 #include "base/log.h"
 #include "bench/kernel_timer.h"
-#include "bench/latent_runs.h"
-#include "bench/stream_groups.h"
-#include "check/gate.h"
-#include "check/layers.h"
+#include "bench/mla_groups.h"
+#include "bench/residual_groups.h"
+#include "check/harness/layers.h"
+#include "check/harness/tester.h"
 
 namespace lockstep {
 namespace {

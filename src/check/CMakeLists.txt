@@ -1,1 +1,1 @@
-lockstep_library(check LINK lockstep_backend lockstep_formats lockstep_base)
+lockstep_library(check RECURSE LINK lockstep_backend lockstep_formats lockstep_base)

@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "check/gate.h"
+#include "check/harness/tester.h"
 
 namespace lockstep {
 namespace check {

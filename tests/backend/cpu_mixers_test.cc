@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "backend/cpu_variants.h"
-#include "check/layers.h"
+#include "check/harness/layers.h"
 
 namespace lockstep {
 namespace {

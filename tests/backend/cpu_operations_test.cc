@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "backend/cpu_variants.h"
-#include "check/gate.h"
+#include "check/harness/tester.h"
 
 namespace lockstep {
 namespace {

@@ -8,7 +8,7 @@
 #include "backend/sampling/host_sampler.h"
 #include "backend/sampling/math.h"
 #include "base/error.h"
-#include "check/table.h"
+#include "check/harness/table.h"
 
 namespace lockstep {
 namespace {

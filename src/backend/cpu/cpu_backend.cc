@@ -2,16 +2,16 @@
 
 #include <algorithm>
 
-#include "backend/cpu/attention.h"
-#include "backend/cpu/delta_rule.h"
-#include "backend/cpu/experts.h"
-#include "backend/cpu/latent.h"
-#include "backend/cpu/lookahead.h"
-#include "backend/cpu/machine.h"
-#include "backend/cpu/matrix.h"
-#include "backend/cpu/profile.h"
-#include "backend/cpu/step_queue.h"
-#include "backend/cpu/streams.h"
+#include "backend/cpu/attention/attention.h"
+#include "backend/cpu/delta/delta_rule.h"
+#include "backend/cpu/gemm/lookahead.h"
+#include "backend/cpu/gemm/matrix.h"
+#include "backend/cpu/mla/mla.h"
+#include "backend/cpu/moe/moe.h"
+#include "backend/cpu/residual/hyper_connections.h"
+#include "backend/cpu/runtime/machine.h"
+#include "backend/cpu/runtime/profile.h"
+#include "backend/cpu/sampling/sampler.h"
 #include "base/host_memory.h"
 #include "base/parallel.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/reference/arithmetic.h"
-#include "backend/reference/host_cache.h"
+#include "backend/reference/cache.h"
 
 namespace lockstep::reference {
 

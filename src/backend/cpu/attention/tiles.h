@@ -1,0 +1,86 @@
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "backend/cpu/runtime/resources.h"
+
+namespace lockstep::cpu {
+
+// Consecutive query rows of one sequence that read the same keys; rows count through the heads of a token first.
+struct Tile {
+  const StepSequence* sequence;
+  int64_t first_page;  // where the caller's list of pages has, or would have, the one for position 0
+  int64_t kv_head;
+  int64_t group;  // query heads for each key head
+  int64_t window;
+  int64_t first_row;
+  int64_t rows;
+  int64_t end_segment;
+
+  int64_t token(int64_t i) const { return (first_row + i) / group; }
+  int64_t step_row(int64_t i) const { return sequence->first_row + token(i); }
+  int64_t position(int64_t i) const { return sequence->position + token(i); }
+  int64_t head(int64_t i) const { return kv_head * group + (first_row + i) % group; }
+  int64_t first_key(int64_t i) const { return window == 0 ? 0 : std::max<int64_t>(position(i) + 1 - window, 0); }
+  int64_t first_segment() const { return first_key(0) / kSegmentKeys; }
+  int64_t segments() const { return end_segment - first_segment(); }
+
+  // The rows that see a segment are [first_seeing, end_seeing).
+  int64_t first_seeing(int64_t segment) const { return rows_before(segment * kSegmentKeys); }
+  int64_t end_seeing(int64_t segment) const {
+    return window == 0 ? rows : rows_before((segment + 1) * kSegmentKeys + window - 1);
+  }
+  int64_t rows_before(int64_t position) const {
+    return std::clamp<int64_t>((position - sequence->position) * group - first_row, 0, rows);
+  }
+};
+
+// What one kind of attention does to a tile. Its functions run on any thread.
+class TileWork {
+ public:
+  explicit TileWork(HeadLayout layout) : layout(layout) {}
+  TileWork(const TileWork&) = delete;
+  TileWork& operator=(const TileWork&) = delete;
+  virtual ~TileWork() = default;
+
+  // The queries stay in the thread's memory for its next calls of `attend`.
+  virtual void load_queries(const Tile& tile, int thread) const = 0;
+  // `partials` has room for every row of the tile; those that see the segment get a result.
+  virtual void attend(const Tile& tile, int64_t segment, int thread, float* partials) const = 0;
+  virtual void finish(const Tile& tile, const float* merged) const = 0;
+
+  const HeadLayout layout;
+
+ protected:
+  void divide_by_weights(const float* merged, int64_t size, float* out) const {
+    const float scale = 1 / merged[layout.size + 1];
+    for (int64_t i = 0; i < size; ++i) out[i] = merged[i] * scale;
+  }
+};
+
+// A row's result is its segments' partial results merged in order, whether one thread computes them all or they are
+// spread over many.
+class TileRunner {
+ public:
+  explicit TileRunner(Processor processor) : processor_(processor), scratch_(processor.pool.threads()) {}
+
+  static int64_t scratch_bytes(int threads, int64_t tile_rows, HeadLayout layout);
+
+  // Whether threads will share the segments of a tile.
+  bool spreads(std::span<const Tile> tiles) const;
+  void run(std::span<const Tile> tiles, const TileWork& work);
+
+ private:
+  void run_whole(std::span<const Tile> tiles, const TileWork& work, int64_t tile_floats);
+  void run_spread(std::span<const Tile> tiles, const TileWork& work, int64_t tile_floats);
+  void merge(const Tile& tile, int64_t segment, HeadLayout layout, const float* partials, float* merged) const;
+
+  Processor processor_;
+  std::vector<int64_t> first_items_;  // of each tile, when segments are spread
+  std::vector<Scratch> scratch_;      // per thread
+  Scratch spread_partials_;
+};
+
+}  // namespace lockstep::cpu

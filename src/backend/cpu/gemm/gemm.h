@@ -1,0 +1,39 @@
+#pragma once
+
+#include <span>
+
+#include "backend/cpu/gemm/packed_matrix.h"
+#include "backend/cpu/runtime/resources.h"
+
+namespace lockstep::cpu {
+
+// out = in * matrix^T + bias. With `up`, out = gating(that, in * up^T + bias).
+struct Product {
+  const PackedMatrix* matrix = nullptr;
+  const PackedMatrix* up = nullptr;
+  int64_t first_token = 0;  // in the input
+  FloatRows out;            // one row for each token that takes part
+  bool accumulate = false;  // adds to `out`; not with `up`
+  Gating gating;
+  int64_t first_column = 0;  // in the input; only for weights that are not quantised
+};
+
+// Runs products that read one input as a single parallel loop over panels and runs of tokens.
+class Multiplier {
+ public:
+  explicit Multiplier(Processor processor) : processor_(processor) {}
+
+  static int64_t scratch_bytes(int64_t tokens, int64_t width);
+
+  void run(const FloatRows& in, std::span<const Product> products);
+
+ private:
+  Operand prepare(const FloatRows& in, bool quantize);
+  void run_panel(const Product& product, const Operand& in, int64_t first_token, int64_t panel) const;
+
+  Processor processor_;
+  Scratch blocks_;
+  std::vector<int64_t> first_items_;
+};
+
+}  // namespace lockstep::cpu

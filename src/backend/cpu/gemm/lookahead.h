@@ -1,0 +1,26 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "backend/cpu/gemm/gemm.h"
+
+namespace lockstep::cpu {
+
+// Remembers which products followed which, so that threads can fetch the next one's weights while they wait.
+// A wrong guess costs only bandwidth.
+class Lookahead {
+ public:
+  // Notes that `products` run now, and returns what followed them last time, or null. That lives as long as this does.
+  const ReadAhead* advance(std::span<const Product> products, const ThreadPool& pool);
+
+ private:
+  struct Entry {
+    ReadAhead memory;  // never changes, because workers read it at any time
+    const Entry* next = nullptr;
+  };
+
+  std::unordered_map<const uint8_t*, Entry> entries_;  // by the address of the first panel
+  Entry* latest_ = nullptr;
+};
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/cpu/gemm/gemm.h"
+
+namespace lockstep::cpu {
+
+// The parts of a MatrixSource, each packed by itself.
+class CpuMatrix final : public Matrix {
+ public:
+  CpuMatrix(const MatrixSource& source, Arena& arena, ThreadPool& pool);
+
+  static int64_t bytes_for(const MatrixSource& source);
+
+  int64_t rows() const { return rows_; }
+  int64_t cols() const { return parts_.front().cols(); }
+
+  std::vector<Product> products(const FloatRows& out, bool accumulate) const;
+  Product gated_product(const FloatRows& out) const;
+  void unpack_row(int64_t row, float* out) const;
+
+ private:
+  std::vector<PackedMatrix> parts_;
+  int64_t rows_ = 0;
+  Gating gating_;
+};
+
+// The blocks of a block-diagonal matrix, each packed by itself as BF16.
+class CpuGroupedMatrix final : public GroupedMatrix {
+ public:
+  CpuGroupedMatrix(const GroupShape& shape, std::span<const float> values, Arena& arena, ThreadPool& pool);
+
+  static int64_t bytes_for(const GroupShape& shape);
+
+  int64_t rows() const { return int64_t{shape_.groups} * shape_.outputs; }
+  // How wide the input must at least be.
+  int64_t cols() const { return first_column(shape_.groups - 1) + shape_.inputs; }
+
+  std::vector<Product> products(const FloatRows& out) const;
+
+ private:
+  int64_t first_column(int64_t group) const { return shape_.first_input + group * shape_.input_stride; }
+
+  GroupShape shape_;
+  std::vector<PackedMatrix> groups_;
+};
+
+}  // namespace lockstep::cpu

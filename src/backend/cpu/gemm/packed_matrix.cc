@@ -1,0 +1,152 @@
+#include "backend/cpu/gemm/packed_matrix.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "backend/cpu/gemm/quant_packing.h"
+#include "base/error.h"
+#include "formats/scalars.h"
+
+namespace lockstep::cpu {
+namespace {
+
+// Short chains lose less precision than one long one, and this many columns of a panel stay in the first cache.
+constexpr int64_t kSegmentCols = 128;
+constexpr int64_t kScaleRowBytes = kPanelRows * sizeof(float);
+// How much of a file is resident at once while it is packed.
+constexpr int64_t kBandBytes = int64_t{4} << 20;
+
+bool has_scales_along_rows(const MatrixView& source) {
+  const ScalePlane& plane = source.scales;
+  const bool has_plane = plane.data != nullptr || plane.block_cols > 1;  // a plan's views have no data yet
+  return has_plane && plane.block_cols < source.cols;
+}
+
+PanelFormat format_of(const MatrixView& source) {
+  if (source.rows < 1 || source.cols < 1 || source.cols % block_values(source.type) != 0) {
+    fail("a {} matrix cannot have {} rows of {} values", dtype_name(source.type), source.rows, source.cols);
+  }
+  PanelFormat format{.type = source.type, .cols = source.cols};
+  const ScalePlane& plane = source.scales;
+  if (source.type == DType::kNvfp4Planes) {
+    if (plane.type != DType::kFp8 || plane.block_rows != 1 || plane.block_cols != 16 || source.cols % 16 != 0) {
+      fail("an NVFP4 matrix needs one E4M3 scale for every 16 values of a row");
+    }
+    format.type = DType::kNvfp4;
+  } else if (source.type == DType::kU8 || (is_block_type(source.type) && has_scales_along_rows(source))) {
+    fail("the CPU back end cannot multiply by {} weights with these scales", dtype_name(source.type));
+  } else if (!is_block_type(source.type)) {
+    format.has_segment_scales = has_scales_along_rows(source);
+    format.segment_cols = format.has_segment_scales ? plane.block_cols : kSegmentCols;
+  }
+  if (quant_layout(format.type).has_table) format.table = level_table(format.type);
+  return format;
+}
+
+int64_t segment_bytes(const PanelFormat& format) {
+  return (format.has_segment_scales ? kScaleRowBytes : 0) + format.segment_cols * kPanelRows * block_bytes(format.type);
+}
+
+int64_t panel_bytes_of(const PanelFormat& format) {
+  const QuantLayout layout = quant_layout(format.type);
+  int64_t bytes = 0;
+  if (layout.bits != 0) {
+    bytes = layout.block_at(ceil_div(format.cols, kBlockCols) - 1) + layout.block_bytes();
+  } else {
+    bytes = format.cols * kPanelRows * block_bytes(format.type);
+    if (format.has_segment_scales) bytes += ceil_div(format.cols, format.segment_cols) * kScaleRowBytes;
+  }
+  return round_up(bytes, kCacheLine) + 2 * kScaleRowBytes;
+}
+
+// What the kernels' sums lack because of how they read a type.
+float type_factor(DType type) {
+  if (type == DType::kNvfp4) return kE4m3Shortfall / 2;  // its levels are doubled
+  return type == DType::kFp8 ? kE4m3Shortfall : 1;
+}
+
+template <class Element>
+void interleave(const uint8_t* from, int64_t count, uint8_t* to) {
+  for (int64_t i = 0; i < count; ++i)
+    memcpy(to + i * kPanelRows * sizeof(Element), from + i * sizeof(Element), sizeof(Element));
+}
+
+void pack_float_panel(const MatrixView& source, const PanelFormat& format, int first_row, int rows, uint8_t* panel) {
+  const int64_t bytes = block_bytes(format.type);
+  const auto copy = bytes == 4 ? interleave<uint32_t> : (bytes == 2 ? interleave<uint16_t> : interleave<uint8_t>);
+  for (int64_t col = 0; col < format.cols; col += format.segment_cols, panel += segment_bytes(format)) {
+    for (int lane = 0; lane < rows; ++lane) {
+      const int row = first_row + lane;
+      if (format.has_segment_scales) {
+        store_unaligned(panel + lane * sizeof(float), plane_scale(source, row, static_cast<int>(col)));
+      }
+      copy(source.data + (row * format.cols + col) * bytes, std::min(format.segment_cols, format.cols - col),
+           panel + (format.has_segment_scales ? kScaleRowBytes : 0) + lane * bytes);
+    }
+  }
+}
+
+float float_at(DType type, const uint8_t* at) {
+  if (type == DType::kF32) return load_unaligned<float>(at);
+  if (type == DType::kFp8) return e4m3_to_float(*at);
+  return type == DType::kF16 ? load_f16(at) : load_bf16(at);
+}
+
+void unpack_float_row(const PanelFormat& format, const uint8_t* panel, int64_t lane, float* out) {
+  const int64_t bytes = block_bytes(format.type);
+  for (int64_t first = 0; first < format.cols; first += format.segment_cols, panel += segment_bytes(format)) {
+    const float scale = format.has_segment_scales ? load_unaligned<float>(panel + lane * sizeof(float)) : 1;
+    const uint8_t* values = panel + (format.has_segment_scales ? kScaleRowBytes : 0) + lane * bytes;
+    for (int64_t i = 0; i < std::min(format.segment_cols, format.cols - first); ++i) {
+      out[first + i] = float_at(format.type, values + i * kPanelRows * bytes) * scale;
+    }
+  }
+}
+
+}  // namespace
+
+int64_t PackedMatrix::bytes_for(const MatrixView& source) {
+  return ceil_div<int64_t>(source.rows, kPanelRows) * panel_bytes_of(format_of(source));
+}
+
+PackedMatrix::PackedMatrix(const MatrixView& source, std::span<const float> bias, Arena& arena, ThreadPool& pool)
+    : format_(format_of(source)),
+      rows_(source.rows),
+      panel_bytes_(panel_bytes_of(format_)),
+      memory_(arena.take(panels() * panel_bytes_)) {
+  const int64_t band = std::max<int64_t>(kBandBytes / panel_bytes_, pool.threads());
+  for (int64_t first = 0; first < panels(); first += band) {
+    pool.for_each(std::min(band, panels() - first), 1, [&](int64_t i, int) { pack_panel(source, bias, first + i); });
+    MatrixView done = source;
+    done.rows = static_cast<int>(std::min(rows_, (first + band) * kPanelRows));
+    release_pages(done);
+  }
+}
+
+void PackedMatrix::pack_panel(const MatrixView& source, std::span<const float> bias, int64_t index) {
+  uint8_t* panel = memory_.data() + index * panel_bytes_;
+  const auto first_row = static_cast<int>(index * kPanelRows);
+  const auto rows = static_cast<int>(std::min(kPanelRows, rows_ - first_row));
+  if (is_quantized()) {
+    pack_quantized_panel(source, first_row, rows, panel);
+  } else {
+    pack_float_panel(source, format_, first_row, rows, panel);
+  }
+  const bool plane_is_packed = format_.has_segment_scales || source.type == DType::kNvfp4Planes;
+  uint8_t* row_scales = panel + panel_bytes_ - 2 * kScaleRowBytes;
+  for (int lane = 0; lane < rows; ++lane) {
+    const float scale = plane_is_packed ? 1 : plane_scale(source, first_row + lane, 0);
+    store_unaligned(row_scales + lane * sizeof(float), scale * source.tensor_scale * type_factor(format_.type));
+    if (!bias.empty()) store_unaligned(row_scales + kScaleRowBytes + lane * sizeof(float), bias[first_row + lane]);
+  }
+}
+
+void PackedMatrix::unpack_row(int64_t row, float* out) const {
+  const int64_t index = row / kPanelRows;
+  const int64_t lane = row % kPanelRows;
+  (is_quantized() ? unpack_quantized_row : unpack_float_row)(format_, panel(index), lane, out);
+  const float scale = row_scales(index)[lane] / type_factor(format_.type);
+  for (int64_t i = 0; i < cols(); ++i) out[i] *= scale;
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <span>
+
+#include "backend/cpu/runtime/memory.h"
+#include "backend/cpu/runtime/thread_pool.h"
+#include "backend/cpu/simd/kernels.h"
+#include "formats/matrix_view.h"
+
+namespace lockstep::cpu {
+
+// A matrix in panels, with every code and scale of its source and nothing rounded.
+class PackedMatrix {
+ public:
+  // `bias` is empty, or has one value per row. The source's pages are released as they are read.
+  PackedMatrix(const MatrixView& source, std::span<const float> bias, Arena& arena, ThreadPool& pool);
+
+  static int64_t bytes_for(const MatrixView& source);
+
+  const PanelFormat& format() const { return format_; }
+  bool is_quantized() const { return quant_layout(format_.type).bits != 0; }
+  int64_t rows() const { return rows_; }
+  int64_t cols() const { return format_.cols; }
+  int64_t panels() const { return ceil_div(rows_, kPanelRows); }
+  int64_t bytes() const { return memory_.bytes(); }
+  const uint8_t* panel(int64_t index) const { return memory_.data() + index * panel_bytes_; }
+  // These follow the panel's sums, so they lie in the same stream of memory.
+  const float* row_scales(int64_t index) const {
+    return reinterpret_cast<const float*>(panel(index + 1)) - 2 * kPanelRows;
+  }
+  const float* bias(int64_t index) const { return row_scales(index) + kPanelRows; }
+
+  void unpack_row(int64_t row, float* out) const;
+
+ private:
+  void pack_panel(const MatrixView& source, std::span<const float> bias, int64_t index);
+
+  PanelFormat format_;
+  int64_t rows_;
+  int64_t panel_bytes_;
+  Mapping memory_;
+};
+
+}  // namespace lockstep::cpu

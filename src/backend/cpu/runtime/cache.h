@@ -1,0 +1,80 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cpu/gemm/layout.h"
+#include "backend/cpu/runtime/memory.h"
+
+namespace lockstep::cpu {
+
+// One delta layer's part of a slot: each head's state in panels of 32 value columns, as it was before any tentative
+// row; then the raw rows that the convolution still needs, and the tentative rows after them.
+struct StateLayout {
+  explicit StateLayout(const DeltaShape& shape)
+      : panels(ceil_div<int64_t>(shape.head_size, kPanelRows)),
+        panel_floats(shape.head_size * kPanelRows),
+        history_at(shape.value_heads * panels * panel_floats),
+        gates_at(shape.projected_width()),
+        row_floats(round_up<int64_t>(gates_at + (shape.has_channel_decay() ? 2 * shape.output_width() : 0), 16)) {}
+
+  int64_t floats() const { return history_at + (kConvTaps - 1 + kMaxTentative) * row_floats; }
+
+  int64_t panels;  // per head
+  int64_t panel_floats;
+  int64_t history_at;
+  int64_t gates_at;  // in a row, for KDA
+  int64_t row_floats;
+};
+
+HeadLayout head_layout(const AttentionShape& shape, KvType type);
+int64_t kv_page_bytes(const AttentionShape& shape, KvType type);
+// Position p lies in page p / kPageTokens % ring_pages of its ring. The room beyond the window lets drafts be taken
+// back, and a step of up to a page of rows write in place.
+int64_t ring_pages(const AttentionShape& shape);
+
+// A sequence's pages, from position 0 to its last row. Fails if the step lists too few.
+std::span<const int32_t> pages_of(const Step& step, const StepSequence& sequence);
+
+// Pages and slots take resident memory only once they are used.
+class CpuCache final : public Cache {
+ public:
+  CpuCache(const CacheShape& shape, const CacheCapacity& capacity);
+
+  static int64_t page_bytes(const CacheShape& shape);
+  static int64_t slot_bytes(const CacheShape& shape);
+
+  void copy_page(int from, int to) override;
+  void copy_slot(int from, int to) override;
+
+  const CacheShape& shape() const { return shape_; }
+  // These fail for a page or slot that does not exist.
+  uint8_t* page(int index, int layer) const { return pages_.at(index) + page_offsets_[layer]; }
+  uint8_t* latent_page(int index, int layer) const { return pages_.at(index) + page_offsets_[after_attention(layer)]; }
+  uint8_t* ring(int slot, int layer) const { return slots_.at(slot) + slot_offsets_[layer]; }
+  float* state(int slot, int layer) const {
+    return reinterpret_cast<float*>(slots_.at(slot) + slot_offsets_[after_attention(layer)]);
+  }
+
+ private:
+  struct Store {
+    Store(const char* unit, int count, int64_t bytes);
+    uint8_t* at(int index) const;
+
+    const char* unit;
+    int count;
+    int64_t bytes;
+    Mapping memory;
+  };
+
+  size_t after_attention(int layer) const { return shape_.attention_layers.size() + layer; }
+
+  CacheShape shape_;
+  std::vector<int64_t> page_offsets_;  // of each attention layer, each latent layer, then the end
+  std::vector<int64_t> slot_offsets_;  // of each attention layer, each delta layer, then the end
+  Store pages_;
+  Store slots_;
+};
+
+}  // namespace lockstep::cpu

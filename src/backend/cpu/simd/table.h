@@ -1,0 +1,49 @@
+#pragma once
+
+#include "backend/cpu/attention/attention_kernels.h"
+#include "backend/cpu/delta/delta_kernels.h"
+#include "backend/cpu/gemm/float_kernels.h"
+#include "backend/cpu/gemm/quantized_kernels.h"
+#include "backend/cpu/mla/indexer_kernels.h"
+#include "backend/cpu/simd/row_kernels.h"
+
+namespace lockstep::cpu {
+
+// `Simd` supplies, for one instruction set:
+//   Floats, Ints, Words          vectors of one width
+//   kChainTokens                 tokens in a tile of a float product
+//   kDotVectors, kDotTokens      the tile of a quantised product
+//   add_products, run_length     exact sums of byte products, and how many words one call may take
+//   add_pair_products, kPairRows  the same for 16-bit pairs, and the rows in their tile
+//   kLargestUnsigned             weight bytes beyond this must be passed as signed
+//   fma, look_up, widen_*, narrow_to_*
+template <class Simd>
+constexpr Kernels make_kernels(const char* name) {
+  using enum DType;
+  using Rows = RowKernels<Simd>;
+  return {
+      .name = name,
+      .dot = Rows::dot,
+      .scale = Rows::scale,
+      .gate = Rows::gate,
+      .gate_by_sigmoid = Rows::gate_by_sigmoid,
+      .soft_cap = Rows::soft_cap,
+      .quantize_row = Rows::quantize_row,
+      .multiply_quantized = multiply_one_of<Simd, kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0, kQ3_K, kQ4_K, kQ5_K, kQ6_K,
+                                            kIQ4_NL, kIQ3_S, kIQ4_XS, kNvfp4>,
+      .multiply_floats = multiply_floats<Simd>,
+      .finish_panel = Rows::finish_panel,
+      .encode_head = AttentionKernels<Simd>::encode_head,
+      .attend_segment = AttentionKernels<Simd>::attend_segment,
+      .score_segment = AttentionKernels<Simd>::score_segment,
+      .merge_partial = AttentionKernels<Simd>::merge_partial,
+      .score_pools = PoolKernels<Simd>::score,
+      .convolve = DeltaKernels<Simd>::convolve,
+      .advance_delta = DeltaKernels<Simd>::template advance<false>,
+      .advance_channel_delta = DeltaKernels<Simd>::template advance<true>,
+      .channel_decays = DeltaKernels<Simd>::channel_decays,
+      .read_all = Rows::read_all,
+  };
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,154 @@
+#include <fmt/core.h>
+
+#include <cmath>
+
+#include "check/harness/layers.h"
+#include "check/harness/sequence_rules.h"
+
+namespace lockstep::check {
+namespace {
+
+struct AttentionCase {
+  AttentionShape shape;
+  bool has_norms = false;
+  int length = 0;
+  int layers = 1;
+  bool across_variants = false;
+  bool has_value_norm = false;
+  bool mixes_caches = false;
+  int turning_pairs = 0;  // 0 is all
+  float sharpness = 1;    // multiplies the scores, and with them what rounding a query or key does
+};
+
+// Layers beside the one under test have the other kind of cache, where the case asks for both.
+std::vector<TestAttention> make_layers(Gate& gate, const AttentionCase& setup) {
+  std::vector<TestAttention> layers;
+  for (int i = 0; i < setup.layers; ++i) {
+    AttentionShape shape = setup.shape;
+    // Scores with a deviation near 1.5 leave many keys a say, and some a large one.
+    shape.score_scale = setup.sharpness * 1.4F / std::sqrt(static_cast<float>(shape.head_size));
+    if (setup.mixes_caches && i % 2 != setup.layers / 2 % 2) shape.window = shape.window > 0 ? 0 : 100;
+    TestAttention& layer = layers.emplace_back(gate.backend, gate.random, shape, setup.has_norms, i);
+    if (setup.has_value_norm) layer.add_value_norm(gate.backend, gate.random);
+    if (setup.turning_pairs > 0) layer.stop_rotation_after(gate.backend, setup.turning_pairs);
+  }
+  return layers;
+}
+
+// Where the first key leaves the window, and the next pages, at one of which a ring first wraps.
+std::vector<int> window_edges(int window) {
+  if (window == 0) return {};
+  const int pages = round_up(window, kPageTokens);
+  return {window, window + kPageTokens, pages, pages + kPageTokens, pages + 2 * kPageTokens, pages + 3 * kPageTokens};
+}
+
+void check_attention(Gate& gate, const AttentionCase& setup, KvType kv_type) {
+  const std::vector<TestAttention> layers = make_layers(gate, setup);
+  const TestAttention& tested = layers[layers.size() / 2];
+  CacheShape cache_shape{.kv_type = kv_type};
+  for (const TestAttention& layer : layers) cache_shape.attention_layers.push_back(layer.host.shape);
+  check_sequence_rules(
+      gate,
+      {.cache_shape = cache_shape,
+       .output_width = setup.shape.output_width(),
+       .length = setup.length,
+       .limit = setup.sharpness * gate.precision.attention(kv_type),
+       .make_input =
+           [&](int length) {
+             return gate.random.normal_table(length, setup.shape.projected_width(), setup.has_norms ? 3 : 1);
+           },
+       .program =
+           [&](const Rows& in, Cache& cache, Rows& out, Rows& spare) {
+             for (const TestAttention& layer : layers) {
+               gate.backend.attend(in, layer.weights, cache, &layer == &tested ? out : spare);
+             }
+           },
+       .expected = [&](const Table& input, std::span<const int> at) { return oracle::attend(input, tested.host, at); },
+       .edges = window_edges(setup.shape.window)});
+}
+
+std::string name_of(const AttentionCase& setup, KvType kv_type) {
+  const AttentionShape& shape = setup.shape;
+  return fmt::format("attend {} {}/{}x{} rope{}{}{}{}{}{}{}{} T={}", kv_type == KvType::k8Bit ? "kv8" : "kv16",
+                     shape.heads, shape.kv_heads, shape.head_size, shape.rotary_size,
+                     shape.adjacent_pairs ? " adjacent" : "", shape.gated ? " gated" : "",
+                     setup.has_norms ? " norms" : "", setup.has_value_norm ? " value-norm" : "",
+                     shape.window > 0 ? fmt::format(" window{}", shape.window) : "", setup.mixes_caches ? " mixed" : "",
+                     setup.sharpness > 1 ? " sharp" : "", setup.length);
+}
+
+// With all three norms and RoPE over the whole head.
+AttentionCase normed(int heads, int kv_heads, int head_size, int window, int length) {
+  return {.shape = {.heads = heads,
+                    .kv_heads = kv_heads,
+                    .head_size = head_size,
+                    .rotary_size = head_size,
+                    .window = window},
+          .has_norms = true,
+          .length = length,
+          .has_value_norm = true,
+          .turning_pairs = head_size == 512 ? 64 : 0};
+}
+
+AttentionCase among_others(AttentionCase setup) {
+  setup.layers = 4;
+  setup.mixes_caches = true;
+  return setup;
+}
+
+AttentionCase sharp(AttentionCase setup) {
+  setup.sharpness = 6;
+  return setup;
+}
+
+std::vector<AttentionCase> gemma_cases(bool is_full) {
+  std::vector<AttentionCase> setups = {
+      among_others(normed(2, 1, 64, 40, is_full ? 700 : 300)),
+      among_others(normed(2, 2, 64, 0, 300)),
+      {{.heads = 3, .kv_heads = 1, .head_size = 128, .rotary_size = 64, .gated = true, .window = 2}, false, 210},
+      normed(2, 1, 256, 128, is_full ? 900 : 340),
+      normed(8, 1, 512, 0, is_full ? 600 : 140),
+  };
+  if (!is_full) return setups;
+  setups.insert(setups.end(), {
+                                  normed(4, 2, 64, 59, 4500),
+                                  normed(2, 1, 128, 333, 4500),
+                                  normed(20, 1, 64, 123, 600),
+                                  normed(3, 1, 512, 200, 700),
+                                  sharp(normed(2, 1, 256, 300, 900)),
+                                  sharp(normed(8, 1, 512, 0, 300)),
+                                  normed(32, 16, 256, 1024, 2400),
+                                  normed(32, 4, 512, 0, 530),
+                                  normed(2, 1, 512, 0, 4400),
+                              });
+  return setups;
+}
+
+}  // namespace
+
+void add_attention_cases(Cases& cases, bool is_full) {
+  const int medium = is_full ? 600 : 140;
+  std::vector<AttentionCase> setups = {
+      {{.heads = 2, .kv_heads = 2, .head_size = 64, .rotary_size = 64}, false, is_full ? 1100 : 300, 3},
+      {{.heads = 6, .kv_heads = 2, .head_size = 64, .rotary_size = 64, .adjacent_pairs = true}, false, medium},
+      {{.heads = 7, .kv_heads = 1, .head_size = 128, .rotary_size = 128, .rotary_scale = 1.1F}, false, medium},
+      {{.heads = 8, .kv_heads = 1, .head_size = 128, .rotary_size = 32, .adjacent_pairs = true}, true, medium},
+      {{.heads = 4, .kv_heads = 1, .head_size = 256, .rotary_size = 64, .gated = true}, true, medium, 1, true},
+  };
+  if (is_full) {
+    setups.push_back({{.heads = 32, .kv_heads = 8, .head_size = 128, .rotary_size = 128}, true, 530});
+    setups.push_back({{.heads = 16, .kv_heads = 4, .head_size = 256, .rotary_size = 64, .gated = true}, true, 1100});
+    setups.push_back({{.heads = 6, .kv_heads = 1, .head_size = 256, .rotary_size = 64, .gated = true}, true, 300});
+    setups.push_back({{.heads = 4, .kv_heads = 2, .head_size = 128, .rotary_size = 128}, true, 4200, 1, true});
+    setups.push_back({{.heads = 2, .kv_heads = 1, .head_size = 256, .rotary_size = 64, .gated = true}, true, 9100});
+  }
+  for (const AttentionCase& setup : gemma_cases(is_full)) setups.push_back(setup);
+  for (const AttentionCase& setup : setups) {
+    for (const KvType kv_type : {KvType::k16Bit, KvType::k8Bit}) {
+      cases.push_back({name_of(setup, kv_type), [=](Gate& gate) { check_attention(gate, setup, kv_type); },
+                       setup.across_variants && kv_type == KvType::k16Bit, true});
+    }
+  }
+}
+
+}  // namespace lockstep::check

@@ -1,0 +1,47 @@
+#pragma once
+
+// The gated delta rule token by token, with one decay for each head or for each key channel.
+
+#include <vector>
+
+#include "check/harness/oracle.h"
+
+namespace lockstep::check::oracle {
+
+// What one head's recurrence reads, a row for each token. The queries are already scaled.
+struct HeadTokens {
+  int count() const { return keys.rows(); }
+  bool has_channel_decay() const { return log_decays.width > 1; }
+
+  Table queries;
+  Table keys;
+  Table values;
+  Table log_decays;  // one column, or one for each key channel
+  Table betas;
+};
+
+struct HeadScan {
+  Table outputs;
+  Table state;  // [key, value]
+};
+
+// S = exp(g) S;  S += k (beta (v - S^T k))^T;  o = S^T q. With double this is the oracle.
+template <class Real>
+HeadScan scan_in_order(const HeadTokens& tokens, const Table& state);
+
+// The columns of a layer's inputs: a projected row and then, for KDA, its gates.
+struct DeltaLayout {
+  explicit DeltaLayout(const DeltaShape& shape);
+
+  int decays;  // how many a, and biases, there are
+  int first_z;
+  int first_a;
+  int first_b;
+  int width;
+};
+
+// These two start from position 0.
+HeadTokens head_tokens(const Table& inputs, const DeltaLayer& layer, int head);
+Table delta_layer(const Table& inputs, const DeltaLayer& layer);
+
+}  // namespace lockstep::check::oracle

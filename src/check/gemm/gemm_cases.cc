@@ -1,0 +1,303 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "check/gemm/quantized_inputs.h"
+#include "check/harness/oracle.h"
+#include "check/harness/row_rules.h"
+#include "formats/scalars.h"
+
+namespace lockstep::check {
+namespace {
+
+struct Part {
+  std::string format;
+  int rows;
+};
+
+struct Product {
+  std::vector<Part> parts;
+  int cols = 0;
+  bool has_bias = false;
+  int capacity = 0;  // of the rows; 0 for the usual
+  Gating gating;
+  int activation_bits = 16;
+};
+
+// A random matrix on the host and on the back end.
+struct TestMatrix {
+  TestMatrix(Gate& gate, const Product& product, bool gated = false)
+      : source{.gated = gated, .gating = product.gating} {
+    for (const Part& part : product.parts) {
+      const Weights& added = parts.emplace_back(weight_format(part.format), part.rows, product.cols, gate.random);
+      source.parts.push_back(added.view);
+      rows += part.rows;
+      limit = std::max(limit, gate.precision.product(added.view));
+    }
+    if (product.has_bias) source.bias = gate.random.uniform_vector(rows, -1, 1);
+    matrix = gate.backend.make_matrix(source);
+  }
+
+  std::vector<Weights> parts;
+  MatrixSource source;
+  std::unique_ptr<Matrix> matrix;
+  int rows = 0;
+  double limit = 0;
+};
+
+std::unique_ptr<Rows> make_rows(Gate& gate, const Product& product, RowsKind kind, int width) {
+  const int usual = most_rows(gate, std::max(product.cols, product.parts.front().rows));
+  return gate.backend.make_rows(kind, product.capacity > 0 ? product.capacity : usual, width);
+}
+
+// `quantized(type)` gives the inputs of the parts that round them to their own type.
+template <class Quantized>
+Table expected_product(const Gate& gate, const Table& in, const MatrixSource& source, Quantized quantized) {
+  Table out = oracle::project(in, source);
+  int first = 0;
+  for (const MatrixView& part : source.parts) {
+    if (gate.precision.quantizes_inputs(part)) {
+      MatrixSource alone{{part}};
+      if (!source.bias.empty()) alone.bias.assign(&source.bias[first], &source.bias[first] + part.rows);
+      const Table own = oracle::project(quantized(part.type), alone);
+      for (int i = 0; i < in.rows(); ++i) std::ranges::copy(own.row(i), out.row(i).begin() + first);
+    }
+    first += part.rows;
+  }
+  return out;
+}
+
+Table expected_product(const Gate& gate, const Table& in, const MatrixSource& source) {
+  return expected_product(gate, in, source, [&](DType type) { return oracle::quantize_inputs(in, type); });
+}
+
+// What is quantised is x * weight as the rows hold it, and 1 / rms follows.
+Table quantize_normalized(const Table& in, const NormWeights& norm, DType type) {
+  Table stored = in;
+  for (size_t i = 0; i < in.values.size(); ++i)
+    stored.values[i] = round_to_bf16(in.values[i] * norm.values[i % in.width]);
+  Table out = oracle::quantize_inputs(stored, type);
+  for (int i = 0; i < in.rows(); ++i) {
+    double squares = 0;
+    for (const double value : in.row(i)) squares += value * value;
+    for (float& value : out.row(i)) value /= static_cast<float>(std::sqrt(squares / in.width + NormWeights::kEpsilon));
+  }
+  return out;
+}
+
+void check_project(Gate& gate, const Product& product, RowsKind kind) {
+  const TestMatrix weights(gate, product);
+  const auto in = make_rows(gate, product, RowsKind::kActivation, product.cols);
+  const auto out = make_rows(gate, product, kind, weights.rows);
+  // A bias would drown the smallest of uneven rows.
+  const Table pool = product.has_bias ? gate.random.wide_table(kPoolRows, product.cols)
+                                      : gate.random.uneven_table(kPoolRows, product.cols);
+  const double limit = std::hypot(weights.limit, kind == RowsKind::kActivation ? gate.precision.activation : 0);
+  check_row_rules(gate, {{{in.get(), pool}},
+                         {{"", out.get(), expected_product(gate, pool, weights.source), limit}},
+                         [&] { gate.backend.project(*in, *weights.matrix, *out); }});
+}
+
+void check_project_to_float(Gate& gate, const Product& product) { check_project(gate, product, RowsKind::kFloat); }
+void check_project_to_activation(Gate& gate, const Product& product) {
+  check_project(gate, product, RowsKind::kActivation);
+}
+
+void check_normalize_project(Gate& gate, const Product& product, bool gated) {
+  const TestMatrix weights(gate, product, gated);
+  NormWeights norm = gate.make_norm(product.cols);
+  if (product.gating.limit > 0) {
+    // About a third of the sums then lie beyond the limit.
+    for (float& value : norm.values) value *= product.gating.limit;
+    norm.vector = gate.backend.make_vector(norm.values);
+  }
+  const auto stream = make_rows(gate, product, RowsKind::kFloat, product.cols);
+  const auto normalized = make_rows(gate, product, RowsKind::kActivation, product.cols);
+  const auto out = gated ? make_rows(gate, product, RowsKind::kActivation, weights.rows / 2)
+                         : make_rows(gate, product, RowsKind::kFloat, weights.rows);
+  Table pool = gate.random.uneven_table(kPoolRows, product.cols);
+  // One row is so small that epsilon matters.
+  std::copy_n(gate.random.normal_table(1, pool.width, 1e-3F).values.begin(), pool.width, pool.values.begin());
+  Table expected = expected_product(gate, oracle::normalize(pool, norm.values, NormWeights::kEpsilon), weights.source,
+                                    [&](DType type) { return quantize_normalized(pool, norm, type); });
+  double limit = std::hypot(weights.limit, gate.precision.activation);
+  if (gated) {
+    expected = oracle::gate(expected, product.gating);
+    limit *= 2;
+  }
+  check_row_rules(gate, {{{stream.get(), pool}}, {{"", out.get(), expected, limit}}, [&] {
+                           gate.backend.normalize(*stream, norm.norm(), *normalized);
+                           if (gated) return gate.backend.project_gated(*normalized, *weights.matrix, *out);
+                           gate.backend.project(*normalized, *weights.matrix, *out);
+                         }});
+}
+
+void check_normalized(Gate& gate, const Product& product) { check_normalize_project(gate, product, false); }
+void check_gated(Gate& gate, const Product& product) { check_normalize_project(gate, product, true); }
+
+// Normalised rows cannot be read directly, so a second product follows.
+void check_add_normalize(Gate& gate, const Product& product) {
+  const TestMatrix weights(gate, product);
+  const TestMatrix next(gate, {{{"BF16", 96}}, weights.rows});
+  const NormWeights norm = gate.make_norm(weights.rows);
+  const auto in = make_rows(gate, product, RowsKind::kActivation, product.cols);
+  const auto stream = make_rows(gate, product, RowsKind::kFloat, weights.rows);
+  const auto normalized = make_rows(gate, product, RowsKind::kActivation, weights.rows);
+  const auto out = make_rows(gate, product, RowsKind::kFloat, next.rows);
+  const Table pool = gate.random.wide_table(kPoolRows, product.cols);
+  const Table residual = gate.random.wide_table(kPoolRows, weights.rows);
+  const Table sum = oracle::add(expected_product(gate, pool, weights.source), residual);
+  const Table expected = oracle::project(oracle::normalize(sum, norm.values, NormWeights::kEpsilon), next.source);
+  const double limit = std::hypot(weights.limit, gate.precision.activation, next.limit);
+  // A product is an activation before it joins the stream.
+  const double stream_limit = std::hypot(weights.limit, gate.precision.activation);
+  check_row_rules(gate, {{{in.get(), pool}, {stream.get(), residual}},
+                         {{"stream", stream.get(), sum, stream_limit}, {"next product", out.get(), expected, limit}},
+                         [&] {
+                           gate.backend.project_add_normalize(*in, *weights.matrix, *stream, norm.norm(), *normalized);
+                           gate.backend.project(*normalized, *next.matrix, *out);
+                         }});
+}
+
+struct Operation {
+  const char* name;
+  void (*check)(Gate&, const Product&);
+};
+
+constexpr Operation kToFloat{"project", check_project_to_float};
+constexpr Operation kToActivation{"project_to_activation", check_project_to_activation};
+constexpr Operation kNormalized{"normalize+project", check_normalized};
+constexpr Operation kGated{"normalize+project_gated", check_gated};
+constexpr Operation kAddNormalize{"project_add_normalize", check_add_normalize};
+
+Case& add(Cases& cases, const Operation& operation, const Product& product) {
+  std::string formats;
+  std::string rows;
+  for (const Part& part : product.parts) {
+    const bool repeats = formats == part.format;
+    if (!repeats) formats += (formats.empty() ? "" : "|") + part.format;
+    rows += (rows.empty() ? "" : "+") + std::to_string(part.rows);
+  }
+  std::string extras = product.has_bias ? " bias" : "";
+  if (product.gating.activation == Activation::kGelu) extras += " gelu";
+  if (product.gating.limit > 0) extras += fmt::format(" limit {}", product.gating.limit);
+  if (product.activation_bits < 16) extras += fmt::format(" a{}", product.activation_bits);
+  return cases.emplace_back(Case{fmt::format("{} {} {}x{}{}", operation.name, formats, rows, product.cols, extras),
+                                 [operation, product](Gate& gate) { operation.check(gate, product); }, false, false,
+                                 product.activation_bits});
+}
+
+void add_small_products(Cases& cases, const WeightFormat& format) {
+  const std::string& name = format.name;
+  const int narrow = format.fits(64) ? 64 : 256;
+  const int odd = format.fits(576) ? 576 : 768;
+  add(cases, kToFloat, {{{name, 64}}, narrow});
+  const bool is_common = name == "Q4_K" || name == "NVFP4" || name == "BF16";
+  Case& ragged = add(cases, kToFloat, {{{name, 133}}, odd});
+  ragged.across_variants = is_common;
+  ragged.is_quick = true;
+  add(cases, kToActivation, {{{name, 133}}, 256, true}).is_quick = is_common;
+  add(cases, kNormalized, {{{name, 72}}, odd, true});
+  add(cases, kGated, {{{name, 192}, {name, 192}}, 256}).is_quick = is_common;
+  add(cases, kAddNormalize, {{{name, 192}}, 512, name == "BF16" || name == "Q8_0"}).is_quick = is_common;
+}
+
+void add_stacked_products(Cases& cases) {
+  for (const Operation& operation : {kToFloat, kToActivation, kNormalized}) {
+    add(cases, operation, {{{"Q4_K", 128}, {"Q5_K", 64}, {"Q6_K", 64}}, 512, true}).is_quick = true;
+    add(cases, operation, {{{"NVFP4", 133}, {"NVFP4", 64}, {"BF16", 4}, {"BF16", 4}}, 320});
+    add(cases, operation, {{{"Q8_0", 4}, {"FP8_BLOCK", 200}, {"F32", 4}, {"FP8_ROW", 37}, {"FP8", 1}}, 384, true});
+  }
+  add(cases, kGated, {{{"Q4_K", 192}, {"Q6_K", 192}}, 512});
+  add(cases, kGated, {{{"IQ4_XS", 128}, {"IQ3_S", 128}}, 256});
+  add(cases, kGated, {{{"NVFP4_PLANES", 64}, {"FP8_ROW", 64}}, 192});
+}
+
+void add_gatings(Cases& cases) {
+  for (const Gating gating : {Gating{Activation::kGelu}, {Activation::kSilu, 7}, {Activation::kSilu, 10}}) {
+    add(cases, kGated, {.parts = {{"NVFP4", 192}, {"NVFP4", 192}}, .cols = 256, .gating = gating});
+    add(cases, kGated, {.parts = {{"Q4_0", 192}, {"Q5_0", 192}}, .cols = 256, .gating = gating});
+  }
+}
+
+void add_large_products(Cases& cases) {
+  for (const WeightFormat& format : weight_formats()) {
+    if (format.fits(576)) add(cases, kToFloat, {{{format.name, 1536}}, 576});
+    add(cases, kToFloat, {{{format.name, 4096}}, 4096});
+  }
+  for (const char* name : {"NVFP4", "Q4_K", "FP8_BLOCK", "BF16"}) {
+    add(cases, kGated, {{{name, 12288}, {name, 12288}}, 4096});
+    add(cases, kAddNormalize, {{{name, 4096}}, 12288});
+    add(cases, kToActivation, {{{name, 4096}}, 4096, false, 2048});
+  }
+  add(cases, kGated, {.parts = {{"Q4_0", 2112}, {"Q4_0", 2112}}, .cols = 2816, .gating = {Activation::kGelu}});
+  add(cases, kAddNormalize, {{{"Q5_0", 2816}}, 2112});
+  add(cases, kAddNormalize, {{{"Q4_0", 5376}}, 21504});
+  add(cases, kToFloat, {{{"NVFP4", 12288}}, 4096});
+  add(cases, kToFloat, {{{"Q6_K", 4096}}, 12288});
+  add(cases, kAddNormalize, {{{"NVFP4", 2048}}, 4096}).across_variants = true;
+  add(cases, kNormalized, {{{"Q5_K", 8192}, {"Q4_K", 4096}, {"Q8_0", 32}, {"Q8_0", 32}}, 4096});
+  add(cases, kNormalized, {{{"Q6_K", 50257}}, 1024, false, 129});
+  add(cases, kToFloat, {{{"FP8", 133}}, 4096});
+  for (const int rows : {8192, 128, 64}) add(cases, kToFloat, {{{"FP8_BLOCK", rows}}, 4096});
+  add(cases, kToFloat, {{{"FP8_ROW", 1024}}, 2048});
+  for (const int rows : {128, 32}) add(cases, kToFloat, {{{"F32", rows}}, 4096});
+  add(cases, kToFloat, {{{"F32", 24}}, 8192, false, 2048});
+  add(cases, kToFloat, {{{"NVFP4", 256}}, 256});
+  add(cases, kToFloat, {{{"NVFP4", 1024}}, 2048});
+}
+
+void add_quantized_inputs(Cases& cases, int bits, std::initializer_list<const char*> names) {
+  const auto add_case = [&](const Operation& operation, Product product) -> Case& {
+    product.activation_bits = bits;
+    return add(cases, operation, product);
+  };
+  for (const char* name : names) {
+    add_case(kToFloat, {{{name, 64}}, 64});
+    add_case(kToFloat, {{{name, 133}}, 576}).is_quick = true;
+    add_case(kNormalized, {{{name, 136}, {name, 37}, {name, 200}, {"BF16", 4}}, 384, true});
+    add_case(kToActivation, {{{"Q8_0", 4}, {name, 200}}, 256, true});
+    add_case(kGated, {{{name, 192}, {name, 192}}, 256}).is_quick = true;
+    add_case(kAddNormalize, {{{name, 192}}, 512}).is_quick = true;
+  }
+  add_case(kGated, {{{"NVFP4", 64}, {"FP8_ROW", 64}}, 192});
+}
+
+void add_large_fp8_inputs(Cases& cases) {
+  const auto add_case = [&](const Operation& operation, std::vector<Part> parts, int cols, int capacity = 0) -> Case& {
+    return add(cases, operation, {.parts = std::move(parts), .cols = cols, .capacity = capacity, .activation_bits = 8});
+  };
+  for (const char* name : {"FP8", "FP8_ROW", "FP8_BLOCK"}) {
+    for (const int rows : {128, 64, 133}) add_case(kToFloat, {{name, rows}}, 4096);
+    add_case(kToFloat, {{name, 1024}}, 2048).across_variants = true;
+  }
+  add_case(kToFloat, {{"FP8_BLOCK", 8192}}, 4096);
+  add_case(kToActivation, {{"FP8", 8192}}, 4096, 2048);
+  add_case(kGated, {{"FP8_BLOCK", 12288}, {"FP8_BLOCK", 12288}}, 4096);
+  add_case(kAddNormalize, {{"FP8_BLOCK", 4096}}, 12288).across_variants = true;
+  // More inputs than a chain holds of one token, or than the quantiser holds of all.
+  add_case(kToFloat, {{"FP8_BLOCK", 64}}, 33024, 2048);
+  add_case(kToFloat, {{"FP8_BLOCK", 4352}}, 16896);
+}
+
+void add_large_nvfp4_inputs(Cases& cases) {
+  for (const auto& [rows, cols] : {std::pair{256, 256}, {4096, 4096}, {12288, 4096}, {4096, 12288}}) {
+    add(cases, kToFloat, {.parts = {{"NVFP4_PLANES", rows}}, .cols = cols, .activation_bits = 4});
+  }
+}
+
+}  // namespace
+
+void add_product_cases(Cases& cases, bool is_full) {
+  for (const WeightFormat& format : weight_formats()) add_small_products(cases, format);
+  add_stacked_products(cases);
+  add_gatings(cases);
+  if (is_full) add_large_products(cases);
+  add_quantized_inputs(cases, 8, {"FP8", "FP8_ROW", "FP8_BLOCK"});
+  if (is_full) add_large_fp8_inputs(cases);
+  add_quantized_inputs(cases, 4, {"NVFP4", "NVFP4_PLANES"});
+  if (is_full) add_large_nvfp4_inputs(cases);
+}
+
+}  // namespace lockstep::check

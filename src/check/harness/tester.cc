@@ -1,0 +1,82 @@
+#include "check/harness/tester.h"
+
+#include <limits>
+
+#include "base/error.h"
+
+namespace lockstep::check {
+
+Step plain_step(int rows) {
+  return {.tokens = std::vector<TokenId>(rows),
+          .sequences = {{.rows = rows}},
+          .pages = std::vector<int32_t>(ceil_div(rows, kPageTokens))};
+}
+
+Gate::Gate(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result, int activation_bits)
+    : backend(backend),
+      precision(Precision::of_backend(backend.info(), activation_bits)),
+      is_full(size == CheckSize::kFull),
+      is_quick(size == CheckSize::kQuick),
+      random(seed),
+      result_(result) {}
+
+std::unique_ptr<Rows> Gate::rows_from(RowsKind kind, const Table& table) {
+  std::unique_ptr<Rows> rows = backend.make_rows(kind, table.rows(), table.width);
+  backend.write_rows(table.values, *rows);
+  return rows;
+}
+
+NormWeights Gate::make_norm(int size) {
+  NormWeights norm{random.uniform_vector(size, 0.5F, 1.5F)};
+  norm.vector = backend.make_vector(norm.values);
+  return norm;
+}
+
+void Gate::poison(Rows& rows, int count) {
+  backend.write_rows(Table(count, rows.width, std::numeric_limits<float>::quiet_NaN()).values, rows);
+}
+
+StepResult Gate::run(const Step& step, const std::function<void()>& program) {
+  backend.launch(step, 0, program);
+  return backend.collect();
+}
+
+Table Gate::read(const Rows& rows, int count) {
+  Table table(0, rows.width);
+  table.values = backend.read_rows(rows);
+  if (table.rows() != count) fail("the back end gave {} rows where {} were due", table.rows(), count);
+  if (recording != nullptr) recording->push_back(table);
+  return table;
+}
+
+void Gate::expect(const std::string& rule, const BitComparison& comparison) {
+  result_.compared_rows += comparison.compared_rows();
+  result_.differing_rows += comparison.mismatches().rows();
+  if (comparison.mismatches().rows() > 0) report(rule, comparison.describe());
+}
+
+void Gate::expect(const std::string& rule, const ErrorComparison& comparison) {
+  if (result_.limit == 0 || comparison.relative_l2() / comparison.limit() > result_.relative_l2 / result_.limit) {
+    result_.relative_l2 = comparison.relative_l2();
+    result_.limit = comparison.limit();
+  }
+  if (!comparison.passes()) report(rule, comparison.describe());
+}
+
+void Gate::expect_same(const std::string& rule, const Table& got, const Table& expected) {
+  BitComparison comparison;
+  for (int i = 0; i < got.rows(); ++i) comparison.add(i, got.row(i), expected.row(i));
+  expect(rule, comparison);
+}
+
+void Gate::expect_close(const std::string& rule, const Table& got, const Table& expected, double limit) {
+  ErrorComparison comparison(limit);
+  for (int i = 0; i < got.rows(); ++i) comparison.add(i, got.row(i), expected.row(i));
+  expect(rule, comparison);
+}
+
+void Gate::report(const std::string& rule, const std::string& finding) {
+  result_.failures.push_back(rule + ": " + finding);
+}
+
+}  // namespace lockstep::check

@@ -1,0 +1,83 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "check/check.h"
+#include "check/harness/compare.h"
+#include "check/harness/precision.h"
+#include "check/harness/table.h"
+#include "check/harness/weights.h"
+
+namespace lockstep::check {
+
+// A norm's weights on the host and on the back end.
+struct NormWeights {
+  static constexpr float kEpsilon = 1e-6F;
+
+  Norm norm() const { return {vector.get(), kEpsilon}; }
+
+  std::vector<float> values;
+  std::unique_ptr<Vector> vector;
+};
+
+// A step of `rows` tokens in one sequence, for operations that touch no cache.
+Step plain_step(int rows);
+
+// What one case works with: a back end, its own random numbers, and a place for what it finds.
+class Gate {
+ public:
+  Gate(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result, int activation_bits = 16);
+
+  std::unique_ptr<Rows> rows_from(RowsKind kind, const Table& table);
+  NormWeights make_norm(int size);
+  // Fills the first `count` rows with NaN.
+  void poison(Rows& rows, int count);
+  StepResult run(const Step& step, const std::function<void()>& program);
+  // Throws unless there are `count` rows.
+  Table read(const Rows& rows, int count);
+
+  void expect(const std::string& rule, const BitComparison& comparison);
+  void expect(const std::string& rule, const ErrorComparison& comparison);
+  void expect_same(const std::string& rule, const Table& got, const Table& expected);
+  void expect_close(const std::string& rule, const Table& got, const Table& expected, double limit);
+  void report(const std::string& rule, const std::string& finding);
+  void skip(std::string reason) { result_.skipped = std::move(reason); }
+
+  Backend& backend;
+  const Precision precision;
+  const bool is_full;
+  const bool is_quick;
+  Random random;
+  std::vector<Table>* recording = nullptr;  // when set, receives everything that is read
+
+ private:
+  CaseResult& result_;
+};
+
+struct Case {
+  std::string name;
+  std::function<void(Gate&)> body;
+  bool across_variants = false;  // also run with other thread counts, instruction sets or grids
+  bool is_quick = false;         // also belongs to the quick size
+  int activation_bits = 16;      // with fewer, only a GPU runs it
+};
+
+using Cases = std::vector<Case>;
+
+void add_weight_cases(Cases& cases);
+void add_product_cases(Cases& cases, bool is_full);
+void add_expert_cases(Cases& cases, bool is_full);
+void add_gather_cases(Cases& cases);
+void add_attention_cases(Cases& cases, bool is_full);
+void add_delta_cases(Cases& cases, bool is_full);
+void add_latent_cases(Cases& cases, bool is_full);
+void add_stream_cases(Cases& cases, bool is_full);
+void add_sampling_cases(Cases& cases, bool is_full);
+void add_replay_cases(Cases& cases);
+void add_refusal_cases(Cases& cases);
+
+}  // namespace lockstep::check

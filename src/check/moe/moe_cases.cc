@@ -1,0 +1,234 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "check/harness/layers.h"
+#include "check/harness/oracle.h"
+#include "check/harness/row_rules.h"
+#include "check/moe/moe_oracle.h"
+
+namespace lockstep::check {
+namespace {
+
+constexpr float kEpsilon = NormWeights::kEpsilon;
+
+enum class Ending : uint8_t { kStream, kBranch };
+
+struct ExpertCase {
+  std::string name() const {
+    const ExpertShape& shape = setup.shape;
+    return fmt::format("{}{}{}{}{}", ending == Ending::kBranch ? "mix_" : "", setup.name(),
+                       shape.scoring == Scoring::kSigmoid ? " sigmoid" : "",
+                       shape.gating.activation == Activation::kGelu ? " gelu" : "",
+                       shape.gating.limit > 0 ? fmt::format(" limit {}", shape.gating.limit) : "");
+  }
+
+  ExpertSetup setup;
+  Ending ending = Ending::kStream;
+};
+
+// A sixth of the up values, and half as many gates, then lie beyond the limit.
+void reach_limit(ExpertSource& expert, float limit) {
+  const float gain = limit / 1.4F;
+  expert.gate.tensor_scale *= gain;
+  expert.up.tensor_scale *= gain;
+}
+
+TestExperts make_layer(Random& random, const ExpertCase& test) {
+  TestExperts layer(random, test.setup);
+  ExpertsSource& source = layer.source;
+  const ExpertShape& shape = source.shape;
+  // Trained biases share an offset, which must not cost the choice its precision.
+  if (shape.scoring == Scoring::kSigmoid) source.selection_bias = random.uniform_vector(shape.experts, 299.9F, 300.1F);
+  // Loaders fold a scale for each expert into its matrices, whatever their type.
+  for (ExpertSource& expert : source.routed) expert.down.tensor_scale *= random.uniform(0.5F, 1.5F);
+  if (!shape.shared_gated) source.shared_router = {};
+  if (shape.gating.limit > 0) {
+    for (ExpertSource& expert : source.routed) reach_limit(expert, shape.gating.limit);
+    reach_limit(source.shared, shape.gating.limit);
+  }
+  return layer;
+}
+
+// Rows whose last chosen expert clearly beats the next, so that rounding cannot change the choice.
+Table decisive_rows(Random& random, const ExpertsSource& source, const NormWeights& norm) {
+  const double margin = source.shape.scoring == Scoring::kSoftmax ? 0.04 : 0.008;
+  Table pool(0, source.router.cols);
+  while (pool.rows() < kPoolRows) {
+    const Table row = random.wide_table(1, pool.width);
+    const Table logits = oracle::project(oracle::normalize(row, norm.values, kEpsilon), {{source.router}});
+    std::vector<double> scores = oracle::selection_scores(logits.values, source);
+    std::sort(scores.rbegin(), scores.rend());
+    if (scores[source.shape.active - 1] - scores[source.shape.active] > margin) pool.append(row.values);
+  }
+  return pool;
+}
+
+// On a GPU this is 5e-3 for weights that BF16 holds exactly.
+double error_limit(const Gate& gate, const ExpertsSource& source) {
+  return 2 * std::hypot(gate.precision.product(source.routed[0].up), gate.precision.activation);
+}
+
+std::unique_ptr<Rows> make_rows(Gate& gate, RowsKind kind, int hidden) {
+  return gate.backend.make_rows(kind, most_rows(gate, hidden), hidden);
+}
+
+void check_added_to_stream(Gate& gate, const ExpertsSource& source, const Experts& experts) {
+  Backend& backend = gate.backend;
+  const int hidden = source.router.cols;
+  const Weights next(weight_format("BF16"), 96, hidden, gate.random);
+  const auto next_matrix = backend.make_matrix({{next.view}});
+  const NormWeights norm = gate.make_norm(hidden);
+  const auto raw = make_rows(gate, RowsKind::kFloat, hidden);
+  const auto in = make_rows(gate, RowsKind::kActivation, hidden);
+  const auto stream = make_rows(gate, RowsKind::kFloat, hidden);
+  const auto normalized = make_rows(gate, RowsKind::kActivation, hidden);
+  const auto out = backend.make_rows(RowsKind::kFloat, raw->capacity, next.view.rows);
+
+  const Table pool = decisive_rows(gate.random, source, norm);
+  const Table inputs = oracle::normalize(pool, norm.values, kEpsilon);
+  const Table residual = gate.random.normal_table(kPoolRows, hidden, 0.05F);
+  const Table sum = oracle::add(oracle::mix_experts(inputs, inputs, source), residual);
+  const Table expected = oracle::project(oracle::normalize(sum, norm.values, kEpsilon), {{next.view}});
+  const double limit = error_limit(gate, source);
+  check_row_rules(gate, {{{raw.get(), pool}, {stream.get(), residual}},
+                         {{"stream", stream.get(), sum, limit},
+                          {"next product", out.get(), expected, std::hypot(limit, gate.precision.activation)}},
+                         [&] {
+                           backend.normalize(*raw, norm.norm(), *in);
+                           backend.experts_add_normalize(*in, experts, *stream, norm.norm(), *normalized);
+                           backend.project(*normalized, *next_matrix, *out);
+                         }});
+}
+
+// The router reads other rows than the experts do, and the two differ in size.
+void check_branch(Gate& gate, const ExpertsSource& source, const Experts& experts) {
+  Backend& backend = gate.backend;
+  const int hidden = source.router.cols;
+  const NormWeights norm = gate.make_norm(hidden);
+  const NormWeights router_norm = gate.make_norm(hidden);
+  const auto raw = make_rows(gate, RowsKind::kFloat, hidden);
+  const auto in = make_rows(gate, RowsKind::kActivation, hidden);
+  const auto router_raw = make_rows(gate, RowsKind::kFloat, hidden);
+  const auto routed_by = make_rows(gate, RowsKind::kActivation, hidden);
+  const auto branch = make_rows(gate, RowsKind::kFloat, hidden);
+
+  const Table pool = gate.random.uneven_table(kPoolRows, hidden);
+  const Table router_pool = decisive_rows(gate.random, source, router_norm);
+  const Table expected = oracle::mix_experts(oracle::normalize(pool, norm.values, kEpsilon),
+                                             oracle::normalize(router_pool, router_norm.values, kEpsilon), source);
+  check_row_rules(gate, {{{raw.get(), pool}, {router_raw.get(), router_pool}},
+                         {{"", branch.get(), expected, error_limit(gate, source)}},
+                         [&] {
+                           backend.normalize(*raw, norm.norm(), *in);
+                           backend.normalize(*router_raw, router_norm.norm(), *routed_by);
+                           backend.mix_experts(*in, *routed_by, experts, *branch);
+                         }});
+}
+
+void check_experts(Gate& gate, const ExpertCase& test) {
+  const TestExperts layer = make_layer(gate.random, test);
+  try {
+    gate.backend.experts_bytes(layer.source);
+  } catch (const Error& refusal) {
+    return gate.skip(refusal.what());
+  }
+  const auto experts = gate.backend.make_experts(layer.source);
+  (test.ending == Ending::kStream ? check_added_to_stream : check_branch)(gate, layer.source, *experts);
+}
+
+// Steps of one shape come again and again, so that a back end replays them while the cached experts change.
+void check_placement(Gate& gate, const ExpertCase& test, bool from_disk) {
+  Backend& backend = gate.backend;
+  if (!backend.info().has_host_tier) return gate.skip("this back end keeps all experts in one place");
+  TestExperts layer = make_layer(gate.random, test);
+  layer.source.from_disk = from_disk;
+  const auto placed = backend.make_experts(layer.source);
+  layer.source.resident = 0;
+  const auto resident = backend.make_experts(layer.source);
+  const int hidden = test.setup.hidden;
+  const NormWeights norm = gate.make_norm(hidden);
+  const auto raw = make_rows(gate, RowsKind::kFloat, hidden);
+  const auto in = make_rows(gate, RowsKind::kActivation, hidden);
+  const auto got = make_rows(gate, RowsKind::kFloat, hidden);
+  const auto expected = make_rows(gate, RowsKind::kFloat, hidden);
+  const int64_t earlier_misses = backend.expert_traffic().misses;
+  for (const int count : {1, 1, 1, 1, 1, 1, 1, 1, 8, 129, 4, 4, 4, 4, 4, 4, 4, 4, 9, 129, 1}) {
+    backend.write_rows(gate.random.wide_table(count, hidden).values, *raw);
+    backend.launch(plain_step(count), 1, [&] {
+      backend.normalize(*raw, norm.norm(), *in);
+      backend.mix_experts(*in, *in, *placed, *got);
+      backend.mix_experts(*in, *in, *resident, *expected);
+    });
+    backend.collect();
+    gate.expect_same(fmt::format("bits of resident experts, m={}", count), gate.read(*got, count),
+                     gate.read(*expected, count));
+  }
+  if (backend.expert_traffic().misses == earlier_misses) gate.report("really ran", "no expert was fetched");
+}
+
+// As GLM and Kimi route.
+ExpertShape sigmoid_shape(int experts, int width, float limit) {
+  return {.experts = experts,
+          .active = 8,
+          .width = width,
+          .shared_width = width,
+          .scoring = Scoring::kSigmoid,
+          .routed_scale = 2.5F,
+          .shared_gated = false,
+          .gating = {.limit = limit}};
+}
+
+// As Gemma routes.
+ExpertShape gelu_shape(int experts, int width) {
+  return {.experts = experts, .active = 8, .width = width, .gating = {Activation::kGelu}};
+}
+
+std::vector<ExpertCase> small_cases() {
+  const ExpertShape unnormalized{
+      .experts = 10, .active = 3, .width = 64, .shared_width = 64, .renormalize = false, .scoring = Scoring::kSigmoid};
+  return {
+      {{"BF16", "BF16", 128, {.experts = 8, .active = 2, .width = 64, .renormalize = false}}},
+      {{"NVFP4", "NVFP4", 192, {.experts = 32, .active = 8, .width = 64, .shared_width = 128}}},
+      {{"NVFP4", "Q8_0", 128, {.experts = 300, .active = 4, .width = 64, .shared_width = 64}, 20}},
+      {{"Q4_K", "Q5_K", 256, {.experts = 6, .active = 3, .width = 256, .shared_width = 256}}},
+      {{"FP8_BLOCK", "FP8_BLOCK", 256, {.experts = 8, .active = 2, .width = 128}}},
+      {{"NVFP4", "NVFP4", 128, sigmoid_shape(24, 64, 7)}},
+      {{"NVFP4_PLANES", "NVFP4_PLANES", 192, sigmoid_shape(288, 64, 10)}, Ending::kBranch},
+      {{"BF16", "BF16", 128, unnormalized}, Ending::kBranch},
+      {{"BF16", "BF16", 128, gelu_shape(20, 192)}, Ending::kBranch},
+  };
+}
+
+// The widths of real models, with few experts.
+std::vector<ExpertCase> full_cases() {
+  return {
+      {{"NVFP4", "NVFP4", 4096, {.experts = 10, .active = 8, .width = 2048, .gating = {.limit = 7}}}},
+      {{"NVFP4_PLANES", "NVFP4_PLANES", 4096, sigmoid_shape(10, 2048, 10)}, Ending::kBranch},
+      {{"BF16", "BF16", 4096, sigmoid_shape(10, 2048, 10)}},
+      {{"NVFP4_PLANES", "NVFP4_PLANES", 2304, sigmoid_shape(16, 1024, 0)}},
+      {{"Q4_0", "Q4_0", 2816, gelu_shape(16, 704)}, Ending::kBranch},
+      {{"Q4_K", "Q5_K", 2048, {.experts = 64, .active = 8, .width = 512, .shared_width = 512}}},
+  };
+}
+
+}  // namespace
+
+void add_expert_cases(Cases& cases, bool is_full) {
+  const auto add = [&](const ExpertCase& test, bool is_quick) {
+    // On a small GPU, the widest layers take several launches for a few tokens.
+    const bool across_variants = test.setup.hidden == 192 || test.setup.hidden == 4096;
+    cases.push_back({test.name(), [=](Gate& gate) { check_experts(gate, test); }, across_variants, is_quick});
+  };
+  for (const ExpertCase& test : small_cases()) add(test, true);
+  const ExpertCase cached{{"NVFP4", "Q8_0", 128, sigmoid_shape(300, 64, 0), 20}};
+  for (const bool from_disk : {false, true}) {
+    cases.push_back({cached.name() + (from_disk ? " on disk" : " in host memory"),
+                     [=](Gate& gate) { check_placement(gate, cached, from_disk); }, false, true});
+  }
+  if (!is_full) return;
+  for (const ExpertCase& test : full_cases()) add(test, false);
+}
+
+}  // namespace lockstep::check

@@ -1,0 +1,21 @@
+#pragma once
+
+// Grouped products, branches and hyper-connections, in scalar FP64.
+
+#include <span>
+
+#include "backend/backend.h"
+#include "check/harness/table.h"
+
+namespace lockstep::check::oracle {
+
+Table project_groups(const Table& in, const GroupShape& shape, std::span<const float> weights);
+Table scale(Table rows, double factor);
+Table soft_cap(Table rows, double cap);
+
+// `base` stands for the vector that `weights` names.
+Table mixing(const Table& logits, const Table& streams, const MixingWeights& weights, std::span<const float> base);
+Table gather_streams(const Table& streams, const Table* mixing);
+Table scatter_streams(const Table& branch, const Table* mixing, const Table& streams);
+
+}  // namespace lockstep::check::oracle

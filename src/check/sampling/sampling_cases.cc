@@ -1,0 +1,236 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "backend/sampling/host_sampler.h"
+#include "base/parallel.h"
+#include "check/harness/tester.h"
+#include "formats/scalars.h"
+
+namespace lockstep::check {
+namespace {
+
+struct Setting {
+  const char* name;
+  StepOutput output;
+  int edits = 0;
+  int one_allowed_in = 0;  // when not 0, a mask allows about one token in this many
+};
+
+const std::vector<Setting>& settings() {
+  static const std::vector<Setting> list = {
+      {"greedy", {}},
+      {"greedy, top logprobs", {.top_logprobs = kMaxTopLogprobs}},
+      {"forced", {.forced = 299, .top_logprobs = 1}},
+      {"temperature", {.temperature = 1}},
+      {"cold", {.temperature = 0.01F, .top_logprobs = 5}},
+      {"hot", {.temperature = 2}},
+      {"top_k 1", {.temperature = 1, .top_k = 1}},
+      {"top_k 20", {.temperature = 1.5F, .top_k = 20}},
+      {"top_k 5000", {.temperature = 4, .top_k = 5000}},
+      {"top_p 0.9", {.temperature = 1, .top_p = 0.9F}},
+      {"top_p 0.05", {.temperature = 2, .top_p = 0.05F}},
+      {"min_p", {.temperature = 1.5F, .min_p = 0.1F}},
+      {"all filters", {.temperature = 0.7F, .top_k = 40, .top_p = 0.8F, .min_p = 0.02F, .top_logprobs = 3}},
+      {"greedy, edits", {.repetition_penalty = 1.3F}, 100},
+      {"edits", {.temperature = 1, .top_k = 50, .repetition_penalty = 0.8F, .top_logprobs = 2}, 3000},
+      {"greedy, mask", {}, 0, 2},
+      {"sparse mask", {.temperature = 1, .top_k = 20, .top_p = 0.95F}, 0, 20000},
+      {"edits and mask", {.temperature = 1, .top_p = 0.9F, .repetition_penalty = 1.1F, .top_logprobs = 20}, 40, 3},
+  };
+  return list;
+}
+
+constexpr std::array kDistributions = {"spread", "peaked", "tied", "flat"};
+
+void fill_logits(Random& random, std::string_view distribution, std::span<float> logits) {
+  for (float& logit : logits) logit = distribution == "flat" ? -1.5F : 3 * random.normal();
+  if (distribution == "tied") {
+    for (float& logit : logits) logit = std::round(logit);
+  }
+  if (distribution == "peaked") {
+    for (int i = 0; i < 8; ++i) logits[random.below(static_cast<int>(logits.size()))] = random.uniform(22, 25);
+    logits.back() = 24;
+  }
+}
+
+void add_edits(Random& random, int count, std::span<const float> logits, Step& step) {
+  const int vocabulary = static_cast<int>(logits.size());
+  std::vector<int> tokens = random.indices(count, vocabulary);
+  tokens.push_back(static_cast<int>(std::max_element(logits.begin(), logits.end()) - logits.begin()));
+  std::sort(tokens.begin(), tokens.end());
+  tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
+  step.outputs.back().first_edit = static_cast<int>(step.edits.size());
+  step.outputs.back().edits = static_cast<int>(tokens.size());
+  for (const int token : tokens) step.edits.push_back({token, random.below(2), random.uniform(-8, 8)});
+}
+
+void add_mask(Random& random, int one_allowed_in, int vocabulary, Step& step) {
+  const size_t first = step.masks.size();
+  step.outputs.back().first_mask_word = static_cast<int>(first);
+  step.masks.resize(first + ceil_div(vocabulary, 32));
+  for (const int token : random.indices(1 + vocabulary / one_allowed_in, vocabulary)) {
+    step.masks[first + token / 32] |= 1U << (token % 32);
+  }
+}
+
+// Every setting on every kind of logits.
+struct Draws {
+  Draws(Random& random, int vocabulary)
+      : logits(static_cast<int>(settings().size() * kDistributions.size()), vocabulary),
+        step(plain_step(logits.rows())) {
+    for (const char* distribution : kDistributions) {
+      for (const Setting& setting : settings()) {
+        StepOutput output = setting.output;
+        output.row = static_cast<int>(step.outputs.size());
+        output.seed = random.bits();
+        output.choice = random.below(4);
+        output.position = random.below(100000);
+        step.outputs.push_back(output);
+        names.push_back(fmt::format("{}, {} logits", setting.name, distribution));
+        fill_logits(random, distribution, logits.row(output.row));
+        if (setting.edits > 0) add_edits(random, setting.edits, logits.row(output.row), step);
+        if (setting.one_allowed_in > 0) add_mask(random, setting.one_allowed_in, vocabulary, step);
+      }
+    }
+    expected.resize(step.outputs.size());
+    parallel_for(logits.rows(), [&](int64_t i) {
+      expected[i] = HostSampler().sample(step.outputs[i], step, logits.row(static_cast<int>(i)));
+    });
+  }
+
+  Table logits;
+  Step step;
+  std::vector<std::string> names;
+  std::vector<Sample> expected;
+};
+
+// Token and logprob of the draw, then of each top entry. A float holds any token id exactly.
+std::vector<float> flatten(const Sample& sample, int top_count) {
+  std::vector<float> values = {static_cast<float>(sample.drawn.token), sample.drawn.logprob};
+  for (const TokenLogprob& entry : std::span(sample.top).first(top_count)) {
+    values.insert(values.end(), {static_cast<float>(entry.token), entry.logprob});
+  }
+  return values;
+}
+
+// Samples outputs [first, first + count) of `draws` as one step, in up to two calls that part at `split`.
+StepResult launch(Gate& gate, const Draws& draws, int first, int count, int split) {
+  Step step = plain_step(count);
+  step.edits = draws.step.edits;
+  step.masks = draws.step.masks;
+  step.keep_logits = split < count;
+  std::array<std::vector<int>, 2> picks;
+  for (int i = 0; i < count; ++i) {
+    step.outputs.push_back(draws.step.outputs[first + i]);
+    step.outputs.back().row = i;
+    picks[i < split ? 0 : 1].push_back(first + i);
+  }
+  const auto head = gate.rows_from(RowsKind::kFloat, draws.logits.gather(picks[0]));
+  const auto tail = split < count ? gate.rows_from(RowsKind::kFloat, draws.logits.gather(picks[1])) : nullptr;
+  return gate.run(step, [&] {
+    gate.backend.sample(*head, 0);
+    if (tail != nullptr) gate.backend.sample(*tail, split);
+  });
+}
+
+void expect_host_samples(Gate& gate, const Draws& draws, int first, const StepResult& result) {
+  for (int i = 0; i < std::ssize(result.samples); ++i) {
+    const int top_count = draws.step.outputs[first + i].top_logprobs;
+    BitComparison comparison;
+    comparison.add(i, flatten(result.samples[i], top_count), flatten(draws.expected[first + i], top_count));
+    gate.expect(fmt::format("host sampler, m={}, {} (columns: token, logprob, then the top ones)",
+                            result.samples.size(), draws.names[first + i]),
+                comparison);
+  }
+}
+
+void expect_logprobs(Gate& gate, const Draws& draws, const StepResult& result) {
+  Table got(draws.logits.rows(), 1);
+  Table expected = got;
+  parallel_for(got.rows(), [&](int64_t i) {
+    const std::span<const float> logits = draws.logits.row(static_cast<int>(i));
+    double total = 0;
+    for (const double logit : logits) total += std::exp(logit);
+    const TokenLogprob& drawn = result.samples.at(i).drawn;
+    // Less 1, so that the limit is absolute for a logprob near 0.
+    got.values[i] = drawn.logprob - 1;
+    expected.values[i] = static_cast<float>(logits[drawn.token % logits.size()] - std::log(total) - 1);
+  });
+  gate.expect_close("reference, logprob - 1", got, expected, 1e-5);
+}
+
+void check_sampling(Gate& gate, int vocabulary) {
+  Draws draws(gate.random, vocabulary);
+  const int count = draws.logits.rows();
+  const StepResult all = launch(gate, draws, 0, count, 50);
+  expect_host_samples(gate, draws, 0, all);
+  expect_logprobs(gate, draws, all);
+  if (!same_bits(all.logits, draws.logits.values)) gate.report("keep_logits", "the logits came back changed");
+  for (int first = 0; first < count; first += 5) {
+    const int rows = first % 4 == 1 ? 5 : 1;
+    expect_host_samples(gate, draws, first, launch(gate, draws, first, rows, rows));
+  }
+
+  const int winner = (draws.expected[0].drawn.token + vocabulary / 2) % vocabulary;
+  draws.logits.row(0)[winner] = 100;
+  if (launch(gate, draws, 0, 1, 1).samples.at(0).drawn.token != winner) {
+    gate.report("can fail", "a raised logit was not drawn");
+  }
+}
+
+// Each row but the first has one logit that is not finite.
+void check_broken_logits(Gate& gate) {
+  constexpr int kVocabulary = 4099;
+  constexpr std::array kBroken = {NAN, INFINITY, -INFINITY};
+  Draws draws(gate.random, kVocabulary);
+  const int count = draws.logits.rows();
+  for (int row = 1; row < count; ++row) draws.logits.row(row)[gate.random.below(kVocabulary)] = kBroken.at(row % 3);
+  const StepResult result = launch(gate, draws, 0, count, count);
+  expect_host_samples(gate, draws, 0, {.samples = {result.samples.at(0)}});
+  for (int row = 1; row < count; ++row) {
+    const auto [token, logprob] = result.samples.at(row).drawn;
+    if (std::isnan(logprob) && token >= 0 && token < kVocabulary) continue;
+    gate.report(draws.names[row], fmt::format("a broken row gave token {} with the logprob {}", token, logprob));
+  }
+}
+
+// The second step is launched before the host has seen what the first one drew.
+void check_drawn_tokens(Gate& gate) {
+  constexpr int kVocabulary = 1000;
+  const Draws draws(gate.random, kVocabulary);
+  const Weights embeddings(weight_format("BF16"), kVocabulary, 128, gate.random);
+  const auto table = gate.backend.make_matrix({{embeddings.view}});
+  const auto logits = gate.rows_from(RowsKind::kFloat, draws.logits);
+  const auto stream = gate.backend.make_rows(RowsKind::kFloat, 100, embeddings.view.cols);
+  for (const int count : {1, 9, 100}) {
+    Step step = plain_step(count);
+    std::vector<int> tokens = gate.random.indices(count, kVocabulary);
+    for (int i = 0; i < count; ++i) {
+      const int output = gate.random.below(draws.logits.rows());
+      step.tokens[i] = i % 3 == 2 ? tokens[i] : drawn_token(output);
+      if (step.tokens[i] < 0) tokens[i] = draws.expected[output].drawn.token;
+    }
+    gate.backend.launch(draws.step, 0, [&] { gate.backend.sample(*logits, 0); });
+    gate.backend.launch(step, 0, [&] { gate.backend.embed(*table, *stream); });
+    expect_host_samples(gate, draws, 0, gate.backend.collect());
+    gate.backend.collect();
+    gate.expect_same(fmt::format("embeddings of drawn tokens, m={}", count), gate.read(*stream, count),
+                     dequantize(embeddings.view).gather(tokens));
+  }
+}
+
+}  // namespace
+
+void add_sampling_cases(Cases& cases, bool is_full) {
+  for (const int vocabulary : {300, 4099, 49152, 151936, 248320}) {
+    if (!is_full && vocabulary > 50000) continue;
+    cases.push_back({fmt::format("sample {}", vocabulary), [=](Gate& gate) { check_sampling(gate, vocabulary); }, false,
+                     vocabulary == 4099});
+  }
+  cases.push_back({"sample broken logits", check_broken_logits, false, true});
+  cases.push_back({"drawn_token", check_drawn_tokens, false, true});
+}
+
+}  // namespace lockstep::check
