@@ -13,7 +13,7 @@
 
 #ifdef LOCKSTEP_WITH_CUDA
 #include "backend/cuda/cuda_backend.h"
-#include "backend/cuda/device.h"
+#include "backend/cuda/runtime/device.h"
 #endif
 
 namespace lockstep {

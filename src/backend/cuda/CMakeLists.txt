@@ -4,8 +4,8 @@ find_package(CUDAToolkit REQUIRED)
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # CMake before 3.25.2 does not know it.
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
-file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cu)
-file(GLOB hopper_kernels CONFIGURE_DEPENDS kernels/wide_*.cu)
+file(GLOB_RECURSE kernels CONFIGURE_DEPENDS *.cu)
+file(GLOB_RECURSE hopper_kernels CONFIGURE_DEPENDS wgmma_*.cu)
 set(shared_kernels ${kernels})
 list(REMOVE_ITEM shared_kernels ${hopper_kernels})
 

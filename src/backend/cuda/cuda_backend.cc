@@ -2,15 +2,15 @@
 
 #include <algorithm>
 
-#include "backend/cuda/attention.h"
-#include "backend/cuda/delta_rule.h"
-#include "backend/cuda/expert_runner.h"
-#include "backend/cuda/grouped.h"
-#include "backend/cuda/inspection.h"
-#include "backend/cuda/kernels/sample_arguments.h"
-#include "backend/cuda/latent.h"
-#include "backend/cuda/products.h"
-#include "backend/cuda/streams.h"
+#include "backend/cuda/attention/attention.h"
+#include "backend/cuda/delta/delta_rule.h"
+#include "backend/cuda/moe/moe.h"
+#include "backend/cuda/gemm/block_diagonal/block_diagonal.h"
+#include "backend/cuda/runtime/inspection.h"
+#include "backend/cuda/sampling/arguments.h"
+#include "backend/cuda/mla/mla.h"
+#include "backend/cuda/gemm/gemm.h"
+#include "backend/cuda/residual/residual.h"
 #include "backend/sampling/host_sampler.h"
 
 namespace lockstep {

@@ -6,8 +6,8 @@
 #include <random>
 #include <vector>
 
-#include "backend/cuda/plan/chain_plan.h"
-#include "backend/cuda/plan/matrix_plan.h"
+#include "backend/cuda/gemm/gemv_plan.h"
+#include "backend/cuda/weights/matrix_plan.h"
 #include "formats/scalars.h"
 
 namespace lockstep::cuda {

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <vector>
 
-#include "backend/cuda/plan/attention_plan.h"
-#include "backend/cuda/plan/chain_plan.h"
-#include "backend/cuda/plan/delta_plan.h"
-#include "backend/cuda/plan/expert_plan.h"
+#include "backend/cuda/attention/plan.h"
+#include "backend/cuda/gemm/gemv_plan.h"
+#include "backend/cuda/delta/plan.h"
+#include "backend/cuda/moe/plan.h"
 
 namespace lockstep::cuda {
 namespace {

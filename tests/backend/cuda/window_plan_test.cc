@@ -3,7 +3,7 @@
 #include <map>
 #include <random>
 
-#include "backend/cuda/plan/attention_plan.h"
+#include "backend/cuda/attention/plan.h"
 
 namespace lockstep::cuda {
 namespace {

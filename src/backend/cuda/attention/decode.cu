@@ -1,0 +1,305 @@
+// Attention for short runs, through mma.sync. A block takes up to 16 query rows against one key head. Four warps split
+// the scores by key and the weighted values by column, which changes no sum, and four more fetch the tiles.
+// A decode step waits for this kernel's latencies, so it does all that it can before the previous kernel has ended.
+#include "backend/cuda/attention/tile.cuh"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kRoleWarps = 4;
+constexpr int kWarps = 2 * kRoleWarps;
+constexpr int kScoresBarrier = 1;
+constexpr int kPrefetchedBlocks = 4;
+
+template <int kSize>
+using ShortTile = AttentionTile<kSize, kSize, kPanelColumns, kRoleWarps>;
+
+// Panels of key and value tiles pass through the ring.
+template <int kSize>
+struct ShortShared {
+  static constexpr int kRing = kSize == 64 ? 8 : kSize < 512 ? 7 : 5;
+
+  uint8_t ring[kRing][kPanelBytes];
+  uint8_t queries[kShortTileRows * kSize * 2];
+  union {
+    float heads[kWarps][kSize];
+    float4 scores[2][8][32];
+  };
+  uint64_t full[kRing];
+  uint64_t empty[kRing];
+};
+
+// Each fetching warp takes every fourth piece.
+template <int kSize>
+class Fetcher {
+ public:
+  __device__ Fetcher(const ShortTile<kSize>& tile, ShortShared<kSize>& shared, int warp)
+      : tile_(tile), shared_(shared), index_(warp) {}
+
+  // As far as the ring and L2 can hold what earlier steps wrote.
+  __device__ void fetch_early() {
+    if (index_ < min(tile_.blocks(), kPrefetchedBlocks) && lane_ == 0) {
+      prefetch_to_l2(tile_.key_tile_of(index_), 2 * kv_tile_bytes(kSize, tile_.args.kv_type));
+    }
+    fetch_until(min(old_pieces(), kRing));
+  }
+
+  // The block's own threads have cached the step's tokens by now.
+  __device__ void fetch_rest() { fetch_until(tile_.blocks() * kBlockPieces); }
+
+ private:
+  static constexpr int kRing = ShortShared<kSize>::kRing;
+  static constexpr int kBlockPieces = ShortTile<kSize>::kBlockPieces;
+  static_assert(kRing >= kRoleWarps, "a warp must not wait for a slot's phase after next");
+
+  __device__ int old_pieces() const {
+    return min(max(tile_.item.run_position - tile_.item.first_key, 0) / kPageTokens, tile_.blocks()) * kBlockPieces;
+  }
+
+  __device__ void fetch_until(int end) {
+#pragma unroll 1
+    for (const uint8_t* keys = nullptr; index_ < end; index_ += kRoleWarps) {
+      const int part = static_cast<uint32_t>(index_) % kBlockPieces;
+      if (keys == nullptr || part < kRoleWarps) keys = tile_.key_tile_of(index_ / kBlockPieces);
+      const auto piece = tile_.piece_of(keys, part);
+      const int slot = index_ % kRing;
+      barrier_wait(shared_address(&shared_.empty[slot]), (index_ / kRing + 1) % 2);
+      fetch(piece, shared_.ring[slot], shared_address(&shared_.full[slot]));
+    }
+  }
+
+  __device__ void fetch(typename ShortTile<kSize>::Piece piece, uint8_t* to, uint32_t full) const {
+    if (tile_.args.kv_type == KvType::k8Bit) {
+      piece.template widen<32, 16>(to, lane_);
+    } else if (index_ < old_pieces()) {
+      if (lane_ == 0) {
+        barrier_expect(full, kPanelBytes);
+        bulk_load(shared_address(to), piece.in_16_bits(), kPanelBytes, full);
+      }
+      return __syncwarp();
+    } else {
+      // A bulk load would see the step's own tokens only after a slow fence.
+#pragma unroll
+      for (int at = 0; at < kPanelBytes; at += 16 * 32) {
+        async_copy(shared_address(to) + at + 16 * lane_, piece.in_16_bits() + at + 16 * lane_);
+      }
+      commit_async_copies();
+      wait_for_async_copies();
+    }
+    __syncwarp();
+    if (lane_ == 0) barrier_arrive(full);
+  }
+
+  const ShortTile<kSize>& tile_;
+  ShortShared<kSize>& shared_;
+  int index_;
+  const int lane_ = threadIdx.x % 32;
+};
+
+template <int kSize>
+class Multiplier {
+ public:
+  __device__ Multiplier(const ShortTile<kSize>& tile, ShortShared<kSize>& shared, int warp)
+      : tile_(tile), shared_(shared), warp_(warp) {}
+
+  __device__ void run() {
+    Sums sums;
+    tile_.walk_segments(sums, [&](int key) { add_block(key, sums); });
+    tile_.write(sums);
+  }
+
+ private:
+  using Tile = ShortTile<kSize>;
+  using Sums = typename Tile::Sums;
+
+  // Waiting for a piece stalls the products, so they are taken two at a time.
+  static constexpr int kTaken = kSize > kPanelColumns ? 2 : 1;
+
+  // Calls `use(panels)`, which returns a word that depends on all its loads, and gives the slots back.
+  template <class Use>
+  __device__ void take_pieces(Use use) {
+    uint32_t panels[kTaken];
+    uint32_t empties[kTaken];
+#pragma unroll
+    for (int i = 0; i < kTaken; ++i) {
+      barrier_wait(shared_address(&shared_.full[slot_]), parity_);
+      panels[i] = shared_address(shared_.ring[slot_]);
+      empties[i] = shared_address(&shared_.empty[slot_]);
+      if (++slot_ == ShortShared<kSize>::kRing) {
+        slot_ = 0;
+        parity_ ^= 1;
+      }
+    }
+    const uint32_t witness = use(panels);
+#pragma unroll
+    for (const uint32_t empty : empties) barrier_arrive_after(witness, empty);
+  }
+
+  __device__ void multiply_keys(float (&scores)[2][4]) {
+#pragma unroll
+    for (int first = 0; first < Tile::kKeyPieces; first += kTaken) {
+      take_pieces([&](const uint32_t(&panels)[kTaken]) {
+        uint32_t witness = 0;
+#pragma unroll
+        for (int step = 0; step < 4 * kTaken; ++step) {
+          uint32_t query[4];
+          uint32_t key[4];
+          load_matrices(query, shared_address(shared_.queries) + (first + step / 4) * kShortTileRows * 128 +
+                                   tile_offset(kShortTileRows, lane_ % 16, step % 4 * 2 + lane_ / 16));
+          load_matrices(key, panels[step / 4] + 16 * warp_ * 128 +
+                                 tile_offset(kPageTokens, lane_ / 16 * 8 + lane_ % 8, step % 4 * 2 + lane_ / 8 % 2));
+          mma_bf16(scores[0], query, key[0], key[1]);
+          mma_bf16(scores[1], query, key[2], key[3]);
+          witness |= key[0];
+        }
+        return witness;
+      });
+    }
+  }
+
+  __device__ void multiply_values(const uint32_t (&weights)[4][4], Sums& sums) {
+#pragma unroll
+    for (int first = 0; first < Tile::kValuePieces; first += kTaken) {
+      take_pieces([&](const uint32_t(&panels)[kTaken]) {
+        uint32_t witness = 0;
+#pragma unroll
+        for (int i = 0; i < 4 * kTaken; ++i) {
+          const int step = i / kTaken;
+          const int fragment = 2 * (first + i % kTaken);
+          uint32_t value[4];
+          load_matrices_transposed(value, panels[i % kTaken] + 16 * step * 128 +
+                                              tile_offset(kPageTokens, lane_ % 16, 2 * warp_ + lane_ / 16));
+          mma_bf16(sums.weighted[fragment], weights[step], value[0], value[1]);
+          mma_bf16(sums.weighted[fragment + 1], weights[step], value[2], value[3]);
+          witness |= value[0];
+        }
+        return witness;
+      });
+    }
+  }
+
+  __device__ void add_block(int key, Sums& sums) {
+    float own[2][4] = {};
+    multiply_keys(own);
+    tile_.mask(key + 16 * warp_, own);
+    auto& exchange = shared_.scores[key / kPageTokens % 2];
+#pragma unroll
+    for (int j = 0; j < 2; ++j) exchange[2 * warp_ + j][lane_] = {own[j][0], own[j][1], own[j][2], own[j][3]};
+    sync_threads(kScoresBarrier, 32 * kRoleWarps);
+    float scores[8][4];
+#pragma unroll
+    for (int j = 0; j < 8; ++j) reinterpret_cast<float4&>(scores[j]) = exchange[j][lane_];
+    uint32_t weights[4][4] = {};
+    sums.weigh(scores, tile_.score_scale(), weights, tile_.live_rows() > 8);
+    multiply_values(weights, sums);
+  }
+
+  const Tile& tile_;
+  ShortShared<kSize>& shared_;
+  const int warp_;
+  const int lane_ = threadIdx.x % 32;
+  int slot_ = 0;
+  uint32_t parity_ = 0;
+};
+
+// The tile's queries, then a key and a value for each of the step's tokens among its keys. Tiles that share such a
+// token write the same bits.
+template <int kSize>
+class HeadTasks {
+ public:
+  __device__ explicit HeadTasks(const ShortTile<kSize>& tile)
+      : tile_(tile), first_fresh_(max(tile.item.first_key, tile.item.run_position)) {}
+
+  // Waits for the previous kernel once the first task is worked out.
+  __device__ void run(ShortShared<kSize>& shared, int warp) const {
+    const AttentionArgs& args = tile_.args;
+    const int lane = threadIdx.x % 32;
+    const int count = tile_.live_rows() + 2 * max(tile_.item.end_key - first_fresh_, 0);
+    Rotation<kSize> rotation(args, lane);
+    if (warp >= count) wait_then_allow_next(nullptr);
+#pragma unroll 1
+    for (int index = warp; index < count; index += kWarps) {
+      const HeadTask task = task_at(index, shared.queries);
+      if (task.norm.weight != nullptr && 32 * lane < kSize) prefetch_line(task.norm.weight + 32 * lane);
+      rotation.turn_to(task.position);
+      if (index == warp) wait_then_allow_next(args.stamp);
+      Head<kSize> head(task.from, lane);
+      head.normalize(task.norm, lane);
+      if (task.is_value) {
+        head.make_finite();
+      } else {
+        rotation.apply(head, shared.heads[warp]);
+      }
+      head.store(task.to, lane);
+    }
+  }
+
+ private:
+  struct HeadTask {
+    const Bf16* from;
+    NormArgs norm;
+    int position;
+    bool is_value;
+    TileRow to;
+  };
+
+  __device__ HeadTask task_at(int index, uint8_t* queries) const {
+    const AttentionArgs& args = tile_.args;
+    const AttentionItem& item = tile_.item;
+    const int fresh = index - tile_.live_rows();
+    const int position = fresh < 0 ? item.position + index / tile_.group : first_fresh_ + fresh / 2;
+    const ProjectedRow row(args, item.first_row + position - item.position);
+    if (fresh < 0) {
+      return {row.query(tile_.head_of(index)),
+              args.query_norm,
+              position,
+              false,
+              {queries, kShortTileRows, index, KvType::k16Bit}};
+    }
+    const bool is_value = fresh % 2 == 1;
+    return {is_value ? row.value(tile_.kv_head) : row.key(tile_.kv_head), is_value ? args.value_norm : args.key_norm,
+            position, is_value, cache_row(args, item.home, position, tile_.kv_head, is_value)};
+  }
+
+  const ShortTile<kSize>& tile_;
+  const int first_fresh_;
+};
+
+// With so few registers, a block fits beside a chain.
+template <int kSize>
+__global__ void __launch_bounds__(32 * kWarps, 2) short_attention(const __grid_constant__ AttentionArgs args) {
+  extern __shared__ __align__(128) uint8_t bytes[];
+  auto& shared = *reinterpret_cast<ShortShared<kSize>*>(bytes);
+  const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
+  const ShortTile<kSize> tile(args, 0, warp % kRoleWarps);
+  if (tile.item.tokens == 0) return;
+  if (threadIdx.x < ShortShared<kSize>::kRing) {
+    barrier_init(shared_address(&shared.full[threadIdx.x]), 1);
+    barrier_init(shared_address(&shared.empty[threadIdx.x]), kRoleWarps);
+    fence_async_proxy();
+  }
+  __syncthreads();
+  Fetcher<kSize> fetcher(tile, shared, warp % kRoleWarps);
+  if (warp >= kRoleWarps) fetcher.fetch_early();
+  HeadTasks<kSize>(tile).run(shared, warp);
+  __syncthreads();
+  if (warp < kRoleWarps) {
+    Multiplier<kSize>(tile, shared, warp).run();
+  } else {
+    fetcher.fetch_rest();
+  }
+}
+
+template <int kSize>
+KernelShape<AttentionArgs> shape_of() {
+  static_assert(sizeof(ShortShared<kSize>) <= kMixerSharedBytes);
+  return {short_attention<kSize>, 32 * kWarps, sizeof(ShortShared<kSize>)};
+}
+
+}  // namespace
+
+KernelShape<AttentionArgs> short_attention_kernel(int head_size) {
+  return for_head_size(head_size, [](auto size) { return shape_of<size>(); });
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,144 @@
+// The arithmetic of attention: an online softmax over blocks of 64 keys, and the fold of segments.
+#pragma once
+
+#include "backend/cuda/runtime/arithmetic.cuh"
+
+namespace lockstep::cuda {
+
+// Finite, so that a row with no keys yet needs no special case.
+inline constexpr float kNoScore = -1e30F;
+
+// A row keeps its base until a score passes it by so many doublings, so that its sums are seldom scaled.
+inline constexpr float kHeadroom = 6;
+
+// Every kernel folds with this one formula. This way round, a segment is folded in its own registers.
+__device__ inline float fold_segment(float total, float total_factor, float segment, float segment_factor) {
+  return fmaf(segment, segment_factor, total * total_factor);
+}
+
+// How a later segment joins the total of the earlier ones.
+struct SegmentFold {
+  float total_factor;
+  float segment_factor;
+
+  __device__ SegmentFold(float& total_max, float segment_max) {
+    const float largest = fmaxf(total_max, segment_max);
+    total_factor = fast_exp2(total_max - largest);
+    segment_factor = fast_exp2(segment_max - largest);
+    total_max = largest;
+  }
+  __device__ float operator()(float total, float segment) const {
+    return fold_segment(total, total_factor, segment, segment_factor);
+  }
+};
+
+__device__ inline uint32_t finish_pair(float2 weighted, float weight_sum, bool gated, uint32_t gates) {
+  const float scale = fast_reciprocal(weight_sum);
+  const float2 mean = {weighted.x * scale, weighted.y * scale};
+  if (!gated) return pack_bf16(mean.x, mean.y);
+  return pack_bf16(mean.x * sigmoid(low_bf16(gates)), mean.y * sigmoid(high_bf16(gates)));
+}
+
+// A thread's share of 16 rows: rows g and g + 8, and two of every eight value columns.
+template <int kFragments>
+struct AttentionSums {
+  float largest[2];     // the base of the weights: within kHeadroom of the largest score
+  float weight_sum[2];  // over this thread's keys until end_segment
+  float weighted[kFragments][4];
+
+  __device__ void clear() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      largest[half] = kNoScore;
+      weight_sum[half] = 0;
+    }
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i) weighted[i / 4][i % 4] = 0;
+  }
+
+  // Turns a block's scores into the A operand of its product with the values. `scale` takes them to units of log 2.
+  __device__ void weigh(float (&scores)[8][4], float scale, uint32_t (&weights)[4][4], bool has_lower_rows = true) {
+    float factors[2] = {1, 1};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (half == 1 && !has_lower_rows) break;
+      float maxima[8];
+#pragma unroll
+      for (int j = 0; j < 8; ++j) maxima[j] = fmaxf(scores[j][2 * half], scores[j][2 * half + 1]);
+#pragma unroll
+      for (int j = 7; j > 0; --j) maxima[(j - 1) / 2] = fmaxf(maxima[(j - 1) / 2], maxima[j]);
+      const float block_max = warp_max<2>(maxima[0]) * scale;
+      const float base = block_max > largest[half] + kHeadroom ? block_max : largest[half];
+      // Sums that are still empty need no scaling.
+      factors[half] = largest[half] == kNoScore ? 1 : fast_exp2(largest[half] - base);
+      largest[half] = base;
+      float block_sum = 0;
+#pragma unroll
+      for (int j = 0; j < 8; ++j) {
+        const float2 pair = {fast_exp2(fmaf(scores[j][2 * half], scale, -base)),
+                             fast_exp2(fmaf(scores[j][2 * half + 1], scale, -base))};
+        block_sum += pair.x + pair.y;
+        weights[j / 2][j % 2 * 2 + half] = pack_bf16(pair.x, pair.y);
+      }
+      weight_sum[half] = fmaf(weight_sum[half], factors[half], block_sum);
+    }
+    if (kFragments > 8 && __all_sync(kFullWarp, factors[0] == 1.0F && factors[1] == 1.0F)) return;
+#pragma unroll
+    for (int i = 0; i < 4 * kFragments; ++i) weighted[i / 4][i % 4] *= factors[i % 4 / 2];
+  }
+
+  __device__ void end_segment() {
+#pragma unroll
+    for (float& sum : weight_sum) sum = warp_sum<1, 2>(sum);
+  }
+};
+
+// The fold of a tile's earlier segments. Too many values for registers are kept in local memory.
+template <int kFragments, bool kInMemory>
+class AttentionTotals {
+ public:
+  // The array stands apart so that it alone goes to memory.
+  __device__ explicit AttentionTotals(float4 (&weighted)[kFragments]) : weighted_(weighted) {
+    if constexpr (kInMemory) asm volatile("mov.b32 %0, 0;" : "=r"(unknown_zero_));
+  }
+
+  // Leaves the total so far in `sums`.
+  __device__ void fold_into(AttentionSums<kFragments>& sums) {
+    const SegmentFold upper(largest_[0], sums.largest[0]);
+    const SegmentFold lower(largest_[1], sums.largest[1]);
+    sums.largest[0] = largest_[0];
+    sums.largest[1] = largest_[1];
+    sums.weight_sum[0] = upper(weight_sum_[0], sums.weight_sum[0]);
+    sums.weight_sum[1] = lower(weight_sum_[1], sums.weight_sum[1]);
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      const float4 total = weighted_[f + unknown_zero_];
+      float(&four)[4] = sums.weighted[f];
+      four[0] = upper(total.x, four[0]);
+      four[1] = upper(total.y, four[1]);
+      four[2] = lower(total.z, four[2]);
+      four[3] = lower(total.w, four[3]);
+    }
+  }
+
+  __device__ void keep(const AttentionSums<kFragments>& sums) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      largest_[half] = sums.largest[half];
+      weight_sum_[half] = sums.weight_sum[half];
+    }
+#pragma unroll
+    for (int f = 0; f < kFragments; ++f) {
+      const float(&four)[4] = sums.weighted[f];
+      weighted_[f + unknown_zero_] = {four[0], four[1], four[2], four[3]};
+    }
+  }
+
+ private:
+  float4 (&weighted_)[kFragments];
+  float largest_[2];
+  float weight_sum_[2];
+  int unknown_zero_ = 0;
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,43 @@
+// Block-diagonal products. Tokens are the tensor cores' rows, and each output is one run of steps over its inputs.
+#pragma once
+
+#include "backend/cuda/runtime/arguments.h"
+
+namespace lockstep::cuda {
+
+// Weights lie as [strip][step][tile][lane][8 columns]. A strip's outputs are dealt to its tiles, and a step's columns
+// to the lanes, in such a way that a lane loads and stores 16 adjacent bytes of a token.
+inline constexpr int kStripOutputs = 32;
+inline constexpr int kStripTiles = 4;
+inline constexpr int kGroupStepColumns = 32;
+
+constexpr int strip_output(int tile, int lane) { return lane / 8 * 8 + 2 * tile + lane / 4 % 2; }
+constexpr int step_column(int lane) { return lane % 4 * 8; }
+
+inline constexpr int kMaxGroupInputs = 512;
+
+struct GroupedArgs {
+  uint64_t* stamp = nullptr;
+  const Bf16* weights = nullptr;
+  const Bf16* in = nullptr;  // at the first group's first input
+  int in_stride = 0;
+  int group_stride = 0;
+  int inputs = 0;
+  int group_outputs = 0;
+  Bf16* out = nullptr;
+  int out_stride = 0;
+  int tokens = 0;
+};
+
+// A warp for each strip. Shared memory is [weights | inputs].
+inline constexpr int kFewGroupTokens = 16;
+inline constexpr int kFewGroupStrips = 2;
+inline constexpr int kGroupRowPadding = 32;  // keeps two tokens in different banks
+Kernel<GroupedArgs> few_groups_kernel();
+
+// A block keeps 2 or 4 strips in shared memory, and its warps take turns at the tokens. The grid is (those, any).
+inline constexpr int kGroupWarps = 8;
+inline constexpr int kGroupWarpTokens = 32;
+Kernel<GroupedArgs> many_groups_kernel(int strips);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,113 @@
+#include "backend/cuda/gemm/block_diagonal/block_diagonal.h"
+
+#include <algorithm>
+
+#include "backend/cuda/gemm/block_diagonal/arguments.h"
+#include "base/parallel.h"
+#include "formats/scalars.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kUnitColumns = 8;
+constexpr int kStaticSharedBytes = 128;
+
+struct DeviceGroups final : GroupedMatrix {
+  DeviceGroups(Gpu& gpu, const GroupShape& shape, std::span<const Bf16> packed)
+      : dependency(gpu), shape(shape), weights(gpu.upload(packed)) {}
+
+  GraphDependency dependency;
+  GroupShape shape;
+  Buffer weights;
+};
+
+int64_t weight_count(const GroupShape& shape) {
+  const auto is_whole = [](int size) { return size > 0 && size % kSlabCols == 0; };
+  if (shape.groups < 1 || !is_whole(shape.outputs) || !is_whole(shape.inputs) || shape.inputs > kMaxGroupInputs) {
+    fail("the CUDA back end needs groups whose sizes are multiples of {}, with at most {} inputs, not {} of {} by {}",
+         kSlabCols, kMaxGroupInputs, shape.groups, shape.outputs, shape.inputs);
+  }
+  for (const int column : {shape.first_input, shape.input_stride}) {
+    if (column < 0 || column % kUnitColumns != 0) {
+      fail("the CUDA back end needs groups that start at multiples of {} columns, not {}", kUnitColumns, column);
+    }
+  }
+  return int64_t{shape.groups} * shape.outputs * shape.inputs;
+}
+
+void pack_strip(const float* rows, int inputs, Bf16* to) {
+  for (int column = 0; column < inputs; column += kGroupStepColumns) {
+    for (int tile = 0; tile < kStripTiles; ++tile) {
+      for (int lane = 0; lane < 32; ++lane) {
+        const float* unit = rows + strip_output(tile, lane) * inputs + column + step_column(lane);
+        to = std::transform(unit, unit + kUnitColumns, to, float_to_bf16);
+      }
+    }
+  }
+}
+
+int strip_bytes(const GroupShape& shape) { return 2 * kStripOutputs * shape.inputs; }
+
+Label label_of(const GroupShape& shape, int tokens, const char* kernel) {
+  const auto weights = static_cast<double>(weight_count(shape));
+  return {fmt::format("groups {}x{}x{} {}", shape.groups, shape.outputs, shape.inputs, kernel),
+          2 * weights + 2.0 * tokens * shape.groups * (shape.inputs + shape.outputs), 2 * weights * tokens};
+}
+
+void launch(Gpu& gpu, const GroupShape& shape, const GroupedArgs& args) {
+  const int strips = shape.groups * shape.outputs / kStripOutputs;
+  if (args.tokens <= kFewGroupTokens) {
+    const int bytes = kFewGroupStrips * strip_bytes(shape) + 2 * args.tokens * (shape.inputs + kGroupRowPadding);
+    return gpu.launch(few_groups_kernel(), {strips / kFewGroupStrips, 1, 32 * kFewGroupStrips, bytes}, args,
+                      label_of(shape, args.tokens, "few"));
+  }
+  const Machine& machine = gpu.machine();
+  const bool takes_four =
+      shape.outputs % (4 * kStripOutputs) == 0 && 4 * strip_bytes(shape) + kStaticSharedBytes <= machine.shared_bytes;
+  const int block_strips = takes_four ? 4 : 2;
+  const int blocks = strips / block_strips;
+  const int token_blocks = std::clamp(machine.sms / blocks, 1, ceil_div(args.tokens, kGroupWarpTokens));
+  gpu.launch(many_groups_kernel(block_strips),
+             {blocks, token_blocks, 32 * kGroupWarps, block_strips * strip_bytes(shape)}, args,
+             label_of(shape, args.tokens, "many"));
+}
+
+}  // namespace
+
+int64_t grouped_bytes(const GroupShape& shape) { return allocated_bytes(2 * weight_count(shape)); }
+
+std::unique_ptr<GroupedMatrix> make_grouped(Gpu& gpu, const GroupShape& shape, std::span<const float> values) {
+  if (std::ssize(values) != weight_count(shape)) {
+    fail("{} weights cannot fill {} groups of {} by {}", values.size(), shape.groups, shape.outputs, shape.inputs);
+  }
+  std::vector<Bf16> packed(values.size());
+  const int64_t strip_weights = int64_t{kStripOutputs} * shape.inputs;
+  parallel_for(std::ssize(values) / strip_weights, [&](int64_t strip) {
+    pack_strip(&values[strip * strip_weights], shape.inputs, &packed[strip * strip_weights]);
+  });
+  return std::make_unique<DeviceGroups>(gpu, shape, packed);
+}
+
+void project_groups(Gpu& gpu, StepRunner& runner, const DeviceRows& in, const GroupedMatrix& matrix, DeviceRows& out) {
+  const auto& groups = static_cast<const DeviceGroups&>(matrix);
+  const GroupShape& shape = groups.shape;
+  const int needed = shape.first_input + (shape.groups - 1) * shape.input_stride + shape.inputs;
+  if (needed > in.width) fail("a grouped product reads {} values of rows of {}", needed, in.width);
+  if (&in == &out) fail("a product cannot write the rows that it reads");
+  if (in.token_scales.ready != nullptr || in.token_scales.square_sums != nullptr) {
+    fail("a grouped product cannot read normalised rows");
+  }
+  const GroupedArgs args{.weights = groups.weights.as<Bf16>(),
+                         .in = in.activations() + shape.first_input,
+                         .in_stride = in.stride(),
+                         .group_stride = shape.input_stride,
+                         .inputs = shape.inputs,
+                         .group_outputs = shape.outputs,
+                         .out = out.activations(),
+                         .out_stride = out.stride(),
+                         .tokens = in.count};
+  runner.will_write(out, in.count, shape.groups * shape.outputs);
+  if (in.count > 0) launch(gpu, shape, args);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,50 @@
+// Products of few tokens run as a chain: one launch, one block on each multiprocessor, and one ring of shared memory
+// that keeps filling with the next product's weights while the blocks wait for one another.
+#pragma once
+
+#include "backend/cuda/gemm/plan.h"
+
+namespace lockstep::cuda {
+
+inline constexpr int kMaxChainLinks = 6;
+inline constexpr int kChainScaleWarps = 3;
+inline constexpr int kChainThreads = 32 * (kNarrowWarps + kChainScaleWarps + 1);
+
+// Shared memory is [barriers and token scales | segment sums | two chunks of inputs | ring of weights].
+inline constexpr int kChainHeaderBytes = 384;
+inline constexpr int kChainSumBytes = kNarrowWarps * kSlabRows * kNarrowTokens * 4;
+// Keeps the tokens of a chunk in different banks.
+inline constexpr int kChunkRowPadding = 16;
+
+struct ChainMemory {
+  int chunk_bytes = 0;
+  int slot_bytes = 0;
+  int slots = 0;
+  int ring_offset = 0;
+  int shared_bytes = 0;
+};
+
+// A work item is `block_row_tiles` row tiles, with a warp for each of their segments.
+struct LinkPlan {
+  int block_row_tiles = 0;
+  int items = 0;
+  int steps = 0;  // stages in an item
+  int stage_bytes = 0;
+  int chunk_steps = 0;
+  // Stages beyond what memory needs to stay busy would only delay the loads that a block is waiting for.
+  int in_flight = 0;
+  int stage_blocks = 0;  // of native FP8; otherwise 0
+  int token_bits = 0;    // its chunks have room for 2^token_bits tokens
+
+  // These follow from the others, and spare the kernel the arithmetic.
+  int step_units = 0;  // of 8 bytes, in one warp's share of a stage
+  int chunk_columns = 0;
+  int chunk_row_bytes = 0;
+  int idle_warps = 0;
+  int warp_to_tile = 0;  // 256 / segments, rounded up
+};
+
+ChainMemory plan_chain_memory(int tokens, int largest_stage_bytes, bool has_native_fp8, const Machine& machine);
+LinkPlan plan_link(const ProductShape& shape, int tokens, const Machine& machine);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,63 @@
+// The ring through which one thread streams the weights of a whole chain.
+#pragma once
+
+#include "backend/cuda/gemm/arguments.h"
+#include "backend/cuda/runtime/ptx.cuh"
+
+namespace lockstep::cuda {
+
+struct ChainHeader {
+  uint64_t full[kMaxStages];
+  uint64_t empty[kMaxStages];
+  float token_scales[kNarrowTokens];
+  float input_scales[kNarrowTokens];  // of quantised inputs
+};
+static_assert(sizeof(ChainHeader) <= kChainHeaderBytes);
+
+__device__ inline int first_item(const ChainLink& link) {
+  const int item = static_cast<int>(blockIdx.x) - link.first_block;
+  return item < 0 ? item + static_cast<int>(gridDim.x) : item;
+}
+
+struct RingCursor {
+  int slot = 0;
+  uint32_t parity = 0;
+
+  __device__ void advance(int slots) {
+    const bool wraps = slot + 1 == slots;
+    slot = wraps ? 0 : slot + 1;
+    parity ^= wraps ? 1 : 0;
+  }
+};
+
+// Weights depend on no kernel, so this never waits for one.
+__device__ inline void stream_weights(const ChainArgs& args, ChainHeader& header, uint32_t ring) {
+  const ChainMemory& memory = args.memory;
+  const uint64_t policy = l2_policy(true);
+  RingCursor cursor;
+  for (int number = 0; number < args.link_count; ++number) {
+    const ChainLink& link = args.links[number];
+    const LinkPlan plan = link.plan;
+    // At first this names barriers that were never used, which pass a wait for parity 1.
+    RingCursor oldest{cursor.slot - min(plan.in_flight, memory.slots), cursor.parity};
+    if (oldest.slot < 0) oldest = {oldest.slot + memory.slots, oldest.parity ^ 1};
+    if (number + 1 < args.link_count) prefetch_tensor_map(args.links[number + 1].weights);
+    for (int item = first_item(link); item < plan.items; item += gridDim.x) {
+#pragma unroll 1
+      for (int step = 0; step < plan.steps; ++step) {
+        const int row_tile = item * plan.block_row_tiles;
+        const int3 at = plan.stage_blocks > 0 ? int3{0, row_tile, step * plan.stage_blocks}
+                                              : int3{step * plan.step_units, 0, row_tile};
+        const uint32_t full = shared_address(&header.full[cursor.slot]);
+        barrier_wait(shared_address(&header.full[oldest.slot]), oldest.parity);
+        barrier_wait(shared_address(&header.empty[cursor.slot]), cursor.parity ^ 1);
+        barrier_expect(full, plan.stage_bytes);
+        tma_load(ring + cursor.slot * memory.slot_bytes, link.weights, full, policy, at.x, at.y, at.z);
+        cursor.advance(memory.slots);
+        oldest.advance(memory.slots);
+      }
+    }
+  }
+}
+
+}  // namespace lockstep::cuda

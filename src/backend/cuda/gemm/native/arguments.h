@@ -1,0 +1,44 @@
+// Products whose activations have the type of their weights, and the quantiser before them.
+#pragma once
+
+#include "backend/cuda/gemm/arguments.h"
+#include "backend/cuda/residual/arguments.h"
+
+namespace lockstep::cuda {
+
+// A block quantises one row, to a scale that its own largest value sets.
+struct QuantizeArgs {
+  uint64_t* stamp = nullptr;
+  const Bf16* rows = nullptr;
+  int stride = 0;
+  int columns = 0;
+  TokenScales token_scales;
+  uint8_t* out = nullptr;
+  int out_columns = 0;          // ends in zeros where the matrix is padded
+  float* out_scales = nullptr;  // the row's own scale times its token scale
+};
+
+// Native rows are FP8 bytes or tiles of Nvfp4Inputs. The others are expanded again to BF16, which is exact.
+KernelShape<QuantizeArgs> quantize_kernel(InputType type, bool native);
+
+// As chain_kernel, and also runs links of native FP8. Hopper only.
+Kernel<ChainArgs> fp8_chain_kernel();
+Kernel<ProductArgs> fp8_product_kernel(int tile_tokens);
+
+struct BlockScaledArgs : ProductTask {
+  ProductPlan plan;
+  const uint8_t* weights = nullptr;
+  const uint8_t* inputs = nullptr;
+};
+
+Kernel<BlockScaledArgs> block_scaled_kernel(int tile_tokens);
+
+struct NativeEmbedArgs : EmbedArgs {
+  Packing packing = Packing::kNativeFp8;
+  const BlockScale* block_scales = nullptr;
+  int columns = 0;
+};
+
+Kernel<NativeEmbedArgs> native_embed_kernel();
+
+}  // namespace lockstep::cuda

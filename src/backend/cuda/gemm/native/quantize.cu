@@ -1,0 +1,96 @@
+// Quantises the rows that a product is about to read.
+#include "backend/cuda/gemm/native/arguments.h"
+#include "backend/cuda/gemm/native/quantize.cuh"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+// `value(i)` gives each of the sixteen.
+template <class Value>
+__device__ void store_expanded(const QuantizeArgs& args, int column, Value value) {
+  Bf16* to = reinterpret_cast<Bf16*>(args.out) + int64_t{blockIdx.x} * args.out_columns + column;
+#pragma unroll
+  for (int i = 0; i < Sixteen::kCols; i += 4) store_four(to + i, {value(i), value(i + 1), value(i + 2), value(i + 3)});
+}
+
+template <bool kNative>
+__device__ void store_fp8(const QuantizeArgs& args, int column, const Sixteen& values, float factor) {
+  const uint4 codes = values.to_fp8(factor);
+  if constexpr (kNative) {
+    *reinterpret_cast<uint4*>(args.out + int64_t{blockIdx.x} * args.out_columns + column) = codes;
+  } else {
+    const uint32_t words[4] = {codes.x, codes.y, codes.z, codes.w};
+    store_expanded(args, column, [&](int i) { return e4m3_to_float(words[i / 4] >> i % 4 * 8); });
+  }
+}
+
+template <bool kNative>
+__device__ void store_nvfp4(const QuantizeArgs& args, int column, const Sixteen& values, float factor) {
+  const uint8_t scale_code = float_to_e4m3(__uint_as_float(values.peak()) * factor / kE2m1Max);
+  const float scale = e4m3_to_float(scale_code);
+  const float to_code = scale > 0 ? factor / scale : 0;
+  const auto code = [&](int i) -> uint32_t {
+    return float_to_e2m1((i % 2 == 0 ? low_bf16(values.pairs[i / 2]) : high_bf16(values.pairs[i / 2])) * to_code);
+  };
+  if constexpr (kNative) {
+    const int token = blockIdx.x % 8;
+    const int64_t index = int64_t{blockIdx.x / 8} * (args.columns / kSlabCols) + column / kSlabCols;
+    uint8_t* tile = args.out + index * Nvfp4Inputs::kBytes;
+    tile[Nvfp4Inputs::scale_offset(token, column % kSlabCols)] = scale_code;
+#pragma unroll
+    for (int first = 0; first < Sixteen::kCols; first += 8) {
+      uint32_t word = 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) word |= code(first + i) << 4 * i;
+      *reinterpret_cast<uint32_t*>(tile + Nvfp4Inputs::code_offset(token, column % kSlabCols + first)) = word;
+    }
+  } else {
+    store_expanded(args, column, [&](int i) { return e2m1_to_float(code(i)) * scale; });
+  }
+}
+
+template <InputType kType, bool kNative>
+__global__ void __launch_bounds__(kThreads) quantize(const __grid_constant__ QuantizeArgs args) {
+  __shared__ uint32_t peaks[kThreads / 32];
+  // The product may request its weights while the kernel before this one ends.
+  allow_next_kernel();
+  wait_for_previous_kernel(args.stamp);
+  const int lane = threadIdx.x % 32;
+  const Bf16* row = args.rows + int64_t{blockIdx.x} * args.stride;
+  Sixteen values;
+  uint32_t peak = 0;
+#pragma unroll 3
+  for (int column = threadIdx.x * Sixteen::kCols; column < args.columns; column += kThreads * Sixteen::kCols) {
+    values.load(row + column);
+    peak = max(peak, values.peak());
+  }
+  peaks[threadIdx.x / 32] = __reduce_max_sync(kFullWarp, peak);
+  __syncthreads();
+  const float scale = row_scale(__reduce_max_sync(kFullWarp, peaks[lane % (kThreads / 32)]),
+                                kType == InputType::kFp8 ? kE4m3Max : kE4m3Max * kE2m1Max);
+  const float factor = 1 / scale;
+  for (int column = threadIdx.x * Sixteen::kCols; column < args.out_columns; column += kThreads * Sixteen::kCols) {
+    values = {};
+    if (column < args.columns) values.load(row + column);
+    if constexpr (kType == InputType::kFp8) {
+      store_fp8<kNative>(args, column, values, factor);
+    } else {
+      store_nvfp4<kNative>(args, column, values, factor);
+    }
+  }
+  if (threadIdx.x >= 32) return;
+  const float token = token_scale(args.token_scales, blockIdx.x, lane);
+  if (lane == 0) args.out_scales[blockIdx.x] = token * scale;
+}
+
+}  // namespace
+
+KernelShape<QuantizeArgs> quantize_kernel(InputType type, bool native) {
+  using enum InputType;
+  if (type == kFp8) return {native ? quantize<kFp8, true> : quantize<kFp8, false>, kThreads};
+  return {native ? quantize<kNvfp4, true> : quantize<kNvfp4, false>, kThreads};
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,121 @@
+#include "backend/cuda/gemm/tensor_maps.h"
+
+#include <array>
+#include <initializer_list>
+
+#include "backend/cuda/runtime/handles.h"
+#include "base/error.h"
+
+namespace lockstep::cuda {
+namespace {
+
+struct Axis {
+  int64_t size;
+  int64_t stride_bytes;  // unused on the first axis
+  int box;
+};
+
+CUtensorMap encode(CUtensorMapDataType type, const void* data, CUtensorMapSwizzle swizzle,
+                   std::initializer_list<Axis> axes) {
+  static auto* const encoder = driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
+  std::array<cuuint64_t, 4> sizes{};
+  std::array<cuuint64_t, 4> strides{};
+  std::array<cuuint32_t, 4> box{};
+  const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  cuuint32_t rank = 0;
+  for (const Axis& axis : axes) {
+    sizes.at(rank) = axis.size;
+    strides.at(rank) = axis.stride_bytes;
+    box.at(rank++) = axis.box;
+  }
+  CUtensorMap map{};
+  const CUresult status = encoder(&map, type, rank, const_cast<void*>(data), sizes.data(), &strides[1], box.data(),
+                                  steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) fail("the GPU driver refused a tensor map with error {}", static_cast<int>(status));
+  return map;
+}
+
+// The narrow kernel walks all segments at once, and the wide one sees them as a single run.
+int parallel_segments(const ProductShape& shape, const ProductPlan& plan) {
+  return plan.kernel == ProductKernel::kNarrow ? shape.segments : 1;
+}
+
+int stage_slabs(const ProductShape& shape, const ProductPlan& plan) {
+  return plan.kernel == ProductKernel::kNarrow ? narrow_stage_slabs(shape.packing) : 1;
+}
+
+CUtensorMap segments_map(const uint8_t* slabs, const ProductShape& shape, int segments, int stage_slabs,
+                         int row_tiles) {
+  const int bytes = slab_bytes(shape.packing);
+  const int64_t tile_bytes = int64_t{shape.slabs} * bytes;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
+                {{tile_bytes / segments / 8, 0, stage_slabs * bytes / 8},
+                 {segments, tile_bytes / segments, segments},
+                 {shape.row_tiles, tile_bytes, row_tiles}});
+}
+
+// A stage is [block][row tile], so that wgmma finds each eight rows at one stride.
+CUtensorMap fp8_blocks_map(const uint8_t* slabs, const ProductShape& shape, int row_tiles, int stage_blocks) {
+  const int blocks = shape.slabs / 2;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
+                {{kFp8BlockBytes / 8, 0, kFp8BlockBytes / 8},
+                 {shape.row_tiles, int64_t{blocks} * kFp8BlockBytes, row_tiles},
+                 {blocks, kFp8BlockBytes, stage_blocks}});
+}
+
+}  // namespace
+
+CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const LinkPlan& plan) {
+  if (shape.packing == Packing::kNativeFp8)
+    return fp8_blocks_map(slabs, shape, plan.block_row_tiles, plan.stage_blocks);
+  return segments_map(slabs, shape, shape.segments, narrow_stage_slabs(shape.packing), plan.block_row_tiles);
+}
+
+CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const ProductPlan& plan) {
+  if (shape.packing == Packing::kNativeFp8) {
+    return fp8_blocks_map(slabs, shape, plan.block_row_tiles, fp8_stage_blocks(plan.tile_tokens));
+  }
+  if (plan.items > 0) {
+    return segments_map(slabs, shape, parallel_segments(shape, plan), stage_slabs(shape, plan), plan.block_row_tiles);
+  }
+  // In a grouped product the last axis is the expert's place.
+  const int bytes = slab_bytes(shape.packing);
+  const int64_t tile_bytes = int64_t{shape.slabs} * bytes;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
+                {{tile_bytes / 8, 0, stage_slabs(shape, plan) * bytes / 8},
+                 {shape.row_tiles, tile_bytes, plan.block_row_tiles},
+                 {kPlaceLimit, kPlaceBytes, 1}});
+}
+
+CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const ProductShape& shape, const ProductPlan& plan) {
+  if (shape.packing == Packing::kNativeFp8) {
+    return encode(CU_TENSOR_MAP_DATA_TYPE_UINT8, rows, CU_TENSOR_MAP_SWIZZLE_128B,
+                  {{kFp8BlockCols, 0, kFp8BlockCols},
+                   {tokens, stride, plan.tile_tokens},
+                   {shape.slabs / 2, kFp8BlockCols, fp8_stage_blocks(plan.tile_tokens)},
+                   {1, stride, 1}});
+  }
+  constexpr int64_t kSlabBytes = kSlabCols * sizeof(Bf16);
+  const int segments = parallel_segments(shape, plan);
+  return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rows, CU_TENSOR_MAP_SWIZZLE_128B,
+                {{kSlabCols, 0, kSlabCols},
+                 {tokens, int64_t{2} * stride, plan.tile_tokens},
+                 {shape.slabs / segments, kSlabBytes, stage_slabs(shape, plan)},
+                 {segments, shape.slabs / segments * kSlabBytes, segments}});
+}
+
+CUtensorMap paged_rows_map(const uint8_t* first, int width, int page_rows, int pages, int64_t page_bytes,
+                           int box_rows) {
+  return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, first, CU_TENSOR_MAP_SWIZZLE_128B,
+                {{width, 0, 64}, {page_rows, int64_t{2} * width, box_rows}, {pages, page_bytes, 1}});
+}
+
+CUtensorMap outputs_map(const ProductArgs& args) {
+  const bool gated = args.finish == Finish::kGated;
+  return encode(
+      CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, args.out, gated ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+      {{args.outputs, 0, gated ? 32 : 64}, {args.tokens, int64_t{2} * args.out_stride, args.plan.store_tokens}});
+}
+
+}  // namespace lockstep::cuda

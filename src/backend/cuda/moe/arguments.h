@@ -1,0 +1,131 @@
+// Expert layers.
+#pragma once
+
+#include "backend/cuda/runtime/arguments.h"
+#include "backend/cuda/moe/decode_schedule.h"
+#include "backend/cuda/moe/tables.h"
+#include "backend/cuda/gemm/plan.h"
+#include "backend/expert_traffic.h"
+#include "backend/shapes.h"
+
+namespace lockstep::cuda {
+
+struct Routing {
+  ExpertShape shape;
+  const float* bias = nullptr;  // under sigmoid scoring
+};
+
+// ---- Few tokens: one launch ----
+
+struct ExpertMatrix {
+  const uint8_t* slabs = nullptr;  // at place 0
+  const RowTerms* row_terms = nullptr;
+  ProductShape shape;
+  int tile_bytes = 0;
+  int segment_slabs = 0;
+  int outputs = 0;
+};
+
+// Starts as zeros. Every layer may use the same.
+struct ExpertMailbox {
+  uint32_t* tickets = nullptr;
+  uint8_t* halves = nullptr;
+  int half_bytes = 0;
+};
+
+struct FewExpertsArgs {
+  uint64_t* stamp = nullptr;
+  Routing routing;
+  // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
+  ExpertMatrix router[2];  // its panels
+  ExpertMatrix up[2];      // routed, then shared; one that is absent has no rows
+  ExpertMatrix down[2];
+  // NOLINTEND(modernize-avoid-c-arrays)
+  const int32_t* places = nullptr;  // null where expert e lies at e * places_per_expert
+  int places_per_expert = 0;
+  GateCurve gate;
+  ExpertMailbox mail;
+  ExpertSchedule plan;
+
+  int first_token = 0;
+  int hidden = 0;
+  const Bf16* in = nullptr;
+  TokenScales token_scales;
+  const Bf16* routed_by = nullptr;
+  TokenScales routed_by_scales;
+  // The sum is added to the stream or, without a norm, written over it.
+  float* stream = nullptr;
+  const float* norm_weight = nullptr;
+  Bf16* normalized = nullptr;
+  float* square_sums = nullptr;
+};
+
+// The grid is (plan.blocks, tokens), and all of a token's blocks must be resident at once.
+Kernel<FewExpertsArgs> few_experts_kernel();
+
+// ---- Many tokens: sorted by expert, for a grouped product ----
+
+// Which experts of a layer are on the GPU. Slots and experts count from 1 here, so that zeros mean an empty cache.
+struct ExpertCache {
+  uint32_t clock;
+  // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
+  int32_t slot_of[kMaxExperts];
+  int32_t expert_in[kMaxExperts];
+  uint32_t last_use[kMaxExperts];
+  // NOLINTEND(modernize-avoid-c-arrays)
+};
+
+struct RouteArgs {
+  uint64_t* stamp = nullptr;
+  Routing routing;
+  const float* logits = nullptr;
+  int logit_stride = 0;
+  int tokens = 0;
+  int tile_tokens = 0;
+  int places_per_expert = 0;
+  ExpertChoice* choices = nullptr;
+  ExpertDirectory* directory = nullptr;
+  ExpertTile* tiles = nullptr;
+  int32_t* counters = nullptr;  // zero between launches
+
+  // Only for a layer in host memory. Experts that find no slot pass through an area that all layers share.
+  ExpertCache* cache = nullptr;
+  ExpertTraffic* traffic = nullptr;
+  ExpertMisses* wanted = nullptr;  // for a layer on disk, the host's copy of the misses
+  int slots = 0;
+  int first_slot_place = 0;
+  int first_passing_place = 0;
+};
+
+// A warp for each token, in blocks of kMaxExperts threads.
+Kernel<RouteArgs> route_kernel();
+
+struct FetchArgs {
+  uint64_t* stamp = nullptr;
+  const ExpertMisses* misses = nullptr;
+  const uint8_t* host = nullptr;  // every expert or, when staged, those of the misses from first to end
+  uint8_t* base = nullptr;
+  int places_per_expert = 0;
+  bool is_staged = false;
+  int first_miss = 0;
+  int end_miss = kMaxExperts;
+};
+
+Kernel<FetchArgs> fetch_experts_kernel();
+
+struct GatherArgs {
+  uint64_t* stamp = nullptr;
+  const ExpertDirectory* directory = nullptr;
+  ExpertChoice* choices = nullptr;
+  int active = 0;
+  int hidden = 0;
+  const Bf16* in = nullptr;
+  const float* token_scales = nullptr;
+  Bf16* sorted = nullptr;
+  float* sorted_scales = nullptr;
+};
+
+// A block for each token.
+Kernel<GatherArgs> gather_kernel();
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,68 @@
+// How the blocks and warps of the kernel for few tokens share out an expert layer.
+#pragma once
+
+#include "backend/cuda/moe/tables.h"
+#include "backend/cuda/gemm/plan.h"
+
+namespace lockstep::cuda {
+
+inline constexpr int kMaxRingPieces = 6;
+inline constexpr int kMostExpertWarps = 24;
+
+// A piece is requested, waited for and multiplied as a whole.
+LOCKSTEP_HOST_DEVICE constexpr int ring_piece_slabs(Packing packing) { return slab_bytes(packing) < 1024 ? 4 : 2; }
+LOCKSTEP_HOST_DEVICE constexpr int ring_piece_bytes(Packing packing) {
+  return ring_piece_slabs(packing) * slab_bytes(packing);
+}
+
+// In each phase of the kernel for few tokens, every working warp has a ring of weights in shared memory.
+struct ExpertRing {
+  int offset = 0;
+  int barriers_offset = 0;
+  int warps = 0;
+  int pieces = 0;
+  int piece_bytes = 0;
+};
+
+struct alignas(8) FewExpertsHeader {
+  // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
+  float sums[kMaxSegments][kSlabRows];  // of the router's segments
+  int places[kMaxActiveExperts + 1];
+  float weights[kMaxActiveExperts + 1];
+  // NOLINTEND(modernize-avoid-c-arrays)
+  int mail_half;
+};
+
+struct ExpertSchedule {
+  int tokens = 0;  // in one launch
+  int blocks = 0;  // for each token
+  int warps = 0;
+  int choices = 0;  // the shared expert is the last
+  int logits = 0;   // padded
+  int keys = 0;     // padded with zeros
+  int inner_stride = 0;
+  int mail_bytes = 0;  // of one token
+
+  int router_tiles = 0;        // a block takes one at a time
+  int first_router_block = 0;  // the first with one run fewer
+  int run_tiles = 0;           // of gate and up, which one warp takes
+  int expert_runs = 0;         // in a routed expert
+  int runs = 0;
+  int down_tiles = 0;      // that a block takes of every choice
+  int team_tiles = 0;      // of those, what one team takes, with a warp for each choice
+  int team_units = 0;      // of 16 bytes, that a team receives of each inner row
+  int prefetch_bytes = 0;  // of each choice's, while gate and up finish
+
+  // Shared memory is [header | barriers | logits | keys | down's outputs | the phase's inputs | its rings].
+  int barriers = 0;
+  int logits_offset = 0;
+  int keys_offset = 0;
+  int outputs_offset = 0;
+  int inputs_offset = 0;
+  ExpertRing router;
+  ExpertRing up;
+  ExpertRing down;
+  int shared_bytes = 0;
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,102 @@
+#include "backend/cuda/moe/plan.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <utility>
+
+#include "base/integers.h"
+
+namespace lockstep::cuda {
+namespace {
+
+Panel unsplit_panel(const MatrixSource& source) {
+  const std::vector<Panel> panels = plan_panels(source);
+  if (panels.size() > 1) fail("the CUDA back end needs an expert's gate and up in one type; use --device cpu");
+  Panel panel = panels[0];
+  panel.shape.segments = 1;
+  return panel;
+}
+
+}  // namespace
+
+MatrixSource gate_up_of(const ExpertSource& expert, const Gating& gating) {
+  return {.parts = {expert.gate, expert.up}, .gated = true, .gating = gating};
+}
+
+MatrixSource router_of(const ExpertsSource& source) {
+  MatrixSource router{.parts = {source.router}};
+  if (source.shape.shared_width > 0 && source.shape.shared_gated) router.parts.push_back(source.shared_router);
+  return router;
+}
+
+std::vector<float> centred_bias(const ExpertsSource& source) {
+  if (source.shape.scoring != Scoring::kSigmoid || source.selection_bias.empty()) return {};
+  std::vector<float> bias = source.selection_bias;
+  const auto middle = bias.begin() + std::ssize(bias) / 2;
+  std::nth_element(bias.begin(), middle, bias.end());
+  const float median = *middle;
+  for (size_t expert = 0; expert < bias.size(); ++expert) bias[expert] = source.selection_bias[expert] - median;
+  return bias;
+}
+
+ExpertLayout plan_expert(const ExpertSource& expert, const Gating& gating) {
+  if (expert.down.cols != expert.gate.rows || expert.down.rows != expert.gate.cols) {
+    fail("an expert's down matrix is {}x{}, and its gate {}x{}", expert.down.rows, expert.down.cols, expert.gate.rows,
+         expert.gate.cols);
+  }
+  return {unsplit_panel(gate_up_of(expert, gating)), unsplit_panel({.parts = {expert.down}})};
+}
+
+ExpertLayout plan_routed_experts(const ExpertsSource& source) {
+  const ExpertShape& shape = source.shape;
+  if (shape.active < 1 || shape.active > std::min(shape.experts, kMaxActiveExperts) || shape.experts > kMaxExperts) {
+    fail("the CUDA back end chooses at most {} of {} experts, not {} of {}; use --device cpu", kMaxActiveExperts,
+         kMaxExperts, shape.active, shape.experts);
+  }
+  if (std::ssize(source.routed) != shape.experts || source.router.rows != shape.experts) {
+    fail("a layer of {} experts has {}, and a router for {}", shape.experts, source.routed.size(), source.router.rows);
+  }
+  if (shape.scoring == Scoring::kSigmoid && std::ssize(source.selection_bias) != shape.experts) {
+    fail("a layer of {} experts cannot have {} selection biases", shape.experts, source.selection_bias.size());
+  }
+  const ExpertLayout first = plan_expert(source.routed[0], shape.gating);
+  for (const ExpertSource& expert : source.routed) {
+    const ExpertLayout layout = plan_expert(expert, shape.gating);
+    if (layout.gate_up.shape != first.gate_up.shape || layout.down.shape != first.down.shape ||
+        expert.gate.rows != shape.width || expert.gate.cols != source.router.cols) {
+      fail("the experts of a layer differ in type or size");
+    }
+  }
+  return first;
+}
+
+ExpertScratch plan_expert_scratch(const ExpertShape& shape, int hidden, int tokens) {
+  const int64_t choices = int64_t{tokens} * (shape.active + 1);
+  const int padding = std::min(shape.experts, tokens * shape.active) * (kSortedRowUnit - 1);
+  ExpertScratch scratch{.logit_stride = round_up(shape.experts + 1, kSlabCols),
+                        .sorted_rows = round_up(tokens * shape.active + padding, kSortedRowUnit)};
+  const auto take = [&scratch](int64_t count, size_t size) {
+    return std::exchange(scratch.bytes,
+                         scratch.bytes + round_up(count * static_cast<int64_t>(size), int64_t{kPlaceBytes}));
+  };
+  const int64_t rows = scratch.sorted_rows;
+  scratch.logits = take(int64_t{tokens} * scratch.logit_stride, sizeof(float));
+  scratch.directory = take(1, sizeof(ExpertDirectory));
+  scratch.choices = take(choices, sizeof(ExpertChoice));
+  scratch.tiles = take(rows / kSortedRowUnit, sizeof(ExpertTile));
+  scratch.sorted = take(rows * hidden, sizeof(uint16_t));
+  scratch.sorted_scales = take(rows, sizeof(float));
+  scratch.inner = take(std::max(rows * shape.width, int64_t{tokens} * shape.shared_width), sizeof(uint16_t));
+  scratch.shared_out = take(int64_t{tokens} * hidden, sizeof(uint16_t));
+  return scratch;
+}
+
+int choose_expert_tile(const ExpertShape& shape, int tokens, const Machine& machine) {
+  const double mean = static_cast<double>(tokens) * shape.active / shape.experts;
+  const auto likely_most = static_cast<unsigned>(std::min<double>(tokens, mean + std::sqrt(mean)));
+  const int tile = static_cast<int>(std::bit_ceil(likely_most));
+  return machine.has_wgmma ? std::clamp(tile, 16, 128) : kNarrowMaxTokens;
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,50 @@
+// Where an expert layer keeps its weights and its intermediate results, and which kernels it runs.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cuda/moe/tables.h"
+#include "backend/cuda/weights/matrix_plan.h"
+
+namespace lockstep::cuda {
+
+// One expert is one run of bytes: the slabs and row terms of gate and up, then those of down.
+struct ExpertLayout {
+  Panel gate_up;
+  Panel down;
+
+  int64_t bytes() const { return gate_up.bytes() + down.bytes(); }
+};
+
+MatrixSource gate_up_of(const ExpertSource& expert, const Gating& gating);
+// The experts' rows, then the shared expert's if it is gated.
+MatrixSource router_of(const ExpertsSource& source);
+// Routing compares the leading bits of score + bias, so the offset that the biases share is taken out.
+std::vector<float> centred_bias(const ExpertsSource& source);
+// Both fail on a shape that cannot run.
+ExpertLayout plan_expert(const ExpertSource& expert, const Gating& gating);
+ExpertLayout plan_routed_experts(const ExpertsSource& source);
+
+// Offsets into scratch memory. No size falls as `tokens` grows.
+struct ExpertScratch {
+  int logit_stride = 0;
+  int sorted_rows = 0;
+  int64_t logits = 0;
+  int64_t directory = 0;
+  int64_t choices = 0;
+  int64_t tiles = 0;
+  int64_t sorted = 0;  // the experts' inputs, and later their outputs
+  int64_t sorted_scales = 0;
+  int64_t inner = 0;
+  int64_t shared_out = 0;
+  int64_t bytes = 0;
+};
+
+ExpertScratch plan_expert_scratch(const ExpertShape& shape, int hidden, int tokens);
+
+// Large enough that most experts' tokens fill one tile.
+int choose_expert_tile(const ExpertShape& shape, int tokens, const Machine& machine);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,60 @@
+// What the kernels of an expert layer tell one another.
+#pragma once
+
+#include <cstdint>
+
+#include "backend/cuda/weights/packing.h"
+
+namespace lockstep::cuda {
+
+inline constexpr int kMaxExperts = 512;
+inline constexpr int kMaxActiveExperts = 16;
+// An expert's place is its distance from the layer's base address, in these units.
+inline constexpr int kPlaceBytes = kPanelAlignment;
+inline constexpr int kPlaceLimit = 0x7fffffff;
+
+inline constexpr int kMaxExpertPieces = 4;
+
+// For few tokens each warp has a ring of weights of its own. Shared memory is [rings | input rows].
+struct FewExpertsPlan {
+  int warps = 0;
+  int pieces = 0;
+  int piece_bytes = 0;
+  int shared_bytes = 0;
+};
+
+// Some of one expert's tokens, as rows of the sorted activations.
+struct alignas(16) ExpertTile {
+  int32_t place = 0;
+  int32_t first_row = 0;
+  int32_t end_row = 0;
+};
+
+// One of a token's choices.
+struct alignas(16) ExpertChoice {
+  int32_t expert = 0;
+  int32_t row = 0;  // among the expert's tokens, and after gathering among the sorted rows
+  float weight = 0;
+};
+
+struct ExpertMiss {
+  int32_t expert = 0;
+  int32_t place = 0;
+};
+
+struct ExpertMisses {
+  int32_t count;
+  ExpertMiss list[kMaxExperts];  // NOLINT(modernize-avoid-c-arrays): device code cannot call std::array
+};
+
+// What routing leaves for the kernels after it.
+struct ExpertDirectory {
+  int32_t tiles;
+  ExpertMisses misses;
+  // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
+  int32_t first_row[kMaxExperts];
+  int32_t place[kMaxExperts];
+  // NOLINTEND(modernize-avoid-c-arrays)
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,132 @@
+// How one warp streams a run of row tiles through a ring of its own, and multiplies them by one token.
+// A warp has a scheduler almost to itself, so every instruction between two pieces counts.
+#pragma once
+
+#include "backend/cuda/weights/tiles.cuh"
+#include "backend/cuda/moe/decode_schedule.h"
+
+namespace lockstep::cuda {
+
+__device__ inline uint8_t* dynamic_shared() {
+  extern __shared__ __align__(128) uint8_t shared[];
+  return shared;
+}
+
+// The named barrier at which a stream tells one other warp that it has asked for all of its run.
+inline constexpr int kDrainedBarrier = 1;
+
+class WarpStream {
+ public:
+  __device__ WarpStream(const ExpertRing& ring, int warp)
+      : ring_(ring.offset + warp * ring.pieces * ring.piece_bytes),
+        barriers_(shared_address(dynamic_shared()) + ring.barriers_offset + 8 * warp * ring.pieces),
+        pieces_(ring.pieces),
+        stride_(ring.piece_bytes) {}
+
+  // The last run must have been read to its end.
+  __device__ void start(const uint8_t* slabs, const ProductShape& shape, int tile_bytes, int tiles,
+                        bool signals = false) {
+    next_ = slabs;
+    tile_bytes_ = tile_bytes;
+    left_in_tile_ = tile_bytes;
+    left_ = tiles * tile_bytes;
+    signals_ = signals;
+    const int piece_bytes = ring_piece_bytes(shape.packing);
+#pragma unroll 1
+    for (int count = 0, piece = piece_; count < pieces_ && left_ > 0; ++count) {
+      request(piece, piece_bytes);
+      piece = piece + 1 == pieces_ ? 0 : piece + 1;
+    }
+  }
+
+  __device__ void prefetch_rest() const {
+    if (threadIdx.x % 32 == 0 && left_ > 0) prefetch_to_l2(next_, left_);
+  }
+
+  // The raw sums of rows g and g + 8 of the next tile, in the k16 steps of the kernels for many tokens.
+  __device__ float2 multiply(Packing packing, int slabs, uint32_t row);
+
+  template <class Slab>
+  __device__ float2 multiply_tile(int slabs, uint32_t row) {
+    constexpr int kSlabs = ring_piece_slabs(Slab::kPacking);
+    float sums[4] = {};
+    // All eight columns of the operand are the one token.
+    uint32_t inputs = row + threadIdx.x % 32 / 8 * 16;
+#pragma unroll 1
+    for (; slabs > 0; slabs -= kSlabs, inputs += 2 * kSlabs * kSlabCols) {
+      const uint8_t* from = dynamic_shared() + ring_ + piece_ * stride_;
+      barrier_wait(barriers_ + 8 * piece_, parity_);
+      if (slabs >= kSlabs) {
+        add_slabs<Slab, kSlabs>(from, inputs, sums);
+      } else {
+#pragma unroll 1
+        for (int i = 0; i < slabs; ++i) add_slabs<Slab, 1>(from + i * Slab::kBytes, inputs + 2 * i * kSlabCols, sums);
+      }
+      if (left_ > 0) request(piece_, kSlabs * Slab::kBytes);
+      const bool wraps = piece_ + 1 == pieces_;
+      piece_ = wraps ? 0 : piece_ + 1;
+      parity_ ^= wraps ? 1 : 0;
+    }
+    return {sums[0], sums[2]};
+  }
+
+ private:
+  template <class Slab, int kSlabs>
+  __device__ static void add_slabs(const uint8_t* from, uint32_t inputs, float (&sums)[4]) {
+    Slab slabs[kSlabs];
+#pragma unroll
+    for (int i = 0; i < kSlabs; ++i) slabs[i].load(from + i * Slab::kBytes, threadIdx.x % 32);
+#pragma unroll
+    for (int i = 0; i < kSlabs; ++i) slabs[i].multiply(inputs + 2 * i * kSlabCols, sums);
+  }
+
+  // No piece spans two tiles. An elected lane, unlike lane 0, spares the compiler a loop over the lanes.
+  __device__ void request(int piece, int piece_bytes) {
+    const int bytes = min(piece_bytes, left_in_tile_);
+    asm volatile(
+        "{.reg .pred one; elect.sync _|one, 0xffffffff;"
+        "@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
+        "@one cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];}" ::"r"(
+            shared_address(dynamic_shared()) + ring_ + piece * stride_),
+        "l"(next_), "r"(bytes), "r"(barriers_ + 8 * piece)
+        : "memory");
+    next_ += bytes;
+    left_ -= bytes;
+    left_in_tile_ = left_in_tile_ == bytes ? tile_bytes_ : left_in_tile_ - bytes;
+    if (signals_ && left_ == 0) arrive_threads(kDrainedBarrier, 64);
+  }
+
+  int ring_;
+  uint32_t barriers_;
+  int pieces_;
+  int stride_;
+  int piece_ = 0;
+  uint32_t parity_ = 0;
+
+  // What is still to be requested.
+  const uint8_t* next_ = nullptr;
+  int left_ = 0;
+  int left_in_tile_ = 0;
+  int tile_bytes_ = 0;
+  int signals_ = 0;
+};
+
+struct TileProduct {
+  WarpStream stream;
+  float2 sums;
+};
+
+// One copy serves every phase, so that only the first has to fetch its code.
+__device__ inline __noinline__ TileProduct multiply_next_tile(WarpStream stream, Packing packing, int slabs,
+                                                              uint32_t row) {
+  const float2 sums = visit_slab(packing, [&]<class Slab>(Slab) { return stream.multiply_tile<Slab>(slabs, row); });
+  return {stream, sums};
+}
+
+__device__ inline float2 WarpStream::multiply(Packing packing, int slabs, uint32_t row) {
+  const TileProduct product = multiply_next_tile(*this, packing, slabs, row);
+  *this = product.stream;
+  return product.sums;
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,133 @@
+#include "backend/cuda/moe/weights.h"
+
+#include <algorithm>
+#include <functional>
+
+#include "backend/cuda/moe/decode_plan.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kTicketBytes = 256;
+
+int slots_of(const ExpertsSource& source) {
+  return source.resident > 0 ? std::min(source.resident, source.shape.experts) : source.shape.experts;
+}
+
+PackedExpert expert_at(const ExpertLayout& layout, uint8_t* address) {
+  return {panel_at(layout.gate_up, address), panel_at(layout.down, address + layout.gate_up.bytes())};
+}
+
+PackedExpert pack_expert(Packer& packer, const ExpertSource& source, const ExpertLayout& layout, uint8_t* address) {
+  const PackedExpert expert = expert_at(layout, address);
+  packer.pack(gate_up_of(source, layout.gate_up.gating), expert.gate_up);
+  packer.pack({.parts = {source.down}}, expert.down);
+  return expert;
+}
+
+ExpertMatrix matrix_of(const PackedPanel& panel) {
+  return {panel.slabs,
+          panel.row_terms,
+          panel.shape,
+          panel.shape.slabs * slab_bytes(panel.shape.packing),
+          panel.shape.slabs / panel.shape.segments,
+          panel.outputs};
+}
+
+}  // namespace
+
+DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source, ExpertBuffers buffers)
+    : shape(source.shape),
+      router(gpu, packer, router_of(source)),
+      slots_(slots_of(source)),
+      buffers_(std::move(buffers)),
+      bias_(gpu.upload<float>(centred_bias(source))) {
+  const ExpertLayout layout = plan_routed_experts(source);
+  places_per_expert = static_cast<int>(layout.bytes() / kPlaceBytes);
+  device_ = Buffer::on_device(slots_ * layout.bytes());
+  uint8_t* packed = is_cached() ? buffers_.passing->as() : device_.as();
+  for (int index = 0; index < shape.experts; ++index) {
+    pack_expert(packer, source.routed[index], layout, packed + index * layout.bytes());
+  }
+  if (is_cached()) cache_ = gpu.allocate(sizeof(ExpertCache));
+  if (is_cached() && source.from_disk) {
+    file.emplace(gpu, packed, shape.experts, layout.bytes(), buffers_.stage);
+  } else if (is_cached()) {
+    host_ = Buffer::pinned(shape.experts * layout.bytes());
+    gpu.copy(host_.as(), packed, host_.bytes());
+    gpu.synchronize();
+  }
+  routed = expert_at(layout, std::min(packed, device_.as(), std::less()));
+  if (shape.shared_width > 0) {
+    const ExpertLayout shared_layout = plan_expert(source.shared, shape.gating);
+    shared_ = Buffer::on_device(shared_layout.bytes());
+    shared = pack_expert(packer, source.shared, shared_layout, shared_.as());
+  }
+}
+
+int64_t DeviceExperts::bytes_for(const ExpertsSource& source) {
+  const int64_t shared_bytes =
+      source.shape.shared_width > 0 ? plan_expert(source.shared, source.shape.gating).bytes() : 0;
+  return allocated_bytes(slots_of(source) * plan_routed_experts(source).bytes()) + allocated_bytes(shared_bytes) +
+         DeviceMatrix::bytes_for(router_of(source));
+}
+
+int64_t DeviceExperts::mailbox_bytes(const ExpertsSource& source) {
+  return kTicketBytes + int64_t{2} * kNarrowTokens * expert_mail_bytes(source.shape);
+}
+
+int64_t DeviceExperts::passing_bytes(const ExpertsSource& source) {
+  return slots_of(source) < source.shape.experts ? source.shape.experts * plan_routed_experts(source).bytes() : 0;
+}
+
+int64_t DeviceExperts::stage_bytes(const ExpertsSource& source) {
+  if (!source.from_disk || slots_of(source) == source.shape.experts) return 0;
+  return ExpertFile::stage_bytes(source.shape.experts, plan_routed_experts(source).bytes());
+}
+
+int DeviceExperts::place_of(const Buffer& buffer) const {
+  const uintptr_t distance =
+      reinterpret_cast<uintptr_t>(buffer.as()) - reinterpret_cast<uintptr_t>(routed.gate_up.slabs);
+  if (distance + buffer.bytes() >= int64_t{kPlaceLimit} * kPlaceBytes)
+    fail("the driver put a layer's experts too far apart");
+  return static_cast<int>(distance / kPlaceBytes);
+}
+
+FewExpertsArgs DeviceExperts::few_args(int tokens, const Gpu& gpu) const {
+  const PackedExpert extra = shared.value_or(PackedExpert{});
+  const Buffer& mailbox = *buffers_.mailbox;
+  FewExpertsArgs args{.routing = {shape, bias_.as<float>()},
+                      .up = {matrix_of(routed.gate_up), matrix_of(extra.gate_up)},
+                      .down = {matrix_of(routed.down), matrix_of(extra.down)},
+                      .places_per_expert = places_per_expert,
+                      .gate = gate_curve(shape.gating),
+                      .mail = {mailbox.as<uint32_t>(), mailbox.as() + kTicketBytes,
+                               static_cast<int>(mailbox.bytes() - kTicketBytes) / 2},
+                      .hidden = router.inputs};
+  std::vector<ProductShape> router_shapes;
+  for (const PackedPanel& panel : router.panels) {
+    args.router[router_shapes.size()] = matrix_of(panel);
+    router_shapes.push_back(panel.shape);
+  }
+  args.plan = plan_few_experts({shape, router_shapes, {routed.gate_up, routed.down}, {extra.gate_up, extra.down}},
+                               tokens, gpu.resident_blocks(), gpu.machine());
+  return args;
+}
+
+RouteArgs DeviceExperts::route_args() const {
+  const Routing routing{shape, bias_.as<float>()};
+  if (!is_cached()) return {.routing = routing, .places_per_expert = places_per_expert};
+  return {.routing = routing,
+          .places_per_expert = places_per_expert,
+          .cache = cache_.as<ExpertCache>(),
+          .wanted = file ? file->wanted() : nullptr,
+          .slots = slots_,
+          .first_slot_place = place_of(device_),
+          .first_passing_place = place_of(*buffers_.passing)};
+}
+
+FetchArgs DeviceExperts::fetch_args() const {
+  return {.host = host_.as(), .base = routed.gate_up.slabs, .places_per_expert = places_per_expert};
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,157 @@
+// Hyper-connections: separate kernels for any number of tokens, and a fused pair with the same bits for few.
+#include "backend/cuda/gemm/fp32/sums.cuh"
+#include "backend/cuda/residual/mixing.cuh"
+
+namespace lockstep::cuda {
+namespace {
+
+__global__ void __launch_bounds__(kStreamThreads) scatter_streams(const __grid_constant__ ScatterArgs args) {
+  wait_then_allow_next(args.stamp);
+  const int64_t token = blockIdx.x;
+  const int column = blockIdx.y * kStreamColumns + 4 * threadIdx.x;
+  if (column >= args.width) return;
+  float* row = args.streams + token * kStreams * args.width;
+  const float4 branch = load_four(args.branch + token * args.width + column);
+  float4 results[kStreams] = {branch, branch, branch, branch};
+  if (args.mixing != nullptr) {
+    const StreamColumns old(row, column, args.width);
+#pragma unroll
+    for (int to = 0; to < kStreams; ++to) results[to] = scattered(args.mixing + token * kMixingStride, to, branch, old);
+  }
+#pragma unroll
+  for (int to = 0; to < kStreams; ++to) store_floats(row + to * args.width + column, results[to]);
+}
+
+// The streams pass through shared memory, because their squares are needed before their sum.
+__global__ void __launch_bounds__(kGatherThreads) gather_streams(const __grid_constant__ GatherStreamsArgs args) {
+  extern __shared__ __align__(16) float row[];
+  __shared__ uint64_t arrived;
+  const StreamTarget& target = args.target;
+  const int token = blockIdx.x;
+  const int width = target.width;
+  float* square_runs = row + kStreams * width;
+  float* group_sums = square_runs + kStreams * width / kSquareRun;
+  MixingLane mixing(args.mixing);
+  if (threadIdx.x == 0) {
+    barrier_init(shared_address(&arrived), 1);
+    fence_async_proxy();
+  }
+  __syncthreads();
+  wait_then_allow_next(args.stamp);
+  if (threadIdx.x == 0) {
+    const int bytes = 4 * kStreams * width;
+    barrier_expect(shared_address(&arrived), bytes);
+    bulk_load(shared_address(row), args.streams + int64_t{token} * kStreams * width, bytes, shared_address(&arrived));
+  }
+  const bool has_mixing = args.mixing.base != nullptr;
+  const float logit = has_mixing ? args.mixing.rows[int64_t{token} * kMixingStride + mixing.entry] : 0.0F;
+  barrier_wait(shared_address(&arrived), 0);
+#pragma unroll 4
+  for (int column = 4 * threadIdx.x; column < kStreams * width; column += 4 * kGatherThreads) {
+    store_square_run(load_four(row + column), column, square_runs);
+  }
+  __syncthreads();
+  mixing.set_logit(logit, streams_inverse_rms(square_runs, width, args.mixing.norm_epsilon));
+  if (threadIdx.x >= kStreamThreads) {
+    if (has_mixing) mixing.store(token);
+    return;
+  }
+  float reads[kStreams];
+  mixing.get_reads(reads);
+  for (int column = 4 * threadIdx.x; warp_has_columns(column, width); column += kStreamColumns) {
+    store_stream(target, token, column, StreamColumns(row, column, width).add_to({}, reads),
+                 load_within(target.norm.weight, column, width), group_sums);
+  }
+  store_scale(target, token, group_sums);
+}
+
+constexpr int kSegmentThreads = kFloatSegmentColumns / 4;
+static_assert(kJunctionBlockTokens * kSegmentThreads == kStreamThreads);
+
+// A block makes one segment of the new streams, and multiplies it by weights that it already holds.
+__global__ void __launch_bounds__(kStreamThreads, 2) scatter_project(const __grid_constant__ JunctionArgs args) {
+  __shared__ __align__(16) float segment[kJunctionBlockTokens][kFloatSegmentColumns];
+  allow_next_kernel();
+  const ScatterArgs& scatter = args.scatter;
+  const int inputs = kStreams * scatter.width;
+  const int output = threadIdx.x / kFloatLanes;
+  const int lane_column = threadIdx.x % kFloatLanes * 4;
+  const LaneColumns weights(args.weights + output * inputs + blockIdx.x * kFloatSegmentColumns + lane_column,
+                            output < kMixingWidth ? kFloatSegmentColumns : 0);
+  const int first_token = blockIdx.y * kJunctionBlockTokens;
+  const int token = first_token + threadIdx.x / kSegmentThreads;
+  const int input = blockIdx.x * kFloatSegmentColumns + threadIdx.x % kSegmentThreads * 4;
+  const int to = input / scatter.width;
+  const int column = input - to * scatter.width;
+  wait_for_previous_kernel(args.stamp);
+  if (token < scatter.tokens) {
+    float4 x = load_four(scatter.branch + token * scatter.width + column);
+    if (scatter.mixing != nullptr) {
+      const StreamColumns old(scatter.streams + token * inputs, column, scatter.width);
+      x = scattered(scatter.mixing + token * kMixingStride, to, x, old);
+    }
+    reinterpret_cast<float4*>(segment)[threadIdx.x] = x;
+    store_floats(args.new_streams + token * inputs + input, x);
+    store_square_run(x, input, args.square_runs + token * (inputs / kSquareRun));
+  }
+  __syncthreads();
+  if (output >= kMixingWidth) return;
+#pragma unroll 1
+  for (int i = 0; i < min(kJunctionBlockTokens, scatter.tokens - first_token); ++i) {
+    const float sum = segment_sum(weights, LaneColumns(&segment[i][lane_column], kFloatSegmentColumns));
+    if (lane_column == 0) args.segment_sums[((first_token + i) * gridDim.x + blockIdx.x) * kMixingWidth + output] = sum;
+  }
+}
+
+// Each block finishes the logits for itself, so the balancing of the matrix holds up only one of them.
+__global__ void __launch_bounds__(kStreamThreads, 4) fold_gather(const __grid_constant__ JunctionArgs args) {
+  __shared__ float span_sums[kFewFloatSpans * kMixingWidth];
+  __shared__ float streams_scale;
+  allow_next_kernel();
+  const StreamTarget& target = args.target;
+  const int token = blockIdx.x;
+  const int width = target.width;
+  const int inputs = kStreams * width;
+  const int segments = inputs / kFloatSegmentColumns;
+  const int first_segment = threadIdx.x / kMixingWidth * kSpanSegments;
+  const float* sums =
+      args.segment_sums + (token * segments + first_segment) * kMixingWidth + threadIdx.x % kMixingWidth;
+  const int column = blockIdx.y == 0 ? width : (blockIdx.y - 1) * kStreamColumns + 4 * threadIdx.x;
+  const float4 norm_weight = load_within(target.norm.weight, column, width);
+  MixingLane mixing(args.mixing);
+  wait_for_previous_kernel(args.stamp);
+  const StreamColumns streams(args.new_streams + token * inputs, column, width);
+  if (threadIdx.x < kFewFloatSpans * kMixingWidth) {
+    span_sums[threadIdx.x] = span_sum(sums, kMixingWidth, segments - first_segment);
+  } else if (threadIdx.x >= kStreamThreads - 32) {
+    const float* runs = args.square_runs + token * (inputs / kSquareRun);
+    const float scale = streams_inverse_rms(runs, width, args.mixing.norm_epsilon);
+    if (threadIdx.x % 32 == 0) streams_scale = scale;
+  }
+  __syncthreads();
+  float logit = 0;
+#pragma unroll
+  for (int span = 0; span < kFewFloatSpans; ++span) logit += span_sums[span * kMixingWidth + mixing.entry];
+  mixing.set_logit(logit, streams_scale);
+  if (blockIdx.y == 0) {
+    if (threadIdx.x < 32) mixing.store(token);
+    return;
+  }
+  float reads[kStreams];
+  mixing.get_reads(reads);
+  store_stream(target, token, column, streams.add_to({}, reads), norm_weight, group_sums_of(target, token, nullptr));
+  if (column >= width) return;
+#pragma unroll
+  for (int i = 0; i < kStreams; ++i) {
+    store_floats(args.scatter.streams + token * inputs + i * width + column, streams.streams[i]);
+  }
+}
+
+}  // namespace
+
+Kernel<ScatterArgs> scatter_streams_kernel() { return scatter_streams; }
+Kernel<GatherStreamsArgs> gather_streams_kernel() { return gather_streams; }
+Kernel<JunctionArgs> scatter_project_kernel() { return scatter_project; }
+Kernel<JunctionArgs> fold_gather_kernel() { return fold_gather; }
+
+}  // namespace lockstep::cuda

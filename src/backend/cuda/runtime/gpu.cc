@@ -1,0 +1,112 @@
+#include "backend/cuda/runtime/gpu.h"
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "base/error.h"
+
+namespace lockstep::cuda {
+namespace {
+
+// Two chains from different streams could each hold multiprocessors that the other waits for.
+std::shared_ptr<Stream> process_stream(int device) {
+  static std::mutex mutex;
+  static std::map<int, std::weak_ptr<Stream>> shared;
+  const std::scoped_lock lock(mutex);
+  std::shared_ptr<Stream> stream = shared[device].lock();
+  if (stream == nullptr) shared[device] = stream = std::make_shared<Stream>(make_stream());
+  return stream;
+}
+
+}  // namespace
+
+Gpu::Gpu(int device, const BackendOptions& options) : device_(device), activation_bits_(options.activation_bits) {
+  check(cudaSetDevice(device), "starting");
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device), "describing itself");
+  name_ = properties.name;
+  architecture_ = 10 * properties.major + properties.minor;
+  shared_limit_ = static_cast<int>(properties.sharedMemPerBlockOptin);
+  machine_ = {.sms = options.planned_sms > 0 ? options.planned_sms : properties.multiProcessorCount,
+              .shared_bytes = shared_limit_,
+              .has_wgmma = architecture_ == 90,
+              .scratch_bytes = kPartialBytes};
+  if (options.instruction_set == InstructionSet::kPortable) {
+    // Plans and kernels are then those of an RTX 50.
+    machine_.has_wgmma = false;
+    machine_.shared_bytes = kLeastSharedBytes;
+  }
+  resident_blocks_ = std::min(machine_.sms, properties.multiProcessorCount);
+  stream_ = process_stream(device);
+  recording_stream_ = make_stream();
+  partials_ = allocate(kPartialBytes);
+  counters_ = allocate(int64_t{kCounters} * sizeof(int32_t));
+}
+
+void Gpu::synchronize() const { check(cudaStreamSynchronize(stream()), "finishing its work"); }
+
+Buffer Gpu::allocate(int64_t bytes) const {
+  Buffer buffer = Buffer::on_device(bytes);
+  if (bytes > 0) check(cudaMemsetAsync(buffer.as(), 0, bytes, stream()), "clearing memory");
+  return buffer;
+}
+
+void Gpu::copy(void* to, const void* from, int64_t bytes) const {
+  if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copying memory");
+}
+
+void Gpu::reserve_spill(int64_t bytes) {
+  if (bytes <= spill_.bytes()) return;
+  synchronize();
+  spill_ = {};
+  spill_ = allocate(bytes);
+  invalidate_graphs();
+}
+
+std::vector<Label> Gpu::end_labels() {
+  stamps_ = nullptr;
+  return std::exchange(labels_, {});
+}
+
+void Gpu::hold(const void* owner, std::function<void()> launch) {
+  release_held();
+  holder_ = owner;
+  held_ = std::move(launch);
+}
+
+void Gpu::release_held() {
+  if (const auto launch = std::exchange(held_, nullptr)) launch();
+}
+
+uint64_t* Gpu::next_stamp(Label label) {
+  if (stamps_ == nullptr || labels_.size() == kMaxStamps) return nullptr;
+  labels_.push_back(std::move(label));
+  return stamps_ + labels_.size() - 1;
+}
+
+void Gpu::launch_erased(const void* kernel, const Grid& grid, void* args) {
+  if (configured_.insert(kernel).second) {
+    cudaFuncAttributes facts{};
+    check(cudaFuncGetAttributes(&facts, kernel), "loading a kernel");
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               shared_limit_ - static_cast<int>(facts.sharedSizeBytes)),
+          "configuring a kernel");
+    // Kernels overlap on a multiprocessor only if they split its memory the same way.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+          "configuring a kernel");
+  }
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{.gridDim = dim3(grid.x, grid.y),
+                                  .blockDim = dim3(grid.threads),
+                                  .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                                  .stream = stream(),
+                                  .attrs = &overlap,
+                                  .numAttrs = std::exchange(chained_, true) ? 1U : 0U};
+  if (grid.x > 0 && grid.y > 0) check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
+}
+
+}  // namespace lockstep::cuda

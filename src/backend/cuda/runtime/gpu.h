@@ -1,0 +1,130 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <set>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/cuda/runtime/device.h"
+#include "backend/cuda/runtime/arguments.h"
+#include "backend/cuda/gemm/plan.h"
+#include "backend/cuda/runtime/handles.h"
+#include "backend/devices.h"
+
+namespace lockstep::cuda {
+
+struct Grid {
+  int x = 1;
+  int y = 1;
+  int threads = 256;
+  int shared_bytes = 0;
+};
+
+// What a launch is, for profiles.
+struct Label {
+  std::string name;
+  double bytes = 0;
+  double flops = 0;
+};
+
+// The card, its one stream, and the scratch memory that operations share.
+class Gpu {
+ public:
+  static constexpr int64_t kPartialBytes = int64_t{96} << 20;
+  static constexpr int kCounters = 1024;
+  static constexpr int kMaxStamps = 8192;
+
+  // The caller has selected `device`.
+  Gpu(int device, const BackendOptions& options);
+
+  int device() const { return device_; }
+  const Machine& machine() const { return machine_; }
+  const std::string& name() const { return name_; }
+  int architecture() const { return architecture_; }
+  int activation_bits() const { return activation_bits_; }
+  // How many blocks that each need a multiprocessor of their own a grid may have.
+  int resident_blocks() const { return resident_blocks_; }
+  cudaStream_t stream() const { return recording_ ? recording_stream_.get() : stream_->get(); }
+  // Launches then go to a stream that no other thread uses.
+  void set_recording(bool recording) { recording_ = recording; }
+  void synchronize() const;
+
+  // Zeroed, or filled, in stream order.
+  Buffer allocate(int64_t bytes) const;
+  template <class T>
+  Buffer upload(std::span<const T> values) const {
+    Buffer buffer = Buffer::on_device(static_cast<int64_t>(values.size_bytes()));
+    copy(buffer.as(), values.data(), buffer.bytes());
+    return buffer;
+  }
+  void copy(void* to, const void* from, int64_t bytes) const;
+
+  // Sums of split products and split attention.
+  float* partials() const { return partials_.as<float>(); }
+  // Chains and routing share these, so every kernel leaves them zero.
+  int32_t* counters() const { return counters_.as<int32_t>(); }
+  // An operation's own intermediate rows or records.
+  const Buffer& spill() const { return spill_; }
+  void reserve_spill(int64_t bytes);
+
+  // Counts the events after which recorded graphs may name freed memory.
+  int generation() const { return generation_; }
+  void invalidate_graphs() { ++generation_; }
+
+  // Inside a step each kernel may start before the one ahead of it has ended. This stops the next from doing so.
+  void break_chain() { chained_ = false; }
+  template <class Args>
+  void launch(Kernel<Args> kernel, const Grid& grid, Args args, Label label) {
+    release_held();
+    args.stamp = next_stamp(std::move(label));
+    launch_stamped(kernel, grid, args);
+  }
+  template <class Args>
+  void launch_stamped(Kernel<Args> kernel, const Grid& grid, Args& args) {
+    launch_erased(reinterpret_cast<const void*>(kernel), grid, &args);
+  }
+  template <class Args>
+  void launch(const KernelShape<Args>& shape, int x, int y, const Args& args, Label label) {
+    launch(shape.kernel, {x, y, shape.threads, shape.shared_bytes}, args, std::move(label));
+  }
+
+  // Puts off a launch that may still grow, until another is made or it is released.
+  void hold(const void* owner, std::function<void()> launch);
+  bool is_holding(const void* owner) const { return held_ != nullptr && holder_ == owner; }
+  void drop_held() { held_ = nullptr; }
+  void release_held();
+
+  // Until end_labels, each launch notes in `stamps` when its inputs became ready.
+  void begin_labels(uint64_t* stamps) { stamps_ = stamps; }
+  uint64_t* next_stamp(Label label);
+  std::vector<Label> end_labels();
+
+ private:
+  void launch_erased(const void* kernel, const Grid& grid, void* args);
+
+  int device_;
+  Machine machine_;
+  std::string name_;
+  int architecture_ = 0;
+  int activation_bits_;
+  int shared_limit_ = 0;
+  int resident_blocks_ = 0;
+  std::shared_ptr<Stream> stream_;
+  Stream recording_stream_;
+  bool recording_ = false;
+  std::function<void()> held_;
+  const void* holder_ = nullptr;
+  Buffer partials_;
+  Buffer counters_;
+  Buffer spill_;
+  int generation_ = 0;
+  bool chained_ = false;
+  std::set<const void*> configured_;
+  uint64_t* stamps_ = nullptr;
+  std::vector<Label> labels_;
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,109 @@
+#include "backend/cuda/runtime/resources.h"
+
+#include <algorithm>
+
+#include "backend/cuda/attention/plan.h"
+#include "backend/cuda/delta/plan.h"
+#include "backend/cuda/mla/sections.h"
+
+namespace lockstep::cuda {
+namespace {
+
+int64_t scale_bytes(int capacity, int width) {
+  return (int64_t{capacity} + int64_t{kNarrowTokens} * ceil_div(width, kNormGroup)) * int64_t{sizeof(float)};
+}
+
+template <class Shape, class Bytes>
+void add_layers(DeviceCache::Pool& pool, const std::vector<Shape>& layers, Bytes bytes) {
+  constexpr int64_t kLineBytes = 128;
+  for (const Shape& layer : layers) {
+    check_shape(layer);
+    pool.layer_offsets.push_back(pool.entry_bytes);
+    pool.entry_bytes += round_up<int64_t>(bytes(layer), kLineBytes);
+  }
+}
+
+DeviceCache::Pool page_layout(const CacheShape& shape) {
+  DeviceCache::Pool pool{.noun = "page"};
+  add_layers(pool, shape.attention_layers, [&](const auto& layer) { return paged_bytes(layer, shape.kv_type); });
+  add_layers(pool, shape.latent_layers, [](const auto& layer) { return layer_bytes(layer); });
+  return pool;
+}
+
+DeviceCache::Pool slot_layout(const CacheShape& shape) {
+  DeviceCache::Pool pool{.noun = "slot"};
+  add_layers(pool, shape.delta_layers, [](const auto& layer) { return layer_bytes(layer); });
+  add_layers(pool, shape.attention_layers, [&](const auto& layer) { return ring_bytes(layer, shape.kv_type); });
+  return pool;
+}
+
+}  // namespace
+
+const float* values_of(const Vector* vector, int64_t size) {
+  if (vector == nullptr) fail("an operation lacks a vector of {} weights", size);
+  const Buffer& values = static_cast<const DeviceVector*>(vector)->values;
+  if (values.bytes() != size * 4) fail("{} weights cannot serve where {} are needed", values.bytes() / 4, size);
+  return values.as<float>();
+}
+
+DeviceRows::DeviceRows(Gpu& gpu, RowsKind kind, int capacity, int width)
+    : Rows(kind, capacity, width),
+      dependency_(gpu),
+      values_(gpu.allocate(bytes_for(kind, capacity, width) - scale_bytes(capacity, width))),
+      scales_(gpu.allocate(scale_bytes(capacity, width))) {}
+
+int64_t DeviceRows::bytes_for(RowsKind kind, int capacity, int width) {
+  return int64_t{capacity} * stride_for(width) * (kind == RowsKind::kFloat ? 4 : 2) + scale_bytes(capacity, width);
+}
+
+float* DeviceRows::floats() const {
+  if (kind != RowsKind::kFloat) fail("an operation needs FP32 rows and was given activations");
+  return values_.as<float>();
+}
+
+Bf16* DeviceRows::activations() const {
+  if (kind != RowsKind::kActivation) fail("an operation needs activations and was given FP32 rows");
+  return values_.as<Bf16>();
+}
+
+DeviceCache::DeviceCache(Gpu& gpu, CacheShape shape, const CacheCapacity& capacity)
+    : gpu_(gpu), dependency_(gpu), shape_(std::move(shape)), pages_(page_layout(shape_)), slots_(slot_layout(shape_)) {
+  pages_.count = capacity.pages;
+  pages_.host_count = capacity.host_pages;
+  slots_.count = capacity.slots;
+  slots_.host_count = capacity.host_slots;
+  // Attention relies on the zeros: a page or ring must never hold a value that is not finite.
+  for (Pool* pool : {&pages_, &slots_}) {
+    pool->device = gpu.allocate(pool->count * pool->entry_bytes);
+    // Pinning is slow, and later it would hold up running sequences.
+    pool->host = Buffer::pinned(pool->host_count * pool->entry_bytes);
+  }
+}
+
+DeviceCache::~DeviceCache() {
+  const DeviceScope scope(gpu_.device());
+  cudaStreamSynchronize(gpu_.stream());
+}
+
+int64_t DeviceCache::page_bytes(const CacheShape& shape) { return page_layout(shape).entry_bytes; }
+int64_t DeviceCache::slot_bytes(const CacheShape& shape) { return slot_layout(shape).entry_bytes; }
+
+uint8_t* DeviceCache::attention_layer(int index) const {
+  if (shape_.attention_layers.at(index).window == 0) return pages_.layer(index);
+  return slots_.layer(static_cast<int>(shape_.delta_layers.size()) + index);
+}
+
+uint8_t* DeviceCache::entry(Pool& pool, int index) {
+  if (index < 0 || index >= pool.count + pool.host_count) {
+    fail("there is no {} {} in a cache of {}", pool.noun, index, pool.count + pool.host_count);
+  }
+  if (index < pool.count) return pool.device.as() + index * pool.entry_bytes;
+  return pool.host.as() + (index - pool.count) * pool.entry_bytes;
+}
+
+void DeviceCache::copy(Pool& pool, int from, int to) {
+  const DeviceScope scope(gpu_.device());
+  if (pool.entry_bytes > 0 && from != to) gpu_.copy(entry(pool, to), entry(pool, from), pool.entry_bytes);
+}
+
+}  // namespace lockstep::cuda

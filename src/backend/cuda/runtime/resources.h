@@ -1,0 +1,102 @@
+// The back end's rows, vectors and cache.
+#pragma once
+
+#include <vector>
+
+#include "backend/cuda/runtime/gpu.h"
+
+namespace lockstep::cuda {
+
+// Ends the life of recorded graphs along with the resource that holds it.
+class GraphDependency {
+ public:
+  explicit GraphDependency(Gpu& gpu) : gpu_(gpu) { gpu_.invalidate_graphs(); }
+  GraphDependency(const GraphDependency&) = delete;
+  GraphDependency& operator=(const GraphDependency&) = delete;
+  ~GraphDependency() { gpu_.invalidate_graphs(); }
+
+ private:
+  Gpu& gpu_;
+};
+
+struct DeviceVector final : Vector {
+  DeviceVector(Gpu& gpu, std::span<const float> values) : dependency(gpu), values(gpu.upload(values)) {}
+  GraphDependency dependency;
+  Buffer values;
+};
+
+// Fails unless the vector has `size` values.
+const float* values_of(const Vector* vector, int64_t size);
+inline NormArgs norm_args(const Norm& norm, int width) { return {values_of(norm.weight, width), norm.epsilon}; }
+
+// Activations are BF16.
+class DeviceRows final : public Rows {
+ public:
+  DeviceRows(Gpu& gpu, RowsKind kind, int capacity, int width);
+  static int stride_for(int width) { return round_up(width, kSlabCols); }
+  static int64_t bytes_for(RowsKind kind, int capacity, int width);
+
+  int stride() const { return stride_for(width); }
+  // These two fail on rows of the other kind.
+  float* floats() const;
+  Bf16* activations() const;
+  float* ready_scales() const { return scales_.as<float>(); }
+  float* square_sums() const { return scales_.as<float>() + capacity; }
+
+  TokenScales token_scales;
+
+ private:
+  GraphDependency dependency_;
+  Buffer values_;
+  Buffer scales_;
+};
+
+inline const DeviceRows& device_rows(const Rows& rows) { return static_cast<const DeviceRows&>(rows); }
+inline DeviceRows& device_rows(Rows& rows) { return static_cast<DeviceRows&>(rows); }
+
+class DeviceCache final : public Cache {
+ public:
+  DeviceCache(Gpu& gpu, CacheShape shape, const CacheCapacity& capacity);
+  ~DeviceCache() override;
+  static int64_t page_bytes(const CacheShape& shape);
+  static int64_t slot_bytes(const CacheShape& shape);
+
+  void copy_page(int from, int to) override { copy(pages_, from, to); }
+  void copy_slot(int from, int to) override { copy(slots_, from, to); }
+
+  // Equal-sized entries, each one run of bytes with a part for every layer, so that a copy is a single transfer.
+  struct Pool {
+    const char* noun = nullptr;
+    int64_t entry_bytes = 0;
+    int count = 0;
+    int host_count = 0;
+    std::vector<int64_t> layer_offsets;
+    Buffer device;
+    Buffer host;
+
+    uint8_t* layer(int index) const { return device.as() + layer_offsets.at(index); }
+  };
+
+  const CacheShape& shape() const { return shape_; }
+  const Pool& pages() const { return pages_; }
+  const Pool& slots() const { return slots_; }
+  // Attention layers come first in a page and last in a slot, and each takes room in only one of the two.
+  // An attention layer's part of page 0 or, with a window, of slot 0.
+  uint8_t* attention_layer(int index) const;
+  // A latent layer's part of page 0.
+  uint8_t* latent_layer(int index) const {
+    return pages_.layer(static_cast<int>(shape_.attention_layers.size()) + index);
+  }
+
+ private:
+  static uint8_t* entry(Pool& pool, int index);
+  void copy(Pool& pool, int from, int to);
+
+  Gpu& gpu_;
+  GraphDependency dependency_;
+  CacheShape shape_;
+  Pool pages_;
+  Pool slots_;
+};
+
+}  // namespace lockstep::cuda

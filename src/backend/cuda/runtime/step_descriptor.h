@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <set>
+#include <span>
+#include <vector>
+
+#include "backend/cuda/attention/plan.h"
+#include "backend/cuda/delta/plan.h"
+#include "backend/cuda/mla/sections.h"
+
+namespace lockstep::cuda {
+
+// The kinds of attention among the loaded layers.
+struct Geometries {
+  std::set<AttentionGeometry> attention;
+  std::set<LatentGeometry> latent;
+};
+
+// Everything that kernels need to know about a step, in one block that goes to the GPU with a single copy.
+struct StepImage {
+  std::vector<int32_t> words;
+  Section tokens;
+  Section source_rows;
+  Section outputs;
+  Section delta_runs;
+  Section delta_records;
+  int short_delta_runs = 0;  // those without records
+  std::map<AttentionGeometry, AttentionSections> attention;
+  std::map<LatentGeometry, LatentSections> latent;
+  // Pages, then edits and masks. It comes last, so that no section's place depends on its length.
+  Section pool;
+
+  // Whether the step lists every sequence's pages, and one more than the largest number of each kind that it names.
+  bool has_pages = true;
+  int page_limit = 0;
+  int slot_limit = 0;
+  int token_limit = 0;
+  int drawn_limit = 0;
+  int source_row_limit = 0;
+
+  // Steps with equal layouts launch the same grids with the same arguments.
+  std::vector<int> layout() const;
+};
+
+// Fails on a step that contradicts itself.
+StepImage make_step_image(const Step& step, const Geometries& geometries, const Machine& machine);
+
+}  // namespace lockstep::cuda

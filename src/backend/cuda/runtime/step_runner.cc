@@ -1,0 +1,204 @@
+#include "backend/cuda/runtime/step_runner.h"
+
+#include "backend/cuda/residual/arguments.h"
+
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kMaxOutputs = 1 << 16;
+constexpr size_t kMaxRecordings = 512;
+constexpr int64_t kLeastBufferBytes = 1 << 20;
+// Allocated at the start, so that no request can run the device out of memory.
+constexpr int64_t kDeviceImageWords = 8 << 20;
+
+}  // namespace
+
+StepRunner::StepRunner(Gpu& gpu)
+    : gpu_(gpu),
+      device_image_(Buffer::on_device(4 * kDeviceImageWords)),
+      drawn_(gpu.allocate(kMaxOutputs * int64_t{sizeof(TokenId)})) {
+  for (Flight& flight : flights_) {
+    flight.done = make_event();
+    flight.stamps = Buffer::on_device(Gpu::kMaxStamps * int64_t{sizeof(uint64_t)});
+  }
+}
+
+void StepRunner::plan_for(const CacheShape& shape) {
+  for (const AttentionShape& layer : shape.attention_layers) geometries_.attention.insert(geometry_of(layer));
+  for (const LatentShape& layer : shape.latent_layers) geometries_.latent.insert(geometry_of(layer));
+}
+
+const Step& StepRunner::step() const {
+  if (step_ == nullptr) fail("an operation was called outside a step");
+  return *step_;
+}
+
+const int32_t* StepRunner::sampling_pool() const {
+  const Buffer& whole = std::ssize(image_.words) > kDeviceImageWords ? flight().image : device_image_;
+  return whole.as<int32_t>() + image_.pool.offset;
+}
+
+void StepRunner::reserve_pinned(Buffer& buffer, int64_t bytes) {
+  if (bytes <= buffer.bytes()) return;
+  gpu_.synchronize();
+  buffer = {};
+  buffer = Buffer::pinned(std::max(bytes, kLeastBufferBytes));
+  gpu_.invalidate_graphs();
+}
+
+void StepRunner::prepare_flight() {
+  Flight& next = flight();
+  const int64_t image_bytes = std::ssize(image_.words) * 4;
+  next.outputs = image_.outputs.count;
+  next.kept_vocabulary = 0;
+  if (next.outputs > kMaxOutputs) fail("a step has {} outputs; the limit is {}", next.outputs, kMaxOutputs);
+  if (image_.drawn_limit > drawn_count_) fail("the previous step had no output {}", image_.drawn_limit - 1);
+  if (image_.pool.offset + image_.pool.count > kDeviceImageWords) {
+    fail("a step names {} pages, too many for the GPU; lower --max-sequences or --context", image_.pool.count);
+  }
+  reserve_pinned(next.image, image_bytes);
+  reserve_pinned(next.samples, next.outputs * int64_t{sizeof(Sample)});
+  std::memcpy(next.image.as(), image_.words.data(), image_bytes);
+  std::fill_n(next.samples.as<Sample>(), next.outputs, Sample{});
+}
+
+void StepRunner::launch(const Step& step, int program_id, const std::function<void()>& program) {
+  if (launched_ - collected_ == 2) fail("a third step was launched before the first was collected");
+  image_ = make_step_image(step, geometries_, gpu_.machine());
+  prepare_flight();
+  step_ = &step;
+  try {
+    dispatch(program_id, program);
+  } catch (...) {
+    step_ = nullptr;
+    gpu_.drop_held();
+    gpu_.end_labels();
+    // What was launched before the failure may still read this flight's image.
+    cudaStreamSynchronize(gpu_.stream());
+    throw;
+  }
+  step_ = nullptr;
+  check(cudaEventRecord(flight().done.get(), gpu_.stream()), "launching a step");
+  drawn_count_ = flight().outputs;
+  ++launched_;
+}
+
+void StepRunner::dispatch(int program_id, const std::function<void()>& program) {
+  // A step with a long run outlasts its launches, and its shape seldom comes again.
+  const bool short_runs = std::all_of(step_->sequences.begin(), step_->sequences.end(),
+                                      [](const StepSequence& sequence) { return sequence.rows <= kShortRunTokens; });
+  if (program_id == 0 || !short_runs) return enqueue(program);
+  if (recorded_generation_ != gpu_.generation() || recordings_.size() > kMaxRecordings) recordings_.clear();
+  recorded_generation_ = gpu_.generation();
+
+  std::vector<int> key = image_.layout();
+  key.insert(key.end(), {program_id, static_cast<int>(launched_ % 2), step_->keep_logits ? 1 : 0, profiling_ ? 1 : 0});
+  const auto found = recordings_.find(key);
+  if (found == recordings_.end()) {
+    // The first run loads kernels and sizes buffers, which a recording must not do.
+    enqueue(program);
+    recordings_.emplace(std::move(key), Recording{});
+    return;
+  }
+  Recording& recording = found->second;
+  if (recording.graph == nullptr) record(recording, program);
+  for (const auto& work : recording.host_work) work();
+  if (profiling_) flight().labels = recording.labels;
+  check(cudaGraphLaunch(recording.graph.get(), gpu_.stream()), "launching a step");
+  ++replayed_;
+}
+
+void StepRunner::enqueue(const std::function<void()>& program) {
+  host_work_.clear();
+  if (profiling_) gpu_.begin_labels(flight().stamps.as<uint64_t>());
+  const int64_t units = std::min(std::ssize(image_.words), kDeviceImageWords) / 4;
+  gpu_.break_chain();
+  gpu_.launch(copy_kernel(), {static_cast<int>(std::min<int64_t>(units / 256, 256))},
+              CopyArgs{.from = flight().image.as(), .to = device_image_.as(), .units = units}, {"fetch step"});
+  // Later kernels read the image before they wait.
+  gpu_.break_chain();
+  program();
+  gpu_.release_held();
+  if (profiling_) gpu_.launch(copy_kernel(), {}, CopyArgs{}, {});
+  flight().labels = gpu_.end_labels();
+}
+
+void StepRunner::record(Recording& recording, const std::function<void()>& program) {
+  gpu_.set_recording(true);
+  cudaStream_t stream = gpu_.stream();
+  cudaGraph_t captured = nullptr;
+  try {
+    check(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal), "recording a step");
+    enqueue(program);
+  } catch (...) {
+    gpu_.set_recording(false);
+    if (cudaStreamEndCapture(stream, &captured) == cudaSuccess) cudaGraphDestroy(captured);
+    throw;
+  }
+  gpu_.set_recording(false);
+  check(cudaStreamEndCapture(stream, &captured), "recording a step");
+  const Owned<cudaGraph_t, cudaGraphDestroy> owner(captured);
+  cudaGraphExec_t graph = nullptr;
+  check(cudaGraphInstantiate(&graph, captured), "recording a step");
+  recording = {Graph(graph), std::move(host_work_), flight().labels};
+}
+
+StepResult StepRunner::collect() {
+  if (collected_ == launched_) fail("there is no step to collect");
+  const Flight& oldest = flights_.at(collected_++ % 2);
+  check(cudaEventSynchronize(oldest.done.get()), "running a step");
+  if (profiling_) add_to_profile(oldest);
+  const Sample* samples = oldest.samples.as<Sample>();
+  const float* logits = oldest.logits.as<float>();
+  return {{samples, samples + oldest.outputs}, {logits, logits + int64_t{oldest.outputs} * oldest.kept_vocabulary}};
+}
+
+float* StepRunner::kept_logits(int vocabulary) {
+  if (!step().keep_logits) return nullptr;
+  reserve_pinned(flight().logits, int64_t{flight().outputs} * vocabulary * 4);
+  require([this, vocabulary] { flight().kept_vocabulary = vocabulary; });
+  return flight().logits.as<float>();
+}
+
+void StepRunner::require(const std::function<void()>& check) {
+  check();
+  host_work_.push_back(check);
+}
+
+void StepRunner::will_write(Rows& rows, int count, int width, const TokenScales& scales) {
+  if (width != rows.width || count > rows.capacity) {
+    fail("{} rows of {} values do not fit {} rows of {}", count, width, rows.capacity, rows.width);
+  }
+  require([&target = device_rows(rows), count, scales] {
+    target.count = count;
+    target.token_scales = scales;
+  });
+}
+
+// A kernel's time runs from when its inputs were ready to when the next one's were.
+void StepRunner::add_to_profile(const Flight& flight) {
+  std::vector<uint64_t> stamps(flight.labels.size());
+  check(cudaMemcpy(stamps.data(), flight.stamps.as(), stamps.size() * sizeof(uint64_t), cudaMemcpyDefault),
+        "profiling");
+  for (size_t i = 0; i + 1 < stamps.size(); ++i) {
+    const Label& label = flight.labels[i];
+    auto entry = std::find_if(profile_.begin(), profile_.end(),
+                              [&](const OperationTime& time) { return time.name == label.name; });
+    if (entry == profile_.end()) entry = profile_.insert(entry, {label.name});
+    ++entry->calls;
+    entry->seconds += static_cast<double>(static_cast<int64_t>(stamps[i + 1] - stamps[i])) * 1e-9;
+    entry->bytes += label.bytes;
+    entry->flops += label.flops;
+  }
+}
+
+std::vector<OperationTime> StepRunner::finish_profile() {
+  profiling_ = false;
+  return std::exchange(profile_, {});
+}
+
+}  // namespace lockstep::cuda

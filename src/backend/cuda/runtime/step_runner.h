@@ -1,0 +1,93 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <map>
+#include <vector>
+
+#include "backend/cuda/runtime/step_descriptor.h"
+#include "backend/cuda/runtime/resources.h"
+
+namespace lockstep::cuda {
+
+// Sends steps to the GPU, two at a time, and replays as graphs those whose shape has been seen before.
+class StepRunner {
+ public:
+  explicit StepRunner(Gpu& gpu);
+
+  void plan_for(const CacheShape& shape);
+  void launch(const Step& step, int program_id, const std::function<void()>& program);
+  StepResult collect();
+  int64_t replayed() const { return replayed_; }
+
+  void start_profile() { profiling_ = true; }
+  std::vector<OperationTime> finish_profile();
+
+  // What follows is for operations, inside a program.
+  const Step& step() const;
+  const StepImage& image() const { return image_; }
+  template <class T>
+  const T* on_device(Section section) const {
+    return reinterpret_cast<const T*>(device_image_.as<int32_t>() + section.offset);
+  }
+  // The pool, with the edits and masks. Where those outgrow the device's copy, sampling reads them from the host.
+  const int32_t* sampling_pool() const;
+  TokenId* drawn() const { return drawn_.as<TokenId>(); }
+  Sample* samples() const { return flight().samples.as<Sample>(); }
+  // Null unless the step keeps its logits.
+  float* kept_logits(int vocabulary);
+
+  // Runs `check` now, and again before each replay.
+  void require(const std::function<void()>& check);
+  // Fails if the rows cannot hold the result; otherwise sets their count and scales, now and at each replay.
+  void will_write(Rows& rows, int count, int width, const TokenScales& scales = {});
+
+ private:
+  // Pinned memory that kernels read and write directly, which spares a step two trips through the copy engine.
+  struct Flight {
+    Buffer image;
+    Buffer samples;
+    Buffer logits;
+    Buffer stamps;
+    Event done;
+    int outputs = 0;
+    int kept_vocabulary = 0;
+    std::vector<Label> labels;
+  };
+
+  struct Recording {
+    Graph graph;
+    std::vector<std::function<void()>> host_work;
+    std::vector<Label> labels;
+  };
+
+  const Flight& flight() const { return flights_.at(launched_ % 2); }
+  Flight& flight() { return flights_.at(launched_ % 2); }
+  void reserve_pinned(Buffer& buffer, int64_t bytes);
+  void prepare_flight();
+  void dispatch(int program_id, const std::function<void()>& program);
+  void enqueue(const std::function<void()>& program);
+  void record(Recording& recording, const std::function<void()>& program);
+  void add_to_profile(const Flight& flight);
+
+  Gpu& gpu_;
+  Geometries geometries_;
+  std::array<Flight, 2> flights_;
+  int64_t launched_ = 0;
+  int64_t collected_ = 0;
+  Buffer device_image_;
+  Buffer drawn_;
+  int drawn_count_ = 0;
+
+  const Step* step_ = nullptr;
+  StepImage image_;
+  std::vector<std::function<void()>> host_work_;
+  std::map<std::vector<int>, Recording> recordings_;
+  int recorded_generation_ = 0;
+
+  int64_t replayed_ = 0;
+  bool profiling_ = false;
+  std::vector<OperationTime> profile_;
+};
+
+}  // namespace lockstep::cuda

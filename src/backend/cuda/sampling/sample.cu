@@ -1,0 +1,293 @@
+// Sampling as sampling/math.h defines it, with the host sampler's bits. A cluster of blocks shares one row of logits.
+#include <cooperative_groups.h>
+
+#include "backend/cuda/runtime/arithmetic.cuh"
+#include "backend/cuda/sampling/shortlist.cuh"
+
+namespace lockstep::cuda {
+namespace {
+
+using namespace sampling;
+
+constexpr int kThreads = kSampleThreads;
+constexpr int kWarps = kThreads / 32;
+constexpr int kDigits = 2048;
+constexpr int kOwnDigits = kDigits / kSampleBlocks;
+
+struct SampleShared {
+  uint64_t gathered[2][kSampleBlocks * kWarps];
+  union {
+    uint2 digit_weights[kDigits];
+    Shortlist shortlist;
+  };
+  uint32_t edited[kMaxVocabulary / kSampleBlocks / 32];
+};
+
+class RowSampler {
+ public:
+  __device__ RowSampler(const SampleArgs& args, SampleShared& shared)
+      : args_(args),
+        shared_(shared),
+        output_(args.outputs[blockIdx.y]),
+        logits_(args.logits + int64_t{blockIdx.y} * args.stride) {
+    const int share = round_up(ceil_div(args.vocabulary, kSampleBlocks), 32);
+    first_ = min(blockIdx.x * share, args.vocabulary);
+    end_ = min(first_ + share, args.vocabulary);
+  }
+
+  __device__ void run() {
+    mark_edits();
+    if (threadIdx.x == 0) shared_.shortlist.clear();
+    cooperative_groups::this_cluster().sync();
+    wait_for_previous_kernel(args_.stamp);
+    const uint64_t own_best = best_below(UINT64_MAX);
+    const uint64_t best = reduce(own_best, Larger{});
+    uint64_t own_mass = 0;
+    for_each_logit([&](TokenId, float logit) { own_mass += mass(gap_below(value_of(best), clean_logit(logit))); });
+    const uint64_t total_mass = reduce(own_mass, Sum{});
+    const bool plain_greedy = !(output_.temperature > 0) && !is_modified() && value_of(best) > -FLT_MAX;
+    const TokenId token = output_.forced >= 0 ? output_.forced : plain_greedy ? token_of(best) : draw();
+
+    const bool writes = blockIdx.x == 0 && threadIdx.x == 0;
+    const double log_of_total = writes ? log_total(total_mass) : 0;
+    Sample& sample = args_.samples[blockIdx.y];
+    if (writes) {
+      args_.drawn[blockIdx.y] = token;
+      sample.drawn = {token, logprob(clean_logit(logits_[token]), value_of(best), log_of_total)};
+    }
+    auto* top = reinterpret_cast<TokenLogprob*>(&sample.top);
+    uint64_t own = own_best;
+    for (int i = 0; i < min(output_.top_logprobs, args_.vocabulary); ++i) {
+      const uint64_t next = reduce(own, Larger{});
+      if (writes) top[i] = {token_of(next), logprob(value_of(next), value_of(best), log_of_total)};
+      if (own == next) own = best_below(next);
+    }
+    if (args_.kept_logits == nullptr) return;
+    float* kept = args_.kept_logits + int64_t{blockIdx.y} * args_.vocabulary;
+    for (int i = first_ + threadIdx.x; i < end_; i += kThreads) kept[i] = logits_[i];
+  }
+
+ private:
+  __device__ bool is_modified() const { return output_.edits > 0 || output_.first_mask_word >= 0; }
+
+  // Every thread of the cluster gets the result.
+  template <class Combine>
+  __device__ uint64_t reduce(uint64_t value, Combine combine) {
+    const auto cluster = cooperative_groups::this_cluster();
+    const int lane = threadIdx.x % 32;
+    const auto across_warp = [&](uint64_t x) {
+#pragma unroll
+      for (int bit = 1; bit < 32; bit *= 2) x = combine(x, __shfl_xor_sync(kFullWarp, x, bit));
+      return x;
+    };
+    uint64_t* gathered = shared_.gathered[reductions_++ % 2];
+    value = across_warp(value);
+    if (lane < kSampleBlocks) cluster.map_shared_rank(gathered, lane)[blockIdx.x * kWarps + threadIdx.x / 32] = value;
+    cluster.sync();
+    value = 0;
+#pragma unroll
+    for (int i = lane; i < kSampleBlocks * kWarps; i += 32) value = combine(value, gathered[i]);
+    return across_warp(value);
+  }
+
+  template <class Visit>
+  __device__ void for_each_logit(Visit visit) const {
+    constexpr int kBatch = 4;
+#pragma unroll 1
+    for (int first = first_ + 4 * threadIdx.x; first < end_; first += 4 * kThreads * kBatch) {
+      float4 fours[kBatch];
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        if (first + 4 * kThreads * b < end_) fours[b] = load_four(logits_ + first + 4 * kThreads * b);
+      }
+#pragma unroll
+      for (int i = 0; i < 4 * kBatch; ++i) {
+        const TokenId token = first + 4 * kThreads * (i / 4) + i % 4;
+        if (token < end_) visit(token, (&fours[i / 4].x)[i % 4]);
+      }
+    }
+  }
+
+  template <class Visit>
+  __device__ void for_each_edit(Visit visit) const {
+    const auto* edits = reinterpret_cast<const LogitEdit*>(args_.pool + output_.first_edit);
+    for (int i = threadIdx.x; i < output_.edits; i += kThreads) {
+      if (edits[i].token >= first_ && edits[i].token < end_) visit(edits[i]);
+    }
+  }
+
+  __device__ void mark_edits() {
+    if (output_.edits == 0) return;
+    for (int i = threadIdx.x; i < ceil_div(end_ - first_, 32); i += kThreads) shared_.edited[i] = 0;
+    __syncthreads();
+    for_each_edit(
+        [&](const LogitEdit& edit) { atomicOr(&shared_.edited[(edit.token - first_) / 32], 1U << edit.token % 32); });
+  }
+
+  // Visits each token of this block once, with its edit and mask applied.
+  template <class Visit>
+  __device__ void for_each_candidate(Visit visit) const {
+    const auto* mask = reinterpret_cast<const uint32_t*>(args_.pool + output_.first_mask_word);
+    const auto masked = [&](TokenId token, float logit) {
+      visit(token, candidate_logit(logit, output_.first_mask_word < 0 || mask_allows(mask, token)));
+    };
+    for_each_logit([&](TokenId token, float logit) {
+      if (output_.edits == 0 || !mask_allows(shared_.edited, token - first_)) masked(token, logit);
+    });
+    for_each_edit([&](const LogitEdit& edit) {
+      masked(edit.token, apply_edit(logits_[edit.token], edit, output_.repetition_penalty));
+    });
+  }
+
+  // Visits the tokens that can still be drawn.
+  template <class Visit>
+  __device__ void for_each_kept(Visit visit) const {
+    for_each_candidate([&](TokenId token, float candidate) {
+      const float gap = tempered_gap(best_candidate_, candidate, inverse_temperature_);
+      if (gap < kMaxGap && gap_key(gap) <= key_limit_) visit(token, gap);
+    });
+  }
+
+  __device__ uint64_t best_below(uint64_t limit) const {
+    uint64_t best = 0;
+    for_each_logit([&](TokenId token, float logit) {
+      const uint64_t rank = ranked(clean_logit(logit), token);
+      if (rank < limit && rank > best) best = rank;
+    });
+    return best;
+  }
+
+  // Shared memory adds only 32 bits natively, so the carry is passed on by hand.
+  __device__ void add_weight(int digit, uint64_t weight) {
+    uint2& sum = shared_.digit_weights[digit];
+    const auto low = static_cast<uint32_t>(weight);
+    const uint32_t high = (weight >> 32) + (atomicAdd(&sum.x, low) + low < low ? 1 : 0);
+    if (high != 0) atomicAdd(&sum.y, high);
+  }
+
+  // For a thread with a digit of its own: that digit's weight, and the weight of all digits before it.
+  __device__ ulonglong2 scan_digits(uint64_t& total) {
+    const auto cluster = cooperative_groups::this_cluster();
+    cluster.sync();
+    uint64_t weight = 0;
+    if (threadIdx.x < kOwnDigits) {
+      for (int block = 0; block < kSampleBlocks; ++block) {
+        const uint2 sum = cluster.map_shared_rank(shared_.digit_weights, block)[blockIdx.x * kOwnDigits + threadIdx.x];
+        weight += uint64_t{sum.y} << 32 | sum.x;
+      }
+    }
+    uint64_t before = weight;
+    for (int distance = 1; distance < 32; distance *= 2) {
+      const uint64_t earlier = __shfl_up_sync(kFullWarp, before, distance);
+      if (threadIdx.x % 32 >= distance) before += earlier;
+    }
+    // The reduction leaves every warp's sum behind, in the order of the digits.
+    const uint64_t* warp_sums = shared_.gathered[reductions_ % 2];
+    total = reduce(weight, Sum{});
+    uint64_t earlier_warps = 0;
+    for (int i = threadIdx.x % 32; i < blockIdx.x * kWarps + threadIdx.x / 32; i += 32) earlier_warps += warp_sums[i];
+    for (int bit = 1; bit < 32; bit *= 2) earlier_warps += __shfl_xor_sync(kFullWarp, earlier_warps, bit);
+    return {weight, before - weight + earlier_warps};
+  }
+
+  // Lowers the limit to the smallest key at which the kept tokens' count, or mass, reaches its target.
+  __device__ void cut(bool by_mass) {
+    uint32_t prefix = 0;
+    uint64_t target = 0;
+#pragma unroll 1
+    for (int shift = 22; shift >= 0; shift -= 11) {
+      for (int i = threadIdx.x; i < kDigits; i += kThreads) shared_.digit_weights[i] = {};
+      __syncthreads();
+      for_each_kept([&](TokenId, float gap) {
+        const uint32_t digits = gap_key(gap) >> shift;
+        if (digits / kDigits == prefix) add_weight(digits % kDigits, by_mass ? mass(gap) : 1);
+      });
+      uint64_t total;
+      const auto [weight, before] = scan_digits(total);
+      if (shift == 22) target = by_mass ? top_p_target(output_.top_p, total) : min(total, uint64_t(output_.top_k));
+      const bool reaches = before < target && target <= before + weight;
+      // What is left of the target has at most 60 bits, so the digit travels apart.
+      prefix = prefix * kDigits + reduce(reaches ? blockIdx.x * kOwnDigits + threadIdx.x : 0, Larger{});
+      if (shift > 0) target = reduce(reaches ? target - before : 0, Larger{});
+    }
+    key_limit_ = prefix;
+  }
+
+  __device__ uint64_t scored(TokenId token, float gap) const {
+    return ranked(score(noise_stream(output_.seed, output_.choice, output_.position), token, gap), token);
+  }
+
+  // Follows the reduction of each thread's `own_best`. Returns 0 if too many tokens tie for the shortlist.
+  __device__ uint64_t draw_from_shortlist(uint64_t own_best) {
+    const auto cluster = cooperative_groups::this_cluster();
+    const auto key_of = [&](uint64_t rank) {
+      return gap_key(tempered_gap(best_candidate_, value_of(rank), inverse_temperature_));
+    };
+    Shortlist& list = shared_.shortlist;
+    const uint64_t bound = list.kth_largest(shared_.gathered[(reductions_ - 1) % 2], output_.top_k);
+    if (bound != 0) key_limit_ = key_of(bound);
+    if (own_best != 0 && key_of(own_best) <= key_limit_) {
+      for_each_kept([&](TokenId token, float gap) { cluster.map_shared_rank(&list, 0)->add({token, gap}); });
+    }
+    cluster.sync();
+    uint64_t own = 0;
+    if (blockIdx.x == 0 && list.count <= Shortlist::kCapacity) {
+      const uint32_t limit = list.key_limit(output_.top_k, output_.top_p);
+      if (threadIdx.x < list.count) {
+        const auto [token, gap] = list.entries[threadIdx.x];
+        if (gap_key(gap) <= limit && gap <= min_p_gap(output_.min_p)) own = scored(token, gap);
+      }
+    }
+    return reduce(own, Larger{});
+  }
+
+  __device__ TokenId draw() {
+    uint64_t own = 0;
+    for_each_candidate([&](TokenId token, float candidate) { own = Larger{}(own, ranked(candidate, token)); });
+    const uint64_t best = reduce(own, Larger{});
+    if (!(output_.temperature > 0)) return token_of(best);
+    best_candidate_ = value_of(best);
+    inverse_temperature_ = 1.0F / output_.temperature;
+    if (output_.top_k > 0 && output_.top_k <= kMaxShortlistTopK) {
+      if (const uint64_t drawn = draw_from_shortlist(own); drawn != 0) return token_of(drawn);
+    }
+#pragma unroll 1
+    for (int by_mass = 0; by_mass < 2; ++by_mass) {
+      if (by_mass != 0 ? output_.top_p < 1 : output_.top_k > 0) cut(by_mass != 0);
+    }
+    const uint64_t stream = noise_stream(output_.seed, output_.choice, output_.position);
+    const float largest_gap = min_p_gap(output_.min_p);
+    own = 0;
+    for_each_kept([&](TokenId token, float gap) {
+      if (gap <= largest_gap) own = Larger{}(own, ranked(score(stream, token, gap), token));
+    });
+    return token_of(reduce(own, Larger{}));
+  }
+
+  __device__ __noinline__ static float score(uint64_t stream, TokenId token, float gap) {
+    return draw_score(stream, token, gap);
+  }
+
+  const SampleArgs& args_;
+  SampleShared& shared_;
+  const StepOutput output_;
+  const float* const logits_;
+  int first_;
+  int end_;
+  int reductions_ = 0;
+  float best_candidate_ = 0;
+  float inverse_temperature_ = 0;
+  uint32_t key_limit_ = UINT32_MAX;
+};
+
+__global__ void __cluster_dims__(kSampleBlocks) __launch_bounds__(kThreads)
+    sample(const __grid_constant__ SampleArgs args) {
+  __shared__ SampleShared shared;
+  RowSampler(args, shared).run();
+}
+
+}  // namespace
+
+KernelShape<SampleArgs> sample_kernel() { return {sample, kThreads}; }
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,74 @@
+// Top-k with a small k, without passes over the vocabulary. The k-th best of the warps' maxima bounds the k-th best
+// token, so few tokens reach it, and one block applies the cuts to those.
+#pragma once
+
+#include "backend/cuda/sampling/ranks.cuh"
+
+namespace lockstep::cuda {
+
+inline constexpr int kMaxShortlistTopK = kSampleClusterWarps / 2;
+
+// Its functions are called by whole blocks.
+struct Shortlist {
+  static constexpr int kCapacity = kSampleThreads;
+
+  struct Entry {
+    TokenId token;
+    float gap;
+  };
+
+  __device__ void clear() {
+    count = 0;
+    bound = 0;
+    limits[0] = limits[1] = UINT32_MAX;
+  }
+
+  // Returns the k-th largest rank, or 0 if too few warps have a token.
+  __device__ uint64_t kth_largest(const uint64_t* warp_ranks, int k) {
+    constexpr int kSharers = kSampleThreads / kSampleClusterWarps;
+    const uint64_t own = warp_ranks[threadIdx.x / kSharers];
+    int larger = 0;
+#pragma unroll 8
+    for (int i = threadIdx.x % kSharers; i < kSampleClusterWarps; i += kSharers) larger += warp_ranks[i] > own ? 1 : 0;
+    for (int bit = 1; bit < kSharers; bit *= 2) larger += __shfl_xor_sync(kFullWarp, larger, bit);
+    if (larger == k - 1 && own != 0 && threadIdx.x % kSharers == 0) bound = own;
+    __syncthreads();
+    return bound;
+  }
+
+  // Called by any thread of the cluster.
+  __device__ void add(Entry entry) {
+    const int index = atomicAdd(&count, 1);
+    if (index < kCapacity) entries[index] = entry;
+  }
+
+  // The largest key that top-k and then top-p keep.
+  __device__ uint32_t key_limit(int top_k, float top_p) {
+    const bool live = threadIdx.x < count;
+    const uint32_t key = live ? sampling::gap_key(entries[threadIdx.x].gap) : 0;
+    if (live) masses[threadIdx.x] = sampling::mass(entries[threadIdx.x].gap);
+    int reached = 0;
+    for (int i = 0; live && i < count; ++i) reached += sampling::gap_key(entries[i].gap) <= key ? 1 : 0;
+    if (live && reached >= min(count, top_k)) atomicMin(&limits[0], key);
+    __syncthreads();
+    if (!(top_p < 1)) return limits[0];
+    uint64_t total = 0;
+    uint64_t through_own = 0;
+    for (int i = 0; live && i < count; ++i) {
+      const uint32_t other = sampling::gap_key(entries[i].gap);
+      total += other <= limits[0] ? masses[i] : 0;
+      through_own += other <= key ? masses[i] : 0;
+    }
+    if (live && key <= limits[0] && through_own >= sampling::top_p_target(top_p, total)) atomicMin(&limits[1], key);
+    __syncthreads();
+    return limits[1];
+  }
+
+  uint64_t bound;
+  int count;
+  uint32_t limits[2];
+  Entry entries[kCapacity];
+  uint64_t masses[kCapacity];
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "backend/cuda/weights/pack_arguments.h"
+#include "backend/cuda/weights/matrix_plan.h"
+#include "backend/cuda/runtime/resources.h"
+
+namespace lockstep::cuda {
+
+struct PackedPanel : Panel {
+  uint8_t* slabs = nullptr;
+  RowTerms* row_terms = nullptr;
+  BlockScale* block_scales = nullptr;
+};
+
+PackedPanel panel_at(const Panel& panel, uint8_t* address);
+
+inline InputRule input_rule(const Gpu& gpu) { return {gpu.activation_bits(), gpu.machine().has_wgmma}; }
+// What the rule adds to the name of the numerics.
+std::string numerics_suffix(const InputRule& rule);
+
+// Streams weights from their files to the GPU, which repacks them while the host fetches the next piece.
+class Packer {
+ public:
+  static constexpr int64_t kStageBytes = int64_t{32} << 20;
+  explicit Packer(Gpu& gpu);
+  void pack(const MatrixSource& source, const PackedPanel& panel);
+
+ private:
+  struct Stage {
+    Buffer host;
+    Event uploaded;
+  };
+
+  void pack_tiles(std::span<const MatrixView> parts, const PackedPanel& panel, int first_tile, int tiles);
+  PackSource stage_rows(const MatrixView& part, int first, int count);
+  const uint8_t* stage_bytes(const uint8_t* bytes, int64_t count);
+
+  Gpu& gpu_;
+  std::array<Stage, 2> stages_;
+  Buffer device_;
+  int turn_ = 0;
+  int64_t staged_ = 0;
+};
+
+class DeviceMatrix final : public Matrix {
+ public:
+  DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source, const InputRule& rule = {});
+  static int64_t bytes_for(const MatrixSource& source, const InputRule& rule = {});
+
+  std::vector<PackedPanel> panels;
+  int inputs = 0;
+  int outputs = 0;
+  bool gated = false;
+
+ private:
+  GraphDependency dependency_;
+  Buffer memory_;
+};
+
+inline const DeviceMatrix& device_matrix(const Matrix& matrix) { return static_cast<const DeviceMatrix&>(matrix); }
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,295 @@
+// The slab of each packing: how a warp writes one, and how it expands one into BF16 tensor-core fragments.
+//
+// Lane 4g + t holds 16 pairs. Pair 4s + r belongs to k16 step s: row g + 8 (r % 2), columns 16s + 8 (r / 2) + 2t and
+// the next. A slab is planes of codes, 16 bytes or fewer per lane, and then the scales of rows g and g + 8 by g.
+#pragma once
+
+#include "backend/cuda/runtime/arithmetic.cuh"
+#include "backend/cuda/weights/packing.h"
+
+namespace lockstep::cuda {
+
+// A weight as a packing sees it: scale * (what the code stands for) + offset.
+struct Element {
+  uint32_t code = 0;
+  float scale = 0;
+  float offset = 0;
+};
+
+// 32-bit words that each lane loads together, in planes that are free of bank conflicts.
+template <int kCount>
+struct Words {
+  static constexpr int kPlane = kCount % 4 == 0 ? 4 : kCount;
+  uint32_t word[kCount];
+
+  __device__ static int index(int owner, int owners, int i) {
+    return (i / kPlane * owners + owner) * kPlane + i % kPlane;
+  }
+
+  __device__ void load(const uint8_t* from, int owner, int owners) {
+    const auto* words = reinterpret_cast<const uint32_t*>(from);
+#pragma unroll
+    for (int i = 0; i < kCount; i += kPlane) {
+      const uint32_t* first = words + index(owner, owners, i);
+      if constexpr (kPlane == 4) {
+        const uint4 four = *reinterpret_cast<const uint4*>(first);
+        word[i] = four.x;
+        word[i + 1] = four.y;
+        word[i + 2] = four.z;
+        word[i + 3] = four.w;
+      } else if constexpr (kPlane == 2) {
+        const uint2 two = *reinterpret_cast<const uint2*>(first);
+        word[i] = two.x;
+        word[i + 1] = two.y;
+      } else {
+        word[i] = *first;
+      }
+    }
+  }
+
+  // Depends on every load.
+  __device__ uint32_t witness() const {
+    uint32_t all = 0;
+#pragma unroll
+    for (int i = 0; i < kCount; i += kPlane) all |= word[i];
+    return all;
+  }
+
+  __device__ void store(uint8_t* to, int owner, int owners) const {
+    for (int i = 0; i < kCount; ++i) reinterpret_cast<uint32_t*>(to)[index(owner, owners, i)] = word[i];
+  }
+};
+
+__device__ inline __nv_bfloat162 as_pair(uint32_t bits) { return *reinterpret_cast<__nv_bfloat162*>(&bits); }
+__device__ inline uint32_t as_bits(__nv_bfloat162 pair) { return *reinterpret_cast<uint32_t*>(&pair); }
+
+// The low half of `both_rows` belongs to row g, the high half to row g + 8.
+__device__ inline __nv_bfloat162 for_row_of(int pair, uint32_t both_rows) {
+  return pair % 2 == 0 ? __low2bfloat162(as_pair(both_rows)) : __high2bfloat162(as_pair(both_rows));
+}
+
+inline constexpr uint32_t kPairOf128 = 0x43004300;  // BF16 128, whose seven mantissa bits then hold an integer
+
+// Codes that fill one plane or more, with nothing beside them.
+template <int kWords>
+struct PlainCodes : Words<kWords> {
+  static constexpr int kBytes = kWords * 128;
+  __device__ void load(const uint8_t* from, int lane) { Words<kWords>::load(from, lane, 32); }
+  __device__ void store(uint8_t* to, int lane) const { Words<kWords>::store(to, lane, 32); }
+};
+
+struct Bf16Codes : PlainCodes<16> {
+  __device__ void put(int pair, int half, uint32_t code) { word[pair] |= code << 16 * half; }
+  __device__ __nv_bfloat162 get(int pair) const { return as_pair(word[pair]); }
+};
+
+struct ByteCodes : PlainCodes<8> {
+  __device__ void put(int pair, int half, uint32_t code) { word[pair / 2] |= code << (16 * half + 8 * (pair % 2)); }
+};
+
+// Bytes 0 and 2 as signed integers: 128 + the low seven bits, less 128 or, when the sign is set, 256.
+__device__ inline __nv_bfloat162 signed_bytes(uint32_t bytes) {
+  return __hsub2(as_pair(mask_and_set(bytes, 0x007f007f, kPairOf128)),
+                 as_pair(mask_and_set(bytes, 0x00800080, kPairOf128)));
+}
+
+struct Int8Codes : ByteCodes {
+  __device__ __nv_bfloat162 get(int pair) const { return signed_bytes(word[pair / 2] >> 8 * (pair % 2)); }
+};
+
+// Moved into a BF16's place, an E4M3 code is worth its value times 2^-120.
+struct Fp8Codes : ByteCodes {
+  __device__ __nv_bfloat162 get(int pair) const {
+    const uint32_t high_bytes = word[pair / 2] << 8 * (1 - pair % 2);
+    return as_pair(mask_and_set(high_bytes >> 4, 0x07f007f0, high_bytes & 0x80008000));
+  }
+};
+
+// Moved into a BF16's place, an E2M1 code is worth its value times 2^-126. Three pairs of a word need one shift.
+// The fourth lies in the bits between, which one multiplication gathers, as its three shifted copies never overlap.
+struct E2m1Codes : PlainCodes<4> {
+  __device__ void put(int pair, int half, uint32_t code) {
+    const uint32_t placed = (code & 8) << 12 | (code & 7) << 6;
+    const uint32_t scattered = (placed & 0x8000) >> 4 | (placed & 0x0100) << 2 | (placed & 0x00c0) << 7;
+    word[pair / 4] |= (pair % 4 < 3 ? placed >> 3 * (pair % 4) : scattered) << 16 * half;
+  }
+  __device__ __nv_bfloat162 get(int pair) const {
+    const uint32_t codes = word[pair / 4];
+    if (pair % 4 < 3) return as_pair(codes << 3 * (pair % 4) & 0x81c081c0);
+    return as_pair((codes >> 8 & 0x006c006c) * 0x1042 & 0x81c081c0);
+  }
+};
+
+// Indexes into the 16 signed bytes that IQ4_NL and IQ4_XS share.
+struct CodebookCodes : PlainCodes<4> {
+  __device__ void put(int pair, int half, uint32_t code) {
+    word[pair / 4] |= code << 4 * (pair % 4 / 2 * 4 + 2 * half + pair % 2);
+  }
+  __device__ __nv_bfloat162 get(int pair) const {
+    const uint32_t four = word[pair / 4] >> 16 * (pair % 4 / 2);
+    const uint32_t negative = __byte_perm(0xbfad9881, 0xf6eaddcf, four & 0x7777);
+    const uint32_t positive = __byte_perm(0x26190d01, 0x71594535, four & 0x7777);
+    return signed_bytes(__byte_perm(negative, positive, mask_and_set(four >> 1, 0x4444, 0x3210)) >> 8 * (pair % 2));
+  }
+};
+
+// Integers centred on 2^(kBits - 1): a plane of nibbles, then a plane of the bits above them.
+template <int kBits>
+struct CentredCodes {
+  static constexpr int kHighBits = kBits - 4;
+  static constexpr int kBytes = kBits * 128;
+  Words<4> low;
+  Words<kHighBits == 0 ? 1 : kHighBits> high;
+
+  __device__ void load(const uint8_t* from, int lane) {
+    low.load(from, lane, 32);
+    if constexpr (kHighBits > 0) high.load(from + 512, lane, 32);
+  }
+  __device__ uint32_t witness() const { return low.witness() | (kHighBits > 0 ? high.witness() : 0); }
+  __device__ void store(uint8_t* to, int lane) const {
+    low.store(to, lane, 32);
+    if constexpr (kHighBits > 0) high.store(to + 512, lane, 32);
+  }
+  __device__ void put(int pair, int half, uint32_t code) {
+    low.word[pair / 4] |= (code & 15) << (16 * half + 4 * (pair % 4));
+    high.word[pair * kHighBits / 16] |= code >> 4 << (16 * half + pair * kHighBits % 16);
+  }
+  __device__ __nv_bfloat162 get(int pair) const {
+    uint32_t bits = mask_and_set(low.word[pair / 4] >> 4 * (pair % 4), 0x000f000f, kPairOf128);
+    if constexpr (kHighBits > 0) {
+      const uint32_t above = high.word[pair * kHighBits / 16];
+      const int at = pair * kHighBits % 16;
+      bits = mask_and_set(at < 4 ? above << (4 - at) : above >> (at - 4), ((1 << kBits) - 16) * 0x10001, bits);
+    }
+    return __hsub2(as_pair(bits), as_pair(kPairOf128 + (1 << (kBits - 1)) * 0x10001));
+  }
+};
+
+struct NoScales {
+  static constexpr int kBytes = 0;
+  __device__ void load(const uint8_t*, int) {}
+  __device__ uint32_t witness() const { return 0; }
+  __device__ void store(uint8_t*, int) const {}
+  __device__ void put(int, const Element&) {}
+  __device__ __nv_bfloat162 apply(int, __nv_bfloat162 levels) const { return levels; }
+};
+
+template <int kWords>
+struct RowScales : Words<kWords> {
+  static constexpr int kBytes = kWords * 32;
+  __device__ void load(const uint8_t* from, int lane) { Words<kWords>::load(from, lane / 4, 8); }
+  __device__ void store(uint8_t* to, int lane) const {
+    if (lane % 4 == 0) Words<kWords>::store(to, lane / 4, 8);
+  }
+};
+
+template <int kGroup, bool kHasOffset>
+struct Bf16Scales : RowScales<kSlabCols / kGroup*(kHasOffset ? 2 : 1)> {
+  static constexpr int kGroups = kSlabCols / kGroup;
+  __device__ void put(int pair, const Element& element) {
+    const int group = pair / 4 * 16 / kGroup;
+    this->word[group] |= uint32_t{round_to_bf16(element.scale)} << 16 * (pair % 2);
+    if constexpr (kHasOffset) this->word[kGroups + group] |= uint32_t{round_to_bf16(element.offset)} << 16 * (pair % 2);
+  }
+  __device__ __nv_bfloat162 apply(int pair, __nv_bfloat162 levels) const {
+    const int group = pair / 4 * 16 / kGroup;
+    const __nv_bfloat162 scale = for_row_of(pair, this->word[group]);
+    if constexpr (kHasOffset) return __hfma2(levels, scale, for_row_of(pair, this->word[kGroups + group]));
+    return __hmul2_rn(levels, scale);
+  }
+};
+
+// An E4M3 scale times 2^106, as bits 4 to 11 of a BF16. Five exponent bits leave no subnormals to decode.
+struct Nvfp4Scales : RowScales<2> {
+  __device__ void put(int pair, const Element& element) {
+    const uint32_t byte = round_to_bf16(element.scale * 0x1p106F) >> 4 & 0xff;
+    word[pair / 8] |= __funnelshift_l(byte, byte, 4 + 16 * (pair % 2) + 8 * (pair / 4 % 2));
+  }
+  __device__ __nv_bfloat162 apply(int pair, __nv_bfloat162 levels) const {
+    const uint32_t placed = __funnelshift_r(word[pair / 8], word[pair / 8], 8 * (pair / 4 % 2));
+    return __hmul2_rn(levels, for_row_of(pair, mask_and_set(placed, 0x0ff00ff0, 0x70007000)));
+  }
+};
+
+// One lane's share of a slab.
+template <Packing kPackingOf, class Codes, class Scales>
+struct SlabOf {
+  static constexpr Packing kPacking = kPackingOf;
+  static constexpr int kBytes = Codes::kBytes + Scales::kBytes;
+  static_assert(kBytes == slab_bytes(kPacking));
+  Codes codes;
+  Scales scales;
+
+  __device__ void load(const uint8_t* slab, int lane) {
+    codes.load(slab, lane);
+    scales.load(slab + Codes::kBytes, lane);
+  }
+
+  __device__ uint32_t witness() const { return codes.witness() | scales.witness(); }
+
+  __device__ void expand(int step, uint32_t (&fragment)[4]) const {
+#pragma unroll
+    for (int r = 0; r < 4; ++r) fragment[r] = as_bits(scales.apply(4 * step + r, codes.get(4 * step + r)));
+  }
+
+  // Against eight tokens in shared memory: lane l names columns 8 (l / 8) onward of token l % 8.
+  __device__ void multiply(uint32_t inputs, float (&sums)[4]) const {
+#pragma unroll
+    for (int step = 0; step < 4; step += 2) {
+      uint32_t tokens[4];
+      load_matrices(tokens, inputs + 32 * step);
+      uint32_t weights[2][4];
+      expand(step, weights[0]);
+      expand(step + 1, weights[1]);
+      mma_bf16(sums, weights[0], tokens[0], tokens[1]);
+      mma_bf16(sums, weights[1], tokens[2], tokens[3]);
+    }
+  }
+
+  // `read(row, column)` gives an Element.
+  template <class Read>
+  __device__ static void pack(uint8_t* slab, int lane, Read read) {
+    SlabOf share{};
+#pragma unroll 1
+    for (int i = 0; i < 32; ++i) {
+      const int pair = i / 2;
+      const Element element = read(lane / 4 + 8 * (pair % 2), pair / 2 * 8 + lane % 4 * 2 + i % 2);
+      share.codes.put(pair, i % 2, element.code);
+      share.scales.put(pair, element);
+    }
+    share.codes.store(slab, lane);
+    share.scales.store(slab + Codes::kBytes, lane);
+  }
+};
+
+// Calls `visit` with an instance of the packing's slab type. The native packings have none.
+#pragma nv_exec_check_disable
+template <class Visit>
+__host__ __device__ __forceinline__ auto visit_slab(Packing packing, Visit visit) {
+  using enum Packing;
+  switch (packing) {
+    case kFp8:
+      return visit(SlabOf<kFp8, Fp8Codes, Bf16Scales<32, false>>{});
+    case kNvfp4:
+      return visit(SlabOf<kNvfp4, E2m1Codes, Nvfp4Scales>{});
+    case kInt4:
+      return visit(SlabOf<kInt4, CentredCodes<4>, Bf16Scales<32, false>>{});
+    case kInt4Offset:
+      return visit(SlabOf<kInt4Offset, CentredCodes<4>, Bf16Scales<32, true>>{});
+    case kInt4Fine:
+      return visit(SlabOf<kInt4Fine, CentredCodes<4>, Bf16Scales<16, false>>{});
+    case kInt5Offset:
+      return visit(SlabOf<kInt5Offset, CentredCodes<5>, Bf16Scales<32, true>>{});
+    case kInt6Fine:
+      return visit(SlabOf<kInt6Fine, CentredCodes<6>, Bf16Scales<16, false>>{});
+    case kInt8:
+      return visit(SlabOf<kInt8, Int8Codes, Bf16Scales<32, false>>{});
+    case kCodebook4:
+      return visit(SlabOf<kCodebook4, CodebookCodes, Bf16Scales<32, false>>{});
+    default:
+      break;
+  }
+  return visit(SlabOf<kBf16, Bf16Codes, NoScales>{});
+}
+
+}  // namespace lockstep::cuda
