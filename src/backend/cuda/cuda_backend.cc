@@ -4,13 +4,13 @@
 
 #include "backend/cuda/attention/attention.h"
 #include "backend/cuda/delta/delta_rule.h"
-#include "backend/cuda/moe/moe.h"
 #include "backend/cuda/gemm/block_diagonal/block_diagonal.h"
+#include "backend/cuda/gemm/gemm.h"
+#include "backend/cuda/mla/mla.h"
+#include "backend/cuda/moe/moe.h"
+#include "backend/cuda/residual/residual.h"
 #include "backend/cuda/runtime/inspection.h"
 #include "backend/cuda/sampling/arguments.h"
-#include "backend/cuda/mla/mla.h"
-#include "backend/cuda/gemm/gemm.h"
-#include "backend/cuda/residual/residual.h"
 #include "backend/sampling/host_sampler.h"
 
 namespace lockstep {
@@ -21,9 +21,9 @@ constexpr int kPreferredStepRows = 2048;
 // Driver modules, graphs and local memory.
 constexpr int64_t kDriverBytes = int64_t{256} << 20;
 
-int64_t mixer_spill_bytes(const CacheShape& shape, int step_rows) {
-  return std::max({attention_spill_bytes(shape, step_rows), delta_spill_bytes(shape, step_rows),
-                   latent_spill_bytes(shape, step_rows)});
+int64_t mixer_workspace_bytes(const CacheShape& shape, int step_rows) {
+  return std::max({attention_workspace_bytes(shape, step_rows), delta_workspace_bytes(shape, step_rows),
+                   mla_workspace_bytes(shape, step_rows)});
 }
 
 // Each method that reaches the GPU selects it first. Operations run inside launch(), which has done so.
@@ -60,15 +60,15 @@ class CudaBackend final : public Backend {
   int64_t page_bytes(const CacheShape& shape) const override { return DeviceCache::page_bytes(shape); }
   int64_t slot_bytes(const CacheShape& shape) const override { return DeviceCache::slot_bytes(shape); }
   int64_t workspace_bytes(const CacheShape& shape, int step_rows) const override {
-    return mixer_spill_bytes(shape, step_rows) + kDriverBytes;
+    return mixer_workspace_bytes(shape, step_rows) + kDriverBytes;
   }
 
   std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {
     const DeviceScope scope(gpu_.device());
     auto matrix = std::make_unique<DeviceMatrix>(gpu_, packer_, source, input_rule(gpu_));
-    if (matrix->gated && matrix->panels.size() > 1) {
-      spill_row_bytes_ = std::max(spill_row_bytes_, int64_t{2} * DeviceRows::stride_for(matrix->outputs));
-      reserve_spill();
+    if (matrix->gated && matrix->submatrices.size() > 1) {
+      workspace_row_bytes_ = std::max(workspace_row_bytes_, int64_t{2} * DeviceRows::stride_for(matrix->outputs));
+      reserve_workspace();
     }
     return matrix;
   }
@@ -83,7 +83,7 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) override {
     const DeviceScope scope(gpu_.device());
     most_rows_ = std::max(most_rows_, capacity);
-    reserve_spill();
+    reserve_workspace();
     return std::make_unique<DeviceRows>(gpu_, kind, capacity, width);
   }
   std::unique_ptr<Cache> make_cache(const CacheShape& shape, const CacheCapacity& capacity) override {
@@ -91,7 +91,7 @@ class CudaBackend final : public Backend {
     auto cache = std::make_unique<DeviceCache>(gpu_, shape, capacity);
     runner_.plan_for(shape);
     cache_shapes_.push_back(shape);
-    reserve_spill();
+    reserve_workspace();
     return cache;
   }
 
@@ -104,38 +104,38 @@ class CudaBackend final : public Backend {
     return runner_.collect();
   }
 
-  void embed(const Matrix& table, Rows& stream) override {
+  void embed(const Matrix& table, Rows& residual) override {
     const DeviceMatrix& matrix = device_matrix(table);
-    if (matrix.panels.size() != 1 || matrix.gated) fail("an embedding table must be one plain matrix");
+    if (matrix.submatrices.size() != 1 || matrix.gated) fail("an embedding table must be one plain matrix");
     const int tokens = static_cast<int>(runner_.step().tokens.size());
     runner_.require([this, vocabulary = matrix.outputs] {
-      const int limit = runner_.image().token_limit;
+      const int limit = runner_.descriptor().token_limit;
       if (limit > vocabulary) fail("token {} is outside a vocabulary of {}", limit - 1, vocabulary);
     });
-    const PackedPanel& panel = matrix.panels[0];
-    const EmbedArgs args{.slabs = panel.slabs,
-                         .row_terms = panel.row_terms,
-                         .slabs_per_tile = panel.shape.slabs,
-                         .tokens = runner_.on_device<TokenId>(runner_.image().tokens),
+    const PackedSubmatrix& sub = matrix.submatrices[0];
+    const EmbedArgs args{.weight_tiles = sub.weight_tiles,
+                         .row_terms = sub.row_terms,
+                         .k_tiles = sub.shape.k_tiles,
+                         .tokens = runner_.on_device<TokenId>(runner_.descriptor().tokens),
                          .drawn = runner_.drawn(),
-                         .stream = device_rows(stream).floats()};
-    runner_.will_write(stream, tokens, matrix.inputs);
-    products_.launch_embed(args, panel, tokens);
+                         .residual = device_rows(residual).floats()};
+    runner_.will_write(residual, tokens, matrix.inputs);
+    gemms_.launch_embed(args, sub, tokens);
   }
 
-  void normalize(const Rows& stream, const Norm& norm, Rows& normalized) override {
-    products_.normalize(device_rows(stream), norm, device_rows(normalized));
+  void normalize(const Rows& residual, const Norm& norm, Rows& normalized) override {
+    gemms_.normalize(device_rows(residual), norm, device_rows(normalized));
   }
   void project(const Rows& in, const Matrix& matrix, Rows& out) override {
-    products_.project(device_rows(in), device_matrix(matrix), device_rows(out));
+    gemms_.project(device_rows(in), device_matrix(matrix), device_rows(out));
   }
   void project_gated(const Rows& in, const Matrix& matrix, Rows& out) override {
-    products_.project_gated(device_rows(in), device_matrix(matrix), device_rows(out));
+    gemms_.project_gated(device_rows(in), device_matrix(matrix), device_rows(out));
   }
-  void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& stream, const Norm& norm,
+  void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& residual, const Norm& norm,
                              Rows& normalized) override {
-    products_.project_add_normalize(device_rows(in), device_matrix(matrix), device_rows(stream), norm,
-                                    device_rows(normalized));
+    gemms_.project_add_normalize(device_rows(in), device_matrix(matrix), device_rows(residual), norm,
+                                 device_rows(normalized));
   }
   void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) override {
     cuda::attend(gpu_, runner_, device_rows(projected), weights, static_cast<DeviceCache&>(cache), device_rows(out));
@@ -159,46 +159,45 @@ class CudaBackend final : public Backend {
   }
 
   void project_floats(const Rows& in, const Vector& matrix, Rows& out) override {
-    streams_.project_floats(in, matrix, out);
+    residual_.project_floats(in, matrix, out);
   }
-  void scale(Rows& rows, float factor) override { streams_.scale(rows, factor); }
-  void soft_cap(Rows& rows, float cap) override { streams_.soft_cap(rows, cap); }
+  void scale(Rows& rows, float factor) override { residual_.scale(rows, factor); }
+  void soft_cap(Rows& rows, float cap) override { residual_.soft_cap(rows, cap); }
   void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) override {
-    streams_.merge_branches(branch, norm, other, other_norm);
+    residual_.merge_branches(branch, norm, other, other_norm);
   }
-  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm,
+  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& residual, float factor, const Norm& norm,
                   Rows& normalized) override {
-    streams_.add_branch(branch, branch_norm, stream, factor, norm, normalized);
+    residual_.add_branch(branch, branch_norm, residual, factor, norm, normalized);
   }
-  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm,
+  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& residual, const Norm& norm,
                       Rows& normalized) override {
-    streams_.gather_streams(streams, weights, mixing, stream, norm, normalized);
+    residual_.gather_streams(streams, weights, mixing, residual, norm, normalized);
   }
   void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override {
-    streams_.scatter_streams(branch, mixing, streams);
+    residual_.scatter_streams(branch, mixing, streams);
   }
 
-  void join_draft_input(const Rows& embedded_stream, const Norm& embedding_norm, const Rows& source_stream,
-                        const Norm& source_norm, const Norm& hidden_norm, Rows& out) override {
-    const int width = embedded_stream.width;
-    if (runner_.image().source_rows.count != embedded_stream.count)
+  void join_draft_input(const Rows& embedded, const Norm& embedding_norm, const Rows& source, const Norm& source_norm,
+                        const Norm& hidden_norm, Rows& out) override {
+    const int width = embedded.width;
+    if (runner_.descriptor().source_rows.count != embedded.count)
       fail("a draft step needs one source row for each token");
-    if (source_stream.width != width || width % kSlabCols != 0)
-      fail("a draft head cannot join rows of {} values", width);
-    runner_.require([this, &source_stream] {
-      const int limit = runner_.image().source_row_limit;
-      if (limit > source_stream.capacity) fail("a step names row {} of {}", limit - 1, source_stream.capacity);
+    if (source.width != width || width % kTileCols != 0) fail("a draft head cannot join rows of {} values", width);
+    runner_.require([this, &source] {
+      const int limit = runner_.descriptor().source_row_limit;
+      if (limit > source.capacity) fail("a step names row {} of {}", limit - 1, source.capacity);
     });
-    const JoinArgs args{.embedded = device_rows(embedded_stream).floats(),
-                        .source = device_rows(source_stream).floats(),
-                        .source_rows = runner_.on_device<int32_t>(runner_.image().source_rows),
+    const JoinArgs args{.embedded = device_rows(embedded).floats(),
+                        .source = device_rows(source).floats(),
+                        .source_rows = runner_.on_device<int32_t>(runner_.descriptor().source_rows),
                         .width = width,
                         .embedding_norm = norm_args(embedding_norm, width),
                         .source_norm = norm_args(source_norm, width),
                         .hidden_norm = norm_args(hidden_norm, width),
                         .out = device_rows(out).activations()};
-    runner_.will_write(out, embedded_stream.count, 2 * width);
-    gpu_.launch(join_kernel(), {embedded_stream.count, 1, 1024}, args, {"join"});
+    runner_.will_write(out, embedded.count, 2 * width);
+    gpu_.launch(join_kernel(), {embedded.count, 1, 1024}, args, {"join"});
   }
 
   void select_outputs(const Rows& normalized, int first, int count, Rows& selected) override {
@@ -208,7 +207,7 @@ class CudaBackend final : public Backend {
       }
     });
     const DeviceRows& from = device_rows(normalized);
-    const SelectArgs args{.outputs = runner_.on_device<StepOutput>(runner_.image().outputs) + first,
+    const SelectArgs args{.outputs = runner_.on_device<StepOutput>(runner_.descriptor().outputs) + first,
                           .rows = from.activations(),
                           .token_scales = from.token_scales,
                           .stride = from.stride(),
@@ -228,7 +227,7 @@ class CudaBackend final : public Backend {
     const SampleArgs args{.logits = device_rows(logits).floats(),
                           .stride = device_rows(logits).stride(),
                           .vocabulary = vocabulary,
-                          .outputs = runner_.on_device<StepOutput>(runner_.image().outputs) + first,
+                          .outputs = runner_.on_device<StepOutput>(runner_.descriptor().outputs) + first,
                           .pool = runner_.sampling_pool(),
                           .samples = runner_.samples() + first,
                           .drawn = runner_.drawn() + first,
@@ -243,12 +242,12 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Experts> make_experts(const ExpertsSource& source) override {
     const DeviceScope scope(gpu_.device());
     std::unique_ptr<Experts> experts = experts_.make(source);
-    reserve_spill();
+    reserve_workspace();
     return experts;
   }
-  void experts_add_normalize(const Rows& in, const Experts& experts, Rows& stream, const Norm& norm,
+  void experts_add_normalize(const Rows& in, const Experts& experts, Rows& residual, const Norm& norm,
                              Rows& normalized) override {
-    experts_.add_normalize(device_rows(in), experts, device_rows(stream), norm, device_rows(normalized));
+    experts_.add_normalize(device_rows(in), experts, device_rows(residual), norm, device_rows(normalized));
   }
   void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override {
     experts_.mix(device_rows(in), device_rows(routed_by), experts, device_rows(branch));
@@ -281,22 +280,22 @@ class CudaBackend final : public Backend {
     return std::span(all).subspan(first, count);
   }
 
-  void reserve_spill() {
-    int64_t bytes = std::max(most_rows_ * spill_row_bytes_, experts_.spill_bytes(most_rows_));
-    for (const CacheShape& shape : cache_shapes_) bytes = std::max(bytes, mixer_spill_bytes(shape, most_rows_));
-    gpu_.reserve_spill(bytes);
+  void reserve_workspace() {
+    int64_t bytes = std::max(most_rows_ * workspace_row_bytes_, experts_.step_workspace_bytes(most_rows_));
+    for (const CacheShape& shape : cache_shapes_) bytes = std::max(bytes, mixer_workspace_bytes(shape, most_rows_));
+    gpu_.reserve_workspace(bytes);
   }
 
   std::optional<DeviceScope> teardown_;  // first, so that it outlasts the other members
   Gpu gpu_;
   Packer packer_{gpu_};
   StepRunner runner_{gpu_};
-  Products products_{gpu_, runner_};
-  Streams streams_{gpu_, runner_, products_};
-  ExpertRunner experts_{gpu_, runner_, packer_, products_};
+  Gemms gemms_{gpu_, runner_};
+  ResidualOps residual_{gpu_, runner_, gemms_};
+  ExpertRunner experts_{gpu_, runner_, packer_, gemms_};
   std::vector<CacheShape> cache_shapes_;
   int most_rows_ = 0;
-  int64_t spill_row_bytes_ = 0;
+  int64_t workspace_row_bytes_ = 0;
 };
 
 }  // namespace

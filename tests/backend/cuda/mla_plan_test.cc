@@ -11,9 +11,9 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int64_t kScratch = int64_t{96} << 20;
-constexpr Machine kHopper{132, 232448, true, kScratch};
-constexpr Machine kPortable{170, kLeastSharedBytes, false, kScratch};
+constexpr int64_t kPartials = int64_t{96} << 20;
+constexpr GpuFeatures kHopper{132, 232448, true, kPartials};
+constexpr GpuFeatures kPortable{170, kLeastSharedBytes, false, kPartials};
 constexpr LatentGeometry kDense{32};
 constexpr LatentGeometry kSparse{64, 32, 512};
 
@@ -39,16 +39,16 @@ void expect_every_key_once(const LatentWork& work, const LatentGeometry& geometr
     std::set<int> partial_rows;
     for (const LatentItem& item : round.items) {
       ASSERT_LE(item.rows, work.tile_rows);
-      ASSERT_TRUE(item.first_key == 0 || latent_segment_end(item.first_key - 1) == item.first_key);
+      ASSERT_TRUE(item.first_key == 0 || mla_split_end(item.first_key - 1) == item.first_key);
       for (int row = 0; row < item.rows; ++row) {
         const int token = (item.first_head + row) / geometry.heads;
         keys.at(item.first_row * geometry.heads + item.first_head + row) +=
             std::max(0, std::min(item.end_key, item.visible + token) - item.first_key);
       }
       if (item.parts == 1) continue;
-      ASSERT_LE(item.end_key, latent_segment_end(item.first_key));
+      ASSERT_LE(item.end_key, mla_split_end(item.first_key));
       ASSERT_TRUE(partial_rows.insert(item.first_partial_row).second);
-      ASSERT_LE(int64_t{4} * kPartialLatentFloats * (item.first_partial_row + item.rows), kScratch);
+      ASSERT_LE(int64_t{4} * kPartialLatentFloats * (item.first_partial_row + item.rows), kPartials);
     }
     for (const LatentItem& tile : round.finishes) {
       for (int part = 0; part < tile.parts; ++part)
@@ -67,7 +67,7 @@ void expect_every_pool_once(const LatentWork& work, const LatentGeometry& geomet
     std::map<int, int> pools_from;
     for (const IndexItem& item : round.items) {
       ASSERT_LE(item.tokens * round_up(geometry.index_heads, kIndexHeadGroup), kIndexTileHeads);
-      ASSERT_LE(4 * (item.first_score + int64_t{item.tokens} * item.score_stride), kScratch);
+      ASSERT_LE(4 * (item.first_score + int64_t{item.tokens} * item.score_stride), kPartials);
       for (int i = 0; i < item.tokens; ++i)
         pools_from[item.first_score + i * item.score_stride] += item.end_pool - item.first_pool;
     }
@@ -88,10 +88,10 @@ void expect_every_pool_once(const LatentWork& work, const LatentGeometry& geomet
 TEST(LatentPlan, CoversEveryRowWithinScratchMemory) {
   const std::vector<Step> steps = {step_of({{0, 1}}), step_of({{2047, 7}}), step_of({{1900, 300}, {70000, 1}, {3, 2}}),
                                    step_of(std::vector(40, std::pair(131071, 1))), step_of({{(1 << 20) - 2048, 2048}})};
-  for (const Machine& machine : {kHopper, kPortable}) {
+  for (const GpuFeatures& features : {kHopper, kPortable}) {
     for (const LatentGeometry& geometry : {kDense, kSparse, LatentGeometry{70, 3, 8}, LatentGeometry{3}}) {
       for (const Step& step : steps) {
-        const LatentWork work = plan_latent(step, geometry, machine);
+        const LatentWork work = plan_latent(step, geometry, features);
         expect_every_key_once(work, geometry);
         expect_every_pool_once(work, geometry);
       }

@@ -7,7 +7,7 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr Machine kHopper{132, 232448, true};
+constexpr GpuFeatures kHopper{132, 232448, true};
 
 struct Layer {
   int hidden;
@@ -26,75 +26,76 @@ constexpr std::array kLayers = {kQwen,
 
 ExpertLayout layout_of(Packing packing, int hidden, int width) {
   if (width == 0) return {};
-  return {{{packing, width / 8, hidden / kSlabCols}}, {{packing, hidden / kSlabRows, width / kSlabCols}}};
+  return {{{packing, width / 8, hidden / kTileCols}}, {{packing, hidden / kTileRows, width / kTileCols}}};
 }
 
-ExpertSchedule plan(const Layer& layer, Packing packing, int tokens, const Machine& machine) {
-  const int tiles = ceil_div(layer.shape.experts + 1, kSlabRows);
-  const int slabs = layer.hidden / kSlabCols;
-  const std::array router = {ProductShape{Packing::kBf16, tiles, slabs, choose_segments(tiles, slabs, false)}};
-  return plan_few_experts({layer.shape, router, layout_of(packing, layer.hidden, layer.shape.width),
-                           layout_of(packing, layer.hidden, layer.shape.shared_width)},
-                          tokens, machine.sms, machine);
+ExpertSchedule plan(const Layer& layer, Packing packing, int tokens, const GpuFeatures& features) {
+  const int tiles = ceil_div(layer.shape.experts + 1, kTileRows);
+  const int k_tiles = layer.hidden / kTileCols;
+  const std::array router = {GemmShape{Packing::kBf16, tiles, k_tiles, choose_k_parts(tiles, k_tiles, false)}};
+  return plan_moe_decode({layer.shape, router, layout_of(packing, layer.hidden, layer.shape.width),
+                          layout_of(packing, layer.hidden, layer.shape.shared_width)},
+                         tokens, features.sms, features);
 }
 
-void expect_inside(const ExpertRing& ring, int inputs_end, int end, int slab) {
+void expect_inside(const ExpertRing& ring, int inputs_end, int end, int tile_bytes) {
   EXPECT_GE(ring.offset, inputs_end);
   EXPECT_EQ(ring.offset % 16, 0);
-  EXPECT_GE(ring.piece_bytes, slab);
+  EXPECT_GE(ring.piece_bytes, tile_bytes);
   EXPECT_GE(ring.pieces, 1);
   EXPECT_LE(ring.pieces, kMaxRingPieces);
   EXPECT_LE(ring.offset + ring.warps * ring.pieces * ring.piece_bytes, end);
 }
 
-void expect_covered(const Layer& layer, Packing packing, int tokens, const Machine& machine) {
+void expect_covered(const Layer& layer, Packing packing, int tokens, const GpuFeatures& features) {
   const ExpertShape& shape = layer.shape;
   SCOPED_TRACE(testing::Message() << shape.width << "x" << layer.hidden << " " << packing_name(packing) << ", "
-                                  << tokens << " tokens on " << machine.sms);
-  const ExpertSchedule made = plan(layer, packing, tokens, machine);
-  EXPECT_LE(made.blocks * made.tokens, machine.sms);
-  EXPECT_GE(made.tokens, machine.sms > 30 ? tokens : 1);
-  EXPECT_LE(made.shared_bytes, machine.shared_bytes);
+                                  << tokens << " tokens on " << features.sms);
+  const ExpertSchedule made = plan(layer, packing, tokens, features);
+  EXPECT_LE(made.blocks * made.tokens, features.sms);
+  EXPECT_GE(made.tokens, features.sms > 30 ? tokens : 1);
+  EXPECT_LE(made.shared_bytes, features.shared_bytes);
   EXPECT_GE(made.expert_runs * made.run_tiles * 8, shape.width);
   EXPECT_GE((made.runs - shape.active * made.expert_runs) * made.run_tiles * 8, shape.shared_width);
   EXPECT_GE(made.blocks * made.up.warps, made.runs);
   EXPECT_LT(made.up.warps, made.warps);
-  EXPECT_GE(made.blocks * made.down_tiles * kSlabRows, layer.hidden);
+  EXPECT_GE(made.blocks * made.down_tiles * kTileRows, layer.hidden);
   const int teams = made.down.warps / made.choices;
   EXPECT_GE(teams * made.team_tiles, made.down_tiles);
   EXPECT_GE(teams * made.team_units * 8, made.inner_stride);
   EXPECT_LE(made.down.warps, made.warps);
   EXPECT_LE(made.warps, kMostExpertWarps);
-  expect_inside(made.router, made.inputs_offset + 4 * layer.hidden, made.shared_bytes, slab_bytes(Packing::kBf16));
-  expect_inside(made.up, made.inputs_offset + 2 * layer.hidden, made.shared_bytes, slab_bytes(packing));
+  expect_inside(made.router, made.inputs_offset + 4 * layer.hidden, made.shared_bytes,
+                weight_tile_bytes(Packing::kBf16));
+  expect_inside(made.up, made.inputs_offset + 2 * layer.hidden, made.shared_bytes, weight_tile_bytes(packing));
   expect_inside(made.down, made.inputs_offset + 2 * made.choices * made.inner_stride, made.shared_bytes,
-                slab_bytes(packing));
+                weight_tile_bytes(packing));
 }
 
-TEST(FewExpertsPlan, CoversEveryTileWithinSharedMemory) {
-  for (const Machine& machine : {kHopper, Machine{20, 232448, true}, Machine{170, kLeastSharedBytes},
-                                 Machine{30, kLeastSharedBytes}, Machine{20, kLeastSharedBytes}}) {
+TEST(MoeDecodePlan, CoversEveryTileWithinSharedMemory) {
+  for (const GpuFeatures& features : {kHopper, GpuFeatures{20, 232448, true}, GpuFeatures{170, kLeastSharedBytes},
+                                      GpuFeatures{30, kLeastSharedBytes}, GpuFeatures{20, kLeastSharedBytes}}) {
     for (const Layer& layer : kLayers) {
       for (const Packing packing : {Packing::kNvfp4, Packing::kInt6Fine, Packing::kFp8, Packing::kBf16}) {
-        for (int tokens = 1; tokens <= kNarrowTokens; ++tokens) expect_covered(layer, packing, tokens, machine);
+        for (int tokens = 1; tokens <= kGemvTokens; ++tokens) expect_covered(layer, packing, tokens, features);
       }
     }
   }
 }
 
-TEST(FewExpertsPlan, ASmallGpuTakesAWideLayerInSeveralLaunches) {
+TEST(MoeDecodePlan, ASmallGpuTakesAWideLayerInSeveralLaunches) {
   for (const Layer& layer : {kGlm, Layer{4096, {10, 8, 2048, 2048}}}) {
-    EXPECT_LT(plan(layer, Packing::kBf16, kNarrowTokens, {20, kLeastSharedBytes}).tokens, kNarrowTokens);
+    EXPECT_LT(plan(layer, Packing::kBf16, kGemvTokens, {20, kLeastSharedBytes}).tokens, kGemvTokens);
   }
 }
 
-TEST(FewExpertsPlan, ASmallLayerFitsBesideAChainWithItsWholeRouter) {
+TEST(MoeDecodePlan, ASmallLayerFitsBesideAChainWithItsWholeRouter) {
   const ExpertSchedule made = plan(kQwen, Packing::kNvfp4, 1, kHopper);
   EXPECT_LE(made.shared_bytes, kMixerSharedBytes + kReservedBytesPerBlock);
-  EXPECT_EQ(made.router.warps * made.router.pieces * made.router.piece_bytes, kSlabRows * kQwen.hidden * 2);
+  EXPECT_EQ(made.router.warps * made.router.pieces * made.router.piece_bytes, kTileRows * kQwen.hidden * 2);
 }
 
-TEST(FewExpertsPlan, AWideLayerGivesEachWarpOneTileOfEachPhase) {
+TEST(MoeDecodePlan, AWideLayerGivesEachWarpOneTileOfEachPhase) {
   const ExpertSchedule made = plan(kGlm, Packing::kNvfp4, 1, kHopper);
   EXPECT_EQ(made.run_tiles, 1);
   EXPECT_EQ(made.team_tiles, 1);

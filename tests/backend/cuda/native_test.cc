@@ -1,4 +1,4 @@
-// The layouts and plans of products with quantised activations. These run without a GPU.
+// The layouts and plans of GEMMs with quantised activations. These run without a GPU.
 #include <gtest/gtest.h>
 
 #include <algorithm>
@@ -13,7 +13,7 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr Machine kHopper{132, 232448, true, int64_t{96} << 20};
+constexpr GpuFeatures kHopper{132, 232448, true, int64_t{96} << 20};
 
 // One operand of the block-scaled mma: packed by our layout, and then loaded as the kernel's lanes load it.
 template <int kRows>
@@ -23,7 +23,7 @@ struct Operand {
   Operand(std::mt19937& random, int first_scale) {
     std::vector<uint8_t> bytes(Layout::kBytes);
     for (int row = 0; row < kRows; ++row) {
-      for (int column = 0; column < kSlabCols; ++column) {
+      for (int column = 0; column < kTileCols; ++column) {
         const uint8_t code = random() % 16;
         const uint8_t scale = (first_scale + 4 * row + column / 16) % 127;
         bytes.at(Layout::code_offset(row, column)) |= code << column % 2 * 4;
@@ -38,7 +38,7 @@ struct Operand {
   }
 
   using Registers = std::array<uint32_t, kRows / 4>;
-  std::array<std::array<double, kSlabCols>, kRows> values{};
+  std::array<std::array<double, kTileCols>, kRows> values{};
   std::array<Registers, 32> codes{};
   std::array<uint32_t, 32> scales{};
 };
@@ -74,7 +74,7 @@ int wrong_sums(const Operand<16>& weights, const Operand<8>& inputs) {
   int wrong = 0;
   for (int at = 0; at < 16 * 8; ++at) {
     double expected = 0;
-    for (int k = 0; k < kSlabCols; ++k) expected += weights.values[at / 8][k] * inputs.values[at % 8][k];
+    for (int k = 0; k < kTileCols; ++k) expected += weights.values[at / 8][k] * inputs.values[at % 8][k];
     wrong += sums[at / 8][at % 8] == expected ? 0 : 1;
   }
   return wrong;
@@ -91,22 +91,22 @@ TEST(NativeNvfp4, FragmentsMatchTheBlockScaledInstructionForEveryScale) {
 }
 
 TEST(NativeFp8, ChainsAndTilesFitSharedMemory) {
-  for (const auto& [row_tiles, slabs] : {std::pair{1, 2}, {9, 10}, {256, 192}, {336, 336}, {1536, 64}, {15520, 64}}) {
-    const ProductShape shape{Packing::kNativeFp8, row_tiles, slabs};
-    for (int tokens = 1; tokens <= kNarrowTokens; ++tokens) {
-      const LinkPlan link = plan_link(shape, tokens, kHopper);
-      const ChainMemory memory = plan_chain_memory(tokens, link.stage_bytes, true, kHopper);
-      EXPECT_GE(1 << link.token_bits, tokens);
+  for (const auto& [row_tiles, k_tiles] : {std::pair{1, 2}, {9, 10}, {256, 192}, {336, 336}, {1536, 64}, {15520, 64}}) {
+    const GemmShape shape{Packing::kNativeFp8, row_tiles, k_tiles};
+    for (int tokens = 1; tokens <= kGemvTokens; ++tokens) {
+      const GemvPlan matrix = plan_gemv(shape, tokens, kHopper);
+      const GemvMemory memory = plan_gemv_memory(tokens, matrix.stage_bytes, true, kHopper);
+      EXPECT_GE(1 << matrix.token_bits, tokens);
       // Stages and chunks end where the kernel fetches the next 32 scales.
-      EXPECT_EQ(32 % link.stage_blocks, 0);
-      EXPECT_TRUE(link.chunk_steps == link.steps || link.chunk_steps * link.stage_blocks % 32 == 0);
+      EXPECT_EQ(32 % matrix.stage_blocks, 0);
+      EXPECT_TRUE(matrix.chunk_steps == matrix.steps || matrix.chunk_steps * matrix.stage_blocks % 32 == 0);
       // The wgmma of the last columns reads eight tokens' worth.
-      EXPECT_LE((link.chunk_columns << link.token_bits) + 8 * 16, 2 * memory.chunk_bytes);
+      EXPECT_LE((matrix.chunk_columns << matrix.token_bits) + 8 * 16, 2 * memory.chunk_bytes);
       EXPECT_EQ((memory.ring_offset | memory.slot_bytes) % 1024, 0);
       EXPECT_LE(memory.shared_bytes, kHopper.shared_bytes - kMixerSharedBytes);
     }
     for (const int tokens : {9, 17, 64, 129, 2048}) {
-      const ProductPlan plan = plan_fp8_product(shape, tokens, Finish::kActivation, true, kHopper);
+      const GemmPlan plan = plan_fp8_gemm(shape, tokens, Epilogue::kActivation, true, kHopper);
       EXPECT_GE(plan.stages, 2);
       EXPECT_LE(plan.shared_bytes, kHopper.shared_bytes);
       EXPECT_GE(plan.token_tiles * plan.tile_tokens, tokens);
@@ -117,7 +117,7 @@ TEST(NativeFp8, ChainsAndTilesFitSharedMemory) {
 
 std::vector<Packing> packings_of(const MatrixSource& source, const InputRule& rule) {
   std::vector<Packing> packings;
-  for (const Panel& panel : plan_panels(source, rule)) packings.push_back(panel.shape.packing);
+  for (const Submatrix& sub : plan_submatrices(source, rule)) packings.push_back(sub.shape.packing);
   return packings;
 }
 

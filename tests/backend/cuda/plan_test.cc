@@ -5,17 +5,17 @@
 #include <vector>
 
 #include "backend/cuda/attention/plan.h"
-#include "backend/cuda/gemm/gemv_plan.h"
 #include "backend/cuda/delta/plan.h"
+#include "backend/cuda/gemm/gemv_plan.h"
 #include "backend/cuda/moe/plan.h"
 
 namespace lockstep::cuda {
 namespace {
 
-constexpr int64_t kScratch = int64_t{96} << 20;
-constexpr Machine kHopper{132, 232448, true, kScratch};
-const std::vector<Machine> kMachines = {
-    kHopper, {66, 232448, true, kScratch}, {170, kLeastSharedBytes, false, kScratch}};
+constexpr int64_t kPartials = int64_t{96} << 20;
+constexpr GpuFeatures kHopper{132, 232448, true, kPartials};
+const std::vector<GpuFeatures> kGpus = {
+    kHopper, {66, 232448, true, kPartials}, {170, kLeastSharedBytes, false, kPartials}};
 
 std::vector<Packing> all_packings() {
   std::vector<Packing> packings;
@@ -23,73 +23,73 @@ std::vector<Packing> all_packings() {
   return packings;
 }
 
-void expect_launchable(const ProductPlan& plan, const Machine& machine) {
+void expect_launchable(const GemmPlan& plan, const GpuFeatures& features) {
   EXPECT_GE(plan.stages, 2);
   EXPECT_LE(plan.stages, kMaxStages);
-  EXPECT_LE(plan.shared_bytes, machine.shared_bytes);
+  EXPECT_LE(plan.shared_bytes, features.shared_bytes);
   EXPECT_GT(plan.blocks, 0);
-  EXPECT_TRUE(machine.has_wgmma || plan.kernel == ProductKernel::kNarrow);
+  EXPECT_TRUE(features.has_wgmma || plan.kernel == GemmKernel::kMma);
 }
 
-void expect_covered(const ProductShape& shape, int tokens, const Machine& machine) {
-  SCOPED_TRACE(testing::Message() << packing_name(shape.packing) << " " << shape.row_tiles << "x" << shape.slabs
-                                  << " m=" << tokens << " sms=" << machine.sms);
-  const ProductPlan plan = plan_product(shape, tokens, Finish::kActivation, machine);
-  expect_launchable(plan, machine);
+void expect_covered(const GemmShape& shape, int tokens, const GpuFeatures& features) {
+  SCOPED_TRACE(testing::Message() << packing_name(shape.packing) << " " << shape.row_tiles << "x" << shape.k_tiles
+                                  << " m=" << tokens << " sms=" << features.sms);
+  const GemmPlan plan = plan_gemm(shape, tokens, Epilogue::kActivation, features);
+  expect_launchable(plan, features);
   EXPECT_GE(plan.token_tiles * plan.tile_tokens, tokens);
   EXPECT_GE(plan.row_blocks * plan.block_row_tiles, shape.row_tiles);
   EXPECT_EQ(plan.items, plan.token_tiles * plan.row_blocks * plan.splits);
-  // A kernel may sum segments side by side or in turn, but never cut them elsewhere.
-  EXPECT_TRUE(plan.splits == 1 || plan.splits == shape.segments);
-  if (plan.kernel == ProductKernel::kWide && plan.splits < shape.segments) {
-    EXPECT_TRUE(wide_tile_folds(plan.tile_tokens));
+  // A kernel may sum split-K parts side by side or in turn, but never cut them elsewhere.
+  EXPECT_TRUE(plan.splits == 1 || plan.splits == shape.k_parts);
+  if (plan.kernel == GemmKernel::kWgmma && plan.splits < shape.k_parts) {
+    EXPECT_TRUE(wgmma_tile_reduces(plan.tile_tokens));
   }
   if (plan.splits > 1) {
-    EXPECT_LE(int64_t{4} * plan.splits * tokens * shape.row_tiles * kSlabRows, machine.scratch_bytes);
+    EXPECT_LE(int64_t{4} * plan.splits * tokens * shape.row_tiles * kTileRows, features.partials_bytes);
   }
 }
 
-void expect_chained(const ProductShape& shape, int tokens, const Machine& machine) {
-  const LinkPlan link = plan_link(shape, tokens, machine);
-  const ChainMemory memory = plan_chain_memory(tokens, link.stage_bytes, false, machine);
-  EXPECT_GE(link.items * link.block_row_tiles, shape.row_tiles);
-  EXPECT_GE(link.idle_warps, 0);
-  EXPECT_GE(link.chunk_steps, 1);
-  EXPECT_LE(tokens * link.chunk_row_bytes, memory.chunk_bytes);
-  for (int warp = 0; warp < kNarrowWarps; ++warp) EXPECT_EQ(warp * link.warp_to_tile >> 8, warp / shape.segments);
+void expect_gemv_fits(const GemmShape& shape, int tokens, const GpuFeatures& features) {
+  const GemvPlan matrix = plan_gemv(shape, tokens, features);
+  const GemvMemory memory = plan_gemv_memory(tokens, matrix.stage_bytes, false, features);
+  EXPECT_GE(matrix.items * matrix.block_row_tiles, shape.row_tiles);
+  EXPECT_GE(matrix.idle_warps, 0);
+  EXPECT_GE(matrix.chunk_steps, 1);
+  EXPECT_LE(tokens * matrix.chunk_row_bytes, memory.chunk_bytes);
+  for (int warp = 0; warp < kMmaWarps; ++warp) EXPECT_EQ(warp * matrix.warp_to_tile >> 8, warp / shape.k_parts);
   EXPECT_GE(memory.slots, 2);
-  EXPECT_GE(link.in_flight, 1);
-  EXPECT_GT(memory.shared_bytes, machine.shared_bytes / 2);
-  EXPECT_LE(memory.shared_bytes, machine.shared_bytes - (machine.has_wgmma ? kMixerSharedBytes : 0));
+  EXPECT_GE(matrix.in_flight, 1);
+  EXPECT_GT(memory.shared_bytes, features.shared_bytes / 2);
+  EXPECT_LE(memory.shared_bytes, features.shared_bytes - (features.has_wgmma ? kMixerSharedBytes : 0));
 }
 
-TEST(ProductPlan, CoversEveryOutputAndKeepsTheSegments) {
+TEST(GemmPlan, CoversEveryOutputAndKeepsTheSegments) {
   for (const Packing packing : all_packings()) {
-    for (const auto& [row_tiles, slabs] : {std::pair{1, 1}, {9, 3}, {17, 32}, {256, 192}, {772, 64}, {15520, 64}}) {
-      const ProductShape shape{packing, row_tiles, slabs, choose_segments(row_tiles, slabs, false)};
-      ASSERT_EQ(slabs % shape.segments, 0);
-      for (const Machine& machine : kMachines) {
-        for (int tokens = 1; tokens <= kNarrowTokens; ++tokens) expect_chained(shape, tokens, machine);
-        for (const int tokens : {9, 33, 64, 177, 2048, 8192}) expect_covered(shape, tokens, machine);
+    for (const auto& [row_tiles, k_tiles] : {std::pair{1, 1}, {9, 3}, {17, 32}, {256, 192}, {772, 64}, {15520, 64}}) {
+      const GemmShape shape{packing, row_tiles, k_tiles, choose_k_parts(row_tiles, k_tiles, false)};
+      ASSERT_EQ(k_tiles % shape.k_parts, 0);
+      for (const GpuFeatures& features : kGpus) {
+        for (int tokens = 1; tokens <= kGemvTokens; ++tokens) expect_gemv_fits(shape, tokens, features);
+        for (const int tokens : {9, 33, 64, 177, 2048, 8192}) expect_covered(shape, tokens, features);
       }
     }
   }
 }
 
-TEST(ProductPlan, SplitsOnlyMatricesTooShortToFillTheCard) {
-  EXPECT_GT(choose_segments(256, 192, false), 1);
-  EXPECT_EQ(choose_segments(15520, 64, false), 1);
-  EXPECT_EQ(choose_segments(256, 192, true), 1);
+TEST(GemmPlan, SplitsOnlyMatricesTooShortToFillTheCard) {
+  EXPECT_GT(choose_k_parts(256, 192, false), 1);
+  EXPECT_EQ(choose_k_parts(15520, 64, false), 1);
+  EXPECT_EQ(choose_k_parts(256, 192, true), 1);
 }
 
-TEST(ProductPlan, RunsTheShortMatricesOfGemmaInOneRound) {
+TEST(GemmPlan, RunsTheShortMatricesOfGemmaInOneRound) {
   for (const auto& [rows, columns] : {std::pair{5376, 21504}, {5376, 8192}, {2816, 4096}, {2816, 2112}}) {
-    const int row_tiles = rows / kSlabRows;
-    const int slabs = columns / kSlabCols;
-    const ProductShape shape{Packing::kInt4, row_tiles, slabs, choose_segments(row_tiles, slabs, false)};
-    EXPECT_GE(shape.segments, 3);
-    EXPECT_LE(plan_link(shape, 1, kHopper).items, kHopper.sms);
-    for (const Machine& machine : kMachines) expect_chained(shape, kNarrowTokens, machine);
+    const int row_tiles = rows / kTileRows;
+    const int k_tiles = columns / kTileCols;
+    const GemmShape shape{Packing::kInt4, row_tiles, k_tiles, choose_k_parts(row_tiles, k_tiles, false)};
+    EXPECT_GE(shape.k_parts, 3);
+    EXPECT_LE(plan_gemv(shape, 1, kHopper).items, kHopper.sms);
+    for (const GpuFeatures& features : kGpus) expect_gemv_fits(shape, kGemvTokens, features);
   }
 }
 
@@ -97,17 +97,17 @@ TEST(ExpertPlan, GroupedProductsFitAndScratchGrowsWithTokens) {
   const ExpertShape shape{.experts = 256, .active = 8, .width = 512, .shared_width = 5632};
   int64_t previous = 0;
   for (int tokens = 1; tokens <= 4096; tokens += 1 + tokens / 4) {
-    const ExpertScratch scratch = plan_expert_scratch(shape, 2048, tokens);
-    EXPECT_GE(scratch.bytes, previous);
-    previous = scratch.bytes;
+    const ExpertWorkspace offsets = plan_expert_workspace(shape, 2048, tokens);
+    EXPECT_GE(offsets.bytes, previous);
+    previous = offsets.bytes;
     // At worst every expert that is reached has one token in its last piece.
     const int choices = tokens * shape.active;
-    EXPECT_GE(scratch.sorted_rows, choices + std::min(choices, shape.experts) * (kSortedRowUnit - 1));
-    for (const Machine& machine : kMachines) {
-      const int tile = choose_expert_tile(shape, tokens, machine);
+    EXPECT_GE(offsets.sorted_rows, choices + std::min(choices, shape.experts) * (kSortedRowUnit - 1));
+    for (const GpuFeatures& features : kGpus) {
+      const int tile = choose_expert_tile(shape, tokens, features);
       EXPECT_EQ(tile % kSortedRowUnit, 0);
       for (const Packing packing : all_packings()) {
-        expect_launchable(plan_grouped_product({packing, 64, 32}, tile, Finish::kActivation, machine), machine);
+        expect_launchable(plan_grouped_gemm({packing, 64, 32}, tile, Epilogue::kActivation, features), features);
       }
     }
   }
@@ -128,17 +128,17 @@ Step step_of(const std::vector<std::pair<int, int>>& positions_and_rows) {
 
 TEST(AttentionPlan, GivesEachTokenItsKeysOnceAndCutsOnlyAtSegments) {
   const Step step = step_of({{0, 1}, {255, 4}, {40000, 1}, {9000, 7}, {300, 200}, {8100, 100}});
-  for (const Machine& machine : kMachines) {
-    AttentionWork work = plan_attention(step, {.group = 4, .kv_heads = 4, .head_size = 256}, machine);
-    EXPECT_EQ(work.long_tokens.size(), 300U);
-    work.short_items.insert(work.short_items.end(), work.long_items.begin(), work.long_items.end());
+  for (const GpuFeatures& features : kGpus) {
+    AttentionWork work = plan_attention(step, {.group = 4, .kv_heads = 4, .head_size = 256}, features);
+    EXPECT_EQ(work.prefill_tokens.size(), 300U);
+    work.decode_items.insert(work.decode_items.end(), work.prefill_items.begin(), work.prefill_items.end());
     std::vector<int> keys(step.tokens.size());
     int split_items = 0;
-    for (const AttentionItem& item : work.short_items) {
+    for (const AttentionItem& item : work.decode_items) {
       if (item.first_key > 0) {
         ++split_items;
-        EXPECT_EQ(segment_end(item.first_key - 1), item.first_key);
-        EXPECT_LE(item.end_key, segment_end(item.first_key));
+        EXPECT_EQ(kv_split_end(item.first_key - 1), item.first_key);
+        EXPECT_LE(item.end_key, kv_split_end(item.first_key));
       }
       for (int i = 0; i < item.tokens; ++i) {
         keys[item.first_row + i] += std::max(std::min(item.end_key, item.position + i + 1) - item.first_key, 0);

@@ -8,7 +8,7 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr Machine kMachine{.sms = 132, .shared_bytes = 232448, .has_wgmma = true, .scratch_bytes = 96 << 20};
+constexpr GpuFeatures kHopper{.sms = 132, .shared_bytes = 232448, .has_wgmma = true, .partials_bytes = 96 << 20};
 constexpr int kStaging = -1;
 
 // Follows a plan as the kernels would, and remembers which position each place in memory holds.
@@ -17,21 +17,21 @@ class Memory {
   explicit Memory(int window) : window_(window) {}
 
   void run(const Step& step) {
-    const AttentionWork work = plan_attention(step, {2, 1, 64, window_}, kMachine);
+    const AttentionWork work = plan_attention(step, {2, 1, 64, window_}, kHopper);
     std::erase_if(held_, [](const auto& entry) { return entry.first.first == kStaging; });
     std::vector<int> seen(step.tokens.size());
-    for (const AttentionToken& token : work.long_tokens) write(token.home, token.position);
-    for (const AttentionItem& item : work.long_items) read(item, seen);
+    for (const AttentionToken& token : work.prefill_tokens) write(token.home, token.position);
+    for (const AttentionItem& item : work.prefill_items) read(item, seen);
     for (const auto& [place, position] : held_) {
       if (place.first == kStaging) {
         ASSERT_LT(place.second, most_staged_blocks(static_cast<int>(seen.size())) * kPageTokens);
       }
     }
     for (const AttentionToken& token : work.kept_tokens) write(token.home, token.position);
-    for (const AttentionItem& item : work.short_items) {
+    for (const AttentionItem& item : work.decode_items) {
       for (int at = std::max(item.first_key, item.run_position); at < item.end_key; ++at) write(item.home, at);
     }
-    for (const AttentionItem& item : work.short_items) read(item, seen);
+    for (const AttentionItem& item : work.decode_items) read(item, seen);
     for (const StepSequence& sequence : step.sequences) {
       for (int i = 0; i < sequence.rows; ++i) {
         ASSERT_EQ(seen[sequence.first_row + i], std::min(window_, sequence.position + i + 1));
@@ -52,7 +52,7 @@ class Memory {
 
   void read(const AttentionItem& item, std::vector<int>& seen) const {
     if (item.part > 0) {
-      ASSERT_EQ(segment_end(item.first_key - 1, window_), item.first_key);
+      ASSERT_EQ(kv_split_end(item.first_key - 1, window_), item.first_key);
     }
     for (int key = item.first_key; key < round_up(item.end_key, kPageTokens); ++key) {
       const Place place = place_of(item.home, key);
@@ -95,7 +95,7 @@ TEST(WindowPlan, CostsTheSameAtAnyDepth) {
   const auto items_at = [](int position) {
     const Step step{.tokens = {0}, .sequences = {{.rows = 1, .position = position}}};
     std::vector<int> lengths;
-    for (const AttentionItem& item : plan_attention(step, {2, 16, 256, 1024}, kMachine).short_items) {
+    for (const AttentionItem& item : plan_attention(step, {2, 16, 256, 1024}, kHopper).decode_items) {
       if (item.tokens > 0) lengths.push_back(item.end_key - item.first_key);
     }
     return lengths;

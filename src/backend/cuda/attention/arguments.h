@@ -1,8 +1,8 @@
 // Attention over pages or a ring.
 #pragma once
 
-#include "backend/cuda/runtime/arguments.h"
 #include "backend/cuda/attention/plan.h"
+#include "backend/cuda/runtime/arguments.h"
 
 namespace lockstep::cuda {
 
@@ -18,7 +18,7 @@ struct AttentionArgs {
   int projected_stride = 0;
   Bf16* out = nullptr;
   int out_stride = 0;
-  Bf16* queries = nullptr;   // of long runs, rotated, in rows like those of `out`
+  Bf16* queries = nullptr;   // of prefill runs, rotated, in rows like those of `out`
   uint8_t* layer = nullptr;  // in page or slot 0
   int64_t entry_bytes = 0;
   uint8_t* staging = nullptr;
@@ -29,11 +29,11 @@ struct AttentionArgs {
 };
 
 // The grid is (items * key heads * the blocks that share a tile's columns).
-KernelShape<AttentionArgs> short_attention_kernel(int head_size);
-KernelShape<AttentionArgs> long_attention_kernel(int head_size);
-KernelShape<AttentionArgs> wide_attention_kernel(int head_size);
+KernelShape<AttentionArgs> decode_attention_kernel(int head_size);
+KernelShape<AttentionArgs> mma_prefill_kernel(int head_size);
+KernelShape<AttentionArgs> wgmma_prefill_kernel(int head_size);
 // The grid is (tiles * key heads, rows).
-KernelShape<AttentionArgs> attention_fold_kernel(int head_size);
+KernelShape<AttentionArgs> attention_reduce_kernel(int head_size);
 // The grid is (tokens).
 KernelShape<AttentionArgs> attention_inputs_kernel(int head_size);
 

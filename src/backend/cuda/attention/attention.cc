@@ -12,7 +12,7 @@ NormArgs optional_norm(const Norm& norm, int width) {
   return norm.weight == nullptr ? NormArgs{} : norm_args(norm, width);
 }
 
-int column_blocks(const AttentionShape& shape) { return shape.head_size / long_tile_columns(shape.head_size); }
+int column_blocks(const AttentionShape& shape) { return shape.head_size / prefill_tile_columns(shape.head_size); }
 
 int64_t staging_bytes(const AttentionShape& shape, KvType type, int step_rows) {
   return shape.window > 0 ? most_staged_blocks(step_rows) * block_bytes(shape, type) : 0;
@@ -30,16 +30,16 @@ class AttentionLauncher {
       : gpu_(gpu), runner_(runner), args_(args), shape_(args.shape) {}
 
   void run(const AttentionSections& work) {
-    if (work.long_tokens.count > 0) {
-      prepare_tokens(work.long_tokens, shape_.heads, "attention inputs");
-      const int rows = long_tile_rows(gpu_.machine());
-      const double products = static_cast<double>(work.long_tiles.keys) * rows * shape_.kv_heads * shape_.head_size;
-      attend_tiles(work.long_tiles, rows, {name("long"), 0, 4 * products});
+    if (work.prefill_tokens.count > 0) {
+      prepare_tokens(work.prefill_tokens, shape_.heads, "attention inputs");
+      const int rows = prefill_tile_rows(gpu_.features());
+      const double products = static_cast<double>(work.prefill_tiles.keys) * rows * shape_.kv_heads * shape_.head_size;
+      attend_tiles(work.prefill_tiles, rows, {name("long"), 0, 4 * products});
     }
     if (work.kept_tokens.count > 0) prepare_tokens(work.kept_tokens, 0, "attention ring");
-    if (work.short_tiles.items.count > 0) {
-      const int64_t bytes = work.short_tiles.keys * block_bytes(shape_, args_.kv_type) / kPageTokens;
-      attend_tiles(work.short_tiles, kShortTileRows, {name("short"), static_cast<double>(bytes)});
+    if (work.decode_tiles.items.count > 0) {
+      const int64_t bytes = work.decode_tiles.keys * block_bytes(shape_, args_.kv_type) / kPageTokens;
+      attend_tiles(work.decode_tiles, kDecodeTileRows, {name("short"), static_cast<double>(bytes)});
     }
   }
 
@@ -54,15 +54,15 @@ class AttentionLauncher {
 
   void attend_tiles(const TileSections& tiles, int tile_rows, Label label) {
     args_.items = runner_.on_device<AttentionItem>(tiles.items);
-    const int blocks = tiles.items.count * shape_.kv_heads * (tile_rows == kShortTileRows ? 1 : column_blocks(shape_));
-    const auto kernel = tile_rows == kShortTileRows  ? short_attention_kernel
-                        : tile_rows == kWideTileRows ? wide_attention_kernel
-                                                     : long_attention_kernel;
+    const int blocks = tiles.items.count * shape_.kv_heads * (tile_rows == kDecodeTileRows ? 1 : column_blocks(shape_));
+    const auto kernel = tile_rows == kDecodeTileRows  ? decode_attention_kernel
+                        : tile_rows == kWgmmaTileRows ? wgmma_prefill_kernel
+                                                      : mma_prefill_kernel;
     gpu_.launch(kernel(shape_.head_size), blocks, 1, args_, std::move(label));
-    if (tiles.folds.count == 0) return;
-    args_.items = runner_.on_device<AttentionItem>(tiles.folds);
-    gpu_.launch(attention_fold_kernel(shape_.head_size), tiles.folds.count * shape_.kv_heads,
-                tiles.fold_tokens * shape_.heads / shape_.kv_heads, args_, {name("fold")});
+    if (tiles.reductions.count == 0) return;
+    args_.items = runner_.on_device<AttentionItem>(tiles.reductions);
+    gpu_.launch(attention_reduce_kernel(shape_.head_size), tiles.reductions.count * shape_.kv_heads,
+                tiles.reduce_tokens * shape_.heads / shape_.kv_heads, args_, {name("fold")});
   }
 
   Gpu& gpu_;
@@ -83,7 +83,7 @@ void attend(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const Att
   } else {
     require_pages(runner, cache);
   }
-  const int64_t queries_in_spill = query_bytes(shape, projected.count);
+  const int64_t queries_in_workspace = query_bytes(shape, projected.count);
   const AttentionArgs args{
       .shape = shape,
       .kv_type = kv_type,
@@ -95,17 +95,17 @@ void attend(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const Att
       .projected_stride = projected.stride(),
       .out = out.activations(),
       .out_stride = out.stride(),
-      .queries = queries_in_spill > 0 ? gpu.spill().as<Bf16>() : out.activations(),
+      .queries = queries_in_workspace > 0 ? gpu.workspace().as<Bf16>() : out.activations(),
       .layer = cache.attention_layer(weights.layer),
       .entry_bytes = (shape.window > 0 ? cache.slots() : cache.pages()).entry_bytes,
-      .staging = gpu.spill().as() + queries_in_spill,
-      .pages = runner.on_device<int32_t>(runner.image().pool),
+      .staging = gpu.workspace().as() + queries_in_workspace,
+      .pages = runner.on_device<int32_t>(runner.descriptor().pool),
       .partials = gpu.partials()};
   runner.will_write(out, projected.count, shape.output_width());
-  AttentionLauncher(gpu, runner, args).run(runner.image().attention.at(geometry_of(shape)));
+  AttentionLauncher(gpu, runner, args).run(runner.descriptor().attention.at(geometry_of(shape)));
 }
 
-int64_t attention_spill_bytes(const CacheShape& shape, int step_rows) {
+int64_t attention_workspace_bytes(const CacheShape& shape, int step_rows) {
   int64_t bytes = 0;
   for (const AttentionShape& layer : shape.attention_layers) {
     bytes = std::max(bytes, query_bytes(layer, step_rows) + staging_bytes(layer, shape.kv_type, step_rows));

@@ -1,4 +1,4 @@
-// Attention for short runs, through mma.sync. A block takes up to 16 query rows against one key head. Four warps split
+// Attention for decode runs, through mma.sync. A block takes up to 16 query rows against one key head. Four warps split
 // the scores by key and the weighted values by column, which changes no sum, and four more fetch the tiles.
 // A decode step waits for this kernel's latencies, so it does all that it can before the previous kernel has ended.
 #include "backend/cuda/attention/tile.cuh"
@@ -12,15 +12,15 @@ constexpr int kScoresBarrier = 1;
 constexpr int kPrefetchedBlocks = 4;
 
 template <int kSize>
-using ShortTile = AttentionTile<kSize, kSize, kPanelColumns, kRoleWarps>;
+using DecodeTile = AttentionTile<kSize, kSize, kPanelColumns, kRoleWarps>;
 
 // Panels of key and value tiles pass through the ring.
 template <int kSize>
-struct ShortShared {
+struct DecodeShared {
   static constexpr int kRing = kSize == 64 ? 8 : kSize < 512 ? 7 : 5;
 
   uint8_t ring[kRing][kPanelBytes];
-  uint8_t queries[kShortTileRows * kSize * 2];
+  uint8_t queries[kDecodeTileRows * kSize * 2];
   union {
     float heads[kWarps][kSize];
     float4 scores[2][8][32];
@@ -33,7 +33,7 @@ struct ShortShared {
 template <int kSize>
 class Fetcher {
  public:
-  __device__ Fetcher(const ShortTile<kSize>& tile, ShortShared<kSize>& shared, int warp)
+  __device__ Fetcher(const DecodeTile<kSize>& tile, DecodeShared<kSize>& shared, int warp)
       : tile_(tile), shared_(shared), index_(warp) {}
 
   // As far as the ring and L2 can hold what earlier steps wrote.
@@ -48,8 +48,8 @@ class Fetcher {
   __device__ void fetch_rest() { fetch_until(tile_.blocks() * kBlockPieces); }
 
  private:
-  static constexpr int kRing = ShortShared<kSize>::kRing;
-  static constexpr int kBlockPieces = ShortTile<kSize>::kBlockPieces;
+  static constexpr int kRing = DecodeShared<kSize>::kRing;
+  static constexpr int kBlockPieces = DecodeTile<kSize>::kBlockPieces;
   static_assert(kRing >= kRoleWarps, "a warp must not wait for a slot's phase after next");
 
   __device__ int old_pieces() const {
@@ -68,7 +68,7 @@ class Fetcher {
     }
   }
 
-  __device__ void fetch(typename ShortTile<kSize>::Piece piece, uint8_t* to, uint32_t full) const {
+  __device__ void fetch(typename DecodeTile<kSize>::Piece piece, uint8_t* to, uint32_t full) const {
     if (tile_.args.kv_type == KvType::k8Bit) {
       piece.template widen<32, 16>(to, lane_);
     } else if (index_ < old_pieces()) {
@@ -90,8 +90,8 @@ class Fetcher {
     if (lane_ == 0) barrier_arrive(full);
   }
 
-  const ShortTile<kSize>& tile_;
-  ShortShared<kSize>& shared_;
+  const DecodeTile<kSize>& tile_;
+  DecodeShared<kSize>& shared_;
   int index_;
   const int lane_ = threadIdx.x % 32;
 };
@@ -99,17 +99,17 @@ class Fetcher {
 template <int kSize>
 class Multiplier {
  public:
-  __device__ Multiplier(const ShortTile<kSize>& tile, ShortShared<kSize>& shared, int warp)
+  __device__ Multiplier(const DecodeTile<kSize>& tile, DecodeShared<kSize>& shared, int warp)
       : tile_(tile), shared_(shared), warp_(warp) {}
 
   __device__ void run() {
     Sums sums;
-    tile_.walk_segments(sums, [&](int key) { add_block(key, sums); });
+    tile_.walk_kv_splits(sums, [&](int key) { add_block(key, sums); });
     tile_.write(sums);
   }
 
  private:
-  using Tile = ShortTile<kSize>;
+  using Tile = DecodeTile<kSize>;
   using Sums = typename Tile::Sums;
 
   // Waiting for a piece stalls the products, so they are taken two at a time.
@@ -125,34 +125,34 @@ class Multiplier {
       barrier_wait(shared_address(&shared_.full[slot_]), parity_);
       panels[i] = shared_address(shared_.ring[slot_]);
       empties[i] = shared_address(&shared_.empty[slot_]);
-      if (++slot_ == ShortShared<kSize>::kRing) {
+      if (++slot_ == DecodeShared<kSize>::kRing) {
         slot_ = 0;
         parity_ ^= 1;
       }
     }
-    const uint32_t witness = use(panels);
+    const uint32_t dependency = use(panels);
 #pragma unroll
-    for (const uint32_t empty : empties) barrier_arrive_after(witness, empty);
+    for (const uint32_t empty : empties) barrier_arrive_after(dependency, empty);
   }
 
   __device__ void multiply_keys(float (&scores)[2][4]) {
 #pragma unroll
     for (int first = 0; first < Tile::kKeyPieces; first += kTaken) {
       take_pieces([&](const uint32_t(&panels)[kTaken]) {
-        uint32_t witness = 0;
+        uint32_t dependency = 0;
 #pragma unroll
         for (int step = 0; step < 4 * kTaken; ++step) {
           uint32_t query[4];
           uint32_t key[4];
-          load_matrices(query, shared_address(shared_.queries) + (first + step / 4) * kShortTileRows * 128 +
-                                   tile_offset(kShortTileRows, lane_ % 16, step % 4 * 2 + lane_ / 16));
+          load_matrices(query, shared_address(shared_.queries) + (first + step / 4) * kDecodeTileRows * 128 +
+                                   tile_offset(kDecodeTileRows, lane_ % 16, step % 4 * 2 + lane_ / 16));
           load_matrices(key, panels[step / 4] + 16 * warp_ * 128 +
                                  tile_offset(kPageTokens, lane_ / 16 * 8 + lane_ % 8, step % 4 * 2 + lane_ / 8 % 2));
           mma_bf16(scores[0], query, key[0], key[1]);
           mma_bf16(scores[1], query, key[2], key[3]);
-          witness |= key[0];
+          dependency |= key[0];
         }
-        return witness;
+        return dependency;
       });
     }
   }
@@ -161,7 +161,7 @@ class Multiplier {
 #pragma unroll
     for (int first = 0; first < Tile::kValuePieces; first += kTaken) {
       take_pieces([&](const uint32_t(&panels)[kTaken]) {
-        uint32_t witness = 0;
+        uint32_t dependency = 0;
 #pragma unroll
         for (int i = 0; i < 4 * kTaken; ++i) {
           const int step = i / kTaken;
@@ -171,9 +171,9 @@ class Multiplier {
                                               tile_offset(kPageTokens, lane_ % 16, 2 * warp_ + lane_ / 16));
           mma_bf16(sums.weighted[fragment], weights[step], value[0], value[1]);
           mma_bf16(sums.weighted[fragment + 1], weights[step], value[2], value[3]);
-          witness |= value[0];
+          dependency |= value[0];
         }
-        return witness;
+        return dependency;
       });
     }
   }
@@ -195,7 +195,7 @@ class Multiplier {
   }
 
   const Tile& tile_;
-  ShortShared<kSize>& shared_;
+  DecodeShared<kSize>& shared_;
   const int warp_;
   const int lane_ = threadIdx.x % 32;
   int slot_ = 0;
@@ -207,11 +207,11 @@ class Multiplier {
 template <int kSize>
 class HeadTasks {
  public:
-  __device__ explicit HeadTasks(const ShortTile<kSize>& tile)
+  __device__ explicit HeadTasks(const DecodeTile<kSize>& tile)
       : tile_(tile), first_fresh_(max(tile.item.first_key, tile.item.run_position)) {}
 
   // Waits for the previous kernel once the first task is worked out.
-  __device__ void run(ShortShared<kSize>& shared, int warp) const {
+  __device__ void run(DecodeShared<kSize>& shared, int warp) const {
     const AttentionArgs& args = tile_.args;
     const int lane = threadIdx.x % 32;
     const int count = tile_.live_rows() + 2 * max(tile_.item.end_key - first_fresh_, 0);
@@ -254,26 +254,26 @@ class HeadTasks {
               args.query_norm,
               position,
               false,
-              {queries, kShortTileRows, index, KvType::k16Bit}};
+              {queries, kDecodeTileRows, index, KvType::k16Bit}};
     }
     const bool is_value = fresh % 2 == 1;
     return {is_value ? row.value(tile_.kv_head) : row.key(tile_.kv_head), is_value ? args.value_norm : args.key_norm,
             position, is_value, cache_row(args, item.home, position, tile_.kv_head, is_value)};
   }
 
-  const ShortTile<kSize>& tile_;
+  const DecodeTile<kSize>& tile_;
   const int first_fresh_;
 };
 
-// With so few registers, a block fits beside a chain.
+// With so few registers, a block fits beside a fused GEMV.
 template <int kSize>
-__global__ void __launch_bounds__(32 * kWarps, 2) short_attention(const __grid_constant__ AttentionArgs args) {
+__global__ void __launch_bounds__(32 * kWarps, 2) decode_attention(const __grid_constant__ AttentionArgs args) {
   extern __shared__ __align__(128) uint8_t bytes[];
-  auto& shared = *reinterpret_cast<ShortShared<kSize>*>(bytes);
+  auto& shared = *reinterpret_cast<DecodeShared<kSize>*>(bytes);
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
-  const ShortTile<kSize> tile(args, 0, warp % kRoleWarps);
+  const DecodeTile<kSize> tile(args, 0, warp % kRoleWarps);
   if (tile.item.tokens == 0) return;
-  if (threadIdx.x < ShortShared<kSize>::kRing) {
+  if (threadIdx.x < DecodeShared<kSize>::kRing) {
     barrier_init(shared_address(&shared.full[threadIdx.x]), 1);
     barrier_init(shared_address(&shared.empty[threadIdx.x]), kRoleWarps);
     fence_async_proxy();
@@ -292,13 +292,13 @@ __global__ void __launch_bounds__(32 * kWarps, 2) short_attention(const __grid_c
 
 template <int kSize>
 KernelShape<AttentionArgs> shape_of() {
-  static_assert(sizeof(ShortShared<kSize>) <= kMixerSharedBytes);
-  return {short_attention<kSize>, 32 * kWarps, sizeof(ShortShared<kSize>)};
+  static_assert(sizeof(DecodeShared<kSize>) <= kMixerSharedBytes);
+  return {decode_attention<kSize>, 32 * kWarps, sizeof(DecodeShared<kSize>)};
 }
 
 }  // namespace
 
-KernelShape<AttentionArgs> short_attention_kernel(int head_size) {
+KernelShape<AttentionArgs> decode_attention_kernel(int head_size) {
   return for_head_size(head_size, [](auto size) { return shape_of<size>(); });
 }
 

@@ -1,4 +1,4 @@
-// Prepares the tokens of long runs: a block caches one token's keys and values, and rotates its queries.
+// Prepares the tokens of prefill runs: a block caches one token's keys and values, and rotates its queries.
 #include "backend/cuda/attention/inputs.cuh"
 
 namespace lockstep::cuda {

@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
-#include "backend/cuda/runtime/arithmetic.cuh"
 #include "backend/cuda/attention/arguments.h"
+#include "backend/cuda/runtime/arithmetic.cuh"
 
 namespace lockstep::cuda {
 

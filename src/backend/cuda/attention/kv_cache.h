@@ -31,7 +31,7 @@ inline int64_t ring_bytes(const AttentionShape& shape, KvType type) {
   return shape.window > 0 ? ring_blocks(shape.window) * block_bytes(shape, type) : 0;
 }
 
-// How a kernel finds one sequence's blocks. A run too long for its ring has its new blocks staged in spill memory.
+// How a kernel finds one sequence's blocks. A run too long for its ring has its new blocks staged in the workspace.
 struct KeyHome {
   int32_t entry = 0;  // the slot, or where the sequence begins in the step's list of pages
   int32_t first_staged_block = INT32_MAX;

@@ -1,4 +1,4 @@
-// Attention for long runs on cards without wgmma. A block takes 64 query rows against one key head, 16 to a warp.
+// Attention for prefill runs on cards without wgmma. A block takes 64 query rows against one key head, 16 to a warp.
 #include "backend/cuda/attention/tile.cuh"
 
 namespace lockstep::cuda {
@@ -8,25 +8,25 @@ constexpr int kThreads = 128;
 
 // Pieces of key and value tiles pass through a ring.
 template <int kSize>
-class LongBlock {
+class PrefillBlock {
  public:
   static constexpr int kPieceColumns = kSize < 512 ? kSize : 128;
   static constexpr int kRing = kSize < 256 ? 3 : 2;
-  using Tile = AttentionTile<kSize, long_tile_columns(kSize), kPieceColumns>;
+  using Tile = AttentionTile<kSize, prefill_tile_columns(kSize), kPieceColumns>;
   static constexpr int kPieceBytes = Tile::Piece::kBytes;
-  static constexpr int kSharedBytes = kRing * kPieceBytes + kLongTileRows * kSize * 2;
+  static constexpr int kSharedBytes = kRing * kPieceBytes + kMmaTileRows * kSize * 2;
 
-  __device__ LongBlock(const AttentionArgs& args, uint8_t* shared)
+  __device__ PrefillBlock(const AttentionArgs& args, uint8_t* shared)
       : shared_(shared), tile_(args, threadIdx.x / 32 * 16) {}
 
   __device__ void run() {
     wait_then_allow_next(tile_.args.stamp);
-    tile_.request_queries(queries(), kLongTileRows);
+    tile_.request_queries(queries(), kMmaTileRows);
 #pragma unroll
     for (int piece = 0; piece < kRing - 1; ++piece) request_piece(piece % Tile::kBlockPieces, piece);
     Sums sums;
-    tile_.walk_segments(sums, [&](int key) { add_block(key, sums); });
-    tile_.write_through(sums, queries(), kLongTileRows);
+    tile_.walk_kv_splits(sums, [&](int key) { add_block(key, sums); });
+    tile_.write_through(sums, queries(), kMmaTileRows);
   }
 
  private:
@@ -65,12 +65,12 @@ class LongBlock {
 #pragma unroll
     for (int part = 0; part < Tile::kKeyPieces; ++part) {
       const uint32_t keys = next_piece(part);
-      const uint32_t query_piece = shared_address(queries()) + part * kLongTileRows * kPieceColumns * 2;
+      const uint32_t query_piece = shared_address(queries()) + part * kMmaTileRows * kPieceColumns * 2;
 #pragma unroll
       for (int step = 0; step < kPieceColumns / 16; ++step) {
         uint32_t query[4];
         load_matrices(query,
-                      query_piece + tile_offset(kLongTileRows, tile_.first_row + lane_ % 16, 2 * step + lane_ / 16));
+                      query_piece + tile_offset(kMmaTileRows, tile_.first_row + lane_ % 16, 2 * step + lane_ / 16));
 #pragma unroll
         for (int j = 0; j < 8; j += 2) {
           uint32_t key[4];
@@ -120,20 +120,20 @@ class LongBlock {
 };
 
 template <int kSize>
-__global__ void __launch_bounds__(kThreads, 2) long_attention(const __grid_constant__ AttentionArgs args) {
+__global__ void __launch_bounds__(kThreads, 2) mma_prefill(const __grid_constant__ AttentionArgs args) {
   extern __shared__ __align__(128) uint8_t shared[];
-  LongBlock<kSize>(args, shared).run();
+  PrefillBlock<kSize>(args, shared).run();
 }
 
 template <int kSize>
 KernelShape<AttentionArgs> shape_of() {
-  static_assert(LongBlock<kSize>::kSharedBytes <= kLeastSharedBytes);
-  return {long_attention<kSize>, kThreads, LongBlock<kSize>::kSharedBytes};
+  static_assert(PrefillBlock<kSize>::kSharedBytes <= kLeastSharedBytes);
+  return {mma_prefill<kSize>, kThreads, PrefillBlock<kSize>::kSharedBytes};
 }
 
 }  // namespace
 
-KernelShape<AttentionArgs> long_attention_kernel(int head_size) {
+KernelShape<AttentionArgs> mma_prefill_kernel(int head_size) {
   return for_head_size(head_size, [](auto size) { return shape_of<size>(); });
 }
 

@@ -37,16 +37,16 @@ KeyHome find_home(const StepSequence& sequence, int window, int& staged_blocks) 
   return home;
 }
 
-void add_long_tokens(const StepSequence& sequence, KeyHome home, int window, AttentionWork& work) {
+void add_prefill_tokens(const StepSequence& sequence, KeyHome home, int window, AttentionWork& work) {
   const int end = sequence.position + sequence.rows;
   const auto row_at = [&](int position) { return sequence.first_row + position - sequence.position; };
   for (int position = sequence.position; position < end; ++position) {
-    work.long_tokens.push_back({row_at(position), position, home});
+    work.prefill_tokens.push_back({row_at(position), position, home});
   }
   if (home.first_staged_block == KeyHome{}.first_staged_block) return;
-  // Masked values must be finite, and spill memory holds anything.
+  // Masked values must be finite, and the workspace holds anything.
   for (int position = end; position % kPageTokens != 0; ++position) {
-    work.long_tokens.push_back({row_at(end - 1), position, home, 0});
+    work.prefill_tokens.push_back({row_at(end - 1), position, home, 0});
   }
   const int first_kept = std::max(home.first_staged_block * kPageTokens, end - kMaxTentative - window);
   for (int position = first_kept; position < end; ++position) {
@@ -54,29 +54,29 @@ void add_long_tokens(const StepSequence& sequence, KeyHome home, int window, Att
   }
 }
 
-int count_segments(const AttentionItem& tile, int window) {
-  int segments = 0;
-  for (int key = tile.first_key; key < tile.end_key; key = segment_end(key, window)) ++segments;
-  return segments;
+int count_kv_splits(const AttentionItem& tile, int window) {
+  int splits = 0;
+  for (int key = tile.first_key; key < tile.end_key; key = kv_split_end(key, window)) ++splits;
+  return splits;
 }
 
-// Gives a block to each segment of the tiles that would hold up the rest, as long as scratch memory lasts.
-// A tile stays whole up to `tolerance` times a multiprocessor's fair share of the keys.
+// Gives a block to each KV split of the tiles that would hold up the rest, as long as the partials buffer lasts.
+// A tile stays whole up to `tolerance` times an SM's fair share of the keys.
 std::vector<AttentionItem> split_longest(std::vector<AttentionItem> tiles, const AttentionGeometry& geometry,
-                                         const Machine& machine, double tolerance) {
+                                         const GpuFeatures& features, double tolerance) {
   const auto longer = [](const AttentionItem& a, const AttentionItem& b) { return keys_of(a) > keys_of(b); };
   std::stable_sort(tiles.begin(), tiles.end(), longer);
   int64_t all_keys = 0;
   for (const AttentionItem& tile : tiles) all_keys += keys_of(tile);
-  const double tolerable_keys = tolerance * static_cast<double>(all_keys) * geometry.kv_heads / machine.sms;
+  const double tolerable_keys = tolerance * static_cast<double>(all_keys) * geometry.kv_heads / features.sms;
   const int64_t row_capacity =
-      machine.scratch_bytes / (int64_t{4} * geometry.kv_heads * partial_row_floats(geometry.head_size));
+      features.partials_bytes / (int64_t{4} * geometry.kv_heads * partial_row_floats(geometry.head_size));
 
   std::vector<AttentionItem> items;
   int partial_rows = 0;
   for (AttentionItem item : tiles) {
     const int end_key = item.end_key;
-    const int parts = count_segments(item, geometry.window);
+    const int parts = count_kv_splits(item, geometry.window);
     const int rows = parts * item.tokens * geometry.group;
     if (parts == 1 || keys_of(item) <= tolerable_keys || partial_rows + rows > row_capacity) {
       items.push_back(item);
@@ -85,7 +85,7 @@ std::vector<AttentionItem> split_longest(std::vector<AttentionItem> tiles, const
     item.parts = parts;
     item.first_partial_row = partial_rows;
     for (; item.part < parts; ++item.part, item.first_key = item.end_key) {
-      item.end_key = std::min(end_key, segment_end(item.first_key, geometry.window));
+      item.end_key = std::min(end_key, kv_split_end(item.first_key, geometry.window));
       items.push_back(item);
     }
     partial_rows += rows;
@@ -98,36 +98,36 @@ std::vector<AttentionItem> split_longest(std::vector<AttentionItem> tiles, const
 size_t padded_length(size_t items) { return round_up(items, std::max<size_t>(16, std::bit_floor(items) / 2)); }
 
 TileSections append_tiles(std::vector<int32_t>& words, const std::vector<AttentionItem>& items) {
-  const std::vector<AttentionItem> folds = tiles_to_fold(items);
-  TileSections sections{append(words, items), append(words, folds)};
-  for (const AttentionItem& tile : folds) sections.fold_tokens = std::max(sections.fold_tokens, tile.tokens);
+  const std::vector<AttentionItem> reductions = tiles_to_reduce(items);
+  TileSections sections{append(words, items), append(words, reductions)};
+  for (const AttentionItem& tile : reductions) sections.reduce_tokens = std::max(sections.reduce_tokens, tile.tokens);
   for (const AttentionItem& item : items) sections.keys += keys_of(item);
   return sections;
 }
 
 }  // namespace
 
-AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry, const Machine& machine) {
+AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry, const GpuFeatures& features) {
   AttentionWork work;
   int staged_blocks = 0;
   for (const StepSequence& sequence : step.sequences) {
     const KeyHome home = find_home(sequence, geometry.window, staged_blocks);
-    if (sequence.rows <= kShortRunTokens && geometry.group <= kShortTileRows) {
-      add_tiles(sequence, home, geometry.window, kShortTileRows / geometry.group, work.short_items);
+    if (sequence.rows <= kDecodeRunTokens && geometry.group <= kDecodeTileRows) {
+      add_tiles(sequence, home, geometry.window, kDecodeTileRows / geometry.group, work.decode_items);
       continue;
     }
-    add_tiles(sequence, home, geometry.window, long_tile_rows(machine) / geometry.group, work.long_items);
-    add_long_tokens(sequence, home, geometry.window, work);
+    add_tiles(sequence, home, geometry.window, prefill_tile_rows(features) / geometry.group, work.prefill_items);
+    add_prefill_tokens(sequence, home, geometry.window, work);
   }
-  work.short_items = split_longest(std::move(work.short_items), geometry, machine, 0.75);
-  work.short_items.resize(padded_length(work.short_items.size()));
+  work.decode_items = split_longest(std::move(work.decode_items), geometry, features, 0.75);
+  work.decode_items.resize(padded_length(work.decode_items.size()));
   // Long tiles pay dearly for writing their partial rows.
-  work.long_items = split_longest(std::move(work.long_items), geometry, machine,
-                                  2.5 * geometry.head_size / long_tile_columns(geometry.head_size));
+  work.prefill_items = split_longest(std::move(work.prefill_items), geometry, features,
+                                     2.5 * geometry.head_size / prefill_tile_columns(geometry.head_size));
   return work;
 }
 
-std::vector<AttentionItem> tiles_to_fold(const std::vector<AttentionItem>& items) {
+std::vector<AttentionItem> tiles_to_reduce(const std::vector<AttentionItem>& items) {
   std::vector<AttentionItem> tiles;
   for (const AttentionItem& item : items) {
     if (item.parts > 1 && item.part == 0) tiles.push_back(item);
@@ -137,17 +137,17 @@ std::vector<AttentionItem> tiles_to_fold(const std::vector<AttentionItem>& items
 }
 
 void AttentionSections::add_layout(std::vector<int>& layout) const {
-  for (const TileSections& tiles : {short_tiles, long_tiles}) {
-    layout.insert(layout.end(), {tiles.items.count, tiles.folds.count, tiles.fold_tokens});
+  for (const TileSections& tiles : {decode_tiles, prefill_tiles}) {
+    layout.insert(layout.end(), {tiles.items.count, tiles.reductions.count, tiles.reduce_tokens});
   }
-  layout.insert(layout.end(), {long_tokens.count, kept_tokens.count});
+  layout.insert(layout.end(), {prefill_tokens.count, kept_tokens.count});
 }
 
 AttentionSections append_attention(std::vector<int32_t>& words, const Step& step, const AttentionGeometry& geometry,
-                                   const Machine& machine) {
-  const AttentionWork work = plan_attention(step, geometry, machine);
-  return {append_tiles(words, work.short_items), append_tiles(words, work.long_items), append(words, work.long_tokens),
-          append(words, work.kept_tokens)};
+                                   const GpuFeatures& features) {
+  const AttentionWork work = plan_attention(step, geometry, features);
+  return {append_tiles(words, work.decode_items), append_tiles(words, work.prefill_items),
+          append(words, work.prefill_tokens), append(words, work.kept_tokens)};
 }
 
 void check_shape(const AttentionShape& shape) {
@@ -159,7 +159,7 @@ void check_shape(const AttentionShape& shape) {
     fail("the CUDA back end runs attention windows of up to {} tokens, not {}", kLongestWindow, shape.window);
   }
   if (!(shape.score_scale > 0)) fail("attention needs a score scale above 0, not {}", shape.score_scale);
-  if (shape.kv_heads < 1 || shape.heads % shape.kv_heads != 0 || shape.heads / shape.kv_heads > kLongTileRows) {
+  if (shape.kv_heads < 1 || shape.heads % shape.kv_heads != 0 || shape.heads / shape.kv_heads > kMmaTileRows) {
     fail("the CUDA back end cannot share {} key heads among {} query heads", shape.kv_heads, shape.heads);
   }
 }

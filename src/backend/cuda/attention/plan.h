@@ -6,32 +6,32 @@
 #include <vector>
 
 #include "backend/cuda/attention/kv_cache.h"
-#include "backend/cuda/runtime/sections.h"
 #include "backend/cuda/gemm/plan.h"
+#include "backend/cuda/runtime/sections.h"
 #include "backend/shapes.h"
 #include "backend/step.h"
 
 namespace lockstep::cuda {
 
-// Keys are summed in segments fixed by position, each from zero, and the segments are folded first to last.
-// Short ones spread a decode step over more blocks; each costs a prefill one fold.
+// Keys are summed in KV splits fixed by position, each from zero, and the KV splits are merged first to last.
+// Short ones spread a decode step over more blocks; each costs a prefill one merge.
 // A window is cut alike wherever it lies.
-LOCKSTEP_HOST_DEVICE constexpr int segment_end(int key, int window = 0) {
+LOCKSTEP_HOST_DEVICE constexpr int kv_split_end(int key, int window = 0) {
   const int reach = window > 0 ? window : key;
   const int length = reach < 4096 ? 256 : reach < 8192 ? 512 : reach < 32768 ? 1024 : 2048;
   return (key | (length - 1)) + 1;
 }
 
 // A tile's rows are its tokens times the query heads that share one key head.
-inline constexpr int kShortTileRows = 16;
-inline constexpr int kLongTileRows = 64;
-inline constexpr int kWideTileRows = 128;
-inline constexpr int kShortRunTokens = 8;
+inline constexpr int kDecodeTileRows = 16;
+inline constexpr int kMmaTileRows = 64;
+inline constexpr int kWgmmaTileRows = 128;
+inline constexpr int kDecodeRunTokens = 8;
 
-inline int long_tile_rows(const Machine& machine) { return machine.has_wgmma ? kWideTileRows : kLongTileRows; }
+inline int prefill_tile_rows(const GpuFeatures& features) { return features.has_wgmma ? kWgmmaTileRows : kMmaTileRows; }
 
 // A long tile's sums for the largest heads overflow the registers, so several blocks share its value columns.
-LOCKSTEP_HOST_DEVICE constexpr int long_tile_columns(int head_size) { return head_size < 256 ? head_size : 256; }
+LOCKSTEP_HOST_DEVICE constexpr int prefill_tile_columns(int head_size) { return head_size < 256 ? head_size : 256; }
 
 struct AttentionGeometry {
   int group = 0;
@@ -48,7 +48,7 @@ inline AttentionGeometry geometry_of(const AttentionShape& shape) {
 // A partial row is the weighted values, then the largest score and the sum of weights.
 LOCKSTEP_HOST_DEVICE constexpr int partial_row_floats(int head_size) { return head_size + 4; }
 
-// One block's work for each key head: a tile of one sequence's tokens against all its keys, or against one segment.
+// One block's work for each key head: a tile of one sequence's tokens against all its keys, or against one KV split.
 struct alignas(16) AttentionItem {
   int32_t tokens = 0;  // 0 pads a list
   int32_t first_row = 0;
@@ -57,12 +57,12 @@ struct alignas(16) AttentionItem {
   KeyHome home;
   int32_t first_key = 0;  // the first of a block
   int32_t end_key = 0;
-  int32_t parts = 1;  // items that share the tile; a later kernel folds their partial rows
+  int32_t parts = 1;  // items that share the tile; a later kernel merges their partial rows
   int32_t part = 0;
   int32_t first_partial_row = 0;
 };
 
-// A token of a long run, whose key and value a kernel of their own writes to the cache.
+// A token of a prefill run, whose key and value a kernel of their own writes to the cache.
 struct AttentionToken {
   int32_t row = 0;
   int32_t position = 0;
@@ -71,29 +71,29 @@ struct AttentionToken {
 };
 
 struct AttentionWork {
-  std::vector<AttentionItem> short_items;
-  std::vector<AttentionItem> long_items;
-  std::vector<AttentionToken> long_tokens;
+  std::vector<AttentionItem> decode_items;
+  std::vector<AttentionItem> prefill_items;
+  std::vector<AttentionToken> prefill_tokens;
   std::vector<AttentionToken> kept_tokens;  // staged, and written to their ring after attention
 };
 
 // Without a window, the step must list every sequence's pages.
-AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry, const Machine& machine);
+AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry, const GpuFeatures& features);
 
 // The first item of each tile that several share, padded to a power of two.
-std::vector<AttentionItem> tiles_to_fold(const std::vector<AttentionItem>& items);
+std::vector<AttentionItem> tiles_to_reduce(const std::vector<AttentionItem>& items);
 
 struct TileSections {
   Section items;
-  Section folds;
-  int fold_tokens = 0;  // the most that one of the folds has
-  int64_t keys = 0;     // summed over the items
+  Section reductions;
+  int reduce_tokens = 0;  // the most that one of the merges has
+  int64_t keys = 0;       // summed over the items
 };
 
 struct AttentionSections {
-  TileSections short_tiles;
-  TileSections long_tiles;
-  Section long_tokens;
+  TileSections decode_tiles;
+  TileSections prefill_tiles;
+  Section prefill_tokens;
   Section kept_tokens;
 
   // Appends whatever shapes a launch.
@@ -101,7 +101,7 @@ struct AttentionSections {
 };
 
 AttentionSections append_attention(std::vector<int32_t>& words, const Step& step, const AttentionGeometry& geometry,
-                                   const Machine& machine);
+                                   const GpuFeatures& features);
 
 // Fails on a shape that no kernel runs.
 void check_shape(const AttentionShape& shape);

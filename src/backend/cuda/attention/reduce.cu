@@ -1,11 +1,11 @@
-// Folds the segments of tiles that several blocks shared. A thread takes two columns of one row.
+// Folds the KV splits of tiles that several blocks shared. A thread takes two columns of one row.
 #include "backend/cuda/attention/inputs.cuh"
 #include "backend/cuda/attention/softmax.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
-__global__ void __maxnreg__(64) attention_fold(const __grid_constant__ AttentionArgs args) {
+__global__ void __maxnreg__(64) attention_reduce(const __grid_constant__ AttentionArgs args) {
   constexpr int kBatch = 10;
   const AttentionShape& shape = args.shape;
   // Lets the next product load its weights during attention.
@@ -40,11 +40,11 @@ __global__ void __maxnreg__(64) attention_fold(const __grid_constant__ Attention
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
       // A branch here would draw each load to its use, one latency after another.
-      const SegmentFold fold(largest, scalars[b].x);
-      const float3 folded = {fold(total.x, weighted[b].x), fold(total.y, weighted[b].y),
-                             fold(weight_sum, scalars[b].y)};
-      total = {b < left ? folded.x : total.x, b < left ? folded.y : total.y};
-      weight_sum = b < left ? folded.z : weight_sum;
+      const SplitMerge merge(largest, scalars[b].x);
+      const float3 merged = {merge(total.x, weighted[b].x), merge(total.y, weighted[b].y),
+                             merge(weight_sum, scalars[b].y)};
+      total = {b < left ? merged.x : total.x, b < left ? merged.y : total.y};
+      weight_sum = b < left ? merged.z : weight_sum;
     }
   }
   *reinterpret_cast<uint32_t*>(args.out + int64_t{step_row} * args.out_stride + head * shape.head_size + column) =
@@ -53,6 +53,6 @@ __global__ void __maxnreg__(64) attention_fold(const __grid_constant__ Attention
 
 }  // namespace
 
-KernelShape<AttentionArgs> attention_fold_kernel(int head_size) { return {attention_fold, head_size / 2}; }
+KernelShape<AttentionArgs> attention_reduce_kernel(int head_size) { return {attention_reduce, head_size / 2}; }
 
 }  // namespace lockstep::cuda

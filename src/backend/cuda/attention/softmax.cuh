@@ -1,4 +1,4 @@
-// The arithmetic of attention: an online softmax over blocks of 64 keys, and the fold of segments.
+// The arithmetic of attention: an online softmax over blocks of 64 keys, and the merge of KV splits.
 #pragma once
 
 #include "backend/cuda/runtime/arithmetic.cuh"
@@ -11,24 +11,24 @@ inline constexpr float kNoScore = -1e30F;
 // A row keeps its base until a score passes it by so many doublings, so that its sums are seldom scaled.
 inline constexpr float kHeadroom = 6;
 
-// Every kernel folds with this one formula. This way round, a segment is folded in its own registers.
-__device__ inline float fold_segment(float total, float total_factor, float segment, float segment_factor) {
-  return fmaf(segment, segment_factor, total * total_factor);
+// Every kernel merges with this one formula. This way round, a KV split is merged in its own registers.
+__device__ inline float merge_split(float total, float total_factor, float split, float split_factor) {
+  return fmaf(split, split_factor, total * total_factor);
 }
 
-// How a later segment joins the total of the earlier ones.
-struct SegmentFold {
+// How a later KV split joins the total of the earlier ones.
+struct SplitMerge {
   float total_factor;
-  float segment_factor;
+  float split_factor;
 
-  __device__ SegmentFold(float& total_max, float segment_max) {
-    const float largest = fmaxf(total_max, segment_max);
+  __device__ SplitMerge(float& total_max, float split_max) {
+    const float largest = fmaxf(total_max, split_max);
     total_factor = fast_exp2(total_max - largest);
-    segment_factor = fast_exp2(segment_max - largest);
+    split_factor = fast_exp2(split_max - largest);
     total_max = largest;
   }
-  __device__ float operator()(float total, float segment) const {
-    return fold_segment(total, total_factor, segment, segment_factor);
+  __device__ float operator()(float total, float split) const {
+    return merge_split(total, total_factor, split, split_factor);
   }
 };
 
@@ -87,13 +87,13 @@ struct AttentionSums {
     for (int i = 0; i < 4 * kFragments; ++i) weighted[i / 4][i % 4] *= factors[i % 4 / 2];
   }
 
-  __device__ void end_segment() {
+  __device__ void end_split() {
 #pragma unroll
     for (float& sum : weight_sum) sum = warp_sum<1, 2>(sum);
   }
 };
 
-// The fold of a tile's earlier segments. Too many values for registers are kept in local memory.
+// The merge of a tile's earlier KV splits. Too many values for registers are kept in local memory.
 template <int kFragments, bool kInMemory>
 class AttentionTotals {
  public:
@@ -103,9 +103,9 @@ class AttentionTotals {
   }
 
   // Leaves the total so far in `sums`.
-  __device__ void fold_into(AttentionSums<kFragments>& sums) {
-    const SegmentFold upper(largest_[0], sums.largest[0]);
-    const SegmentFold lower(largest_[1], sums.largest[1]);
+  __device__ void merge_into(AttentionSums<kFragments>& sums) {
+    const SplitMerge upper(largest_[0], sums.largest[0]);
+    const SplitMerge lower(largest_[1], sums.largest[1]);
     sums.largest[0] = largest_[0];
     sums.largest[1] = largest_[1];
     sums.weight_sum[0] = upper(weight_sum_[0], sums.weight_sum[0]);

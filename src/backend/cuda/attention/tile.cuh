@@ -92,7 +92,7 @@ class AttentionTile {
 
   // `add_block(key)` adds 64 keys to `sums`.
   template <class AddBlock>
-  __device__ void walk_segments(Sums& sums, AddBlock add_block) const {
+  __device__ void walk_kv_splits(Sums& sums, AddBlock add_block) const {
     float4 weighted_totals[kFragments];
     AttentionTotals<kFragments, (kColumns >= 256)> totals(weighted_totals);
 #pragma unroll 1
@@ -100,11 +100,11 @@ class AttentionTile {
       const bool first = key == item.first_key;
       sums.clear();
 #pragma unroll 1
-      for (const int end = min(segment_end(key, args.shape.window), item.end_key); key < end; key += kPageTokens) {
+      for (const int end = min(kv_split_end(key, args.shape.window), item.end_key); key < end; key += kPageTokens) {
         add_block(key);
       }
-      sums.end_segment();
-      if (!first) totals.fold_into(sums);
+      sums.end_split();
+      if (!first) totals.merge_into(sums);
       if (key >= item.end_key) return;
       totals.keep(sums);
     }

@@ -1,5 +1,6 @@
-// Attention for long runs on Hopper. Two warpgroups take 64 query rows each through wgmma, in the key blocks, k16 steps
-// and segments of the mma.sync kernels, and one does its softmax while the other multiplies. A third fetches the tiles.
+// Attention for prefill runs on Hopper. Two warpgroups take 64 query rows each through wgmma, in the key blocks, k16
+// steps and KV splits of the mma.sync kernels, and one does its softmax while the other multiplies. A third fetches the
+// tiles.
 #include "backend/cuda/attention/tile.cuh"
 #include "backend/cuda/runtime/wgmma.cuh"
 
@@ -9,33 +10,33 @@ namespace {
 constexpr int kGroupThreads = 128;
 
 template <int kSize>
-using WideTile = AttentionTile<kSize, long_tile_columns(kSize), long_tile_columns(kSize)>;
+using WgmmaTile = AttentionTile<kSize, prefill_tile_columns(kSize), prefill_tile_columns(kSize)>;
 
 template <int kSize>
 constexpr int kRing = kSize < 512 ? 5 : 3;
 
 // Pieces of key and value tiles pass through the ring.
 template <int kSize>
-struct WideShared {
-  uint8_t ring[kRing<kSize>][WideTile<kSize>::Piece::kBytes];
-  uint8_t queries[kWideTileRows * kSize * 2];
+struct WgmmaShared {
+  uint8_t ring[kRing<kSize>][WgmmaTile<kSize>::Piece::kBytes];
+  uint8_t queries[kWgmmaTileRows * kSize * 2];
   uint64_t full[kRing<kSize>];
   uint64_t empty[kRing<kSize>];
 };
 
 template <int kSize>
-__device__ void fetch_tiles(const WideTile<kSize>& tile, WideShared<kSize>& shared) {
-  constexpr int kBlockPieces = WideTile<kSize>::kBlockPieces;
+__device__ void fetch_tiles(const WgmmaTile<kSize>& tile, WgmmaShared<kSize>& shared) {
+  constexpr int kBlockPieces = WgmmaTile<kSize>::kBlockPieces;
   const int thread = threadIdx.x % kGroupThreads;
-  const bool is_narrow = tile.args.kv_type == KvType::k8Bit;
-  if (!is_narrow && thread > 0) return;
+  const bool is_8_bit = tile.args.kv_type == KvType::k8Bit;
+  if (!is_8_bit && thread > 0) return;
 #pragma unroll 1
   for (int index = 0; index < kBlockPieces * tile.blocks(); ++index) {
     const auto piece = tile.piece_of(tile.key_tile_of(index / kBlockPieces), index % kBlockPieces);
     const int slot = index % kRing<kSize>;
     const uint32_t full = shared_address(&shared.full[slot]);
     barrier_wait(shared_address(&shared.empty[slot]), (index / kRing<kSize> + 1) % 2);
-    if (is_narrow) {
+    if (is_8_bit) {
       piece.template widen<kGroupThreads, 4>(shared.ring[slot], thread);
       fence_async_proxy();
       barrier_arrive(full);
@@ -49,22 +50,22 @@ __device__ void fetch_tiles(const WideTile<kSize>& tile, WideShared<kSize>& shar
 template <int kSize>
 class AttentionGroup {
  public:
-  using Sums = typename WideTile<kSize>::Sums;
-  static constexpr int kColumns = long_tile_columns(kSize);
+  using Sums = typename WgmmaTile<kSize>::Sums;
+  static constexpr int kColumns = prefill_tile_columns(kSize);
 
-  __device__ AttentionGroup(const WideTile<kSize>& tile, WideShared<kSize>& shared, int group)
+  __device__ AttentionGroup(const WgmmaTile<kSize>& tile, WgmmaShared<kSize>& shared, int group)
       : tile_(tile), shared_(shared), group_(group) {}
 
   __device__ void run() {
-    tile_.request_queries(shared_.queries, kWideTileRows);
+    tile_.request_queries(shared_.queries, kWgmmaTileRows);
     commit_async_copies();
     wait_for_async_copies();
     fence_async_proxy();
     sync_threads(1 + group_, kGroupThreads);
     Sums sums;
-    tile_.walk_segments(sums, [&](int key) { add_block(key, sums); });
+    tile_.walk_kv_splits(sums, [&](int key) { add_block(key, sums); });
     sync_threads(1 + group_, kGroupThreads);
-    tile_.write_through(sums, shared_.queries, kWideTileRows);
+    tile_.write_through(sums, shared_.queries, kWgmmaTileRows);
   }
 
  private:
@@ -87,14 +88,14 @@ class AttentionGroup {
     float scores[8][4] = {};
     auto& flat_scores = reinterpret_cast<float(&)[32]>(scores);
 #pragma unroll
-    for (int part = 0; part < WideTile<kSize>::kKeyPieces; ++part) {
+    for (int part = 0; part < WgmmaTile<kSize>::kKeyPieces; ++part) {
       const uint64_t queries = swizzled_tile_descriptor(shared_address(shared_.queries) + group_ * 64 * 128 +
-                                                        part * kWideTileRows * kColumns * 2);
+                                                        part * kWgmmaTileRows * kColumns * 2);
       const uint64_t keys = swizzled_tile_descriptor(wait_for_tile());
       wgmma_fence();
 #pragma unroll
       for (int step = 0; step < kColumns / 16; ++step) {
-        wgmma(flat_scores, queries + step / 4 * (kWideTileRows * 8) + step % 4 * 2,
+        wgmma(flat_scores, queries + step / 4 * (kWgmmaTileRows * 8) + step % 4 * 2,
               keys + step / 4 * (kPanelBytes / 16) + step % 4 * 2, part + step);
       }
       finish_tile();
@@ -117,17 +118,17 @@ class AttentionGroup {
     pin(weighted);
   }
 
-  const WideTile<kSize>& tile_;
-  WideShared<kSize>& shared_;
+  const WgmmaTile<kSize>& tile_;
+  WgmmaShared<kSize>& shared_;
   const int group_;
   int slot_ = 0;
   uint32_t parity_ = 0;
 };
 
 template <int kSize>
-__global__ void __launch_bounds__(3 * kGroupThreads, 1) wide_attention(const __grid_constant__ AttentionArgs args) {
+__global__ void __launch_bounds__(3 * kGroupThreads, 1) wgmma_prefill(const __grid_constant__ AttentionArgs args) {
   extern __shared__ __align__(1024) uint8_t bytes[];
-  auto& shared = *reinterpret_cast<WideShared<kSize>*>(bytes);
+  auto& shared = *reinterpret_cast<WgmmaShared<kSize>*>(bytes);
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
   if (threadIdx.x < kRing<kSize>) {
     barrier_init(shared_address(&shared.full[threadIdx.x]), args.kv_type == KvType::k8Bit ? kGroupThreads : 1);
@@ -138,22 +139,22 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1) wide_attention(const __g
   wait_then_allow_next(args.stamp);
   if (warp >= 2 * kGroupThreads / 32) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    fetch_tiles(WideTile<kSize>(args, 0), shared);
+    fetch_tiles(WgmmaTile<kSize>(args, 0), shared);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    const WideTile<kSize> tile(args, 16 * warp);
+    const WgmmaTile<kSize> tile(args, 16 * warp);
     AttentionGroup<kSize>(tile, shared, warp / 4).run();
   }
 }
 
 template <int kSize>
 KernelShape<AttentionArgs> shape_of() {
-  return {wide_attention<kSize>, 3 * kGroupThreads, sizeof(WideShared<kSize>)};
+  return {wgmma_prefill<kSize>, 3 * kGroupThreads, sizeof(WgmmaShared<kSize>)};
 }
 
 }  // namespace
 
-KernelShape<AttentionArgs> wide_attention_kernel(int head_size) {
+KernelShape<AttentionArgs> wgmma_prefill_kernel(int head_size) {
   return for_head_size(head_size, [](auto size) { return shape_of<size>(); });
 }
 

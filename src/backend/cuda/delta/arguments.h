@@ -1,9 +1,9 @@
 // The gated delta rule. Each kernel has two forms: for one decay per head (Gated DeltaNet) and per key channel (KDA).
 #pragma once
 
-#include "backend/cuda/runtime/arguments.h"
 #include "backend/cuda/delta/plan.h"
 #include "backend/cuda/gemm/plan.h"
+#include "backend/cuda/runtime/arguments.h"
 
 namespace lockstep::cuda {
 
@@ -39,7 +39,7 @@ struct DeltaArgs {
   uint8_t* prepared = nullptr;  // [record][value head]
   int stages = 0;               // the records that a scan holds in shared memory
   int runs_at_once = 0;
-  bool beside_chain = false;  // every block starts before its inputs are ready
+  bool beside_gemv = false;  // every block starts before its inputs are ready
 };
 
 // The grid is (value heads, records).
@@ -48,6 +48,6 @@ KernelShape<DeltaArgs> delta_records_kernel(bool per_channel);
 KernelShape<DeltaArgs> delta_scan_kernel(bool per_channel, int stages);
 int delta_scan_stages(bool per_channel, int shared_bytes);
 // For the other runs. The grid is (value heads, runs).
-KernelShape<DeltaArgs> delta_step_kernel(bool per_channel);
+KernelShape<DeltaArgs> delta_decode_kernel(bool per_channel);
 
 }  // namespace lockstep::cuda

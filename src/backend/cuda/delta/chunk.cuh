@@ -11,9 +11,9 @@
 
 #include <type_traits>
 
-#include "backend/cuda/runtime/arithmetic.cuh"
 #include "backend/cuda/delta/arguments.h"
 #include "backend/cuda/delta/ptx.cuh"
+#include "backend/cuda/runtime/arithmetic.cuh"
 
 namespace lockstep::cuda {
 

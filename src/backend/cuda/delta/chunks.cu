@@ -1,5 +1,5 @@
 // The gated delta rule, chunk by chunk, for one token as for thousands. A block takes one value head.
-// A short run prepares each chunk as it goes. A long one's chunks are prepared side by side, for delta_scan.cu.
+// A decode run prepares each chunk as it goes. A long one's chunks are prepared side by side, for delta_scan.cu.
 #include "backend/cuda/delta/state.cuh"
 #include "backend/cuda/delta/triangles.cuh"
 
@@ -20,7 +20,7 @@ struct ChunkShared {
 };
 
 template <bool kPerChannel>
-struct StepShared : ChunkShared<kPerChannel> {
+struct DecodeShared : ChunkShared<kPerChannel> {
   StagedOutputs outputs[2];
   PairGates gates[kDeltaWarps];
   float norm_weight[kDeltaHeadSize];
@@ -97,9 +97,9 @@ class ChunkPreparer {
 };
 
 template <bool kPerChannel>
-class ShortRun {
+class DecodeRun {
  public:
-  __device__ ShortRun(const DeltaHead<kPerChannel>& head, StepShared<kPerChannel>& shared)
+  __device__ DecodeRun(const DeltaHead<kPerChannel>& head, DecodeShared<kPerChannel>& shared)
       : head_(head), shared_(shared), preparer_(head, shared) {
     if (const int first = 4 * threadIdx.x; first < kDeltaHeadSize) {
       async_copy(shared_address(&shared.norm_weight[first]), head.args.output_norm.weight + first);
@@ -117,9 +117,9 @@ class ShortRun {
       prefetch_to_l2(DeltaHead<kPerChannel>(args, later, head_.index).state(), kSlotHeadBytes<kPerChannel>);
     }
     // The next chain's blocks then start the moment that this one's leave.
-    if (args.beside_chain) allow_next_kernel();
+    if (args.beside_gemv) allow_next_kernel();
     wait_for_previous_kernel(args.stamp);
-    if (!args.beside_chain) allow_next_kernel();
+    if (!args.beside_gemv) allow_next_kernel();
 #pragma unroll 1
     while (position < run.end) {
       ChunkSums sums = work_on_chunk(state, position, min(run.end, position + kDeltaChunk));
@@ -150,18 +150,19 @@ class ShortRun {
   }
 
   const DeltaHead<kPerChannel>& head_;
-  StepShared<kPerChannel>& shared_;
+  DecodeShared<kPerChannel>& shared_;
   ChunkPreparer<kPerChannel> preparer_;
   const DeltaOutputs<kPerChannel> outputs_{head_, shared_.norm_weight};
 };
 
 template <bool kPerChannel>
-__global__ void __launch_bounds__(kDeltaThreads, kDeltaBlocksPerSm) delta_step(const __grid_constant__ DeltaArgs args) {
-  static_assert(sizeof(StepShared<kPerChannel>) <= kMixerSharedBytes);
+__global__ void __launch_bounds__(kDeltaThreads, kDeltaBlocksPerSm)
+    delta_decode(const __grid_constant__ DeltaArgs args) {
+  static_assert(sizeof(DecodeShared<kPerChannel>) <= kMixerSharedBytes);
   extern __shared__ __align__(16) uint8_t bytes[];
   const DeltaHead<kPerChannel> head(args, blockIdx.y, blockIdx.x);
   if (head.run.first_record >= 0) return skip_run(args);
-  ShortRun<kPerChannel>(head, *reinterpret_cast<StepShared<kPerChannel>*>(bytes)).run();
+  DecodeRun<kPerChannel>(head, *reinterpret_cast<DecodeShared<kPerChannel>*>(bytes)).run();
 }
 
 template <bool kPerChannel>
@@ -196,9 +197,9 @@ KernelShape<DeltaArgs> delta_records_kernel(bool per_channel) {
   return {delta_records<false>, kDeltaThreads, sizeof(ChunkShared<false>)};
 }
 
-KernelShape<DeltaArgs> delta_step_kernel(bool per_channel) {
-  if (per_channel) return {delta_step<true>, kDeltaThreads, sizeof(StepShared<true>)};
-  return {delta_step<false>, kDeltaThreads, sizeof(StepShared<false>)};
+KernelShape<DeltaArgs> delta_decode_kernel(bool per_channel) {
+  if (per_channel) return {delta_decode<true>, kDeltaThreads, sizeof(DecodeShared<true>)};
+  return {delta_decode<false>, kDeltaThreads, sizeof(DecodeShared<false>)};
 }
 
 }  // namespace lockstep::cuda

@@ -25,14 +25,14 @@ DeltaArgs layer_args(const DeltaShape& shape, const DeviceRows& projected, const
           .b = columns_of(projected, shape.projected_width() - shape.value_heads)};
 }
 
-void launch_long_runs(Gpu& gpu, const StepImage& image, int tokens, DeltaArgs args) {
+void launch_prefill(Gpu& gpu, const StepDescriptor& descriptor, int tokens, DeltaArgs args) {
   const int heads = args.shape.value_heads;
   const bool per_channel = args.shape.has_channel_decay();
-  const double record_bytes = 1.0 * heads * image.delta_records.count * delta_record_bytes(per_channel);
-  gpu.launch(delta_records_kernel(per_channel), heads, image.delta_records.count, args,
+  const double record_bytes = 1.0 * heads * descriptor.delta_records.count * delta_record_bytes(per_channel);
+  gpu.launch(delta_records_kernel(per_channel), heads, descriptor.delta_records.count, args,
              {"delta records", record_bytes + 2.0 * tokens * heads * delta_ring_width(per_channel)});
-  args.stages = delta_scan_stages(per_channel, gpu.machine().shared_bytes);
-  gpu.launch(delta_scan_kernel(per_channel, args.stages), kDeltaScanBlocks * heads, image.delta_runs.count, args,
+  args.stages = delta_scan_stages(per_channel, gpu.features().shared_bytes);
+  gpu.launch(delta_scan_kernel(per_channel, args.stages), kDeltaScanBlocks * heads, descriptor.delta_runs.count, args,
              {"delta scan", record_bytes + 4.0 * tokens * args.shape.output_width()});
 }
 
@@ -46,28 +46,28 @@ void delta_rule(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const
   check_token_rows(runner, projected, shape.projected_width());
   if (per_channel) check_token_rows(runner, *gates, 2 * shape.output_width());
   require_slots(runner, cache);
-  const StepImage& image = runner.image();
-  const int sms = gpu.machine().sms;
+  const StepDescriptor& descriptor = runner.descriptor();
+  const int sms = gpu.features().sms;
   DeltaArgs args = layer_args(shape, projected, gates, weights);
   args.out = out.activations();
   args.out_stride = out.stride();
   args.layer = cache.slots().layer(weights.layer);
   args.slot_bytes = cache.slots().entry_bytes;
-  args.runs = runner.on_device<DeltaRun>(image.delta_runs);
-  args.records = runner.on_device<DeltaRecord>(image.delta_records);
-  args.prepared = gpu.spill().as();
+  args.runs = runner.on_device<DeltaRun>(descriptor.delta_runs);
+  args.records = runner.on_device<DeltaRecord>(descriptor.delta_records);
+  args.prepared = gpu.workspace().as();
   args.runs_at_once = ceil_div(kDeltaBlocksPerSm * sms, shape.value_heads);
-  args.beside_chain = projected.count <= kNarrowTokens && image.delta_runs.count * shape.value_heads <= sms;
+  args.beside_gemv = projected.count <= kGemvTokens && descriptor.delta_runs.count * shape.value_heads <= sms;
   runner.will_write(out, projected.count, shape.output_width());
 
-  if (image.delta_records.count > 0) launch_long_runs(gpu, image, projected.count, args);
-  if (image.short_delta_runs > 0) {
-    gpu.launch(delta_step_kernel(per_channel), shape.value_heads, image.delta_runs.count, args,
-               {"delta step", 1.0 * shape.value_heads * image.short_delta_runs * kDeltaStateBytes});
+  if (descriptor.delta_records.count > 0) launch_prefill(gpu, descriptor, projected.count, args);
+  if (descriptor.decode_delta_runs > 0) {
+    gpu.launch(delta_decode_kernel(per_channel), shape.value_heads, descriptor.delta_runs.count, args,
+               {"delta step", 1.0 * shape.value_heads * descriptor.decode_delta_runs * kDeltaStateBytes});
   }
 }
 
-int64_t delta_spill_bytes(const CacheShape& shape, int step_rows) {
+int64_t delta_workspace_bytes(const CacheShape& shape, int step_rows) {
   int64_t chunk_bytes = 0;
   for (const DeltaShape& layer : shape.delta_layers) {
     chunk_bytes = std::max(chunk_bytes, int64_t{layer.value_heads} * delta_record_bytes(layer.has_channel_decay()));

@@ -8,7 +8,7 @@ namespace lockstep::cuda {
 void delta_rule(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const DeviceRows* gates,
                 const DeltaWeights& weights, const DeviceCache& cache, DeviceRows& out);
 
-// The spill memory that steps of so many tokens need.
-int64_t delta_spill_bytes(const CacheShape& shape, int step_rows);
+// The the workspace that steps of so many tokens need.
+int64_t delta_workspace_bytes(const CacheShape& shape, int step_rows);
 
 }  // namespace lockstep::cuda

@@ -22,7 +22,7 @@ struct alignas(16) DeltaRun {
   int32_t slot = 0;
   int32_t old_boundary = 0;
   int32_t new_boundary = 0;
-  int32_t first_record = -1;  // a long run's chunks are prepared side by side, into records
+  int32_t first_record = -1;  // a prefill run's chunks are prepared side by side, into records
 };
 
 struct DeltaRecord {

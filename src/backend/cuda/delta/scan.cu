@@ -1,4 +1,4 @@
-// Carries a head's state through the prepared chunks of a long run. Each block of a cluster keeps half of the value
+// Carries a head's state through the prepared chunks of a prefill run. Each block of a cluster keeps half of the value
 // columns in four warps, one on each tensor core. Two teams of four take turns to finish half a chunk's tokens.
 #include <algorithm>
 

@@ -1,66 +1,66 @@
-// Products of rows and packed matrices.
+// GEMMs of rows and packed matrices.
 #pragma once
 
 #include <cuda.h>
 
-#include "backend/cuda/runtime/arguments.h"
 #include "backend/cuda/gemm/gemv_plan.h"
-#include "backend/cuda/moe/tables.h"
 #include "backend/cuda/gemm/native/plan.h"
+#include "backend/cuda/moe/tables.h"
+#include "backend/cuda/runtime/arguments.h"
 
 namespace lockstep::cuda {
 
-// For a product with an expert for each tile of tokens. The kernel before it writes both.
-struct ProductGroups {
+// For a GEMM with an expert for each tile of tokens. The kernel before it writes both.
+struct GemmGroups {
   const ExpertTile* tiles = nullptr;
   const int32_t* count = nullptr;
 };
 
-struct ProductTask {
+struct GemmTask {
   uint64_t* stamp = nullptr;
   const RowTerms* row_terms = nullptr;       // padded to a whole block of row tiles
   const BlockScale* block_scales = nullptr;  // of native FP8: [row tile][block]
   TokenScales token_scales;
-  Finish finish = Finish::kActivation;
+  Epilogue epilogue = Epilogue::kActivation;
   GateCurve gate;
   void* out = nullptr;
   int out_stride = 0;
   int outputs = 0;
-  float* stream = nullptr;
+  float* residual = nullptr;
   const float* norm_weight = nullptr;
   float* square_sums = nullptr;
   int tokens = 0;
-  ProductShape shape;
+  GemmShape shape;
 };
 
-struct ChainLink : ProductTask {
+struct GemvMatrix : GemmTask {
   const Bf16* in = nullptr;
   int in_stride = 0;
   int in_columns = 0;
-  int segment_columns = 0;
-  LinkPlan plan;
-  int first_block = 0;  // that takes item 0
-  int meeting = 0;      // which meeting of all blocks comes before it, counted from 1; 0 for none
+  int part_columns = 0;
+  GemvPlan plan;
+  int first_block = 0;   // that takes item 0
+  int grid_barrier = 0;  // which meeting of all blocks comes before it, counted from 1; 0 for none
   CUtensorMap weights;
 };
 
-struct ChainArgs {
+struct GemvArgs {
   int32_t* counter = nullptr;  // zero between launches
-  ChainMemory memory;
-  int link_count = 0;
-  int meetings = 0;
-  ChainLink links[kMaxChainLinks];  // NOLINT(modernize-avoid-c-arrays): device code cannot call std::array
+  GemvMemory memory;
+  int matrix_count = 0;
+  int grid_barriers = 0;
+  GemvMatrix matrices[kMaxGemvMatrices];  // NOLINT(modernize-avoid-c-arrays): device code cannot call std::array
 };
 
 // Every block of the grid must be resident at once.
-Kernel<ChainArgs> chain_kernel();
+Kernel<GemvArgs> gemv_kernel();
 
-struct ProductArgs : ProductTask {
-  ProductGroups groups;
-  ProductPlan plan;
+struct GemmArgs : GemmTask {
+  GemmGroups groups;
+  GemmPlan plan;
   CUtensorMap weights;
   CUtensorMap inputs;
-  CUtensorMap staged_out;  // the wide kernel's BF16 output
+  CUtensorMap staged_out;  // the wgmma kernel's BF16 output
 };
 
 // For a gated matrix whose parts differ in packing. The result replaces the gate.
@@ -73,7 +73,7 @@ struct GatePairArgs {
 };
 
 Kernel<GatePairArgs> gate_pair_kernel();
-Kernel<ProductArgs> narrow_product_kernel(Packing packing);
-Kernel<ProductArgs> wide_product_kernel(Packing packing, int tile_tokens);
+Kernel<GemmArgs> mma_gemm_kernel(Packing packing);
+Kernel<GemmArgs> wgmma_gemm_kernel(Packing packing, int tile_tokens);
 
 }  // namespace lockstep::cuda

@@ -1,6 +1,6 @@
-// Gates two products that ran apart. A block works on one row.
-#include "backend/cuda/runtime/arithmetic.cuh"
+// Gates two GEMMs that ran apart. A block works on one row.
 #include "backend/cuda/gemm/arguments.h"
+#include "backend/cuda/runtime/arithmetic.cuh"
 
 namespace lockstep::cuda {
 namespace {

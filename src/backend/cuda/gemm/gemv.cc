@@ -6,31 +6,31 @@
 
 namespace lockstep::cuda {
 
-void ProductChain::add(ChainLink link, bool dependent, Label label) {
-  if (args_.link_count == kMaxChainLinks || args_.links[0].tokens != link.tokens) gpu_.release_held();
+void FusedGemv::add(GemvMatrix matrix, bool dependent, Label label) {
+  if (args_.matrix_count == kMaxGemvMatrices || args_.matrices[0].tokens != matrix.tokens) gpu_.release_held();
   if (!gpu_.is_holding(this)) {
     gpu_.hold(this, [this] { launch(); });
     args_ = {.counter = gpu_.counters()};
   } else if (dependent) {
-    link.meeting = ++args_.meetings;
+    matrix.grid_barrier = ++args_.grid_barriers;
   } else {
-    const ChainLink& previous = args_.links[args_.link_count - 1];
-    link.first_block = (previous.first_block + previous.plan.items) % gpu_.resident_blocks();
+    const GemvMatrix& previous = args_.matrices[args_.matrix_count - 1];
+    matrix.first_block = (previous.first_block + previous.plan.items) % gpu_.resident_blocks();
   }
-  link.stamp = gpu_.next_stamp(std::move(label));
-  args_.links[args_.link_count++] = link;
+  matrix.stamp = gpu_.next_stamp(std::move(label));
+  args_.matrices[args_.matrix_count++] = matrix;
 }
 
-void ProductChain::launch() {
+void FusedGemv::launch() {
   int stage_bytes = 0;
   bool has_fp8 = false;
-  for (const ChainLink& link : std::span(args_.links, args_.link_count)) {
-    stage_bytes = std::max(stage_bytes, link.plan.stage_bytes);
-    has_fp8 = has_fp8 || link.shape.packing == Packing::kNativeFp8;
+  for (const GemvMatrix& matrix : std::span(args_.matrices, args_.matrix_count)) {
+    stage_bytes = std::max(stage_bytes, matrix.plan.stage_bytes);
+    has_fp8 = has_fp8 || matrix.shape.packing == Packing::kNativeFp8;
   }
-  args_.memory = plan_chain_memory(args_.links[0].tokens, stage_bytes, has_fp8, gpu_.machine());
-  gpu_.launch_stamped(has_fp8 ? fp8_chain_kernel() : chain_kernel(),
-                      {gpu_.resident_blocks(), 1, kChainThreads, args_.memory.shared_bytes}, args_);
+  args_.memory = plan_gemv_memory(args_.matrices[0].tokens, stage_bytes, has_fp8, gpu_.features());
+  gpu_.launch_stamped(has_fp8 ? fp8_gemv_kernel() : gemv_kernel(),
+                      {gpu_.resident_blocks(), 1, kGemvThreads, args_.memory.shared_bytes}, args_);
 }
 
 }  // namespace lockstep::cuda

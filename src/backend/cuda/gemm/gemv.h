@@ -1,23 +1,23 @@
 #pragma once
 
-#include "backend/cuda/runtime/gpu.h"
 #include "backend/cuda/gemm/arguments.h"
+#include "backend/cuda/runtime/gpu.h"
 
 namespace lockstep::cuda {
 
-// Collects consecutive products of few tokens, and launches them as one when something else is to run.
-class ProductChain {
+// Collects consecutive GEMMs of few tokens, and launches them as one when something else is to run.
+class FusedGemv {
  public:
-  explicit ProductChain(Gpu& gpu) : gpu_(gpu) {}
+  explicit FusedGemv(Gpu& gpu) : gpu_(gpu) {}
 
-  // A link that is not `dependent` reads and writes nothing that the link before it writes.
-  void add(ChainLink link, bool dependent, Label label);
+  // A matrix that is not `dependent` reads and writes nothing that the matrix before it writes.
+  void add(GemvMatrix matrix, bool dependent, Label label);
 
  private:
   void launch();
 
   Gpu& gpu_;
-  ChainArgs args_;
+  GemvArgs args_;
 };
 
 }  // namespace lockstep::cuda

@@ -1,5 +1,5 @@
-// A chain of products for few tokens, at the speed of memory. Separate launches would idle memory between products,
-// and may put two blocks on one multiprocessor. A block is twelve warps that multiply, three that make the token
+// A fused GEMV of GEMMs for few tokens, at the speed of memory. Separate launches would idle memory between GEMMs,
+// and may put two blocks on one SM. A block is twelve warps that multiply, three that make the token
 // scales, of which the first also meets the other blocks, and one that streams the weights.
 #pragma once
 
@@ -7,8 +7,8 @@
 
 namespace lockstep::cuda {
 
-// All blocks are resident, unless MPS has given their multiprocessors to another such kernel; then this gives up.
-__device__ inline void meet_other_blocks(int32_t* counter, uint32_t arrivals) {
+// All blocks are resident, unless MPS has given their SMs to another such kernel; then this gives up.
+__device__ inline void wait_at_grid_barrier(int32_t* counter, uint32_t arrivals) {
   constexpr int kMostPolls = 1 << 25;
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
   uint32_t arrived;
@@ -20,77 +20,77 @@ __device__ inline void meet_other_blocks(int32_t* counter, uint32_t arrivals) {
 }
 
 // The last block to leave wraps the counter to zero.
-__device__ inline void leave_meetings(int32_t* counter, int meetings) {
-  asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(counter), "r"((meetings + 1) * gridDim.x - 1)
+__device__ inline void leave_grid_barriers(int32_t* counter, int grid_barriers) {
+  asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(counter), "r"((grid_barriers + 1) * gridDim.x - 1)
                : "memory");
 }
 
-__device__ inline void start_links(const ChainArgs& args, ChainHeader& header, int warp) {
+__device__ inline void start_matrices(const GemvArgs& args, GemvHeader& header, int warp) {
   const int lane = threadIdx.x % 32;
   wait_for_previous_kernel();
   allow_next_kernel();
 #pragma unroll 1
-  for (int number = 0; number < args.link_count; ++number) {
-    const ChainLink& link = args.links[number];
+  for (int number = 0; number < args.matrix_count; ++number) {
+    const GemvMatrix& matrix = args.matrices[number];
     if (number > 0) {
-      const uint32_t arrivals = link.meeting * gridDim.x;
-      sync_threads(kLinkDone, kProductThreads + kScaleThreads);
-      if (warp == 0 && lane == 0 && arrivals > 0) meet_other_blocks(args.counter, arrivals);
+      const uint32_t arrivals = matrix.grid_barrier * gridDim.x;
+      sync_threads(kMatrixDone, kMmaThreads + kScaleThreads);
+      if (warp == 0 && lane == 0 && arrivals > 0) wait_at_grid_barrier(args.counter, arrivals);
       __syncwarp();
-      sync_threads(kLinkMayStart, kProductThreads + kScaleThreads);
+      sync_threads(kMatrixMayStart, kMmaThreads + kScaleThreads);
     }
-    if (number + 1 == args.link_count && args.meetings > 0 && threadIdx.x == kProductThreads) {
-      leave_meetings(args.counter, args.meetings);
+    if (number + 1 == args.matrix_count && args.grid_barriers > 0 && threadIdx.x == kMmaThreads) {
+      leave_grid_barriers(args.counter, args.grid_barriers);
     }
-    leave_stamp(link.stamp, kProductThreads);
-    if (first_item(link) >= link.plan.items) continue;
-    for (int token = warp; token < link.tokens; token += kChainScaleWarps) {
-      const float scale = token_scale(link.token_scales, token, lane);
+    leave_stamp(matrix.stamp, kMmaThreads);
+    if (first_item(matrix) >= matrix.plan.items) continue;
+    for (int token = warp; token < matrix.tokens; token += kGemvScaleWarps) {
+      const float scale = token_scale(matrix.token_scales, token, lane);
       if (lane == 0) header.token_scales[token] = scale;
     }
     __syncwarp();
-    arrive_threads(kSumsReady, kProductThreads + kScaleThreads);
+    arrive_threads(kSumsReady, kMmaThreads + kScaleThreads);
   }
 }
 
-template <class NativeLink>
-__device__ void multiply_links(const ChainArgs& args, uint8_t* shared, int warp) {
+template <class NativeGemv>
+__device__ void multiply_matrices(const GemvArgs& args, uint8_t* shared, int warp) {
   RingCursor cursor;
 #pragma unroll 1
-  for (int number = 0; number < args.link_count; ++number) {
-    const ChainLink& link = args.links[number];
-    LinkWarp<NativeLink> part(args, link, shared, cursor, warp);
+  for (int number = 0; number < args.matrix_count; ++number) {
+    const GemvMatrix& matrix = args.matrices[number];
+    GemvWarp<NativeGemv> part(args, matrix, shared, cursor, warp);
     if (number == 0) {
       wait_for_previous_kernel();
     } else {
-      sync_threads(kLinkMayStart, kProductThreads + kScaleThreads);
+      sync_threads(kMatrixMayStart, kMmaThreads + kScaleThreads);
     }
     part.run();
-    if (number + 1 < args.link_count) sync_threads(kLinkDone, kProductThreads + kScaleThreads);
+    if (number + 1 < args.matrix_count) sync_threads(kMatrixDone, kMmaThreads + kScaleThreads);
   }
 }
 
 // With so few registers, a block fits beside one of attention or the delta rule.
-inline constexpr int kChainRegisters = 64;
+inline constexpr int kGemvRegisters = 64;
 
-template <class NativeLink>
-__device__ void run_chain(const ChainArgs& args) {
+template <class NativeGemv>
+__device__ void run_gemv(const GemvArgs& args) {
   extern __shared__ __align__(1024) uint8_t shared[];
-  auto& header = *reinterpret_cast<ChainHeader*>(shared);
+  auto& header = *reinterpret_cast<GemvHeader*>(shared);
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
   if (threadIdx.x < kMaxStages) {
     barrier_init(shared_address(&header.full[threadIdx.x]), 1);
-    barrier_init(shared_address(&header.empty[threadIdx.x]), kNarrowWarps);
+    barrier_init(shared_address(&header.empty[threadIdx.x]), kMmaWarps);
     fence_async_proxy();
   }
-  if (threadIdx.x == kProductThreads) prefetch_tensor_map(args.links[0].weights);
+  if (threadIdx.x == kMmaThreads) prefetch_tensor_map(args.matrices[0].weights);
   __syncthreads();
-  if (warp < kNarrowWarps) {
-    multiply_links<NativeLink>(args, shared, warp);
-  } else if (warp < kNarrowWarps + kChainScaleWarps) {
-    start_links(args, header, warp - kNarrowWarps);
+  if (warp < kMmaWarps) {
+    multiply_matrices<NativeGemv>(args, shared, warp);
+  } else if (warp < kMmaWarps + kGemvScaleWarps) {
+    start_matrices(args, header, warp - kMmaWarps);
   } else if (threadIdx.x % 32 == 0) {
-    stream_weights(args, header, shared_address(shared) + args.memory.ring_offset);
+    produce_weights(args, header, shared_address(shared) + args.memory.ring_offset);
   }
 }
 

@@ -1,15 +1,13 @@
-// The chain whose links all expand their weights to BF16.
+// The chain whose matrices all expand their weights to BF16.
 #include "backend/cuda/gemm/gemv_block.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
-__global__ void __maxnreg__(kChainRegisters) product_chain(const __grid_constant__ ChainArgs args) {
-  run_chain<void>(args);
-}
+__global__ void __maxnreg__(kGemvRegisters) fused_gemv(const __grid_constant__ GemvArgs args) { run_gemv<void>(args); }
 
 }  // namespace
 
-Kernel<ChainArgs> chain_kernel() { return product_chain; }
+Kernel<GemvArgs> gemv_kernel() { return fused_gemv; }
 
 }  // namespace lockstep::cuda

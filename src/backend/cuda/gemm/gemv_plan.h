@@ -1,22 +1,22 @@
-// Products of few tokens run as a chain: one launch, one block on each multiprocessor, and one ring of shared memory
-// that keeps filling with the next product's weights while the blocks wait for one another.
+// GEMMs of few tokens run as a fused GEMV: one launch, one block on each SM, and one ring of shared memory
+// that keeps filling with the next GEMM's weights while the blocks wait for one another.
 #pragma once
 
 #include "backend/cuda/gemm/plan.h"
 
 namespace lockstep::cuda {
 
-inline constexpr int kMaxChainLinks = 6;
-inline constexpr int kChainScaleWarps = 3;
-inline constexpr int kChainThreads = 32 * (kNarrowWarps + kChainScaleWarps + 1);
+inline constexpr int kMaxGemvMatrices = 6;
+inline constexpr int kGemvScaleWarps = 3;
+inline constexpr int kGemvThreads = 32 * (kMmaWarps + kGemvScaleWarps + 1);
 
-// Shared memory is [barriers and token scales | segment sums | two chunks of inputs | ring of weights].
-inline constexpr int kChainHeaderBytes = 384;
-inline constexpr int kChainSumBytes = kNarrowWarps * kSlabRows * kNarrowTokens * 4;
+// Shared memory is [barriers and token scales | split-K part sums | two chunks of inputs | ring of weights].
+inline constexpr int kGemvHeaderBytes = 384;
+inline constexpr int kGemvSumBytes = kMmaWarps * kTileRows * kGemvTokens * 4;
 // Keeps the tokens of a chunk in different banks.
 inline constexpr int kChunkRowPadding = 16;
 
-struct ChainMemory {
+struct GemvMemory {
   int chunk_bytes = 0;
   int slot_bytes = 0;
   int slots = 0;
@@ -24,8 +24,8 @@ struct ChainMemory {
   int shared_bytes = 0;
 };
 
-// A work item is `block_row_tiles` row tiles, with a warp for each of their segments.
-struct LinkPlan {
+// A work item is `block_row_tiles` row tiles, with a warp for each of their split-K parts.
+struct GemvPlan {
   int block_row_tiles = 0;
   int items = 0;
   int steps = 0;  // stages in an item
@@ -41,10 +41,10 @@ struct LinkPlan {
   int chunk_columns = 0;
   int chunk_row_bytes = 0;
   int idle_warps = 0;
-  int warp_to_tile = 0;  // 256 / segments, rounded up
+  int warp_to_tile = 0;  // 256 / split-K parts, rounded up
 };
 
-ChainMemory plan_chain_memory(int tokens, int largest_stage_bytes, bool has_native_fp8, const Machine& machine);
-LinkPlan plan_link(const ProductShape& shape, int tokens, const Machine& machine);
+GemvMemory plan_gemv_memory(int tokens, int largest_stage_bytes, bool has_native_fp8, const GpuFeatures& features);
+GemvPlan plan_gemv(const GemmShape& shape, int tokens, const GpuFeatures& features);
 
 }  // namespace lockstep::cuda

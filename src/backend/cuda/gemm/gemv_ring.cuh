@@ -6,16 +6,16 @@
 
 namespace lockstep::cuda {
 
-struct ChainHeader {
+struct GemvHeader {
   uint64_t full[kMaxStages];
   uint64_t empty[kMaxStages];
-  float token_scales[kNarrowTokens];
-  float input_scales[kNarrowTokens];  // of quantised inputs
+  float token_scales[kGemvTokens];
+  float input_scales[kGemvTokens];  // of quantised inputs
 };
-static_assert(sizeof(ChainHeader) <= kChainHeaderBytes);
+static_assert(sizeof(GemvHeader) <= kGemvHeaderBytes);
 
-__device__ inline int first_item(const ChainLink& link) {
-  const int item = static_cast<int>(blockIdx.x) - link.first_block;
+__device__ inline int first_item(const GemvMatrix& matrix) {
+  const int item = static_cast<int>(blockIdx.x) - matrix.first_block;
   return item < 0 ? item + static_cast<int>(gridDim.x) : item;
 }
 
@@ -31,18 +31,18 @@ struct RingCursor {
 };
 
 // Weights depend on no kernel, so this never waits for one.
-__device__ inline void stream_weights(const ChainArgs& args, ChainHeader& header, uint32_t ring) {
-  const ChainMemory& memory = args.memory;
+__device__ inline void produce_weights(const GemvArgs& args, GemvHeader& header, uint32_t ring) {
+  const GemvMemory& memory = args.memory;
   const uint64_t policy = l2_policy(true);
   RingCursor cursor;
-  for (int number = 0; number < args.link_count; ++number) {
-    const ChainLink& link = args.links[number];
-    const LinkPlan plan = link.plan;
+  for (int number = 0; number < args.matrix_count; ++number) {
+    const GemvMatrix& matrix = args.matrices[number];
+    const GemvPlan plan = matrix.plan;
     // At first this names barriers that were never used, which pass a wait for parity 1.
     RingCursor oldest{cursor.slot - min(plan.in_flight, memory.slots), cursor.parity};
     if (oldest.slot < 0) oldest = {oldest.slot + memory.slots, oldest.parity ^ 1};
-    if (number + 1 < args.link_count) prefetch_tensor_map(args.links[number + 1].weights);
-    for (int item = first_item(link); item < plan.items; item += gridDim.x) {
+    if (number + 1 < args.matrix_count) prefetch_tensor_map(args.matrices[number + 1].weights);
+    for (int item = first_item(matrix); item < plan.items; item += gridDim.x) {
 #pragma unroll 1
       for (int step = 0; step < plan.steps; ++step) {
         const int row_tile = item * plan.block_row_tiles;
@@ -52,7 +52,7 @@ __device__ inline void stream_weights(const ChainArgs& args, ChainHeader& header
         barrier_wait(shared_address(&header.full[oldest.slot]), oldest.parity);
         barrier_wait(shared_address(&header.empty[cursor.slot]), cursor.parity ^ 1);
         barrier_expect(full, plan.stage_bytes);
-        tma_load(ring + cursor.slot * memory.slot_bytes, link.weights, full, policy, at.x, at.y, at.z);
+        tma_load(ring + cursor.slot * memory.slot_bytes, matrix.weights, full, policy, at.x, at.y, at.z);
         cursor.advance(memory.slots);
         oldest.advance(memory.slots);
       }

@@ -1,4 +1,4 @@
-// The ring of shared-memory stages through which TMA feeds the product kernels.
+// The ring of shared-memory stages through which TMA feeds the GEMM kernels.
 #pragma once
 
 #include "backend/cuda/gemm/arguments.h"
@@ -7,20 +7,20 @@
 namespace lockstep::cuda {
 
 // One work item: a tile of rows and tokens, and which of its splits or whose weights.
-struct ProductItem {
+struct GemmItem {
   int first_row_tile;
   int first_token;
   int end_token;
   int split = 0;
   int place = 0;
 
-  // Of a grouped product, only after the wait for the previous kernel.
-  __device__ static int count(const ProductArgs& args) {
+  // Of a grouped GEMM, only after the wait for the previous kernel.
+  __device__ static int count(const GemmArgs& args) {
     return args.groups.tiles != nullptr ? *args.groups.count * args.plan.row_blocks : args.plan.items;
   }
 
-  __device__ ProductItem(const ProductArgs& args, int index) {
-    const ProductPlan& plan = args.plan;
+  __device__ GemmItem(const GemmArgs& args, int index) {
+    const GemmPlan& plan = args.plan;
     if (args.groups.tiles != nullptr) {
       const ExpertTile tile = args.groups.tiles[index / plan.row_blocks];
       first_row_tile = index % plan.row_blocks * plan.block_row_tiles;
@@ -37,9 +37,9 @@ struct ProductItem {
   }
 };
 
-class ProductPipeline {
+class GemmPipeline {
  public:
-  __device__ ProductPipeline(const ProductArgs& args, uint8_t* shared)
+  __device__ GemmPipeline(const GemmArgs& args, uint8_t* shared)
       : args_(args),
         plan_(args.plan),
         shared_(shared),
@@ -77,29 +77,29 @@ class ProductPipeline {
     }
   }
 
-  __device__ void produce(int steps, int stage_slabs, int slab_bytes) {
+  __device__ void produce(int steps, int stage_tiles, int weight_tile_bytes) {
     const bool grouped = args_.groups.tiles != nullptr;
-    produce_at(steps, stage_slabs, [=](const ProductItem& item, int slab) {
-      return int3{slab * (slab_bytes / 8), grouped ? item.first_row_tile : 0,
+    produce_at(steps, stage_tiles, [=](const GemmItem& item, int k_tile) {
+      return int3{k_tile * (weight_tile_bytes / 8), grouped ? item.first_row_tile : 0,
                   grouped ? item.place : item.first_row_tile};
     });
   }
 
-  // The producer thread's whole job: `steps` stages of `stage_slabs` for each item. The first stages' weights are
-  // requested before the previous kernel has ended. `weights_at(item, slab)` gives their coordinates.
+  // The producer thread's whole job: `steps` stages of `stage_tiles` for each item. The first stages' weights are
+  // requested before the previous kernel has ended. `weights_at(item, weight tile)` gives their coordinates.
   template <class Coordinates>
-  __device__ void produce_at(int steps, int stage_slabs, Coordinates weights_at) {
+  __device__ void produce_at(int steps, int stage_tiles, Coordinates weights_at) {
     prefetch_tensor_map(args_.inputs);
     const bool grouped = args_.groups.tiles != nullptr;
     const uint64_t policy = l2_policy(plan_.token_tiles == 1 && !grouped);
-    const auto load_weights = [&](const ProductItem& item, int step) {
+    const auto load_weights = [&](const GemmItem& item, int step) {
       barrier_expect(full(), plan_.stage_transfer_bytes);
-      const int3 at = weights_at(item, (item.split * steps + step) * stage_slabs);
+      const int3 at = weights_at(item, (item.split * steps + step) * stage_tiles);
       tma_load(shared_address(weights()), args_.weights, full(), policy, at.x, at.y, at.z);
     };
     int early = 0;
     for (int index = blockIdx.x; index < plan_.items && early < plan_.stages; index += gridDim.x) {
-      const ProductItem item(args_, index);
+      const GemmItem item(args_, index);
       for (int step = 0; step < steps && early < plan_.stages; ++step) {
         stage_ = early++;
         load_weights(item, step);
@@ -107,12 +107,12 @@ class ProductPipeline {
     }
     stage_ = 0;
     wait_for_previous_kernel();
-    const int items = ProductItem::count(args_);
+    const int items = GemmItem::count(args_);
     const int own_items = ceil_div(items - static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x));
     int until_next_kernel = own_items * steps - plan_.lead_stages;
     if (until_next_kernel <= 0) allow_next_kernel();
     for (int index = blockIdx.x; index < items; index += gridDim.x) {
-      const ProductItem item(args_, index);
+      const GemmItem item(args_, index);
       for (int step = 0; step < steps; ++step, advance()) {
         if (early > 0) {
           --early;
@@ -120,15 +120,15 @@ class ProductPipeline {
           barrier_wait(empty(stage_), parity_ ^ 1);
           load_weights(item, step);
         }
-        tma_load(inputs(), args_.inputs, full(), 0, item.first_token, (item.split * steps + step) * stage_slabs, 0);
+        tma_load(inputs(), args_.inputs, full(), 0, item.first_token, (item.split * steps + step) * stage_tiles, 0);
         if (--until_next_kernel == 0) allow_next_kernel();
       }
     }
   }
 
  private:
-  const ProductArgs& args_;
-  const ProductPlan& plan_;
+  const GemmArgs& args_;
+  const GemmPlan& plan_;
   uint8_t* const shared_;
   const int weights_;
   const uint32_t full_;

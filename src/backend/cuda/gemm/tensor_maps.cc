@@ -36,29 +36,28 @@ CUtensorMap encode(CUtensorMapDataType type, const void* data, CUtensorMapSwizzl
   return map;
 }
 
-// The narrow kernel walks all segments at once, and the wide one sees them as a single run.
-int parallel_segments(const ProductShape& shape, const ProductPlan& plan) {
-  return plan.kernel == ProductKernel::kNarrow ? shape.segments : 1;
+// The mma.sync kernel walks all split-K parts at once, and the wide one sees them as a single run.
+int parallel_k_parts(const GemmShape& shape, const GemmPlan& plan) {
+  return plan.kernel == GemmKernel::kMma ? shape.k_parts : 1;
 }
 
-int stage_slabs(const ProductShape& shape, const ProductPlan& plan) {
-  return plan.kernel == ProductKernel::kNarrow ? narrow_stage_slabs(shape.packing) : 1;
+int stage_tiles(const GemmShape& shape, const GemmPlan& plan) {
+  return plan.kernel == GemmKernel::kMma ? mma_stage_tiles(shape.packing) : 1;
 }
 
-CUtensorMap segments_map(const uint8_t* slabs, const ProductShape& shape, int segments, int stage_slabs,
-                         int row_tiles) {
-  const int bytes = slab_bytes(shape.packing);
-  const int64_t tile_bytes = int64_t{shape.slabs} * bytes;
-  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
-                {{tile_bytes / segments / 8, 0, stage_slabs * bytes / 8},
-                 {segments, tile_bytes / segments, segments},
-                 {shape.row_tiles, tile_bytes, row_tiles}});
+CUtensorMap k_parts_map(const uint8_t* weights, const GemmShape& shape, int k_parts, int stage_tiles, int row_tiles) {
+  const int bytes = weight_tile_bytes(shape.packing);
+  const int64_t row_tile_bytes = int64_t{shape.k_tiles} * bytes;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, weights, CU_TENSOR_MAP_SWIZZLE_NONE,
+                {{row_tile_bytes / k_parts / 8, 0, stage_tiles * bytes / 8},
+                 {k_parts, row_tile_bytes / k_parts, k_parts},
+                 {shape.row_tiles, row_tile_bytes, row_tiles}});
 }
 
 // A stage is [block][row tile], so that wgmma finds each eight rows at one stride.
-CUtensorMap fp8_blocks_map(const uint8_t* slabs, const ProductShape& shape, int row_tiles, int stage_blocks) {
-  const int blocks = shape.slabs / 2;
-  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
+CUtensorMap fp8_blocks_map(const uint8_t* weights, const GemmShape& shape, int row_tiles, int stage_blocks) {
+  const int blocks = shape.k_tiles / 2;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, weights, CU_TENSOR_MAP_SWIZZLE_NONE,
                 {{kFp8BlockBytes / 8, 0, kFp8BlockBytes / 8},
                  {shape.row_tiles, int64_t{blocks} * kFp8BlockBytes, row_tiles},
                  {blocks, kFp8BlockBytes, stage_blocks}});
@@ -66,43 +65,43 @@ CUtensorMap fp8_blocks_map(const uint8_t* slabs, const ProductShape& shape, int 
 
 }  // namespace
 
-CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const LinkPlan& plan) {
+CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const GemvPlan& plan) {
   if (shape.packing == Packing::kNativeFp8)
-    return fp8_blocks_map(slabs, shape, plan.block_row_tiles, plan.stage_blocks);
-  return segments_map(slabs, shape, shape.segments, narrow_stage_slabs(shape.packing), plan.block_row_tiles);
+    return fp8_blocks_map(weights, shape, plan.block_row_tiles, plan.stage_blocks);
+  return k_parts_map(weights, shape, shape.k_parts, mma_stage_tiles(shape.packing), plan.block_row_tiles);
 }
 
-CUtensorMap weights_map(const uint8_t* slabs, const ProductShape& shape, const ProductPlan& plan) {
+CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const GemmPlan& plan) {
   if (shape.packing == Packing::kNativeFp8) {
-    return fp8_blocks_map(slabs, shape, plan.block_row_tiles, fp8_stage_blocks(plan.tile_tokens));
+    return fp8_blocks_map(weights, shape, plan.block_row_tiles, fp8_stage_blocks(plan.tile_tokens));
   }
   if (plan.items > 0) {
-    return segments_map(slabs, shape, parallel_segments(shape, plan), stage_slabs(shape, plan), plan.block_row_tiles);
+    return k_parts_map(weights, shape, parallel_k_parts(shape, plan), stage_tiles(shape, plan), plan.block_row_tiles);
   }
-  // In a grouped product the last axis is the expert's place.
-  const int bytes = slab_bytes(shape.packing);
-  const int64_t tile_bytes = int64_t{shape.slabs} * bytes;
-  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, slabs, CU_TENSOR_MAP_SWIZZLE_NONE,
-                {{tile_bytes / 8, 0, stage_slabs(shape, plan) * bytes / 8},
-                 {shape.row_tiles, tile_bytes, plan.block_row_tiles},
+  // In a grouped GEMM the last axis is the expert's place.
+  const int bytes = weight_tile_bytes(shape.packing);
+  const int64_t row_tile_bytes = int64_t{shape.k_tiles} * bytes;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, weights, CU_TENSOR_MAP_SWIZZLE_NONE,
+                {{row_tile_bytes / 8, 0, stage_tiles(shape, plan) * bytes / 8},
+                 {shape.row_tiles, row_tile_bytes, plan.block_row_tiles},
                  {kPlaceLimit, kPlaceBytes, 1}});
 }
 
-CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const ProductShape& shape, const ProductPlan& plan) {
+CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape& shape, const GemmPlan& plan) {
   if (shape.packing == Packing::kNativeFp8) {
     return encode(CU_TENSOR_MAP_DATA_TYPE_UINT8, rows, CU_TENSOR_MAP_SWIZZLE_128B,
                   {{kFp8BlockCols, 0, kFp8BlockCols},
                    {tokens, stride, plan.tile_tokens},
-                   {shape.slabs / 2, kFp8BlockCols, fp8_stage_blocks(plan.tile_tokens)},
+                   {shape.k_tiles / 2, kFp8BlockCols, fp8_stage_blocks(plan.tile_tokens)},
                    {1, stride, 1}});
   }
-  constexpr int64_t kSlabBytes = kSlabCols * sizeof(Bf16);
-  const int segments = parallel_segments(shape, plan);
+  constexpr int64_t kTileRowBytes = kTileCols * sizeof(Bf16);
+  const int k_parts = parallel_k_parts(shape, plan);
   return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rows, CU_TENSOR_MAP_SWIZZLE_128B,
-                {{kSlabCols, 0, kSlabCols},
+                {{kTileCols, 0, kTileCols},
                  {tokens, int64_t{2} * stride, plan.tile_tokens},
-                 {shape.slabs / segments, kSlabBytes, stage_slabs(shape, plan)},
-                 {segments, shape.slabs / segments * kSlabBytes, segments}});
+                 {shape.k_tiles / k_parts, kTileRowBytes, stage_tiles(shape, plan)},
+                 {k_parts, shape.k_tiles / k_parts * kTileRowBytes, k_parts}});
 }
 
 CUtensorMap paged_rows_map(const uint8_t* first, int width, int page_rows, int pages, int64_t page_bytes,
@@ -111,8 +110,8 @@ CUtensorMap paged_rows_map(const uint8_t* first, int width, int page_rows, int p
                 {{width, 0, 64}, {page_rows, int64_t{2} * width, box_rows}, {pages, page_bytes, 1}});
 }
 
-CUtensorMap outputs_map(const ProductArgs& args) {
-  const bool gated = args.finish == Finish::kGated;
+CUtensorMap outputs_map(const GemmArgs& args) {
+  const bool gated = args.epilogue == Epilogue::kGated;
   return encode(
       CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, args.out, gated ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
       {{args.outputs, 0, gated ? 32 : 64}, {args.tokens, int64_t{2} * args.out_stride, args.plan.store_tokens}});

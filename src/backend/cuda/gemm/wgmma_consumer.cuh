@@ -1,4 +1,4 @@
-// What a consumer warp of a wgmma product does around its multiplication: the scales before, and the stores after.
+// What a consumer warp of a wgmma GEMM does around its multiplication: the scales before, and the stores after.
 #pragma once
 
 #include "backend/cuda/gemm/epilogue.cuh"
@@ -18,7 +18,7 @@ __device__ void stage_activations(uint32_t staging, const float (&sums)[kTokens 
       const float2 scale = *reinterpret_cast<const float2*>(scales + 8 * (j + n) + lane % 4 * 2);
       float v[4];
 #pragma unroll
-      for (int i = 0; i < 4; ++i) v[i] = finish_product(sums[4 * (j + n) + i], terms[i / 2], i % 2 ? scale.y : scale.x);
+      for (int i = 0; i < 4; ++i) v[i] = scale_and_bias(sums[4 * (j + n) + i], terms[i / 2], i % 2 ? scale.y : scale.x);
       pairs[n][0] =
           kGated ? pack_bf16(apply_gate(v[0], v[2], gate), apply_gate(v[1], v[3], gate)) : pack_bf16(v[0], v[1]);
       pairs[n][1] = pack_bf16(v[2], v[3]);
@@ -35,24 +35,24 @@ __device__ void stage_activations(uint32_t staging, const float (&sums)[kTokens 
 
 // A Tile multiplies kTokens tokens, and stores whatever is not staged for TMA.
 template <class Tile>
-__device__ void consume_tiles(const ProductArgs& args, ProductPipeline& pipeline, int warp) {
+__device__ void consume_tiles(const GemmArgs& args, GemmPipeline& pipeline, int warp) {
   constexpr int kTokens = Tile::kTokens;
-  const ProductPlan& plan = args.plan;
+  const GemmPlan& plan = args.plan;
   const int lane = threadIdx.x % 32;
   const int group = warp / 4;
   const int member = threadIdx.x % 128;
   const uint32_t staging = shared_address(pipeline.epilogue()) + group * (plan.epilogue_bytes / 2);
   float* scales = pipeline.token_scales() + group * 256;
   wait_for_previous_kernel(args.stamp);
-  const int items = ProductItem::count(args);
+  const int items = GemmItem::count(args);
   for (int index = blockIdx.x; index < items; index += gridDim.x) {
-    const ProductItem item(args, index);
+    const GemmItem item(args, index);
     // The barrier that ended the previous tile makes the scales free to overwrite.
     for (int i = member; i < kTokens; i += 128) {
       const bool scaled = args.token_scales.ready != nullptr && item.first_token + i < item.end_token;
       scales[i] = scaled ? args.token_scales.ready[item.first_token + i] : 1.0F;
     }
-    const int row = min(item.first_row_tile + warp, args.shape.row_tiles - 1) * kSlabRows + lane / 4;
+    const int row = min(item.first_row_tile + warp, args.shape.row_tiles - 1) * kTileRows + lane / 4;
     const RowTerms* own_terms = terms_at(args.row_terms, item.place) + row;
     prefetch_line(own_terms);
     float sums[kTokens / 2];
@@ -61,7 +61,7 @@ __device__ void consume_tiles(const ProductArgs& args, ProductPipeline& pipeline
     const RowTerms terms[2] = {own_terms[0], own_terms[8]};
     if (member < 32) wait_for_tma_store_reads();
     sync_threads(1 + group, 128);
-    const bool gated = args.finish == Finish::kGated;
+    const bool gated = args.epilogue == Epilogue::kGated;
     const bool staged = Tile::is_staged(args);
     if (staged && gated) {
       stage_activations<kTokens, true>(staging, sums, terms, scales, args.gate, warp % 4, lane);

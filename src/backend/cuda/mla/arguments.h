@@ -3,8 +3,8 @@
 
 #include <cuda.h>
 
-#include "backend/cuda/runtime/arguments.h"
 #include "backend/cuda/mla/plan.h"
+#include "backend/cuda/runtime/arguments.h"
 
 namespace lockstep::cuda {
 
@@ -35,7 +35,7 @@ struct LatentArgs {
   int32_t* lists = nullptr;
   uint32_t* ranks = nullptr;  // the indexer's scores, as integers in the same order
   float* partials = nullptr;
-  int stages = 0;  // of the narrow kernel's ring
+  int stages = 0;  // of the mma.sync kernel's ring
 
   // One for each block of the kernel that is launched.
   const LatentToken* tokens = nullptr;
@@ -46,14 +46,14 @@ struct LatentArgs {
 
 KernelShape<LatentArgs> latent_inputs_kernel();
 KernelShape<LatentArgs> index_scores_kernel();
-KernelShape<LatentArgs> index_choice_kernel();
+KernelShape<LatentArgs> index_top_k_kernel();
 
-int narrow_latent_stages(int shared_limit);
-KernelShape<LatentArgs> narrow_latent_kernel(int shared_size, int stages);
-KernelShape<LatentArgs> wide_latent_kernel(int shared_size);
+int mma_mla_stages(int shared_limit);
+KernelShape<LatentArgs> mma_mla_kernel(int shared_size, int stages);
+KernelShape<LatentArgs> wgmma_mla_kernel(int shared_size);
 
-// The grid is (tiles, kLatentFoldBlocks * rows).
-inline constexpr int kLatentFoldBlocks = 4;
-KernelShape<LatentArgs> latent_fold_kernel();
+// The grid is (tiles, kMlaReduceBlocks * rows).
+inline constexpr int kMlaReduceBlocks = 4;
+KernelShape<LatentArgs> mla_reduce_kernel();
 
 }  // namespace lockstep::cuda

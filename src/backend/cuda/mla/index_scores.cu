@@ -1,6 +1,6 @@
 // The indexer's scores. A warp holds the keys of two pages of pools, and meets each of the tile's tokens in turn.
-#include "backend/cuda/runtime/arithmetic.cuh"
 #include "backend/cuda/mla/arguments.h"
+#include "backend/cuda/runtime/arithmetic.cuh"
 
 namespace lockstep::cuda {
 namespace {

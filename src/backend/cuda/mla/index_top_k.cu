@@ -154,7 +154,7 @@ __device__ void write_list(const WarpPools& pools, Threshold threshold, int2 bef
   });
 }
 
-__global__ void __launch_bounds__(kThreads) index_choice(const __grid_constant__ LatentArgs args) {
+__global__ void __launch_bounds__(kThreads) index_top_k(const __grid_constant__ LatentArgs args) {
   __shared__ ChoiceShared shared;
   allow_next_kernel();
   const IndexChoice choice = args.choices[blockIdx.x];
@@ -178,6 +178,6 @@ __global__ void __launch_bounds__(kThreads) index_choice(const __grid_constant__
 
 }  // namespace
 
-KernelShape<LatentArgs> index_choice_kernel() { return {index_choice, kThreads}; }
+KernelShape<LatentArgs> index_top_k_kernel() { return {index_top_k, kThreads}; }
 
 }  // namespace lockstep::cuda

@@ -1,6 +1,6 @@
 // Writes a token to the cache. One warp takes its latent and shared key, the other its part of the indexer's pool.
-#include "backend/cuda/runtime/arithmetic.cuh"
 #include "backend/cuda/mla/arguments.h"
+#include "backend/cuda/runtime/arithmetic.cuh"
 
 namespace lockstep::cuda {
 namespace {

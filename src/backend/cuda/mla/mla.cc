@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
+#include "backend/cuda/gemm/tensor_maps.h"
 #include "backend/cuda/mla/arguments.h"
 #include "backend/cuda/runtime/mixer_checks.h"
-#include "backend/cuda/gemm/tensor_maps.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -20,22 +20,22 @@ void choose_pools(Gpu& gpu, const StepRunner& runner, const RoundSections& round
   gpu.launch(index_scores_kernel(), round.items.count, 1, args,
              {"index scores", 2.0 * kIndexSize * static_cast<double>(round.loads),
               2 * products * args.shape.indexer.query_width()});
-  gpu.launch(index_choice_kernel(), round.finishes.count, 1, args, {"index choice", 4 * products});
+  gpu.launch(index_top_k_kernel(), round.finishes.count, 1, args, {"index choice", 4 * products});
 }
 
 void attend_tiles(Gpu& gpu, const StepRunner& runner, const RoundSections& round, int tile_rows, LatentArgs& args) {
   const LatentShape& shape = args.shape;
-  const bool is_wide = tile_rows == kWideLatentRows;
+  const bool is_wgmma = tile_rows == kWgmmaLatentRows;
   const auto products = static_cast<double>(round.products);
   args.items = runner.on_device<LatentItem>(round.items);
   // A token's heads share what they read from memory, even when they fill several tiles.
   const double bytes = products / std::max(shape.heads, tile_rows) * latent_row_bytes(shape.shared_size);
-  gpu.launch(is_wide ? wide_latent_kernel(shape.shared_size) : narrow_latent_kernel(shape.shared_size, args.stages),
+  gpu.launch(is_wgmma ? wgmma_mla_kernel(shape.shared_size) : mma_mla_kernel(shape.shared_size, args.stages),
              round.items.count, 1, args,
-             {is_wide ? "latent wide" : "latent narrow", bytes, 2 * products * (2 * kLatentSize + shape.shared_size)});
+             {is_wgmma ? "latent wide" : "latent narrow", bytes, 2 * products * (2 * kLatentSize + shape.shared_size)});
   if (round.finishes.count == 0) return;
   args.items = runner.on_device<LatentItem>(round.finishes);
-  gpu.launch(latent_fold_kernel(), round.finishes.count, kLatentFoldBlocks * tile_rows, args, {"latent fold"});
+  gpu.launch(mla_reduce_kernel(), round.finishes.count, kMlaReduceBlocks * tile_rows, args, {"latent fold"});
 }
 
 }  // namespace
@@ -47,7 +47,7 @@ void attend_latent(Gpu& gpu, StepRunner& runner, const DeviceRows& queries, cons
   check_token_rows(runner, absorbed, shape.absorbed_width());
   check_token_rows(runner, keys, shape.key_width());
   require_pages(runner, cache);
-  const LatentSections& work = runner.image().latent.at(geometry_of(shape));
+  const LatentSections& work = runner.descriptor().latent.at(geometry_of(shape));
   const auto keys_map = [&](int box_rows) {
     return paged_rows_map(cache.latent_layer(weights.layer), kLatentSize + shape.shared_size, kPageTokens,
                           cache.pages().count, cache.pages().entry_bytes, box_rows);
@@ -62,11 +62,11 @@ void attend_latent(Gpu& gpu, StepRunner& runner, const DeviceRows& queries, cons
                   .out = {out.activations(), out.stride()},
                   .layer = cache.latent_layer(weights.layer),
                   .page_bytes = cache.pages().entry_bytes,
-                  .pages = runner.on_device<int32_t>(runner.image().pool),
-                  .lists = gpu.spill().as<int32_t>(),
+                  .pages = runner.on_device<int32_t>(runner.descriptor().pool),
+                  .lists = gpu.workspace().as<int32_t>(),
                   .ranks = reinterpret_cast<uint32_t*>(gpu.partials()),
                   .partials = gpu.partials(),
-                  .stages = narrow_latent_stages(gpu.machine().shared_bytes),
+                  .stages = mma_mla_stages(gpu.features().shared_bytes),
                   .tokens = runner.on_device<LatentToken>(work.tokens)};
   if (shape.indexer.heads > 0) {
     args.index_norm = norm_args(weights.index_norm, kIndexSize);
@@ -81,7 +81,7 @@ void attend_latent(Gpu& gpu, StepRunner& runner, const DeviceRows& queries, cons
   for (const RoundSections& round : work.attention_rounds) attend_tiles(gpu, runner, round, work.tile_rows, args);
 }
 
-int64_t latent_spill_bytes(const CacheShape& shape, int step_rows) {
+int64_t mla_workspace_bytes(const CacheShape& shape, int step_rows) {
   int64_t bytes = 0;
   for (const LatentShape& layer : shape.latent_layers) bytes = std::max(bytes, list_bytes(layer, step_rows));
   return bytes;

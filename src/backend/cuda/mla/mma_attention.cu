@@ -8,10 +8,10 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kRows = kNarrowLatentRows;
+constexpr int kRows = kMmaLatentRows;
 
 // The stages follow.
-struct alignas(1024) NarrowShared {
+struct alignas(1024) MmaShared {
   uint4 queries[4 * (kLatentPanels + 1)][32];
   RowWeights rows[kMostKeyStages][32];
   RingNotes<kRows> notes;
@@ -24,7 +24,7 @@ struct RegisterTotals {
 
 // Each warp takes a quarter of the latent's columns, and the first two half of the shared ones each.
 template <int kPanels>
-__device__ void stage_queries(const LatentArgs& args, const RowScorer<kRows>& scorer, NarrowShared& shared, int warp) {
+__device__ void stage_queries(const LatentArgs& args, const RowScorer<kRows>& scorer, MmaShared& shared, int warp) {
   constexpr int kSteps = kLatentSize / 16 / (kScoreThreads / 32);
   const QueryRows rows = scorer.query_rows();
   const bool has_shared = kPanels > kLatentPanels && warp < 2;
@@ -43,7 +43,7 @@ __device__ void stage_queries(const LatentArgs& args, const RowScorer<kRows>& sc
 }
 
 template <int kPanels>
-__device__ void multiply_keys(const NarrowShared& shared, uint32_t stage, int lane, float (&scores)[4][4]) {
+__device__ void multiply_keys(const MmaShared& shared, uint32_t stage, int lane, float (&scores)[4][4]) {
 #pragma unroll
   for (int step = 0; step < 4 * kPanels; ++step) {
     const uint4 words = shared.queries[step][lane];
@@ -61,7 +61,7 @@ __device__ void multiply_keys(const NarrowShared& shared, uint32_t stage, int la
 }
 
 template <int kPanels>
-__device__ void score_blocks(const LatentArgs& args, const LatentItem& item, NarrowShared& shared, uint8_t* stages,
+__device__ void score_blocks(const LatentArgs& args, const LatentItem& item, MmaShared& shared, uint8_t* stages,
                              int warp) {
   const int lane = threadIdx.x % 32;
   const RowScorer<kRows> scorer(args, item, shared.notes, lane);
@@ -104,10 +104,10 @@ __device__ void multiply_values(float (&sums)[kRows / 2][4], uint32_t stage, uin
 }
 
 template <int kPanels>
-__global__ void __launch_bounds__(kLatentThreads, 1) narrow_latent(const __grid_constant__ LatentArgs args) {
+__global__ void __launch_bounds__(kLatentThreads, 1) mma_mla(const __grid_constant__ LatentArgs args) {
   extern __shared__ __align__(1024) uint8_t bytes[];
-  auto& shared = *reinterpret_cast<NarrowShared*>(bytes);
-  uint8_t* stages = bytes + sizeof(NarrowShared);
+  auto& shared = *reinterpret_cast<MmaShared*>(bytes);
+  uint8_t* stages = bytes + sizeof(MmaShared);
   allow_next_kernel();
   const LatentItem item = args.items[blockIdx.x];
   if (item.rows == 0) return;
@@ -120,17 +120,17 @@ __global__ void __launch_bounds__(kLatentThreads, 1) narrow_latent(const __grid_
            [](auto& sums, uint32_t stage, uint32_t panel) { multiply_values(sums, stage, panel); });
 }
 
-static_assert(sizeof(NarrowShared) + 2 * kKeyStageBytes <= kLeastSharedBytes);
+static_assert(sizeof(MmaShared) + 2 * kKeyStageBytes <= kLeastSharedBytes);
 
 }  // namespace
 
-int narrow_latent_stages(int shared_limit) {
-  return std::min(kMostKeyStages, (shared_limit - static_cast<int>(sizeof(NarrowShared))) / kKeyStageBytes);
+int mma_mla_stages(int shared_limit) {
+  return std::min(kMostKeyStages, (shared_limit - static_cast<int>(sizeof(MmaShared))) / kKeyStageBytes);
 }
 
-KernelShape<LatentArgs> narrow_latent_kernel(int shared_size, int stages) {
-  return {shared_size > 0 ? narrow_latent<kLatentPanels + 1> : narrow_latent<kLatentPanels>, kLatentThreads,
-          static_cast<int>(sizeof(NarrowShared)) + stages * kKeyStageBytes};
+KernelShape<LatentArgs> mma_mla_kernel(int shared_size, int stages) {
+  return {shared_size > 0 ? mma_mla<kLatentPanels + 1> : mma_mla<kLatentPanels>, kLatentThreads,
+          static_cast<int>(sizeof(MmaShared)) + stages * kKeyStageBytes};
 }
 
 }  // namespace lockstep::cuda

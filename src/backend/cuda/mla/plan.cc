@@ -27,10 +27,10 @@ std::vector<LatentToken> list_tokens(const Step& step) {
   return tokens;
 }
 
-std::vector<IndexItem> spread_pools(const std::vector<IndexItem>& tiles, const Machine& machine) {
+std::vector<IndexItem> spread_pools(const std::vector<IndexItem>& tiles, const GpuFeatures& features) {
   int passes = 0;
   for (const IndexItem& tile : tiles) passes += ceil_div(tile.end_pool, kIndexPassPools);
-  const int item_pools = ceil_div(passes, 8 * machine.sms) * kIndexPassPools;
+  const int item_pools = ceil_div(passes, 8 * features.sms) * kIndexPassPools;
   std::vector<IndexItem> items;
   for (IndexItem item : tiles) {
     for (const int pools = item.end_pool; item.first_pool < pools; item.first_pool += item_pools) {
@@ -41,9 +41,9 @@ std::vector<IndexItem> spread_pools(const std::vector<IndexItem>& tiles, const M
   return items;
 }
 
-std::vector<IndexRound> plan_index(const Step& step, const LatentGeometry& geometry, const Machine& machine) {
+std::vector<IndexRound> plan_index(const Step& step, const LatentGeometry& geometry, const GpuFeatures& features) {
   const int tile_tokens = kIndexTileHeads / round_up(geometry.index_heads, kIndexHeadGroup);
-  const int64_t capacity = machine.scratch_bytes / 4;
+  const int64_t capacity = features.partials_bytes / 4;
   std::vector<IndexRound> rounds;
   int64_t used = capacity;
   for (const StepSequence& sequence : step.sequences) {
@@ -69,7 +69,7 @@ std::vector<IndexRound> plan_index(const Step& step, const LatentGeometry& geome
       }
     }
   }
-  for (IndexRound& round : rounds) round.items = spread_pools(round.items, machine);
+  for (IndexRound& round : rounds) round.items = spread_pools(round.items, features);
   return rounds;
 }
 
@@ -108,43 +108,43 @@ std::vector<LatentItem> make_tiles(const Step& step, const LatentGeometry& geome
   return tiles;
 }
 
-int count_segments(int keys) {
-  int segments = 0;
-  for (int key = 0; key < keys; key = latent_segment_end(key)) ++segments;
-  return segments;
+int count_kv_splits(int keys) {
+  int splits = 0;
+  for (int key = 0; key < keys; key = mla_split_end(key)) ++splits;
+  return splits;
 }
 
-// Narrow tiles end sooner while each of their segments has about a multiprocessor to itself.
-int choose_tile_rows(const Step& step, const LatentGeometry& geometry, const Machine& machine) {
-  if (!machine.has_wgmma) return kNarrowLatentRows;
-  const int most_blocks = machine.sms * 5 / 4;
-  if (std::ssize(step.tokens) * geometry.heads > int64_t{most_blocks} * kNarrowLatentRows) return kWideLatentRows;
+// Narrow tiles end sooner while each of their KV splits has about an SM to itself.
+int choose_tile_rows(const Step& step, const LatentGeometry& geometry, const GpuFeatures& features) {
+  if (!features.has_wgmma) return kMmaLatentRows;
+  const int most_blocks = features.sms * 5 / 4;
+  if (std::ssize(step.tokens) * geometry.heads > int64_t{most_blocks} * kMmaLatentRows) return kWgmmaLatentRows;
   int blocks = 0;
-  for (const LatentItem& tile : make_tiles(step, geometry, kNarrowLatentRows)) blocks += count_segments(tile.end_key);
-  return blocks <= most_blocks ? kNarrowLatentRows : kWideLatentRows;
+  for (const LatentItem& tile : make_tiles(step, geometry, kMmaLatentRows)) blocks += count_kv_splits(tile.end_key);
+  return blocks <= most_blocks ? kMmaLatentRows : kWgmmaLatentRows;
 }
 
-void add_segments(LatentItem item, std::vector<LatentItem>& items) {
+void add_kv_splits(LatentItem item, std::vector<LatentItem>& items) {
   for (const int keys = item.end_key; item.first_key < keys; item.first_key = item.end_key) {
-    item.end_key = std::min(keys, latent_segment_end(item.first_key));
+    item.end_key = std::min(keys, mla_split_end(item.first_key));
     items.push_back(item);
     item.first_partial_row += item.rows;
   }
 }
 
-// Gives a block to each segment of the tiles that would end later than the whole step would if all were split.
+// Gives a block to each KV split of the tiles that would end later than the whole step would if all were split.
 std::vector<AttentionRound> plan_attention(const std::vector<LatentItem>& tiles, int tile_rows,
-                                           const Machine& machine) {
-  // Starting a block, writing its partial rows and folding them takes about as long as so many keys.
-  const int split_cost = tile_rows == kWideLatentRows ? 384 : 64;
+                                           const GpuFeatures& features) {
+  // Starting a block, writing its partial rows and merging them takes about as long as so many keys.
+  const int split_cost = tile_rows == kWgmmaLatentRows ? 384 : 64;
   int64_t all_keys = 0;
-  for (const LatentItem& tile : tiles) all_keys += tile.end_key + count_segments(tile.end_key) * split_cost;
-  const int64_t tolerable_keys = all_keys / machine.sms;
-  const int64_t capacity = machine.scratch_bytes / (4 * kPartialLatentFloats);
+  for (const LatentItem& tile : tiles) all_keys += tile.end_key + count_kv_splits(tile.end_key) * split_cost;
+  const int64_t tolerable_keys = all_keys / features.sms;
+  const int64_t capacity = features.partials_bytes / (4 * kPartialLatentFloats);
   std::vector<AttentionRound> rounds(1);
   int used = 0;
   for (LatentItem tile : tiles) {
-    const int parts = tile.end_key > tolerable_keys ? count_segments(tile.end_key) : 1;
+    const int parts = tile.end_key > tolerable_keys ? count_kv_splits(tile.end_key) : 1;
     if (parts == 1 || parts * tile.rows > capacity) {
       rounds.front().items.push_back(tile);
       continue;
@@ -157,7 +157,7 @@ std::vector<AttentionRound> plan_attention(const std::vector<LatentItem>& tiles,
     tile.first_partial_row = used;
     used += parts * tile.rows;
     rounds.back().finishes.push_back(tile);
-    add_segments(tile, rounds.back().items);
+    add_kv_splits(tile, rounds.back().items);
   }
   const auto blocks_of = [](const LatentItem& item) { return ceil_div(item.end_key - item.first_key, kKeyBlock); };
   for (AttentionRound& round : rounds) std::ranges::stable_sort(round.items, std::greater(), blocks_of);
@@ -166,10 +166,10 @@ std::vector<AttentionRound> plan_attention(const std::vector<LatentItem>& tiles,
 
 }  // namespace
 
-LatentWork plan_latent(const Step& step, const LatentGeometry& geometry, const Machine& machine) {
-  LatentWork work{.tokens = list_tokens(step), .tile_rows = choose_tile_rows(step, geometry, machine)};
-  if (geometry.index_heads > 0) work.index_rounds = plan_index(step, geometry, machine);
-  work.attention_rounds = plan_attention(make_tiles(step, geometry, work.tile_rows), work.tile_rows, machine);
+LatentWork plan_latent(const Step& step, const LatentGeometry& geometry, const GpuFeatures& features) {
+  LatentWork work{.tokens = list_tokens(step), .tile_rows = choose_tile_rows(step, geometry, features)};
+  if (geometry.index_heads > 0) work.index_rounds = plan_index(step, geometry, features);
+  work.attention_rounds = plan_attention(make_tiles(step, geometry, work.tile_rows), work.tile_rows, features);
   return work;
 }
 

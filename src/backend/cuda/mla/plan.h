@@ -21,16 +21,16 @@ inline constexpr int kPoolKeysBytes = kPagePools * kIndexSize * 2;
 inline constexpr int kPoolInputBytes = 2 * kIndexSize * 2;
 
 // A token's keys are numbered by position, or by place in its list of chosen pools. They are summed in blocks, within
-// segments that each start from zero and are folded first to last. Short segments spread a decode step over more
-// multiprocessors; each costs a prefill one fold.
+// KV splits that each start from zero and are merged first to last. Short KV splits spread a decode step over more
+// SMs; each costs a prefill one merge.
 inline constexpr int kKeyBlock = 32;
-LOCKSTEP_HOST_DEVICE constexpr int latent_segment_end(int key) {
+LOCKSTEP_HOST_DEVICE constexpr int mla_split_end(int key) {
   return (key | (key < 4096 ? 255 : key < 16384 ? 511 : key < 65536 ? 1023 : 2047)) + 1;
 }
 
 // A row is one head of one token. Tokens that read the same keys fill a tile one after another.
-inline constexpr int kNarrowLatentRows = 16;
-inline constexpr int kWideLatentRows = 64;
+inline constexpr int kMmaLatentRows = 16;
+inline constexpr int kWgmmaLatentRows = 64;
 // A partial row is the weighted latents, then the score that its weights are relative to, and their sum.
 inline constexpr int kPartialLatentFloats = kLatentSize + 8;
 
@@ -57,7 +57,7 @@ struct alignas(16) IndexItem {
   int32_t first_page = 0;
   int32_t first_pool = 0;
   int32_t end_pool = 0;
-  int32_t first_score = 0;  // in scratch memory, of the first token and pool 0
+  int32_t first_score = 0;  // in the partials buffer, of the first token and pool 0
   int32_t score_stride = 0;
 };
 
@@ -69,7 +69,7 @@ struct alignas(16) IndexChoice {
   int32_t first_score = 0;
 };
 
-// A tile of rows against all its keys, or against one segment.
+// A tile of rows against all its keys, or against one KV split.
 struct alignas(16) LatentItem {
   int32_t rows = 0;        // 0 pads a list
   int32_t first_row = 0;   // of the step
@@ -85,11 +85,11 @@ struct alignas(16) LatentItem {
   int32_t first_partial_row = 0;
 };
 
-// As much work as scratch memory holds at once.
-template <class Item, class Finish>
+// As much work as the partials buffer holds at once.
+template <class Item, class Epilogue>
 struct Round {
   std::vector<Item> items;
-  std::vector<Finish> finishes;
+  std::vector<Epilogue> finishes;
 };
 
 struct LatentWork {
@@ -101,6 +101,6 @@ struct LatentWork {
 };
 
 // The step must list every sequence's pages.
-LatentWork plan_latent(const Step& step, const LatentGeometry& geometry, const Machine& machine);
+LatentWork plan_latent(const Step& step, const LatentGeometry& geometry, const GpuFeatures& features);
 
 }  // namespace lockstep::cuda

@@ -2,8 +2,8 @@
 // others score it and leave their weights beside it, and the first use them and fetch the next block over it.
 #pragma once
 
-#include "backend/cuda/runtime/arithmetic.cuh"
 #include "backend/cuda/mla/arguments.h"
+#include "backend/cuda/runtime/arithmetic.cuh"
 
 namespace lockstep::cuda {
 
@@ -25,8 +25,8 @@ __device__ inline int swizzled_unit(int row, int unit) { return row * 128 + (uni
 // Four lanes share a pair of rows, 8 apart. Each note has a value for both.
 template <int kRows>
 struct RingNotes {
-  // What the total and the segment are multiplied by. The last segment has a note of its own: it may be short.
-  float4 folds[2][kRows / 2];
+  // What the total and the KV split are multiplied by. The last KV split has a note of its own: it may be short.
+  float4 merges[2][kRows / 2];
   float2 inverse_weights[kRows / 2];
   float2 rescales[kMostKeyStages][kRows / 2];
   uint64_t full[kMostKeyStages];

@@ -19,10 +19,11 @@ Section append_padded(std::vector<int32_t>& words, std::vector<T> values, size_t
 std::pair<int, int> loads_and_users(const IndexItem& item) { return {item.end_pool - item.first_pool, item.tokens}; }
 std::pair<int, int> loads_and_users(const LatentItem& item) { return {item.end_key - item.first_key, item.rows}; }
 
-template <class Item, class Finish>
-std::vector<RoundSections> append_rounds(std::vector<int32_t>& words, const std::vector<Round<Item, Finish>>& rounds) {
+template <class Item, class Epilogue>
+std::vector<RoundSections> append_rounds(std::vector<int32_t>& words,
+                                         const std::vector<Round<Item, Epilogue>>& rounds) {
   std::vector<RoundSections> all;
-  for (const Round<Item, Finish>& round : rounds) {
+  for (const Round<Item, Epilogue>& round : rounds) {
     RoundSections sections{append_padded(words, round.items, 16), append_padded(words, round.finishes, 1)};
     for (const Item& item : round.items) {
       const auto [loads, users] = loads_and_users(item);
@@ -45,8 +46,8 @@ void LatentSections::add_layout(std::vector<int>& layout) const {
 }
 
 LatentSections append_latent(std::vector<int32_t>& words, const Step& step, const LatentGeometry& geometry,
-                             const Machine& machine) {
-  const LatentWork work = plan_latent(step, geometry, machine);
+                             const GpuFeatures& features) {
+  const LatentWork work = plan_latent(step, geometry, features);
   return {append(words, work.tokens), append_rounds(words, work.index_rounds),
           append_rounds(words, work.attention_rounds), work.tile_rows};
 }

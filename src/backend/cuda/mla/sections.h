@@ -1,12 +1,12 @@
-// Latent attention's part of a step's image and of a page.
+// Latent attention's part of a step's descriptor and of a page.
 #pragma once
 
 #include <compare>
 #include <cstdint>
 #include <vector>
 
-#include "backend/cuda/runtime/sections.h"
 #include "backend/cuda/gemm/plan.h"
+#include "backend/cuda/runtime/sections.h"
 #include "backend/shapes.h"
 #include "backend/step.h"
 
@@ -23,7 +23,7 @@ inline LatentGeometry geometry_of(const LatentShape& shape) {
   return {shape.heads, shape.indexer.heads, shape.indexer.chosen};
 }
 
-// Two launches: one fills scratch memory and the other empties it.
+// Two launches: one fills the partials buffer and the other empties it.
 struct RoundSections {
   Section items;
   Section finishes;
@@ -42,7 +42,7 @@ struct LatentSections {
 };
 
 LatentSections append_latent(std::vector<int32_t>& words, const Step& step, const LatentGeometry& geometry,
-                             const Machine& machine);
+                             const GpuFeatures& features);
 
 // A layer's part of a page.
 int64_t layer_bytes(const LatentShape& shape);

@@ -11,7 +11,7 @@ inline constexpr float kScoreHeadroom = 8;
 
 // The running softmax of a thread's two rows. Scores are in units of log 2.
 struct alignas(16) RowWeights {
-  float reference[2];  // the score whose weight is 1 in this segment
+  float reference[2];  // the score whose weight is 1 in this KV split
   float sum[2];        // over this thread's keys
   float total_reference[2];
   float total[2];
@@ -98,25 +98,25 @@ class RowScorer {
     }
     if (thread_ % 4 == 0) notes_.rescales[place][thread_ / 4] = {rescales[0], rescales[1]};
     const bool is_last = key + kKeyBlock >= item_.end_key;
-    if (is_last || key + kKeyBlock == latent_segment_end(key)) end_segment(rows, is_last);
+    if (is_last || key + kKeyBlock == mla_split_end(key)) end_split(rows, is_last);
     fence_async_proxy();
   }
 
  private:
   __device__ int row(int half) const { return thread_ / 32 * 16 + thread_ % 32 / 4 + 8 * half; }
 
-  __device__ void end_segment(RowWeights& rows, bool is_last) const {
-    const SegmentFold folds[2] = {{rows.total_reference[0], rows.reference[0]},
+  __device__ void end_split(RowWeights& rows, bool is_last) const {
+    const SplitMerge merges[2] = {{rows.total_reference[0], rows.reference[0]},
                                   {rows.total_reference[1], rows.reference[1]}};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      rows.total[half] = folds[half](rows.total[half], warp_sum<1, 2>(rows.sum[half]));
+      rows.total[half] = merges[half](rows.total[half], warp_sum<1, 2>(rows.sum[half]));
       rows.reference[half] = kNoScore;
       rows.sum[half] = 0;
     }
     if (thread_ % 4 != 0) return;
-    notes_.folds[is_last][thread_ / 4] = {folds[0].total_factor, folds[0].segment_factor, folds[1].total_factor,
-                                          folds[1].segment_factor};
+    notes_.merges[is_last][thread_ / 4] = {merges[0].total_factor, merges[0].split_factor, merges[1].total_factor,
+                                           merges[1].split_factor};
     if (!is_last) return;
     notes_.inverse_weights[thread_ / 4] = {fast_reciprocal(rows.total[0]), fast_reciprocal(rows.total[1])};
 #pragma unroll

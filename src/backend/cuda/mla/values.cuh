@@ -1,4 +1,4 @@
-// What the warps that weigh the values do around their product: keep the ring full, fold segments and write results.
+// What the warps that weigh the values do around their product: keep the ring full, merge KV splits and write results.
 #pragma once
 
 #include "backend/cuda/attention/softmax.cuh"
@@ -27,7 +27,7 @@ class ValueWeigher {
         fetcher_(args, item, stages, notes.full, __shfl_sync(kFullWarp, thread() / 32, 0)) {}
 
   // `multiply(sums, stage, panel)` adds the block at the first address, with the columns from the second on.
-  // `totals.at(fragment)` is a float4 that holds the fold of the earlier segments.
+  // `totals.at(fragment)` is a float4 that holds the merge of the earlier KV splits.
   template <class Totals, class Multiply>
   __device__ void run(int stages, Totals& totals, Multiply multiply) {
     fetcher_.start(stages);
@@ -39,7 +39,7 @@ class ValueWeigher {
 #pragma unroll
       for (int i = 0; i < 4 * kFragments; ++i) sums[i / 4][i % 4] = 0;
 #pragma unroll 1
-      for (const int end = min(latent_segment_end(key), item_.end_key); key < end; key += kKeyBlock) {
+      for (const int end = min(mla_split_end(key), item_.end_key); key < end; key += kKeyBlock) {
         add_block(place, sums, multiply);
         place.advance(stages);
       }
@@ -70,9 +70,9 @@ class ValueWeigher {
     fetcher_.fetch(place.stage);
   }
 
-  __device__ static float4 folded(float4 total, const float (&four)[4], float4 factors) {
-    return {fold_segment(total.x, factors.x, four[0], factors.y), fold_segment(total.y, factors.x, four[1], factors.y),
-            fold_segment(total.z, factors.z, four[2], factors.w), fold_segment(total.w, factors.z, four[3], factors.w)};
+  __device__ static float4 merged(float4 total, const float (&four)[4], float4 factors) {
+    return {merge_split(total.x, factors.x, four[0], factors.y), merge_split(total.y, factors.x, four[1], factors.y),
+            merge_split(total.z, factors.z, four[2], factors.w), merge_split(total.w, factors.z, four[3], factors.w)};
   }
 
   template <class Totals>
@@ -82,9 +82,9 @@ class ValueWeigher {
       for (int f = 0; f < kFragments; ++f) totals.at(f) = {sums[f][0], sums[f][1], sums[f][2], sums[f][3]};
       return;
     }
-    const float4 factors = notes_.folds[is_last][row_thread() / 4];
+    const float4 factors = notes_.merges[is_last][row_thread() / 4];
 #pragma unroll
-    for (int f = 0; f < kFragments; ++f) totals.at(f) = folded(totals.at(f), sums[f], factors);
+    for (int f = 0; f < kFragments; ++f) totals.at(f) = merged(totals.at(f), sums[f], factors);
   }
 
   template <class Totals>

@@ -1,4 +1,4 @@
-// Latent attention for tiles of 64 rows on Hopper, in the blocks, k16 steps and segments of the narrow kernel.
+// Latent attention for tiles of 64 rows on Hopper, in the blocks, k16 steps and KV splits of the mma.sync kernel.
 // One warpgroup keeps the queries in its registers and scores; two others weigh half of the values' columns each.
 #include "backend/cuda/mla/softmax.cuh"
 #include "backend/cuda/mla/values.cuh"
@@ -7,7 +7,7 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kRows = kWideLatentRows;
+constexpr int kRows = kWgmmaLatentRows;
 constexpr int kFragments = kRows / 2;
 // A fourth stage gains less than the totals that it would push out of shared memory.
 constexpr int kStages = 3;
@@ -16,7 +16,7 @@ constexpr int kSharedFragments = 29;
 template <int kPanels>
 constexpr int kQueryFragments = (kPanels - kLatentPanels) * kRows * 128 / (kValueThreads * 16);
 
-struct WideShared {
+struct WgmmaShared {
   uint8_t stages[kStages * kKeyStageBytes];
   float4 totals[kSharedFragments][kValueThreads];
   RingNotes<kRows> notes;
@@ -53,7 +53,7 @@ class ParkedTotals {
   static constexpr int kNear = kSharedFragments - kQueryFragments<kPanels>;
   using Rest = float4[kFragments - kNear];
 
-  __device__ ParkedTotals(WideShared& shared, Rest& rest) : shared_(shared), rest_(rest) {
+  __device__ ParkedTotals(WgmmaShared& shared, Rest& rest) : shared_(shared), rest_(rest) {
     asm volatile("mov.b32 %0, 0;" : "=r"(unknown_zero_));
   }
   __device__ float4& at(int fragment) const {
@@ -62,7 +62,7 @@ class ParkedTotals {
   }
 
  private:
-  WideShared& shared_;
+  WgmmaShared& shared_;
   Rest& rest_;
   int unknown_zero_;
 };
@@ -82,8 +82,8 @@ __device__ void stage_shared_queries(const QueryRows& rows, uint8_t* panel) {
 }
 
 template <int kPanels>
-__device__ void multiply_keys(uint32_t (&queries)[4 * kLatentPanels][4], const WideShared& shared, const uint8_t* stage,
-                              float (&scores)[16]) {
+__device__ void multiply_keys(uint32_t (&queries)[4 * kLatentPanels][4], const WgmmaShared& shared,
+                              const uint8_t* stage, float (&scores)[16]) {
   const uint64_t keys = swizzled_tile_descriptor(shared_address(stage));
   const auto keys_of = [keys](int step) { return keys + step / 4 * (kKeyPanelBytes / 16) + step % 4 * 2; };
 #pragma unroll
@@ -103,7 +103,7 @@ __device__ void multiply_keys(uint32_t (&queries)[4 * kLatentPanels][4], const W
 }
 
 template <int kPanels>
-__device__ void score_blocks(const LatentArgs& args, WideShared& shared) {
+__device__ void score_blocks(const LatentArgs& args, WgmmaShared& shared) {
   const LatentItem& item = shared.item;
   const RowScorer<kRows> scorer(args, item, shared.notes, threadIdx.x);
   const QueryRows query_rows = scorer.query_rows();
@@ -143,9 +143,9 @@ __device__ void multiply_values(float (&sums)[kFragments][4], uint32_t stage, ui
 }
 
 template <int kPanels>
-__global__ void __launch_bounds__(kLatentThreads, 1) wide_latent(const __grid_constant__ LatentArgs args) {
+__global__ void __launch_bounds__(kLatentThreads, 1) wgmma_mla(const __grid_constant__ LatentArgs args) {
   extern __shared__ __align__(1024) uint8_t bytes[];
-  auto& shared = *reinterpret_cast<WideShared*>(bytes);
+  auto& shared = *reinterpret_cast<WgmmaShared*>(bytes);
   allow_next_kernel();
   // Registers are too few to keep it.
   if (threadIdx.x == 32) shared.item = args.items[blockIdx.x];
@@ -166,9 +166,9 @@ __global__ void __launch_bounds__(kLatentThreads, 1) wide_latent(const __grid_co
 
 }  // namespace
 
-KernelShape<LatentArgs> wide_latent_kernel(int shared_size) {
-  return {shared_size > 0 ? wide_latent<kLatentPanels + 1> : wide_latent<kLatentPanels>, kLatentThreads,
-          sizeof(WideShared)};
+KernelShape<LatentArgs> wgmma_mla_kernel(int shared_size) {
+  return {shared_size > 0 ? wgmma_mla<kLatentPanels + 1> : wgmma_mla<kLatentPanels>, kLatentThreads,
+          sizeof(WgmmaShared)};
 }
 
 }  // namespace lockstep::cuda

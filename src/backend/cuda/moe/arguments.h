@@ -1,10 +1,10 @@
 // Expert layers.
 #pragma once
 
-#include "backend/cuda/runtime/arguments.h"
+#include "backend/cuda/gemm/plan.h"
 #include "backend/cuda/moe/decode_schedule.h"
 #include "backend/cuda/moe/tables.h"
-#include "backend/cuda/gemm/plan.h"
+#include "backend/cuda/runtime/arguments.h"
 #include "backend/expert_traffic.h"
 #include "backend/shapes.h"
 
@@ -18,33 +18,33 @@ struct Routing {
 // ---- Few tokens: one launch ----
 
 struct ExpertMatrix {
-  const uint8_t* slabs = nullptr;  // at place 0
+  const uint8_t* weight_tiles = nullptr;  // at place 0
   const RowTerms* row_terms = nullptr;
-  ProductShape shape;
-  int tile_bytes = 0;
-  int segment_slabs = 0;
+  GemmShape shape;
+  int row_tile_bytes = 0;
+  int part_tiles = 0;
   int outputs = 0;
 };
 
 // Starts as zeros. Every layer may use the same.
-struct ExpertMailbox {
+struct ExpertExchange {
   uint32_t* tickets = nullptr;
   uint8_t* halves = nullptr;
   int half_bytes = 0;
 };
 
-struct FewExpertsArgs {
+struct MoeDecodeArgs {
   uint64_t* stamp = nullptr;
   Routing routing;
   // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
-  ExpertMatrix router[2];  // its panels
+  ExpertMatrix router[2];  // its submatrices
   ExpertMatrix up[2];      // routed, then shared; one that is absent has no rows
   ExpertMatrix down[2];
   // NOLINTEND(modernize-avoid-c-arrays)
   const int32_t* places = nullptr;  // null where expert e lies at e * places_per_expert
   int places_per_expert = 0;
   GateCurve gate;
-  ExpertMailbox mail;
+  ExpertExchange exchange;
   ExpertSchedule plan;
 
   int first_token = 0;
@@ -54,16 +54,16 @@ struct FewExpertsArgs {
   const Bf16* routed_by = nullptr;
   TokenScales routed_by_scales;
   // The sum is added to the stream or, without a norm, written over it.
-  float* stream = nullptr;
+  float* residual = nullptr;
   const float* norm_weight = nullptr;
   Bf16* normalized = nullptr;
   float* square_sums = nullptr;
 };
 
 // The grid is (plan.blocks, tokens), and all of a token's blocks must be resident at once.
-Kernel<FewExpertsArgs> few_experts_kernel();
+Kernel<MoeDecodeArgs> moe_decode_kernel();
 
-// ---- Many tokens: sorted by expert, for a grouped product ----
+// ---- Many tokens: sorted by expert, for a grouped GEMM ----
 
 // Which experts of a layer are on the GPU. Slots and experts count from 1 here, so that zeros mean an empty cache.
 struct ExpertCache {

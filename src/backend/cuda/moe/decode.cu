@@ -1,8 +1,8 @@
 // A whole expert layer for few tokens in one launch: the router, gate and up, down, and the weighted sum.
 // Each token has blocks of its own, which pass one another the logits and the experts' inner rows by mail.
 #include "backend/cuda/moe/exchange.cuh"
-#include "backend/cuda/moe/warp_ring.cuh"
 #include "backend/cuda/moe/routing.cuh"
+#include "backend/cuda/moe/warp_ring.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -17,8 +17,8 @@ struct TileTerms {
       : upper(__ldcg(reinterpret_cast<const float2*>(tile + lane / 4))),
         lower(__ldcg(reinterpret_cast<const float2*>(tile + lane / 4 + 8))) {}
   __device__ float2 finish(float2 sums, float token_scale) const {
-    return {finish_product(sums.x, {upper.x, upper.y}, token_scale),
-            finish_product(sums.y, {lower.x, lower.y}, token_scale)};
+    return {scale_and_bias(sums.x, {upper.x, upper.y}, token_scale),
+            scale_and_bias(sums.y, {lower.x, lower.y}, token_scale)};
   }
 
   float2 upper;
@@ -32,13 +32,13 @@ struct TileRun {
   int tiles = 0;
 };
 
-__device__ const uint8_t* slabs_at(const ExpertMatrix& matrix, int place, int row_tile) {
-  return matrix.slabs + int64_t{place} * kPlaceBytes + int64_t{row_tile} * matrix.tile_bytes;
+__device__ const uint8_t* weights_at(const ExpertMatrix& matrix, int place, int row_tile) {
+  return matrix.weight_tiles + int64_t{place} * kPlaceBytes + int64_t{row_tile} * matrix.row_tile_bytes;
 }
 
 class ExpertBlock {
  public:
-  __device__ explicit ExpertBlock(const FewExpertsArgs& args)
+  __device__ explicit ExpertBlock(const MoeDecodeArgs& args)
       : args_(args), plan_(args.plan), shape_(args.routing.shape) {}
 
   __device__ void run() const {
@@ -60,7 +60,7 @@ class ExpertBlock {
   __device__ static T* at(int offset) {
     return reinterpret_cast<T*>(dynamic_shared() + offset);
   }
-  __device__ FewExpertsHeader& header() const { return *at<FewExpertsHeader>(0); }
+  __device__ MoeDecodeHeader& header() const { return *at<MoeDecodeHeader>(0); }
   __device__ uint32_t input_row() const { return shared_address(dynamic_shared()) + plan_.inputs_offset; }
   __device__ bool is_last_warp() const { return warp_ == plan_.warps - 1; }
   __device__ const ExpertMatrix& up_of(int choice) const { return args_.up[choice == shape_.active ? 1 : 0]; }
@@ -70,14 +70,14 @@ class ExpertBlock {
     return tile < 0 ? tile + plan_.blocks : tile;
   }
   __device__ int first_down_tile() const { return blockIdx.x * plan_.down_tiles; }
-  __device__ int down_tiles() const { return min(plan_.down_tiles, args_.hidden / kSlabRows - first_down_tile()); }
+  __device__ int down_tiles() const { return min(plan_.down_tiles, args_.hidden / kTileRows - first_down_tile()); }
 
-  __device__ uint8_t* mail_half(int half) const { return args_.mail.halves + half * args_.mail.half_bytes; }
-  __device__ float* mailed_logits() const {
-    return reinterpret_cast<float*>(mail_half(header().mail_half) + token_ * plan_.mail_bytes);
+  __device__ uint8_t* exchange_half(int half) const { return args_.exchange.halves + half * args_.exchange.half_bytes; }
+  __device__ float* sent_logits() const {
+    return reinterpret_cast<float*>(exchange_half(header().exchange_half) + token_ * plan_.exchange_bytes);
   }
-  __device__ Bf16* mailed_inner(int choice) const {
-    return reinterpret_cast<Bf16*>(mailed_logits() + plan_.logits) + choice * plan_.inner_stride;
+  __device__ Bf16* sent_inner(int choice) const {
+    return reinterpret_cast<Bf16*>(sent_logits() + plan_.logits) + choice * plan_.inner_stride;
   }
 
   // Runs are dealt to the blocks like cards, the shared expert's last.
@@ -89,7 +89,7 @@ class ExpertBlock {
   }
 
   // What does not depend on the previous kernel.
-  __device__ void prepare(const TileRun& up, WarpStream& router) const {
+  __device__ void prepare(const TileRun& up, WarpRing& router) const {
     for (int i = threadIdx.x; i < plan_.barriers; i += blockDim.x) {
       barrier_init(shared_address(&header() + 1) + 8 * i, 1);
     }
@@ -97,9 +97,9 @@ class ExpertBlock {
     __syncthreads();
     if (first_router_tile() < plan_.router_tiles) request_router(router, first_router_tile());
     if (up.choice == shape_.active && up.tiles > 0 && lane_ == 0) {
-      prefetch_to_l2(slabs_at(args_.up[1], 0, up.first_tile), up.tiles * args_.up[1].tile_bytes);
+      prefetch_to_l2(weights_at(args_.up[1], 0, up.first_tile), up.tiles * args_.up[1].row_tile_bytes);
     }
-    if (threadIdx.x == blockDim.x - 1) header().mail_half = take_mailbox_half(args_.mail.tickets);
+    if (threadIdx.x == blockDim.x - 1) header().exchange_half = take_exchange_half(args_.exchange.tickets);
 #pragma unroll 1
     for (int i = threadIdx.x; i < plan_.keys; i += blockDim.x) {
       at<float>(plan_.keys_offset)[i] = args_.routing.bias != nullptr && i < shape_.experts ? args_.routing.bias[i] : 0;
@@ -108,13 +108,13 @@ class ExpertBlock {
   }
 
   __device__ void run_router(const TileRun& up) const {
-    WarpStream stream(plan_.router, warp_);
-    prepare(up, stream);
+    WarpRing ring(plan_.router, warp_);
+    prepare(up, ring);
     wait_for_previous_kernel(args_.stamp);
     if (first_router_tile() < plan_.router_tiles) request_row(input_row() + 2 * args_.hidden, args_.routed_by);
     request_row(input_row(), args_.in);
 #pragma unroll 1
-    for (int tile = first_router_tile(); tile < plan_.router_tiles; tile += gridDim.x) score_tile(stream, tile);
+    for (int tile = first_router_tile(); tile < plan_.router_tiles; tile += gridDim.x) score_tile(ring, tile);
     wait_for_async_copies();
   }
 
@@ -130,40 +130,40 @@ class ExpertBlock {
   // The shared expert's gate is a matrix of its own if its type differs.
   __device__ bool is_lone_gate(int index) const { return index == args_.router[0].shape.row_tiles; }
 
-  __device__ void request_router(WarpStream& stream, int index) const {
+  __device__ void request_router(WarpRing& ring, int index) const {
     const ExpertMatrix& router = args_.router[is_lone_gate(index) ? 1 : 0];
     const int tile = is_lone_gate(index) ? 0 : index;
-    if (warp_ == kMaxSegments) prefetch_line(router.row_terms + tile * kSlabRows);
-    if (warp_ >= router.shape.segments) return;
-    const int bytes = router.segment_slabs * slab_bytes(router.shape.packing);
-    stream.start(slabs_at(router, 0, tile) + warp_ * bytes, router.shape, bytes, 1);
-    stream.prefetch_rest();
+    if (warp_ == kMaxKParts) prefetch_line(router.row_terms + tile * kTileRows);
+    if (warp_ >= router.shape.k_parts) return;
+    const int bytes = router.part_tiles * weight_tile_bytes(router.shape.packing);
+    ring.start(weights_at(router, 0, tile) + warp_ * bytes, router.shape, bytes, 1);
+    ring.prefetch_rest();
   }
 
-  // A warp for each segment, as in any product.
-  __device__ void score_tile(WarpStream& stream, int index) const {
+  // A warp for each split-K part, as in any GEMM.
+  __device__ void score_tile(WarpRing& ring, int index) const {
     const ExpertMatrix& router = args_.router[is_lone_gate(index) ? 1 : 0];
-    const int row = (is_lone_gate(index) ? 0 : index * kSlabRows) + lane_;
-    const bool finishes = warp_ == kMaxSegments && lane_ < kSlabRows && row < router.outputs;
-    float* logit = mailed_logits() + (is_lone_gate(index) ? shape_.experts : row);
-    if (index != first_router_tile()) request_router(stream, index);
+    const int row = (is_lone_gate(index) ? 0 : index * kTileRows) + lane_;
+    const bool finishes = warp_ == kMaxKParts && lane_ < kTileRows && row < router.outputs;
+    float* logit = sent_logits() + (is_lone_gate(index) ? shape_.experts : row);
+    if (index != first_router_tile()) request_router(ring, index);
     wait_for_async_copies();
     __syncthreads();
     const RowTerms terms = finishes ? router.row_terms[row] : RowTerms{};
-    const float scale = warp_ == kMaxSegments ? token_scale(args_.routed_by_scales, token_, lane_) : 0.0F;
-    if (warp_ < router.shape.segments) {
-      const uint32_t inputs = input_row() + 2 * (args_.hidden + warp_ * router.segment_slabs * kSlabCols);
-      const float2 sums = stream.multiply(router.shape.packing, router.segment_slabs, inputs);
+    const float scale = warp_ == kMaxKParts ? token_scale(args_.routed_by_scales, token_, lane_) : 0.0F;
+    if (warp_ < router.shape.k_parts) {
+      const uint32_t inputs = input_row() + 2 * (args_.hidden + warp_ * router.part_tiles * kTileCols);
+      const float2 sums = ring.multiply(router.shape.packing, router.part_tiles, inputs);
       if (lane_ % 4 < 2) header().sums[warp_][lane_ / 4 + lane_ % 2 * 8] = lane_ % 2 == 0 ? sums.x : sums.y;
     }
     __syncthreads();
     if (!finishes) return;
     float sum = header().sums[0][lane_];
 #pragma unroll
-    for (int segment = 1; segment < kMaxSegments; ++segment) {
-      if (segment < router.shape.segments) sum += header().sums[segment][lane_];
+    for (int k_part = 1; k_part < kMaxKParts; ++k_part) {
+      if (k_part < router.shape.k_parts) sum += header().sums[k_part][lane_];
     }
-    send_word(logit, __float_as_uint(finish_product(sum, terms, scale)));
+    send_word(logit, __float_as_uint(scale_and_bias(sum, terms, scale)));
   }
 
   // Each key replaces its expert's bias.
@@ -173,7 +173,7 @@ class ExpertBlock {
     for (int i = thread; i < count; i += threads) {
       const bool is_routed = i < shape_.experts;
       const float bias = is_routed ? at<float>(plan_.keys_offset)[i] : 0.0F;
-      const float logit = __uint_as_float(receive_word(mailed_logits() + i));
+      const float logit = __uint_as_float(receive_word(sent_logits() + i));
       at<float>(plan_.logits_offset)[i] = logit;
       if (is_routed) at<uint32_t>(plan_.keys_offset)[i] = routing_key(args_.routing, logit, bias, i);
     }
@@ -192,25 +192,25 @@ class ExpertBlock {
 
   __device__ void run_up(const TileRun& run, int receivers) const {
     const ExpertMatrix& up = up_of(run.choice);
-    const uint8_t* slabs = slabs_at(up, 0, run.first_tile);
-    WarpStream stream(plan_.up, warp_);
+    const uint8_t* weights = weights_at(up, 0, run.first_tile);
+    WarpRing ring(plan_.up, warp_);
     int place = 0;
     if (run.choice < shape_.active) {
       receive_logits(threadIdx.x, receivers);
       place = place_of(__shfl_sync(kFullWarp, choose(run.choice + 1), 31));
     }
-    stream.start(slabs + int64_t{place} * kPlaceBytes, up.shape, up.tile_bytes, run.tiles, warp_ == 0);
+    ring.start(weights + int64_t{place} * kPlaceBytes, up.shape, up.row_tile_bytes, run.tiles, warp_ == 0);
     const float scale = token_scale(args_.token_scales, token_, lane_);
-    const RowTerms* row_terms = terms_at(up.row_terms, place) + run.first_tile * kSlabRows;
-    Bf16* mail = mailed_inner(run.choice) + 8 * run.first_tile + lane_ / 4;
+    const RowTerms* row_terms = terms_at(up.row_terms, place) + run.first_tile * kTileRows;
+    Bf16* exchange = sent_inner(run.choice) + 8 * run.first_tile + lane_ / 4;
 #pragma unroll 1
     for (int tile = 0; tile < run.tiles; ++tile) {
-      const TileTerms terms(row_terms + tile * kSlabRows, lane_);
-      const float2 sums = stream.multiply(up.shape.packing, up.shape.slabs, input_row());
+      const TileTerms terms(row_terms + tile * kTileRows, lane_);
+      const float2 sums = ring.multiply(up.shape.packing, up.shape.k_tiles, input_row());
       const float2 values = terms.finish(sums, scale);
       const float inner = apply_gate(values.x, values.y, args_.gate);
       const uint32_t pair = pack_bf16(inner, __shfl_down_sync(kFullWarp, inner, 4));
-      if (lane_ % 8 == 0) send_word(mail + 8 * tile, pair);
+      if (lane_ % 8 == 0) send_word(exchange + 8 * tile, pair);
     }
   }
 
@@ -223,17 +223,17 @@ class ExpertBlock {
       header().places[lane_] = place;
       header().weights[lane_] = weight;
     }
-    clear_mail(mail_half(header().mail_half ^ 1), args_.mail.half_bytes);
+    clear_exchange(exchange_half(header().exchange_half ^ 1), args_.exchange.half_bytes);
     // Memory would otherwise rest while the inner rows are finished and passed on.
     if (blockIdx.x < plan_.runs) sync_threads(kDrainedBarrier, 64);
     if (lane_ >= plan_.choices || down_tiles() <= 0) return;
     const ExpertMatrix& down = down_of(lane_);
-    const int bytes = min(down_tiles() * down.tile_bytes, plan_.prefetch_bytes);
-    if (bytes > 0) prefetch_to_l2(slabs_at(down, place, first_down_tile()), bytes);
+    const int bytes = min(down_tiles() * down.row_tile_bytes, plan_.prefetch_bytes);
+    if (bytes > 0) prefetch_to_l2(weights_at(down, place, first_down_tile()), bytes);
   }
 
   __device__ void run_down() const {
-    const int columns = down_tiles() * kSlabRows;
+    const int columns = down_tiles() * kTileRows;
     const int team = warp_ / plan_.choices;
     const float2 first_ending = load_ending(threadIdx.x, columns);
     __syncthreads();
@@ -253,20 +253,20 @@ class ExpertBlock {
     const int place = header().places[choice];
     const int tiles = min(plan_.team_tiles, down_tiles() - team * plan_.team_tiles);
     const int skipped = tiles > 0 ? team * plan_.team_tiles : 0;
-    WarpStream stream(plan_.down, warp_);
-    stream.start(slabs_at(down, place, first_down_tile() + skipped), down.shape, down.tile_bytes, tiles);
-    const RowTerms* row_terms = terms_at(down.row_terms, place) + (first_down_tile() + skipped) * kSlabRows;
+    WarpRing ring(plan_.down, warp_);
+    ring.start(weights_at(down, place, first_down_tile() + skipped), down.shape, down.row_tile_bytes, tiles);
+    const RowTerms* row_terms = terms_at(down.row_terms, place) + (first_down_tile() + skipped) * kTileRows;
     TileTerms terms(row_terms, lane_);
     const int row = plan_.inputs_offset + 2 * choice * plan_.inner_stride;
     const int first_unit = team * plan_.team_units;
-    receive_units(at<uint4>(row) + first_unit, reinterpret_cast<const uint4*>(mailed_inner(choice)) + first_unit,
-                  min(plan_.team_units, down.shape.slabs * kSlabCols / 8 - first_unit));
+    receive_units(at<uint4>(row) + first_unit, reinterpret_cast<const uint4*>(sent_inner(choice)) + first_unit,
+                  min(plan_.team_units, down.shape.k_tiles * kTileCols / 8 - first_unit));
     if (plan_.down.warps > plan_.choices) sync_threads(kInnerRowsBarrier, 32 * plan_.down.warps);
-    Bf16* outputs = at<Bf16>(plan_.outputs_offset) + (choice * down_tiles() + skipped) * kSlabRows;
+    Bf16* outputs = at<Bf16>(plan_.outputs_offset) + (choice * down_tiles() + skipped) * kTileRows;
 #pragma unroll 1
-    for (int first = 0; first < tiles * kSlabRows; first += kSlabRows) {
+    for (int first = 0; first < tiles * kTileRows; first += kTileRows) {
       if (first > 0) terms = TileTerms(row_terms + first, lane_);
-      const float2 sums = stream.multiply(down.shape.packing, down.shape.slabs, shared_address(dynamic_shared()) + row);
+      const float2 sums = ring.multiply(down.shape.packing, down.shape.k_tiles, shared_address(dynamic_shared()) + row);
       const float2 values = terms.finish(sums, 1);
       if (lane_ % 4 < 2)
         outputs[first + lane_ / 4 + lane_ % 2 * 8] = round_to_bf16(lane_ % 2 == 0 ? values.x : values.y);
@@ -276,13 +276,13 @@ class ExpertBlock {
   // The residual and the norm's weight of one of the block's columns.
   __device__ float2 load_ending(int column, int columns) const {
     if (args_.norm_weight == nullptr || column >= columns) return {};
-    const int at = first_down_tile() * kSlabRows + column;
-    return {args_.stream[token_ * args_.hidden + at], args_.norm_weight[at]};
+    const int at = first_down_tile() * kTileRows + column;
+    return {args_.residual[token_ * args_.hidden + at], args_.norm_weight[at]};
   }
 
   // The same arithmetic as mix and normalize. Called by whole warps.
   __device__ void finish_column(int column, int columns, float2 ending) const {
-    static_assert(kNormGroup == kSlabRows);
+    static_assert(kNormGroup == kTileRows);
     const Bf16* outputs = at<Bf16>(plan_.outputs_offset) + min(column, columns - 1);
     float mixed = 0;
     // Loads that need no branch go out together.
@@ -296,17 +296,17 @@ class ExpertBlock {
         mixed = choice == first + i ? next : mixed;
       }
     }
-    const int index = token_ * args_.hidden + first_down_tile() * kSlabRows + column;
+    const int index = token_ * args_.hidden + first_down_tile() * kTileRows + column;
     const bool is_branch = args_.norm_weight == nullptr;
     const float sum = is_branch ? mixed : ending.x + mixed;
-    if (column < columns) args_.stream[index] = sum;
+    if (column < columns) args_.residual[index] = sum;
     if (is_branch) return;
     if (column < columns) args_.normalized[index] = round_to_bf16(sum * ending.y);
     const float squares = warp_sum<1, kNormGroup / 2>(sum * sum);
     if (column < columns && column % kNormGroup == 0) args_.square_sums[index / kNormGroup] = squares;
   }
 
-  const FewExpertsArgs& args_;
+  const MoeDecodeArgs& args_;
   const ExpertSchedule& plan_;
   const ExpertShape& shape_;
   const int token_ = args_.first_token + blockIdx.y;
@@ -314,13 +314,13 @@ class ExpertBlock {
   const int lane_ = threadIdx.x % 32;
 };
 
-// The bounds leave a thread 80 registers, with which twelve warps fit beside a chain.
-__global__ void __launch_bounds__(32 * kMostExpertWarps, 1) few_experts(const __grid_constant__ FewExpertsArgs args) {
+// The bounds leave a thread 80 registers, with which twelve warps fit beside a fused GEMV.
+__global__ void __launch_bounds__(32 * kMostExpertWarps, 1) moe_decode(const __grid_constant__ MoeDecodeArgs args) {
   ExpertBlock(args).run();
 }
 
 }  // namespace
 
-Kernel<FewExpertsArgs> few_experts_kernel() { return few_experts; }
+Kernel<MoeDecodeArgs> moe_decode_kernel() { return moe_decode; }
 
 }  // namespace lockstep::cuda

@@ -8,10 +8,10 @@
 namespace lockstep::cuda {
 namespace {
 
-// So many fit beside a chain, and start early.
+// So many fit beside a fused GEMV, and start early.
 constexpr int kUsualWarps = 12;
 // A warp cannot multiply its share of memory's rate, so on runs longer than this more warps are worth a later start.
-constexpr int kShortRunSlabs = 32;
+constexpr int kShortRunTiles = 32;
 // What memory delivers between the last request for gate and up and the first for down.
 constexpr int kPrefetchBytes = 10 << 20;
 constexpr int kLeastRingBytes = 56 << 10;
@@ -20,7 +20,7 @@ int choices_of(const ExpertShape& shape) { return shape.active + (shape.shared_w
 int logits_of(const ExpertShape& shape) { return round_up(shape.experts + 1, 32); }
 int inner_stride_of(const ExpertShape& shape) { return std::max(shape.width, shape.shared_width); }
 
-int largest_piece(const Panel& routed, const Panel& shared) {
+int largest_piece(const Submatrix& routed, const Submatrix& shared) {
   const int shared_bytes = shared.shape.row_tiles > 0 ? ring_piece_bytes(shared.shape.packing) : 0;
   return std::max(ring_piece_bytes(routed.shape.packing), shared_bytes);
 }
@@ -31,7 +31,7 @@ bool fit_ring(ExpertRing& ring, int end) {
 }
 
 // Finds the shortest runs that leave every block a warp to spare, and returns how many warps have one.
-int deal_runs(const FewExpertsWork& work, ExpertSchedule& plan) {
+int deal_runs(const MoeDecodeWork& work, ExpertSchedule& plan) {
   const int routed_tiles = work.routed.gate_up.shape.row_tiles;
   const int shared_tiles = work.shared.gate_up.shape.row_tiles;
   for (plan.run_tiles = 1;; ++plan.run_tiles) {
@@ -48,18 +48,18 @@ int deep_rings_end(const ExpertSchedule& plan) {
   return std::max(end(plan.up), end(plan.down));
 }
 
-// The least that holds rings deep enough: beside a chain, beside another block like this one, beside a small kernel,
-// or all there is.
-int shared_budget(const ExpertSchedule& plan, const Machine& machine) {
-  const int half = (machine.shared_bytes - kReservedBytesPerBlock) / 2;
+// The least that holds rings deep enough: beside a fused GEMV, beside another block like this one, beside a small
+// kernel, or all there is.
+int shared_budget(const ExpertSchedule& plan, const GpuFeatures& features) {
+  const int half = (features.shared_bytes - kReservedBytesPerBlock) / 2;
   for (const int budget : {kMixerSharedBytes + kReservedBytesPerBlock, half, half * 3 / 2}) {
     if (budget >= deep_rings_end(plan)) return budget;
   }
-  return machine.shared_bytes;
+  return features.shared_bytes;
 }
 
 void lay_out_shared_memory(ExpertSchedule& plan, int hidden) {
-  int end = sizeof(FewExpertsHeader);
+  int end = sizeof(MoeDecodeHeader);
   for (ExpertRing* ring : {&plan.router, &plan.up, &plan.down}) {
     ring->barriers_offset = end + 8 * plan.barriers;
     plan.barriers += ring->warps * kMaxRingPieces;
@@ -68,16 +68,16 @@ void lay_out_shared_memory(ExpertSchedule& plan, int hidden) {
   take(8 * plan.barriers);
   plan.logits_offset = take(4 * plan.logits);
   plan.keys_offset = take(4 * plan.keys);
-  plan.outputs_offset = take(2 * plan.choices * plan.down_tiles * kSlabRows);
+  plan.outputs_offset = take(2 * plan.choices * plan.down_tiles * kTileRows);
   plan.inputs_offset = take(2 * 2 * hidden);
   plan.router.offset = end;
   plan.up.offset = end;
   plan.down.offset = std::max(end, plan.inputs_offset + 2 * plan.choices * plan.inner_stride);
 }
 
-ExpertSchedule share_out(const FewExpertsWork& work, int tokens, int blocks, int most_warps) {
+ExpertSchedule share_out(const MoeDecodeWork& work, int tokens, int blocks, int most_warps) {
   const ExpertShape& shape = work.shape;
-  const ProductShape& down = work.routed.down.shape;
+  const GemmShape& down = work.routed.down.shape;
   ExpertSchedule plan{.tokens = tokens,
                       .blocks = blocks,
                       .warps = most_warps,
@@ -85,16 +85,16 @@ ExpertSchedule share_out(const FewExpertsWork& work, int tokens, int blocks, int
                       .logits = logits_of(shape),
                       .keys = round_up(shape.experts, 128),
                       .inner_stride = inner_stride_of(shape),
-                      .mail_bytes = expert_mail_bytes(shape)};
+                      .exchange_bytes = token_exchange_bytes(shape)};
   plan.up.warps = deal_runs(work, plan);
   plan.first_router_block = plan.runs % plan.blocks;
   plan.down_tiles = ceil_div(down.row_tiles, plan.blocks);
   const int down_runs = tokens * ceil_div(down.row_tiles, plan.down_tiles) * plan.choices;
   plan.prefetch_bytes = kPrefetchBytes / down_runs / 128 * 128;
 
-  for (const ProductShape& router : work.router) {
+  for (const GemmShape& router : work.router) {
     plan.router_tiles += router.row_tiles;
-    plan.router.warps = std::max(plan.router.warps, router.segments);
+    plan.router.warps = std::max(plan.router.warps, router.k_parts);
     plan.router.piece_bytes = std::max(plan.router.piece_bytes, ring_piece_bytes(router.packing));
   }
   plan.up.piece_bytes = largest_piece(work.routed.gate_up, work.shared.gate_up);
@@ -104,28 +104,29 @@ ExpertSchedule share_out(const FewExpertsWork& work, int tokens, int blocks, int
   plan.team_units = ceil_div(plan.inner_stride / 8, teams);
   plan.down = {.warps = plan.choices * teams, .piece_bytes = largest_piece(work.routed.down, work.shared.down)};
   plan.warps = std::max({kUsualWarps, plan.up.warps + 1, plan.down.warps});
-  lay_out_shared_memory(plan, down.row_tiles * kSlabRows);
+  lay_out_shared_memory(plan, down.row_tiles * kTileRows);
   return plan;
 }
 
 }  // namespace
 
-int expert_mail_bytes(const ExpertShape& shape) {
+int token_exchange_bytes(const ExpertShape& shape) {
   return 4 * logits_of(shape) + 2 * choices_of(shape) * inner_stride_of(shape);
 }
 
-ExpertSchedule plan_few_experts(const FewExpertsWork& work, int tokens, int resident_blocks, const Machine& machine) {
+ExpertSchedule plan_moe_decode(const MoeDecodeWork& work, int tokens, int resident_blocks,
+                               const GpuFeatures& features) {
   const int blocks = std::max(resident_blocks / tokens, 1);
   ExpertSchedule plan = share_out(work, tokens, blocks, kUsualWarps);
-  if (plan.run_tiles * work.routed.gate_up.shape.slabs > kShortRunSlabs) {
+  if (plan.run_tiles * work.routed.gate_up.shape.k_tiles > kShortRunTiles) {
     const ExpertSchedule crowded = share_out(work, tokens, blocks, kMostExpertWarps);
-    if (deep_rings_end(crowded) <= machine.shared_bytes) plan = crowded;
+    if (deep_rings_end(crowded) <= features.shared_bytes) plan = crowded;
   }
-  plan.shared_bytes = shared_budget(plan, machine);
+  plan.shared_bytes = shared_budget(plan, features);
   const int end = plan.shared_bytes;
   if (fit_ring(plan.router, end) && fit_ring(plan.up, end) && fit_ring(plan.down, end)) return plan;
   if (tokens == 1) fail("the CUDA back end has too little shared memory for experts this wide; use --device cpu");
-  return plan_few_experts(work, ceil_div(tokens, 2), resident_blocks, machine);
+  return plan_moe_decode(work, ceil_div(tokens, 2), resident_blocks, features);
 }
 
 }  // namespace lockstep::cuda

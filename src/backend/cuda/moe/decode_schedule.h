@@ -1,8 +1,8 @@
 // How the blocks and warps of the kernel for few tokens share out an expert layer.
 #pragma once
 
-#include "backend/cuda/moe/tables.h"
 #include "backend/cuda/gemm/plan.h"
+#include "backend/cuda/moe/tables.h"
 
 namespace lockstep::cuda {
 
@@ -10,9 +10,11 @@ inline constexpr int kMaxRingPieces = 6;
 inline constexpr int kMostExpertWarps = 24;
 
 // A piece is requested, waited for and multiplied as a whole.
-LOCKSTEP_HOST_DEVICE constexpr int ring_piece_slabs(Packing packing) { return slab_bytes(packing) < 1024 ? 4 : 2; }
+LOCKSTEP_HOST_DEVICE constexpr int ring_piece_tiles(Packing packing) {
+  return weight_tile_bytes(packing) < 1024 ? 4 : 2;
+}
 LOCKSTEP_HOST_DEVICE constexpr int ring_piece_bytes(Packing packing) {
-  return ring_piece_slabs(packing) * slab_bytes(packing);
+  return ring_piece_tiles(packing) * weight_tile_bytes(packing);
 }
 
 // In each phase of the kernel for few tokens, every working warp has a ring of weights in shared memory.
@@ -24,13 +26,13 @@ struct ExpertRing {
   int piece_bytes = 0;
 };
 
-struct alignas(8) FewExpertsHeader {
+struct alignas(8) MoeDecodeHeader {
   // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
-  float sums[kMaxSegments][kSlabRows];  // of the router's segments
+  float sums[kMaxKParts][kTileRows];  // of the router's split-K parts
   int places[kMaxActiveExperts + 1];
   float weights[kMaxActiveExperts + 1];
   // NOLINTEND(modernize-avoid-c-arrays)
-  int mail_half;
+  int exchange_half;
 };
 
 struct ExpertSchedule {
@@ -41,7 +43,7 @@ struct ExpertSchedule {
   int logits = 0;   // padded
   int keys = 0;     // padded with zeros
   int inner_stride = 0;
-  int mail_bytes = 0;  // of one token
+  int exchange_bytes = 0;  // of one token
 
   int router_tiles = 0;        // a block takes one at a time
   int first_router_block = 0;  // the first with one run fewer

@@ -8,19 +8,19 @@
 
 namespace lockstep::cuda {
 
-// All blocks are resident, unless MPS has given their multiprocessors to another such kernel; then polling gives up.
-inline constexpr int kMostMailPolls = 1 << 25;
+// All blocks are resident, unless MPS has given their SMs to another such kernel; then polling gives up.
+inline constexpr int kMostPolls = 1 << 25;
 
 // Launches use the two halves of a mailbox in turn, and each clears the other half for the next. One thread of every
 // block calls this before the next kernel may start; together they add exactly kLaunchTickets.
-__device__ inline int take_mailbox_half(uint32_t* tickets) {
+__device__ inline int take_exchange_half(uint32_t* tickets) {
   constexpr uint32_t kLaunchTickets = 1 << 16;
   const bool is_first = (blockIdx.x | blockIdx.y) == 0;
   return atomicAdd(tickets, is_first ? kLaunchTickets + 1 - gridDim.x * gridDim.y : 1) / kLaunchTickets % 2;
 }
 
 // Called by one warp of every block, after the wait for the previous kernel.
-__device__ inline void clear_mail(uint8_t* half, int bytes) {
+__device__ inline void clear_exchange(uint8_t* half, int bytes) {
   const int first = (blockIdx.y * gridDim.x + blockIdx.x) * 32 + threadIdx.x % 32;
 #pragma unroll 1
   for (int unit = first; unit < bytes / 16; unit += gridDim.x * gridDim.y * 32)
@@ -34,7 +34,7 @@ __device__ inline void send_word(void* to, uint32_t word) {
 __device__ inline uint32_t receive_word(const void* from) {
   uint32_t word = 0;
   for (int polls = 0; word == 0; ++polls) {
-    if (polls == kMostMailPolls) __trap();
+    if (polls == kMostPolls) __trap();
     asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
   }
   return ~word;
@@ -58,7 +58,7 @@ __device__ inline void receive_units(uint4* to, const uint4* from, int count) {
     uint32_t missing = (1 << min(kAtOnce, ceil_div(count - first, 32))) - 1;
 #pragma unroll 1
     for (int polls = 0; missing != 0; ++polls) {
-      if (polls == kMostMailPolls) __trap();
+      if (polls == kMostPolls) __trap();
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         if ((missing >> i & 1) != 0) poll_unit(units[i], from + first + 32 * i);

@@ -46,7 +46,7 @@ const uint8_t* ExpertFile::stage_round(int round) const {
   };
   gpu_.release_held();
   check(cudaLaunchHostFunc(gpu_.stream(), read, const_cast<Round*>(&rounds_.at(round))), "asking for experts on disk");
-  gpu_.break_chain();
+  gpu_.serialize_next_launch();
   return staged();
 }
 

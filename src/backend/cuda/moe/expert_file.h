@@ -3,8 +3,8 @@
 #include <memory>
 #include <vector>
 
-#include "backend/cuda/runtime/gpu.h"
 #include "backend/cuda/moe/tables.h"
+#include "backend/cuda/runtime/gpu.h"
 #include "base/scratch_file.h"
 
 namespace lockstep::cuda {

@@ -25,39 +25,39 @@ void check_input(const DeviceRows& in, const DeviceExperts& experts) {
 }  // namespace
 
 int64_t ExpertRunner::workspace_bytes(const ExpertsSource& source, int step_rows) {
-  return plan_expert_scratch(source.shape, source.router.cols, step_rows).bytes + DeviceExperts::mailbox_bytes(source) +
-         DeviceExperts::passing_bytes(source);
+  return plan_expert_workspace(source.shape, source.router.cols, step_rows).bytes +
+         DeviceExperts::exchange_bytes(source) + DeviceExperts::passing_bytes(source);
 }
 
 std::unique_ptr<Experts> ExpertRunner::make(const ExpertsSource& source) {
   const auto zeroed = [this](int64_t bytes) { return gpu_.allocate(bytes); };
   auto experts = std::make_unique<DeviceExperts>(
       gpu_, packer_, source,
-      ExpertBuffers{shared_buffer(mailbox_, DeviceExperts::mailbox_bytes(source), zeroed),
+      ExpertBuffers{shared_buffer(exchange_, DeviceExperts::exchange_bytes(source), zeroed),
                     shared_buffer(passing_, DeviceExperts::passing_bytes(source), Buffer::on_device),
                     shared_buffer(stage_, DeviceExperts::stage_bytes(source), Buffer::pinned)});
   shapes_.emplace_back(source.shape, source.router.cols);
   return experts;
 }
 
-int64_t ExpertRunner::spill_bytes(int step_rows) const {
+int64_t ExpertRunner::step_workspace_bytes(int step_rows) const {
   int64_t bytes = 0;
   for (const auto& [shape, hidden] : shapes_)
-    bytes = std::max(bytes, plan_expert_scratch(shape, hidden, step_rows).bytes);
+    bytes = std::max(bytes, plan_expert_workspace(shape, hidden, step_rows).bytes);
   return bytes;
 }
 
-void ExpertRunner::add_normalize(const DeviceRows& in, const Experts& experts, DeviceRows& stream, const Norm& norm,
+void ExpertRunner::add_normalize(const DeviceRows& in, const Experts& experts, DeviceRows& residual, const Norm& norm,
                                  DeviceRows& normalized) {
   const auto& layer = static_cast<const DeviceExperts&>(experts);
   check_input(in, layer);
-  if (in.width != stream.width || in.count != stream.count || &in == &normalized) {
-    fail("experts cannot add {} rows of {} to {} rows of {}", in.count, in.width, stream.count, stream.width);
+  if (in.width != residual.width || in.count != residual.count || &in == &normalized) {
+    fail("experts cannot add {} rows of {} to {} rows of {}", in.count, in.width, residual.count, residual.width);
   }
-  const NormalizeArgs ending = products_.prepare_normalize(stream, norm, normalized);
+  const NormalizeArgs ending = gemms_.prepare_normalize(residual, norm, normalized);
   if (in.count == 0) return;
-  float* square_sums = in.count <= kNarrowTokens ? products_.defer_scales(normalized, in.count, norm) : nullptr;
-  ExpertLayer(gpu_, products_, layer, in, in, traffic_.as<ExpertTraffic>()).add_normalize(ending, square_sums);
+  float* square_sums = in.count <= kGemvTokens ? gemms_.defer_scales(normalized, in.count, norm) : nullptr;
+  ExpertLayer(gpu_, gemms_, layer, in, in, traffic_.as<ExpertTraffic>()).add_normalize(ending, square_sums);
 }
 
 void ExpertRunner::mix(const DeviceRows& in, const DeviceRows& routed_by, const Experts& experts, DeviceRows& branch) {
@@ -67,7 +67,7 @@ void ExpertRunner::mix(const DeviceRows& in, const DeviceRows& routed_by, const 
   if (routed_by.count != in.count) fail("{} rows cannot route {} rows to experts", routed_by.count, in.count);
   float* out = branch.floats();
   runner_.will_write(branch, in.count, in.width);
-  if (in.count > 0) ExpertLayer(gpu_, products_, layer, in, routed_by, traffic_.as<ExpertTraffic>()).mix(out);
+  if (in.count > 0) ExpertLayer(gpu_, gemms_, layer, in, routed_by, traffic_.as<ExpertTraffic>()).mix(out);
 }
 
 ExpertTraffic ExpertRunner::traffic() {

@@ -10,12 +10,12 @@
 namespace lockstep::cuda {
 namespace {
 
-Panel unsplit_panel(const MatrixSource& source) {
-  const std::vector<Panel> panels = plan_panels(source);
-  if (panels.size() > 1) fail("the CUDA back end needs an expert's gate and up in one type; use --device cpu");
-  Panel panel = panels[0];
-  panel.shape.segments = 1;
-  return panel;
+Submatrix unsplit_submatrix(const MatrixSource& source) {
+  const std::vector<Submatrix> submatrices = plan_submatrices(source);
+  if (submatrices.size() > 1) fail("the CUDA back end needs an expert's gate and up in one type; use --device cpu");
+  Submatrix sub = submatrices[0];
+  sub.shape.k_parts = 1;
+  return sub;
 }
 
 }  // namespace
@@ -45,7 +45,7 @@ ExpertLayout plan_expert(const ExpertSource& expert, const Gating& gating) {
     fail("an expert's down matrix is {}x{}, and its gate {}x{}", expert.down.rows, expert.down.cols, expert.gate.rows,
          expert.gate.cols);
   }
-  return {unsplit_panel(gate_up_of(expert, gating)), unsplit_panel({.parts = {expert.down}})};
+  return {unsplit_submatrix(gate_up_of(expert, gating)), unsplit_submatrix({.parts = {expert.down}})};
 }
 
 ExpertLayout plan_routed_experts(const ExpertsSource& source) {
@@ -71,32 +71,32 @@ ExpertLayout plan_routed_experts(const ExpertsSource& source) {
   return first;
 }
 
-ExpertScratch plan_expert_scratch(const ExpertShape& shape, int hidden, int tokens) {
+ExpertWorkspace plan_expert_workspace(const ExpertShape& shape, int hidden, int tokens) {
   const int64_t choices = int64_t{tokens} * (shape.active + 1);
   const int padding = std::min(shape.experts, tokens * shape.active) * (kSortedRowUnit - 1);
-  ExpertScratch scratch{.logit_stride = round_up(shape.experts + 1, kSlabCols),
-                        .sorted_rows = round_up(tokens * shape.active + padding, kSortedRowUnit)};
-  const auto take = [&scratch](int64_t count, size_t size) {
-    return std::exchange(scratch.bytes,
-                         scratch.bytes + round_up(count * static_cast<int64_t>(size), int64_t{kPlaceBytes}));
+  ExpertWorkspace offsets{.logit_stride = round_up(shape.experts + 1, kTileCols),
+                          .sorted_rows = round_up(tokens * shape.active + padding, kSortedRowUnit)};
+  const auto take = [&offsets](int64_t count, size_t size) {
+    return std::exchange(offsets.bytes,
+                         offsets.bytes + round_up(count * static_cast<int64_t>(size), int64_t{kPlaceBytes}));
   };
-  const int64_t rows = scratch.sorted_rows;
-  scratch.logits = take(int64_t{tokens} * scratch.logit_stride, sizeof(float));
-  scratch.directory = take(1, sizeof(ExpertDirectory));
-  scratch.choices = take(choices, sizeof(ExpertChoice));
-  scratch.tiles = take(rows / kSortedRowUnit, sizeof(ExpertTile));
-  scratch.sorted = take(rows * hidden, sizeof(uint16_t));
-  scratch.sorted_scales = take(rows, sizeof(float));
-  scratch.inner = take(std::max(rows * shape.width, int64_t{tokens} * shape.shared_width), sizeof(uint16_t));
-  scratch.shared_out = take(int64_t{tokens} * hidden, sizeof(uint16_t));
-  return scratch;
+  const int64_t rows = offsets.sorted_rows;
+  offsets.logits = take(int64_t{tokens} * offsets.logit_stride, sizeof(float));
+  offsets.directory = take(1, sizeof(ExpertDirectory));
+  offsets.choices = take(choices, sizeof(ExpertChoice));
+  offsets.tiles = take(rows / kSortedRowUnit, sizeof(ExpertTile));
+  offsets.sorted = take(rows * hidden, sizeof(uint16_t));
+  offsets.sorted_scales = take(rows, sizeof(float));
+  offsets.inner = take(std::max(rows * shape.width, int64_t{tokens} * shape.shared_width), sizeof(uint16_t));
+  offsets.shared_out = take(int64_t{tokens} * hidden, sizeof(uint16_t));
+  return offsets;
 }
 
-int choose_expert_tile(const ExpertShape& shape, int tokens, const Machine& machine) {
+int choose_expert_tile(const ExpertShape& shape, int tokens, const GpuFeatures& features) {
   const double mean = static_cast<double>(tokens) * shape.active / shape.experts;
   const auto likely_most = static_cast<unsigned>(std::min<double>(tokens, mean + std::sqrt(mean)));
   const int tile = static_cast<int>(std::bit_ceil(likely_most));
-  return machine.has_wgmma ? std::clamp(tile, 16, 128) : kNarrowMaxTokens;
+  return features.has_wgmma ? std::clamp(tile, 16, 128) : kMmaMaxTokens;
 }
 
 }  // namespace lockstep::cuda

@@ -10,10 +10,10 @@
 
 namespace lockstep::cuda {
 
-// One expert is one run of bytes: the slabs and row terms of gate and up, then those of down.
+// One expert is one run of bytes: the weight tiles and row terms of gate and up, then those of down.
 struct ExpertLayout {
-  Panel gate_up;
-  Panel down;
+  Submatrix gate_up;
+  Submatrix down;
 
   int64_t bytes() const { return gate_up.bytes() + down.bytes(); }
 };
@@ -27,8 +27,8 @@ std::vector<float> centred_bias(const ExpertsSource& source);
 ExpertLayout plan_expert(const ExpertSource& expert, const Gating& gating);
 ExpertLayout plan_routed_experts(const ExpertsSource& source);
 
-// Offsets into scratch memory. No size falls as `tokens` grows.
-struct ExpertScratch {
+// Offsets into the workspace. No size falls as `tokens` grows.
+struct ExpertWorkspace {
   int logit_stride = 0;
   int sorted_rows = 0;
   int64_t logits = 0;
@@ -42,9 +42,9 @@ struct ExpertScratch {
   int64_t bytes = 0;
 };
 
-ExpertScratch plan_expert_scratch(const ExpertShape& shape, int hidden, int tokens);
+ExpertWorkspace plan_expert_workspace(const ExpertShape& shape, int hidden, int tokens);
 
 // Large enough that most experts' tokens fill one tile.
-int choose_expert_tile(const ExpertShape& shape, int tokens, const Machine& machine);
+int choose_expert_tile(const ExpertShape& shape, int tokens, const GpuFeatures& features);
 
 }  // namespace lockstep::cuda

@@ -1,4 +1,4 @@
-// Sorts tokens by expert for the grouped products, and brings in the experts that lie in host memory or on disk.
+// Sorts tokens by expert for the grouped GEMMs, and brings in the experts that lie in host memory or on disk.
 // The order of an expert's tokens varies from run to run, and changes no result.
 #include "backend/cuda/moe/routing.cuh"
 

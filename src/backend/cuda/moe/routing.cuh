@@ -1,8 +1,8 @@
 // How a warp chooses and weighs a token's experts, whether there are few tokens or many.
 #pragma once
 
-#include "backend/cuda/runtime/arithmetic.cuh"
 #include "backend/cuda/moe/arguments.h"
+#include "backend/cuda/runtime/arithmetic.cuh"
 #include "backend/cuda/runtime/ordered_bits.cuh"
 
 namespace lockstep::cuda {

@@ -10,13 +10,13 @@ namespace lockstep::cuda {
 inline constexpr int kMaxExperts = 512;
 inline constexpr int kMaxActiveExperts = 16;
 // An expert's place is its distance from the layer's base address, in these units.
-inline constexpr int kPlaceBytes = kPanelAlignment;
+inline constexpr int kPlaceBytes = kSubmatrixAlignment;
 inline constexpr int kPlaceLimit = 0x7fffffff;
 
 inline constexpr int kMaxExpertPieces = 4;
 
 // For few tokens each warp has a ring of weights of its own. Shared memory is [rings | input rows].
-struct FewExpertsPlan {
+struct MoeDecodePlan {
   int warps = 0;
   int pieces = 0;
   int piece_bytes = 0;

@@ -2,8 +2,8 @@
 // A warp has a scheduler almost to itself, so every instruction between two pieces counts.
 #pragma once
 
-#include "backend/cuda/weights/tiles.cuh"
 #include "backend/cuda/moe/decode_schedule.h"
+#include "backend/cuda/weights/tiles.cuh"
 
 namespace lockstep::cuda {
 
@@ -15,21 +15,21 @@ __device__ inline uint8_t* dynamic_shared() {
 // The named barrier at which a stream tells one other warp that it has asked for all of its run.
 inline constexpr int kDrainedBarrier = 1;
 
-class WarpStream {
+class WarpRing {
  public:
-  __device__ WarpStream(const ExpertRing& ring, int warp)
+  __device__ WarpRing(const ExpertRing& ring, int warp)
       : ring_(ring.offset + warp * ring.pieces * ring.piece_bytes),
         barriers_(shared_address(dynamic_shared()) + ring.barriers_offset + 8 * warp * ring.pieces),
         pieces_(ring.pieces),
         stride_(ring.piece_bytes) {}
 
   // The last run must have been read to its end.
-  __device__ void start(const uint8_t* slabs, const ProductShape& shape, int tile_bytes, int tiles,
+  __device__ void start(const uint8_t* weights, const GemmShape& shape, int row_tile_bytes, int tiles,
                         bool signals = false) {
-    next_ = slabs;
-    tile_bytes_ = tile_bytes;
-    left_in_tile_ = tile_bytes;
-    left_ = tiles * tile_bytes;
+    next_ = weights;
+    row_tile_bytes_ = row_tile_bytes;
+    left_in_tile_ = row_tile_bytes;
+    left_ = tiles * row_tile_bytes;
     signals_ = signals;
     const int piece_bytes = ring_piece_bytes(shape.packing);
 #pragma unroll 1
@@ -44,25 +44,26 @@ class WarpStream {
   }
 
   // The raw sums of rows g and g + 8 of the next tile, in the k16 steps of the kernels for many tokens.
-  __device__ float2 multiply(Packing packing, int slabs, uint32_t row);
+  __device__ float2 multiply(Packing packing, int k_tiles, uint32_t row);
 
-  template <class Slab>
-  __device__ float2 multiply_tile(int slabs, uint32_t row) {
-    constexpr int kSlabs = ring_piece_slabs(Slab::kPacking);
+  template <class WeightTile>
+  __device__ float2 multiply_tile(int k_tiles, uint32_t row) {
+    constexpr int kTiles = ring_piece_tiles(WeightTile::kPacking);
     float sums[4] = {};
     // All eight columns of the operand are the one token.
     uint32_t inputs = row + threadIdx.x % 32 / 8 * 16;
 #pragma unroll 1
-    for (; slabs > 0; slabs -= kSlabs, inputs += 2 * kSlabs * kSlabCols) {
+    for (; k_tiles > 0; k_tiles -= kTiles, inputs += 2 * kTiles * kTileCols) {
       const uint8_t* from = dynamic_shared() + ring_ + piece_ * stride_;
       barrier_wait(barriers_ + 8 * piece_, parity_);
-      if (slabs >= kSlabs) {
-        add_slabs<Slab, kSlabs>(from, inputs, sums);
+      if (k_tiles >= kTiles) {
+        add_tiles<WeightTile, kTiles>(from, inputs, sums);
       } else {
 #pragma unroll 1
-        for (int i = 0; i < slabs; ++i) add_slabs<Slab, 1>(from + i * Slab::kBytes, inputs + 2 * i * kSlabCols, sums);
+        for (int i = 0; i < k_tiles; ++i)
+          add_tiles<WeightTile, 1>(from + i * WeightTile::kBytes, inputs + 2 * i * kTileCols, sums);
       }
-      if (left_ > 0) request(piece_, kSlabs * Slab::kBytes);
+      if (left_ > 0) request(piece_, kTiles * WeightTile::kBytes);
       const bool wraps = piece_ + 1 == pieces_;
       piece_ = wraps ? 0 : piece_ + 1;
       parity_ ^= wraps ? 1 : 0;
@@ -71,13 +72,13 @@ class WarpStream {
   }
 
  private:
-  template <class Slab, int kSlabs>
-  __device__ static void add_slabs(const uint8_t* from, uint32_t inputs, float (&sums)[4]) {
-    Slab slabs[kSlabs];
+  template <class WeightTile, int kTiles>
+  __device__ static void add_tiles(const uint8_t* from, uint32_t inputs, float (&sums)[4]) {
+    WeightTile tiles[kTiles];
 #pragma unroll
-    for (int i = 0; i < kSlabs; ++i) slabs[i].load(from + i * Slab::kBytes, threadIdx.x % 32);
+    for (int i = 0; i < kTiles; ++i) tiles[i].load(from + i * WeightTile::kBytes, threadIdx.x % 32);
 #pragma unroll
-    for (int i = 0; i < kSlabs; ++i) slabs[i].multiply(inputs + 2 * i * kSlabCols, sums);
+    for (int i = 0; i < kTiles; ++i) tiles[i].multiply(inputs + 2 * i * kTileCols, sums);
   }
 
   // No piece spans two tiles. An elected lane, unlike lane 0, spares the compiler a loop over the lanes.
@@ -92,7 +93,7 @@ class WarpStream {
         : "memory");
     next_ += bytes;
     left_ -= bytes;
-    left_in_tile_ = left_in_tile_ == bytes ? tile_bytes_ : left_in_tile_ - bytes;
+    left_in_tile_ = left_in_tile_ == bytes ? row_tile_bytes_ : left_in_tile_ - bytes;
     if (signals_ && left_ == 0) arrive_threads(kDrainedBarrier, 64);
   }
 
@@ -107,26 +108,27 @@ class WarpStream {
   const uint8_t* next_ = nullptr;
   int left_ = 0;
   int left_in_tile_ = 0;
-  int tile_bytes_ = 0;
+  int row_tile_bytes_ = 0;
   int signals_ = 0;
 };
 
-struct TileProduct {
-  WarpStream stream;
+struct TileResult {
+  WarpRing ring;
   float2 sums;
 };
 
 // One copy serves every phase, so that only the first has to fetch its code.
-__device__ inline __noinline__ TileProduct multiply_next_tile(WarpStream stream, Packing packing, int slabs,
-                                                              uint32_t row) {
-  const float2 sums = visit_slab(packing, [&]<class Slab>(Slab) { return stream.multiply_tile<Slab>(slabs, row); });
-  return {stream, sums};
+__device__ inline __noinline__ TileResult multiply_next_tile(WarpRing ring, Packing packing, int k_tiles,
+                                                             uint32_t row) {
+  const float2 sums = visit_weight_tile(
+      packing, [&]<class WeightTile>(WeightTile) { return ring.multiply_tile<WeightTile>(k_tiles, row); });
+  return {ring, sums};
 }
 
-__device__ inline float2 WarpStream::multiply(Packing packing, int slabs, uint32_t row) {
-  const TileProduct product = multiply_next_tile(*this, packing, slabs, row);
-  *this = product.stream;
-  return product.sums;
+__device__ inline float2 WarpRing::multiply(Packing packing, int k_tiles, uint32_t row) {
+  const TileResult result = multiply_next_tile(*this, packing, k_tiles, row);
+  *this = result.ring;
+  return result.sums;
 }
 
 }  // namespace lockstep::cuda

@@ -15,7 +15,7 @@ int slots_of(const ExpertsSource& source) {
 }
 
 PackedExpert expert_at(const ExpertLayout& layout, uint8_t* address) {
-  return {panel_at(layout.gate_up, address), panel_at(layout.down, address + layout.gate_up.bytes())};
+  return {submatrix_at(layout.gate_up, address), submatrix_at(layout.down, address + layout.gate_up.bytes())};
 }
 
 PackedExpert pack_expert(Packer& packer, const ExpertSource& source, const ExpertLayout& layout, uint8_t* address) {
@@ -25,13 +25,13 @@ PackedExpert pack_expert(Packer& packer, const ExpertSource& source, const Exper
   return expert;
 }
 
-ExpertMatrix matrix_of(const PackedPanel& panel) {
-  return {panel.slabs,
-          panel.row_terms,
-          panel.shape,
-          panel.shape.slabs * slab_bytes(panel.shape.packing),
-          panel.shape.slabs / panel.shape.segments,
-          panel.outputs};
+ExpertMatrix matrix_of(const PackedSubmatrix& sub) {
+  return {sub.weight_tiles,
+          sub.row_terms,
+          sub.shape,
+          sub.shape.k_tiles * weight_tile_bytes(sub.shape.packing),
+          sub.shape.k_tiles / sub.shape.k_parts,
+          sub.outputs};
 }
 
 }  // namespace
@@ -72,8 +72,8 @@ int64_t DeviceExperts::bytes_for(const ExpertsSource& source) {
          DeviceMatrix::bytes_for(router_of(source));
 }
 
-int64_t DeviceExperts::mailbox_bytes(const ExpertsSource& source) {
-  return kTicketBytes + int64_t{2} * kNarrowTokens * expert_mail_bytes(source.shape);
+int64_t DeviceExperts::exchange_bytes(const ExpertsSource& source) {
+  return kTicketBytes + int64_t{2} * kGemvTokens * token_exchange_bytes(source.shape);
 }
 
 int64_t DeviceExperts::passing_bytes(const ExpertsSource& source) {
@@ -87,30 +87,30 @@ int64_t DeviceExperts::stage_bytes(const ExpertsSource& source) {
 
 int DeviceExperts::place_of(const Buffer& buffer) const {
   const uintptr_t distance =
-      reinterpret_cast<uintptr_t>(buffer.as()) - reinterpret_cast<uintptr_t>(routed.gate_up.slabs);
+      reinterpret_cast<uintptr_t>(buffer.as()) - reinterpret_cast<uintptr_t>(routed.gate_up.weight_tiles);
   if (distance + buffer.bytes() >= int64_t{kPlaceLimit} * kPlaceBytes)
     fail("the driver put a layer's experts too far apart");
   return static_cast<int>(distance / kPlaceBytes);
 }
 
-FewExpertsArgs DeviceExperts::few_args(int tokens, const Gpu& gpu) const {
+MoeDecodeArgs DeviceExperts::decode_args(int tokens, const Gpu& gpu) const {
   const PackedExpert extra = shared.value_or(PackedExpert{});
-  const Buffer& mailbox = *buffers_.mailbox;
-  FewExpertsArgs args{.routing = {shape, bias_.as<float>()},
-                      .up = {matrix_of(routed.gate_up), matrix_of(extra.gate_up)},
-                      .down = {matrix_of(routed.down), matrix_of(extra.down)},
-                      .places_per_expert = places_per_expert,
-                      .gate = gate_curve(shape.gating),
-                      .mail = {mailbox.as<uint32_t>(), mailbox.as() + kTicketBytes,
-                               static_cast<int>(mailbox.bytes() - kTicketBytes) / 2},
-                      .hidden = router.inputs};
-  std::vector<ProductShape> router_shapes;
-  for (const PackedPanel& panel : router.panels) {
-    args.router[router_shapes.size()] = matrix_of(panel);
-    router_shapes.push_back(panel.shape);
+  const Buffer& buffer = *buffers_.exchange;
+  MoeDecodeArgs args{.routing = {shape, bias_.as<float>()},
+                     .up = {matrix_of(routed.gate_up), matrix_of(extra.gate_up)},
+                     .down = {matrix_of(routed.down), matrix_of(extra.down)},
+                     .places_per_expert = places_per_expert,
+                     .gate = gate_curve(shape.gating),
+                     .exchange = {buffer.as<uint32_t>(), buffer.as() + kTicketBytes,
+                                  static_cast<int>(buffer.bytes() - kTicketBytes) / 2},
+                     .hidden = router.inputs};
+  std::vector<GemmShape> router_shapes;
+  for (const PackedSubmatrix& sub : router.submatrices) {
+    args.router[router_shapes.size()] = matrix_of(sub);
+    router_shapes.push_back(sub.shape);
   }
-  args.plan = plan_few_experts({shape, router_shapes, {routed.gate_up, routed.down}, {extra.gate_up, extra.down}},
-                               tokens, gpu.resident_blocks(), gpu.machine());
+  args.plan = plan_moe_decode({shape, router_shapes, {routed.gate_up, routed.down}, {extra.gate_up, extra.down}},
+                              tokens, gpu.resident_blocks(), gpu.features());
   return args;
 }
 
@@ -127,7 +127,7 @@ RouteArgs DeviceExperts::route_args() const {
 }
 
 FetchArgs DeviceExperts::fetch_args() const {
-  return {.host = host_.as(), .base = routed.gate_up.slabs, .places_per_expert = places_per_expert};
+  return {.host = host_.as(), .base = routed.gate_up.weight_tiles, .places_per_expert = places_per_expert};
 }
 
 }  // namespace lockstep::cuda

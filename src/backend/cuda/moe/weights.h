@@ -2,23 +2,23 @@
 
 #include <optional>
 
-#include "backend/cuda/moe/expert_file.h"
 #include "backend/cuda/moe/arguments.h"
-#include "backend/cuda/weights/matrix.h"
+#include "backend/cuda/moe/expert_file.h"
 #include "backend/cuda/moe/plan.h"
+#include "backend/cuda/weights/matrix.h"
 
 namespace lockstep::cuda {
 
 struct PackedExpert {
-  PackedPanel gate_up;
-  PackedPanel down;
+  PackedSubmatrix gate_up;
+  PackedSubmatrix down;
 };
 
 // What a layer may share with others.
 struct ExpertBuffers {
-  std::shared_ptr<Buffer> mailbox;  // zeroed
-  std::shared_ptr<Buffer> passing;  // where a step's experts go when the slots do not suffice
-  std::shared_ptr<Buffer> stage;    // pinned, for experts on disk
+  std::shared_ptr<Buffer> exchange;  // zeroed
+  std::shared_ptr<Buffer> passing;   // where a step's experts go when the slots do not suffice
+  std::shared_ptr<Buffer> stage;     // pinned, for experts on disk
 };
 
 // One layer's experts: all on the GPU, or in pinned host memory or a file, with slots on the GPU for those used last.
@@ -26,13 +26,13 @@ class DeviceExperts final : public Experts {
  public:
   DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source, ExpertBuffers buffers);
   static int64_t bytes_for(const ExpertsSource& source);
-  static int64_t mailbox_bytes(const ExpertsSource& source);
+  static int64_t exchange_bytes(const ExpertsSource& source);
   static int64_t passing_bytes(const ExpertsSource& source);
   static int64_t stage_bytes(const ExpertsSource& source);
 
   bool is_cached() const { return slots_ < shape.experts; }
   // These three fill in what concerns the weights.
-  FewExpertsArgs few_args(int tokens, const Gpu& gpu) const;
+  MoeDecodeArgs decode_args(int tokens, const Gpu& gpu) const;
   RouteArgs route_args() const;
   FetchArgs fetch_args() const;
 

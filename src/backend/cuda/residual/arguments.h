@@ -1,26 +1,26 @@
 // Operations on whole rows, a block for each.
 #pragma once
 
-#include "backend/cuda/runtime/arguments.h"
-#include "backend/cuda/moe/tables.h"
 #include "backend/cuda/gemm/plan.h"
+#include "backend/cuda/moe/tables.h"
+#include "backend/cuda/runtime/arguments.h"
 #include "backend/step.h"
 
 namespace lockstep::cuda {
 
 struct EmbedArgs {
   uint64_t* stamp = nullptr;
-  const uint8_t* slabs = nullptr;
+  const uint8_t* weight_tiles = nullptr;
   const RowTerms* row_terms = nullptr;
-  int slabs_per_tile = 0;
+  int k_tiles = 0;
   const TokenId* tokens = nullptr;
   const TokenId* drawn = nullptr;
-  float* stream = nullptr;
+  float* residual = nullptr;
 };
 
 Kernel<EmbedArgs> embed_kernel(Packing packing);
 
-// The raw sums of a product, [plane][token][stride], and what turns them into values.
+// The raw sums of a GEMM, [plane][token][stride], and what turns them into values.
 struct Partials {
   const float* sums = nullptr;
   int planes = 0;
@@ -52,7 +52,7 @@ struct NormalizeArgs {
   Partials partials;
   ExpertOutputs experts;
   const Bf16* update = nullptr;
-  float* stream = nullptr;
+  float* residual = nullptr;
   int width = 0;
   const float* weight = nullptr;
   float epsilon = 0;
@@ -62,16 +62,16 @@ struct NormalizeArgs {
 
 Kernel<NormalizeArgs> normalize_kernel();
 
-struct FoldArgs {
+struct ReduceArgs {
   uint64_t* stamp = nullptr;
   Partials partials;
-  Finish finish = Finish::kActivation;
+  Epilogue epilogue = Epilogue::kActivation;
   void* out = nullptr;
   int out_stride = 0;
   int outputs = 0;
 };
 
-Kernel<FoldArgs> fold_kernel();
+Kernel<ReduceArgs> split_k_reduce_kernel();
 
 struct SelectArgs {
   uint64_t* stamp = nullptr;

@@ -7,8 +7,8 @@
 namespace lockstep::cuda {
 
 // A block takes so many columns of a row at a time, four to a thread.
-inline constexpr int kStreamThreads = 256;
-inline constexpr int kStreamColumns = 4 * kStreamThreads;
+inline constexpr int kResidualThreads = 256;
+inline constexpr int kResidualColumns = 4 * kResidualThreads;
 
 struct ElementArgs {
   uint64_t* stamp = nullptr;
@@ -21,13 +21,13 @@ Kernel<ElementArgs> scale_kernel();
 Kernel<ElementArgs> soft_cap_kernel();
 
 // Where a stream's new rows go, and their normalised form.
-struct StreamTarget {
-  float* stream = nullptr;
+struct ResidualTarget {
+  float* residual = nullptr;
   int width = 0;
   NormArgs norm;
   Bf16* normalized = nullptr;
   float* scales = nullptr;
-  float* square_sums = nullptr;  // when not null, blocks share a row and the next product makes its scale
+  float* square_sums = nullptr;  // when not null, blocks share a row and the next GEMM makes its scale
 };
 
 struct MergeArgs {
@@ -47,13 +47,13 @@ struct AddBranchArgs {
   const float* branch = nullptr;
   NormArgs branch_norm;
   float factor = 0;
-  StreamTarget target;
+  ResidualTarget target;
 };
 
 // The grid is (tokens, blocks that share a row). Shared memory has a float for each group of the norm.
 Kernel<AddBranchArgs> add_branch_kernel();
 
-inline constexpr int kMixingStride = round_up(kMixingWidth, kSlabCols);
+inline constexpr int kMixingStride = round_up(kMixingWidth, kTileCols);
 // The squares of a token's streams are first added pairwise in runs of so many columns.
 inline constexpr int kSquareRun = 64;
 
@@ -84,34 +84,34 @@ struct GatherStreamsArgs {
   uint64_t* stamp = nullptr;
   const float* streams = nullptr;
   MixingArgs mixing;
-  StreamTarget target;
+  ResidualTarget target;
 };
 
 // A block for each token, whose last warp makes the mixing. Shared memory is [streams | runs' squares | groups'].
-inline constexpr int kGatherThreads = kStreamThreads + 32;
+inline constexpr int kGatherThreads = kResidualThreads + 32;
 constexpr int gather_shared_bytes(int width) {
   return 4 * (kStreams * width + kStreams * width / kSquareRun + width / kNormGroup);
 }
 Kernel<GatherStreamsArgs> gather_streams_kernel();
 
-// For few tokens, a scatter, the FP32 product of its streams and the gather that follows are two launches.
+// For few tokens, a scatter, the FP32 GEMM of its streams and the gather that follows are two launches.
 struct JunctionArgs {
   uint64_t* stamp = nullptr;
   ScatterArgs scatter;
   const float* weights = nullptr;
   MixingArgs mixing;
-  StreamTarget target;
+  ResidualTarget target;
   // What the first leaves for the second. Other blocks of the first still need the old streams.
   float* new_streams = nullptr;
   float* square_runs = nullptr;
-  float* segment_sums = nullptr;  // [token][segment][output]
+  float* part_sums = nullptr;  // [token][split-K part][output]
 };
 
 inline constexpr int kJunctionBlockTokens = 4;
 
-// The grid is (segments, blocks of tokens).
+// The grid is (split-K parts, blocks of tokens).
 Kernel<JunctionArgs> scatter_project_kernel();
 // The grid is (tokens, 1 + parts of a row); the first block of each token makes the mixing.
-Kernel<JunctionArgs> fold_gather_kernel();
+Kernel<JunctionArgs> reduce_gather_kernel();
 
 }  // namespace lockstep::cuda

@@ -5,10 +5,10 @@
 namespace lockstep::cuda {
 namespace {
 
-__global__ void __launch_bounds__(kStreamThreads) scatter_streams(const __grid_constant__ ScatterArgs args) {
+__global__ void __launch_bounds__(kResidualThreads) scatter_streams(const __grid_constant__ ScatterArgs args) {
   wait_then_allow_next(args.stamp);
   const int64_t token = blockIdx.x;
-  const int column = blockIdx.y * kStreamColumns + 4 * threadIdx.x;
+  const int column = blockIdx.y * kResidualColumns + 4 * threadIdx.x;
   if (column >= args.width) return;
   float* row = args.streams + token * kStreams * args.width;
   const float4 branch = load_four(args.branch + token * args.width + column);
@@ -26,7 +26,7 @@ __global__ void __launch_bounds__(kStreamThreads) scatter_streams(const __grid_c
 __global__ void __launch_bounds__(kGatherThreads) gather_streams(const __grid_constant__ GatherStreamsArgs args) {
   extern __shared__ __align__(16) float row[];
   __shared__ uint64_t arrived;
-  const StreamTarget& target = args.target;
+  const ResidualTarget& target = args.target;
   const int token = blockIdx.x;
   const int width = target.width;
   float* square_runs = row + kStreams * width;
@@ -52,35 +52,35 @@ __global__ void __launch_bounds__(kGatherThreads) gather_streams(const __grid_co
   }
   __syncthreads();
   mixing.set_logit(logit, streams_inverse_rms(square_runs, width, args.mixing.norm_epsilon));
-  if (threadIdx.x >= kStreamThreads) {
+  if (threadIdx.x >= kResidualThreads) {
     if (has_mixing) mixing.store(token);
     return;
   }
   float reads[kStreams];
   mixing.get_reads(reads);
-  for (int column = 4 * threadIdx.x; warp_has_columns(column, width); column += kStreamColumns) {
-    store_stream(target, token, column, StreamColumns(row, column, width).add_to({}, reads),
-                 load_within(target.norm.weight, column, width), group_sums);
+  for (int column = 4 * threadIdx.x; warp_has_columns(column, width); column += kResidualColumns) {
+    store_residual(target, token, column, StreamColumns(row, column, width).add_to({}, reads),
+                   load_within(target.norm.weight, column, width), group_sums);
   }
   store_scale(target, token, group_sums);
 }
 
-constexpr int kSegmentThreads = kFloatSegmentColumns / 4;
-static_assert(kJunctionBlockTokens * kSegmentThreads == kStreamThreads);
+constexpr int kPartThreads = kFloatPartColumns / 4;
+static_assert(kJunctionBlockTokens * kPartThreads == kResidualThreads);
 
-// A block makes one segment of the new streams, and multiplies it by weights that it already holds.
-__global__ void __launch_bounds__(kStreamThreads, 2) scatter_project(const __grid_constant__ JunctionArgs args) {
-  __shared__ __align__(16) float segment[kJunctionBlockTokens][kFloatSegmentColumns];
+// A block makes one split-K part of the new streams, and multiplies it by weights that it already holds.
+__global__ void __launch_bounds__(kResidualThreads, 2) scatter_project(const __grid_constant__ JunctionArgs args) {
+  __shared__ __align__(16) float k_part[kJunctionBlockTokens][kFloatPartColumns];
   allow_next_kernel();
   const ScatterArgs& scatter = args.scatter;
   const int inputs = kStreams * scatter.width;
   const int output = threadIdx.x / kFloatLanes;
   const int lane_column = threadIdx.x % kFloatLanes * 4;
-  const LaneColumns weights(args.weights + output * inputs + blockIdx.x * kFloatSegmentColumns + lane_column,
-                            output < kMixingWidth ? kFloatSegmentColumns : 0);
+  const LaneColumns weights(args.weights + output * inputs + blockIdx.x * kFloatPartColumns + lane_column,
+                            output < kMixingWidth ? kFloatPartColumns : 0);
   const int first_token = blockIdx.y * kJunctionBlockTokens;
-  const int token = first_token + threadIdx.x / kSegmentThreads;
-  const int input = blockIdx.x * kFloatSegmentColumns + threadIdx.x % kSegmentThreads * 4;
+  const int token = first_token + threadIdx.x / kPartThreads;
+  const int input = blockIdx.x * kFloatPartColumns + threadIdx.x % kPartThreads * 4;
   const int to = input / scatter.width;
   const int column = input - to * scatter.width;
   wait_for_previous_kernel(args.stamp);
@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kStreamThreads, 2) scatter_project(const __gri
       const StreamColumns old(scatter.streams + token * inputs, column, scatter.width);
       x = scattered(scatter.mixing + token * kMixingStride, to, x, old);
     }
-    reinterpret_cast<float4*>(segment)[threadIdx.x] = x;
+    reinterpret_cast<float4*>(k_part)[threadIdx.x] = x;
     store_floats(args.new_streams + token * inputs + input, x);
     store_square_run(x, input, args.square_runs + token * (inputs / kSquareRun));
   }
@@ -98,32 +98,31 @@ __global__ void __launch_bounds__(kStreamThreads, 2) scatter_project(const __gri
   if (output >= kMixingWidth) return;
 #pragma unroll 1
   for (int i = 0; i < min(kJunctionBlockTokens, scatter.tokens - first_token); ++i) {
-    const float sum = segment_sum(weights, LaneColumns(&segment[i][lane_column], kFloatSegmentColumns));
-    if (lane_column == 0) args.segment_sums[((first_token + i) * gridDim.x + blockIdx.x) * kMixingWidth + output] = sum;
+    const float sum = part_sum(weights, LaneColumns(&k_part[i][lane_column], kFloatPartColumns));
+    if (lane_column == 0) args.part_sums[((first_token + i) * gridDim.x + blockIdx.x) * kMixingWidth + output] = sum;
   }
 }
 
 // Each block finishes the logits for itself, so the balancing of the matrix holds up only one of them.
-__global__ void __launch_bounds__(kStreamThreads, 4) fold_gather(const __grid_constant__ JunctionArgs args) {
-  __shared__ float span_sums[kFewFloatSpans * kMixingWidth];
+__global__ void __launch_bounds__(kResidualThreads, 4) reduce_gather(const __grid_constant__ JunctionArgs args) {
+  __shared__ float span_sums[kFloatGemvSpans * kMixingWidth];
   __shared__ float streams_scale;
   allow_next_kernel();
-  const StreamTarget& target = args.target;
+  const ResidualTarget& target = args.target;
   const int token = blockIdx.x;
   const int width = target.width;
   const int inputs = kStreams * width;
-  const int segments = inputs / kFloatSegmentColumns;
-  const int first_segment = threadIdx.x / kMixingWidth * kSpanSegments;
-  const float* sums =
-      args.segment_sums + (token * segments + first_segment) * kMixingWidth + threadIdx.x % kMixingWidth;
-  const int column = blockIdx.y == 0 ? width : (blockIdx.y - 1) * kStreamColumns + 4 * threadIdx.x;
+  const int k_parts = inputs / kFloatPartColumns;
+  const int first_part = threadIdx.x / kMixingWidth * kSpanParts;
+  const float* sums = args.part_sums + (token * k_parts + first_part) * kMixingWidth + threadIdx.x % kMixingWidth;
+  const int column = blockIdx.y == 0 ? width : (blockIdx.y - 1) * kResidualColumns + 4 * threadIdx.x;
   const float4 norm_weight = load_within(target.norm.weight, column, width);
   MixingLane mixing(args.mixing);
   wait_for_previous_kernel(args.stamp);
   const StreamColumns streams(args.new_streams + token * inputs, column, width);
-  if (threadIdx.x < kFewFloatSpans * kMixingWidth) {
-    span_sums[threadIdx.x] = span_sum(sums, kMixingWidth, segments - first_segment);
-  } else if (threadIdx.x >= kStreamThreads - 32) {
+  if (threadIdx.x < kFloatGemvSpans * kMixingWidth) {
+    span_sums[threadIdx.x] = span_sum(sums, kMixingWidth, k_parts - first_part);
+  } else if (threadIdx.x >= kResidualThreads - 32) {
     const float* runs = args.square_runs + token * (inputs / kSquareRun);
     const float scale = streams_inverse_rms(runs, width, args.mixing.norm_epsilon);
     if (threadIdx.x % 32 == 0) streams_scale = scale;
@@ -131,7 +130,7 @@ __global__ void __launch_bounds__(kStreamThreads, 4) fold_gather(const __grid_co
   __syncthreads();
   float logit = 0;
 #pragma unroll
-  for (int span = 0; span < kFewFloatSpans; ++span) logit += span_sums[span * kMixingWidth + mixing.entry];
+  for (int span = 0; span < kFloatGemvSpans; ++span) logit += span_sums[span * kMixingWidth + mixing.entry];
   mixing.set_logit(logit, streams_scale);
   if (blockIdx.y == 0) {
     if (threadIdx.x < 32) mixing.store(token);
@@ -139,7 +138,7 @@ __global__ void __launch_bounds__(kStreamThreads, 4) fold_gather(const __grid_co
   }
   float reads[kStreams];
   mixing.get_reads(reads);
-  store_stream(target, token, column, streams.add_to({}, reads), norm_weight, group_sums_of(target, token, nullptr));
+  store_residual(target, token, column, streams.add_to({}, reads), norm_weight, group_sums_of(target, token, nullptr));
   if (column >= width) return;
 #pragma unroll
   for (int i = 0; i < kStreams; ++i) {
@@ -152,6 +151,6 @@ __global__ void __launch_bounds__(kStreamThreads, 4) fold_gather(const __grid_co
 Kernel<ScatterArgs> scatter_streams_kernel() { return scatter_streams; }
 Kernel<GatherStreamsArgs> gather_streams_kernel() { return gather_streams; }
 Kernel<JunctionArgs> scatter_project_kernel() { return scatter_project; }
-Kernel<JunctionArgs> fold_gather_kernel() { return fold_gather; }
+Kernel<JunctionArgs> reduce_gather_kernel() { return reduce_gather; }
 
 }  // namespace lockstep::cuda

@@ -1,27 +1,27 @@
-// The small operations between products. A block works on one row.
+// The small operations between GEMMs. A block works on one row.
 #include "backend/cuda/residual/arguments.h"
 #include "backend/cuda/weights/tiles.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
-template <class Slab>
+template <class WeightTile>
 __global__ void embed(const __grid_constant__ EmbedArgs args) {
   wait_then_allow_next(args.stamp);
   const TokenId named = args.tokens[blockIdx.x];
   const TokenId token = named >= 0 ? named : args.drawn[-1 - named];
   const int lane = threadIdx.x % 32;
   if (lane / 4 != token % 8) return;
-  const bool lower = token % kSlabRows >= 8;
+  const bool lower = token % kTileRows >= 8;
   const float scale = args.row_terms[token].scale;
-  for (int index = threadIdx.x / 32; index < args.slabs_per_tile; index += blockDim.x / 32) {
-    Slab slab;
-    slab.load(args.slabs + (int64_t{token / kSlabRows} * args.slabs_per_tile + index) * Slab::kBytes, lane);
-    float* out = args.stream + (int64_t{blockIdx.x} * args.slabs_per_tile + index) * kSlabCols + lane % 4 * 2;
+  for (int index = threadIdx.x / 32; index < args.k_tiles; index += blockDim.x / 32) {
+    WeightTile tile;
+    tile.load(args.weight_tiles + (int64_t{token / kTileRows} * args.k_tiles + index) * WeightTile::kBytes, lane);
+    float* out = args.residual + (int64_t{blockIdx.x} * args.k_tiles + index) * kTileCols + lane % 4 * 2;
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       uint32_t fragment[4];
-      slab.expand(step, fragment);
+      tile.expand(step, fragment);
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint32_t pair = lower ? fragment[2 * half + 1] : fragment[2 * half];
@@ -31,24 +31,24 @@ __global__ void embed(const __grid_constant__ EmbedArgs args) {
   }
 }
 
-// Four finished outputs of a product that left its sums in planes.
-__device__ float4 fold_four(const Partials& partials, int token, int column) {
+// Four finished outputs of a GEMM that left its sums in planes.
+__device__ float4 reduce_four(const Partials& partials, int token, int column) {
   const float* first = partials.sums + int64_t{token} * partials.stride + column;
   const float4 low = load_four(&partials.row_terms[column].scale);
   const float4 high = load_four(&partials.row_terms[column + 2].scale);
   const float scale = partials.token_scales != nullptr ? partials.token_scales[token] : 1.0F;
-  float4 planes[kMaxSegments];
+  float4 planes[kMaxKParts];
 #pragma unroll
-  for (int plane = 0; plane < kMaxSegments; ++plane) {
+  for (int plane = 0; plane < kMaxKParts; ++plane) {
     if (plane < partials.planes) planes[plane] = load_four(first + int64_t{plane} * partials.tokens * partials.stride);
   }
   float4 sum = planes[0];
 #pragma unroll
-  for (int plane = 1; plane < kMaxSegments; ++plane) {
+  for (int plane = 1; plane < kMaxKParts; ++plane) {
     if (plane < partials.planes) sum = sum + planes[plane];
   }
-  return {finish_product(sum.x, {low.x, low.y}, scale), finish_product(sum.y, {low.z, low.w}, scale),
-          finish_product(sum.z, {high.x, high.y}, scale), finish_product(sum.w, {high.z, high.w}, scale)};
+  return {scale_and_bias(sum.x, {low.x, low.y}, scale), scale_and_bias(sum.y, {low.z, low.w}, scale),
+          scale_and_bias(sum.z, {high.x, high.y}, scale), scale_and_bias(sum.w, {high.z, high.w}, scale)};
 }
 
 // The weighted outputs of a token's experts, best first, then of the shared one.
@@ -82,15 +82,15 @@ __global__ void __launch_bounds__(1024) normalize(const __grid_constant__ Normal
     const bool live = column < args.width;
     float4 x = {};
     if (live) {
-      x = load_four(args.stream + row + column);
+      x = load_four(args.residual + row + column);
       const float4 weight = load_four(args.weight + column);
       if (args.partials.sums != nullptr || args.update != nullptr) {
         x = x + (args.update != nullptr ? load_four(args.update + row + column)
-                                        : widen(narrow(fold_four(args.partials, blockIdx.x, column))));
-        *reinterpret_cast<float4*>(args.stream + row + column) = x;
+                                        : widen(narrow(reduce_four(args.partials, blockIdx.x, column))));
+        *reinterpret_cast<float4*>(args.residual + row + column) = x;
       } else if (args.experts.choices != nullptr) {
         x = x + mix_four(args.experts, blockIdx.x, args.width, column);
-        *reinterpret_cast<float4*>(args.stream + row + column) = x;
+        *reinterpret_cast<float4*>(args.residual + row + column) = x;
       }
       store_four(args.normalized + row + column, x * weight);
     }
@@ -103,17 +103,17 @@ __global__ void __launch_bounds__(1024) normalize(const __grid_constant__ Normal
   if (threadIdx.x == 0) args.scales[blockIdx.x] = scale;
 }
 
-__global__ void fold(const __grid_constant__ FoldArgs args) {
+__global__ void split_k_reduce(const __grid_constant__ ReduceArgs args) {
   wait_then_allow_next(args.stamp);
   const int column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
   if (column >= args.outputs) return;
-  const float4 four = fold_four(args.partials, blockIdx.x, column);
+  const float4 four = reduce_four(args.partials, blockIdx.x, column);
   const float values[4] = {four.x, four.y, four.z, four.w};
   const int64_t first = int64_t{blockIdx.x} * args.out_stride + column;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     if (column + i >= args.outputs) break;
-    if (args.finish == Finish::kFloat) {
+    if (args.epilogue == Epilogue::kFloat) {
       static_cast<float*>(args.out)[first + i] = values[i];
     } else {
       static_cast<Bf16*>(args.out)[first + i] = round_to_bf16(values[i]);
@@ -196,12 +196,13 @@ __global__ void read_memory(const __grid_constant__ ReadArgs args) {
 }  // namespace
 
 Kernel<EmbedArgs> embed_kernel(Packing packing) {
-  return visit_slab(packing, []<class Slab>(Slab) -> Kernel<EmbedArgs> { return embed<Slab>; });
+  return visit_weight_tile(packing,
+                           []<class WeightTile>(WeightTile) -> Kernel<EmbedArgs> { return embed<WeightTile>; });
 }
 
 Kernel<MixArgs> mix_kernel() { return mix; }
 Kernel<NormalizeArgs> normalize_kernel() { return normalize; }
-Kernel<FoldArgs> fold_kernel() { return fold; }
+Kernel<ReduceArgs> split_k_reduce_kernel() { return split_k_reduce; }
 Kernel<SelectArgs> select_kernel() { return select_rows; }
 Kernel<JoinArgs> join_kernel() { return join; }
 Kernel<WidenArgs> widen_kernel() { return widen_rows; }

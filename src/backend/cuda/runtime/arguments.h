@@ -49,7 +49,7 @@ inline GateCurve gate_curve(const Gating& gating) {
 
 inline constexpr int kNormGroup = 16;
 
-// Normalised rows hold x * weight. The product that reads them applies 1 / rms, which is ready or is to be made
+// Normalised rows hold x * weight. The GEMM that reads them applies 1 / rms, which is ready or is to be made
 // from sums of squares. With neither, the factor is 1.
 struct TokenScales {
   const float* ready = nullptr;

@@ -104,10 +104,10 @@ __device__ inline float token_scale(const TokenScales& scales, int token, int la
 }
 
 __device__ inline const RowTerms* terms_at(const RowTerms* base, int place) {
-  return base + int64_t{place} * (kPanelAlignment / sizeof(RowTerms));
+  return base + int64_t{place} * (kSubmatrixAlignment / sizeof(RowTerms));
 }
 
-__device__ inline float finish_product(float sum, RowTerms row, float token_scale) {
+__device__ inline float scale_and_bias(float sum, RowTerms row, float token_scale) {
   return fmaf(sum * row.scale, token_scale, row.bias);
 }
 

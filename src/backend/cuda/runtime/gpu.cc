@@ -10,7 +10,7 @@
 namespace lockstep::cuda {
 namespace {
 
-// Two chains from different streams could each hold multiprocessors that the other waits for.
+// Two chains from different streams could each hold SMs that the other waits for.
 std::shared_ptr<Stream> process_stream(int device) {
   static std::mutex mutex;
   static std::map<int, std::weak_ptr<Stream>> shared;
@@ -29,16 +29,16 @@ Gpu::Gpu(int device, const BackendOptions& options) : device_(device), activatio
   name_ = properties.name;
   architecture_ = 10 * properties.major + properties.minor;
   shared_limit_ = static_cast<int>(properties.sharedMemPerBlockOptin);
-  machine_ = {.sms = options.planned_sms > 0 ? options.planned_sms : properties.multiProcessorCount,
-              .shared_bytes = shared_limit_,
-              .has_wgmma = architecture_ == 90,
-              .scratch_bytes = kPartialBytes};
+  features_ = {.sms = options.planned_sms > 0 ? options.planned_sms : properties.multiProcessorCount,
+               .shared_bytes = shared_limit_,
+               .has_wgmma = architecture_ == 90,
+               .partials_bytes = kPartialBytes};
   if (options.instruction_set == InstructionSet::kPortable) {
     // Plans and kernels are then those of an RTX 50.
-    machine_.has_wgmma = false;
-    machine_.shared_bytes = kLeastSharedBytes;
+    features_.has_wgmma = false;
+    features_.shared_bytes = kLeastSharedBytes;
   }
-  resident_blocks_ = std::min(machine_.sms, properties.multiProcessorCount);
+  resident_blocks_ = std::min(features_.sms, properties.multiProcessorCount);
   stream_ = process_stream(device);
   recording_stream_ = make_stream();
   partials_ = allocate(kPartialBytes);
@@ -57,11 +57,11 @@ void Gpu::copy(void* to, const void* from, int64_t bytes) const {
   if (bytes > 0) check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream()), "copying memory");
 }
 
-void Gpu::reserve_spill(int64_t bytes) {
-  if (bytes <= spill_.bytes()) return;
+void Gpu::reserve_workspace(int64_t bytes) {
+  if (bytes <= workspace_.bytes()) return;
   synchronize();
-  spill_ = {};
-  spill_ = allocate(bytes);
+  workspace_ = {};
+  workspace_ = allocate(bytes);
   invalidate_graphs();
 }
 
@@ -93,7 +93,7 @@ void Gpu::launch_erased(const void* kernel, const Grid& grid, void* args) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                shared_limit_ - static_cast<int>(facts.sharedSizeBytes)),
           "configuring a kernel");
-    // Kernels overlap on a multiprocessor only if they split its memory the same way.
+    // Kernels overlap on an SM only if they split its memory the same way.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
           "configuring a kernel");
   }
@@ -105,7 +105,7 @@ void Gpu::launch_erased(const void* kernel, const Grid& grid, void* args) {
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = stream(),
                                   .attrs = &overlap,
-                                  .numAttrs = std::exchange(chained_, true) ? 1U : 0U};
+                                  .numAttrs = std::exchange(may_overlap_, true) ? 1U : 0U};
   if (grid.x > 0 && grid.y > 0) check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
 }
 

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "backend/cuda/runtime/device.h"
-#include "backend/cuda/runtime/arguments.h"
 #include "backend/cuda/gemm/plan.h"
+#include "backend/cuda/runtime/arguments.h"
+#include "backend/cuda/runtime/device.h"
 #include "backend/cuda/runtime/handles.h"
 #include "backend/devices.h"
 
@@ -30,7 +30,7 @@ struct Label {
   double flops = 0;
 };
 
-// The card, its one stream, and the scratch memory that operations share.
+// The card, its one stream, and the the workspace that operations share.
 class Gpu {
  public:
   static constexpr int64_t kPartialBytes = int64_t{96} << 20;
@@ -41,11 +41,11 @@ class Gpu {
   Gpu(int device, const BackendOptions& options);
 
   int device() const { return device_; }
-  const Machine& machine() const { return machine_; }
+  const GpuFeatures& features() const { return features_; }
   const std::string& name() const { return name_; }
   int architecture() const { return architecture_; }
   int activation_bits() const { return activation_bits_; }
-  // How many blocks that each need a multiprocessor of their own a grid may have.
+  // How many blocks that each need an SM of their own a grid may have.
   int resident_blocks() const { return resident_blocks_; }
   cudaStream_t stream() const { return recording_ ? recording_stream_.get() : stream_->get(); }
   // Launches then go to a stream that no other thread uses.
@@ -62,20 +62,20 @@ class Gpu {
   }
   void copy(void* to, const void* from, int64_t bytes) const;
 
-  // Sums of split products and split attention.
+  // Sums of split GEMMs and split attention.
   float* partials() const { return partials_.as<float>(); }
   // Chains and routing share these, so every kernel leaves them zero.
   int32_t* counters() const { return counters_.as<int32_t>(); }
   // An operation's own intermediate rows or records.
-  const Buffer& spill() const { return spill_; }
-  void reserve_spill(int64_t bytes);
+  const Buffer& workspace() const { return workspace_; }
+  void reserve_workspace(int64_t bytes);
 
   // Counts the events after which recorded graphs may name freed memory.
   int generation() const { return generation_; }
   void invalidate_graphs() { ++generation_; }
 
   // Inside a step each kernel may start before the one ahead of it has ended. This stops the next from doing so.
-  void break_chain() { chained_ = false; }
+  void serialize_next_launch() { may_overlap_ = false; }
   template <class Args>
   void launch(Kernel<Args> kernel, const Grid& grid, Args args, Label label) {
     release_held();
@@ -106,7 +106,7 @@ class Gpu {
   void launch_erased(const void* kernel, const Grid& grid, void* args);
 
   int device_;
-  Machine machine_;
+  GpuFeatures features_;
   std::string name_;
   int architecture_ = 0;
   int activation_bits_;
@@ -119,9 +119,9 @@ class Gpu {
   const void* holder_ = nullptr;
   Buffer partials_;
   Buffer counters_;
-  Buffer spill_;
+  Buffer workspace_;
   int generation_ = 0;
-  bool chained_ = false;
+  bool may_overlap_ = false;
   std::set<const void*> configured_;
   uint64_t* stamps_ = nullptr;
   std::vector<Label> labels_;

@@ -37,7 +37,7 @@ std::vector<float> download_rows(Gpu& gpu, const DeviceRows& rows) {
   Buffer widened;
   if (rows.kind == RowsKind::kActivation) {
     widened = Buffer::on_device(int64_t{4} * rows.count * rows.stride());
-    gpu.break_chain();
+    gpu.serialize_next_launch();
     gpu.launch(widen_kernel(), {rows.count},
                WidenArgs{nullptr, rows.activations(), rows.token_scales, rows.stride(), widened.as<float>()},
                {"widen"});
@@ -63,7 +63,7 @@ double measure_read_rate(Gpu& gpu, int64_t free_bytes) {
   for (int pass = 0; pass < kPasses; ++pass) {
     // The second launch is timed, so that the first hides the cost of starting one.
     for (const Event* event : {&start, &end}) {
-      gpu.break_chain();
+      gpu.serialize_next_launch();
       gpu.launch(read_kernel(), {static_cast<int>(blocks), 1, kThreads},
                  ReadArgs{nullptr, memory.as(), memory.as<uint32_t>()}, {"read"});
       check(cudaEventRecord(event->get(), gpu.stream()), "measuring memory");

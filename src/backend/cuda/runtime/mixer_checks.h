@@ -24,13 +24,13 @@ inline void check_limit(int limit, const DeviceCache::Pool& pool) {
 
 inline void require_pages(StepRunner& runner, const DeviceCache& cache) {
   runner.require([&runner, &cache] {
-    if (!runner.image().has_pages) fail("a step lists too few pages for one of its sequences");
-    check_limit(runner.image().page_limit, cache.pages());
+    if (!runner.descriptor().has_pages) fail("a step lists too few pages for one of its sequences");
+    check_limit(runner.descriptor().page_limit, cache.pages());
   });
 }
 
 inline void require_slots(StepRunner& runner, const DeviceCache& cache) {
-  runner.require([&runner, &cache] { check_limit(runner.image().slot_limit, cache.slots()); });
+  runner.require([&runner, &cache] { check_limit(runner.descriptor().slot_limit, cache.slots()); });
 }
 
 }  // namespace lockstep::cuda

@@ -29,7 +29,7 @@ __device__ inline void wait_for_previous_kernel(uint64_t* stamp) {
   leave_stamp(stamp);
 }
 
-// For a short kernel between two products: the second starts to load weights when the first has left.
+// For a short kernel between two GEMMs: the second starts to load weights when the first has left.
 __device__ inline void wait_then_allow_next(uint64_t* stamp) {
   wait_for_previous_kernel(stamp);
   allow_next_kernel();
@@ -72,9 +72,9 @@ __device__ inline void barrier_arrive(uint32_t barrier, int arrivals = 1) {
 
 // An arrival can overtake the warp's earlier loads from shared memory, and TMA would then overwrite what they have yet
 // to read. This one, made by lane 0, waits for a word that depends on them all.
-__device__ inline void barrier_arrive_after(uint32_t witness, uint32_t barrier, int arrivals = 1) {
+__device__ inline void barrier_arrive_after(uint32_t dependency, uint32_t barrier, int arrivals = 1) {
   const uint32_t unknown_zero = gridDim.z - 1;
-  if ((witness & unknown_zero) == threadIdx.x % 32) barrier_arrive(barrier, arrivals);
+  if ((dependency & unknown_zero) == threadIdx.x % 32) barrier_arrive(barrier, arrivals);
 }
 
 __device__ inline void barrier_expect(uint32_t barrier, int bytes) {

@@ -10,7 +10,7 @@ namespace lockstep::cuda {
 namespace {
 
 int64_t scale_bytes(int capacity, int width) {
-  return (int64_t{capacity} + int64_t{kNarrowTokens} * ceil_div(width, kNormGroup)) * int64_t{sizeof(float)};
+  return (int64_t{capacity} + int64_t{kGemvTokens} * ceil_div(width, kNormGroup)) * int64_t{sizeof(float)};
 }
 
 template <class Shape, class Bytes>

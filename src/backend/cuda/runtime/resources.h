@@ -33,7 +33,7 @@ inline NormArgs norm_args(const Norm& norm, int width) { return {values_of(norm.
 class DeviceRows final : public Rows {
  public:
   DeviceRows(Gpu& gpu, RowsKind kind, int capacity, int width);
-  static int stride_for(int width) { return round_up(width, kSlabCols); }
+  static int stride_for(int width) { return round_up(width, kTileCols); }
   static int64_t bytes_for(RowsKind kind, int capacity, int width);
 
   int stride() const { return stride_for(width); }

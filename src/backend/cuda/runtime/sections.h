@@ -9,7 +9,7 @@
 
 namespace lockstep::cuda {
 
-// An array inside the image.
+// An array inside the descriptor.
 struct Section {
   int offset = 0;  // in 32-bit words
   int count = 0;

@@ -16,7 +16,7 @@ int limit_of(std::span<const int32_t> numbers) {
   return static_cast<int>(std::min<uint32_t>(limit, INT32_MAX));
 }
 
-void survey(const Step& step, StepImage& image) {
+void survey(const Step& step, StepDescriptor& descriptor) {
   int next_row = 0;
   for (const StepSequence& sequence : step.sequences) {
     if (sequence.first_row != next_row || sequence.rows < 1 || sequence.kept < 0 || sequence.kept > kMaxTentative ||
@@ -26,18 +26,18 @@ void survey(const Step& step, StepImage& image) {
     }
     next_row += sequence.rows;
     const int pages = ceil_div(sequence.position + sequence.rows, kPageTokens);
-    image.has_pages &= sequence.first_page >= 0 && sequence.first_page + pages <= std::ssize(step.pages);
-    image.slot_limit = std::max(image.slot_limit, limit_of({&sequence.state_slot, 1}));
+    descriptor.has_pages &= sequence.first_page >= 0 && sequence.first_page + pages <= std::ssize(step.pages);
+    descriptor.slot_limit = std::max(descriptor.slot_limit, limit_of({&sequence.state_slot, 1}));
   }
   if (!step.sequences.empty() && next_row != std::ssize(step.tokens)) {
     fail("a step's sequences cover {} of its {} tokens", next_row, step.tokens.size());
   }
   for (const TokenId token : step.tokens) {
-    int& limit = token < 0 ? image.drawn_limit : image.token_limit;
+    int& limit = token < 0 ? descriptor.drawn_limit : descriptor.token_limit;
     limit = std::max(limit, token < 0 ? -token : limit_of({&token, 1}));
   }
-  image.page_limit = limit_of(step.pages);
-  image.source_row_limit = limit_of(step.source_rows);
+  descriptor.page_limit = limit_of(step.pages);
+  descriptor.source_row_limit = limit_of(step.source_rows);
 }
 
 std::vector<StepOutput> outputs_in_pool(const Step& step) {
@@ -54,7 +54,7 @@ std::vector<StepOutput> outputs_in_pool(const Step& step) {
 
 }  // namespace
 
-std::vector<int> StepImage::layout() const {
+std::vector<int> StepDescriptor::layout() const {
   std::vector<int> layout = {static_cast<int>(words.size()),
                              tokens.count,
                              source_rows.count,
@@ -66,28 +66,29 @@ std::vector<int> StepImage::layout() const {
   return layout;
 }
 
-StepImage make_step_image(const Step& step, const Geometries& geometries, const Machine& machine) {
-  StepImage image;
-  survey(step, image);
-  std::vector<int32_t>& words = image.words;
-  image.tokens = append(words, step.tokens);
-  image.source_rows = append(words, step.source_rows);
-  image.outputs = append(words, outputs_in_pool(step));
+StepDescriptor make_step_descriptor(const Step& step, const Geometries& geometries, const GpuFeatures& features) {
+  StepDescriptor descriptor;
+  survey(step, descriptor);
+  std::vector<int32_t>& words = descriptor.words;
+  descriptor.tokens = append(words, step.tokens);
+  descriptor.source_rows = append(words, step.source_rows);
+  descriptor.outputs = append(words, outputs_in_pool(step));
   const DeltaWork delta = plan_delta(step);
-  image.delta_runs = append(words, delta.runs);
-  for (const DeltaRun& run : delta.runs) image.short_delta_runs += run.first_record < 0 ? 1 : 0;
-  image.delta_records = append(words, delta.records);
+  descriptor.delta_runs = append(words, delta.runs);
+  for (const DeltaRun& run : delta.runs) descriptor.decode_delta_runs += run.first_record < 0 ? 1 : 0;
+  descriptor.delta_records = append(words, delta.records);
   for (const auto& one : geometries.attention) {
-    if (image.has_pages || one.window > 0) image.attention[one] = append_attention(words, step, one, machine);
+    if (descriptor.has_pages || one.window > 0)
+      descriptor.attention[one] = append_attention(words, step, one, features);
   }
-  if (image.has_pages) {
-    for (const auto& one : geometries.latent) image.latent[one] = append_latent(words, step, one, machine);
+  if (descriptor.has_pages) {
+    for (const auto& one : geometries.latent) descriptor.latent[one] = append_latent(words, step, one, features);
   }
-  image.pool = append(words, step.pages);
+  descriptor.pool = append(words, step.pages);
   append(words, step.edits, 1);
   append(words, step.masks, 1);
   words.resize(std::bit_ceil(std::max(words.size(), kLeastWords)));
-  return image;
+  return descriptor;
 }
 
 }  // namespace lockstep::cuda

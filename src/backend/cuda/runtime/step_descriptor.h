@@ -19,14 +19,14 @@ struct Geometries {
 };
 
 // Everything that kernels need to know about a step, in one block that goes to the GPU with a single copy.
-struct StepImage {
+struct StepDescriptor {
   std::vector<int32_t> words;
   Section tokens;
   Section source_rows;
   Section outputs;
   Section delta_runs;
   Section delta_records;
-  int short_delta_runs = 0;  // those without records
+  int decode_delta_runs = 0;  // those without records
   std::map<AttentionGeometry, AttentionSections> attention;
   std::map<LatentGeometry, LatentSections> latent;
   // Pages, then edits and masks. It comes last, so that no section's place depends on its length.
@@ -45,6 +45,6 @@ struct StepImage {
 };
 
 // Fails on a step that contradicts itself.
-StepImage make_step_image(const Step& step, const Geometries& geometries, const Machine& machine);
+StepDescriptor make_step_descriptor(const Step& step, const Geometries& geometries, const GpuFeatures& features);
 
 }  // namespace lockstep::cuda

@@ -13,17 +13,17 @@ constexpr int kMaxOutputs = 1 << 16;
 constexpr size_t kMaxRecordings = 512;
 constexpr int64_t kLeastBufferBytes = 1 << 20;
 // Allocated at the start, so that no request can run the device out of memory.
-constexpr int64_t kDeviceImageWords = 8 << 20;
+constexpr int64_t kDeviceDescriptorWords = 8 << 20;
 
 }  // namespace
 
 StepRunner::StepRunner(Gpu& gpu)
     : gpu_(gpu),
-      device_image_(Buffer::on_device(4 * kDeviceImageWords)),
+      device_descriptor_(Buffer::on_device(4 * kDeviceDescriptorWords)),
       drawn_(gpu.allocate(kMaxOutputs * int64_t{sizeof(TokenId)})) {
-  for (Flight& flight : flights_) {
-    flight.done = make_event();
-    flight.stamps = Buffer::on_device(Gpu::kMaxStamps * int64_t{sizeof(uint64_t)});
+  for (InFlight& in_flight : in_flight_) {
+    in_flight.done = make_event();
+    in_flight.stamps = Buffer::on_device(Gpu::kMaxStamps * int64_t{sizeof(uint64_t)});
   }
 }
 
@@ -38,8 +38,9 @@ const Step& StepRunner::step() const {
 }
 
 const int32_t* StepRunner::sampling_pool() const {
-  const Buffer& whole = std::ssize(image_.words) > kDeviceImageWords ? flight().image : device_image_;
-  return whole.as<int32_t>() + image_.pool.offset;
+  const Buffer& whole =
+      std::ssize(descriptor_.words) > kDeviceDescriptorWords ? in_flight().descriptor : device_descriptor_;
+  return whole.as<int32_t>() + descriptor_.pool.offset;
 }
 
 void StepRunner::reserve_pinned(Buffer& buffer, int64_t bytes) {
@@ -50,26 +51,26 @@ void StepRunner::reserve_pinned(Buffer& buffer, int64_t bytes) {
   gpu_.invalidate_graphs();
 }
 
-void StepRunner::prepare_flight() {
-  Flight& next = flight();
-  const int64_t image_bytes = std::ssize(image_.words) * 4;
-  next.outputs = image_.outputs.count;
+void StepRunner::fill_in_flight() {
+  InFlight& next = in_flight();
+  const int64_t descriptor_bytes = std::ssize(descriptor_.words) * 4;
+  next.outputs = descriptor_.outputs.count;
   next.kept_vocabulary = 0;
   if (next.outputs > kMaxOutputs) fail("a step has {} outputs; the limit is {}", next.outputs, kMaxOutputs);
-  if (image_.drawn_limit > drawn_count_) fail("the previous step had no output {}", image_.drawn_limit - 1);
-  if (image_.pool.offset + image_.pool.count > kDeviceImageWords) {
-    fail("a step names {} pages, too many for the GPU; lower --max-sequences or --context", image_.pool.count);
+  if (descriptor_.drawn_limit > drawn_count_) fail("the previous step had no output {}", descriptor_.drawn_limit - 1);
+  if (descriptor_.pool.offset + descriptor_.pool.count > kDeviceDescriptorWords) {
+    fail("a step names {} pages, too many for the GPU; lower --max-sequences or --context", descriptor_.pool.count);
   }
-  reserve_pinned(next.image, image_bytes);
+  reserve_pinned(next.descriptor, descriptor_bytes);
   reserve_pinned(next.samples, next.outputs * int64_t{sizeof(Sample)});
-  std::memcpy(next.image.as(), image_.words.data(), image_bytes);
+  std::memcpy(next.descriptor.as(), descriptor_.words.data(), descriptor_bytes);
   std::fill_n(next.samples.as<Sample>(), next.outputs, Sample{});
 }
 
 void StepRunner::launch(const Step& step, int program_id, const std::function<void()>& program) {
   if (launched_ - collected_ == 2) fail("a third step was launched before the first was collected");
-  image_ = make_step_image(step, geometries_, gpu_.machine());
-  prepare_flight();
+  descriptor_ = make_step_descriptor(step, geometries_, gpu_.features());
+  fill_in_flight();
   step_ = &step;
   try {
     dispatch(program_id, program);
@@ -77,25 +78,25 @@ void StepRunner::launch(const Step& step, int program_id, const std::function<vo
     step_ = nullptr;
     gpu_.drop_held();
     gpu_.end_labels();
-    // What was launched before the failure may still read this flight's image.
+    // What was launched before the failure may still read this flight's descriptor.
     cudaStreamSynchronize(gpu_.stream());
     throw;
   }
   step_ = nullptr;
-  check(cudaEventRecord(flight().done.get(), gpu_.stream()), "launching a step");
-  drawn_count_ = flight().outputs;
+  check(cudaEventRecord(in_flight().done.get(), gpu_.stream()), "launching a step");
+  drawn_count_ = in_flight().outputs;
   ++launched_;
 }
 
 void StepRunner::dispatch(int program_id, const std::function<void()>& program) {
-  // A step with a long run outlasts its launches, and its shape seldom comes again.
-  const bool short_runs = std::all_of(step_->sequences.begin(), step_->sequences.end(),
-                                      [](const StepSequence& sequence) { return sequence.rows <= kShortRunTokens; });
-  if (program_id == 0 || !short_runs) return enqueue(program);
+  // A step with a prefill run outlasts its launches, and its shape seldom comes again.
+  const bool decodes = std::all_of(step_->sequences.begin(), step_->sequences.end(),
+                                   [](const StepSequence& sequence) { return sequence.rows <= kDecodeRunTokens; });
+  if (program_id == 0 || !decodes) return enqueue(program);
   if (recorded_generation_ != gpu_.generation() || recordings_.size() > kMaxRecordings) recordings_.clear();
   recorded_generation_ = gpu_.generation();
 
-  std::vector<int> key = image_.layout();
+  std::vector<int> key = descriptor_.layout();
   key.insert(key.end(), {program_id, static_cast<int>(launched_ % 2), step_->keep_logits ? 1 : 0, profiling_ ? 1 : 0});
   const auto found = recordings_.find(key);
   if (found == recordings_.end()) {
@@ -107,24 +108,25 @@ void StepRunner::dispatch(int program_id, const std::function<void()>& program) 
   Recording& recording = found->second;
   if (recording.graph == nullptr) record(recording, program);
   for (const auto& work : recording.host_work) work();
-  if (profiling_) flight().labels = recording.labels;
+  if (profiling_) in_flight().labels = recording.labels;
   check(cudaGraphLaunch(recording.graph.get(), gpu_.stream()), "launching a step");
   ++replayed_;
 }
 
 void StepRunner::enqueue(const std::function<void()>& program) {
   host_work_.clear();
-  if (profiling_) gpu_.begin_labels(flight().stamps.as<uint64_t>());
-  const int64_t units = std::min(std::ssize(image_.words), kDeviceImageWords) / 4;
-  gpu_.break_chain();
+  if (profiling_) gpu_.begin_labels(in_flight().stamps.as<uint64_t>());
+  const int64_t units = std::min(std::ssize(descriptor_.words), kDeviceDescriptorWords) / 4;
+  gpu_.serialize_next_launch();
   gpu_.launch(copy_kernel(), {static_cast<int>(std::min<int64_t>(units / 256, 256))},
-              CopyArgs{.from = flight().image.as(), .to = device_image_.as(), .units = units}, {"fetch step"});
-  // Later kernels read the image before they wait.
-  gpu_.break_chain();
+              CopyArgs{.from = in_flight().descriptor.as(), .to = device_descriptor_.as(), .units = units},
+              {"fetch step"});
+  // Later kernels read the descriptor before they wait.
+  gpu_.serialize_next_launch();
   program();
   gpu_.release_held();
   if (profiling_) gpu_.launch(copy_kernel(), {}, CopyArgs{}, {});
-  flight().labels = gpu_.end_labels();
+  in_flight().labels = gpu_.end_labels();
 }
 
 void StepRunner::record(Recording& recording, const std::function<void()>& program) {
@@ -144,12 +146,12 @@ void StepRunner::record(Recording& recording, const std::function<void()>& progr
   const Owned<cudaGraph_t, cudaGraphDestroy> owner(captured);
   cudaGraphExec_t graph = nullptr;
   check(cudaGraphInstantiate(&graph, captured), "recording a step");
-  recording = {Graph(graph), std::move(host_work_), flight().labels};
+  recording = {Graph(graph), std::move(host_work_), in_flight().labels};
 }
 
 StepResult StepRunner::collect() {
   if (collected_ == launched_) fail("there is no step to collect");
-  const Flight& oldest = flights_.at(collected_++ % 2);
+  const InFlight& oldest = in_flight_.at(collected_++ % 2);
   check(cudaEventSynchronize(oldest.done.get()), "running a step");
   if (profiling_) add_to_profile(oldest);
   const Sample* samples = oldest.samples.as<Sample>();
@@ -159,9 +161,9 @@ StepResult StepRunner::collect() {
 
 float* StepRunner::kept_logits(int vocabulary) {
   if (!step().keep_logits) return nullptr;
-  reserve_pinned(flight().logits, int64_t{flight().outputs} * vocabulary * 4);
-  require([this, vocabulary] { flight().kept_vocabulary = vocabulary; });
-  return flight().logits.as<float>();
+  reserve_pinned(in_flight().logits, int64_t{in_flight().outputs} * vocabulary * 4);
+  require([this, vocabulary] { in_flight().kept_vocabulary = vocabulary; });
+  return in_flight().logits.as<float>();
 }
 
 void StepRunner::require(const std::function<void()>& check) {
@@ -180,12 +182,12 @@ void StepRunner::will_write(Rows& rows, int count, int width, const TokenScales&
 }
 
 // A kernel's time runs from when its inputs were ready to when the next one's were.
-void StepRunner::add_to_profile(const Flight& flight) {
-  std::vector<uint64_t> stamps(flight.labels.size());
-  check(cudaMemcpy(stamps.data(), flight.stamps.as(), stamps.size() * sizeof(uint64_t), cudaMemcpyDefault),
+void StepRunner::add_to_profile(const InFlight& in_flight) {
+  std::vector<uint64_t> stamps(in_flight.labels.size());
+  check(cudaMemcpy(stamps.data(), in_flight.stamps.as(), stamps.size() * sizeof(uint64_t), cudaMemcpyDefault),
         "profiling");
   for (size_t i = 0; i + 1 < stamps.size(); ++i) {
-    const Label& label = flight.labels[i];
+    const Label& label = in_flight.labels[i];
     auto entry = std::find_if(profile_.begin(), profile_.end(),
                               [&](const OperationTime& time) { return time.name == label.name; });
     if (entry == profile_.end()) entry = profile_.insert(entry, {label.name});

@@ -5,8 +5,8 @@
 #include <map>
 #include <vector>
 
-#include "backend/cuda/runtime/step_descriptor.h"
 #include "backend/cuda/runtime/resources.h"
+#include "backend/cuda/runtime/step_descriptor.h"
 
 namespace lockstep::cuda {
 
@@ -25,15 +25,15 @@ class StepRunner {
 
   // What follows is for operations, inside a program.
   const Step& step() const;
-  const StepImage& image() const { return image_; }
+  const StepDescriptor& descriptor() const { return descriptor_; }
   template <class T>
   const T* on_device(Section section) const {
-    return reinterpret_cast<const T*>(device_image_.as<int32_t>() + section.offset);
+    return reinterpret_cast<const T*>(device_descriptor_.as<int32_t>() + section.offset);
   }
   // The pool, with the edits and masks. Where those outgrow the device's copy, sampling reads them from the host.
   const int32_t* sampling_pool() const;
   TokenId* drawn() const { return drawn_.as<TokenId>(); }
-  Sample* samples() const { return flight().samples.as<Sample>(); }
+  Sample* samples() const { return in_flight().samples.as<Sample>(); }
   // Null unless the step keeps its logits.
   float* kept_logits(int vocabulary);
 
@@ -44,8 +44,8 @@ class StepRunner {
 
  private:
   // Pinned memory that kernels read and write directly, which spares a step two trips through the copy engine.
-  struct Flight {
-    Buffer image;
+  struct InFlight {
+    Buffer descriptor;
     Buffer samples;
     Buffer logits;
     Buffer stamps;
@@ -61,26 +61,26 @@ class StepRunner {
     std::vector<Label> labels;
   };
 
-  const Flight& flight() const { return flights_.at(launched_ % 2); }
-  Flight& flight() { return flights_.at(launched_ % 2); }
+  const InFlight& in_flight() const { return in_flight_.at(launched_ % 2); }
+  InFlight& in_flight() { return in_flight_.at(launched_ % 2); }
   void reserve_pinned(Buffer& buffer, int64_t bytes);
-  void prepare_flight();
+  void fill_in_flight();
   void dispatch(int program_id, const std::function<void()>& program);
   void enqueue(const std::function<void()>& program);
   void record(Recording& recording, const std::function<void()>& program);
-  void add_to_profile(const Flight& flight);
+  void add_to_profile(const InFlight& in_flight);
 
   Gpu& gpu_;
   Geometries geometries_;
-  std::array<Flight, 2> flights_;
+  std::array<InFlight, 2> in_flight_;
   int64_t launched_ = 0;
   int64_t collected_ = 0;
-  Buffer device_image_;
+  Buffer device_descriptor_;
   Buffer drawn_;
   int drawn_count_ = 0;
 
   const Step* step_ = nullptr;
-  StepImage image_;
+  StepDescriptor descriptor_;
   std::vector<std::function<void()>> host_work_;
   std::map<std::vector<int>, Recording> recordings_;
   int recorded_generation_ = 0;

@@ -1,4 +1,4 @@
-// Hopper's asynchronous tensor-core product, with A from registers and B from shared memory.
+// Hopper's asynchronous tensor-core GEMM, with A from registers and B from shared memory.
 #pragma once
 
 #include <cstdint>

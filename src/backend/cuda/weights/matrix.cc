@@ -20,30 +20,30 @@ int64_t plane_row_bytes(const MatrixView& part) {
   return row_bytes(part.scales.type, ceil_div(part.cols, part.scales.block_cols));
 }
 
-std::vector<RowTerms> row_terms_of(const MatrixSource& source, const Panel& panel) {
-  const bool mini_float = panel.shape.packing == Packing::kFp8 || panel.shape.packing == Packing::kNvfp4;
-  std::vector<RowTerms> terms(panel.padded_rows());
+std::vector<RowTerms> row_terms_of(const MatrixSource& source, const Submatrix& sub) {
+  const bool mini_float = sub.shape.packing == Packing::kFp8 || sub.shape.packing == Packing::kNvfp4;
+  std::vector<RowTerms> terms(sub.padded_rows());
   int stacked = 0;
-  for (int index = 0; index < panel.parts; ++index) {
-    const MatrixView& part = source.parts[panel.first_part + index];
+  for (int index = 0; index < sub.parts; ++index) {
+    const MatrixView& part = source.parts[sub.first_part + index];
     for (int row = 0; row < part.rows; ++row, ++stacked) {
       const float own_scale = scales_whole_rows(part) ? plane_scale(part, row, 0) : 1.0F;
-      terms[panel.gated ? row / 8 * kSlabRows + 8 * index + row % 8 : stacked] = {
+      terms[sub.gated ? row / 8 * kTileRows + 8 * index + row % 8 : stacked] = {
           part.tensor_scale * own_scale * (mini_float ? kMiniFloatGain : 1.0F),
-          source.bias.empty() ? 0.0F : source.bias[panel.first_output + stacked]};
+          source.bias.empty() ? 0.0F : source.bias[sub.first_output + stacked]};
     }
   }
   return terms;
 }
 
-std::vector<BlockScale> block_scales_of(const MatrixSource& source, const Panel& panel) {
-  std::vector<BlockScale> scales(panel.blocks());
-  const int blocks = panel.shape.slabs / 2;
+std::vector<BlockScale> block_scales_of(const MatrixSource& source, const Submatrix& sub) {
+  std::vector<BlockScale> scales(sub.blocks());
+  const int blocks = sub.shape.k_tiles / 2;
   int stacked = 0;
-  for (int index = 0; index < panel.parts && !scales.empty(); ++index) {
-    const MatrixView& part = source.parts[panel.first_part + index];
+  for (int index = 0; index < sub.parts && !scales.empty(); ++index) {
+    const MatrixView& part = source.parts[sub.first_part + index];
     for (int row = 0; row < part.rows && plane_row_bytes(part) > 0; row += 8) {
-      const int eighth = panel.gated ? row / 8 * 2 + index : (stacked + row) / 8;
+      const int eighth = sub.gated ? row / 8 * 2 + index : (stacked + row) / 8;
       for (int block = 0; block < blocks; ++block) {
         BlockScale& scale = scales[int64_t{eighth / 2} * blocks + block];
         (eighth % 2 == 0 ? scale.upper : scale.lower) = plane_scale(part, row, block * kFp8BlockCols);
@@ -61,45 +61,45 @@ std::string numerics_suffix(const InputRule& rule) {
   return fmt::format("-a{}{}", rule.activation_bits, rule.has_wgmma ? "" : "-mma");
 }
 
-PackedPanel panel_at(const Panel& panel, uint8_t* address) {
-  return {panel, address, reinterpret_cast<RowTerms*>(address + panel.terms_offset()),
-          reinterpret_cast<BlockScale*>(address + panel.block_scales_offset())};
+PackedSubmatrix submatrix_at(const Submatrix& sub, uint8_t* address) {
+  return {sub, address, reinterpret_cast<RowTerms*>(address + sub.terms_offset()),
+          reinterpret_cast<BlockScale*>(address + sub.block_scales_offset())};
 }
 
 Packer::Packer(Gpu& gpu) : gpu_(gpu), device_(Buffer::on_device(kStageBytes)) {
   for (Stage& stage : stages_) stage = {Buffer::pinned(kStageBytes), make_event()};
 }
 
-void Packer::pack(const MatrixSource& source, const PackedPanel& panel) {
-  const std::span parts = std::span(source.parts).subspan(panel.first_part, panel.parts);
+void Packer::pack(const MatrixSource& source, const PackedSubmatrix& sub) {
+  const std::span parts = std::span(source.parts).subspan(sub.first_part, sub.parts);
   int64_t most_row_bytes = 0;
   for (const MatrixView& part : parts) {
     most_row_bytes = std::max(most_row_bytes, row_bytes(part.type, part.cols) + plane_row_bytes(part));
   }
-  const int64_t fitting_tiles = (kStageBytes - 2 * kMaxPackSources * kAlignment) / (most_row_bytes * kSlabRows) - 1;
+  const int64_t fitting_tiles = (kStageBytes - 2 * kMaxPackSources * kAlignment) / (most_row_bytes * kTileRows) - 1;
   if (fitting_tiles < 1) fail("the CUDA back end cannot load a matrix {} values wide", parts[0].cols);
   const int step = static_cast<int>(std::min<int64_t>(fitting_tiles, 1 << 15));
-  for (int first = 0; first < panel.shape.row_tiles; first += step) {
-    pack_tiles(parts, panel, first, std::min(step, panel.shape.row_tiles - first));
+  for (int first = 0; first < sub.shape.row_tiles; first += step) {
+    pack_tiles(parts, sub, first, std::min(step, sub.shape.row_tiles - first));
   }
-  const std::vector<RowTerms> terms = row_terms_of(source, panel);
-  gpu_.copy(panel.row_terms, terms.data(), std::ssize(terms) * int64_t{sizeof(RowTerms)});
-  const std::vector<BlockScale> scales = block_scales_of(source, panel);
-  gpu_.copy(panel.block_scales, scales.data(), std::ssize(scales) * int64_t{sizeof(BlockScale)});
+  const std::vector<RowTerms> terms = row_terms_of(source, sub);
+  gpu_.copy(sub.row_terms, terms.data(), std::ssize(terms) * int64_t{sizeof(RowTerms)});
+  const std::vector<BlockScale> scales = block_scales_of(source, sub);
+  gpu_.copy(sub.block_scales, scales.data(), std::ssize(scales) * int64_t{sizeof(BlockScale)});
   for (const MatrixView& part : parts) release_pages(part);
 }
 
-void Packer::pack_tiles(std::span<const MatrixView> parts, const PackedPanel& panel, int first_tile, int tiles) {
+void Packer::pack_tiles(std::span<const MatrixView> parts, const PackedSubmatrix& sub, int first_tile, int tiles) {
   turn_ ^= 1;
   staged_ = 0;
   const Stage& stage = stages_.at(turn_);
   check(cudaEventSynchronize(stage.uploaded.get()), "loading weights");
-  PackArgs args{.gated = panel.gated,
-                .saturates = panel.input == InputType::kFp8,
-                .slabs = panel.slabs,
+  PackArgs args{.gated = sub.gated,
+                .saturates = sub.input == InputType::kFp8,
+                .weight_tiles = sub.weight_tiles,
                 .first_row_tile = first_tile,
-                .slabs_per_tile = panel.shape.slabs};
-  const int tile_rows = panel.gated ? 8 : kSlabRows;
+                .k_tiles = sub.shape.k_tiles};
+  const int tile_rows = sub.gated ? 8 : kTileRows;
   int part_start = 0;
   for (const MatrixView& part : parts) {
     const int first = std::max(first_tile * tile_rows - part_start, 0);
@@ -109,12 +109,12 @@ void Packer::pack_tiles(std::span<const MatrixView> parts, const PackedPanel& pa
       staged = stage_rows(part, first, end - first);
       staged.first_row = part_start + first;
     }
-    if (!panel.gated) part_start += part.rows;
+    if (!sub.gated) part_start += part.rows;
   }
   gpu_.copy(device_.as(), stage.host.as(), staged_);
   check(cudaEventRecord(stage.uploaded.get(), gpu_.stream()), "loading weights");
-  gpu_.break_chain();
-  gpu_.launch(pack_kernel(panel.shape.packing), {ceil_div(panel.shape.slabs, kPackWarps), tiles, 32 * kPackWarps}, args,
+  gpu_.serialize_next_launch();
+  gpu_.launch(pack_kernel(sub.shape.packing), {ceil_div(sub.shape.k_tiles, kPackWarps), tiles, 32 * kPackWarps}, args,
               {"pack"});
 }
 
@@ -149,23 +149,23 @@ const uint8_t* Packer::stage_bytes(const uint8_t* bytes, int64_t count) {
 
 DeviceMatrix::DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source, const InputRule& rule)
     : gated(source.gated), dependency_(gpu) {
-  const std::vector<Panel> planned = plan_panels(source, rule);
+  const std::vector<Submatrix> planned = plan_submatrices(source, rule);
   inputs = source.parts[0].cols;
   outputs = gated ? planned[0].outputs : planned.back().first_output + planned.back().outputs;
   int64_t bytes = 0;
-  for (const Panel& panel : planned) bytes += panel.bytes();
+  for (const Submatrix& sub : planned) bytes += sub.bytes();
   memory_ = Buffer::on_device(bytes);
   uint8_t* next = memory_.as();
-  for (const Panel& panel : planned) {
-    panels.push_back(panel_at(panel, next));
-    packer.pack(source, panels.back());
-    next += panel.bytes();
+  for (const Submatrix& sub : planned) {
+    submatrices.push_back(submatrix_at(sub, next));
+    packer.pack(source, submatrices.back());
+    next += sub.bytes();
   }
 }
 
 int64_t DeviceMatrix::bytes_for(const MatrixSource& source, const InputRule& rule) {
   int64_t bytes = 0;
-  for (const Panel& panel : plan_panels(source, rule)) bytes += panel.bytes();
+  for (const Submatrix& sub : plan_submatrices(source, rule)) bytes += sub.bytes();
   return allocated_bytes(bytes);
 }
 

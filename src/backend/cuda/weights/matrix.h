@@ -3,21 +3,21 @@
 #include <array>
 #include <vector>
 
-#include "backend/cuda/weights/pack_arguments.h"
-#include "backend/cuda/weights/matrix_plan.h"
 #include "backend/cuda/runtime/resources.h"
+#include "backend/cuda/weights/matrix_plan.h"
+#include "backend/cuda/weights/pack_arguments.h"
 
 namespace lockstep::cuda {
 
-struct PackedPanel : Panel {
-  uint8_t* slabs = nullptr;
+struct PackedSubmatrix : Submatrix {
+  uint8_t* weight_tiles = nullptr;
   RowTerms* row_terms = nullptr;
   BlockScale* block_scales = nullptr;
 };
 
-PackedPanel panel_at(const Panel& panel, uint8_t* address);
+PackedSubmatrix submatrix_at(const Submatrix& sub, uint8_t* address);
 
-inline InputRule input_rule(const Gpu& gpu) { return {gpu.activation_bits(), gpu.machine().has_wgmma}; }
+inline InputRule input_rule(const Gpu& gpu) { return {gpu.activation_bits(), gpu.features().has_wgmma}; }
 // What the rule adds to the name of the numerics.
 std::string numerics_suffix(const InputRule& rule);
 
@@ -26,7 +26,7 @@ class Packer {
  public:
   static constexpr int64_t kStageBytes = int64_t{32} << 20;
   explicit Packer(Gpu& gpu);
-  void pack(const MatrixSource& source, const PackedPanel& panel);
+  void pack(const MatrixSource& source, const PackedSubmatrix& sub);
 
  private:
   struct Stage {
@@ -34,7 +34,7 @@ class Packer {
     Event uploaded;
   };
 
-  void pack_tiles(std::span<const MatrixView> parts, const PackedPanel& panel, int first_tile, int tiles);
+  void pack_tiles(std::span<const MatrixView> parts, const PackedSubmatrix& sub, int first_tile, int tiles);
   PackSource stage_rows(const MatrixView& part, int first, int count);
   const uint8_t* stage_bytes(const uint8_t* bytes, int64_t count);
 
@@ -50,7 +50,7 @@ class DeviceMatrix final : public Matrix {
   DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source, const InputRule& rule = {});
   static int64_t bytes_for(const MatrixSource& source, const InputRule& rule = {});
 
-  std::vector<PackedPanel> panels;
+  std::vector<PackedSubmatrix> submatrices;
   int inputs = 0;
   int outputs = 0;
   bool gated = false;

@@ -9,12 +9,12 @@ void check_source(const MatrixSource& source) {
   for (const MatrixView& part : source.parts) {
     if (part.rows < 1 || part.cols != source.parts[0].cols)
       fail("the parts of a matrix differ in width, or one is empty");
-    if (part.cols < 1 || part.cols % kSlabCols != 0) {
-      fail("the CUDA back end needs matrix widths that are multiples of {}, not {}; use --device cpu", kSlabCols,
+    if (part.cols < 1 || part.cols % kTileCols != 0) {
+      fail("the CUDA back end needs matrix widths that are multiples of {}, not {}; use --device cpu", kTileCols,
            part.cols);
     }
     const ScalePlane& plane = part.scales;
-    if (part.type == DType::kFp8 && plane.data != nullptr && plane.block_cols % kSlabCols != 0) {
+    if (part.type == DType::kFp8 && plane.data != nullptr && plane.block_cols % kTileCols != 0) {
       fail("the CUDA back end cannot run FP8 scales that cover {} columns each", plane.block_cols);
     }
     rows += part.rows;
@@ -39,51 +39,51 @@ InputType input_type(const MatrixView& part, int activation_bits) {
   return packing == Packing::kFp8 && activation_bits <= 8 && scales_fit ? InputType::kFp8 : InputType::kBf16;
 }
 
-Panel start_panel(const MatrixView& part, const InputRule& rule) {
-  Panel panel{.shape = {packing_for(part.type), 0, part.cols / kSlabCols},
-              .input = input_type(part, rule.activation_bits),
-              .inputs = part.cols};
-  if (panel.input == InputType::kNvfp4 && !rule.has_wgmma) panel.shape.packing = Packing::kNativeNvfp4;
-  if (panel.input == InputType::kFp8 && rule.has_wgmma) {
-    panel.shape = {Packing::kNativeFp8, 0, round_up(panel.shape.slabs, 2)};
+Submatrix start_submatrix(const MatrixView& part, const InputRule& rule) {
+  Submatrix sub{.shape = {packing_for(part.type), 0, part.cols / kTileCols},
+                .input = input_type(part, rule.activation_bits),
+                .inputs = part.cols};
+  if (sub.input == InputType::kNvfp4 && !rule.has_wgmma) sub.shape.packing = Packing::kNativeNvfp4;
+  if (sub.input == InputType::kFp8 && rule.has_wgmma) {
+    sub.shape = {Packing::kNativeFp8, 0, round_up(sub.shape.k_tiles, 2)};
   }
-  return panel;
+  return sub;
 }
 
-bool can_stack(const Panel& panel, const Panel& next, bool gated) {
+bool can_stack(const Submatrix& sub, const Submatrix& next, bool gated) {
   // Eight rows share a block's scale.
-  const bool splits_scales = panel.shape.packing == Packing::kNativeFp8 && !gated && panel.outputs % 8 != 0;
-  return panel.shape.packing == next.shape.packing && panel.input == next.input && panel.parts < kMaxPackSources &&
+  const bool splits_scales = sub.shape.packing == Packing::kNativeFp8 && !gated && sub.outputs % 8 != 0;
+  return sub.shape.packing == next.shape.packing && sub.input == next.input && sub.parts < kMaxPackSources &&
          !splits_scales;
 }
 
 }  // namespace
 
-std::vector<Panel> plan_panels(const MatrixSource& source, const InputRule& rule) {
+std::vector<Submatrix> plan_submatrices(const MatrixSource& source, const InputRule& rule) {
   check_source(source);
-  std::vector<Panel> panels;
+  std::vector<Submatrix> submatrices;
   int outputs = 0;
   for (int index = 0; index < std::ssize(source.parts); ++index) {
     const MatrixView& part = source.parts[index];
-    Panel next = start_panel(part, rule);
+    Submatrix next = start_submatrix(part, rule);
     next.first_part = index;
     next.first_output = outputs;
-    if (panels.empty() || !can_stack(panels.back(), next, source.gated)) panels.push_back(next);
-    ++panels.back().parts;
-    panels.back().outputs += part.rows;
+    if (submatrices.empty() || !can_stack(submatrices.back(), next, source.gated)) submatrices.push_back(next);
+    ++submatrices.back().parts;
+    submatrices.back().outputs += part.rows;
     outputs += part.rows;
   }
-  for (Panel& panel : panels) {
-    panel.gated = source.gated && panel.parts == 2;
-    panel.gating = source.gating;
-    panel.shape.row_tiles = ceil_div(panel.outputs, kSlabRows);
-    // Native FP8 spends its second set of sums on blocks, and has none for segments.
-    if (panel.shape.packing != Packing::kNativeFp8) {
-      panel.shape.segments = choose_segments(panel.shape.row_tiles, panel.shape.slabs, panel.gated);
+  for (Submatrix& sub : submatrices) {
+    sub.gated = source.gated && sub.parts == 2;
+    sub.gating = source.gating;
+    sub.shape.row_tiles = ceil_div(sub.outputs, kTileRows);
+    // Native FP8 spends its second set of sums on blocks, and has none for split-K parts.
+    if (sub.shape.packing != Packing::kNativeFp8) {
+      sub.shape.k_parts = choose_k_parts(sub.shape.row_tiles, sub.shape.k_tiles, sub.gated);
     }
-    if (panel.gated) panel.outputs /= 2;
+    if (sub.gated) sub.outputs /= 2;
   }
-  return panels;
+  return submatrices;
 }
 
 }  // namespace lockstep::cuda

@@ -8,8 +8,8 @@
 namespace lockstep::cuda {
 
 // Neighbouring parts of a matrix that share a packing, and so a launch.
-struct Panel {
-  ProductShape shape;
+struct Submatrix {
+  GemmShape shape;
   int first_part = 0;
   int parts = 0;
   int first_output = 0;
@@ -19,14 +19,14 @@ struct Panel {
   InputType input = InputType::kBf16;
   int inputs = 0;
 
-  int64_t weight_bytes() const { return int64_t{shape.row_tiles} * shape.slabs * slab_bytes(shape.packing); }
-  int padded_rows() const { return round_up(shape.row_tiles, kWideRowTiles) * kSlabRows; }
-  // The row terms follow the slabs.
-  int64_t terms_offset() const { return round_up(weight_bytes(), int64_t{kPanelAlignment}); }
+  int64_t weight_bytes() const { return int64_t{shape.row_tiles} * shape.k_tiles * weight_tile_bytes(shape.packing); }
+  int padded_rows() const { return round_up(shape.row_tiles, kWgmmaRowTiles) * kTileRows; }
+  // The row terms follow the weight tiles.
+  int64_t terms_offset() const { return round_up(weight_bytes(), int64_t{kSubmatrixAlignment}); }
   int64_t block_scales_offset() const { return terms_offset() + padded_rows() * int64_t{sizeof(RowTerms)}; }
   int64_t blocks() const { return shape.packing == Packing::kNativeFp8 ? weight_bytes() / kFp8BlockBytes : 0; }
   int64_t bytes() const {
-    return block_scales_offset() + round_up(blocks() * int64_t{sizeof(BlockScale)}, int64_t{kPanelAlignment});
+    return block_scales_offset() + round_up(blocks() * int64_t{sizeof(BlockScale)}, int64_t{kSubmatrixAlignment});
   }
 };
 
@@ -36,7 +36,7 @@ struct InputRule {
   bool has_wgmma = true;
 };
 
-// A gated matrix is one panel, or two plain ones if its parts differ in packing. Fails on a shape that cannot run.
-std::vector<Panel> plan_panels(const MatrixSource& source, const InputRule& rule = {});
+// A gated matrix is one submatrix, or two plain ones if its parts differ in packing. Fails on a shape that cannot run.
+std::vector<Submatrix> plan_submatrices(const MatrixSource& source, const InputRule& rule = {});
 
 }  // namespace lockstep::cuda

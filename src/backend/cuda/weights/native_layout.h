@@ -1,4 +1,4 @@
-// Where the values of the native packings lie. A slab is addressed by (row, column), a tile of inputs by
+// Where the values of the native packings lie. A weight tile is addressed by (row, column), a tile of inputs by
 // (token, column).
 #pragma once
 
@@ -8,10 +8,10 @@ namespace lockstep::cuda {
 
 constexpr bool is_native(Packing packing) { return packing == Packing::kNativeFp8 || packing == Packing::kNativeNvfp4; }
 
-// Two FP8 slabs make a block: 16 rows of 128 bytes under the 128-byte swizzle. The tensor cores sum a block at reduced
-// precision, and the blocks are then scaled and added in FP32, from first to last.
-inline constexpr int kFp8BlockCols = 2 * kSlabCols;
-inline constexpr int kFp8BlockBytes = kSlabRows * kFp8BlockCols;
+// Two FP8 weight tiles make a block: 16 rows of 128 bytes under the 128-byte swizzle. The tensor cores sum a block at
+// reduced precision, and the blocks are then scaled and added in FP32, from first to last.
+inline constexpr int kFp8BlockCols = 2 * kTileCols;
+inline constexpr int kFp8BlockBytes = kTileRows * kFp8BlockCols;
 
 // One for each block, for its first and its last eight rows.
 struct alignas(8) BlockScale {
@@ -29,7 +29,7 @@ LOCKSTEP_HOST_DEVICE constexpr int fp8_offset(int row, int column) {
 template <int kRows>
 struct Nvfp4Operand {
   static constexpr int kRegisters = kRows / 4;
-  static constexpr int kCodeBytes = kRows * kSlabCols / 2;
+  static constexpr int kCodeBytes = kRows * kTileCols / 2;
   static constexpr int kBytes = kCodeBytes + 4 * kRows;
   static constexpr int kGroupCols = 16;
 
@@ -49,8 +49,8 @@ struct Nvfp4Operand {
   }
 };
 
-using Nvfp4Weights = Nvfp4Operand<kSlabRows>;
+using Nvfp4Weights = Nvfp4Operand<kTileRows>;
 using Nvfp4Inputs = Nvfp4Operand<8>;
-static_assert(Nvfp4Weights::kBytes == slab_bytes(Packing::kNativeNvfp4));
+static_assert(Nvfp4Weights::kBytes == weight_tile_bytes(Packing::kNativeNvfp4));
 
 }  // namespace lockstep::cuda

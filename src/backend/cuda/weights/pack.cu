@@ -1,7 +1,7 @@
-// Repacks matrices from their file formats into slabs, once, at load.
+// Repacks matrices from their file formats into weight tiles, once, at load.
+#include "backend/cuda/weights/native_layout.h"
 #include "backend/cuda/weights/pack_arguments.h"
 #include "backend/cuda/weights/tiles.cuh"
-#include "backend/cuda/weights/native_layout.h"
 #include "formats/blocks.h"
 
 namespace lockstep::cuda {
@@ -28,8 +28,8 @@ __device__ Element nvfp4_element(uint32_t code, float scale) {
   return {scale < 0 ? code ^ 8 : code, fabsf(scale), 0};
 }
 
-// `kSlabBits` is the width of the packing's centred integers, or 0 where it keeps the file's codes.
-template <class Block, int kSlabBits>
+// `kTileBits` is the width of the packing's centred integers, or 0 where it keeps the file's codes.
+template <class Block, int kTileBits>
 __device__ Element block_element(const uint8_t* data, int64_t index) {
   const uint8_t* block = data + index / Block::kValues * Block::kBytes;
   const int i = static_cast<int>(index % Block::kValues);
@@ -37,14 +37,14 @@ __device__ Element block_element(const uint8_t* data, int64_t index) {
   const float scale = Block::scale(block, i / Block::kGroup);
   if constexpr (Block::kType == DType::kNvfp4) {
     return nvfp4_element(code, 2 * scale);
-  } else if constexpr (kSlabBits == 0) {
+  } else if constexpr (kTileBits == 0) {
     return {code, scale, 0};
   } else {
     // Centring keeps the BF16 rounding of scale and offset small beside the weights.
     constexpr int kCentre = 1 << (Block::kBits - 1);
     const auto slope = static_cast<float>(Block::level(1) - Block::level(0));
     const float centre = scale * static_cast<float>(Block::level(kCentre)) + Block::offset(block, i / Block::kGroup);
-    return {code + (1 << (kSlabBits - 1)) - kCentre, scale * slope, centre};
+    return {code + (1 << (kTileBits - 1)) - kCentre, scale * slope, centre};
   }
 }
 
@@ -87,54 +87,54 @@ __device__ __noinline__ Element read_element(const PackSource& source, int row, 
   }
 }
 
-struct NativeFp8Slab {
-  static constexpr int kBytes = slab_bytes(Packing::kNativeFp8);
+struct NativeFp8Tile {
+  static constexpr int kBytes = weight_tile_bytes(Packing::kNativeFp8);
 
-  // A block's rows run through both of its slabs.
+  // A block's rows run through both of its weight tiles.
   template <class Read>
-  __device__ static void pack(uint8_t* slab, int lane, Read read) {
+  __device__ static void pack(uint8_t* tile, int lane, Read read) {
     const int half = threadIdx.x / 32 % 2;
 #pragma unroll 1
     for (int first = 4 * lane; first < kBytes; first += 128) {
-      const int row = first / kSlabCols;
+      const int row = first / kTileCols;
       uint32_t word = 0;
 #pragma unroll 1
-      for (int i = 0; i < 4; ++i) word |= read(row, first % kSlabCols + i).code << 8 * i;
-      *reinterpret_cast<uint32_t*>(slab - half * kBytes + fp8_offset(row, half * kSlabCols + first % kSlabCols)) = word;
+      for (int i = 0; i < 4; ++i) word |= read(row, first % kTileCols + i).code << 8 * i;
+      *reinterpret_cast<uint32_t*>(tile - half * kBytes + fp8_offset(row, half * kTileCols + first % kTileCols)) = word;
     }
   }
 };
 
-struct NativeNvfp4Slab {
+struct NativeNvfp4Tile {
   static constexpr int kBytes = Nvfp4Weights::kBytes;
 
   template <class Read>
-  __device__ static void pack(uint8_t* slab, int lane, Read read) {
+  __device__ static void pack(uint8_t* tile, int lane, Read read) {
 #pragma unroll 1
-    for (int first = 2 * lane; first < kSlabRows * kSlabCols; first += 64) {
-      const int row = first / kSlabCols;
-      const int column = first % kSlabCols;
+    for (int first = 2 * lane; first < kTileRows * kTileCols; first += 64) {
+      const int row = first / kTileCols;
+      const int column = first % kTileCols;
       const Element even = read(row, column);
-      slab[Nvfp4Weights::code_offset(row, column)] = even.code | read(row, column + 1).code << 4;
+      tile[Nvfp4Weights::code_offset(row, column)] = even.code | read(row, column + 1).code << 4;
       if (column % Nvfp4Weights::kGroupCols == 0)
-        slab[Nvfp4Weights::scale_offset(row, column)] = float_to_e4m3(even.scale);
+        tile[Nvfp4Weights::scale_offset(row, column)] = float_to_e4m3(even.scale);
     }
   }
 };
 
-template <class Slab>
+template <class WeightTile>
 __global__ void __launch_bounds__(32 * kPackWarps) pack(const __grid_constant__ PackArgs args) {
-  const int slab = blockIdx.x * kPackWarps + threadIdx.x / 32;
+  const int k_tile = blockIdx.x * kPackWarps + threadIdx.x / 32;
   const int row_tile = args.first_row_tile + blockIdx.y;
-  if (slab >= args.slabs_per_tile) return;
-  uint8_t* target = args.slabs + (int64_t{row_tile} * args.slabs_per_tile + slab) * Slab::kBytes;
-  Slab::pack(target, threadIdx.x % 32, [&](int tile_row, int column) {
-    const int row = args.gated ? row_tile * 8 + tile_row % 8 : row_tile * kSlabRows + tile_row;
+  if (k_tile >= args.k_tiles) return;
+  uint8_t* target = args.weight_tiles + (int64_t{row_tile} * args.k_tiles + k_tile) * WeightTile::kBytes;
+  WeightTile::pack(target, threadIdx.x % 32, [&](int tile_row, int column) {
+    const int row = args.gated ? row_tile * 8 + tile_row % 8 : row_tile * kTileRows + tile_row;
     int index = args.gated ? tile_row / 8 : 0;
     while (!args.gated && index + 1 < args.source_count && row >= args.sources[index + 1].first_row) ++index;
     const PackSource& source = args.sources[index];
-    if (row - source.first_row >= source.view.rows || slab * kSlabCols >= source.view.cols) return Element{};
-    Element element = read_element(source, row - source.first_row, slab * kSlabCols + column);
+    if (row - source.first_row >= source.view.rows || k_tile * kTileCols >= source.view.cols) return Element{};
+    Element element = read_element(source, row - source.first_row, k_tile * kTileCols + column);
     if (args.saturates && element.code % 128 == 127) --element.code;
     return element;
   });
@@ -143,9 +143,9 @@ __global__ void __launch_bounds__(32 * kPackWarps) pack(const __grid_constant__ 
 }  // namespace
 
 Kernel<PackArgs> pack_kernel(Packing packing) {
-  if (packing == Packing::kNativeFp8) return pack<NativeFp8Slab>;
-  if (packing == Packing::kNativeNvfp4) return pack<NativeNvfp4Slab>;
-  return visit_slab(packing, []<class Slab>(Slab) -> Kernel<PackArgs> { return pack<Slab>; });
+  if (packing == Packing::kNativeFp8) return pack<NativeFp8Tile>;
+  if (packing == Packing::kNativeNvfp4) return pack<NativeNvfp4Tile>;
+  return visit_weight_tile(packing, []<class WeightTile>(WeightTile) -> Kernel<PackArgs> { return pack<WeightTile>; });
 }
 
 }  // namespace lockstep::cuda

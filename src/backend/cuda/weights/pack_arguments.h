@@ -19,12 +19,12 @@ struct PackArgs {
   int source_count = 0;
   bool gated = false;      // two sources, whose first_row counts rows of their own
   bool saturates = false;  // FP8's NaN codes become the largest numbers, as FP8 tensor cores would spread them
-  uint8_t* slabs = nullptr;
+  uint8_t* weight_tiles = nullptr;
   int first_row_tile = 0;
-  int slabs_per_tile = 0;
+  int k_tiles = 0;
 };
 
-// A warp packs one slab; the grid is (slabs / kPackWarps, row tiles).
+// A warp packs one weight tile; the grid is (weight tiles / kPackWarps, row tiles).
 inline constexpr int kPackWarps = 4;
 Kernel<PackArgs> pack_kernel(Packing packing);
 

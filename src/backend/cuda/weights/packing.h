@@ -8,10 +8,10 @@
 
 namespace lockstep::cuda {
 
-// On the GPU a matrix is a grid of slabs, each already in the order of the tensor cores' A operand.
-// The slabs of one row tile follow one another along the input dimension.
-inline constexpr int kSlabRows = 16;
-inline constexpr int kSlabCols = 64;
+// On the GPU a matrix is a grid of weight tiles, each already in the order of the tensor cores' A operand.
+// The weight tiles of one row tile follow one another along the input dimension.
+inline constexpr int kTileRows = 16;
+inline constexpr int kTileCols = 64;
 
 // Several file types share a packing. Integer scales and offsets are BF16, one per 32 weights unless "Fine" (16).
 enum class Packing : uint8_t {
@@ -30,12 +30,12 @@ enum class Packing : uint8_t {
   kNativeNvfp4,
 };
 
-LOCKSTEP_HOST_DEVICE constexpr int slab_bytes(Packing packing) {
+LOCKSTEP_HOST_DEVICE constexpr int weight_tile_bytes(Packing packing) {
   switch (packing) {
     case Packing::kBf16:
       return 2048;
     case Packing::kFp8:
-      return 1024 + 64;  // Slabs that are no multiple of 64 bytes stream more slowly.
+      return 1024 + 64;  // Weight tiles that are no multiple of 64 bytes stream more slowly.
     case Packing::kNativeFp8:
       return 1024;
     case Packing::kNvfp4:
@@ -56,13 +56,13 @@ LOCKSTEP_HOST_DEVICE constexpr int slab_bytes(Packing packing) {
   return 0;
 }
 
-// What a product's activations are rounded to.
+// What a GEMM's activations are rounded to.
 enum class InputType : uint8_t { kBf16, kFp8, kNvfp4 };
 
-// FP8 and NVFP4 slabs expand to their values times 2^-20, which the row's scale takes back.
+// FP8 and NVFP4 weight tiles expand to their values times 2^-20, which the row's scale takes back.
 inline constexpr float kMiniFloatGain = 0x1p20F;
 
-inline constexpr int kPanelAlignment = 256;
+inline constexpr int kSubmatrixAlignment = 256;
 
 struct alignas(8) RowTerms {
   float scale = 1;

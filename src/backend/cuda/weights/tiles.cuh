@@ -1,7 +1,7 @@
-// The slab of each packing: how a warp writes one, and how it expands one into BF16 tensor-core fragments.
+// The weight tile of each packing: how a warp writes one, and how it expands one into BF16 tensor-core fragments.
 //
 // Lane 4g + t holds 16 pairs. Pair 4s + r belongs to k16 step s: row g + 8 (r % 2), columns 16s + 8 (r / 2) + 2t and
-// the next. A slab is planes of codes, 16 bytes or fewer per lane, and then the scales of rows g and g + 8 by g.
+// the next. A weight tile is planes of codes, 16 bytes or fewer per lane, and then the scales of rows g and g + 8 by g.
 #pragma once
 
 #include "backend/cuda/runtime/arithmetic.cuh"
@@ -48,7 +48,7 @@ struct Words {
   }
 
   // Depends on every load.
-  __device__ uint32_t witness() const {
+  __device__ uint32_t dependency() const {
     uint32_t all = 0;
 #pragma unroll
     for (int i = 0; i < kCount; i += kPlane) all |= word[i];
@@ -145,7 +145,7 @@ struct CentredCodes {
     low.load(from, lane, 32);
     if constexpr (kHighBits > 0) high.load(from + 512, lane, 32);
   }
-  __device__ uint32_t witness() const { return low.witness() | (kHighBits > 0 ? high.witness() : 0); }
+  __device__ uint32_t dependency() const { return low.dependency() | (kHighBits > 0 ? high.dependency() : 0); }
   __device__ void store(uint8_t* to, int lane) const {
     low.store(to, lane, 32);
     if constexpr (kHighBits > 0) high.store(to + 512, lane, 32);
@@ -168,7 +168,7 @@ struct CentredCodes {
 struct NoScales {
   static constexpr int kBytes = 0;
   __device__ void load(const uint8_t*, int) {}
-  __device__ uint32_t witness() const { return 0; }
+  __device__ uint32_t dependency() const { return 0; }
   __device__ void store(uint8_t*, int) const {}
   __device__ void put(int, const Element&) {}
   __device__ __nv_bfloat162 apply(int, __nv_bfloat162 levels) const { return levels; }
@@ -184,8 +184,8 @@ struct RowScales : Words<kWords> {
 };
 
 template <int kGroup, bool kHasOffset>
-struct Bf16Scales : RowScales<kSlabCols / kGroup*(kHasOffset ? 2 : 1)> {
-  static constexpr int kGroups = kSlabCols / kGroup;
+struct Bf16Scales : RowScales<kTileCols / kGroup*(kHasOffset ? 2 : 1)> {
+  static constexpr int kGroups = kTileCols / kGroup;
   __device__ void put(int pair, const Element& element) {
     const int group = pair / 4 * 16 / kGroup;
     this->word[group] |= uint32_t{round_to_bf16(element.scale)} << 16 * (pair % 2);
@@ -211,21 +211,21 @@ struct Nvfp4Scales : RowScales<2> {
   }
 };
 
-// One lane's share of a slab.
+// One lane's share of a weight tile.
 template <Packing kPackingOf, class Codes, class Scales>
-struct SlabOf {
+struct WeightTileOf {
   static constexpr Packing kPacking = kPackingOf;
   static constexpr int kBytes = Codes::kBytes + Scales::kBytes;
-  static_assert(kBytes == slab_bytes(kPacking));
+  static_assert(kBytes == weight_tile_bytes(kPacking));
   Codes codes;
   Scales scales;
 
-  __device__ void load(const uint8_t* slab, int lane) {
-    codes.load(slab, lane);
-    scales.load(slab + Codes::kBytes, lane);
+  __device__ void load(const uint8_t* tile, int lane) {
+    codes.load(tile, lane);
+    scales.load(tile + Codes::kBytes, lane);
   }
 
-  __device__ uint32_t witness() const { return codes.witness() | scales.witness(); }
+  __device__ uint32_t dependency() const { return codes.dependency() | scales.dependency(); }
 
   __device__ void expand(int step, uint32_t (&fragment)[4]) const {
 #pragma unroll
@@ -248,8 +248,8 @@ struct SlabOf {
 
   // `read(row, column)` gives an Element.
   template <class Read>
-  __device__ static void pack(uint8_t* slab, int lane, Read read) {
-    SlabOf share{};
+  __device__ static void pack(uint8_t* tile, int lane, Read read) {
+    WeightTileOf share{};
 #pragma unroll 1
     for (int i = 0; i < 32; ++i) {
       const int pair = i / 2;
@@ -257,39 +257,39 @@ struct SlabOf {
       share.codes.put(pair, i % 2, element.code);
       share.scales.put(pair, element);
     }
-    share.codes.store(slab, lane);
-    share.scales.store(slab + Codes::kBytes, lane);
+    share.codes.store(tile, lane);
+    share.scales.store(tile + Codes::kBytes, lane);
   }
 };
 
-// Calls `visit` with an instance of the packing's slab type. The native packings have none.
+// Calls `visit` with an instance of the packing's weight tile type. The native packings have none.
 #pragma nv_exec_check_disable
 template <class Visit>
-__host__ __device__ __forceinline__ auto visit_slab(Packing packing, Visit visit) {
+__host__ __device__ __forceinline__ auto visit_weight_tile(Packing packing, Visit visit) {
   using enum Packing;
   switch (packing) {
     case kFp8:
-      return visit(SlabOf<kFp8, Fp8Codes, Bf16Scales<32, false>>{});
+      return visit(WeightTileOf<kFp8, Fp8Codes, Bf16Scales<32, false>>{});
     case kNvfp4:
-      return visit(SlabOf<kNvfp4, E2m1Codes, Nvfp4Scales>{});
+      return visit(WeightTileOf<kNvfp4, E2m1Codes, Nvfp4Scales>{});
     case kInt4:
-      return visit(SlabOf<kInt4, CentredCodes<4>, Bf16Scales<32, false>>{});
+      return visit(WeightTileOf<kInt4, CentredCodes<4>, Bf16Scales<32, false>>{});
     case kInt4Offset:
-      return visit(SlabOf<kInt4Offset, CentredCodes<4>, Bf16Scales<32, true>>{});
+      return visit(WeightTileOf<kInt4Offset, CentredCodes<4>, Bf16Scales<32, true>>{});
     case kInt4Fine:
-      return visit(SlabOf<kInt4Fine, CentredCodes<4>, Bf16Scales<16, false>>{});
+      return visit(WeightTileOf<kInt4Fine, CentredCodes<4>, Bf16Scales<16, false>>{});
     case kInt5Offset:
-      return visit(SlabOf<kInt5Offset, CentredCodes<5>, Bf16Scales<32, true>>{});
+      return visit(WeightTileOf<kInt5Offset, CentredCodes<5>, Bf16Scales<32, true>>{});
     case kInt6Fine:
-      return visit(SlabOf<kInt6Fine, CentredCodes<6>, Bf16Scales<16, false>>{});
+      return visit(WeightTileOf<kInt6Fine, CentredCodes<6>, Bf16Scales<16, false>>{});
     case kInt8:
-      return visit(SlabOf<kInt8, Int8Codes, Bf16Scales<32, false>>{});
+      return visit(WeightTileOf<kInt8, Int8Codes, Bf16Scales<32, false>>{});
     case kCodebook4:
-      return visit(SlabOf<kCodebook4, CodebookCodes, Bf16Scales<32, false>>{});
+      return visit(WeightTileOf<kCodebook4, CodebookCodes, Bf16Scales<32, false>>{});
     default:
       break;
   }
-  return visit(SlabOf<kBf16, Bf16Codes, NoScales>{});
+  return visit(WeightTileOf<kBf16, Bf16Codes, NoScales>{});
 }
 
 }  // namespace lockstep::cuda

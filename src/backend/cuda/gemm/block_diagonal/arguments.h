@@ -1,4 +1,4 @@
-// Block-diagonal products. Tokens are the tensor cores' rows, and each output is one run of steps over its inputs.
+// Block-diagonal GEMMs. Tokens are the tensor cores' rows, and each output is one run of steps over its inputs.
 #pragma once
 
 #include "backend/cuda/runtime/arguments.h"
@@ -30,14 +30,14 @@ struct GroupedArgs {
 };
 
 // A warp for each strip. Shared memory is [weights | inputs].
-inline constexpr int kFewGroupTokens = 16;
-inline constexpr int kFewGroupStrips = 2;
+inline constexpr int kGroupGemvTokens = 16;
+inline constexpr int kGroupGemvStrips = 2;
 inline constexpr int kGroupRowPadding = 32;  // keeps two tokens in different banks
-Kernel<GroupedArgs> few_groups_kernel();
+Kernel<GroupedArgs> block_diagonal_gemv_kernel();
 
 // A block keeps 2 or 4 strips in shared memory, and its warps take turns at the tokens. The grid is (those, any).
 inline constexpr int kGroupWarps = 8;
 inline constexpr int kGroupWarpTokens = 32;
-Kernel<GroupedArgs> many_groups_kernel(int strips);
+Kernel<GroupedArgs> block_diagonal_gemm_kernel(int strips);
 
 }  // namespace lockstep::cuda

@@ -22,10 +22,10 @@ struct DeviceGroups final : GroupedMatrix {
 };
 
 int64_t weight_count(const GroupShape& shape) {
-  const auto is_whole = [](int size) { return size > 0 && size % kSlabCols == 0; };
+  const auto is_whole = [](int size) { return size > 0 && size % kTileCols == 0; };
   if (shape.groups < 1 || !is_whole(shape.outputs) || !is_whole(shape.inputs) || shape.inputs > kMaxGroupInputs) {
     fail("the CUDA back end needs groups whose sizes are multiples of {}, with at most {} inputs, not {} of {} by {}",
-         kSlabCols, kMaxGroupInputs, shape.groups, shape.outputs, shape.inputs);
+         kTileCols, kMaxGroupInputs, shape.groups, shape.outputs, shape.inputs);
   }
   for (const int column : {shape.first_input, shape.input_stride}) {
     if (column < 0 || column % kUnitColumns != 0) {
@@ -56,18 +56,18 @@ Label label_of(const GroupShape& shape, int tokens, const char* kernel) {
 
 void launch(Gpu& gpu, const GroupShape& shape, const GroupedArgs& args) {
   const int strips = shape.groups * shape.outputs / kStripOutputs;
-  if (args.tokens <= kFewGroupTokens) {
-    const int bytes = kFewGroupStrips * strip_bytes(shape) + 2 * args.tokens * (shape.inputs + kGroupRowPadding);
-    return gpu.launch(few_groups_kernel(), {strips / kFewGroupStrips, 1, 32 * kFewGroupStrips, bytes}, args,
+  if (args.tokens <= kGroupGemvTokens) {
+    const int bytes = kGroupGemvStrips * strip_bytes(shape) + 2 * args.tokens * (shape.inputs + kGroupRowPadding);
+    return gpu.launch(block_diagonal_gemv_kernel(), {strips / kGroupGemvStrips, 1, 32 * kGroupGemvStrips, bytes}, args,
                       label_of(shape, args.tokens, "few"));
   }
-  const Machine& machine = gpu.machine();
+  const GpuFeatures& features = gpu.features();
   const bool takes_four =
-      shape.outputs % (4 * kStripOutputs) == 0 && 4 * strip_bytes(shape) + kStaticSharedBytes <= machine.shared_bytes;
+      shape.outputs % (4 * kStripOutputs) == 0 && 4 * strip_bytes(shape) + kStaticSharedBytes <= features.shared_bytes;
   const int block_strips = takes_four ? 4 : 2;
   const int blocks = strips / block_strips;
-  const int token_blocks = std::clamp(machine.sms / blocks, 1, ceil_div(args.tokens, kGroupWarpTokens));
-  gpu.launch(many_groups_kernel(block_strips),
+  const int token_blocks = std::clamp(features.sms / blocks, 1, ceil_div(args.tokens, kGroupWarpTokens));
+  gpu.launch(block_diagonal_gemm_kernel(block_strips),
              {blocks, token_blocks, 32 * kGroupWarps, block_strips * strip_bytes(shape)}, args,
              label_of(shape, args.tokens, "many"));
 }

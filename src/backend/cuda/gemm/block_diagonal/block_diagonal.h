@@ -1,4 +1,4 @@
-// Block-diagonal matrices and their product.
+// Block-diagonal matrices and their GEMM.
 #pragma once
 
 #include "backend/cuda/runtime/step_runner.h"

@@ -1,6 +1,6 @@
-// Block-diagonal products. A block's weights are few, so they all wait in shared memory for the inputs.
-#include "backend/cuda/runtime/arithmetic.cuh"
+// Block-diagonal GEMMs. A block's weights are few, so they all wait in shared memory for the inputs.
 #include "backend/cuda/gemm/block_diagonal/arguments.h"
+#include "backend/cuda/runtime/arithmetic.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -56,21 +56,21 @@ __device__ const Bf16* block_inputs(const GroupedArgs& args, int strips) {
   return args.in + blockIdx.x * strips * kStripOutputs / args.group_outputs * args.group_stride;
 }
 
-__global__ void __launch_bounds__(32 * kFewGroupStrips) few_groups(const __grid_constant__ GroupedArgs args) {
+__global__ void __launch_bounds__(32 * kGroupGemvStrips) block_diagonal_gemv(const __grid_constant__ GroupedArgs args) {
   extern __shared__ __align__(128) uint4 shared[];
   allow_next_kernel();
-  const uint32_t barrier = request_strips(args, kFewGroupStrips, shared);
+  const uint32_t barrier = request_strips(args, kGroupGemvStrips, shared);
   const int lane = threadIdx.x % 32;
   const int steps = args.inputs / kGroupStepColumns;
   const int row_stride = args.inputs + kGroupRowPadding;
-  auto* rows = reinterpret_cast<Bf16*>(shared + kFewGroupStrips * steps * kStepUnits);
-  const Bf16* from = block_inputs(args, kFewGroupStrips) + 8 * threadIdx.x;
+  auto* rows = reinterpret_cast<Bf16*>(shared + kGroupGemvStrips * steps * kStepUnits);
+  const Bf16* from = block_inputs(args, kGroupGemvStrips) + 8 * threadIdx.x;
   // Lanes past the last token read it again; their sums are dropped.
   const Bf16* top = rows + min(lane / 4, args.tokens - 1) * row_stride + lane % 4 * 8;
   const Bf16* bottom = rows + min(lane / 4 + 8, args.tokens - 1) * row_stride + lane % 4 * 8;
   const uint4* weights = shared + threadIdx.x / 32 * steps * kStepUnits + lane;
   wait_for_previous_kernel(args.stamp);
-  static_assert(8 * 32 * kFewGroupStrips >= kMaxGroupInputs);
+  static_assert(8 * 32 * kGroupGemvStrips >= kMaxGroupInputs);
 #pragma unroll 1
   for (int token = 0; token < args.tokens && 8 * threadIdx.x < args.inputs; ++token) {
     async_copy(shared_address(rows + token * row_stride + 8 * threadIdx.x), from + token * args.in_stride);
@@ -86,7 +86,7 @@ __global__ void __launch_bounds__(32 * kFewGroupStrips) few_groups(const __grid_
 #pragma unroll
     for (int tile = 0; tile < kStripTiles; ++tile) strip.add(tile, x, weights[step * kStepUnits + 32 * tile]);
   }
-  strip.store(args, 0, blockIdx.x * kFewGroupStrips + threadIdx.x / 32);
+  strip.store(args, 0, blockIdx.x * kGroupGemvStrips + threadIdx.x / 32);
 }
 
 constexpr int kWarpTiles = kGroupWarpTokens / kTileTokens;
@@ -127,7 +127,7 @@ struct Chunk {
 };
 
 template <int kStrips>
-__global__ void __launch_bounds__(32 * kGroupWarps, 1) many_groups(const __grid_constant__ GroupedArgs args) {
+__global__ void __launch_bounds__(32 * kGroupWarps, 1) block_diagonal_gemm(const __grid_constant__ GroupedArgs args) {
   extern __shared__ __align__(128) uint4 shared[];
   const uint32_t barrier = request_strips(args, kStrips, shared);
   const int steps = args.inputs / kGroupStepColumns;
@@ -157,7 +157,9 @@ __global__ void __launch_bounds__(32 * kGroupWarps, 1) many_groups(const __grid_
 
 }  // namespace
 
-Kernel<GroupedArgs> few_groups_kernel() { return few_groups; }
-Kernel<GroupedArgs> many_groups_kernel(int strips) { return strips == 4 ? many_groups<4> : many_groups<2>; }
+Kernel<GroupedArgs> block_diagonal_gemv_kernel() { return block_diagonal_gemv; }
+Kernel<GroupedArgs> block_diagonal_gemm_kernel(int strips) {
+  return strips == 4 ? block_diagonal_gemm<4> : block_diagonal_gemm<2>;
+}
 
 }  // namespace lockstep::cuda

@@ -1,5 +1,5 @@
-// The FP32 row product. Its order of sums is fixed: the input is cut into segments, in each of which eight lanes take
-// four columns in turn. Lanes are added pairwise, then the segments of a span first to last, then the spans.
+// The FP32 row GEMM. Its order of sums is fixed: the input is cut into split-K parts, in each of which eight lanes take
+// four columns in turn. Lanes are added pairwise, then the split-K parts of a span first to last, then the spans.
 #pragma once
 
 #include "backend/cuda/runtime/arguments.h"
@@ -7,19 +7,19 @@
 namespace lockstep::cuda {
 
 inline constexpr int kFloatLanes = 8;
-inline constexpr int kFloatSegmentColumns = 256;
-inline constexpr int kSpanSegments = 8;
+inline constexpr int kFloatPartColumns = 256;
+inline constexpr int kSpanParts = 8;
 
-// The kernels for few tokens hold so many segments.
-inline constexpr int kFewFloatSpans = 8;
-inline constexpr int kFewFloatSegments = kFewFloatSpans * kSpanSegments;
-inline constexpr int kFewFloatTokens = 16;
+// The kernels for few tokens hold so many split-K parts.
+inline constexpr int kFloatGemvSpans = 8;
+inline constexpr int kFloatGemvParts = kFloatGemvSpans * kSpanParts;
+inline constexpr int kFloatGemvTokens = 16;
 
 inline constexpr int kFloatTileTokens = 64;
 inline constexpr int kFloatTileOutputs = 24;
 inline constexpr int kFloatStageColumns = 64;
 
-struct FloatProductArgs {
+struct Fp32GemmArgs {
   uint64_t* stamp = nullptr;
   const float* in = nullptr;
   const float* weights = nullptr;
@@ -28,18 +28,19 @@ struct FloatProductArgs {
   int inputs = 0;
   int outputs = 0;
   int out_stride = 0;
-  // Tiles leave their sums as [token][plane][output]. A plane is one segment or one span.
+  // Tiles leave their sums as [token][plane][output]. A plane is one split-K part or one span.
   float* partials = nullptr;
   int planes = 0;
-  int plane_segments = 0;
+  int plane_parts = 0;
 };
 
-// The grid is (outputs, any); a block has a thread for each lane of each segment, and at least of each token's spans.
-Kernel<FloatProductArgs> few_floats_kernel();
+// The grid is (outputs, any); a block has a thread for each lane of each split-K part, and at least of each token's
+// spans.
+Kernel<Fp32GemmArgs> fp32_gemv_kernel();
 // The grid is (token tiles, planes * output tiles).
-KernelShape<FloatProductArgs> float_tiles_kernel();
+KernelShape<Fp32GemmArgs> fp32_gemm_kernel();
 // A thread for each output of each token.
-inline constexpr int kFoldFloatsThreads = 64;
-Kernel<FloatProductArgs> fold_floats_kernel();
+inline constexpr int kFp32ReduceThreads = 64;
+Kernel<Fp32GemmArgs> fp32_reduce_kernel();
 
 }  // namespace lockstep::cuda

@@ -1,4 +1,4 @@
-// Checks and launches the FP32 row product.
+// Checks and launches the FP32 row GEMM.
 #pragma once
 
 #include "backend/cuda/gemm/fp32/arguments.h"
@@ -6,8 +6,8 @@
 
 namespace lockstep::cuda {
 
-FloatProductArgs prepare_float_product(Gpu& gpu, StepRunner& runner, const DeviceRows& in, const Vector& matrix,
-                                       DeviceRows& out);
-void launch_float_product(Gpu& gpu, const FloatProductArgs& args);
+Fp32GemmArgs prepare_fp32_gemm(Gpu& gpu, StepRunner& runner, const DeviceRows& in, const Vector& matrix,
+                               DeviceRows& out);
+void launch_fp32_gemm(Gpu& gpu, const Fp32GemmArgs& args);
 
 }  // namespace lockstep::cuda

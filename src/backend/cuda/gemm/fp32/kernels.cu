@@ -1,16 +1,16 @@
-// The FP32 row product: a block for each output when tokens are few, otherwise tiles and a fold.
+// The FP32 row GEMM: a block for each output when tokens are few, otherwise tiles and a fold.
 #include "backend/cuda/gemm/fp32/sums.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
 // No block needs another's sums, and the weights are in registers before the inputs are ready.
-__global__ void __launch_bounds__(kFewFloatSegments* kFloatLanes, 1)
-    few_floats(const __grid_constant__ FloatProductArgs args) {
-  __shared__ float sums[kFewFloatTokens][kFewFloatSegments];
+__global__ void __launch_bounds__(kFloatGemvParts* kFloatLanes, 1)
+    fp32_gemv(const __grid_constant__ Fp32GemmArgs args) {
+  __shared__ float sums[kFloatGemvTokens][kFloatGemvParts];
   allow_next_kernel();
-  const int segment = threadIdx.x / kFloatLanes;
-  const int column = segment * kFloatSegmentColumns + 4 * (threadIdx.x % kFloatLanes);
+  const int k_part = threadIdx.x / kFloatLanes;
+  const int column = k_part * kFloatPartColumns + 4 * (threadIdx.x % kFloatLanes);
   const int left = args.inputs - column;
   const LaneColumns weights(args.weights + int64_t{blockIdx.x} * args.inputs + column, left);
   wait_for_previous_kernel(args.stamp);
@@ -18,26 +18,26 @@ __global__ void __launch_bounds__(kFewFloatSegments* kFloatLanes, 1)
     const float* row = args.in + token * args.inputs + column;
     const LaneColumns first(row, left);
     const LaneColumns second(row + args.inputs, token + 1 < args.tokens ? left : 0);
-    const float2 pair = {segment_sum(weights, first), segment_sum(weights, second)};
-    if (threadIdx.x % kFloatLanes < 2) sums[token + threadIdx.x % 2][segment] = threadIdx.x % 2 == 0 ? pair.x : pair.y;
+    const float2 pair = {part_sum(weights, first), part_sum(weights, second)};
+    if (threadIdx.x % kFloatLanes < 2) sums[token + threadIdx.x % 2][k_part] = threadIdx.x % 2 == 0 ? pair.x : pair.y;
   }
-  const int token = threadIdx.x / kFewFloatSpans;
-  const int first_segment = threadIdx.x % kFewFloatSpans * kSpanSegments;
+  const int token = threadIdx.x / kFloatGemvSpans;
+  const int first_part = threadIdx.x % kFloatGemvSpans * kSpanParts;
   const bool is_mine = token < args.tokens && token / 2 % gridDim.y == blockIdx.y;
-  const int segments = is_mine ? ceil_div(args.inputs, kFloatSegmentColumns) : 0;
+  const int k_parts = is_mine ? ceil_div(args.inputs, kFloatPartColumns) : 0;
   __syncthreads();
-  const float span = span_sum(&sums[token % kFewFloatTokens][first_segment], 1, segments - first_segment);
+  const float span = span_sum(&sums[token % kFloatGemvTokens][first_part], 1, k_parts - first_part);
   float total = 0;
 #pragma unroll
-  for (int i = 0; i < kFewFloatSpans; ++i) total += __shfl_sync(kFullWarp, span, i, kFewFloatSpans);
-  if (is_mine && first_segment == 0) args.out[token * args.out_stride + blockIdx.x] = total;
+  for (int i = 0; i < kFloatGemvSpans; ++i) total += __shfl_sync(kFullWarp, span, i, kFloatGemvSpans);
+  if (is_mine && first_part == 0) args.out[token * args.out_stride + blockIdx.x] = total;
 }
 
 constexpr int kTileThreads = 128;
 constexpr int kThreadTokens = 4;
 constexpr int kLaneOutputs = kFloatTileOutputs / kFloatLanes;
 constexpr int kStages = 4;
-constexpr int kSegmentStages = kFloatSegmentColumns / kFloatStageColumns;
+constexpr int kPartStages = kFloatPartColumns / kFloatStageColumns;
 
 struct Stage {
   float inputs[kFloatTileTokens][kFloatStageColumns + 8];  // padded, so that four tokens lie in different banks
@@ -56,8 +56,8 @@ __device__ void request_rows(float (&to)[kRows][kStride], const float* from, int
   }
 }
 
-// One lane of a segment, for four tokens and all of a tile's outputs. Each lane keeps the outputs in an order of its
-// own, such that adding lanes pairwise halves what it holds.
+// One lane of a split-K part, for four tokens and all of a tile's outputs. Each lane keeps the outputs in an order of
+// its own, such that adding lanes pairwise halves what it holds.
 class TileLane {
  public:
   __device__ void multiply(const Stage& stage) {
@@ -76,7 +76,7 @@ class TileLane {
     }
   }
 
-  __device__ void end_segment() {
+  __device__ void end_part() {
 #pragma unroll
     for (int t = 0; t < kThreadTokens; ++t) {
       add_lanes<1>(sums_[t]);
@@ -89,7 +89,7 @@ class TileLane {
     }
   }
 
-  __device__ void store(const FloatProductArgs& args, int first_token, int first_output, int plane) const {
+  __device__ void store(const Fp32GemmArgs& args, int first_token, int first_output, int plane) const {
 #pragma unroll
     for (int t = 0; t < kThreadTokens; ++t) {
       float* row = args.partials + (int64_t{first_token + token(t)} * args.planes + plane) * args.outputs;
@@ -116,14 +116,14 @@ class TileLane {
   float span_[kThreadTokens][kLaneOutputs] = {};
 };
 
-__global__ void __launch_bounds__(kTileThreads, 2) float_tiles(const __grid_constant__ FloatProductArgs args) {
+__global__ void __launch_bounds__(kTileThreads, 2) fp32_gemm(const __grid_constant__ Fp32GemmArgs args) {
   extern __shared__ __align__(16) uint8_t shared[];
   auto* ring = reinterpret_cast<Stage*>(shared);
   const int plane = blockIdx.y % args.planes;
   const int first_output = blockIdx.y / args.planes * kFloatTileOutputs;
   const int first_token = blockIdx.x * kFloatTileTokens;
-  const int first_column = plane * args.plane_segments * kFloatSegmentColumns;
-  const int stages = min(args.plane_segments * kSegmentStages, (args.inputs - first_column) / kFloatStageColumns);
+  const int first_column = plane * args.plane_parts * kFloatPartColumns;
+  const int stages = min(args.plane_parts * kPartStages, (args.inputs - first_column) / kFloatStageColumns);
   const auto request = [&](int stage) {
     const int column = first_column + stage * kFloatStageColumns;
     if (stage < stages) {
@@ -142,25 +142,25 @@ __global__ void __launch_bounds__(kTileThreads, 2) float_tiles(const __grid_cons
     __syncthreads();
     request(stage + kStages - 1);
     lane.multiply(ring[stage % kStages]);
-    if ((stage + 1) % kSegmentStages == 0 || stage + 1 == stages) lane.end_segment();
+    if ((stage + 1) % kPartStages == 0 || stage + 1 == stages) lane.end_part();
   }
   lane.store(args, first_token, first_output, plane);
 }
 
-__global__ void __launch_bounds__(kFoldFloatsThreads, 8) fold_floats(const __grid_constant__ FloatProductArgs args) {
+__global__ void __launch_bounds__(kFp32ReduceThreads, 8) fp32_reduce(const __grid_constant__ Fp32GemmArgs args) {
   const int index = blockIdx.x * blockDim.x + threadIdx.x;
   const int token = index / args.outputs;
   const int output = index % args.outputs;
   const float* sums = args.partials + int64_t{token} * args.planes * args.outputs + output;
   wait_then_allow_next(args.stamp);
   if (token >= args.tokens) return;
-  const int span_planes = kSpanSegments / args.plane_segments;
+  const int span_planes = kSpanParts / args.plane_parts;
   float total = 0;
 #pragma unroll 1
-  for (int first = 0; first < args.planes; first += kFewFloatSpans * span_planes) {
+  for (int first = 0; first < args.planes; first += kFloatGemvSpans * span_planes) {
     // Without a branch between spans, their loads are in flight together.
 #pragma unroll
-    for (int span = 0; span < kFewFloatSpans; ++span) {
+    for (int span = 0; span < kFloatGemvSpans; ++span) {
       const int plane = first + span * span_planes;
       total += span_sum(sums + plane * args.outputs, args.outputs, min(span_planes, args.planes - plane));
     }
@@ -170,8 +170,8 @@ __global__ void __launch_bounds__(kFoldFloatsThreads, 8) fold_floats(const __gri
 
 }  // namespace
 
-Kernel<FloatProductArgs> few_floats_kernel() { return few_floats; }
-KernelShape<FloatProductArgs> float_tiles_kernel() { return {float_tiles, kTileThreads, kStages * sizeof(Stage)}; }
-Kernel<FloatProductArgs> fold_floats_kernel() { return fold_floats; }
+Kernel<Fp32GemmArgs> fp32_gemv_kernel() { return fp32_gemv; }
+KernelShape<Fp32GemmArgs> fp32_gemm_kernel() { return {fp32_gemm, kTileThreads, kStages * sizeof(Stage)}; }
+Kernel<Fp32GemmArgs> fp32_reduce_kernel() { return fp32_reduce; }
 
 }  // namespace lockstep::cuda

@@ -1,4 +1,4 @@
-// Products whose activations have the type of their weights, and the quantiser before them.
+// GEMMs whose activations have the type of their weights, and the quantiser before them.
 #pragma once
 
 #include "backend/cuda/gemm/arguments.h"
@@ -21,12 +21,12 @@ struct QuantizeArgs {
 // Native rows are FP8 bytes or tiles of Nvfp4Inputs. The others are expanded again to BF16, which is exact.
 KernelShape<QuantizeArgs> quantize_kernel(InputType type, bool native);
 
-// As chain_kernel, and also runs links of native FP8. Hopper only.
-Kernel<ChainArgs> fp8_chain_kernel();
-Kernel<ProductArgs> fp8_product_kernel(int tile_tokens);
+// As gemv_kernel, and also runs matrices of native FP8. Hopper only.
+Kernel<GemvArgs> fp8_gemv_kernel();
+Kernel<GemmArgs> fp8_gemm_kernel(int tile_tokens);
 
-struct BlockScaledArgs : ProductTask {
-  ProductPlan plan;
+struct BlockScaledArgs : GemmTask {
+  GemmPlan plan;
   const uint8_t* weights = nullptr;
   const uint8_t* inputs = nullptr;
 };

@@ -1,9 +1,9 @@
-// NVFP4 weights by NVFP4 activations on sm_120's block-scaled mma. A warp runs one segment of one row tile.
+// NVFP4 weights by NVFP4 activations on sm_120's block-scaled mma. A warp runs one split-K part of one row tile.
 //
 // THE INSTRUCTION HAS NEVER RUN ON SUCH A CARD. On Hopper a stand-in takes the same registers, so that
 // `lockstep check --instruction-set portable` covers everything around it.
-#include "backend/cuda/gemm/native/arguments.h"
 #include "backend/cuda/gemm/epilogue.cuh"
+#include "backend/cuda/gemm/native/arguments.h"
 #include "formats/scalars.h"
 
 namespace lockstep::cuda {
@@ -49,13 +49,13 @@ __device__ Word load_word(const uint8_t* from) {
 }
 
 template <int kFragments>
-__device__ void multiply_segment(const BlockScaledArgs& args, int row_tile, int segment, int first_token,
-                                 float (&sums)[kFragments][4]) {
+__device__ void multiply_part(const BlockScaledArgs& args, int row_tile, int k_part, int first_token,
+                              float (&sums)[kFragments][4]) {
   constexpr int kUnroll = kFragments == 1 ? 8 : 1;
   const int lane = threadIdx.x % 32;
-  const int slabs = args.shape.slabs;
-  const int steps = slabs / args.shape.segments;
-  const uint8_t* weights = args.weights + (int64_t{row_tile} * slabs + segment * steps) * Nvfp4Weights::kBytes;
+  const int k_tiles = args.shape.k_tiles;
+  const int steps = k_tiles / args.shape.k_parts;
+  const uint8_t* weights = args.weights + (int64_t{row_tile} * k_tiles + k_part * steps) * Nvfp4Weights::kBytes;
 #pragma unroll kUnroll
   for (int step = 0; step < steps; ++step, weights += Nvfp4Weights::kBytes) {
     const auto codes = load_word<uint4>(weights + Nvfp4Weights::lane_codes(lane));
@@ -64,7 +64,7 @@ __device__ void multiply_segment(const BlockScaledArgs& args, int row_tile, int 
     for (int f = 0; f < kFragments; ++f) {
       // Fragments past the last token read it again; their sums are dropped.
       const int64_t token_tile = min(first_token + 8 * f, args.tokens - 1) / 8;
-      const uint8_t* inputs = args.inputs + (token_tile * slabs + segment * steps + step) * Nvfp4Inputs::kBytes;
+      const uint8_t* inputs = args.inputs + (token_tile * k_tiles + k_part * steps + step) * Nvfp4Inputs::kBytes;
       mma_nvfp4(sums[f], codes, load_word<uint2>(inputs + Nvfp4Inputs::lane_codes(lane)), scales,
                 load_word<uint32_t>(inputs + Nvfp4Inputs::lane_scales(lane)));
     }
@@ -72,32 +72,31 @@ __device__ void multiply_segment(const BlockScaledArgs& args, int row_tile, int 
 }
 
 template <int kFragments>
-__global__ void __launch_bounds__(32 * kMaxSegments)
-    block_scaled_product(const __grid_constant__ BlockScaledArgs args) {
-  extern __shared__ float4 segment_sums[];
-  const int segments = args.shape.segments;
+__global__ void __launch_bounds__(32 * kMaxKParts) block_scaled_gemm(const __grid_constant__ BlockScaledArgs args) {
+  extern __shared__ float4 part_sums[];
+  const int k_parts = args.shape.k_parts;
   const int warp = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
-  const int segment = warp % segments;
-  const int row_tile = blockIdx.x / args.plan.token_tiles * args.plan.block_row_tiles + warp / segments;
+  const int k_part = warp % k_parts;
+  const int row_tile = blockIdx.x / args.plan.token_tiles * args.plan.block_row_tiles + warp / k_parts;
   const int first_token = blockIdx.x % args.plan.token_tiles * 8 * kFragments;
   const bool has_rows = row_tile < args.shape.row_tiles;
   wait_then_allow_next(args.stamp);
   float sums[kFragments][4] = {};
-  if (has_rows) multiply_segment(args, row_tile, segment, first_token, sums);
-  float4* partials = segment_sums + warp * kFragments * 32 + lane;
-  if (segment > 0) {
+  if (has_rows) multiply_part(args, row_tile, k_part, first_token, sums);
+  float4* partials = part_sums + warp * kFragments * 32 + lane;
+  if (k_part > 0) {
 #pragma unroll
     for (int f = 0; f < kFragments; ++f) partials[32 * f] = {sums[f][0], sums[f][1], sums[f][2], sums[f][3]};
   }
   __syncthreads();
-  if (segment > 0 || !has_rows) return;
-  const RowTerms* own_terms = args.row_terms + row_tile * kSlabRows + lane / 4;
+  if (k_part > 0 || !has_rows) return;
+  const RowTerms* own_terms = args.row_terms + row_tile * kTileRows + lane / 4;
   const RowTerms terms[2] = {own_terms[0], own_terms[8]};
 #pragma unroll
   for (int f = 0; f < kFragments; ++f) {
     float4 total = {sums[f][0], sums[f][1], sums[f][2], sums[f][3]};
-    for (int s = 1; s < segments; ++s) total = total + partials[32 * (s * kFragments + f)];
+    for (int s = 1; s < k_parts; ++s) total = total + partials[32 * (s * kFragments + f)];
     const int token = first_token + 8 * f;
     write_fragment(args, total, terms, row_tile, token, args.tokens, args.token_scales.ready + token);
   }
@@ -106,7 +105,7 @@ __global__ void __launch_bounds__(32 * kMaxSegments)
 }  // namespace
 
 Kernel<BlockScaledArgs> block_scaled_kernel(int tile_tokens) {
-  return tile_tokens == 8 ? block_scaled_product<1> : block_scaled_product<kBlockScaledTokens / 8>;
+  return tile_tokens == 8 ? block_scaled_gemm<1> : block_scaled_gemm<kBlockScaledTokens / 8>;
 }
 
 }  // namespace lockstep::cuda

@@ -1,4 +1,4 @@
-// The arithmetic of a native FP8 product, which only wgmma can run: mma.sync rounds differently.
+// The arithmetic of a native FP8 GEMM, which only wgmma can run: mma.sync rounds differently.
 #pragma once
 
 #include "backend/cuda/runtime/ptx.cuh"

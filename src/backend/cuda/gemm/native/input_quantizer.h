@@ -5,16 +5,16 @@
 
 namespace lockstep::cuda {
 
-struct ProductSource;
+struct GemmInput;
 
-// Holds the quantised copy of the rows that one product reads.
+// Holds the quantised copy of the rows that one GEMM reads.
 class InputQuantizer {
  public:
   explicit InputQuantizer(Gpu& gpu);
 
-  static int most_tokens(const Panel& panel);
+  static int most_tokens(const Submatrix& sub);
   // The result lasts until the next call. For a native packing its rows are not BF16.
-  ProductSource quantize(const ProductSource& in, const Panel& panel);
+  GemmInput quantize(const GemmInput& in, const Submatrix& sub);
 
  private:
   Gpu& gpu_;

@@ -1,8 +1,8 @@
-// Products whose activations have the type of their weights.
+// GEMMs whose activations have the type of their weights.
 #pragma once
 
-#include "backend/cuda/weights/native_layout.h"
 #include "backend/cuda/gemm/plan.h"
+#include "backend/cuda/weights/native_layout.h"
 
 namespace lockstep::cuda {
 
@@ -13,10 +13,10 @@ inline constexpr int kFp8OverreadBytes = 3 * kFp8BlockBytes;
 LOCKSTEP_HOST_DEVICE constexpr int fp8_stage_blocks(int tile_tokens) { return tile_tokens <= 32 ? 2 : 1; }
 
 // `can_stage`: the output is BF16 and starts at a multiple of 16 bytes, so TMA can store it.
-ProductPlan plan_fp8_product(const ProductShape& shape, int tokens, Finish finish, bool can_stage,
-                             const Machine& machine);
+GemmPlan plan_fp8_gemm(const GemmShape& shape, int tokens, Epilogue epilogue, bool can_stage,
+                       const GpuFeatures& features);
 
 inline constexpr int kBlockScaledTokens = 64;
-ProductPlan plan_block_scaled_product(const ProductShape& shape, int tokens);
+GemmPlan plan_block_scaled_gemm(const GemmShape& shape, int tokens);
 
 }  // namespace lockstep::cuda

@@ -1,4 +1,4 @@
-// Quantises the rows that a product is about to read.
+// Quantises the rows that a GEMM is about to read.
 #include "backend/cuda/gemm/native/arguments.h"
 #include "backend/cuda/gemm/native/quantize.cuh"
 
@@ -36,15 +36,15 @@ __device__ void store_nvfp4(const QuantizeArgs& args, int column, const Sixteen&
   };
   if constexpr (kNative) {
     const int token = blockIdx.x % 8;
-    const int64_t index = int64_t{blockIdx.x / 8} * (args.columns / kSlabCols) + column / kSlabCols;
+    const int64_t index = int64_t{blockIdx.x / 8} * (args.columns / kTileCols) + column / kTileCols;
     uint8_t* tile = args.out + index * Nvfp4Inputs::kBytes;
-    tile[Nvfp4Inputs::scale_offset(token, column % kSlabCols)] = scale_code;
+    tile[Nvfp4Inputs::scale_offset(token, column % kTileCols)] = scale_code;
 #pragma unroll
     for (int first = 0; first < Sixteen::kCols; first += 8) {
       uint32_t word = 0;
 #pragma unroll
       for (int i = 0; i < 8; ++i) word |= code(first + i) << 4 * i;
-      *reinterpret_cast<uint32_t*>(tile + Nvfp4Inputs::code_offset(token, column % kSlabCols + first)) = word;
+      *reinterpret_cast<uint32_t*>(tile + Nvfp4Inputs::code_offset(token, column % kTileCols + first)) = word;
     }
   } else {
     store_expanded(args, column, [&](int i) { return e2m1_to_float(code(i)) * scale; });
@@ -54,7 +54,7 @@ __device__ void store_nvfp4(const QuantizeArgs& args, int column, const Sixteen&
 template <InputType kType, bool kNative>
 __global__ void __launch_bounds__(kThreads) quantize(const __grid_constant__ QuantizeArgs args) {
   __shared__ uint32_t peaks[kThreads / 32];
-  // The product may request its weights while the kernel before this one ends.
+  // The GEMM may request its weights while the kernel before this one ends.
   allow_next_kernel();
   wait_for_previous_kernel(args.stamp);
   const int lane = threadIdx.x % 32;

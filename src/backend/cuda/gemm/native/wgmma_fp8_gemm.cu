@@ -1,8 +1,8 @@
-// Native FP8 products for more tokens than a chain takes. Both operands stay in shared memory, and while one warpgroup
-// adds a block to its sums the other has the tensor cores.
+// Native FP8 GEMMs for more tokens than a fused GEMV takes. Both operands stay in shared memory, and while one
+// warpgroup adds a block to its sums the other has the tensor cores.
 #include "backend/cuda/gemm/gemv_ring.cuh"
-#include "backend/cuda/gemm/native/fp8_blocks.cuh"
 #include "backend/cuda/gemm/native/arguments.h"
+#include "backend/cuda/gemm/native/fp8_blocks.cuh"
 #include "backend/cuda/gemm/wgmma_consumer.cuh"
 
 namespace lockstep::cuda {
@@ -10,20 +10,20 @@ namespace {
 
 // Small tiles have a thread for the weights and one for the inputs, so that the weights stream while the quantiser
 // runs. The weights' own barriers lie where large tiles stage their output.
-__device__ uint32_t weights_barrier(const ProductPipeline& pipeline, int stage) {
+__device__ uint32_t weights_barrier(const GemmPipeline& pipeline, int stage) {
   return shared_address(pipeline.epilogue()) + 8 * stage;
 }
 
 // More requests than memory needs to stay busy would only delay the quantiser and the inputs.
-__device__ void stream_weights(const ProductArgs& args, ProductPipeline& pipeline, int stage_blocks) {
+__device__ void produce_weights(const GemmArgs& args, GemmPipeline& pipeline, int stage_blocks) {
   constexpr int kInFlightBytes = 40 << 10;
-  const ProductPlan& plan = args.plan;
+  const GemmPlan& plan = args.plan;
   const uint64_t policy = l2_policy(plan.token_tiles == 1);
   const int in_flight = plan.token_tiles == 1 ? ceil_div(kInFlightBytes, plan.weight_stage_bytes) : plan.stages;
   RingCursor oldest{max(plan.stages - in_flight, 0), 1};
   for (int index = blockIdx.x; index < plan.items; index += gridDim.x) {
-    const ProductItem item(args, index);
-    for (int block = 0; block < args.shape.slabs / 2; block += stage_blocks, pipeline.advance()) {
+    const GemmItem item(args, index);
+    for (int block = 0; block < args.shape.k_tiles / 2; block += stage_blocks, pipeline.advance()) {
       const uint32_t full = weights_barrier(pipeline, pipeline.stage());
       barrier_wait(weights_barrier(pipeline, oldest.slot), oldest.parity);
       barrier_wait(pipeline.empty(pipeline.stage()), pipeline.parity() ^ 1);
@@ -34,13 +34,13 @@ __device__ void stream_weights(const ProductArgs& args, ProductPipeline& pipelin
   }
 }
 
-__device__ void stream_inputs(const ProductArgs& args, ProductPipeline& pipeline, int stage_blocks) {
+__device__ void produce_inputs(const GemmArgs& args, GemmPipeline& pipeline, int stage_blocks) {
   prefetch_tensor_map(args.inputs);
   wait_for_previous_kernel();
   allow_next_kernel();
   for (int index = blockIdx.x; index < args.plan.items; index += gridDim.x) {
-    const ProductItem item(args, index);
-    for (int block = 0; block < args.shape.slabs / 2; block += stage_blocks, pipeline.advance()) {
+    const GemmItem item(args, index);
+    for (int block = 0; block < args.shape.k_tiles / 2; block += stage_blocks, pipeline.advance()) {
       barrier_wait(pipeline.empty(pipeline.stage()), pipeline.parity() ^ 1);
       barrier_expect(pipeline.full(), args.plan.input_stage_bytes);
       tma_load(pipeline.inputs(), args.inputs, pipeline.full(), 0, item.first_token, block, 0);
@@ -55,12 +55,12 @@ struct Fp8Tile {
   // The registers hold a second set of sums for no more tokens than this.
   static constexpr int kPart = kTokens < 128 ? kTokens : 128;
 
-  __device__ static void multiply_stage(ProductPipeline& pipeline, uint32_t weights, int block_units, uint32_t inputs,
+  __device__ static void multiply_stage(GemmPipeline& pipeline, uint32_t weights, int block_units, uint32_t inputs,
                                         const BlockScales& scales, int block, float (&total)[kTokens / 2]) {
     BlockScale scale[kBlocks];
 #pragma unroll
     for (int b = 0; b < kBlocks; ++b) scale[b] = scales.at(block + b);
-    if (kTokens <= kWideSmallTokens) barrier_wait(weights_barrier(pipeline, pipeline.stage()), pipeline.parity());
+    if (kTokens <= kWgmmaSmallTokens) barrier_wait(weights_barrier(pipeline, pipeline.stage()), pipeline.parity());
     pipeline.wait_until_full();
 #pragma unroll
     for (int first = 0; first < kTokens; first += kPart) {
@@ -83,12 +83,12 @@ struct Fp8Tile {
     }
   }
 
-  __device__ static void multiply(const ProductArgs& args, ProductPipeline& pipeline, const ProductItem& item, int warp,
+  __device__ static void multiply(const GemmArgs& args, GemmPipeline& pipeline, const GemmItem& item, int warp,
                                   float (&total)[kTokens / 2]) {
     constexpr int kInputUnits = kBlocks * kTokens * kFp8BlockCols / 16;
-    const int blocks = args.shape.slabs / 2;
+    const int blocks = args.shape.k_tiles / 2;
     const int block_units =
-        (kTokens > kWideSmallTokens ? kWideRowTiles : args.plan.block_row_tiles) * kFp8BlockBytes / 16;
+        (kTokens > kWgmmaSmallTokens ? kWgmmaRowTiles : args.plan.block_row_tiles) * kFp8BlockBytes / 16;
     const uint32_t weights = descriptor_at(shared_address(pipeline.weights()) + warp / 4 * 4 * kFp8BlockBytes) -
                              pipeline.stage() * kBlocks * block_units;
     const uint32_t inputs = descriptor_at(pipeline.inputs()) - pipeline.stage() * kInputUnits;
@@ -107,11 +107,11 @@ struct Fp8Tile {
     }
   }
 
-  __device__ static bool is_staged(const ProductArgs& args) {
-    return kTokens > kWideSmallTokens && args.plan.epilogue_bytes > 0;
+  __device__ static bool is_staged(const GemmArgs& args) {
+    return kTokens > kWgmmaSmallTokens && args.plan.epilogue_bytes > 0;
   }
 
-  __device__ static void store(const ProductArgs& args, const ProductItem& item, const float (&sums)[kTokens / 2],
+  __device__ static void store(const GemmArgs& args, const GemmItem& item, const float (&sums)[kTokens / 2],
                                const RowTerms (&terms)[2], const float* scales, int warp) {
     if (warp >= args.plan.block_row_tiles) return;
 #pragma unroll
@@ -123,32 +123,32 @@ struct Fp8Tile {
 };
 
 template <int kTokens>
-__global__ void __launch_bounds__(320, 2) small_fp8_product(const __grid_constant__ ProductArgs args) {
+__global__ void __launch_bounds__(320, 2) small_fp8_gemm(const __grid_constant__ GemmArgs args) {
   extern __shared__ __align__(1024) uint8_t shared[];
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
   const int consumers = round_up(args.plan.block_row_tiles, 4);
-  ProductPipeline pipeline(args, shared);
+  GemmPipeline pipeline(args, shared);
   if (threadIdx.x < args.plan.stages) barrier_init(weights_barrier(pipeline, threadIdx.x), 1);
   pipeline.initialize(consumers);
   if (warp < consumers) {
     consume_tiles<Fp8Tile<kTokens>>(args, pipeline, warp);
-  } else if (threadIdx.x == 32 * kWideRowTiles) {
-    stream_weights(args, pipeline, fp8_stage_blocks(kTokens));
-  } else if (threadIdx.x == 32 * (kWideRowTiles + 1)) {
-    stream_inputs(args, pipeline, fp8_stage_blocks(kTokens));
+  } else if (threadIdx.x == 32 * kWgmmaRowTiles) {
+    produce_weights(args, pipeline, fp8_stage_blocks(kTokens));
+  } else if (threadIdx.x == 32 * (kWgmmaRowTiles + 1)) {
+    produce_inputs(args, pipeline, fp8_stage_blocks(kTokens));
   }
 }
 
 template <int kTokens>
-__global__ void __launch_bounds__(384, 1) fp8_product(const __grid_constant__ ProductArgs args) {
+__global__ void __launch_bounds__(384, 1) fp8_gemm(const __grid_constant__ GemmArgs args) {
   extern __shared__ __align__(1024) uint8_t shared[];
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
-  ProductPipeline pipeline(args, shared);
-  pipeline.initialize(kWideRowTiles);
-  if (warp >= kWideRowTiles) {
+  GemmPipeline pipeline(args, shared);
+  pipeline.initialize(kWgmmaRowTiles);
+  if (warp >= kWgmmaRowTiles) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 24;");
-    if (threadIdx.x != 32 * kWideRowTiles) return;
-    pipeline.produce_at(args.shape.slabs / 2, 1, [](const ProductItem& item, int block) {
+    if (threadIdx.x != 32 * kWgmmaRowTiles) return;
+    pipeline.produce_at(args.shape.k_tiles / 2, 1, [](const GemmItem& item, int block) {
       return int3{0, item.first_row_tile, block};
     });
   } else {
@@ -159,18 +159,18 @@ __global__ void __launch_bounds__(384, 1) fp8_product(const __grid_constant__ Pr
 
 }  // namespace
 
-Kernel<ProductArgs> fp8_product_kernel(int tile_tokens) {
+Kernel<GemmArgs> fp8_gemm_kernel(int tile_tokens) {
   switch (tile_tokens) {
     case 16:
-      return small_fp8_product<16>;
+      return small_fp8_gemm<16>;
     case 32:
-      return small_fp8_product<32>;
+      return small_fp8_gemm<32>;
     case 64:
-      return small_fp8_product<64>;
+      return small_fp8_gemm<64>;
     case 128:
-      return fp8_product<128>;
+      return fp8_gemm<128>;
     default:
-      return fp8_product<256>;
+      return fp8_gemm<256>;
   }
 }
 

@@ -1,23 +1,23 @@
-// The chain for Hopper that also runs native FP8 links. In those a warp has a whole row tile, and each block
+// The chain for Hopper that also runs native FP8 matrices. In those a warp has a whole row tile, and each block
 // quantises the inputs for itself, because another meeting of the blocks would take longer.
 #include "backend/cuda/gemm/gemv_block.cuh"
-#include "backend/cuda/gemm/native/fp8_blocks.cuh"
 #include "backend/cuda/gemm/native/arguments.h"
+#include "backend/cuda/gemm/native/fp8_blocks.cuh"
 #include "backend/cuda/gemm/native/quantize.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
-class Fp8Link {
+class Fp8Gemv {
  public:
-  __device__ Fp8Link(const ChainMemory& memory, const ChainLink& link, uint8_t* shared, RingCursor& cursor, int warp)
-      : memory_(memory), link_(link), plan_(link.plan), shared_(shared), cursor_(cursor), warp_(warp) {}
+  __device__ Fp8Gemv(const GemvMemory& memory, const GemvMatrix& matrix, uint8_t* shared, RingCursor& cursor, int warp)
+      : memory_(memory), matrix_(matrix), plan_(matrix.plan), shared_(shared), cursor_(cursor), warp_(warp) {}
 
   __device__ void multiply(int row_tile, int round, float (&sums)[4]) {
-    const int last_tile = link_.shape.row_tiles - 1;
-    BlockScales scales(link_.block_scales, min(row_tile, last_tile), blocks());
+    const int last_tile = matrix_.shape.row_tiles - 1;
+    BlockScales scales(matrix_.block_scales, min(row_tile, last_tile), blocks());
     const int next_tile = row_tile + gridDim.x * plan_.block_row_tiles;
-    if (next_tile <= last_tile) prefetch_line(link_.block_scales + int64_t{next_tile} * blocks() + threadIdx.x % 32);
+    if (next_tile <= last_tile) prefetch_line(matrix_.block_scales + int64_t{next_tile} * blocks() + threadIdx.x % 32);
     const float scale = round == 0 ? find_scale() : header().input_scales[token()];
     const int chunk_blocks = plan_.chunk_steps * plan_.stage_blocks;
     int chunk_start = -chunk_blocks;
@@ -25,12 +25,12 @@ class Fp8Link {
     for (int first = 0; first < blocks(); first += BlockScales::kRun) {
       if (first == chunk_start + chunk_blocks) {
         chunk_start = first;
-        if (first > 0) sync_threads(kChunkArrived, kProductThreads);
+        if (first > 0) sync_threads(kChunkArrived, kMmaThreads);
         if (round == 0 || plan_.chunk_steps < plan_.steps) fill_chunk(first * kFp8BlockCols, scale);
       }
       const int count = min(BlockScales::kRun, blocks() - first);
       scales.reach(first);
-      if (warp_ + plan_.idle_warps >= kNarrowWarps) {
+      if (warp_ + plan_.idle_warps >= kMmaWarps) {
         for (int block = 0; block < count; block += plan_.stage_blocks) cursor_.advance(memory_.slots);
       } else if (plan_.stage_blocks == 1) {
         multiply_run<1>(first - chunk_start, count, scales, sums);
@@ -43,48 +43,48 @@ class Fp8Link {
   }
 
  private:
-  __device__ ChainHeader& header() const { return *reinterpret_cast<ChainHeader*>(shared_); }
-  __device__ uint8_t* chunk() const { return shared_ + kChainHeaderBytes + kChainSumBytes; }
-  __device__ int blocks() const { return link_.shape.slabs / 2; }
-  // A chunk is [16 columns][token], and a thread fills every kProductThreads-th place, so it has one token.
+  __device__ GemvHeader& header() const { return *reinterpret_cast<GemvHeader*>(shared_); }
+  __device__ uint8_t* chunk() const { return shared_ + kGemvHeaderBytes + kGemvSumBytes; }
+  __device__ int blocks() const { return matrix_.shape.k_tiles / 2; }
+  // A chunk is [16 columns][token], and a thread fills every kMmaThreads-th place, so it has one token.
   __device__ int token() const { return threadIdx.x & (1 << plan_.token_bits) - 1; }
 
   // Calls visit(place, values) for this thread's share of the columns, with zeros past the row's end.
   template <class Visit>
   __device__ void visit_inputs(int first_column, int columns, Visit visit) const {
     constexpr int kBatch = 3;
-    const Bf16* row = link_.in + token() * link_.in_stride + first_column;
+    const Bf16* row = matrix_.in + token() * matrix_.in_stride + first_column;
     const int places = columns / Sixteen::kCols << plan_.token_bits;
-    const int live_columns = token() < link_.tokens ? min(columns, link_.in_columns - first_column) : 0;
+    const int live_columns = token() < matrix_.tokens ? min(columns, matrix_.in_columns - first_column) : 0;
 #pragma unroll 1
-    for (int first = threadIdx.x; first < places; first += kBatch * kProductThreads) {
+    for (int first = threadIdx.x; first < places; first += kBatch * kMmaThreads) {
       Sixteen values[kBatch];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const int column = (first + i * kProductThreads >> plan_.token_bits) * Sixteen::kCols;
+        const int column = (first + i * kMmaThreads >> plan_.token_bits) * Sixteen::kCols;
         if (column < live_columns) values[i].load(row + column);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i * kProductThreads < places) visit(first + i * kProductThreads, values[i]);
+        if (first + i * kMmaThreads < places) visit(first + i * kMmaThreads, values[i]);
       }
     }
   }
 
   __device__ float find_scale() const {
     uint32_t peak = 0;
-    visit_inputs(0, link_.in_columns, [&](int, const Sixteen& values) { peak = max(peak, values.peak()); });
-    // The sums' place is free until the link's first item ends.
-    uint32_t* peaks = reinterpret_cast<uint32_t*>(shared_ + kChainHeaderBytes) + token() * kNarrowWarps;
+    visit_inputs(0, matrix_.in_columns, [&](int, const Sixteen& values) { peak = max(peak, values.peak()); });
+    // The sums' place is free until the matrix's first item ends.
+    uint32_t* peaks = reinterpret_cast<uint32_t*>(shared_ + kGemvHeaderBytes) + token() * kMmaWarps;
     if (plan_.token_bits == 0) {
       peak = __reduce_max_sync(kFullWarp, peak);
     } else {
       for (int bit = 1 << plan_.token_bits; bit < 32; bit *= 2) peak = max(peak, __shfl_xor_sync(kFullWarp, peak, bit));
     }
     if (threadIdx.x % 32 == token()) peaks[warp_] = peak;
-    sync_threads(kChunkArrived, kProductThreads);
+    sync_threads(kChunkArrived, kMmaThreads);
 #pragma unroll
-    for (int i = 0; i < kNarrowWarps / 4; ++i) {
+    for (int i = 0; i < kMmaWarps / 4; ++i) {
       const uint4 four = reinterpret_cast<const uint4*>(peaks)[i];
       peak = max(max(peak, max(four.x, four.y)), max(four.z, four.w));
     }
@@ -100,7 +100,7 @@ class Fp8Link {
       reinterpret_cast<uint4*>(chunk())[place] = values.to_fp8(factor);
     });
     fence_async_proxy();
-    sync_threads(kChunkArrived, kProductThreads);
+    sync_threads(kChunkArrived, kMmaThreads);
   }
 
   // With fewer than eight tokens the wgmma reads later columns as further tokens; their sums are dropped.
@@ -136,20 +136,18 @@ class Fp8Link {
     }
   }
 
-  const ChainMemory& memory_;
-  const ChainLink& link_;
-  const LinkPlan& plan_;
+  const GemvMemory& memory_;
+  const GemvMatrix& matrix_;
+  const GemvPlan& plan_;
   uint8_t* const shared_;
   RingCursor& cursor_;
   const int warp_;
 };
 
-__global__ void __maxnreg__(kChainRegisters) fp8_chain(const __grid_constant__ ChainArgs args) {
-  run_chain<Fp8Link>(args);
-}
+__global__ void __maxnreg__(kGemvRegisters) fp8_gemv(const __grid_constant__ GemvArgs args) { run_gemv<Fp8Gemv>(args); }
 
 }  // namespace
 
-Kernel<ChainArgs> fp8_chain_kernel() { return fp8_chain; }
+Kernel<GemvArgs> fp8_gemv_kernel() { return fp8_gemv; }
 
 }  // namespace lockstep::cuda
