@@ -5,10 +5,10 @@
 #include <unordered_map>
 #include <vector>
 
+#include "base/token_constraint.h"
 #include "engine/request.h"
 #include "engine/token_bans.h"
 #include "engine/token_span.h"
-#include "text/token_constraint.h"
 
 namespace lockstep {
 

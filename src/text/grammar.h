@@ -3,8 +3,8 @@
 #include <memory>
 #include <string>
 
+#include "base/token_constraint.h"
 #include "text/reply_format.h"
-#include "text/token_constraint.h"
 #include "text/tokenizer.h"
 
 namespace lockstep {
