@@ -38,6 +38,9 @@ struct Sampling {
   int choices = 1;
   int top_logprobs = 0;
   std::string json_schema;  // the reply must be JSON of this schema
+  std::optional<float> repetition_penalty;
+  std::optional<float> frequency_penalty;
+  std::optional<float> presence_penalty;
 };
 
 struct ChatMessage {

@@ -37,7 +37,7 @@ class Bench : public Command {
     flags.toggle("--kernels", kernels_, "Time single operations at real shapes, with no MODEL");
     flags.option("--only", kernel_filter_.only, "With --kernels, those whose name contains this; may be repeated");
     add_json_flag(flags, json_);
-    sampling_.declare(flags);
+    add_sampling_flags(flags, sampling_);
     add_engine_flags(flags, settings_.engine, options_.load);
   }
 
@@ -120,7 +120,7 @@ class Bench : public Command {
 
   ModelOptions options_;
   BenchSettings settings_{.engine = {.speculation = Speculation::kOff}};
-  SamplingFlags sampling_;
+  SamplingOverrides sampling_;
   std::vector<int> prefills_;
   std::vector<int> depths_;
   std::vector<int> batches_;

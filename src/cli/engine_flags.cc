@@ -33,26 +33,15 @@ void add_session_flags(Flags& flags, SessionOptions& options) {
   flags.custom("--chat-template", "FILE", read_template, "A Jinja template to use in place of the model's");
 }
 
-void SamplingFlags::declare(Flags& flags) {
+void add_sampling_flags(Flags& flags, SamplingOverrides& sampling) {
   flags.heading("Sampling");
-  flags.option("--temperature", temperature, "0 always takes the likeliest token").range(0);
-  flags.option("--top-k", top_k, "Draw from the N likeliest tokens; 0 keeps all").range(0);
-  flags.option("--top-p", top_p, "Draw from the likeliest tokens that together have this probability").range(0, 1);
-  flags.option("--min-p", min_p, "Leave out tokens below this share of the likeliest one's probability").range(0, 1);
-  flags.option("--repetition-penalty", repetition_penalty, "Above 1 discourages tokens seen before").range(0.01, 100);
-  flags.option("--frequency-penalty", frequency_penalty, "Subtracted for each use in the reply").range(-100, 100);
-  flags.option("--presence-penalty", presence_penalty, "Subtracted once a token is in the reply").range(-100, 100);
+  const auto add = [&](const SamplingOption& option, auto& value) {
+    std::string name = std::string("--") + option.name;
+    std::ranges::replace(name, '_', '-');
+    flags.option(name, value, option.help).range(option.lowest, option.highest);
+  };
+  for_each_sampling_option(add, sampling);
   flags.heading();
-}
-
-void SamplingFlags::apply(SamplingSettings& settings) const {
-  settings.temperature = temperature.value_or(settings.temperature);
-  settings.top_k = top_k.value_or(settings.top_k);
-  settings.top_p = top_p.value_or(settings.top_p);
-  settings.min_p = min_p.value_or(settings.min_p);
-  settings.repetition_penalty = repetition_penalty.value_or(settings.repetition_penalty);
-  settings.frequency_penalty = frequency_penalty.value_or(settings.frequency_penalty);
-  settings.presence_penalty = presence_penalty.value_or(settings.presence_penalty);
 }
 
 }  // namespace lockstep

@@ -102,7 +102,7 @@ class Run : public Command {
     flags.toggle("--ignore-eos", ignore_eos_, "Go on past the end of the turn");
     flags.option("--seed", seed_, "The same seed gives the same reply (default: random)");
     add_json_flag(flags, json_);
-    sampling_.declare(flags);
+    add_sampling_flags(flags, sampling_);
   }
 
   int run() override {
@@ -254,7 +254,7 @@ class Run : public Command {
   }
 
   SessionOptions options_;
-  SamplingFlags sampling_;
+  SamplingOverrides sampling_;
   std::optional<std::string> prompt_;
   std::string file_;
   std::vector<TokenId> ids_;

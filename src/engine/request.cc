@@ -1,14 +1,11 @@
 #include "engine/request.h"
 
-#include <cmath>
 #include <string_view>
 
 #include "engine/token_span.h"
 
 namespace lockstep {
 namespace {
-
-constexpr float kLargest = std::numeric_limits<float>::max();
 
 template <class T>
 void require_range(std::string_view name, T value, T lowest, T highest) {
@@ -24,15 +21,8 @@ void require_token(std::string_view where, TokenId token, int vocabulary) {
 }
 
 void validate_sampling(const SamplingSettings& settings, int vocabulary) {
-  require_range("temperature", settings.temperature, 0.0F, kLargest);
-  require_range("top_k", settings.top_k, 0, std::numeric_limits<int>::max());
-  require_range("top_p", settings.top_p, 0.0F, 1.0F);
-  require_range("min_p", settings.min_p, 0.0F, 1.0F);
-  if (!std::isfinite(settings.repetition_penalty) || settings.repetition_penalty <= 0) {
-    fail<UsageError>("repetition_penalty must be above 0, not {}", settings.repetition_penalty);
-  }
-  require_range("frequency_penalty", settings.frequency_penalty, -100.0F, 100.0F);
-  require_range("presence_penalty", settings.presence_penalty, -100.0F, 100.0F);
+  for_each_sampling_option([](const SamplingOption& option, auto value) { option.check(option.name, value); },
+                           settings);
   for (const auto& [token, bias] : settings.logit_bias) {
     require_token("logit_bias", token, vocabulary);
     require_range("logit_bias", bias, -1e6F, 1e6F);

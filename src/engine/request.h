@@ -12,6 +12,7 @@
 #include "backend/step.h"
 #include "base/context_overflow.h"
 #include "base/error.h"
+#include "model/sampling_options.h"
 
 namespace lockstep {
 
@@ -38,13 +39,9 @@ class LogitBiases {
 };
 
 struct SamplingSettings {
-  float temperature = 1;  // 0 is greedy
-  int top_k = 0;          // 0 keeps all
-  float top_p = 1;
-  float min_p = 0;
-  float repetition_penalty = 1;  // on tokens of the prompt and the reply
-  float frequency_penalty = 0;   // these two on tokens of the reply
-  float presence_penalty = 0;
+#define LOCKSTEP_MEMBER(Type, member, usual, ...) Type member = usual;
+  LOCKSTEP_SAMPLING_OPTIONS(LOCKSTEP_MEMBER)
+#undef LOCKSTEP_MEMBER
   LogitBiases logit_bias;
 };
 

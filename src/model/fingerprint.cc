@@ -23,8 +23,7 @@ LOCKSTEP_HASH_MEMBERS(RopeDescription, base, linear_factor, divisors, yarn)
 LOCKSTEP_HASH_MEMBERS(ModelDescription, family, layout, vocabulary, hidden, trained_context, norm_epsilon,
                       latent_epsilon, mixing_epsilon, mixing_rounds, tied_embeddings, embedding_scale, logit_cap,
                       gating, rope, window_rope, layers, draft_layer, draft_has_embedding, draft_has_head)
-LOCKSTEP_HASH_MEMBERS(GenerationDefaults, temperature, top_k, top_p, min_p, repetition_penalty, frequency_penalty,
-                      presence_penalty, max_tokens, suppressed_tokens, bad_words, stop_tokens)
+LOCKSTEP_HASH_MEMBERS(GenerationDefaults, sampling, max_tokens, suppressed_tokens, bad_words, stop_tokens)
 
 std::string numerics_revision(const BackendInfo& backend) {
   // Raised when the forward pass, a loader or a twin's generator changes the bits on every back end.

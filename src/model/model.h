@@ -8,6 +8,7 @@
 
 #include "base/integers.h"
 #include "model/description.h"
+#include "model/sampling_options.h"
 
 namespace lockstep {
 
@@ -17,13 +18,7 @@ class WeightSource;
 
 // What the model's publisher recommends; unset where the files are silent.
 struct GenerationDefaults {
-  std::optional<float> temperature;
-  std::optional<int> top_k;
-  std::optional<float> top_p;
-  std::optional<float> min_p;
-  std::optional<float> repetition_penalty;
-  std::optional<float> frequency_penalty;
-  std::optional<float> presence_penalty;
+  SamplingOverrides sampling;
   std::optional<int> max_tokens;
   std::vector<TokenId> suppressed_tokens;
   std::vector<std::vector<TokenId>> bad_words;  // runs of two or more tokens that a reply never completes

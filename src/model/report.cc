@@ -30,13 +30,8 @@ Json generation_json(const GenerationDefaults& defaults) {
   const auto add = [&](const char* key, const auto& value) {
     if (value) json[key] = parse_json(fmt::format("{}", *value), key);
   };
-  add("temperature", defaults.temperature);
-  add("top_k", defaults.top_k);
-  add("top_p", defaults.top_p);
-  add("min_p", defaults.min_p);
-  add("repetition_penalty", defaults.repetition_penalty);
-  add("frequency_penalty", defaults.frequency_penalty);
-  add("presence_penalty", defaults.presence_penalty);
+  for_each_sampling_option([&](const SamplingOption& option, const auto& value) { add(option.name, value); },
+                           defaults.sampling);
   add("max_tokens", defaults.max_tokens);
   if (!defaults.suppressed_tokens.empty()) json["suppress_tokens"] = defaults.suppressed_tokens;
   if (!defaults.bad_words.empty()) json["bad_words_ids"] = defaults.bad_words;

@@ -33,14 +33,7 @@ Session::Session(Model model, const SessionOptions& options)
 Request Session::default_request() const {
   const GenerationDefaults& published = loaded_.model.generation;
   Request request;
-  SamplingSettings& sampling = request.sampling;
-  sampling.temperature = published.temperature.value_or(sampling.temperature);
-  sampling.top_k = published.top_k.value_or(sampling.top_k);
-  sampling.top_p = published.top_p.value_or(sampling.top_p);
-  sampling.min_p = published.min_p.value_or(sampling.min_p);
-  sampling.repetition_penalty = published.repetition_penalty.value_or(sampling.repetition_penalty);
-  sampling.frequency_penalty = published.frequency_penalty.value_or(sampling.frequency_penalty);
-  sampling.presence_penalty = published.presence_penalty.value_or(sampling.presence_penalty);
+  published.sampling.apply(request.sampling);
   request.max_tokens = published.max_tokens.value_or(request.max_tokens);
   if (!published.suppressed_tokens.empty() || !published.bad_words.empty()) {
     request.bans = std::make_shared<TokenBans>(published.suppressed_tokens, published.bad_words);

@@ -10,21 +10,6 @@
 namespace lockstep {
 namespace {
 
-struct RealSetting {
-  const char* key;
-  const char* gguf;  // after kGgufSampling; null where GGUF has none
-  std::optional<float> GenerationDefaults::*value;
-};
-
-constexpr std::array kRealSettings = std::to_array<RealSetting>({
-    {"temperature", "temp", &GenerationDefaults::temperature},
-    {"top_p", "top_p", &GenerationDefaults::top_p},
-    {"min_p", "min_p", &GenerationDefaults::min_p},
-    {"repetition_penalty", "penalty_repeat", &GenerationDefaults::repetition_penalty},
-    {"frequency_penalty", nullptr, &GenerationDefaults::frequency_penalty},
-    {"presence_penalty", nullptr, &GenerationDefaults::presence_penalty},
-});
-
 // Ways of decoding that we lack, and the value that switches each off. Those that null switches off need no entry.
 constexpr std::array kSwitchedOff = std::to_array<std::pair<const char*, const char*>>({
     {"num_beams", "1"},
@@ -74,12 +59,22 @@ void read_bans(const Config& settings, int vocabulary, GenerationDefaults& defau
   add_tokens(suppressed, vocabulary, defaults.suppressed_tokens);
 }
 
-// Leaves "top_k" and "do_sample" to the caller.
+void read_setting(const Config& settings, const char* key, std::optional<float>& value) {
+  value = static_cast<float>(settings.real(key));
+}
+
+// Publishers switch a count off with -1.
+void read_setting(const Config& settings, const char* key, std::optional<int>& value) {
+  value = std::max(settings.integer(key, 0), 0);
+}
+
+// What config.json and generation_config.json mean alike. Leaves "do_sample" to the caller.
 void read_shared_settings(const Config& settings, Model& model) {
   GenerationDefaults& defaults = model.generation;
-  for (const RealSetting& setting : kRealSettings) {
-    if (settings.has(setting.key)) defaults.*setting.value = static_cast<float>(settings.real(setting.key));
-  }
+  const auto read = [&](const SamplingOption& option, auto& value) {
+    if (settings.has(option.name)) read_setting(settings, option.name, value);
+  };
+  for_each_sampling_option(read, defaults.sampling);
   if (settings.has("max_new_tokens")) defaults.max_tokens = settings.count("max_new_tokens", INT32_MAX);
   add_tokens(settings.integers("eos_token_id"), model.description.vocabulary, defaults.stop_tokens);
   read_bans(settings, model.description.vocabulary, defaults);
@@ -111,6 +106,31 @@ std::vector<TokenId> gguf_stop_tokens(const GgufMetadata& metadata) {
   return tokens;
 }
 
+// As the JSON of a generation config.
+Json gguf_sampling_settings(const GgufMetadata& metadata) {
+  Json settings = Json::object();
+  const auto read = [&]<class Number>(const SamplingOption& option, const std::optional<Number>& /*type*/) {
+    if (option.gguf_key == nullptr) return;
+    const std::string key = kGgufSampling + option.gguf_key;
+    if constexpr (std::is_integral_v<Number>) {
+      if (const auto value = metadata.find_integer(key))
+        settings[option.name] = std::clamp<int64_t>(*value, 0, INT32_MAX);
+    } else if (const auto value = metadata.find_real(key)) {
+      settings[option.name] = *value;
+    }
+  };
+  const SamplingOverrides types;
+  for_each_sampling_option(read, types);
+  return settings;
+}
+
+bool is_our_gguf_sampler(std::string_view name) {
+  bool found = false;
+  for_each_sampling_option(
+      [&](const SamplingOption& option) { found |= option.gguf_key != nullptr && name == option.gguf_key; });
+  return found;
+}
+
 // llama.cpp's samplers that we lack must be switched off.
 void refuse_other_gguf_samplers(const GgufMetadata& metadata, const std::string& source) {
   const bool has_penalty = metadata.find_real(kGgufSampling + "penalty_repeat").value_or(1) != 1;
@@ -118,8 +138,7 @@ void refuse_other_gguf_samplers(const GgufMetadata& metadata, const std::string&
     const std::string& key = entry.first;
     if (!key.starts_with(kGgufSampling)) continue;
     const std::string name = key.substr(kGgufSampling.size());
-    const auto is_this = [&](const RealSetting& setting) { return setting.gguf != nullptr && name == setting.gguf; };
-    if (name == "top_k" || std::ranges::any_of(kRealSettings, is_this)) continue;
+    if (is_our_gguf_sampler(name)) continue;
     if (name == "xtc_threshold" || name == "mirostat_tau" || name == "mirostat_eta") continue;
     if ((name == "xtc_probability" || name == "mirostat") && metadata.get_real(key) == 0) continue;
     // Our penalty looks at the whole context, which is -1.
@@ -132,32 +151,25 @@ void refuse_other_gguf_samplers(const GgufMetadata& metadata, const std::string&
 }  // namespace
 
 void read_generation_settings_of_config(const Config& config, Model& model) {
+  std::optional<int>& top_k = model.generation.sampling.top_k;
+  const std::optional<int> earlier = top_k;
   read_shared_settings(config, model);
   // transformers 4 could write its own defaults here, which are not the publisher's choice.
   constexpr int kDefaultTopK = 50;
+  if (top_k == kDefaultTopK) top_k = earlier;
   config.ignore({"do_sample"});
-  if (const int top_k = config.integer("top_k", kDefaultTopK); top_k != kDefaultTopK) {
-    model.generation.top_k = std::max(top_k, 0);
-  }
 }
 
 void read_generation_config(const Config& settings, Model& model) {
   read_shared_settings(settings, model);
-  if (settings.has("top_k")) model.generation.top_k = std::max(settings.integer("top_k", 0), 0);
-  if (!settings.flag("do_sample", true)) model.generation.temperature = 0;
+  if (!settings.flag("do_sample", true)) model.generation.sampling.temperature = 0;
   settings.refuse_unknown_keys();
 }
 
 void read_gguf_generation_settings(const GgufMetadata& metadata, Model& model) {
   refuse_other_gguf_samplers(metadata, model.path);
-  Json settings = {{"eos_token_id", gguf_stop_tokens(metadata)}};
-  for (const RealSetting& setting : kRealSettings) {
-    if (setting.gguf == nullptr) continue;
-    if (const auto value = metadata.find_real(kGgufSampling + setting.gguf)) settings[setting.key] = *value;
-  }
-  if (const auto top_k = metadata.find_integer(kGgufSampling + "top_k")) {
-    settings["top_k"] = std::clamp<int64_t>(*top_k, 0, INT32_MAX);
-  }
+  Json settings = gguf_sampling_settings(metadata);
+  settings["eos_token_id"] = gguf_stop_tokens(metadata);
   for (const int64_t token : metadata.integers(kGgufSuppressKey)) settings["suppress_tokens"].push_back(token);
   read_generation_config({std::move(settings), model.path}, model);
 
@@ -169,12 +181,17 @@ void read_gguf_generation_settings(const GgufMetadata& metadata, Model& model) {
 
 void write_gguf_generation_settings(const GenerationDefaults& defaults, GgufMetadata& metadata) {
   Json rest = Json::object();
-  for (const RealSetting& setting : kRealSettings) {
-    const std::optional<float>& value = defaults.*setting.value;
-    if (value && setting.gguf != nullptr) metadata.set_real(kGgufSampling + setting.gguf, *value);
-    if (value && setting.gguf == nullptr) rest[setting.key] = *value;
-  }
-  if (defaults.top_k) metadata.set_integer(kGgufSampling + "top_k", *defaults.top_k, GgufType::kI32);
+  const auto write = [&]<class Number>(const SamplingOption& option, const std::optional<Number>& value) {
+    if (!value) return;
+    if (option.gguf_key == nullptr) {
+      rest[option.name] = *value;
+    } else if constexpr (std::is_integral_v<Number>) {
+      metadata.set_integer(kGgufSampling + option.gguf_key, *value, GgufType::kI32);
+    } else {
+      metadata.set_real(kGgufSampling + option.gguf_key, *value);
+    }
+  };
+  for_each_sampling_option(write, defaults.sampling);
   if (const auto& tokens = defaults.suppressed_tokens; !tokens.empty()) {
     metadata.set_integers(kGgufSuppressKey, {tokens.begin(), tokens.end()});
   }
