@@ -1,3 +1,4 @@
+add_subdirectory(common)
 add_subdirectory(sampling)
 add_subdirectory(reference)
 add_subdirectory(cpu)

@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-// Causal attention. A projected row is [queries | keys | values]; when gated, each query head is followed by its gate.
+// Causal GQA. A projected row is [queries | keys | values]; when gated, each query head is followed by its gate.
 struct AttentionShape {
   int heads = 0;
   int kv_heads = 0;
@@ -15,8 +15,11 @@ struct AttentionShape {
   bool gated = false;           // the output is multiplied by sigmoid(gate)
   float score_scale = 1;
   float rotary_scale = 1;  // multiplies cos and sin
-  int window = 0;          // a token sees so many positions, its own included; 0 is all
+  int window = 0;          // a token sees so many cached tokens, its own included; 0 is all
+  int spatial_pairs =
+      0;  // M-RoPE: a rotary pair j below this turns by axis j % 3 of the position, the others by axis 0
 
+  int rope_axis(int pair) const { return pair < spatial_pairs ? pair % 3 : 0; }
   int query_width() const { return heads * head_size * (gated ? 2 : 1); }
   int projected_width() const { return query_width() + 2 * kv_heads * head_size; }
   int output_width() const { return heads * head_size; }
@@ -26,7 +29,7 @@ inline constexpr int kConvTaps = 4;
 
 // The gated delta rule. q, k and v pass through the convolution; z gates the output, a sets the decay, b is beta's
 // logit. Gated DeltaNet has one decay for each head, and its projected row is [q | k | v | z | a | b]. KDA has one for
-// each key channel. Its projected row is [q | k | v | low z | low a | b], and a grouped product widens the two low-rank
+// each key channel. Its projected row is [q | k | v | low z | low a | b], and a grouped GEMM widens the two low-rank
 // parts to a row of gates, [z | a].
 struct DeltaShape {
   int key_heads = 0;
@@ -63,7 +66,7 @@ struct IndexerShape {
 // Causal attention over one latent for each token, which all heads read both as key and as value (MLA), without RoPE.
 // A row of queries is [own part | shared part] for each head, then the indexer's queries.
 // A row of keys is [latent | shared key | the indexer's].
-// Grouped products take each head's own part into the latent's space beforehand, and its result out of it afterwards.
+// Grouped GEMMs take each head's own part into the latent's space beforehand, and its result out of it afterwards.
 struct LatentShape {
   int heads = 0;
   int latent_size = 0;
@@ -79,8 +82,8 @@ struct LatentShape {
   int output_width() const { return heads * value_size; }
 };
 
-// A block-diagonal product. Group g reads `inputs` values from column first_input + g * input_stride, and writes
-// `outputs` values from column g * outputs.
+// A grouped GEMM, whose matrix is block-diagonal. Group g reads `inputs` values from column first_input + g *
+// input_stride, and writes `outputs` values from column g * outputs.
 struct GroupShape {
   int groups = 0;
   int outputs = 0;
@@ -94,10 +97,12 @@ enum class Activation : uint8_t {
   kGelu,  // the tanh form
 };
 
-// activation(min(gate, limit)) * clamp(up, -limit, limit)
+// SwiGLU or GeGLU: activation(min(gate, limit)) * clamp(up, -limit, limit)
 struct Gating {
   Activation activation = Activation::kSilu;
   float limit = 0;  // 0 is none
+
+  bool operator==(const Gating&) const = default;
 };
 
 enum class Scoring : uint8_t {
@@ -105,7 +110,7 @@ enum class Scoring : uint8_t {
   kSigmoid,  // experts are chosen by score + selection bias, and weighted by the score alone
 };
 
-// Routed feed-forward. A token goes to the `active` experts that score highest, ties to the lower index.
+// An MoE layer. A token goes to the `active` experts that score highest, ties to the lower index.
 struct ExpertShape {
   int experts = 0;
   int active = 0;
@@ -116,9 +121,11 @@ struct ExpertShape {
   float routed_scale = 1;    // multiplies the weights of the chosen
   bool shared_gated = true;  // the shared expert has a router of its own, rather than the weight 1
   Gating gating;
+
+  bool operator==(const ExpertShape&) const = default;
 };
 
-// Hyper-connections keep this many residual streams side by side in one row.
+// Hyper-connections keep this many copies of the residual side by side in one row.
 inline constexpr int kStreams = 4;
 // A sublayer's mixing of them: what it reads of each, what it adds to each, and a matrix that mixes them.
 inline constexpr int kMixingWidth = 2 * kStreams + kStreams * kStreams;
@@ -128,7 +135,7 @@ enum class KvType : uint8_t {
   k8Bit,  // integers with one scale per token and head
 };
 
-// A page holds kPageTokens of keys and values for every layer that sees all of the past.
+// The KV cache. A page holds kPageTokens of keys and values for every layer that sees all of the past.
 // A slot holds what stays bounded: every delta layer's state, and the recent keys and values of layers with a window.
 struct CacheShape {
   std::vector<AttentionShape> attention_layers;

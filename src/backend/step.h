@@ -16,7 +16,7 @@ inline constexpr int kMaxTopLogprobs = 20;
 struct StepSequence {
   int32_t first_row = 0;  // into Step::tokens; sequences follow one another without gaps
   int32_t rows = 0;
-  int32_t position = 0;    // of the first row; 0 starts from an empty recurrent state, whatever the slot held
+  int32_t position = 0;    // the first row's cache index; 0 starts from an empty state, whatever the slot held
   int32_t first_page = 0;  // into Step::pages, which lists the sequence's pages from position 0 to its last row
   int32_t state_slot = 0;
   // The last `tentative` rows (fewer than `rows`, at most kMaxTentative) are drafts that may be taken back.
@@ -24,6 +24,7 @@ struct StepSequence {
   // How many tentative rows of the slot's previous step were kept. They lie just before `position`.
   // A copied slot carries its tentative rows along, so the count applies to the copy too.
   int32_t kept = 0;
+  int32_t adapter = 0;  // 0 is none
 };
 
 // logit = (repeated ? (logit > 0 ? logit / penalty : logit * penalty) : logit) + add
@@ -55,7 +56,11 @@ struct StepOutput {
 // Stands in Step::tokens for the token that output `index` of the previous step drew, which the host has not seen yet.
 constexpr TokenId drawn_token(int index) { return -1 - index; }
 
+// Time, height and width. A text token has the same position on all three axes.
+using RopePosition = std::array<int32_t, 3>;
+
 // A flat list of tokens over the paged cache. Prefill, decode and verification are all this one call.
+// A step may have outputs and no tokens. Its outputs then name the rows that the step before it left.
 struct Step {
   std::vector<TokenId> tokens;
   std::vector<StepSequence> sequences;
@@ -65,7 +70,20 @@ struct Step {
   std::vector<uint32_t> masks;
   std::vector<int32_t> source_rows;  // draft steps only: per token, the row of an earlier step that it continues
   bool keep_logits = false;
+  // One for each token. When it is empty, a row's position on every axis is its cache index.
+  // The causal mask and the window always go by cache index.
+  std::vector<RopePosition> rope_positions;
+  std::vector<int32_t> embedded_rows;  // ascending: the rows that bring an embedding in place of their token's
+  std::vector<float> embeddings;       // [embedded_rows, hidden]
+  std::vector<int32_t> hidden_rows;    // in any order: the rows whose final hidden state is wanted
 };
+
+// Of a sequence's row `index` in this step.
+inline RopePosition rope_position(const Step& step, const StepSequence& sequence, int index) {
+  const int32_t cache_index = sequence.position + index;
+  if (step.rope_positions.empty()) return {cache_index, cache_index, cache_index};
+  return step.rope_positions[sequence.first_row + index];
+}
 
 // Logprobs are those of the unmodified logits. They are NaN if any of those is not finite.
 struct TokenLogprob {
@@ -81,6 +99,7 @@ struct Sample {
 struct StepResult {
   std::vector<Sample> samples;  // one per output
   std::vector<float> logits;    // [outputs, vocabulary] when the step asked to keep them
+  std::vector<float> hidden;    // [hidden_rows, hidden]
 };
 
 }  // namespace lockstep

@@ -66,7 +66,7 @@ Runs product_runs(Backend& backend, const std::string& format, int rows, int col
     runs.push_back(
         {tokens, static_cast<double>(bytes), 2.0 * tokens * rows * cols,
          calls_for(backend, static_cast<int>(copies->packed.size()), tokens), every_round({plain_step(tokens)}),
-         [=, &backend](int call) { backend.project(*in, *copies->packed[call % copies->packed.size()], *out); }});
+         [=](Operations& ops, int call) { ops.project(*in, *copies->packed[call % copies->packed.size()], *out); }});
   }
   return runs;
 }
@@ -91,9 +91,9 @@ KernelRun attention_run(Backend& backend, const AttentionShape& shape, int lengt
   const auto attend_over = [&](int rows) {
     const auto in = normal_rows(backend, random, RowsKind::kActivation, rows, shape.projected_width());
     const std::shared_ptr<Rows> out = backend.make_rows(RowsKind::kActivation, rows, shape.output_width());
-    return [=, &backend](int call) {
+    return [=](Operations& ops, int call) {
       layer->weights.layer = call % layers;
-      backend.attend(*in, layer->weights, *cache, *out);
+      ops.attend(*in, layer->weights, *cache, *out);
     };
   };
   const int chunk = std::min(length, kChunkRows);
@@ -108,8 +108,8 @@ KernelRun attention_run(Backend& backend, const AttentionShape& shape, int lengt
   }
   const auto fill = attend_over(chunk);
   for (const Step& step : prefill) {
-    backend.launch(step, 0, [&] {
-      for (int call = 0; call < layers; ++call) fill(call);
+    backend.launch(step, 0, [&](Operations& ops) {
+      for (int call = 0; call < layers; ++call) fill(ops, call);
     });
     backend.collect();
   }
@@ -138,10 +138,10 @@ KernelRun delta_run(Backend& backend, const DeltaShape& shape, int sequences, in
           6.0 * rows * static_cast<double>(values),
           layers,
           [=](int round) { return std::vector{sequences_step(sequences, round * rows, rows, pages)}; },
-          [=, &backend](int call) {
+          [=](Operations& ops, int call) {
             layer->weights.layer = call;
-            if (gates != nullptr) return backend.channel_delta_rule(*in, *gates, layer->weights, *cache, *out);
-            backend.delta_rule(*in, layer->weights, *cache, *out);
+            if (gates != nullptr) return ops.channel_delta_rule(*in, *gates, layer->weights, *cache, *out);
+            ops.delta_rule(*in, layer->weights, *cache, *out);
           }};
 }
 
@@ -152,10 +152,9 @@ int64_t expert_bytes(const ExpertSource& expert) {
 // One layer, far larger than the cache, meets other tokens at each call. Routing and the norm are timed too.
 Runs expert_runs(Backend& backend, const check::ExpertSetup& setup, const Counts& counts) {
   Random random(0);
-  try {
-    backend.experts_bytes(check::TestExperts(random, {setup.format, setup.down_format, 256, {2, 1, 256}}).source);
-  } catch (const Error& refusal) {
-    log_warning("skipped {}: {}", setup.name(), refusal.what());
+  const check::TestExperts small(random, {setup.format, setup.down_format, 256, {2, 1, 256}});
+  if (const Support support = backend.supports(check::needs_of(small.source)); !support) {
+    log_warning("skipped {}: {}", setup.name(), support.obstacle);
     return {};
   }
   const auto layer = std::make_shared<check::TestExperts>(random, setup);
@@ -168,18 +167,18 @@ Runs expert_runs(Backend& backend, const check::ExpertSetup& setup, const Counts
     std::shared_ptr<Rows> stream;
     for (std::shared_ptr<Rows>& in : inputs) {
       stream = normal_rows(backend, random, RowsKind::kFloat, tokens, setup.hidden);
-      in = backend.make_rows(RowsKind::kActivation, tokens, setup.hidden);
-      backend.launch(plain_step(tokens), 0, [&] { backend.normalize(*stream, {norm.get(), 1e-6F}, *in); });
+      in = backend.make_rows(RowsKind::kNormalized, tokens, setup.hidden);
+      backend.launch(plain_step(tokens), 0, [&](Operations& ops) { ops.normalize(*stream, {norm.get(), 1e-6F}, *in); });
       backend.collect();
     }
-    const std::shared_ptr<Rows> out = backend.make_rows(RowsKind::kActivation, tokens, setup.hidden);
+    const std::shared_ptr<Rows> out = backend.make_rows(RowsKind::kNormalized, tokens, setup.hidden);
     const double used = shape.experts * (1 - std::pow(1 - static_cast<double>(shape.active) / shape.experts, tokens));
     const double bytes = used * static_cast<double>(expert_bytes(layer->source.routed.front())) +
                          static_cast<double>(expert_bytes(layer->source.shared) + stored_bytes(layer->source.router));
     runs.push_back({tokens, bytes, 6.0 * tokens * setup.hidden * (shape.active * shape.width + shape.shared_width),
                     static_cast<int>(inputs.size()), every_round({plain_step(tokens)}),
-                    [=, &backend, source = layer](int call) {
-                      backend.experts_add_normalize(*inputs[call], *experts, *stream, {norm.get(), 1e-6F}, *out);
+                    [=, source = layer](Operations& ops, int call) {
+                      ops.experts_add_normalize(*inputs[call], *experts, *stream, {norm.get(), 1e-6F}, *out);
                     }});
   }
   return runs;
@@ -194,7 +193,7 @@ Runs sampling_runs(Backend& backend, StepOutput output, int vocabulary, const Co
     Step step = plain_step(tokens);
     for (output.row = 0; output.row < tokens; ++output.row) step.outputs.push_back(output);
     runs.push_back({tokens, 4.0 * tokens * vocabulary, 0, is_gpu(backend) ? 64 : 2, every_round({step}),
-                    [=, &backend](int /*call*/) { backend.sample(*logits, 0); }});
+                    [=](Operations& ops, int /*call*/) { ops.sample(*logits, 0); }});
   }
   return runs;
 }

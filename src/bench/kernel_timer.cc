@@ -15,8 +15,8 @@ double seconds_per_call(Backend& backend, const KernelRun& run, int round, int p
   const std::vector<Step> steps = run.steps(round);
   const double start = steady_seconds();
   for (const Step& step : steps) {
-    backend.launch(step, program_id, [&] {
-      for (int call = 0; call < run.calls; ++call) run.call(call);
+    backend.launch(step, program_id, [&](Operations& ops) {
+      for (int call = 0; call < run.calls; ++call) run.call(ops, call);
     });
     backend.collect();
   }

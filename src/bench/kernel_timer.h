@@ -12,6 +12,8 @@
 
 namespace lockstep {
 
+using KernelCall = std::function<void(Operations&, int call)>;
+
 // One operation at one size. A step makes `calls` calls, each on other weights or state than the last.
 struct KernelRun {
   int tokens = 0;
@@ -19,7 +21,7 @@ struct KernelRun {
   double flops = 0;
   int calls = 1;
   std::function<std::vector<Step>(int round)> steps;  // that together make up the calls
-  std::function<void(int call)> call;                 // owns what it works on
+  KernelCall call;                                    // owns what it works on
 };
 
 // Runs that share their weights, and are timed in turns.

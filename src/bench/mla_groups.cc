@@ -41,17 +41,17 @@ std::shared_ptr<Rows> random_rows(Backend& backend, check::Random& random, int c
   return rows;
 }
 
-std::function<void(int)> make_call(Backend& backend, const LatentShape& shape, const std::shared_ptr<Cache>& cache,
-                                   int layers, int tokens) {
+KernelCall make_call(Backend& backend, const LatentShape& shape, const std::shared_ptr<Cache>& cache, int layers,
+                     int tokens) {
   check::Random random(tokens);
   const auto layer = std::make_shared<check::TestLatent>(backend, random, shape, 0);
   const auto queries = random_rows(backend, random, tokens, shape.query_width(), 64);
   const auto absorbed = random_rows(backend, random, tokens, shape.absorbed_width(), 64);
   const auto keys = random_rows(backend, random, tokens, shape.key_width(), tokens);
   const std::shared_ptr<Rows> out = backend.make_rows(RowsKind::kActivation, tokens, shape.absorbed_width());
-  return [=, &backend](int call) {
+  return [=](Operations& ops, int call) {
     layer->weights.layer = call % layers;
-    backend.attend_latent(*queries, *absorbed, *keys, layer->weights, *cache, *out);
+    ops.attend_latent(*queries, *absorbed, *keys, layer->weights, *cache, *out);
   };
 }
 
@@ -73,8 +73,8 @@ KernelRun latent_run(Backend& backend, const LatentShape& shape, const Batch& ba
       backend.make_cache({.latent_layers = std::vector(layers, shape)}, {.pages = pages});
   // Copies of a few pages stand for a prefill of the whole context.
   const auto fill = make_call(backend, shape, cache, layers, kRandomPages * kPageTokens);
-  backend.launch(Batch{1, kRandomPages * kPageTokens}.step(), 0, [&] {
-    for (int call = 0; call < layers; ++call) fill(call);
+  backend.launch(Batch{1, kRandomPages * kPageTokens}.step(), 0, [&](Operations& ops) {
+    for (int call = 0; call < layers; ++call) fill(ops, call);
   });
   backend.collect();
   for (int page = kRandomPages; page < pages; ++page) cache->copy_page(page % kRandomPages, page);

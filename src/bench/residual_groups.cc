@@ -10,7 +10,6 @@ namespace {
 
 using Runs = std::vector<KernelRun>;
 using Counts = std::vector<int>;
-using Call = std::function<void(int call)>;
 
 constexpr float kEpsilon = 1e-6F;
 
@@ -43,7 +42,7 @@ class Workbench {
   }
 
   // A GPU gets enough calls to hide the cost of a step.
-  KernelRun run(int tokens, double bytes, double flops, Call call) const {
+  KernelRun run(int tokens, double bytes, double flops, KernelCall call) const {
     const int calls = std::clamp((on_gpu_ ? 16384 : 128) / tokens, on_gpu_ ? 16 : 1, 1024);
     return {tokens, bytes, flops, calls, [=](int) { return std::vector{check::plain_step(tokens)}; }, std::move(call)};
   }
@@ -61,9 +60,9 @@ Runs float_product_runs(Workbench& bench, int outputs, int inputs, const Counts&
   for (const int tokens : counts) {
     const auto in = bench.floats(tokens, inputs);
     const auto out = bench.floats(tokens, outputs);
-    runs.push_back(bench.run(
-        tokens, 4.0 * inputs * (outputs + tokens), 2.0 * tokens * outputs * inputs,
-        [=, &backend = bench.backend](int call) { backend.project_floats(*in, *copies[call % copies.size()], *out); }));
+    runs.push_back(
+        bench.run(tokens, 4.0 * inputs * (outputs + tokens), 2.0 * tokens * outputs * inputs,
+                  [=](Operations& ops, int call) { ops.project_floats(*in, *copies[call % copies.size()], *out); }));
   }
   return runs;
 }
@@ -78,7 +77,7 @@ Runs grouped_runs(Workbench& bench, const GroupShape& shape, const Counts& count
     const std::shared_ptr<Rows> out = bench.backend.make_rows(RowsKind::kActivation, tokens, outputs);
     runs.push_back(bench.run(
         tokens, static_cast<double>(bench.backend.grouped_bytes(shape)), 2.0 * tokens * outputs * shape.inputs,
-        [=, &backend = bench.backend](int call) { backend.project_groups(*in, *copies[call % copies.size()], *out); }));
+        [=](Operations& ops, int call) { ops.project_groups(*in, *copies[call % copies.size()], *out); }));
   }
   return runs;
 }
@@ -89,9 +88,9 @@ Runs branch_runs(Workbench& bench, int width, const Counts& counts) {
   for (const int tokens : counts) {
     const auto branch = bench.floats(tokens, width);
     const auto stream = bench.floats(tokens, width);
-    const auto normalized = bench.rows(RowsKind::kActivation, tokens, width);
-    runs.push_back(bench.run(tokens, 14.0 * tokens * width, 0, [=, &backend = bench.backend](int /*call*/) {
-      backend.add_branch(*branch, {weight.get(), kEpsilon}, *stream, 0.5F, {weight.get(), kEpsilon}, *normalized);
+    const auto normalized = bench.rows(RowsKind::kNormalized, tokens, width);
+    runs.push_back(bench.run(tokens, 14.0 * tokens * width, 0, [=](Operations& ops, int /*call*/) {
+      ops.add_branch(*branch, {weight.get(), kEpsilon}, *stream, 0.5F, {weight.get(), kEpsilon}, *normalized);
     }));
   }
   return runs;
@@ -108,14 +107,14 @@ Runs junction_runs(Workbench& bench, int width, const Counts& counts) {
     const auto streams = bench.floats(tokens, kStreams * width);
     const auto mixing = bench.floats(tokens, kMixingWidth);
     const auto stream = bench.floats(tokens, width);
-    const auto normalized = bench.rows(RowsKind::kActivation, tokens, width);
+    const auto normalized = bench.rows(RowsKind::kNormalized, tokens, width);
     const double weights = 1.0 * kMixingWidth * kStreams * width;
     const double bytes = 4 * weights + tokens * (8.0 * kStreams + 10) * width;
-    runs.push_back(bench.run(tokens, bytes, 2 * weights * tokens, [=, &backend = bench.backend](int call) {
+    runs.push_back(bench.run(tokens, bytes, 2 * weights * tokens, [=](Operations& ops, int call) {
       const MixingWeights layer{base.get(), {1, 1, 1}, kEpsilon, kEpsilon, 20};
-      backend.scatter_streams(*branch, mixing.get(), *streams);
-      backend.project_floats(*streams, *copies[call % copies.size()], *mixing);
-      backend.gather_streams(*streams, &layer, *mixing, *stream, {weight.get(), kEpsilon}, *normalized);
+      ops.scatter_streams(*branch, mixing.get(), *streams);
+      ops.project_floats(*streams, *copies[call % copies.size()], *mixing);
+      ops.gather_streams(*streams, &layer, *mixing, *stream, {weight.get(), kEpsilon}, *normalized);
     }));
   }
   return runs;

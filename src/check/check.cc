@@ -71,10 +71,10 @@ class Runner {
       if (std::exchange(activation_bits_, one.activation_bits) != one.activation_bits) backend_.reset();
       if (backend_ == nullptr) backend_ = make_for(one, options_.backend);
       std::vector<Table> outputs;
-      Gate gate(*backend_, size(), seed_of(one), result, one.activation_bits);
-      if (one.across_variants) gate.recording = &outputs;
-      one.body(gate);
-      if (one.across_variants && result.skipped.empty()) compare_variants(one, outputs, gate);
+      Tester tester(*backend_, size(), seed_of(one), result, one.activation_bits);
+      if (one.across_variants) tester.recording = &outputs;
+      one.body(tester);
+      if (one.across_variants && result.skipped.empty()) compare_variants(one, outputs, tester);
     } catch (const std::exception& error) {
       result.failures.push_back(std::string("error: ") + error.what());
       backend_.reset();  // It may have been left in the middle of a step.
@@ -99,12 +99,12 @@ class Runner {
     return seed;
   }
 
-  void compare_variants(const Case& one, const std::vector<Table>& expected, Gate& gate) const {
+  void compare_variants(const Case& one, const std::vector<Table>& expected, Tester& tester) const {
     for (const Variant& variant : variants_of(info_.name)) {
       const std::unique_ptr<Backend> backend = make_for(one, variant.options);
       CaseResult ignored;
       std::vector<Table> outputs;
-      Gate other(*backend, size(), seed_of(one), ignored, one.activation_bits);
+      Tester other(*backend, size(), seed_of(one), ignored, one.activation_bits);
       other.recording = &outputs;
       one.body(other);
       BitComparison comparison;
@@ -112,7 +112,7 @@ class Runner {
         for (int row = 0; row < outputs[i].rows(); ++row)
           comparison.add(row, outputs[i].row(row), expected[i].row(row));
       }
-      gate.expect("variants agree, " + variant.name, comparison);
+      tester.expect("variants agree, " + variant.name, comparison);
     }
   }
 

@@ -8,8 +8,13 @@ namespace lockstep {
 
 static void hash_members(Hasher& hasher, const Family* family) { hasher.add(family->name); }
 
-LOCKSTEP_HASH_MEMBERS(AttentionShape, heads, kv_heads, head_size, rotary_size, adjacent_pairs, gated, score_scale,
-                      rotary_scale, window)
+// Without spatial_pairs, which changes no bit of a text, whose three axes are equal.
+static void hash_members(Hasher& hasher, const AttentionShape& shape) {
+  const auto& [heads, kv_heads, head_size, rotary_size, adjacent_pairs, gated, score_scale, rotary_scale, window,
+               spatial_pairs] = shape;
+  hasher.add(heads, kv_heads, head_size, rotary_size, adjacent_pairs, gated, score_scale, rotary_scale, window);
+}
+
 LOCKSTEP_HASH_MEMBERS(DeltaShape, key_heads, value_heads, head_size, tiled_heads, gate_rank, decay_floor)
 LOCKSTEP_HASH_MEMBERS(IndexerShape, heads, head_size, pool_tokens, chosen)
 LOCKSTEP_HASH_MEMBERS(LatentShape, heads, latent_size, key_size, shared_size, value_size, score_scale, indexer)

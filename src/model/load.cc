@@ -29,7 +29,8 @@ class ModelExecutor final : public Executor {
     if (program != Program::kTrunkOutputs) check_tokens(step);
     const int outputs = static_cast<int>(step.outputs.size());
     const int id = may_replay_ && program != Program::kTrunkOutputs ? 1 + static_cast<int>(program) : 0;
-    backend_.launch(step, id, [this, program, outputs] { run_program(backend_, network_, program, outputs); });
+    backend_.launch(step, id,
+                    [this, program, outputs](Operations& ops) { run_program(ops, network_, program, outputs); });
   }
 
   StepResult collect() override { return backend_.collect(); }

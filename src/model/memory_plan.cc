@@ -35,7 +35,7 @@ class Planner {
     plan_.slot_bytes = plan_.shape.has_slots() ? backend_.slot_bytes(plan_.shape) : 0;
     measure_weights();
     measure_free_memory();
-    if (info_.has_host_tier && !expert_layers_.empty()) fit_experts();
+    if (info_.has_own_memory && !expert_layers_.empty()) fit_experts();
     choose_step_rows();
     if (room() < least_cache_bytes()) refuse();
     size_cache();
@@ -71,7 +71,7 @@ class Planner {
     int64_t free = backend_.free_bytes();
     free -= std::min(free / 16, kMostReserve);
     // A twin's generated weights stay in host memory beside the back end's packing of them, outside --memory-limit.
-    const int64_t twin = model_.is_twin() && !info_.has_host_tier ? stored_weight_bytes(model_) : 0;
+    const int64_t twin = model_.is_twin() && !info_.has_own_memory ? stored_weight_bytes(model_) : 0;
     const int64_t limit = options_.memory_limit;
     is_limited_ = limit > 0 && limit < std::max(free - twin, std::min(free, plan_.weight_bytes));
     plan_.free_bytes = is_limited_ ? limit : free;
@@ -178,7 +178,7 @@ class Planner {
     }
     if (is_limited_) remedies.emplace_back("raise --memory-limit");
     if (remedies.empty()) {
-      remedies.emplace_back(info_.has_host_tier ? "use --device cpu" : "use a GPU with --device cuda");
+      remedies.emplace_back(info_.has_own_memory ? "use --device cpu" : "use a GPU with --device cuda");
       remedies.emplace_back("choose a smaller quantisation");
     }
     std::string advice;
@@ -218,7 +218,7 @@ class Planner {
   void size_cache() {
     const int64_t context_pages = ceil_div(wanted_context(), kPageTokens);
     int64_t pool = room();
-    if (!info_.has_host_tier && !is_limited_) {
+    if (!info_.has_own_memory && !is_limited_) {
       // Other programs need the host's memory too: take half, unless the context calls for more.
       const int64_t one_sequence = context_pages * plan_.page_bytes + (least_slots() + 1) * plan_.slot_bytes;
       pool = std::min(pool, std::max({pool / 2, one_sequence, least_cache_bytes()}));
@@ -244,7 +244,7 @@ class Planner {
   }
 
   void size_host_tier() {
-    if (!info_.has_host_tier) return;
+    if (!info_.has_own_memory) return;
     int64_t bytes = options_.host_cache_bytes;
     CacheCapacity& capacity = plan_.capacity;
     if (plan_.slot_bytes > 0) {

@@ -8,7 +8,7 @@ namespace {
 // One stack's operations. Every sublayer ends with the residual normalised for whatever reads it next.
 class Pass {
  public:
-  Pass(Backend& backend, const Network& network, const Stack& stack)
+  Pass(Operations& backend, const Network& network, const Stack& stack)
       : backend_(backend), network_(network), stack_(stack), stream_(*stack.stream) {}
 
   void run_layers() const {
@@ -115,7 +115,7 @@ class Pass {
                             entry.norm, *entry.normalized);
   }
 
-  Backend& backend_;
+  Operations& backend_;
   const Network& network_;
   const Stack& stack_;
   Rows& stream_;
@@ -123,7 +123,7 @@ class Pass {
 
 }  // namespace
 
-void run_program(Backend& backend, const Network& network, Program program, int outputs) {
+void run_program(Operations& backend, const Network& network, Program program, int outputs) {
   const Pass pass(backend, network, is_draft(program) ? network.draft->stack : network.trunk);
   if (is_draft(program)) {
     const DraftHead& draft = *network.draft;

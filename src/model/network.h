@@ -128,6 +128,6 @@ struct Network {
 };
 
 // The forward pass: the operations of one step with `outputs` outputs.
-void run_program(Backend& backend, const Network& network, Program program, int outputs);
+void run_program(Operations& backend, const Network& network, Program program, int outputs);
 
 }  // namespace lockstep

@@ -5,11 +5,6 @@
 namespace lockstep {
 namespace {
 
-// The head serves at most this many outputs at a time, which bounds the memory for logits.
-// A CPU needs far fewer than a GPU to hide the reading of the weights.
-constexpr int kDeviceHeadTile = 256;
-constexpr int kHostHeadTile = 48;
-
 class RowsList {
  public:
   RowsList(int step_rows, int hidden) : step_rows_(step_rows), hidden_(hidden) {}
@@ -24,12 +19,12 @@ class RowsList {
     add(RowsUse::kMixed, mixed_width(layer));
     if (layer.query_rank > 0) {
       add(RowsUse::kQueryLow, layer.query_rank, RowsKind::kFloat);
-      add(RowsUse::kQueryLowNormalized, layer.query_rank);
+      add(RowsUse::kQueryLowNormalized, layer.query_rank, RowsKind::kNormalized);
     }
     if (layer.feed_forward_width > 0) add(RowsUse::kInner, layer.feed_forward_width);
-    if (layer.experts) add(RowsUse::kExpertInput, hidden_);
+    if (layer.experts) add(RowsUse::kExpertInput, hidden_, RowsKind::kNormalized);
     if (layer.experts && layer.feed_forward_width > 0) {
-      add(RowsUse::kRouterInput, hidden_);
+      add(RowsUse::kRouterInput, hidden_, RowsKind::kNormalized);
       add(RowsUse::kExpertBranch, hidden_, RowsKind::kFloat);
     }
     if (layer.residual != Residual::kPlain) add(RowsUse::kBranch, hidden_, RowsKind::kFloat);
@@ -63,12 +58,12 @@ class RowsList {
 std::vector<RowsSpec> working_rows(const ModelDescription& description, const BackendInfo& backend, int step_rows,
                                    bool with_draft_head) {
   const int hidden = description.hidden;
-  const int tile = std::min(step_rows, backend.has_host_tier ? kDeviceHeadTile : kHostHeadTile);
+  const int tile = std::min(step_rows, backend.head_tile);
   RowsList rows(step_rows, hidden);
-  rows.specs = {{RowsUse::kSelected, RowsKind::kActivation, tile, hidden},
+  rows.specs = {{RowsUse::kSelected, RowsKind::kNormalized, tile, hidden},
                 {RowsUse::kLogits, RowsKind::kFloat, tile, description.vocabulary}};
   rows.add(RowsUse::kStream, hidden, RowsKind::kFloat);
-  rows.add(RowsUse::kNormalized, hidden);
+  rows.add(RowsUse::kNormalized, hidden, RowsKind::kNormalized);
   for (int index = 0; index < description.layer_count(with_draft_head); ++index)
     rows.add_layer(description.layer(index));
   if (with_draft_head) {

@@ -44,12 +44,12 @@ LoadedModel::LoadedModel(Model opened, const BackendOptions& backend_options, co
   const std::jthread scanner(std::move(scan));
   executor = load_executor(model, *backend, plan);
   // The GPU's kernels check their shapes as they are launched, which must not wait for the first request.
-  if (backend->info().has_host_tier) run_one_token(*executor);
+  if (backend->info().has_own_memory) run_one_token(*executor);
   hash = model_hash(model, weights_hash.get(), load_options.kv_type, backend->info());
 }
 
 EngineOptions LoadedModel::suit(EngineOptions options) const {
-  options.overlap_steps = options.overlap_steps && backend->info().has_host_tier;
+  options.overlap_steps = options.overlap_steps && backend->info().is_asynchronous;
   return options;
 }
 

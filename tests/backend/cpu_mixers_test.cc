@@ -11,7 +11,8 @@ namespace {
 using check::Random;
 using check::Table;
 
-using Mixer = std::function<void(const std::vector<std::unique_ptr<Rows>>& in, Cache& cache, Rows& out)>;
+using Mixer =
+    std::function<void(Operations& ops, const std::vector<std::unique_ptr<Rows>>& in, Cache& cache, Rows& out)>;
 
 // The rows of `inputs` as one sequence, in steps of `chunk` tokens.
 std::vector<float> run_in_steps(Backend& backend, const CacheShape& shape, const std::vector<Table>& inputs,
@@ -31,7 +32,7 @@ std::vector<float> run_in_steps(Backend& backend, const CacheShape& shape, const
     for (size_t i = 0; i < in.size(); ++i) backend.write_rows(inputs[i].gather(rows).values, *in[i]);
     step.tokens.resize(rows.size());
     step.sequences = {{.rows = static_cast<int>(rows.size()), .position = first}};
-    backend.launch(step, 0, [&] { mixer(in, *cache, *out); });
+    backend.launch(step, 0, [&](Operations& ops) { mixer(ops, in, *cache, *out); });
     backend.collect();
     const std::vector<float> part = backend.read_rows(*out);
     all.insert(all.end(), part.begin(), part.end());
@@ -43,9 +44,10 @@ Computation attention(const AttentionShape& shape, KvType type, const Table& inp
   return [=](Backend& backend) {
     Random random(1);
     const check::TestAttention layer(backend, random, shape, true, 0);
-    return run_in_steps(
-        backend, {{shape}, {}, type}, {input}, shape.output_width(), chunk,
-        [&](const auto& in, Cache& cache, Rows& out) { backend.attend(*in[0], layer.weights, cache, out); });
+    return run_in_steps(backend, {{shape}, {}, type}, {input}, shape.output_width(), chunk,
+                        [&](Operations& ops, const auto& in, Cache& cache, Rows& out) {
+                          ops.attend(*in[0], layer.weights, cache, out);
+                        });
   };
 }
 
@@ -66,8 +68,8 @@ Computation latent_attention(const LatentShape& shape, const std::vector<Table>&
     const LatentWeights weights{
         0, {vectors[0].get(), 1e-6F}, {vectors[1].get(), 1e-6F}, vectors[2].get(), vectors[3].get()};
     return run_in_steps(backend, {.latent_layers = {shape}}, inputs, shape.absorbed_width(), chunk,
-                        [&](const auto& in, Cache& cache, Rows& out) {
-                          backend.attend_latent(*in[0], *in[1], *in[2], weights, cache, out);
+                        [&](Operations& ops, const auto& in, Cache& cache, Rows& out) {
+                          ops.attend_latent(*in[0], *in[1], *in[2], weights, cache, out);
                         });
   };
 }
@@ -112,7 +114,7 @@ TEST(CpuAttention, MergesSegmentsInOrderAcrossWaves) {
     // A few tokens in each segment; the zeros between them are valid keys and values.
     for (int position = 0; position < 2000; position += 245) {
       const Step step{.tokens = std::vector<TokenId>(7), .sequences = {{.rows = 7, .position = position}}};
-      backend.launch(step, 0, [&] { backend.attend(*in, layer.weights, *cache, *out); });
+      backend.launch(step, 0, [&](Operations& ops) { ops.attend(*in, layer.weights, *cache, *out); });
       backend.collect();
     }
     return backend.read_rows(*out);

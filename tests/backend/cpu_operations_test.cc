@@ -15,11 +15,11 @@ using check::Weights;
 constexpr BackendOptions kCpu{Device::kCpu, 1};
 
 std::vector<float> apply(Backend& backend, const Step& step, const Table& input, int out_width,
-                         const std::function<void(const Rows&, Rows&)>& operation) {
+                         const std::function<void(Operations&, const Rows&, Rows&)>& operation) {
   const auto in = backend.make_rows(RowsKind::kActivation, input.rows(), input.width);
   const auto out = backend.make_rows(RowsKind::kActivation, input.rows(), out_width);
   backend.write_rows(input.values, *in);
-  backend.launch(step, 0, [&] { operation(*in, *out); });
+  backend.launch(step, 0, [&](Operations& ops) { operation(ops, *in, *out); });
   backend.collect();
   return backend.read_rows(*out);
 }
@@ -28,7 +28,7 @@ Computation product(const MatrixView& weights, const Table& input) {
   return [=](Backend& backend) {
     const auto matrix = backend.make_matrix({{weights}});
     return apply(backend, {.tokens = std::vector<TokenId>(input.rows())}, input, weights.rows,
-                 [&](const Rows& in, Rows& out) { backend.project(in, *matrix, out); });
+                 [&](Operations& ops, const Rows& in, Rows& out) { ops.project(in, *matrix, out); });
   };
 }
 

@@ -34,12 +34,13 @@ struct Fault {
 };
 
 // The reference back end with one planted fault.
-class FaultyBackend : public Backend {
+class FaultyBackend : public Backend, private Operations {
  public:
   FaultyBackend(const BackendOptions& options, Fault fault)
       : options_(options), fault_(std::move(fault)), inner_(make_backend(options)) {}
 
   BackendInfo info() const override { return inner_->info(); }
+  Support supports(const Needs& needs) const override { return inner_->supports(needs); }
   int64_t free_bytes() const override { return inner_->free_bytes(); }
   int64_t matrix_bytes(const MatrixSource& source) const override { return inner_->matrix_bytes(source); }
   int64_t experts_bytes(const ExpertsSource& source) const override { return inner_->experts_bytes(source); }
@@ -52,6 +53,7 @@ class FaultyBackend : public Backend {
   int64_t workspace_bytes(const CacheShape& shape, int rows) const override {
     return inner_->workspace_bytes(shape, rows);
   }
+  int64_t experts_workspace_bytes(const ExpertsSource& /*source*/, int /*rows*/) const override { return 0; }
 
   std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {
     return inner_->make_matrix(misread(source, fault_.misread_matrix));
@@ -71,91 +73,104 @@ class FaultyBackend : public Backend {
                                          fault_.drops_copies);
   }
 
-  void launch(const Step& step, int program_id, const std::function<void()>& program) override {
+  void refill(Matrix& matrix, const MatrixSource& source) override { inner_->refill(matrix, source); }
+  void refill(Experts& experts, const ExpertsSource& source) override { inner_->refill(experts, source); }
+  void refill(GroupedMatrix& matrix, std::span<const float> values) override { inner_->refill(matrix, values); }
+  void refill(Vector& vector, std::span<const float> values) override { inner_->refill(vector, values); }
+
+  void launch(const Step& step, int program_id, const StepProgram& program) override {
     step_ = step;
     if (fault_.spoil_step) fault_.spoil_step(step_, program_id);
-    inner_->launch(step_, program_id, program);
+    inner_->launch(step_, program_id, [&](Operations& ops) {
+      ops_ = &ops;
+      program(*this);
+    });
   }
   StepResult collect() override { return inner_->collect(); }
 
-  void embed(const Matrix& table, Rows& stream) override {
-    run("embed", stream, [&] { inner_->embed(table, stream); });
+  void embed(const Matrix& table, Rows& residual) override {
+    run("embed", residual, [&] { ops_->embed(table, residual); });
   }
-  void normalize(const Rows& stream, const Norm& norm, Rows& out) override {
-    run("normalize", out, [&] { inner_->normalize(stream, norm, out); });
+  void place_embeddings(Rows& residual) override {
+    run("place_embeddings", residual, [&] { ops_->place_embeddings(residual); });
+  }
+  void keep_hidden(const Rows& residual, const Norm& norm) override { ops_->keep_hidden(residual, norm); }
+  void normalize(const Rows& residual, const Norm& norm, Rows& out) override {
+    run("normalize", out, [&] { ops_->normalize(residual, norm, out); });
   }
   void project(const Rows& in, const Matrix& matrix, Rows& out) override {
-    run("project", out, [&] { inner_->project(in, matrix, out); });
+    run("project", out, [&] { ops_->project(in, matrix, out); });
   }
   void project_gated(const Rows& in, const Matrix& matrix, Rows& out) override {
-    run("project_gated", out, [&] { inner_->project_gated(in, matrix, out); });
+    run("project_gated", out, [&] { ops_->project_gated(in, matrix, out); });
   }
-  void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& stream, const Norm& norm, Rows& out) override {
-    run("project_add_normalize", out, [&] { inner_->project_add_normalize(in, matrix, stream, norm, out); });
-  }
-  void experts_add_normalize(const Rows& in, const Experts& experts, Rows& stream, const Norm& norm,
+  void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& residual, const Norm& norm,
                              Rows& out) override {
-    run("experts", stream, [&] { inner_->experts_add_normalize(in, experts, stream, norm, out); });
+    run("project_add_normalize", out, [&] { ops_->project_add_normalize(in, matrix, residual, norm, out); });
+  }
+  void experts_add_normalize(const Rows& in, const Experts& experts, Rows& residual, const Norm& norm,
+                             Rows& out) override {
+    run("experts", residual, [&] { ops_->experts_add_normalize(in, experts, residual, norm, out); });
   }
   void attend(const Rows& in, const AttentionWeights& weights, Cache& cache, Rows& out) override {
-    run("attend", out, [&] { inner_->attend(in, weights, *static_cast<FaultyCache&>(cache).inner, out); });
+    run("attend", out, [&] { ops_->attend(in, weights, *static_cast<FaultyCache&>(cache).inner, out); });
   }
   void delta_rule(const Rows& in, const DeltaWeights& weights, Cache& cache, Rows& out) override {
-    run("delta_rule", out, [&] { inner_->delta_rule(in, weights, *static_cast<FaultyCache&>(cache).inner, out); });
+    run("delta_rule", out, [&] { ops_->delta_rule(in, weights, *static_cast<FaultyCache&>(cache).inner, out); });
   }
   void join_draft_input(const Rows& embedded, const Norm& embedding_norm, const Rows& source, const Norm& source_norm,
                         const Norm& hidden_norm, Rows& out) override {
     run("join_draft_input", out,
-        [&] { inner_->join_draft_input(embedded, embedding_norm, source, source_norm, hidden_norm, out); });
+        [&] { ops_->join_draft_input(embedded, embedding_norm, source, source_norm, hidden_norm, out); });
   }
   void select_outputs(const Rows& normalized, int first, int count, Rows& out) override {
-    run("select_outputs", out, [&] { inner_->select_outputs(normalized, first, count, out); });
+    run("select_outputs", out, [&] { ops_->select_outputs(normalized, first, count, out); });
   }
   void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) override {
-    run("project_groups", out, [&] { inner_->project_groups(in, matrix, out); });
+    run("project_groups", out, [&] { ops_->project_groups(in, matrix, out); });
   }
   void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache,
                           Rows& out) override {
     run("channel_delta_rule", out,
-        [&] { inner_->channel_delta_rule(projected, gates, weights, *static_cast<FaultyCache&>(cache).inner, out); });
+        [&] { ops_->channel_delta_rule(projected, gates, weights, *static_cast<FaultyCache&>(cache).inner, out); });
   }
   void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
                      Cache& cache, Rows& out) override {
     run("attend_latent", out, [&] {
-      inner_->attend_latent(queries, absorbed, keys, misread(weights, fault_.misread_latent),
-                            *static_cast<FaultyCache&>(cache).inner, out);
+      ops_->attend_latent(queries, absorbed, keys, misread(weights, fault_.misread_latent),
+                          *static_cast<FaultyCache&>(cache).inner, out);
     });
   }
   void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override {
-    run("mix_experts", branch, [&] { inner_->mix_experts(in, routed_by, experts, branch); });
+    run("mix_experts", branch, [&] { ops_->mix_experts(in, routed_by, experts, branch); });
   }
   void project_floats(const Rows& in, const Vector& matrix, Rows& out) override {
-    run("project_floats", out, [&] { inner_->project_floats(in, matrix, out); });
+    run("project_floats", out, [&] { ops_->project_floats(in, matrix, out); });
   }
   void scale(Rows& rows, float factor) override {
-    run("scale", rows, [&] { inner_->scale(rows, factor); });
+    run("scale", rows, [&] { ops_->scale(rows, factor); });
   }
   void soft_cap(Rows& rows, float cap) override {
-    run("soft_cap", rows, [&] { inner_->soft_cap(rows, cap); });
+    run("soft_cap", rows, [&] { ops_->soft_cap(rows, cap); });
   }
   void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) override {
-    run("merge_branches", branch, [&] { inner_->merge_branches(branch, norm, other, other_norm); });
+    run("merge_branches", branch, [&] { ops_->merge_branches(branch, norm, other, other_norm); });
   }
-  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& stream, float factor, const Norm& norm,
+  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& residual, float factor, const Norm& norm,
                   Rows& normalized) override {
-    run("add_branch", stream, [&] { inner_->add_branch(branch, branch_norm, stream, factor, norm, normalized); });
+    run("add_branch", residual, [&] { ops_->add_branch(branch, branch_norm, residual, factor, norm, normalized); });
   }
-  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& stream, const Norm& norm,
+  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& residual, const Norm& norm,
                       Rows& normalized) override {
     const MixingWeights seen = misread(weights != nullptr ? *weights : MixingWeights{}, fault_.misread_mixing);
-    run("gather_streams", stream, [&] {
-      inner_->gather_streams(streams, weights != nullptr ? &seen : nullptr, mixing, stream, norm, normalized);
+    run("gather_streams", residual, [&] {
+      ops_->gather_streams(streams, weights != nullptr ? &seen : nullptr, mixing, residual, norm, normalized);
     });
   }
   void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override {
-    run("scatter_streams", streams, [&] { inner_->scatter_streams(branch, mixing, streams); });
+    run("scatter_streams", streams, [&] { ops_->scatter_streams(branch, mixing, streams); });
   }
-  void sample(const Rows& logits, int first) override { inner_->sample(logits, first); }
+  void sample(const Rows& logits, int first) override { ops_->sample(logits, first); }
 
   void write_rows(std::span<const float> values, Rows& rows) override { inner_->write_rows(values, rows); }
   std::vector<float> read_rows(const Rows& rows) override { return inner_->read_rows(rows); }
@@ -193,6 +208,7 @@ class FaultyBackend : public Backend {
   BackendOptions options_;
   Fault fault_;
   std::unique_ptr<Backend> inner_;
+  Operations* ops_ = nullptr;
   Step step_;
   int launches_ = 0;
 };

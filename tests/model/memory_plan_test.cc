@@ -28,7 +28,9 @@ MemoryPlan plan_on_cpu(const Model& model, const LoadOptions& options) {
 class RoomyDevice final : public FaultyBackend {
  public:
   RoomyDevice() : FaultyBackend({.device = Device::kCpu, .threads = 1}, {}) {}
-  BackendInfo info() const override { return {.name = "device", .has_host_tier = true, .preferred_step_rows = 512}; }
+  BackendInfo info() const override {
+    return {.name = "device", .has_own_memory = true, .preferred_step_rows = 512, .head_tile = 256};
+  }
   int64_t free_bytes() const override { return 80'000 * kMegabyte; }
   int64_t experts_bytes(const ExpertsSource& source) const override {
     return kExpertBytes * (source.resident > 0 ? source.resident : source.shape.experts);

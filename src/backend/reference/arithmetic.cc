@@ -19,7 +19,7 @@ void check_width(const Table& table, int width) {
 }
 
 float dot(ConstFloats left, ConstFloats right) {
-  // Separate sums let the compiler vectorise, and they round less than one long chain.
+  // Separate sums let the compiler vectorise, and they round less than one long sum.
   constexpr size_t kLanes = 16;
   std::array<float, kLanes> sums{};
   const size_t whole = left.size() / kLanes * kLanes;
@@ -93,6 +93,19 @@ Table multiply(const Table& in, std::span<const MatrixView> parts, int threads) 
     parallel_for(ceil_div(part.rows, kBand), multiply_band,
                  threads_for(int64_t{in.rows()} * part.rows * part.cols, threads));
     first_output += part.rows;
+  }
+  return out;
+}
+
+Table multiply_groups(const Table& in, const GroupShape& shape, ConstFloats values) {
+  const int needed = shape.first_input + (shape.groups - 1) * shape.input_stride + shape.inputs;
+  if (needed > in.width()) fail("a grouped GEMM reads {} values of rows of {}", needed, in.width());
+  Table out(in.rows(), shape.groups * shape.outputs);
+  for (int token = 0; token < in.rows(); ++token) {
+    for (int i = 0; i < out.width(); ++i) {
+      const int first = shape.first_input + i / shape.outputs * shape.input_stride;
+      out.row(token)[i] = dot(run(values, i, shape.inputs), in.row(token).subspan(first, shape.inputs));
+    }
   }
   return out;
 }

@@ -8,11 +8,11 @@ namespace lockstep::reference {
 namespace {
 
 void normalize_and_rotate(Floats head, const Norm& norm, const AttentionShape& shape, ConstFloats frequencies,
-                          int position) {
+                          const RopePosition& position) {
   if (norm.weight != nullptr) rms_normalize(head, norm);
   const int pairs = shape.rotary_size / 2;
   for (int pair = 0; pair < pairs; ++pair) {
-    const double angle = static_cast<float>(position) * frequencies[pair];
+    const double angle = static_cast<float>(position[shape.rope_axis(pair)]) * frequencies[pair];
     const float cosine = static_cast<float>(std::cos(angle)) * shape.rotary_scale;
     const float sine = static_cast<float>(std::sin(angle)) * shape.rotary_scale;
     const int first = shape.adjacent_pairs ? 2 * pair : pair;
@@ -80,9 +80,7 @@ void attend_head(ConstFloats query, History& history, int kv_head, int position,
 
 Table attend(const Table& projected, const AttentionWeights& weights, const Step& step, HostCache& cache, int threads) {
   const AttentionShape& shape = cache.shape().attention_layers.at(weights.layer);
-  if (projected.width() != shape.projected_width()) {
-    fail("attention needs rows of {} values, not {}", shape.projected_width(), projected.width());
-  }
+  check_width(projected, shape.projected_width());
   const ConstFloats frequencies = shape.rotary_size > 0 ? values_of(weights.frequencies) : ConstFloats();
   Table out(projected.rows(), shape.output_width());
   for (const StepSequence& sequence : step.sequences) {
@@ -92,7 +90,8 @@ Table attend(const Table& projected, const AttentionWeights& weights, const Step
       const ConstFloats fresh = projected.row(sequence.first_row + i).subspan(shape.query_width());
       std::copy(fresh.begin(), fresh.end(), history.token(position).begin());
       for (int head = 0; head < shape.kv_heads; ++head) {
-        normalize_and_rotate(history.key(position, head), weights.key_norm, shape, frequencies, position);
+        normalize_and_rotate(history.key(position, head), weights.key_norm, shape, frequencies,
+                             rope_position(step, sequence, i));
         if (weights.value_norm.weight != nullptr) rms_normalize(history.value(position, head), weights.value_norm);
         if (cache.shape().kv_type == KvType::k8Bit) {
           round_to_8_bits(history.key(position, head));
@@ -106,7 +105,7 @@ Table attend(const Table& projected, const AttentionWeights& weights, const Step
       const int position = sequence.position + i;
       const ConstFloats inputs = run(projected.row(sequence.first_row + i), head, shape.query_width() / shape.heads);
       std::vector<float> query(inputs.begin(), inputs.begin() + shape.head_size);
-      normalize_and_rotate(query, weights.query_norm, shape, frequencies, position);
+      normalize_and_rotate(query, weights.query_norm, shape, frequencies, rope_position(step, sequence, i));
       const Floats result = run(out.row(sequence.first_row + i), head, shape.head_size);
       attend_head(query, history, head / (shape.heads / shape.kv_heads), position, shape.score_scale, result);
       if (!shape.gated) return;

@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "backend/common/validation.h"
+
 namespace lockstep::reference {
 namespace {
 
@@ -49,13 +51,10 @@ void HostCache::copy_slot(int from, int to) {
   slots_[to] = slots_[from];
 }
 
-std::vector<Floats> HostCache::pages_of(const StepSequence& sequence, const Step& step, size_t part, int token_values) {
-  const int count = ceil_div(sequence.position + sequence.rows, kPageTokens);
-  if (sequence.first_page < 0 || sequence.first_page + count > std::ssize(step.pages)) {
-    fail("a step lists too few pages for a sequence of {} tokens", sequence.position + sequence.rows);
-  }
+std::vector<Floats> HostCache::part_of_pages(const StepSequence& sequence, const Step& step, size_t part,
+                                             int token_values) {
   std::vector<Floats> pages;
-  for (const int index : std::span(step.pages).subspan(sequence.first_page, count)) {
+  for (const int index : pages_of(step, sequence)) {
     check_index("page", index, capacity_.pages);
     pages_[index].resize(shape_.attention_layers.size() + shape_.latent_layers.size());
     pages_[index][part].resize(size_t{kPageTokens} * token_values);
@@ -65,11 +64,11 @@ std::vector<Floats> HostCache::pages_of(const StepSequence& sequence, const Step
 }
 
 std::vector<Floats> HostCache::attention_pages(const StepSequence& sequence, const Step& step, int layer) {
-  return pages_of(sequence, step, layer, token_values(shape_.attention_layers[layer]));
+  return part_of_pages(sequence, step, layer, token_values(shape_.attention_layers[layer]));
 }
 
 std::vector<Floats> HostCache::latent_pages(const StepSequence& sequence, const Step& step, int layer) {
-  return pages_of(sequence, step, shape_.attention_layers.size() + layer, shape_.latent_layers[layer].key_width());
+  return part_of_pages(sequence, step, shape_.attention_layers.size() + layer, shape_.latent_layers[layer].key_width());
 }
 
 Floats HostCache::window_ring(int slot, int layer) {

@@ -41,7 +41,7 @@ class HostCache final : public Cache {
     std::vector<std::vector<float>> rings;
   };
 
-  std::vector<Floats> pages_of(const StepSequence& sequence, const Step& step, size_t part, int token_values);
+  std::vector<Floats> part_of_pages(const StepSequence& sequence, const Step& step, size_t part, int token_values);
 
   CacheShape shape_;
   CacheCapacity capacity_;

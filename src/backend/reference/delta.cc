@@ -109,9 +109,7 @@ void advance(DeltaState& state, ConstFloats inputs, const DeltaShape& shape, con
 Table delta_rule(const Table& projected, const Table* gates, const DeltaWeights& weights, const Step& step,
                  HostCache& cache, int threads) {
   const DeltaShape& shape = cache.shape().delta_layers.at(weights.layer);
-  if (projected.width() != shape.projected_width()) {
-    fail("the delta rule needs rows of {} values, not {}", shape.projected_width(), projected.width());
-  }
+  check_width(projected, shape.projected_width());
   if (shape.has_channel_decay() != (gates != nullptr)) fail("delta layer {} is of the other kind", weights.layer);
   if (std::ssize(values_of(weights.decay_bias)) != decays_of(shape))
     fail("a layer needs {} decay biases", decays_of(shape));

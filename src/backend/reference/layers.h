@@ -14,9 +14,9 @@ Table attend_latent(const Table& queries, const Table& absorbed, const Table& ke
 // The weighted sum of each row's experts.
 Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& source, int threads);
 
-// Hyper-connections, as in Backend. Null stands for no weights and no mixing.
+// Hyper-connections, as Operations defines them. Null stands for no weights and no mixing.
 Table mixing_from(const Table& logits, const Table& streams, const MixingWeights& weights);
-Table gather_streams(const Table& streams, const Table* mixing);
-Table scatter_streams(const Table& branch, const Table* mixing, const Table& streams);
+Table read_streams(const Table& streams, const Table* mixing);
+Table write_streams(const Table& branch, const Table* mixing, const Table& streams);
 
 }  // namespace lockstep::reference

@@ -47,7 +47,7 @@ Table mixing_from(const Table& logits, const Table& streams, const MixingWeights
   return mixing;
 }
 
-Table gather_streams(const Table& streams, const Table* mixing) {
+Table read_streams(const Table& streams, const Table* mixing) {
   check_mixing(mixing, streams);
   Table sum(streams.rows(), streams.width() / kStreams);
   for (int token = 0; token < sum.rows(); ++token) {
@@ -59,7 +59,7 @@ Table gather_streams(const Table& streams, const Table* mixing) {
   return sum;
 }
 
-Table scatter_streams(const Table& branch, const Table* mixing, const Table& streams) {
+Table write_streams(const Table& branch, const Table* mixing, const Table& streams) {
   const int width = branch.width();
   Table result(branch.rows(), kStreams * width);
   check_width(streams, result.width());

@@ -21,16 +21,16 @@ struct AttentionCase {
 };
 
 // Layers beside the one under test have the other kind of cache, where the case asks for both.
-std::vector<TestAttention> make_layers(Gate& gate, const AttentionCase& setup) {
+std::vector<TestAttention> make_layers(Tester& tester, const AttentionCase& setup) {
   std::vector<TestAttention> layers;
   for (int i = 0; i < setup.layers; ++i) {
     AttentionShape shape = setup.shape;
     // Scores with a deviation near 1.5 leave many keys a say, and some a large one.
     shape.score_scale = setup.sharpness * 1.4F / std::sqrt(static_cast<float>(shape.head_size));
     if (setup.mixes_caches && i % 2 != setup.layers / 2 % 2) shape.window = shape.window > 0 ? 0 : 100;
-    TestAttention& layer = layers.emplace_back(gate.backend, gate.random, shape, setup.has_norms, i);
-    if (setup.has_value_norm) layer.add_value_norm(gate.backend, gate.random);
-    if (setup.turning_pairs > 0) layer.stop_rotation_after(gate.backend, setup.turning_pairs);
+    TestAttention& layer = layers.emplace_back(tester.backend, tester.random, shape, setup.has_norms, i);
+    if (setup.has_value_norm) layer.add_value_norm(tester.backend, tester.random);
+    if (setup.turning_pairs > 0) layer.stop_rotation_after(tester.backend, setup.turning_pairs);
   }
   return layers;
 }
@@ -42,25 +42,25 @@ std::vector<int> window_edges(int window) {
   return {window, window + kPageTokens, pages, pages + kPageTokens, pages + 2 * kPageTokens, pages + 3 * kPageTokens};
 }
 
-void check_attention(Gate& gate, const AttentionCase& setup, KvType kv_type) {
-  const std::vector<TestAttention> layers = make_layers(gate, setup);
+void check_attention(Tester& tester, const AttentionCase& setup, KvType kv_type) {
+  const std::vector<TestAttention> layers = make_layers(tester, setup);
   const TestAttention& tested = layers[layers.size() / 2];
   CacheShape cache_shape{.kv_type = kv_type};
   for (const TestAttention& layer : layers) cache_shape.attention_layers.push_back(layer.host.shape);
   check_sequence_rules(
-      gate,
+      tester,
       {.cache_shape = cache_shape,
        .output_width = setup.shape.output_width(),
        .length = setup.length,
-       .limit = setup.sharpness * gate.precision.attention(kv_type),
+       .limit = setup.sharpness * tester.precision.attention(kv_type),
        .make_input =
            [&](int length) {
-             return gate.random.normal_table(length, setup.shape.projected_width(), setup.has_norms ? 3 : 1);
+             return tester.random.normal_table(length, setup.shape.projected_width(), setup.has_norms ? 3 : 1);
            },
        .program =
-           [&](const Rows& in, Cache& cache, Rows& out, Rows& spare) {
+           [&](Operations& ops, const Rows& in, Cache& cache, Rows& out, Rows& spare) {
              for (const TestAttention& layer : layers) {
-               gate.backend.attend(in, layer.weights, cache, &layer == &tested ? out : spare);
+               ops.attend(in, layer.weights, cache, &layer == &tested ? out : spare);
              }
            },
        .expected = [&](const Table& input, std::span<const int> at) { return oracle::attend(input, tested.host, at); },
@@ -145,7 +145,7 @@ void add_attention_cases(Cases& cases, bool is_full) {
   for (const AttentionCase& setup : gemma_cases(is_full)) setups.push_back(setup);
   for (const AttentionCase& setup : setups) {
     for (const KvType kv_type : {KvType::k16Bit, KvType::k8Bit}) {
-      cases.push_back({name_of(setup, kv_type), [=](Gate& gate) { check_attention(gate, setup, kv_type); },
+      cases.push_back({name_of(setup, kv_type), [=](Tester& tester) { check_attention(tester, setup, kv_type); },
                        setup.across_variants && kv_type == KvType::k16Bit, true});
     }
   }

@@ -45,11 +45,11 @@ struct DeltaCase {
 
 int gates_width(const DeltaShape& shape) { return 2 * shape.output_width(); }
 
-TestDelta make_layer(Gate& gate, const DeltaShape& shape, const Regime& regime, int index) {
-  TestDelta layer(gate.backend, gate.random, shape, regime.highest_rate, index);
+TestDelta make_layer(Tester& tester, const DeltaShape& shape, const Regime& regime, int index) {
+  TestDelta layer(tester.backend, tester.random, shape, regime.highest_rate, index);
   layer.host.decay_bias =
-      gate.random.uniform_vector(oracle::DeltaLayout(shape).decays, regime.lowest_bias, regime.highest_bias);
-  layer.weights.decay_bias = layer.vectors.emplace_back(gate.backend.make_vector(layer.host.decay_bias)).get();
+      tester.random.uniform_vector(oracle::DeltaLayout(shape).decays, regime.lowest_bias, regime.highest_bias);
+  layer.weights.decay_bias = layer.vectors.emplace_back(tester.backend.make_vector(layer.host.decay_bias)).get();
   return layer;
 }
 
@@ -70,18 +70,18 @@ Table make_input(Random& random, const DeltaShape& shape, const Regime& regime, 
   return input;
 }
 
-void check_delta(Gate& gate, const DeltaCase& setup) {
+void check_delta(Tester& tester, const DeltaCase& setup) {
   const DeltaShape& shape = setup.shape;
   std::vector<TestDelta> layers;
-  for (int i = 0; i < setup.layers; ++i) layers.push_back(make_layer(gate, shape, setup.regime, i));
+  for (int i = 0; i < setup.layers; ++i) layers.push_back(make_layer(tester, shape, setup.regime, i));
   const TestDelta& tested = layers[layers.size() / 2];
-  const auto program = [&](const SequenceInputs& in, Cache& cache, Rows& out, Rows& spare) {
+  const auto program = [&](Operations& ops, const SequenceInputs& in, Cache& cache, Rows& out, Rows& spare) {
     for (const TestDelta& layer : layers) {
       Rows& target = &layer == &tested ? out : spare;
       if (shape.has_channel_decay()) {
-        gate.backend.channel_delta_rule(in[0], in[1], layer.weights, cache, target);
+        ops.channel_delta_rule(in[0], in[1], layer.weights, cache, target);
       } else {
-        gate.backend.delta_rule(in[0], layer.weights, cache, target);
+        ops.delta_rule(in[0], layer.weights, cache, target);
       }
     }
   };
@@ -92,40 +92,40 @@ void check_delta(Gate& gate, const DeltaCase& setup) {
       .cache_shape = {.delta_layers = std::vector(setup.layers, shape)},
       .output_width = shape.output_width(),
       .length = setup.length,
-      .limit = gate.precision.delta_rule,
-      .make_input = [&](int length) { return make_input(gate.random, shape, setup.regime, length); },
+      .limit = tester.precision.delta_rule,
+      .make_input = [&](int length) { return make_input(tester.random, shape, setup.regime, length); },
       .program = program,
       .expected = expected};
   if (shape.has_channel_decay()) operation.input_widths = {shape.projected_width(), gates_width(shape)};
-  check_sequence_rules(gate, operation);
+  check_sequence_rules(tester, operation);
 }
 
-void check_kda_refusals(Gate& gate) {
+void check_kda_refusals(Tester& tester) {
   constexpr int kRows = 4;
   constexpr DeltaShape kShape = kda(1);
-  Backend& backend = gate.backend;
-  const TestDelta layer = make_layer(gate, kShape, kMild, 0);
-  const TestDelta per_head = make_layer(gate, {1, 1, 128}, kMild, 1);
+  Backend& backend = tester.backend;
+  const TestDelta layer = make_layer(tester, kShape, kMild, 0);
+  const TestDelta per_head = make_layer(tester, {1, 1, 128}, kMild, 1);
   const auto cache = backend.make_cache({.delta_layers = {kShape, per_head.host.shape}}, {.slots = 1});
   const auto rows = [&](int width) {
-    return gate.rows_from(RowsKind::kActivation, gate.random.normal_table(kRows, width));
+    return tester.rows_from(RowsKind::kActivation, tester.random.normal_table(kRows, width));
   };
   const auto in = rows(kShape.projected_width());
   const auto per_head_in = rows(per_head.host.shape.projected_width());
   const auto gates = rows(gates_width(kShape));
   const auto out = rows(kShape.output_width());
-  const Table before = gate.read(*out, kRows);
+  const Table before = tester.read(*out, kRows);
   const auto expect_refusal = [&](const std::string& what, const Rows& projected, const Rows* given_gates,
                                   const DeltaWeights& weights) {
-    gate.run(plain_step(kRows), [&] {
+    tester.run(plain_step(kRows), [&](Operations& ops) {
       try {
-        given_gates != nullptr ? backend.channel_delta_rule(projected, *given_gates, weights, *cache, *out)
-                               : backend.delta_rule(projected, weights, *cache, *out);
-        gate.report("refuses", what + " was accepted");
+        given_gates != nullptr ? ops.channel_delta_rule(projected, *given_gates, weights, *cache, *out)
+                               : ops.delta_rule(projected, weights, *cache, *out);
+        tester.report("refuses", what + " was accepted");
       } catch (const Error&) {  // as it should
       }
     });
-    gate.expect_same("refuses " + what + ", output untouched", gate.read(*out, kRows), before);
+    tester.expect_same("refuses " + what + ", output untouched", tester.read(*out, kRows), before);
   };
   DeltaWeights one_bias = per_head.weights;
   one_bias.layer = 0;
@@ -170,7 +170,8 @@ void add_delta_cases(Cases& cases, bool is_full) {
   }
   for (const DeltaCase& setup : setups) {
     cases.push_back({fmt::format("delta_rule {} {} T={}", shape_name(setup.shape), setup.regime.name, setup.length),
-                     [=](Gate& gate) { check_delta(gate, setup); }, setup.across_variants, setup.shape.key_heads > 1});
+                     [=](Tester& tester) { check_delta(tester, setup); }, setup.across_variants,
+                     setup.shape.key_heads > 1});
   }
   cases.push_back({"delta_rule KDA refusals", check_kda_refusals});
   add_delta_scan_cases(cases, is_full);

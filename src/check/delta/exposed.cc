@@ -53,7 +53,7 @@ Table columns_of(const Table& table, int first, int count) {
 
 }  // namespace
 
-ExposedDelta::ExposedDelta(Gate& gate, int heads, bool per_channel) : gate_(gate) {
+ExposedDelta::ExposedDelta(Tester& tester, int heads, bool per_channel) : tester_(tester) {
   const DeltaShape shape{heads, heads, kSize, false, per_channel ? kSize : 0};
   host_ = {shape,
            std::vector<float>(size_t{kConvTaps} * shape.conv_width()),
@@ -63,7 +63,7 @@ ExposedDelta::ExposedDelta(Gate& gate, int heads, bool per_channel) : gate_(gate
            kHugeRms * kHugeRms};
   for (size_t tap = kConvTaps - 1; tap < host_.conv.size(); tap += kConvTaps) host_.conv[tap] = 1;
   const auto upload = [&](const std::vector<float>& values) {
-    return vectors_.emplace_back(gate.backend.make_vector(values)).get();
+    return vectors_.emplace_back(tester.backend.make_vector(values)).get();
   };
   weights_ = {0,
               upload(host_.conv),
@@ -102,19 +102,19 @@ Table ExposedDelta::serve(const Table& inputs, int position, Cache& cache) const
   const DeltaShape& shape = host_.shape;
   const int width = shape.projected_width();
   const auto rows = [&](int first, int count) {
-    return gate_.rows_from(RowsKind::kActivation, columns_of(inputs, first, count));
+    return tester_.rows_from(RowsKind::kActivation, columns_of(inputs, first, count));
   };
   const auto projected = rows(0, width);
   const auto gates = shape.has_channel_decay() ? rows(width, inputs.width - width) : nullptr;
-  const auto out = gate_.backend.make_rows(RowsKind::kActivation, inputs.rows(), shape.output_width());
-  gate_.poison(*out, inputs.rows());
+  const auto out = tester_.backend.make_rows(RowsKind::kActivation, inputs.rows(), shape.output_width());
+  tester_.poison(*out, inputs.rows());
   Step step = plain_step(inputs.rows());
   step.sequences[0].position = position;
-  gate_.run(step, [&] {
-    if (gates != nullptr) return gate_.backend.channel_delta_rule(*projected, *gates, weights_, cache, *out);
-    gate_.backend.delta_rule(*projected, weights_, cache, *out);
+  tester_.run(step, [&](Operations& ops) {
+    if (gates != nullptr) return ops.channel_delta_rule(*projected, *gates, weights_, cache, *out);
+    ops.delta_rule(*projected, weights_, cache, *out);
   });
-  return gate_.read(*out, inputs.rows());
+  return tester_.read(*out, inputs.rows());
 }
 
 ExposedDelta::Scans ExposedDelta::scan(const std::vector<HeadTokens>& tokens, const std::vector<Table>& states) const {
@@ -125,7 +125,7 @@ ExposedDelta::Scans ExposedDelta::scan(const std::vector<HeadTokens>& tokens, co
     reading.push_back(row_by_row({kSize, kSize}, 0, tokens[0].log_decays.width));
   }
   const std::vector<Table> inputs = {encode(writing), encode(tokens), encode(reading)};
-  const auto cache = gate_.backend.make_cache({.delta_layers = {host_.shape}}, {.slots = 1});
+  const auto cache = tester_.backend.make_cache({.delta_layers = {host_.shape}}, {.slots = 1});
   serve(inputs[0], 0, *cache);
   const Table outputs = serve(inputs[1], kSize, *cache);
   const Table read_out = serve(inputs[2], kSize + outputs.rows(), *cache);

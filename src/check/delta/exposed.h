@@ -21,7 +21,7 @@ class ExposedDelta {
     std::vector<oracle::HeadScan> expected;  // in FP64, from the values that the layer really met
   };
 
-  ExposedDelta(Gate& gate, int heads, bool per_channel);
+  ExposedDelta(Tester& tester, int heads, bool per_channel);
 
   // Three steps: tokens that write each head's state row by row, the given ones, and tokens that read the state out.
   Scans scan(const std::vector<oracle::HeadTokens>& tokens, const std::vector<Table>& states) const;
@@ -30,7 +30,7 @@ class ExposedDelta {
   Table encode(const std::vector<oracle::HeadTokens>& tokens) const;
   Table serve(const Table& inputs, int position, Cache& cache) const;
 
-  Gate& gate_;
+  Tester& tester_;
   oracle::DeltaLayer host_;
   std::vector<std::unique_ptr<Vector>> vectors_;
   DeltaWeights weights_;

@@ -121,7 +121,7 @@ double worst_error(const Table& got, const Table& expected, bool is_relative) {
 enum class ValueRule : uint8_t { kNone, kAbsolute, kRelative };
 
 // A report's rows are heads.
-void expect_scans(Gate& gate, const std::string& what, const std::vector<HeadScan>& got,
+void expect_scans(Tester& tester, const std::string& what, const std::vector<HeadScan>& got,
                   const std::vector<HeadScan>& expected, double limit, ValueRule rule) {
   for (const auto part : {&HeadScan::outputs, &HeadScan::state}) {
     const std::string name = fmt::format("reference, {}, {}", what, part == &HeadScan::state ? "state" : "outputs");
@@ -131,16 +131,16 @@ void expect_scans(Gate& gate, const std::string& what, const std::vector<HeadSca
       comparison.add(head, (got[head].*part).values, (expected[head].*part).values);
       worst = std::max(worst, worst_error(got[head].*part, expected[head].*part, rule == ValueRule::kRelative));
     }
-    gate.expect(name, comparison);
+    tester.expect(name, comparison);
     if (rule != ValueRule::kNone && worst >= kValueLimit) {
-      gate.report(name, fmt::format("a value is off by {:.1e}, limit {:.1e}", worst, kValueLimit));
+      tester.report(name, fmt::format("a value is off by {:.1e}, limit {:.1e}", worst, kValueLimit));
     }
   }
 }
 
-void check_host_scans(Gate& gate, const ScanCase& setup) {
+void check_host_scans(Tester& tester, const ScanCase& setup) {
   for (const int length : setup.lengths) {
-    const Problem problem(gate.random, setup, length);
+    const Problem problem(tester.random, setup, length);
     const std::vector<HeadScan> expected = problem.solve(oracle::scan_in_order<double>);
     for (const int chunk : {kInOrder, 16, 32, 64, 128}) {
       const std::vector<HeadScan> got = problem.solve([&](const HeadTokens& tokens, const Table& state) {
@@ -148,20 +148,20 @@ void check_host_scans(Gate& gate, const ScanCase& setup) {
       });
       const std::string form = chunk == kInOrder ? "in order" : fmt::format("in chunks of {}", chunk);
       const ValueRule rule = chunk == kInOrder ? ValueRule::kAbsolute : ValueRule::kRelative;
-      expect_scans(gate, fmt::format("T={} {}", length, form), got, expected, kFloatLimit,
+      expect_scans(tester, fmt::format("T={} {}", length, form), got, expected, kFloatLimit,
                    setup.inputs == Inputs::kSmall ? rule : ValueRule::kNone);
     }
   }
 }
 
-void check_served_scan(Gate& gate, const ScanCase& setup) {
-  const ExposedDelta layer(gate, setup.heads, setup.per_channel);
+void check_served_scan(Tester& tester, const ScanCase& setup) {
+  const ExposedDelta layer(tester, setup.heads, setup.per_channel);
   // Only back ends that scan in FP32 are held to the bound for each value.
-  const bool has_value_rule = setup.inputs == Inputs::kSmall && gate.precision.delta_rule <= kFloatLimit;
+  const bool has_value_rule = setup.inputs == Inputs::kSmall && tester.precision.delta_rule <= kFloatLimit;
   for (const int length : setup.lengths) {
-    const Problem problem(gate.random, setup, length);
+    const Problem problem(tester.random, setup, length);
     const ExposedDelta::Scans scans = layer.scan(problem.tokens, problem.states);
-    expect_scans(gate, fmt::format("T={}", length), scans.served, scans.expected, gate.precision.delta_rule,
+    expect_scans(tester, fmt::format("T={}", length), scans.served, scans.expected, tester.precision.delta_rule,
                  has_value_rule ? ValueRule::kAbsolute : ValueRule::kNone);
   }
 }
@@ -172,8 +172,9 @@ void add_delta_scan_cases(Cases& cases, bool is_full) {
   for (const bool per_channel : {false, true}) {
     for (const Inputs inputs : {Inputs::kSmall, Inputs::kCorrelated, Inputs::kStrong}) {
       const ScanCase setup{inputs, per_channel, is_full ? 32 : 1, {512, 13, 203}};
-      cases.push_back({"delta_rule host FP32 " + setup.name(), [=](Gate& gate) { check_host_scans(gate, setup); }});
-      cases.push_back({"delta_rule served " + setup.name(), [=](Gate& gate) { check_served_scan(gate, setup); }});
+      cases.push_back(
+          {"delta_rule host FP32 " + setup.name(), [=](Tester& tester) { check_host_scans(tester, setup); }});
+      cases.push_back({"delta_rule served " + setup.name(), [=](Tester& tester) { check_served_scan(tester, setup); }});
     }
   }
 }

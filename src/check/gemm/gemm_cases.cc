@@ -27,16 +27,16 @@ struct Product {
 
 // A random matrix on the host and on the back end.
 struct TestMatrix {
-  TestMatrix(Gate& gate, const Product& product, bool gated = false)
+  TestMatrix(Tester& tester, const Product& product, bool gated = false)
       : source{.gated = gated, .gating = product.gating} {
     for (const Part& part : product.parts) {
-      const Weights& added = parts.emplace_back(weight_format(part.format), part.rows, product.cols, gate.random);
+      const Weights& added = parts.emplace_back(weight_format(part.format), part.rows, product.cols, tester.random);
       source.parts.push_back(added.view);
       rows += part.rows;
-      limit = std::max(limit, gate.precision.product(added.view));
+      limit = std::max(limit, tester.precision.product(added.view));
     }
-    if (product.has_bias) source.bias = gate.random.uniform_vector(rows, -1, 1);
-    matrix = gate.backend.make_matrix(source);
+    if (product.has_bias) source.bias = tester.random.uniform_vector(rows, -1, 1);
+    matrix = tester.backend.make_matrix(source);
   }
 
   std::vector<Weights> parts;
@@ -46,18 +46,18 @@ struct TestMatrix {
   double limit = 0;
 };
 
-std::unique_ptr<Rows> make_rows(Gate& gate, const Product& product, RowsKind kind, int width) {
-  const int usual = most_rows(gate, std::max(product.cols, product.parts.front().rows));
-  return gate.backend.make_rows(kind, product.capacity > 0 ? product.capacity : usual, width);
+std::unique_ptr<Rows> make_rows(Tester& tester, const Product& product, RowsKind kind, int width) {
+  const int usual = most_rows(tester, std::max(product.cols, product.parts.front().rows));
+  return tester.backend.make_rows(kind, product.capacity > 0 ? product.capacity : usual, width);
 }
 
 // `quantized(type)` gives the inputs of the parts that round them to their own type.
 template <class Quantized>
-Table expected_product(const Gate& gate, const Table& in, const MatrixSource& source, Quantized quantized) {
+Table expected_product(const Tester& tester, const Table& in, const MatrixSource& source, Quantized quantized) {
   Table out = oracle::project(in, source);
   int first = 0;
   for (const MatrixView& part : source.parts) {
-    if (gate.precision.quantizes_inputs(part)) {
+    if (tester.precision.quantizes_inputs(part)) {
       MatrixSource alone{{part}};
       if (!source.bias.empty()) alone.bias.assign(&source.bias[first], &source.bias[first] + part.rows);
       const Table own = oracle::project(quantized(part.type), alone);
@@ -68,8 +68,8 @@ Table expected_product(const Gate& gate, const Table& in, const MatrixSource& so
   return out;
 }
 
-Table expected_product(const Gate& gate, const Table& in, const MatrixSource& source) {
-  return expected_product(gate, in, source, [&](DType type) { return oracle::quantize_inputs(in, type); });
+Table expected_product(const Tester& tester, const Table& in, const MatrixSource& source) {
+  return expected_product(tester, in, source, [&](DType type) { return oracle::quantize_inputs(in, type); });
 }
 
 // What is quantised is x * weight as the rows hold it, and 1 / rms follows.
@@ -86,83 +86,85 @@ Table quantize_normalized(const Table& in, const NormWeights& norm, DType type) 
   return out;
 }
 
-void check_project(Gate& gate, const Product& product, RowsKind kind) {
-  const TestMatrix weights(gate, product);
-  const auto in = make_rows(gate, product, RowsKind::kActivation, product.cols);
-  const auto out = make_rows(gate, product, kind, weights.rows);
+void check_project(Tester& tester, const Product& product, RowsKind kind) {
+  const TestMatrix weights(tester, product);
+  const auto in = make_rows(tester, product, RowsKind::kActivation, product.cols);
+  const auto out = make_rows(tester, product, kind, weights.rows);
   // A bias would drown the smallest of uneven rows.
-  const Table pool = product.has_bias ? gate.random.wide_table(kPoolRows, product.cols)
-                                      : gate.random.uneven_table(kPoolRows, product.cols);
-  const double limit = std::hypot(weights.limit, kind == RowsKind::kActivation ? gate.precision.activation : 0);
-  check_row_rules(gate, {{{in.get(), pool}},
-                         {{"", out.get(), expected_product(gate, pool, weights.source), limit}},
-                         [&] { gate.backend.project(*in, *weights.matrix, *out); }});
+  const Table pool = product.has_bias ? tester.random.wide_table(kPoolRows, product.cols)
+                                      : tester.random.uneven_table(kPoolRows, product.cols);
+  const double limit = std::hypot(weights.limit, kind == RowsKind::kActivation ? tester.precision.activation : 0);
+  check_row_rules(tester, {{{in.get(), pool}},
+                           {{"", out.get(), expected_product(tester, pool, weights.source), limit}},
+                           [&](Operations& ops) { ops.project(*in, *weights.matrix, *out); }});
 }
 
-void check_project_to_float(Gate& gate, const Product& product) { check_project(gate, product, RowsKind::kFloat); }
-void check_project_to_activation(Gate& gate, const Product& product) {
-  check_project(gate, product, RowsKind::kActivation);
+void check_project_to_float(Tester& tester, const Product& product) {
+  check_project(tester, product, RowsKind::kFloat);
+}
+void check_project_to_activation(Tester& tester, const Product& product) {
+  check_project(tester, product, RowsKind::kActivation);
 }
 
-void check_normalize_project(Gate& gate, const Product& product, bool gated) {
-  const TestMatrix weights(gate, product, gated);
-  NormWeights norm = gate.make_norm(product.cols);
+void check_normalize_project(Tester& tester, const Product& product, bool gated) {
+  const TestMatrix weights(tester, product, gated);
+  NormWeights norm = tester.make_norm(product.cols);
   if (product.gating.limit > 0) {
     // About a third of the sums then lie beyond the limit.
     for (float& value : norm.values) value *= product.gating.limit;
-    norm.vector = gate.backend.make_vector(norm.values);
+    norm.vector = tester.backend.make_vector(norm.values);
   }
-  const auto stream = make_rows(gate, product, RowsKind::kFloat, product.cols);
-  const auto normalized = make_rows(gate, product, RowsKind::kActivation, product.cols);
-  const auto out = gated ? make_rows(gate, product, RowsKind::kActivation, weights.rows / 2)
-                         : make_rows(gate, product, RowsKind::kFloat, weights.rows);
-  Table pool = gate.random.uneven_table(kPoolRows, product.cols);
+  const auto stream = make_rows(tester, product, RowsKind::kFloat, product.cols);
+  const auto normalized = make_rows(tester, product, RowsKind::kNormalized, product.cols);
+  const auto out = gated ? make_rows(tester, product, RowsKind::kActivation, weights.rows / 2)
+                         : make_rows(tester, product, RowsKind::kFloat, weights.rows);
+  Table pool = tester.random.uneven_table(kPoolRows, product.cols);
   // One row is so small that epsilon matters.
-  std::copy_n(gate.random.normal_table(1, pool.width, 1e-3F).values.begin(), pool.width, pool.values.begin());
-  Table expected = expected_product(gate, oracle::normalize(pool, norm.values, NormWeights::kEpsilon), weights.source,
+  std::copy_n(tester.random.normal_table(1, pool.width, 1e-3F).values.begin(), pool.width, pool.values.begin());
+  Table expected = expected_product(tester, oracle::normalize(pool, norm.values, NormWeights::kEpsilon), weights.source,
                                     [&](DType type) { return quantize_normalized(pool, norm, type); });
-  double limit = std::hypot(weights.limit, gate.precision.activation);
+  double limit = std::hypot(weights.limit, tester.precision.activation);
   if (gated) {
     expected = oracle::gate(expected, product.gating);
     limit *= 2;
   }
-  check_row_rules(gate, {{{stream.get(), pool}}, {{"", out.get(), expected, limit}}, [&] {
-                           gate.backend.normalize(*stream, norm.norm(), *normalized);
-                           if (gated) return gate.backend.project_gated(*normalized, *weights.matrix, *out);
-                           gate.backend.project(*normalized, *weights.matrix, *out);
-                         }});
+  check_row_rules(tester, {{{stream.get(), pool}}, {{"", out.get(), expected, limit}}, [&](Operations& ops) {
+                             ops.normalize(*stream, norm.norm(), *normalized);
+                             if (gated) return ops.project_gated(*normalized, *weights.matrix, *out);
+                             ops.project(*normalized, *weights.matrix, *out);
+                           }});
 }
 
-void check_normalized(Gate& gate, const Product& product) { check_normalize_project(gate, product, false); }
-void check_gated(Gate& gate, const Product& product) { check_normalize_project(gate, product, true); }
+void check_normalized(Tester& tester, const Product& product) { check_normalize_project(tester, product, false); }
+void check_gated(Tester& tester, const Product& product) { check_normalize_project(tester, product, true); }
 
 // Normalised rows cannot be read directly, so a second product follows.
-void check_add_normalize(Gate& gate, const Product& product) {
-  const TestMatrix weights(gate, product);
-  const TestMatrix next(gate, {{{"BF16", 96}}, weights.rows});
-  const NormWeights norm = gate.make_norm(weights.rows);
-  const auto in = make_rows(gate, product, RowsKind::kActivation, product.cols);
-  const auto stream = make_rows(gate, product, RowsKind::kFloat, weights.rows);
-  const auto normalized = make_rows(gate, product, RowsKind::kActivation, weights.rows);
-  const auto out = make_rows(gate, product, RowsKind::kFloat, next.rows);
-  const Table pool = gate.random.wide_table(kPoolRows, product.cols);
-  const Table residual = gate.random.wide_table(kPoolRows, weights.rows);
-  const Table sum = oracle::add(expected_product(gate, pool, weights.source), residual);
+void check_add_normalize(Tester& tester, const Product& product) {
+  const TestMatrix weights(tester, product);
+  const TestMatrix next(tester, {{{"BF16", 96}}, weights.rows});
+  const NormWeights norm = tester.make_norm(weights.rows);
+  const auto in = make_rows(tester, product, RowsKind::kActivation, product.cols);
+  const auto stream = make_rows(tester, product, RowsKind::kFloat, weights.rows);
+  const auto normalized = make_rows(tester, product, RowsKind::kNormalized, weights.rows);
+  const auto out = make_rows(tester, product, RowsKind::kFloat, next.rows);
+  const Table pool = tester.random.wide_table(kPoolRows, product.cols);
+  const Table residual = tester.random.wide_table(kPoolRows, weights.rows);
+  const Table sum = oracle::add(expected_product(tester, pool, weights.source), residual);
   const Table expected = oracle::project(oracle::normalize(sum, norm.values, NormWeights::kEpsilon), next.source);
-  const double limit = std::hypot(weights.limit, gate.precision.activation, next.limit);
+  const double limit = std::hypot(weights.limit, tester.precision.activation, next.limit);
   // A product is an activation before it joins the stream.
-  const double stream_limit = std::hypot(weights.limit, gate.precision.activation);
-  check_row_rules(gate, {{{in.get(), pool}, {stream.get(), residual}},
-                         {{"stream", stream.get(), sum, stream_limit}, {"next product", out.get(), expected, limit}},
-                         [&] {
-                           gate.backend.project_add_normalize(*in, *weights.matrix, *stream, norm.norm(), *normalized);
-                           gate.backend.project(*normalized, *next.matrix, *out);
-                         }});
+  const double stream_limit = std::hypot(weights.limit, tester.precision.activation);
+  check_row_rules(tester, {{{in.get(), pool}, {stream.get(), residual}},
+                           {{"stream", stream.get(), sum, stream_limit}, {"next product", out.get(), expected, limit}},
+                           [&](Operations& ops) {
+                             ops.project_add_normalize(*in, *weights.matrix, *stream, norm.norm(), *normalized);
+                             ops.project(*normalized, *next.matrix, *out);
+                           }});
 }
 
 struct Operation {
   const char* name;
-  void (*check)(Gate&, const Product&);
+  void (*check)(Tester&, const Product&);
 };
 
 constexpr Operation kToFloat{"project", check_project_to_float};
@@ -184,8 +186,8 @@ Case& add(Cases& cases, const Operation& operation, const Product& product) {
   if (product.gating.limit > 0) extras += fmt::format(" limit {}", product.gating.limit);
   if (product.activation_bits < 16) extras += fmt::format(" a{}", product.activation_bits);
   return cases.emplace_back(Case{fmt::format("{} {} {}x{}{}", operation.name, formats, rows, product.cols, extras),
-                                 [operation, product](Gate& gate) { operation.check(gate, product); }, false, false,
-                                 product.activation_bits});
+                                 [operation, product](Tester& tester) { operation.check(tester, product); }, false,
+                                 false, product.activation_bits});
 }
 
 void add_small_products(Cases& cases, const WeightFormat& format) {

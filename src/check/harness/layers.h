@@ -51,4 +51,8 @@ struct TestExperts {
   ExpertsSource source;
 };
 
+inline Needs needs_of(const ExpertsSource& source) {
+  return {.hidden = source.router.cols, .vocabulary = 256, .experts = {&source}};
+}
+
 }  // namespace lockstep::check

@@ -21,15 +21,15 @@ Tables gather_inputs(const RowOperation& operation, std::span<const int> picks) 
   return inputs;
 }
 
-Tables launch(Gate& gate, const RowOperation& operation, const Tables& inputs) {
+Tables launch(Tester& tester, const RowOperation& operation, const Tables& inputs) {
   const int count = inputs.front().rows();
   for (const RowOperation::Output& output : operation.outputs) {
-    gate.poison(*output.rows, std::clamp(kMostPoisonedValues / output.rows->width, 1, count));
+    tester.poison(*output.rows, std::clamp(kMostPoisonedValues / output.rows->width, 1, count));
   }
-  for (size_t i = 0; i < inputs.size(); ++i) gate.backend.write_rows(inputs[i].values, *operation.inputs[i].rows);
-  gate.run(plain_step(count), operation.program);
+  for (size_t i = 0; i < inputs.size(); ++i) tester.backend.write_rows(inputs[i].values, *operation.inputs[i].rows);
+  tester.run(plain_step(count), operation.program);
   Tables outputs;
-  for (const RowOperation::Output& output : operation.outputs) outputs.push_back(gate.read(*output.rows, count));
+  for (const RowOperation::Output& output : operation.outputs) outputs.push_back(tester.read(*output.rows, count));
   return outputs;
 }
 
@@ -37,71 +37,71 @@ std::string label(std::string_view rule, int count, const RowOperation::Output& 
   return fmt::format("{}, m={}{}{}", rule, count, output.name.empty() ? "" : ", ", output.name);
 }
 
-Tables launch_each_alone(Gate& gate, const RowOperation& operation) {
+Tables launch_each_alone(Tester& tester, const RowOperation& operation) {
   Tables alone;
   for (const RowOperation::Output& output : operation.outputs) alone.emplace_back(0, output.rows->width);
   for (int pick = 0; pick < kPoolRows; ++pick) {
-    const Tables outputs = launch(gate, operation, gather_inputs(operation, {&pick, 1}));
+    const Tables outputs = launch(tester, operation, gather_inputs(operation, {&pick, 1}));
     for (size_t i = 0; i < alone.size(); ++i) alone[i].append(outputs[i].values);
   }
   for (size_t i = 0; i < alone.size(); ++i) {
     const RowOperation::Output& output = operation.outputs[i];
-    gate.expect_close(label("reference", 1, output), alone[i], output.expected, output.limit);
+    tester.expect_close(label("reference", 1, output), alone[i], output.expected, output.limit);
   }
   return alone;
 }
 
-void check_launch(Gate& gate, const RowOperation& operation, const Tables& alone, int count) {
-  const std::vector<int> picks = gate.random.indices(count, kPoolRows);
-  const Tables outputs = launch(gate, operation, gather_inputs(operation, picks));
+void check_launch(Tester& tester, const RowOperation& operation, const Tables& alone, int count) {
+  const std::vector<int> picks = tester.random.indices(count, kPoolRows);
+  const Tables outputs = launch(tester, operation, gather_inputs(operation, picks));
   for (size_t i = 0; i < outputs.size(); ++i) {
     const RowOperation::Output& output = operation.outputs[i];
     BitComparison identity;
     for (int row = 0; row < count; ++row) identity.add(row, outputs[i].row(row), alone[i].row(picks[row]));
-    gate.expect(label("row identity", count, output), identity);
+    tester.expect(label("row identity", count, output), identity);
     // Equal bits have an equal error. Otherwise this tells which of the two is wrong.
     if (identity.mismatches().rows() > 0) {
-      gate.expect_close(label("reference", count, output), outputs[i], output.expected.gather(picks), output.limit);
+      tester.expect_close(label("reference", count, output), outputs[i], output.expected.gather(picks), output.limit);
     }
   }
 }
 
-void check_repeat_and_control(Gate& gate, const RowOperation& operation, int count) {
-  const std::vector<int> picks = gate.random.indices(count, kPoolRows);
+void check_repeat_and_control(Tester& tester, const RowOperation& operation, int count) {
+  const std::vector<int> picks = tester.random.indices(count, kPoolRows);
   Tables inputs = gather_inputs(operation, picks);
-  const Table first = launch(gate, operation, inputs).back();
+  const Table first = launch(tester, operation, inputs).back();
   const RowOperation::Output& output = operation.outputs.back();
-  gate.expect_same(label("repeatable", count, output), launch(gate, operation, inputs).back(), first);
+  tester.expect_same(label("repeatable", count, output), launch(tester, operation, inputs).back(), first);
 
-  const int moved = gate.random.below(count);
+  const int moved = tester.random.below(count);
   const std::span<float> row = inputs.front().row(moved);
   float& largest = *std::max_element(row.begin(), row.end());
   largest = -64 * largest;
-  Table changed = launch(gate, operation, inputs).back();
+  Table changed = launch(tester, operation, inputs).back();
   ErrorComparison control(output.limit);
   control.add(moved, changed.row(moved), output.expected.row(picks[moved]));
-  if (control.passes()) gate.report(label("can fail", count, output), "a changed input went unnoticed");
+  if (control.passes()) tester.report(label("can fail", count, output), "a changed input went unnoticed");
   std::copy_n(first.row(moved).begin(), first.width, changed.row(moved).begin());
-  gate.expect_same(label(fmt::format("can fail, rows other than {}", moved), count, output), changed, first);
+  tester.expect_same(label(fmt::format("can fail, rows other than {}", moved), count, output), changed, first);
 }
 
 }  // namespace
 
-int most_rows(const Gate& gate, int widest_row) {
-  if (gate.is_full) return widest_row <= 2048 ? 2048 : 700;
-  return gate.is_quick ? 300 : 129;
+int most_rows(const Tester& tester, int widest_row) {
+  if (tester.is_full) return widest_row <= 2048 ? 2048 : 700;
+  return tester.is_quick ? 300 : 129;
 }
 
-void check_row_rules(Gate& gate, const RowOperation& operation) {
+void check_row_rules(Tester& tester, const RowOperation& operation) {
   const int capacity = operation.inputs.front().rows->capacity;
   // What lies past the last row must not reach the results.
-  for (const RowOperation::Input& input : operation.inputs) gate.poison(*input.rows, std::min(capacity, 64));
-  const Tables alone = launch_each_alone(gate, operation);
-  for (const int count : gate.is_quick ? std::span<const int>(kQuickLaunchRows) : kLaunchRows) {
-    if (count <= capacity) check_launch(gate, operation, alone, count);
+  for (const RowOperation::Input& input : operation.inputs) tester.poison(*input.rows, std::min(capacity, 64));
+  const Tables alone = launch_each_alone(tester, operation);
+  for (const int count : tester.is_quick ? std::span<const int>(kQuickLaunchRows) : kLaunchRows) {
+    if (count <= capacity) check_launch(tester, operation, alone, count);
   }
-  if (!gate.is_quick) check_repeat_and_control(gate, operation, 7);
-  if (gate.is_full) check_repeat_and_control(gate, operation, std::min(capacity, 70));
+  if (!tester.is_quick) check_repeat_and_control(tester, operation, 7);
+  if (tester.is_full) check_repeat_and_control(tester, operation, std::min(capacity, 70));
 }
 
 }  // namespace lockstep::check

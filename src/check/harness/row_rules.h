@@ -27,13 +27,13 @@ struct RowOperation {
 
   std::vector<Input> inputs;
   std::vector<Output> outputs;
-  std::function<void()> program;
+  StepProgram program;
 };
 
 // The capacity that an operation's rows usually get. Launches go up to the capacity.
-int most_rows(const Gate& gate, int widest_row);
+int most_rows(const Tester& tester, int widest_row);
 
 // Reference, row identity, repeatable and can fail.
-void check_row_rules(Gate& gate, const RowOperation& operation);
+void check_row_rules(Tester& tester, const RowOperation& operation);
 
 }  // namespace lockstep::check

@@ -39,21 +39,21 @@ struct Lane {
 
 class SequenceRunner {
  public:
-  SequenceRunner(Gate& gate, const SequenceOperation& operation) : gate_(gate), operation_(operation) {
+  SequenceRunner(Tester& tester, const SequenceOperation& operation) : tester_(tester), operation_(operation) {
     for (const int length : {operation.length, std::min(operation.length, 200), kShortLength}) {
       streams.push_back(operation.make_input(length));
     }
     rejected_ = operation.make_input(2 * kMaxTentative);
-    const int host = gate.backend.info().has_host_tier ? 1 : 0;
+    const int host = tester.backend.info().has_own_memory ? 1 : 0;
     capacity_ = {.slots = 2 * kMostLanes, .host_pages = host, .host_slots = host};
     for (int lane = 0; lane < kMostLanes; ++lane) capacity_.pages += 2 * pages_for(lane_length(lane, 0));
-    cache_ = gate.backend.make_cache(operation.cache_shape, capacity_);
+    cache_ = tester.backend.make_cache(operation.cache_shape, capacity_);
     const int rows = std::min(kStepRows, operation.length + 400);
     for (const int width : operation.input_widths.empty() ? std::vector{streams[0].width} : operation.input_widths) {
-      in_.parts.push_back(gate.backend.make_rows(RowsKind::kActivation, rows, width));
+      in_.parts.push_back(tester.backend.make_rows(RowsKind::kActivation, rows, width));
     }
-    out_ = gate.backend.make_rows(RowsKind::kActivation, rows, operation.output_width);
-    spare_ = gate.backend.make_rows(RowsKind::kActivation, rows, operation.output_width);
+    out_ = tester.backend.make_rows(RowsKind::kActivation, rows, operation.output_width);
+    spare_ = tester.backend.make_rows(RowsKind::kActivation, rows, operation.output_width);
   }
 
   // Pages and slots are dealt anew each time, and hold whatever earlier schedules left.
@@ -80,8 +80,8 @@ class SequenceRunner {
   }
 
   std::vector<Lane> deal(const Schedule& schedule) {
-    const std::vector<int> pages = gate_.random.permutation(capacity_.pages);
-    const std::vector<int> slots = gate_.random.permutation(capacity_.slots);
+    const std::vector<int> pages = tester_.random.permutation(capacity_.pages);
+    const std::vector<int> slots = tester_.random.permutation(capacity_.slots);
     auto next_page = pages.begin();
     auto next_slot = slots.begin();
     std::vector<Lane> lanes(schedule.lanes);
@@ -101,7 +101,7 @@ class SequenceRunner {
   }
 
   void move(Lane& lane) {
-    const bool through_host = capacity_.host_pages > 0 && gate_.random.below(2) == 0;
+    const bool through_host = capacity_.host_pages > 0 && tester_.random.below(2) == 0;
     const auto copy = [&](void (Cache::*copy_one)(int, int), int from, int host, int to) {
       if (through_host) ((*cache_).*copy_one)(from, host);
       ((*cache_).*copy_one)(through_host ? host : from, to);
@@ -124,9 +124,9 @@ class SequenceRunner {
     const int room = out_->capacity - input.rows() - (schedule.drafts ? kMaxTentative : 0);
     const int certain = std::min({schedule.next_rows(lane.position, lane.length), left, room});
     if (certain <= 0) return 0;
-    if (schedule.moves && lane.position > 0 && gate_.random.below(4) == 0) move(lane);
-    const int tentative = schedule.drafts ? gate_.random.below(kMaxTentative + 1) : 0;
-    const int kept = std::min(gate_.random.below(tentative + 1), left - certain);
+    if (schedule.moves && lane.position > 0 && tester_.random.below(4) == 0) move(lane);
+    const int tentative = schedule.drafts ? tester_.random.below(kMaxTentative + 1) : 0;
+    const int kept = std::min(tester_.random.below(tentative + 1), left - certain);
     step.sequences.push_back({.first_row = input.rows(),
                               .rows = certain + tentative,
                               .position = lane.position,
@@ -138,7 +138,7 @@ class SequenceRunner {
     step.pages.insert(step.pages.end(), pages.begin(),
                       pages.begin() + ceil_div(lane.position + certain + tentative, kPageTokens));
     for (int i = 0; i < certain + kept; ++i) input.append(streams[lane.stream].row(lane.position + i));
-    for (int i = kept; i < tentative; ++i) input.append(rejected_.row(gate_.random.below(rejected_.rows())));
+    for (int i = kept; i < tentative; ++i) input.append(rejected_.row(tester_.random.below(rejected_.rows())));
     lane.kept = kept;
     return certain + kept;
   }
@@ -148,7 +148,7 @@ class SequenceRunner {
     for (const std::unique_ptr<Rows>& rows : in_.parts) {
       Table part(0, rows->width);
       for (int row = 0; row < input.rows(); ++row) part.append(input.row(row).subspan(first, rows->width));
-      gate_.backend.write_rows(part.values, *rows);
+      tester_.backend.write_rows(part.values, *rows);
       first += rows->width;
     }
   }
@@ -157,15 +157,15 @@ class SequenceRunner {
     Step step;
     Table input(0, streams[0].width);
     std::vector<Share> shares;
-    for (const int index : gate_.random.permutation(schedule.lanes)) {
+    for (const int index : tester_.random.permutation(schedule.lanes)) {
       const int accepted = add_to_step(schedule, lanes[index], step, input);
       if (accepted > 0) shares.push_back({&lanes[index], accepted});
     }
     step.tokens.resize(input.rows());
     write_inputs(input);
-    gate_.poison(*out_, std::min(input.rows(), 64));
-    gate_.run(step, [&] { operation_.program(in_, *cache_, *out_, *spare_); });
-    const Table output = gate_.read(*out_, input.rows());
+    tester_.poison(*out_, std::min(input.rows(), 64));
+    tester_.run(step, [&](Operations& ops) { operation_.program(ops, in_, *cache_, *out_, *spare_); });
+    const Table output = tester_.read(*out_, input.rows());
     for (size_t i = 0; i < shares.size(); ++i) {
       const StepSequence& sequence = step.sequences[i];
       Lane& lane = *shares[i].lane;
@@ -177,7 +177,7 @@ class SequenceRunner {
     }
   }
 
-  Gate& gate_;
+  Tester& tester_;
   const SequenceOperation& operation_;
   Table rejected_;
   CacheCapacity capacity_;
@@ -238,15 +238,15 @@ std::vector<Schedule> schedules(Random& random, std::span<const int> edges) {
           {"copied", few, 3, 0, true, true}};
 }
 
-void expect_reference(Gate& gate, const std::string& rule, const Table& got, const Table& expected,
+void expect_reference(Tester& tester, const std::string& rule, const Table& got, const Table& expected,
                       std::span<const int> positions, double limit) {
   ErrorComparison comparison(limit);
   for (int i = 0; i < std::ssize(positions); ++i) comparison.add(positions[i], got.row(positions[i]), expected.row(i));
-  gate.expect(rule, comparison);
+  tester.expect(rule, comparison);
 }
 
 // Returns whether the bits agree.
-bool expect_same_lanes(Gate& gate, const std::string& rule, const std::vector<Lane>& lanes,
+bool expect_same_lanes(Tester& tester, const std::string& rule, const std::vector<Lane>& lanes,
                        const std::vector<Table>& baselines) {
   BitComparison comparison;
   std::string first_launch;
@@ -256,41 +256,41 @@ bool expect_same_lanes(Gate& gate, const std::string& rule, const std::vector<La
       if (first_launch.empty() && comparison.mismatches().rows() > 0) first_launch = lane.launches[position];
     }
   }
-  gate.expect(fmt::format("{}, first at {}", rule, first_launch), comparison);
+  tester.expect(fmt::format("{}, first at {}", rule, first_launch), comparison);
   return first_launch.empty();
 }
 
-void check_control(Gate& gate, SequenceRunner& runner, const Table& baseline) {
+void check_control(Tester& tester, SequenceRunner& runner, const Table& baseline) {
   constexpr int kMoved = 37;
   for (float& value : runner.streams.back().row(kMoved)) value = -value;
   const Table changed = runner.run({"", whole, 1, kStreams - 1}).front().outputs;
   BitComparison earlier;
   for (int position = 0; position < kMoved; ++position)
     earlier.add(position, changed.row(position), baseline.row(position));
-  gate.expect("can fail, rows before a changed one", earlier);
+  tester.expect("can fail, rows before a changed one", earlier);
   if (same_bits(changed.row(kMoved + 1), baseline.row(kMoved + 1))) {
-    gate.report("can fail", "a changed row did not reach the next one");
+    tester.report("can fail", "a changed row did not reach the next one");
   }
 }
 
 }  // namespace
 
-void check_sequence_rules(Gate& gate, const SequenceOperation& operation) {
-  SequenceRunner runner(gate, operation);
+void check_sequence_rules(Tester& tester, const SequenceOperation& operation) {
+  SequenceRunner runner(tester, operation);
   std::vector<Table> baselines;
   for (int stream = 0; stream < kStreams; ++stream) {
     baselines.push_back(std::move(runner.run({"", whole, 1, stream}).front().outputs));
   }
   const std::vector<int> positions = sampled_positions(operation.length, operation.edges);
   const Table expected = operation.expected(runner.streams[0], positions);
-  expect_reference(gate, "reference, prefilled", baselines[0], expected, positions, operation.limit);
-  for (const Schedule& schedule : schedules(gate.random, operation.edges)) {
-    if (gate.is_quick && !schedule.moves) continue;
+  expect_reference(tester, "reference, prefilled", baselines[0], expected, positions, operation.limit);
+  for (const Schedule& schedule : schedules(tester.random, operation.edges)) {
+    if (tester.is_quick && !schedule.moves) continue;
     const std::vector<Lane> lanes = runner.run(schedule);
-    if (expect_same_lanes(gate, schedule.name, lanes, baselines)) continue;
-    expect_reference(gate, "reference, " + schedule.name, lanes[0].outputs, expected, positions, operation.limit);
+    if (expect_same_lanes(tester, schedule.name, lanes, baselines)) continue;
+    expect_reference(tester, "reference, " + schedule.name, lanes[0].outputs, expected, positions, operation.limit);
   }
-  if (!gate.is_quick) check_control(gate, runner, baselines.back());
+  if (!tester.is_quick) check_control(tester, runner, baselines.back());
 }
 
 }  // namespace lockstep::check

@@ -26,7 +26,7 @@ struct SequenceOperation {
   double limit = 0;
   std::function<Table(int length)> make_input;
   // Runs every layer of the cache. Layers other than the one under test write to `spare`.
-  std::function<void(const SequenceInputs& in, Cache& cache, Rows& out, Rows& spare)> program;
+  std::function<void(Operations& ops, const SequenceInputs& in, Cache& cache, Rows& out, Rows& spare)> program;
   std::function<Table(const Table& input, std::span<const int> positions)> expected;
   // With several inputs: the width of each. They lie side by side in the table that make_input returns.
   std::vector<int> input_widths;
@@ -35,6 +35,6 @@ struct SequenceOperation {
 };
 
 // Reference, repeatable and can fail; then the same bits when decoded, split anywhere, batched, rolled back and copied.
-void check_sequence_rules(Gate& gate, const SequenceOperation& operation);
+void check_sequence_rules(Tester& tester, const SequenceOperation& operation);
 
 }  // namespace lockstep::check

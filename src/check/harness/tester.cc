@@ -12,7 +12,7 @@ Step plain_step(int rows) {
           .pages = std::vector<int32_t>(ceil_div(rows, kPageTokens))};
 }
 
-Gate::Gate(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result, int activation_bits)
+Tester::Tester(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result, int activation_bits)
     : backend(backend),
       precision(Precision::of_backend(backend.info(), activation_bits)),
       is_full(size == CheckSize::kFull),
@@ -20,28 +20,28 @@ Gate::Gate(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result, 
       random(seed),
       result_(result) {}
 
-std::unique_ptr<Rows> Gate::rows_from(RowsKind kind, const Table& table) {
+std::unique_ptr<Rows> Tester::rows_from(RowsKind kind, const Table& table) {
   std::unique_ptr<Rows> rows = backend.make_rows(kind, table.rows(), table.width);
   backend.write_rows(table.values, *rows);
   return rows;
 }
 
-NormWeights Gate::make_norm(int size) {
+NormWeights Tester::make_norm(int size) {
   NormWeights norm{random.uniform_vector(size, 0.5F, 1.5F)};
   norm.vector = backend.make_vector(norm.values);
   return norm;
 }
 
-void Gate::poison(Rows& rows, int count) {
+void Tester::poison(Rows& rows, int count) {
   backend.write_rows(Table(count, rows.width, std::numeric_limits<float>::quiet_NaN()).values, rows);
 }
 
-StepResult Gate::run(const Step& step, const std::function<void()>& program) {
+StepResult Tester::run(const Step& step, const StepProgram& program) {
   backend.launch(step, 0, program);
   return backend.collect();
 }
 
-Table Gate::read(const Rows& rows, int count) {
+Table Tester::read(const Rows& rows, int count) {
   Table table(0, rows.width);
   table.values = backend.read_rows(rows);
   if (table.rows() != count) fail("the back end gave {} rows where {} were due", table.rows(), count);
@@ -49,13 +49,13 @@ Table Gate::read(const Rows& rows, int count) {
   return table;
 }
 
-void Gate::expect(const std::string& rule, const BitComparison& comparison) {
+void Tester::expect(const std::string& rule, const BitComparison& comparison) {
   result_.compared_rows += comparison.compared_rows();
   result_.differing_rows += comparison.mismatches().rows();
   if (comparison.mismatches().rows() > 0) report(rule, comparison.describe());
 }
 
-void Gate::expect(const std::string& rule, const ErrorComparison& comparison) {
+void Tester::expect(const std::string& rule, const ErrorComparison& comparison) {
   if (result_.limit == 0 || comparison.relative_l2() / comparison.limit() > result_.relative_l2 / result_.limit) {
     result_.relative_l2 = comparison.relative_l2();
     result_.limit = comparison.limit();
@@ -63,19 +63,19 @@ void Gate::expect(const std::string& rule, const ErrorComparison& comparison) {
   if (!comparison.passes()) report(rule, comparison.describe());
 }
 
-void Gate::expect_same(const std::string& rule, const Table& got, const Table& expected) {
+void Tester::expect_same(const std::string& rule, const Table& got, const Table& expected) {
   BitComparison comparison;
   for (int i = 0; i < got.rows(); ++i) comparison.add(i, got.row(i), expected.row(i));
   expect(rule, comparison);
 }
 
-void Gate::expect_close(const std::string& rule, const Table& got, const Table& expected, double limit) {
+void Tester::expect_close(const std::string& rule, const Table& got, const Table& expected, double limit) {
   ErrorComparison comparison(limit);
   for (int i = 0; i < got.rows(); ++i) comparison.add(i, got.row(i), expected.row(i));
   expect(rule, comparison);
 }
 
-void Gate::report(const std::string& rule, const std::string& finding) {
+void Tester::report(const std::string& rule, const std::string& finding) {
   result_.failures.push_back(rule + ": " + finding);
 }
 

@@ -28,15 +28,15 @@ struct NormWeights {
 Step plain_step(int rows);
 
 // What one case works with: a back end, its own random numbers, and a place for what it finds.
-class Gate {
+class Tester {
  public:
-  Gate(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result, int activation_bits = 16);
+  Tester(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result, int activation_bits = 16);
 
   std::unique_ptr<Rows> rows_from(RowsKind kind, const Table& table);
   NormWeights make_norm(int size);
   // Fills the first `count` rows with NaN.
   void poison(Rows& rows, int count);
-  StepResult run(const Step& step, const std::function<void()>& program);
+  StepResult run(const Step& step, const StepProgram& program);
   // Throws unless there are `count` rows.
   Table read(const Rows& rows, int count);
 
@@ -60,7 +60,7 @@ class Gate {
 
 struct Case {
   std::string name;
-  std::function<void(Gate&)> body;
+  std::function<void(Tester&)> body;
   bool across_variants = false;  // also run with other thread counts, instruction sets or grids
   bool is_quick = false;         // also belongs to the quick size
   int activation_bits = 16;      // with fewer, only a GPU runs it

@@ -92,41 +92,42 @@ std::string find_fault(const std::vector<bool>& is_lit, std::span<const oracle::
   return fmt::format("a score of at most {:.5g} beat one of at least {:.5g}", worst_chosen, best_other);
 }
 
-void check_choice(Gate& gate, const ChoiceCase& setup) {
+void check_choice(Tester& tester, const ChoiceCase& setup) {
   const LatentShape shape = setup.shape();
   const int rows = setup.step_rows;
-  const TestLatent layer(gate.backend, gate.random, shape, 0);
-  const Table all_keys = make_keys(gate.random, shape, setup.length());
+  const TestLatent layer(tester.backend, tester.random, shape, 0);
+  const Table all_keys = make_keys(tester.random, shape, setup.length());
   const oracle::Indexer indexer(all_keys, layer.host);
   // Every step brings the same queries.
-  const Table query_table = gate.random.normal_table(rows, shape.query_width());
+  const Table query_table = tester.random.normal_table(rows, shape.query_width());
   Table absorbed_table(rows, shape.absorbed_width());
   for (int row = 0; row < rows; ++row) {
     for (int head = 0; head < shape.heads; ++head) absorbed_table.row(row)[head * kLatentSize + kGroupPools + head] = 4;
   }
-  const auto queries = gate.rows_from(RowsKind::kActivation, query_table);
-  const auto absorbed = gate.rows_from(RowsKind::kActivation, absorbed_table);
-  const auto keys = gate.backend.make_rows(RowsKind::kActivation, rows, shape.key_width());
-  const auto out = gate.backend.make_rows(RowsKind::kActivation, rows, shape.absorbed_width());
+  const auto queries = tester.rows_from(RowsKind::kActivation, query_table);
+  const auto absorbed = tester.rows_from(RowsKind::kActivation, absorbed_table);
+  const auto keys = tester.backend.make_rows(RowsKind::kActivation, rows, shape.key_width());
+  const auto out = tester.backend.make_rows(RowsKind::kActivation, rows, shape.absorbed_width());
   Step step = plain_step(rows);
   const int pages = ceil_div(setup.length(), kPageTokens);
-  step.pages = gate.random.permutation(pages);
-  const auto cache = gate.backend.make_cache({.latent_layers = {shape}}, {.pages = pages});
+  step.pages = tester.random.permutation(pages);
+  const auto cache = tester.backend.make_cache({.latent_layers = {shape}}, {.pages = pages});
 
   for (int number = 0; number < setup.steps; ++number) {
     const int first = step.sequences[0].position = number * rows;
     const auto own_keys = std::span(all_keys.values).subspan(static_cast<size_t>(first) * keys->width);
-    gate.backend.write_rows(own_keys.first(static_cast<size_t>(rows) * keys->width), *keys);
-    gate.run(step, [&] { gate.backend.attend_latent(*queries, *absorbed, *keys, layer.weights, *cache, *out); });
+    tester.backend.write_rows(own_keys.first(static_cast<size_t>(rows) * keys->width), *keys);
+    tester.run(step,
+               [&](Operations& ops) { ops.attend_latent(*queries, *absorbed, *keys, layer.weights, *cache, *out); });
     if ((setup.steps - 1 - number) % ceil_div(setup.steps, 3) != 0) continue;
-    const Table output = gate.read(*out, rows);
+    const Table output = tester.read(*out, rows);
     for (int row = rows - 1; row >= 0; row -= rows / kJudgedRows | 1) {
       const int position = first + row;
       const auto scores = indexer.score(indexer.match(query_table.row(row), position), all_keys.row(position),
-                                        gate.precision.attention_16_bit);
+                                        tester.precision.attention_16_bit);
       const std::string fault =
           find_fault(lit_pools(output.row(row)), scores, setup.chosen, (position + 1) % kPoolTokens != 0);
-      if (!fault.empty()) return gate.report("reference", fmt::format("at position {}, {}", position, fault));
+      if (!fault.empty()) return tester.report("reference", fmt::format("at position {}, {}", position, fault));
     }
   }
 }
@@ -139,7 +140,7 @@ void add_choice_cases(Cases& cases, bool is_full) {
   if (is_full) setups.insert(setups.end(), {{32, 512, 1000, 5}, {3, 64, 2001, 27}});
   for (const ChoiceCase& setup : setups) {
     cases.push_back({fmt::format("latent choice index{} top{} T={}", setup.index_heads, setup.chosen, setup.length()),
-                     [=](Gate& gate) { check_choice(gate, setup); }});
+                     [=](Tester& tester) { check_choice(tester, setup); }});
   }
 }
 

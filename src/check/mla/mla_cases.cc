@@ -110,15 +110,15 @@ Table rows_before(const Table& all, int end, int rows) {
   return part;
 }
 
-void check_latent(Gate& gate, LatentCase setup) {
+void check_latent(Tester& tester, LatentCase setup) {
   LatentShape& shape = setup.shape;
   shape.score_scale = setup.score_deviation / std::sqrt(static_cast<float>(shape.latent_size + shape.shared_size));
   std::vector<TestLatent> layers;
-  for (int i = 0; i < setup.layers; ++i) layers.emplace_back(gate.backend, gate.random, shape, i);
+  for (int i = 0; i < setup.layers; ++i) layers.emplace_back(tester.backend, tester.random, shape, i);
   const TestLatent& tested = layers[layers.size() / 2];
-  const auto program = [&](const SequenceInputs& in, Cache& cache, Rows& out, Rows& spare) {
+  const auto program = [&](Operations& ops, const SequenceInputs& in, Cache& cache, Rows& out, Rows& spare) {
     for (const TestLatent& layer : layers) {
-      gate.backend.attend_latent(in[0], in[1], in[2], layer.weights, cache, &layer == &tested ? out : spare);
+      ops.attend_latent(in[0], in[1], in[2], layer.weights, cache, &layer == &tested ? out : spare);
     }
   };
   const auto expected = [&](const Table& input, std::span<const int> positions) {
@@ -128,78 +128,80 @@ void check_latent(Gate& gate, LatentCase setup) {
         columns(input, input.width - shape.key_width(), shape.key_width()), tested.host, positions);
   };
   check_sequence_rules(
-      gate, {.cache_shape = {.latent_layers = std::vector(setup.layers, shape)},
-             .output_width = shape.absorbed_width(),
-             .length = setup.length,
-             .limit = gate.precision.attention_16_bit,
-             .make_input = [&](int length) { return SettledInputs(gate.random, tested.host, length).side_by_side(); },
-             .program = program,
-             .expected = expected,
-             .input_widths = {shape.query_width(), shape.absorbed_width(), shape.key_width()},
-             .edges = std::vector(shape.indexer.heads > 0 ? 1 : 0, first_sparse_position(shape.indexer))});
+      tester,
+      {.cache_shape = {.latent_layers = std::vector(setup.layers, shape)},
+       .output_width = shape.absorbed_width(),
+       .length = setup.length,
+       .limit = tester.precision.attention_16_bit,
+       .make_input = [&](int length) { return SettledInputs(tester.random, tested.host, length).side_by_side(); },
+       .program = program,
+       .expected = expected,
+       .input_widths = {shape.query_width(), shape.absorbed_width(), shape.key_width()},
+       .edges = std::vector(shape.indexer.heads > 0 ? 1 : 0, first_sparse_position(shape.indexer))});
 }
 
 // The end of a context that has segments of every length: in a large step, in one that a GPU splits into more partial
 // rows than it holds at once, and decoded.
-void check_long_context(Gate& gate) {
+void check_long_context(Tester& tester) {
   constexpr int kStepRows = 2000;
   constexpr int kLength = 34 * kStepRows;
   LatentShape shape = dense_shape(8);
   shape.score_scale = 0.1F;
-  const TestLatent layer(gate.backend, gate.random, shape, 0);
-  const Table keys = gate.random.normal_table(kLength, shape.key_width());
+  const TestLatent layer(tester.backend, tester.random, shape, 0);
+  const Table keys = tester.random.normal_table(kLength, shape.key_width());
   // Every step brings the same queries.
-  const Table queries = gate.random.normal_table(kStepRows, shape.query_width());
-  const Table absorbed = gate.random.normal_table(kStepRows, shape.absorbed_width());
-  const std::vector<int> pages = gate.random.permutation(ceil_div(kLength, kPageTokens));
-  const auto cache = gate.backend.make_cache({.latent_layers = {shape}}, {.pages = static_cast<int>(pages.size())});
-  const auto make_rows = [&](int width) { return gate.backend.make_rows(RowsKind::kActivation, kStepRows, width); };
+  const Table queries = tester.random.normal_table(kStepRows, shape.query_width());
+  const Table absorbed = tester.random.normal_table(kStepRows, shape.absorbed_width());
+  const std::vector<int> pages = tester.random.permutation(ceil_div(kLength, kPageTokens));
+  const auto cache = tester.backend.make_cache({.latent_layers = {shape}}, {.pages = static_cast<int>(pages.size())});
+  const auto make_rows = [&](int width) { return tester.backend.make_rows(RowsKind::kActivation, kStepRows, width); };
   const std::array in = {make_rows(queries.width), make_rows(absorbed.width), make_rows(keys.width)};
   const auto out = make_rows(absorbed.width);
   const auto run = [&](int end, int rows) {
-    gate.backend.write_rows(rows_before(keys, end, rows).values, *in[2]);
+    tester.backend.write_rows(rows_before(keys, end, rows).values, *in[2]);
     if (in[0]->count != rows) {
-      gate.backend.write_rows(rows_before(queries, kStepRows, rows).values, *in[0]);
-      gate.backend.write_rows(rows_before(absorbed, kStepRows, rows).values, *in[1]);
+      tester.backend.write_rows(rows_before(queries, kStepRows, rows).values, *in[0]);
+      tester.backend.write_rows(rows_before(absorbed, kStepRows, rows).values, *in[1]);
     }
     Step step = plain_step(rows);
     step.sequences[0].position = end - rows;
     step.pages = pages;
-    gate.run(step, [&] { gate.backend.attend_latent(*in[0], *in[1], *in[2], layer.weights, *cache, *out); });
+    tester.run(step, [&](Operations& ops) { ops.attend_latent(*in[0], *in[1], *in[2], layer.weights, *cache, *out); });
   };
   for (int end = kStepRows; end <= kLength; end += kStepRows) run(end, kStepRows);
-  const Table whole = gate.read(*out, kStepRows);
-  gate.expect_close("reference", rows_before(whole, kStepRows, 1),
-                    oracle::attend_latent(rows_before(queries, kStepRows, 1), rows_before(absorbed, kStepRows, 1), keys,
-                                          layer.host, std::array{kLength - 1}),
-                    gate.precision.attention_16_bit);
+  const Table whole = tester.read(*out, kStepRows);
+  tester.expect_close("reference", rows_before(whole, kStepRows, 1),
+                      oracle::attend_latent(rows_before(queries, kStepRows, 1), rows_before(absorbed, kStepRows, 1),
+                                            keys, layer.host, std::array{kLength - 1}),
+                      tester.precision.attention_16_bit);
   for (const int rows : {128, 1}) {
     run(kLength, rows);
-    gate.expect_same(fmt::format("the last {} rows alone", rows), gate.read(*out, rows),
-                     rows_before(whole, kStepRows, rows));
+    tester.expect_same(fmt::format("the last {} rows alone", rows), tester.read(*out, rows),
+                       rows_before(whole, kStepRows, rows));
   }
 }
 
-Table last_output(Gate& gate, const TestLatent& layer, const SettledInputs& inputs) {
+Table last_output(Tester& tester, const TestLatent& layer, const SettledInputs& inputs) {
   const int length = inputs.keys.rows();
   Step step = plain_step(length);
-  step.pages = gate.random.permutation(ceil_div(length, kPageTokens));
+  step.pages = tester.random.permutation(ceil_div(length, kPageTokens));
   const auto cache =
-      gate.backend.make_cache({.latent_layers = {layer.host.shape}}, {.pages = static_cast<int>(step.pages.size())});
-  const auto queries = gate.rows_from(RowsKind::kActivation, inputs.queries);
-  const auto absorbed = gate.rows_from(RowsKind::kActivation, inputs.absorbed);
-  const auto keys = gate.rows_from(RowsKind::kActivation, inputs.keys);
-  const auto out = gate.backend.make_rows(RowsKind::kActivation, length, absorbed->width);
-  gate.run(step, [&] { gate.backend.attend_latent(*queries, *absorbed, *keys, layer.weights, *cache, *out); });
-  return gate.read(*out, length).gather(std::vector{length - 1});
+      tester.backend.make_cache({.latent_layers = {layer.host.shape}}, {.pages = static_cast<int>(step.pages.size())});
+  const auto queries = tester.rows_from(RowsKind::kActivation, inputs.queries);
+  const auto absorbed = tester.rows_from(RowsKind::kActivation, inputs.absorbed);
+  const auto keys = tester.rows_from(RowsKind::kActivation, inputs.keys);
+  const auto out = tester.backend.make_rows(RowsKind::kActivation, length, absorbed->width);
+  tester.run(step,
+             [&](Operations& ops) { ops.attend_latent(*queries, *absorbed, *keys, layer.weights, *cache, *out); });
+  return tester.read(*out, length).gather(std::vector{length - 1});
 }
 
-void check_unchosen(Gate& gate) {
+void check_unchosen(Tester& tester) {
   constexpr int kLength = 150;
   LatentShape shape = sparse_shape(2, 4, 8);
   shape.score_scale = 0.05F;
-  const TestLatent layer(gate.backend, gate.random, shape, 0);
-  SettledInputs inputs(gate.random, layer.host, kLength);
+  const TestLatent layer(tester.backend, tester.random, shape, 0);
+  SettledInputs inputs(tester.random, layer.host, kLength);
   const oracle::Indexer indexer(inputs.keys, layer.host);
   const std::vector<bool> is_chosen = indexer.choose(
       indexer.score(indexer.match(inputs.queries.row(kLength - 1), kLength - 1), inputs.keys.row(kLength - 1), 0));
@@ -210,38 +212,38 @@ void check_unchosen(Gate& gate) {
       if (chosen) return;
     }
   };
-  const Table before = last_output(gate, layer, inputs);
+  const Table before = last_output(tester, layer, inputs);
   change_pools(false);
-  gate.expect_same("unchosen tokens changed", last_output(gate, layer, inputs), before);
+  tester.expect_same("unchosen tokens changed", last_output(tester, layer, inputs), before);
   change_pools(true);
-  if (same_bits(last_output(gate, layer, inputs).values, before.values)) {
-    gate.report("can fail", "a chosen token did not move the output");
+  if (same_bits(last_output(tester, layer, inputs).values, before.values)) {
+    tester.report("can fail", "a chosen token did not move the output");
   }
 }
 
-void check_refusals(Gate& gate) {
+void check_refusals(Tester& tester) {
   constexpr int kRows = 4;
   const LatentShape shape = sparse_shape(2, 2, 8);
-  const TestLatent layer(gate.backend, gate.random, shape, 0);
-  const auto cache = gate.backend.make_cache({.latent_layers = {shape}}, {.pages = 1});
+  const TestLatent layer(tester.backend, tester.random, shape, 0);
+  const auto cache = tester.backend.make_cache({.latent_layers = {shape}}, {.pages = 1});
   const auto rows_of = [&](int width) {
-    return gate.rows_from(RowsKind::kActivation, gate.random.normal_table(kRows, width));
+    return tester.rows_from(RowsKind::kActivation, tester.random.normal_table(kRows, width));
   };
   for (int wrong = 0; wrong < 3; ++wrong) {
     const auto queries = rows_of(shape.query_width() + (wrong == 0 ? 64 : 0));
     const auto absorbed = rows_of(shape.absorbed_width() + (wrong == 1 ? 64 : 0));
     const auto keys = rows_of(shape.key_width() + (wrong == 2 ? 64 : 0));
     const auto out = rows_of(shape.absorbed_width());
-    const Table before = gate.read(*out, kRows);
-    gate.run(plain_step(kRows), [&] {
+    const Table before = tester.read(*out, kRows);
+    tester.run(plain_step(kRows), [&](Operations& ops) {
       try {
-        gate.backend.attend_latent(*queries, *absorbed, *keys, layer.weights, *cache, *out);
+        ops.attend_latent(*queries, *absorbed, *keys, layer.weights, *cache, *out);
       } catch (const Error&) {
         return;
       }
-      gate.report("refuses", fmt::format("input {} was accepted at the wrong width", wrong));
+      tester.report("refuses", fmt::format("input {} was accepted at the wrong width", wrong));
     });
-    gate.expect_same("refuses, output untouched", gate.read(*out, kRows), before);
+    tester.expect_same("refuses, output untouched", tester.read(*out, kRows), before);
   }
 }
 
@@ -272,7 +274,8 @@ void add_latent_cases(Cases& cases, bool is_full) {
   }
   for (size_t i = 0; i < setups.size(); ++i) {
     const LatentCase setup = setups[i];
-    cases.push_back({name_of(setup), [=](Gate& gate) { check_latent(gate, setup); }, setup.across_variants, i < quick});
+    cases.push_back(
+        {name_of(setup), [=](Tester& tester) { check_latent(tester, setup); }, setup.across_variants, i < quick});
   }
   if (is_full) cases.push_back({"latent 8x512+64 dense, the end of T=68000", check_long_context});
   cases.push_back({"latent reads chosen tokens only", check_unchosen});

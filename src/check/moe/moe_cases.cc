@@ -66,106 +66,102 @@ Table decisive_rows(Random& random, const ExpertsSource& source, const NormWeigh
 }
 
 // On a GPU this is 5e-3 for weights that BF16 holds exactly.
-double error_limit(const Gate& gate, const ExpertsSource& source) {
-  return 2 * std::hypot(gate.precision.product(source.routed[0].up), gate.precision.activation);
+double error_limit(const Tester& tester, const ExpertsSource& source) {
+  return 2 * std::hypot(tester.precision.product(source.routed[0].up), tester.precision.activation);
 }
 
-std::unique_ptr<Rows> make_rows(Gate& gate, RowsKind kind, int hidden) {
-  return gate.backend.make_rows(kind, most_rows(gate, hidden), hidden);
+std::unique_ptr<Rows> make_rows(Tester& tester, RowsKind kind, int hidden) {
+  return tester.backend.make_rows(kind, most_rows(tester, hidden), hidden);
 }
 
-void check_added_to_stream(Gate& gate, const ExpertsSource& source, const Experts& experts) {
-  Backend& backend = gate.backend;
+void check_added_to_stream(Tester& tester, const ExpertsSource& source, const Experts& experts) {
+  Backend& backend = tester.backend;
   const int hidden = source.router.cols;
-  const Weights next(weight_format("BF16"), 96, hidden, gate.random);
+  const Weights next(weight_format("BF16"), 96, hidden, tester.random);
   const auto next_matrix = backend.make_matrix({{next.view}});
-  const NormWeights norm = gate.make_norm(hidden);
-  const auto raw = make_rows(gate, RowsKind::kFloat, hidden);
-  const auto in = make_rows(gate, RowsKind::kActivation, hidden);
-  const auto stream = make_rows(gate, RowsKind::kFloat, hidden);
-  const auto normalized = make_rows(gate, RowsKind::kActivation, hidden);
+  const NormWeights norm = tester.make_norm(hidden);
+  const auto raw = make_rows(tester, RowsKind::kFloat, hidden);
+  const auto in = make_rows(tester, RowsKind::kNormalized, hidden);
+  const auto stream = make_rows(tester, RowsKind::kFloat, hidden);
+  const auto normalized = make_rows(tester, RowsKind::kNormalized, hidden);
   const auto out = backend.make_rows(RowsKind::kFloat, raw->capacity, next.view.rows);
 
-  const Table pool = decisive_rows(gate.random, source, norm);
+  const Table pool = decisive_rows(tester.random, source, norm);
   const Table inputs = oracle::normalize(pool, norm.values, kEpsilon);
-  const Table residual = gate.random.normal_table(kPoolRows, hidden, 0.05F);
+  const Table residual = tester.random.normal_table(kPoolRows, hidden, 0.05F);
   const Table sum = oracle::add(oracle::mix_experts(inputs, inputs, source), residual);
   const Table expected = oracle::project(oracle::normalize(sum, norm.values, kEpsilon), {{next.view}});
-  const double limit = error_limit(gate, source);
-  check_row_rules(gate, {{{raw.get(), pool}, {stream.get(), residual}},
-                         {{"stream", stream.get(), sum, limit},
-                          {"next product", out.get(), expected, std::hypot(limit, gate.precision.activation)}},
-                         [&] {
-                           backend.normalize(*raw, norm.norm(), *in);
-                           backend.experts_add_normalize(*in, experts, *stream, norm.norm(), *normalized);
-                           backend.project(*normalized, *next_matrix, *out);
-                         }});
+  const double limit = error_limit(tester, source);
+  check_row_rules(tester, {{{raw.get(), pool}, {stream.get(), residual}},
+                           {{"stream", stream.get(), sum, limit},
+                            {"next product", out.get(), expected, std::hypot(limit, tester.precision.activation)}},
+                           [&](Operations& ops) {
+                             ops.normalize(*raw, norm.norm(), *in);
+                             ops.experts_add_normalize(*in, experts, *stream, norm.norm(), *normalized);
+                             ops.project(*normalized, *next_matrix, *out);
+                           }});
 }
 
 // The router reads other rows than the experts do, and the two differ in size.
-void check_branch(Gate& gate, const ExpertsSource& source, const Experts& experts) {
-  Backend& backend = gate.backend;
+void check_branch(Tester& tester, const ExpertsSource& source, const Experts& experts) {
   const int hidden = source.router.cols;
-  const NormWeights norm = gate.make_norm(hidden);
-  const NormWeights router_norm = gate.make_norm(hidden);
-  const auto raw = make_rows(gate, RowsKind::kFloat, hidden);
-  const auto in = make_rows(gate, RowsKind::kActivation, hidden);
-  const auto router_raw = make_rows(gate, RowsKind::kFloat, hidden);
-  const auto routed_by = make_rows(gate, RowsKind::kActivation, hidden);
-  const auto branch = make_rows(gate, RowsKind::kFloat, hidden);
+  const NormWeights norm = tester.make_norm(hidden);
+  const NormWeights router_norm = tester.make_norm(hidden);
+  const auto raw = make_rows(tester, RowsKind::kFloat, hidden);
+  const auto in = make_rows(tester, RowsKind::kNormalized, hidden);
+  const auto router_raw = make_rows(tester, RowsKind::kFloat, hidden);
+  const auto routed_by = make_rows(tester, RowsKind::kNormalized, hidden);
+  const auto branch = make_rows(tester, RowsKind::kFloat, hidden);
 
-  const Table pool = gate.random.uneven_table(kPoolRows, hidden);
-  const Table router_pool = decisive_rows(gate.random, source, router_norm);
+  const Table pool = tester.random.uneven_table(kPoolRows, hidden);
+  const Table router_pool = decisive_rows(tester.random, source, router_norm);
   const Table expected = oracle::mix_experts(oracle::normalize(pool, norm.values, kEpsilon),
                                              oracle::normalize(router_pool, router_norm.values, kEpsilon), source);
-  check_row_rules(gate, {{{raw.get(), pool}, {router_raw.get(), router_pool}},
-                         {{"", branch.get(), expected, error_limit(gate, source)}},
-                         [&] {
-                           backend.normalize(*raw, norm.norm(), *in);
-                           backend.normalize(*router_raw, router_norm.norm(), *routed_by);
-                           backend.mix_experts(*in, *routed_by, experts, *branch);
-                         }});
+  check_row_rules(tester, {{{raw.get(), pool}, {router_raw.get(), router_pool}},
+                           {{"", branch.get(), expected, error_limit(tester, source)}},
+                           [&](Operations& ops) {
+                             ops.normalize(*raw, norm.norm(), *in);
+                             ops.normalize(*router_raw, router_norm.norm(), *routed_by);
+                             ops.mix_experts(*in, *routed_by, experts, *branch);
+                           }});
 }
 
-void check_experts(Gate& gate, const ExpertCase& test) {
-  const TestExperts layer = make_layer(gate.random, test);
-  try {
-    gate.backend.experts_bytes(layer.source);
-  } catch (const Error& refusal) {
-    return gate.skip(refusal.what());
-  }
-  const auto experts = gate.backend.make_experts(layer.source);
-  (test.ending == Ending::kStream ? check_added_to_stream : check_branch)(gate, layer.source, *experts);
+void check_experts(Tester& tester, const ExpertCase& test) {
+  const TestExperts layer = make_layer(tester.random, test);
+  const Support support = tester.backend.supports(needs_of(layer.source));
+  if (!support) return tester.skip(support.obstacle);
+  const auto experts = tester.backend.make_experts(layer.source);
+  (test.ending == Ending::kStream ? check_added_to_stream : check_branch)(tester, layer.source, *experts);
 }
 
 // Steps of one shape come again and again, so that a back end replays them while the cached experts change.
-void check_placement(Gate& gate, const ExpertCase& test, bool from_disk) {
-  Backend& backend = gate.backend;
-  if (!backend.info().has_host_tier) return gate.skip("this back end keeps all experts in one place");
-  TestExperts layer = make_layer(gate.random, test);
+void check_placement(Tester& tester, const ExpertCase& test, bool from_disk) {
+  Backend& backend = tester.backend;
+  if (!backend.info().has_own_memory) return tester.skip("this back end keeps all experts in one place");
+  TestExperts layer = make_layer(tester.random, test);
   layer.source.from_disk = from_disk;
   const auto placed = backend.make_experts(layer.source);
   layer.source.resident = 0;
   const auto resident = backend.make_experts(layer.source);
   const int hidden = test.setup.hidden;
-  const NormWeights norm = gate.make_norm(hidden);
-  const auto raw = make_rows(gate, RowsKind::kFloat, hidden);
-  const auto in = make_rows(gate, RowsKind::kActivation, hidden);
-  const auto got = make_rows(gate, RowsKind::kFloat, hidden);
-  const auto expected = make_rows(gate, RowsKind::kFloat, hidden);
+  const NormWeights norm = tester.make_norm(hidden);
+  const auto raw = make_rows(tester, RowsKind::kFloat, hidden);
+  const auto in = make_rows(tester, RowsKind::kNormalized, hidden);
+  const auto got = make_rows(tester, RowsKind::kFloat, hidden);
+  const auto expected = make_rows(tester, RowsKind::kFloat, hidden);
   const int64_t earlier_misses = backend.expert_traffic().misses;
   for (const int count : {1, 1, 1, 1, 1, 1, 1, 1, 8, 129, 4, 4, 4, 4, 4, 4, 4, 4, 9, 129, 1}) {
-    backend.write_rows(gate.random.wide_table(count, hidden).values, *raw);
-    backend.launch(plain_step(count), 1, [&] {
-      backend.normalize(*raw, norm.norm(), *in);
-      backend.mix_experts(*in, *in, *placed, *got);
-      backend.mix_experts(*in, *in, *resident, *expected);
+    backend.write_rows(tester.random.wide_table(count, hidden).values, *raw);
+    backend.launch(plain_step(count), 1, [&](Operations& ops) {
+      ops.normalize(*raw, norm.norm(), *in);
+      ops.mix_experts(*in, *in, *placed, *got);
+      ops.mix_experts(*in, *in, *resident, *expected);
     });
     backend.collect();
-    gate.expect_same(fmt::format("bits of resident experts, m={}", count), gate.read(*got, count),
-                     gate.read(*expected, count));
+    tester.expect_same(fmt::format("bits of resident experts, m={}", count), tester.read(*got, count),
+                       tester.read(*expected, count));
   }
-  if (backend.expert_traffic().misses == earlier_misses) gate.report("really ran", "no expert was fetched");
+  if (backend.expert_traffic().misses == earlier_misses) tester.report("really ran", "no expert was fetched");
 }
 
 // As GLM and Kimi route.
@@ -219,13 +215,13 @@ void add_expert_cases(Cases& cases, bool is_full) {
   const auto add = [&](const ExpertCase& test, bool is_quick) {
     // On a small GPU, the widest layers take several launches for a few tokens.
     const bool across_variants = test.setup.hidden == 192 || test.setup.hidden == 4096;
-    cases.push_back({test.name(), [=](Gate& gate) { check_experts(gate, test); }, across_variants, is_quick});
+    cases.push_back({test.name(), [=](Tester& tester) { check_experts(tester, test); }, across_variants, is_quick});
   };
   for (const ExpertCase& test : small_cases()) add(test, true);
   const ExpertCase cached{{"NVFP4", "Q8_0", 128, sigmoid_shape(300, 64, 0), 20}};
   for (const bool from_disk : {false, true}) {
     cases.push_back({cached.name() + (from_disk ? " on disk" : " in host memory"),
-                     [=](Gate& gate) { check_placement(gate, cached, from_disk); }, false, true});
+                     [=](Tester& tester) { check_placement(tester, cached, from_disk); }, false, true});
   }
   if (!is_full) return;
   for (const ExpertCase& test : full_cases()) add(test, false);

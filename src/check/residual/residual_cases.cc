@@ -16,26 +16,28 @@ constexpr double kFloatLimit = 3e-6;
 constexpr double kMixingLimit = 1e-5;
 
 // Fills the bits that BF16 lacks, so that arithmetic below FP32 shows.
-Table with_low_bits(Gate& gate, Table table) {
-  for (float& value : table.values) value *= 1 + gate.random.uniform(-0x1p-8F, 0x1p-8F);
+Table with_low_bits(Tester& tester, Table table) {
+  for (float& value : table.values) value *= 1 + tester.random.uniform(-0x1p-8F, 0x1p-8F);
   return table;
 }
 
-Table wide_floats(Gate& gate, int width) { return with_low_bits(gate, gate.random.wide_table(kPoolRows, width)); }
+Table wide_floats(Tester& tester, int width) {
+  return with_low_bits(tester, tester.random.wide_table(kPoolRows, width));
+}
 
 // Rows of all sizes, the first so small that a norm's epsilon matters.
-Table uneven_floats(Gate& gate, int width) {
-  Table pool = gate.random.uneven_table(kPoolRows, width);
-  std::copy_n(gate.random.normal_table(1, width, 1e-3F).values.begin(), width, pool.values.begin());
-  return with_low_bits(gate, std::move(pool));
+Table uneven_floats(Tester& tester, int width) {
+  Table pool = tester.random.uneven_table(kPoolRows, width);
+  std::copy_n(tester.random.normal_table(1, width, 1e-3F).values.begin(), width, pool.values.begin());
+  return with_low_bits(tester, std::move(pool));
 }
 
-Table unit_weights(Gate& gate, int outputs, int inputs) {
-  return gate.random.normal_table(outputs, inputs, 1 / std::sqrt(static_cast<float>(inputs)));
+Table unit_weights(Tester& tester, int outputs, int inputs) {
+  return tester.random.normal_table(outputs, inputs, 1 / std::sqrt(static_cast<float>(inputs)));
 }
 
-std::unique_ptr<Rows> float_rows(Gate& gate, int capacity, int width) {
-  return gate.backend.make_rows(RowsKind::kFloat, capacity, width);
+std::unique_ptr<Rows> float_rows(Tester& tester, int capacity, int width) {
+  return tester.backend.make_rows(RowsKind::kFloat, capacity, width);
 }
 
 Table normalized(const Table& rows, const NormWeights& norm) {
@@ -46,24 +48,24 @@ Table normalized(const Table& rows, const NormWeights& norm) {
 struct NormalizedStream {
   static constexpr int kOutputs = 96;
 
-  NormalizedStream(Gate& gate, int capacity, int width)
-      : gate(gate),
-        norm(gate.make_norm(width)),
-        weights(weight_format("BF16"), kOutputs, width, gate.random),
-        matrix(gate.backend.make_matrix({{weights.view}})),
-        stream(float_rows(gate, capacity, width)),
-        activations(gate.backend.make_rows(RowsKind::kActivation, capacity, width)),
-        product(float_rows(gate, capacity, kOutputs)) {}
+  NormalizedStream(Tester& tester, int capacity, int width)
+      : tester(tester),
+        norm(tester.make_norm(width)),
+        weights(weight_format("BF16"), kOutputs, width, tester.random),
+        matrix(tester.backend.make_matrix({{weights.view}})),
+        stream(float_rows(tester, capacity, width)),
+        activations(tester.backend.make_rows(RowsKind::kNormalized, capacity, width)),
+        product(float_rows(tester, capacity, kOutputs)) {}
 
-  void project() const { gate.backend.project(*activations, *matrix, *product); }
+  void project(Operations& ops) const { ops.project(*activations, *matrix, *product); }
   void expect(RowOperation& operation, const Table& expected, double limit) const {
     operation.outputs.push_back({"stream", stream.get(), expected, limit});
     operation.outputs.push_back({"next product", product.get(),
                                  oracle::project(normalized(expected, norm), {{weights.view}}),
-                                 std::hypot(gate.precision.sums, gate.precision.activation)});
+                                 std::hypot(tester.precision.sums, tester.precision.activation)});
   }
 
-  Gate& gate;
+  Tester& tester;
   NormWeights norm;
   Weights weights;
   std::unique_ptr<Matrix> matrix;
@@ -73,9 +75,9 @@ struct NormalizedStream {
 };
 
 struct TestMixing {
-  TestMixing(Gate& gate, int rounds, float epsilon)
-      : base(gate.random.uniform_vector(kMixingWidth, -2, 2)),
-        vector(gate.backend.make_vector(base)),
+  TestMixing(Tester& tester, int rounds, float epsilon)
+      : base(tester.random.uniform_vector(kMixingWidth, -2, 2)),
+        vector(tester.backend.make_vector(base)),
         weights{vector.get(), {0.7F, 1.2F, 1.9F}, 1e-5F, epsilon, rounds} {}
 
   std::vector<float> base;
@@ -83,183 +85,186 @@ struct TestMixing {
   MixingWeights weights;
 };
 
-Table random_mixings(Gate& gate) {
+Table random_mixings(Tester& tester) {
   Table mixings(0, kMixingWidth);
-  mixings.append(gate.random.uniform_vector(kPoolRows * kMixingWidth, 0, 1));
+  mixings.append(tester.random.uniform_vector(kPoolRows * kMixingWidth, 0, 1));
   return mixings;
 }
 
-void expect_each_close(Gate& gate, const Table& got, const Table& expected) {
+void expect_each_close(Tester& tester, const Table& got, const Table& expected) {
   Mismatches outside;
   for (int i = 0; i < std::ssize(got.values); ++i) {
     const bool is_close = std::abs(got.values[i] - expected.values[i]) <= 1e-5 * (1 + std::abs(expected.values[i]));
     if (!is_close) outside.add(i / got.width, i % got.width, got.values[i], expected.values[i]);
   }
-  if (outside.rows() > 0) gate.report("reference, each value within 1e-5", outside.describe());
+  if (outside.rows() > 0) tester.report("reference, each value within 1e-5", outside.describe());
 }
 
-void check_project_floats(Gate& gate, int outputs, int inputs) {
-  const int capacity = most_rows(gate, 0);
-  const Table weights = with_low_bits(gate, unit_weights(gate, outputs, inputs));
-  const auto matrix = gate.backend.make_vector(weights.values);
-  const auto in = float_rows(gate, capacity, inputs);
-  const auto out = float_rows(gate, capacity, outputs);
-  const Table pool = wide_floats(gate, inputs);
+void check_project_floats(Tester& tester, int outputs, int inputs) {
+  const int capacity = most_rows(tester, 0);
+  const Table weights = with_low_bits(tester, unit_weights(tester, outputs, inputs));
+  const auto matrix = tester.backend.make_vector(weights.values);
+  const auto in = float_rows(tester, capacity, inputs);
+  const auto out = float_rows(tester, capacity, outputs);
+  const Table pool = wide_floats(tester, inputs);
   const Table expected = oracle::project_groups(pool, {1, outputs, inputs}, weights.values);
-  const auto program = [&] { gate.backend.project_floats(*in, *matrix, *out); };
-  check_row_rules(gate, {{{in.get(), pool}}, {{"", out.get(), expected, kFloatLimit}}, program});
-  gate.backend.write_rows(pool.values, *in);
-  gate.run(plain_step(kPoolRows), program);
-  expect_each_close(gate, gate.read(*out, kPoolRows), expected);
+  const auto program = [&](Operations& ops) { ops.project_floats(*in, *matrix, *out); };
+  check_row_rules(tester, {{{in.get(), pool}}, {{"", out.get(), expected, kFloatLimit}}, program});
+  tester.backend.write_rows(pool.values, *in);
+  tester.run(plain_step(kPoolRows), program);
+  expect_each_close(tester, tester.read(*out, kPoolRows), expected);
 }
 
-void check_project_groups(Gate& gate, const GroupShape& shape, int width) {
+void check_project_groups(Tester& tester, const GroupShape& shape, int width) {
   const int outputs = shape.groups * shape.outputs;
-  const int capacity = most_rows(gate, outputs);
-  const Table weights = unit_weights(gate, outputs, shape.inputs);
-  const auto matrix = gate.backend.make_grouped(shape, weights.values);
-  const auto in = gate.backend.make_rows(RowsKind::kActivation, capacity, width);
-  const auto out = gate.backend.make_rows(RowsKind::kActivation, capacity, outputs);
-  Table pool = gate.random.uneven_table(kPoolRows, width);
+  const int capacity = most_rows(tester, outputs);
+  const Table weights = unit_weights(tester, outputs, shape.inputs);
+  const auto matrix = tester.backend.make_grouped(shape, weights.values);
+  const auto in = tester.backend.make_rows(RowsKind::kActivation, capacity, width);
+  const auto out = tester.backend.make_rows(RowsKind::kActivation, capacity, outputs);
+  Table pool = tester.random.uneven_table(kPoolRows, width);
   // What no group reads is loud if it is read, and is never the value that the control changes.
   for (int i = 0; i < std::ssize(pool.values); ++i) {
     const int place = i % width - shape.first_input;
     const bool is_read = place >= 0 && place < shape.groups * shape.input_stride;
     if (!is_read || place % shape.input_stride >= shape.inputs) pool.values[i] = -4096;
   }
-  const double limit = std::hypot(gate.precision.sums, gate.precision.activation);
-  check_row_rules(gate, {{{in.get(), pool}},
-                         {{"", out.get(), oracle::project_groups(pool, shape, weights.values), limit}},
-                         [&] { gate.backend.project_groups(*in, *matrix, *out); }});
+  const double limit = std::hypot(tester.precision.sums, tester.precision.activation);
+  check_row_rules(tester, {{{in.get(), pool}},
+                           {{"", out.get(), oracle::project_groups(pool, shape, weights.values), limit}},
+                           [&](Operations& ops) { ops.project_groups(*in, *matrix, *out); }});
 }
 
-void check_scale(Gate& gate, int width) {
+void check_scale(Tester& tester, int width) {
   constexpr float kFactor = 73.5F;
-  const auto rows = float_rows(gate, most_rows(gate, width), width);
-  const Table pool = uneven_floats(gate, width);
-  check_row_rules(gate, {{{rows.get(), pool}}, {{"", rows.get(), oracle::scale(pool, kFactor), kFloatLimit}}, [&] {
-                           gate.backend.scale(*rows, kFactor);
-                         }});
+  const auto rows = float_rows(tester, most_rows(tester, width), width);
+  const Table pool = uneven_floats(tester, width);
+  check_row_rules(tester, {{{rows.get(), pool}},
+                           {{"", rows.get(), oracle::scale(pool, kFactor), kFloatLimit}},
+                           [&](Operations& ops) { ops.scale(*rows, kFactor); }});
 }
 
-void check_soft_cap(Gate& gate, int width) {
+void check_soft_cap(Tester& tester, int width) {
   constexpr float kCap = 30;
-  const auto rows = float_rows(gate, width > (1 << 16) ? 9 : most_rows(gate, width), width);
-  Table pool = uneven_floats(gate, width);
+  const auto rows = float_rows(tester, width > (1 << 16) ? 9 : most_rows(tester, width), width);
+  Table pool = uneven_floats(tester, width);
   pool.values.back() = -1e30F;
-  check_row_rules(gate, {{{rows.get(), pool}}, {{"", rows.get(), oracle::soft_cap(pool, kCap), kFloatLimit}}, [&] {
-                           gate.backend.soft_cap(*rows, kCap);
-                         }});
+  check_row_rules(tester, {{{rows.get(), pool}},
+                           {{"", rows.get(), oracle::soft_cap(pool, kCap), kFloatLimit}},
+                           [&](Operations& ops) { ops.soft_cap(*rows, kCap); }});
 }
 
-void check_merge_branches(Gate& gate, int width) {
-  const auto branch = float_rows(gate, most_rows(gate, width), width);
-  const auto other = float_rows(gate, branch->capacity, width);
-  const NormWeights norm = gate.make_norm(width);
-  const NormWeights other_norm = gate.make_norm(width);
-  const Table branches = uneven_floats(gate, width);
-  const Table others = uneven_floats(gate, width);
+void check_merge_branches(Tester& tester, int width) {
+  const auto branch = float_rows(tester, most_rows(tester, width), width);
+  const auto other = float_rows(tester, branch->capacity, width);
+  const NormWeights norm = tester.make_norm(width);
+  const NormWeights other_norm = tester.make_norm(width);
+  const Table branches = uneven_floats(tester, width);
+  const Table others = uneven_floats(tester, width);
   const Table expected = oracle::add(normalized(branches, norm), normalized(others, other_norm));
-  check_row_rules(gate, {{{branch.get(), branches}, {other.get(), others}},
-                         {{"", branch.get(), expected, kFloatLimit}},
-                         [&] { gate.backend.merge_branches(*branch, norm.norm(), *other, other_norm.norm()); }});
+  check_row_rules(tester,
+                  {{{branch.get(), branches}, {other.get(), others}},
+                   {{"", branch.get(), expected, kFloatLimit}},
+                   [&](Operations& ops) { ops.merge_branches(*branch, norm.norm(), *other, other_norm.norm()); }});
 }
 
-void check_add_branch(Gate& gate, int width) {
+void check_add_branch(Tester& tester, int width) {
   constexpr float kFactor = 0.37F;
-  const auto branch = float_rows(gate, most_rows(gate, width), width);
-  const NormalizedStream out(gate, branch->capacity, width);
-  const NormWeights norm = gate.make_norm(width);
-  const Table branches = uneven_floats(gate, width);
-  const Table residual = wide_floats(gate, width);
-  RowOperation operation{{{branch.get(), branches}, {out.stream.get(), residual}}, {}, [&] {
-                           gate.backend.add_branch(*branch, norm.norm(), *out.stream, kFactor, out.norm.norm(),
-                                                   *out.activations);
-                           out.project();
+  const auto branch = float_rows(tester, most_rows(tester, width), width);
+  const NormalizedStream out(tester, branch->capacity, width);
+  const NormWeights norm = tester.make_norm(width);
+  const Table branches = uneven_floats(tester, width);
+  const Table residual = wide_floats(tester, width);
+  RowOperation operation{{{branch.get(), branches}, {out.stream.get(), residual}}, {}, [&](Operations& ops) {
+                           ops.add_branch(*branch, norm.norm(), *out.stream, kFactor, out.norm.norm(),
+                                          *out.activations);
+                           out.project(ops);
                          }};
   out.expect(operation, oracle::scale(oracle::add(normalized(branches, norm), residual), kFactor), kFloatLimit);
-  check_row_rules(gate, operation);
+  check_row_rules(tester, operation);
 }
 
 // Few rounds and a large epsilon show what twenty rounds would hide: their number, their order, and each epsilon.
-void check_gather_streams(Gate& gate, int width, int rounds) {
-  const auto streams = float_rows(gate, most_rows(gate, kStreams * width), kStreams * width);
-  const auto mixing = float_rows(gate, streams->capacity, kMixingWidth);
-  const NormalizedStream out(gate, streams->capacity, width);
-  const TestMixing layer(gate, rounds, rounds < 20 ? 0.01F : 1e-6F);
-  const Table pool = uneven_floats(gate, streams->width);
-  const Table logits =
-      oracle::project_groups(pool, {1, kMixingWidth, pool.width}, unit_weights(gate, kMixingWidth, pool.width).values);
+void check_gather_streams(Tester& tester, int width, int rounds) {
+  const auto streams = float_rows(tester, most_rows(tester, kStreams * width), kStreams * width);
+  const auto mixing = float_rows(tester, streams->capacity, kMixingWidth);
+  const NormalizedStream out(tester, streams->capacity, width);
+  const TestMixing layer(tester, rounds, rounds < 20 ? 0.01F : 1e-6F);
+  const Table pool = uneven_floats(tester, streams->width);
+  const Table logits = oracle::project_groups(pool, {1, kMixingWidth, pool.width},
+                                              unit_weights(tester, kMixingWidth, pool.width).values);
   const Table mixings = oracle::mixing(logits, pool, layer.weights, layer.base);
-  RowOperation operation{
-      {{streams.get(), pool}, {mixing.get(), logits}}, {{"mixing", mixing.get(), mixings, kMixingLimit}}, [&] {
-        gate.backend.gather_streams(*streams, &layer.weights, *mixing, *out.stream, out.norm.norm(), *out.activations);
-        out.project();
-      }};
+  RowOperation operation{{{streams.get(), pool}, {mixing.get(), logits}},
+                         {{"mixing", mixing.get(), mixings, kMixingLimit}},
+                         [&](Operations& ops) {
+                           ops.gather_streams(*streams, &layer.weights, *mixing, *out.stream, out.norm.norm(),
+                                              *out.activations);
+                           out.project(ops);
+                         }};
   out.expect(operation, oracle::gather_streams(pool, &mixings), kMixingLimit);
-  check_row_rules(gate, operation);
+  check_row_rules(tester, operation);
 }
 
 // A product then overwrites the branch, which a back end that puts off the scatter must not let it do first.
-void check_scatter_streams(Gate& gate, int width) {
-  const auto streams = float_rows(gate, most_rows(gate, kStreams * width), kStreams * width);
-  const auto branch = float_rows(gate, streams->capacity, width);
-  const auto mixing = float_rows(gate, streams->capacity, kMixingWidth);
-  const Weights weights(weight_format("BF16"), width, 64, gate.random);
-  const auto matrix = gate.backend.make_matrix({{weights.view}});
-  const auto in = gate.backend.make_rows(RowsKind::kActivation, streams->capacity, weights.view.cols);
-  const Table branches = wide_floats(gate, width);
-  const Table pool = wide_floats(gate, streams->width);
-  const Table mixings = random_mixings(gate);
-  check_row_rules(gate, {{{branch.get(), branches},
-                          {streams.get(), pool},
-                          {mixing.get(), mixings},
-                          {in.get(), gate.random.wide_table(kPoolRows, in->width)}},
-                         {{"", streams.get(), oracle::scatter_streams(branches, &mixings, pool), kFloatLimit}},
-                         [&] {
-                           gate.backend.scatter_streams(*branch, mixing.get(), *streams);
-                           gate.backend.project(*in, *matrix, *branch);
-                         }});
+void check_scatter_streams(Tester& tester, int width) {
+  const auto streams = float_rows(tester, most_rows(tester, kStreams * width), kStreams * width);
+  const auto branch = float_rows(tester, streams->capacity, width);
+  const auto mixing = float_rows(tester, streams->capacity, kMixingWidth);
+  const Weights weights(weight_format("BF16"), width, 64, tester.random);
+  const auto matrix = tester.backend.make_matrix({{weights.view}});
+  const auto in = tester.backend.make_rows(RowsKind::kActivation, streams->capacity, weights.view.cols);
+  const Table branches = wide_floats(tester, width);
+  const Table pool = wide_floats(tester, streams->width);
+  const Table mixings = random_mixings(tester);
+  check_row_rules(tester, {{{branch.get(), branches},
+                            {streams.get(), pool},
+                            {mixing.get(), mixings},
+                            {in.get(), tester.random.wide_table(kPoolRows, in->width)}},
+                           {{"", streams.get(), oracle::scatter_streams(branches, &mixings, pool), kFloatLimit}},
+                           [&](Operations& ops) {
+                             ops.scatter_streams(*branch, mixing.get(), *streams);
+                             ops.project(*in, *matrix, *branch);
+                           }});
 }
 
 enum class Junction : uint8_t { kFirst, kBetween, kLast };
 
 // What a model runs before its first sublayer, between two, and after its last. A back end may fuse these.
-void check_junction(Gate& gate, int width, Junction junction) {
-  const auto streams = float_rows(gate, most_rows(gate, kStreams * width), kStreams * width);
-  const auto branch = float_rows(gate, streams->capacity, width);
-  const auto mixing = float_rows(gate, streams->capacity, kMixingWidth);
-  const NormalizedStream out(gate, streams->capacity, width);
-  const TestMixing layer(gate, 20, 1e-6F);
-  const Table weights = with_low_bits(gate, unit_weights(gate, kMixingWidth, streams->width));
-  const auto matrix = gate.backend.make_vector(weights.values);
+void check_junction(Tester& tester, int width, Junction junction) {
+  const auto streams = float_rows(tester, most_rows(tester, kStreams * width), kStreams * width);
+  const auto branch = float_rows(tester, streams->capacity, width);
+  const auto mixing = float_rows(tester, streams->capacity, kMixingWidth);
+  const NormalizedStream out(tester, streams->capacity, width);
+  const TestMixing layer(tester, 20, 1e-6F);
+  const Table weights = with_low_bits(tester, unit_weights(tester, kMixingWidth, streams->width));
+  const auto matrix = tester.backend.make_vector(weights.values);
   const bool is_first = junction == Junction::kFirst;
   const bool is_last = junction == Junction::kLast;
 
-  const Table branches = wide_floats(gate, width);
-  const Table pool = wide_floats(gate, streams->width);
-  const Table earlier = random_mixings(gate);
+  const Table branches = wide_floats(tester, width);
+  const Table pool = wide_floats(tester, streams->width);
+  const Table earlier = random_mixings(tester);
   const Table scattered = oracle::scatter_streams(branches, is_first ? nullptr : &earlier, pool);
   const Table logits = oracle::project_groups(scattered, {1, kMixingWidth, streams->width}, weights.values);
   const Table mixings = is_last ? earlier : oracle::mixing(logits, scattered, layer.weights, layer.base);
   RowOperation operation{
       {{branch.get(), branches}, {mixing.get(), earlier}},
       {{"streams", streams.get(), scattered, kFloatLimit}, {"mixing", mixing.get(), mixings, kMixingLimit}},
-      [&] {
-        gate.backend.scatter_streams(*branch, is_first ? nullptr : mixing.get(), *streams);
-        if (!is_last) gate.backend.project_floats(*streams, *matrix, *mixing);
-        gate.backend.gather_streams(*streams, is_last ? nullptr : &layer.weights, *mixing, *out.stream, out.norm.norm(),
-                                    *out.activations);
-        out.project();
+      [&](Operations& ops) {
+        ops.scatter_streams(*branch, is_first ? nullptr : mixing.get(), *streams);
+        if (!is_last) ops.project_floats(*streams, *matrix, *mixing);
+        ops.gather_streams(*streams, is_last ? nullptr : &layer.weights, *mixing, *out.stream, out.norm.norm(),
+                           *out.activations);
+        out.project(ops);
       }};
   if (!is_first) operation.inputs.push_back({streams.get(), pool});
   out.expect(operation, oracle::gather_streams(scattered, is_last ? nullptr : &mixings), kMixingLimit);
-  check_row_rules(gate, operation);
+  check_row_rules(tester, operation);
 }
 
 template <class... Settings>
-Case& add(Cases& cases, std::string name, void (*check)(Gate&, Settings...), Settings... settings) {
-  return cases.emplace_back(Case{std::move(name), [=](Gate& gate) { check(gate, settings...); }});
+Case& add(Cases& cases, std::string name, void (*check)(Tester&, Settings...), Settings... settings) {
+  return cases.emplace_back(Case{std::move(name), [=](Tester& tester) { check(tester, settings...); }});
 }
 
 Case& add_floats(Cases& cases, int outputs, int inputs) {
@@ -268,7 +273,7 @@ Case& add_floats(Cases& cases, int outputs, int inputs) {
 
 Case& add_groups(Cases& cases, const GroupShape& shape, int width) {
   return cases.emplace_back(Case{fmt::format("project_groups {}x{}x{}", shape.groups, shape.outputs, shape.inputs),
-                                 [=](Gate& gate) { check_project_groups(gate, shape, width); }});
+                                 [=](Tester& tester) { check_project_groups(tester, shape, width); }});
 }
 
 void add_branch_cases(Cases& cases, int width) {

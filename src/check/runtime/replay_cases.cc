@@ -21,15 +21,15 @@ constexpr DeltaShape kDelta{1, 2, 128};
 
 class TinyModel {
  public:
-  TinyModel(Gate& gate, const WeightFormat& format)
-      : backend_(gate.backend),
-        norm_(gate.make_norm(kHidden)),
-        attention_(backend_, gate.random, kAttention, true, 0),
-        delta_(backend_, gate.random, kDelta, 0.1F, 0) {
+  TinyModel(Tester& tester, const WeightFormat& format)
+      : backend_(tester.backend),
+        norm_(tester.make_norm(kHidden)),
+        attention_(backend_, tester.random, kAttention, true, 0),
+        delta_(backend_, tester.random, kDelta, 0.1F, 0) {
     const auto matrix = [&](int rows, bool gated = false) {
       MatrixSource source{.gated = gated};
       for (int part = 0; part < (gated ? 2 : 1); ++part) {
-        source.parts.push_back(weights_.emplace_back(format, rows, kHidden, gate.random).view);
+        source.parts.push_back(weights_.emplace_back(format, rows, kHidden, tester.random).view);
       }
       return backend_.make_matrix(source);
     };
@@ -40,25 +40,25 @@ class TinyModel {
     out_ = matrix(kHidden);
   }
 
-  void forward(Cache& cache, int outputs) {
-    backend_.embed(*table_, *stream_);
-    backend_.normalize(*stream_, norm_.norm(), *normalized_);
-    backend_.project(*normalized_, *delta_in_, *delta_rows_);
-    backend_.delta_rule(*delta_rows_, delta_.weights, cache, *mixed_);
-    add_mixed();
-    backend_.project(*normalized_, *attention_in_, *attention_rows_);
-    backend_.attend(*attention_rows_, attention_.weights, cache, *mixed_);
-    add_mixed();
-    backend_.project_gated(*normalized_, *feed_forward_in_, *mixed_);
-    add_mixed();
+  void forward(Operations& ops, Cache& cache, int outputs) {
+    ops.embed(*table_, *stream_);
+    ops.normalize(*stream_, norm_.norm(), *normalized_);
+    ops.project(*normalized_, *delta_in_, *delta_rows_);
+    ops.delta_rule(*delta_rows_, delta_.weights, cache, *mixed_);
+    add_mixed(ops);
+    ops.project(*normalized_, *attention_in_, *attention_rows_);
+    ops.attend(*attention_rows_, attention_.weights, cache, *mixed_);
+    add_mixed(ops);
+    ops.project_gated(*normalized_, *feed_forward_in_, *mixed_);
+    add_mixed(ops);
     if (outputs == 0) return;
-    backend_.select_outputs(*normalized_, 0, outputs, *selected_);
-    backend_.project(*selected_, *table_, *logits_);
-    backend_.sample(*logits_, 0);
+    ops.select_outputs(*normalized_, 0, outputs, *selected_);
+    ops.project(*selected_, *table_, *logits_);
+    ops.sample(*logits_, 0);
   }
 
  private:
-  void add_mixed() { backend_.project_add_normalize(*mixed_, *out_, *stream_, norm_.norm(), *normalized_); }
+  void add_mixed(Operations& ops) { ops.project_add_normalize(*mixed_, *out_, *stream_, norm_.norm(), *normalized_); }
   std::unique_ptr<Rows> activations(int width) {
     return backend_.make_rows(RowsKind::kActivation, kPrefillRows, width);
   }
@@ -70,11 +70,11 @@ class TinyModel {
   std::vector<Weights> weights_;
   std::unique_ptr<Matrix> table_, attention_in_, delta_in_, feed_forward_in_, out_;
   std::unique_ptr<Rows> stream_ = backend_.make_rows(RowsKind::kFloat, kPrefillRows, kHidden);
-  std::unique_ptr<Rows> normalized_ = activations(kHidden);
+  std::unique_ptr<Rows> normalized_ = backend_.make_rows(RowsKind::kNormalized, kPrefillRows, kHidden);
   std::unique_ptr<Rows> delta_rows_ = activations(kDelta.projected_width());
   std::unique_ptr<Rows> attention_rows_ = activations(kAttention.projected_width());
   std::unique_ptr<Rows> mixed_ = activations(kHidden);
-  std::unique_ptr<Rows> selected_ = activations(kHidden);
+  std::unique_ptr<Rows> selected_ = backend_.make_rows(RowsKind::kNormalized, kPrefillRows, kHidden);
   std::unique_ptr<Rows> logits_ = backend_.make_rows(RowsKind::kFloat, kMostOutputs, kVocabulary);
 };
 
@@ -139,11 +139,11 @@ class Script {
 };
 
 // Per step: its tokens and logprobs, then any logits. With a program id, two steps are kept in flight.
-std::vector<std::vector<float>> play(Gate& gate, TinyModel& model, const Script& script, int program_id) {
-  const auto cache = gate.backend.make_cache({{kAttention}, {kDelta}}, script.capacity());
+std::vector<std::vector<float>> play(Tester& tester, TinyModel& model, const Script& script, int program_id) {
+  const auto cache = tester.backend.make_cache({{kAttention}, {kDelta}}, script.capacity());
   std::vector<std::vector<float>> results;
   const auto collect = [&] {
-    const StepResult result = gate.backend.collect();
+    const StepResult result = tester.backend.collect();
     std::vector<float>& values = results.emplace_back();
     for (const Sample& sample : result.samples) {
       values.insert(values.end(), {static_cast<float>(sample.drawn.token), sample.drawn.logprob});
@@ -153,28 +153,29 @@ std::vector<std::vector<float>> play(Gate& gate, TinyModel& model, const Script&
   const bool overlaps = program_id != 0;
   for (const Step& step : script.steps) {
     const int outputs = static_cast<int>(step.outputs.size());
-    gate.backend.launch(step, outputs > 0 ? program_id : 0, [&] { model.forward(*cache, outputs); });
+    tester.backend.launch(step, outputs > 0 ? program_id : 0,
+                          [&](Operations& ops) { model.forward(ops, *cache, outputs); });
     if (!overlaps || &step != &script.steps.front()) collect();
   }
   if (overlaps) collect();
   return results;
 }
 
-void check_replay(Gate& gate, const WeightFormat& format, int tokens) {
+void check_replay(Tester& tester, const WeightFormat& format, int tokens) {
   // A recording names its resources, so no id may serve two cases.
   static std::atomic<int> last_program_id = 0;
-  TinyModel model(gate, format);
-  const Script script(gate.random, tokens, gate.is_full ? 4300 : 200);
-  const auto plain = play(gate, model, script, 0);
-  const auto replayed = play(gate, model, script, ++last_program_id);
+  TinyModel model(tester, format);
+  const Script script(tester.random, tokens, tester.is_full ? 4300 : 200);
+  const auto plain = play(tester, model, script, 0);
+  const auto replayed = play(tester, model, script, ++last_program_id);
   BitComparison comparison;
   for (int i = 0; i < std::ssize(plain); ++i) {
     if (replayed[i].size() != plain[i].size())
       fail("step {} gave {} values, not {}", i, replayed[i].size(), plain[i].size());
     if (!plain[i].empty()) comparison.add(i, replayed[i], plain[i]);
   }
-  gate.expect("replayed (a row is a step: tokens and logprobs, then logits)", comparison);
-  if (same_bits(replayed[0], replayed[1])) gate.report("can fail", "two different steps gave the same results");
+  tester.expect("replayed (a row is a step: tokens and logprobs, then logits)", comparison);
+  if (same_bits(replayed[0], replayed[1])) tester.report("can fail", "two different steps gave the same results");
 }
 
 }  // namespace
@@ -182,7 +183,7 @@ void check_replay(Gate& gate, const WeightFormat& format, int tokens) {
 void add_replay_cases(Cases& cases) {
   for (const auto& setup : {std::pair{"NVFP4", 1}, {"Q4_K", 4}, {"BF16", 13}, {"Q8_0", 70}}) {
     cases.push_back({fmt::format("replay {} m={}", setup.first, setup.second),
-                     [=](Gate& gate) { check_replay(gate, weight_format(setup.first), setup.second); }, false,
+                     [=](Tester& tester) { check_replay(tester, weight_format(setup.first), setup.second); }, false,
                      setup.second == 4});
   }
 }

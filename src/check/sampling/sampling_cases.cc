@@ -116,7 +116,7 @@ std::vector<float> flatten(const Sample& sample, int top_count) {
 }
 
 // Samples outputs [first, first + count) of `draws` as one step, in up to two calls that part at `split`.
-StepResult launch(Gate& gate, const Draws& draws, int first, int count, int split) {
+StepResult launch(Tester& tester, const Draws& draws, int first, int count, int split) {
   Step step = plain_step(count);
   step.edits = draws.step.edits;
   step.masks = draws.step.masks;
@@ -127,26 +127,26 @@ StepResult launch(Gate& gate, const Draws& draws, int first, int count, int spli
     step.outputs.back().row = i;
     picks[i < split ? 0 : 1].push_back(first + i);
   }
-  const auto head = gate.rows_from(RowsKind::kFloat, draws.logits.gather(picks[0]));
-  const auto tail = split < count ? gate.rows_from(RowsKind::kFloat, draws.logits.gather(picks[1])) : nullptr;
-  return gate.run(step, [&] {
-    gate.backend.sample(*head, 0);
-    if (tail != nullptr) gate.backend.sample(*tail, split);
+  const auto head = tester.rows_from(RowsKind::kFloat, draws.logits.gather(picks[0]));
+  const auto tail = split < count ? tester.rows_from(RowsKind::kFloat, draws.logits.gather(picks[1])) : nullptr;
+  return tester.run(step, [&](Operations& ops) {
+    ops.sample(*head, 0);
+    if (tail != nullptr) ops.sample(*tail, split);
   });
 }
 
-void expect_host_samples(Gate& gate, const Draws& draws, int first, const StepResult& result) {
+void expect_host_samples(Tester& tester, const Draws& draws, int first, const StepResult& result) {
   for (int i = 0; i < std::ssize(result.samples); ++i) {
     const int top_count = draws.step.outputs[first + i].top_logprobs;
     BitComparison comparison;
     comparison.add(i, flatten(result.samples[i], top_count), flatten(draws.expected[first + i], top_count));
-    gate.expect(fmt::format("host sampler, m={}, {} (columns: token, logprob, then the top ones)",
-                            result.samples.size(), draws.names[first + i]),
-                comparison);
+    tester.expect(fmt::format("host sampler, m={}, {} (columns: token, logprob, then the top ones)",
+                              result.samples.size(), draws.names[first + i]),
+                  comparison);
   }
 }
 
-void expect_logprobs(Gate& gate, const Draws& draws, const StepResult& result) {
+void expect_logprobs(Tester& tester, const Draws& draws, const StepResult& result) {
   Table got(draws.logits.rows(), 1);
   Table expected = got;
   parallel_for(got.rows(), [&](int64_t i) {
@@ -158,66 +158,66 @@ void expect_logprobs(Gate& gate, const Draws& draws, const StepResult& result) {
     got.values[i] = drawn.logprob - 1;
     expected.values[i] = static_cast<float>(logits[drawn.token % logits.size()] - std::log(total) - 1);
   });
-  gate.expect_close("reference, logprob - 1", got, expected, 1e-5);
+  tester.expect_close("reference, logprob - 1", got, expected, 1e-5);
 }
 
-void check_sampling(Gate& gate, int vocabulary) {
-  Draws draws(gate.random, vocabulary);
+void check_sampling(Tester& tester, int vocabulary) {
+  Draws draws(tester.random, vocabulary);
   const int count = draws.logits.rows();
-  const StepResult all = launch(gate, draws, 0, count, 50);
-  expect_host_samples(gate, draws, 0, all);
-  expect_logprobs(gate, draws, all);
-  if (!same_bits(all.logits, draws.logits.values)) gate.report("keep_logits", "the logits came back changed");
+  const StepResult all = launch(tester, draws, 0, count, 50);
+  expect_host_samples(tester, draws, 0, all);
+  expect_logprobs(tester, draws, all);
+  if (!same_bits(all.logits, draws.logits.values)) tester.report("keep_logits", "the logits came back changed");
   for (int first = 0; first < count; first += 5) {
     const int rows = first % 4 == 1 ? 5 : 1;
-    expect_host_samples(gate, draws, first, launch(gate, draws, first, rows, rows));
+    expect_host_samples(tester, draws, first, launch(tester, draws, first, rows, rows));
   }
 
   const int winner = (draws.expected[0].drawn.token + vocabulary / 2) % vocabulary;
   draws.logits.row(0)[winner] = 100;
-  if (launch(gate, draws, 0, 1, 1).samples.at(0).drawn.token != winner) {
-    gate.report("can fail", "a raised logit was not drawn");
+  if (launch(tester, draws, 0, 1, 1).samples.at(0).drawn.token != winner) {
+    tester.report("can fail", "a raised logit was not drawn");
   }
 }
 
 // Each row but the first has one logit that is not finite.
-void check_broken_logits(Gate& gate) {
+void check_broken_logits(Tester& tester) {
   constexpr int kVocabulary = 4099;
   constexpr std::array kBroken = {NAN, INFINITY, -INFINITY};
-  Draws draws(gate.random, kVocabulary);
+  Draws draws(tester.random, kVocabulary);
   const int count = draws.logits.rows();
-  for (int row = 1; row < count; ++row) draws.logits.row(row)[gate.random.below(kVocabulary)] = kBroken.at(row % 3);
-  const StepResult result = launch(gate, draws, 0, count, count);
-  expect_host_samples(gate, draws, 0, {.samples = {result.samples.at(0)}});
+  for (int row = 1; row < count; ++row) draws.logits.row(row)[tester.random.below(kVocabulary)] = kBroken.at(row % 3);
+  const StepResult result = launch(tester, draws, 0, count, count);
+  expect_host_samples(tester, draws, 0, {.samples = {result.samples.at(0)}});
   for (int row = 1; row < count; ++row) {
     const auto [token, logprob] = result.samples.at(row).drawn;
     if (std::isnan(logprob) && token >= 0 && token < kVocabulary) continue;
-    gate.report(draws.names[row], fmt::format("a broken row gave token {} with the logprob {}", token, logprob));
+    tester.report(draws.names[row], fmt::format("a broken row gave token {} with the logprob {}", token, logprob));
   }
 }
 
 // The second step is launched before the host has seen what the first one drew.
-void check_drawn_tokens(Gate& gate) {
+void check_drawn_tokens(Tester& tester) {
   constexpr int kVocabulary = 1000;
-  const Draws draws(gate.random, kVocabulary);
-  const Weights embeddings(weight_format("BF16"), kVocabulary, 128, gate.random);
-  const auto table = gate.backend.make_matrix({{embeddings.view}});
-  const auto logits = gate.rows_from(RowsKind::kFloat, draws.logits);
-  const auto stream = gate.backend.make_rows(RowsKind::kFloat, 100, embeddings.view.cols);
+  const Draws draws(tester.random, kVocabulary);
+  const Weights embeddings(weight_format("BF16"), kVocabulary, 128, tester.random);
+  const auto table = tester.backend.make_matrix({{embeddings.view}});
+  const auto logits = tester.rows_from(RowsKind::kFloat, draws.logits);
+  const auto stream = tester.backend.make_rows(RowsKind::kFloat, 100, embeddings.view.cols);
   for (const int count : {1, 9, 100}) {
     Step step = plain_step(count);
-    std::vector<int> tokens = gate.random.indices(count, kVocabulary);
+    std::vector<int> tokens = tester.random.indices(count, kVocabulary);
     for (int i = 0; i < count; ++i) {
-      const int output = gate.random.below(draws.logits.rows());
+      const int output = tester.random.below(draws.logits.rows());
       step.tokens[i] = i % 3 == 2 ? tokens[i] : drawn_token(output);
       if (step.tokens[i] < 0) tokens[i] = draws.expected[output].drawn.token;
     }
-    gate.backend.launch(draws.step, 0, [&] { gate.backend.sample(*logits, 0); });
-    gate.backend.launch(step, 0, [&] { gate.backend.embed(*table, *stream); });
-    expect_host_samples(gate, draws, 0, gate.backend.collect());
-    gate.backend.collect();
-    gate.expect_same(fmt::format("embeddings of drawn tokens, m={}", count), gate.read(*stream, count),
-                     dequantize(embeddings.view).gather(tokens));
+    tester.backend.launch(draws.step, 0, [&](Operations& ops) { ops.sample(*logits, 0); });
+    tester.backend.launch(step, 0, [&](Operations& ops) { ops.embed(*table, *stream); });
+    expect_host_samples(tester, draws, 0, tester.backend.collect());
+    tester.backend.collect();
+    tester.expect_same(fmt::format("embeddings of drawn tokens, m={}", count), tester.read(*stream, count),
+                       dequantize(embeddings.view).gather(tokens));
   }
 }
 
@@ -226,8 +226,8 @@ void check_drawn_tokens(Gate& gate) {
 void add_sampling_cases(Cases& cases, bool is_full) {
   for (const int vocabulary : {300, 4099, 49152, 151936, 248320}) {
     if (!is_full && vocabulary > 50000) continue;
-    cases.push_back({fmt::format("sample {}", vocabulary), [=](Gate& gate) { check_sampling(gate, vocabulary); }, false,
-                     vocabulary == 4099});
+    cases.push_back({fmt::format("sample {}", vocabulary), [=](Tester& tester) { check_sampling(tester, vocabulary); },
+                     false, vocabulary == 4099});
   }
   cases.push_back({"sample broken logits", check_broken_logits, false, true});
   cases.push_back({"drawn_token", check_drawn_tokens, false, true});

@@ -163,11 +163,15 @@ int64_t Attention::scratch_bytes(const CacheShape& shape, int64_t step_rows, int
 
 void Attention::plan_tiles(const Step& step, const AttentionShape& shape) {
   positions_.clear();
+  rope_positions_.clear();
   tiles_.clear();
   const int64_t group = shape.heads / shape.kv_heads;
   for (size_t index = 0; index < step.sequences.size(); ++index) {
     const StepSequence& sequence = step.sequences[index];
-    for (int row = 0; row < sequence.rows; ++row) positions_.push_back(sequence.position + row);
+    for (int row = 0; row < sequence.rows; ++row) {
+      positions_.push_back(sequence.position + row);
+      rope_positions_.push_back(rope_position(step, sequence, row));
+    }
     for (int64_t kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
       // Later rows cost more, so they go first.
       for (int64_t rest = sequence.rows * group; rest > 0; rest -= kTileRows) {
@@ -199,7 +203,7 @@ void Attention::run(const Step& step, const FloatRows& projected, const Attentio
   Layer layer(*this, shape, cache.shape().kv_type, weights, projected, out);
   pages_.plan(step, cache, weights.layer);
   plan_tiles(step, shape);
-  rotary_.prepare(positions_, shape, weights.frequencies, processor_.pool);
+  rotary_.prepare(rope_positions_, shape, weights.frequencies, processor_.pool);
   // A tile that is the only reader of its new keys and values can write them itself, which saves a loop.
   layer.tiles_store = step.sequences.size() == 1 && std::ssize(tiles_) == shape.kv_heads && !runner_.spreads(tiles_);
   if (!layer.tiles_store) store_rows(layer, pages_.early_targets(), shape.kv_heads);

@@ -29,7 +29,8 @@ class Attention {
   TileRunner& runner_;
   RotaryTable rotary_;
   KvPages pages_;
-  std::vector<int32_t> positions_;  // of each row
+  std::vector<int32_t> positions_;  // each row's cache index
+  std::vector<RopePosition> rope_positions_;
   std::vector<Tile> tiles_;
   std::vector<Scratch> scratch_;  // per thread
 };

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "backend/common/validation.h"
+
 namespace lockstep::cpu {
 namespace {
 

@@ -40,12 +40,13 @@ void rotate_pairs(float* first, float* second, const float* cosines, const float
 
 }  // namespace
 
-void RotaryTable::prepare(std::span<const int32_t> positions, const AttentionShape& shape, const Vector* frequencies,
-                          ThreadPool& pool) {
+void RotaryTable::prepare(std::span<const RopePosition> positions, const AttentionShape& shape,
+                          const Vector* frequencies, ThreadPool& pool) {
   const int64_t pairs = shape.rotary_size / 2;
   const float* wanted = pairs == 0 ? nullptr : CpuVector::values(frequencies, pairs, "the RoPE frequency table");
   adjacent_pairs_ = shape.adjacent_pairs;
-  if (scale_ == shape.rotary_scale && std::equal(wanted, wanted + pairs, frequencies_.begin(), frequencies_.end()) &&
+  if (scale_ == shape.rotary_scale && spatial_pairs_ == shape.spatial_pairs &&
+      std::equal(wanted, wanted + pairs, frequencies_.begin(), frequencies_.end()) &&
       std::equal(positions.begin(), positions.end(), positions_.begin(), positions_.end())) {
     return;
   }
@@ -53,10 +54,13 @@ void RotaryTable::prepare(std::span<const int32_t> positions, const AttentionSha
   positions_.assign(positions.begin(), positions.end());
   frequencies_.assign(wanted, wanted + pairs);
   scale_ = shape.rotary_scale;
+  spatial_pairs_ = shape.spatial_pairs;
   pool.for_each(std::ssize(positions), 8, [&](int64_t row, int) {
     float* cosines = table_.data() + 2 * pairs * row;
+    // The angles come first, in a loop of their own, so that the series is vectorised.
+    for (int i = 0; i < pairs; ++i) cosines[i] = static_cast<float>(positions[row][shape.rope_axis(i)]) * wanted[i];
     for (int64_t i = 0; i < pairs; ++i) {
-      const Turn turn = turn_by(static_cast<float>(positions[row]) * wanted[i]);
+      const Turn turn = turn_by(cosines[i]);
       cosines[i] = static_cast<float>(turn.cosine) * shape.rotary_scale;
       cosines[pairs + i] = static_cast<float>(turn.sine) * shape.rotary_scale;
     }

@@ -6,7 +6,6 @@
 #include <array>
 #include <cstdint>
 
-#include "backend/step.h"
 #include "formats/dtype.h"
 
 namespace lockstep::cpu {
@@ -138,34 +137,5 @@ template <int kBits, class LoadStripe>
 
 // Kernels read an E4M3 byte as its value over this, which is what moving its bits into an F16 gives.
 inline constexpr float kE4m3Shortfall = 256;
-
-// ---- Attention ----
-
-// Keys are cut by absolute position into segments, each with a softmax of its own.
-inline constexpr int64_t kSegmentPages = 4;
-inline constexpr int64_t kSegmentKeys = kSegmentPages * kPageTokens;
-
-inline constexpr int64_t kMaxHeadSize = 1024;
-// Between rows of queries or weights. It is fixed so that one register addresses them all.
-inline constexpr int64_t kCodeStride = kMaxHeadSize + 32;
-
-// One head's part of a page, as integers: keys in panels of [pair of dimensions][32 tokens][2], values in panels of
-// [pair of tokens][32 dimensions][2], then a scale for each key and each value.
-struct HeadLayout {
-  int64_t size = 0;  // the head's, rounded up to whole panels
-  bool is_8_bit = false;
-
-  constexpr int64_t element_bytes() const { return is_8_bit ? 1 : 2; }
-  constexpr int64_t key_panel_at(int64_t panel) const { return panel * size * kPanelRows * element_bytes(); }
-  constexpr int64_t value_panel_at(int64_t panel) const {
-    return (size + panel * kPanelRows) * kPageTokens * element_bytes();
-  }
-  constexpr int64_t key_scales_at() const { return 2 * size * kPageTokens * element_bytes(); }
-  constexpr int64_t value_scales_at() const { return key_scales_at() + int64_t{sizeof(float)} * kPageTokens; }
-  constexpr int64_t bytes() const { return value_scales_at() + int64_t{sizeof(float)} * kPageTokens; }
-
-  // A partial result is `size` weighted values, the highest score, and the sum of the weights.
-  constexpr int64_t partial_floats() const { return size + kCacheLine / int64_t{sizeof(float)}; }
-};
 
 }  // namespace lockstep::cpu

@@ -2,34 +2,43 @@
 
 #include <algorithm>
 
+#include "backend/common/validation.h"
 #include "formats/scalars.h"
 
 namespace lockstep::cpu {
 namespace {
 
-MatrixView group_view(const GroupShape& shape) {
-  if (shape.groups < 1 || shape.outputs < 1 || shape.inputs < 1 || shape.first_input < 0 || shape.input_stride < 0) {
-    fail("a product cannot have {} groups of {} by {} that read from column {} in strides of {}", shape.groups,
-         shape.outputs, shape.inputs, shape.first_input, shape.input_stride);
+// `first_row` counts through all the parts.
+std::span<const float> bias_of(const MatrixSource& source, const MatrixView& part, int64_t first_row) {
+  return source.bias.empty() ? std::span<const float>() : std::span(source.bias).subspan(first_row, part.rows);
+}
+
+// Calls use(group, its weights as BF16) for each group.
+template <class Use>
+void for_each_group(const GroupShape& shape, std::span<const float> values, const Use& use) {
+  validate_weights(shape, values);
+  std::vector<uint16_t> codes(values.size() / shape.groups);
+  for (int group = 0; group < shape.groups; ++group) {
+    std::ranges::transform(values.subspan(group * codes.size(), codes.size()), codes.begin(), float_to_bf16);
+    use(group, MatrixView{DType::kBF16, shape.outputs, shape.inputs, reinterpret_cast<const uint8_t*>(codes.data())});
   }
-  return {DType::kBF16, shape.outputs, shape.inputs};
 }
 
 }  // namespace
 
-CpuMatrix::CpuMatrix(const MatrixSource& source, Arena& arena, ThreadPool& pool) : gating_(source.gating) {
-  if (source.parts.empty()) fail("a matrix needs at least one part");
+CpuMatrix::CpuMatrix(const MatrixSource& source, Arena& arena, ThreadPool& pool) : source_(source) {
+  validate(source);
   for (const MatrixView& part : source.parts) {
-    if (part.cols != source.parts.front().cols) {
-      fail("the parts of one matrix have {} and {} columns", source.parts.front().cols, part.cols);
-    }
+    parts_.emplace_back(part, bias_of(source, part, rows_), arena, pool);
     rows_ += part.rows;
   }
-  std::span<const float> bias = source.bias;
-  if (!bias.empty() && std::ssize(bias) != rows_) fail("a matrix of {} rows has {} biases", rows_, bias.size());
-  for (const MatrixView& part : source.parts) {
-    parts_.emplace_back(part, bias, arena, pool);
-    if (!bias.empty()) bias = bias.subspan(part.rows);
+}
+
+void CpuMatrix::refill(const MatrixSource& source, ThreadPool& pool) {
+  validate_refill(source_, source);
+  int64_t first_row = 0;
+  for (size_t i = 0; i < parts_.size(); first_row += parts_[i++].rows()) {
+    parts_[i].fill(source.parts[i], bias_of(source, source.parts[i], first_row), pool);
   }
 }
 
@@ -51,8 +60,8 @@ std::vector<Product> CpuMatrix::products(const FloatRows& out, bool accumulate) 
 }
 
 Product CpuMatrix::gated_product(const FloatRows& out) const {
-  if (parts_.size() != 2 || parts_[0].rows() != parts_[1].rows()) fail("a gated matrix needs two parts of one size");
-  return {.matrix = &parts_[0], .up = &parts_[1], .out = out, .gating = gating_};
+  if (!source_.gated) fail("a gated GEMM needs a gated matrix");
+  return {.matrix = &parts_[0], .up = &parts_[1], .out = out, .gating = source_.gating};
 }
 
 void CpuMatrix::unpack_row(int64_t row, float* out) const {
@@ -65,20 +74,17 @@ void CpuMatrix::unpack_row(int64_t row, float* out) const {
 CpuGroupedMatrix::CpuGroupedMatrix(const GroupShape& shape, std::span<const float> values, Arena& arena,
                                    ThreadPool& pool)
     : shape_(shape) {
-  MatrixView view = group_view(shape);
-  if (std::ssize(values) != rows() * shape.inputs) {
-    fail("{} weights cannot fill {} groups of {} by {}", values.size(), shape.groups, shape.outputs, shape.inputs);
-  }
-  std::vector<uint16_t> codes(values.size() / shape.groups);
-  view.data = reinterpret_cast<const uint8_t*>(codes.data());
-  for (; !values.empty(); values = values.subspan(codes.size())) {
-    std::ranges::transform(values.first(codes.size()), codes.begin(), float_to_bf16);
+  for_each_group(shape, values, [&](int, const MatrixView& view) {
     groups_.emplace_back(view, std::span<const float>(), arena, pool);
-  }
+  });
+}
+
+void CpuGroupedMatrix::refill(std::span<const float> values, ThreadPool& pool) {
+  for_each_group(shape_, values, [&](int group, const MatrixView& view) { groups_[group].fill(view, {}, pool); });
 }
 
 int64_t CpuGroupedMatrix::bytes_for(const GroupShape& shape) {
-  return shape.groups * PackedMatrix::bytes_for(group_view(shape));
+  return shape.groups * PackedMatrix::bytes_for({DType::kBF16, shape.outputs, shape.inputs});
 }
 
 std::vector<Product> CpuGroupedMatrix::products(const FloatRows& out) const {

@@ -12,6 +12,7 @@ class CpuMatrix final : public Matrix {
   CpuMatrix(const MatrixSource& source, Arena& arena, ThreadPool& pool);
 
   static int64_t bytes_for(const MatrixSource& source);
+  void refill(const MatrixSource& source, ThreadPool& pool);
 
   int64_t rows() const { return rows_; }
   int64_t cols() const { return parts_.front().cols(); }
@@ -21,9 +22,9 @@ class CpuMatrix final : public Matrix {
   void unpack_row(int64_t row, float* out) const;
 
  private:
+  const MatrixSource source_;  // for its shapes; its data may be gone
   std::vector<PackedMatrix> parts_;
   int64_t rows_ = 0;
-  Gating gating_;
 };
 
 // The blocks of a block-diagonal matrix, each packed by itself as BF16.
@@ -32,6 +33,7 @@ class CpuGroupedMatrix final : public GroupedMatrix {
   CpuGroupedMatrix(const GroupShape& shape, std::span<const float> values, Arena& arena, ThreadPool& pool);
 
   static int64_t bytes_for(const GroupShape& shape);
+  void refill(std::span<const float> values, ThreadPool& pool);
 
   int64_t rows() const { return int64_t{shape_.groups} * shape_.outputs; }
   // How wide the input must at least be.

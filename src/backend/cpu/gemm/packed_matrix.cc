@@ -114,6 +114,10 @@ PackedMatrix::PackedMatrix(const MatrixView& source, std::span<const float> bias
       rows_(source.rows),
       panel_bytes_(panel_bytes_of(format_)),
       memory_(arena.take(panels() * panel_bytes_)) {
+  fill(source, bias, pool);
+}
+
+void PackedMatrix::fill(const MatrixView& source, std::span<const float> bias, ThreadPool& pool) {
   const int64_t band = std::max<int64_t>(kBandBytes / panel_bytes_, pool.threads());
   for (int64_t first = 0; first < panels(); first += band) {
     pool.for_each(std::min(band, panels() - first), 1, [&](int64_t i, int) { pack_panel(source, bias, first + i); });

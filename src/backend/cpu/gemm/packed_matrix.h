@@ -16,6 +16,8 @@ class PackedMatrix {
   PackedMatrix(const MatrixView& source, std::span<const float> bias, Arena& arena, ThreadPool& pool);
 
   static int64_t bytes_for(const MatrixView& source);
+  // Packs other values of the same shape and type into the same memory.
+  void fill(const MatrixView& source, std::span<const float> bias, ThreadPool& pool);
 
   const PanelFormat& format() const { return format_; }
   bool is_quantized() const { return quant_layout(format_.type).bits != 0; }

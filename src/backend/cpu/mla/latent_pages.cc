@@ -46,18 +46,11 @@ void place_values(const int16_t* even, const int16_t* odd, HeadLayout layout, in
 }
 
 const LatentShape& checked(const LatentShape& shape) {
-  if (shape.heads < 1 || shape.latent_size < 1 || shape.latent_size > kMaxHeadSize || shape.key_size < 0 ||
-      shape.shared_size < 0 || shape.shared_size > kMaxHeadSize) {
-    fail("attention cannot have {} heads over a latent of {} values and a shared key of {}; each may have up to {}",
-         shape.heads, shape.latent_size, shape.shared_size, kMaxHeadSize);
-  }
   const IndexerShape& indexer = shape.indexer;
-  if (indexer.heads == 0 && indexer.head_size == 0) return shape;
-  if (indexer.heads < 1 || indexer.head_size < 1 || indexer.head_size > kMaxHeadSize || indexer.chosen < 1) {
-    fail("an indexer cannot choose {} pools with {} heads of {} values", indexer.chosen, indexer.heads,
-         indexer.head_size);
-  }
-  if (indexer.pool_tokens < 1 || kPageTokens % indexer.pool_tokens != 0) {
+  const int widest = std::max({shape.latent_size, shape.shared_size, indexer.head_size});
+  if (widest > kMaxHeadSize)
+    fail("the CPU back end takes latents and keys of up to {} values, not {}", kMaxHeadSize, widest);
+  if (indexer.heads > 0 && kPageTokens % indexer.pool_tokens != 0) {
     fail("an indexer's pools of {} tokens do not divide a page of {}", indexer.pool_tokens, kPageTokens);
   }
   return shape;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "backend/common/validation.h"
+
 namespace lockstep::cpu {
 namespace {
 

@@ -3,66 +3,32 @@
 #include <algorithm>
 #include <numeric>
 
+#include "backend/common/validation.h"
 #include "backend/cpu/simd/scalar_math.h"
-#include "base/error.h"
 
 namespace lockstep::cpu {
 namespace {
 
 int64_t choices_per_token(const ExpertShape& shape) { return shape.active + (shape.shared_width > 0 ? 1 : 0); }
 
-void check_size(const MatrixView& matrix, int rows, int cols) {
-  if (matrix.rows != rows || matrix.cols != cols) {
-    fail("an expert layer has a matrix of {} x {} where {} x {} is needed", matrix.rows, matrix.cols, rows, cols);
-  }
-}
-
-void check_expert(const ExpertSource& expert, int width, int hidden) {
-  check_size(expert.gate, width, hidden);
-  check_size(expert.up, width, hidden);
-  check_size(expert.down, hidden, width);
-}
-
-const ExpertShape& checked_shape(const ExpertsSource& source) {
-  const ExpertShape& shape = source.shape;
-  if (shape.active < 1 || shape.active > shape.experts || std::ssize(source.routed) != shape.experts) {
-    fail("cannot choose {} of {} experts, {} of which have weights", shape.active, shape.experts, source.routed.size());
-  }
-  const int hidden = source.router.cols;
-  check_size(source.router, shape.experts, hidden);
-  for (const ExpertSource& expert : source.routed) check_expert(expert, shape.width, hidden);
-  if (shape.shared_width > 0) {
-    check_expert(source.shared, shape.shared_width, hidden);
-    if (shape.shared_gated) check_size(source.shared_router, 1, hidden);
-  }
-  if (shape.scoring == Scoring::kSigmoid && std::ssize(source.selection_bias) != shape.experts) {
-    fail("{} experts cannot have {} selection biases", shape.experts, source.selection_bias.size());
-  }
-  return shape;
-}
-
 }  // namespace
 
-CpuExperts::CpuExperts(const ExpertsSource& source, Arena& arena, ThreadPool& pool)
-    : shape(checked_shape(source)), selection_bias(source.selection_bias) {
-  const auto pack = [&](const MatrixView& view) { return PackedMatrix(view, {}, arena, pool); };
-  const auto add = [&](const ExpertSource& one) { experts.push_back({pack(one.gate), pack(one.up), pack(one.down)}); };
-  routers.push_back(pack(source.router));
-  std::for_each(source.routed.begin(), source.routed.end(), add);
-  if (shape.shared_width == 0) return;
-  if (shape.shared_gated) routers.push_back(pack(source.shared_router));
-  add(source.shared);
+CpuExperts::CpuExperts(const ExpertsSource& source, Arena& arena, ThreadPool& pool) : source_(source) {
+  validate_weights(source);
+  for (const MatrixView& view : matrices_of(source)) packed_.emplace_back(view, std::span<const float>(), arena, pool);
 }
 
 int64_t CpuExperts::bytes_for(const ExpertsSource& source) {
-  const auto bytes_of = [](const ExpertSource& one) {
-    return PackedMatrix::bytes_for(one.gate) + PackedMatrix::bytes_for(one.up) + PackedMatrix::bytes_for(one.down);
-  };
-  int64_t bytes = PackedMatrix::bytes_for(source.router);
-  for (const ExpertSource& expert : source.routed) bytes += bytes_of(expert);
-  if (source.shape.shared_width == 0) return bytes;
-  if (source.shape.shared_gated) bytes += PackedMatrix::bytes_for(source.shared_router);
-  return bytes + bytes_of(source.shared);
+  int64_t bytes = 0;
+  for (const MatrixView& view : matrices_of(source)) bytes += PackedMatrix::bytes_for(view);
+  return bytes;
+}
+
+void CpuExperts::refill(const ExpertsSource& source, ThreadPool& pool) {
+  validate_refill(source_, source);
+  source_ = source;
+  const std::vector<MatrixView> views = matrices_of(source);
+  for (size_t i = 0; i < views.size(); ++i) packed_[i].fill(views[i], {}, pool);
 }
 
 int64_t ExpertMixer::scratch_bytes(const ExpertsSource& source, int64_t step_rows) {
@@ -100,9 +66,9 @@ void ExpertMixer::choose_by_softmax(const ExpertShape& shape, const float* logit
 }
 
 void ExpertMixer::choose_by_sigmoid(const CpuExperts& layer, const float* logits, float* scores, Choice* choices) {
-  const ExpertShape& shape = layer.shape;
+  const ExpertShape& shape = layer.shape();
   for (int expert = 0; expert < shape.experts; ++expert) {
-    scores[expert] = sigmoid(logits[expert]) + layer.selection_bias[expert];
+    scores[expert] = sigmoid(logits[expert]) + layer.selection_bias()[expert];
   }
   keep_best(shape, scores, choices);
   float total = 0;
@@ -115,7 +81,7 @@ void ExpertMixer::choose_by_sigmoid(const CpuExperts& layer, const float* logits
 
 // `scores` is working memory.
 void ExpertMixer::choose(const CpuExperts& layer, const float* logits, float* scores, Choice* choices) {
-  const ExpertShape& shape = layer.shape;
+  const ExpertShape& shape = layer.shape();
   if (shape.scoring == Scoring::kSigmoid) {
     choose_by_sigmoid(layer, logits, scores, choices);
   } else {
@@ -127,16 +93,16 @@ void ExpertMixer::choose(const CpuExperts& layer, const float* logits, float* sc
 }
 
 void ExpertMixer::route(const FloatRows& in, const CpuExperts& layer) {
-  const FloatRows logits = FloatRows::in(logits_, in.count, layer.shape.experts + 1);
-  const FloatRows scores = FloatRows::in(scores_, in.count, layer.shape.experts);
+  const FloatRows logits = FloatRows::in(logits_, in.count, layer.shape().experts + 1);
+  const FloatRows scores = FloatRows::in(scores_, in.count, layer.shape().experts);
   products_.clear();
   FloatRows rest = logits;
-  for (const PackedMatrix& router : layer.routers) {
+  for (const PackedMatrix& router : layer.routers()) {
     products_.push_back({.matrix = &router, .out = rest});
     rest.data += router.rows();
   }
   multiplier_.run(in, products_);
-  const int64_t per_token = choices_per_token(layer.shape);
+  const int64_t per_token = choices_per_token(layer.shape());
   choices_.resize(in.count * per_token);
   processor_.pool.for_each(in.count, 8, [&](int64_t token, int) {
     choose(layer, logits.row(token), scores.row(token), &choices_[token * per_token]);
@@ -153,17 +119,16 @@ void ExpertMixer::sort_by_expert(int64_t experts) {
 // Replaces the rows of experts [first, end), which have one width, by their outputs.
 void ExpertMixer::run_experts(const CpuExperts& layer, int64_t first, int64_t end, const FloatRows& sorted) {
   const FloatRows rows = sorted.slice(first_rows_[first], first_rows_[end] - first_rows_[first]);
-  const FloatRows inner = FloatRows::in(inner_, rows.count, layer.experts[first].gate.rows());
+  const FloatRows inner = FloatRows::in(inner_, rows.count, layer.gate(first).rows());
   for (const bool is_down : {false, true}) {
     products_.clear();
     for (int64_t index = first; index < end; ++index) {
-      const CpuExperts::Expert& expert = layer.experts[index];
       const int64_t row = first_rows_[index] - first_rows_[first];
       const int64_t count = first_rows_[index + 1] - first_rows_[index];
       if (count == 0) continue;
-      products_.push_back(
-          is_down ? Product{&expert.down, nullptr, row, rows.slice(row, count)}
-                  : Product{&expert.gate, &expert.up, row, inner.slice(row, count), false, layer.shape.gating});
+      products_.push_back(is_down ? Product{&layer.down(index), nullptr, row, rows.slice(row, count)}
+                                  : Product{&layer.gate(index), &layer.up(index), row, inner.slice(row, count), false,
+                                            layer.shape().gating});
     }
     multiplier_.run(is_down ? inner : rows, products_);
   }
@@ -171,18 +136,18 @@ void ExpertMixer::run_experts(const CpuExperts& layer, int64_t first, int64_t en
 
 void ExpertMixer::run(const FloatRows& in, const FloatRows& routed_by, const CpuExperts& layer, const FloatRows& out,
                       bool accumulate) {
-  const int64_t per_token = choices_per_token(layer.shape);
+  const int64_t per_token = choices_per_token(layer.shape());
   const int64_t width = in.width;
   route(routed_by, layer);
-  sort_by_expert(std::ssize(layer.experts));
+  sort_by_expert(layer.experts());
   const FloatRows sorted = FloatRows::in(sorted_, std::ssize(choices_), width);
   processor_.pool.for_each(in.count, row_grain(width * per_token), [&](int64_t token, int) {
     for (const Choice& choice : std::span(choices_).subspan(token * per_token, per_token)) {
       std::copy_n(in.row(token), width, sorted.row(choice.row));
     }
   });
-  run_experts(layer, 0, layer.shape.experts, sorted);
-  if (layer.shape.shared_width > 0) run_experts(layer, layer.shape.experts, layer.shape.experts + 1, sorted);
+  run_experts(layer, 0, layer.shape().experts, sorted);
+  if (layer.shape().shared_width > 0) run_experts(layer, layer.shape().experts, layer.shape().experts + 1, sorted);
   processor_.pool.for_each(in.count, row_grain(width * per_token), [&](int64_t token, int) {
     float* sum = out.row(token);
     if (!accumulate) std::fill_n(sum, width, 0.0F);
@@ -195,10 +160,11 @@ void ExpertMixer::run(const FloatRows& in, const FloatRows& routed_by, const Cpu
 
 OperationTime ExpertMixer::latest_cost(const CpuExperts& layer) const {
   OperationTime cost{.name = "experts"};
-  for (size_t index = 0; index < layer.experts.size(); ++index) {
-    const auto& [gate, up, down] = layer.experts[index];
+  for (int64_t index = 0; index < layer.experts(); ++index) {
+    const PackedMatrix& gate = layer.gate(index);
     const int64_t tokens = first_rows_[index + 1] - first_rows_[index];
-    if (tokens > 0) cost.bytes += static_cast<double>(gate.bytes() + up.bytes() + down.bytes());
+    if (tokens > 0)
+      cost.bytes += static_cast<double>(gate.bytes() + layer.up(index).bytes() + layer.down(index).bytes());
     cost.flops += static_cast<double>(6 * tokens * gate.rows() * gate.cols());
   }
   return cost;

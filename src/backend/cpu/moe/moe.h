@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <vector>
 
 #include "backend/cpu/gemm/gemm.h"
@@ -8,20 +9,25 @@ namespace lockstep::cpu {
 
 class CpuExperts final : public Experts {
  public:
-  struct Expert {
-    PackedMatrix gate;
-    PackedMatrix up;
-    PackedMatrix down;
-  };
-
   CpuExperts(const ExpertsSource& source, Arena& arena, ThreadPool& pool);
 
   static int64_t bytes_for(const ExpertsSource& source);
+  void refill(const ExpertsSource& source, ThreadPool& pool);
 
-  const ExpertShape shape;
-  const std::vector<float> selection_bias;
-  std::vector<PackedMatrix> routers;  // the routed experts', then the shared one's if it has one
-  std::vector<Expert> experts;        // the routed ones, then the shared one
+  const ExpertShape& shape() const { return source_.shape; }
+  const std::vector<float>& selection_bias() const { return source_.selection_bias; }
+  int64_t hidden() const { return source_.router.cols; }
+  // The routed experts and then the shared one.
+  int64_t experts() const { return shape().experts + (shape().shared_width > 0 ? 1 : 0); }
+  // The routed experts' router, then the shared one's if it has one.
+  std::span<const PackedMatrix> routers() const { return std::span(packed_).first(packed_.size() - 3 * experts()); }
+  const PackedMatrix& gate(int64_t expert) const { return packed_[routers().size() + 3 * expert]; }
+  const PackedMatrix& up(int64_t expert) const { return packed_[routers().size() + 3 * expert + 1]; }
+  const PackedMatrix& down(int64_t expert) const { return packed_[routers().size() + 3 * expert + 2]; }
+
+ private:
+  ExpertsSource source_;              // for its shapes and biases; its data may be gone
+  std::vector<PackedMatrix> packed_;  // in the order of matrices_of
 };
 
 // Sorts tokens by expert and runs all experts' products as one loop. Every choice has an output row of its own, and a

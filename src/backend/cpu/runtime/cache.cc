@@ -2,35 +2,17 @@
 
 #include <cstring>
 
+#include "backend/common/validation.h"
 #include "backend/cpu/mla/latent_pages.h"
 #include "base/error.h"
 
 namespace lockstep::cpu {
 namespace {
 
-void check_shape(const AttentionShape& layer) {
-  if (layer.kv_heads < 1 || layer.heads < 1 || layer.heads % layer.kv_heads != 0 || layer.head_size < 1 ||
-      layer.head_size > kMaxHeadSize || layer.rotary_size < 0 || layer.rotary_size > layer.head_size ||
-      layer.rotary_size % 2 != 0) {
-    fail("attention cannot have {} query heads over {} key heads of {} values, {} of them rotary", layer.heads,
-         layer.kv_heads, layer.head_size, layer.rotary_size);
-  }
-  if (layer.window < 0) fail("attention cannot have a window of {} tokens", layer.window);
-}
-
-void check_shape(const DeltaShape& layer) {
-  if (layer.key_heads < 1 || layer.value_heads < 1 || layer.value_heads % layer.key_heads != 0 || layer.head_size < 1 ||
-      (layer.has_channel_decay() && layer.value_heads != layer.key_heads)) {
-    fail("the delta rule cannot have {} value heads over {} key heads of {} values", layer.value_heads, layer.key_heads,
-         layer.head_size);
-  }
-  if (layer.gate_rank < 0) fail("the delta rule cannot have gates of rank {}", layer.gate_rank);
-}
-
 std::vector<int64_t> page_offsets(const CacheShape& shape) {
+  validate(shape);
   std::vector<int64_t> offsets{0};
   for (const AttentionShape& layer : shape.attention_layers) {
-    check_shape(layer);
     offsets.push_back(offsets.back() + (layer.window > 0 ? 0 : kv_page_bytes(layer, shape.kv_type)));
   }
   for (const LatentShape& layer : shape.latent_layers) offsets.push_back(offsets.back() + LatentLayout(layer).bytes());
@@ -38,13 +20,12 @@ std::vector<int64_t> page_offsets(const CacheShape& shape) {
 }
 
 std::vector<int64_t> slot_offsets(const CacheShape& shape) {
+  validate(shape);
   std::vector<int64_t> offsets{0};
   for (const AttentionShape& layer : shape.attention_layers) {
-    check_shape(layer);
     offsets.push_back(offsets.back() + ring_pages(layer) * kv_page_bytes(layer, shape.kv_type));
   }
   for (const DeltaShape& layer : shape.delta_layers) {
-    check_shape(layer);
     offsets.push_back(offsets.back() + StateLayout(layer).floats() * int64_t{sizeof(float)});
   }
   return offsets;
@@ -53,6 +34,9 @@ std::vector<int64_t> slot_offsets(const CacheShape& shape) {
 }  // namespace
 
 HeadLayout head_layout(const AttentionShape& shape, KvType type) {
+  if (shape.head_size > kMaxHeadSize) {
+    fail("the CPU back end takes heads of up to {} values, not {}", kMaxHeadSize, shape.head_size);
+  }
   return {round_up<int64_t>(shape.head_size, kPanelRows), type == KvType::k8Bit};
 }
 
@@ -63,15 +47,6 @@ int64_t kv_page_bytes(const AttentionShape& shape, KvType type) {
 int64_t ring_pages(const AttentionShape& shape) {
   static_assert(kMaxTentative <= kPageTokens);
   return shape.window == 0 ? 0 : ceil_div<int64_t>(shape.window - 1, kPageTokens) + 1;
-}
-
-std::span<const int32_t> pages_of(const Step& step, const StepSequence& sequence) {
-  const int end = sequence.position + sequence.rows;
-  const int64_t count = ceil_div(end, kPageTokens);
-  if (sequence.first_page < 0 || sequence.first_page + count > std::ssize(step.pages)) {
-    fail("a step lists too few pages for a sequence of {} tokens", end);
-  }
-  return std::span(step.pages).subspan(sequence.first_page, count);
 }
 
 CpuCache::Store::Store(const char* unit, int count, int64_t bytes)

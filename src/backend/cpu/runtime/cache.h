@@ -1,10 +1,9 @@
 #pragma once
 
-#include <span>
 #include <vector>
 
 #include "backend/backend.h"
-#include "backend/cpu/gemm/layout.h"
+#include "backend/cpu/attention/head_layout.h"
 #include "backend/cpu/runtime/memory.h"
 
 namespace lockstep::cpu {
@@ -33,9 +32,6 @@ int64_t kv_page_bytes(const AttentionShape& shape, KvType type);
 // Position p lies in page p / kPageTokens % ring_pages of its ring. The room beyond the window lets drafts be taken
 // back, and a step of up to a page of rows write in place.
 int64_t ring_pages(const AttentionShape& shape);
-
-// A sequence's pages, from position 0 to its last row. Fails if the step lists too few.
-std::span<const int32_t> pages_of(const Step& step, const StepSequence& sequence);
 
 // Pages and slots take resident memory only once they are used.
 class CpuCache final : public Cache {

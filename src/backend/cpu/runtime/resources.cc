@@ -1,10 +1,43 @@
 #include "backend/cpu/runtime/resources.h"
 
+#include <algorithm>
 #include <cmath>
 
+#include "backend/common/validation.h"
 #include "base/error.h"
 
 namespace lockstep::cpu {
+
+FloatRows input(const Rows& rows, RowsKind kind) {
+  require_kind(rows, kind);
+  return static_cast<const CpuRows&>(rows).floats();
+}
+
+FloatRows input(const Rows& rows, RowsKind kind, int64_t count, int64_t width) {
+  if (rows.count != count || rows.width != width) {
+    fail("an operation needs {} rows of {} values, not {} of {}", count, width, rows.count, rows.width);
+  }
+  return input(rows, kind);
+}
+
+void check_room(const Rows& rows, RowsKind kind, int64_t count, int64_t width) {
+  require_kind(rows, kind);
+  if (rows.width != width || count > rows.capacity) {
+    fail("{} rows of {} values do not fit {} rows of {}", count, width, rows.capacity, rows.width);
+  }
+}
+
+FloatRows output(Rows& rows, RowsKind kind, int64_t count, int64_t width) {
+  check_room(rows, kind, count, width);
+  rows.count = static_cast<int>(count);
+  return input(rows, kind);
+}
+
+void CpuVector::refill(std::span<const float> values) {
+  validate_refill(std::ssize(values_), values);
+  std::ranges::copy(values, values_.begin());
+  by_tap_.clear();
+}
 
 const float* CpuVector::values(const Vector* vector, int64_t count, const char* role) {
   if (vector == nullptr) fail("{} is missing", role);

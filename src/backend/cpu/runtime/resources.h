@@ -37,7 +37,7 @@ struct FloatRows {
 // How many rows of light, elementwise work are worth handing to another thread.
 inline int64_t row_grain(int64_t width) { return 1 + 8192 / width; }
 
-// Both kinds of rows are FP32.
+// Rows of every kind are FP32, and normalised ones are already scaled.
 class CpuRows final : public Rows {
  public:
   CpuRows(RowsKind kind, int capacity, int width)
@@ -49,9 +49,17 @@ class CpuRows final : public Rows {
   Mapping memory_;
 };
 
+// An operation's arguments. Each function fails unless the rows have that kind and size; `output` sets their count.
+FloatRows input(const Rows& rows, RowsKind kind);
+FloatRows input(const Rows& rows, RowsKind kind, int64_t count, int64_t width);
+void check_room(const Rows& rows, RowsKind kind, int64_t count, int64_t width);
+FloatRows output(Rows& rows, RowsKind kind, int64_t count, int64_t width);
+
 class CpuVector final : public Vector {
  public:
   explicit CpuVector(std::span<const float> values) : values_(values.begin(), values.end()) {}
+
+  void refill(std::span<const float> values);
 
   // Fails unless `vector` exists and has `count` values.
   static const float* values(const Vector* vector, int64_t count, const char* role);

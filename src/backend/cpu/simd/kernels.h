@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 
+#include "backend/cpu/attention/head_layout.h"
 #include "backend/cpu/gemm/layout.h"
 #include "backend/devices.h"
 #include "backend/shapes.h"

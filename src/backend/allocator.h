@@ -1,0 +1,34 @@
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "backend/resources.h"
+
+namespace lockstep {
+
+// Puts weights, rows and the cache into a back end's memory.
+class Allocator {
+ public:
+  virtual ~Allocator() = default;
+
+  // A back end may compute straight from the memory that a source views, so that memory must stay until the resource
+  // is destroyed or refilled. Spans of floats are copied.
+  virtual std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) = 0;
+  virtual std::unique_ptr<Experts> make_experts(const ExpertsSource& source) = 0;
+  // `values` is [groups, outputs, inputs]. A fast back end may round them to BF16.
+  virtual std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) = 0;
+  virtual std::unique_ptr<Vector> make_vector(std::span<const float> values) = 0;
+  virtual std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) = 0;
+  virtual std::unique_ptr<Cache> make_cache(const CacheShape& shape, const CacheCapacity& capacity) = 0;
+
+  // Replaces values, scales and biases. Memory does not move, recorded steps stay valid, and later results have the
+  // bits that a fresh make_* would give. Fails, and changes nothing, if a shape, a type or the gating differs, or if a
+  // step is outstanding.
+  virtual void refill(Matrix& matrix, const MatrixSource& source) = 0;
+  virtual void refill(Experts& experts, const ExpertsSource& source) = 0;
+  virtual void refill(GroupedMatrix& matrix, std::span<const float> values) = 0;
+  virtual void refill(Vector& vector, std::span<const float> values) = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <deque>
+#include <span>
+#include <vector>
+
+#include "backend/step_queue.h"
+
+namespace lockstep {
+
+// The steps of a back end that runs each to its end when it is launched, and keeps its result until that is collected.
+class HostSteps {
+ public:
+  void launch(const Step& step, int program_id, const StepProgram& program, Operations& operations);
+  StepResult collect();
+  // Fails if a step is outstanding.
+  void require_idle() const;
+
+  // These three serve the running program.
+  const Step& step() const { return *step_; }
+  std::span<const TokenId> tokens() const { return tokens_; }  // with the drawn ones filled in
+  StepResult& result() { return result_; }
+
+ private:
+  const Step* step_ = nullptr;
+  std::vector<TokenId> tokens_;
+  std::vector<TokenId> drawn_;  // by the previous step
+  StepResult result_;
+  std::deque<StepResult> finished_;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,260 @@
+#include "backend/common/validation.h"
+
+#include <algorithm>
+#include <array>
+#include <functional>
+#include <tuple>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+void validate_sequences(const Step& step) {
+  int row = 0;
+  for (const StepSequence& sequence : step.sequences) {
+    const bool drafts_fit = sequence.tentative >= 0 &&
+                            sequence.tentative <= std::min(sequence.rows - 1, kMaxTentative) && sequence.kept >= 0 &&
+                            sequence.kept <= std::min(sequence.position, kMaxTentative);
+    if (sequence.first_row != row || !drafts_fit) fail("the sequence at row {} of a step is malformed", row);
+    row += sequence.rows;
+  }
+  if (row != 0 && row != std::ssize(step.tokens)) {
+    fail("a step's sequences cover {} of its {} tokens", row, step.tokens.size());
+  }
+}
+
+void validate_rows(std::span<const int32_t> rows, int64_t count) {
+  for (const int32_t row : rows) {
+    if (row < 0 || row >= count) fail("a step names row {} of {}", row, count);
+  }
+}
+
+const char* name_of(RowsKind kind) {
+  return std::array{"FP32 rows", "activations", "normalised rows"}.at(static_cast<size_t>(kind));
+}
+
+void validate_matrix(const MatrixView& matrix, int rows, int cols) {
+  if (matrix.rows < 1 || matrix.cols < 1 || matrix.cols % block_values(matrix.type) != 0) {
+    fail("a {} matrix cannot have {} rows of {} values", dtype_name(matrix.type), matrix.rows, matrix.cols);
+  }
+  if (matrix.rows != rows || matrix.cols != cols) {
+    fail("a layer has a matrix of {} x {} where {} x {} is needed", matrix.rows, matrix.cols, rows, cols);
+  }
+}
+
+void validate_expert(const ExpertSource& expert, int width, int hidden) {
+  validate_matrix(expert.gate, width, hidden);
+  validate_matrix(expert.up, width, hidden);
+  validate_matrix(expert.down, hidden, width);
+}
+
+void validate_layer(const AttentionShape& layer) {
+  if (layer.kv_heads < 1 || layer.heads < 1 || layer.heads % layer.kv_heads != 0 || layer.head_size < 1 ||
+      layer.rotary_size < 0 || layer.rotary_size > layer.head_size || layer.rotary_size % 2 != 0) {
+    fail("attention cannot have {} query heads over {} key heads of {} values, {} of them rotary", layer.heads,
+         layer.kv_heads, layer.head_size, layer.rotary_size);
+  }
+  if (layer.window < 0) fail("attention cannot have a window of {} tokens", layer.window);
+  if (layer.spatial_pairs < 0 || layer.spatial_pairs > layer.rotary_size / 2) {
+    fail("M-RoPE cannot take {} of {} rotary pairs", layer.spatial_pairs, layer.rotary_size / 2);
+  }
+}
+
+void validate_layer(const DeltaShape& layer) {
+  if (layer.key_heads < 1 || layer.value_heads < 1 || layer.value_heads % layer.key_heads != 0 || layer.head_size < 1 ||
+      (layer.has_channel_decay() && layer.value_heads != layer.key_heads)) {
+    fail("the delta rule cannot have {} value heads over {} key heads of {} values", layer.value_heads, layer.key_heads,
+         layer.head_size);
+  }
+  if (layer.gate_rank < 0) fail("the delta rule cannot have gates of rank {}", layer.gate_rank);
+}
+
+void validate_layer(const LatentShape& layer) {
+  if (layer.heads < 1 || layer.latent_size < 1 || layer.key_size < 0 || layer.shared_size < 0) {
+    fail("attention cannot have {} heads over a latent of {} values and a shared key of {}", layer.heads,
+         layer.latent_size, layer.shared_size);
+  }
+  const IndexerShape& indexer = layer.indexer;
+  if (indexer.heads == 0 && indexer.head_size == 0) return;
+  if (indexer.heads < 1 || indexer.head_size < 1 || indexer.chosen < 1 || indexer.pool_tokens < 1) {
+    fail("an indexer cannot choose {} pools of {} tokens with {} heads of {} values", indexer.chosen,
+         indexer.pool_tokens, indexer.heads, indexer.head_size);
+  }
+}
+
+void validate_same_layouts(std::span<const MatrixView> held, std::span<const MatrixView> given) {
+  const auto layout = [](const MatrixView& view) {
+    const ScalePlane plane = view.scales.data != nullptr ? view.scales : ScalePlane();
+    return std::tuple(view.type, view.rows, view.cols, plane.data != nullptr, plane.type, plane.block_rows,
+                      plane.block_cols);
+  };
+  if (held.size() != given.size()) fail("{} matrices cannot refill {}", given.size(), held.size());
+  for (size_t i = 0; i < held.size(); ++i) {
+    if (layout(held[i]) == layout(given[i])) continue;
+    fail("a {} matrix of {} x {} cannot refill a {} one of {} x {}: the type, shape and layout of scales must stay",
+         dtype_name(given[i].type), given[i].rows, given[i].cols, dtype_name(held[i].type), held[i].rows, held[i].cols);
+  }
+}
+
+}  // namespace
+
+void validate(const Step& step, int program_id) {
+  const int64_t tokens = std::ssize(step.tokens);
+  if (tokens == 0 && program_id != 0) fail("a step with no tokens cannot be recorded");
+  validate_sequences(step);
+  if (!step.rope_positions.empty() && std::ssize(step.rope_positions) != tokens) {
+    fail("a step has {} RoPE positions for its {} tokens", step.rope_positions.size(), tokens);
+  }
+  validate_rows(step.hidden_rows, tokens);
+  validate_rows(step.embedded_rows, tokens);
+  if (std::ranges::adjacent_find(step.embedded_rows, std::greater_equal()) != step.embedded_rows.end()) {
+    fail("a step's embedded rows do not ascend");
+  }
+}
+
+std::span<const int32_t> pages_of(const Step& step, const StepSequence& sequence) {
+  const int end = sequence.position + sequence.rows;
+  const int64_t count = ceil_div(end, kPageTokens);
+  if (sequence.first_page < 0 || sequence.first_page + count > std::ssize(step.pages)) {
+    fail("a step lists too few pages for a sequence of {} tokens", end);
+  }
+  return std::span(step.pages).subspan(sequence.first_page, count);
+}
+
+std::span<const StepOutput> outputs_of(const Step& step, int first, int64_t count) {
+  if (first < 0 || count < 0 || first + count > std::ssize(step.outputs)) {
+    fail("a step with {} outputs has no {} from number {} on", step.outputs.size(), count, first);
+  }
+  return std::span(step.outputs).subspan(first, count);
+}
+
+void validate_embeddings(const Step& step, const Rows& residual) {
+  require_kind(residual, RowsKind::kFloat);
+  validate_rows(step.embedded_rows, residual.count);
+  if (step.embeddings.size() != step.embedded_rows.size() * residual.width) {
+    fail("{} values cannot be {} embeddings of {}", step.embeddings.size(), step.embedded_rows.size(), residual.width);
+  }
+}
+
+void validate_hidden_rows(const Step& step, const Rows& residual) {
+  require_kind(residual, RowsKind::kFloat);
+  validate_rows(step.hidden_rows, residual.count);
+}
+
+void require_kind(const Rows& rows, RowsKind kind) {
+  if (rows.kind != kind) fail("an operation needs {} and was given {}", name_of(kind), name_of(rows.kind));
+}
+
+void refuse_kind(const Rows& rows, RowsKind kind) {
+  if (rows.kind == kind) fail("an operation was given {} where it cannot use them", name_of(kind));
+}
+
+void require_distinct(const Rows& in, const Rows& out) {
+  if (&in == &out) fail("an operation cannot write the rows that it reads");
+}
+
+void validate(const MatrixSource& source) {
+  const std::vector<MatrixView>& parts = source.parts;
+  if (parts.empty()) fail("a matrix needs at least one part");
+  if (source.gated && parts.size() != 2) fail("a gated matrix needs two parts of one size");
+  int64_t rows = 0;
+  for (const MatrixView& part : parts) {
+    validate_matrix(part, source.gated ? parts[0].rows : part.rows, parts[0].cols);
+    rows += part.rows;
+  }
+  if (!source.bias.empty() && std::ssize(source.bias) != rows) {
+    fail("a matrix of {} rows has {} biases", rows, source.bias.size());
+  }
+}
+
+void validate(const ExpertsSource& source) {
+  const ExpertShape& shape = source.shape;
+  if (shape.active < 1 || shape.active > shape.experts || std::ssize(source.routed) != shape.experts) {
+    fail("cannot choose {} of {} experts, {} of which have weights", shape.active, shape.experts, source.routed.size());
+  }
+  const int hidden = source.router.cols;
+  validate_matrix(source.router, shape.experts, hidden);
+  for (const ExpertSource& expert : source.routed) validate_expert(expert, shape.width, hidden);
+  if (shape.shared_width == 0) return;
+  validate_expert(source.shared, shape.shared_width, hidden);
+  if (shape.shared_gated) validate_matrix(source.shared_router, 1, hidden);
+}
+
+void validate(const GroupShape& shape) {
+  if (shape.groups < 1 || shape.outputs < 1 || shape.inputs < 1 || shape.first_input < 0 || shape.input_stride < 0) {
+    fail("a GEMM cannot have {} groups of {} by {} that read from column {} in strides of {}", shape.groups,
+         shape.outputs, shape.inputs, shape.first_input, shape.input_stride);
+  }
+}
+
+void validate(const CacheShape& shape) {
+  for (const AttentionShape& layer : shape.attention_layers) validate_layer(layer);
+  for (const DeltaShape& layer : shape.delta_layers) validate_layer(layer);
+  for (const LatentShape& layer : shape.latent_layers) validate_layer(layer);
+}
+
+void validate_weights(const ExpertsSource& source) {
+  validate(source);
+  if (source.shape.scoring == Scoring::kSigmoid && std::ssize(source.selection_bias) != source.shape.experts) {
+    fail("{} experts cannot have {} selection biases", source.shape.experts, source.selection_bias.size());
+  }
+}
+
+void validate_weights(const GroupShape& shape, std::span<const float> values) {
+  validate(shape);
+  if (std::ssize(values) != int64_t{shape.groups} * shape.outputs * shape.inputs) {
+    fail("{} weights cannot fill {} groups of {} by {}", values.size(), shape.groups, shape.outputs, shape.inputs);
+  }
+}
+
+void validate_refill(const MatrixSource& held, const MatrixSource& source) {
+  validate_same_layouts(held.parts, source.parts);
+  if (source.bias.size() != held.bias.size() || source.gated != held.gated || source.gating != held.gating) {
+    fail("a refill cannot change a matrix's gating or its number of biases");
+  }
+}
+
+void validate_refill(const ExpertsSource& held, const ExpertsSource& source) {
+  validate_weights(source);
+  if (source.shape != held.shape) fail("a refill cannot change the shape of an MoE layer");
+  validate_same_layouts(matrices_of(held), matrices_of(source));
+}
+
+void validate_refill(int64_t held_values, std::span<const float> values) {
+  if (std::ssize(values) != held_values) fail("{} values cannot refill {}", values.size(), held_values);
+}
+
+Support support_by_sizes(const Capabilities& backend, const Needs& needs) {
+  try {
+    validate(needs.cache);
+    backend.page_bytes(needs.cache);
+    backend.slot_bytes(needs.cache);
+    for (const MatrixSource* matrix : needs.matrices) {
+      validate(*matrix);
+      backend.matrix_bytes(*matrix);
+    }
+    for (const GroupShape& shape : needs.groups) {
+      validate(shape);
+      backend.grouped_bytes(shape);
+    }
+    for (const ExpertsSource* experts : needs.experts) {
+      validate(*experts);
+      backend.experts_bytes(*experts);
+    }
+  } catch (const Error& refusal) {
+    return {refusal.what()};
+  }
+  return {};
+}
+
+std::vector<MatrixView> matrices_of(const ExpertsSource& source) {
+  const bool has_shared = source.shape.shared_width > 0;
+  std::vector<MatrixView> all{source.router};
+  if (has_shared && source.shape.shared_gated) all.push_back(source.shared_router);
+  for (const ExpertSource& one : source.routed) all.insert(all.end(), {one.gate, one.up, one.down});
+  if (has_shared) all.insert(all.end(), {source.shared.gate, source.shared.up, source.shared.down});
+  return all;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,347 @@
+#include "backend/cpu/operations.h"
+
+#include <algorithm>
+
+#include "backend/common/validation.h"
+#include "backend/cpu/attention/attention.h"
+#include "backend/cpu/delta/delta_rule.h"
+#include "backend/cpu/gemm/matrix.h"
+#include "backend/cpu/mla/mla.h"
+#include "backend/cpu/moe/moe.h"
+#include "backend/cpu/residual/hyper_connections.h"
+#include "backend/cpu/sampling/sampler.h"
+
+namespace lockstep::cpu {
+namespace {
+
+using enum RowsKind;
+
+// What the workspace assumes of a product's input, since it is sized before any matrix is known.
+constexpr int64_t kWideInput = 16384;
+// Up to here, reading the weights is a large part of a product.
+constexpr int64_t kMemoryBoundTokens = 16;
+constexpr int64_t kPieceValues = 8192;
+
+FloatRows gemm_input(const Rows& rows, const CpuMatrix& matrix) {
+  refuse_kind(rows, kFloat);
+  return input(rows, rows.kind, rows.count, matrix.cols());
+}
+
+void check_row(int64_t row, const Rows& rows) {
+  if (row < 0 || row >= rows.count) fail("a step names row {} of {}", row, rows.count);
+}
+
+template <class Shape>
+const Shape& layer_shape(const std::vector<Shape>& layers, int layer) {
+  if (layer < 0 || layer >= std::ssize(layers)) fail("the cache has no layer {} among {}", layer, layers.size());
+  return layers[layer];
+}
+
+class CpuOperations final : public Operations {
+ public:
+  CpuOperations(Processor processor, HostSteps& steps, Profile& profile, Lookahead& lookahead)
+      : processor_(processor), steps_(steps), profile_(profile), lookahead_(lookahead) {}
+
+  void embed(const Matrix& table, Rows& residual) override {
+    const auto& matrix = static_cast<const CpuMatrix&>(table);
+    const std::span tokens = steps_.tokens();
+    for (const TokenId token : tokens) {
+      if (token >= matrix.rows()) fail("token {} is outside a vocabulary of {}", token, matrix.rows());
+    }
+    const FloatRows out = output(residual, kFloat, std::ssize(tokens), matrix.cols());
+    for_rows("embed", out, [&](int64_t row) { matrix.unpack_row(tokens[row], out.row(row)); });
+  }
+
+  void place_embeddings(Rows& residual) override {
+    const Step& step = steps_.step();
+    validate_embeddings(step, residual);
+    const FloatRows out = input(residual, kFloat);
+    for (int64_t i = 0; i < std::ssize(step.embedded_rows); ++i) {
+      std::copy_n(&step.embeddings[i * out.width], out.width, out.row(step.embedded_rows[i]));
+    }
+  }
+
+  void normalize(const Rows& residual, const Norm& norm, Rows& normalized) override {
+    const RowNorm row_norm(kernels_, norm, residual.width);
+    const FloatRows in = input(residual, kFloat);
+    const FloatRows out = output(normalized, kNormalized, in.count, in.width);
+    for_rows("normalize", in, [&](int64_t row) { row_norm.apply(in.row(row), out.row(row)); });
+  }
+
+  void project(const Rows& in, const Matrix& matrix, Rows& out) override {
+    const auto& weights = static_cast<const CpuMatrix&>(matrix);
+    const FloatRows from = gemm_input(in, weights);
+    refuse_kind(out, kNormalized);
+    multiply("project", from, weights.products(output(out, out.kind, in.count, weights.rows()), false));
+  }
+
+  void project_gated(const Rows& in, const Matrix& matrix, Rows& out) override {
+    const auto& weights = static_cast<const CpuMatrix&>(matrix);
+    const FloatRows from = gemm_input(in, weights);
+    const Product product = weights.gated_product(output(out, kActivation, in.count, weights.rows() / 2));
+    multiply("project_gated", from, {&product, 1});
+  }
+
+  void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& residual, const Norm& norm,
+                             Rows& normalized) override {
+    const auto& weights = static_cast<const CpuMatrix&>(matrix);
+    const FloatRows from = gemm_input(in, weights);
+    multiply("project_add", from, weights.products(sum_rows(in, residual, weights.rows(), norm, normalized), true));
+    normalize(residual, norm, normalized);
+  }
+
+  void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) override {
+    const auto& weights = static_cast<const CpuGroupedMatrix&>(matrix);
+    if (weights.cols() > in.width) fail("a grouped product reads {} values of rows of {}", weights.cols(), in.width);
+    const FloatRows from = input(in, kActivation);
+    multiply("project_groups", from, weights.products(output(out, kActivation, in.count, weights.rows())));
+  }
+
+  // There are too few outputs to share panels among threads, so each is a dot product.
+  void project_floats(const Rows& in, const Vector& matrix, Rows& out) override {
+    const FloatRows from = input(in, kFloat);
+    const float* weights = CpuVector::values(&matrix, out.width * from.width, "an FP32 matrix");
+    const FloatRows to = output(out, kFloat, from.count, out.width);
+    const auto multiply_one = [&](int64_t item, int) {
+      const int64_t row = item / to.width;
+      const int64_t column = item % to.width;
+      to.row(row)[column] = kernels_.dot(weights + column * from.width, from.row(row), from.width);
+    };
+    profile_.time([&] { pool_.for_each(to.count * to.width, row_grain(from.width), multiply_one); },
+                  [&] { return row_cost("project_floats", {.count = from.count + to.width, .width = from.width}); });
+  }
+
+  void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override {
+    const auto& layer = static_cast<const CpuExperts&>(experts);
+    const FloatRows from = input(in, kNormalized, in.count, layer.hidden());
+    const FloatRows routing = input(routed_by, kNormalized, from.count, from.width);
+    const FloatRows to = output(branch, kFloat, from.count, from.width);
+    profile_.time([&] { mixer_.run(from, routing, layer, to, false); }, [&] { return mixer_.latest_cost(layer); });
+  }
+
+  void experts_add_normalize(const Rows& in, const Experts& experts, Rows& residual, const Norm& norm,
+                             Rows& normalized) override {
+    const auto& layer = static_cast<const CpuExperts&>(experts);
+    const FloatRows from = input(in, kNormalized, in.count, layer.hidden());
+    const FloatRows sums = sum_rows(in, residual, in.width, norm, normalized);
+    profile_.time([&] { mixer_.run(from, from, layer, sums, true); }, [&] { return mixer_.latest_cost(layer); });
+    normalize(residual, norm, normalized);
+  }
+
+  void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) override {
+    const auto& pages = static_cast<const CpuCache&>(cache);
+    const AttentionShape& shape = layer_shape(pages.shape().attention_layers, weights.layer);
+    const FloatRows from = sequence_rows(projected, shape.projected_width());
+    const FloatRows to = output(out, kActivation, from.count, shape.output_width());
+    profile_.time([&] { attention_.run(steps_.step(), from, weights, pages, to); },
+                  [&] { return attention_cost(steps_.step(), shape, pages.shape().kv_type); });
+  }
+
+  void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
+                     Cache& cache, Rows& out) override {
+    const auto& pages = static_cast<const CpuCache&>(cache);
+    const LatentShape& shape = layer_shape(pages.shape().latent_layers, weights.layer);
+    const LatentRows rows{.queries = sequence_rows(queries, shape.query_width()),
+                          .absorbed = sequence_rows(absorbed, shape.absorbed_width()),
+                          .keys = sequence_rows(keys, shape.key_width()),
+                          .out = output(out, kActivation, queries.count, shape.absorbed_width())};
+    profile_.time([&] { latent_attention_.run(steps_.step(), rows, weights, pages); },
+                  [&] { return latent_cost(steps_.step(), shape); });
+  }
+
+  void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override {
+    run_delta_rule(projected, nullptr, weights, cache, out);
+  }
+
+  void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache,
+                          Rows& out) override {
+    run_delta_rule(projected, &gates, weights, cache, out);
+  }
+
+  void join_draft_input(const Rows& embedded, const Norm& embedding_norm, const Rows& source, const Norm& source_norm,
+                        const Norm& hidden_norm, Rows& out) override {
+    const std::vector<int32_t>& source_rows = steps_.step().source_rows;
+    if (std::ssize(source_rows) != embedded.count) fail("a draft step needs one source row for each token");
+    for (const int32_t row : source_rows) check_row(row, source);
+    const FloatRows left = input(embedded, kFloat);
+    const FloatRows right = input(source, kFloat);
+    const RowNorm for_embedding(kernels_, embedding_norm, embedded.width);
+    const RowNorm for_source(kernels_, source_norm, source.width);
+    const RowNorm for_hidden(kernels_, hidden_norm, source.width);
+    const FloatRows joined = output(out, kActivation, embedded.count, embedded.width + source.width);
+    for_rows("join_draft_input", joined, [&](int64_t row) {
+      float* hidden = joined.row(row) + embedded.width;
+      for_embedding.apply(left.row(row), joined.row(row));
+      for_source.apply(right.row(source_rows[row]), hidden);
+      for_hidden.apply(hidden, hidden);
+    });
+  }
+
+  void keep_hidden(const Rows& residual, const Norm& norm) override {
+    validate_hidden_rows(steps_.step(), residual);
+    const std::vector<int32_t>& rows = steps_.step().hidden_rows;
+    if (rows.empty()) return;
+    const RowNorm row_norm(kernels_, norm, residual.width);
+    const FloatRows in = input(residual, kFloat);
+    std::vector<float>& hidden = steps_.result().hidden;
+    hidden.resize(rows.size() * in.width);
+    const FloatRows out{hidden.data(), std::ssize(rows), in.width, in.width};
+    for_rows("keep_hidden", out, [&](int64_t i) { row_norm.apply(in.row(rows[i]), out.row(i)); });
+  }
+
+  void select_outputs(const Rows& normalized, int first, int count, Rows& selected) override {
+    const std::span wanted = outputs_of(steps_.step(), first, count);
+    for (const StepOutput& one : wanted) check_row(one.row, normalized);
+    const FloatRows from = input(normalized, kNormalized);
+    const FloatRows to = output(selected, kNormalized, count, from.width);
+    for_rows("select_outputs", to, [&](int64_t row) { std::copy_n(from.row(wanted[row].row), to.width, to.row(row)); });
+  }
+
+  void sample(const Rows& logits, int first) override {
+    const FloatRows rows = input(logits, kFloat);
+    profile_.time([&] { sampler_.run(steps_.step(), rows, first, steps_.result()); },
+                  [&] { return row_cost("sample", rows); });
+  }
+
+  void scale(Rows& residual, float factor) override {
+    for_pieces("scale", input(residual, kFloat),
+               [&](float* values, int64_t count) { scale_values(factor, values, count); });
+  }
+
+  void soft_cap(Rows& logits, float cap) override {
+    if (!(cap > 0)) fail("values cannot be capped at {}", cap);
+    for_pieces("soft_cap", input(logits, kFloat),
+               [&](float* values, int64_t count) { kernels_.soft_cap(cap, values, count); });
+  }
+
+  void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) override {
+    const FloatRows sums = input(branch, kFloat);
+    const FloatRows added = input(other, kFloat, sums.count, sums.width);
+    const RowNorm for_branch(kernels_, norm, sums.width);
+    const RowNorm for_other(kernels_, other_norm, sums.width);
+    for_rows("merge_branches", sums, [&](int64_t row) {
+      for_branch.apply(sums.row(row), sums.row(row));
+      for_other.add(added.row(row), sums.row(row));
+    });
+  }
+
+  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& residual, float factor, const Norm& norm,
+                  Rows& normalized) override {
+    const FloatRows added = input(branch, kFloat);
+    const FloatRows sums = input(residual, kFloat, added.count, added.width);
+    const RowNorm for_branch(kernels_, branch_norm, sums.width);
+    const RowNorm for_residual(kernels_, norm, sums.width);
+    const FloatRows out = output(normalized, kNormalized, sums.count, sums.width);
+    for_rows("add_branch", sums, [&](int64_t row) {
+      for_branch.add(added.row(row), sums.row(row));
+      scale_values(factor, sums.row(row), sums.width);
+      for_residual.apply(sums.row(row), out.row(row));
+    });
+  }
+
+  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& residual, const Norm& norm,
+                      Rows& normalized) override {
+    const FloatRows all = input(streams, kFloat, streams.count, int64_t{kStreams} * residual.width);
+    const FloatRows mixings = weights != nullptr ? input(mixing, kFloat, all.count, kMixingWidth) : FloatRows();
+    const StreamGatherer gatherer(kernels_, weights, residual.width);
+    const RowNorm for_residual(kernels_, norm, residual.width);
+    check_room(normalized, kNormalized, all.count, residual.width);
+    const FloatRows sums = output(residual, kFloat, all.count, residual.width);
+    const FloatRows out = output(normalized, kNormalized, all.count, residual.width);
+    for_rows("gather_streams", all, [&](int64_t row) {
+      gatherer.apply(all.row(row), mixings.row(row), sums.row(row));
+      for_residual.apply(sums.row(row), out.row(row));
+    });
+  }
+
+  void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override {
+    const FloatRows added = input(branch, kFloat);
+    const FloatRows mixings = mixing != nullptr ? input(*mixing, kFloat, added.count, kMixingWidth) : FloatRows();
+    if (mixing != nullptr) input(streams, kFloat, added.count, kStreams * added.width);
+    const FloatRows all = output(streams, kFloat, added.count, kStreams * added.width);
+    for_rows("scatter_streams", all,
+             [&](int64_t row) { scatter_to_streams(added.row(row), mixings.row(row), added.width, all.row(row)); });
+  }
+
+ private:
+  template <class Body>
+  void for_rows(const char* name, const FloatRows& rows, const Body& body) {
+    profile_.time([&] { pool_.for_each(rows.count, row_grain(rows.width), [&](int64_t row, int) { body(row); }); },
+                  [&] { return row_cost(name, rows); });
+  }
+
+  // One row of logits is wide enough to share among threads.
+  template <class Body>
+  void for_pieces(const char* name, const FloatRows& rows, const Body& body) {
+    const int64_t pieces = ceil_div(rows.width, kPieceValues);
+    const auto run_piece = [&](int64_t item, int) {
+      const int64_t first = item % pieces * kPieceValues;
+      body(rows.row(item / pieces) + first, std::min(kPieceValues, rows.width - first));
+    };
+    profile_.time([&] { pool_.for_each(rows.count * pieces, row_grain(rows.width), run_piece); },
+                  [&] { return row_cost(name, rows); });
+  }
+
+  void run_delta_rule(const Rows& projected, const Rows* gates, const DeltaWeights& weights, Cache& cache, Rows& out) {
+    const auto& slots = static_cast<const CpuCache&>(cache);
+    const DeltaShape& shape = layer_shape(slots.shape().delta_layers, weights.layer);
+    if (shape.has_channel_decay() != (gates != nullptr)) {
+      fail("delta layer {} has a decay for each {}", weights.layer, gates != nullptr ? "head" : "channel");
+    }
+    const FloatRows from = sequence_rows(projected, shape.projected_width());
+    const FloatRows gate_rows =
+        gates != nullptr ? sequence_rows(*gates, int64_t{2} * shape.output_width()) : FloatRows();
+    const FloatRows to = output(out, kActivation, from.count, shape.output_width());
+    profile_.time([&] { delta_rule_.run(steps_.step(), from, gate_rows, weights, slots, to); },
+                  [&] { return delta_cost(steps_.step(), shape); });
+  }
+
+  void multiply(const char* name, const FloatRows& in, std::span<const Product> products) {
+    pool_.set_read_ahead(in.count <= kMemoryBoundTokens ? lookahead_.advance(products, pool_) : nullptr);
+    profile_.time([&] { multiplier_.run(in, products); }, [&] { return product_cost(name, products); });
+  }
+
+  // The residual that an operation adds to. It also checks the norm that follows, so that a refusal writes nothing.
+  static FloatRows sum_rows(const Rows& in, const Rows& residual, int64_t width, const Norm& norm,
+                            const Rows& normalized) {
+    require_distinct(in, normalized);
+    check_room(normalized, kNormalized, in.count, width);
+    CpuVector::values(norm.weight, width, "a norm's weight");
+    return input(residual, kFloat, in.count, width);
+  }
+
+  FloatRows sequence_rows(const Rows& rows, int64_t width) const {
+    const Step& step = steps_.step();
+    const size_t covered = step.sequences.empty() ? 0 : step.tokens.size();
+    if (static_cast<size_t>(rows.count) != covered) fail("{} rows cannot serve {} tokens", rows.count, covered);
+    return input(rows, kActivation, rows.count, width);
+  }
+
+  const Processor processor_;
+  const Kernels& kernels_ = processor_.kernels;
+  ThreadPool& pool_ = processor_.pool;
+  HostSteps& steps_;
+  Profile& profile_;
+  Lookahead& lookahead_;
+  Sampler sampler_{pool_};
+  Multiplier multiplier_{processor_};
+  TileRunner tile_runner_{processor_};
+  Attention attention_{processor_, tile_runner_};
+  LatentAttention latent_attention_{processor_, tile_runner_};
+  DeltaRule delta_rule_{processor_};
+  ExpertMixer mixer_{processor_, multiplier_};
+};
+
+}  // namespace
+
+std::unique_ptr<Operations> make_operations(Processor processor, HostSteps& steps, Profile& profile,
+                                            Lookahead& lookahead) {
+  return std::make_unique<CpuOperations>(processor, steps, profile, lookahead);
+}
+
+int64_t workspace_bytes(const CacheShape& shape, int step_rows, int threads) {
+  return Multiplier::scratch_bytes(step_rows, kWideInput) + Attention::scratch_bytes(shape, step_rows, threads) +
+         LatentAttention::scratch_bytes(shape, step_rows, threads) + DeltaRule::scratch_bytes(shape, step_rows);
+}
+
+}  // namespace lockstep::cpu

@@ -1,0 +1,108 @@
+#pragma once
+
+#include "backend/resources.h"
+
+namespace lockstep {
+
+// What a forward pass is made of. These comments are the definitions, and backend/reference has them as plain loops.
+//
+// Operations are batch-invariant: the bits of an output row depend on that row's inputs, and for attention on its own
+// sequence, and on nothing else in the step. An operation sets the `count` of the rows that it writes. Rows of the
+// wrong kind, width or number are an Error before anything is written.
+//
+// Unless a comment says otherwise, a parameter's name gives its kind of rows:
+//   kFloat       residual, branch, other, logits, streams, mixing, embedded, source
+//   kNormalized  normalized, selected, routed_by
+//   kActivation  all others
+class Operations {
+ public:
+  virtual ~Operations() = default;
+
+  // ---- Inputs ----
+
+  // residual[i] = table[step.tokens[i]], dequantised.
+  virtual void embed(const Matrix& table, Rows& residual) = 0;
+  // residual[step.embedded_rows[i]] = step.embeddings[i], bit for bit. The other rows stay. With no such rows it costs
+  // nothing, so a program calls it in every step.
+  virtual void place_embeddings(Rows& residual) = 0;
+  // A draft (MTP) head's input: out[i] = [embedding_norm(embedded[i]) | hidden_norm(source_norm(source[j]))], where
+  // j = step.source_rows[i].
+  virtual void join_draft_input(const Rows& embedded, const Norm& embedding_norm, const Rows& source,
+                                const Norm& source_norm, const Norm& hidden_norm, Rows& out) = 0;
+
+  // ---- GEMMs. In the first three, `in` is kActivation or kNormalized. ----
+
+  // out = in * matrix^T + bias. `out` is kActivation or kFloat.
+  virtual void project(const Rows& in, const Matrix& matrix, Rows& out) = 0;
+  // The first half of a SwiGLU or GeGLU MLP: out = gating(gate, up), where [gate | up] = in * matrix^T + bias.
+  virtual void project_gated(const Rows& in, const Matrix& matrix, Rows& out) = 0;
+  // residual += in * matrix^T + bias, then normalized = norm(residual). `in` and `normalized` are different rows.
+  virtual void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& residual, const Norm& norm,
+                                     Rows& normalized) = 0;
+  // A GEMM for each group of columns, as GroupShape defines it.
+  virtual void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) = 0;
+  // out = in * matrix^T, all in FP32: both rows are kFloat. The matrix is [out.width, in.width].
+  virtual void project_floats(const Rows& in, const Vector& matrix, Rows& out) = 0;
+
+  // ---- Token mixers. Each takes a row for every token of the step, and adds those tokens to the cache. ----
+
+  // GQA, in this order: the RMSNorms of queries, keys and values; RoPE at step.rope_positions; the cache write; causal
+  // attention over keys and values as the cache stores them; and the output gate.
+  virtual void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) = 0;
+  // MLA, in this order: the latent's RMSNorm; the cache write; the indexer's choice of tokens; and causal attention.
+  // A head's score is score_scale * (absorbed query . latent + the query's shared part . shared key). `absorbed` and
+  // `out` have a latent for each head.
+  virtual void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
+                             Cache& cache, Rows& out) = 0;
+  // Gated DeltaNet. q, k and v pass through the causal convolution and SiLU; q and k are scaled to length 1, and q then
+  // by head_size^-1/2. For each token and head, with the decay of DeltaShape and beta = sigmoid(b):
+  //   S = decay * S;  S += k (beta (v - S^T k))^T;  out = output_norm(S^T q) * silu(z)
+  virtual void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) = 0;
+  // KDA: the same with a decay for each key channel, and sigmoid(z) for silu(z). `gates` is [z | a].
+  virtual void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache,
+                                  Rows& out) = 0;
+
+  // ---- MoE. `in` is kNormalized. ----
+
+  // branch = the weighted outputs of the chosen experts, added best first, and then the shared expert's. The router
+  // reads `routed_by`, which may be `in`.
+  virtual void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) = 0;
+  // residual += the same sum routed by `in`, then normalized = norm(residual). `in` and `normalized` are different
+  // rows.
+  virtual void experts_add_normalize(const Rows& in, const Experts& experts, Rows& residual, const Norm& norm,
+                                     Rows& normalized) = 0;
+
+  // ---- The residual. A branch is a sublayer's output before it joins the residual. ----
+
+  // normalized = norm(residual)
+  virtual void normalize(const Rows& residual, const Norm& norm, Rows& normalized) = 0;
+  // residual *= factor
+  virtual void scale(Rows& residual, float factor) = 0;
+  // branch = norm(branch) + other_norm(other)
+  virtual void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) = 0;
+  // residual = (residual + branch_norm(branch)) * factor, then normalized = norm(residual).
+  virtual void add_branch(const Rows& branch, const Norm& branch_norm, Rows& residual, float factor, const Norm& norm,
+                          Rows& normalized) = 0;
+  // Hyper-connections, on the way into a sublayer. `mixing` comes as logits and leaves as [read | write | matrix], as
+  // MixingWeights defines. residual = the sum of read[i] * streams[i], then normalized = norm(residual). Without
+  // weights, `mixing` is not touched and the residual is the mean of the streams.
+  virtual void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& residual,
+                              const Norm& norm, Rows& normalized) = 0;
+  // On the way out: streams[j] = write[j] * branch + the sum of matrix[i][j] * streams[i]. Without a mixing, each
+  // becomes the branch.
+  virtual void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) = 0;
+
+  // ---- Outputs ----
+
+  // result.hidden[i] = norm(residual[step.hidden_rows[i]]), in FP32 throughout. With no such rows it costs nothing, so
+  // a program calls it in every step.
+  virtual void keep_hidden(const Rows& residual, const Norm& norm) = 0;
+  // selected[i] = normalized[step.outputs[first + i].row], for i below `count`.
+  virtual void select_outputs(const Rows& normalized, int first, int count, Rows& selected) = 0;
+  // logits = cap * tanh(logits / cap)
+  virtual void soft_cap(Rows& logits, float cap) = 0;
+  // Draws result.samples[first + i] from logits[i] as sampling/math.h defines, and keeps the logits if the step asks.
+  virtual void sample(const Rows& logits, int first) = 0;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,277 @@
+#include "backend/reference/operations.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "backend/common/validation.h"
+#include "backend/reference/layers.h"
+#include "backend/sampling/host_sampler.h"
+
+namespace lockstep::reference {
+namespace {
+
+using enum RowsKind;
+
+const MatrixSource& source_of(const Matrix& matrix) { return static_cast<const HostMatrix&>(matrix).source; }
+
+const Table& table_of(const Rows& rows, RowsKind kind) {
+  require_kind(rows, kind);
+  return static_cast<const HostRows&>(rows).table;
+}
+
+void check_room(const Table& table, const Rows& rows, RowsKind kind) {
+  require_kind(rows, kind);
+  if (table.width() != rows.width || table.rows() > rows.capacity) {
+    fail("{} rows of {} values do not fit {} rows of {}", table.rows(), table.width(), rows.capacity, rows.width);
+  }
+}
+
+void copy_row(const Table& from, int row, Floats to) {
+  if (row < 0 || row >= from.rows()) fail("a step names row {} of {}", row, from.rows());
+  std::copy_n(from.row(row).begin(), to.size(), to.begin());
+}
+
+Table gathered(const Table& from, std::span<const int32_t> rows) {
+  Table result(static_cast<int>(rows.size()), from.width());
+  for (int i = 0; i < result.rows(); ++i) copy_row(from, rows[i], result.row(i));
+  return result;
+}
+
+Table normalized_rows(Table rows, const Norm& norm) {
+  for (int i = 0; i < rows.rows(); ++i) rms_normalize(rows.row(i), norm);
+  return rows;
+}
+
+Table scaled(Table rows, float factor) {
+  for (float& value : rows.all()) value *= factor;
+  return rows;
+}
+
+Table added(Table sum, const Table& update) {
+  if (update.rows() != sum.rows() || update.width() != sum.width()) {
+    fail("cannot add {} rows of {} to {} rows of {}", update.rows(), update.width(), sum.rows(), sum.width());
+  }
+  add_scaled(sum.all(), 1, update.all());
+  return sum;
+}
+
+// How a sublayer ends. It writes both rows or neither.
+void store_and_normalize(Table sum, Rows& residual, const Norm& norm, Rows& normalized) {
+  check_room(sum, residual, kFloat);
+  store(normalized_rows(sum, norm), normalized, kNormalized);
+  store(std::move(sum), residual, kFloat);
+}
+
+class ReferenceOperations final : public Operations {
+ public:
+  ReferenceOperations(HostSteps& steps, int threads) : steps_(steps), threads_(threads) {}
+
+  void embed(const Matrix& table, Rows& residual) override {
+    const MatrixView& embeddings = source_of(table).parts.at(0);
+    Table result(static_cast<int>(steps_.tokens().size()), embeddings.cols);
+    for (int i = 0; i < result.rows(); ++i) {
+      const TokenId token = steps_.tokens()[i];
+      if (token >= embeddings.rows) fail("token {} is outside a vocabulary of {}", token, embeddings.rows);
+      dequantize_row(embeddings, token, result.row(i));
+    }
+    store(std::move(result), residual, kFloat);
+  }
+
+  void place_embeddings(Rows& residual) override {
+    validate_embeddings(step(), residual);
+    for (int i = 0; i < std::ssize(step().embedded_rows); ++i) {
+      std::ranges::copy(run(ConstFloats(step().embeddings), i, residual.width),
+                        static_cast<HostRows&>(residual).table.row(step().embedded_rows[i]).begin());
+    }
+  }
+
+  void join_draft_input(const Rows& embedded, const Norm& embedding_norm, const Rows& source, const Norm& source_norm,
+                        const Norm& hidden_norm, Rows& out) override {
+    if (std::ssize(step().source_rows) != embedded.count) fail("a draft step needs one source row for each token");
+    const Table left = normalized_rows(table_of(embedded, kFloat), embedding_norm);
+    const Table right = normalized_rows(
+        normalized_rows(gathered(table_of(source, kFloat), step().source_rows), source_norm), hidden_norm);
+    Table result(left.rows(), left.width() + right.width());
+    for (int i = 0; i < result.rows(); ++i) {
+      copy_row(left, i, result.row(i).first(left.width()));
+      copy_row(right, i, result.row(i).last(right.width()));
+    }
+    store(std::move(result), out, kActivation);
+  }
+
+  void project(const Rows& in, const Matrix& matrix, Rows& out) override {
+    refuse_kind(out, kNormalized);
+    store(gemm(in, matrix), out, out.kind);
+  }
+
+  void project_gated(const Rows& in, const Matrix& matrix, Rows& out) override {
+    const Table both = gemm(in, matrix);
+    Table result(both.rows(), both.width() / 2);
+    for (int i = 0; i < result.rows(); ++i) {
+      for (int j = 0; j < result.width(); ++j) {
+        result.row(i)[j] = gated(both.row(i)[j], both.row(i)[result.width() + j], source_of(matrix).gating);
+      }
+    }
+    store(std::move(result), out, kActivation);
+  }
+
+  void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& residual, const Norm& norm,
+                             Rows& normalized) override {
+    require_distinct(in, normalized);
+    store_and_normalize(added(table_of(residual, kFloat), gemm(in, matrix)), residual, norm, normalized);
+  }
+
+  void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) override {
+    const auto& groups = static_cast<const HostGroups&>(matrix);
+    store(multiply_groups(table_of(in, kActivation), groups.shape, groups.values), out, kActivation);
+  }
+
+  void project_floats(const Rows& in, const Vector& matrix, Rows& out) override {
+    const GroupShape shape{1, out.width, in.width};
+    validate_weights(shape, values_of(&matrix));
+    store(multiply_groups(table_of(in, kFloat), shape, values_of(&matrix)), out, kFloat);
+  }
+
+  void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) override {
+    store(reference::attend(token_rows(projected), weights, step(), cache_for(cache, out), threads_), out, kActivation);
+  }
+
+  void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
+                     Cache& cache, Rows& out) override {
+    store(reference::attend_latent(token_rows(queries), token_rows(absorbed), token_rows(keys), weights, step(),
+                                   cache_for(cache, out), threads_),
+          out, kActivation);
+  }
+
+  void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override {
+    store(reference::delta_rule(token_rows(projected), nullptr, weights, step(), cache_for(cache, out), threads_), out,
+          kActivation);
+  }
+
+  void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache,
+                          Rows& out) override {
+    store(reference::delta_rule(token_rows(projected), &token_rows(gates), weights, step(), cache_for(cache, out),
+                                threads_),
+          out, kActivation);
+  }
+
+  void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override {
+    store(moe(in, routed_by, experts), branch, kFloat);
+  }
+
+  void experts_add_normalize(const Rows& in, const Experts& experts, Rows& residual, const Norm& norm,
+                             Rows& normalized) override {
+    require_distinct(in, normalized);
+    store_and_normalize(added(table_of(residual, kFloat), moe(in, in, experts)), residual, norm, normalized);
+  }
+
+  void normalize(const Rows& residual, const Norm& norm, Rows& normalized) override {
+    store(normalized_rows(table_of(residual, kFloat), norm), normalized, kNormalized);
+  }
+
+  void scale(Rows& residual, float factor) override {
+    store(scaled(table_of(residual, kFloat), factor), residual, kFloat);
+  }
+
+  void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) override {
+    store(added(normalized_rows(table_of(branch, kFloat), norm), normalized_rows(table_of(other, kFloat), other_norm)),
+          branch, kFloat);
+  }
+
+  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& residual, float factor, const Norm& norm,
+                  Rows& normalized) override {
+    Table sum = added(table_of(residual, kFloat), normalized_rows(table_of(branch, kFloat), branch_norm));
+    store_and_normalize(scaled(std::move(sum), factor), residual, norm, normalized);
+  }
+
+  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& residual, const Norm& norm,
+                      Rows& normalized) override {
+    const Table& all = table_of(streams, kFloat);
+    if (weights == nullptr) return store_and_normalize(read_streams(all, nullptr), residual, norm, normalized);
+    Table mixings = mixing_from(table_of(mixing, kFloat), all, *weights);
+    store_and_normalize(read_streams(all, &mixings), residual, norm, normalized);
+    store(std::move(mixings), mixing, kFloat);
+  }
+
+  void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override {
+    const Table* mixings = mixing != nullptr ? &table_of(*mixing, kFloat) : nullptr;
+    store(write_streams(table_of(branch, kFloat), mixings, table_of(streams, kFloat)), streams, kFloat);
+  }
+
+  void keep_hidden(const Rows& residual, const Norm& norm) override {
+    const Table hidden = normalized_rows(gathered(table_of(residual, kFloat), step().hidden_rows), norm);
+    steps_.result().hidden.assign(hidden.all().begin(), hidden.all().end());
+  }
+
+  void select_outputs(const Rows& normalized, int first, int count, Rows& selected) override {
+    std::vector<int32_t> rows;
+    for (const StepOutput& output : outputs_of(step(), first, count)) rows.push_back(output.row);
+    store(gathered(table_of(normalized, kNormalized), rows), selected, kNormalized);
+  }
+
+  void soft_cap(Rows& logits, float cap) override {
+    Table capped = table_of(logits, kFloat);
+    for (float& value : capped.all()) value = cap * static_cast<float>(std::tanh(double{value} / cap));
+    store(std::move(capped), logits, kFloat);
+  }
+
+  void sample(const Rows& logits, int first) override {
+    const Table& table = table_of(logits, kFloat);
+    const std::span outputs = outputs_of(step(), first, table.rows());
+    StepResult& result = steps_.result();
+    for (int i = 0; i < table.rows(); ++i)
+      result.samples[first + i] = sampler_.sample(outputs[i], step(), table.row(i));
+    if (!step().keep_logits) return;
+    result.logits.resize(step().outputs.size() * table.width());
+    std::ranges::copy(table.all(), result.logits.begin() + int64_t{first} * table.width());
+  }
+
+ private:
+  const Step& step() const { return steps_.step(); }
+
+  const Table& token_rows(const Rows& rows) const {
+    const size_t tokens = step().tokens.size();
+    if (static_cast<size_t>(rows.count) != tokens) fail("{} rows cannot serve {} tokens", rows.count, tokens);
+    return table_of(rows, kActivation);
+  }
+
+  // A mixer writes the cache before its output, so the output's kind is checked first.
+  static HostCache& cache_for(Cache& cache, const Rows& out) {
+    require_kind(out, kActivation);
+    return static_cast<HostCache&>(cache);
+  }
+
+  Table gemm(const Rows& in, const Matrix& matrix) const {
+    refuse_kind(in, kFloat);
+    const MatrixSource& source = source_of(matrix);
+    Table result = multiply(table_of(in, in.kind), source.parts, threads_);
+    if (source.bias.empty()) return result;
+    for (int i = 0; i < result.rows(); ++i) add_scaled(result.row(i), 1, source.bias);
+    return result;
+  }
+
+  Table moe(const Rows& in, const Rows& routed_by, const Experts& experts) const {
+    if (routed_by.count != in.count) fail("{} rows cannot route {}", routed_by.count, in.count);
+    return reference::mix_experts(table_of(in, kNormalized), table_of(routed_by, kNormalized),
+                                  static_cast<const HostExperts&>(experts).source, threads_);
+  }
+
+  HostSteps& steps_;
+  int threads_;
+  HostSampler sampler_;
+};
+
+}  // namespace
+
+void store(Table table, Rows& rows, RowsKind kind) {
+  check_room(table, rows, kind);
+  rows.count = table.rows();
+  static_cast<HostRows&>(rows).table = std::move(table);
+}
+
+std::unique_ptr<Operations> make_operations(HostSteps& steps, int threads) {
+  return std::make_unique<ReferenceOperations>(steps, threads);
+}
+
+}  // namespace lockstep::reference

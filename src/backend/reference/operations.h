@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "backend/common/host_steps.h"
+#include "backend/reference/arithmetic.h"
+
+namespace lockstep::reference {
+
+struct HostMatrix final : Matrix {
+  MatrixSource source;
+};
+
+struct HostGroups final : GroupedMatrix {
+  GroupShape shape;
+  std::vector<float> values;
+};
+
+struct HostExperts final : Experts {
+  ExpertsSource source;
+};
+
+// Rows of every kind are FP32.
+struct HostRows final : Rows {
+  HostRows(RowsKind kind, int capacity, int width) : Rows(kind, capacity, width), table(0, width) {}
+  Table table;
+};
+
+// Fails, and leaves the rows as they are, unless they are of that kind and the table fits them.
+void store(Table table, Rows& rows, RowsKind kind);
+
+std::unique_ptr<Operations> make_operations(HostSteps& steps, int threads);
+
+}  // namespace lockstep::reference
