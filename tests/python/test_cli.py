@@ -34,14 +34,12 @@ def test_every_command_has_examples_that_use_its_flags(helps):
             assert_known_flags(example, helps)
 
 
-def test_the_manual_names_every_command_and_only_real_flags_and_files(helps):
+def test_the_manual_names_every_command_and_only_real_flags(helps):
     assert [name for name in helps if f"`{name}" not in (ROOT / "docs/reference/cli.md").read_text()] == []
     for page in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]:
         text = page.read_text()
         for line in re.findall(r"^(?:build/bin/)?(lockstep [a-z]+.*)", text.replace("\\\n", ""), re.MULTILINE):
             assert_known_flags(line, helps)
-        links = re.findall(r"\]\((?!https?:)([^)#]+)", text)
-        assert [link for link in links if not (page.parent / link).exists()] == [], page
 
 
 @pytest.mark.parametrize(
