@@ -6,7 +6,6 @@
 #include "formats/gguf.h"
 #include "fuzz.h"
 #include "text/bpe/readers.h"
-#include "text/detokenizer.h"
 #include "text/marked_text.h"
 
 namespace lockstep {
@@ -16,13 +15,13 @@ void fuzz(std::string_view input) {
                                 ? read_gguf_vocabulary(parse_gguf(input_bytes(input), "input", nullptr))
                                 : read_tokenizer_json(input));
   const std::vector<TokenId> tokens = tokenizer.encode(input);
-  Detokenizer detokenizer(tokenizer, false);
+  Utf8Stream stream;
   std::string streamed;
   for (const TokenId token : tokens) {
     require_property(token >= 0 && token < tokenizer.size(), "a token is in the vocabulary");
-    streamed += detokenizer.push(token);
+    streamed += stream.push(tokenizer.token_bytes(token));
   }
-  streamed += detokenizer.finish();
+  streamed += stream.finish();
   const std::string decoded = tokenizer.decode(tokens);
   require_property(is_valid_utf8(decoded), "decoded text is UTF-8");
   require_property(streamed == decoded || streamed == " " + decoded, "streamed text equals decoded text");

@@ -18,11 +18,6 @@ namespace fs = std::filesystem;
 // Version 1 spells "no limit" as a number near 2^63.
 constexpr int64_t kUnlimited = int64_t{1} << 62;
 
-bool lists(std::string_view commas, std::string_view word) {
-  const std::vector<std::string_view> words = split(commas, ',');
-  return std::find(words.begin(), words.end(), word) != words.end();
-}
-
 // mountinfo writes spaces and backslashes, which systemd's unit names have, as \040 and \134.
 std::string unescape_octal(std::string_view text) {
   std::string plain;
@@ -42,7 +37,7 @@ std::optional<fs::path> own_group(const fs::path& root, std::string_view control
   std::ifstream file(root / "proc/self/cgroup");
   for (std::string line; std::getline(file, line);) {
     const std::vector<std::string_view> fields = split(line, ':');
-    if (fields.size() < 3 || !lists(fields[1], controller)) continue;
+    if (fields.size() < 3 || !is_listed(controller, fields[1], ',')) continue;
     return line.substr(fields[0].size() + fields[1].size() + 2);
   }
   return std::nullopt;
@@ -57,7 +52,7 @@ std::vector<fs::path> group_folders(const fs::path& root, std::string_view contr
     const std::vector<std::string_view> fields = split(line, ' ');
     if (fields.size() < 10) continue;
     const std::string_view type = fields[fields.size() - 3];
-    if (type != "cgroup2" && !(type == "cgroup" && lists(fields.back(), controller))) continue;
+    if (type != "cgroup2" && !(type == "cgroup" && is_listed(controller, fields.back(), ','))) continue;
     const std::optional<fs::path> group = own_group(root, type == "cgroup2" ? "" : controller);
     if (!group) continue;
     const fs::path below = group->lexically_relative(unescape_octal(fields[3]));

@@ -11,8 +11,9 @@
 #include <cstdio>
 #include <system_error>
 
+#include <algorithm>
 #include "base/error.h"
-#include "base/integers.h"
+#include "base/strings.h"
 #include "base/text_encoding.h"
 
 namespace lockstep {
@@ -111,15 +112,6 @@ MappedFile::~MappedFile() {
   if (data_ != nullptr) munmap(data_, size_);
 }
 
-void MappedFile::release(std::span<const uint8_t> part) const {
-  if (part.data() < data_ || part.data() + part.size() > data_ + size_) return;
-  const size_t page = sysconf(_SC_PAGESIZE);
-  const size_t offset = part.data() - data_;
-  const size_t first = round_up(offset, page);
-  const size_t end = (offset + part.size()) / page * page;
-  if (first < end) madvise(data_ + first, end - first, MADV_DONTNEED);
-}
-
 AtomicFileWriter::AtomicFileWriter(fs::path path)
     : path_(std::move(path)), partial_path_(partial_path_for(path_)), file_(partial_path_, O_WRONLY | O_TMPFILE) {
   if (struct stat status = {}; stat(path_.c_str(), &status) == 0) fchmod(file_.descriptor(), status.st_mode & 0777);
@@ -180,12 +172,7 @@ void refuse_lfs_pointer(const fs::path& path, std::string_view content) {
 
 bool stays_inside_folder(std::string_view name) {
   if (name.find_first_of(std::string_view("\\\0", 2)) != std::string_view::npos) return false;
-  while (true) {
-    const std::string_view part = name.substr(0, name.find('/'));
-    if (part.empty() || part == "." || part == "..") return false;
-    if (part.size() == name.size()) return true;
-    name.remove_prefix(part.size() + 1);
-  }
+  return std::ranges::none_of(split(name, '/'), [](auto part) { return part.empty() || part == "." || part == ".."; });
 }
 
 void write_stdout(std::string_view text) {

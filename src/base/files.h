@@ -44,9 +44,6 @@ class MappedFile {
   std::span<const uint8_t> bytes() const { return {data_, size_}; }
   std::string_view text() const { return {reinterpret_cast<const char*>(data_), size_}; }
 
-  // Takes `part` out of resident memory, as after repacking it. It stays readable.
-  void release(std::span<const uint8_t> part) const;
-
  private:
   std::filesystem::path path_;
   uint8_t* data_ = nullptr;

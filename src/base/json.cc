@@ -96,6 +96,14 @@ class TreeBuilder {
   Json root_;
 };
 
+Json parse_or_null(std::string_view text) {
+  try {
+    return parse_json(text, "");
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
 }  // namespace
 
 Json parse_json(std::string_view text, std::string_view source, int max_nesting) {
@@ -110,6 +118,25 @@ Json read_json_file(const std::filesystem::path& path) {
   const std::string text = read_text_file(path);
   refuse_lfs_pointer(path, text);
   return parse_json(text, path.string());
+}
+
+const Json& json_member(const Json& object, std::string_view key) {
+  static const Json kAbsent;
+  if (!object.is_object()) return kAbsent;
+  for (const auto& [name, value] : object.get_ref<const Json::object_t&>()) {
+    if (name == key) return value;
+  }
+  return kAbsent;
+}
+
+std::optional<std::string> compact_json_object(std::string_view text) {
+  const Json value = parse_or_null(text);
+  return value.is_object() ? std::optional(dump_json(value)) : std::nullopt;
+}
+
+std::optional<std::string> string_member(std::string_view text, std::string_view name) {
+  const Json member = json_member(parse_or_null(text), name);
+  return member.is_string() ? std::optional(member.get<std::string>()) : std::nullopt;
 }
 
 std::string dump_json(const Json& value, int indent) {

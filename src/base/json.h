@@ -3,6 +3,7 @@
 // Files that look inside a Json also include <nlohmann/json.hpp>, which is slow to compile.
 #include <filesystem>
 #include <nlohmann/json_fwd.hpp>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -19,6 +20,13 @@ inline constexpr int kMaxJsonNesting = 128;
 Json parse_json(std::string_view text, std::string_view source, int max_nesting = kMaxJsonNesting);
 
 Json read_json_file(const std::filesystem::path& path);
+
+// Null if `object` is no object or lacks the key. For JSON of any shape, such as a schema; Field checks types.
+const Json& json_member(const Json& object, std::string_view key);
+
+// These two give nothing unless `text` is a JSON object, and the second unless that member is a string.
+std::optional<std::string> compact_json_object(std::string_view text);
+std::optional<std::string> string_member(std::string_view text, std::string_view name);
 
 // Never throws: bytes that are not UTF-8 become U+FFFD. A negative indent gives one line.
 std::string dump_json(const Json& value, int indent = -1);

@@ -34,18 +34,17 @@ void log_line(LogLevel level, std::string_view message) {
 
 std::string escape_controls(std::string_view text) {
   std::string escaped;
-  while (!text.empty()) {
-    const auto [code_point, size, status] = decode_utf8(text);
-    const std::string_view bytes = text.substr(0, size);
-    const bool is_control = code_point < 0x20 || (code_point >= 0x7F && code_point < 0xA0);
-    if (code_point == '\n') {
+  for (size_t end = 0; end < text.size();) {
+    const size_t begin = end;
+    const char32_t c = next_code_point(text, end);
+    const std::string_view bytes = text.substr(begin, end - begin);
+    if (c == '\n') {
       escaped += "\\n";
-    } else if (is_control || status != Utf8Character::Status::kValid) {
+    } else if (c < 0x20 || (c >= 0x7F && c < 0xA0) || !is_valid_utf8(bytes)) {
       for (const char byte : bytes) escaped += fmt::format("\\x{:02x}", static_cast<uint8_t>(byte));
     } else {
       escaped += bytes;
     }
-    text.remove_prefix(size);
   }
   return escaped;
 }

@@ -1,6 +1,8 @@
 #include "base/strings.h"
 
+#include <fmt/format.h>
 #include <algorithm>
+#include <charconv>
 
 namespace lockstep {
 namespace {
@@ -49,10 +51,28 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   }
 }
 
+bool is_listed(std::string_view word, std::string_view words, char separator) {
+  return std::ranges::count(split(words, separator), word) > 0;
+}
+
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
+  std::string out;
+  for (size_t found = text.find(from); found != std::string_view::npos; found = text.find(from)) {
+    out.append(text, 0, found).append(to);
+    text.remove_prefix(found + from.size());
+  }
+  return out.append(text);
+}
+
+std::optional<int> whole_number(std::string_view text) {
+  int number = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error != std::errc() || end != text.data() + text.size() || number < 0) return std::nullopt;
+  return number;
+}
+
 std::string join(std::span<const std::string> parts, std::string_view separator) {
-  std::string joined;
-  for (size_t i = 0; i < parts.size(); ++i) joined.append(i == 0 ? "" : separator).append(parts[i]);
-  return joined;
+  return fmt::to_string(fmt::join(parts, separator));
 }
 
 std::string did_you_mean(std::string_view typed, std::span<const std::string> known) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -13,6 +14,14 @@ std::string_view trim(std::string_view text);
 
 // Keeps empty parts.
 std::vector<std::string_view> split(std::string_view text, char separator);
+
+// Whether `word` is among `words`.
+bool is_listed(std::string_view word, std::string_view words, char separator = ' ');
+
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
+
+// The number, if `text` is decimal digits and nothing else.
+std::optional<int> whole_number(std::string_view text);
 
 std::string join(std::span<const std::string> parts, std::string_view separator);
 

@@ -1,9 +1,10 @@
 #include "base/text_encoding.h"
 
-#include <algorithm>
-#include <array>
-#include <optional>
+#include <iconv.h>
 
+#include <algorithm>
+
+#include <cstdint>
 #include "base/error.h"
 #include "base/utf8.h"
 
@@ -12,70 +13,38 @@ namespace {
 
 using namespace std::string_view_literals;
 
-struct WideEncoding {
-  std::string_view mark;
-  size_t unit_bytes;
-  bool big_endian;
-};
-
-// UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-constexpr std::array<WideEncoding, 4> kMarkedEncodings = {{
-    {"\xFF\xFE\0\0"sv, 4, false},
-    {"\0\0\xFE\xFF"sv, 4, true},
-    {"\xFF\xFE"sv, 2, false},
-    {"\xFE\xFF"sv, 2, true},
-}};
-
-std::optional<WideEncoding> detect_wide_encoding(std::string_view bytes) {
-  for (const WideEncoding& encoding : kMarkedEncodings) {
-    if (bytes.starts_with(encoding.mark)) return encoding;
-  }
-  if (bytes.size() < 4 || bytes.size() % 2 != 0) return std::nullopt;
-  const size_t units = std::min<size_t>(bytes.size() / 2, 512);
-  std::array<size_t, 2> zeros = {};
-  for (size_t i = 0; i < 2 * units; ++i) zeros[i % 2] += bytes[i] == '\0' ? 1 : 0;
-  const auto [fewer, more] = std::minmax(zeros[0], zeros[1]);
-  if (2 * more <= units || 8 * fewer > more) return std::nullopt;
-  return WideEncoding{""sv, 2, zeros[0] > zeros[1]};
-}
-
 size_t line_after(std::string_view text) { return std::count(text.begin(), text.end(), '\n') + 1; }
 
-std::string to_utf8(std::string_view bytes, const WideEncoding& encoding, std::string_view source) {
-  std::string text;
-  const auto refuse = [&] {
-    fail("{}: line {} is not valid UTF-{}", source, line_after(text), 8 * encoding.unit_bytes);
-  };
-  const auto next_unit = [&] {
-    if (bytes.size() < encoding.unit_bytes) refuse();
-    char32_t unit = 0;
-    for (size_t i = 0; i < encoding.unit_bytes; ++i) {
-      unit = unit << 8 | static_cast<uint8_t>(bytes[encoding.big_endian ? i : encoding.unit_bytes - 1 - i]);
-    }
-    bytes.remove_prefix(encoding.unit_bytes);
-    return unit;
-  };
-  bytes.remove_prefix(encoding.mark.size());
-  while (!bytes.empty()) {
-    char32_t code_point = next_unit();
-    if (encoding.unit_bytes == 2 && (code_point & 0xFC00) == 0xD800) {
-      const char32_t low = next_unit();
-      if ((low & 0xFC00) != 0xDC00) refuse();
-      code_point = 0x10000 + ((code_point & 0x3FF) << 10 | (low & 0x3FF));
-    }
-    if (!is_unicode_scalar(code_point)) refuse();
-    append_utf8(text, code_point);
-  }
+// iconv takes the byte order from the mark, and drops the mark.
+std::string to_utf8(std::string& bytes, const char* encoding, std::string_view source) {
+  std::string text(bytes.size() * 3 / 2, '\0');
+  iconv_t converter = iconv_open("UTF-8", encoding);
+  if (reinterpret_cast<intptr_t>(converter) == -1) fail("{}: this system's iconv cannot read {}", source, encoding);
+  char* from = bytes.data();
+  char* to = text.data();
+  size_t unread = bytes.size();
+  size_t room = text.size();
+  iconv(converter, &from, &unread, &to, &room);
+  iconv_close(converter);
+  text.resize(text.size() - room);
+  if (unread > 0) fail("{}: line {} is not valid {}", source, line_after(text), encoding);
   return text;
 }
 
 }  // namespace
 
 std::string decode_text(std::string bytes, std::string_view source) {
-  if (const auto encoding = detect_wide_encoding(bytes)) return to_utf8(bytes, *encoding, source);
+  // UTF-32 comes first, since its little-endian mark starts with UTF-16's.
+  if (bytes.starts_with("\xFF\xFE\0\0"sv) || bytes.starts_with("\0\0\xFE\xFF"sv))
+    return to_utf8(bytes, "UTF-32", source);
+  if (bytes.starts_with("\xFF\xFE") || bytes.starts_with("\xFE\xFF")) return to_utf8(bytes, "UTF-16", source);
+  // Without its mark, UTF-16 is often valid UTF-8 and would be misread in silence. A stray NUL still passes.
+  const std::string_view start = std::string_view(bytes).substr(0, 1024);
+  if (std::ranges::count(start, '\0') > 1 + std::ssize(start) / 32) {
+    fail("{} is full of NUL bytes, like UTF-16 without a byte-order mark; save it as UTF-8, or with the mark", source);
+  }
   if (bytes.starts_with("\xEF\xBB\xBF")) bytes.erase(0, 3);
-  const size_t valid = valid_utf8_prefix(bytes);
-  if (valid < bytes.size()) {
+  if (const size_t valid = valid_utf8_prefix(bytes); valid < bytes.size()) {
     fail("{}: line {} is not UTF-8 text (byte 0x{:02X}); save the file as UTF-8", source,
          line_after(std::string_view(bytes).substr(0, valid)), static_cast<uint8_t>(bytes[valid]));
   }

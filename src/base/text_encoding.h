@@ -5,8 +5,8 @@
 
 namespace lockstep {
 
-// Returns valid UTF-8 without a byte-order mark. UTF-16 and UTF-32 are recognised by their mark, and UTF-16 also by
-// its zero bytes. Any other encoding is an Error that names `source` and the line: guessing would change the text.
+// Returns valid UTF-8 without a byte-order mark. UTF-16 and UTF-32 are recognised by their mark alone. Any other
+// encoding is an Error that names `source`: guessing would change the text.
 std::string decode_text(std::string bytes, std::string_view source);
 
 // Turns CRLF and CR into LF.

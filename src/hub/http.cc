@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
-#include <charconv>
 #include <memory>
 
 #include "base/log.h"
@@ -72,13 +71,6 @@ bool may_pass(CURLcode code) {
                                  CURLE_HTTP2,
                                  CURLE_HTTP2_STREAM};
   return std::find(kCodes.begin(), kCodes.end(), code) != kCodes.end();
-}
-
-std::optional<int> whole_number(std::string_view text) {
-  int number = 0;
-  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), number);
-  if (error != std::errc() || end != text.data() + text.size() || number < 0) return std::nullopt;
-  return number;
 }
 
 // The hub sends `RateLimit: "api";r=REMAINING;t=SECONDS` with every answer; it is the cause only if nothing remains.

@@ -6,9 +6,9 @@
 #include <utility>
 #include <vector>
 
+#include "base/field.h"
 #include "base/json.h"
 #include "base/strings.h"
-#include "protocols/field.h"
 
 namespace lockstep {
 namespace {

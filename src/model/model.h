@@ -12,7 +12,7 @@
 
 namespace lockstep {
 
-class Config;
+class Field;
 class ModelWeights;
 class WeightSource;
 
@@ -40,7 +40,7 @@ struct Model {
   std::string format;  // for people, such as "GGUF, mostly Q4_K"
   ModelDescription description;
   GenerationDefaults generation;
-  std::shared_ptr<const Config> config;  // for a GGUF file, its metadata under the keys of a config.json
+  std::shared_ptr<const Field> config;   // for a GGUF file, its metadata under the keys of a config.json
   std::shared_ptr<WeightSource> source;  // owns the memory that `weights` points into
   std::shared_ptr<const ModelWeights> weights;
 

@@ -23,21 +23,21 @@ double blended_divisor(double slowed_share, double factor) {
 }
 
 // As in transformers, a value at the top of the config wins.
-int original_context(const Config& config, const Config& settings) {
+int original_context(const Field& config, const Field& settings) {
   constexpr std::string_view kKey = "original_max_position_embeddings";
-  return config.count(kKey, INT_MAX, settings.count(kKey, INT_MAX, config.integer("max_position_embeddings", 0)));
+  return config[kKey].count(INT_MAX, settings[kKey].count(INT_MAX, config["max_position_embeddings"].integer_or(0)));
 }
 
-std::vector<float> llama3_divisors(const Config& config, const Config& settings, float base, int rotary_size) {
-  const double slow = settings.positive("low_freq_factor");
-  const double fast = settings.positive("high_freq_factor");
-  if (fast <= slow) settings.refuse("\"high_freq_factor\" must exceed \"low_freq_factor\"");
+std::vector<float> llama3_divisors(const Field& config, const Field& settings, float base, int rotary_size) {
+  const double slow = settings["low_freq_factor"].positive();
+  const double fast = settings["high_freq_factor"].positive();
+  if (fast <= slow) settings["high_freq_factor"].refuse("must exceed \"low_freq_factor\"");
   const int context = original_context(config, settings);
   std::vector<float> divisors;
   for (int pair = 0; pair < rotary_size / 2; ++pair) {
     const double turns = context * double{plain_frequency(base, pair, rotary_size)} / kTurn;
     divisors.push_back(
-        static_cast<float>(blended_divisor((fast - turns) / (fast - slow), settings.positive("factor"))));
+        static_cast<float>(blended_divisor((fast - turns) / (fast - slow), settings["factor"].positive())));
   }
   return divisors;
 }
@@ -51,42 +51,41 @@ double yarn_divisor(const YarnScaling& yarn, float base, int pair, int rotary_si
   return blended_divisor((pair - first) / std::max(last - first, 1e-3), yarn.factor);
 }
 
-YarnScaling describe_yarn(const Config& config, const Config& settings) {
-  if (settings.has("mscale_all_dim") || !settings.flag("truncate", true)) {
+YarnScaling describe_yarn(const Field& config, const Field& settings) {
+  if (settings.has("mscale_all_dim") || !settings["truncate"].boolean_or(true)) {
     config.refuse("YaRN with \"mscale_all_dim\" or without \"truncate\" is not supported");
   }
-  settings.expect("extrapolation_factor", "1");
+  settings["extrapolation_factor"].expect("1");
   // transformers reads "attention_factor", never "attn_factor", and "mscale" only beside "mscale_all_dim".
   settings.ignore({"attn_factor", "mscale", "finetuned"});
-  return {.factor = static_cast<float>(settings.positive("factor")),
+  return {.factor = static_cast<float>(settings["factor"].positive()),
           .original_context = original_context(config, settings),
-          .slow_turns = static_cast<float>(settings.positive("beta_slow", 1)),
-          .fast_turns = static_cast<float>(settings.positive("beta_fast", 32))};
+          .slow_turns = static_cast<float>(settings["beta_slow"].positive(1)),
+          .fast_turns = static_cast<float>(settings["beta_fast"].positive(32))};
 }
 
 }  // namespace
 
 float default_yarn_scale(float factor) { return static_cast<float>(1 + 0.1 * std::log(std::max(double{factor}, 1.0))); }
 
-RopeDescription describe_rope(const Config& config, double rotary_share, AttentionShape& shape) {
-  const Config parameters = config.child("rope_parameters");
-  const Config scaling = config.child("rope_scaling");
-  if (scaling.keys().empty()) return describe_rope(config, parameters, rotary_share, shape);
+RopeDescription describe_rope(const Field& config, double rotary_share, AttentionShape& shape) {
+  const Field parameters = config["rope_parameters"];
+  const Field scaling = config["rope_scaling"];
+  if (scaling.members().empty()) return describe_rope(config, parameters, rotary_share, shape);
   parameters.ignore({"*"});  // replaced, as in transformers
   return describe_rope(config, scaling, rotary_share, shape);
 }
 
-RopeDescription describe_rope(const Config& config, const Config& settings, double rotary_share,
-                              AttentionShape& shape) {
+RopeDescription describe_rope(const Field& config, const Field& settings, double rotary_share, AttentionShape& shape) {
   // For text, the positions along M-RoPE's three axes are equal. The original context alone scales nothing.
   settings.ignore({"mrope_section", "mrope_interleaved", "original_max_position_embeddings"});
   config.ignore({"original_max_position_embeddings"});
   // Old files keep these at the top, and users add rope_scaling beside a new file's rope_parameters.
   const auto setting = [&](std::string_view key, double fallback) {
-    return settings.positive(key, config.child("rope_parameters").positive(key, config.positive(key, fallback)));
+    return settings[key].positive(config["rope_parameters"][key].positive(config[key].positive(fallback)));
   };
   const double share = setting("partial_rotary_factor", rotary_share);
-  const std::string type = settings.text("rope_type", settings.text("type", "default"));
+  const std::string type = settings["rope_type"].string_or(settings["type"].string_or("default"));
   const int turned = static_cast<int>(shape.head_size * std::min(share, 2.0) + 1e-6);
   shape.rotary_size = type == "proportional" ? shape.head_size : turned;
   if (shape.rotary_size < 2 || shape.rotary_size > shape.head_size || shape.rotary_size % 2 != 0) {
@@ -97,19 +96,19 @@ RopeDescription describe_rope(const Config& config, const Config& settings, doub
 
   if (type == "proportional") {
     // The whole head is paired, but only its fastest pairs turn.
-    rope.linear_factor = static_cast<float>(settings.positive("factor", 1));
+    rope.linear_factor = static_cast<float>(settings["factor"].positive(1));
     rope.divisors.assign(turned / 2, 1);
     rope.divisors.resize(shape.rotary_size / 2, kUnturned);
   } else if (type == "linear") {
-    rope.linear_factor = static_cast<float>(settings.positive("factor"));
+    rope.linear_factor = static_cast<float>(settings["factor"].positive());
   } else if (type == "llama3") {
     rope.divisors = llama3_divisors(config, settings, rope.base, shape.rotary_size);
   } else if (type == "yarn") {
     rope.yarn = describe_yarn(config, settings);
     shape.rotary_scale =
-        static_cast<float>(settings.positive("attention_factor", default_yarn_scale(rope.yarn->factor)));
+        static_cast<float>(settings["attention_factor"].positive(default_yarn_scale(rope.yarn->factor)));
   } else if (type == "default") {
-    settings.expect("factor", "1");
+    settings["factor"].expect("1");
   } else {
     config.refuse("the RoPE type \"{}\" is not supported; default, linear, llama3, yarn and proportional are", type);
   }

@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+#include "base/field.h"
 #include "engine/request.h"
 #include "protocols/json_writer.h"
 
@@ -45,6 +46,8 @@ ApiError current_api_error(Dialect dialect) {
     return overflow_error(overflow, dialect);
   } catch (const EngineBusy& error) {
     return {429, error.what(), "queue_full"};
+  } catch (const InvalidField& error) {
+    return {400, error.what(), "", error.field};
   } catch (const UsageError& error) {
     return {400, error.what()};
   } catch (const std::exception& error) {

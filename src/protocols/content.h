@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <string>
 
-#include "protocols/field.h"
+#include "base/field.h"
 
 // The content parts of all three chat APIs, as the text that the model reads.
 namespace lockstep {

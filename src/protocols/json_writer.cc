@@ -11,9 +11,8 @@ namespace lockstep {
 namespace {
 
 void append_escaped(std::string& out, std::string_view text) {
-  while (!text.empty()) {
-    const Utf8Character character = decode_utf8(text);
-    const char32_t code = character.code_point;
+  for (size_t position = 0; position < text.size();) {
+    const char32_t code = next_code_point(text, position);
     if (code == '"' || code == '\\') {
       out.append({'\\', static_cast<char>(code)});
     } else if (code == '\n') {
@@ -24,7 +23,6 @@ void append_escaped(std::string& out, std::string_view text) {
     } else {
       append_utf8(out, code);
     }
-    text.remove_prefix(character.size);
   }
 }
 

@@ -4,9 +4,9 @@
 #include <string_view>
 #include <variant>
 
+#include "base/field.h"
 #include "generate/served_model.h"
 #include "generate/task.h"
-#include "protocols/field.h"
 #include "protocols/stamp.h"
 
 namespace lockstep {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "protocols/field.h"
+#include "base/field.h"
 
 namespace lockstep {
 

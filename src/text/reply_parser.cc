@@ -5,10 +5,10 @@
 #include <utility>
 
 #include "base/strings.h"
+#include "base/utf8.h"
 #include "text/reply/call_reader.h"
 #include "text/reply/stop_filter.h"
 #include "text/tokenizer.h"
-#include "text/utf8.h"
 
 namespace lockstep {
 

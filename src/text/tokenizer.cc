@@ -5,6 +5,8 @@
 #include <map>
 
 #include "base/error.h"
+#include "base/strings.h"
+#include "base/utf8.h"
 #include "formats/gguf.h"
 #include "text/bpe/added_token_finder.h"
 #include "text/bpe/bpe_model.h"
@@ -14,8 +16,6 @@
 #include "text/bpe/word_splitter.h"
 #include "text/length_check.h"
 #include "text/marked_text.h"
-#include "text/unicode.h"
-#include "text/utf8.h"
 
 namespace lockstep {
 namespace {

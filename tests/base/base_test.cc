@@ -1,4 +1,5 @@
 #include <fcntl.h>
+#include <gmock/gmock.h>
 #include <gtest/gtest.h>
 #include <unistd.h>
 
@@ -46,7 +47,7 @@ TEST_F(Files, EveryEncodingAndLineEndReadsLikeACleanFile) {
            "\xEF\xBB\xBF"s + "ab\r\n🦊",
            "\xFF\xFE"s + "a\0b\0\r\0\n\0\x3E\xD8\x8A\xDD"s,
            "\xFE\xFF\0a\0b\0\n\xD8\x3E\xDD\x8A"s,
-           "a\0b\0\n\0\x3E\xD8\x8A\xDD"s,
+           "\0\0\xFE\xFF\0\0\0a\0\0\0b\0\0\0\n\0\x01\xF9\x8A"s,
            "\xFF\xFE\0\0a\0\0\0b\0\0\0\n\0\0\0\x8A\xF9\x01\0"s,
        }) {
     write_file(path_, saved);
@@ -69,7 +70,6 @@ TEST_F(Files, SmallAndLargeWritesKeepTheirOrderAndMapBack) {
   for (const std::string& piece : {"a"s, large, "b"s}) writer.write(piece);
   writer.commit();
   const MappedFile mapped(path_);
-  mapped.release(mapped.bytes());
   EXPECT_EQ(mapped.text(), "a" + large + "b");
 }
 
@@ -93,21 +93,40 @@ TEST(TextEncoding, OtherEncodingsAreRefusedWithTheirLine) {
   EXPECT_EQ(error_of([] { decode_text("\xFF\xFE\x3E\xD8", "f"); }), "f: line 1 is not valid UTF-16");
 }
 
+TEST(TextEncoding, WideTextWithoutItsMarkIsRefusedAndAStrayNulIsNot) {
+  for (const std::string& saved : {"a\0b\0"s, "\0a\0b"s, "a\0\0\0"s, "\x1F\x04\x40\x04 \0\x38\x04\n\0"s}) {
+    EXPECT_THAT(error_of([&] { decode_text(saved, "f"); }), testing::HasSubstr("without a byte-order mark"));
+  }
+  EXPECT_EQ(decode_text("a\0b"s, "f"), "a\0b"s);
+}
+
+TEST(TextEncoding, TextThatGrowsMostIsConvertedWhole) {
+  EXPECT_EQ(decode_text("\xFF\xFE" + std::string(6000, '\x4E'), "f").size(), 9000U);
+  EXPECT_EQ(decode_text("\xFF\xFE", "f"), "");
+}
+
 TEST(Utf8, EveryScalarRoundTrips) {
-  for (char32_t code_point = 0; code_point <= 0x10FFFF; ++code_point) {
+  for (char32_t c = 0; c <= 0x110000; ++c) {
     std::string text;
-    append_utf8(text, code_point);
-    const Utf8Character character = decode_utf8(text);
-    if (character.size != text.size()) FAIL() << uint32_t{code_point};
-    ASSERT_EQ(character.code_point, is_unicode_scalar(code_point) ? code_point : kReplacementCharacter);
+    append_utf8(text, c);
+    const bool is_scalar = c < 0xD800 || (c > 0xDFFF && c < 0x110000);
+    size_t position = 0;
+    if (next_code_point(text, position) != (is_scalar ? c : 0xFFFD) || position != text.size()) FAIL() << uint32_t{c};
   }
 }
 
 TEST(Utf8, RepairsAsPythonDoes) {
   EXPECT_EQ(repair_utf8("a\xF0\x9F\xA6z\xC0\x80\xED\xA0\x80"), "a\uFFFDz\uFFFD\uFFFD\uFFFD\uFFFD\uFFFD");
-  EXPECT_EQ(incomplete_utf8_suffix("a\xF0\x9F\xA6"), 3U);
-  EXPECT_EQ(incomplete_utf8_suffix("a🦊"), 0U);
-  EXPECT_EQ(incomplete_utf8_suffix("a\xED\xA0"), 0U);
+  EXPECT_EQ(repair_utf8("\xE0\xA0.\xE0\x9F.\xF4\x8F.\xF4\x90"), "\uFFFD.\uFFFD\uFFFD.\uFFFD.\uFFFD\uFFFD");
+}
+
+TEST(Utf8, AStreamHoldsBackOnlyWhatMayStillBecomeACharacter) {
+  Utf8Stream stream;
+  EXPECT_EQ(stream.push("a\xF0\x9F\xA6"), "a");
+  EXPECT_EQ(stream.push("\x8A"), "🦊");
+  EXPECT_EQ(stream.push("\xED\xA0"), "\uFFFD\uFFFD");
+  EXPECT_EQ(stream.push("\xE2\x82"), "");
+  EXPECT_EQ(stream.finish(), "\uFFFD");
 }
 
 TEST(JsonText, KeepsKeyOrderAndTheLastOfARepeatedKey) {

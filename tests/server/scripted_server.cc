@@ -4,9 +4,9 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "base/field.h"
 #include "base/files.h"
 #include "batch/batch_runner.h"
-#include "protocols/field.h"
 #include "server/lifetime.h"
 #include "server/scripted_model.h"
 #include "session/session.h"

@@ -2,7 +2,7 @@
 
 #include <ctime>
 
-#include "text/detokenizer.h"
+#include "base/utf8.h"
 #include "text/fixtures.h"
 
 namespace lockstep {
@@ -256,9 +256,9 @@ TEST(StreamedText, OnlyTheSpaceThatBeginsATextIsDropped) {
 TEST(StreamedText, S2CharactersSplitOverTokensArriveWhole) {
   const std::vector<TokenId> tokens = test_tokenizer().encode("щ🦊");
   ASSERT_EQ(tokens.size(), 6);
-  Detokenizer detokenizer(test_tokenizer());
+  Utf8Stream stream;
   std::vector<std::string> chunks;
-  for (const TokenId token : tokens) chunks.push_back(detokenizer.push(token));
+  for (const TokenId token : tokens) chunks.push_back(stream.push(test_tokenizer().token_bytes(token)));
   EXPECT_EQ(chunks, (std::vector<std::string>{"", "щ", "", "", "", "🦊"}));
   EXPECT_EQ(parse_reply(qwen35(), "щ🦊</think>щ🦊"), (Reply{"щ🦊", "щ🦊"}));
   EXPECT_EQ(parse_reply({}, "a\xFF\xF0\x9F").content, "a\uFFFD\uFFFD");

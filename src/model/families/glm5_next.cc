@@ -32,40 +32,40 @@ constexpr std::array kNames = std::to_array<TensorName>({
 
 constexpr int kMaxMixingRounds = 1000;
 
-IndexerShape describe_indexer(const Config& config) {
+IndexerShape describe_indexer(const Field& config) {
   const auto is_own = [](const std::string& type) { return type == "full"; };
-  if (!std::ranges::all_of(config.texts("indexer_types"), is_own) || config.integer("index_topk_freq", 1) > 1) {
+  if (!std::ranges::all_of(config["indexer_types"].strings(), is_own) || config["index_topk_freq"].integer_or(1) > 1) {
     config.refuse("layers that share another's indexer are not supported");
   }
   // The offset counts only where layers share, no dimension turns, and drafts never change a result.
   config.ignore({"index_skip_topk_offset", "indexer_rope_interleave", "index_share_for_mtp_iteration"});
-  if (!config.flag("index_kpool_always_select_tail", true) || !config.flag("index_kpool_compress", true)) {
+  if (!config["index_kpool_always_select_tail"].boolean_or(true) || !config["index_kpool_compress"].boolean_or(true)) {
     config.refuse("the indexer must pool its keys and always select the unfinished pool");
   }
-  if (config.integer("q_lora_rank", 0) < 1) config.refuse("the indexer needs \"q_lora_rank\"");
-  const int pool = config.count("index_kpool", kPageTokens);
-  const int tokens = config.count("index_topk", kMaxContext);
+  if (config["q_lora_rank"].integer_or(0) < 1) config.refuse("the indexer needs \"q_lora_rank\"");
+  const int pool = config["index_kpool"].count(kPageTokens);
+  const int tokens = config["index_topk"].count(kMaxContext);
   if (tokens % pool != 0) config.refuse("the indexer cannot choose {} tokens in pools of {}", tokens, pool);
-  return {config.count("index_n_heads", kMaxHeads), config.count("index_head_dim", kMaxHeadSize), pool, tokens / pool};
+  return {config["index_n_heads"].count(kMaxHeads), config["index_head_dim"].count(kMaxHeadSize), pool, tokens / pool};
 }
 
-ModelDescription describe(const Config& config) {
-  const Gating gating{.limit = static_cast<float>(config.positive("swiglu_limit", 10))};
+ModelDescription describe(const Field& config) {
+  const Gating gating{.limit = static_cast<float>(config["swiglu_limit"].positive(10))};
   const LatentHybridDefaults defaults{.decay_floor = -5, .routed_scale = 2.5, .gating = gating, .has_indexer = true};
   ModelDescription description = describe_latent_hybrid(config, defaults);
-  config.expect("mhc", "true");
-  const int streams = config.integer("hc_mult", kStreams);
+  config["mhc"].expect("true");
+  const int streams = config["hc_mult"].integer_or(kStreams);
   if (streams != kStreams) config.refuse("{} residual streams are not supported, only {}", streams, kStreams);
   description.latent_epsilon = description.norm_epsilon;
-  description.mixing_epsilon = static_cast<float>(config.positive("hc_eps", 1e-6));
-  description.mixing_rounds = config.count("hc_sinkhorn_iters", kMaxMixingRounds, 20);
+  description.mixing_epsilon = static_cast<float>(config["hc_eps"].positive(1e-6));
+  description.mixing_rounds = config["hc_sinkhorn_iters"].count(kMaxMixingRounds, 20);
 
   const IndexerShape indexer = describe_indexer(config);
   for (LayerDescription& layer : description.layers) {
     layer.residual = Residual::kMixed;
     if (auto* latent = std::get_if<LatentShape>(&layer.mixer)) latent->indexer = indexer;
   }
-  if (config.integer("num_nextn_predict_layers", 0) > 0) {
+  if (config["num_nextn_predict_layers"].integer_or(0) > 0) {
     LayerDescription& draft = description.draft_layer.emplace(describe_sparse_latent_layer(config, defaults));
     std::get<LatentShape>(draft.mixer).indexer = indexer;
   }

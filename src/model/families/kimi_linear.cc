@@ -25,17 +25,17 @@ constexpr std::array kNames = std::to_array<TensorName>({
 });
 
 // The released folder names its own code, which is the model that we run. A copy may put "owner/repo--" in front.
-void accept_released_code(const Config& config) {
-  const Config classes = config.child("auto_map");
+void accept_released_code(const Field& config) {
+  const Field classes = config["auto_map"];
   for (const auto& [key, released] : {std::pair{"AutoConfig", "configuration_kimi.KimiLinearConfig"},
                                       {"AutoModel", "modeling_kimi.KimiLinearModel"},
                                       {"AutoModelForCausalLM", "modeling_kimi.KimiLinearForCausalLM"}}) {
-    if (!classes.text(key, "").ends_with(fmt::format("--{}", released)))
-      classes.expect(key, fmt::format("\"{}\"", released));
+    if (!classes[key].string_or("").ends_with(fmt::format("--{}", released)))
+      classes[key].expect(fmt::format("\"{}\"", released));
   }
 }
 
-ModelDescription describe(const Config& config) {
+ModelDescription describe(const Field& config) {
   accept_released_code(config);
   ModelDescription description = describe_latent_hybrid(config, {.first_listed_layer = 1, .routed_scale = 2.446F});
   description.latent_epsilon = 1e-6F;  // The model's code does not pass the config's on.

@@ -7,23 +7,23 @@ namespace lockstep {
 namespace {
 
 // As in transformers, null means no bound, unless "safe_gate" asks for the usual one.
-double describe_decay_floor(const Config& config, const Config& nested, float usual) {
-  const double unset = config.has("linear_attn_config") && nested.flag("safe_gate", true) ? usual : 0;
-  const double outer = config.real("linear_lower_bound", config.is_null("linear_lower_bound") ? unset : usual);
-  return nested.real("gate_lower_bound", nested.is_null("gate_lower_bound") ? unset : outer);
+double describe_decay_floor(const Field& config, const Field& nested, float usual) {
+  const double unset = config.has("linear_attn_config") && nested["safe_gate"].boolean_or(true) ? usual : 0;
+  const double outer = config["linear_lower_bound"].real(config.is_null("linear_lower_bound") ? unset : usual);
+  return nested["gate_lower_bound"].real(nested.is_null("gate_lower_bound") ? unset : outer);
 }
 
-DeltaShape describe_kda(const Config& config, float usual_floor) {
+DeltaShape describe_kda(const Field& config, float usual_floor) {
   // Released configs nest what transformers keeps at the top, and the nested value wins.
-  const Config nested = config.child("linear_attn_config");
+  const Field nested = config["linear_attn_config"];
   config.ignore({"linear_num_heads", "linear_head_dim"});
   nested.ignore({"kda_layers", "full_attn_layers"});  // beside "layer_types"
   const int heads =
-      nested.has("num_heads") ? nested.count("num_heads", kMaxHeads) : config.count("linear_num_heads", kMaxHeads);
+      nested.has("num_heads") ? nested["num_heads"].count(kMaxHeads) : config["linear_num_heads"].count(kMaxHeads);
   const int size =
-      nested.has("head_dim") ? nested.count("head_dim", kMaxHeadSize) : config.count("linear_head_dim", kMaxHeadSize);
+      nested.has("head_dim") ? nested["head_dim"].count(kMaxHeadSize) : config["linear_head_dim"].count(kMaxHeadSize);
   check_conv_taps(config,
-                  nested.integer("short_conv_kernel_size", config.integer("linear_conv_kernel_dim", kConvTaps)));
+                  nested["short_conv_kernel_size"].integer_or(config["linear_conv_kernel_dim"].integer_or(kConvTaps)));
   const double floor = describe_decay_floor(config, nested, usual_floor);
   if (floor > 0) config.refuse("the lower bound of the decay's logarithm cannot be {}", floor);
   return {.key_heads = heads,
@@ -33,48 +33,48 @@ DeltaShape describe_kda(const Config& config, float usual_floor) {
           .decay_floor = static_cast<float>(floor)};
 }
 
-LatentShape describe_latent(const Config& config) {
-  if (!config.flag("mla_use_nope", true)) config.refuse("latent attention with RoPE is not supported");
-  if (config.flag("attention_bias", false)) config.refuse("latent attention with biases is not supported");
+LatentShape describe_latent(const Field& config) {
+  if (!config["mla_use_nope"].boolean_or(true)) config.refuse("latent attention with RoPE is not supported");
+  if (config["attention_bias"].boolean_or(false)) config.refuse("latent attention with biases is not supported");
   // No dimension turns, and the other sizes follow from those that are read.
   for (const char* key : {"rope_parameters", "rope_scaling"}) {
-    config.child(key).expect("rope_type", R"("default")");
-    config.child(key).ignore({"rope_theta"});
+    config[key]["rope_type"].expect(R"("default")");
+    config[key].ignore({"rope_theta"});
   }
   config.ignore({"rope_theta", "head_dim", "qk_head_dim", "num_key_value_heads"});
-  LatentShape shape{.heads = config.count("num_attention_heads", kMaxHeads),
-                    .latent_size = config.count("kv_lora_rank", kMaxHeadSize),
-                    .key_size = config.count("qk_nope_head_dim", kMaxHeadSize),
-                    .shared_size = config.count_or_zero("qk_rope_head_dim", kMaxHeadSize),
-                    .value_size = config.count("v_head_dim", kMaxHeadSize)};
+  LatentShape shape{.heads = config["num_attention_heads"].count(kMaxHeads),
+                    .latent_size = config["kv_lora_rank"].count(kMaxHeadSize),
+                    .key_size = config["qk_nope_head_dim"].count(kMaxHeadSize),
+                    .shared_size = config["qk_rope_head_dim"].count_or_zero(kMaxHeadSize),
+                    .value_size = config["v_head_dim"].count(kMaxHeadSize)};
   shape.score_scale = static_cast<float>(1 / std::sqrt(shape.key_size + shape.shared_size));
   return shape;
 }
 
-ExpertShape describe_sigmoid_experts(const Config& config, const LatentHybridDefaults& defaults) {
-  const std::string scoring = config.text(config.first_of({"scoring_func", "moe_router_activation_func"}), "sigmoid");
+ExpertShape describe_sigmoid_experts(const Field& config, const LatentHybridDefaults& defaults) {
+  const std::string scoring = config.first_of({"scoring_func", "moe_router_activation_func"}).string_or("sigmoid");
   if (scoring != "sigmoid") config.refuse("routing by \"{}\" is not supported here, only by sigmoid", scoring);
-  if (config.integer("topk_group", 1) < config.integer(config.first_of({"n_group", "num_expert_group"}), 1)) {
+  if (config["topk_group"].integer_or(1) < config.first_of({"n_group", "num_expert_group"}).integer_or(1)) {
     config.refuse("routing among groups of experts is not supported");
   }
-  config.expect("topk_method", R"("noaux_tc")");
-  config.expect("moe_layer_freq", "1");
+  config["topk_method"].expect(R"("noaux_tc")");
+  config["moe_layer_freq"].expect("1");
   config.ignore({"use_grouped_topk", "moe_router_dtype"});  // There is one group, and routing is in FP32.
   ExpertShape shape = describe_experts(config);
-  shape.shared_width = shape.width * config.count_or_zero(config.first_of({"n_shared_experts", "num_shared_experts"}),
-                                                          kMaxWidth / shape.width);
-  shape.renormalize = config.flag(config.first_of({"norm_topk_prob", "moe_renormalize"}), true);
+  shape.shared_width =
+      shape.width * config.first_of({"n_shared_experts", "num_shared_experts"}).count_or_zero(kMaxWidth / shape.width);
+  shape.renormalize = config.first_of({"norm_topk_prob", "moe_renormalize"}).boolean_or(true);
   shape.scoring = Scoring::kSigmoid;
-  shape.routed_scale = static_cast<float>(config.positive("routed_scaling_factor", defaults.routed_scale));
+  shape.routed_scale = static_cast<float>(config["routed_scaling_factor"].positive(defaults.routed_scale));
   shape.shared_gated = false;
   shape.gating = defaults.gating;
   return shape;
 }
 
-bool is_linear(const Config& config, const std::vector<std::string>& types, int index,
+bool is_linear(const Field& config, const std::vector<std::string>& types, int index,
                const LatentHybridDefaults& defaults) {
   if (types.empty()) {
-    const std::vector<int> listed = config.child("linear_attn_config").integers("kda_layers");
+    const std::vector<int> listed = config["linear_attn_config"]["kda_layers"].integers();
     if (listed.empty()) config.refuse("\"layer_types\" is missing");
     return std::ranges::count(listed, index + defaults.first_listed_layer) > 0;
   }
@@ -88,18 +88,18 @@ bool is_linear(const Config& config, const std::vector<std::string>& types, int 
 
 }  // namespace
 
-LayerDescription describe_sparse_latent_layer(const Config& config, const LatentHybridDefaults& defaults) {
+LayerDescription describe_sparse_latent_layer(const Field& config, const LatentHybridDefaults& defaults) {
   return {.mixer = describe_latent(config),
-          .query_rank = config.count_or_zero("q_lora_rank", kMaxWidth),
+          .query_rank = config["q_lora_rank"].count_or_zero(kMaxWidth),
           .experts = describe_sigmoid_experts(config, defaults)};
 }
 
-ModelDescription describe_latent_hybrid(const Config& config, const LatentHybridDefaults& defaults) {
+ModelDescription describe_latent_hybrid(const Field& config, const LatentHybridDefaults& defaults) {
   ModelDescription description = describe_stack(config);
   if (description.gating.activation != Activation::kSilu) config.refuse("the activation must be SiLU");
   description.gating = defaults.gating;
-  description.norm_epsilon = static_cast<float>(config.positive("rms_norm_eps", 1e-5));
-  const int dense_layers = config.integer("first_k_dense_replace", 0);
+  description.norm_epsilon = static_cast<float>(config["rms_norm_eps"].positive(1e-5));
+  const int dense_layers = config["first_k_dense_replace"].integer_or(0);
   const std::vector<std::string> mixers = per_layer_texts(config, "layer_types", description);
   const std::vector<std::string> feed_forwards = per_layer_texts(config, "mlp_layer_types", description);
   for (int index = 0; index < description.draft_index(); ++index) {

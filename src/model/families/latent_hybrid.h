@@ -14,9 +14,9 @@ struct LatentHybridDefaults {
 };
 
 // With dense attention and plain residuals.
-ModelDescription describe_latent_hybrid(const Config& config, const LatentHybridDefaults& defaults);
+ModelDescription describe_latent_hybrid(const Field& config, const LatentHybridDefaults& defaults);
 
 // A layer with latent attention and experts.
-LayerDescription describe_sparse_latent_layer(const Config& config, const LatentHybridDefaults& defaults);
+LayerDescription describe_sparse_latent_layer(const Field& config, const LatentHybridDefaults& defaults);
 
 }  // namespace lockstep

@@ -3,11 +3,11 @@
 namespace lockstep {
 namespace {
 
-ModelDescription describe(const Config& config) {
+ModelDescription describe(const Field& config) {
   ModelDescription description = describe_attention_stack(config);
   refuse_sliding_window(config, description);
   // nanotron writes these, as for SmolLM2.
-  config.expect("rope_interleaved", "false");
+  config["rope_interleaved"].expect("false");
   config.ignore({"is_llama_config"});
   add_plain_feed_forwards(config, description);
   return description;

@@ -6,19 +6,19 @@ namespace lockstep {
 namespace {
 
 // Within its first chunk, the dual chunk attention of the "1M" models is plain attention.
-void keep_to_first_chunk(const Config& config, ModelDescription& description) {
-  const Config chunks = config.child("dual_chunk_attention_config");
+void keep_to_first_chunk(const Field& config, ModelDescription& description) {
+  const Field chunks = config["dual_chunk_attention_config"];
   if (!chunks.has("chunk_size")) return;
-  const int size = chunks.count("chunk_size", kMaxContext);
+  const int size = chunks["chunk_size"].count(kMaxContext);
   description.trained_context =
-      std::min(description.trained_context, size - chunks.count_or_zero("local_size", size - 1));
+      std::min(description.trained_context, size - chunks["local_size"].count_or_zero(size - 1));
   chunks.ignore({"original_max_position_embeddings"});
 }
 
-ModelDescription describe(const Config& config) {
+ModelDescription describe(const Field& config) {
   ModelDescription description = describe_attention_stack(config);
   refuse_sliding_layers(config, description);
-  config.expect("use_mrope", "false");
+  config["use_mrope"].expect("false");
   keep_to_first_chunk(config, description);
   for (LayerDescription& layer : description.layers) {
     layer.input_bias = true;

@@ -5,30 +5,30 @@
 namespace lockstep {
 namespace {
 
-ModelDescription describe_mixers(const Config& config) {
+ModelDescription describe_mixers(const Field& config) {
   ModelDescription description = describe_attention_stack(config);
   // Qwen3-Coder spells out what the family implies.
-  config.expect("use_qk_norm", "true");
-  config.expect("qkv_bias", config.flag("attention_bias", false) ? "true" : "false");
+  config["use_qk_norm"].expect("true");
+  config["qkv_bias"].expect(config["attention_bias"].boolean_or(false) ? "true" : "false");
   for (LayerDescription& layer : description.layers) layer.query_key_norms = true;
   return description;
 }
 
-ModelDescription describe_dense(const Config& config) {
+ModelDescription describe_dense(const Field& config) {
   ModelDescription description = describe_mixers(config);
   refuse_sliding_layers(config, description);
   add_plain_feed_forwards(config, description);
   return description;
 }
 
-ModelDescription describe_sparse(const Config& config) {
+ModelDescription describe_sparse(const Field& config) {
   ModelDescription description = describe_mixers(config);
   refuse_sliding_window(config, description);
-  config.expect("shared_expert_intermediate_size", "0");
+  config["shared_expert_intermediate_size"].expect("0");
   ExpertShape experts = describe_experts(config);
-  experts.renormalize = config.flag("norm_topk_prob", false);
-  const int interval = config.count("decoder_sparse_step", kMaxLayers, 1);
-  const std::vector<int> dense = config.integers("mlp_only_layers");
+  experts.renormalize = config["norm_topk_prob"].boolean_or(false);
+  const int interval = config["decoder_sparse_step"].count(kMaxLayers, 1);
+  const std::vector<int> dense = config["mlp_only_layers"].integers();
   for (int index = interval - 1; index < std::ssize(description.layers); index += interval) {
     if (std::find(dense.begin(), dense.end(), index) == dense.end()) description.layers[index].experts = experts;
   }

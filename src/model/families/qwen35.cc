@@ -6,47 +6,47 @@
 namespace lockstep {
 namespace {
 
-DeltaShape describe_delta(const Config& config) {
-  const DeltaShape shape{.key_heads = config.count("linear_num_key_heads", kMaxHeads),
-                         .value_heads = config.count("linear_num_value_heads", kMaxHeads),
-                         .head_size = config.count("linear_key_head_dim", kMaxHeadSize)};
+DeltaShape describe_delta(const Field& config) {
+  const DeltaShape shape{.key_heads = config["linear_num_key_heads"].count(kMaxHeads),
+                         .value_heads = config["linear_num_value_heads"].count(kMaxHeads),
+                         .head_size = config["linear_key_head_dim"].count(kMaxHeadSize)};
   if (shape.value_heads % shape.key_heads != 0) {
     config.refuse("{} linear value heads cannot share {} key heads", shape.value_heads, shape.key_heads);
   }
-  if (config.count("linear_value_head_dim", kMaxHeadSize) != shape.head_size) {
+  if (config["linear_value_head_dim"].count(kMaxHeadSize) != shape.head_size) {
     config.refuse("linear key and value heads of different sizes are not supported");
   }
-  check_conv_taps(config, config.integer("linear_conv_kernel_dim", kConvTaps));
+  check_conv_taps(config, config["linear_conv_kernel_dim"].integer_or(kConvTaps));
   return shape;
 }
 
-std::vector<std::string> layer_types(const Config& config, const ModelDescription& description) {
+std::vector<std::string> layer_types(const Field& config, const ModelDescription& description) {
   const int layers = description.draft_index();
   std::vector<std::string> types = per_layer_texts(config, "layer_types", description);
-  const int interval = config.count("full_attention_interval", kMaxLayers, 4);
+  const int interval = config["full_attention_interval"].count(kMaxLayers, 4);
   if (types.empty()) {
     for (int i = 1; i <= layers; ++i) types.emplace_back(i % interval == 0 ? "full_attention" : "linear_attention");
   }
   return types;
 }
 
-void check_fixed_settings(const Config& config) {
-  config.expect("attn_output_gate", "true");
+void check_fixed_settings(const Field& config) {
+  config["attn_output_gate"].expect("true");
   // Of the delta rule's output gate. Both names mean SiLU.
-  if (config.text("output_gate_type", "") != "swish") config.expect("output_gate_type", R"("silu")");
+  if (config["output_gate_type"].string_or("") != "swish") config["output_gate_type"].expect(R"("silu")");
   // The recurrent state is always FP32, and drafts never change a result.
   config.ignore({"mamba_ssm_dtype", "mtp_use_dedicated_embeddings"});
 }
 
 // Takes layers that have their feed-forward, and turns most of them into Gated DeltaNet.
-void make_hybrid(const Config& config, ModelDescription& description) {
+void make_hybrid(const Field& config, ModelDescription& description) {
   check_fixed_settings(config);
   const DeltaShape delta = describe_delta(config);
   for (LayerDescription& layer : description.layers) {
     std::get<AttentionShape>(layer.mixer).gated = true;
     layer.query_key_norms = true;
   }
-  if (config.integer("mtp_num_hidden_layers", 0) > 0) description.draft_layer = description.layers.front();
+  if (config["mtp_num_hidden_layers"].integer_or(0) > 0) description.draft_layer = description.layers.front();
   const std::vector<std::string> types = layer_types(config, description);
   for (size_t index = 0; index < types.size(); ++index) {
     if (types[index] == "full_attention") continue;
@@ -59,19 +59,19 @@ void make_hybrid(const Config& config, ModelDescription& description) {
 constexpr double kRotaryShare = 0.25;
 constexpr std::array kNames = {TensorName{Role::kFeedForwardNorm, "", "post_attention_norm.weight"}};
 
-ModelDescription describe_dense(const Config& config) {
+ModelDescription describe_dense(const Field& config) {
   ModelDescription description = describe_attention_stack(config, kRotaryShare);
   add_plain_feed_forwards(config, description);
   make_hybrid(config, description);
   return description;
 }
 
-ModelDescription describe_sparse(const Config& config) {
+ModelDescription describe_sparse(const Field& config) {
   ModelDescription description = describe_attention_stack(config, kRotaryShare);
-  config.expect("norm_topk_prob", "true");
-  config.expect("decoder_sparse_step", "1");
+  config["norm_topk_prob"].expect("true");
+  config["decoder_sparse_step"].expect("1");
   ExpertShape experts = describe_experts(config);
-  experts.shared_width = config.count("shared_expert_intermediate_size", kMaxWidth);
+  experts.shared_width = config["shared_expert_intermediate_size"].count(kMaxWidth);
   for (LayerDescription& layer : description.layers) layer.experts = experts;
   make_hybrid(config, description);
   return description;

@@ -12,7 +12,7 @@ namespace lockstep {
 namespace {
 
 // Keys that change no reply to text, in any family.
-void ignore_harmless_keys(const Config& config) {
+void ignore_harmless_keys(const Field& config) {
   // Where the file came from.
   config.ignore({"_*", "*_version", "name_or_path", "model_name", "unsloth_*", "transformers.js_config"});
   // Training.
@@ -37,9 +37,9 @@ void ignore_harmless_keys(const Config& config) {
 }
 
 // The same layers under another head, such as a classifier's, have the family's `model_type` too.
-void check_architectures(const Config& config, const Family& family) {
+void check_architectures(const Field& config, const Family& family) {
   const std::string stem = to_lower(family.transformers_class.substr(0, family.transformers_class.rfind("For")));
-  for (const std::string& name : config.texts("architectures")) {
+  for (const std::string& name : config["architectures"].strings()) {
     const std::string plain =
         to_lower(name.starts_with("FSDP") ? name.substr(4) : name);  // as sharded training saves it
     if (plain != stem + "forcausallm" && plain != stem + "forconditionalgeneration") {
@@ -49,16 +49,16 @@ void check_architectures(const Config& config, const Family& family) {
   }
 }
 
-void refuse_what_the_family_left(const Config& config) {
-  if (config.has("auto_map") && !config.is_known("auto_map") && !config.child("auto_map").keys().empty()) {
+void refuse_what_the_family_left(const Field& config) {
+  if (config.has("auto_map") && !config["auto_map"].is_known() && !config["auto_map"].members().empty()) {
     config.refuse(
         "\"auto_map\" names code of the model's own, which is not run; if the model is its family's without "
         "a change, remove the key from the file");
   }
-  config.expect("is_causal", "true");
+  config["is_causal"].expect("true");
   for (const char* key :
        {"is_encoder_decoder", "add_cross_attention", "use_bidirectional_attention", "use_sliding_window"}) {
-    if (!config.is_known(key)) config.expect(key, "false");
+    if (!config[key].is_known()) config[key].expect("false");
   }
   ignore_harmless_keys(config);
   config.refuse_unknown_keys();
@@ -66,10 +66,10 @@ void refuse_what_the_family_left(const Config& config) {
 
 }  // namespace
 
-Config read_text_config(const std::filesystem::path& path) {
-  const Config whole = Config::read(path);
+Field read_text_config(const std::filesystem::path& path) {
+  const Field whole = Field::read(path);
   if (!whole.has("text_config")) return whole;
-  const Config inner = whole.child("text_config");
+  const Field inner = whole["text_config"];
   inner.ignore({"*"});  // checked once it is raised
   const Family& family = config_family(whole.has("model_type") ? whole : inner);
   if (inner.has("model_type") && &config_family(inner) != &family) {
@@ -87,8 +87,8 @@ Config read_text_config(const std::filesystem::path& path) {
   for (const char* key : {"model_type", "dtype", "torch_dtype"}) {
     if (!inner.has(key)) raise(key);
   }
-  std::vector<int> stops = inner.integers("eos_token_id");
-  for (const int token : whole.integers("eos_token_id")) stops.push_back(token);
+  std::vector<int> stops = inner["eos_token_id"].integers();
+  for (const int token : whole["eos_token_id"].integers()) stops.push_back(token);
   text["eos_token_id"] = stops;
   // Trainers copy settings of the text model, such as its width, to the top.
   for (const auto& [key, value] : whole.json().items()) {
@@ -100,14 +100,14 @@ Config read_text_config(const std::filesystem::path& path) {
 }
 
 void apply_config(Model& model) {
-  const Config& config = *model.config;
+  const Field& config = *model.config;
   check_architectures(config, config_family(config));
   model.description = describe_model(config);
-  if (config.has("quantization") && !config.is_known("quantization")) {
+  if (config.has("quantization") && !config["quantization"].is_known()) {
     config.refuse(
         "\"quantization\" marks weights in MLX's formats, which are not supported; FP8, NVFP4 and GGUF files are");
   }
-  if (!config.is_known("quantization_config")) check_quantization_config(config.child("quantization_config"));
+  if (!config["quantization_config"].is_known()) check_quantization_config(config["quantization_config"]);
   read_generation_settings_of_config(config, model);
   refuse_what_the_family_left(config);
 }
@@ -115,15 +115,35 @@ void apply_config(Model& model) {
 Model describe_folder(const std::string& path) {
   const std::filesystem::path folder = path;
   if (!exists(folder / "config.json")) fail("{} has no config.json; for a GGUF model, name the file itself", path);
-  Model model{.path = path, .config = std::make_shared<Config>(read_text_config(folder / "config.json"))};
+  Model model{.path = path, .config = std::make_shared<Field>(read_text_config(folder / "config.json"))};
   apply_config(model);
   if (exists(folder / "modules.json")) {
     fail("{}: modules.json makes this a sentence-transformers embedding model, which is not supported", path);
   }
-  if (const auto file = folder / "hf_quant_config.json"; exists(file)) check_modelopt_config(Config::read(file));
+  if (const auto file = folder / "hf_quant_config.json"; exists(file)) check_modelopt_config(Field::read(file));
   if (const auto file = folder / "generation_config.json"; exists(file))
-    read_generation_config(Config::read(file), model);
+    read_generation_config(Field::read(file), model);
   return model;
+}
+
+Field first_layers(const Field& config, int layers) {
+  const int all = config["num_hidden_layers"].integer_or(0);
+  if (layers < 1 || layers > all) {
+    fail<UsageError>("{} has {} layers, so it cannot be cut to {}", config.source(), all, layers);
+  }
+  Json cut = config.json();
+  cut["num_hidden_layers"] = layers;
+  for (const char* key : {"layer_types", "mlp_layer_types", "indexer_types"}) {
+    std::vector<std::string> types = config[key].strings();
+    if (std::ssize(types) <= layers) continue;
+    types.resize(layers);
+    cut[key] = types;
+  }
+  for (const char* key : {"kda_layers", "full_attn_layers"}) {
+    std::vector<int> listed = config["linear_attn_config"][key].integers();
+    if (std::erase_if(listed, [&](int layer) { return layer > layers; }) > 0) cut["linear_attn_config"][key] = listed;
+  }
+  return {std::move(cut), config.source()};
 }
 
 }  // namespace lockstep

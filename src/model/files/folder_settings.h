@@ -4,18 +4,21 @@
 #include <filesystem>
 #include <string>
 
-#include "model/config.h"
+#include "base/field.h"
 #include "model/model.h"
 
 namespace lockstep {
 
 // A config.json, with a multimodal model's `text_config` raised to the top.
-Config read_text_config(const std::filesystem::path& path);
+Field read_text_config(const std::filesystem::path& path);
 
 // Fills the description and the generation defaults from `model.config`, and refuses the keys that are left.
 void apply_config(Model& model);
 
 // A model without its name and weights, which need not be there yet.
 Model describe_folder(const std::string& path);
+
+// The same model cut to its first layers.
+Field first_layers(const Field& config, int layers);
 
 }  // namespace lockstep

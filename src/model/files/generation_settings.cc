@@ -44,9 +44,10 @@ void add_tokens(const std::vector<int>& tokens, int vocabulary, std::vector<Toke
   }
 }
 
-void read_bans(const Config& settings, int vocabulary, GenerationDefaults& defaults) {
-  std::vector<int> suppressed = settings.integers("suppress_tokens");
-  for (std::vector<int>& word : settings.integer_lists("bad_words_ids")) {
+void read_bans(const Field& settings, int vocabulary, GenerationDefaults& defaults) {
+  std::vector<int> suppressed = settings["suppress_tokens"].integers();
+  for (const Field& entry : settings["bad_words_ids"].items()) {
+    std::vector<int> word = entry.is_array() ? entry.integers() : std::vector<int>();
     if (word.empty() || std::ranges::min(word) < 0 || std::ranges::max(word) >= vocabulary) {
       settings.refuse("each entry of \"bad_words_ids\" must list token ids from 0 to {}", vocabulary - 1);
     }
@@ -59,27 +60,27 @@ void read_bans(const Config& settings, int vocabulary, GenerationDefaults& defau
   add_tokens(suppressed, vocabulary, defaults.suppressed_tokens);
 }
 
-void read_setting(const Config& settings, const char* key, std::optional<float>& value) {
-  value = static_cast<float>(settings.real(key));
+void read_setting(const Field& settings, const char* key, std::optional<float>& value) {
+  value = static_cast<float>(settings[key].real());
 }
 
 // Publishers switch a count off with -1.
-void read_setting(const Config& settings, const char* key, std::optional<int>& value) {
-  value = std::max(settings.integer(key, 0), 0);
+void read_setting(const Field& settings, const char* key, std::optional<int>& value) {
+  value = std::max(settings[key].integer_or(0), 0);
 }
 
 // What config.json and generation_config.json mean alike. Leaves "do_sample" to the caller.
-void read_shared_settings(const Config& settings, Model& model) {
+void read_shared_settings(const Field& settings, Model& model) {
   GenerationDefaults& defaults = model.generation;
   const auto read = [&](const SamplingOption& option, auto& value) {
     if (settings.has(option.name)) read_setting(settings, option.name, value);
   };
   for_each_sampling_option(read, defaults.sampling);
-  if (settings.has("max_new_tokens")) defaults.max_tokens = settings.count("max_new_tokens", INT32_MAX);
-  add_tokens(settings.integers("eos_token_id"), model.description.vocabulary, defaults.stop_tokens);
+  if (settings.has("max_new_tokens")) defaults.max_tokens = settings["max_new_tokens"].count(INT32_MAX);
+  add_tokens(settings["eos_token_id"].integers(), model.description.vocabulary, defaults.stop_tokens);
   read_bans(settings, model.description.vocabulary, defaults);
 
-  for (const auto& [key, value] : kSwitchedOff) settings.expect(key, value);
+  for (const auto& [key, value] : kSwitchedOff) settings[key].expect(value);
   // Records, and tokens that the tokenizer names again.
   settings.ignore({"_*", "*_version", "bos_token_id", "pad_token_id", "decoder_start_token_id"});
   // The length of prompt and reply together is the context's to limit, as in vLLM.
@@ -150,7 +151,7 @@ void refuse_other_gguf_samplers(const GgufMetadata& metadata, const std::string&
 
 }  // namespace
 
-void read_generation_settings_of_config(const Config& config, Model& model) {
+void read_generation_settings_of_config(const Field& config, Model& model) {
   std::optional<int>& top_k = model.generation.sampling.top_k;
   const std::optional<int> earlier = top_k;
   read_shared_settings(config, model);
@@ -160,9 +161,9 @@ void read_generation_settings_of_config(const Config& config, Model& model) {
   config.ignore({"do_sample"});
 }
 
-void read_generation_config(const Config& settings, Model& model) {
+void read_generation_config(const Field& settings, Model& model) {
   read_shared_settings(settings, model);
-  if (!settings.flag("do_sample", true)) model.generation.sampling.temperature = 0;
+  if (!settings["do_sample"].boolean_or(true)) model.generation.sampling.temperature = 0;
   settings.refuse_unknown_keys();
 }
 

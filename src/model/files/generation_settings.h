@@ -3,8 +3,8 @@
 
 #include <string_view>
 
+#include "base/field.h"
 #include "formats/gguf_metadata.h"
-#include "model/config.h"
 #include "model/model.h"
 
 namespace lockstep {
@@ -14,8 +14,8 @@ inline constexpr std::string_view kGgufGenerationKey = "lockstep.generation_conf
 
 // These three add to `model.generation`, and need `model.description`.
 // A config.json may hold generation settings too. Its other keys are left alone.
-void read_generation_settings_of_config(const Config& config, Model& model);
-void read_generation_config(const Config& settings, Model& model);
+void read_generation_settings_of_config(const Field& config, Model& model);
+void read_generation_config(const Field& settings, Model& model);
 void read_gguf_generation_settings(const GgufMetadata& metadata, Model& model);
 
 // `metadata` has its vocabulary already.

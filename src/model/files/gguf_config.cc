@@ -211,7 +211,7 @@ Model describe_gguf(const GgufMetadata& metadata, int vocabulary, const std::str
   GgufKeys keys(metadata, family.gguf_architecture, path);
   keys.refuse_other_kinds_of_model();
   Model model{.path = path};
-  model.config = std::make_shared<Config>(Translator(metadata, keys, path).translate(family, vocabulary), path);
+  model.config = std::make_shared<Field>(Translator(metadata, keys, path).translate(family, vocabulary), path);
   model.description = describe_model(*model.config);
   keys.refuse_unknown_keys(*model.config);
   read_gguf_generation_settings(metadata, model);

@@ -89,12 +89,12 @@ void GgufKeys::refuse_other_kinds_of_model() const {
   }
 }
 
-void GgufKeys::refuse_unknown_keys(const Config& config) const {
+void GgufKeys::refuse_unknown_keys(const Field& config) const {
   for (const auto& [key, value] : metadata_.entries()) {
     const auto starts_key = [&key = key](const char* prefix) { return key.starts_with(prefix); };
     if (key == kGgufGenerationKey || std::ranges::any_of(kHarmlessPrefixes, starts_key)) continue;
     const auto used = config_keys_.find(key);
-    if (used != config_keys_.end() && (used->second.empty() || config.is_known(used->second))) continue;
+    if (used != config_keys_.end() && (used->second.empty() || config[used->second].is_known())) continue;
     if (key.starts_with(prefix_) && is_harmless(std::string_view(key).substr(prefix_.size()), value)) continue;
     fail("{}: the key {} is not supported; if it has no effect on the results, remove it with gguf-new-metadata",
          source_, quote(key));

@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "base/field.h"
 #include "formats/gguf_metadata.h"
-#include "model/config.h"
 
 namespace lockstep {
 
@@ -24,7 +24,7 @@ class GgufKeys {
   // Adapters, encoders and embedding models share their architecture's name with models that write text.
   void refuse_other_kinds_of_model() const;
   // `config` is what the keys were passed to, once the family has read it.
-  void refuse_unknown_keys(const Config& config) const;
+  void refuse_unknown_keys(const Field& config) const;
 
  private:
   const GgufMetadata& metadata_;

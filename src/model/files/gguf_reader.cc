@@ -145,7 +145,7 @@ Model open_gguf_model(const std::string& path) {
   model.name = file_name(path);
   source->complete(model.description);
   model.weights = std::make_shared<ModelWeights>(model.description, *source);
-  source->refuse_leftovers(model.config->integer("mtp_num_hidden_layers", 0));
+  source->refuse_leftovers((*model.config)["mtp_num_hidden_layers"].integer_or(0));
   model.source = source;
   model.format = describe_format("GGUF", *model.weights);
   return model;

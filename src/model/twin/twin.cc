@@ -256,12 +256,12 @@ Model open_twin(const std::string& config_path, const TwinOptions& options) {
   const TwinFormat& format = find_twin_format(options.format);
   std::filesystem::path path = config_path;
   if (is_directory(path)) path /= "config.json";
-  const Config whole = read_text_config(path);
+  const Field whole = read_text_config(path);
   const std::filesystem::path named =
       path.stem() == "config" ? canonical(absolute(path).parent_path()).filename() : path.stem();
 
   Model model{.name = named.string() + "-twin", .format = fmt::format("twin {}, seed {}", format.name, options.seed)};
-  model.config = std::make_shared<Config>(options.layers == 0 ? whole : whole.first_layers(options.layers));
+  model.config = std::make_shared<Field>(options.layers == 0 ? whole : first_layers(whole, options.layers));
   model.config->ignore({"quantization_config", "quantization"});  // `format` replaces them
   apply_config(model);
   model.generation = {};  // They concern another vocabulary.

@@ -1,8 +1,7 @@
 #include "text/bpe/added_token_finder.h"
 
 #include "base/error.h"
-#include "text/unicode.h"
-#include "text/utf8.h"
+#include "base/utf8.h"
 
 namespace lockstep {
 namespace {

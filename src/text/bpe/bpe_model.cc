@@ -5,8 +5,8 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/utf8.h"
 #include "text/bpe/byte_alphabet.h"
-#include "text/utf8.h"
 
 namespace lockstep {
 namespace {

@@ -1,13 +1,13 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "formats/gguf_metadata.h"
 #include "text/bpe/gguf_extensions.h"
 #include "text/bpe/gguf_token_type.h"
 #include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
 #include "text/bpe/space_prefix.h"
-#include "text/json_fields.h"
 
 namespace lockstep {
 namespace {

@@ -5,6 +5,7 @@
 #include <unordered_set>
 
 #include "base/error.h"
+#include "base/strings.h"
 #include "formats/gguf.h"
 #include "text/bpe/gguf_extensions.h"
 #include "text/bpe/gguf_token_type.h"

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <string_view>
 
-#include "base/json.h"
+#include "base/field.h"
 #include "text/bpe/tokenizer_spec.h"
 
 namespace lockstep {
@@ -18,12 +18,15 @@ TokenizerSpec read_tokenizer_files(const std::filesystem::path& folder_or_vocabu
 TokenizerSpec read_gguf_vocabulary(const GgufMetadata& metadata);
 
 // Adds what a tokenizer_config.json says to its vocabulary. `model_type` is config.json's.
-void read_tokenizer_config(const Json& config, std::string_view model_type, TokenizerSpec& spec);
+void read_tokenizer_config(const Field& config, std::string_view model_type, TokenizerSpec& spec);
 // From an object with a chat_template: one text, or several by name.
-void read_chat_templates(const Json& config, TokenizerInfo& info);
+void read_chat_templates(const Field& config, TokenizerInfo& info);
 
 TokenId json_token_id(const Json& value);
 // An entry of tokenizer.json's added_tokens or of tokenizer_config.json's added_tokens_decoder.
-AddedToken json_added_token(const Json& entry, TokenId id);
+AddedToken json_added_token(const Field& entry, TokenId id);
+
+// A setting that is not understood may change the result, so it is never passed over.
+[[noreturn]] void refuse_unknown_key(std::string_view key);
 
 }  // namespace lockstep

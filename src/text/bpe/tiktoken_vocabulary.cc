@@ -1,5 +1,3 @@
-#include <charconv>
-
 #include "base/base64.h"
 #include "base/error.h"
 #include "base/strings.h"
@@ -20,8 +18,7 @@ TokenizerSpec read_tiktoken_vocabulary(std::string_view text) {
     if (line.empty()) continue;
     const size_t space = line.find(' ');
     const auto bytes = decode_base64(line.substr(0, space));
-    int64_t rank = -1;
-    if (space != std::string_view::npos) std::from_chars(line.begin() + space + 1, line.end(), rank);
+    const int rank = space == std::string_view::npos ? -1 : whole_number(line.substr(space + 1)).value_or(-1);
     if (!bytes || rank < 0 || rank >= kMaxVocabulary) fail("line {} is not a Base64 token and its rank", line_number);
     spec.pieces.set(static_cast<size_t>(rank), spell_bytes(*bytes));
   }

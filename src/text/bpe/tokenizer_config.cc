@@ -1,14 +1,14 @@
 // tokenizer_config.json, read as transformers 5 reads it.
 #include <algorithm>
-#include <charconv>
 #include <unordered_map>
 #include <unordered_set>
 
+#include <nlohmann/json.hpp>
 #include "base/error.h"
+#include "base/strings.h"
 #include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
 #include "text/bpe/space_prefix.h"
-#include "text/json_fields.h"
 
 namespace lockstep {
 namespace {
@@ -43,27 +43,27 @@ constexpr std::string_view kSwitchedOffKeys =
 constexpr const char* kStandardRoles[] = {"bos_token", "eos_token", "unk_token", "sep_token",
                                           "pad_token", "cls_token", "mask_token"};
 
-bool names_token(std::string_view key, const Json& value) {
+bool names_token(std::string_view key, const Field& value) {
   return key.ends_with("_token") && (value.is_string() || value.is_object());
 }
 
-void check_keys(const Json& config, const TokenizerSpec& spec) {
+void check_keys(const Field& config, const TokenizerSpec& spec) {
   const bool is_tiktoken = !spec.scores.empty();
-  for (const auto& [key, value] : config.items()) {
-    if (value.is_null() || key.starts_with('_') || names_token(key, value) || key.ends_with("_token_id")) continue;
+  for (const auto& [key, value] : config.members()) {
+    if (!value || key.starts_with('_') || names_token(key, value) || key.ends_with("_token_id")) continue;
     // Beside a tokenizer.json, its post-processor decides what is added.
     const bool adds_token = key == "add_bos_token" || key == "add_eos_token";
     if (is_listed(key, kObeyedKeys) || is_listed(key, kHarmlessKeys) || (adds_token && !is_tiktoken)) continue;
     if (!adds_token && !is_listed(key, kSwitchedOffKeys)) refuse_unknown_key(key);
-    if (value != false && !value.empty()) fail("'{}' is set, which is not supported", key);
+    if (value.json() != false && !value.json().empty()) fail("'{}' is set, which is not supported", key);
   }
-  if (json_text(config, "errors", "replace") != "replace") fail("'errors' is not supported unless it is 'replace'");
+  if (config["errors"].string_or("replace") != "replace") fail("'errors' is not supported unless it is 'replace'");
   const auto lowers = [](const NormalizerStep& step) { return step.kind == NormalizerStep::Kind::kLowercase; };
-  if (json_flag(config, "do_lower_case") && std::ranges::none_of(spec.normalizer, lowers)) {
+  if (config["do_lower_case"].boolean_or(false) && std::ranges::none_of(spec.normalizer, lowers)) {
     fail("'do_lower_case' is set, but the vocabulary has no such normalizer");
   }
-  const Json& auto_map = json_field(config, "auto_map");
-  for (const Json& code : auto_map.is_object() ? json_field(auto_map, "AutoTokenizer") : auto_map) {
+  const Field auto_map = config["auto_map"];
+  for (const Json& code : (auto_map.is_object() ? auto_map["AutoTokenizer"] : auto_map).json()) {
     if (code.is_string() && !code.get_ref<const std::string&>().ends_with(".TikTokenTokenizer")) {
       fail("'auto_map' asks for the tokenizer code {:.100}, which Lockstep does not run", dump_json(code));
     }
@@ -71,17 +71,17 @@ void check_keys(const Json& config, const TokenizerSpec& spec) {
 }
 
 // Some of transformers' classes build the steps before BPE from these settings, whatever tokenizer.json says.
-void read_space_prefix(const Json& config, TokenizerSpec& spec) {
-  const std::string type = json_text(config, "tokenizer_class");
+void read_space_prefix(const Field& config, TokenizerSpec& spec) {
+  const std::string type = config["tokenizer_class"].string_or("");
   const SpacePrefix in_file = find_space_prefix(spec);
-  const bool wanted = json_flag(config, "add_prefix_space", in_file != SpacePrefix::kNone);
+  const bool wanted = config["add_prefix_space"].boolean_or(in_file != SpacePrefix::kNone);
   if (spec.byte_level) {
     if (wanted == (in_file != SpacePrefix::kNone) || !(type.starts_with("Qwen") || type.starts_with("GPT"))) return;
     fail("'add_prefix_space' is {}, but the vocabulary says the opposite", wanted);
   }
   if (!type.starts_with("LlamaTokenizer")) return;
   const bool legacy =
-      json_flag(config, "legacy", in_file == SpacePrefix::kEveryPart || in_file == SpacePrefix::kWhereMissing);
+      config["legacy"].boolean_or(in_file == SpacePrefix::kEveryPart || in_file == SpacePrefix::kWhereMissing);
   const SpacePrefix prefix = !wanted  ? SpacePrefix::kNone
                              : legacy ? SpacePrefix::kWhereMissing
                                       : SpacePrefix::kFirstPart;
@@ -116,9 +116,8 @@ class AddedTokens {
   }
 
   // A special token that a setting names, as its text or as an object. It is added unless it has been.
-  const AddedToken* name(const Json& value) {
-    if (!value.is_null() && !value.is_string() && !value.is_object()) fail("a special token must be a string");
-    AddedToken token = value.is_string() ? AddedToken{value.get<std::string>()} : json_added_token(value, 0);
+  const AddedToken* name(const Field& value) {
+    AddedToken token = value.is_object() ? json_added_token(value, 0) : AddedToken{value.string_or("")};
     if (token.text.empty()) return nullptr;
     if (const auto known = indices_.find(token.text); known != indices_.end()) return &spec_.added[known->second];
     token.id = id_for(token.text);
@@ -150,17 +149,13 @@ class AddedTokens {
   TokenId next_id_;
 };
 
-void read_special_tokens(const Json& config, TokenizerSpec& spec) {
+void read_special_tokens(const Field& config, TokenizerSpec& spec) {
   AddedTokens added(spec);
-  if (const Json& entries = json_field(config, "added_tokens_decoder"); entries.is_object()) {
-    for (const auto& [key, entry] : entries.items()) {
-      int64_t number = -1;
-      std::from_chars(key.data(), key.data() + key.size(), number);
-      added.define(json_added_token(entry, json_token_id(number)));
-    }
+  for (const auto& [key, entry] : config["added_tokens_decoder"].members(kMaxVocabulary)) {
+    added.define(json_added_token(entry, json_token_id(whole_number(key).value_or(-1))));
   }
   TokenizerInfo& info = spec.info;
-  const auto read_role = [&](std::string_view role, const Json& value) {
+  const auto read_role = [&](std::string_view role, const Field& value) {
     const AddedToken* token = added.name(value);
     if (token == nullptr) return;
     if (role == "bos_token") {
@@ -175,33 +170,41 @@ void read_special_tokens(const Json& config, TokenizerSpec& spec) {
       info.named_tokens[std::string(role)] = token->text;
     }
   };
-  for (const char* role : kStandardRoles) read_role(role, json_field(config, role));
-  for (const auto& [key, value] : config.items()) {
+  for (const char* role : kStandardRoles) read_role(role, config[role]);
+  for (const auto& [key, value] : config.members()) {
     if (names_token(key, value)) read_role(key, value);
   }
   for (const char* key : {"model_specific_special_tokens", "extra_special_tokens", "additional_special_tokens"}) {
-    const Json& tokens = json_field(config, key);
-    for (const auto& [role, value] : tokens.items()) read_role(tokens.is_object() ? role : "", value);
+    if (const Field tokens = config[key]; tokens.is_object()) {
+      for (const auto& [role, value] : tokens.members()) read_role(role, value);
+    } else {
+      for (const Field& value : tokens.is_string() ? std::vector{tokens} : tokens.items()) read_role("", value);
+    }
   }
 }
 
 }  // namespace
 
-void read_chat_templates(const Json& config, TokenizerInfo& info) {
-  const Json& templates = json_field(config, "chat_template");
-  for (const auto& [key, entry] : templates.items()) {
-    const std::string name = templates.is_string() ? "default" : templates.is_object() ? key : json_text(entry, "name");
-    const std::string source = entry.is_string() ? entry.get<std::string>() : json_text(entry, "template");
-    if (name == "default") info.chat_template = source;
-    if (name == "tool_use") info.tool_chat_template = source;
+void read_chat_templates(const Field& config, TokenizerInfo& info) {
+  const auto add = [&](std::string_view name, const Field& source) {
+    if (name == "default") info.chat_template = source.string_or("");
+    if (name == "tool_use") info.tool_chat_template = source.string_or("");
+  };
+  const Field templates = config["chat_template"];
+  if (templates.is_string()) {
+    add("default", templates);
+  } else if (templates.is_object()) {
+    for (const auto& [name, source] : templates.members()) add(name, source.is_object() ? source["template"] : source);
+  } else {
+    for (const Field& entry : templates.items()) add(entry["name"].string_or(""), entry["template"]);
   }
 }
 
-void read_tokenizer_config(const Json& config, std::string_view model_type, TokenizerSpec& spec) {
+void read_tokenizer_config(const Field& config, std::string_view model_type, TokenizerSpec& spec) {
   check_keys(config, spec);
   read_space_prefix(config, spec);
   const bool is_mistral = model_type.starts_with("mistral") || model_type.starts_with("ministral");
-  if (is_mistral && spec.byte_level && json_flag(config, "fix_mistral_regex")) fix_mistral_pattern(spec);
+  if (is_mistral && spec.byte_level && config["fix_mistral_regex"].boolean_or(false)) fix_mistral_pattern(spec);
   read_special_tokens(config, spec);
   read_chat_templates(config, spec.info);
 }

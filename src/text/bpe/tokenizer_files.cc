@@ -1,14 +1,16 @@
+#include <nlohmann/json.hpp>
 #include "base/error.h"
 #include "base/files.h"
 #include "text/bpe/readers.h"
-#include "text/json_fields.h"
 
 namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
 
-Json read_optional_json(const fs::path& path) { return fs::exists(path) ? read_json_file(path) : Json(); }
+Field read_optional(const fs::path& path) {
+  return fs::exists(path) ? Field::read(path) : Field(Json::object(), path.string());
+}
 
 fs::path find_vocabulary(const fs::path& folder) {
   for (const char* name : {"tokenizer.json", "tiktoken.model"}) {
@@ -31,24 +33,24 @@ TokenizerSpec read_vocabulary(const fs::path& path) {
 }
 
 // Before added_tokens_decoder came, special_tokens_map.json had the last word on special tokens.
-void read_configs(const fs::path& folder, const Json& model_config, TokenizerSpec& spec) {
-  Json config = read_optional_json(folder / "tokenizer_config.json");
-  const Json map = read_optional_json(folder / "special_tokens_map.json");
+void read_configs(const fs::path& folder, const Field& model_config, TokenizerSpec& spec) {
+  const fs::path path = folder / "tokenizer_config.json";
+  Json config = read_optional(path).json();
+  for (const auto& [key, value] : read_optional(folder / "special_tokens_map.json").members()) {
+    const bool names_tokens = key.ends_with("_token") || key.ends_with("_special_tokens");
+    if (names_tokens && !(config.contains("added_tokens_decoder") && config.contains(key))) config[key] = value.json();
+  }
+  const std::string model_type = model_config["model_type"].string_or("");
   try {
-    if (!config.is_null() && !config.is_object()) fail("it must hold a JSON object");
-    for (const auto& [key, value] : map.items()) {
-      const bool names_tokens = key.ends_with("_token") || key.ends_with("_special_tokens");
-      if (names_tokens && !(config.contains("added_tokens_decoder") && config.contains(key))) config[key] = value;
-    }
-    read_tokenizer_config(config, json_text(model_config, "model_type"), spec);
+    read_tokenizer_config({std::move(config), "the tokenizer"}, model_type, spec);
   } catch (const Error& error) {
-    fail("{}: {}", (folder / "tokenizer_config.json").string(), error.what());
+    fail("{}: {}", path.string(), error.what());
   }
 }
 
-void read_stop_tokens(const Json& config, TokenizerInfo& info) {
+void read_stop_tokens(const Field& config, TokenizerInfo& info) {
   // Iterating over a number visits the number.
-  for (const Json& id : json_field(config, "eos_token_id")) {
+  for (const Json& id : config["eos_token_id"].json()) {
     if (id.is_number() && id >= 0 && id < kMaxVocabulary) info.end_of_turn.push_back(id.get<TokenId>());
   }
 }
@@ -60,14 +62,13 @@ TokenizerSpec read_tokenizer_files(const fs::path& folder_or_vocabulary) {
   const fs::path folder = is_folder ? folder_or_vocabulary : folder_or_vocabulary.parent_path();
   TokenizerSpec spec = read_vocabulary(is_folder ? find_vocabulary(folder) : folder_or_vocabulary);
 
-  const Json model_config = read_optional_json(folder / "config.json");
+  const Field model_config = read_optional(folder / "config.json");
   read_configs(folder, model_config, spec);
-  read_stop_tokens(read_optional_json(folder / "generation_config.json"), spec.info);
+  read_stop_tokens(read_optional(folder / "generation_config.json"), spec.info);
   read_stop_tokens(model_config, spec.info);
-  read_stop_tokens(json_field(model_config, "text_config"), spec.info);
+  read_stop_tokens(model_config["text_config"], spec.info);
 
-  if (spec.info.chat_template.empty())
-    read_chat_templates(read_optional_json(folder / "chat_template.json"), spec.info);
+  if (spec.info.chat_template.empty()) read_chat_templates(read_optional(folder / "chat_template.json"), spec.info);
   if (const fs::path path = folder / "chat_template.jinja"; fs::exists(path)) {
     spec.info.chat_template = read_text_file(path);
   }

@@ -1,12 +1,13 @@
 #include <algorithm>
 #include <functional>
 
+#include <nlohmann/json.hpp>
 #include "base/error.h"
+#include "base/strings.h"
+#include "text/bpe/json_cursor.h"
 #include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
 #include "text/bpe/regex.h"
-#include "text/json_cursor.h"
-#include "text/json_fields.h"
 
 namespace lockstep {
 
@@ -16,44 +17,38 @@ TokenId json_token_id(const Json& value) {
   return static_cast<TokenId>(id);
 }
 
-AddedToken json_added_token(const Json& entry, TokenId id) {
-  refuse_other_keys(entry, "id content special normalized lstrip rstrip single_word __type");
-  return {.text = json_text(entry, "content"),
-          .id = id,
-          .special = json_flag(entry, "special"),
-          .normalized = json_flag(entry, "normalized"),
-          .strip_left = json_flag(entry, "lstrip"),
-          .strip_right = json_flag(entry, "rstrip"),
-          .single_word = json_flag(entry, "single_word")};
+void refuse_unknown_key(std::string_view key) {
+  fail("the tokenizer setting '{:.100}' is not known, and may change how text is read; if it does not, remove it", key);
+}
+
+static void refuse_unread_keys(const Field& object) {
+  for (const auto& [key, value] : object.members()) {
+    if (value && !value.is_known()) refuse_unknown_key(key);
+  }
+}
+
+AddedToken json_added_token(const Field& entry, TokenId id) {
+  AddedToken token{.text = entry["content"].string_or(""),
+                   .id = id,
+                   .special = entry["special"].boolean_or(false),
+                   .normalized = entry["normalized"].boolean_or(false),
+                   .strip_left = entry["lstrip"].boolean_or(false),
+                   .strip_right = entry["rstrip"].boolean_or(false),
+                   .single_word = entry["single_word"].boolean_or(false)};
+  entry.ignore({"id", "__type"});
+  refuse_unread_keys(entry);
+  return token;
 }
 
 namespace {
 
-// The keys that a step may have besides its type. Offsets and pairs of texts never reach a model.
-void check_step_keys(const std::string& type, const Json& step) {
-  constexpr std::pair<std::string_view, std::string_view> kKeys[] = {
-      {"Sequence", "normalizers pretokenizers processors decoders"},
-      {"Prepend", "prepend"},
-      {"Replace", "pattern content"},
-      {"Strip", "strip_left strip_right content start stop"},
-      {"Split", "pattern behavior invert"},
-      {"ByteLevel", "add_prefix_space use_regex trim_offsets"},
-      {"Metaspace", "replacement str_rep prepend_scheme add_prefix_space split"},
-      {"Digits", "individual_digits"},
-      {"Punctuation", "behavior"},
-      {"TemplateProcessing", "single pair special_tokens"},
-  };
-  const auto* found = std::ranges::find_if(kKeys, [&](const auto& entry) { return entry.first == type; });
-  refuse_other_keys(step, found == std::end(kKeys) ? "type" : fmt::format("type {}", found->second));
+std::string read_pattern(const Field& step) {
+  const Field pattern = step["pattern"];
+  return pattern["Regex"] ? pattern["Regex"].string() : Regex::escape(pattern["String"].string_or(""));
 }
 
-std::string read_pattern(const Json& step) {
-  const Json& pattern = json_field(step, "pattern");
-  return pattern.contains("Regex") ? json_text(pattern, "Regex") : Regex::escape(json_text(pattern, "String"));
-}
-
-SplitBehavior read_behavior(const Json& step) {
-  const std::string name = json_text(step, "behavior", "Isolated");
+SplitBehavior read_behavior(const Field& step) {
+  const std::string name = step["behavior"].string_or("Isolated");
   if (name == "Isolated") return SplitBehavior::kIsolated;
   if (name == "Removed") return SplitBehavior::kRemoved;
   if (name == "MergedWithPrevious") return SplitBehavior::kMergedWithPrevious;
@@ -62,14 +57,15 @@ SplitBehavior read_behavior(const Json& step) {
   fail("the split behavior '{}' is not supported", name);
 }
 
-std::string prepend_scheme(const Json& metaspace) {
-  if (json_text(metaspace, "replacement") != kSpaceMark) fail("Metaspace's 'replacement' must be {}", kSpaceMark);
-  const std::string scheme = json_text(metaspace, "prepend_scheme", "always");
+std::string prepend_scheme(const Field& metaspace) {
+  if (metaspace["replacement"].string_or("") != kSpaceMark) fail("Metaspace's 'replacement' must be {}", kSpaceMark);
+  const std::string scheme = metaspace["prepend_scheme"].string_or("always");
   if (!is_listed(scheme, "always first never")) fail("the 'prepend_scheme' '{:.40}' is not supported", scheme);
-  return json_flag(metaspace, "add_prefix_space", true) ? scheme : "never";
+  metaspace.ignore({"str_rep", "split"});  // Only a pre-tokenizer splits.
+  return metaspace["add_prefix_space"].boolean_or(true) ? scheme : "never";
 }
 
-void read_normalizer(const std::string& type, const Json& step, TokenizerSpec& spec) {
+void read_normalizer(const std::string& type, const Field& step, TokenizerSpec& spec) {
   using Kind = NormalizerStep::Kind;
   constexpr std::pair<std::string_view, NormalForm> kForms[] = {
       {"NFC", NormalForm::kNfc}, {"NFD", NormalForm::kNfd}, {"NFKC", NormalForm::kNfkc}, {"NFKD", NormalForm::kNfkd}};
@@ -79,36 +75,36 @@ void read_normalizer(const std::string& type, const Json& step, TokenizerSpec& s
   if (type == "Lowercase") {
     spec.normalizer.push_back({Kind::kLowercase});
   } else if (type == "Prepend") {
-    spec.normalizer.push_back({Kind::kPrepend, "", json_text(step, "prepend")});
+    spec.normalizer.push_back({Kind::kPrepend, "", step["prepend"].string_or("")});
   } else if (type == "Replace") {
-    spec.normalizer.push_back({Kind::kReplace, read_pattern(step), json_text(step, "content")});
+    spec.normalizer.push_back({Kind::kReplace, read_pattern(step), step["content"].string_or("")});
   } else if (type == "Strip") {
-    if (json_flag(step, "strip_left")) spec.normalizer.push_back({Kind::kReplace, R"(\A\s+)"});
-    if (json_flag(step, "strip_right")) spec.normalizer.push_back({Kind::kReplace, R"((?<!\s)\s++\z)"});
+    if (step["strip_left"].boolean_or(false)) spec.normalizer.push_back({Kind::kReplace, R"(\A\s+)"});
+    if (step["strip_right"].boolean_or(false)) spec.normalizer.push_back({Kind::kReplace, R"((?<!\s)\s++\z)"});
   } else {
     fail("the normalizer '{}' is not supported", type);
   }
 }
 
-void read_pre_tokenizer(const std::string& type, const Json& step, TokenizerSpec& spec) {
+void read_pre_tokenizer(const std::string& type, const Field& step, TokenizerSpec& spec) {
   using Kind = PreTokenizerStep::Kind;
   std::vector<PreTokenizerStep>& steps = spec.pre_tokenizer;
   if (type == "Split") {
-    steps.push_back({Kind::kSplit, read_pattern(step), read_behavior(step), json_flag(step, "invert")});
+    steps.push_back({Kind::kSplit, read_pattern(step), read_behavior(step), step["invert"].boolean_or(false)});
   } else if (type == "ByteLevel") {
     spec.byte_level = true;
-    if (json_flag(step, "add_prefix_space")) steps.push_back({Kind::kPrefixAlways, " "});
-    if (json_flag(step, "use_regex", true)) steps.push_back({Kind::kSplit, std::string(kGpt2Pattern)});
+    if (step["add_prefix_space"].boolean_or(false)) steps.push_back({Kind::kPrefixAlways, " "});
+    if (step["use_regex"].boolean_or(true)) steps.push_back({Kind::kSplit, std::string(kGpt2Pattern)});
   } else if (type == "Metaspace") {
-    const std::string mark = json_text(step, "replacement");
+    const std::string mark = step["replacement"].string_or("");
     const std::string scheme = prepend_scheme(step);
     steps.push_back({Kind::kReplaceSpaces, mark});
     if (scheme != "never") steps.push_back({scheme == "first" ? Kind::kPrefixFirst : Kind::kPrefixAlways, mark});
-    if (json_flag(step, "split", true)) {
+    if (step["split"].boolean_or(true)) {
       steps.push_back({Kind::kSplit, Regex::escape(mark), SplitBehavior::kMergedWithNext});
     }
   } else if (type == "Digits") {
-    steps.push_back({Kind::kSplit, json_flag(step, "individual_digits") ? R"(\p{N})" : R"(\p{N}+)"});
+    steps.push_back({Kind::kSplit, step["individual_digits"].boolean_or(false) ? R"(\p{N})" : R"(\p{N}+)"});
   } else if (type == "Punctuation") {
     steps.push_back({Kind::kSplit, R"([\p{P}$+<=>^`|~])", read_behavior(step)});
   } else if (type == "Whitespace") {
@@ -120,50 +116,54 @@ void read_pre_tokenizer(const std::string& type, const Json& step, TokenizerSpec
   }
 }
 
-void read_post_processor(const std::string& type, const Json& step, TokenizerSpec& spec) {
+void read_post_processor(const std::string& type, const Field& step, TokenizerSpec& spec) {
   if (type == "ByteLevel") return;
   if (type != "TemplateProcessing") fail("the post-processor '{}' is not supported", type);
   std::vector<TokenId>* side = &spec.prefix;
-  for (const Json& item : json_field(step, "single")) {
-    if (item.contains("Sequence")) side = &spec.suffix;
-    const std::string name = json_text(json_field(item, "SpecialToken"), "id");
-    for (const Json& id : json_field(json_field(json_field(step, "special_tokens"), name.c_str()), "ids")) {
+  step.ignore({"pair", "special_tokens"});  // A model is never given a pair of texts.
+  for (const Field& item : step["single"].items()) {
+    if (item.has("Sequence")) side = &spec.suffix;
+    const std::string name = item["SpecialToken"]["id"].string_or("");
+    for (const Json& id : step["special_tokens"][name]["ids"].json()) {
       side->push_back(json_token_id(id));
       if (side->size() > 16) fail("the post-processor adds more than 16 tokens");
     }
   }
 }
 
-using StepReader = std::function<void(const std::string& type, const Json& step, TokenizerSpec& spec)>;
+using StepReader = std::function<void(const std::string& type, const Field& step, TokenizerSpec& spec)>;
 
-void read_steps(const Json& stage, const char* list_name, const StepReader& read, TokenizerSpec& spec) {
-  if (stage.is_null()) return;
-  const std::string type = json_text(stage, "type");
+void read_steps(const Field& stage, const char* list_name, const StepReader& read, TokenizerSpec& spec) {
+  if (!stage) return;
+  const std::string type = stage["type"].string_or("");
   if (type == "Sequence") {
-    for (const Json& step : json_field(stage, list_name)) read_steps(step, list_name, read, spec);
+    for (const Field& step : stage[list_name].items()) read_steps(step, list_name, read, spec);
   } else {
     read(type, stage, spec);
   }
-  check_step_keys(type, stage);
+  // Offsets never reach a model, and the other two matter only in a pre-tokenizer, which has read them.
+  if (type == "ByteLevel") stage.ignore({"trim_offsets", "add_prefix_space", "use_regex"});
+  refuse_unread_keys(stage);
 }
 
 // Decoding follows from how pieces are spelt, so a decoder may only say the same, and whether to drop a leading space.
-void read_decoder(const Json& decoder, TokenizerSpec& spec) {
+void read_decoder(const Field& decoder, TokenizerSpec& spec) {
   bool is_fused = false;
-  const auto read_step = [&is_fused](const std::string& type, const Json& step, TokenizerSpec& spec) {
+  const auto read_step = [&is_fused](const std::string& type, const Field& step, TokenizerSpec& spec) {
     if (!is_listed(type, "ByteLevel Fuse ByteFallback Replace Metaspace Strip")) {
       fail("the decoder '{}' is not supported", type);
     }
     bool fits = type == "ByteLevel" ? spec.byte_level : type == "Fuse" || type == "Strip" || !spec.byte_level;
     is_fused |= type == "Fuse" || type == "ByteLevel";
     if (type == "Replace") {
-      fits &= read_pattern(step) == kSpaceMark && json_text(step, "content") == " ";
+      fits &= read_pattern(step) == kSpaceMark && step["content"].string_or("") == " ";
     } else if (type == "Metaspace") {
       spec.strip_leading_space = prepend_scheme(step) != "never";
     } else if (type == "Strip") {
-      spec.strip_leading_space = json_field(step, "start") == 1;
-      fits = is_fused && json_text(step, "content") == " " && json_field(step, "stop") == 0 &&
-             (spec.strip_leading_space || json_field(step, "start") == 0);
+      const int start = step["start"].integer_or(-1);
+      spec.strip_leading_space = start == 1;
+      fits = is_fused && step["content"].string_or("") == " " && step["stop"].integer_or(-1) == 0 &&
+             (start == 0 || start == 1);
     }
     if (!fits) fail("the decoder '{}' is not supported with these settings and this pre-tokenizer", type);
   };
@@ -192,29 +192,35 @@ void read_merges(JsonCursor& cursor, TokenizerSpec& spec) {
   });
 }
 
-void read_model(JsonCursor& cursor, TokenizerSpec& spec) {
+// Reads an object. `read_large(key)` says whether it has consumed that member; the others are returned.
+Field read_settings(JsonCursor& cursor, const char* name, const std::function<bool(std::string_view)>& read_large) {
   Json settings = Json::object();
-  cursor.for_each_member([&](std::string_view key) {
-    if (key == "vocab") return read_vocabulary(cursor, spec);
-    if (key == "merges") return read_merges(cursor, spec);
-    if (settings.size() > 64) fail("the tokenizer model has too many settings");
-    const std::string name(key);
-    settings[name] = parse_json(cursor.skip_value(), name);
+  cursor.for_each_member([&](std::string_view passing_key) {
+    const std::string key(passing_key);
+    if (read_large(key)) return;
+    if (settings.size() > 64) fail("{} has too many settings", name);
+    settings[key] = parse_json(cursor.skip_value(), key);
   });
-  const std::string type = json_text(settings, "type", "BPE");
+  return {std::move(settings), name};
+}
+
+void read_model(JsonCursor& cursor, TokenizerSpec& spec) {
+  const Field settings = read_settings(cursor, "the tokenizer model", [&](std::string_view key) {
+    if (key == "vocab") read_vocabulary(cursor, spec);
+    if (key == "merges") read_merges(cursor, spec);
+    return key == "vocab" || key == "merges";
+  });
+  const std::string type = settings["type"].string_or("BPE");
   if (type != "BPE") fail("the tokenizer model '{}' is not supported; only BPE is", type);
   for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
-    if (!json_text(settings, affix).empty()) fail("BPE with '{}' is not supported", affix);
+    if (!settings[affix].string_or("").empty()) fail("BPE with '{}' is not supported", affix);
   }
-  refuse_other_keys(
-      settings,
-      "type continuing_subword_prefix end_of_word_suffix dropout byte_fallback fuse_unk ignore_merges unk_token");
-  const Json& dropout = json_field(settings, "dropout");
-  if (!dropout.is_null() && dropout != 0) fail("BPE with 'dropout', which splits words at random, is not supported");
-  spec.byte_fallback = json_flag(settings, "byte_fallback");
-  spec.fuse_unknown = json_flag(settings, "fuse_unk");
-  spec.whole_words_first = json_flag(settings, "ignore_merges");
-  const std::string unknown = json_text(settings, "unk_token");
+  if (settings["dropout"].real(0) != 0) fail("BPE with 'dropout', which splits words at random, is not supported");
+  spec.byte_fallback = settings["byte_fallback"].boolean_or(false);
+  spec.fuse_unknown = settings["fuse_unk"].boolean_or(false);
+  spec.whole_words_first = settings["ignore_merges"].boolean_or(false);
+  const std::string unknown = settings["unk_token"].string_or("");
+  refuse_unread_keys(settings);
   for (size_t id = 0; !unknown.empty() && !spec.unknown_piece && id < spec.pieces.size(); ++id) {
     if (spec.pieces[id] == unknown) spec.unknown_piece = static_cast<TokenId>(id);
   }
@@ -224,25 +230,20 @@ void read_model(JsonCursor& cursor, TokenizerSpec& spec) {
 
 TokenizerSpec read_tokenizer_json(std::string_view text) {
   TokenizerSpec spec;
-  Json decoder;
   JsonCursor cursor(text);
-  cursor.for_each_member([&](std::string_view key) {
-    if (key == "model") return read_model(cursor, spec);
-    const std::string name(key);
-    const Json value = parse_json(cursor.skip_value(), name);
-    if (name == "normalizer") read_steps(value, "normalizers", read_normalizer, spec);
-    if (name == "pre_tokenizer") read_steps(value, "pretokenizers", read_pre_tokenizer, spec);
-    if (name == "post_processor") read_steps(value, "processors", read_post_processor, spec);
-    if (name == "decoder") decoder = value;
-    // transformers pads and truncates only when a caller asks.
-    constexpr std::string_view kKeys =
-        "normalizer pre_tokenizer post_processor decoder added_tokens version padding truncation";
-    if (!value.is_null() && !is_listed(name, kKeys)) refuse_unknown_key(name);
-    if (name != "added_tokens") return;
-    for (const Json& entry : value)
-      spec.added.push_back(json_added_token(entry, json_token_id(json_field(entry, "id"))));
+  const Field settings = read_settings(cursor, "the tokenizer", [&](std::string_view key) {
+    if (key == "model") read_model(cursor, spec);
+    return key == "model";
   });
-  read_decoder(decoder, spec);
+  read_steps(settings["normalizer"], "normalizers", read_normalizer, spec);
+  read_steps(settings["pre_tokenizer"], "pretokenizers", read_pre_tokenizer, spec);
+  read_steps(settings["post_processor"], "processors", read_post_processor, spec);
+  read_decoder(settings["decoder"], spec);
+  for (const Field& entry : settings["added_tokens"].items(kMaxVocabulary)) {
+    spec.added.push_back(json_added_token(entry, json_token_id(entry["id"].json())));
+  }
+  settings.ignore({"version", "padding", "truncation"});  // transformers pads and truncates only when a caller asks.
+  refuse_unread_keys(settings);
   return spec;
 }
 

@@ -6,9 +6,9 @@
 #include <string_view>
 #include <vector>
 
+#include "base/utf8.h"
 #include "text/bpe/string_table.h"
 #include "text/tokenizer.h"
-#include "text/unicode.h"
 
 namespace lockstep {
 

@@ -1,8 +1,8 @@
 #include "text/bpe/word_splitter.h"
 
 #include "base/error.h"
-#include "text/unicode.h"
-#include "text/utf8.h"
+#include "base/strings.h"
+#include "base/utf8.h"
 
 namespace lockstep {
 namespace {
@@ -65,15 +65,6 @@ void for_each_word(std::string_view text, const Regex& regex, const PreTokenizer
 }
 
 }  // namespace
-
-std::string replace_all(std::string_view text, std::string_view from, std::string_view to) {
-  std::string out;
-  for (size_t found = text.find(from); found != std::string_view::npos; found = text.find(from)) {
-    out.append(text, 0, found).append(to);
-    text.remove_prefix(found + from.size());
-  }
-  return out.append(text);
-}
 
 WordSplitter::WordSplitter(const TokenizerSpec& spec) {
   if (spec.normalizer.size() > kMaxSteps || spec.pre_tokenizer.size() > kMaxSteps) {

@@ -35,6 +35,4 @@ class WordSplitter {
   std::vector<Compiled<PreTokenizerStep>> pre_tokenizer_;
 };
 
-std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
-
 }  // namespace lockstep

@@ -1,25 +1,23 @@
 #include "text/chat/conversation.h"
 
 #include "base/error.h"
+#include "base/field.h"
 #include "base/strings.h"
-#include "text/json_fields.h"
 
 namespace lockstep {
 namespace {
 
 constexpr size_t kMaxTools = 4096;
 
-std::string read_content(const Json& content) {
-  if (content.is_null()) return "";
-  if (content.is_string()) return content.get<std::string>();
+std::string read_content(const Field& content) {
+  if (!content || content.is_string()) return content.string_or("");
   if (!content.is_array()) fail("'content' must be a string or a list of parts");
   std::string text;
-  for (const Json& part : content) {
-    const std::string type = json_text(part, "type", "text");
+  for (const Field& part : content.items()) {
     if (part.is_string()) {
-      text += part.get_ref<const std::string&>();
-    } else if (type.ends_with("text") || type == "refusal") {
-      text += json_text(part, type == "refusal" ? "refusal" : "text");
+      text += part.string();
+    } else if (const std::string type = part["type"].string_or("text"); type.ends_with("text") || type == "refusal") {
+      text += part[type == "refusal" ? "refusal" : "text"].string_or("");
     } else {
       fail("a content part of type '{:.40}' is not supported; only text is", type);
     }
@@ -44,26 +42,20 @@ Json read_arguments(const Json& arguments) {
   return {{"arguments", arguments}};
 }
 
-const Json& function_of(const Json& entry) {
-  return entry.contains("function") ? json_field(entry, "function") : entry;
-}
-
-Message read_message(const Json& json) {
-  Message message{.role = json_text(json, "role"),
-                  .content = MarkedText(read_content(json_field(json, "content")), true),
-                  .reasoning = json_text(json, "reasoning_content"),
-                  .call_id = json_text(json, "tool_call_id"),
-                  .name = json_text(json, "name")};
+Message read_message(const Field& field) {
+  Message message{.role = field["role"].string_or(""),
+                  .content = MarkedText(read_content(field["content"]), true),
+                  .reasoning = field["reasoning_content"].string_or(""),
+                  .call_id = field["tool_call_id"].string_or(""),
+                  .name = field["name"].string_or("")};
   if (message.role.empty()) fail("'role' is missing");
   if (message.role == "developer") message.role = "system";
   if (message.role == "function") message.role = "tool";
-  if (message.reasoning.empty()) message.reasoning = json_text(json, "reasoning");
-  const Json& calls = json_field(json, "tool_calls");
-  if (!calls.is_null() && !calls.is_array()) fail("'tool_calls' must be a list");
-  for (const Json& call : calls) {
-    const Json& function = function_of(call);
+  if (message.reasoning.empty()) message.reasoning = field["reasoning"].string_or("");
+  for (const Field& call : field["tool_calls"].items()) {
+    const Field function = call["function"].otherwise(call);
     message.calls.push_back(
-        {json_text(call, "id"), json_text(function, "name"), read_arguments(json_field(function, "arguments"))});
+        {call["id"].string_or(""), function["name"].string_or(""), read_arguments(function["arguments"].json())});
     if (message.calls.back().name.empty()) fail("a tool call has no name");
   }
   return message;
@@ -81,7 +73,8 @@ std::vector<Message> read_messages(const Json& messages) {
   std::vector<Message> read;
   for (size_t i = 0; i < messages.size(); ++i) {
     try {
-      read.push_back(read_message(messages[i]));
+      if (!messages[i].is_object()) fail("a message must be an object");
+      read.push_back(read_message(Field(messages[i])));
     } catch (const Error& error) {
       fail<UsageError>("messages[{}]: {}", i, error.what());
     }
@@ -94,16 +87,11 @@ std::vector<Message> read_messages(const Json& messages) {
 }
 
 Json read_tool_schemas(const Json& tools) {
-  if (!tools.is_null() && !tools.is_array()) fail<UsageError>("'tools' must be a list");
-  if (tools.size() > kMaxTools) fail<UsageError>("there are more than {} tools", kMaxTools);
   Json schemas = Json::object();
-  for (size_t i = 0; i < tools.size(); ++i) {
-    const Json& name = json_field(function_of(tools[i]), "name");
-    const Json& parameters = json_field(function_of(tools[i]), "parameters");
-    if (!name.is_string() || name.get_ref<const std::string&>().empty()) fail<UsageError>("tools[{}] has no name", i);
-    if (!parameters.is_null() && !parameters.is_object())
-      fail<UsageError>("tools[{}]: 'parameters' must be an object", i);
-    schemas[name.get<std::string>()] = parameters;
+  for (const Field& tool : Field::at("tools", tools).items(kMaxTools)) {
+    const Field function = tool["function"].otherwise(tool);
+    if (function["name"].string_or("").empty()) tool.refuse("has no name");
+    schemas[function["name"].string()] = function["parameters"] ? function["parameters"].object() : Json();
   }
   return schemas;
 }

@@ -1,8 +1,9 @@
 #include "text/grammar/reply_structure.h"
 
+#include <nlohmann/json.hpp>
 #include "base/error.h"
+#include "base/json.h"
 #include "text/grammar/schema_preparation.h"
-#include "text/json_fields.h"
 #include "text/reply/json_repair.h"
 
 namespace lockstep {

@@ -5,9 +5,10 @@
 #include <charconv>
 #include <vector>
 
+#include <nlohmann/json.hpp>
 #include "base/error.h"
+#include "base/field.h"
 #include "base/strings.h"
-#include "text/json_fields.h"
 
 namespace lockstep {
 namespace {
@@ -38,11 +39,11 @@ bool points_at_subschema(std::string_view reference) {
 
 // XGrammar tracks a small divisor's remainder, or lists the multiples in a short range.
 bool has_simple_multiple(const Json& schema) {
-  const Json& divisor = json_field(schema, "multipleOf");
-  if (json_field(schema, "type") != "integer" || !divisor.is_number_integer() || divisor > 1024) return false;
+  const Json& divisor = json_member(schema, "multipleOf");
+  if (json_member(schema, "type") != "integer" || !divisor.is_number_integer() || divisor > 1024) return false;
   if (schema.contains("exclusiveMinimum") || schema.contains("exclusiveMaximum")) return false;
-  const Json& low = json_field(schema, "minimum");
-  const Json& high = json_field(schema, "maximum");
+  const Json& low = json_member(schema, "minimum");
+  const Json& high = json_member(schema, "maximum");
   if (!low.is_number() || !high.is_number()) return low.is_null() && high.is_null();
   return high.get<double>() - low.get<double>() < 10'000;
 }
@@ -77,8 +78,8 @@ size_t unrolled_size(std::string_view pattern) {
 
 // XGrammar allows only the properties that a schema lists.
 void complete_object(Json& schema) {
-  const Json required = json_field(schema, "required");
-  if (required.size() > kMaxProperties || json_field(schema, "properties").size() > kMaxProperties) {
+  const Json required = json_member(schema, "required");
+  if (required.size() > kMaxProperties || json_member(schema, "properties").size() > kMaxProperties) {
     fail("an object has more than {} properties", kMaxProperties);
   }
   for (const Json& name : required) {
@@ -86,7 +87,7 @@ void complete_object(Json& schema) {
     if (!schema["properties"].is_null() && !schema["properties"].is_object()) fail("'properties' must be an object");
     schema["properties"].emplace(name.get<std::string>(), Json::object());
   }
-  const Json& types = json_field(schema, "type");
+  const Json& types = json_member(schema, "type");
   const bool is_object = std::find(types.begin(), types.end(), "object") != types.end();
   const bool is_array = std::find(types.begin(), types.end(), "array") != types.end();
   if (is_object && !schema.contains("properties") && !schema.contains("patternProperties")) {
@@ -112,10 +113,11 @@ void SchemaPreparation::drop_unenforceable(Json& schema) const {
     schema.erase(keyword);
   };
   for (const char* keyword : {"not", "if", "contains", "dependentRequired", "dependentSchemas"}) drop(keyword, "");
-  if (json_field(schema, "uniqueItems") != false) drop("uniqueItems", "");
-  if (json_field(schema, "allOf").size() > 1) drop("allOf", " with several schemas");
+  if (json_member(schema, "uniqueItems") != false) drop("uniqueItems", "");
+  if (json_member(schema, "allOf").size() > 1) drop("allOf", " with several schemas");
   if (!has_simple_multiple(schema)) drop("multipleOf", " with this type, size or range");
-  if (!points_at_subschema(json_text(schema, "$ref", "#"))) drop("$ref", " to anything but a part of this schema");
+  if (!points_at_subschema(Field(schema)["$ref"].string_or("#")))
+    drop("$ref", " to anything but a part of this schema");
   if (schema.contains("pattern") || schema.contains("format")) {
     for (const char* keyword : {"minLength", "maxLength"}) drop(keyword, " beside a pattern or format");
   }
@@ -126,21 +128,21 @@ void SchemaPreparation::drop_unenforceable(Json& schema) const {
 
 void SchemaPreparation::check_limits(Json& schema) {
   for (const char* keyword : {"minLength", "minItems", "minProperties"}) {
-    const Json& bound = json_field(schema, keyword);
+    const Json& bound = json_member(schema, keyword);
     if (bound.is_number() && bound > kMaxCount) fail("'{}' is above {}", keyword, kMaxCount);
   }
   // No reply is that long.
   for (const char* keyword : {"maxLength", "maxItems", "maxProperties"}) {
-    if (json_field(schema, keyword).is_number() && json_field(schema, keyword) > kMaxCount) schema.erase(keyword);
+    if (json_member(schema, keyword).is_number() && json_member(schema, keyword) > kMaxCount) schema.erase(keyword);
   }
   const auto check_pattern = [this](std::string_view pattern) {
     const size_t size = pattern.size() > kMaxPatternSize ? SIZE_MAX : unrolled_size(pattern);
     if (size > kMaxPatternSize) fail("a pattern with its repetitions is longer than {} characters", kMaxPatternSize);
     count(0, size);
   };
-  check_pattern(json_text(schema, "pattern"));
-  for (const auto& entry : json_field(schema, "patternProperties").items()) check_pattern(entry.key());
-  for (const auto& entry : json_field(schema, "properties").items()) count(0, entry.key().size());
+  check_pattern(Field(schema)["pattern"].string_or(""));
+  for (const auto& entry : json_member(schema, "patternProperties").items()) check_pattern(entry.key());
+  for (const auto& entry : json_member(schema, "properties").items()) count(0, entry.key().size());
   for (const char* keyword : {"enum", "const"}) {
     if (schema.contains(keyword)) count(schema[keyword].size(), dump_json(schema[keyword]).size());
   }

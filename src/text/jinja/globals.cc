@@ -1,9 +1,9 @@
 #include <array>
 
+#include "base/utf8.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
-#include "text/utf8.h"
 
 namespace lockstep::jinja {
 namespace {

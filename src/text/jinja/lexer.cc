@@ -6,8 +6,8 @@
 
 #include "base/error.h"
 #include "base/text_encoding.h"
+#include "base/utf8.h"
 #include "text/jinja/strings.h"
-#include "text/utf8.h"
 
 namespace lockstep::jinja {
 namespace {

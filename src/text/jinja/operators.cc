@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "base/utf8.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/printing.h"
 #include "text/jinja/strings.h"
-#include "text/utf8.h"
 
 namespace lockstep::jinja {
 namespace {

@@ -5,9 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/utf8.h"
 #include "text/jinja/operators.h"
-#include "text/unicode.h"
-#include "text/utf8.h"
 
 namespace lockstep::jinja {
 namespace {

@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/utf8.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/printing.h"
-#include "text/unicode.h"
-#include "text/utf8.h"
 
 namespace lockstep::jinja {
 namespace {

@@ -2,7 +2,8 @@
 #include <optional>
 #include <set>
 
-#include "text/json_fields.h"
+#include <nlohmann/json.hpp>
+#include "base/json.h"
 #include "text/reply/call_reader.h"
 #include "text/reply/typed_value.h"
 
@@ -89,10 +90,8 @@ class TaggedArgumentsReader : public CallReader {
     return Answer::kYes;
   }
 
-  const Json& schema() const { return json_field(tools_, name().c_str()); }
-  const Json& schema_of(const std::string& key) const {
-    return json_field(json_field(schema(), "properties"), key.c_str());
-  }
+  const Json& schema() const { return json_member(tools_, name()); }
+  const Json& schema_of(const std::string& key) const { return json_member(json_member(schema(), "properties"), key); }
 
   Answer read_key(ReplyInput& input, std::string& json) {
     std::string key;

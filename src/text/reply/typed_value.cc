@@ -2,9 +2,10 @@
 
 #include <algorithm>
 
+#include <nlohmann/json.hpp>
 #include "base/error.h"
+#include "base/json.h"
 #include "base/strings.h"
-#include "text/json_fields.h"
 
 namespace lockstep {
 namespace {
@@ -31,20 +32,20 @@ void allow_value(const Json& value, SchemaTypes& types) {
 void collect_types(const Json& schema, const Json& root, int& visits_left, SchemaTypes& types) {
   if (visits_left-- <= 0) return;
   // Iterating over a string visits the string.
-  for (const Json& type : json_field(schema, "type")) {
+  for (const Json& type : json_member(schema, "type")) {
     if (type.is_string()) allow(type.get_ref<const std::string&>(), types);
   }
-  for (const Json& value : json_field(schema, "enum")) allow_value(value, types);
-  if (schema.contains("const")) allow_value(json_field(schema, "const"), types);
-  if (json_field(schema, "nullable") == true) types.null = true;
+  for (const Json& value : json_member(schema, "enum")) allow_value(value, types);
+  if (schema.contains("const")) allow_value(json_member(schema, "const"), types);
+  if (json_member(schema, "nullable") == true) types.null = true;
   for (const char* combination : {"anyOf", "oneOf", "allOf"}) {
-    for (const Json& branch : json_field(schema, combination)) collect_types(branch, root, visits_left, types);
+    for (const Json& branch : json_member(schema, combination)) collect_types(branch, root, visits_left, types);
   }
-  const Json& reference = json_field(schema, "$ref");
+  const Json& reference = json_member(schema, "$ref");
   if (!reference.is_string()) return;
   const Json* target = &root;
   for (const std::string_view step : split(reference.get_ref<const std::string&>(), '/')) {
-    if (step != "#") target = &json_field(*target, std::string(step).c_str());
+    if (step != "#") target = &json_member(*target, step);
   }
   collect_types(*target, root, visits_left, types);
 }

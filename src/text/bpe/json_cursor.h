@@ -39,8 +39,6 @@ class JsonCursor {
   void expect(char c);
   bool open(char opener, char closer);
   bool advance(char closer);
-  char32_t read_escape();
-  char32_t read_hex();
   [[noreturn]] void malformed() const;
 
   std::string_view text_;

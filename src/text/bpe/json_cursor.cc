@@ -1,9 +1,10 @@
-#include "text/json_cursor.h"
+#include "text/bpe/json_cursor.h"
 
 #include <charconv>
 
+#include <nlohmann/json.hpp>
 #include "base/error.h"
-#include "text/utf8.h"
+#include "base/json.h"
 
 namespace lockstep {
 
@@ -38,40 +39,21 @@ bool JsonCursor::advance(char closer) {
   return more;
 }
 
-char32_t JsonCursor::read_hex() {
-  const std::string_view digits = text_.substr(position_, 4);
-  uint32_t value = 0;
-  if (digits.size() < 4 || std::from_chars(digits.begin(), digits.end(), value, 16).ptr != digits.end()) malformed();
-  position_ += 4;
-  return value;
-}
-
-char32_t JsonCursor::read_escape() {
-  if (position_ == text_.size()) malformed();
-  const char letter = text_[position_++];
-  if (letter != 'u') {
-    const size_t index = std::string_view("\"\\/bfnrt").find(letter);
-    if (index == std::string_view::npos) malformed();
-    return std::u32string_view(U"\"\\/\b\f\n\r\t")[index];
-  }
-  const char32_t high = read_hex();
-  if (high < 0xD800 || high > 0xDBFF || !text_.substr(position_).starts_with("\\u")) return high;
-  position_ += 2;
-  return 0x10000 + ((high - 0xD800) << 10U) + (read_hex() & 0x3FFU);
-}
-
 std::string_view JsonCursor::read_string() {
   expect('"');
-  unescaped_.clear();
-  for (size_t begin = position_; position_ < text_.size();) {
-    const char c = text_[position_++];
-    if (c != '"' && c != '\\') continue;
-    const std::string_view run = text_.substr(begin, position_ - 1 - begin);
-    if (c == '"') return unescaped_.empty() ? run : unescaped_.append(run);
-    append_utf8(unescaped_.append(run), read_escape());
-    begin = position_;
+  const size_t begin = position_;
+  bool has_escape = false;
+  for (; position_ < text_.size() && text_[position_] != '"'; ++position_) {
+    if (text_[position_] != '\\') continue;
+    has_escape = true;
+    ++position_;
   }
-  malformed();
+  expect('"');
+  const std::string_view quoted = text_.substr(begin - 1, position_ - begin + 1);
+  if (!has_escape) return quoted.substr(1, quoted.size() - 2);
+  Json value = Json::parse(quoted, nullptr, false);
+  if (!value.is_string()) malformed();
+  return unescaped_ = std::move(value.get_ref<std::string&>());
 }
 
 int64_t JsonCursor::read_integer() {
