@@ -73,6 +73,7 @@ class Scheduler {
 
   bool may_overlap();
   bool launch_step();
+  void launch(StepRecord record);
   void share_progress(Sequence& sequence);
   bool reserve_decode_pages();
   int rows_for_prefill(int decode_rows) const;
@@ -90,10 +91,12 @@ class Scheduler {
   void enqueue(const SequencePtr& sequence);
   void dequeue(const SequencePtr& sequence);
 
+  void collect_layers();
   void collect_step();
   void apply(const StepEntry& entry, const StepResult& result);
   FinishReason take_draws(const StepEntry& entry, const StepResult& result, Event& event);
   void recheck(const SequencePtr& sequence);
+
   std::multimap<RequestId, SequencePtr>::iterator find_unfinished(const SequencePtr& sequence);
   void end_request(RequestId id, std::optional<int> choice, const Event& ending);
   void finish(const SequencePtr& sequence, Event event);

@@ -1,4 +1,4 @@
-// What goes into each step: running streams first, then prompts.
+// What goes into each step: continuous batching of the running replies first, then chunks of prompts.
 #include <algorithm>
 #include <numeric>
 
@@ -12,12 +12,12 @@ constexpr int kMostKeptLogits = 1 << 26;
 
 }  // namespace
 
+// Where a sequence goes on after drafts is known only once they have been checked.
 bool Scheduler::may_overlap() {
-  const auto needs_its_token = [](const SequencePtr& sequence) {
-    return sequence->draws_in_flight > 0 && sequence->decoding() &&
-           (sequence->verifying || sequence->sampling->depends_on_reply());
+  const auto is_verifying = [](const SequencePtr& sequence) {
+    return sequence->draws_in_flight > 0 && sequence->decoding() && sequence->verifying;
   };
-  return options_.overlap_steps && std::none_of(running_.begin(), running_.end(), needs_its_token) &&
+  return options_.overlap_steps && std::none_of(running_.begin(), running_.end(), is_verifying) &&
          !speculator_.wants_results(running_);
 }
 
@@ -52,10 +52,28 @@ bool Scheduler::launch_step() {
   for (const StepEntry& entry : record.entries) {
     statistics_.longest_draft = std::max(statistics_.longest_draft, length(entry.drafts));
   }
-  record.launched_at = clock_();
-  executor_.launch(Program::kTrunk, builder_.step());
-  in_flight_.push_back(std::move(record));
+  launch(std::move(record));
   return true;
+}
+
+// The layers take the tokens of the step in front from the device. Penalties and masks need them on the host, so a
+// step that has any launches its layers alone, collects the step in front, and builds its outputs while they run.
+void Scheduler::launch(StepRecord record) {
+  const bool apart = record.awaits_tokens;
+  if (!apart) builder_.add_outputs(record);
+  collect_layers();
+  record.launched_at = clock_();
+  executor_.launch(apart ? Program::kTrunkLayers : Program::kTrunk, builder_.step());
+  in_flight_.push_back(std::move(record));
+  if (!apart) return;
+
+  collect_step();
+  builder_.drop_rows();
+  builder_.add_outputs(in_flight_.back());
+  if (builder_.step().outputs.empty()) return;
+  executor_.launch(Program::kTrunkOutputs, builder_.step());
+  in_flight_.back().two_launches = true;
+  ++statistics_.steps_sampled_apart;
 }
 
 void Scheduler::share_progress(Sequence& sequence) {
@@ -88,7 +106,7 @@ bool Scheduler::reserve_decode_pages() {
   return true;
 }
 
-// Beside running streams a prompt takes smaller chunks, which bounds the time between their tokens.
+// Chunked prefill: beside running replies a prompt takes smaller chunks, which bounds the time between their tokens.
 int Scheduler::rows_for_prefill(int decode_rows) const {
   return decode_rows == 0 ? step_rows_ : std::min(step_rows_ - decode_rows, std::max(step_rows_ / 2, kPageTokens));
 }

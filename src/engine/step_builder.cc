@@ -1,5 +1,6 @@
 #include "engine/step_builder.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace lockstep {
@@ -16,11 +17,15 @@ StepSequence& add_sequence(Step& step, const Holding& memory, int position, int 
 }
 
 void StepBuilder::clear() {
+  drop_rows();
+  record_ = {};
+}
+
+void StepBuilder::drop_rows() {
   step_ = {.pages = std::move(step_.pages), .edits = std::move(step_.edits), .masks = std::move(step_.masks)};
   step_.pages.clear();
   step_.edits.clear();
   step_.masks.clear();
-  record_ = {};
 }
 
 StepEntry& StepBuilder::add_entry(const SequencePtr& sequence, int rows, int tentative) {
@@ -29,20 +34,16 @@ StepEntry& StepBuilder::add_entry(const SequencePtr& sequence, int rows, int ten
   listed.tentative = tentative;
   listed.kept = memory.computed - memory.committed;
   memory.committed = memory.computed + rows - tentative;
-  return record_.entries.emplace_back(StepEntry{.sequence = sequence,
-                                                .first_row = listed.first_row,
-                                                .position = listed.position,
-                                                .first_output = length(step_.outputs)});
+  return record_.entries.emplace_back(
+      StepEntry{.sequence = sequence, .first_row = listed.first_row, .position = listed.position, .rows = rows});
 }
 
-void StepBuilder::add_draw(StepEntry& entry, int row) {
+void StepBuilder::add_draw(StepEntry& entry) {
   Sequence& sequence = *entry.sequence;
   entry.draws = true;
-  sequence.last_output = length(step_.outputs);
+  record_.awaits_tokens |= sequence.draws_in_flight > 0 && sequence.sampling->depends_on_reply();
   sequence.verifying = !entry.drafts.empty();
   ++sequence.draws_in_flight;
-  sequence.sampling->add_outputs(step_, row, sequence.memory.computed, entry.drafts);
-  step_.keep_logits |= sequence.request().keep_logits_every > 0;
 }
 
 void StepBuilder::add_decode(const SequencePtr& sequence) {
@@ -52,7 +53,7 @@ void StepBuilder::add_decode(const SequencePtr& sequence) {
   step_.tokens.push_back(sequence->draws_in_flight > 0 ? drawn_token(sequence->last_output) : sequence->tokens.back());
   step_.tokens.insert(step_.tokens.end(), entry.drafts.begin(), entry.drafts.end());
   ++sequence->memory.computed;
-  add_draw(entry, entry.first_row);
+  add_draw(entry);
   ++record_.decoding;
   record_.drafts += drafts;
 }
@@ -64,20 +65,34 @@ void StepBuilder::add_prefill(const SequencePtr& sequence, int rows, int tentati
   sequence->memory.computed += rows;
   record_.prefill_rows += rows;
 
-  const Request& request = sequence->request();
   entry.first_scored = sequence->next_score + 1;
-  const int scored_end = std::min(sequence->memory.computed, sequence->prompt_tokens() - 1);
-  for (; sequence->next_score < scored_end; ++sequence->next_score, ++entry.scores) {
-    const int position = sequence->next_score + 1;
-    step_.outputs.push_back({.row = entry.first_row + sequence->next_score - entry.position,
-                             .forced = sequence->tokens[position],
-                             .top_logprobs = request.top_logprobs,
-                             .position = position});
-    step_.keep_logits |= request.keep_logits_every > 0;
-  }
+  entry.scores = std::max(0, std::min(sequence->memory.computed, sequence->prompt_tokens() - 1) - sequence->next_score);
+  sequence->next_score += entry.scores;
   if (sequence->unread() > 0) return;
   entry.ends_prompt = true;
-  if (length(sequence->tokens) < sequence->end) add_draw(entry, entry.first_row + rows - 1);
+  if (length(sequence->tokens) < sequence->end) add_draw(entry);
+}
+
+void StepBuilder::add_outputs(StepRecord& record) {
+  for (StepEntry& entry : record.entries) {
+    Sequence& sequence = *entry.sequence;
+    if (sequence.finished) continue;
+    const Request& request = sequence.request();
+    const auto row_before = [&](int position) { return entry.first_row + position - 1 - entry.position; };
+    entry.first_output = length(step_.outputs);
+    for (int position = entry.first_scored; position < entry.first_scored + entry.scores; ++position) {
+      step_.outputs.push_back({.row = row_before(position),
+                               .forced = sequence.tokens[position],
+                               .top_logprobs = request.top_logprobs,
+                               .position = position});
+    }
+    if (entry.draws) {
+      const int position = entry.position + entry.rows - length(entry.drafts);
+      sequence.last_output = length(step_.outputs);
+      sequence.sampling->add_outputs(step_, row_before(position), position, entry.drafts);
+    }
+    step_.keep_logits |= request.keep_logits_every > 0 && length(step_.outputs) > entry.first_output;
+  }
 }
 
 }  // namespace lockstep

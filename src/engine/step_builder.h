@@ -11,6 +11,7 @@ struct StepEntry {
   SequencePtr sequence;
   int first_row = 0;
   int position = 0;
+  int rows = 0;
   int first_output = 0;
   int scores = 0;        // outputs that score prompt tokens; they come first
   int first_scored = 0;  // the position of the token that the first of them scores
@@ -26,9 +27,11 @@ struct StepRecord {
   int drafts = 0;
   int prefill_rows = 0;
   double launched_at = 0;
+  bool awaits_tokens = false;  // some output cannot be described until the step in front has been collected
+  bool two_launches = false;   // its layers and its outputs were launched apart, and neither has been collected
 };
 
-// Lays sequences out as a step, and moves each past the rows that it is given.
+// Lays sequences out as a step, rows first and then outputs, and moves each past the rows that it is given.
 class StepBuilder {
  public:
   // Starts another step in the same buffers, which masks and penalties make megabytes long.
@@ -37,6 +40,10 @@ class StepBuilder {
   void add_decode(const SequencePtr& sequence);
   // The next `rows` known tokens, the last `tentative` of which a checkpoint will be able to leave out.
   void add_prefill(const SequencePtr& sequence, int rows, int tentative);
+  // The outputs of the record's sequences that have not ended meanwhile.
+  void add_outputs(StepRecord& record);
+  // Once the layers have been launched by themselves, leaves a step that takes only outputs.
+  void drop_rows();
 
   int rows() const { return length(step_.tokens); }
   const Step& step() const { return step_; }
@@ -44,7 +51,7 @@ class StepBuilder {
 
  private:
   StepEntry& add_entry(const SequencePtr& sequence, int rows, int tentative);
-  void add_draw(StepEntry& entry, int row);
+  void add_draw(StepEntry& entry);
 
   Step step_;
   StepRecord record_;

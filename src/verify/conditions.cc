@@ -73,15 +73,21 @@ void Verifier::check_load(Executor& executor, bool everything) {
   }
 }
 
-void Verifier::check_overlap(Executor& executor) {
+// A request with penalties makes every step of its batch launch its layers and its sampling apart.
+void Verifier::check_overlap(Executor& executor, bool penalties) {
   EngineOptions options = kPlain;
   options.overlap_steps = true;
   Trial trial(executor, options, baseline_);
-  for (const int index : few_unpenalized()) trial.add(index, short_request(index));
+  for (const int index : penalties ? few() : few_unpenalized()) trial.add(index, short_request(index));
   trial.finish();
   const EngineStatistics seen = trial.statistics();
-  conclude("overlapped steps", trial, seen.overlapped_steps > 0,
-           fmt::format("{} of {} launched before the step in front was read", seen.overlapped_steps, seen.steps));
+  if (penalties) {
+    conclude("sampling apart", trial, seen.steps_sampled_apart > 0,
+             fmt::format("{} of {} steps launched sampling after their layers", seen.steps_sampled_apart, seen.steps));
+  } else {
+    conclude("overlapped steps", trial, seen.overlapped_steps > 0,
+             fmt::format("{} of {} launched before the step in front was read", seen.overlapped_steps, seen.steps));
+  }
 }
 
 void Verifier::check_chunks(Executor& executor, int rows) {

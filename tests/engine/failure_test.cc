@@ -232,6 +232,29 @@ TEST_F(Failures, AfterAnyOneCallFailsThoseThatWaitedGetTheirOwnResults) {
   }
 }
 
+TEST_F(Failures, AFailureAroundSamplingApartLeavesNoResultBehind) {
+  machine_.facts.max_sequences = 2;
+  FakeModel sound(machine_);
+  for (const Call call : {Call::kLaunch, Call::kCollect}) {
+    for (int good_calls = 0; good_calls < 10; ++good_calls) {
+      SCOPED_TRACE(fmt::format("call {} after {}", static_cast<int>(call), good_calls));
+      FaultyDevice device(machine_);
+      device.faulty = call;
+      device.good_calls = good_calls;
+      device.bad_calls = 1;
+      Scheduler scheduler(device, {.speculation = Speculation::kOff});
+      Request request = request_of(30, 12);
+      request.sampling.frequency_penalty = 1;
+      const std::array failed{&add(scheduler, request), &add(scheduler, request_of(30, 12))};
+      const Outcome& waited = add(scheduler, request);
+      finish(scheduler);
+      for (const Outcome* outcome : failed) EXPECT_THAT(outcome->errors, testing::ElementsAre("an illegal address"));
+      EXPECT_EQ(difference(waited.completion, run_alone(sound, request)), "");
+      EXPECT_GE(scheduler.statistics().steps_sampled_apart, 11);
+    }
+  }
+}
+
 TEST_F(Failures, RequestsThatFailTheirStepsNeverMakeTheDeviceLost) {
   FaultyDevice device(machine_);
   device.poison = 5;

@@ -9,12 +9,14 @@
 namespace lockstep {
 namespace {
 
+constexpr double kOutputsShare = 0.25;  // of a step's fixed time, for the LM head and sampling
+
 uint64_t mix(uint64_t hash, uint64_t value) {
   hash = (hash ^ (value + 0x9E3779B97F4A7C15U)) * 0xBF58476D1CE4E5B9U;
   return hash ^ (hash >> 29U);
 }
 
-double uniform(uint64_t hash, int stream) { return static_cast<double>(mix(mix(hash, stream), 1) >> 40U) * 0x1p-24; }
+double uniform(uint64_t hash, int draw) { return static_cast<double>(mix(mix(hash, draw), 1) >> 40U) * 0x1p-24; }
 
 void require(bool holds, const char* rule) {
   if (!holds) fail("the fake model refuses a step: {}", rule);
@@ -45,7 +47,6 @@ std::vector<float> FakeModel::logits_after(TokenSpan tokens) const {
 }
 
 void FakeModel::check_layout(const Step& step) const {
-  require(outstanding_.size() < 2, "at most two steps are outstanding");
   require(!step.tokens.empty() && length(step.tokens) <= facts().max_step_rows, "a step's rows must fit");
   require(length(step.sequences) <= facts().max_sequences, "a step's sequences must fit");
   std::set<int> slots;
@@ -90,10 +91,23 @@ TokenId FakeModel::token_of(const Step& step, int row) const {
 }
 
 void FakeModel::launch(Program program, const Step& step) {
-  is_draft(program) ? run_draft(program, step) : run_trunk(step);
+  require(outstanding_.size() < 2, "at most two launches are outstanding");
+  if (is_draft(program)) {
+    run_draft(program, step);
+  } else if (program == Program::kTrunkOutputs) {
+    require(latest_program_ == Program::kTrunkLayers, "outputs by themselves follow layers by themselves");
+    require(step.tokens.empty() && !step.outputs.empty(), "they have no tokens, and something to compute");
+    conclude(step, trunk_rows_, false, options_.step_seconds * kOutputsShare);
+  } else {
+    require(program == Program::kTrunk || step.outputs.empty(), "layers by themselves have no outputs");
+    run_layers(step);
+    const double share = program == Program::kTrunk ? 1 : 1 - kOutputsShare;
+    conclude(step, trunk_rows_, false, options_.step_seconds * share + options_.row_seconds * length(step.tokens));
+  }
+  latest_program_ = program;
 }
 
-void FakeModel::run_trunk(const Step& step) {
+void FakeModel::run_layers(const Step& step) {
   if (std::exchange(failing_, false)) fail("the step failed");
   check_layout(step);
   trunk_rows_.clear();
@@ -108,7 +122,6 @@ void FakeModel::run_trunk(const Step& step) {
       slots_.at(sequence.state_slot).assign(trunk_rows_.end() - sequence.tentative - 1, trunk_rows_.end());
     }
   }
-  conclude(step, trunk_rows_, false, options_.step_seconds + options_.row_seconds * length(step.tokens));
 }
 
 void FakeModel::run_draft(Program program, const Step& step) {

@@ -48,6 +48,8 @@ class FakeModel final : public Executor {
 
   // Computed without pages or slots.
   std::vector<float> logits_after(TokenSpan tokens) const;
+  // Host work between two calls.
+  void spend(double seconds) { now_ += seconds; }
   double now() const { return now_; }
   FakeOptions& options() { return options_; }
   void fail_next_step() { failing_ = true; }
@@ -67,7 +69,7 @@ class FakeModel final : public Executor {
   Row& cell(const Step& step, const StepSequence& sequence, int position);
   Row resume(const Step& step, const StepSequence& sequence);
   TokenId token_of(const Step& step, int row) const;
-  void run_trunk(const Step& step);
+  void run_layers(const Step& step);
   void run_draft(Program program, const Step& step);
   void conclude(const Step& step, const std::vector<Row>& rows, bool head, double seconds);
 
@@ -78,6 +80,7 @@ class FakeModel final : public Executor {
   std::vector<Row> draft_rows_;
   std::vector<Sample> latest_samples_;
   std::deque<std::pair<double, StepResult>> outstanding_;  // with the time at which each ends
+  Program latest_program_ = Program::kTrunk;
   HostSampler sampler_;
   double now_ = 0;
   double busy_until_ = 0;

@@ -81,7 +81,7 @@ class SameAnswer : public EngineTest {
   Completion alone_;
 };
 
-TEST_P(SameAnswer, D1AloneAndAmong23Others) {
+TEST_P(SameAnswer, AloneAndAmong23Others) {
   Driver driver(*executor_);
   constexpr int kPlace = 5;
   for (int arrival = 0; arrival < 24; ++arrival, driver.step()) {
@@ -95,7 +95,7 @@ TEST_P(SameAnswer, D1AloneAndAmong23Others) {
   EXPECT_NE(difference(driver.run(request_), alone_), "");
 }
 
-TEST_P(SameAnswer, D2ColdFullyCachedAndHalfCached) {
+TEST_P(SameAnswer, ColdFullyCachedAndHalfCached) {
   Driver driver(*executor_);
   const int tokens = length(request_.prompt);
   driver.run({.prompt = {request_.prompt.begin(), request_.prompt.begin() + tokens / 2},
@@ -109,7 +109,7 @@ TEST_P(SameAnswer, D2ColdFullyCachedAndHalfCached) {
   }
 }
 
-TEST_P(SameAnswer, D3AtEveryDraftLength) {
+TEST_P(SameAnswer, AtEveryDraftLength) {
   // A random model's greedy reply is a loop, in which no draft is ever taken back.
   Request sampled = request_;
   sampled.sampling = {.top_k = 2};
@@ -129,7 +129,7 @@ INSTANTIATE_TEST_SUITE_P(Fixtures, SameAnswer,
 
 using TrainedHybrid = EngineTest;
 
-TEST_P(TrainedHybrid, C1OnlyTheTailOfAConversationIsComputed) {
+TEST_P(TrainedHybrid, OnlyTheTailOfAConversationIsComputed) {
   const int tokens = device() == Device::kCuda ? 30000 : 5000;
   Executor& executor = load(32768, 2);
   const std::string history = text_of(tokens);
@@ -148,7 +148,7 @@ TEST_P(TrainedHybrid, C1OnlyTheTailOfAConversationIsComputed) {
   EXPECT_EQ(difference(warm, cold), "");
 }
 
-TEST_P(TrainedHybrid, C2AMessageThatDiffersAtItsEndIsReused) {
+TEST_P(TrainedHybrid, AMessageThatDiffersAtItsEndIsReused) {
   Executor& executor = load(8192, 2);
   const std::string message = text_of(4000);
   const Request last = chat({message + "at 10:03"}, 4);
@@ -261,10 +261,16 @@ TEST_P(PlantedFault, OneBitThatDependsOnTheBatchIsFoundAndPlaced) {
 }
 
 TEST_P(PlantedFault, OneBitThatDependsOnRollingBackIsFound) {
-  BitFlipper faulty(load(256, 8), [](const Step& step) { return step.sequences.back().kept == 2; });
+  BitFlipper faulty(load(256, 8),
+                    [](const Step& step) { return !step.sequences.empty() && step.sequences.back().kept == 2; });
   const auto failures = failures_in_verify(faulty);
   EXPECT_THAT(failures, Contains(Key("drafts of 3")));
   EXPECT_THAT(failures, Not(Contains(Key("drafts of 1"))));
+}
+
+TEST_P(PlantedFault, OneBitThatDependsOnSamplingApartIsFound) {
+  BitFlipper faulty(load(256, 8), [](const Step& step) { return step.tokens.empty(); });
+  EXPECT_THAT(failures_in_verify(faulty), testing::ElementsAre(Key("sampling apart")));
 }
 
 TEST_P(PlantedFault, AStalePageIsFound) {

@@ -157,6 +157,7 @@ void run_scenarios(int tenants) {
     seeds_with["accepted drafts"] += seen.accepted_draft_tokens > 0 ? 1 : 0;
     seeds_with["rejected drafts"] += seen.accepted_draft_tokens < seen.drafted_tokens ? 1 : 0;
     seeds_with["overlapped steps"] += seen.overlapped_steps > 0 ? 1 : 0;
+    seeds_with["sampling apart"] += seen.steps_sampled_apart > 0 ? 1 : 0;
     seeds_with["mixed steps"] += seen.mixed_steps > 0 ? 1 : 0;
   }
   for (const auto& [condition, seeds] : seeds_with) EXPECT_GE(seeds, kSeeds / 20) << "too few seeds had " << condition;

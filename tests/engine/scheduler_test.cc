@@ -43,7 +43,7 @@ TEST_F(Batching, Runs256SequencesInOneStep) {
   for (const int id : {0, 255, 299}) EXPECT_EQ(difference(driver[id], run_alone(model, requests[id])), "");
 }
 
-TEST_F(Batching, ALongPromptStallsNeitherAStreamNorAShortPrompt) {
+TEST_F(Batching, ALongPromptStallsNeitherAReplyNorAShortPrompt) {
   FakeModel model(machine_);
   Driver driver(model, kNoDrafts);
   const int stream = driver.add(request_of(10, 1000));
@@ -71,6 +71,71 @@ TEST_F(Batching, HostWorkIsHiddenBehindTheDevicesStep) {
   const double step = machine_.step_seconds + machine_.row_seconds;
   EXPECT_NEAR(seconds_per_token(true), step, step / 100);
   EXPECT_NEAR(seconds_per_token(false), step + machine_.host_seconds, step / 100);
+}
+
+// Allows every token, but takes its time to say so.
+class SlowConstraint final : public TokenConstraint {
+ public:
+  SlowConstraint(FakeModel& model, double seconds) : model_(model), seconds_(seconds) {}
+  bool fill_mask(std::span<uint32_t> /*mask*/) override {
+    model_.spend(seconds_);
+    return false;
+  }
+  bool accept(TokenId /*token*/) override { return true; }
+  void roll_back(int /*count*/) override {}
+  bool finished() const override { return false; }
+
+ private:
+  FakeModel& model_;
+  double seconds_;
+};
+
+TEST_F(Batching, MasksAreFilledWhileTheLayersRun) {
+  constexpr double kMaskSeconds = 1e-3;
+  const auto seconds_per_step = [&](bool overlap) {
+    FakeModel model(machine_);
+    Driver driver(model, {.speculation = Speculation::kOff, .overlap_steps = overlap});
+    Request constrained = request_of(1, 200);
+    constrained.make_constraint = [&] { return std::make_unique<SlowConstraint>(model, kMaskSeconds); };
+    driver.add(request_of(1, 200));
+    driver.run(constrained);
+    EXPECT_EQ(driver.statistics().steps_sampled_apart, overlap ? 199 : 0);
+    return model.now() / 200;
+  };
+  const double step = machine_.step_seconds + 2 * machine_.row_seconds;
+  EXPECT_NEAR(seconds_per_step(true), step, step / 100);
+  EXPECT_NEAR(seconds_per_step(false), step + kMaskSeconds + machine_.host_seconds, step / 100);
+}
+
+TEST_F(Batching, SamplingIsLaunchedApartOnlyWhileASequenceNeedsItsTokenOnTheHost) {
+  FakeModel model(machine_);
+  Driver driver(model, kNoDrafts);
+  std::vector<Request> requests{request_of(5, 100), request_of(5, 20)};
+  requests[0].sampling.logit_bias = {{3, 1.0F}};
+  requests[1].sampling.presence_penalty = 2;
+  for (const Request& request : requests) driver.add(request);
+  driver.finish();
+  EXPECT_EQ(driver.statistics().overlapped_steps, 99);
+  EXPECT_EQ(driver.statistics().steps_sampled_apart, 19);
+  for (const int id : {0, 1}) EXPECT_EQ(difference(driver[id], run_alone(model, requests[id])), "");
+}
+
+TEST_F(Batching, ASequenceMayEndBetweenAStepsLayersAndItsOutputs) {
+  FakeModel model(machine_);
+  Request stopping = request_of(5, 100);
+  stopping.sampling.logit_bias = {{0, 100.0F}};
+  stopping.make_constraint = alternating_parity(machine_.facts.vocabulary, 10);
+  const Request bystander = request_of(5, 30);
+  for (const bool has_company : {false, true}) {
+    Driver driver(model, kNoDrafts);
+    driver.add(stopping);
+    if (has_company) driver.add(bystander);
+    driver.finish();
+    // Eleven tokens, and the row of the last, which was launched before the host knew that it ends the reply.
+    EXPECT_EQ(driver.statistics().computed_tokens, 5 + 11 + (has_company ? 5 + 29 : 0));
+    EXPECT_EQ(difference(driver[0], run_alone(model, stopping)), "");
+    if (has_company) EXPECT_EQ(difference(driver[1], run_alone(model, bystander)), "");
+  }
 }
 
 TEST_F(Batching, AdmissionCountsRecurrentState) {
@@ -257,7 +322,7 @@ TEST_F(Caching, TheHostTierKeepsWhatLeavesTheDevice) {
   }
 }
 
-TEST_F(Caching, C1ALongConversationOutlivesAnAbortAnotherChatAndDroppedReasoning) {
+TEST_F(Caching, ALongConversationOutlivesAnAbortAnotherChatAndDroppedReasoning) {
   machine_.facts.context = 32768;
   machine_.facts.capacity = {.pages = 520, .slots = 8};
   FakeModel model(machine_);

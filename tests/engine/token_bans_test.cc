@@ -50,6 +50,7 @@ TEST(TokenBans, FollowTheirDefinitionUnderDraftsAndOverlappedSteps) {
   EXPECT_GT(drafting.statistics().accepted_draft_tokens, 20);
   Driver overlapping(model, {.speculation = Speculation::kOff, .overlap_steps = true});
   EXPECT_EQ(ids_of(overlapping.run(request).replies[0]), expected);
+  EXPECT_GT(overlapping.statistics().steps_sampled_apart, 0);
 }
 
 TEST(TokenBans, AConstraintThatLeavesOnlyBannedTokensIsAnError) {
