@@ -22,9 +22,9 @@ int CheckpointStore::allocate_copy(Checkpoint& checkpoint) {
   return target;
 }
 
-bool CheckpointStore::refresh(const PageNode& node, TokenSpan tail, int committed) {
+bool CheckpointStore::refresh(const PageNode& node, const PrefixKey& tail, int committed) {
   for (Checkpoint* checkpoint : node.checkpoints) {
-    if (checkpoint->committed <= committed && common_prefix(checkpoint->tail, tail) == length(tail)) {
+    if (checkpoint->committed <= committed && common_prefix(checkpoint->tail.view(), tail) == length(tail)) {
       checkpoint->last_used = ++clock_;
       return true;
     }
@@ -32,8 +32,8 @@ bool CheckpointStore::refresh(const PageNode& node, TokenSpan tail, int committe
   return false;
 }
 
-void CheckpointStore::insert(PageNode& node, TokenSpan tail, int committed, int slot) {
-  on_device_.push_back({&node, {tail.begin(), tail.end()}, committed, slot, ++clock_});
+void CheckpointStore::insert(PageNode& node, const PrefixKey& tail, int committed, int slot) {
+  on_device_.push_back({&node, StoredKey(tail), committed, slot, ++clock_});
   on_device_.back().place = std::prev(on_device_.end());
   node.checkpoints.push_back(&on_device_.back());
 }

@@ -18,7 +18,7 @@ inline constexpr int kShortestWorthOffloading = 256;
 // end of `tail`.
 struct Checkpoint {
   PageNode* node = nullptr;
-  std::vector<TokenId> tail;  // the tokens after the node's
+  StoredKey tail;  // what follows the node's key
   int committed = 0;
   int slot = 0;
   int64_t last_used = 0;
@@ -39,9 +39,9 @@ class CheckpointStore {
   int allocate_copy(Checkpoint& checkpoint);
 
   // Marks a checkpoint that can resume at all these lengths as used, if there is one.
-  bool refresh(const PageNode& node, TokenSpan tail, int committed);
+  bool refresh(const PageNode& node, const PrefixKey& tail, int committed);
   // Takes over `slot`.
-  void insert(PageNode& node, TokenSpan tail, int committed, int slot);
+  void insert(PageNode& node, const PrefixKey& tail, int committed, int slot);
   void drop_all(PageNode& node);
 
   int capacity() const { return free_.capacity(); }

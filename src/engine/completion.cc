@@ -25,6 +25,7 @@ struct Gathering {
 void Completion::add(Event&& event) {
   cached_tokens = event.cached_tokens;
   append(prompt_scores, event.prompt_scores);
+  if (!event.hidden.empty()) hidden = std::move(event.hidden);
   if (replies.size() <= static_cast<size_t>(event.choice)) replies.resize(event.choice + 1);
   append(replies[event.choice].tokens, event.tokens);
   replies[event.choice].finish = event.finish;
@@ -35,7 +36,7 @@ std::vector<Completion> complete(Engine& engine, std::vector<Request> requests) 
   const auto gathering = std::make_shared<Gathering>();
   gathering->completions.resize(requests.size());
   for (const Request& request : requests) {
-    validate(request, engine.vocabulary(), engine.context());
+    engine.validate(request);
     gathering->unfinished += request.choices;
   }
   for (size_t index = 0; index < requests.size(); ++index) {

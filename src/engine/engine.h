@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -28,6 +29,9 @@ class Engine {
   int max_sequences() const;
   int queue_limit() const;
 
+  // Throws UsageError, naming the field, or ContextOverflow.
+  void validate(const Request& request) const;
+
   // Work that has been accepted once, such as the rest of a list of prompts, is not turned away by a full queue.
   enum class Queueing : uint8_t { kWithinLimit, kAlways };
   // Throws UsageError, ContextOverflow, EngineBusy or the device's failure, and then never calls the sink.
@@ -35,6 +39,11 @@ class Engine {
   // A choice that has not ended yet ends with kCancelled; a few tokens may arrive first. Unknown ids are ignored.
   void cancel(RequestId id);
   void cancel_choice(RequestId id, int choice);
+
+  // Runs `change` on the engine's thread with no step outstanding, waits for it and throws what it throws. It is for
+  // whatever alters the weights or the meaning of an adapter's number: nothing computed before is used again, and
+  // unfinished replies go on from their tokens. Not to be called from a sink.
+  void change_weights(const std::function<void()>& change);
 
   // Refuses new requests from now on and returns when the others have ended. Not to be called from a sink.
   void drain();
@@ -56,6 +65,7 @@ struct Completion {
   int cached_tokens = 0;
   std::vector<OutputToken> prompt_scores;
   std::vector<Reply> replies;  // one per choice
+  std::vector<float> hidden;
 
   void add(Event&& event);
 };

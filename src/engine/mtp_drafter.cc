@@ -78,7 +78,7 @@ class MtpDrafter final : public Drafter {
       if (rows <= 0) continue;
       sequence.head_has_gap |= task.position > sequence.head_rows;
       sequence.head_rows = task.position + rows;
-      add_sequence(round.step, sequence.memory, task.position, rows);
+      add_sequence(round.step, sequence, task.position, rows);
       for (int row = 0; row < rows; ++row) {
         round.step.tokens.push_back(sequence.tokens[task.position + row + 1]);
         round.step.source_rows.push_back(task.first_row + row);
@@ -97,7 +97,7 @@ class MtpDrafter final : public Drafter {
       if (task.wanted <= depth) continue;
       const Sequence& sequence = *task.sequence;
       const int guessed = length(sequence.tokens) + depth;
-      add_sequence(round.step, sequence.memory, guessed - 2, 1);
+      add_sequence(round.step, sequence, guessed - 2, 1);
       round.step.tokens.push_back(drawn_token(output));
       round.step.source_rows.push_back(previous.step.outputs[output].row);
       sequence.sampling->add_guess(round.step, length(round.tasks), guessed);

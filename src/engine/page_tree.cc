@@ -6,16 +6,14 @@
 namespace lockstep {
 namespace {
 
-bool before(TokenSpan a, TokenSpan b) { return std::lexicographical_compare(a.begin(), a.end(), b.begin(), b.end()); }
-
 // In sorted order the longest common prefix is with a neighbour.
-std::pair<PageNode*, int> closest_child(const PageNode& parent, TokenSpan tokens) {
+std::pair<PageNode*, int> closest_child(const PageNode& parent, const PrefixKey& key) {
   std::pair<PageNode*, int> best{nullptr, 0};
   const auto consider = [&](PageNode* child) {
-    const int shared = common_prefix(child->tokens, tokens);
+    const int shared = common_prefix(child->key.view(), key);
     if (shared > best.second) best = {child, shared};
   };
-  const auto next = parent.children.lower_bound(tokens);
+  const auto next = parent.children.lower_bound(key);
   if (next != parent.children.end()) consider(*next);
   if (next != parent.children.begin()) consider(*std::prev(next));
   return best;
@@ -28,9 +26,9 @@ int page_count(const ExecutorFacts& facts) {
 
 }  // namespace
 
-bool ByTokens::operator()(const PageNode* a, const PageNode* b) const { return before(a->tokens, b->tokens); }
-bool ByTokens::operator()(const PageNode* a, TokenSpan b) const { return before(a->tokens, b); }
-bool ByTokens::operator()(TokenSpan a, const PageNode* b) const { return before(a, b->tokens); }
+bool ByKey::operator()(const PageNode* a, const PageNode* b) const { return a->key.view() < b->key.view(); }
+bool ByKey::operator()(const PageNode* a, const PrefixKey& b) const { return a->key.view() < b; }
+bool ByKey::operator()(const PrefixKey& a, const PageNode* b) const { return a < b->key.view(); }
 
 PageTree::PageTree(Executor& executor, std::function<void(PageNode&)> on_drop)
     : executor_(executor),
@@ -38,13 +36,13 @@ PageTree::PageTree(Executor& executor, std::function<void(PageNode&)> on_drop)
       free_(0, page_count(executor.facts())),
       free_on_host_(free_.capacity(), executor.facts().capacity.host_pages) {}
 
-PageTree::Match PageTree::match(const std::string& salt, TokenSpan tokens) const {
+PageTree::Match PageTree::match(const CacheScope& scope, const PrefixKey& key) const {
   Match found;
-  const auto root = roots_.find(salt);
+  const auto root = roots_.find(scope);
   if (root == roots_.end()) return found;
   found.nodes.push_back(root->second);
-  while (found.tokens < length(tokens)) {
-    const TokenSpan next = tokens.subspan(found.tokens, std::min(kPageTokens, length(tokens) - found.tokens));
+  while (found.tokens < length(key)) {
+    const PrefixKey next = key.slice(found.tokens, std::min(found.tokens + kPageTokens, length(key)));
     const auto [child, shared] = closest_child(*found.nodes.back(), next);
     if (child == nullptr) break;
     found.nodes.push_back(child);
@@ -79,12 +77,12 @@ int PageTree::allocate_copy(int page) {
   return target;
 }
 
-PageNode& PageTree::pin_root(const std::string& salt) {
-  PageNode*& root = roots_[salt];
+PageNode& PageTree::pin_root(const CacheScope& scope) {
+  PageNode*& root = roots_[scope];
   if (root == nullptr) {
     root = &held_.emplace_back();
     root->place = std::prev(held_.end());
-    root->salt = salt;
+    root->scope = scope;
   }
   ++root->pins;
   return *root;
@@ -114,25 +112,25 @@ void PageTree::load(PageNode& node) {
   ++host_loads_;
 }
 
-PageNode& PageTree::insert(PageNode& parent, TokenSpan tokens, int page) {
-  const auto [closest, shared] = closest_child(parent, tokens);
-  if (shared == length(tokens)) {
+PageNode& PageTree::insert(PageNode& parent, const PrefixKey& key, int page) {
+  const auto [closest, shared] = closest_child(parent, key);
+  if (shared == length(key)) {
     pin(*closest);
-    if (on_host(*closest) && shared == length(closest->tokens)) {
+    if (on_host(*closest) && shared == length(closest->key)) {
       free_on_host_.give(std::exchange(closest->page, page));
     } else {
       free_.give(page);
     }
     return *closest;
   }
-  if (const auto next = parent.children.lower_bound(tokens); next != parent.children.begin()) {
+  if (const auto next = parent.children.lower_bound(key); next != parent.children.begin()) {
     PageNode& previous = **std::prev(next);
-    if (common_prefix(previous.tokens, tokens) == length(previous.tokens)) drop(previous);
+    if (common_prefix(previous.key.view(), key) == length(previous.key)) drop(previous);
   }
   PageNode& node = held_.emplace_back();
   node.place = std::prev(held_.end());
   node.parent = &parent;
-  node.tokens.assign(tokens.begin(), tokens.end());
+  node.key = StoredKey(key);
   node.page = page;
   node.pins = 1;
   parent.children.insert(&node);
@@ -141,7 +139,7 @@ PageNode& PageTree::insert(PageNode& parent, TokenSpan tokens, int page) {
 
 void PageTree::prune(PageNode& node) {
   if (node.parent != nullptr || node.pins > 0 || !node.children.empty() || !node.checkpoints.empty()) return;
-  roots_.erase(node.salt);
+  roots_.erase(node.scope);
   held_.erase(node.place);
 }
 

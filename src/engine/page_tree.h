@@ -4,11 +4,10 @@
 #include <list>
 #include <map>
 #include <set>
-#include <string>
 #include <vector>
 
+#include "engine/cache_key.h"
 #include "engine/number_pool.h"
-#include "engine/token_span.h"
 #include "model/executor.h"
 
 namespace lockstep {
@@ -16,27 +15,27 @@ namespace lockstep {
 struct Checkpoint;
 struct PageNode;
 
-struct ByTokens {
+struct ByKey {
   using is_transparent = void;
   bool operator()(const PageNode* a, const PageNode* b) const;
-  bool operator()(const PageNode* a, TokenSpan b) const;
-  bool operator()(TokenSpan a, const PageNode* b) const;
+  bool operator()(const PageNode* a, const PrefixKey& b) const;
+  bool operator()(const PrefixKey& a, const PageNode* b) const;
 };
 
-// A cached page. Only full pages have children or stay pinned; a root stands for a salt and has no page.
+// A cached page. Only full pages have children or stay pinned; a root stands for a scope and has no page.
 struct PageNode {
   PageNode* parent = nullptr;
-  std::string salt;  // of a root
-  std::vector<TokenId> tokens;
+  CacheScope scope;  // of a root
+  StoredKey key;
   int page = -1;
   int pins = 0;
-  std::set<PageNode*, ByTokens> children;  // none is a prefix of another
-  std::vector<Checkpoint*> checkpoints;    // states that lie within a page's length after this node
+  std::set<PageNode*, ByKey> children;   // none is a prefix of another
+  std::vector<Checkpoint*> checkpoints;  // states that lie within a page's length after this node
   std::list<PageNode>::iterator place;
 };
 
-// Owns every page. Cached ones form a tree by their tokens, and give way, least recently used first, to new
-// allocations: to host memory if there is any, and then altogether.
+// Owns every page of the KV cache. Cached ones form a tree by their keys, and give way, least recently used first, to
+// new allocations: to host memory if there is any, and then altogether.
 class PageTree {
  public:
   // `on_drop` is told of each node just before it goes.
@@ -46,7 +45,7 @@ class PageTree {
     std::vector<PageNode*> nodes;  // the root first; the last may agree only in part
     int tokens = 0;
   };
-  Match match(const std::string& salt, TokenSpan tokens) const;
+  Match match(const CacheScope& scope, const PrefixKey& key) const;
 
   // Pages that are free or could be taken from the cache.
   int available() const { return free_.size() + length(idle_); }
@@ -57,15 +56,15 @@ class PageTree {
   int allocate_copy(int page);
 
   // Pin parents first and unpin children first, so that a parent outlasts its children.
-  PageNode& pin_root(const std::string& salt);
+  PageNode& pin_root(const CacheScope& scope);
   void pin(PageNode& node);
   void unpin(PageNode& node);
   // Brings a pinned node back from host memory if it is there.
   void load(PageNode& node);
   bool on_host(const PageNode& node) const { return node.page >= capacity(); }
 
-  // Takes over `page` and returns the pinned child that holds these tokens, which may have had a page already.
-  PageNode& insert(PageNode& parent, TokenSpan tokens, int page);
+  // Takes over `page` and returns the pinned child with this key, which may have had a page already.
+  PageNode& insert(PageNode& parent, const PrefixKey& key, int page);
   // Removes a root that nothing hangs on.
   void prune(PageNode& node);
 
@@ -86,7 +85,7 @@ class PageTree {
   std::function<void(PageNode&)> on_drop_;
   NumberPool free_;
   NumberPool free_on_host_;
-  std::map<std::string, PageNode*> roots_;
+  std::map<CacheScope, PageNode*> roots_;
   // Each node lives in one of these. The idle ones run from least to most recently used.
   std::list<PageNode> held_;
   std::list<PageNode> idle_;

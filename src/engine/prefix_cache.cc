@@ -11,10 +11,8 @@ namespace {
 int pages_for(int tokens) { return ceil_div(tokens, kPageTokens); }
 int shared_pages(const Holding& holding) { return std::max(0, length(holding.shared) - 1); }
 
-// The tokens from the start of the page in which `from` lies, up to `end`.
-TokenSpan from_page_start(TokenSpan tokens, int from, int end) {
-  return tokens.first(end).subspan(from - from % kPageTokens);
-}
+// From the start of the page in which `from` lies, up to `end`.
+PrefixKey from_page_start(const PrefixKey& key, int from, int end) { return key.slice(from - from % kPageTokens, end); }
 
 void check_each_once(std::vector<int> numbers, int count, const char* what) {
   std::sort(numbers.begin(), numbers.end());
@@ -46,8 +44,8 @@ PrefixCache::PrefixCache(Executor& executor)
       tree_(executor, [this](PageNode& node) { checkpoints_.drop_all(node); }),
       checkpoints_(executor, [this](PageNode& node) { tree_.prune(node); }) {}
 
-PrefixCache::Hit PrefixCache::find(const std::string& salt, TokenSpan tokens, int limit) const {
-  Hit hit{.pages = tree_.match(salt, tokens)};
+PrefixCache::Hit PrefixCache::find(const CacheScope& scope, const PrefixKey& key, int limit) const {
+  Hit hit{.pages = tree_.match(scope, key)};
   const int reach = std::min(hit.pages.tokens, limit);
   if (!has_slots_) {
     hit.tokens = reach;
@@ -56,7 +54,7 @@ PrefixCache::Hit PrefixCache::find(const std::string& salt, TokenSpan tokens, in
   for (int depth = 0; depth < length(hit.pages.nodes) && depth * kPageTokens <= reach; ++depth) {
     const int start = depth * kPageTokens;
     for (Checkpoint* checkpoint : hit.pages.nodes[depth]->checkpoints) {
-      const int resume = start + common_prefix(checkpoint->tail, tokens.first(reach).subspan(start));
+      const int resume = start + common_prefix(checkpoint->tail.view(), key.slice(start, reach));
       if (resume >= checkpoint->committed && resume > hit.tokens) {
         hit.tokens = resume;
         hit.checkpoint = checkpoint;
@@ -74,10 +72,10 @@ int PrefixCache::pages_needed(const Hit& hit, int tokens) {
   return needed;
 }
 
-Holding PrefixCache::admit(const std::optional<std::string>& salt, const Hit& hit, int tokens) {
+Holding PrefixCache::admit(const std::optional<CacheScope>& scope, const Hit& hit, int tokens) {
   Holding holding{.computed = hit.tokens, .committed = hit.tokens};
   const int full_pages = hit.tokens / kPageTokens;
-  if (salt) holding.shared.push_back(&tree_.pin_root(*salt));
+  if (scope) holding.shared.push_back(&tree_.pin_root(*scope));
   for (int page = 0; page < full_pages; ++page) {
     holding.shared.push_back(hit.pages.nodes[page + 1]);
     tree_.pin(*holding.shared.back());
@@ -107,47 +105,47 @@ bool PrefixCache::grow(Holding& holding, int tokens, int spare_pages) {
   return true;
 }
 
-void PrefixCache::share_full_pages(Holding& holding, TokenSpan tokens) {
+void PrefixCache::share_full_pages(Holding& holding, const PrefixKey& key) {
   if (holding.shared.empty()) return;
   for (int page = shared_pages(holding); page < holding.computed / kPageTokens; ++page) {
     const int start = page * kPageTokens;
-    PageNode& node = tree_.insert(*holding.shared.back(), tokens.subspan(start, kPageTokens), holding.pages[page]);
+    PageNode& node = tree_.insert(*holding.shared.back(), key.slice(start, start + kPageTokens), holding.pages[page]);
     holding.shared.push_back(&node);
-    holding.pages[page] = node.page;  // Equal tokens give equal bits, so a page that was there already serves.
+    holding.pages[page] = node.page;  // Equal keys give equal bits, so a page that was there already serves.
   }
 }
 
-void PrefixCache::share_open_page(Holding& holding, TokenSpan tokens) {
-  share_full_pages(holding, tokens);
+void PrefixCache::share_open_page(Holding& holding, const PrefixKey& key) {
+  share_full_pages(holding, key);
   if (holding.shared.empty() || holding.computed % kPageTokens == 0 || tree_.available() == 0) return;
   const int copy = tree_.allocate_copy(holding.pages[holding.computed / kPageTokens]);
-  tree_.unpin(tree_.insert(*holding.shared.back(), from_page_start(tokens, holding.computed, holding.computed), copy));
+  tree_.unpin(tree_.insert(*holding.shared.back(), from_page_start(key, holding.computed, holding.computed), copy));
 }
 
-void PrefixCache::share_state(Holding& holding, TokenSpan tokens) {
-  share_full_pages(holding, tokens);
+void PrefixCache::share_state(Holding& holding, const PrefixKey& key) {
+  share_full_pages(holding, key);
   if (!has_slots_ || holding.shared.empty() || holding.committed == 0) return;
   PageNode& node = *holding.shared[holding.committed / kPageTokens];
-  const TokenSpan tail = from_page_start(tokens, holding.committed, holding.computed);
+  const PrefixKey tail = from_page_start(key, holding.committed, holding.computed);
   if (checkpoints_.refresh(node, tail, holding.committed) || checkpoints_.available() == 0) return;
   const int slot = checkpoints_.allocate();
   executor_.copy_slot(holding.slot, slot);
   checkpoints_.insert(node, tail, holding.committed, slot);
 }
 
-void PrefixCache::release(Holding& holding, TokenSpan tokens) {
-  share_full_pages(holding, tokens);
+void PrefixCache::release(Holding& holding, const PrefixKey& key) {
+  share_full_pages(holding, key);
   const bool caching = !holding.shared.empty();
   int page = shared_pages(holding);
   if (caching && holding.computed % kPageTokens != 0) {
-    const TokenSpan open = from_page_start(tokens, holding.computed, holding.computed);
+    const PrefixKey open = from_page_start(key, holding.computed, holding.computed);
     tree_.unpin(tree_.insert(*holding.shared.back(), open, holding.pages[page++]));
   }
   for (; page < length(holding.pages); ++page) tree_.release(holding.pages[page]);
 
   if (has_slots_) {
     PageNode* node = caching && holding.committed > 0 ? holding.shared[holding.committed / kPageTokens] : nullptr;
-    const TokenSpan tail = from_page_start(tokens, holding.committed, holding.computed);
+    const PrefixKey tail = from_page_start(key, holding.committed, holding.computed);
     if (node != nullptr && !checkpoints_.refresh(*node, tail, holding.committed)) {
       checkpoints_.insert(*node, tail, holding.committed, holding.slot);
     } else {

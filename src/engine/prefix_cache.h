@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "engine/checkpoint_store.h"
@@ -37,22 +36,22 @@ class PrefixCache {
     Checkpoint* checkpoint = nullptr;
     int tokens = 0;  // where computing can resume
   };
-  Hit find(const std::string& salt, TokenSpan tokens, int limit) const;
+  Hit find(const CacheScope& scope, const PrefixKey& key, int limit) const;
 
   // What admitting a sequence of `tokens` would take of the available pages.
   static int pages_needed(const Hit& hit, int tokens);
   int available_pages() const { return tree_.available(); }
   int total_pages() const { return tree_.capacity(); }
-  // Its pages and a slot must be available. With no salt, the sequence leaves nothing in the cache.
-  Holding admit(const std::optional<std::string>& salt, const Hit& hit, int tokens);
+  // Its pages and a slot must be available. With no scope, the sequence leaves nothing in the cache.
+  Holding admit(const std::optional<CacheScope>& scope, const Hit& hit, int tokens);
   // Adds pages for `tokens` if that leaves `spare_pages`.
   bool grow(Holding& holding, int tokens, int spare_pages = 0);
 
-  // These take the sequence's tokens, which must cover all that it has computed.
-  void share_full_pages(Holding& holding, TokenSpan tokens);
-  void share_open_page(Holding& holding, TokenSpan tokens);
-  void share_state(Holding& holding, TokenSpan tokens);
-  void release(Holding& holding, TokenSpan tokens);
+  // These take the sequence's key, which must cover all that it has computed.
+  void share_full_pages(Holding& holding, const PrefixKey& key);
+  void share_open_page(Holding& holding, const PrefixKey& key);
+  void share_state(Holding& holding, const PrefixKey& key);
+  void release(Holding& holding, const PrefixKey& key);
 
   int token_capacity() const;
   void report(EngineStatistics& statistics) const;

@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "engine/token_span.h"
+#include "model/executor.h"
 
 namespace lockstep {
 namespace {
@@ -29,19 +30,46 @@ void validate_sampling(const SamplingSettings& settings, int vocabulary) {
   }
 }
 
+void validate_spans(const Request& request, int hidden) {
+  int end = 0;
+  for (const EmbeddedSpan& span : request.spans) {
+    require_range("an embedded span's first token", span.first, end, length(request.prompt) - 1);
+    require_range("an embedded span's rows", span.rows, 1, length(request.prompt) - span.first);
+    end = span.first + span.rows;
+    if (span.hash.empty()) fail<UsageError>("an embedded span has no hash of its content");
+    if (!span.embeddings || std::ssize(*span.embeddings) != int64_t{span.rows} * hidden) {
+      fail<UsageError>("an embedded span of {} rows needs {} values for each", span.rows, hidden);
+    }
+    if (!span.rope_offsets.empty() && length(span.rope_offsets) != span.rows) {
+      fail<UsageError>("an embedded span of {} rows has {} RoPE offsets", span.rows, span.rope_offsets.size());
+    }
+    // So no position runs ahead of its cache index, or out of the context.
+    for (const RopePosition& offsets : span.rope_offsets) {
+      for (const int offset : offsets) require_range("an embedded span's RoPE offset", offset, 0, span.rows - 1);
+    }
+  }
+}
+
 }  // namespace
 
-void validate(const Request& request, int vocabulary, int context) {
+void validate(const Request& request, const ExecutorFacts& facts, int context) {
   if (request.prompt.empty()) fail<UsageError>("the prompt is empty");
-  for (const TokenId token : request.prompt) require_token("the prompt", token, vocabulary);
+  for (const TokenId token : request.prompt) require_token("the prompt", token, facts.vocabulary);
   require_range("n", request.choices, 1, kMaxChoices);
   require_range("max_tokens", request.max_tokens, 0, std::numeric_limits<int>::max());
   require_range("top_logprobs", request.top_logprobs, 0, kMaxTopLogprobs);
   require_range("keep_logits_every", request.keep_logits_every, 0, std::numeric_limits<int>::max());
-  validate_sampling(request.sampling, vocabulary);
+  validate_sampling(request.sampling, facts.vocabulary);
+  validate_spans(request, facts.hidden);
+  if (request.adapter < 0 || request.adapter > facts.adapters)
+    fail<UsageError>("adapter {} is not loaded", request.adapter);
   if (length(request.prompt) + (request.max_tokens > 0 ? 1 : 0) > context) {
     throw ContextOverflow(length(request.prompt), context);
   }
+}
+
+void validate(const Request& request, int vocabulary, int context) {
+  validate(request, ExecutorFacts{.vocabulary = vocabulary}, context);
 }
 
 }  // namespace lockstep

@@ -18,6 +18,7 @@ namespace lockstep {
 
 class TokenBans;
 class TokenConstraint;
+struct ExecutorFacts;
 
 using RequestId = uint64_t;
 
@@ -45,6 +46,17 @@ struct SamplingSettings {
   LogitBiases logit_bias;
 };
 
+// Consecutive tokens of a prompt that are only placeholders, such as an image's: their rows bring embeddings.
+struct EmbeddedSpan {
+  int first = 0;
+  int rows = 0;
+  std::string hash;  // the prefix cache takes spans with equal hashes to have equal embeddings and offsets
+  std::shared_ptr<const std::vector<float>> embeddings;  // [rows, hidden]
+  // For each row, its M-RoPE position less the one that text would have at `first`. The text after the span goes on
+  // one above the largest. Empty gives the rows the positions of text.
+  std::vector<RopePosition> rope_offsets;
+};
+
 inline constexpr int kMaxChoices = 128;
 
 struct Request {
@@ -64,6 +76,9 @@ struct Request {
   std::shared_ptr<const TokenBans> bans;  // the model's own, which no setting lifts; null bans nothing
   // Called once per choice, on the engine's thread. Empty leaves the reply free.
   std::function<std::unique_ptr<TokenConstraint>()> make_constraint;
+  std::vector<EmbeddedSpan> spans;  // in order
+  int adapter = 0;                  // 0 is none
+  bool keep_hidden = false;         // asks for the final hidden state of the prompt's last token
 };
 
 struct OutputToken {
@@ -90,7 +105,8 @@ struct Event {
   std::vector<OutputToken> prompt_scores;
   std::vector<OutputToken> tokens;  // the next tokens of the reply; a stop token is included
   FinishReason finish = FinishReason::kNone;
-  std::string error;  // with kError
+  std::string error;          // with kError
+  std::vector<float> hidden;  // once, with choice 0, if the request keeps it
 };
 
 // Runs on the engine's thread between steps, so it must be quick and must not throw. It may submit and cancel.
@@ -103,6 +119,7 @@ class EngineBusy : public Error {
 };
 
 // Throws UsageError, naming the field, or ContextOverflow.
+void validate(const Request& request, const ExecutorFacts& facts, int context);
 void validate(const Request& request, int vocabulary, int context);
 
 }  // namespace lockstep

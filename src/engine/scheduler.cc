@@ -10,10 +10,10 @@ namespace lockstep {
 namespace {
 
 // The choices of one request share their prefill through the cache even when it is off for all else.
-std::optional<std::string> cache_scope(RequestId id, const Request& request, bool prefix_cache) {
-  if (prefix_cache) return request.cache_salt;
-  if (request.choices > 1) return std::to_string(id);
-  return std::nullopt;
+std::optional<CacheScope> cache_scope(RequestId id, const Request& request, bool prefix_cache,
+                                      int64_t weights_version) {
+  if (!prefix_cache && request.choices == 1) return std::nullopt;
+  return CacheScope{prefix_cache ? request.cache_salt : std::to_string(id), weights_version, request.adapter};
 }
 
 }  // namespace
@@ -40,7 +40,9 @@ Scheduler::~Scheduler() { abandon_steps("the engine has stopped"); }
 void Scheduler::add(RequestId id, Request request, EventSink sink) {
   const auto job = std::make_shared<AcceptedRequest>();
   job->id = id;
-  job->salt = cache_scope(id, request, options_.prefix_cache);
+  job->scope = cache_scope(id, request, options_.prefix_cache, weights_version_);
+  for (const EmbeddedSpan& span : request.spans) job->span_keys.push_back({span.first, span.rows, span.hash});
+  job->rope_positions = prompt_rope_positions(request);
   job->unfinished_choices = request.choices;
   job->request = std::move(request);
   job->sink = std::move(sink);
@@ -52,6 +54,7 @@ void Scheduler::add(RequestId id, Request request, EventSink sink) {
     sequence->arrival = ++ticks_;
     sequence->end = prompt_tokens + std::min(job->request.max_tokens, context_ - prompt_tokens);
     sequence->next_score = job->request.score_prompt && choice == 0 ? 0 : prompt_tokens - 1;
+    sequence->hidden_due = job->request.keep_hidden && choice == 0;
     unfinished_.emplace(id, sequence);
     enqueue(sequence);
   }
@@ -87,12 +90,29 @@ void Scheduler::preempt_youngest() {
   if (!running_.empty()) preempt(running_.back());
 }
 
+void Scheduler::change_weights(const std::function<void()>& change) {
+  while (!in_flight_.empty()) recovering([&] { collect_step(); });
+  collected_.reset();
+  while (!running_.empty()) preempt(running_.back());
+  ++weights_version_;
+  for (const auto& [id, sequence] : unfinished_) {
+    if (auto& scope = sequence->job->scope) scope->weights_version = weights_version_;
+  }
+  change();
+}
+
 void Scheduler::advance() {
-  try {
+  recovering([&] {
     const bool launched = (in_flight_.empty() || may_overlap()) && launch_step();
     // A lone step stays in flight, so that the next call can launch another behind it.
     if (launched && in_flight_.size() == 1 && options_.overlap_steps) return;
     if (!in_flight_.empty()) collect_step();
+  });
+}
+
+void Scheduler::recovering(const std::function<void()>& work) {
+  try {
+    work();
   } catch (const std::exception& failure) {
     recover(failure.what());
   } catch (...) {
@@ -119,7 +139,7 @@ std::multimap<RequestId, SequencePtr>::iterator Scheduler::find_unfinished(const
 
 void Scheduler::stop_running(Sequence& sequence) {
   if (const auto queue = waiting_.find(sequence.tenant()); queue != waiting_.end()) queue->second.since = ++ticks_;
-  cache_->release(sequence.memory, sequence.tokens);
+  cache_->release(sequence.memory, sequence.key());
   sequence.drafts.clear();
   sequence.checkpoint_due = false;
   if (sequence.job->prompt_reader == &sequence) sequence.job->prompt_reader = nullptr;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -31,6 +32,7 @@ class Scheduler {
   int vocabulary() const { return executor_.facts().vocabulary; }
   int max_sequences() const { return max_running_; }
 
+  void validate(const Request& request) const { lockstep::validate(request, executor_.facts(), context_); }
   // The request must be valid.
   void add(RequestId id, Request request, EventSink sink);
   // With no choice, cancels them all.
@@ -38,6 +40,9 @@ class Scheduler {
   void cancel_all();
   // Waits for the step in flight, then sends the youngest running sequence back to the queue, as a lack of memory does.
   void preempt_youngest();
+  // Calls `change` with no step outstanding. Nothing that was computed before is used again, even if it throws:
+  // running sequences go back to the queue, and start over from their tokens.
+  void change_weights(const std::function<void()>& change);
 
   bool idle() const { return waiting_.empty() && running_.empty() && in_flight_.empty(); }
   // Launches a step, collects one, or both. If the executor throws, the running sequences end with its message.
@@ -94,14 +99,16 @@ class Scheduler {
   void collect_layers();
   void collect_step();
   void apply(const StepEntry& entry, const StepResult& result);
+  std::string take_prompt_outputs(const StepEntry& entry, const StepResult& result, Event& event) const;
   FinishReason take_draws(const StepEntry& entry, const StepResult& result, Event& event);
-  void recheck(const SequencePtr& sequence);
+  void recheck(const SequencePtr& sequence, int sound_tokens);
 
   std::multimap<RequestId, SequencePtr>::iterator find_unfinished(const SequencePtr& sequence);
   void end_request(RequestId id, std::optional<int> choice, const Event& ending);
   void finish(const SequencePtr& sequence, Event event);
   void stop_running(Sequence& sequence);
   std::vector<SequencePtr> all_sequences() const;
+  void recovering(const std::function<void()>& work);
   void recover(const std::string& message);
   void abandon_steps(const std::string& message);
   void fail_all(const std::string& message);
@@ -127,6 +134,7 @@ class Scheduler {
   std::optional<StepRecord> collected_;  // the latest step, while drafts may still follow it
   double collected_at_ = 0;
   uint64_t ticks_ = 0;  // orders arrivals, admissions and the starts of waits
+  int64_t weights_version_ = 0;
   std::optional<std::string> device_failure_;
   std::vector<std::pair<std::shared_ptr<AcceptedRequest>, Event>> events_;
   EngineStatistics statistics_;

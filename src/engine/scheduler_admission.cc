@@ -18,7 +18,7 @@ void insert_by_arrival(Sequences& queue, const SequencePtr& sequence) {
 }
 
 int shared_tokens(const Sequence& a, const Sequence& b) {
-  return a.job->salt && a.job->salt == b.job->salt ? common_prefix(a.text(), b.text()) : 0;
+  return a.job->scope && a.job->scope == b.job->scope ? common_prefix(a.key(), b.key()) : 0;
 }
 
 // Whether `reader` is about to save a recurrent state from which `follower` could resume well beyond `cached`.
@@ -114,9 +114,9 @@ Scheduler::Admission Scheduler::admit_next(int tenant, Applicant& applicant, int
 }
 
 PrefixCache::Hit Scheduler::find_prefix(const Sequence& sequence) const {
-  if (!sequence.job->salt || sequence.rechecked) return {};
+  if (!sequence.job->scope || sequence.rechecked) return {};
   const int limit = is_scoring(sequence) ? sequence.next_score : length(sequence.text()) - 1;
-  return cache_->find(*sequence.job->salt, sequence.text(), limit);
+  return cache_->find(*sequence.job->scope, sequence.key(), limit);
 }
 
 bool Scheduler::should_wait_for_prefix(const Sequence& sequence, const PrefixCache::Hit& hit) const {
@@ -147,7 +147,7 @@ void Scheduler::start(const SequencePtr& sequence, const PrefixCache::Hit& hit) 
     sequence->tokens.reserve(std::min(sequence->end, prompt_tokens + kReplyRoom));
     sequence->tokens.assign(job.request.prompt.begin(), job.request.prompt.end());
   }
-  sequence->memory = cache_->admit(sequence->rechecked ? std::nullopt : job.salt, hit, length(sequence->tokens));
+  sequence->memory = cache_->admit(sequence->rechecked ? std::nullopt : job.scope, hit, length(sequence->tokens));
   begin_turn(*sequence, waiting_since);
   if (!sequence->sampling) sequence->sampling.emplace(job.request, sequence->choice, executor_.facts().vocabulary);
   sequence->last_checkpoint = sequence->head_rows = hit.tokens;

@@ -78,13 +78,13 @@ void Scheduler::launch(StepRecord record) {
 
 void Scheduler::share_progress(Sequence& sequence) {
   Holding& memory = sequence.memory;
-  cache_->share_full_pages(memory, sequence.tokens);
+  cache_->share_full_pages(memory, sequence.key());
   const bool others_may_start = sequence.job->prompt_reader == &sequence && memory.computed >= sequence.prompt_tokens();
   if (others_may_start) sequence.job->prompt_reader = nullptr;
   // A checkpoint is of no use without the page that it lies in.
-  if (others_may_start || sequence.checkpoint_due) cache_->share_open_page(memory, sequence.tokens);
+  if (others_may_start || sequence.checkpoint_due) cache_->share_open_page(memory, sequence.key());
   if (sequence.checkpoint_due || memory.computed - sequence.last_checkpoint >= options_.checkpoint_interval) {
-    cache_->share_state(memory, sequence.tokens);
+    cache_->share_state(memory, sequence.key());
     sequence.last_checkpoint = memory.computed;
     sequence.checkpoint_due = false;
   }
@@ -164,7 +164,7 @@ int Scheduler::add_chunk(const SequencePtr& sequence, int most_rows) {
   const int to_prompt_end = sequence->prompt_tokens() - (from + rows);
   const bool near_prompt_end =
       to_prompt_end >= 0 && to_prompt_end <= kMaxTentative && from + rows > sequence->last_checkpoint + 1;
-  sequence->checkpoint_due = executor_.facts().has_slots && sequence->job->salt && (pauses || near_prompt_end);
+  sequence->checkpoint_due = executor_.facts().has_slots && sequence->job->scope && (pauses || near_prompt_end);
   builder_.add_prefill(sequence, rows, sequence->checkpoint_due ? std::min(kMaxTentative, rows - 1) : 0);
   return rows;
 }

@@ -19,9 +19,9 @@ OutputToken read_output(const StepResult& result, int output, const Request& req
   return token;
 }
 
-std::string not_numbers(int position) {
+std::string not_numbers(const char* what, int position) {
   return fmt::format(
-      "the model's logits for the token at position {} are not numbers: its weights are damaged or have overflowed",
+      "the model's {} for the token at position {} are not numbers: its weights are damaged or have overflowed", what,
       position);
 }
 
@@ -30,14 +30,15 @@ std::string not_numbers(int position) {
 // Put off until the next launch needs the room, so that the host plans that step while these layers run.
 void Scheduler::collect_layers() {
   if (in_flight_.empty() || !std::exchange(in_flight_.front().two_launches, false)) return;
-  executor_.collect();
+  in_flight_.front().hidden = executor_.collect().hidden;
 }
 
 void Scheduler::collect_step() {
   collect_layers();
   StepRecord record = std::move(in_flight_.front());
   in_flight_.pop_front();
-  const StepResult result = executor_.collect();
+  StepResult result = executor_.collect();
+  if (!record.hidden.empty()) result.hidden = std::move(record.hidden);
   const double now = clock_();
   speculator_.observe(record, now - std::max(record.launched_at, collected_at_));
   collected_at_ = now;
@@ -48,16 +49,16 @@ void Scheduler::collect_step() {
 }
 
 void Scheduler::apply(const StepEntry& entry, const StepResult& result) {
-  const Sequence& sequence = *entry.sequence;
+  Sequence& sequence = *entry.sequence;
   Event event{.choice = sequence.choice, .cached_tokens = sequence.job->cached_tokens};
-  for (int score = 0; score < entry.scores; ++score) {
-    const int position = entry.first_scored + score;
-    OutputToken token = read_output(result, entry.first_output + score, sequence.request(), position, vocabulary());
-    if (std::isnan(token.logprob)) {
-      return end_request(sequence.job->id, {}, {.finish = FinishReason::kError, .error = not_numbers(position)});
-    }
-    event.prompt_scores.push_back(std::move(token));
+  if (std::string error = take_prompt_outputs(entry, result, event); !error.empty()) {
+    // The step behind may have read the drawn token, and the cache must be told all that the pages hold.
+    if (entry.draws) sequence.tokens.push_back(result.samples[entry.first_output + entry.scores].drawn.token);
+    if (!sequence.rechecked && !sequence.request().score_prompt)
+      return recheck(entry.sequence, sequence.prompt_tokens());
+    return end_request(sequence.job->id, {}, {.finish = FinishReason::kError, .error = std::move(error)});
   }
+  if (entry.hidden >= 0) sequence.hidden_due = false;
   if (entry.draws) {
     event.finish = take_draws(entry, result, event);
   } else if (entry.ends_prompt) {
@@ -71,9 +72,25 @@ void Scheduler::apply(const StepEntry& entry, const StepResult& result) {
   }
   if (event.finish != FinishReason::kNone) {
     finish(entry.sequence, std::move(event));
-  } else if (!event.prompt_scores.empty() || !event.tokens.empty()) {
+  } else if (!event.prompt_scores.empty() || !event.tokens.empty() || !event.hidden.empty()) {
     events_.emplace_back(sequence.job, std::move(event));
   }
+}
+
+// Returns an error, or nothing if they are all numbers.
+std::string Scheduler::take_prompt_outputs(const StepEntry& entry, const StepResult& result, Event& event) const {
+  const Request& request = entry.sequence->request();
+  for (int score = 0; score < entry.scores; ++score) {
+    const int position = entry.first_scored + score;
+    event.prompt_scores.push_back(read_output(result, entry.first_output + score, request, position, vocabulary()));
+    if (std::isnan(event.prompt_scores.back().logprob)) return not_numbers("logits", position);
+  }
+  if (entry.hidden < 0) return {};
+  const int width = executor_.facts().hidden;
+  const auto first = result.hidden.begin() + int64_t{entry.hidden} * width;
+  event.hidden.assign(first, first + width);
+  const bool finite = std::ranges::all_of(event.hidden, [](float value) { return std::isfinite(value); });
+  return finite ? std::string() : not_numbers("hidden values", length(request.prompt) - 1);
 }
 
 // Each output was drawn as if the drafts before it were the reply, so it counts for as long as they are.
@@ -90,11 +107,11 @@ FinishReason Scheduler::take_draws(const StepEntry& entry, const StepResult& res
     sequence.tokens.push_back(id);
     const bool drawn = !std::isnan(token.logprob) && id >= 0 && id < vocabulary;
     if (!drawn && !sequence.rechecked) {
-      recheck(entry.sequence);
+      recheck(entry.sequence, length(sequence.tokens) - 1);
       return FinishReason::kNone;
     }
     sequence.sampling->accept(id);
-    event.error = drawn ? sequence.sampling->error() : not_numbers(length(sequence.tokens) - 1);
+    event.error = drawn ? sequence.sampling->error() : not_numbers("logits", length(sequence.tokens) - 1);
     if (!event.error.empty()) return FinishReason::kError;
     event.tokens.push_back(std::move(token));
     ++statistics_.generated_tokens;
@@ -115,14 +132,14 @@ FinishReason Scheduler::take_draws(const StepEntry& entry, const StepResult& res
 
 // Kernels that work on several tokens at once can spread a NaN to those before it: from a rejected draft, or from the
 // end of another prompt into the cache. So a NaN counts only when the sequence meets it again by itself.
-void Scheduler::recheck(const SequencePtr& sequence) {
+void Scheduler::recheck(const SequencePtr& sequence, int sound_tokens) {
   std::erase(running_, sequence);
   stop_running(*sequence);
   const auto again = std::make_shared<Sequence>(std::move(*sequence));
   sequence->finished = true;  // for the steps in flight
   sequence->job = again->job;
   again->rechecked = true;
-  again->tokens.pop_back();
+  again->tokens.resize(sound_tokens);
   again->draws_in_flight = 0;
   again->verifying = false;
   find_unfinished(sequence)->second = again;

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
-#include <string>
 #include <vector>
 
 #include "engine/hit_rate.h"
@@ -22,7 +21,9 @@ struct AcceptedRequest {
   RequestId id = 0;
   Request request;
   EventSink sink;
-  std::optional<std::string> salt;  // unset if it neither reads nor fills the prefix cache
+  std::optional<CacheScope> scope;  // unset if it neither reads nor fills the prefix cache
+  std::vector<SpanKey> span_keys;
+  std::vector<RopePosition> rope_positions;  // see prompt_rope_positions
   int unfinished_choices = 0;
   bool started = false;
   int cached_tokens = 0;
@@ -39,6 +40,7 @@ struct Sequence {
   int end = 0;                            // the most tokens it may reach
   int next_score = 0;                     // the first prompt row that has still to be scored, or the prompt's last row
   std::optional<SamplingState> sampling;  // made at admission
+  bool hidden_due = false;
   bool finished = false;
   bool rechecked = false;  // it met a NaN once, and goes on without the prefix cache and drafts
 
@@ -67,6 +69,7 @@ struct Sequence {
   int tenant() const { return request().tenant; }
   // Its tokens, also before it has a copy of its own.
   TokenSpan text() const { return tokens.empty() ? request().prompt : tokens; }
+  PrefixKey key() const { return {text(), job->span_keys}; }
   int prompt_tokens() const { return length(request().prompt); }
   int unread() const { return length(tokens) - memory.computed; }
   // Its next row is a single token of its reply, which may still be on its way.

@@ -4,13 +4,69 @@
 #include <utility>
 
 namespace lockstep {
+namespace {
 
-StepSequence& add_sequence(Step& step, const Holding& memory, int position, int rows) {
+void add_text_positions(std::vector<RopePosition>& positions, int first, int count) {
+  for (int position = first; position < first + count; ++position) positions.push_back({position, position, position});
+}
+
+// A step lists no positions until a sequence has its own, and then those of all its rows.
+void add_rope_positions(Step& step, const std::vector<RopePosition>& own, int position, int rows) {
+  std::vector<RopePosition>& listed = step.rope_positions;
+  if (own.empty()) {
+    if (!listed.empty()) add_text_positions(listed, position, rows);
+    return;
+  }
+  if (listed.empty()) {
+    for (const StepSequence& earlier : step.sequences) add_text_positions(listed, earlier.position, earlier.rows);
+  }
+  const int prompt_tokens = length(own) - 1;
+  for (; rows > 0 && position < prompt_tokens; --rows) listed.push_back(own[position++]);
+  add_text_positions(listed, own.back()[0] + position - prompt_tokens, rows);
+}
+
+void add_embeddings(Step& step, const StepEntry& entry) {
+  for (const EmbeddedSpan& span : entry.sequence->request().spans) {
+    const int from = std::max(span.first, entry.position);
+    const int end = std::min(span.first + span.rows, entry.position + entry.rows);
+    if (from >= end) continue;
+    for (int position = from; position < end; ++position) {
+      step.embedded_rows.push_back(entry.first_row + position - entry.position);
+    }
+    const auto values_of = [&](int position) {
+      return span.embeddings->begin() + (position - span.first) * (std::ssize(*span.embeddings) / span.rows);
+    };
+    step.embeddings.insert(step.embeddings.end(), values_of(from), values_of(end));
+  }
+}
+
+}  // namespace
+
+std::vector<RopePosition> prompt_rope_positions(const Request& request) {
+  std::vector<RopePosition> positions;
+  int next = 0;
+  for (const EmbeddedSpan& span : request.spans) {
+    if (span.rope_offsets.empty()) continue;
+    const int start = next + span.first - length(positions);
+    add_text_positions(positions, next, start - next);
+    for (const auto& [time, height, width] : span.rope_offsets) {
+      positions.push_back({start + time, start + height, start + width});
+      next = std::max(next, std::ranges::max(positions.back()) + 1);
+    }
+  }
+  if (!positions.empty()) add_text_positions(positions, next, length(request.prompt) + 1 - length(positions));
+  return positions;
+}
+
+StepSequence& add_sequence(Step& step, const Sequence& sequence, int position, int rows) {
+  const Holding& memory = sequence.memory;
+  add_rope_positions(step, sequence.job->rope_positions, position, rows);
   step.sequences.push_back({.first_row = length(step.tokens),
                             .rows = rows,
                             .position = position,
                             .first_page = length(step.pages),
-                            .state_slot = memory.slot});
+                            .state_slot = memory.slot,
+                            .adapter = sequence.request().adapter});
   step.pages.insert(step.pages.end(), memory.pages.begin(),
                     memory.pages.begin() + ceil_div(position + rows, kPageTokens));
   return step.sequences.back();
@@ -30,7 +86,7 @@ void StepBuilder::drop_rows() {
 
 StepEntry& StepBuilder::add_entry(const SequencePtr& sequence, int rows, int tentative) {
   Holding& memory = sequence->memory;
-  StepSequence& listed = add_sequence(step_, memory, memory.computed, rows);
+  StepSequence& listed = add_sequence(step_, *sequence, memory.computed, rows);
   listed.tentative = tentative;
   listed.kept = memory.computed - memory.committed;
   memory.committed = memory.computed + rows - tentative;
@@ -62,6 +118,7 @@ void StepBuilder::add_prefill(const SequencePtr& sequence, int rows, int tentati
   StepEntry& entry = add_entry(sequence, rows, tentative);
   const auto first = sequence->tokens.begin() + entry.position;
   step_.tokens.insert(step_.tokens.end(), first, first + rows);
+  add_embeddings(step_, entry);
   sequence->memory.computed += rows;
   record_.prefill_rows += rows;
 
@@ -70,6 +127,10 @@ void StepBuilder::add_prefill(const SequencePtr& sequence, int rows, int tentati
   sequence->next_score += entry.scores;
   if (sequence->unread() > 0) return;
   entry.ends_prompt = true;
+  if (sequence->hidden_due) {
+    entry.hidden = length(step_.hidden_rows);
+    step_.hidden_rows.push_back(entry.first_row + rows - 1);
+  }
   if (length(sequence->tokens) < sequence->end) add_draw(entry);
 }
 

@@ -17,6 +17,7 @@ struct StepEntry {
   int first_scored = 0;  // the position of the token that the first of them scores
   bool draws = false;    // one more output draws a token, and so does one for each draft
   bool ends_prompt = false;
+  int hidden = -1;  // into the step's hidden rows
   std::vector<TokenId> drafts;
 };
 
@@ -29,6 +30,7 @@ struct StepRecord {
   double launched_at = 0;
   bool awaits_tokens = false;  // some output cannot be described until the step in front has been collected
   bool two_launches = false;   // its layers and its outputs were launched apart, and neither has been collected
+  std::vector<float> hidden;   // from the layers, if they were collected apart
 };
 
 // Lays sequences out as a step, rows first and then outputs, and moves each past the rows that it is given.
@@ -57,7 +59,11 @@ class StepBuilder {
   StepRecord record_;
 };
 
-// Lists `rows` rows of the sequence from `position`, with their pages. The caller adds the tokens afterwards.
-StepSequence& add_sequence(Step& step, const Holding& memory, int position, int rows);
+// Those of the prompt's tokens and then of the reply's first. Empty if every position is its cache index.
+std::vector<RopePosition> prompt_rope_positions(const Request& request);
+
+// Lists `rows` rows of the sequence from `position`, with their pages, RoPE positions and adapter. The caller adds the
+// tokens afterwards.
+StepSequence& add_sequence(Step& step, const Sequence& sequence, int position, int rows);
 
 }  // namespace lockstep

@@ -73,7 +73,7 @@ Trial::Trial(Executor& executor, const EngineOptions& options, const Baseline& b
 
 void Trial::add(int index, Request request) {
   request.keep_logits_every = 1;
-  validate(request, scheduler_.vocabulary(), scheduler_.context());
+  scheduler_.validate(request);
   observed_.clear();
   const RequestId id = ++last_id_;
   std::vector<int> next(request.choices, length(request.prompt));

@@ -3,6 +3,8 @@
 #include <cstring>
 #include <utility>
 
+#include "engine/random_tokens.h"
+
 namespace lockstep {
 namespace {
 
@@ -60,7 +62,7 @@ Driver::Driver(Executor& executor, const EngineOptions& options, SecondsClock cl
     : scheduler_(executor, options, make_drafters(options.speculation, executor), std::move(clock)) {}
 
 int Driver::add(const Request& request) {
-  validate(request, scheduler_.vocabulary(), scheduler_.context());
+  scheduler_.validate(request);
   const int id = length(completions_);
   Completion& completion = completions_.emplace_back();
   completion.replies.resize(request.choices);
@@ -120,6 +122,7 @@ std::string difference(const Completion& seen, const Completion& alone) {
   if (const std::string found = difference(seen.prompt_scores, alone.prompt_scores, cancelled(0)); !found.empty()) {
     return "the prompt's scores: " + found;
   }
+  if (!same_bits(seen.hidden, alone.hidden) && !(cancelled(0) && seen.hidden.empty())) return "the hidden state";
   for (int choice = 0; choice < length(alone.replies); ++choice) {
     std::string found = difference(seen.replies.at(choice).tokens, alone.replies[choice].tokens, cancelled(choice));
     if (found.empty() && !cancelled(choice) && seen.replies[choice].finish != alone.replies[choice].finish) {
@@ -128,6 +131,16 @@ std::string difference(const Completion& seen, const Completion& alone) {
     if (!found.empty()) return fmt::format("choice {}: {}", choice, found);
   }
   return {};
+}
+
+EmbeddedSpan made_up_image(int picture, int first, int height, int width, int hidden) {
+  EmbeddedSpan span{.first = first, .rows = height * width, .hash = fmt::format("{} {}x{}", picture, height, width)};
+  RandomTokens random(picture, 1);
+  std::vector<float> values(static_cast<size_t>(span.rows) * hidden);
+  for (float& value : values) value = static_cast<float>(random.between(-1000, 1000)) / 1000;
+  span.embeddings = std::make_shared<const std::vector<float>>(std::move(values));
+  for (int row = 0; row < span.rows; ++row) span.rope_offsets.push_back({0, row / width, row % width});
+  return span;
 }
 
 std::function<std::unique_ptr<TokenConstraint>()> alternating_parity(int vocabulary, int tokens) {

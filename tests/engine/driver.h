@@ -40,8 +40,11 @@ Completion run_alone(Executor& executor, const Request& request);
 std::vector<TokenId> ids_of(const Reply& reply);
 std::vector<TokenId> joined(std::vector<TokenId> first, const std::vector<TokenId>& second);
 
-// Empty if tokens, scores, alternatives and kept logits agree in every bit. What was cancelled may stop short.
+// Empty if every output agrees in every bit. What was cancelled may stop short.
 std::string difference(const Completion& seen, const Completion& alone);
+
+// A grid of seeded embeddings, with the M-RoPE offsets of Qwen3.5.
+EmbeddedSpan made_up_image(int picture, int first, int height, int width, int hidden);
 
 // Once reasoning ends with token 0, allows only tokens that differ from the one before by an odd number, and is
 // complete after `tokens` of them.

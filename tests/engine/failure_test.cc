@@ -115,9 +115,9 @@ TEST_F(Failures, LogitsThatAreNotNumbersEndTheirReplyAloneAndAtTheSameTokenUnder
 TEST_F(Failures, APromptScoreThatIsNotANumberEndsEveryChoice) {
   machine_.gives_nan = [](int position, TokenId /*token*/, bool /*head*/) { return position == 299; };
   FakeModel model(machine_);
-  for (const int max_tokens : {0, 5}) {
-    Scheduler scheduler(model, {});
-    Request request = request_of(700, max_tokens);
+  for (const auto& [prompt_tokens, max_tokens] : {std::pair{700, 0}, {700, 5}, {310, 5}}) {
+    Scheduler scheduler(model, {.speculation = Speculation::kOff});
+    Request request = request_of(prompt_tokens, max_tokens);
     request.score_prompt = true;
     request.choices = 3;
     const Outcome& failed = add(scheduler, request);
@@ -167,6 +167,30 @@ TEST_F(Failures, ANaNThatDoesNotComeAgainWithoutTheCacheAndDraftsChangesNothing)
         finish(scheduler);
         EXPECT_EQ(difference(outcome.completion, alone), "") << "spoilt at " << spoilt;
         EXPECT_GT(scheduler.statistics().computed_tokens - computed, 150);
+      }
+    }
+  }
+}
+
+TEST_F(Failures, AHiddenStateThatIsNotNumbersIsComputedOnceMoreAndThenAnError) {
+  FakeModel model(machine_);
+  for (const int max_tokens : {0, 5}) {
+    Request request = request_of(100, max_tokens);
+    request.keep_hidden = true;
+    model.options().gives_nan = nullptr;
+    const Completion alone = run_alone(model, request);
+    for (const bool lasting : {false, true}) {
+      Scheduler scheduler(model, {.speculation = Speculation::kOff});
+      model.options().gives_nan = [&](int /*position*/, TokenId /*token*/, bool /*head*/) {
+        return lasting || scheduler.statistics().computed_tokens < 200;
+      };
+      const Outcome& outcome = add(scheduler, request);
+      finish(scheduler);
+      if (lasting) {
+        EXPECT_THAT(outcome.errors, testing::ElementsAre(AllOf(HasSubstr("hidden values"), HasSubstr("position 99 "))));
+        EXPECT_THAT(outcome.completion.hidden, testing::IsEmpty());
+      } else {
+        EXPECT_EQ(difference(outcome.completion, alone), "");
       }
     }
   }

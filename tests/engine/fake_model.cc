@@ -1,5 +1,7 @@
 #include "engine/fake_model.h"
 
+#include <algorithm>
+#include <bit>
 #include <limits>
 #include <set>
 #include <utility>
@@ -18,6 +20,10 @@ uint64_t mix(uint64_t hash, uint64_t value) {
 
 double uniform(uint64_t hash, int draw) { return static_cast<double>(mix(mix(hash, draw), 1) >> 40U) * 0x1p-24; }
 
+RopePosition rope_of(const Step& step, int row, int position) {
+  return step.rope_positions.empty() ? RopePosition{position, position, position} : step.rope_positions[row];
+}
+
 void require(bool holds, const char* rule) {
   if (!holds) fail("the fake model refuses a step: {}", rule);
 }
@@ -29,8 +35,28 @@ FakeModel::FakeModel(const FakeOptions& options)
       pages_(facts().has_pages ? facts().capacity.pages + facts().capacity.host_pages : 0),
       slots_(facts().has_slots ? facts().capacity.slots + facts().capacity.host_slots : 0) {}
 
-FakeModel::Row FakeModel::follow(const Row& previous, TokenId token) {
-  return {token, previous.position + 1, mix(previous.hash, token)};
+FakeModel::Row FakeModel::follow(const Row& previous, TokenId token, uint64_t extras) {
+  return {token, previous.position + 1, mix(previous.hash, token + extras), extras};
+}
+
+FakeModel::Row FakeModel::compute(const Row& previous, TokenId token, const RopePosition& rope, int adapter,
+                                  std::span<const float> embedding) const {
+  const int position = previous.position + 1;
+  uint64_t extras = 0;
+  for (const int value : {rope[0] - position, rope[1] - position, rope[2] - position, adapter, options_.weights}) {
+    extras = (extras + value) * 1'000'003;
+  }
+  for (const float value : embedding) extras = mix(extras, std::bit_cast<uint32_t>(value));
+  Row row = follow(previous, token, extras);
+  row.rope = rope;
+  row.embedded = !embedding.empty();
+  return row;
+}
+
+std::span<const float> FakeModel::embedding_of(const Step& step, int row) const {
+  const auto found = std::ranges::lower_bound(step.embedded_rows, row);
+  if (found == step.embedded_rows.end() || *found != row) return {};
+  return std::span(step.embeddings).subspan((found - step.embedded_rows.begin()) * facts().hidden, facts().hidden);
 }
 
 std::vector<float> FakeModel::logits_of(const Row& row) const {
@@ -49,6 +75,9 @@ std::vector<float> FakeModel::logits_after(TokenSpan tokens) const {
 void FakeModel::check_layout(const Step& step) const {
   require(!step.tokens.empty() && length(step.tokens) <= facts().max_step_rows, "a step's rows must fit");
   require(length(step.sequences) <= facts().max_sequences, "a step's sequences must fit");
+  require(step.rope_positions.empty() || step.rope_positions.size() == step.tokens.size(), "all rows have positions");
+  require(std::ranges::is_sorted(step.embedded_rows), "embedded rows ascend");
+  require(step.embeddings.size() == step.embedded_rows.size() * facts().hidden, "each of them has an embedding");
   std::set<int> slots;
   int next_row = 0;
   for (const StepSequence& sequence : step.sequences) {
@@ -57,6 +86,7 @@ void FakeModel::check_layout(const Step& step) const {
     require(sequence.tentative < sequence.rows && sequence.tentative <= kMaxTentative, "few rows are tentative");
     require(!facts().has_slots || slots.insert(sequence.state_slot).second, "a slot serves one sequence");
     require(!facts().has_slots || sequence.state_slot < facts().capacity.slots, "a slot in use is on the device");
+    require(sequence.adapter <= facts().adapters, "an adapter is loaded");
     next_row += sequence.rows;
   }
   require(next_row == length(step.tokens), "every row belongs to a sequence");
@@ -73,7 +103,7 @@ FakeModel::Row FakeModel::resume(const Step& step, const StepSequence& sequence)
   Row last;
   for (int position = 0; facts().has_pages && position < sequence.position; ++position) {
     const Row& stored = cell(step, sequence, position);
-    last = follow(last, stored.token);
+    last = follow(last, stored.token, stored.extras);
     require(stored.hash == last.hash, "pages hold one text");
   }
   if (!facts().has_slots || sequence.position == 0) return last;
@@ -96,7 +126,7 @@ void FakeModel::launch(Program program, const Step& step) {
     run_draft(program, step);
   } else if (program == Program::kTrunkOutputs) {
     require(latest_program_ == Program::kTrunkLayers, "outputs by themselves follow layers by themselves");
-    require(step.tokens.empty() && !step.outputs.empty(), "they have no tokens, and something to compute");
+    require(step.tokens.empty() && step.hidden_rows.empty() && !step.outputs.empty(), "they are outputs and no more");
     conclude(step, trunk_rows_, false, options_.step_seconds * kOutputsShare);
   } else {
     require(program == Program::kTrunk || step.outputs.empty(), "layers by themselves have no outputs");
@@ -114,7 +144,10 @@ void FakeModel::run_layers(const Step& step) {
   for (const StepSequence& sequence : step.sequences) {
     Row row = resume(step, sequence);
     for (int index = 0; index < sequence.rows; ++index) {
-      row = follow(row, token_of(step, sequence.first_row + index));
+      const int at = sequence.first_row + index;
+      row = compute(row, token_of(step, at), rope_of(step, at, row.position + 1), sequence.adapter,
+                    embedding_of(step, at));
+      rope_positions_[row.position] = row.rope;
       trunk_rows_.push_back(row);
       if (facts().has_pages) cell(step, sequence, row.position) = row;
     }
@@ -134,7 +167,12 @@ void FakeModel::run_draft(Program program, const Step& step) {
       const Row& hidden = (program == Program::kFirstDraft ? trunk_rows_ : draft_rows_).at(step.source_rows.at(row));
       require(hidden.position == sequence.position + index, "a draft row continues the row at its position");
       if (facts().has_pages) cell(step, sequence, hidden.position);
-      rows.push_back(follow(hidden, token_of(step, row)));
+      // A deeper row has only this model's guess to go by, which is wrong after an embedded span.
+      const bool guessed = program == Program::kDeeperDraft && hidden.embedded;
+      require(guessed || rope_of(step, row, hidden.position) == hidden.rope, "a draft row has the trunk's positions");
+      const int next = hidden.rope[0] + 1;
+      rows.push_back(compute(hidden, token_of(step, row), {next, next, next}, sequence.adapter));
+      rows.back().embedded = hidden.embedded;
     }
   }
   draft_rows_ = rows;
@@ -155,6 +193,14 @@ void FakeModel::conclude(const Step& step, const std::vector<Row>& rows, bool he
       result.samples.back() = {.drawn = {0, std::numeric_limits<float>::quiet_NaN()}};
     }
     if (step.keep_logits) result.logits.insert(result.logits.end(), logits.begin(), logits.end());
+  }
+  for (const int index : step.hidden_rows) {
+    const Row& row = rows.at(index);
+    const bool nan = options_.gives_nan && options_.gives_nan(row.position, row.token, head);
+    for (int channel = 0; channel < facts().hidden; ++channel) {
+      result.hidden.push_back(nan ? std::numeric_limits<float>::quiet_NaN()
+                                  : static_cast<float>(uniform(row.hash, -3 - channel)));
+    }
   }
   latest_samples_ = result.samples;
   busy_until_ = std::max(busy_until_, now_) + seconds;

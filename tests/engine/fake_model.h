@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <map>
+#include <span>
 #include <vector>
 
 #include "backend/sampling/host_sampler.h"
@@ -14,6 +16,8 @@ namespace lockstep {
 
 struct FakeOptions {
   ExecutorFacts facts{.vocabulary = 48,
+                      .hidden = 4,
+                      .adapters = 2,
                       .has_pages = true,
                       .has_slots = true,
                       .has_draft_head = true,
@@ -21,6 +25,7 @@ struct FakeOptions {
                       .context = 8192,
                       .max_sequences = 32,
                       .max_step_rows = 256};
+  int weights = 0;              // every row depends on it
   double predictability = 0.7;  // how often the likeliest token is the successor of the one before
   double head_accuracy = 0.8;   // how often a draft row has the logits that the trunk will have
   // Whether the logits that follow `token` at `position` are not numbers, in the trunk or the draft head.
@@ -33,8 +38,9 @@ struct FakeOptions {
   double host_seconds = 50e-6;  // from a step's end until the host has launched another
 };
 
-// A model whose logits are a hash of all the tokens so far. It keeps that hash in pages and slots as a real model
-// keeps its state, and throws when they do not hold what a step says or the step breaks the executor's contract.
+// A model whose logits are a hash of all the rows so far: tokens, embeddings, RoPE positions, adapter and weights.
+// It keeps that hash in pages and slots as a real model keeps its state, and throws when they do not hold what a step
+// says or the step breaks the executor's contract.
 class FakeModel final : public Executor {
  public:
   explicit FakeModel(const FakeOptions& options = {});
@@ -50,6 +56,9 @@ class FakeModel final : public Executor {
   std::vector<float> logits_after(TokenSpan tokens) const;
   // Host work between two calls.
   void spend(double seconds) { now_ += seconds; }
+  // By cache index, as the layers were last given them.
+  const std::map<int, RopePosition>& rope_positions() const { return rope_positions_; }
+  int outstanding() const { return length(outstanding_); }
   double now() const { return now_; }
   FakeOptions& options() { return options_; }
   void fail_next_step() { failing_ = true; }
@@ -58,12 +67,18 @@ class FakeModel final : public Executor {
   struct Row {
     TokenId token = -1;
     int position = -1;
-    uint64_t hash = 0;  // of the tokens up to this one
+    uint64_t hash = 0;    // of the rows up to this one
+    uint64_t extras = 0;  // all that the row depends on besides its token; 0 for plain text
+    RopePosition rope{};
+    bool embedded = false;
   };
   // The last row that cannot be taken back, then the tentative ones.
   using Slot = std::vector<Row>;
 
-  static Row follow(const Row& previous, TokenId token);
+  static Row follow(const Row& previous, TokenId token, uint64_t extras = 0);
+  Row compute(const Row& previous, TokenId token, const RopePosition& rope, int adapter,
+              std::span<const float> embedding = {}) const;
+  std::span<const float> embedding_of(const Step& step, int row) const;
   std::vector<float> logits_of(const Row& row) const;
   void check_layout(const Step& step) const;
   Row& cell(const Step& step, const StepSequence& sequence, int position);
@@ -81,6 +96,7 @@ class FakeModel final : public Executor {
   std::vector<Sample> latest_samples_;
   std::deque<std::pair<double, StepResult>> outstanding_;  // with the time at which each ends
   Program latest_program_ = Program::kTrunk;
+  std::map<int, RopePosition> rope_positions_;
   HostSampler sampler_;
   double now_ = 0;
   double busy_until_ = 0;

@@ -71,22 +71,41 @@ class Scenario {
   }
 
   // Mostly some part of an earlier prompt and of its reply so far, as conversations and retries are.
-  std::vector<TokenId> draw_prompt(const Driver& driver, int longest) {
+  Request draw_prompt(const Driver& driver, int longest) {
     std::vector<TokenId> prompt;
+    std::vector<EmbeddedSpan> spans;
     if (!requests_.empty() && !one_in(4)) {
       const int earlier = random_.between(0, length(requests_) - 1);
       prompt = requests_[earlier].prompt;
+      spans = requests_[earlier].spans;
       if (one_in(2)) prompt = joined(prompt, ids_of(driver[earlier].replies.back()));
       prompt.resize(std::max(0, length(prompt) - any_of({0, 0, 1, 3, random_.between(0, length(prompt))})));
     }
     const int to_page_end = kPageTokens - length(prompt) % kPageTokens;
     prompt = random_.extend(prompt, any_of({0, 1, 5, to_page_end, to_page_end + 1, random_.between(1, 300)}));
     prompt.resize(std::clamp(length(prompt), 1, longest));
-    return prompt;
+    vary_images(spans, length(prompt));
+    return {.prompt = std::move(prompt), .spans = std::move(spans)};
+  }
+
+  // The same placeholders may now be text or another image, and a new image may follow.
+  void vary_images(std::vector<EmbeddedSpan>& spans, int tokens) {
+    const int hidden = model_.facts().hidden;
+    std::erase_if(spans, [&](const EmbeddedSpan& span) { return span.first + span.rows > tokens || one_in(10); });
+    for (EmbeddedSpan& span : spans) {
+      if (one_in(4)) span = made_up_image(random_.between(0, 2), span.first, 1, span.rows, hidden);
+    }
+    const int first = random_.between(spans.empty() ? 0 : spans.back().first + spans.back().rows, tokens);
+    const int width = any_of({1, 3, 9});
+    const int height = std::min(any_of({1, 2, 12}), (tokens - first) / width);
+    if (height == 0 || !one_in(3)) return;
+    EmbeddedSpan& span = spans.emplace_back(made_up_image(random_.between(0, 2), first, height, width, hidden));
+    if (one_in(4)) span = {span.first, span.rows, span.hash + " in a line", span.embeddings, {}};
   }
 
   Request draw_request(Driver& driver) {
-    Request request{.prompt = draw_prompt(driver, driver.scheduler().context() - 1),
+    const Request input = draw_prompt(driver, driver.scheduler().context() - 1);
+    Request request{.prompt = input.prompt,
                     .sampling = {.temperature = any_of({0.0F, 0.7F, 1.5F}), .top_k = any_of({0, 5})},
                     .seed = requests_.size(),
                     .choices = one_in(5) ? 3 : 1,
@@ -94,7 +113,10 @@ class Scenario {
                     .top_logprobs = any_of({0, 3}),
                     .score_prompt = one_in(8),
                     .keep_logits_every = any_of({0, 0, 5}),
-                    .cache_salt = one_in(6) ? "other" : ""};
+                    .cache_salt = one_in(6) ? "other" : "",
+                    .spans = input.spans,
+                    .adapter = one_in(5) ? random_.between(1, 2) : 0,
+                    .keep_hidden = one_in(4)};
     if (tenants_ > 1 && one_in(2)) request.tenant = random_.between(1, tenants_ - 1);
     if (one_in(3)) request.stop_tokens = random_.draw(1);
     if (one_in(6)) request.sampling.repetition_penalty = 1.3F;
@@ -117,6 +139,8 @@ class Scenario {
     if (one_in(100)) driver.scheduler().cancel(recent, random_.between(0, 2));
     // Without a cache to resume from, endless preemption would starve any scheduler.
     if (one_in(40) && forced_preemptions_++ < 12) driver.scheduler().preempt_youngest();
+    if (one_in(400) && forced_preemptions_++ < 12)
+      driver.scheduler().change_weights([&] { EXPECT_EQ(model_.outstanding(), 0); });
   }
 
   // Work goes on while there is any, and no more of it is done than admitting requests in order can need.
