@@ -46,15 +46,15 @@ TEST_F(Batching, Runs256SequencesInOneStep) {
 TEST_F(Batching, ALongPromptStallsNeitherAReplyNorAShortPrompt) {
   FakeModel model(machine_);
   Driver driver(model, kNoDrafts);
-  const int stream = driver.add(request_of(10, 1000));
-  driver.step_until_tokens(stream, 3);
+  const int reply = driver.add(request_of(10, 1000));
+  driver.step_until_tokens(reply, 3);
   const int long_prompt = driver.add(request_of(5000, 1));
   driver.step();
   const int short_prompt = driver.add(request_of(20, 1));
   for (int step = 0; !driver.ended(long_prompt); ++step) {
-    const int before = driver.tokens_of(stream);
+    const int before = driver.tokens_of(reply);
     driver.step();
-    ASSERT_EQ(driver.tokens_of(stream), before + 1);
+    ASSERT_EQ(driver.tokens_of(reply), before + 1);
     ASSERT_TRUE(step < 2 || driver.ended(short_prompt));
   }
   EXPECT_GT(driver.statistics().mixed_steps, 30);
