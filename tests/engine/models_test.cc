@@ -124,6 +124,27 @@ TEST_P(SameAnswer, AtEveryDraftLength) {
   }
 }
 
+TEST_P(SameAnswer, WithMasksAndPenaltiesSampledApart) {
+  request_.max_tokens = 30;
+  Request constrained = request_;
+  constrained.sampling = {.frequency_penalty = 0.5F, .logit_bias = {{0, 100.0F}}};
+  constrained.make_constraint = alternating_parity(executor_->facts().vocabulary, 12);
+  const Request scored{.prompt = random_.draw(100), .max_tokens = 3, .score_prompt = true};
+  const std::vector requests{request_, constrained, scored};
+  std::vector<Completion> alone;
+  alone.reserve(requests.size());
+  for (const Request& request : requests) alone.push_back(run_alone(*executor_, request));
+
+  Driver driver(*executor_, {.speculation = Speculation::kOff});
+  driver.add(request_);
+  driver.step_until_tokens(driver.add(constrained), 3);
+  driver.add(scored);
+  driver.finish();
+  EXPECT_GE(driver.statistics().steps_sampled_apart, 12);
+  for (int id = 0; id < length(requests); ++id) EXPECT_EQ(difference(driver[id], alone[id]), "") << "request " << id;
+  EXPECT_NE(ids_of(driver[1].replies[0]).at(0), ids_of(driver[0].replies[0]).at(0));
+}
+
 INSTANTIATE_TEST_SUITE_P(Fixtures, SameAnswer,
                          testing::ValuesIn(on_fast_devices({"qwen3", "qwen3.5-trained", "gemma4"})), test_name);
 
