@@ -12,8 +12,10 @@
 #pragma GCC visibility push(default)
 namespace lockstep {
 
-// As the command line's flags of the same names. A zero is fitted to the machine.
-struct LlmOptions {
+// The options of the command line; the manual lists each beside its flag. A zero is fitted to the machine.
+// New members go last, so that initialisers keep their meaning. The tag here and on Sampling rises with each release
+// that adds one, so that a program compiled for a shorter struct fails to link and is never misread.
+struct [[gnu::abi_tag("v2")]] LlmOptions {
   std::string device = "auto";  // auto, cpu, cuda, cuda:N or reference
   int threads = 0;
   int context = 0;
@@ -22,12 +24,20 @@ struct LlmOptions {
   int64_t memory_limit = 0;          // in bytes
   std::string speculation = "auto";  // auto, off, ngram or mtp
   bool prefix_cache = true;
-  std::string chat_template;  // Jinja source that replaces the model's own
-  int activation_bits = 16;   // on a GPU also 8 or 4, for FP8 and NVFP4 models; changes the results
+  std::string chat_template;             // Jinja source that replaces the model's own
+  int activation_bits = 16;              // on a GPU also 8 or 4, for FP8 and NVFP4 models; changes the results
+  std::string instruction_set = "best";  // best, portable, avx2 or avx512
+  int64_t pinned_limit = 0;              // bytes of host memory for experts; if they need more, they go to disk
+  int draft_length = 0;                  // draft tokens per step
+  int step_rows = 0;                     // most tokens in a step
+  std::optional<int64_t> host_cache;     // bytes for prefixes that leave the GPU; unset is fitted, and 0 is none
+  bool graphs = true;                    // replays CUDA graphs
+  std::string twin_format;               // with a config.json as the model, makes random weights of this format
+  int twin_layers = 0;                   // keeps only the first layers of such a twin
 };
 
 // What is unset comes from the model's generation config.
-struct Sampling {
+struct [[gnu::abi_tag("v2")]] Sampling {
   std::optional<int> max_tokens;  // unset: 16 for generate(), and the rest of the context for chat()
   std::optional<float> temperature;
   std::optional<int> top_k;

@@ -26,6 +26,9 @@ from lockstep.sampling import SamplingParams
 
 T = TypeVar("T")
 
+# The parameters of LLM that follow vLLM, and their names in the engine's option table. The others have the same name.
+VLLM_NAMES = {"max_model_len": "context", "max_num_seqs": "max_sequences", "enable_prefix_caching": "prefix_cache"}
+
 
 def interruptible(work: Callable[[], T]) -> T:
     """Runs `work` on another thread, so that Ctrl-C reaches this one. Interrupted work ends in the background."""
@@ -45,7 +48,8 @@ class LLM:
     """A loaded model. All requests, from any thread, share its batch, and none changes another's result.
 
     `model` is a GGUF file, a Hugging Face folder or "hf:owner/repo[:quant]". Sizes left at None are fitted to the
-    machine. A bad argument or a prompt that is too long raises ValueError, and any other failure RuntimeError.
+    machine, and those of memory are in bytes. A bad argument or a prompt that is too long raises ValueError, and any
+    other failure RuntimeError.
     """
 
     def __init__(
@@ -62,19 +66,21 @@ class LLM:
         speculation: Literal["auto", "off", "ngram", "mtp"] = "auto",
         enable_prefix_caching: bool = True,
         chat_template: str | None = None,
+        instruction_set: Literal["best", "portable", "avx2", "avx512"] = "best",
+        pinned_limit: int | None = None,
+        draft_length: int | None = None,
+        step_rows: int | None = None,
+        host_cache: int | None = None,
+        graphs: bool = True,
+        twin_format: str | None = None,
+        twin_layers: int | None = None,
         quiet: bool = False,
     ) -> None:
+        arguments = dict(locals())
         options = {
-            "device": device,
-            "threads": threads,
-            "context": max_model_len,
-            "max_sequences": max_num_seqs,
-            "kv_cache_bits": kv_cache_bits,
-            "activation_bits": activation_bits,
-            "memory_limit": memory_limit,
-            "speculation": speculation,
-            "prefix_cache": enable_prefix_caching,
-            "chat_template": chat_template,
+            VLLM_NAMES.get(name, name): value
+            for name, value in arguments.items()
+            if name not in ("self", "model", "quiet")
         }
         _native.library.lockstep_set_quiet(quiet)
         self._quiet = quiet

@@ -7,6 +7,5 @@ target_link_libraries(lockstep PRIVATE lockstep_batch lockstep_server lockstep_b
   lockstep_check CLI11::CLI11)
 # CLI11 compiles slowly when optimised. But the whole program gets this file's copy of std::string's functions, so -O0
 # would slow all work on text.
-set_source_files_properties(main.cc PROPERTIES
-  COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}"
-  COMPILE_OPTIONS -O1)
+set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")

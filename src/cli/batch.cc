@@ -5,7 +5,7 @@
 #include "base/log.h"
 #include "batch/batch_runner.h"
 #include "cli/command.h"
-#include "cli/engine_flags.h"
+#include "cli/shared_flags.h"
 #include "generate/session_model.h"
 
 namespace lockstep {

@@ -7,7 +7,6 @@
 #include "bench/measure.h"
 #include "bench/report.h"
 #include "cli/command.h"
-#include "cli/engine_flags.h"
 #include "cli/shared_flags.h"
 #include "engine/clock.h"
 
@@ -22,6 +21,8 @@ int largest(const std::vector<int>& values) {
 
 class Bench : public Command {
  public:
+  Bench() { options_.engine.speculation = Speculation::kOff; }
+
   void declare(Flags& flags) override {
     add_model_flags(flags, options_).is_required = false;
     flags.option("-p,--prefill", prefills_, "Prompt lengths to time; 0 for none (default: 512)").range(0, kMostTokens);
@@ -38,7 +39,7 @@ class Bench : public Command {
     flags.option("--only", kernel_filter_.only, "With --kernels, those whose name contains this; may be repeated");
     add_json_flag(flags, json_);
     add_sampling_flags(flags, sampling_);
-    add_engine_flags(flags, settings_.engine, options_.load);
+    add_option_flags(flags, options_, {OptionGroup::kScheduling});
   }
 
   int run() override {
@@ -94,6 +95,7 @@ class Bench : public Command {
     if (prefills_.empty()) prefills_ = {512};
     if (depths_.empty()) depths_ = {0};
     if (batches_.empty()) batches_ = {1};
+    settings_.engine = options_.engine;
     sampling_.apply(settings_.sampling);
     LoadOptions& load = options_.load;
     load.draft_head = uses_draft_head(settings_.engine.speculation);
@@ -118,8 +120,8 @@ class Bench : public Command {
     }
   }
 
-  ModelOptions options_;
-  BenchSettings settings_{.engine = {.speculation = Speculation::kOff}};
+  SessionOptions options_;
+  BenchSettings settings_;
   SamplingOverrides sampling_;
   std::vector<int> prefills_;
   std::vector<int> depths_;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
 #include <nlohmann/json.hpp>
 
 #include "base/files.h"
@@ -12,6 +13,9 @@
 
 namespace lockstep {
 namespace {
+
+const std::map<std::string, CheckSize> kSizes = {
+    {"auto", CheckSize::kAuto}, {"quick", CheckSize::kQuick}, {"small", CheckSize::kSmall}, {"full", CheckSize::kFull}};
 
 std::string verdict(const CaseResult& result) {
   if (!result.failures.empty()) return "FAIL";
@@ -47,18 +51,16 @@ class CheckCommand : public Command {
   void declare(Flags& flags) override {
     flags.option("--only", options_.filter.only, "Run the cases whose name contains this; may be repeated");
     flags.option("--skip", options_.filter.skip, "Leave out the cases whose name contains this; may be repeated");
-    flags.choice("--size", options_.size,
-                 {{"auto", CheckSize::kAuto},
-                  {"quick", CheckSize::kQuick},
-                  {"small", CheckSize::kSmall},
-                  {"full", CheckSize::kFull}},
-                 "quick suits a sanitizer; full adds the shapes of a 9B model and is the default on a GPU");
+    flags.option("--size", size_, "quick suits a sanitizer; full, the GPU's default, adds a 9B model's shapes")
+        .one_of({"auto", "quick", "small", "full"});
     flags.option("--seed", options_.seed, "Choose other random inputs");
     add_json_flag(flags, json_);
-    add_backend_flags(flags, options_.backend);
+    add_option_flags(flags, device_, {OptionGroup::kDevice});
   }
 
   int run() override {
+    options_.backend = device_.backend;
+    options_.size = kSizes.at(size_);
     const std::vector<CaseResult> results = run_checks(options_, observer());
     const auto count = [&](std::string_view wanted) {
       return std::count_if(results.begin(), results.end(), [&](const auto& one) { return verdict(one) == wanted; });
@@ -78,6 +80,8 @@ class CheckCommand : public Command {
   }
 
   CheckOptions options_;
+  SessionOptions device_;
+  std::string size_ = "auto";
   bool json_ = false;
 };
 

@@ -1,23 +1,36 @@
 #include "cli/command.h"
 
-#include <algorithm>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "base/log.h"
 
 namespace lockstep {
-namespace {
 
-std::vector<CommandEntry>& entries() {
-  static std::vector<CommandEntry> all;
+Flags Command::flags() {
+  Flags flags;
+  declare(flags);
+  flags.heading();
+  const auto silence = [](const std::string& /*text*/) { set_log_level(LogLevel::kWarning); };
+  flags.custom("-q,--quiet", "", silence, "Show only warnings and errors on stderr");
+  return flags;
+}
+
+std::map<std::string, CommandEntry>& commands() {
+  static std::map<std::string, CommandEntry> all;
   return all;
 }
 
-}  // namespace
-
-const std::vector<CommandEntry>& registered_commands() { return entries(); }
-
-void register_command(CommandEntry entry) {
-  const auto comes_later = [&](const CommandEntry& other) { return other.name > entry.name; };
-  const auto place = std::find_if(entries().begin(), entries().end(), comes_later);
-  entries().insert(place, std::move(entry));
+void end_by_signal(int signal) {
+  constexpr int kShellSignalBase = 128;
+  sigset_t blocked{};
+  sigemptyset(&blocked);
+  sigaddset(&blocked, signal);
+  std::signal(signal, SIG_DFL);
+  pthread_sigmask(SIG_UNBLOCK, &blocked, nullptr);
+  std::raise(signal);
+  _exit(kShellSignalBase + signal);
 }
 
 }  // namespace lockstep

@@ -3,27 +3,25 @@
 #include "base/files.h"
 #include "base/strings.h"
 #include "cli/command.h"
-#include "cli/help.h"
 
 namespace lockstep {
 namespace {
 
 // Where it offers nothing, `-o default` has the shell complete paths.
 std::string bash_script() {
-  std::string commands;
+  std::string names;
   std::string cases;
-  for (const CommandEntry& entry : registered_commands()) {
-    Flags flags;
-    declare_flags(*entry.command, flags);
+  for (const auto& [name, entry] : commands()) {
+    const Flags flags = entry.command->flags();
     std::string options = "--help";
     for (const Flag& flag : flags.all()) {
       if (flag.is_positional()) continue;
       options += " " + flag.long_name();
       if (flag.choices.empty()) continue;
-      cases += fmt::format("    '{} {} '*) words='{}' ;;\n", entry.name, flag.long_name(), join(flag.choices, " "));
+      cases += fmt::format("    '{} {} '*) words='{}' ;;\n", name, flag.long_name(), join(flag.choices, " "));
     }
-    cases += fmt::format("    '{} '*' -'*) words='{}' ;;\n", entry.name, options);
-    commands += entry.name + " ";
+    cases += fmt::format("    '{} '*' -'*) words='{}' ;;\n", name, options);
+    names += name + " ";
   }
   return fmt::format(R"bash(_lockstep() {{
   local current=${{COMP_WORDS[COMP_CWORD]}} words=
@@ -34,7 +32,7 @@ std::string bash_script() {
 }}
 complete -o default -F _lockstep lockstep
 )bash",
-                     cases, commands);
+                     cases, names);
 }
 
 std::string fish_quoted(const std::string& text) {
@@ -45,16 +43,15 @@ std::string fish_quoted(const std::string& text) {
 
 std::string fish_script() {
   std::string script;
-  for (const CommandEntry& entry : registered_commands()) {
-    script += fmt::format("complete -c lockstep -f -n __fish_use_subcommand -a {} -d {}\n", entry.name,
-                          fish_quoted(entry.summary));
-    Flags flags;
-    declare_flags(*entry.command, flags);
+  for (const auto& [name, entry] : commands()) {
+    script +=
+        fmt::format("complete -c lockstep -f -n __fish_use_subcommand -a {} -d {}\n", name, fish_quoted(entry.summary));
+    const Flags flags = entry.command->flags();
     for (const Flag& flag : flags.all()) {
       if (!flag.long_name().starts_with("--")) continue;
       std::string value = flag.value_name.empty() ? "" : " -r";
       if (!flag.choices.empty()) value = " -x -a " + fish_quoted(join(flag.choices, " "));
-      script += fmt::format("complete -c lockstep -n '__fish_seen_subcommand_from {}' -l {}{} -d {}\n", entry.name,
+      script += fmt::format("complete -c lockstep -n '__fish_seen_subcommand_from {}' -l {}{} -d {}\n", name,
                             flag.long_name().substr(2), value, fish_quoted(flag.help));
     }
   }

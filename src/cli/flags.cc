@@ -1,13 +1,89 @@
+// The only file that includes CLI11.
 #include "cli/flags.h"
 
-#include <charconv>
-#include <cmath>
+#include <CLI/CLI.hpp>
+#include <algorithm>
 
-#include "base/error.h"
 #include "base/strings.h"
-#include "base/units.h"
 
 namespace lockstep {
+namespace {
+
+constexpr size_t kHelpIndent = 28;
+constexpr size_t kDescriptionWidth = 100 - kHelpIndent;
+
+// CLI11 indents the lines of a description, but does not wrap them before version 2.5.
+std::string description(const Flag& flag) {
+  std::string text = flag.help;
+  if (!flag.choices.empty()) text += fmt::format(" [{}]", join(flag.choices, ", "));
+  if (!flag.shown_default.empty()) text += fmt::format(" (default: {})", flag.shown_default);
+  if (flag.is_required && !flag.is_positional()) text += " (required)";
+  for (size_t line = 0; text.size() - line > kDescriptionWidth; ++line) {
+    line = text.rfind(' ', line + kDescriptionWidth);
+    text.at(line) = '\n';
+  }
+  return text;
+}
+
+// Numbers may come as 1,2 or, as `tokenize` prints them, as [1, 2]. CLI11's delimiter would drop an empty item.
+std::vector<std::string_view> list_items(std::string_view text) {
+  text = trim(text);
+  if (text.starts_with('[') && text.ends_with(']')) text = text.substr(1, text.size() - 2);
+  std::vector<std::string_view> items = split(text, ',');
+  std::ranges::transform(items, items.begin(), trim);
+  return items;
+}
+
+void store(const Flag& flag, const std::string& text) try {
+  if (const auto& bounds = flag.bounds) {
+    const std::string error = CLI::Range(bounds->first, bounds->second)(std::to_string(parse_number<int64_t>(text)));
+    if (!error.empty()) throw CLI::ValidationError(error);
+  }
+  flag.store(text);
+} catch (const UsageError& error) {
+  throw CLI::ValidationError(error.what());  // to which CLI11 adds the flag's name
+}
+
+void add_value_option(CLI::App& app, const Flag& flag) {
+  CLI::Option* option = app.add_option(flag.names)->description(description(flag))->group(flag.heading);
+  option->take_all()->required(flag.is_required);
+  option->type_name("value")->option_text(flag.is_positional() ? " " : flag.value_name);
+  // The transform that is added last runs first.
+  if (flag.only_choices) option->transform(CLI::IsMember(flag.choices, CLI::ignore_case).description(""));
+  if (!flag.takes_empty) {
+    option->transform(
+        CLI::Validator([](const std::string& text) { return text.empty() ? "the value is empty" : ""; }, ""));
+  }
+  option->each([&flag](const std::string& text) {
+    if (!flag.is_number_list) return store(flag, text);
+    for (const std::string_view item : list_items(text)) store(flag, std::string(item));
+  });
+}
+
+void add_options(CLI::App& app, const std::deque<Flag>& flags) {
+  app.set_help_flag("-h,--help", "Show this text")->group("Options");
+  for (const Flag& flag : flags) {
+    if (flag.value_name.empty()) {
+      app.add_flag_callback(
+             flag.names, [&flag] { flag.store(""); }, description(flag))
+          ->disable_flag_override()
+          ->group(flag.heading);
+    } else {
+      add_value_option(app, flag);
+    }
+  }
+}
+
+std::string hint_about(const std::string& unexpected, const std::deque<Flag>& flags) {
+  if (!unexpected.starts_with('-')) return " (quote text that has spaces)";
+  std::vector<std::string> names = {"--help"};
+  for (const Flag& flag : flags) {
+    if (!flag.is_positional()) names.push_back(flag.long_name());
+  }
+  return did_you_mean(unexpected.substr(0, unexpected.find('=')), names);
+}
+
+}  // namespace
 
 Flag& Flag::required() {
   is_required = true;
@@ -19,14 +95,14 @@ Flag& Flag::may_be_empty() {
   return *this;
 }
 
-Flag& Flag::range(double low, double high) {
-  lowest = low;
-  highest = high;
+Flag& Flag::range(int64_t low, int64_t high) {
+  bounds = {low, high};
   return *this;
 }
 
 Flag& Flag::one_of(std::vector<std::string> names) {
   choices = std::move(names);
+  only_choices = true;
   return value("NAME");
 }
 
@@ -35,76 +111,47 @@ Flag& Flag::value(std::string name) {
   return *this;
 }
 
-void Flag::assign(const std::string& text) const {
-  try {
-    if (text.empty() && !takes_empty) fail<UsageError>("the value is empty");
-    if (choices.empty() || !checks_choices) return store(*this, text);
-    for (const std::string& choice : choices) {
-      if (to_lower(choice) == to_lower(text)) return store(*this, choice);
-    }
-    fail<UsageError>("'{}' is not one of {}{}", text, join(choices, ", "), did_you_mean(text, choices));
-  } catch (const UsageError& error) {
-    fail<UsageError>("{}: {}", long_name(), error.what());
-  }
-}
-
-template <class Number>
-Number parse_flag_number(const Flag& flag, const std::string& text) {
-  Number number = 0;
-  const char* end = text.data() + text.size();
-  const auto [stop, error] = std::from_chars(text.data(), end, number);
-  if (error == std::errc::result_out_of_range) fail<UsageError>("{} is out of range", text);
-  const auto value = static_cast<double>(number);
-  if (error != std::errc() || stop != end || !std::isfinite(value)) {
-    fail<UsageError>("'{}' is not a {}number{}", text, std::is_integral_v<Number> ? "whole " : "",
-                     std::is_unsigned_v<Number> ? " of 0 or more" : "");
-  }
-  if (value < flag.lowest) fail<UsageError>("{} is below the least value, {}", text, flag.lowest);
-  if (value > flag.highest) fail<UsageError>("{} is above the greatest value, {}", text, flag.highest);
-  return number;
-}
-
-template int parse_flag_number(const Flag&, const std::string&);
-template int64_t parse_flag_number(const Flag&, const std::string&);
-template uint32_t parse_flag_number(const Flag&, const std::string&);
-template uint64_t parse_flag_number(const Flag&, const std::string&);
-template float parse_flag_number(const Flag&, const std::string&);
-template double parse_flag_number(const Flag&, const std::string&);
-
-std::string default_number_text(double value) {
-  return value == 0 ? "" : value == std::floor(value) ? fmt::format("{:.0f}", value) : fmt::format("{:g}", value);
-}
-
 Flag& Flags::toggle(std::string names, bool& target, std::string help, bool when_given) {
   const auto store = [&target, when_given](const std::string& /*text*/) { target = when_given; };
   return custom(std::move(names), "", store, std::move(help));
 }
 
-Flag& Flags::bytes(std::string names, int64_t& target, std::string help) {
-  const auto store = [&target](const std::string& text) { target = static_cast<int64_t>(parse_bytes(text)); };
-  Flag& flag = custom(std::move(names), "SIZE", store, std::move(help));
-  if (target > 0) flag.default_text = format_bytes(target);
-  return flag;
-}
-
 Flag& Flags::custom(std::string names, std::string value_name, std::function<void(const std::string&)> store,
                     std::string help) {
-  Flag& flag = add(std::move(names), std::move(help));
-  flag.store = [store = std::move(store)](const Flag& /*self*/, const std::string& text) { store(text); };
-  return flag.value(std::move(value_name));
+  return flags_.emplace_back(
+      Flag{std::move(names), std::move(value_name), std::move(store), std::move(help), heading_});
 }
 
-Flag& Flags::add(std::string names, std::string help) {
-  return flags_.emplace_back(Flag{.names = std::move(names), .help = std::move(help), .heading = heading_});
+bool Flags::parse(const std::vector<std::string>& words) const {
+  // CLI11 would give `--api-key=` the next word as its value.
+  const auto options_end = std::ranges::find(words, "--");
+  for (const Flag& flag : flags_) {
+    if (!flag.is_positional() && std::find(words.begin(), options_end, flag.long_name() + "=") != options_end) {
+      fail<UsageError>("{}: the value is empty", flag.long_name());
+    }
+  }
+  CLI::App app;
+  add_options(app, flags_);
+  try {
+    app.parse(std::vector<std::string>(words.rbegin(), words.rend()));
+  } catch (const CLI::CallForHelp&) {
+    return false;
+  } catch (const CLI::ExtrasError& error) {
+    std::vector<std::string> unexpected = app.remaining();
+    std::erase(unexpected, "--");
+    throw UsageError(error.what() + (unexpected.empty() ? "" : hint_about(unexpected[0], flags_)));
+  } catch (const CLI::ParseError& error) {
+    throw UsageError(error.what());
+  }
+  return true;
 }
 
-std::vector<std::string> Flags::list_items(const std::string& text) {
-  std::string_view list = trim(text);
-  // A JSON array, as `tokenize` prints it, reads as a list too.
-  if (list.starts_with('[') && list.ends_with(']')) list = list.substr(1, list.size() - 2);
-  std::vector<std::string> items;
-  for (const std::string_view item : split(list, ',')) items.emplace_back(trim(item));
-  return items;
+std::string Flags::help(const std::string& command, const std::string& summary) const {
+  CLI::App app(summary + "\n", "lockstep " + command);
+  app.get_formatter()->column_width(kHelpIndent);
+  app.get_formatter()->label("Positionals", "Arguments");
+  add_options(app, flags_);
+  return app.help();
 }
 
 }  // namespace lockstep

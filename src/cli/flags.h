@@ -1,5 +1,7 @@
+// Commands describe their flags here, and flags.cc hands them to CLI11, whose header is too slow to compile in each.
 #pragma once
 
+#include <charconv>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -10,79 +12,64 @@
 #include <utility>
 #include <vector>
 
+#include "base/error.h"
+
 namespace lockstep {
 
-// One flag or positional argument: what the parser, --help and shell completion are all made from.
+// One flag or positional argument.
 struct Flag {
   Flag& required();
-  // Otherwise an empty value is refused: as a rule it is an unset shell variable.
+  // Otherwise an empty value is refused, because it is usually an unset shell variable.
   Flag& may_be_empty();
-  // For numbers. Both ends are allowed.
-  Flag& range(double low, double high = std::numeric_limits<double>::infinity());
+  // For whole numbers. Both ends are allowed.
+  Flag& range(int64_t low, int64_t high = std::numeric_limits<int>::max());
   Flag& one_of(std::vector<std::string> names);
-  // What --help calls the value. FILE also makes the shell complete paths.
+  // What --help calls the value.
   Flag& value(std::string name);
 
   bool is_positional() const { return !names.starts_with('-'); }
   std::string long_name() const { return names.substr(names.rfind(',') + 1); }
-  // Checks `text` and stores it in the bound variable, or throws a UsageError that names the flag.
-  void assign(const std::string& text) const;
 
-  std::string names;  // "MODEL", "--raw" or "-n,--max-tokens"
+  std::string names;       // "MODEL", "--raw" or "-n,--max-tokens"
+  std::string value_name;  // empty for a toggle
+  std::function<void(const std::string&)> store;
   std::string help;
   std::string heading;
-  std::string value_name;  // empty for a toggle
-  std::string default_text;
-  std::vector<std::string> choices;
+  std::string shown_default;
+  std::vector<std::string> choices;  // for --help and shell completion
+  bool only_choices = false;
   bool is_required = false;
-  bool is_repeatable = false;
-  bool checks_choices = true;  // false leaves that to `store`, which may take more than they list
+  bool is_number_list = false;
   bool takes_empty = false;
-  double lowest = -std::numeric_limits<double>::infinity();
-  double highest = std::numeric_limits<double>::infinity();
-  std::function<void(const Flag&, const std::string&)> store;
+  std::optional<std::pair<int64_t, int64_t>> bounds;
 };
 
-// Reads a number within the flag's range: int, int64_t, uint32_t, uint64_t, float or double.
+// CLI11's own conversion reads 010 as 8, and both -1 and anything too large as the largest seed.
 template <class Number>
-Number parse_flag_number(const Flag& flag, const std::string& text);
-// Empty for zero, which mostly stands for "automatic".
-std::string default_number_text(double value);
+Number parse_number(const std::string& text) {
+  Number number = 0;
+  const auto [stop, error] = std::from_chars(text.data(), text.data() + text.size(), number);
+  if (error == std::errc::result_out_of_range) fail<UsageError>("{} is out of range", text);
+  if (error != std::errc() || stop != text.data() + text.size()) {
+    fail<UsageError>("'{}' is not a {}number{}", text, std::is_integral_v<Number> ? "whole " : "",
+                     std::is_unsigned_v<Number> ? " of 0 or more" : "");
+  }
+  return number;
+}
 
 // The flags of one command. A bound variable must live as long as the command.
 class Flags {
  public:
-  // `target` is a string, a number, or an optional or vector of either. A vector's flag may be repeated, and numbers
-  // may also be separated by commas. A name without a dash is a positional argument.
+  // `target` is a string, a whole number, or an optional or vector of either. A vector's flag may be repeated, and
+  // numbers may also be separated by commas. A name without a dash is a positional argument.
   template <class Target>
   Flag& option(std::string names, Target& target, std::string help) {
-    Flag& flag = add(std::move(names), std::move(help));
-    describe(flag, target);
-    flag.store = [&target](const Flag& self, const std::string& text) { read(self, text, target); };
-    return flag;
+    const auto store = [&target](const std::string& text) { read(text, target); };
+    return describe(custom(std::move(names), "TEXT", store, std::move(help)), target);
   }
 
   // Takes no value, and sets `target` to `when_given`.
   Flag& toggle(std::string names, bool& target, std::string help, bool when_given = true);
-
-  // A size such as 12GB or 512MiB.
-  Flag& bytes(std::string names, int64_t& target, std::string help);
-
-  template <class Value>
-  Flag& choice(std::string names, Value& target, std::vector<std::pair<std::string, Value>> values, std::string help) {
-    Flag& flag = add(std::move(names), std::move(help));
-    flag.value_name = "NAME";
-    for (const auto& [name, value] : values) {
-      flag.choices.push_back(name);
-      if (value == target) flag.default_text = name;
-    }
-    flag.store = [&target, values = std::move(values)](const Flag& /*self*/, const std::string& text) {
-      for (const auto& [name, value] : values) {
-        if (name == text) target = value;
-      }
-    };
-    return flag;
-  }
 
   // Calls `store` for each use of the flag. A UsageError from it is shown after the flag's name.
   Flag& custom(std::string names, std::string value_name, std::function<void(const std::string&)> store,
@@ -93,40 +80,36 @@ class Flags {
 
   const std::deque<Flag>& all() const { return flags_; }
 
+  // Stores the values in `words`, or throws a UsageError. Returns false if they ask for help.
+  bool parse(const std::vector<std::string>& words) const;
+  std::string help(const std::string& command, const std::string& summary) const;
+
  private:
-  Flag& add(std::string names, std::string help);
-  static std::vector<std::string> list_items(const std::string& text);
+  template <class Target>
+  static Flag& describe(Flag& flag, const Target& target) {
+    if constexpr (std::is_same_v<Target, std::string>) {
+      flag.shown_default = target;
+    } else if constexpr (std::is_integral_v<Target>) {
+      flag.value_name = "N";
+      if (target != 0) flag.shown_default = std::to_string(target);  // 0 stands for "automatic" or "none"
+    } else {
+      using Item = typename Target::value_type;
+      flag.is_number_list = std::is_integral_v<Item> && std::is_same_v<Target, std::vector<Item>>;
+      describe(flag, Item{});
+    }
+    return flag;
+  }
 
   template <class Target>
-  static void describe(Flag& flag, const Target& target) {
+  static void read(const std::string& text, Target& target) {
     if constexpr (std::is_same_v<Target, std::string>) {
-      flag.value_name = "TEXT";
-      flag.default_text = target;
-    } else if constexpr (std::is_arithmetic_v<Target>) {
-      flag.value_name = std::is_integral_v<Target> ? "N" : "X";
-      flag.default_text = default_number_text(static_cast<double>(target));
+      target = text;
+    } else if constexpr (std::is_integral_v<Target>) {
+      target = parse_number<Target>(text);
+    } else if constexpr (std::is_same_v<Target, std::optional<typename Target::value_type>>) {
+      read(text, target.emplace());
     } else {
-      describe(flag, typename Target::value_type{});
-      flag.is_repeatable = std::is_same_v<Target, std::vector<typename Target::value_type>>;
-    }
-  }
-
-  static void read(const Flag& /*flag*/, const std::string& text, std::string& target) { target = text; }
-
-  template <class Number>
-  static void read(const Flag& flag, const std::string& text, Number& target) {
-    target = parse_flag_number<Number>(flag, text);
-  }
-
-  template <class Item>
-  static void read(const Flag& flag, const std::string& text, std::optional<Item>& target) {
-    read(flag, text, target.emplace());
-  }
-
-  template <class Item>
-  static void read(const Flag& flag, const std::string& text, std::vector<Item>& target) {
-    for (const std::string& item : std::is_arithmetic_v<Item> ? list_items(text) : std::vector{text}) {
-      read(flag, item, target.emplace_back());
+      read(text, target.emplace_back());
     }
   }
 

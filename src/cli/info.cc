@@ -55,7 +55,7 @@ class InfoCommand : public Command {
     write_stdout(fmt::format("Device       {} ({})\nCache        {}\n", device.name, device.hardware, cache));
   }
 
-  ModelOptions options_;
+  SessionOptions options_;
   bool json_ = false;
 };
 

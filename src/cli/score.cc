@@ -32,7 +32,7 @@ class Score : public Command {
     flags.option("--window", window_, "Score pieces of N tokens, each without the ones before it").range(2);
     flags.option("--logits", logits_path_, "Write the logits that follow each token as a .npy matrix").value("FILE");
     flags.option("--logits-every", logits_every_, "Write only those that follow every Nth token").range(1);
-    flags.option("--step-rows", options_.load.step_rows, "Most tokens in a step; changes no result").range(0, 65536);
+    add_option_flag(flags, options_, "step_rows");
     add_json_flag(flags, json_);
   }
 
@@ -114,7 +114,7 @@ class Score : public Command {
     return ids_.size() > 1 ? text + fmt::format("perplexity\t{:.6g}\n", perplexity()) : text;
   }
 
-  ModelOptions options_;
+  SessionOptions options_;
   std::vector<TokenId> ids_;
   std::string file_;
   int window_ = 0;

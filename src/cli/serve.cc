@@ -5,7 +5,7 @@
 
 #include "base/files.h"
 #include "cli/command.h"
-#include "cli/engine_flags.h"
+#include "cli/shared_flags.h"
 #include "generate/session_model.h"
 #include "server/lifetime.h"
 

@@ -1,51 +1,114 @@
 #include "cli/shared_flags.h"
 
-#include "session/loaded_model.h"
+#include <algorithm>
+
+#include "base/files.h"
+#include "base/units.h"
 
 namespace lockstep {
+namespace {
+
+using Type = OptionTarget::Type;
+
+const char* heading_of(OptionGroup group) {
+  switch (group) {
+    case OptionGroup::kDevice:
+      return "Device";
+    case OptionGroup::kMemory:
+      return "Memory";
+    case OptionGroup::kTwin:
+      return "Random weights, when MODEL is a config.json";
+    case OptionGroup::kScheduling:
+      return "Scheduling";
+    case OptionGroup::kChat:
+      break;
+  }
+  return "Options";
+}
+
+std::string help_of(const Option& option) {
+  if (option.changes_bits == ChangesBits::kNever) return option.help;
+  const bool always = option.changes_bits == ChangesBits::kYes;
+  return fmt::format("{}; changes the results{}", option.help, always ? "" : " only with --activations");
+}
+
+std::string read_whole_text(const std::string& path) {
+  std::string text = read_text_file(path);
+  if (text.empty()) fail<UsageError>("{} is empty", path);
+  return text;
+}
+
+void add_flag(Flags& flags, const Option& option) {
+  const auto add = [&](const char* value_name, auto convert) -> Flag& {
+    const auto store = [option, convert](const std::string& text) { option.set(convert(text)); };
+    Flag& flag = flags.custom(option.flag, value_name, store, help_of(option));
+    flag.choices = option.target.choices;
+    flag.shown_default = option.target.shown_default;
+    return flag;
+  };
+  switch (option.target.type) {
+    case Type::kSwitch:
+      add("", [](const std::string& /*text*/) { return false; });
+      break;
+    case Type::kCount:
+      add("N", parse_number<int64_t>).range(0, option.target.highest);
+      break;
+    case Type::kBytes:
+      add("SIZE", [](const std::string& text) { return static_cast<int64_t>(parse_bytes(text)); });
+      break;
+    case Type::kChoice:
+    case Type::kName:
+      add("NAME", std::identity()).only_choices = option.target.type == Type::kChoice;
+      break;
+    case Type::kText:
+      add("FILE", read_whole_text);
+      break;
+  }
+}
+
+}  // namespace
 
 Flag& add_model_argument(Flags& flags, std::string& model) {
   return flags.option("MODEL", model, "A GGUF file, a Hugging Face folder, or hf:owner/repo[:quant]").required();
 }
 
-void add_backend_flags(Flags& flags, BackendOptions& options) {
-  flags.heading("Device");
-  Flag& device = flags.custom(
-      "--device", "NAME", [&options](const std::string& name) { select_device(name, options); },
-      "Where the model runs; cuda:N names a GPU");
-  device.choices = device_names();
-  device.checks_choices = false;
-  device.default_text = "auto";
-  flags.option("--threads", options.threads, "CPU threads (default: one per core)").range(0, 1024);
-  flags.choice("--instruction-set", options.instruction_set,
-               {{"best", InstructionSet::kBest},
-                {"portable", InstructionSet::kPortable},
-                {"avx2", InstructionSet::kAvx2},
-                {"avx512", InstructionSet::kAvx512}},
-               "CPU kernels to use; all give the same bits");
+void add_option_flags(Flags& flags, SessionOptions& options, std::initializer_list<OptionGroup> groups) {
+  for (const Option& option : option_table(options)) {
+    flags.heading(heading_of(option.group));
+    if (std::ranges::count(groups, option.group) > 0) add_flag(flags, option);
+  }
   flags.heading();
 }
 
-Flag& add_model_flags(Flags& flags, ModelOptions& options) {
+void add_option_flag(Flags& flags, SessionOptions& options, std::string_view name) {
+  for (const Option& option : option_table(options)) {
+    if (option.name == name) add_flag(flags, option);
+  }
+}
+
+Flag& add_model_flags(Flags& flags, SessionOptions& options) {
   Flag& model = add_model_argument(flags, options.model);
-  add_backend_flags(flags, options.backend);
-
-  flags.heading("Memory");
-  LoadOptions& load = options.load;
-  flags.option("--context", load.context, "Most tokens in a sequence (default: fitted to free memory)").range(0);
-  flags.option("--max-sequences", load.max_sequences, "Most sequences at once (default: fitted too)").range(0);
-  flags.choice("--kv-cache", load.kv_type, {{"16", KvType::k16Bit}, {"8", KvType::k8Bit}},
-               "Bits per cached key or value; changes the results");
-  flags.choice("--activations", options.backend.activation_bits, {{"16", 16}, {"8", 8}, {"4", 4}},
-               "On a GPU, 8 gives FP8 matrices FP8 inputs, and 4 also NVFP4 ones NVFP4; changes the results");
-  flags.bytes("--memory-limit", load.memory_limit, "Most memory to use on the device, such as 12GB");
-  flags.bytes("--pinned-limit", load.pinned_limit, "Most host memory for experts; if they need more, they go to disk");
-
-  flags.heading("Random weights, when MODEL is a config.json");
-  flags.option("--format", options.twin.format, "Weight format, such as bf16, q4_k_m or nvfp4").value("NAME");
-  flags.option("--layers", options.twin.layers, "Keep only the first N layers").range(0);
-  flags.heading();
+  add_option_flags(flags, options, {OptionGroup::kDevice, OptionGroup::kMemory, OptionGroup::kTwin});
   return model;
+}
+
+void add_session_flags(Flags& flags, SessionOptions& options) {
+  add_model_flags(flags, options);
+  add_option_flags(flags, options, {OptionGroup::kScheduling, OptionGroup::kChat});
+}
+
+void add_sampling_flags(Flags& flags, SamplingOverrides& sampling) {
+  const auto add = [&]<class Number>(const SamplingOption& option, std::optional<Number>& value) {
+    std::string name = std::string("--") + option.name;
+    std::ranges::replace(name, '_', '-');
+    const auto store = [option, &value](const std::string& text) {
+      option.check("the value", value.emplace(parse_number<Number>(text)));
+    };
+    flags.custom(name, std::is_integral_v<Number> ? "N" : "X", store, option.help);
+  };
+  flags.heading("Sampling");
+  for_each_sampling_option(add, sampling);
+  flags.heading();
 }
 
 void add_json_flag(Flags& flags, bool& json) { flags.toggle("--json", json, "Print the result as JSON"); }

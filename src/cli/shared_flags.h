@@ -1,24 +1,30 @@
+// The flags that several commands take, most of them made from the option tables.
 #pragma once
 
+#include <initializer_list>
 #include <string>
+#include <string_view>
 
 #include "cli/flags.h"
+#include "generate/options.h"
+#include "model/sampling_options.h"
 
 namespace lockstep {
-
-struct BackendOptions;
-struct ModelOptions;
 
 // MODEL alone, for a command that loads no weights.
 Flag& add_model_argument(Flags& flags, std::string& model);
 
-// --device, --threads and --instruction-set.
-void add_backend_flags(Flags& flags, BackendOptions& options);
+void add_option_flags(Flags& flags, SessionOptions& options, std::initializer_list<OptionGroup> groups);
+// One option by its name in the table, for a command that does not take the rest of its group.
+void add_option_flag(Flags& flags, SessionOptions& options, std::string_view name);
 
-// MODEL, the back end's flags, --context, --max-sequences, --kv-cache, --activations, --memory-limit, and --format and
-// --layers for a config. Call it before declaring other positional arguments. Returns MODEL.
-Flag& add_model_flags(Flags& flags, ModelOptions& options);
+// These two declare MODEL, so call them before declaring other positional arguments.
+// What loading needs: the device, memory and twin groups. Returns MODEL.
+Flag& add_model_flags(Flags& flags, SessionOptions& options);
+// Every group.
+void add_session_flags(Flags& flags, SessionOptions& options);
 
+void add_sampling_flags(Flags& flags, SamplingOverrides& sampling);
 void add_json_flag(Flags& flags, bool& json);
 
 }  // namespace lockstep

@@ -19,7 +19,8 @@ class RenderTemplate : public Command {
         .option("--request", request_, "A JSON object whose keys are the template's variables, or - for standard input")
         .required()
         .value("FILE");
-    flags.option("--time", time_, "The time that templates see, in seconds since 1970 (default: now)").range(0, 1e11);
+    flags.option("--time", time_, "The time that templates see, in seconds since 1970 (default: now)")
+        .range(0, 100'000'000'000);
   }
 
   int run() override {

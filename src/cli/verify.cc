@@ -136,7 +136,7 @@ class Verify : public Command {
          failure->difference.empty() ? "the condition did not occur (" + failure->evidence + ")" : failure->difference);
   }
 
-  ModelOptions options_;
+  SessionOptions options_;
   VerifyOptions checks_;
   std::optional<int> sequences_;
   std::optional<int> longest_prompt_;

@@ -48,9 +48,20 @@ def test_the_manual_names_every_command_and_only_real_flags(helps):
         (["srve"], "did you mean serve?"),
         (["run"], "MODEL is required"),
         (["run", MODEL, "--temprature", 0], "did you mean --temperature?"),
-        (["run", MODEL, "--temperature"], "--temperature needs a value"),
+        (["run", MODEL, "--temperature"], "--temperature: 1 required value missing"),
         (["run", MODEL, "--temperature", "warm"], "--temperature"),
-        (["run", MODEL, "--threads", "-2"], "--threads"),
+        (["run", MODEL, "--temperature", "nan"], "--temperature"),
+        (["run", MODEL, "--top-p", 2], "--top-p: the value must be between 0 and 1, not 2"),
+        (["run", MODEL, "--repetition-penalty", 0], "--repetition-penalty: the value must be above 0"),
+        (["run", MODEL, "--threads", "-2"], "--threads: Value -2 not in range 0 to 1024"),
+        (["run", MODEL, "--draft-length", "010"], "--draft-length: Value 10 not in range"),
+        (["run", MODEL, "--seed", "-1"], "--seed"),
+        (["run", MODEL, "--seed", 2**64], "--seed"),
+        (["run", MODEL, "--ids", "1,x"], "--ids"),
+        (["run", MODEL, "--ids", "1,,2"], "--ids"),
+        (["run", MODEL, "--memory-limit", "lots"], "--memory-limit: 'lots' is not a size"),
+        (["run", MODEL, "--speculation", "eagle"], "--speculation: eagle not in {auto,off,ngram,mtp}"),
+        (["run", MODEL, "--json=no"], "json"),
         (["run", MODEL, "--device", "cude"], "cuda"),
         (["run", MODEL, "two", "words"], "quote"),
         (["twin", TINY_MODELS / "qwen3", "--format", "q4_km"], "q4_k_m"),
@@ -60,12 +71,34 @@ def test_a_wrong_call_exits_with_2_and_says_what_to_type(arguments, cause):
     assert cause in error_message(*arguments, exit_code=2)
 
 
+def test_help_fits_a_hundred_columns(helps):
+    assert [line for text in helps.values() for line in text.split("Examples:")[0].split("\n") if len(line) > 100] == []
+
+
+def test_other_spellings_of_a_value_mean_the_same():
+    def reply(*flags):
+        return run_lockstep("run", MODEL, "--json", "--context", 64, *flags).stdout
+
+    plain = reply("--ids", "5,8,10", "--seed", 10, "-n", 8, "--kv-cache", 16, "--speculation", "off")
+    assert reply("--ids", "[5, 08, 010]", "--seed", "010", "-n08", "--speculation", "OFF") == plain
+    assert reply("--ids", 5, "--ids=8,10", "--seed", 3, "--seed=10", "--max-tokens", 8) == plain
+    assert reply("--ids", "5,8,10", "--seed", 8, "-n", 8) != plain
+
+
+@pytest.mark.parametrize("text", ["++", "%%", "{}", "[a,b]", "007", "run", "-x"])
+def test_text_that_means_something_to_a_parser_stays_text(text):
+    assert (
+        run_lockstep("tokenize", MODEL, "--", text).stdout
+        == run_lockstep("tokenize", MODEL, "--file", "-", input=text).stdout
+    )
+
+
 def test_no_flag_takes_an_empty_value_for_none(helps):
     required = {"batch": [MODEL, "-"], "check": [], "template": [MODEL, "--request", "-"]}
     required |= {name: [MODEL, "--format", "q8_0"] for name in ("twin", "quantize")}
     tried = set()
     for command, text in helps.items():
-        for flag in set(re.findall(r"^  (?:-\w, +| *)(--[\w-]+) [A-Z]", text, re.MULTILINE)) - {"--system"}:
+        for flag in set(re.findall(r"^ +(?:-\w, *)?(--[\w-]+) [A-Z]", text, re.MULTILINE)) - {"--system"}:
             message = error_message(command, flag, "", *required.get(command, [MODEL]), exit_code=2)
             assert f"{flag}: the value is empty" in message
             tried.add(flag)

@@ -1,0 +1,131 @@
+#include "generate/options.h"
+
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include "base/strings.h"
+#include "base/units.h"
+
+namespace lockstep {
+namespace {
+
+using Type = OptionTarget::Type;
+
+template <class Value, class Place>
+auto store_in(Place& place) {
+  return [&place](const OptionValue& value) { place = static_cast<Place>(std::get<Value>(value)); };
+}
+
+std::string spell(const OptionValue& value) {
+  return std::visit([](const auto& held) { return fmt::format("{}", held); }, value);
+}
+
+OptionTarget on_or_off(bool& place) { return {Type::kSwitch, store_in<bool>(place)}; }
+
+OptionTarget count(int& place, int highest = std::numeric_limits<int>::max()) {
+  return {.type = Type::kCount, .store = store_in<int64_t>(place), .highest = highest};
+}
+
+OptionTarget bytes(int64_t& place) {
+  return {Type::kBytes, store_in<int64_t>(place), place > 0 ? format_bytes(place) : "",
+          std::numeric_limits<int64_t>::max()};
+}
+
+template <class Value>
+OptionTarget choice(Value& place, std::vector<std::pair<std::string, Value>> meanings) {
+  OptionTarget target{Type::kChoice};
+  for (const auto& [name, meaning] : meanings) {
+    target.choices.push_back(name);
+    if (meaning == place) target.shown_default = name;
+  }
+  target.store = [&place, meanings = std::move(meanings)](const OptionValue& value) {
+    place = std::ranges::find(meanings, spell(value), &std::pair<std::string, Value>::first)->second;
+  };
+  return target;
+}
+
+OptionTarget device_name(BackendOptions& backend) {
+  const auto store = [&backend](const OptionValue& value) { select_device(std::get<std::string>(value), backend); };
+  return {.type = Type::kName, .store = store, .shown_default = "auto", .choices = device_names()};
+}
+
+OptionTarget text(std::string& place, Type type) { return {type, store_in<std::string>(place)}; }
+
+}  // namespace
+
+std::vector<Option> option_table(SessionOptions& session) {
+  using enum OptionGroup;
+  BackendOptions& backend = session.backend;
+  LoadOptions& load = session.load;
+  EngineOptions& engine = session.engine;
+#define LOCKSTEP_NAME(member) #member, &LlmOptions::member
+  return {
+      {LOCKSTEP_NAME(device), "--device", kDevice, device_name(backend), "Where the model runs; cuda:N names a GPU",
+       ChangesBits::kYes},
+      {LOCKSTEP_NAME(threads), "--threads", kDevice, count(backend.threads, 1024),
+       "CPU threads (default: one per core)"},
+      {LOCKSTEP_NAME(instruction_set), "--instruction-set", kDevice,
+       choice(backend.instruction_set, {{"best", InstructionSet::kBest},
+                                        {"portable", InstructionSet::kPortable},
+                                        {"avx2", InstructionSet::kAvx2},
+                                        {"avx512", InstructionSet::kAvx512}}),
+       "Which kernels to use", ChangesBits::kWithQuantizedActivations},
+
+      {LOCKSTEP_NAME(context), "--context", kMemory, count(load.context),
+       "Most tokens in a sequence (default: fitted to free memory)"},
+      {LOCKSTEP_NAME(max_sequences), "--max-sequences", kMemory, count(load.max_sequences),
+       "Most sequences at once (default: fitted to free memory)"},
+      {LOCKSTEP_NAME(kv_cache_bits), "--kv-cache", kMemory,
+       choice(load.kv_type, {{"16", KvType::k16Bit}, {"8", KvType::k8Bit}}), "Bits per cached key or value",
+       ChangesBits::kYes},
+      {LOCKSTEP_NAME(activation_bits), "--activations", kMemory,
+       choice(backend.activation_bits, {{"16", 16}, {"8", 8}, {"4", 4}}),
+       "On a GPU, 8 gives FP8 matrices FP8 inputs; 4 does so for NVFP4 too", ChangesBits::kYes},
+      {LOCKSTEP_NAME(memory_limit), "--memory-limit", kMemory, bytes(load.memory_limit),
+       "Most memory to use on the device, such as 12GB"},
+      {LOCKSTEP_NAME(pinned_limit), "--pinned-limit", kMemory, bytes(load.pinned_limit),
+       "Most host memory for experts; if they need more, they go to disk"},
+
+      {LOCKSTEP_NAME(twin_format), "--format", kTwin, text(session.twin.format, Type::kName),
+       "Weight format, such as bf16, q4_k_m or nvfp4", ChangesBits::kYes},
+      {LOCKSTEP_NAME(twin_layers), "--layers", kTwin, count(session.twin.layers), "Keep only the first N layers",
+       ChangesBits::kYes},
+
+      {LOCKSTEP_NAME(speculation), "--speculation", kScheduling,
+       choice(engine.speculation, {{"auto", Speculation::kAuto},
+                                   {"off", Speculation::kOff},
+                                   {"ngram", Speculation::kNgram},
+                                   {"mtp", Speculation::kMtp}}),
+       "Where draft tokens come from"},
+      {LOCKSTEP_NAME(draft_length), "--draft-length", kScheduling, count(engine.draft_length, kMaxTentative),
+       "Draft tokens per step (default: adapts)"},
+      {LOCKSTEP_NAME(step_rows), "--step-rows", kScheduling, count(load.step_rows, 65536),
+       "Most tokens in a step (default: suits the device)"},
+      {LOCKSTEP_NAME(host_cache), "--host-cache", kScheduling, bytes(load.host_cache_bytes),
+       "Host memory for prefixes that leave the GPU, such as 8GB"},
+      {LOCKSTEP_NAME(prefix_cache), "--no-prefix-cache", kScheduling, on_or_off(engine.prefix_cache),
+       "Keep nothing of a request once it has ended"},
+      {LOCKSTEP_NAME(graphs), "--no-graphs", kScheduling, on_or_off(engine.replay_graphs),
+       "Launch each GPU kernel by itself, without CUDA graphs"},
+
+      {LOCKSTEP_NAME(chat_template), "--chat-template", kChat, text(session.chat_template, Type::kText),
+       "A Jinja template to use in place of the model's", ChangesBits::kYes},
+  };
+#undef LOCKSTEP_NAME
+}
+
+void Option::set(const OptionValue& value) const {
+  if (target.type == Type::kChoice && std::ranges::count(target.choices, spell(value)) == 0) {
+    fail<UsageError>("{} must be one of {}, not '{}'", name, join(target.choices, ", "), spell(value));
+  }
+  if (target.type == Type::kCount || target.type == Type::kBytes) {
+    const int64_t number = std::get<int64_t>(value);
+    if (number < 0 || number > target.highest) {
+      fail<UsageError>("{} must be from 0 to {}, not {}", name, target.highest, number);
+    }
+  }
+  target.store(value);
+}
+
+}  // namespace lockstep
