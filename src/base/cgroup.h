@@ -9,7 +9,7 @@ namespace lockstep {
 // Limits that a container, a systemd unit or a Slurm job puts on this process through cgroup v1 or v2: the tightest
 // among its own group and all the ancestors that it can see, or nothing. /proc and /sys are looked for in `root`.
 
-// The bytes that the groups can still take. Their cached files give way, so those count as free.
+// The bytes that the groups can still take. The page cache can be reclaimed, so it counts as free.
 std::optional<int64_t> cgroup_free_bytes(const std::filesystem::path& root = "/");
 
 // The CPU quota in cores, rounded up.

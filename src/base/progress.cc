@@ -66,7 +66,7 @@ void ProgressBar::draw() const {
   constexpr size_t kCells = 16;
   const size_t filled = done_ >= total_ ? kCells : kCells * done_ / total_;
   std::string line = fmt::format(" [{:<{}}] {}", std::string(filled, '='), kCells, figures());
-  // A line that wraps cannot be drawn over, so the label gives way.
+  // A line that wraps cannot be drawn over, so the label is shortened.
   const size_t columns = terminal_columns() - 1;
   line.resize(std::min(line.size(), columns));
   const std::string label = label_.substr(0, columns - line.size());

@@ -17,7 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Only a file system without nameless files ever shows it, and only for a moment.
+// Where O_TMPFILE is not supported, the file has this name until it is unlinked a moment later.
 fs::path passing_name(const fs::path& folder) { return folder / fmt::format("lockstep-{}.scratch", gettid()); }
 
 }  // namespace

@@ -14,7 +14,7 @@
 #include "model/twin/twin_format.h"
 #include "model/weight_scan.h"
 #include "session/loaded_model.h"
-#include "text/bpe/gguf_vocabulary_writer.h"
+#include "text/bpe/gguf_vocabulary.h"
 
 namespace lockstep {
 namespace {

@@ -19,9 +19,6 @@ std::string next_page(const HttpResponse& response) {
 
 }  // namespace
 
-HubClient::HubClient(HubSettings settings, HubReference reference)
-    : settings_(std::move(settings)), reference_(std::move(reference)) {}
-
 std::string HubClient::fetch_commit() const {
   const std::string url = fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, reference_.repository,
                                       url_encode(reference_.revision));
@@ -40,15 +37,6 @@ Listing HubClient::fetch_listing(const std::string& commit) const {
     url = next_page(response);
   }
   return listing;
-}
-
-void HubClient::download(const std::string& commit, const std::string& name, const ListedFile& file,
-                         const std::filesystem::path& target) const {
-  download_file(remote_file(commit, name), file, target);
-}
-
-std::string HubClient::read(const std::string& commit, const std::string& name, uint64_t offset, uint64_t count) const {
-  return read_range(remote_file(commit, name), offset, count);
 }
 
 RemoteFile HubClient::remote_file(const std::string& commit, const std::string& name) const {

@@ -22,6 +22,7 @@ struct RemoteFile {
 // A large file comes as bounded ranges, several at once: the hub serves no answer of more than 50 GB.
 void download_file(const RemoteFile& remote, const ListedFile& expected, const std::filesystem::path& target);
 
+// `count` bytes from `offset` on, which must lie within the file. No checksum vouches for them.
 std::string read_range(const RemoteFile& remote, uint64_t offset, uint64_t count);
 
 }  // namespace lockstep

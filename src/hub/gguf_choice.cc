@@ -1,4 +1,4 @@
-#include "hub/gguf_choice.h"
+#include "hub/listing.h"
 
 #include <algorithm>
 #include <cctype>

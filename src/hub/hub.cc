@@ -1,6 +1,9 @@
 #include "hub/hub.h"
 
+#include <algorithm>
+#include <cctype>
 #include "base/error.h"
+#include "base/files.h"
 #include "base/log.h"
 #include "hub/snapshot.h"
 
@@ -8,6 +11,8 @@ namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::string_view kHubPrefix = "hf:";
 
 // A cached model must start quickly without a network, so it gets one short try for anything that it lacks.
 HubSettings impatient(HubSettings settings) {
@@ -24,7 +29,7 @@ fs::path from_cache(const HubSettings& settings, const HubReference& reference, 
   const HubClient client(impatient(settings), reference);
   std::optional<Listing> listing = cache.saved_listing(commit);
   if (!listing) {
-    // Only the hub knows whether the program that cached these files took all that we read.
+    // Another program cached these files, and only the hub's listing shows whether it left out some that we read.
     fs::path present = Snapshot(reference, cache, commit, cache.present_files(commit)).open(nullptr, files);
     if (settings.offline) return present;
     try {
@@ -64,6 +69,13 @@ fs::path locate(const std::string& model, HubFiles files, const DownloadChecks& 
   return from_hub(settings, reference, files, checks);
 }
 
+bool is_plain_path(std::string_view name) {
+  const auto is_plain = [](unsigned char letter) {
+    return std::isalnum(letter) != 0 || letter == '-' || letter == '_' || letter == '.' || letter == '/';
+  };
+  return std::all_of(name.begin(), name.end(), is_plain) && stays_inside_folder(name);
+}
+
 }  // namespace
 
 bool is_hub_reference(std::string_view model) { return model.starts_with(kHubPrefix); }
@@ -74,6 +86,25 @@ std::string resolve_model(const std::string& model, HubFiles files, const Downlo
 
 std::string pull_model(const std::string& reference, const DownloadChecks& checks) {
   return locate(reference, HubFiles::kAll, checks, true);
+}
+
+HubReference parse_hub_reference(std::string_view text) {
+  HubReference reference;
+  std::string_view rest = text.substr(text.starts_with(kHubPrefix) ? kHubPrefix.size() : 0);
+  if (rest.starts_with("//")) rest.remove_prefix(2);
+  const auto take_suffix = [&rest](char separator, std::string& part) {
+    const size_t position = rest.find(separator);
+    if (position == std::string_view::npos) return;
+    part = rest.substr(position + 1);
+    rest = rest.substr(0, position);
+  };
+  take_suffix(':', reference.quant);
+  take_suffix('@', reference.revision);
+  reference.repository = rest;
+  if (std::count(rest.begin(), rest.end(), '/') != 1 || !is_plain_path(rest) || !is_plain_path(reference.revision)) {
+    fail<UsageError>("'{}' is not of the form hf:owner/repo[@revision][:quant]", text);
+  }
+  return reference;
 }
 
 }  // namespace lockstep

@@ -27,6 +27,15 @@ struct DownloadChecks {
   std::function<void(const std::vector<HubFile>& parts)> gguf;
 };
 
+struct HubReference {
+  std::string repository;  // owner/name
+  std::string revision = "main";
+  std::string quant;  // a name such as Q4_K_M, or a GGUF file's; may be empty
+};
+
+// Reads hf:owner/repo[@revision][:quant], or throws a UsageError. Every part is safe in a path.
+HubReference parse_hub_reference(std::string_view text);
+
 // Whether `model` has the form hf:owner/repo[@revision][:quant].
 bool is_hub_reference(std::string_view model);
 

@@ -4,8 +4,8 @@
 #include <set>
 
 #include "base/error.h"
+#include "base/field.h"
 #include "base/files.h"
-#include "base/json.h"
 
 namespace lockstep {
 namespace {
@@ -14,15 +14,6 @@ constexpr int kCachedListingVersion = 1;
 
 bool is_hex(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-}
-
-template <class Reader>
-auto read_fields(std::string_view source, const Reader& read) {
-  try {
-    return read();
-  } catch (const Json::exception& error) {
-    fail("{} does not have the expected fields: {}", source, error.what());
-  }
 }
 
 void add_file(const std::string& path, ListedFile file, std::string_view source, Listing& listing) {
@@ -40,31 +31,29 @@ void add_file(const std::string& path, ListedFile file, std::string_view source,
 bool is_commit_id(std::string_view text) { return is_hex(text, 40); }
 
 std::string parse_commit(std::string_view json, std::string_view source) {
-  std::string commit = read_fields(source, [&] { return parse_json(json, source).at("sha").get<std::string>(); });
+  std::string commit = Field(parse_json(json, source), std::string(source))["sha"].string();
   if (!is_commit_id(commit)) fail("{} has no valid commit id", source);
   return commit;
 }
 
 void add_listing_page(std::string_view json, std::string_view source, Listing& listing) {
-  read_fields(source, [&] {
-    for (const Json& entry : parse_json(json, source)) {
-      if (entry.at("type") != "file") continue;
-      ListedFile file = {entry.at("size"), entry.at("oid"), "", entry.value("xetHash", "")};
-      if (entry.contains("lfs") && !entry["lfs"].is_null()) file.sha256 = entry["lfs"].at("oid");
-      add_file(entry.at("path"), std::move(file), source, listing);
-    }
-  });
+  const Field page(Json::object({{"files", parse_json(json, source)}}), std::string(source));
+  for (const Field& entry : page["files"].items()) {
+    if (entry["type"].string() != "file") continue;
+    const std::string sha256 = entry["lfs"] ? entry["lfs"]["oid"].string() : "";
+    add_file(entry["path"].string(),
+             {entry["size"].bits(), entry["oid"].string(), sha256, entry["xetHash"].string_or("")}, source, listing);
+  }
 }
 
 Listing read_cached_listing(const std::filesystem::path& path) {
-  const Json tree = read_json_file(path);
+  const Field tree = Field::read(path);
+  if (tree["format_version"].integer_or(0) != kCachedListingVersion || !tree["files"]) tree.refuse("unknown format");
   Listing listing;
-  read_fields(path.string(), [&] {
-    if (tree.at("format_version") != kCachedListingVersion) fail("{} is in a newer format", path.string());
-    for (const auto& [name, entry] : tree.at("files").items()) {
-      add_file(name, {entry.at("size"), entry.at("blob_id"), entry.value("lfs_sha256", "")}, path.string(), listing);
-    }
-  });
+  for (const auto& [name, entry] : tree["files"].members()) {
+    add_file(name, {entry["size"].bits(), entry["blob_id"].string(), entry["lfs_sha256"].string_or("")}, path.string(),
+             listing);
+  }
   return listing;
 }
 
@@ -80,11 +69,10 @@ std::string format_cached_listing(const Listing& listing) {
 }
 
 std::vector<std::string> read_shard_names(const std::filesystem::path& index) {
-  const Json content = read_json_file(index);
+  const Field weight_map = Field::read(index)["weight_map"];
+  if (!weight_map) weight_map.refuse("is missing");
   std::set<std::string> names;
-  read_fields(index.string(), [&] {
-    for (const Json& shard : content.at("weight_map")) names.insert(shard.get<std::string>());
-  });
+  for (const auto& [tensor, shard] : weight_map.members(SIZE_MAX)) names.insert(shard.string());
   return {names.begin(), names.end()};
 }
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <vector>
+#include "hub/hub.h"
 
 namespace lockstep {
 
@@ -28,11 +29,15 @@ bool is_commit_id(std::string_view text);
 std::string parse_commit(std::string_view json, std::string_view source);
 void add_listing_page(std::string_view json, std::string_view source, Listing& listing);
 
-// The cache's trees/COMMIT.json.
+// A listing as the cache keeps it, in huggingface_hub's format.
 Listing read_cached_listing(const std::filesystem::path& path);
 std::string format_cached_listing(const Listing& listing);
 
 // The distinct files that a model.safetensors.index.json names.
 std::vector<std::string> read_shard_names(const std::filesystem::path& index);
+
+// The paths of the GGUF model that `reference` asks for, one per part and in order. With no quant named, that is the
+// only model or the usual one. An Error lists what there is to choose from.
+std::vector<std::string> choose_gguf(const Listing& listing, const HubReference& reference);
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 
 #include <vector>
 
+#include <fmt/format.h>
 #include "base/error.h"
 
 namespace lockstep {
@@ -56,9 +57,7 @@ bool PartialFile::commit_if_intact() {
   } else {
     SHA256_Final(sum.data(), &digest_);
   }
-  std::string hex;
-  for (const unsigned char byte : sum) hex += fmt::format("{:02x}", byte);
-  if (hex != expected_.checksum()) {
+  if (fmt::format("{:02x}", fmt::join(sum, "")) != expected_.checksum()) {
     clear();
     return false;
   }

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "base/units.h"
-#include "hub/gguf_choice.h"
+#include "hub/listing.h"
 #include "hub/partial_file.h"
 
 namespace lockstep {
@@ -34,7 +34,9 @@ fs::path Snapshot::download(const HubClient& client, HubFiles files, const Downl
     if (checks.gguf && !absent(parts).empty()) {
       std::vector<HubFile> remote;
       for (const std::string& name : parts) {
-        const auto read = [&](uint64_t offset, uint64_t count) { return client.read(commit_, name, offset, count); };
+        const auto read = [&](uint64_t offset, uint64_t count) {
+          return read_range(client.remote_file(commit_, name), offset, count);
+        };
         remote.push_back({name, listing_.at(name).size, read});
       }
       checks.gguf(remote);
@@ -147,7 +149,7 @@ void Snapshot::fetch(const HubClient& client, const Names& names) const {
     const ListedFile& file = listing_.at(name);
     const auto lock = cache_.lock(name, file);
     if (cache_.provide(commit_, name, file)) continue;  // the process that held the lock has fetched it
-    client.download(commit_, name, file, cache_.blob(file));
+    download_file(client.remote_file(commit_, name), file, cache_.blob(file));
     cache_.provide(commit_, name, file);
   }
 }

@@ -4,10 +4,9 @@
 
 #include "base/strings.h"
 #include "text/chat/adaptation.h"
-#include "text/chat/excerpt.h"
-#include "text/chat/prefill.h"
+#include "text/chat/conversation.h"
 #include "text/chat/prompt_renderer.h"
-#include "text/length_check.h"
+#include "text/tokenizer.h"
 
 namespace lockstep {
 namespace {

@@ -4,17 +4,16 @@
 #include <charconv>
 #include <map>
 
+#include "base/context_overflow.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "base/utf8.h"
 #include "formats/gguf.h"
 #include "text/bpe/added_token_finder.h"
 #include "text/bpe/bpe_model.h"
-#include "text/bpe/byte_alphabet.h"
 #include "text/bpe/readers.h"
-#include "text/bpe/spec_hash.h"
+#include "text/bpe/tokenizer_spec.h"
 #include "text/bpe/word_splitter.h"
-#include "text/length_check.h"
 #include "text/marked_text.h"
 
 namespace lockstep {
@@ -58,6 +57,11 @@ std::string piece_bytes(std::string_view piece, const TokenizerSpec& spec) {
                            std::from_chars(&piece[3], &piece[5], byte, 16).ptr == &piece[5] && piece[5] == '>';
   return spells_byte ? std::string(1, static_cast<char>(byte)) : replace_all(piece, kSpaceMark, " ");
 }
+
+constexpr size_t kLeastSampleBytes = size_t{64} << 10U;
+constexpr size_t kUsualBytesPerToken = 4;
+// The most by which cutting a prompt may raise its count, since only the tokens near a cut change.
+constexpr size_t kTokensChangedByCut = 1024;
 
 }  // namespace
 
@@ -273,5 +277,13 @@ int Tokenizer::size() const { return static_cast<int>(impl_->bytes.size()); }
 const TokenizerInfo& Tokenizer::info() const { return impl_->info; }
 
 uint64_t Tokenizer::hash() const { return impl_->hash; }
+
+void refuse_far_too_long(size_t bytes, int context, const std::function<size_t(size_t bytes)>& count_sample) {
+  for (size_t size = std::max(kLeastSampleBytes, kUsualBytesPerToken * context); size <= bytes / 2; size *= 2) {
+    const size_t count = count_sample(size);
+    if (count <= kTokensChangedByCut + context) continue;
+    throw ContextOverflow(static_cast<int>(count - kTokensChangedByCut), context, ContextOverflow::Count::kAtLeast);
+  }
+}
 
 }  // namespace lockstep

@@ -6,7 +6,6 @@
 
 #include "base/json.h"
 #include "base/utf8.h"
-#include "text/bpe/byte_alphabet.h"
 #include "text/bpe/tokenizer_spec.h"
 
 namespace lockstep {

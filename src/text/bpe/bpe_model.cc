@@ -6,7 +6,7 @@
 
 #include "base/error.h"
 #include "base/utf8.h"
-#include "text/bpe/byte_alphabet.h"
+#include "text/bpe/tokenizer_spec.h"
 
 namespace lockstep {
 namespace {
@@ -174,9 +174,9 @@ void BpeModel::merge(std::string_view word, Scratch& scratch) const {
 }
 
 // Merging needs some 40 bytes for each byte, and SentencePiece makes one word of a whole text. So a long word is merged
-// in overlapping windows. Tokens are a text's encoding exactly if each two neighbours are the encoding of their own
-// text, which holds across two windows if the later begins with the token that the earlier found there.
-// Returns false if one does not.
+// in overlapping windows. This is exact because of a property of BPE: a list of tokens is a text's encoding if every
+// pair of neighbours is the encoding of the text that the pair spells. So two windows may be joined if the later one
+// begins with the token that the earlier one found there. Returns false if one does not; a larger window is then tried.
 bool BpeModel::encode_in_windows(std::string_view word, size_t window, Scratch& scratch,
                                  std::vector<TokenId>& tokens) const {
   const std::vector<Symbol>& symbols = scratch.symbols;
@@ -184,7 +184,7 @@ bool BpeModel::encode_in_windows(std::string_view word, size_t window, Scratch& 
   for (TokenId expected = kNoToken;;) {
     size_t size = std::min(window, word.size());
     while (is_inside_letter(word, size)) ++size;
-    // A run of one character has the longest tokens, and so the most bytes for a context. Its windows are all alike.
+    // The slowest prompts are runs of one character, whose windows are all alike: reuse the last one's tokens.
     if (const std::string_view text = word.substr(0, size); std::exchange(previous, text) != text) merge(text, scratch);
     if (expected != kNoToken && symbols.front().token != expected) return false;
     const auto overlap = size == word.size() ? symbols.end() : std::ranges::find_if(symbols, [&](const Symbol& symbol) {

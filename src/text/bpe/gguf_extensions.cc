@@ -1,10 +1,10 @@
-#include "text/bpe/gguf_extensions.h"
+#include "text/bpe/gguf_vocabulary.h"
 
 #include <algorithm>
 #include <unordered_set>
 
 #include "base/error.h"
-#include "text/bpe/space_prefix.h"
+#include "text/bpe/tokenizer_spec.h"
 
 namespace lockstep {
 namespace {
@@ -21,8 +21,8 @@ constexpr std::pair<std::string_view, bool AddedToken::*> kTokenOptions[] = {
     {"tokenizer.lockstep.single_word_tokens", &AddedToken::single_word},
 };
 
-// Our first files lack kRawOnlyBos, and are known by their other keys: llama.cpp's converter has written general.type
-// for as long as it has written key_length for any family that we run.
+// Files from our first release lack kRawOnlyBos. They have key_length but no general.type, which tells them from
+// llama.cpp's: for the families that we run, its converter never wrote the one without the other.
 bool adds_bos_to_raw_text_only(const GgufMetadata& metadata) {
   const std::string architecture = metadata.find_string("general.architecture").value_or("");
   const bool is_ours = !metadata.contains("general.type") && metadata.contains("general.name") &&

@@ -3,11 +3,10 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "formats/gguf_metadata.h"
-#include "text/bpe/gguf_extensions.h"
-#include "text/bpe/gguf_token_type.h"
+#include "text/bpe/gguf_vocabulary.h"
 #include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
-#include "text/bpe/space_prefix.h"
+#include "text/bpe/tokenizer_spec.h"
 
 namespace lockstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "text/bpe/gguf_vocabulary_writer.h"
+#include "text/bpe/gguf_vocabulary.h"
 
 #include <algorithm>
 #include <unordered_map>
@@ -7,8 +7,6 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "formats/gguf.h"
-#include "text/bpe/gguf_extensions.h"
-#include "text/bpe/gguf_token_type.h"
 #include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
 #include "text/bpe/word_splitter.h"

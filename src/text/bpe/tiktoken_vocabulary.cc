@@ -1,9 +1,9 @@
 #include "base/base64.h"
 #include "base/error.h"
 #include "base/strings.h"
-#include "text/bpe/byte_alphabet.h"
 #include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
+#include "text/bpe/tokenizer_spec.h"
 
 namespace lockstep {
 

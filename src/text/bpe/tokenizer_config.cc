@@ -8,7 +8,7 @@
 #include "base/strings.h"
 #include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
-#include "text/bpe/space_prefix.h"
+#include "text/bpe/tokenizer_spec.h"
 
 namespace lockstep {
 namespace {

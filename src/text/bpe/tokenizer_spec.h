@@ -7,13 +7,35 @@
 #include <vector>
 
 #include "base/utf8.h"
-#include "text/bpe/string_table.h"
 #include "text/tokenizer.h"
 
 namespace lockstep {
 
 inline constexpr std::string_view kSpaceMark = "\u2581";  // How SentencePiece spells a space.
 inline constexpr int64_t kMaxVocabulary = 1 << 22;
+
+// Many short strings in one buffer: a vocabulary loads without an allocation for each token.
+class StringTable {
+ public:
+  size_t size() const { return spans_.size(); }
+  std::string_view operator[](size_t index) const { return {bytes_.data() + spans_[index].begin, spans_[index].size}; }
+
+  void push_back(std::string_view text) { set(size(), text); }
+  // Entries that were skipped are empty.
+  void set(size_t index, std::string_view text) {
+    if (index >= spans_.size()) spans_.resize(index + 1);
+    spans_[index] = {static_cast<uint32_t>(bytes_.size()), static_cast<uint32_t>(text.size())};
+    bytes_ += text;
+  }
+
+ private:
+  struct Span {
+    uint32_t begin = 0;
+    uint32_t size = 0;
+  };
+  std::string bytes_;
+  std::vector<Span> spans_;
+};
 
 // A token found in the text before BPE runs.
 struct AddedToken {
@@ -65,5 +87,25 @@ struct TokenizerSpec {
   std::vector<TokenId> suffix;
   TokenizerInfo info;
 };
+
+// Of all that a tokenizer's files say, and of the Unicode tables that its patterns and normalisers use.
+uint64_t spec_hash(const TokenizerSpec& spec);
+
+// Where a SentencePiece vocabulary puts a space before text. Added tokens cut a text into parts.
+enum class SpacePrefix : uint8_t {
+  kNone,
+  kEveryPart,     // As SentencePiece and llama.cpp do.
+  kWhereMissing,  // Before each part that does not begin with one: Metaspace's "always".
+  kFirstPart,     // The same for the text's start alone: Metaspace's "first".
+};
+
+SpacePrefix find_space_prefix(const TokenizerSpec& spec);
+// Replaces the normalizers and pre-tokenizers with those of plain SentencePiece.
+void set_space_prefix(SpacePrefix prefix, TokenizerSpec& spec);
+
+// GPT-2's alphabet spells every byte as one printable character.
+std::string spell_bytes(std::string_view bytes);
+// Appends the bytes that `piece` spells, or the piece itself if it is not in that alphabet.
+void append_spelt_bytes(std::string& bytes, std::string_view piece);
 
 }  // namespace lockstep

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include <utility>
+#include "base/error.h"
+#include "base/strings.h"
 #include "text/jinja/printing.h"
 
 namespace lockstep {
@@ -78,7 +81,7 @@ std::vector<Message> one_call_per_turn(std::vector<Message> messages) {
   return single;
 }
 
-// Gives the user's side the messages whose roles the template cannot show.
+// Turns the messages whose roles the template cannot show into user messages.
 std::vector<Message> recast_roles(const TemplateTraits& traits, std::vector<Message> messages) {
   std::vector<Message> recast;
   bool previous_was_recast = false;
@@ -106,8 +109,7 @@ std::vector<Message> recast_roles(const TemplateTraits& traits, std::vector<Mess
   return recast;
 }
 
-}  // namespace
-
+// A replayed reply may hold its reasoning inline. This counts each `marker` in it as the model's, not as users' text.
 MarkedText with_own_marker(MarkedText content, std::string_view marker) {
   if (marker.empty() || content.str().find(marker) == std::string::npos) return content;
   MarkedText trusted;
@@ -117,6 +119,8 @@ MarkedText with_own_marker(MarkedText content, std::string_view marker) {
   });
   return trusted;
 }
+
+}  // namespace
 
 void adapt_conversation(const TemplateTraits& traits, Conversation& conversation) {
   if (!traits.lists_tools && !conversation.tools.is_null()) describe_tools(conversation);
@@ -130,14 +134,48 @@ void adapt_conversation(const TemplateTraits& traits, Conversation& conversation
   conversation.messages = recast_roles(traits, std::move(conversation.messages));
 }
 
-void leave_open(Message& message) { message.content.append(kOpenEnd); }
-
 MarkedText finish_prompt(MarkedText rendered, bool left_open) {
   const size_t end = left_open ? rendered.str().rfind(kOpenEnd) : rendered.size();
   if (end == std::string::npos)
     fail<UsageError>("the template does not show the final message, so it cannot be continued");
   rendered.truncate(end);
   return without_scaffolding(without_scaffolding(std::move(rendered), kNoteOpen), kNoteClose);
+}
+
+Prefill::Prefill(const TemplateTraits& traits, Message& message)
+    : traits_(traits), is_empty_(message.content.size() == 0 && message.reasoning.empty()) {
+  if (message.role != "assistant") fail<UsageError>("only an assistant message can be continued");
+  const std::string& open = traits.reasoning_open;
+  const std::string_view content = trim(message.content.str());
+  if (!open.empty() && content.starts_with(open)) {
+    in_thought_ = content.find(traits.reasoning_close) == std::string_view::npos;
+    const size_t after_open = message.content.str().find(open) + open.size();
+    kept_.append(message.reasoning.empty() ? open : traits.thought_start);
+    kept_.append(message.reasoning, true);
+    kept_.append(with_own_marker(message.content.slice(after_open, message.content.size()), traits.reasoning_close));
+  } else if (!open.empty() && content.empty() && !message.reasoning.empty() && message.calls.empty()) {
+    in_thought_ = true;
+    kept_.append(traits.thought_start);
+    kept_.append(message.reasoning, true);
+  }
+  if (kept_.size() > 0) message = {.role = "assistant", .name = message.name};
+  message.content.append(kOpenEnd);
+}
+
+void Prefill::complete(MarkedText& prompt) const {
+  if (kept_.size() == 0) return;
+  const size_t end = prompt.find_marker_before(prompt.size(), traits_.reasoning_close).value_or(prompt.size());
+  prompt.truncate(prompt.find_marker_before(end, traits_.reasoning_open).value_or(end));
+  prompt.append(kept_);
+}
+
+void Prefill::describe(ReplyFormat& format) const {
+  format.drops_leading_space &= is_empty_;
+  if (!in_thought_) return;
+  format.reasoning_open = traits_.reasoning_open;
+  format.reasoning_close = traits_.reasoning_close;
+  format.starts_in_reasoning = true;
+  format.continues_reasoning = trim(kept_.str()) != traits_.reasoning_open;
 }
 
 }  // namespace lockstep

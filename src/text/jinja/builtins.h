@@ -24,7 +24,7 @@ Value dict_items(const Value& dict);
 // What dict.update does.
 void update_dict(const Value& dict, const Arguments& arguments);
 
-// range, dict, namespace and joiner, and transformers' raise_exception and strftime_now.
+// range, dict, namespace, cycler and joiner, and transformers' raise_exception and strftime_now.
 void add_global_functions(Dict& scope, std::time_t now);
 
 // The template called raise_exception.

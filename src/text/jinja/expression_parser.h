@@ -24,7 +24,7 @@ class ExpressionParser {
   [[noreturn]] void refuse(std::string_view wanted) const;
 
   Node expression();
-  // One expression, or several with commas as a tuple. A loop's sequence must leave its `if` alone.
+  // One expression, or several with commas as a tuple. After a loop's sequence, an `if` belongs to the loop.
   Node expressions(bool with_conditional = true);
   // Names to assign to.
   Node targets();
