@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import struct
 
 import gguf
 from conftest import ROOT, run_lockstep
@@ -46,24 +45,3 @@ def rewrite_gguf(name, path, architecture=None, changed=None, without=(), part_t
     writer.write_tensors_to_file()
     writer.close()
     return path
-
-
-def read_tensors(path):
-    """By hand, because NumPy has neither BF16 nor FP8."""
-    content = path.read_bytes()
-    start = 8 + struct.unpack_from("<Q", content)[0]
-    header = json.loads(content[8:start])
-    header.pop("__metadata__", None)
-    return {
-        name: (entry["dtype"], entry["shape"], content[start:][slice(*entry["data_offsets"])])
-        for name, entry in header.items()
-    }
-
-
-def write_tensors(path, tensors):
-    header, body = {}, bytearray()
-    for name, (dtype, shape, data) in tensors.items():
-        header[name] = {"dtype": dtype, "shape": shape, "data_offsets": [len(body), len(body) + len(data)]}
-        body += data
-    text = json.dumps(header).encode()
-    path.write_bytes(struct.pack("<Q", len(text)) + text + body)

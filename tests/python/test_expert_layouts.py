@@ -5,7 +5,8 @@ import re
 
 import pytest
 from conftest import run_lockstep
-from model_files import FIXTURES, read_tensors, write_tensors
+from model_files import FIXTURES
+from tensor_edits import read_tensors, write_tensors
 
 EXPERT = re.compile(r"(.*\.experts\.)(\d+)\.(gate|up|down)_proj\.weight(.*)")
 

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from conftest import TINY_MODELS, error_message, run_lockstep
-from tensor_edits import BF16_NAN, break_embedding, overwrite, tensors_of
+from tensor_edits import BF16_NAN, break_embedding, overwrite, read_header
 
 CPU = ["--device", "cpu", "--context", 256]
 
@@ -29,7 +29,7 @@ def test_one_bit_at_either_end_of_any_weight(tmp_path, name):
     model = copy_of(name, tmp_path)
     whole = (model / "model.safetensors").read_bytes()
     seen = [fingerprint(model)]
-    for tensor, (_, begin, end) in tensors_of(model).items():
+    for tensor, (_, _, begin, end) in read_header(model / "model.safetensors").items():
         # Stored scales of activations are not used.
         if ("layers" in tensor and "layers.0." not in tensor) or tensor.endswith(("input_scale", "k_scale", "v_scale")):
             continue
@@ -123,7 +123,7 @@ def test_ids_are_scored_without_a_tokenizer(tmp_path):
 )
 def test_a_nan_that_could_hide_is_refused_at_load_and_by_quantize(tmp_path, name, tensor, value):
     model = copy_of(name, tmp_path)
-    overwrite(model, tensors_of(model)[f"model.{tensor}"][1], value)
+    overwrite(model, read_header(model / "model.safetensors")[f"model.{tensor}"][2], value)
     for command in (
         ["serve", model, *CPU, "--port", 0],
         ["quantize", model, "--format", "q8_0", "-o", tmp_path / "q.gguf"],

@@ -13,14 +13,14 @@ LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'5e' * 3
 
 
 @pytest.mark.parametrize("file", ["model.gguf", "qwen3/model.safetensors", "qwen3/config.json"])
-def test_m1_a_git_lfs_pointer_is_named_with_its_remedy(tmp_path, file):
+def test_a_git_lfs_pointer_is_named_with_its_remedy(tmp_path, file):
     copy_folder("qwen3", tmp_path)
     (tmp_path / file).write_text(LFS_POINTER)
     message = error_message("score", tmp_path / file.split("/")[0], *IDS)
     assert file in message and "Git LFS pointer" in message and "git lfs pull" in message
 
 
-def test_m2_any_part_of_a_split_file_answers_as_the_whole_and_a_missing_one_is_named(tmp_path):
+def test_any_part_of_a_split_file_answers_as_the_whole_and_a_missing_one_is_named(tmp_path):
     rewrite_gguf("llama.gguf", tmp_path / "m.gguf", part_tensors=8)
     parts = [tmp_path / f"m-0000{number}-of-00003.gguf" for number in (1, 2, 3)]
     whole = score(FIXTURES / "llama.gguf")
@@ -29,13 +29,13 @@ def test_m2_any_part_of_a_split_file_answers_as_the_whole_and_a_missing_one_is_n
     assert parts[2].name in error_message("score", parts[0], *IDS)
 
 
-def test_m4_the_fitted_context_and_concurrency_are_printed():
+def test_the_fitted_context_and_concurrency_are_printed():
     log = run_lockstep("score", FIXTURES / "qwen3.5", *IDS, "--memory-limit", "16MB").stderr
     assert 256 <= int(re.search(r"context (\d+) tokens", log)[1]) < 32768
     assert "at once" in log and "recurrent states" in log
 
 
-def test_m4_a_model_that_cannot_fit_is_refused_before_its_weights_are_made():
+def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_made():
     twin = [ROOT / "bench/configs/Qwen3.5-35B-A3B.json", "--format", "f32"]
     message = error_message("score", *twin, *IDS, "--memory-limit", "100MB", timeout=20)
     needed, free = map(int, re.search(r"needs (\d+) bytes.* but (\d+) bytes", message).groups())

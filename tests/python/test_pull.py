@@ -64,35 +64,35 @@ def ranges(hub):
     return [request.range for request in hub.requests if request.path.endswith(".safetensors")]
 
 
-def test_m3_a_killed_download_resumes_at_its_byte(hub):
+def test_a_killed_download_resumes_at_its_byte(hub):
     kill_at_40_percent(hub)
     assert contents(pull()) == FOLDER
     assert ranges(hub) == ["bytes=400000-"]
     assert hub.downloads() == ["model.safetensors"]
 
 
-def test_m3_starts_afresh_if_the_server_ignores_the_range(hub):
+def test_a_download_starts_afresh_if_the_server_ignores_the_range(hub):
     kill_at_40_percent(hub)
     hub.honours_range = False
     assert contents(pull()) == FOLDER
     assert ranges(hub) == ["bytes=400000-"]
 
 
-def test_m3_starts_afresh_if_the_file_has_changed(hub):
+def test_a_download_starts_afresh_if_the_file_has_changed(hub):
     kill_at_40_percent(hub)
     hub.files["model.safetensors"] = WEIGHTS[::-1]
     assert contents(pull()) == hub.files
     assert ranges(hub) == [None]
 
 
-def test_m3_starts_afresh_if_the_kept_bytes_are_damaged(hub):
+def test_a_download_starts_afresh_if_the_kept_bytes_are_damaged(hub):
     kill_at_40_percent(hub)
     hub.blob.with_suffix(".incomplete").write_bytes(bytes(400_000))
     assert contents(pull()) == FOLDER
     assert ranges(hub) == ["bytes=400000-", None]
 
 
-def test_m3_a_wrong_checksum_never_gets_the_final_name(hub):
+def test_a_wrong_checksum_never_gets_the_final_name(hub):
     hub.corrupts = True
     assert "model.safetensors from owner/model does not match its checksum" in error_message("pull", MODEL)
     assert not list(hub.blob.parent.glob(hub.blob.name + "*")) and not list(hub.cache.rglob("model.safetensors"))
@@ -126,7 +126,7 @@ def test_more_ranges_than_connections_are_written_in_order(hub):
     assert contents(pull()) == hub.files
 
 
-def test_m3_a_large_file_resumes_at_its_first_missing_byte(hub):
+def test_a_large_file_resumes_at_its_first_missing_byte(hub):
     offer(hub, LARGE)
     hub.max_answer = RANGE
     kill_at_40_percent(hub)

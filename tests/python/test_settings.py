@@ -8,7 +8,8 @@ import gguf
 import numpy as np
 import pytest
 from conftest import ROOT, error_message, run_lockstep
-from model_files import FIXTURES, IDS, copy_folder, read_tensors, rewrite_gguf, score, update_json, write_tensors
+from model_files import FIXTURES, IDS, copy_folder, rewrite_gguf, score, update_json
+from tensor_edits import read_tensors, write_tensors
 
 SHARED = ROOT.parent / "shared"
 PUBLISHED = sorted([*(ROOT / "bench/configs").glob("*.json"), *(SHARED / "models/configs").glob("*.json")])

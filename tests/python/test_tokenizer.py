@@ -128,7 +128,7 @@ def cpu_seconds(work):
 
 @pytest.mark.parametrize("character", ["Z", " ", "\n", "的"])
 @pytest.mark.parametrize("name", ["qwen35", "llama"])
-def test_k1_long_runs_match_the_reference(tmp_path, name, character):
+def test_long_runs_match_the_reference(tmp_path, name, character):
     reference, files = both_files(tmp_path, name)
     text = f"result: {character * 200_000} end"
     expected = reference.encode(text).ids
@@ -146,7 +146,7 @@ def test_one_long_word_of_varied_letters_matches_the_reference(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["qwen35", "gpt-4o", "kimi-k2", "deepseek-v3", "llama"])
-def test_k1_long_runs_take_about_linear_time(tmp_path, name):
+def test_long_runs_take_about_linear_time(tmp_path, name):
     _, (file, _) = both_files(tmp_path, name)
 
     def cost(count):
@@ -158,13 +158,13 @@ def test_k1_long_runs_take_about_linear_time(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe"])
-def test_k2_only_qwen_composes_accents(tmp_path, name):
+def test_only_qwen_composes_accents(tmp_path, name):
     for file in both_files(tmp_path, name)[1]:
         assert (our_ids(file, "cafe\u0301") == our_ids(file, "caf\u00e9")) == name.startswith("qwen")
 
 
 @pytest.mark.parametrize("text", [HINDI, THAI])
-def test_k2_only_qwen35_keeps_marks_inside_words(tmp_path, text):
+def test_only_qwen35_keeps_marks_inside_words(tmp_path, text):
     counts = {}
     for name in ["qwen2", "qwen35"]:
         reference, files = both_files(tmp_path, name)

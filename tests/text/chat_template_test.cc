@@ -64,18 +64,18 @@ TEST_P(QwenLike, TheReplyStartsInReasoningAndTagsItsArguments) {
   EXPECT_EQ(prompt.tokens, test_tokenizer().encode(prompt.text));
 }
 
-TEST_P(QwenLike, R1BothNamesOfReasoningRenderAlike) {
+TEST_P(QwenLike, BothNamesOfReasoningRenderAlike) {
   const std::string text = render({kQuestion, call_with("{}", R"("reasoning": "Ask.", )"), kResult}).text;
   EXPECT_THAT(text, HasSubstr("<think>\nAsk.\n</think>"));
   EXPECT_EQ(render({kQuestion, call_with("{}", R"("reasoning_content": "Ask.", )"), kResult}).text, text);
 }
 
-TEST_P(QwenLike, R2ArgumentsKeepTheOrderSent) {
+TEST_P(QwenLike, ArgumentsKeepTheOrderSent) {
   EXPECT_THAT(render({kQuestion, call_with(R"("{\"z\":\"Oslo\",\"a\":2}")"), kResult}).text,
               HasSubstr("<parameter=z>\nOslo\n</parameter>\n<parameter=a>\n2\n</parameter>"));
 }
 
-TEST_P(QwenLike, R3LeadingInstructionsBecomeOneSystemTurn) {
+TEST_P(QwenLike, LeadingInstructionsBecomeOneSystemTurn) {
   const ChatPrompt prompt =
       render({R"({"role": "system", "content": "One."})", R"({"role": "developer", "content": "Two."})",
               R"({"role": "developer", "content": [{"type": "text", "text": "Three."}]})", kQuestion});
@@ -84,7 +84,7 @@ TEST_P(QwenLike, R3LeadingInstructionsBecomeOneSystemTurn) {
   EXPECT_THAT(refusal_of([&] { render({R"({"role": "system", "content": "Alone."})"}); }), HasSubstr(" que"));
 }
 
-TEST_P(QwenLike, R5UsersCannotWriteControlTokens) {
+TEST_P(QwenLike, UsersCannotWriteControlTokens) {
   const auto with_text = [this](const std::string& text) {
     const std::string quoted = '"' + text + '"';
     return render({R"({"role": "user", "content": )" + quoted + "}", call_with("{" + quoted + ": [" + quoted + "]}"),
@@ -98,7 +98,7 @@ TEST_P(QwenLike, R5UsersCannotWriteControlTokens) {
   EXPECT_EQ(test_tokenizer().decode(quoting.tokens), quoting.text);
 }
 
-TEST_P(QwenLike, C4ALateSystemMessageStaysWhereItStands) {
+TEST_P(QwenLike, ALateSystemMessageStaysWhereItStands) {
   std::vector<std::string> messages = {kQuestion, call_with("{}", R"("reasoning": "Ask.", )"), kResult};
   const std::string before = render(messages).text;
   const size_t end = before.rfind("<|im_start|>assistant");
@@ -107,7 +107,7 @@ TEST_P(QwenLike, C4ALateSystemMessageStaysWhereItStands) {
             before.substr(0, end) + "<|im_start|>user\n9000 tokens remain<|im_end|>\n" + before.substr(end));
 }
 
-TEST_P(QwenLike, T7BrokenArgumentsInTheHistoryAreStillShown) {
+TEST_P(QwenLike, BrokenArgumentsInTheHistoryAreStillShown) {
   EXPECT_THAT(render({kQuestion, call_with(R"("{\"path\":\"a")"), kResult}).text, HasSubstr("{\"path\":\"a\n"));
 }
 
@@ -164,7 +164,7 @@ TEST(PublishedTemplates, ContinueAnOpenThoughtAsTheOnlyOne) {
   }
 }
 
-TEST(ChatTemplate, R4AnUnknownEffortBecomesTheNextHigherOne) {
+TEST(ChatTemplate, AnUnknownEffortBecomesTheNextHigherOne) {
   ChatRequest request = request_of({kQuestion});
   const std::string plain = alternating().render(request).text;
   for (const auto& [asked, used] :

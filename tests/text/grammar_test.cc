@@ -54,7 +54,7 @@ void expect_record(const std::string& text) {
   EXPECT_TRUE(record.at("flags").is_array() && record.at("flags").size() <= 2);
 }
 
-TEST(Grammar, X3TheSchemaAppliesOnceReasoningEnds) {
+TEST(Grammar, TheSchemaAppliesOnceReasoningEnds) {
   const auto grammar = compile({Kind::kJsonSchema, kCount}, in_open_reasoning({}));
   EXPECT_TRUE(allows(*grammar, "Free {text} щ <b>\n</think>\n\n{\"n\":7}"));
   EXPECT_FALSE(allows(*grammar, "Free text\n</think>\n\nSure: {\"n\":7}"));

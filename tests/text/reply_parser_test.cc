@@ -41,12 +41,12 @@ TEST(Reasoning, OpensOnlyAtTheStartOfAReply) {
   EXPECT_EQ(parse_reply({}, "<think>a</think> "), (Reply{"", "<think>a</think> "}));
 }
 
-TEST(ToolCalls, T1ACallEndsReasoningThatWasLeftOpen) {
+TEST(ToolCalls, ACallEndsReasoningThatWasLeftOpen) {
   EXPECT_EQ(parse_reply(qwen35(), "Need the file.\n" + xml_call("read", "path", "a.c")),
             (Reply{"Need the file.", "", {R"(read{"path":"a.c"})"}}));
 }
 
-TEST(ToolCalls, T2TalkOfCallsInReasoningIsNoCall) {
+TEST(ToolCalls, TalkOfCallsInReasoningIsNoCall) {
   const std::string talk = "A call opens with <tool_call> and <function=...>.";
   EXPECT_EQ(parse_reply(qwen35(), talk + "\n</think>\n\nDone."), (Reply{talk, "Done."}));
   EXPECT_EQ(parse_reply(qwen35(), "</think>" + talk), (Reply{"", talk}));
@@ -55,7 +55,7 @@ TEST(ToolCalls, T2TalkOfCallsInReasoningIsNoCall) {
             (Reply{draft, "", {R"(read{"path":"b.c"})"}}));
 }
 
-TEST(ToolCalls, T3TheSchemaDecidesAnArgumentsType) {
+TEST(ToolCalls, TheSchemaDecidesAnArgumentsType) {
   const std::string cases[][3] = {
       {R"({"type": ["string", "null"]})", "null", "null"},
       {R"({"type": ["string", "null"]})", "42", R"("42")"},
@@ -86,7 +86,7 @@ TEST(ToolCalls, T3TheSchemaDecidesAnArgumentsType) {
   }
 }
 
-TEST(ToolCalls, T4OnlyOneFramingNewlineGoesFromEachEnd) {
+TEST(ToolCalls, OnlyOneFramingNewlineGoesFromEachEnd) {
   EXPECT_EQ(parse_reply(qwen35(), xml_call("edit", "old", "    x = 1 \n")).calls,
             Calls{R"(edit{"old":"    x = 1 \n"})"});
   EXPECT_EQ(
@@ -94,7 +94,7 @@ TEST(ToolCalls, T4OnlyOneFramingNewlineGoesFromEachEnd) {
       Calls{R"(edit{"old":"\n\t\"a\\n\" &amp; </parameter> </think> b\r"})"});
 }
 
-TEST(ToolCalls, T5EverySyntaxGivesTwoNumberedCalls) {
+TEST(ToolCalls, EverySyntaxGivesTwoNumberedCalls) {
   const std::pair<ToolSyntax, std::string> replies[] = {
       {ToolSyntax::kTaggedXml, xml_call("read", "path", "щ.c") + "\n" + xml_call("read", "lines", "2")},
       {ToolSyntax::kTaggedJson,
@@ -131,7 +131,7 @@ TEST(ToolCalls, T5EverySyntaxGivesTwoNumberedCalls) {
   }
 }
 
-TEST(ToolCalls, T6ALongArgumentStreamsAsItIsWritten) {
+TEST(ToolCalls, ALongArgumentStreamsAsItIsWritten) {
   for (const auto& [syntax, opening] :
        {std::pair(ToolSyntax::kTaggedXml, "<tool_call>\n<function=edit>\n<parameter=new>\n"),
         std::pair(ToolSyntax::kTaggedJson, R"(<tool_call>{"name": "edit", "arguments": {"new": ")")}) {
@@ -145,7 +145,7 @@ TEST(ToolCalls, T6ALongArgumentStreamsAsItIsWritten) {
   }
 }
 
-TEST(ToolCalls, T7ALengthLimitLeavesTheCallOpen) {
+TEST(ToolCalls, ALengthLimitLeavesTheCallOpen) {
   const std::string text = "</think><tool_call>\n<function=read>\n<parameter=path>\na";
   EXPECT_EQ(parse_reply(qwen35(), text, {}, true).calls, Calls{R"(read{"path":"a...)"});
   EXPECT_EQ(parse_reply(qwen35(), text, {}, false).calls, Calls{R"(read{"path":"a"})"});
@@ -184,7 +184,7 @@ TEST(ToolCalls, JsonThatNamesNoToolIsContent) {
   }
 }
 
-TEST(StopStrings, S1ApplyToContentAlone) {
+TEST(StopStrings, ApplyToContentAlone) {
   const std::string text = "The Question: is easy\n</think>\n\n4\nQuestion: next";
   EXPECT_EQ(parse_reply(qwen35(), text, {"Question:"}), (Reply{"The Question: is easy", "4\n"}));
   EXPECT_EQ(parse_reply({}, text, {"Question:"}), (Reply{"", "The "}));
@@ -253,7 +253,7 @@ TEST(StreamedText, OnlyTheSpaceThatBeginsATextIsDropped) {
   EXPECT_EQ(parse_tokens({.drops_leading_space = true}, "<|im_start|> a", {}).reply.content, "a");
 }
 
-TEST(StreamedText, S2CharactersSplitOverTokensArriveWhole) {
+TEST(StreamedText, CharactersSplitOverTokensArriveWhole) {
   const std::vector<TokenId> tokens = test_tokenizer().encode("щ🦊");
   ASSERT_EQ(tokens.size(), 6);
   Utf8Stream stream;
