@@ -1,13 +1,11 @@
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 #include "base/log.h"
 #include "bench/kernel_timer.h"
-#include "bench/mla_groups.h"
-#include "bench/residual_groups.h"
-#include "check/harness/layers.h"
-#include "check/harness/tester.h"
+#include "check/attention/attention.h"
+#include "check/delta/delta.h"
+#include "check/moe/moe.h"
 
 namespace lockstep {
 namespace {
@@ -17,8 +15,6 @@ using check::Random;
 using Runs = std::vector<KernelRun>;
 using Counts = std::vector<int>;
 
-// Five times an H100's L2 cache.
-constexpr int64_t kRotationBytes = int64_t{256} << 20;
 constexpr int kChunkRows = 2048;
 
 bool is_gpu(const Backend& backend) { return backend.info().name == "cuda"; }
@@ -34,12 +30,6 @@ int calls_for(const Backend& backend, int copies, int tokens) {
   return std::clamp(copies * 4 / tokens, 1, copies);
 }
 
-std::shared_ptr<Rows> normal_rows(Backend& backend, Random& random, RowsKind kind, int count, int width) {
-  std::shared_ptr<Rows> rows = backend.make_rows(kind, count, width);
-  backend.write_rows(random.normal_table(count, width).values, *rows);
-  return rows;
-}
-
 auto every_round(std::vector<Step> steps) {
   return [steps = std::move(steps)](int /*round*/) { return steps; };
 }
@@ -49,7 +39,7 @@ struct Matrices {
   std::vector<std::unique_ptr<Matrix>> packed;
 };
 
-Runs product_runs(Backend& backend, const std::string& format, int rows, int cols, const Counts& counts) {
+Runs gemm_runs(Backend& backend, const std::string& format, int rows, int cols, const Counts& counts) {
   Random random(0);
   const auto copies = std::make_shared<Matrices>();
   const auto add_weights = [&] { copies->weights.emplace_back(check::weight_format(format), rows, cols, random); };
@@ -69,15 +59,6 @@ Runs product_runs(Backend& backend, const std::string& format, int rows, int col
          [=](Operations& ops, int call) { ops.project(*in, *copies->packed[call % copies->packed.size()], *out); }});
   }
   return runs;
-}
-
-// Each sequence has its own slot and pages.
-Step sequences_step(int sequences, int position, int rows, int pages_each) {
-  Step step{.tokens = std::vector<TokenId>(static_cast<size_t>(sequences) * rows),
-            .pages = std::vector<int32_t>(static_cast<size_t>(sequences) * pages_each)};
-  std::iota(step.pages.begin(), step.pages.end(), 0);
-  for (int i = 0; i < sequences; ++i) step.sequences.push_back({i * rows, rows, position, i * pages_each, i});
-  return step;
 }
 
 KernelRun attention_run(Backend& backend, const AttentionShape& shape, int length, bool decodes) {
@@ -153,7 +134,7 @@ int64_t expert_bytes(const ExpertSource& expert) {
 Runs expert_runs(Backend& backend, const check::ExpertSetup& setup, const Counts& counts) {
   Random random(0);
   const check::TestExperts small(random, {setup.format, setup.down_format, 256, {2, 1, 256}});
-  if (const Support support = backend.supports(check::needs_of(small.source)); !support) {
+  if (const Support support = backend.supports(small.needs()); !support) {
     log_warning("skipped {}: {}", setup.name(), support.obstacle);
     return {};
   }
@@ -164,11 +145,13 @@ Runs expert_runs(Backend& backend, const check::ExpertSetup& setup, const Counts
   Runs runs;
   for (const int tokens : counts) {
     std::vector<std::shared_ptr<Rows>> inputs(std::clamp(128 / tokens, 2, 64));
-    std::shared_ptr<Rows> stream;
+    std::shared_ptr<Rows> residual;
     for (std::shared_ptr<Rows>& in : inputs) {
-      stream = normal_rows(backend, random, RowsKind::kFloat, tokens, setup.hidden);
+      residual = normal_rows(backend, random, RowsKind::kFloat, tokens, setup.hidden);
       in = backend.make_rows(RowsKind::kNormalized, tokens, setup.hidden);
-      backend.launch(plain_step(tokens), 0, [&](Operations& ops) { ops.normalize(*stream, {norm.get(), 1e-6F}, *in); });
+      backend.launch(plain_step(tokens), 0, [&](Operations& ops) {
+        ops.normalize(*residual, {norm.get(), 1e-6F}, *in);
+      });
       backend.collect();
     }
     const std::shared_ptr<Rows> out = backend.make_rows(RowsKind::kNormalized, tokens, setup.hidden);
@@ -178,7 +161,7 @@ Runs expert_runs(Backend& backend, const check::ExpertSetup& setup, const Counts
     runs.push_back({tokens, bytes, 6.0 * tokens * setup.hidden * (shape.active * shape.width + shape.shared_width),
                     static_cast<int>(inputs.size()), every_round({plain_step(tokens)}),
                     [=, source = layer](Operations& ops, int call) {
-                      ops.experts_add_normalize(*inputs[call], *experts, *stream, {norm.get(), 1e-6F}, *out);
+                      ops.experts_add_normalize(*inputs[call], *experts, *residual, {norm.get(), 1e-6F}, *out);
                     }});
   }
   return runs;
@@ -198,10 +181,10 @@ Runs sampling_runs(Backend& backend, StepOutput output, int vocabulary, const Co
   return runs;
 }
 
-void add_product_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
+void add_gemm_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
   const auto add = [&](const char* format, int rows, int cols, const Counts& counts, int bits = 16) {
     groups.push_back({fmt::format("project {} {}x{}{}", format, rows, cols, bits < 16 ? fmt::format(" a{}", bits) : ""),
-                      [=](Backend& backend, int) { return product_runs(backend, format, rows, cols, counts); }, bits});
+                      [=](Backend& backend, int) { return gemm_runs(backend, format, rows, cols, counts); }, bits});
   };
   const Counts counts = on_gpu ? Counts{1, 4, 8, 16, 32, 64, 128, 512, 2048} : Counts{1, 8, 128};
   for (const char* format : {"NVFP4", "Q4_K", "Q6_K", "Q8_0", "FP8_BLOCK", "BF16"}) {
@@ -260,10 +243,10 @@ void add_mixer_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
 std::vector<KernelGroup> kernel_groups(const Backend& backend, const NameFilter& filter) {
   const bool on_gpu = is_gpu(backend);
   std::vector<KernelGroup> groups;
-  add_product_groups(groups, on_gpu);
-  add_stream_groups(groups, on_gpu);
+  add_gemm_groups(groups, on_gpu);
+  add_residual_groups(groups, on_gpu);
   add_mixer_groups(groups, on_gpu);
-  add_latent_groups(groups, on_gpu);
+  add_mla_groups(groups, on_gpu);
   const auto add_experts = [&](const check::ExpertSetup& setup, const Counts& counts) {
     groups.push_back({setup.name(), [=](Backend& device, int) { return expert_runs(device, setup, counts); }});
   };

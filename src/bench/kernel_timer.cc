@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <numeric>
 
 #include "engine/clock.h"
 
@@ -24,6 +25,23 @@ double seconds_per_call(Backend& backend, const KernelRun& run, int round, int p
 }
 
 }  // namespace
+
+std::shared_ptr<Rows> normal_rows(Backend& backend, check::Random& random, RowsKind kind, int count, int width,
+                                  int different) {
+  check::Table table = random.normal_table(std::min(count, different), width);
+  if (different < count) table = table.gather(random.indices(count, different));
+  std::shared_ptr<Rows> rows = backend.make_rows(kind, count, width);
+  backend.write_rows(table.values, *rows);
+  return rows;
+}
+
+Step sequences_step(int sequences, int position, int rows, int pages_each) {
+  Step step{.tokens = std::vector<TokenId>(static_cast<size_t>(sequences) * rows),
+            .pages = std::vector<int32_t>(static_cast<size_t>(sequences) * pages_each)};
+  std::iota(step.pages.begin(), step.pages.end(), 0);
+  for (int i = 0; i < sequences; ++i) step.sequences.push_back({i * rows, rows, position, i * pages_each, i});
+  return step;
+}
 
 std::vector<KernelTime> time_kernels(Backend& backend, const KernelGroup& group, int repetitions) {
   // A recording names its resources, so no id may serve two runs.

@@ -2,6 +2,7 @@
 
 // Times single operations of a back end, at the shapes of real models.
 
+#include <climits>
 #include <functional>
 #include <memory>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "backend/backend.h"
 #include "check/check.h"
+#include "check/harness/table.h"
 
 namespace lockstep {
 
@@ -30,6 +32,20 @@ struct KernelGroup {
   std::function<std::vector<KernelRun>(Backend&, int rounds)> prepare;  // empty if the back end lacks the operation
   int activation_bits = 16;
 };
+
+// The groups of each folder of operations, at the shapes of real models.
+void add_residual_groups(std::vector<KernelGroup>& groups, bool on_gpu);
+void add_mla_groups(std::vector<KernelGroup>& groups, bool on_gpu);
+
+// Weights or state of this size, five times an H100's L2 cache, are taken in turns so that every call reads memory.
+inline constexpr int64_t kRotationBytes = int64_t{256} << 20;
+
+// Normal values. Drawing all would take longer than the timing, so rows are drawn from `different` ones if that is
+// fewer.
+std::shared_ptr<Rows> normal_rows(Backend& backend, check::Random& random, RowsKind kind, int count, int width,
+                                  int different = INT_MAX);
+// Each sequence has its own slot and pages.
+Step sequences_step(int sequences, int position, int rows, int pages_each);
 
 struct KernelTime {
   std::string name;

@@ -1,11 +1,11 @@
-#include "bench/mla_groups.h"
+// MLA at the shapes of Kimi Linear and GLM-5.3-Flash.
 
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <numeric>
 
-#include "check/mla/layer.h"
+#include "bench/kernel_timer.h"
+#include "check/mla/mla.h"
 
 namespace lockstep {
 namespace {
@@ -13,8 +13,6 @@ namespace {
 constexpr LatentShape kDense{32, 512, 128, 64, 128, 0.072F};
 constexpr LatentShape kSparse{64, 512, 256, 0, 256, 0.0625F, {32, 128, 4, 512}};
 
-// Five times an H100's L2 cache.
-constexpr int64_t kRotationBytes = int64_t{256} << 20;
 constexpr int kRandomPages = 7;
 
 // So many sequences, each with so many rows after `context` tokens.
@@ -24,30 +22,16 @@ struct Batch {
   int context = 0;
 
   int pages_each() const { return ceil_div(context + rows, kPageTokens); }
-  Step step() const {
-    Step step{.tokens = std::vector<TokenId>(static_cast<size_t>(sequences) * rows),
-              .pages = std::vector<int32_t>(static_cast<size_t>(sequences) * pages_each())};
-    std::iota(step.pages.begin(), step.pages.end(), 0);
-    for (int i = 0; i < sequences; ++i) step.sequences.push_back({i * rows, rows, context, i * pages_each()});
-    return step;
-  }
+  Step step() const { return sequences_step(sequences, context, rows, pages_each()); }
 };
-
-// A few random rows, repeated.
-std::shared_ptr<Rows> random_rows(Backend& backend, check::Random& random, int count, int width, int different) {
-  std::shared_ptr<Rows> rows = backend.make_rows(RowsKind::kActivation, count, width);
-  const check::Table table = random.normal_table(std::min(count, different), width);
-  backend.write_rows(table.gather(random.indices(count, table.rows())).values, *rows);
-  return rows;
-}
 
 KernelCall make_call(Backend& backend, const LatentShape& shape, const std::shared_ptr<Cache>& cache, int layers,
                      int tokens) {
   check::Random random(tokens);
   const auto layer = std::make_shared<check::TestLatent>(backend, random, shape, 0);
-  const auto queries = random_rows(backend, random, tokens, shape.query_width(), 64);
-  const auto absorbed = random_rows(backend, random, tokens, shape.absorbed_width(), 64);
-  const auto keys = random_rows(backend, random, tokens, shape.key_width(), tokens);
+  const auto queries = normal_rows(backend, random, RowsKind::kActivation, tokens, shape.query_width(), 64);
+  const auto absorbed = normal_rows(backend, random, RowsKind::kActivation, tokens, shape.absorbed_width(), 64);
+  const auto keys = normal_rows(backend, random, RowsKind::kActivation, tokens, shape.key_width());
   const std::shared_ptr<Rows> out = backend.make_rows(RowsKind::kActivation, tokens, shape.absorbed_width());
   return [=](Operations& ops, int call) {
     layer->weights.layer = call % layers;
@@ -70,7 +54,7 @@ KernelRun latent_run(Backend& backend, const LatentShape& shape, const Batch& ba
   const auto layers = static_cast<int>(std::min<int64_t>(kRotationBytes / bytes + 1, most_layers));
   const int pages = std::max(batch.sequences * batch.pages_each(), kRandomPages);
   const std::shared_ptr<Cache> cache =
-      backend.make_cache({.latent_layers = std::vector(layers, shape)}, {.pages = pages});
+      backend.make_cache({.latent_layers = std::vector(layers, shape)}, {.pages = pages, .slots = batch.sequences});
   // Copies of a few pages stand for a prefill of the whole context.
   const auto fill = make_call(backend, shape, cache, layers, kRandomPages * kPageTokens);
   backend.launch(Batch{1, kRandomPages * kPageTokens}.step(), 0, [&](Operations& ops) {
@@ -88,7 +72,7 @@ KernelRun latent_run(Backend& backend, const LatentShape& shape, const Batch& ba
 
 }  // namespace
 
-void add_latent_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
+void add_mla_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
   for (const LatentShape& shape : {kDense, kSparse}) {
     const auto add = [&](const char* work, int context, const std::vector<int>& counts, int rows) {
       const auto prepare = [=](Backend& backend, int /*rounds*/) {

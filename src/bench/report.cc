@@ -34,8 +34,8 @@ std::string BenchReport::add(const PrefillResult& result) {
   if ((*json_)["prefill_tok_s"].is_null()) (*json_)["prefill_tok_s"] = rate;
   Json& row = (*json_)["prefill"].emplace_back(
       Json{{"tokens", result.tokens}, {"tok_s", rate}, {"seconds", result.seconds}, {"tflop_s", teraflops}});
-  return fmt::format("prefill {:>12} tokens {:>10.1f} tok/s {:>9.2f} ms       {:.4g} TFLOP/s in products\n",
-                     result.tokens, rate, result.seconds * 1e3, teraflops) +
+  return fmt::format("prefill {:>12} tokens {:>10.1f} tok/s {:>9.2f} ms       {:.4g} TFLOP/s in GEMMs\n", result.tokens,
+                     rate, result.seconds * 1e3, teraflops) +
          add_profile(result.profile, row);
 }
 

@@ -1,8 +1,9 @@
-#include "bench/residual_groups.h"
+// Branches and hyper-connections, and the FP32 and grouped GEMMs.
 
 #include <algorithm>
 #include <cmath>
 
+#include "bench/kernel_timer.h"
 #include "check/harness/tester.h"
 
 namespace lockstep {
@@ -11,19 +12,15 @@ namespace {
 using Runs = std::vector<KernelRun>;
 using Counts = std::vector<int>;
 
-constexpr float kEpsilon = 1e-6F;
+using check::kEpsilon;
 
 // Makes what the runs of one group work on.
 class Workbench {
  public:
   Workbench(Backend& backend, bool on_gpu) : backend(backend), on_gpu_(on_gpu) {}
 
-  // Drawing every value would take longer than the timing.
   std::shared_ptr<Rows> rows(RowsKind kind, int count, int width) {
-    const check::Table pool = random_.normal_table(16, width);
-    std::shared_ptr<Rows> rows = backend.make_rows(kind, count, width);
-    backend.write_rows(pool.gather(random_.indices(count, pool.rows())).values, *rows);
-    return rows;
+    return normal_rows(backend, random_, kind, count, width, 16);
   }
   std::shared_ptr<Rows> floats(int count, int width) { return rows(RowsKind::kFloat, count, width); }
   std::shared_ptr<Vector> near_one(int size) { return backend.make_vector(random_.uniform_vector(size, 0.5F, 1.5F)); }
@@ -54,7 +51,7 @@ class Workbench {
   check::Random random_{0};
 };
 
-Runs float_product_runs(Workbench& bench, int outputs, int inputs, const Counts& counts) {
+Runs float_gemm_runs(Workbench& bench, int outputs, int inputs, const Counts& counts) {
   const auto copies = bench.float_rotation(outputs, inputs);
   Runs runs;
   for (const int tokens : counts) {
@@ -87,16 +84,16 @@ Runs branch_runs(Workbench& bench, int width, const Counts& counts) {
   Runs runs;
   for (const int tokens : counts) {
     const auto branch = bench.floats(tokens, width);
-    const auto stream = bench.floats(tokens, width);
+    const auto residual = bench.floats(tokens, width);
     const auto normalized = bench.rows(RowsKind::kNormalized, tokens, width);
     runs.push_back(bench.run(tokens, 14.0 * tokens * width, 0, [=](Operations& ops, int /*call*/) {
-      ops.add_branch(*branch, {weight.get(), kEpsilon}, *stream, 0.5F, {weight.get(), kEpsilon}, *normalized);
+      ops.add_branch(*branch, {weight.get(), kEpsilon}, *residual, 0.5F, {weight.get(), kEpsilon}, *normalized);
     }));
   }
   return runs;
 }
 
-// What lies between two sublayers: a scatter, the FP32 product and a gather.
+// What lies between two sublayers: a scatter, the FP32 GEMM and a gather.
 Runs junction_runs(Workbench& bench, int width, const Counts& counts) {
   const auto copies = bench.float_rotation(kMixingWidth, kStreams * width);
   const auto weight = bench.near_one(width);
@@ -106,7 +103,7 @@ Runs junction_runs(Workbench& bench, int width, const Counts& counts) {
     const auto branch = bench.floats(tokens, width);
     const auto streams = bench.floats(tokens, kStreams * width);
     const auto mixing = bench.floats(tokens, kMixingWidth);
-    const auto stream = bench.floats(tokens, width);
+    const auto residual = bench.floats(tokens, width);
     const auto normalized = bench.rows(RowsKind::kNormalized, tokens, width);
     const double weights = 1.0 * kMixingWidth * kStreams * width;
     const double bytes = 4 * weights + tokens * (8.0 * kStreams + 10) * width;
@@ -114,7 +111,7 @@ Runs junction_runs(Workbench& bench, int width, const Counts& counts) {
       const MixingWeights layer{base.get(), {1, 1, 1}, kEpsilon, kEpsilon, 20};
       ops.scatter_streams(*branch, mixing.get(), *streams);
       ops.project_floats(*streams, *copies[call % copies.size()], *mixing);
-      ops.gather_streams(*streams, &layer, *mixing, *stream, {weight.get(), kEpsilon}, *normalized);
+      ops.gather_streams(*streams, &layer, *mixing, *residual, {weight.get(), kEpsilon}, *normalized);
     }));
   }
   return runs;
@@ -122,7 +119,7 @@ Runs junction_runs(Workbench& bench, int width, const Counts& counts) {
 
 }  // namespace
 
-void add_stream_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
+void add_residual_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
   const auto add = [&](std::string name, auto make_runs, auto... settings) {
     groups.push_back({std::move(name), [=](Backend& backend, int /*rounds*/) {
                         Workbench bench(backend, on_gpu);
@@ -130,10 +127,10 @@ void add_stream_groups(std::vector<KernelGroup>& groups, bool on_gpu) {
                       }});
   };
   for (const auto& [outputs, inputs] : {std::pair{128, 4096}, {32, 4096}, {24, 8192}}) {
-    add(fmt::format("project_floats {}x{}", outputs, inputs), float_product_runs, outputs, inputs, Counts{1, 4, 16});
+    add(fmt::format("project_floats {}x{}", outputs, inputs), float_gemm_runs, outputs, inputs, Counts{1, 4, 16});
   }
   const Counts counts = on_gpu ? Counts{1, 4, 64, 2048} : Counts{1, 64};
-  add("project_floats 24x16384", float_product_runs, 24, 16384, counts);
+  add("project_floats 24x16384", float_gemm_runs, 24, 16384, counts);
   add("streams between sublayers 4096", junction_runs, 4096, counts);
   add("add_branch 5376", branch_runs, 5376, counts);
   for (const GroupShape& shape : {GroupShape{2, 8192, 128, 0, 128}, {64, 512, 256, 0, 256}, {64, 256, 512, 0, 512}}) {

@@ -36,15 +36,17 @@ Cases all_cases(CheckSize size) {
   const bool is_full = size == CheckSize::kFull;
   Cases cases;
   add_weight_cases(cases);
-  add_product_cases(cases, is_full);
-  add_gather_cases(cases);
+  add_gemm_cases(cases, is_full);
+  add_step_cases(cases);
   add_attention_cases(cases, is_full);
   add_delta_cases(cases, is_full);
-  add_latent_cases(cases, is_full);
-  add_stream_cases(cases, is_full);
+  add_delta_scan_cases(cases, is_full);
+  add_mla_cases(cases, is_full);
+  add_indexer_cases(cases, is_full);
+  add_residual_cases(cases, is_full);
   add_sampling_cases(cases, is_full);
-  add_replay_cases(cases);
-  add_expert_cases(cases, is_full);
+  add_program_cases(cases);
+  add_moe_cases(cases, is_full);
   add_refusal_cases(cases);
   if (size == CheckSize::kQuick) {
     std::erase_if(cases, [](const Case& one) { return !one.is_quick; });

@@ -1,6 +1,6 @@
 #pragma once
 
-// The kernel gates: every operation of a back end against an FP64 version of it, and against its own bits.
+// `lockstep check`: every operation of a back end against an FP64 version of it, the oracle, and against its own bits.
 
 #include <cstdint>
 #include <functional>

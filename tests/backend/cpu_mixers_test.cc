@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "backend/cpu_variants.h"
-#include "check/harness/layers.h"
+#include "check/attention/attention.h"
 
 namespace lockstep {
 namespace {
@@ -85,7 +85,7 @@ void expect_one_result(const std::function<Computation(int chunk)>& in_steps_of,
   EXPECT_GT(differing_values(result, reference), std::ssize(result) / 2);
 }
 
-// 600 tokens make three segments, which threads share in short steps and one thread merges in long ones.
+// 600 tokens make three KV splits, which threads share in short steps and one thread merges in long ones.
 // Steps of 150 rows and more overflow the rings of all but the widest window.
 TEST(CpuAttention, HasOneResultInEveryVariantAndStepSize) {
   AttentionShape shape{
@@ -100,8 +100,8 @@ TEST(CpuAttention, HasOneResultInEveryVariantAndStepSize) {
   }
 }
 
-// So many rows of such wide heads that the shared segments of a step take several waves.
-TEST(CpuAttention, MergesSegmentsInOrderAcrossWaves) {
+// So many rows of such wide heads that the shared KV splits of a step take several waves.
+TEST(CpuAttention, MergesKvSplitsInOrderAcrossWaves) {
   const AttentionShape shape{.heads = 48, .kv_heads = 1, .head_size = 1024, .score_scale = 0.04F, .window = 1700};
   const Table input = Random(6).normal_table(7, shape.projected_width());
   const Computation computation = [&](Backend& backend) {
@@ -111,7 +111,7 @@ TEST(CpuAttention, MergesSegmentsInOrderAcrossWaves) {
     const auto in = backend.make_rows(RowsKind::kActivation, input.rows(), input.width);
     const auto out = backend.make_rows(RowsKind::kActivation, input.rows(), shape.output_width());
     backend.write_rows(input.values, *in);
-    // A few tokens in each segment; the zeros between them are valid keys and values.
+    // A few tokens in each KV split; the zeros between them are valid keys and values.
     for (int position = 0; position < 2000; position += 245) {
       const Step step{.tokens = std::vector<TokenId>(7), .sequences = {{.rows = 7, .position = position}}};
       backend.launch(step, 0, [&](Operations& ops) { ops.attend(*in, layer.weights, *cache, *out); });
@@ -150,7 +150,7 @@ TEST(CpuAttention, AWindowTakesNoRoomInPages) {
 }
 
 // A shared key far longer than the latent must not cost the latent its precision.
-TEST(CpuLatent, DenseHasOneResultInEveryVariantAndStepSize) {
+TEST(CpuMla, DenseHasOneResultInEveryVariantAndStepSize) {
   const LatentShape shape{.heads = 3, .latent_size = 40, .key_size = 8, .shared_size = 12, .score_scale = 0.2F};
   std::vector<Table> inputs = latent_inputs(shape, 600);
   for (float& value : inputs[0].values) value /= 100;
@@ -161,7 +161,7 @@ TEST(CpuLatent, DenseHasOneResultInEveryVariantAndStepSize) {
 }
 
 // Three distinct indexer keys, so most pools tie and the reference agrees only if ties go to the earlier pool.
-TEST(CpuLatent, SparseHasOneResultInEveryVariantAndStepSize) {
+TEST(CpuMla, SparseHasOneResultInEveryVariantAndStepSize) {
   for (const auto& [pool_tokens, chosen] : {std::pair{4, 70}, {16, 2}, {1, 9}}) {
     SCOPED_TRACE(pool_tokens);
     const LatentShape shape{
@@ -175,7 +175,7 @@ TEST(CpuLatent, SparseHasOneResultInEveryVariantAndStepSize) {
   }
 }
 
-TEST(CpuLatent, RefusesShapesThatItCannotRun) {
+TEST(CpuMla, RefusesShapesThatItCannotRun) {
   const auto backend = make_backend({Device::kCpu, 1});
   const auto make = [&](const LatentShape& shape) { backend->make_cache({.latent_layers = {shape}}, {.pages = 1}); };
   EXPECT_NO_THROW(make({.heads = 1, .latent_size = 1024, .indexer = {1, 8, 4, 2}}));

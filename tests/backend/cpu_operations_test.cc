@@ -24,7 +24,7 @@ std::vector<float> apply(Backend& backend, const Step& step, const Table& input,
   return backend.read_rows(*out);
 }
 
-Computation product(const MatrixView& weights, const Table& input) {
+Computation gemm(const MatrixView& weights, const Table& input) {
   return [=](Backend& backend) {
     const auto matrix = backend.make_matrix({{weights}});
     return apply(backend, {.tokens = std::vector<TokenId>(input.rows())}, input, weights.rows,
@@ -46,27 +46,27 @@ TEST(CpuVariants, AllAreTriedHere) {
   EXPECT_TRUE(hardware(InstructionSet::kBest).ends_with("AVX-512, 2 threads"));
 }
 
-TEST(CpuProducts, EveryFormatHasOneResultInEveryVariant) {
+TEST(CpuGemm, EveryFormatHasOneResultInEveryVariant) {
   Random random(1);
   for (const check::WeightFormat& format : check::weight_formats()) {
     SCOPED_TRACE(format.name);
     Weights weights(format, 128, 1024, random);
     Table input = random.wide_table(31, 1024);
-    const std::vector<float> result = compute_in_every_variant(product(weights.view, input));
+    const std::vector<float> result = compute_in_every_variant(gemm(weights.view, input));
 
     // The control is the same sum in another order.
     swap_halves_of_rows(input.values, input.rows());
     swap_halves_of_rows(weights.data, weights.view.rows);
     const ScalePlane& plane = weights.view.scales;
     if (plane.data != nullptr && plane.block_cols < 1024) swap_halves_of_rows(weights.scales, 128 / plane.block_rows);
-    const std::vector<float> reordered = compute(product(weights.view, input), kCpu);
+    const std::vector<float> reordered = compute(gemm(weights.view, input), kCpu);
     EXPECT_LT(relative_l2(reordered, result), 1e-5);
     EXPECT_GT(differing_values(reordered, result), std::ssize(result) / 10);
   }
 }
 
 // AVX2 adds byte products in 16 bits, which the largest codes would saturate.
-TEST(CpuProducts, ExtremeCodesDoNotSaturate) {
+TEST(CpuGemm, ExtremeCodesDoNotSaturate) {
   Table input(2, 256, 1);
   std::fill_n(input.values.begin(), 256, -1.0F);
   for (int type = static_cast<int>(DType::kQ4_0); is_block_type(static_cast<DType>(type)); ++type) {
@@ -80,27 +80,27 @@ TEST(CpuProducts, ExtremeCodesDoNotSaturate) {
         if (weights.type == DType::kQ3_K || weights.type == DType::kQ6_K) block[block_bytes(weights.type) - 1] = 0x30;
       }
       weights.data = data.data();
-      const std::vector<float> expected = compute(product(weights, input), {Device::kReference});
-      const std::vector<float> got = compute_in_every_variant(product(weights, input));
+      const std::vector<float> expected = compute(gemm(weights, input), {Device::kReference});
+      const std::vector<float> got = compute_in_every_variant(gemm(weights, input));
       EXPECT_NEAR(got[0], expected[0], 1e-5 * std::abs(expected[0]));
     }
   }
 }
 
 // 1 + 2^-23 + (2^-24 - 2^-70) lies just below a tie. Rounded to double first, it would go up.
-TEST(CpuProducts, MultiplyAddRoundsOnce) {
+TEST(CpuGemm, MultiplyAddRoundsOnce) {
   const std::vector<float> weights{1, 0x1.000002p-24F};
   Table input(1, 2);
   input.values = {0x1.000002p0F, 0x1.fffffcp-1F};
   const MatrixView view{DType::kF32, 1, 2, reinterpret_cast<const uint8_t*>(weights.data())};
-  EXPECT_EQ(compute_in_every_variant(product(view, input))[0], 0x1.000002p0F);
+  EXPECT_EQ(compute_in_every_variant(gemm(view, input))[0], 0x1.000002p0F);
   EXPECT_EQ(static_cast<float>(double{weights[1]} * input.values[1] + input.values[0]), 0x1.000004p0F);
 }
 
-TEST(CpuProducts, IgnoreTheCallersRoundingMode) {
+TEST(CpuGemm, IgnoreTheCallersRoundingMode) {
   Random random(2);
   const Weights weights(check::weight_format("Q4_K"), 64, 512, random);
-  const Computation computation = product(weights.view, random.wide_table(3, 512));
+  const Computation computation = gemm(weights.view, random.wide_table(3, 512));
   const std::vector<float> expected = compute(computation, kCpu);
   const std::vector<float> reference = compute(computation, {Device::kReference, 1});
   const unsigned saved = _mm_getcsr();

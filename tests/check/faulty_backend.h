@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -31,6 +32,10 @@ struct Fault {
   std::function<void(CacheShape&)> misread_cache;
   std::function<void(LatentWeights&)> misread_latent;
   std::function<void(MixingWeights&)> misread_mixing;
+  std::function<void(StepResult&)> spoil_result;
+  std::string drops_refills_of;  // "matrix", "experts", "groups" or "vector"
+  std::function<void(MatrixSource&)> misread_refill;
+  std::optional<Support> support;  // for every question
 };
 
 // The reference back end with one planted fault.
@@ -40,7 +45,7 @@ class FaultyBackend : public Backend, private Operations {
       : options_(options), fault_(std::move(fault)), inner_(make_backend(options)) {}
 
   BackendInfo info() const override { return inner_->info(); }
-  Support supports(const Needs& needs) const override { return inner_->supports(needs); }
+  Support supports(const Needs& needs) const override { return fault_.support.value_or(inner_->supports(needs)); }
   int64_t free_bytes() const override { return inner_->free_bytes(); }
   int64_t matrix_bytes(const MatrixSource& source) const override { return inner_->matrix_bytes(source); }
   int64_t experts_bytes(const ExpertsSource& source) const override { return inner_->experts_bytes(source); }
@@ -73,10 +78,18 @@ class FaultyBackend : public Backend, private Operations {
                                          fault_.drops_copies);
   }
 
-  void refill(Matrix& matrix, const MatrixSource& source) override { inner_->refill(matrix, source); }
-  void refill(Experts& experts, const ExpertsSource& source) override { inner_->refill(experts, source); }
-  void refill(GroupedMatrix& matrix, std::span<const float> values) override { inner_->refill(matrix, values); }
-  void refill(Vector& vector, std::span<const float> values) override { inner_->refill(vector, values); }
+  void refill(Matrix& matrix, const MatrixSource& source) override {
+    refill_unless_dropped("matrix", matrix, misread(source, fault_.misread_refill));
+  }
+  void refill(Experts& experts, const ExpertsSource& source) override {
+    refill_unless_dropped("experts", experts, source);
+  }
+  void refill(GroupedMatrix& matrix, std::span<const float> values) override {
+    refill_unless_dropped("groups", matrix, values);
+  }
+  void refill(Vector& vector, std::span<const float> values) override {
+    refill_unless_dropped("vector", vector, values);
+  }
 
   void launch(const Step& step, int program_id, const StepProgram& program) override {
     step_ = step;
@@ -86,7 +99,7 @@ class FaultyBackend : public Backend, private Operations {
       program(*this);
     });
   }
-  StepResult collect() override { return inner_->collect(); }
+  StepResult collect() override { return misread(inner_->collect(), fault_.spoil_result); }
 
   void embed(const Matrix& table, Rows& residual) override {
     run("embed", residual, [&] { ops_->embed(table, residual); });
@@ -191,6 +204,11 @@ class FaultyBackend : public Backend, private Operations {
   static T misread(T value, const std::function<void(T&)>& change) {
     if (change) change(value);
     return value;
+  }
+
+  template <class Held, class Source>
+  void refill_unless_dropped(const std::string& kind, Held& held, const Source& source) {
+    if (kind != fault_.drops_refills_of) inner_->refill(held, source);
   }
 
   void run(const std::string& operation, Rows& out, const std::function<void()>& kernel) {

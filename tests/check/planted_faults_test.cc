@@ -6,6 +6,7 @@
 #include "base/strings.h"
 #include "check/check.h"
 #include "check/faulty_backend.h"
+#include "formats/scalars.h"
 
 namespace lockstep {
 namespace {
@@ -38,7 +39,7 @@ void flip_a_bit_among_many_rows(Values& output, const Launch& launch) {
   if (launch.step.tokens.size() > 16) flip_last_bit(output.back());
 }
 
-constexpr const char* kProduct = "project Q4_K 64x256";
+constexpr const char* kGemm = "project Q4_K 64x256";
 constexpr const char* kAttention = "attend kv16 6/2x64";
 constexpr const char* kDelta = "delta_rule 1/1x128";
 constexpr const char* kClampedExperts = "experts NVFP4 8/24";
@@ -48,6 +49,8 @@ constexpr const char* kKda = "delta_rule KDA 1x128 mild";
 constexpr const char* kSparseLatent = "latent 5x512+64 index9";
 constexpr const char* kGroups = "project_groups 2x192x64";
 constexpr const char* kGather = "gather_streams 64,";
+constexpr const char* kMrope = "attend kv16 4/2x128 rope128 adjacent norms positions";
+constexpr const char* kRefill = "refill FP8 m=2";
 
 struct Family {
   const char* operation;
@@ -84,6 +87,7 @@ INSTANTIATE_TEST_SUITE_P(
                     Family{"scale", "scale 192"}, Family{"soft_cap", "soft_cap 1003"},
                     Family{"merge_branches", "merge_branches 64"}, Family{"add_branch", "add_branch 64"},
                     Family{"gather_streams", kGather}, Family{"scatter_streams", "scatter_streams 64"},
+                    Family{"place_embeddings", "place_embeddings 64"}, Family{"attend", kMrope},
                     Family{"join_draft_input", "join_draft_input 64"}, Family{"select_outputs", "select_outputs 64"}),
     [](const auto& info) { return info.param.operation + std::string("_") + std::to_string(info.index); });
 
@@ -98,6 +102,21 @@ Fault in_experts(std::function<void(ExpertsSource&)> change) { return {.misread_
 Fault in_matrix(std::function<void(MatrixSource&)> change) { return {.misread_matrix = std::move(change)}; }
 Fault in_cache(std::function<void(CacheShape&)> change) { return {.misread_cache = std::move(change)}; }
 Fault in_mixing(std::function<void(MixingWeights&)> change) { return {.misread_mixing = std::move(change)}; }
+Fault in_steps(void (*change)(Step&)) {
+  return {.spoil_step = [=](Step& step, int) { change(step); }};
+}
+
+void round_all_to_bf16(Values& values) {
+  for (float& value : values) value = round_to_bf16(value);
+}
+
+void swap_height_and_width(Step& step) {
+  for (RopePosition& position : step.rope_positions) std::swap(position[1], position[2]);
+}
+
+void add_a_spatial_pair(CacheShape& shape) {
+  for (AttentionShape& layer : shape.attention_layers) ++layer.spatial_pairs;
+}
 
 void widen_windows(CacheShape& shape) {
   for (AttentionShape& layer : shape.attention_layers) layer.window += layer.window > 0 ? 1 : 0;
@@ -137,6 +156,15 @@ std::vector<Mistake> mistakes() {
       {"ExpertsWithoutTheRoutedScale", kClampedExperts, in_experts([](auto& e) { e.shape.routed_scale = 1; })},
       {"ExpertsWithSiluForGelu", kGeluExperts, in_experts([](auto& e) { e.shape.gating = {}; })},
       {"AWindowOneTooLong", kWindow, in_cache(widen_windows)},
+      {"RopeByCacheIndex", "window50 positions", in_steps([](Step& step) { step.rope_positions.clear(); })},
+      {"MropeWithSwappedAxes", kMrope, in_steps(swap_height_and_width)},
+      {"MropeOverOnePairTooMany", kMrope, in_cache(add_a_spatial_pair)},
+      {"EmbeddingsRoundedToBf16", "place_embeddings 64",
+       in_steps([](Step& step) { round_all_to_bf16(step.embeddings); })},
+      {"HiddenRowsRoundedToBf16",
+       "keep_hidden 64",
+       {.spoil_result = [](StepResult& result) { round_all_to_bf16(result.hidden); }}},
+      {"HiddenRowsInReverse", "keep_hidden 64", in_steps([](Step& step) { std::ranges::reverse(step.hidden_rows); })},
       {"DeltaHeadsPairedWrongly", "delta_rule 4/2x128 tiled", in_cache(untile_heads)},
       {"KdaWithAnotherFloor", "delta_rule KDA 1x128 bounded", in_cache(lower_decay_floor)},
       {"LatentScoresTooSharp", "latent 3x512+64 dense", in_cache(sharpen_latent_scores)},
@@ -160,10 +188,10 @@ INSTANTIATE_TEST_SUITE_P(PlantedFaults, EachMistake, testing::ValuesIn(mistakes(
                          [](const auto& info) { return info.param.name; });
 
 TEST(PlantedFaults, AFailureSaysWhere) {
-  expect_finding(kProduct, {"project", scale_one_column}, "columns 5-5; first [0, 5] got");
-  expect_finding(kProduct, {"project", flip_a_bit_among_many_rows},
+  expect_finding(kGemm, {"project", scale_one_column}, "columns 5-5; first [0, 5] got");
+  expect_finding(kGemm, {"project", flip_a_bit_among_many_rows},
                  "row identity, m=17: of 17 rows, bits differ (L2 up to");
-  expect_finding(kProduct, {"project", flip_a_bit_among_many_rows}, "columns 63-63; first [16, 63]");
+  expect_finding(kGemm, {"project", flip_a_bit_among_many_rows}, "columns 63-63; first [16, 63]");
 }
 
 TEST(PlantedFaults, AMisreadWeightIsNamed) {
@@ -174,7 +202,7 @@ TEST(PlantedFaults, BitsThatChangeBetweenLaunches) {
   const auto every_other = [](Values& output, const Launch& launch) {
     if (launch.number % 2 == 0) flip_last_bit(output.front());
   };
-  expect_finding(kProduct, {"project", every_other}, "repeatable");
+  expect_finding(kGemm, {"project", every_other}, "repeatable");
 }
 
 TEST(PlantedFaults, BitsThatDependOnTheThreads) {
@@ -185,7 +213,7 @@ TEST(PlantedFaults, BitsThatDependOnTheThreads) {
 }
 
 TEST(PlantedFaults, AnOutputThatIsNotANumber) {
-  expect_finding(kProduct, {"project", [](Values& output, const Launch&) { output.back() = NAN; }}, "got nan");
+  expect_finding(kGemm, {"project", [](Values& output, const Launch&) { output.back() = NAN; }}, "got nan");
 }
 
 TEST(PlantedFaults, KeptDraftsThatAreForgotten) {
@@ -219,15 +247,72 @@ TEST(PlantedFaults, AReplayThatKeepsOldSettings) {
   expect_finding("replay Q4_K", {.spoil_step = keep_seeds}, "replayed");
 }
 
-TEST(PlantedFaults, AWrongShapeThatIsAccepted) {
-  expect_finding("refuses mismatched", {.hides_errors = true}, "an input of the wrong width was accepted");
+TEST(PlantedFaults, AReplayThatDropsWhatAStepBrings) {
+  const auto drop_positions = [](Step& step, int program_id) {
+    if (program_id != 0) step.rope_positions.clear();
+  };
+  const auto zero_embeddings = [](Step& step, int program_id) {
+    if (program_id != 0) std::ranges::fill(step.embeddings, 0);
+  };
+  EXPECT_EQ(findings("m=4 with extras", {}), "");
+  expect_finding("m=4 with extras", {.spoil_step = drop_positions}, "replayed");
+  expect_finding("m=4 with extras", {.spoil_step = zero_embeddings}, "replayed");
+}
+
+TEST(PlantedFaults, TextPositionsThatAreIgnored) {
+  EXPECT_EQ(findings("text positions", {}), "");
+  expect_finding("text positions", in_steps([](Step& step) { step.rope_positions.clear(); }), "axis 2 is ignored");
+}
+
+TEST(PlantedFaults, AStepOfOutputsAloneThatReadsOtherRows) {
+  const Fault fault = in_steps([](Step& step) {
+    for (StepOutput& output : step.outputs) output.row = step.tokens.empty() ? 0 : output.row;
+  });
+  EXPECT_TRUE(findings("select_outputs 64", fault).starts_with("a step of outputs alone"));
+  EXPECT_TRUE(findings("replay Q4_K", fault).starts_with("outputs apart"));
+}
+
+TEST(PlantedFaults, ARefillThatDoesNothing) {
+  EXPECT_EQ(findings(kRefill, {}), "");
+  for (const char* kind : {"matrix", "experts", "groups", "vector"}) {
+    SCOPED_TRACE(kind);
+    expect_finding(kRefill, {.drops_refills_of = kind}, "refilled");
+  }
+  expect_finding("refill refusals", {.drops_refills_of = "matrix"}, "a refill of another type was accepted");
+}
+
+TEST(PlantedFaults, ARefillThatSharesOneTensorScale) {
+  const auto share = [](MatrixSource& source) { source.parts.back().tensor_scale = source.parts[0].tensor_scale; };
+  expect_finding(kRefill, {.misread_refill = share}, "refilled");
+}
+
+TEST(PlantedFaults, WrongRowsThatAreAccepted) {
+  EXPECT_EQ(findings("refuses", {}), "");
+  expect_finding("refuses mismatched", {.hides_errors = true}, "project with rows 0 too wide was accepted");
+  expect_finding("wrong kind", {.hides_errors = true}, "attend with rows 0 normalised was accepted");
+  expect_finding("wrong kind", {.hides_errors = true}, "normalize with rows 1 as activations was accepted");
+}
+
+TEST(PlantedFaults, AMalformedStepThatIsAccepted) {
+  expect_finding("malformed steps", in_steps([](Step& step) { step.hidden_rows.clear(); }),
+                 "a hidden row past the end was accepted");
+}
+
+TEST(PlantedFaults, SupportThatDisagreesWithWhatRuns) {
+  EXPECT_EQ(findings("supports", {}), "");
+  expect_finding("supports", {.support = Support{}}, "3 query heads over 2 key heads was accepted");
+  for (const char* name : {kGemm, kAttention, kDelta, kSparseLatent, kGroups, kGeluExperts}) {
+    expect_finding(name, {.support = Support{"it cannot"}}, "supports: it cannot");
+  }
+  // It claims an unusual shape, and then gets it wrong.
+  expect_finding("project BF16 24x40", {"project", scale_one_column}, "reference");
 }
 
 TEST(Check, GoesOnAfterAnError) {
   const Fault fault{"embed", [](Values&, const Launch&) { throw Error("illegal address"); }};
   const auto make = [&](const BackendOptions& options) { return std::make_unique<FaultyBackend>(options, fault); };
   const auto results =
-      run_checks({.backend = {Device::kReference}, .filter = {.only = {"embed Q4_0", kProduct}}}, {}, make);
+      run_checks({.backend = {Device::kReference}, .filter = {.only = {"embed Q4_0", kGemm}}}, {}, make);
   ASSERT_EQ(results.size(), 2U);
   EXPECT_EQ(results[0].failures, std::vector<std::string>{"error: illegal address"});
   EXPECT_TRUE(results[1].failures.empty());

@@ -4,6 +4,7 @@ import pytest
 from conftest import error_message, run_lockstep
 
 OPERATIONS = {"embed", "weights", "project", "attend", "delta_rule", "sample", "replay", "experts", "refuses"}
+OPERATIONS |= {"place_embeddings", "keep_hidden", "refill", "supports"}
 
 
 def checked_operations(result):
@@ -19,7 +20,7 @@ def test_every_cpu_kernel_passes():
 
 def test_the_reference_back_end_passes():
     result = run_lockstep("check", "--device", "reference", "--size", "quick", "--json", check=False)
-    assert checked_operations(result) >= OPERATIONS - {"weights", "refuses"}
+    assert checked_operations(result) >= OPERATIONS - {"weights", "refuses", "supports"}
 
 
 @pytest.mark.gpu

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "check/harness/layers.h"
+#include "check/attention/attention.h"
 #include "check/harness/sequence_rules.h"
 
 namespace lockstep::check {
@@ -18,7 +18,14 @@ struct AttentionCase {
   bool mixes_caches = false;
   int turning_pairs = 0;  // 0 is all
   float sharpness = 1;    // multiplies the scores, and with them what rounding a query or key does
+  bool has_positions = false;
+  bool is_unusual = false;
 };
+
+// Each axis goes its own way, as in and after an image, and none follows the cache index.
+RopePosition scattered_position(int index) {
+  return {900 + index / 3, index * 7 % 23 + index / 5, 40 + index * 13 % 31};
+}
 
 // Layers beside the one under test have the other kind of cache, where the case asks for both.
 std::vector<TestAttention> make_layers(Tester& tester, const AttentionCase& setup) {
@@ -29,6 +36,7 @@ std::vector<TestAttention> make_layers(Tester& tester, const AttentionCase& setu
     shape.score_scale = setup.sharpness * 1.4F / std::sqrt(static_cast<float>(shape.head_size));
     if (setup.mixes_caches && i % 2 != setup.layers / 2 % 2) shape.window = shape.window > 0 ? 0 : 100;
     TestAttention& layer = layers.emplace_back(tester.backend, tester.random, shape, setup.has_norms, i);
+    if (setup.has_positions) layer.host.rope_position = scattered_position;
     if (setup.has_value_norm) layer.add_value_norm(tester.backend, tester.random);
     if (setup.turning_pairs > 0) layer.stop_rotation_after(tester.backend, setup.turning_pairs);
   }
@@ -64,17 +72,50 @@ void check_attention(Tester& tester, const AttentionCase& setup, KvType kv_type)
              }
            },
        .expected = [&](const Table& input, std::span<const int> at) { return oracle::attend(input, tested.host, at); },
-       .edges = window_edges(setup.shape.window)});
+       .edges = window_edges(setup.shape.window),
+       .rope_position = tested.host.rope_position,
+       .is_unusual = setup.is_unusual});
+}
+
+// A text has its cache index on all three axes. Saying so changes no bit, and neither does M-RoPE; moving any axis
+// does.
+void check_text_positions(Tester& tester) {
+  constexpr AttentionShape kPlain{.heads = 2, .kv_heads = 1, .head_size = 128, .rotary_size = 64, .score_scale = 0.1F};
+  AttentionShape spatial = kPlain;
+  spatial.spatial_pairs = 30;
+  TestAttention layer(tester.backend, tester.random, kPlain, true, 0);
+  const auto cache = tester.backend.make_cache({{kPlain, spatial}}, {.pages = 1});
+  for (const int count : {3, 50}) {
+    const auto in = tester.random_rows(RowsKind::kActivation, count, kPlain.projected_width());
+    const auto out = tester.random_rows(RowsKind::kActivation, count, kPlain.output_width());
+    Step step = plain_step(count);
+    const auto attend = [&](int index) {
+      layer.weights.layer = index;
+      tester.run(step, [&](Operations& ops) { ops.attend(*in, layer.weights, *cache, *out); });
+      return tester.read(*out, count);
+    };
+    const Table plain = attend(0);
+    tester.expect_same("M-RoPE without positions", attend(1), plain);
+    for (int row = 0; row < count; ++row) step.rope_positions.push_back({row, row, row});
+    tester.expect_same("M-RoPE with a text's positions", attend(1), plain);
+    for (const int axis : {2, 1, 0}) {
+      ++step.rope_positions.back()[axis];
+      if (same_bits(attend(1).values, plain.values)) tester.report("can fail", fmt::format("axis {} is ignored", axis));
+      if (axis > 0) tester.expect_same("plain RoPE turns by time alone", attend(0), plain);
+      --step.rope_positions.back()[axis];
+    }
+  }
 }
 
 std::string name_of(const AttentionCase& setup, KvType kv_type) {
   const AttentionShape& shape = setup.shape;
-  return fmt::format("attend {} {}/{}x{} rope{}{}{}{}{}{}{}{} T={}", kv_type == KvType::k8Bit ? "kv8" : "kv16",
-                     shape.heads, shape.kv_heads, shape.head_size, shape.rotary_size,
-                     shape.adjacent_pairs ? " adjacent" : "", shape.gated ? " gated" : "",
-                     setup.has_norms ? " norms" : "", setup.has_value_norm ? " value-norm" : "",
-                     shape.window > 0 ? fmt::format(" window{}", shape.window) : "", setup.mixes_caches ? " mixed" : "",
-                     setup.sharpness > 1 ? " sharp" : "", setup.length);
+  return fmt::format(
+      "attend {} {}/{}x{} rope{}{}{}{}{}{}{}{}{} T={}", kv_type == KvType::k8Bit ? "kv8" : "kv16", shape.heads,
+      shape.kv_heads, shape.head_size, shape.rotary_size, shape.adjacent_pairs ? " adjacent" : "",
+      shape.gated ? " gated" : "", setup.has_norms ? " norms" : "", setup.has_value_norm ? " value-norm" : "",
+      shape.window > 0 ? fmt::format(" window{}", shape.window) : "", setup.mixes_caches ? " mixed" : "",
+      setup.sharpness > 1 ? " sharp" : "",
+      setup.has_positions ? fmt::format(" positions, {} spatial", shape.spatial_pairs) : "", setup.length);
 }
 
 // With all three norms and RoPE over the whole head.
@@ -98,6 +139,12 @@ AttentionCase among_others(AttentionCase setup) {
 
 AttentionCase sharp(AttentionCase setup) {
   setup.sharpness = 6;
+  return setup;
+}
+
+AttentionCase positioned(AttentionCase setup, int spatial_pairs) {
+  setup.shape.spatial_pairs = spatial_pairs;
+  setup.has_positions = true;
   return setup;
 }
 
@@ -134,6 +181,11 @@ void add_attention_cases(Cases& cases, bool is_full) {
       {{.heads = 7, .kv_heads = 1, .head_size = 128, .rotary_size = 128, .rotary_scale = 1.1F}, false, medium},
       {{.heads = 8, .kv_heads = 1, .head_size = 128, .rotary_size = 32, .adjacent_pairs = true}, true, medium},
       {{.heads = 4, .kv_heads = 1, .head_size = 256, .rotary_size = 64, .gated = true}, true, medium, 1, true},
+      positioned({{.heads = 2, .kv_heads = 1, .head_size = 256, .rotary_size = 64, .gated = true}, true, medium}, 32),
+      positioned({{.heads = 4, .kv_heads = 2, .head_size = 128, .rotary_size = 128, .adjacent_pairs = true}, true, 140},
+                 8),
+      positioned(normed(2, 1, 64, 50, 200), 0),
+      {.shape = {.heads = 3, .kv_heads = 1, .head_size = 80, .rotary_size = 20}, .length = 100, .is_unusual = true},
   };
   if (is_full) {
     setups.push_back({{.heads = 32, .kv_heads = 8, .head_size = 128, .rotary_size = 128}, true, 530});
@@ -149,6 +201,7 @@ void add_attention_cases(Cases& cases, bool is_full) {
                        setup.across_variants && kv_type == KvType::k16Bit, true});
     }
   }
+  cases.push_back({"attend text positions", check_text_positions, false, true});
 }
 
 }  // namespace lockstep::check

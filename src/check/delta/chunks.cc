@@ -1,8 +1,8 @@
-#include "check/delta/chunks.h"
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+
+#include "check/delta/delta.h"
 
 namespace lockstep::check {
 namespace {

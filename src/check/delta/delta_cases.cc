@@ -1,10 +1,7 @@
 // Whole delta-rule layers under the rules for sequences.
 #include <fmt/core.h>
 
-#include "base/error.h"
-#include "check/delta/delta_oracle.h"
-#include "check/delta/scan_cases.h"
-#include "check/harness/layers.h"
+#include "check/delta/delta.h"
 #include "check/harness/sequence_rules.h"
 #include "formats/scalars.h"
 
@@ -49,7 +46,7 @@ TestDelta make_layer(Tester& tester, const DeltaShape& shape, const Regime& regi
   TestDelta layer(tester.backend, tester.random, shape, regime.highest_rate, index);
   layer.host.decay_bias =
       tester.random.uniform_vector(oracle::DeltaLayout(shape).decays, regime.lowest_bias, regime.highest_bias);
-  layer.weights.decay_bias = layer.vectors.emplace_back(tester.backend.make_vector(layer.host.decay_bias)).get();
+  layer.weights.decay_bias = layer.vectors.add(tester.backend, layer.host.decay_bias);
   return layer;
 }
 
@@ -95,7 +92,8 @@ void check_delta(Tester& tester, const DeltaCase& setup) {
       .limit = tester.precision.delta_rule,
       .make_input = [&](int length) { return make_input(tester.random, shape, setup.regime, length); },
       .program = program,
-      .expected = expected};
+      .expected = expected,
+      .is_unusual = shape.head_size != 128};
   if (shape.has_channel_decay()) operation.input_widths = {shape.projected_width(), gates_width(shape)};
   check_sequence_rules(tester, operation);
 }
@@ -107,30 +105,20 @@ void check_kda_refusals(Tester& tester) {
   const TestDelta layer = make_layer(tester, kShape, kMild, 0);
   const TestDelta per_head = make_layer(tester, {1, 1, 128}, kMild, 1);
   const auto cache = backend.make_cache({.delta_layers = {kShape, per_head.host.shape}}, {.slots = 1});
-  const auto rows = [&](int width) {
-    return tester.rows_from(RowsKind::kActivation, tester.random.normal_table(kRows, width));
-  };
+  const auto rows = [&](int width) { return tester.random_rows(RowsKind::kActivation, kRows, width); };
   const auto in = rows(kShape.projected_width());
   const auto per_head_in = rows(per_head.host.shape.projected_width());
   const auto gates = rows(gates_width(kShape));
   const auto out = rows(kShape.output_width());
-  const Table before = tester.read(*out, kRows);
   const auto expect_refusal = [&](const std::string& what, const Rows& projected, const Rows* given_gates,
                                   const DeltaWeights& weights) {
-    tester.run(plain_step(kRows), [&](Operations& ops) {
-      try {
-        given_gates != nullptr ? ops.channel_delta_rule(projected, *given_gates, weights, *cache, *out)
-                               : ops.delta_rule(projected, weights, *cache, *out);
-        tester.report("refuses", what + " was accepted");
-      } catch (const Error&) {  // as it should
-      }
+    tester.expect_refusal(what, plain_step(kRows), {out.get()}, [&](Operations& ops) {
+      if (given_gates == nullptr) return ops.delta_rule(projected, weights, *cache, *out);
+      ops.channel_delta_rule(projected, *given_gates, weights, *cache, *out);
     });
-    tester.expect_same("refuses " + what + ", output untouched", tester.read(*out, kRows), before);
   };
   DeltaWeights one_bias = per_head.weights;
   one_bias.layer = 0;
-  expect_refusal("a projected row of the wrong width", *gates, gates.get(), layer.weights);
-  expect_refusal("a row of gates of the wrong width", *in, in.get(), layer.weights);
   expect_refusal("KDA without gates", *in, nullptr, layer.weights);
   expect_refusal("KDA with one bias for each head", *in, gates.get(), one_bias);
   expect_refusal("Gated DeltaNet with gates", *per_head_in, gates.get(), per_head.weights);
@@ -155,6 +143,7 @@ void add_delta_cases(Cases& cases, bool is_full) {
       {{1, 2, 128}, kCorrelatedKeys, is_full ? 2100 : 300, 1, true},
       {{1, 3, 128}, kStrongDecay, length},
       {{1, 2, 128}, kExtremeDecay, length},
+      {{1, 2, 48}, kMild, 100},
       {kda(1, 0, 64), kMild, length, 3},
       {kda(1), kCorrelatedKeys, is_full ? 2100 : 300},
       {kda(2), kUnevenChannels, length, 1, true},
@@ -174,7 +163,6 @@ void add_delta_cases(Cases& cases, bool is_full) {
                      setup.shape.key_heads > 1});
   }
   cases.push_back({"delta_rule KDA refusals", check_kda_refusals});
-  add_delta_scan_cases(cases, is_full);
 }
 
 }  // namespace lockstep::check

@@ -45,12 +45,6 @@ HeadTokens row_by_row(const Table& values, float beta, int decays) {
   return tokens;
 }
 
-Table columns_of(const Table& table, int first, int count) {
-  Table part(0, count);
-  for (int i = 0; i < table.rows(); ++i) part.append(table.row(i).subspan(first, count));
-  return part;
-}
-
 }  // namespace
 
 ExposedDelta::ExposedDelta(Tester& tester, int heads, bool per_channel) : tester_(tester) {
@@ -62,9 +56,7 @@ ExposedDelta::ExposedDelta(Tester& tester, int heads, bool per_channel) : tester
            std::vector<float>(kSize, per_channel ? kHugeRms : kHugeRms / kSaturated),
            kHugeRms * kHugeRms};
   for (size_t tap = kConvTaps - 1; tap < host_.conv.size(); tap += kConvTaps) host_.conv[tap] = 1;
-  const auto upload = [&](const std::vector<float>& values) {
-    return vectors_.emplace_back(tester.backend.make_vector(values)).get();
-  };
+  const auto upload = [&](const std::vector<float>& values) { return vectors_.add(tester.backend, values); };
   weights_ = {0,
               upload(host_.conv),
               upload(host_.decay_rate),
@@ -102,7 +94,7 @@ Table ExposedDelta::serve(const Table& inputs, int position, Cache& cache) const
   const DeltaShape& shape = host_.shape;
   const int width = shape.projected_width();
   const auto rows = [&](int first, int count) {
-    return tester_.rows_from(RowsKind::kActivation, columns_of(inputs, first, count));
+    return tester_.rows_from(RowsKind::kActivation, inputs.columns(first, count));
   };
   const auto projected = rows(0, width);
   const auto gates = shape.has_channel_decay() ? rows(width, inputs.width - width) : nullptr;
@@ -136,7 +128,7 @@ ExposedDelta::Scans ExposedDelta::scan(const std::vector<HeadTokens>& tokens, co
     const auto met = [&](int step) { return oracle::head_tokens(inputs[step], host_, head); };
     const Table written = oracle::scan_in_order<double>(met(0), {kSize, kSize}).state;
     scans.expected[head] = oracle::scan_in_order<double>(met(1), written);
-    scans.served[head] = {columns_of(outputs, head * kSize, kSize), columns_of(read_out, head * kSize, kSize)};
+    scans.served[head] = {outputs.columns(head * kSize, kSize), read_out.columns(head * kSize, kSize)};
     const float query = met(2).queries.values[0];
     for (float& value : scans.served[head].state.values) value /= query;
   });

@@ -4,10 +4,9 @@
 // output's norm and gate do nothing, and each input is chosen to come out of its activation as a wanted value.
 // Inputs are BF16, so values are met only to that precision, and one below SiLU's minimum is mirrored.
 
-#include <memory>
 #include <vector>
 
-#include "check/delta/delta_oracle.h"
+#include "check/delta/delta.h"
 #include "check/harness/tester.h"
 
 namespace lockstep::check {
@@ -32,7 +31,7 @@ class ExposedDelta {
 
   Tester& tester_;
   oracle::DeltaLayer host_;
-  std::vector<std::unique_ptr<Vector>> vectors_;
+  Vectors vectors_;
   DeltaWeights weights_;
 };
 

@@ -1,4 +1,5 @@
-#include "check/delta/scan_cases.h"
+// The delta rule's bare recurrence, with a state that goes in and comes out: in FP32 on the host, and as a back end
+// serves it.
 
 #include <fmt/core.h>
 
@@ -7,7 +8,7 @@
 #include <numeric>
 
 #include "base/parallel.h"
-#include "check/delta/chunks.h"
+#include "check/delta/delta.h"
 #include "check/delta/exposed.h"
 
 namespace lockstep::check {

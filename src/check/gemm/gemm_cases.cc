@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "check/gemm/quantized_inputs.h"
 #include "check/harness/oracle.h"
 #include "check/harness/row_rules.h"
 #include "formats/scalars.h"
@@ -16,7 +15,7 @@ struct Part {
   int rows;
 };
 
-struct Product {
+struct Gemm {
   std::vector<Part> parts;
   int cols = 0;
   bool has_bias = false;
@@ -27,15 +26,15 @@ struct Product {
 
 // A random matrix on the host and on the back end.
 struct TestMatrix {
-  TestMatrix(Tester& tester, const Product& product, bool gated = false)
-      : source{.gated = gated, .gating = product.gating} {
-    for (const Part& part : product.parts) {
-      const Weights& added = parts.emplace_back(weight_format(part.format), part.rows, product.cols, tester.random);
+  TestMatrix(Tester& tester, const Gemm& gemm, bool gated = false) : source{.gated = gated, .gating = gemm.gating} {
+    for (const Part& part : gemm.parts) {
+      const Weights& added = parts.emplace_back(weight_format(part.format), part.rows, gemm.cols, tester.random);
       source.parts.push_back(added.view);
       rows += part.rows;
-      limit = std::max(limit, tester.precision.product(added.view));
+      limit = std::max(limit, tester.precision.gemm(added.view));
     }
-    if (product.has_bias) source.bias = tester.random.uniform_vector(rows, -1, 1);
+    if (gemm.has_bias) source.bias = tester.random.uniform_vector(rows, -1, 1);
+    tester.is_supported({.matrices = {&source}});
     matrix = tester.backend.make_matrix(source);
   }
 
@@ -46,14 +45,14 @@ struct TestMatrix {
   double limit = 0;
 };
 
-std::unique_ptr<Rows> make_rows(Tester& tester, const Product& product, RowsKind kind, int width) {
-  const int usual = most_rows(tester, std::max(product.cols, product.parts.front().rows));
-  return tester.backend.make_rows(kind, product.capacity > 0 ? product.capacity : usual, width);
+std::unique_ptr<Rows> make_rows(Tester& tester, const Gemm& gemm, RowsKind kind, int width) {
+  const int usual = most_rows(tester, std::max(gemm.cols, gemm.parts.front().rows));
+  return tester.backend.make_rows(kind, gemm.capacity > 0 ? gemm.capacity : usual, width);
 }
 
 // `quantized(type)` gives the inputs of the parts that round them to their own type.
 template <class Quantized>
-Table expected_product(const Tester& tester, const Table& in, const MatrixSource& source, Quantized quantized) {
+Table expected_gemm(const Tester& tester, const Table& in, const MatrixSource& source, Quantized quantized) {
   Table out = oracle::project(in, source);
   int first = 0;
   for (const MatrixView& part : source.parts) {
@@ -68,8 +67,8 @@ Table expected_product(const Tester& tester, const Table& in, const MatrixSource
   return out;
 }
 
-Table expected_product(const Tester& tester, const Table& in, const MatrixSource& source) {
-  return expected_product(tester, in, source, [&](DType type) { return oracle::quantize_inputs(in, type); });
+Table expected_gemm(const Tester& tester, const Table& in, const MatrixSource& source) {
+  return expected_gemm(tester, in, source, [&](DType type) { return oracle::quantize_inputs(in, type); });
 }
 
 // What is quantised is x * weight as the rows hold it, and 1 / rms follows.
@@ -81,116 +80,121 @@ Table quantize_normalized(const Table& in, const NormWeights& norm, DType type) 
   for (int i = 0; i < in.rows(); ++i) {
     double squares = 0;
     for (const double value : in.row(i)) squares += value * value;
-    for (float& value : out.row(i)) value /= static_cast<float>(std::sqrt(squares / in.width + NormWeights::kEpsilon));
+    for (float& value : out.row(i)) value /= static_cast<float>(std::sqrt(squares / in.width + kEpsilon));
   }
   return out;
 }
 
-void check_project(Tester& tester, const Product& product, RowsKind kind) {
-  const TestMatrix weights(tester, product);
-  const auto in = make_rows(tester, product, RowsKind::kActivation, product.cols);
-  const auto out = make_rows(tester, product, kind, weights.rows);
+void check_project(Tester& tester, const Gemm& gemm, RowsKind kind) {
+  const TestMatrix weights(tester, gemm);
+  const auto in = make_rows(tester, gemm, RowsKind::kActivation, gemm.cols);
+  const auto out = make_rows(tester, gemm, kind, weights.rows);
   // A bias would drown the smallest of uneven rows.
-  const Table pool = product.has_bias ? tester.random.wide_table(kPoolRows, product.cols)
-                                      : tester.random.uneven_table(kPoolRows, product.cols);
+  const Table pool =
+      gemm.has_bias ? tester.random.wide_table(kPoolRows, gemm.cols) : tester.random.uneven_table(kPoolRows, gemm.cols);
   const double limit = std::hypot(weights.limit, kind == RowsKind::kActivation ? tester.precision.activation : 0);
   check_row_rules(tester, {{{in.get(), pool}},
-                           {{"", out.get(), expected_product(tester, pool, weights.source), limit}},
+                           {{"", out.get(), expected_gemm(tester, pool, weights.source), limit}},
                            [&](Operations& ops) { ops.project(*in, *weights.matrix, *out); }});
 }
 
-void check_project_to_float(Tester& tester, const Product& product) {
-  check_project(tester, product, RowsKind::kFloat);
-}
-void check_project_to_activation(Tester& tester, const Product& product) {
-  check_project(tester, product, RowsKind::kActivation);
+void check_project_to_float(Tester& tester, const Gemm& gemm) { check_project(tester, gemm, RowsKind::kFloat); }
+void check_project_to_activation(Tester& tester, const Gemm& gemm) {
+  check_project(tester, gemm, RowsKind::kActivation);
 }
 
-void check_normalize_project(Tester& tester, const Product& product, bool gated) {
-  const TestMatrix weights(tester, product, gated);
-  NormWeights norm = tester.make_norm(product.cols);
-  if (product.gating.limit > 0) {
+// A back end need not take every width, but must not get one wrong.
+void check_unusual(Tester& tester, const Gemm& gemm) {
+  const MatrixSource source{{{weight_format(gemm.parts[0].format).type, gemm.parts[0].rows, gemm.cols}}};
+  if (tester.is_supported({.matrices = {&source}}, true)) check_project_to_float(tester, gemm);
+}
+
+void check_normalize_project(Tester& tester, const Gemm& gemm, bool gated) {
+  const TestMatrix weights(tester, gemm, gated);
+  NormWeights norm = tester.make_norm(gemm.cols);
+  if (gemm.gating.limit > 0) {
     // About a third of the sums then lie beyond the limit.
-    for (float& value : norm.values) value *= product.gating.limit;
+    for (float& value : norm.values) value *= gemm.gating.limit;
     norm.vector = tester.backend.make_vector(norm.values);
   }
-  const auto stream = make_rows(tester, product, RowsKind::kFloat, product.cols);
-  const auto normalized = make_rows(tester, product, RowsKind::kNormalized, product.cols);
-  const auto out = gated ? make_rows(tester, product, RowsKind::kActivation, weights.rows / 2)
-                         : make_rows(tester, product, RowsKind::kFloat, weights.rows);
-  Table pool = tester.random.uneven_table(kPoolRows, product.cols);
+  const auto residual = make_rows(tester, gemm, RowsKind::kFloat, gemm.cols);
+  const auto normalized = make_rows(tester, gemm, RowsKind::kNormalized, gemm.cols);
+  const auto out = gated ? make_rows(tester, gemm, RowsKind::kActivation, weights.rows / 2)
+                         : make_rows(tester, gemm, RowsKind::kFloat, weights.rows);
+  Table pool = tester.random.uneven_table(kPoolRows, gemm.cols);
   // One row is so small that epsilon matters.
   std::copy_n(tester.random.normal_table(1, pool.width, 1e-3F).values.begin(), pool.width, pool.values.begin());
-  Table expected = expected_product(tester, oracle::normalize(pool, norm.values, NormWeights::kEpsilon), weights.source,
-                                    [&](DType type) { return quantize_normalized(pool, norm, type); });
+  Table expected = expected_gemm(tester, oracle::normalize(pool, norm.values, kEpsilon), weights.source,
+                                 [&](DType type) { return quantize_normalized(pool, norm, type); });
   double limit = std::hypot(weights.limit, tester.precision.activation);
   if (gated) {
-    expected = oracle::gate(expected, product.gating);
+    expected = oracle::gate(expected, gemm.gating);
     limit *= 2;
   }
-  check_row_rules(tester, {{{stream.get(), pool}}, {{"", out.get(), expected, limit}}, [&](Operations& ops) {
-                             ops.normalize(*stream, norm.norm(), *normalized);
+  check_row_rules(tester, {{{residual.get(), pool}}, {{"", out.get(), expected, limit}}, [&](Operations& ops) {
+                             ops.normalize(*residual, norm.norm(), *normalized);
                              if (gated) return ops.project_gated(*normalized, *weights.matrix, *out);
                              ops.project(*normalized, *weights.matrix, *out);
                            }});
 }
 
-void check_normalized(Tester& tester, const Product& product) { check_normalize_project(tester, product, false); }
-void check_gated(Tester& tester, const Product& product) { check_normalize_project(tester, product, true); }
+void check_normalized(Tester& tester, const Gemm& gemm) { check_normalize_project(tester, gemm, false); }
+void check_gated(Tester& tester, const Gemm& gemm) { check_normalize_project(tester, gemm, true); }
 
-// Normalised rows cannot be read directly, so a second product follows.
-void check_add_normalize(Tester& tester, const Product& product) {
-  const TestMatrix weights(tester, product);
+// Normalised rows cannot be read directly, so a second GEMM follows.
+void check_add_normalize(Tester& tester, const Gemm& gemm) {
+  const TestMatrix weights(tester, gemm);
   const TestMatrix next(tester, {{{"BF16", 96}}, weights.rows});
   const NormWeights norm = tester.make_norm(weights.rows);
-  const auto in = make_rows(tester, product, RowsKind::kActivation, product.cols);
-  const auto stream = make_rows(tester, product, RowsKind::kFloat, weights.rows);
-  const auto normalized = make_rows(tester, product, RowsKind::kNormalized, weights.rows);
-  const auto out = make_rows(tester, product, RowsKind::kFloat, next.rows);
-  const Table pool = tester.random.wide_table(kPoolRows, product.cols);
-  const Table residual = tester.random.wide_table(kPoolRows, weights.rows);
-  const Table sum = oracle::add(expected_product(tester, pool, weights.source), residual);
-  const Table expected = oracle::project(oracle::normalize(sum, norm.values, NormWeights::kEpsilon), next.source);
+  const auto in = make_rows(tester, gemm, RowsKind::kActivation, gemm.cols);
+  const auto residual = make_rows(tester, gemm, RowsKind::kFloat, weights.rows);
+  const auto normalized = make_rows(tester, gemm, RowsKind::kNormalized, weights.rows);
+  const auto out = make_rows(tester, gemm, RowsKind::kFloat, next.rows);
+  const Table pool = tester.random.wide_table(kPoolRows, gemm.cols);
+  const Table before = tester.random.wide_table(kPoolRows, weights.rows);
+  const Table sum = oracle::add(expected_gemm(tester, pool, weights.source), before);
+  const Table expected = oracle::project(oracle::normalize(sum, norm.values, kEpsilon), next.source);
   const double limit = std::hypot(weights.limit, tester.precision.activation, next.limit);
-  // A product is an activation before it joins the stream.
-  const double stream_limit = std::hypot(weights.limit, tester.precision.activation);
-  check_row_rules(tester, {{{in.get(), pool}, {stream.get(), residual}},
-                           {{"stream", stream.get(), sum, stream_limit}, {"next product", out.get(), expected, limit}},
-                           [&](Operations& ops) {
-                             ops.project_add_normalize(*in, *weights.matrix, *stream, norm.norm(), *normalized);
-                             ops.project(*normalized, *next.matrix, *out);
-                           }});
+  // A GEMM's result is an activation before it joins the residual.
+  const double residual_limit = std::hypot(weights.limit, tester.precision.activation);
+  check_row_rules(tester,
+                  {{{in.get(), pool}, {residual.get(), before}},
+                   {{"residual", residual.get(), sum, residual_limit}, {"next GEMM", out.get(), expected, limit}},
+                   [&](Operations& ops) {
+                     ops.project_add_normalize(*in, *weights.matrix, *residual, norm.norm(), *normalized);
+                     ops.project(*normalized, *next.matrix, *out);
+                   }});
 }
 
 struct Operation {
   const char* name;
-  void (*check)(Tester&, const Product&);
+  void (*check)(Tester&, const Gemm&);
 };
 
 constexpr Operation kToFloat{"project", check_project_to_float};
 constexpr Operation kToActivation{"project_to_activation", check_project_to_activation};
-constexpr Operation kNormalized{"normalize+project", check_normalized};
+constexpr Operation kAfterNorm{"normalize+project", check_normalized};
 constexpr Operation kGated{"normalize+project_gated", check_gated};
 constexpr Operation kAddNormalize{"project_add_normalize", check_add_normalize};
 
-Case& add(Cases& cases, const Operation& operation, const Product& product) {
+Case& add(Cases& cases, const Operation& operation, const Gemm& gemm) {
   std::string formats;
   std::string rows;
-  for (const Part& part : product.parts) {
+  for (const Part& part : gemm.parts) {
     const bool repeats = formats == part.format;
     if (!repeats) formats += (formats.empty() ? "" : "|") + part.format;
     rows += (rows.empty() ? "" : "+") + std::to_string(part.rows);
   }
-  std::string extras = product.has_bias ? " bias" : "";
-  if (product.gating.activation == Activation::kGelu) extras += " gelu";
-  if (product.gating.limit > 0) extras += fmt::format(" limit {}", product.gating.limit);
-  if (product.activation_bits < 16) extras += fmt::format(" a{}", product.activation_bits);
-  return cases.emplace_back(Case{fmt::format("{} {} {}x{}{}", operation.name, formats, rows, product.cols, extras),
-                                 [operation, product](Tester& tester) { operation.check(tester, product); }, false,
-                                 false, product.activation_bits});
+  std::string extras = gemm.has_bias ? " bias" : "";
+  if (gemm.gating.activation == Activation::kGelu) extras += " gelu";
+  if (gemm.gating.limit > 0) extras += fmt::format(" limit {}", gemm.gating.limit);
+  if (gemm.activation_bits < 16) extras += fmt::format(" a{}", gemm.activation_bits);
+  return cases.emplace_back(Case{fmt::format("{} {} {}x{}{}", operation.name, formats, rows, gemm.cols, extras),
+                                 [operation, gemm](Tester& tester) { operation.check(tester, gemm); }, false, false,
+                                 gemm.activation_bits});
 }
 
-void add_small_products(Cases& cases, const WeightFormat& format) {
+void add_small_gemms(Cases& cases, const WeightFormat& format) {
   const std::string& name = format.name;
   const int narrow = format.fits(64) ? 64 : 256;
   const int odd = format.fits(576) ? 576 : 768;
@@ -200,13 +204,13 @@ void add_small_products(Cases& cases, const WeightFormat& format) {
   ragged.across_variants = is_common;
   ragged.is_quick = true;
   add(cases, kToActivation, {{{name, 133}}, 256, true}).is_quick = is_common;
-  add(cases, kNormalized, {{{name, 72}}, odd, true});
+  add(cases, kAfterNorm, {{{name, 72}}, odd, true});
   add(cases, kGated, {{{name, 192}, {name, 192}}, 256}).is_quick = is_common;
   add(cases, kAddNormalize, {{{name, 192}}, 512, name == "BF16" || name == "Q8_0"}).is_quick = is_common;
 }
 
-void add_stacked_products(Cases& cases) {
-  for (const Operation& operation : {kToFloat, kToActivation, kNormalized}) {
+void add_stacked_gemms(Cases& cases) {
+  for (const Operation& operation : {kToFloat, kToActivation, kAfterNorm}) {
     add(cases, operation, {{{"Q4_K", 128}, {"Q5_K", 64}, {"Q6_K", 64}}, 512, true}).is_quick = true;
     add(cases, operation, {{{"NVFP4", 133}, {"NVFP4", 64}, {"BF16", 4}, {"BF16", 4}}, 320});
     add(cases, operation, {{{"Q8_0", 4}, {"FP8_BLOCK", 200}, {"F32", 4}, {"FP8_ROW", 37}, {"FP8", 1}}, 384, true});
@@ -223,7 +227,7 @@ void add_gatings(Cases& cases) {
   }
 }
 
-void add_large_products(Cases& cases) {
+void add_large_gemms(Cases& cases) {
   for (const WeightFormat& format : weight_formats()) {
     if (format.fits(576)) add(cases, kToFloat, {{{format.name, 1536}}, 576});
     add(cases, kToFloat, {{{format.name, 4096}}, 4096});
@@ -239,8 +243,8 @@ void add_large_products(Cases& cases) {
   add(cases, kToFloat, {{{"NVFP4", 12288}}, 4096});
   add(cases, kToFloat, {{{"Q6_K", 4096}}, 12288});
   add(cases, kAddNormalize, {{{"NVFP4", 2048}}, 4096}).across_variants = true;
-  add(cases, kNormalized, {{{"Q5_K", 8192}, {"Q4_K", 4096}, {"Q8_0", 32}, {"Q8_0", 32}}, 4096});
-  add(cases, kNormalized, {{{"Q6_K", 50257}}, 1024, false, 129});
+  add(cases, kAfterNorm, {{{"Q5_K", 8192}, {"Q4_K", 4096}, {"Q8_0", 32}, {"Q8_0", 32}}, 4096});
+  add(cases, kAfterNorm, {{{"Q6_K", 50257}}, 1024, false, 129});
   add(cases, kToFloat, {{{"FP8", 133}}, 4096});
   for (const int rows : {8192, 128, 64}) add(cases, kToFloat, {{{"FP8_BLOCK", rows}}, 4096});
   add(cases, kToFloat, {{{"FP8_ROW", 1024}}, 2048});
@@ -251,14 +255,14 @@ void add_large_products(Cases& cases) {
 }
 
 void add_quantized_inputs(Cases& cases, int bits, std::initializer_list<const char*> names) {
-  const auto add_case = [&](const Operation& operation, Product product) -> Case& {
-    product.activation_bits = bits;
-    return add(cases, operation, product);
+  const auto add_case = [&](const Operation& operation, Gemm gemm) -> Case& {
+    gemm.activation_bits = bits;
+    return add(cases, operation, gemm);
   };
   for (const char* name : names) {
     add_case(kToFloat, {{{name, 64}}, 64});
     add_case(kToFloat, {{{name, 133}}, 576}).is_quick = true;
-    add_case(kNormalized, {{{name, 136}, {name, 37}, {name, 200}, {"BF16", 4}}, 384, true});
+    add_case(kAfterNorm, {{{name, 136}, {name, 37}, {name, 200}, {"BF16", 4}}, 384, true});
     add_case(kToActivation, {{{"Q8_0", 4}, {name, 200}}, 256, true});
     add_case(kGated, {{{name, 192}, {name, 192}}, 256}).is_quick = true;
     add_case(kAddNormalize, {{{name, 192}}, 512}).is_quick = true;
@@ -278,7 +282,7 @@ void add_large_fp8_inputs(Cases& cases) {
   add_case(kToActivation, {{"FP8", 8192}}, 4096, 2048);
   add_case(kGated, {{"FP8_BLOCK", 12288}, {"FP8_BLOCK", 12288}}, 4096);
   add_case(kAddNormalize, {{"FP8_BLOCK", 4096}}, 12288).across_variants = true;
-  // More inputs than a chain holds of one token, or than the quantiser holds of all.
+  // More inputs than the persistent fused GEMV holds of one token, or than the quantiser holds of all.
   add_case(kToFloat, {{"FP8_BLOCK", 64}}, 33024, 2048);
   add_case(kToFloat, {{"FP8_BLOCK", 4352}}, 16896);
 }
@@ -291,11 +295,13 @@ void add_large_nvfp4_inputs(Cases& cases) {
 
 }  // namespace
 
-void add_product_cases(Cases& cases, bool is_full) {
-  for (const WeightFormat& format : weight_formats()) add_small_products(cases, format);
-  add_stacked_products(cases);
+void add_gemm_cases(Cases& cases, bool is_full) {
+  for (const WeightFormat& format : weight_formats()) add_small_gemms(cases, format);
+  add_stacked_gemms(cases);
   add_gatings(cases);
-  if (is_full) add_large_products(cases);
+  add(cases, {"project", check_unusual}, {{{"BF16", 24}}, 40});
+  add(cases, {"project", check_unusual}, {{{"Q8_0", 24}}, 96});
+  if (is_full) add_large_gemms(cases);
   add_quantized_inputs(cases, 8, {"FP8", "FP8_ROW", "FP8_BLOCK"});
   if (is_full) add_large_fp8_inputs(cases);
   add_quantized_inputs(cases, 4, {"NVFP4", "NVFP4_PLANES"});

@@ -1,4 +1,4 @@
-// Reads every stored weight back, through embed and through products with one-hot rows. A misplaced or misread weight
+// Reads every stored weight back, through embed and through GEMMs with one-hot rows. A misplaced or misread weight
 // is then reported by its own row and column.
 
 #include <fmt/core.h>
@@ -16,7 +16,7 @@ namespace {
 constexpr int kRows = 150;
 constexpr int kCols = 512;
 
-Table weights_by_product(Tester& tester, const MatrixView& view, int launch_rows) {
+Table weights_by_gemm(Tester& tester, const MatrixView& view, int launch_rows) {
   const auto matrix = tester.backend.make_matrix({{view}});
   const auto in = tester.backend.make_rows(RowsKind::kActivation, launch_rows, view.cols);
   const auto out = tester.backend.make_rows(RowsKind::kFloat, launch_rows, view.rows);
@@ -37,12 +37,12 @@ Table weights_by_product(Tester& tester, const MatrixView& view, int launch_rows
 
 Table embed(Tester& tester, const Matrix& table, int cols, const std::vector<int>& tokens) {
   const int count = static_cast<int>(tokens.size());
-  const auto stream = tester.backend.make_rows(RowsKind::kFloat, count, cols);
-  tester.poison(*stream, count);
+  const auto residual = tester.backend.make_rows(RowsKind::kFloat, count, cols);
+  tester.poison(*residual, count);
   Step step = plain_step(count);
   step.tokens = tokens;
-  tester.run(step, [&](Operations& ops) { ops.embed(table, *stream); });
-  return tester.read(*stream, count);
+  tester.run(step, [&](Operations& ops) { ops.embed(table, *residual); });
+  return tester.read(*residual, count);
 }
 
 void expect_weights(Tester& tester, const std::string& rule, const Table& got, const MatrixView& view) {
@@ -67,9 +67,9 @@ void expect_weights(Tester& tester, const std::string& rule, const Table& got, c
   if (mismatches.rows() > 0) tester.report(rule, "wrong weights: " + mismatches.describe());
 }
 
-Table check_product_reads(Tester& tester, const MatrixView& view) {
-  const Table few = weights_by_product(tester, view, 8);
-  const Table many = weights_by_product(tester, view, view.cols);
+Table check_gemm_reads(Tester& tester, const MatrixView& view) {
+  const Table few = weights_by_gemm(tester, view, 8);
+  const Table many = weights_by_gemm(tester, view, view.cols);
   expect_weights(tester, "reference, m=8", few, view);
   expect_weights(tester, fmt::format("reference, m={}", view.cols), many, view);
   tester.expect_same("row identity", many, few);
@@ -95,7 +95,7 @@ void check_changed_weight(Tester& tester, Weights& weights, const Table& before)
   // Byte 19 holds codes, or a float's sign and exponent, in every format.
   weights.data[row * row_bytes(weights.view.type, weights.view.cols) + 19] ^= 0x85;
   const Table stored_after = dequantize(weights.view);
-  const Table after = weights_by_product(tester, weights.view, weights.view.cols);
+  const Table after = weights_by_gemm(tester, weights.view, weights.view.cols);
   Mismatches mismatches;
   for (int at = 0; at < std::ssize(after.values); ++at) {
     const bool should_move = stored_after.values[at] != stored_before.values[at];
@@ -125,7 +125,7 @@ void add_every_code(Cases& cases, const char* name, int bits) {
   const auto body = [name](Tester& tester) {
     Weights weights(weight_format(name), kRows, kCols, tester.random);
     use_every_code(weights);
-    check_product_reads(tester, weights.view);
+    check_gemm_reads(tester, weights.view);
     check_embed_reads(tester, weights.view);
   };
   const std::string option = bits < 16 ? fmt::format(" a{}", bits) : "";
@@ -143,7 +143,7 @@ void add_weight_cases(Cases& cases) {
          false, true});
     cases.push_back({fmt::format("weights {} {}x{}", format.name, kRows, kCols), [&format](Tester& tester) {
                        Weights weights(format, kRows, kCols, tester.random);
-                       check_changed_weight(tester, weights, check_product_reads(tester, weights.view));
+                       check_changed_weight(tester, weights, check_gemm_reads(tester, weights.view));
                      }});
   }
   for (const char* name : {"NVFP4", "NVFP4_PLANES", "FP8"}) add_every_code(cases, name, 16);
@@ -153,7 +153,7 @@ void add_weight_cases(Cases& cases) {
                        [](Tester& tester) {
                          Weights weights(weight_format("FP8_BLOCK"), kRows, kCols, tester.random);
                          check_embed_reads(tester, weights.view);
-                         check_changed_weight(tester, weights, check_product_reads(tester, weights.view));
+                         check_changed_weight(tester, weights, check_gemm_reads(tester, weights.view));
                        },
                    .activation_bits = 8});
   for (const char* name : {"NVFP4", "NVFP4_PLANES"}) add_every_code(cases, name, 4);

@@ -7,34 +7,14 @@
 #include <numbers>
 #include <numeric>
 
+#include "base/integers.h"
 #include "base/parallel.h"
+#include "formats/scalars.h"
 
 namespace lockstep::check::oracle {
 namespace {
 
-using Doubles = std::vector<double>;
-
-Doubles widen(std::span<const float> values) { return {values.begin(), values.end()}; }
-double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-double silu(double x) { return x * sigmoid(x); }
 double gelu(double x) { return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))); }
-double dot(const Doubles& a, const Doubles& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
-
-void add_scaled(Doubles& sum, double factor, const Doubles& values) {
-  for (size_t i = 0; i < sum.size(); ++i) sum[i] += factor * values[i];
-}
-
-void rms_normalize(Doubles& values, std::span<const float> weight, double epsilon) {
-  const double scale = 1 / std::sqrt(dot(values, values) / static_cast<double>(values.size()) + epsilon);
-  for (size_t i = 0; i < values.size(); ++i) values[i] *= scale * weight[i];
-}
-
-void softmax(Doubles& values) {
-  const double best = *std::max_element(values.begin(), values.end());
-  for (double& value : values) value = std::exp(value - best);
-  const double total = std::accumulate(values.begin(), values.end(), 0.0);
-  for (double& value : values) value /= total;
-}
 
 // Tokens go through a weight row in groups, which keeps several independent sums in flight.
 constexpr int kGroupTokens = 8;
@@ -63,47 +43,59 @@ void fill_column(const std::vector<TokenGroup>& groups, std::span<const float> w
   }
 }
 
-Doubles rotated_head(std::span<const float> head, std::span<const float> norm, const AttentionLayer& layer,
-                     int position) {
-  Doubles values = widen(head);
-  if (!norm.empty()) rms_normalize(values, norm, layer.epsilon);
-  const int pairs = layer.shape.rotary_size / 2;
-  for (int pair = 0; pair < pairs; ++pair) {
-    const double angle = static_cast<float>(position) * layer.frequencies[pair];
-    double& x = values[layer.shape.adjacent_pairs ? 2 * pair : pair];
-    double& y = values[layer.shape.adjacent_pairs ? 2 * pair + 1 : pair + pairs];
-    const double turned_x = x * std::cos(angle) - y * std::sin(angle);
-    y = (y * std::cos(angle) + x * std::sin(angle)) * layer.shape.rotary_scale;
-    x = turned_x * layer.shape.rotary_scale;
-  }
-  return values;
+float peak_of(std::span<const float> values) {
+  float peak = 0x1p-100F;
+  for (const float value : values) peak = std::max(peak, std::abs(value));
+  return peak;
 }
 
-struct HeadHistory {
-  std::vector<Doubles> keys;
-  std::vector<Doubles> values;
-};
+void round_to_fp8(std::span<float> row) {
+  const float scale = peak_of(row) * (1 / kE4m3Max);
+  for (float& value : row) value = e4m3_to_float(float_to_e4m3(value * (1 / scale))) * scale;
+}
 
-HeadHistory history_of(const Table& projected, const AttentionLayer& layer, int kv_head) {
-  const int size = layer.shape.head_size;
-  const int key_at = layer.shape.query_width() + kv_head * size;
-  HeadHistory history;
-  for (int position = 0; position < projected.rows(); ++position) {
-    const std::span<const float> row = projected.row(position);
-    history.keys.push_back(rotated_head(row.subspan(key_at, size), layer.key_norm, layer, position));
-    history.values.push_back(widen(row.subspan(key_at + layer.shape.kv_heads * size, size)));
-    if (!layer.value_norm.empty()) rms_normalize(history.values.back(), layer.value_norm, layer.epsilon);
+void round_to_nvfp4(std::span<float> row) {
+  constexpr int kGroup = 16;
+  const float row_scale = peak_of(row) * (1 / (kE4m3Max * kE2m1Max));
+  const float factor = 1 / row_scale;
+  for (size_t first = 0; first < row.size(); first += kGroup) {
+    const std::span<float> group = row.subspan(first, kGroup);
+    const float scale = e4m3_to_float(float_to_e4m3(peak_of(group) * factor / kE2m1Max));
+    for (float& value : group) {
+      value = scale > 0 ? e2m1_to_float(float_to_e2m1(value * (factor / scale))) * scale * row_scale : 0;
+    }
   }
-  return history;
 }
 
 }  // namespace
 
+double dot(const Doubles& left, const Doubles& right) {
+  return std::inner_product(left.begin(), left.end(), right.begin(), 0.0);
+}
+
+Doubles weighted_mean(const Doubles& scores, const std::vector<const Doubles*>& values, size_t size) {
+  const double best = *std::ranges::max_element(scores);
+  Doubles sum(size);
+  double total = 0;
+  for (size_t j = 0; j < scores.size(); ++j) {
+    const double weight = std::exp(scores[j] - best);
+    total += weight;
+    for (size_t i = 0; i < size; ++i) sum[i] += weight * (*values[j])[i];
+  }
+  for (double& value : sum) value /= total;
+  return sum;
+}
+
+Doubles rms_normalize(Doubles values, std::span<const float> weight, double epsilon) {
+  const double scale = 1 / std::sqrt(dot(values, values) / static_cast<double>(values.size()) + epsilon);
+  for (size_t i = 0; i < values.size(); ++i) values[i] *= scale * weight[i];
+  return values;
+}
+
 Table normalize(const Table& in, std::span<const float> weight, float epsilon) {
   Table out(0, in.width);
   for (int i = 0; i < in.rows(); ++i) {
-    Doubles values = widen(in.row(i));
-    rms_normalize(values, weight, epsilon);
+    const Doubles values = rms_normalize(widen(in.row(i)), weight, epsilon);
     out.values.insert(out.values.end(), values.begin(), values.end());
   }
   return out;
@@ -129,6 +121,17 @@ Table project(const Table& in, const MatrixSource& matrix) {
   return out;
 }
 
+Table project_groups(const Table& in, const GroupShape& shape, std::span<const float> weights) {
+  Table out(in.rows(), shape.groups * shape.outputs);
+  for (int group = 0; group < shape.groups; ++group) {
+    const auto groups = group_tokens(in.columns(shape.first_input + group * shape.input_stride, shape.inputs));
+    for (int output = group * shape.outputs; output < (group + 1) * shape.outputs; ++output) {
+      fill_column(groups, weights.subspan(static_cast<size_t>(output) * shape.inputs, shape.inputs), 0, output, out);
+    }
+  }
+  return out;
+}
+
 Table gate(const Table& both, const Gating& gating) {
   const float limit = gating.limit > 0 ? gating.limit : std::numeric_limits<float>::infinity();
   const auto activation = gating.activation == Activation::kGelu ? gelu : silu;
@@ -147,29 +150,9 @@ Table add(Table left, const Table& right) {
   return left;
 }
 
-Table attend(const Table& projected, const AttentionLayer& layer, std::span<const int> positions) {
-  const AttentionShape& shape = layer.shape;
-  const int size = shape.head_size;
-  std::vector<HeadHistory> histories(shape.kv_heads);
-  parallel_for(shape.kv_heads, [&](int64_t head) { histories[head] = history_of(projected, layer, int(head)); });
-  Table out(static_cast<int>(positions.size()), shape.output_width());
-  parallel_for(int64_t{out.rows()} * shape.heads, [&](int64_t task) {
-    const int row = static_cast<int>(task % out.rows());
-    const int head = static_cast<int>(task / out.rows());
-    const HeadHistory& history = histories[head / (shape.heads / shape.kv_heads)];
-    const auto inputs = projected.row(positions[row]).subspan(size_t(head) * shape.query_width() / shape.heads);
-    const Doubles query = rotated_head(inputs.first(size), layer.query_norm, layer, positions[row]);
-    const int first = shape.window > 0 ? std::max(0, positions[row] + 1 - shape.window) : 0;
-    Doubles scores(positions[row] + 1 - first);
-    for (size_t i = 0; i < scores.size(); ++i) scores[i] = dot(query, history.keys[first + i]) * shape.score_scale;
-    softmax(scores);
-    Doubles result(size);
-    for (size_t i = 0; i < scores.size(); ++i) add_scaled(result, scores[i], history.values[first + i]);
-    for (int j = 0; j < size; ++j) {
-      out.row(row)[head * size + j] = static_cast<float>(result[j] * (shape.gated ? sigmoid(inputs[size + j]) : 1));
-    }
-  });
-  return out;
+Table quantize_inputs(Table in, DType weights) {
+  for (int i = 0; i < in.rows(); ++i) (weights == DType::kFp8 ? round_to_fp8 : round_to_nvfp4)(in.row(i));
+  return in;
 }
 
 }  // namespace lockstep::check::oracle

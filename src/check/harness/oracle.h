@@ -1,40 +1,36 @@
 #pragma once
 
-// What each operation means, in scalar FP64. It shares no code with any back end but the block decoders.
+// The oracle: what each operation means, in scalar FP64. It shares no code with any back end but the block decoders.
+// This file has the GEMMs and what all share; the other operations' oracles lie beside their cases.
 
+#include <cmath>
 #include <span>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/resources.h"
 #include "check/harness/table.h"
 
 namespace lockstep::check::oracle {
 
+using Doubles = std::vector<double>;
+
+inline Doubles widen(std::span<const float> values) { return {values.begin(), values.end()}; }
+inline double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+inline double silu(double x) { return x * sigmoid(x); }
+double dot(const Doubles& left, const Doubles& right);
+// The mean of the first `size` entries of `values`, weighted by the softmax of `scores`.
+Doubles weighted_mean(const Doubles& scores, const std::vector<const Doubles*>& values, size_t size);
+Doubles rms_normalize(Doubles values, std::span<const float> weight, double epsilon);
+
 Table normalize(const Table& in, std::span<const float> weight, float epsilon);
 Table project(const Table& in, const MatrixSource& matrix);
-// Takes [gate | up] to their gated product.
+// Takes [gate | up] to activation(gate) * up.
 Table gate(const Table& both, const Gating& gating = {});
+Table project_groups(const Table& in, const GroupShape& shape, std::span<const float> weights);
 Table add(Table left, const Table& right);
 
-struct AttentionLayer {
-  AttentionShape shape;
-  std::vector<float> query_norm;  // empty when there is none
-  std::vector<float> key_norm;
-  std::vector<float> frequencies;
-  float epsilon = 0;
-  std::vector<float> value_norm;
-};
-
-// The outputs at `positions` of a sequence that starts at position 0. Keys and values are not rounded.
-Table attend(const Table& projected, const AttentionLayer& layer, std::span<const int> positions);
-
-struct DeltaLayer {
-  DeltaShape shape;
-  std::vector<float> conv;
-  std::vector<float> decay_rate;
-  std::vector<float> decay_bias;
-  std::vector<float> output_norm;
-  float epsilon = 0;
-};
+// What --activations does to a GEMM's inputs: the values that stand for `in` beside weights of an FP8 or NVFP4 type.
+// This alone computes in FP32, because that decides which way a value near a tie is rounded.
+Table quantize_inputs(Table in, DType weights);
 
 }  // namespace lockstep::check::oracle

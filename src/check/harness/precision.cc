@@ -24,7 +24,7 @@ bool Precision::quantizes_inputs(const MatrixView& weights) const {
   return (weights.type == DType::kNvfp4 || weights.type == DType::kNvfp4Planes) && activation_bits <= 4;
 }
 
-double Precision::product(const MatrixView& weights) const {
+double Precision::gemm(const MatrixView& weights) const {
   if (weights.type == DType::kFp8 && quantizes_inputs(weights) && has_fp8_cores) return 1e-3;
   const bool is_quantised = is_block_type(weights.type) || weights.type == DType::kNvfp4Planes;
   return std::hypot(sums, is_exact_in_bf16(weights) ? 0 : weight, is_quantised ? quantised_input : 0);

@@ -8,15 +8,15 @@ namespace lockstep::check {
 struct Precision {
   static Precision of_backend(const BackendInfo& info, int activation_bits);
 
-  // Whether a product rounds its inputs to the type of these weights.
+  // Whether a GEMM rounds its inputs to the type of these weights.
   bool quantizes_inputs(const MatrixView& weights) const;
-  // Of a product of exactly representable inputs, into FP32.
-  double product(const MatrixView& weights) const;
+  // Of a GEMM of exactly representable inputs, into FP32.
+  double gemm(const MatrixView& weights) const;
   double attention(KvType type) const;
 
   double sums = 1e-5;          // FP32 arithmetic
   double activation = 0;       // storing a value in activation rows
-  double weight = 0;           // a dequantised weight that the product's type cannot hold
+  double weight = 0;           // a dequantised weight that the GEMM's type cannot hold
   double quantised_input = 0;  // the activations that meet block-quantised weights
   double attention_16_bit = 2e-5;
   double delta_rule = 1e-5;

@@ -10,7 +10,7 @@ namespace lockstep::check {
 namespace {
 
 constexpr int kStepRows = 2048;
-constexpr int kStreams = 3;
+constexpr int kTexts = 3;
 constexpr int kMostLanes = 20;
 constexpr int kShortLength = 90;
 
@@ -19,14 +19,14 @@ struct Schedule {
   std::string name;
   std::function<int(int position, int length)> next_rows;
   int lanes = 1;
-  int first_stream = 0;
+  int first_text = 0;
   bool drafts = false;  // adds tentative rows, of which only some are right
   bool moves = false;   // copies sequences to other slots and pages between steps
 };
 
 // One sequence in flight. It has two sets of pages and two slots to move between.
 struct Lane {
-  int stream = 0;
+  int text = 0;
   int length = 0;
   int position = 0;
   int kept = 0;
@@ -41,7 +41,7 @@ class SequenceRunner {
  public:
   SequenceRunner(Tester& tester, const SequenceOperation& operation) : tester_(tester), operation_(operation) {
     for (const int length : {operation.length, std::min(operation.length, 200), kShortLength}) {
-      streams.push_back(operation.make_input(length));
+      texts.push_back(operation.make_input(length));
     }
     rejected_ = operation.make_input(2 * kMaxTentative);
     const int host = tester.backend.info().has_own_memory ? 1 : 0;
@@ -49,7 +49,7 @@ class SequenceRunner {
     for (int lane = 0; lane < kMostLanes; ++lane) capacity_.pages += 2 * pages_for(lane_length(lane, 0));
     cache_ = tester.backend.make_cache(operation.cache_shape, capacity_);
     const int rows = std::min(kStepRows, operation.length + 400);
-    for (const int width : operation.input_widths.empty() ? std::vector{streams[0].width} : operation.input_widths) {
+    for (const int width : operation.input_widths.empty() ? std::vector{texts[0].width} : operation.input_widths) {
       in_.parts.push_back(tester.backend.make_rows(RowsKind::kActivation, rows, width));
     }
     out_ = tester.backend.make_rows(RowsKind::kActivation, rows, operation.output_width);
@@ -64,7 +64,7 @@ class SequenceRunner {
     return lanes;
   }
 
-  std::vector<Table> streams;
+  std::vector<Table> texts;  // the inputs of whole sequences, of which each lane runs one
 
  private:
   // A sequence's rows in one step, of which the first `accepted` count.
@@ -75,8 +75,8 @@ class SequenceRunner {
 
   static int pages_for(int length) { return ceil_div(length + kMaxTentative, kPageTokens); }
 
-  int lane_length(int lane, int first_stream) const {
-    return lane < kStreams ? streams[(lane + first_stream) % kStreams].rows() : kShortLength - 3 * lane;
+  int lane_length(int lane, int first_text) const {
+    return lane < kTexts ? texts[(lane + first_text) % kTexts].rows() : kShortLength - 3 * lane;
   }
 
   std::vector<Lane> deal(const Schedule& schedule) {
@@ -87,8 +87,8 @@ class SequenceRunner {
     std::vector<Lane> lanes(schedule.lanes);
     for (int i = 0; i < schedule.lanes; ++i) {
       Lane& lane = lanes[i];
-      lane.stream = (i + schedule.first_stream) % kStreams;
-      lane.length = lane_length(i, schedule.first_stream);
+      lane.text = (i + schedule.first_text) % kTexts;
+      lane.length = lane_length(i, schedule.first_text);
       lane.outputs = Table(0, operation_.output_width);
       lane.outputs.values.reserve(static_cast<size_t>(lane.length) * operation_.output_width);
       for (int side = 0; side < 2; ++side) {
@@ -137,8 +137,11 @@ class SequenceRunner {
     const std::vector<int>& pages = lane.pages[lane.side];
     step.pages.insert(step.pages.end(), pages.begin(),
                       pages.begin() + ceil_div(lane.position + certain + tentative, kPageTokens));
-    for (int i = 0; i < certain + kept; ++i) input.append(streams[lane.stream].row(lane.position + i));
+    for (int i = 0; i < certain + kept; ++i) input.append(texts[lane.text].row(lane.position + i));
     for (int i = kept; i < tentative; ++i) input.append(rejected_.row(tester_.random.below(rejected_.rows())));
+    for (int i = 0; operation_.rope_position && i < certain + tentative; ++i) {
+      step.rope_positions.push_back(operation_.rope_position(lane.position + i));
+    }
     lane.kept = kept;
     return certain + kept;
   }
@@ -146,16 +149,14 @@ class SequenceRunner {
   void write_inputs(const Table& input) {
     int first = 0;
     for (const std::unique_ptr<Rows>& rows : in_.parts) {
-      Table part(0, rows->width);
-      for (int row = 0; row < input.rows(); ++row) part.append(input.row(row).subspan(first, rows->width));
-      tester_.backend.write_rows(part.values, *rows);
+      tester_.backend.write_rows(input.columns(first, rows->width).values, *rows);
       first += rows->width;
     }
   }
 
   void run_step(const Schedule& schedule, std::vector<Lane>& lanes) {
     Step step;
-    Table input(0, streams[0].width);
+    Table input(0, texts[0].width);
     std::vector<Share> shares;
     for (const int index : tester_.random.permutation(schedule.lanes)) {
       const int accepted = add_to_step(schedule, lanes[index], step, input);
@@ -252,7 +253,7 @@ bool expect_same_lanes(Tester& tester, const std::string& rule, const std::vecto
   std::string first_launch;
   for (const Lane& lane : lanes) {
     for (int position = 0; position < lane.length; ++position) {
-      comparison.add(position, lane.outputs.row(position), baselines[lane.stream].row(position));
+      comparison.add(position, lane.outputs.row(position), baselines[lane.text].row(position));
       if (first_launch.empty() && comparison.mismatches().rows() > 0) first_launch = lane.launches[position];
     }
   }
@@ -262,8 +263,8 @@ bool expect_same_lanes(Tester& tester, const std::string& rule, const std::vecto
 
 void check_control(Tester& tester, SequenceRunner& runner, const Table& baseline) {
   constexpr int kMoved = 37;
-  for (float& value : runner.streams.back().row(kMoved)) value = -value;
-  const Table changed = runner.run({"", whole, 1, kStreams - 1}).front().outputs;
+  for (float& value : runner.texts.back().row(kMoved)) value = -value;
+  const Table changed = runner.run({"", whole, 1, kTexts - 1}).front().outputs;
   BitComparison earlier;
   for (int position = 0; position < kMoved; ++position)
     earlier.add(position, changed.row(position), baseline.row(position));
@@ -276,13 +277,14 @@ void check_control(Tester& tester, SequenceRunner& runner, const Table& baseline
 }  // namespace
 
 void check_sequence_rules(Tester& tester, const SequenceOperation& operation) {
+  if (!tester.is_supported({.cache = operation.cache_shape}, operation.is_unusual)) return;
   SequenceRunner runner(tester, operation);
   std::vector<Table> baselines;
-  for (int stream = 0; stream < kStreams; ++stream) {
-    baselines.push_back(std::move(runner.run({"", whole, 1, stream}).front().outputs));
+  for (int text = 0; text < kTexts; ++text) {
+    baselines.push_back(std::move(runner.run({"", whole, 1, text}).front().outputs));
   }
   const std::vector<int> positions = sampled_positions(operation.length, operation.edges);
-  const Table expected = operation.expected(runner.streams[0], positions);
+  const Table expected = operation.expected(runner.texts[0], positions);
   expect_reference(tester, "reference, prefilled", baselines[0], expected, positions, operation.limit);
   for (const Schedule& schedule : schedules(tester.random, operation.edges)) {
     if (tester.is_quick && !schedule.moves) continue;

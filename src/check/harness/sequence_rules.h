@@ -32,6 +32,8 @@ struct SequenceOperation {
   std::vector<int> input_widths;
   // Positions where this operation changes course. They are compared, decoded one by one, and drafted across.
   std::vector<int> edges;
+  std::function<RopePosition(int cache_index)> rope_position;  // when steps are to bring their own
+  bool is_unusual = false;                                     // a back end may refuse the shape
 };
 
 // Reference, repeatable and can fail; then the same bits when decoded, split anywhere, batched, rolled back and copied.

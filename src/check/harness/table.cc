@@ -14,6 +14,13 @@ Table Table::gather(std::span<const int> indices) const {
   return out;
 }
 
+Table Table::columns(int first, int count) const {
+  Table out(0, count);
+  out.values.reserve(static_cast<size_t>(rows()) * count);
+  for (int index = 0; index < rows(); ++index) out.append(row(index).subspan(first, count));
+  return out;
+}
+
 float Random::uniform(float low, float high) {
   return low + (high - low) * static_cast<float>(bits() >> 40) * 0x1p-24F;
 }
@@ -62,6 +69,11 @@ Table Random::uneven_table(int rows, int width) {
     const int exponent = below(13) - 6;
     for (float& value : table.row(i)) value = std::ldexp(value, exponent);
   }
+  return table;
+}
+
+Table Random::with_low_bits(Table table) {
+  for (float& value : table.values) value *= 1 + uniform(-0x1p-8F, 0x1p-8F);
   return table;
 }
 

@@ -20,6 +20,7 @@ struct Table {
   }
   void append(std::span<const float> row) { values.insert(values.end(), row.begin(), row.end()); }
   Table gather(std::span<const int> indices) const;
+  Table columns(int first, int count) const;
 
   int width = 1;
   std::vector<float> values;
@@ -43,6 +44,8 @@ class Random {
   Table wide_table(int rows, int width);
   // The same, with each row scaled by its own power of two.
   Table uneven_table(int rows, int width);
+  // Fills the bits that BF16 lacks, so that arithmetic below FP32 shows.
+  Table with_low_bits(Table table);
 
  private:
   RandomBits bits_;

@@ -6,6 +6,16 @@
 
 namespace lockstep::check {
 
+const Vector* Vectors::add(Backend& backend, std::vector<float> values) {
+  if (values.empty()) return nullptr;
+  std::unique_ptr<Vector> vector = backend.make_vector(values);
+  return all_.emplace_back(NormWeights{std::move(values), std::move(vector)}).vector.get();
+}
+
+void Vectors::refill(Backend& backend, const Vectors& other) {
+  for (size_t i = 0; i < all_.size(); ++i) backend.refill(*all_[i].vector, other.all_.at(i).values);
+}
+
 Step plain_step(int rows) {
   return {.tokens = std::vector<TokenId>(rows),
           .sequences = {{.rows = rows}},
@@ -24,6 +34,10 @@ std::unique_ptr<Rows> Tester::rows_from(RowsKind kind, const Table& table) {
   std::unique_ptr<Rows> rows = backend.make_rows(kind, table.rows(), table.width);
   backend.write_rows(table.values, *rows);
   return rows;
+}
+
+std::unique_ptr<Rows> Tester::random_rows(RowsKind kind, int count, int width) {
+  return rows_from(kind, random.normal_table(count, width));
 }
 
 NormWeights Tester::make_norm(int size) {
@@ -47,6 +61,39 @@ Table Tester::read(const Rows& rows, int count) {
   if (table.rows() != count) fail("the back end gave {} rows where {} were due", table.rows(), count);
   if (recording != nullptr) recording->push_back(table);
   return table;
+}
+
+Support Tester::support(Needs needs) const {
+  if (needs.hidden == 0) needs.hidden = 256;
+  if (needs.vocabulary == 0) needs.vocabulary = 256;
+  return backend.supports(needs);
+}
+
+bool Tester::is_supported(const Needs& needs, bool is_unusual) {
+  const Support answer = support(needs);
+  if (!answer) is_unusual ? skip(answer.obstacle) : report("supports", answer.obstacle);
+  return static_cast<bool>(answer);
+}
+
+bool Tester::expect_error(const std::string& what, const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Error&) {
+    return true;
+  }
+  report("refuses", what + " was accepted");
+  return false;
+}
+
+void Tester::expect_refusal(const std::string& what, const Step& step, const std::vector<const Rows*>& rows,
+                            const StepProgram& program) {
+  std::vector<Table> before;
+  for (const Rows* one : rows) before.push_back(read(*one, one->count));
+  bool was_refused = false;
+  run(step, [&](Operations& ops) { was_refused = expect_error(what, [&] { program(ops); }); });
+  for (size_t i = 0; was_refused && i < rows.size(); ++i) {
+    expect_same("refuses " + what + ", rows untouched", read(*rows[i], before[i].rows()), before[i]);
+  }
 }
 
 void Tester::expect(const std::string& rule, const BitComparison& comparison) {

@@ -14,14 +14,26 @@
 
 namespace lockstep::check {
 
+inline constexpr float kEpsilon = 1e-6F;  // of every norm
+
 // A norm's weights on the host and on the back end.
 struct NormWeights {
-  static constexpr float kEpsilon = 1e-6F;
-
   Norm norm() const { return {vector.get(), kEpsilon}; }
 
   std::vector<float> values;
   std::unique_ptr<Vector> vector;
+};
+
+// A layer's vectors on a back end, with their values.
+class Vectors {
+ public:
+  // Null if there are no values.
+  const Vector* add(Backend& backend, std::vector<float> values);
+  // Takes the values of another layer of the same shape.
+  void refill(Backend& backend, const Vectors& other);
+
+ private:
+  std::vector<NormWeights> all_;
 };
 
 // A step of `rows` tokens in one sequence, for operations that touch no cache.
@@ -33,13 +45,23 @@ class Tester {
   Tester(Backend& backend, CheckSize size, uint64_t seed, CaseResult& result, int activation_bits = 16);
 
   std::unique_ptr<Rows> rows_from(RowsKind kind, const Table& table);
+  std::unique_ptr<Rows> random_rows(RowsKind kind, int count, int width);
   NormWeights make_norm(int size);
   // Fills the first `count` rows with NaN.
   void poison(Rows& rows, int count);
   StepResult run(const Step& step, const StepProgram& program);
   // Throws unless there are `count` rows.
   Table read(const Rows& rows, int count);
+  // Asks about a model with an ordinary hidden size and vocabulary, unless `needs` has its own.
+  Support support(Needs needs) const;
+  // Whether the case can go on. A back end may refuse an unusual shape, which skips the case, but no other.
+  bool is_supported(const Needs& needs, bool is_unusual = false);
 
+  // Returns whether `action` threw an Error.
+  bool expect_error(const std::string& what, const std::function<void()>& action);
+  // The program must throw an Error, and leave these rows as they are.
+  void expect_refusal(const std::string& what, const Step& step, const std::vector<const Rows*>& rows,
+                      const StepProgram& program);
   void expect(const std::string& rule, const BitComparison& comparison);
   void expect(const std::string& rule, const ErrorComparison& comparison);
   void expect_same(const std::string& rule, const Table& got, const Table& expected);
@@ -69,15 +91,17 @@ struct Case {
 using Cases = std::vector<Case>;
 
 void add_weight_cases(Cases& cases);
-void add_product_cases(Cases& cases, bool is_full);
-void add_expert_cases(Cases& cases, bool is_full);
-void add_gather_cases(Cases& cases);
+void add_gemm_cases(Cases& cases, bool is_full);
+void add_step_cases(Cases& cases);
 void add_attention_cases(Cases& cases, bool is_full);
 void add_delta_cases(Cases& cases, bool is_full);
-void add_latent_cases(Cases& cases, bool is_full);
-void add_stream_cases(Cases& cases, bool is_full);
+void add_delta_scan_cases(Cases& cases, bool is_full);
+void add_mla_cases(Cases& cases, bool is_full);
+void add_indexer_cases(Cases& cases, bool is_full);
+void add_residual_cases(Cases& cases, bool is_full);
 void add_sampling_cases(Cases& cases, bool is_full);
-void add_replay_cases(Cases& cases);
+void add_program_cases(Cases& cases);
+void add_moe_cases(Cases& cases, bool is_full);
 void add_refusal_cases(Cases& cases);
 
 }  // namespace lockstep::check

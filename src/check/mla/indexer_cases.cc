@@ -1,6 +1,6 @@
+// Reads the indexer's choice out of the output, and judges it pool by pool.
 // Each pool's latents light two columns: one for its group and one for its place there. Head h attends to group h
 // alone, so its output lights the places that were chosen. Near ties may fall either way, and nothing else may.
-#include "check/mla/indexer_cases.h"
 
 #include <fmt/core.h>
 
@@ -8,7 +8,7 @@
 #include <cmath>
 #include <set>
 
-#include "check/mla/layer.h"
+#include "check/mla/mla.h"
 
 namespace lockstep::check {
 namespace {
@@ -134,7 +134,7 @@ void check_choice(Tester& tester, const ChoiceCase& setup) {
 
 }  // namespace
 
-void add_choice_cases(Cases& cases, bool is_full) {
+void add_indexer_cases(Cases& cases, bool is_full) {
   std::vector<ChoiceCase> setups = {{2, 8, 301, 3}, {8, 40, 230, 3}};
   // The last has more scores in a step than a GPU holds at once.
   if (is_full) setups.insert(setups.end(), {{32, 512, 1000, 5}, {3, 64, 2001, 27}});

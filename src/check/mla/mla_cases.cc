@@ -4,16 +4,14 @@
 #include <array>
 #include <cmath>
 
-#include "base/error.h"
 #include "check/harness/sequence_rules.h"
-#include "check/mla/indexer_cases.h"
-#include "check/mla/layer.h"
+#include "check/mla/mla.h"
 #include "formats/scalars.h"
 
 namespace lockstep::check {
 namespace {
 
-// Six times the error that keys in BF16 give the indexer's products.
+// Six times the error that keys in BF16 give the indexer's dot products.
 constexpr double kSettledTolerance = 1e-2;
 
 struct LatentCase {
@@ -97,13 +95,6 @@ struct SettledInputs {
   Table keys;
 };
 
-Table columns(const Table& all, int first, int width) {
-  Table part(0, width);
-  part.values.reserve(static_cast<size_t>(all.rows()) * width);
-  for (int row = 0; row < all.rows(); ++row) part.append(all.row(row).subspan(first, width));
-  return part;
-}
-
 Table rows_before(const Table& all, int end, int rows) {
   Table part(0, all.width);
   for (int row = end - rows; row < end; ++row) part.append(all.row(row));
@@ -124,8 +115,8 @@ void check_latent(Tester& tester, LatentCase setup) {
   const auto expected = [&](const Table& input, std::span<const int> positions) {
     const Table asking = input.gather(positions);
     return oracle::attend_latent(
-        columns(asking, 0, shape.query_width()), columns(asking, shape.query_width(), shape.absorbed_width()),
-        columns(input, input.width - shape.key_width(), shape.key_width()), tested.host, positions);
+        asking.columns(0, shape.query_width()), asking.columns(shape.query_width(), shape.absorbed_width()),
+        input.columns(input.width - shape.key_width(), shape.key_width()), tested.host, positions);
   };
   check_sequence_rules(
       tester,
@@ -137,10 +128,11 @@ void check_latent(Tester& tester, LatentCase setup) {
        .program = program,
        .expected = expected,
        .input_widths = {shape.query_width(), shape.absorbed_width(), shape.key_width()},
-       .edges = std::vector(shape.indexer.heads > 0 ? 1 : 0, first_sparse_position(shape.indexer))});
+       .edges = std::vector(shape.indexer.heads > 0 ? 1 : 0, first_sparse_position(shape.indexer)),
+       .is_unusual = shape.latent_size != 512});
 }
 
-// The end of a context that has segments of every length: in a large step, in one that a GPU splits into more partial
+// The end of a context that has KV splits of every length: in a large step, in one that a GPU splits into more partial
 // rows than it holds at once, and decoded.
 void check_long_context(Tester& tester) {
   constexpr int kStepRows = 2000;
@@ -221,32 +213,6 @@ void check_unchosen(Tester& tester) {
   }
 }
 
-void check_refusals(Tester& tester) {
-  constexpr int kRows = 4;
-  const LatentShape shape = sparse_shape(2, 2, 8);
-  const TestLatent layer(tester.backend, tester.random, shape, 0);
-  const auto cache = tester.backend.make_cache({.latent_layers = {shape}}, {.pages = 1});
-  const auto rows_of = [&](int width) {
-    return tester.rows_from(RowsKind::kActivation, tester.random.normal_table(kRows, width));
-  };
-  for (int wrong = 0; wrong < 3; ++wrong) {
-    const auto queries = rows_of(shape.query_width() + (wrong == 0 ? 64 : 0));
-    const auto absorbed = rows_of(shape.absorbed_width() + (wrong == 1 ? 64 : 0));
-    const auto keys = rows_of(shape.key_width() + (wrong == 2 ? 64 : 0));
-    const auto out = rows_of(shape.absorbed_width());
-    const Table before = tester.read(*out, kRows);
-    tester.run(plain_step(kRows), [&](Operations& ops) {
-      try {
-        ops.attend_latent(*queries, *absorbed, *keys, layer.weights, *cache, *out);
-      } catch (const Error&) {
-        return;
-      }
-      tester.report("refuses", fmt::format("input {} was accepted at the wrong width", wrong));
-    });
-    tester.expect_same("refuses, output untouched", tester.read(*out, kRows), before);
-  }
-}
-
 std::string name_of(const LatentCase& setup) {
   const LatentShape& shape = setup.shape;
   const IndexerShape& indexer = shape.indexer;
@@ -257,12 +223,13 @@ std::string name_of(const LatentCase& setup) {
 
 }  // namespace
 
-void add_latent_cases(Cases& cases, bool is_full) {
+void add_mla_cases(Cases& cases, bool is_full) {
   std::vector<LatentCase> setups = {
       {dense_shape(2), is_full ? 1100 : 280, 2, is_full},
       {dense_shape(3), is_full ? 600 : 140, 1, false, 3.5F},
       {sparse_shape(2, 2, 8), is_full ? 600 : 200, 2, true},
       {sparse_shape(5, 9, 3, 64), 140},
+      {{.heads = 3, .latent_size = 200, .key_size = 8, .shared_size = 12, .value_size = 8}, 100},
   };
   const size_t quick = setups.size();
   if (is_full) {
@@ -279,8 +246,6 @@ void add_latent_cases(Cases& cases, bool is_full) {
   }
   if (is_full) cases.push_back({"latent 8x512+64 dense, the end of T=68000", check_long_context});
   cases.push_back({"latent reads chosen tokens only", check_unchosen});
-  add_choice_cases(cases, is_full);
-  cases.push_back({"latent refuses mismatched rows", check_refusals});
 }
 
 }  // namespace lockstep::check

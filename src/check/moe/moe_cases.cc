@@ -3,17 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
-#include "check/harness/layers.h"
-#include "check/harness/oracle.h"
 #include "check/harness/row_rules.h"
-#include "check/moe/moe_oracle.h"
+#include "check/moe/moe.h"
 
 namespace lockstep::check {
 namespace {
 
-constexpr float kEpsilon = NormWeights::kEpsilon;
-
-enum class Ending : uint8_t { kStream, kBranch };
+enum class Ending : uint8_t { kResidual, kBranch };
 
 struct ExpertCase {
   std::string name() const {
@@ -25,7 +21,7 @@ struct ExpertCase {
   }
 
   ExpertSetup setup;
-  Ending ending = Ending::kStream;
+  Ending ending = Ending::kResidual;
 };
 
 // A sixth of the up values, and half as many gates, then lie beyond the limit.
@@ -67,14 +63,14 @@ Table decisive_rows(Random& random, const ExpertsSource& source, const NormWeigh
 
 // On a GPU this is 5e-3 for weights that BF16 holds exactly.
 double error_limit(const Tester& tester, const ExpertsSource& source) {
-  return 2 * std::hypot(tester.precision.product(source.routed[0].up), tester.precision.activation);
+  return 2 * std::hypot(tester.precision.gemm(source.routed[0].up), tester.precision.activation);
 }
 
 std::unique_ptr<Rows> make_rows(Tester& tester, RowsKind kind, int hidden) {
   return tester.backend.make_rows(kind, most_rows(tester, hidden), hidden);
 }
 
-void check_added_to_stream(Tester& tester, const ExpertsSource& source, const Experts& experts) {
+void check_added_to_residual(Tester& tester, const ExpertsSource& source, const Experts& experts) {
   Backend& backend = tester.backend;
   const int hidden = source.router.cols;
   const Weights next(weight_format("BF16"), 96, hidden, tester.random);
@@ -82,22 +78,22 @@ void check_added_to_stream(Tester& tester, const ExpertsSource& source, const Ex
   const NormWeights norm = tester.make_norm(hidden);
   const auto raw = make_rows(tester, RowsKind::kFloat, hidden);
   const auto in = make_rows(tester, RowsKind::kNormalized, hidden);
-  const auto stream = make_rows(tester, RowsKind::kFloat, hidden);
+  const auto residual = make_rows(tester, RowsKind::kFloat, hidden);
   const auto normalized = make_rows(tester, RowsKind::kNormalized, hidden);
   const auto out = backend.make_rows(RowsKind::kFloat, raw->capacity, next.view.rows);
 
   const Table pool = decisive_rows(tester.random, source, norm);
   const Table inputs = oracle::normalize(pool, norm.values, kEpsilon);
-  const Table residual = tester.random.normal_table(kPoolRows, hidden, 0.05F);
-  const Table sum = oracle::add(oracle::mix_experts(inputs, inputs, source), residual);
+  const Table before = tester.random.normal_table(kPoolRows, hidden, 0.05F);
+  const Table sum = oracle::add(oracle::mix_experts(inputs, inputs, source), before);
   const Table expected = oracle::project(oracle::normalize(sum, norm.values, kEpsilon), {{next.view}});
   const double limit = error_limit(tester, source);
-  check_row_rules(tester, {{{raw.get(), pool}, {stream.get(), residual}},
-                           {{"stream", stream.get(), sum, limit},
-                            {"next product", out.get(), expected, std::hypot(limit, tester.precision.activation)}},
+  check_row_rules(tester, {{{raw.get(), pool}, {residual.get(), before}},
+                           {{"residual", residual.get(), sum, limit},
+                            {"next GEMM", out.get(), expected, std::hypot(limit, tester.precision.activation)}},
                            [&](Operations& ops) {
                              ops.normalize(*raw, norm.norm(), *in);
-                             ops.experts_add_normalize(*in, experts, *stream, norm.norm(), *normalized);
+                             ops.experts_add_normalize(*in, experts, *residual, norm.norm(), *normalized);
                              ops.project(*normalized, *next_matrix, *out);
                            }});
 }
@@ -128,10 +124,9 @@ void check_branch(Tester& tester, const ExpertsSource& source, const Experts& ex
 
 void check_experts(Tester& tester, const ExpertCase& test) {
   const TestExperts layer = make_layer(tester.random, test);
-  const Support support = tester.backend.supports(needs_of(layer.source));
-  if (!support) return tester.skip(support.obstacle);
+  if (!tester.is_supported(layer.needs(), test.setup.shape.width % 64 != 0)) return;
   const auto experts = tester.backend.make_experts(layer.source);
-  (test.ending == Ending::kStream ? check_added_to_stream : check_branch)(tester, layer.source, *experts);
+  (test.ending == Ending::kResidual ? check_added_to_residual : check_branch)(tester, layer.source, *experts);
 }
 
 // Steps of one shape come again and again, so that a back end replays them while the cached experts change.
@@ -194,6 +189,7 @@ std::vector<ExpertCase> small_cases() {
       {{"NVFP4_PLANES", "NVFP4_PLANES", 192, sigmoid_shape(288, 64, 10)}, Ending::kBranch},
       {{"BF16", "BF16", 128, unnormalized}, Ending::kBranch},
       {{"BF16", "BF16", 128, gelu_shape(20, 192)}, Ending::kBranch},
+      {{"BF16", "BF16", 128, {.experts = 5, .active = 2, .width = 40}}},
   };
 }
 
@@ -211,7 +207,7 @@ std::vector<ExpertCase> full_cases() {
 
 }  // namespace
 
-void add_expert_cases(Cases& cases, bool is_full) {
+void add_moe_cases(Cases& cases, bool is_full) {
   const auto add = [&](const ExpertCase& test, bool is_quick) {
     // On a small GPU, the widest layers take several launches for a few tokens.
     const bool across_variants = test.setup.hidden == 192 || test.setup.hidden == 4096;

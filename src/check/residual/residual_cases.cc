@@ -1,12 +1,11 @@
-// The FP32 row product, grouped products, branches and hyper-connections.
+// Branches and hyper-connections, and the FP32 and grouped GEMMs.
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <cmath>
 
-#include "check/harness/oracle.h"
 #include "check/harness/row_rules.h"
-#include "check/residual/residual_oracle.h"
+#include "check/residual/residual.h"
 
 namespace lockstep::check {
 namespace {
@@ -15,21 +14,15 @@ namespace {
 constexpr double kFloatLimit = 3e-6;
 constexpr double kMixingLimit = 1e-5;
 
-// Fills the bits that BF16 lacks, so that arithmetic below FP32 shows.
-Table with_low_bits(Tester& tester, Table table) {
-  for (float& value : table.values) value *= 1 + tester.random.uniform(-0x1p-8F, 0x1p-8F);
-  return table;
-}
-
 Table wide_floats(Tester& tester, int width) {
-  return with_low_bits(tester, tester.random.wide_table(kPoolRows, width));
+  return tester.random.with_low_bits(tester.random.wide_table(kPoolRows, width));
 }
 
 // Rows of all sizes, the first so small that a norm's epsilon matters.
 Table uneven_floats(Tester& tester, int width) {
   Table pool = tester.random.uneven_table(kPoolRows, width);
   std::copy_n(tester.random.normal_table(1, width, 1e-3F).values.begin(), width, pool.values.begin());
-  return with_low_bits(tester, std::move(pool));
+  return tester.random.with_low_bits(std::move(pool));
 }
 
 Table unit_weights(Tester& tester, int outputs, int inputs) {
@@ -40,27 +33,25 @@ std::unique_ptr<Rows> float_rows(Tester& tester, int capacity, int width) {
   return tester.backend.make_rows(RowsKind::kFloat, capacity, width);
 }
 
-Table normalized(const Table& rows, const NormWeights& norm) {
-  return oracle::normalize(rows, norm.values, NormWeights::kEpsilon);
-}
+Table normalized(const Table& rows, const NormWeights& norm) { return oracle::normalize(rows, norm.values, kEpsilon); }
 
-// A stream and its normalised rows, which can be read only through a product.
-struct NormalizedStream {
+// The residual and its normalised rows, which can be read only through a GEMM.
+struct NormalizedResidual {
   static constexpr int kOutputs = 96;
 
-  NormalizedStream(Tester& tester, int capacity, int width)
+  NormalizedResidual(Tester& tester, int capacity, int width)
       : tester(tester),
         norm(tester.make_norm(width)),
         weights(weight_format("BF16"), kOutputs, width, tester.random),
         matrix(tester.backend.make_matrix({{weights.view}})),
-        stream(float_rows(tester, capacity, width)),
+        residual(float_rows(tester, capacity, width)),
         activations(tester.backend.make_rows(RowsKind::kNormalized, capacity, width)),
-        product(float_rows(tester, capacity, kOutputs)) {}
+        projected(float_rows(tester, capacity, kOutputs)) {}
 
-  void project(Operations& ops) const { ops.project(*activations, *matrix, *product); }
+  void project(Operations& ops) const { ops.project(*activations, *matrix, *projected); }
   void expect(RowOperation& operation, const Table& expected, double limit) const {
-    operation.outputs.push_back({"stream", stream.get(), expected, limit});
-    operation.outputs.push_back({"next product", product.get(),
+    operation.outputs.push_back({"residual", residual.get(), expected, limit});
+    operation.outputs.push_back({"next GEMM", projected.get(),
                                  oracle::project(normalized(expected, norm), {{weights.view}}),
                                  std::hypot(tester.precision.sums, tester.precision.activation)});
   }
@@ -69,9 +60,9 @@ struct NormalizedStream {
   NormWeights norm;
   Weights weights;
   std::unique_ptr<Matrix> matrix;
-  std::unique_ptr<Rows> stream;
+  std::unique_ptr<Rows> residual;
   std::unique_ptr<Rows> activations;
-  std::unique_ptr<Rows> product;
+  std::unique_ptr<Rows> projected;
 };
 
 struct TestMixing {
@@ -102,7 +93,7 @@ void expect_each_close(Tester& tester, const Table& got, const Table& expected) 
 
 void check_project_floats(Tester& tester, int outputs, int inputs) {
   const int capacity = most_rows(tester, 0);
-  const Table weights = with_low_bits(tester, unit_weights(tester, outputs, inputs));
+  const Table weights = tester.random.with_low_bits(unit_weights(tester, outputs, inputs));
   const auto matrix = tester.backend.make_vector(weights.values);
   const auto in = float_rows(tester, capacity, inputs);
   const auto out = float_rows(tester, capacity, outputs);
@@ -116,6 +107,7 @@ void check_project_floats(Tester& tester, int outputs, int inputs) {
 }
 
 void check_project_groups(Tester& tester, const GroupShape& shape, int width) {
+  if (!tester.is_supported({.groups = {shape}}, shape.inputs % 64 != 0)) return;
   const int outputs = shape.groups * shape.outputs;
   const int capacity = most_rows(tester, outputs);
   const Table weights = unit_weights(tester, outputs, shape.inputs);
@@ -171,16 +163,16 @@ void check_merge_branches(Tester& tester, int width) {
 void check_add_branch(Tester& tester, int width) {
   constexpr float kFactor = 0.37F;
   const auto branch = float_rows(tester, most_rows(tester, width), width);
-  const NormalizedStream out(tester, branch->capacity, width);
+  const NormalizedResidual out(tester, branch->capacity, width);
   const NormWeights norm = tester.make_norm(width);
   const Table branches = uneven_floats(tester, width);
-  const Table residual = wide_floats(tester, width);
-  RowOperation operation{{{branch.get(), branches}, {out.stream.get(), residual}}, {}, [&](Operations& ops) {
-                           ops.add_branch(*branch, norm.norm(), *out.stream, kFactor, out.norm.norm(),
+  const Table before = wide_floats(tester, width);
+  RowOperation operation{{{branch.get(), branches}, {out.residual.get(), before}}, {}, [&](Operations& ops) {
+                           ops.add_branch(*branch, norm.norm(), *out.residual, kFactor, out.norm.norm(),
                                           *out.activations);
                            out.project(ops);
                          }};
-  out.expect(operation, oracle::scale(oracle::add(normalized(branches, norm), residual), kFactor), kFloatLimit);
+  out.expect(operation, oracle::scale(oracle::add(normalized(branches, norm), before), kFactor), kFloatLimit);
   check_row_rules(tester, operation);
 }
 
@@ -188,7 +180,7 @@ void check_add_branch(Tester& tester, int width) {
 void check_gather_streams(Tester& tester, int width, int rounds) {
   const auto streams = float_rows(tester, most_rows(tester, kStreams * width), kStreams * width);
   const auto mixing = float_rows(tester, streams->capacity, kMixingWidth);
-  const NormalizedStream out(tester, streams->capacity, width);
+  const NormalizedResidual out(tester, streams->capacity, width);
   const TestMixing layer(tester, rounds, rounds < 20 ? 0.01F : 1e-6F);
   const Table pool = uneven_floats(tester, streams->width);
   const Table logits = oracle::project_groups(pool, {1, kMixingWidth, pool.width},
@@ -197,7 +189,7 @@ void check_gather_streams(Tester& tester, int width, int rounds) {
   RowOperation operation{{{streams.get(), pool}, {mixing.get(), logits}},
                          {{"mixing", mixing.get(), mixings, kMixingLimit}},
                          [&](Operations& ops) {
-                           ops.gather_streams(*streams, &layer.weights, *mixing, *out.stream, out.norm.norm(),
+                           ops.gather_streams(*streams, &layer.weights, *mixing, *out.residual, out.norm.norm(),
                                               *out.activations);
                            out.project(ops);
                          }};
@@ -205,7 +197,7 @@ void check_gather_streams(Tester& tester, int width, int rounds) {
   check_row_rules(tester, operation);
 }
 
-// A product then overwrites the branch, which a back end that puts off the scatter must not let it do first.
+// A GEMM then overwrites the branch, which a back end that puts off the scatter must not let it do first.
 void check_scatter_streams(Tester& tester, int width) {
   const auto streams = float_rows(tester, most_rows(tester, kStreams * width), kStreams * width);
   const auto branch = float_rows(tester, streams->capacity, width);
@@ -234,9 +226,9 @@ void check_junction(Tester& tester, int width, Junction junction) {
   const auto streams = float_rows(tester, most_rows(tester, kStreams * width), kStreams * width);
   const auto branch = float_rows(tester, streams->capacity, width);
   const auto mixing = float_rows(tester, streams->capacity, kMixingWidth);
-  const NormalizedStream out(tester, streams->capacity, width);
+  const NormalizedResidual out(tester, streams->capacity, width);
   const TestMixing layer(tester, 20, 1e-6F);
-  const Table weights = with_low_bits(tester, unit_weights(tester, kMixingWidth, streams->width));
+  const Table weights = tester.random.with_low_bits(unit_weights(tester, kMixingWidth, streams->width));
   const auto matrix = tester.backend.make_vector(weights.values);
   const bool is_first = junction == Junction::kFirst;
   const bool is_last = junction == Junction::kLast;
@@ -253,7 +245,7 @@ void check_junction(Tester& tester, int width, Junction junction) {
       [&](Operations& ops) {
         ops.scatter_streams(*branch, is_first ? nullptr : mixing.get(), *streams);
         if (!is_last) ops.project_floats(*streams, *matrix, *mixing);
-        ops.gather_streams(*streams, is_last ? nullptr : &layer.weights, *mixing, *out.stream, out.norm.norm(),
+        ops.gather_streams(*streams, is_last ? nullptr : &layer.weights, *mixing, *out.residual, out.norm.norm(),
                            *out.activations);
         out.project(ops);
       }};
@@ -293,6 +285,7 @@ void add_small_cases(Cases& cases) {
   add_floats(cases, 37, 2624).across_variants = true;
   add_groups(cases, {2, 192, 64, 384, 64}, 515);
   add_groups(cases, {3, 128, 128, 0, 192}, 640).across_variants = true;
+  add_groups(cases, {3, 20, 24, 5, 30}, 100);
   add(cases, "scale 192", check_scale, 192);
   add(cases, "soft_cap 1003", check_soft_cap, 1003);
   add_branch_cases(cases, 64);
@@ -322,7 +315,7 @@ void add_large_cases(Cases& cases) {
 
 }  // namespace
 
-void add_stream_cases(Cases& cases, bool is_full) {
+void add_residual_cases(Cases& cases, bool is_full) {
   add_small_cases(cases);
   if (is_full) add_large_cases(cases);
 }

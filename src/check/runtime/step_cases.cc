@@ -1,8 +1,10 @@
-// The operations that pick rows by the step: select_outputs and join_draft_input.
+// The operations that read or write the rows that a step names.
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 
 #include "check/harness/oracle.h"
 #include "check/harness/tester.h"
@@ -18,18 +20,17 @@ void check_select_outputs(Tester& tester, int width) {
   const auto matrix = backend.make_matrix({{head.view}});
   const NormWeights norm = tester.make_norm(width);
   const Table input = tester.random.uneven_table(kSourceRows, width);
-  const auto stream = tester.rows_from(RowsKind::kFloat, input);
+  const auto residual = tester.rows_from(RowsKind::kFloat, input);
   const auto normalized = backend.make_rows(RowsKind::kNormalized, kSourceRows, width);
   const auto selected = backend.make_rows(RowsKind::kNormalized, kSourceRows, width);
   const auto out = backend.make_rows(RowsKind::kFloat, kSourceRows, head.view.rows);
 
   tester.run(plain_step(kSourceRows), [&](Operations& ops) {
-    ops.normalize(*stream, norm.norm(), *normalized);
+    ops.normalize(*residual, norm.norm(), *normalized);
     ops.project(*normalized, *matrix, *out);
   });
   const Table all = tester.read(*out, kSourceRows);
-  tester.expect_close("reference", all,
-                      oracle::project(oracle::normalize(input, norm.values, NormWeights::kEpsilon), {{head.view}}),
+  tester.expect_close("reference", all, oracle::project(oracle::normalize(input, norm.values, kEpsilon), {{head.view}}),
                       std::hypot(tester.precision.sums, tester.precision.activation));
 
   for (const auto& range : {std::pair{0, 1}, {0, 5}, {3, 1}, {7, 17}, {64, 70}}) {
@@ -38,14 +39,86 @@ void check_select_outputs(Tester& tester, int width) {
     const std::vector<int> rows = tester.random.indices(first + count + 2, kSourceRows);
     Step step = plain_step(kSourceRows);
     for (const int row : rows) step.outputs.push_back({.row = row});
-    tester.poison(*out, count);
-    tester.run(step, [&](Operations& ops) {
-      ops.normalize(*stream, norm.norm(), *normalized);
+    const StepProgram outputs = [&](Operations& ops) {
       ops.select_outputs(*normalized, first, count, *selected);
       ops.project(*selected, *matrix, *out);
+    };
+    const Table expected = all.gather(std::span(rows).subspan(first, count));
+    tester.poison(*out, count);
+    tester.run(step, [&](Operations& ops) {
+      ops.normalize(*residual, norm.norm(), *normalized);
+      outputs(ops);
     });
     tester.expect_same(fmt::format("row identity, outputs {}-{}", first, first + count - 1), tester.read(*out, count),
-                       all.gather(std::span(rows).subspan(first, count)));
+                       expected);
+    tester.poison(*selected, count);
+    tester.run({.outputs = step.outputs}, outputs);
+    tester.expect_same(fmt::format("a step of outputs alone, m={}", count), tester.read(*out, count), expected);
+  }
+}
+
+// As a model has it: after embed and scale, which must not reach the placed rows. With none placed, the tokens' stay.
+void check_place_embeddings(Tester& tester, int width) {
+  const Weights weights(weight_format("BF16"), 100, width, tester.random);
+  const auto table = tester.backend.make_matrix({{weights.view}});
+  const auto residual = tester.backend.make_rows(RowsKind::kFloat, kSourceRows, width);
+  for (const auto& [count, placed] : {std::pair{1, 1}, {5, 2}, {5, 0}, {kSourceRows, 67}, {kSourceRows, kSourceRows}}) {
+    Step step = plain_step(count);
+    step.tokens = tester.random.indices(count, weights.view.rows);
+    step.embedded_rows = tester.random.permutation(count);
+    step.embedded_rows.resize(placed);
+    std::ranges::sort(step.embedded_rows);
+    const Table embeddings = tester.random.with_low_bits(tester.random.uneven_table(placed, width));
+    step.embeddings = embeddings.values;
+    Table expected = dequantize(weights.view).gather(step.tokens);
+    for (float& value : expected.values) value *= 4;
+    for (int i = 0; i < placed; ++i) std::ranges::copy(embeddings.row(i), expected.row(step.embedded_rows[i]).begin());
+    tester.run(step, [&](Operations& ops) {
+      ops.embed(*table, *residual);
+      ops.scale(*residual, 4);
+      ops.place_embeddings(*residual);
+    });
+    tester.expect_same(fmt::format("reference, {} of {} rows", placed, count), tester.read(*residual, count), expected);
+  }
+}
+
+// As a model has it: after a GEMM that adds to the residual, which a back end may put off.
+void check_keep_hidden(Tester& tester, int width) {
+  const Weights weights(weight_format("BF16"), width, 64, tester.random);
+  const auto matrix = tester.backend.make_matrix({{weights.view}});
+  const NormWeights norm = tester.make_norm(width);
+  const Table inputs = tester.random.wide_table(kSourceRows, weights.view.cols);
+  const Table before = tester.random.with_low_bits(tester.random.uneven_table(kSourceRows, width));
+  const auto in = tester.rows_from(RowsKind::kActivation, inputs);
+  const auto residual = tester.rows_from(RowsKind::kFloat, before);
+  const auto normalized = tester.backend.make_rows(RowsKind::kNormalized, kSourceRows, width);
+  const auto hidden_of = [&](const std::vector<int>& picks, const std::vector<int>& wanted) {
+    Step step = plain_step(static_cast<int>(picks.size()));
+    step.hidden_rows = wanted;
+    tester.backend.write_rows(inputs.gather(picks).values, *in);
+    tester.backend.write_rows(before.gather(picks).values, *residual);
+    Table hidden(0, width);
+    hidden.values = tester
+                        .run(step,
+                             [&](Operations& ops) {
+                               ops.project_add_normalize(*in, *matrix, *residual, norm.norm(), *normalized);
+                               ops.keep_hidden(*residual, norm.norm());
+                             })
+                        .hidden;
+    if (hidden.values.size() != wanted.size() * width) fail("{} hidden rows came for {}", hidden.rows(), wanted.size());
+    return hidden;
+  };
+  std::vector<int> everything(kSourceRows);
+  std::iota(everything.begin(), everything.end(), 0);
+  const Table all = hidden_of(everything, everything);
+  // Rounding to BF16 on the way would be a thousand times this limit.
+  tester.expect_close("reference", all, oracle::normalize(tester.read(*residual, kSourceRows), norm.values, kEpsilon),
+                      3e-6);
+  for (const auto& [count, wanted] : {std::pair{1, 1}, {4, 7}, {4, 0}, {40, 3}}) {
+    const std::vector<int> picks = tester.random.indices(count, kSourceRows);
+    const std::vector<int> rows = tester.random.indices(wanted, count);
+    tester.expect_same(fmt::format("row identity, {} of {} rows", wanted, count), hidden_of(picks, rows),
+                       all.gather(picks).gather(rows));
   }
 }
 
@@ -72,7 +145,6 @@ void check_join_draft_input(Tester& tester, int width) {
     return tester.read(*out, count);
   };
 
-  constexpr float kEpsilon = NormWeights::kEpsilon;
   const Table left = oracle::normalize(embeddings, embedding_norm.values, kEpsilon);
   const Table right =
       oracle::normalize(oracle::normalize(sources, source_norm.values, kEpsilon), hidden_norm.values, kEpsilon);
@@ -93,13 +165,17 @@ void check_join_draft_input(Tester& tester, int width) {
 
 }  // namespace
 
-void add_gather_cases(Cases& cases) {
-  for (const int width : {64, 576, 4096}) {
-    cases.push_back({fmt::format("select_outputs {}", width),
-                     [=](Tester& tester) { check_select_outputs(tester, width); }, false, width == 576});
-    cases.push_back({fmt::format("join_draft_input {}", width),
-                     [=](Tester& tester) { check_join_draft_input(tester, width); }, false, width == 576});
-  }
+void add_step_cases(Cases& cases) {
+  const auto add = [&](const char* name, void (*check)(Tester&, int)) {
+    for (const int width : {64, 576, 4096}) {
+      cases.push_back(
+          {fmt::format("{} {}", name, width), [=](Tester& tester) { check(tester, width); }, false, width == 576});
+    }
+  };
+  add("place_embeddings", check_place_embeddings);
+  add("join_draft_input", check_join_draft_input);
+  add("keep_hidden", check_keep_hidden);
+  add("select_outputs", check_select_outputs);
 }
 
 }  // namespace lockstep::check

@@ -203,7 +203,7 @@ void check_drawn_tokens(Tester& tester) {
   const Weights embeddings(weight_format("BF16"), kVocabulary, 128, tester.random);
   const auto table = tester.backend.make_matrix({{embeddings.view}});
   const auto logits = tester.rows_from(RowsKind::kFloat, draws.logits);
-  const auto stream = tester.backend.make_rows(RowsKind::kFloat, 100, embeddings.view.cols);
+  const auto residual = tester.backend.make_rows(RowsKind::kFloat, 100, embeddings.view.cols);
   for (const int count : {1, 9, 100}) {
     Step step = plain_step(count);
     std::vector<int> tokens = tester.random.indices(count, kVocabulary);
@@ -213,10 +213,10 @@ void check_drawn_tokens(Tester& tester) {
       if (step.tokens[i] < 0) tokens[i] = draws.expected[output].drawn.token;
     }
     tester.backend.launch(draws.step, 0, [&](Operations& ops) { ops.sample(*logits, 0); });
-    tester.backend.launch(step, 0, [&](Operations& ops) { ops.embed(*table, *stream); });
+    tester.backend.launch(step, 0, [&](Operations& ops) { ops.embed(*table, *residual); });
     expect_host_samples(tester, draws, 0, tester.backend.collect());
     tester.backend.collect();
-    tester.expect_same(fmt::format("embeddings of drawn tokens, m={}", count), tester.read(*stream, count),
+    tester.expect_same(fmt::format("embeddings of drawn tokens, m={}", count), tester.read(*residual, count),
                        dequantize(embeddings.view).gather(tokens));
   }
 }

@@ -1,14 +1,15 @@
 #pragma once
 
-// Latent attention and its indexer, in scalar FP64.
+// MLA and its indexer, in scalar FP64.
 
 #include <span>
 #include <vector>
 
-#include "backend/shapes.h"
-#include "check/harness/table.h"
+#include "check/harness/oracle.h"
+#include "check/harness/tester.h"
 
-namespace lockstep::check::oracle {
+namespace lockstep::check {
+namespace oracle {
 
 struct LatentLayer {
   LatentShape shape;
@@ -16,7 +17,6 @@ struct LatentLayer {
   std::vector<float> index_norm;
   std::vector<float> index_bias;
   std::vector<float> pool_bias;
-  float epsilon = 0;
 };
 
 struct PoolScore {
@@ -31,17 +31,17 @@ class Indexer {
 
   // What each head makes of each pool that the token at `position` may choose. `queries` is its whole row.
   struct Matches {
-    std::vector<double> products;  // [pool, head]
-    std::vector<double> spreads;   // the L2 norm of each product's terms
+    Doubles products;  // [pool, head]
+    Doubles spreads;   // the L2 norm of each dot product's terms
   };
   Matches match(std::span<const float> queries, int position) const;
-  // `keys` is the token's whole row. A product's doubt is `tolerance` times its spread.
+  // `keys` is the token's whole row. A dot product's doubt is `tolerance` times its spread.
   std::vector<PoolScore> score(const Matches& matches, std::span<const float> keys, double tolerance) const;
   std::vector<bool> choose(std::span<const PoolScore> scores) const;
 
  private:
   IndexerShape shape_;
-  std::vector<std::vector<double>> pool_keys_;
+  std::vector<Doubles> pool_keys_;
 };
 
 // The outputs at `positions` of a sequence that starts at position 0. `keys` has all its rows, and the other two one
@@ -49,4 +49,15 @@ class Indexer {
 Table attend_latent(const Table& queries, const Table& absorbed, const Table& keys, const LatentLayer& layer,
                     std::span<const int> positions);
 
-}  // namespace lockstep::check::oracle
+}  // namespace oracle
+
+// A random layer, on the host and on a back end.
+struct TestLatent {
+  TestLatent(Backend& backend, Random& random, const LatentShape& shape, int layer);
+
+  oracle::LatentLayer host;
+  Vectors vectors;
+  LatentWeights weights;
+};
+
+}  // namespace lockstep::check

@@ -1,4 +1,4 @@
-#include "check/residual/residual_oracle.h"
+#include "check/residual/residual.h"
 
 #include <algorithm>
 #include <array>
@@ -8,12 +8,6 @@ namespace lockstep::check::oracle {
 namespace {
 
 using Square = std::array<std::array<double, kStreams>, kStreams>;
-
-double dot(std::span<const float> left, std::span<const float> right) {
-  double sum = 0;
-  for (size_t i = 0; i < left.size(); ++i) sum += double{left[i]} * right[i];
-  return sum;
-}
 
 Square divide_rows(Square square, double epsilon) {
   for (auto& row : square) {
@@ -47,21 +41,6 @@ Square balanced(Square square, double epsilon, int rounds) {
 
 }  // namespace
 
-Table project_groups(const Table& in, const GroupShape& shape, std::span<const float> weights) {
-  Table out(in.rows(), shape.groups * shape.outputs);
-  for (int token = 0; token < in.rows(); ++token) {
-    std::span<const float> unused = weights;
-    float* next = out.row(token).data();
-    for (int group = 0; group < shape.groups; ++group) {
-      const auto inputs = in.row(token).subspan(shape.first_input + group * shape.input_stride, shape.inputs);
-      for (int i = 0; i < shape.outputs; ++i, unused = unused.subspan(shape.inputs)) {
-        *next++ = static_cast<float>(dot(inputs, unused));
-      }
-    }
-  }
-  return out;
-}
-
 Table scale(Table rows, double factor) {
   for (float& value : rows.values) value = static_cast<float>(value * factor);
   return rows;
@@ -75,15 +54,16 @@ Table soft_cap(Table rows, double cap) {
 Table mixing(const Table& logits, const Table& streams, const MixingWeights& weights, std::span<const float> base) {
   Table result(logits.rows(), kMixingWidth);
   for (int token = 0; token < logits.rows(); ++token) {
-    const double rms = std::sqrt(dot(streams.row(token), streams.row(token)) / streams.width + weights.norm_epsilon);
+    const Doubles values = widen(streams.row(token));
+    const double rms = std::sqrt(dot(values, values) / streams.width + weights.norm_epsilon);
     const auto term = [&](int part, int i) {
       const int at = part * kStreams + i;
       return logits.row(token)[at] / rms * weights.scales.at(part) + base[at];
     };
     const std::span<float> out = result.row(token);
     for (int i = 0; i < kStreams; ++i) {
-      out[i] = static_cast<float>(1 / (1 + std::exp(-term(0, i))) + weights.epsilon);
-      out[kStreams + i] = static_cast<float>(2 / (1 + std::exp(-term(1, i))));
+      out[i] = static_cast<float>(sigmoid(term(0, i)) + weights.epsilon);
+      out[kStreams + i] = static_cast<float>(2 * sigmoid(term(1, i)));
     }
     Square square{};
     for (int i = 0; i < kStreams * kStreams; ++i) square[i / kStreams][i % kStreams] = term(2, i);

@@ -1,4 +1,4 @@
-#include "check/delta/delta_oracle.h"
+#include "check/delta/delta.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,13 +6,10 @@
 
 #include "base/parallel.h"
 
-namespace lockstep::check::oracle {
+namespace lockstep::check {
+namespace oracle {
 namespace {
 
-using Doubles = std::vector<double>;
-
-double sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-double silu(double x) { return x * sigmoid(x); }
 double softplus(double x) { return x > 40 ? x : std::log1p(std::exp(x)); }
 
 // `head` counts through the heads of q, then of k, then of v.
@@ -40,14 +37,11 @@ void run_head(const Table& inputs, const DeltaLayer& layer, int head, Table& out
   const int first_z = DeltaLayout(shape).first_z;
   const Table outputs = scan_in_order<double>(head_tokens(inputs, layer, head), Table(size, size)).outputs;
   for (int position = 0; position < inputs.rows(); ++position) {
-    double square_sum = 0;
-    for (const double value : outputs.row(position)) square_sum += value * value;
-    const double scale = 1 / std::sqrt(square_sum / size + layer.epsilon);
+    const Doubles normalized = rms_normalize(widen(outputs.row(position)), layer.output_norm, layer.epsilon);
     for (int i = 0; i < size; ++i) {
       const double z = inputs.row(position)[first_z + head * size + i];
       const double gate = shape.has_channel_decay() ? sigmoid(z) : silu(z);
-      out.row(position)[head * size + i] =
-          static_cast<float>(outputs.row(position)[i] * scale * layer.output_norm[i] * gate);
+      out.row(position)[head * size + i] = static_cast<float>(normalized[i] * gate);
     }
   }
 }
@@ -126,4 +120,20 @@ Table delta_layer(const Table& inputs, const DeltaLayer& layer) {
   return out;
 }
 
-}  // namespace lockstep::check::oracle
+}  // namespace oracle
+
+TestDelta::TestDelta(Backend& backend, Random& random, const DeltaShape& shape, float highest_rate, int layer)
+    : host{shape,
+           random.uniform_vector(shape.conv_width() * kConvTaps, -0.9F, 0.9F),
+           random.uniform_vector(shape.value_heads, -highest_rate, -highest_rate / 3),
+           random.uniform_vector(shape.has_channel_decay() ? shape.output_width() : shape.value_heads, 0, 1),
+           random.uniform_vector(shape.head_size, 0.5F, 1.5F),
+           kEpsilon} {
+  weights = {layer,
+             vectors.add(backend, host.conv),
+             vectors.add(backend, host.decay_rate),
+             vectors.add(backend, host.decay_bias),
+             {vectors.add(backend, host.output_norm), kEpsilon}};
+}
+
+}  // namespace lockstep::check

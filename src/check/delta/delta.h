@@ -5,8 +5,19 @@
 #include <vector>
 
 #include "check/harness/oracle.h"
+#include "check/harness/tester.h"
 
-namespace lockstep::check::oracle {
+namespace lockstep::check {
+namespace oracle {
+
+struct DeltaLayer {
+  DeltaShape shape;
+  std::vector<float> conv;
+  std::vector<float> decay_rate;
+  std::vector<float> decay_bias;
+  std::vector<float> output_norm;
+  float epsilon = 0;
+};
 
 // What one head's recurrence reads, a row for each token. The queries are already scaled.
 struct HeadTokens {
@@ -44,4 +55,20 @@ struct DeltaLayout {
 HeadTokens head_tokens(const Table& inputs, const DeltaLayer& layer, int head);
 Table delta_layer(const Table& inputs, const DeltaLayer& layer);
 
-}  // namespace lockstep::check::oracle
+}  // namespace oracle
+
+// The chunked (WY) form on the host, all in FP32. It is the algebra of the CUDA kernels, without their FP16 operands
+// and for any size of chunk that is a power of two. No model calls it.
+oracle::HeadScan scan_in_chunks(const oracle::HeadTokens& tokens, const Table& state, int chunk_tokens);
+
+// A random layer, on the host and on a back end.
+// The log of the decay is rate * softplus(a + bias), with rates from -`highest_rate` to a third of that.
+struct TestDelta {
+  TestDelta(Backend& backend, Random& random, const DeltaShape& shape, float highest_rate, int layer);
+
+  oracle::DeltaLayer host;
+  Vectors vectors;
+  DeltaWeights weights;
+};
+
+}  // namespace lockstep::check

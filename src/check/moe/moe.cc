@@ -1,33 +1,15 @@
-#include "check/moe/moe_oracle.h"
+#include "check/moe/moe.h"
 
 #include <algorithm>
 #include <cmath>
-#include <numbers>
 #include <numeric>
 
-#include "check/harness/oracle.h"
-
-namespace lockstep::check::oracle {
+namespace lockstep::check {
+namespace oracle {
 namespace {
 
-using Doubles = std::vector<double>;
-
-double logistic(double x) { return 1 / (1 + std::exp(-x)); }
-
-double activate(double x, Activation activation) {
-  if (activation == Activation::kSilu) return x * logistic(x);
-  return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
-}
-
 Table run_expert(const Table& in, const ExpertSource& expert, const Gating& gating) {
-  const double limit = gating.limit > 0 ? gating.limit : INFINITY;
-  const Table gates = project(in, {{expert.gate}});
-  Table inner = project(in, {{expert.up}});
-  for (size_t i = 0; i < inner.values.size(); ++i) {
-    inner.values[i] = static_cast<float>(activate(std::min<double>(gates.values[i], limit), gating.activation) *
-                                         std::clamp<double>(inner.values[i], -limit, limit));
-  }
-  return project(inner, {{expert.down}});
+  return project(gate(project(in, {{expert.gate, expert.up}}), gating), {{expert.down}});
 }
 
 // The weight of every expert for one token; 0 for those not chosen.
@@ -39,8 +21,7 @@ Doubles routing_weights(std::span<const float> logits, const ExpertsSource& sour
   std::iota(order.begin(), order.end(), 0);
   std::stable_sort(order.begin(), order.end(), [&](int a, int b) { return scores[a] > scores[b]; });
   Doubles weights;
-  for (const double logit : logits)
-    weights.push_back(is_softmax ? std::exp(logit - logits[order[0]]) : logistic(logit));
+  for (const double logit : logits) weights.push_back(is_softmax ? std::exp(logit - logits[order[0]]) : sigmoid(logit));
   double total = is_softmax ? std::accumulate(weights.begin(), weights.end(), 0.0) : 1;
   for (int rank = shape.active; rank < shape.experts; ++rank) weights[order[rank]] = 0;
   if (shape.renormalize) total = std::accumulate(weights.begin(), weights.end(), 0.0);
@@ -58,7 +39,7 @@ Doubles selection_scores(std::span<const float> logits, const ExpertsSource& sou
   Doubles scores(logits.begin(), logits.end());
   if (source.shape.scoring == Scoring::kSoftmax) return scores;
   for (size_t expert = 0; expert < scores.size(); ++expert) {
-    scores[expert] = logistic(scores[expert]) + source.selection_bias[expert];
+    scores[expert] = sigmoid(scores[expert]) + source.selection_bias[expert];
   }
   return scores;
 }
@@ -82,7 +63,7 @@ Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& 
     const Table results = run_expert(in, source.shared, shape.gating);
     const Table gates = shape.shared_gated ? project(routed_by, {{source.shared_router}}) : Table();
     for (int i = 0; i < in.rows(); ++i) {
-      add_weighted(sums[i], shape.shared_gated ? logistic(gates.values[i]) : 1, results.row(i));
+      add_weighted(sums[i], shape.shared_gated ? sigmoid(gates.values[i]) : 1, results.row(i));
     }
   }
   Table out(0, in.width);
@@ -90,4 +71,26 @@ Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& 
   return out;
 }
 
-}  // namespace lockstep::check::oracle
+}  // namespace oracle
+
+std::string ExpertSetup::name() const {
+  return fmt::format("experts {} {}/{} {}x{}", format, shape.active, shape.experts, shape.width, hidden);
+}
+
+TestExperts::TestExperts(Random& random, const ExpertSetup& setup)
+    : source{.shape = setup.shape, .resident = setup.resident} {
+  const auto matrix = [&](const char* format, int rows, int cols) {
+    return weights.emplace_back(weight_format(format), rows, cols, random).view;
+  };
+  const auto expert = [&](int width) {
+    return ExpertSource{matrix(setup.format, width, setup.hidden), matrix(setup.format, width, setup.hidden),
+                        matrix(setup.down_format, setup.hidden, width)};
+  };
+  source.router = matrix("F32", setup.shape.experts, setup.hidden);
+  for (int i = 0; i < setup.shape.experts; ++i) source.routed.push_back(expert(setup.shape.width));
+  if (setup.shape.shared_width == 0) return;
+  source.shared = expert(setup.shape.shared_width);
+  source.shared_router = matrix("F32", 1, setup.hidden);
+}
+
+}  // namespace lockstep::check

@@ -1,15 +1,13 @@
 #pragma once
 
-// Grouped products, branches and hyper-connections, in scalar FP64.
+// Branches and hyper-connections, in scalar FP64.
 
 #include <span>
 
-#include "backend/backend.h"
-#include "check/harness/table.h"
+#include "check/harness/oracle.h"
 
 namespace lockstep::check::oracle {
 
-Table project_groups(const Table& in, const GroupShape& shape, std::span<const float> weights);
 Table scale(Table rows, double factor);
 Table soft_cap(Table rows, double cap);
 

@@ -1,4 +1,4 @@
-#include "check/mla/mla_oracle.h"
+#include "check/mla/mla.h"
 
 #include <algorithm>
 #include <cmath>
@@ -6,30 +6,25 @@
 
 #include "base/parallel.h"
 
-namespace lockstep::check::oracle {
+namespace lockstep::check {
+namespace oracle {
 namespace {
 
-using Values = std::vector<double>;
-
-Values normalized(std::span<const float> in, std::span<const float> weight, float epsilon, bool centred) {
-  const auto size = static_cast<double>(in.size());
-  const double mean = centred ? std::accumulate(in.begin(), in.end(), 0.0) / size : 0;
-  double squares = 0;
-  for (const float value : in) squares += (value - mean) * (value - mean);
-  const double deviation = std::sqrt(squares / size + epsilon);
-  Values out(in.size());
-  for (size_t i = 0; i < in.size(); ++i) out[i] = (in[i] - mean) / deviation * weight[i];
-  return out;
+Doubles centred(std::span<const float> in) {
+  Doubles values = widen(in);
+  const double mean = std::accumulate(values.begin(), values.end(), 0.0) / static_cast<double>(values.size());
+  for (double& value : values) value -= mean;
+  return values;
 }
 
-Values pool_key(const Table& keys, const LatentLayer& layer, int pool) {
+Doubles pool_key(const Table& keys, const LatentLayer& layer, int pool) {
   const IndexerShape& shape = layer.shape.indexer;
   const int size = shape.head_size;
-  Values key(size);
-  Values total(size);
+  Doubles key(size);
+  Doubles total(size);
   for (int place = 0; place < shape.pool_tokens; ++place) {
     const auto row = keys.row(pool * shape.pool_tokens + place).last(shape.key_width());
-    const Values own = normalized(row.first(size), layer.index_norm, layer.epsilon, true);
+    const Doubles own = rms_normalize(centred(row.first(size)), layer.index_norm, kEpsilon);
     for (int i = 0; i < size; ++i) {
       const double share = std::exp(double{row[size + i]} + layer.pool_bias[place * size + i]);
       key[i] += share * (own[i] + layer.index_bias[i]);
@@ -38,24 +33,6 @@ Values pool_key(const Table& keys, const LatentLayer& layer, int pool) {
   }
   for (int i = 0; i < size; ++i) key[i] /= total[i];
   return key;
-}
-
-// `cached` holds each token's latent and then its shared key.
-void attend_head(const Values& query, const std::vector<Values>& cached, std::span<const int> seen, double scale,
-                 std::span<float> out) {
-  Values scores;
-  for (const int token : seen) {
-    scores.push_back(scale * std::inner_product(query.begin(), query.end(), cached[token].begin(), 0.0));
-  }
-  const double best = *std::max_element(scores.begin(), scores.end());
-  Values sum(out.size());
-  double total = 0;
-  for (size_t j = 0; j < seen.size(); ++j) {
-    const double weight = std::exp(scores[j] - best);
-    total += weight;
-    for (size_t i = 0; i < sum.size(); ++i) sum[i] += weight * cached[seen[j]][i];
-  }
-  for (size_t i = 0; i < sum.size(); ++i) out[i] = static_cast<float>(sum[i] / total);
 }
 
 }  // namespace
@@ -113,9 +90,9 @@ Table attend_latent(const Table& queries, const Table& absorbed, const Table& ke
                     std::span<const int> positions) {
   const LatentShape& shape = layer.shape;
   const size_t size = shape.latent_size;
-  std::vector<Values> cached;
+  std::vector<Doubles> cached;  // each token's latent and then its shared key
   for (int token = 0; token < keys.rows(); ++token) {
-    Values& row = cached.emplace_back(normalized(keys.row(token).first(size), layer.latent_norm, layer.epsilon, false));
+    Doubles& row = cached.emplace_back(rms_normalize(widen(keys.row(token).first(size)), layer.latent_norm, kEpsilon));
     for (const float value : keys.row(token).subspan(size, shape.shared_size)) row.push_back(value);
   }
   const Indexer indexer(keys, layer);
@@ -132,14 +109,32 @@ Table attend_latent(const Table& queries, const Table& absorbed, const Table& ke
       std::erase_if(seen, [&](int token) { return !is_read[token / shape.indexer.pool_tokens]; });
     }
     for (int head = 0; head < shape.heads; ++head) {
-      const auto own = absorbed.row(row).subspan(head * size, size);
-      Values query(own.begin(), own.end());
+      Doubles query = widen(absorbed.row(row).subspan(head * size, size));
       const int first_shared = head * (shape.key_size + shape.shared_size) + shape.key_size;
       for (const float value : queries.row(row).subspan(first_shared, shape.shared_size)) query.push_back(value);
-      attend_head(query, cached, seen, shape.score_scale, out.row(row).subspan(head * size, size));
+      Doubles scores;
+      std::vector<const Doubles*> values;
+      for (const int token : seen)
+        scores.push_back(shape.score_scale * dot(query, *values.emplace_back(&cached[token])));
+      std::ranges::copy(weighted_mean(scores, values, size), out.row(row).subspan(head * size).begin());
     }
   });
   return out;
 }
 
-}  // namespace lockstep::check::oracle
+}  // namespace oracle
+
+TestLatent::TestLatent(Backend& backend, Random& random, const LatentShape& shape, int layer)
+    : host{.shape = shape,
+           .latent_norm = random.uniform_vector(shape.latent_size, 0.5F, 1.5F),
+           .index_norm = random.uniform_vector(shape.indexer.head_size, 0.5F, 1.5F),
+           .index_bias = random.uniform_vector(shape.indexer.head_size, -0.5F, 0.5F),
+           .pool_bias = random.uniform_vector(shape.indexer.pool_tokens * shape.indexer.head_size, -1, 1)} {
+  weights = {.layer = layer,
+             .latent_norm = {vectors.add(backend, host.latent_norm), kEpsilon},
+             .index_norm = {vectors.add(backend, host.index_norm), kEpsilon},
+             .index_bias = vectors.add(backend, host.index_bias),
+             .pool_bias = vectors.add(backend, host.pool_bias)};
+}
+
+}  // namespace lockstep::check

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "check/harness/oracle.h"
+#include "check/harness/tester.h"
+
+namespace lockstep::check {
+namespace oracle {
+
+struct AttentionLayer {
+  AttentionShape shape;
+  std::vector<float> query_norm;  // empty when there is none
+  std::vector<float> key_norm;
+  std::vector<float> frequencies;
+  std::vector<float> value_norm;
+  std::function<RopePosition(int cache_index)> rope_position;  // when it is not the cache index
+};
+
+// The outputs at `positions` of a sequence that starts at position 0. Keys and values are not rounded.
+Table attend(const Table& projected, const AttentionLayer& layer, std::span<const int> positions);
+
+}  // namespace oracle
+
+// A random layer, on the host and on a back end.
+struct TestAttention {
+  TestAttention(Backend& backend, Random& random, const AttentionShape& shape, bool has_norms, int layer);
+  void add_value_norm(Backend& backend, Random& random);
+  // Gives every rotary pair after the first `pairs` the frequency 0.
+  void stop_rotation_after(Backend& backend, int pairs);
+
+  oracle::AttentionLayer host;
+  Vectors vectors;
+  AttentionWeights weights;
+};
+
+}  // namespace lockstep::check
