@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <span>
 #include <vector>
 
-#include "engine/number_pool.h"
 #include "engine/page_tree.h"
 
 namespace lockstep {
@@ -13,6 +13,21 @@ namespace lockstep {
 // A state crosses the bus twice in about the time that a hundred tokens take to compute, and most are never
 // asked for again.
 inline constexpr int kShortestWorthOffloading = 256;
+
+// About as many tokens as a step's fixed cost would compute.
+inline constexpr int kTokensWorthAStep = 256;
+
+struct PromptOutlook {
+  int tokens = 0;
+  int resumed = 0;  // where computing starts
+  int matched = 0;  // leading tokens that the cache knows
+  int queued = 0;   // leading tokens that the next prompt in the queue shares
+  std::span<const int> hints;
+};
+
+// The lengths, ascending, at which a recurrent model's prefill should pause for a checkpoint. Each pause costs a step,
+// so there are at most five.
+std::vector<int> plan_checkpoints(const PromptOutlook& prompt);
 
 // A saved recurrent state. Its slot carries tentative rows, so it can resume at any length from `committed` to the
 // end of `tail`.

@@ -4,7 +4,6 @@
 #include <span>
 #include <vector>
 
-#include "engine/engine_options.h"
 #include "engine/sequence.h"
 #include "model/executor.h"
 
@@ -39,7 +38,5 @@ using Drafters = std::vector<std::unique_ptr<Drafter>>;
 
 std::unique_ptr<Drafter> make_ngram_drafter();
 std::unique_ptr<Drafter> make_mtp_drafter(Executor& executor);
-// Asking for an MTP head that the model lacks is an Error.
-Drafters make_drafters(Speculation speculation, Executor& executor);
 
 }  // namespace lockstep

@@ -1,19 +1,26 @@
 #pragma once
 
+#include <condition_variable>
 #include <cstdint>
 #include <functional>
+#include <future>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
+#include <thread>
+#include <utility>
 #include <vector>
 
 #include "engine/engine_options.h"
 #include "engine/request.h"
 #include "engine/statistics.h"
+#include "engine/tenant_usage.h"
 
 namespace lockstep {
 
 class Executor;
+class Scheduler;
 
 // Serves requests together on a thread of its own. Any thread may call any method.
 class Engine {
@@ -27,7 +34,7 @@ class Engine {
   int context() const;  // the most tokens that a prompt and its reply may have together
   int vocabulary() const;
   int max_sequences() const;
-  int queue_limit() const;
+  int queue_limit() const { return queue_limit_; }
 
   // Throws UsageError, naming the field, or ContextOverflow.
   void validate(const Request& request) const;
@@ -37,8 +44,8 @@ class Engine {
   // Throws UsageError, ContextOverflow, EngineBusy or the device's failure, and then never calls the sink.
   RequestId submit(Request request, EventSink sink, Queueing queueing = Queueing::kWithinLimit);
   // A choice that has not ended yet ends with kCancelled; a few tokens may arrive first. Unknown ids are ignored.
-  void cancel(RequestId id);
-  void cancel_choice(RequestId id, int choice);
+  void cancel(RequestId id) { cancel_choice(id, std::nullopt); }
+  void cancel_choice(RequestId id, std::optional<int> choice);
 
   // Runs `change` on the engine's thread with no step outstanding, waits for it and throws what it throws. It is for
   // whatever alters the weights or the meaning of an adapter's number: nothing computed before is used again, and
@@ -52,26 +59,32 @@ class Engine {
   std::optional<std::string> device_failure() const;
 
  private:
-  class Worker;
-  std::unique_ptr<Worker> worker_;
+  struct Arrival {
+    RequestId id;
+    Request request;
+    EventSink sink;
+  };
+
+  void serve();
+  void publish();
+
+  const std::unique_ptr<Scheduler> scheduler_;  // other threads ask it only for its limits, which never change
+  const int queue_limit_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable wake_;
+  std::condition_variable quiet_;
+  std::vector<Arrival> arrivals_;
+  std::vector<std::pair<RequestId, std::optional<int>>> cancellations_;
+  std::vector<std::packaged_task<void()>> changes_;
+  EngineStatistics statistics_;
+  RequestId last_id_ = 0;
+  TenantUsage waiting_;  // requests in the scheduler's queues and in `arrivals_`
+  std::optional<std::string> device_failure_;
+  bool busy_ = false;
+  bool draining_ = false;
+  bool stopping_ = false;
+  std::thread thread_;
 };
-
-struct Reply {
-  std::vector<OutputToken> tokens;
-  FinishReason finish = FinishReason::kNone;
-};
-
-struct Completion {
-  int cached_tokens = 0;
-  std::vector<OutputToken> prompt_scores;
-  std::vector<Reply> replies;  // one per choice
-  std::vector<float> hidden;
-
-  void add(Event&& event);
-};
-
-// Submits the requests and waits for them all. A failed step is an Error.
-std::vector<Completion> complete(Engine& engine, std::vector<Request> requests);
-Completion complete(Engine& engine, Request request);
 
 }  // namespace lockstep

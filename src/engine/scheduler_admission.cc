@@ -3,7 +3,6 @@
 #include <set>
 #include <tuple>
 
-#include "engine/checkpoint_plan.h"
 #include "engine/scheduler.h"
 
 namespace lockstep {

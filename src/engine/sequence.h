@@ -5,7 +5,6 @@
 #include <optional>
 #include <vector>
 
-#include "engine/hit_rate.h"
 #include "engine/ngram_index.h"
 #include "engine/prefix_cache.h"
 #include "engine/request.h"
@@ -15,6 +14,25 @@ namespace lockstep {
 
 class Drafter;
 struct Sequence;
+
+// The share of a drafter's recent guesses that were right.
+class HitRate {
+ public:
+  // `memory` is about how many guesses count; the prior weighs as two.
+  HitRate(float prior, float memory) : hits_(2 * prior), decay_(1 - 1 / memory) {}
+
+  float rate() const { return hits_ / guesses_; }
+  void add(bool hit) { add_share(hit ? 1 : 0); }
+  void add_share(float share_of_a_hit) {
+    hits_ = hits_ * decay_ + share_of_a_hit;
+    guesses_ = guesses_ * decay_ + 1;
+  }
+
+ private:
+  float hits_;
+  float guesses_ = 2;
+  float decay_;
+};
 
 // A request that the scheduler has taken on: what its choices have in common.
 struct AcceptedRequest {

@@ -16,6 +16,17 @@ constexpr float kLeastTrialConfidence = 0.6F;
 
 }  // namespace
 
+Drafters make_drafters(Speculation speculation, Executor& executor) {
+  const bool has_head = executor.facts().has_draft_head;
+  if (speculation == Speculation::kMtp && !has_head)
+    fail("this model has no MTP head; use --speculation ngram or auto");
+  const bool automatic = speculation == Speculation::kAuto;
+  Drafters drafters;
+  if (automatic || speculation == Speculation::kNgram) drafters.push_back(make_ngram_drafter());
+  if (has_head && (automatic || speculation == Speculation::kMtp)) drafters.push_back(make_mtp_drafter(executor));
+  return drafters;
+}
+
 Speculator::Speculator(Drafters drafters, int fixed_length, SecondsClock clock)
     : drafters_(std::move(drafters)),
       fixed_length_(std::min(fixed_length, kMaxTentative)),

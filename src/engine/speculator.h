@@ -5,9 +5,13 @@
 #include "engine/clock.h"
 #include "engine/draft_costs.h"
 #include "engine/drafter.h"
+#include "engine/engine_options.h"
 #include "engine/step_builder.h"
 
 namespace lockstep {
+
+// Asking for an MTP head that the model lacks is an Error.
+Drafters make_drafters(Speculation speculation, Executor& executor);
 
 // Decides for each sequence whether to draft, with which drafter and how far.
 class Speculator {

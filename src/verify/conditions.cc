@@ -78,7 +78,9 @@ void Verifier::check_overlap(Executor& executor, bool penalties) {
   EngineOptions options = kPlain;
   options.overlap_steps = true;
   Trial trial(executor, options, baseline_);
-  for (const int index : penalties ? few() : few_unpenalized()) trial.add(index, short_request(index));
+  for (const int index : kFew) {
+    if (penalties || index != kPenalized) trial.add(index, short_request(index));
+  }
   trial.finish();
   const EngineStatistics seen = trial.statistics();
   if (penalties) {
@@ -94,7 +96,7 @@ void Verifier::check_chunks(Executor& executor, int rows) {
   EngineOptions options = kPlain;
   options.step_rows = rows;
   Trial trial(executor, options, baseline_);
-  for (const int index : few()) {
+  for (const int index : kFew) {
     Request request = short_request(index);
     request.max_tokens = 2;
     if (length(request.prompt) <= rows * kMostChunks) trial.run(index, request);
@@ -110,7 +112,7 @@ void Verifier::check_cache(Executor& executor) {
     Trial trial(executor, kCaching, baseline_);
     int64_t expected = 0;
     int64_t total = 0;
-    for (const int index : few()) {
+    for (const int index : kFew) {
       Request request = short_request(index);
       request.cache_salt = std::to_string(index);
       const int tokens = length(request.prompt);
@@ -132,7 +134,8 @@ void Verifier::check_cache(Executor& executor) {
 void Verifier::check_cached_reply(Executor& executor) {
   Trial trial(executor, kCaching, baseline_);
   int64_t reused = 0;
-  for (const int index : few_unpenalized()) {
+  for (const int index : kFew) {
+    if (index == kPenalized) continue;  // Its penalties tell the reply from the prompt.
     Request request = short_request(index);
     const int prompt_tokens = length(request.prompt);
     request.cache_salt = std::to_string(index);
@@ -184,7 +187,7 @@ void Verifier::check_drafts(Executor& executor, int draft_length) {
               make_informed_drafter(baseline_, options_.seed, executor.facts().vocabulary));
   // One request by itself, since a back end may have kernels for just that, and then the others together.
   trial.run(0, short_request(0));
-  for (const int index : few()) {
+  for (const int index : kFew) {
     if (index > 0 && (index != 1 || draft_length % 3 == 0)) trial.add(index, short_request(index));
   }
   trial.finish();
@@ -202,14 +205,14 @@ void Verifier::check_drafter(Executor& executor, Speculation speculation, const 
   EngineOptions options = kPlain;
   options.draft_length = 3;
   Trial trial(executor, options, baseline_, make_drafters(speculation, executor));
-  for (const int index : few()) trial.add(index, short_request(index));
+  for (const int index : kFew) trial.add(index, short_request(index));
   trial.finish();
   conclude(name, trial, trial.statistics().drafted_tokens > 0, describe_drafts(trial.statistics()));
 }
 
 void Verifier::check_preemption(Executor& executor, bool prefix_cache) {
   Trial trial(executor, prefix_cache ? kCaching : kPlain, baseline_);
-  for (const int index : few()) {
+  for (const int index : kFew) {
     trial.add(index, short_request(index));
     const int64_t target = trial.statistics().generated_tokens + 5;
     trial.scheduler().run_until([&] { return trial.statistics().generated_tokens >= target; });
@@ -232,7 +235,7 @@ void Verifier::check_graphs(Executor& executor, const std::function<int64_t()>& 
   Trial trial(executor, options, baseline_);
   const int64_t before = replayed_steps();
   trial.run(0, short_request(0));
-  for (const int index : few()) trial.add(index, short_request(index));
+  for (const int index : kFew) trial.add(index, short_request(index));
   trial.finish();
   const int64_t replayed = replayed_steps() - before;
   conclude(name, trial, (replayed > 0) == replay,
@@ -241,7 +244,7 @@ void Verifier::check_graphs(Executor& executor, const std::function<int64_t()>& 
 
 void Verifier::check_scoring(Executor& executor) {
   Trial trial(executor, kPlain, baseline_);
-  for (const int index : few()) {
+  for (const int index : kFew) {
     Request request{.prompt = requests_[index].prompt, .max_tokens = 0, .score_prompt = true};
     for (const auto& [position, alone] : baseline_[index]) request.prompt.push_back(alone.token);
     trial.add(index, request);

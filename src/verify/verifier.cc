@@ -1,7 +1,6 @@
 // The requests and their baseline. conditions.cc holds what is done to them.
 #include "verify/verifier.h"
 
-#include <numeric>
 #include <utility>
 
 #include "engine/random_tokens.h"
@@ -9,12 +8,11 @@
 namespace lockstep {
 namespace {
 
-constexpr int kFew = 4;
 constexpr int kLongestOrdinaryPrompt = 200;
 
 // Greedy, filtered, penalised, and confined to two tokens, which makes a reply that repeats itself.
 SamplingSettings varied_settings(int index, RandomTokens& random) {
-  switch (index % kFew) {
+  switch (index % 4) {
     case 0:
       return {.temperature = 0};
     case 1:
@@ -41,12 +39,13 @@ void Verifier::make_requests(const ExecutorFacts& facts) {
     fail("only {} sequences fit at once; lower --sequences", facts.max_sequences);
   }
   // The replies of the first few cross a page's end, start on one, and start inside the first page.
-  const std::array<int, kFew> first_lengths{kPageTokens - 5, options_.longest_prompt, kPageTokens, 9};
+  const std::array<int, kFew.size()> first_lengths{kPageTokens - 5, options_.longest_prompt, kPageTokens, 9};
   RandomTokens random(options_.seed, facts.vocabulary);
   int prompt_tokens = 0;
-  for (int index = 0; index < std::max(options_.sequences, kFew); ++index) {
-    const int tokens = index < kFew ? first_lengths[index]
-                                    : random.between(1, std::min(options_.longest_prompt, kLongestOrdinaryPrompt));
+  for (int index = 0; index < std::max(options_.sequences, length(kFew)); ++index) {
+    const int tokens = index < length(kFew)
+                           ? first_lengths[index]
+                           : random.between(1, std::min(options_.longest_prompt, kLongestOrdinaryPrompt));
     prompt_tokens += tokens;
     requests_.push_back(
         {.prompt = random.draw(tokens), .sampling = varied_settings(index, random), .seed = options_.seed + index});
@@ -55,18 +54,6 @@ void Verifier::make_requests(const ExecutorFacts& facts) {
   const int rows_per_step = std::max(1, std::min(facts.max_step_rows / 2, facts.max_step_rows - options_.sequences));
   const int wait = std::min(prompt_tokens / rows_per_step, kVerifyContextSlack);
   for (Request& request : requests_) request.max_tokens = options_.reply_tokens + wait;
-}
-
-std::vector<int> Verifier::few() const {
-  std::vector<int> indices(kFew);
-  std::iota(indices.begin(), indices.end(), 0);
-  return indices;
-}
-
-std::vector<int> Verifier::few_unpenalized() const {
-  std::vector<int> indices = few();
-  std::erase_if(indices, [&](int index) { return requests_[index].sampling.repetition_penalty != 1; });
-  return indices;
 }
 
 Request Verifier::short_request(int index) const {
@@ -107,7 +94,7 @@ void Verifier::check_all(Executor& executor, const std::function<int64_t()>& rep
 
 std::string Verifier::digest() const {
   std::vector<uint64_t> hashes;
-  for (const int index : few()) {
+  for (const int index : kFew) {
     const int first = length(requests_[index].prompt);
     for (int position = first; position < first + options_.reply_tokens; ++position) {
       hashes.push_back(baseline_[index].at(position).logits_hash);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -55,10 +56,11 @@ class Verifier {
   std::string digest() const;
 
  private:
+  // The requests that most conditions use: one with each kind of sampling settings.
+  static constexpr std::array kFew{0, 1, 2, 3};
+  static constexpr int kPenalized = 2;
+
   void make_requests(const ExecutorFacts& facts);
-  // The requests that most conditions use, and those of them without penalties.
-  std::vector<int> few() const;
-  std::vector<int> few_unpenalized() const;
   Request short_request(int index) const;
   void conclude(const std::string& name, const Trial& trial, bool occurred, const std::string& evidence) const;
   void pass_over(const std::string& name, const std::string& reason) const;

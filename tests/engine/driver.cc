@@ -1,6 +1,9 @@
 #include "engine/driver.h"
 
+#include <algorithm>
 #include <cstring>
+#include <future>
+#include <iterator>
 #include <utility>
 
 #include "engine/random_tokens.h"
@@ -57,6 +60,31 @@ class AlternatingParity final : public TokenConstraint {
 };
 
 }  // namespace
+
+void Completion::add(Event&& event) {
+  cached_tokens = event.cached_tokens;
+  std::ranges::move(event.prompt_scores, std::back_inserter(prompt_scores));
+  if (!event.hidden.empty()) hidden = std::move(event.hidden);
+  if (length(replies) <= event.choice) replies.resize(event.choice + 1);
+  std::ranges::move(event.tokens, std::back_inserter(replies[event.choice].tokens));
+  replies[event.choice].finish = event.finish;
+}
+
+Completion complete(Engine& engine, const Request& request) {
+  Completion completion;
+  std::string error;
+  const auto ended = std::make_shared<std::promise<void>>();
+  const std::future<void> done = ended->get_future();
+  engine.submit(request, [&, ended, unfinished = request.choices](Event&& event) mutable {
+    if (event.finish == FinishReason::kError) error = event.error;
+    unfinished -= event.finish == FinishReason::kNone ? 0 : 1;
+    completion.add(std::move(event));
+    if (unfinished == 0) ended->set_value();
+  });
+  done.wait();
+  if (!error.empty()) throw Error(error);
+  return completion;
+}
 
 Driver::Driver(Executor& executor, const EngineOptions& options, SecondsClock clock)
     : scheduler_(executor, options, make_drafters(options.speculation, executor), std::move(clock)) {}

@@ -12,6 +12,23 @@ namespace lockstep {
 inline constexpr EngineOptions kNothingShared{
     .prefix_cache = false, .speculation = Speculation::kOff, .overlap_steps = false};
 
+struct Reply {
+  std::vector<OutputToken> tokens;
+  FinishReason finish = FinishReason::kNone;
+};
+
+struct Completion {
+  int cached_tokens = 0;
+  std::vector<OutputToken> prompt_scores;
+  std::vector<Reply> replies;  // one per choice
+  std::vector<float> hidden;
+
+  void add(Event&& event);
+};
+
+// Submits the request and waits for it. A failed step is an Error.
+Completion complete(Engine& engine, const Request& request);
+
 // Drives a scheduler step by step and keeps what it reports. A request's id is its place in order of arrival.
 class Driver {
  public:

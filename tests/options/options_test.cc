@@ -23,7 +23,7 @@ SessionOptions options_from(const std::string& members, const std::string& model
 
 EngineStatistics serve_a_request(Session& session) {
   Request request{.prompt = std::vector<TokenId>(100, 5), .sampling = {.temperature = 0}, .max_tokens = 40};
-  complete(session.engine(), std::move(request));
+  session.engine().submit(std::move(request), [](Event&& /*event*/) {});
   session.engine().drain();
   return session.engine().statistics();
 }
