@@ -11,7 +11,6 @@
 #include "model/files/gguf_recipe.h"
 #include "model/files/gguf_settings.h"
 #include "model/files/gguf_writer.h"
-#include "model/twin/twin_format.h"
 #include "model/weight_scan.h"
 #include "session/loaded_model.h"
 #include "text/bpe/gguf_vocabulary.h"
@@ -37,9 +36,7 @@ class Quantize : public Command {
  public:
   void declare(Flags& flags) override {
     add_model_argument(flags, model_);
-    flags.option("--format", format_, "How the weights are stored")
-        .one_of({"q8_0", "q6_k", "q5_k_m", "q4_k_m", "q4_0", "nvfp4", "bf16", "f16", "f32"})
-        .required();
+    flags.option("--format", format_, "How the weights are stored").one_of(quantize_formats()).required();
     flags.option("-o,--output", output_, "The .gguf file to write (default: here, named after MODEL)").value("FILE");
     flags.option("--threads", threads_, "CPU threads (default: one per core)").range(0, 1024);
   }

@@ -3,8 +3,8 @@
 #include "base/log.h"
 #include "base/units.h"
 #include "cli/command.h"
+#include "formats/recipes.h"
 #include "model/cost.h"
-#include "model/twin/twin_format.h"
 #include "model/twin/twin_writer.h"
 
 namespace lockstep {

@@ -1,8 +1,10 @@
 #pragma once
 
-// Blocks whose codes index a table of levels. blocks.h describes the interface.
+// Blocks whose codes index a table of levels. traits.h describes the interface.
 
 #include <cstdint>
+#include <span>
+#include <string_view>
 
 #include "formats/blocks_linear.h"
 #include "formats/dtype.h"
@@ -10,41 +12,38 @@
 
 namespace lockstep {
 
-// [f16 scale | 16 bytes of nibbles], each an index into 16 unevenly spaced levels.
-struct IQ4_NL {
-  static constexpr DType kType = DType::kIQ4_NL;
-  static constexpr int kValues = 32;
-  static constexpr int kBytes = 18;
-  static constexpr int kGroup = 32;
-  static constexpr int kBits = 4;
-  static constexpr bool kHasOffset = false;
+// The levels -127 -104 -83 -65 -49 -35 -22 -10 and 1 13 25 38 53 69 89 113, a byte each, need no memory this way.
+LOCKSTEP_HOST_DEVICE constexpr int iq4_level(int code) {
+  const uint64_t levels = code < 8 ? 0xF6EADDCFBFAD9881 : 0x7159453526190D01;
+  return signed_byte(static_cast<int>((levels >> (code % 8 * 8)) & 255));
+}
+
+// [f16 scale | 16 bytes of nibbles]
+template <>
+struct Traits<DType::kIQ4_NL> : GgufBlock<ScaleKind::kF16> {
+  static constexpr std::string_view kName = "IQ4_NL";
+  static constexpr GgufFacts kGguf = {.tensor_type = 20, .file_type = 25};
+  static constexpr int kValues = 32, kBytes = 18, kGroup = 32, kBits = 4, kScaleAt = 0;
+  static constexpr float kRandomRms = 67.4F;
 
   LOCKSTEP_HOST_DEVICE static int code(const uint8_t* block, int i) { return split_nibble<16>(block + 2, i); }
-  LOCKSTEP_HOST_DEVICE static int level(int code) {
-    // The levels -127 -104 -83 -65 -49 -35 -22 -10 and 1 13 25 38 53 69 89 113, a byte each, need no memory this way.
-    const uint64_t levels = code < 8 ? 0xF6EADDCFBFAD9881 : 0x7159453526190D01;
-    return Q8_0::level(static_cast<int>((levels >> (code % 8 * 8)) & 255));
-  }
-  LOCKSTEP_HOST_DEVICE static float scale(const uint8_t* block, int /*group*/) { return load_f16(block); }
-  LOCKSTEP_HOST_DEVICE static float offset(const uint8_t* /*block*/, int /*group*/) { return 0; }
+  LOCKSTEP_HOST_DEVICE static constexpr int level(int code) { return iq4_level(code); }
 };
 
-// [f16 scale | 2 bytes of high scale bits | 4 bytes of low ones | 128 bytes of nibbles], with IQ4_NL's levels.
-struct IQ4_XS {
-  static constexpr DType kType = DType::kIQ4_XS;
-  static constexpr int kValues = 256;
-  static constexpr int kBytes = 136;
-  static constexpr int kGroup = 32;
-  static constexpr int kBits = 4;
-  static constexpr bool kHasOffset = false;
+// [f16 scale | 2 bytes of high scale bits | 4 bytes of low ones | 128 bytes of nibbles]
+template <>
+struct Traits<DType::kIQ4_XS> : GgufBlock<ScaleKind::kTwoLevel> {
+  static constexpr std::string_view kName = "IQ4_XS";
+  static constexpr GgufFacts kGguf = {.tensor_type = 23, .file_type = 30, .fallback = DType::kIQ4_NL};
+  static constexpr int kValues = 256, kBytes = 136, kGroup = 32, kBits = 4, kScaleAt = 0;
+  static constexpr float kRandomRms = 1245;
 
   LOCKSTEP_HOST_DEVICE static int code(const uint8_t* block, int i) { return split_nibble<16>(block + 8, i); }
-  LOCKSTEP_HOST_DEVICE static int level(int code) { return IQ4_NL::level(code); }
-  LOCKSTEP_HOST_DEVICE static float scale(const uint8_t* block, int group) {
+  LOCKSTEP_HOST_DEVICE static constexpr int level(int code) { return iq4_level(code); }
+  LOCKSTEP_HOST_DEVICE static int scale_code(const uint8_t* block, int group) {
     const int high = (load_unaligned<uint16_t>(block + 2) >> (2 * group)) & 3;
-    return load_f16(block) * static_cast<float>((split_nibble<1>(block + 4, group) | (high << 4)) - 32);
+    return (split_nibble<1>(block + 4, group) | (high << 4)) - 32;
   }
-  LOCKSTEP_HOST_DEVICE static float offset(const uint8_t* /*block*/, int /*group*/) { return 0; }
 };
 
 // The format's 512 patterns of four magnitudes. Octal digit j, from the right, stands for magnitude 2 * digit + 1.
@@ -87,48 +86,44 @@ LOCKSTEP_HOST_DEVICE inline int iq3_pattern(int index) {
 }
 
 // [f16 scale | 64 pattern indices | their 64 ninth bits | 256 signs | eight 4-bit scales]
-struct IQ3_S {
-  static constexpr DType kType = DType::kIQ3_S;
-  static constexpr int kValues = 256;
-  static constexpr int kBytes = 110;
-  static constexpr int kGroup = 32;
-  static constexpr int kBits = 4;
-  static constexpr bool kHasOffset = false;
+template <>
+struct Traits<DType::kIQ3_S> : GgufBlock<ScaleKind::kTwoLevel> {
+  static constexpr std::string_view kName = "IQ3_S";
+  static constexpr GgufFacts kGguf = {.tensor_type = 21, .file_type = 26, .fallback = DType::kIQ4_NL};
+  static constexpr int kValues = 256, kBytes = 110, kGroup = 32, kBits = 4, kScaleAt = 0;
+  static constexpr float kRandomRms = 138;
 
   LOCKSTEP_HOST_DEVICE static int code(const uint8_t* block, int i) {
     const int pattern = iq3_pattern(block[2 + i / 4] | (bit_at(block + 66, i / 4) << 8));
     const int digit = (pattern >> (i % 4 * 3)) & 7;
     return bit_at(block + 74, i) != 0 ? 7 - digit : 8 + digit;
   }
-  LOCKSTEP_HOST_DEVICE static int level(int code) { return 2 * code - 15; }
-  LOCKSTEP_HOST_DEVICE static float scale(const uint8_t* block, int group) {
-    return load_f16(block) * static_cast<float>(1 + 2 * split_nibble<1>(block + 106, group));
+  LOCKSTEP_HOST_DEVICE static constexpr int level(int code) { return 2 * code - 15; }
+  LOCKSTEP_HOST_DEVICE static int scale_code(const uint8_t* block, int group) {
+    return 1 + 2 * split_nibble<1>(block + 106, group);
   }
-  LOCKSTEP_HOST_DEVICE static float offset(const uint8_t* /*block*/, int /*group*/) { return 0; }
 };
 
-// [4 unsigned E4M3 scales | 4 runs of 8 bytes of E2M1 codes]. Levels are doubled to be integers, and scales halved.
-struct Nvfp4 {
-  static constexpr DType kType = DType::kNvfp4;
-  static constexpr int kValues = 64;
-  static constexpr int kBytes = 36;
-  static constexpr int kGroup = 16;
-  static constexpr int kBits = 4;
-  static constexpr bool kHasOffset = false;
+// [4 unsigned E4M3 scales | 4 runs of 8 bytes of E2M1 codes]
+template <>
+struct Traits<DType::kNvfp4> : GgufBlock<ScaleKind::kE4m3> {
+  static constexpr std::string_view kName = "NVFP4";
+  static constexpr GgufFacts kGguf = {.tensor_type = 40, .file_type = 39, .fallback = DType::kQ8_0};
+  static constexpr int kValues = 64, kBytes = 36, kGroup = 16, kBits = 4;
 
   LOCKSTEP_HOST_DEVICE static int code(const uint8_t* block, int i) { return split_nibble<8>(block + 4, i); }
-  LOCKSTEP_HOST_DEVICE static int level(int code) {
+  // Twice the E2M1 value.
+  LOCKSTEP_HOST_DEVICE static constexpr int level(int code) {
     const int magnitude = static_cast<int>((0xC8643210U >> (code % 8 * 4)) & 15);
     return code < 8 ? magnitude : -magnitude;
   }
   // As in ggml, the byte 0x7F means zero and the sign bit is ignored.
-  LOCKSTEP_HOST_DEVICE static uint8_t scale_byte(const uint8_t* block, int group) {
+  LOCKSTEP_HOST_DEVICE static uint8_t scale_code(const uint8_t* block, int group) {
     return block[group] == 0x7F ? 0 : block[group] & 0x7F;
   }
-  LOCKSTEP_HOST_DEVICE static float scale(const uint8_t* block, int group) {
-    return 0.5F * e4m3_to_float(scale_byte(block, group));
-  }
-  LOCKSTEP_HOST_DEVICE static float offset(const uint8_t* /*block*/, int /*group*/) { return 0; }
+  static void quantize(std::span<const float> values, uint8_t* block);
 };
+
+using Nvfp4 = Traits<DType::kNvfp4>;
 
 }  // namespace lockstep

@@ -1,8 +1,10 @@
 #pragma once
 
-// Blocks of 32 evenly spaced levels with one scale. blocks.h describes the interface.
+// Blocks of 32 evenly spaced levels with one scale. traits.h describes the interface.
 
 #include <cstdint>
+#include <span>
+#include <string_view>
 
 #include "formats/dtype.h"
 #include "formats/scalars.h"
@@ -17,83 +19,69 @@ LOCKSTEP_HOST_DEVICE inline int split_nibble(const uint8_t* runs, int i) {
 
 LOCKSTEP_HOST_DEVICE inline int bit_at(const uint8_t* bits, int i) { return (bits[i / 8] >> (i % 8)) & 1; }
 
-// [f16 scale | 16 bytes of nibbles]
-struct Q4_0 {
-  static constexpr DType kType = DType::kQ4_0;
-  static constexpr int kValues = 32;
-  static constexpr int kBytes = 18;
-  static constexpr int kGroup = 32;
-  static constexpr int kBits = 4;
-  static constexpr bool kHasOffset = false;
+LOCKSTEP_HOST_DEVICE constexpr int signed_byte(int byte) { return (byte ^ 128) - 128; }
 
-  LOCKSTEP_HOST_DEVICE static int code(const uint8_t* block, int i) { return split_nibble<16>(block + 2, i); }
-  LOCKSTEP_HOST_DEVICE static int level(int code) { return code - 8; }
-  LOCKSTEP_HOST_DEVICE static float scale(const uint8_t* block, int /*group*/) { return load_f16(block); }
-  LOCKSTEP_HOST_DEVICE static float offset(const uint8_t* /*block*/, int /*group*/) { return 0; }
+// What all of GGUF's block formats share.
+template <ScaleKind kKind, bool kWithOffsets = false>
+struct GgufBlock {
+  static constexpr std::string_view kSafetensorsName = {};
+  static constexpr Encoding kEncoding = Encoding::kBlocks;
+  static constexpr ScaleKind kScales = kKind;
+  static constexpr bool kHasOffset = kWithOffsets;
 };
 
-// [f16 scale | f16 offset | 16 bytes of nibbles]
-struct Q4_1 {
-  static constexpr DType kType = DType::kQ4_1;
-  static constexpr int kValues = 32;
-  static constexpr int kBytes = 20;
-  static constexpr int kGroup = 32;
-  static constexpr int kBits = 4;
-  static constexpr bool kHasOffset = true;
-
-  LOCKSTEP_HOST_DEVICE static int code(const uint8_t* block, int i) { return split_nibble<16>(block + 4, i); }
-  LOCKSTEP_HOST_DEVICE static int level(int code) { return code; }
-  LOCKSTEP_HOST_DEVICE static float scale(const uint8_t* block, int /*group*/) { return load_f16(block); }
-  LOCKSTEP_HOST_DEVICE static float offset(const uint8_t* block, int /*group*/) { return load_f16(block + 2); }
-};
-
-// [f16 scale | 32 fifth bits | 16 bytes of nibbles]
-struct Q5_0 {
-  static constexpr DType kType = DType::kQ5_0;
-  static constexpr int kValues = 32;
-  static constexpr int kBytes = 22;
-  static constexpr int kGroup = 32;
-  static constexpr int kBits = 5;
-  static constexpr bool kHasOffset = false;
+// [f16 scale | f16 offset, if any | 32 fifth bits, if any | 16 bytes of nibbles]
+template <int kCodeBits, bool kWithOffset>
+struct LinearBlock : GgufBlock<ScaleKind::kF16, kWithOffset> {
+  static constexpr int kCodesAt = kWithOffset ? 4 : 2;
+  static constexpr int kValues = 32, kBytes = kCodesAt + 4 * kCodeBits, kGroup = 32, kBits = kCodeBits, kScaleAt = 0;
 
   LOCKSTEP_HOST_DEVICE static int code(const uint8_t* block, int i) {
-    return split_nibble<16>(block + 6, i) | (bit_at(block + 2, i) << 4);
+    return split_nibble<16>(block + kBytes - 16, i) | (kBits == 5 ? bit_at(block + kCodesAt, i) << 4 : 0);
   }
-  LOCKSTEP_HOST_DEVICE static int level(int code) { return code - 16; }
-  LOCKSTEP_HOST_DEVICE static float scale(const uint8_t* block, int /*group*/) { return load_f16(block); }
-  LOCKSTEP_HOST_DEVICE static float offset(const uint8_t* /*block*/, int /*group*/) { return 0; }
+  LOCKSTEP_HOST_DEVICE static constexpr int level(int code) { return kWithOffset ? code : code - (1 << (kBits - 1)); }
+  static void quantize(std::span<const float> values, uint8_t* block);
 };
 
-// [f16 scale | f16 offset | 32 fifth bits | 16 bytes of nibbles]
-struct Q5_1 {
-  static constexpr DType kType = DType::kQ5_1;
-  static constexpr int kValues = 32;
-  static constexpr int kBytes = 24;
-  static constexpr int kGroup = 32;
-  static constexpr int kBits = 5;
-  static constexpr bool kHasOffset = true;
+template <>
+struct Traits<DType::kQ4_0> : LinearBlock<4, false> {
+  static constexpr std::string_view kName = "Q4_0";
+  static constexpr GgufFacts kGguf = {.tensor_type = 2, .file_type = 2};
+  static constexpr float kRandomRms = 4.64F;
+};
 
-  LOCKSTEP_HOST_DEVICE static int code(const uint8_t* block, int i) {
-    return split_nibble<16>(block + 8, i) | (bit_at(block + 4, i) << 4);
-  }
-  LOCKSTEP_HOST_DEVICE static int level(int code) { return code; }
-  LOCKSTEP_HOST_DEVICE static float scale(const uint8_t* block, int /*group*/) { return load_f16(block); }
-  LOCKSTEP_HOST_DEVICE static float offset(const uint8_t* block, int /*group*/) { return load_f16(block + 2); }
+template <>
+struct Traits<DType::kQ4_1> : LinearBlock<4, true> {
+  static constexpr std::string_view kName = "Q4_1";
+  static constexpr GgufFacts kGguf = {.tensor_type = 3, .file_type = 3};
+  static constexpr float kRandomRms = 4.61F, kRandomCentre = -7.5F;
+};
+
+template <>
+struct Traits<DType::kQ5_0> : LinearBlock<5, false> {
+  static constexpr std::string_view kName = "Q5_0";
+  static constexpr GgufFacts kGguf = {.tensor_type = 6, .file_type = 8};
+  static constexpr float kRandomRms = 9.25F;
+};
+
+template <>
+struct Traits<DType::kQ5_1> : LinearBlock<5, true> {
+  static constexpr std::string_view kName = "Q5_1";
+  static constexpr GgufFacts kGguf = {.tensor_type = 7, .file_type = 9};
+  static constexpr float kRandomRms = 9.23F, kRandomCentre = -15.5F;
 };
 
 // [f16 scale | 32 signed bytes]
-struct Q8_0 {
-  static constexpr DType kType = DType::kQ8_0;
-  static constexpr int kValues = 32;
-  static constexpr int kBytes = 34;
-  static constexpr int kGroup = 32;
-  static constexpr int kBits = 8;
-  static constexpr bool kHasOffset = false;
+template <>
+struct Traits<DType::kQ8_0> : GgufBlock<ScaleKind::kF16> {
+  static constexpr std::string_view kName = "Q8_0";
+  static constexpr GgufFacts kGguf = {.tensor_type = 8, .file_type = 7};
+  static constexpr int kValues = 32, kBytes = 34, kGroup = 32, kBits = 8, kScaleAt = 0;
+  static constexpr float kRandomRms = 73.9F;
 
   LOCKSTEP_HOST_DEVICE static int code(const uint8_t* block, int i) { return block[2 + i]; }
-  LOCKSTEP_HOST_DEVICE static int level(int code) { return (code ^ 128) - 128; }
-  LOCKSTEP_HOST_DEVICE static float scale(const uint8_t* block, int /*group*/) { return load_f16(block); }
-  LOCKSTEP_HOST_DEVICE static float offset(const uint8_t* /*block*/, int /*group*/) { return 0; }
+  LOCKSTEP_HOST_DEVICE static constexpr int level(int code) { return signed_byte(code); }
+  static void quantize(std::span<const float> values, uint8_t* block);
 };
 
 }  // namespace lockstep

@@ -1,66 +1,74 @@
 #include "formats/dtype.h"
 
-#include <algorithm>
 #include <array>
-#include <cctype>
+#include <utility>
 
-#include "formats/blocks.h"
+#include "base/error.h"
+#include "formats/traits.h"
 
 namespace lockstep {
 namespace {
 
-struct Layout {
-  DType type;
-  std::string_view name;
-  int values;
-  int bytes;
-};
+// By number. The gaps are types that ggml has withdrawn.
+constexpr auto kGgmlNames = std::to_array<std::string_view>({
+    "F32",   "F16",    "Q4_0",  "Q4_1", "",     "",        "Q5_0",   "Q5_1",    "Q8_0",  "Q8_1",   "Q2_K",
+    "Q3_K",  "Q4_K",   "Q5_K",  "Q6_K", "Q8_K", "IQ2_XXS", "IQ2_XS", "IQ3_XXS", "IQ1_S", "IQ4_NL", "IQ3_S",
+    "IQ2_S", "IQ4_XS", "I8",    "I16",  "I32",  "I64",     "F64",    "IQ1_M",   "BF16",  "",       "",
+    "",      "TQ1_0",  "TQ2_0", "",     "",     "",        "MXFP4",  "NVFP4",
+});
 
-template <class Block>
-constexpr Layout layout_of(std::string_view name) {
-  return {Block::kType, name, Block::kValues, Block::kBytes};
+template <DType kType>
+constexpr DTypeInfo info_of() {
+  using Format = Traits<kType>;
+  constexpr GgufFacts kGguf = Format::kGguf;
+  if constexpr (kGguf.tensor_type >= 0) {
+    using Fallback = Traits<kGguf.fallback>;
+    static_assert(kGgmlNames[kGguf.tensor_type] == Format::kName && kGguf.file_type >= 0);
+    static_assert(Format::kValues == 1 || Fallback::kValues < Format::kValues);
+    static_assert(HasQuantizer<Fallback> || !HasQuantizer<Format>);
+  }
+  return {kType,          Format::kName, Format::kEncoding,        Format::kValues,
+          Format::kBytes, kGguf,         Format::kSafetensorsName, HasQuantizer<Format>};
 }
 
-constexpr std::array kLayouts = {
-    Layout{DType::kF32, "F32", 1, 4},
-    Layout{DType::kF16, "F16", 1, 2},
-    Layout{DType::kBF16, "BF16", 1, 2},
-    Layout{DType::kFp8, "FP8", 1, 1},
-    Layout{DType::kU8, "U8", 1, 1},
-    layout_of<Q4_0>("Q4_0"),
-    layout_of<Q4_1>("Q4_1"),
-    layout_of<Q5_0>("Q5_0"),
-    layout_of<Q5_1>("Q5_1"),
-    layout_of<Q8_0>("Q8_0"),
-    layout_of<Q3_K>("Q3_K"),
-    layout_of<Q4_K>("Q4_K"),
-    layout_of<Q5_K>("Q5_K"),
-    layout_of<Q6_K>("Q6_K"),
-    layout_of<IQ4_NL>("IQ4_NL"),
-    layout_of<IQ3_S>("IQ3_S"),
-    layout_of<IQ4_XS>("IQ4_XS"),
-    layout_of<Nvfp4>("NVFP4"),
-    Layout{DType::kNvfp4Planes, "NVFP4_PLANES", 2, 1},
-};
-
-static_assert(std::is_sorted(kLayouts.begin(), kLayouts.end(), [](Layout a, Layout b) { return a.type < b.type; }) &&
-              kLayouts.size() == static_cast<size_t>(DType::kNvfp4Planes) + 1);
-
-const Layout& layout(DType type) { return kLayouts[static_cast<size_t>(type)]; }
+constexpr auto kInfos = []<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+  return std::array{info_of<static_cast<DType>(kIndex)>()...};
+}
+(std::make_integer_sequence<int, static_cast<int>(DType::kCount)>());
 
 }  // namespace
 
-std::string_view dtype_name(DType type) { return layout(type).name; }
+std::span<const DTypeInfo> all_dtypes() { return kInfos; }
 
-std::optional<DType> dtype_from_name(std::string_view name) {
-  const auto same_letter = [](unsigned char given, char upper) { return std::toupper(given) == upper; };
-  for (const Layout& entry : kLayouts) {
-    if (std::equal(name.begin(), name.end(), entry.name.begin(), entry.name.end(), same_letter)) return entry.type;
+std::optional<DType> dtype_from_ggml(uint32_t id) {
+  for (const DTypeInfo& info : kInfos) {
+    if (std::cmp_equal(info.gguf.tensor_type, id)) return info.type;
   }
   return std::nullopt;
 }
 
-int block_values(DType type) { return layout(type).values; }
-int block_bytes(DType type) { return layout(type).bytes; }
+std::string ggml_name(uint32_t id) {
+  if (id < kGgmlNames.size() && !kGgmlNames[id].empty()) return std::string(kGgmlNames[id]);
+  return fmt::format("{} (unknown)", id);
+}
+
+std::optional<DType> dtype_from_safetensors(std::string_view name) {
+  for (const DTypeInfo& info : kInfos) {
+    if (!name.empty() && info.safetensors_name == name) return info.type;
+  }
+  return std::nullopt;
+}
+
+uint32_t ggml_id(DType type) {
+  const int id = dtype_info(type).gguf.tensor_type;
+  if (id < 0) fail("a GGUF file cannot hold {} tensors", dtype_name(type));
+  return id;
+}
+
+std::string_view safetensors_name(DType type) {
+  const std::string_view name = dtype_info(type).safetensors_name;
+  if (name.empty()) fail("a safetensors file cannot hold {} tensors", dtype_name(type));
+  return name;
+}
 
 }  // namespace lockstep

@@ -11,8 +11,42 @@
 
 namespace lockstep {
 
+inline constexpr std::string_view kGgufMagic = "GGUF";
+inline constexpr int64_t kGgufDefaultAlignment = 32;
+
 // The numbers are the file format's.
 enum class GgufType : uint8_t { kU8, kI8, kU16, kI16, kU32, kI32, kF32, kBool, kString, kArray, kU64, kI64, kF64 };
+
+// Calls `visitor` with a zero of the C++ type that stores `type`, unless it is kString or kArray.
+template <class Visitor>
+void visit_gguf_number(GgufType type, Visitor&& visitor) {
+  switch (type) {
+    case GgufType::kI8:
+      return visitor(int8_t{});
+    case GgufType::kU16:
+      return visitor(uint16_t{});
+    case GgufType::kI16:
+      return visitor(int16_t{});
+    case GgufType::kU32:
+      return visitor(uint32_t{});
+    case GgufType::kI32:
+      return visitor(int32_t{});
+    case GgufType::kU64:
+      return visitor(uint64_t{});
+    case GgufType::kI64:
+      return visitor(int64_t{});
+    case GgufType::kF32:
+      return visitor(float{});
+    case GgufType::kF64:
+      return visitor(double{});
+    case GgufType::kU8:
+    case GgufType::kBool:
+      return visitor(uint8_t{});
+    case GgufType::kString:
+    case GgufType::kArray:
+      return;
+  }
+}
 
 // A scalar is a list of one. Only the list that suits `type` is filled; booleans are integers.
 struct GgufValue {

@@ -5,7 +5,6 @@
 #include "base/integers.h"
 #include "formats/gguf.h"
 #include "formats/scalars.h"
-#include "formats/stored_types.h"
 #include "formats/untrusted.h"
 
 namespace lockstep {
@@ -160,7 +159,7 @@ class GgufParser {
     if (const std::optional<DType> type = dtype_from_ggml(type_id)) {
       tensor.type = *type;
     } else {
-      tensor.unsupported_type = unsupported_ggml_name(type_id);
+      tensor.unsupported_type = ggml_name(type_id);
     }
     check_shape(tensor, file_);
     return tensor;

@@ -8,17 +8,17 @@
 #include <cstring>
 
 #include "base/integers.h"
-#include "formats/blocks.h"
+#include "formats/traits.h"
 
 namespace lockstep {
 namespace {
 
-template <class Block>
-void decode_blocks(const uint8_t* block, std::span<float> out) {
+template <BlockFormat Block>
+void decode_as(Block /*format*/, const uint8_t* block, std::span<float> out) {
   for (size_t first = 0; first < out.size(); first += Block::kValues, block += Block::kBytes) {
     for (int group = 0; group < Block::kValues / Block::kGroup; ++group) {
-      const float scale = Block::scale(block, group);
-      const float offset = Block::offset(block, group);
+      const float scale = group_scale<Block>(block, group);
+      const float offset = group_offset<Block>(block, group);
       for (int i = group * Block::kGroup; i < (group + 1) * Block::kGroup; ++i) {
         const float scaled = scale * static_cast<float>(Block::level(Block::code(block, i)));
         out[first + i] = Block::kHasOffset ? scaled + offset : scaled;
@@ -27,26 +27,17 @@ void decode_blocks(const uint8_t* block, std::span<float> out) {
   }
 }
 
+template <class Format, class Word = typename Format::Word>
+void decode_as(Format /*format*/, const uint8_t* words, std::span<float> out) {
+  for (size_t i = 0; i < out.size(); ++i) out[i] = Format::widen(load_unaligned<Word>(words + i * sizeof(Word)));
+}
+
+void decode_as(Nvfp4Planes /*format*/, const uint8_t* codes, std::span<float> out) {
+  for (int64_t i = 0; i < std::ssize(out); ++i) out[i] = e2m1_to_float(Nvfp4Planes::code(codes, i));
+}
+
 void decode(DType type, const uint8_t* data, std::span<float> out) {
-  const auto each = [&](auto value_at) {
-    for (size_t i = 0; i < out.size(); ++i) out[i] = value_at(i);
-  };
-  switch (type) {
-    case DType::kF32:
-      return each([&](size_t i) { return load_unaligned<float>(data + 4 * i); });
-    case DType::kF16:
-      return each([&](size_t i) { return load_f16(data + 2 * i); });
-    case DType::kBF16:
-      return each([&](size_t i) { return load_bf16(data + 2 * i); });
-    case DType::kFp8:
-      return each([&](size_t i) { return e4m3_to_float(data[i]); });
-    case DType::kU8:
-      return each([&](size_t i) { return static_cast<float>(data[i]); });
-    case DType::kNvfp4Planes:
-      return each([&](size_t i) { return e2m1_to_float(data[i / 2] >> (i % 2 * 4)); });
-    default:
-      return visit_block_type(type, [&]<class Block>(Block) { decode_blocks<Block>(data, out); });
-  }
+  visit_format(type, [&](auto format) { decode_as(format, data, out); });
 }
 
 int64_t value_bytes(const MatrixView& matrix) { return matrix.rows * row_bytes(matrix.type, matrix.cols); }
@@ -54,7 +45,7 @@ int64_t value_bytes(const MatrixView& matrix) { return matrix.rows * row_bytes(m
 // Plans describe a matrix before it has data, so a type that always has a plane counts one even then.
 int64_t scale_bytes(const MatrixView& matrix) {
   const ScalePlane& plane = matrix.scales;
-  if (plane.data == nullptr && matrix.type != DType::kNvfp4Planes) return 0;
+  if (plane.data == nullptr && dtype_info(matrix.type).encoding != Encoding::kPlanes) return 0;
   return ceil_div<int64_t>(matrix.rows, plane.block_rows) * ceil_div<int64_t>(matrix.cols, plane.block_cols) *
          block_bytes(plane.type);
 }
@@ -82,17 +73,21 @@ bool has_top_exponent(std::span<const uint8_t> bytes, Word exponent) {
 template <class Block>
 bool has_finite_blocks(std::span<const uint8_t> bytes) {
   for (size_t at = 0; at < bytes.size(); at += Block::kBytes) {
-    if (!std::isfinite(Block::scale(&bytes[at], 0) + Block::offset(&bytes[at], 0))) return false;
+    if (!std::isfinite(group_scale<Block>(&bytes[at], 0) + group_offset<Block>(&bytes[at], 0))) return false;
   }
   return true;
 }
 
 bool is_finite(DType type, std::span<const uint8_t> bytes) {
-  if (type == DType::kF32) return !has_top_exponent<uint32_t>(bytes, 0x7F800000);
-  if (type == DType::kF16) return !has_top_exponent<uint16_t>(bytes, 0x7C00);
-  if (type == DType::kBF16) return !has_top_exponent<uint16_t>(bytes, 0x7F80);
-  if (!is_block_type(type) || type == DType::kNvfp4) return true;
-  return visit_block_type(type, [&]<class Block>(Block) { return has_finite_blocks<Block>(bytes); });
+  return visit_format(type, [&]<class Format>(Format) {
+    if constexpr (Format::kBytes == 1) {
+      return true;  // none of these has an infinity
+    } else if constexpr (BlockFormat<Format>) {
+      return Format::kScales == ScaleKind::kE4m3 || has_finite_blocks<Format>(bytes);
+    } else {
+      return !has_top_exponent(bytes, Format::kInfinity);
+    }
+  });
 }
 
 void release(const uint8_t* data, int64_t bytes) {

@@ -7,8 +7,8 @@
 
 namespace lockstep {
 
-// The inverse of dequantize_row, into row_bytes(type, values.size()) bytes, for the plain GGUF types, the linear
-// blocks, Q4_K, Q5_K, Q6_K and NVFP4. Values must be finite and, unless the type is F32 or BF16, within F16's range.
+// The inverse of dequantize_row, into row_bytes(type, values.size()) bytes, for a type that has a quantiser.
+// Values must be finite and, unless the type is F32 or BF16, within F16's range.
 // NVFP4 takes values already divided by the tensor's scale. The bytes are the same on every machine.
 void quantize_row(DType type, std::span<const float> values, uint8_t* out);
 

@@ -7,7 +7,6 @@
 #include "base/files.h"
 #include "base/json.h"
 #include "formats/scalars.h"
-#include "formats/stored_types.h"
 #include "formats/untrusted.h"
 
 namespace lockstep {

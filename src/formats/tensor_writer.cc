@@ -8,7 +8,6 @@
 #include "base/error.h"
 #include "base/files.h"
 #include "base/integers.h"
-#include "formats/stored_types.h"
 
 namespace lockstep {
 namespace {

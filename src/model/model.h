@@ -51,6 +51,5 @@ struct Model {
 Model open_model(const std::string& path);
 // `config_path` is a config.json. The weights are generated when a back end first loads them.
 Model open_twin(const std::string& config_path, const TwinOptions& options);
-std::vector<std::string> twin_formats();
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 
 #include "backend/cpu_variants.h"
 #include "check/harness/tester.h"
+#include "formats/traits.h"
 
 namespace lockstep {
 namespace {
@@ -69,16 +70,22 @@ TEST(CpuGemm, EveryFormatHasOneResultInEveryVariant) {
 TEST(CpuGemm, ExtremeCodesDoNotSaturate) {
   Table input(2, 256, 1);
   std::fill_n(input.values.begin(), 256, -1.0F);
-  for (int type = static_cast<int>(DType::kQ4_0); is_block_type(static_cast<DType>(type)); ++type) {
+  for (const DTypeInfo& info : all_dtypes()) {
+    if (!is_block_type(info.type)) continue;
     for (const uint8_t fill : {0xFF, 0x7F, 0x80}) {
-      MatrixView weights{static_cast<DType>(type), 1, 256};
+      MatrixView weights{info.type, 1, 256};
       SCOPED_TRACE(fmt::format("{} of {}", dtype_name(weights.type), fill));
       std::vector<uint8_t> data(row_bytes(weights.type, 256), fill);
       // Wherever a format keeps its scales, they must stay finite.
-      for (auto block = data.begin(); block != data.end(); block += block_bytes(weights.type)) {
-        std::fill_n(block, weights.type == DType::kQ8_0 ? 2 : 4, 0x30);
-        if (weights.type == DType::kQ3_K || weights.type == DType::kQ6_K) block[block_bytes(weights.type) - 1] = 0x30;
-      }
+      visit_format(info.type, [&]<class Format>(Format) {
+        for (size_t at = 0; at < data.size(); at += Format::kBytes) {
+          if constexpr (requires { Format::kScaleAt; }) {
+            std::fill_n(&data[at + Format::kScaleAt], Format::kHasOffset ? 4 : 2, 0x30);
+          } else {
+            std::fill_n(&data[at], 4, 0x30);
+          }
+        }
+      });
       weights.data = data.data();
       const std::vector<float> expected = compute(gemm(weights, input), {Device::kReference});
       const std::vector<float> got = compute_in_every_variant(gemm(weights, input));

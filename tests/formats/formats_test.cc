@@ -7,6 +7,7 @@
 #include "base/files.h"
 #include "formats/gguf.h"
 #include "formats/random_blocks.h"
+#include "formats/recipes.h"
 #include "formats/safetensors.h"
 #include "formats/scalars.h"
 #include "formats/tensor_writer.h"
@@ -71,8 +72,8 @@ TEST(MatrixView, Nvfp4PlanesHoldTheEvenValueInTheLowNibble) {
 
 TEST(RandomBlocks, HaveTheAskedDeviationInEveryType) {
   constexpr int kCols = 1 << 16;
-  for (int index = 0; index <= static_cast<int>(DType::kNvfp4Planes); ++index) {
-    const auto type = static_cast<DType>(index);
+  for (const DTypeInfo& info : all_dtypes()) {
+    const DType type = info.type;
     if (type == DType::kU8) continue;
     std::vector<uint8_t> data(row_bytes(type, kCols));
     std::vector<float> values(kCols);
@@ -81,6 +82,19 @@ TEST(RandomBlocks, HaveTheAskedDeviationInEveryType) {
     for (const double value : values) squares += value * value;
     EXPECT_NEAR(std::sqrt(squares / kCols), 0.02, 0.002) << dtype_name(type);
   }
+}
+
+TEST(Recipes, ShortRowsFallBackAsInLlamaCpp) {
+  EXPECT_EQ(fitting_type(DType::kQ4_K, 512), DType::kQ4_K);
+  EXPECT_EQ(fitting_type(DType::kQ4_K, 576), DType::kQ5_0);
+  EXPECT_EQ(fitting_type(DType::kIQ4_XS, 576), DType::kIQ4_NL);
+  EXPECT_EQ(fitting_type(DType::kQ6_K, 48), DType::kF16);
+}
+
+TEST(Recipes, AMixHasAFileTypeOfItsOwn) {
+  EXPECT_EQ(gguf_file_type(find_twin_format("q4_k").recipe), 14);
+  EXPECT_EQ(gguf_file_type(find_twin_format("Q4_K_M").recipe), 15);
+  EXPECT_THROW(find_twin_format("q6_k_m"), UsageError);
 }
 
 TEST(GgufMetadata, NamesAKeyOfTheWrongKind) {

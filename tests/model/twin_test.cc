@@ -2,6 +2,7 @@
 #include <filesystem>
 #include <numeric>
 
+#include "formats/recipes.h"
 #include "model/fingerprint.h"
 #include "model/fixtures.h"
 #include "model/twin/twin_writer.h"

@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "check/harness/tester.h"
-#include "formats/blocks.h"
+#include "formats/traits.h"
 
 namespace lockstep::check {
 namespace {

@@ -62,9 +62,9 @@ void add_nvfp4_scales(Weights& weights, Random& random) {
 const std::vector<WeightFormat>& weight_formats() {
   static const std::vector<WeightFormat> formats = [] {
     std::vector<WeightFormat> list;
-    for (int index = 0; index <= static_cast<int>(DType::kNvfp4Planes); ++index) {
-      const auto type = static_cast<DType>(index);
-      if (type != DType::kU8) list.push_back({std::string(dtype_name(type)), type});
+    for (const DTypeInfo& info : all_dtypes()) {
+      const DType type = info.type;
+      if (info.encoding != Encoding::kBytes) list.push_back({std::string(info.name), type});
       if (type != DType::kFp8) continue;
       list.push_back({"FP8_ROW", type, ScaleLayout::kRow});
       list.push_back({"FP8_BLOCK", type, ScaleLayout::kBlock});

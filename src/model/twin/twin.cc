@@ -1,38 +1,22 @@
 #include <sys/mman.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <filesystem>
 #include <mutex>
 
 #include "base/parallel.h"
-#include "base/strings.h"
 #include "base/units.h"
 #include "formats/random_blocks.h"
 #include "formats/scalars.h"
 #include "model/families/family.h"
 #include "model/files/folder_settings.h"
+#include "model/files/gguf_recipe.h"
 #include "model/model.h"
-#include "model/twin/twin_format.h"
 #include "model/weights.h"
 
 namespace lockstep {
 namespace {
-
-constexpr std::array kFormats = std::to_array<TwinFormat>({
-    {"f32", {DType::kF32}},        {"f16", {DType::kF16}},
-    {"bf16", {DType::kBF16}},      {"fp8", {DType::kFp8}, 128},
-    {"fp8_row", {DType::kFp8}, 1}, {"fp8_tensor", {DType::kFp8}},
-    {"nvfp4", {DType::kNvfp4}},    {"nvfp4_modelopt", {DType::kNvfp4Planes}},
-    {"q8_0", {DType::kQ8_0}},      {"q4_0", {DType::kQ4_0}},
-    {"q4_1", {DType::kQ4_1}},      {"q5_0", {DType::kQ5_0}},
-    {"q5_1", {DType::kQ5_1}},      {"q3_k", {DType::kQ3_K}},
-    {"q4_k", {DType::kQ4_K}},      {"q4_k_m", {DType::kQ4_K, true}},
-    {"q5_k", {DType::kQ5_K}},      {"q5_k_m", {DType::kQ5_K, true}},
-    {"q6_k", {DType::kQ6_K}},      {"iq4_nl", {DType::kIQ4_NL}},
-    {"iq3_s", {DType::kIQ3_S}},    {"iq4_xs", {DType::kIQ4_XS}},
-});
 
 constexpr int kNvfp4Group = 16;
 // Scores of this deviation make attention favour a few keys, as a trained model's does.
@@ -235,22 +219,6 @@ class TwinSource final : public WeightSource {
 };
 
 }  // namespace
-
-std::vector<std::string> twin_formats() {
-  std::vector<std::string> names;
-  names.reserve(kFormats.size());
-  for (const TwinFormat& format : kFormats) names.emplace_back(format.name);
-  return names;
-}
-
-const TwinFormat& find_twin_format(std::string_view name) {
-  const std::string wanted = to_lower(name);
-  for (const TwinFormat& format : kFormats) {
-    if (format.name == wanted) return format;
-  }
-  const std::vector<std::string> known = twin_formats();
-  fail<UsageError>("there is no format \"{}\"{}; there are {}", name, did_you_mean(wanted, known), join(known, ", "));
-}
 
 Model open_twin(const std::string& config_path, const TwinOptions& options) {
   const TwinFormat& format = find_twin_format(options.format);

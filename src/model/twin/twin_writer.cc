@@ -9,12 +9,12 @@
 #include "base/parallel.h"
 #include "base/progress.h"
 #include "formats/quantize.h"
+#include "formats/recipes.h"
 #include "formats/tensor_writer.h"
 #include "model/families/family.h"
 #include "model/files/gguf_settings.h"
 #include "model/files/gguf_writer.h"
 #include "model/files/relayout.h"
-#include "model/twin/twin_format.h"
 #include "model/twin/twin_vocabulary.h"
 
 namespace lockstep {

@@ -2,6 +2,7 @@
 
 #include "backend/cpu/simd/kernels.h"
 #include "backend/cpu/simd/lanes.h"
+#include "formats/traits.h"
 
 namespace lockstep::cpu {
 
@@ -10,7 +11,7 @@ template <class Simd, DType kType>
 struct FloatProduct {
   using L = Lanes<Simd>;
   using Floats = typename L::Floats;
-  static constexpr int64_t kBytes = kType == DType::kF32 ? 4 : (kType == DType::kFp8 ? 1 : 2);
+  static constexpr int64_t kBytes = Traits<kType>::kBytes;
   static constexpr int64_t kColumnBytes = kBytes * kPanelRows;
 
   struct Segment {
@@ -23,6 +24,7 @@ struct FloatProduct {
   };
 
   static Floats widen(const uint8_t* from) {
+    static_assert(kType == DType::kF32 || kType == DType::kF16 || kType == DType::kBF16 || kType == DType::kFp8);
     if constexpr (kType == DType::kF16) return Simd::widen_f16(from);
     if constexpr (kType == DType::kBF16) return __builtin_bit_cast(Floats, Simd::widen_shorts(from) << 16);
     if constexpr (kType == DType::kFp8) return Simd::widen_e4m3(from);
@@ -79,19 +81,5 @@ struct FloatProduct {
     }
   }
 };
-
-template <class Simd>
-void multiply_floats(const PanelFormat& format, const uint8_t* panel, const Operand& in, float* sums) {
-  switch (format.type) {
-    case DType::kF16:
-      return FloatProduct<Simd, DType::kF16>::multiply(format, panel, in, sums);
-    case DType::kBF16:
-      return FloatProduct<Simd, DType::kBF16>::multiply(format, panel, in, sums);
-    case DType::kFp8:
-      return FloatProduct<Simd, DType::kFp8>::multiply(format, panel, in, sums);
-    default:
-      return FloatProduct<Simd, DType::kF32>::multiply(format, panel, in, sums);
-  }
-}
 
 }  // namespace lockstep::cpu

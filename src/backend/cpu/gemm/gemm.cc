@@ -66,8 +66,7 @@ void Multiplier::run_panel(const Product& product, const Operand& in, int64_t fi
   const Kernels& kernels = processor_.kernels;
   using Sums = std::array<float, kMaxRunTokens * kPanelRows>;
   const auto multiply = [&](const PackedMatrix& matrix, Sums& sums, PanelOutput output) {
-    (matrix.is_quantized() ? kernels.multiply_quantized : kernels.multiply_floats)(matrix.format(), matrix.panel(panel),
-                                                                                   in, sums.data());
+    kernels.multiply(matrix.format(), matrix.panel(panel), in, sums.data());
     output.scales = matrix.row_scales(panel);
     output.bias = matrix.bias(panel);
     kernels.finish_panel(sums.data(), in.tokens, output);

@@ -37,27 +37,21 @@ struct ActivationBlock {
   std::array<int32_t, 2> half_starts;
 };
 
-enum class ScaleKind : uint8_t {
-  kHalf,      // an F16 per group
-  kTwoLevel,  // a signed byte per group, times an F16 per 8 blocks
-  kE4m3,      // a byte per group
-};
-
-// A panel is a run of blocks: `bits` stripes of codes, each group's 32 scales, then 32 offsets.
+// A panel is a run of blocks: `bits` stripes of codes, each group's 32 scales, then each group's 32 offsets.
 // With two-level scales, 32 F16 scales and 32 F16 offsets go before every eighth block.
 struct QuantLayout {
-  int bits = 0;  // 0 for a type that is not quantised
+  int bits = 0;
   int groups = 1;
-  ScaleKind scales = ScaleKind::kHalf;
+  ScaleKind scales = ScaleKind::kF16;
   int bias = 0;  // level + bias is the unsigned byte that is multiplied: the code itself, or its table entry
   bool has_table = false;
   bool has_offset = false;
 
   constexpr int largest_byte() const { return has_table ? 2 * bias - 1 : (1 << bits) - 1; }
-  constexpr int64_t scale_bytes() const { return kPanelRows * (scales == ScaleKind::kHalf ? 2 : 1); }
+  constexpr int64_t scale_bytes() const { return kPanelRows * (scales == ScaleKind::kF16 ? 2 : 1); }
   constexpr int64_t scales_at(int group) const { return bits * kStripeBytes + group * scale_bytes(); }
-  constexpr int64_t offsets_at() const { return scales_at(groups); }
-  constexpr int64_t block_bytes() const { return scales_at(groups + (has_offset ? 1 : 0)); }
+  constexpr int64_t offsets_at(int group) const { return scales_at(groups + group); }
+  constexpr int64_t block_bytes() const { return offsets_at(has_offset ? groups : 0); }
   constexpr int64_t header_bytes() const {
     return scales == ScaleKind::kTwoLevel ? 2 * kPanelRows * (has_offset ? 2 : 1) : 0;
   }
@@ -68,41 +62,6 @@ struct QuantLayout {
     return header_at(block) + header_bytes() + block % kBlocksPerSuper * block_bytes();
   }
 };
-
-constexpr QuantLayout quant_layout(DType type) {
-  using enum ScaleKind;
-  switch (type) {
-    case DType::kQ4_0:
-      return {.bits = 4, .bias = 8};
-    case DType::kQ4_1:
-      return {.bits = 4, .has_offset = true};
-    case DType::kQ5_0:
-      return {.bits = 5, .bias = 16};
-    case DType::kQ5_1:
-      return {.bits = 5, .has_offset = true};
-    case DType::kQ8_0:
-      return {.bits = 8, .bias = 128};
-    case DType::kQ3_K:
-      return {.bits = 3, .groups = 2, .scales = kTwoLevel, .bias = 4};
-    case DType::kQ4_K:
-      return {.bits = 4, .scales = kTwoLevel, .has_offset = true};
-    case DType::kQ5_K:
-      return {.bits = 5, .scales = kTwoLevel, .has_offset = true};
-    case DType::kQ6_K:
-      return {.bits = 6, .groups = 2, .scales = kTwoLevel, .bias = 32};
-    case DType::kIQ4_NL:
-      return {.bits = 4, .bias = 128, .has_table = true};
-    case DType::kIQ3_S:
-      return {.bits = 4, .scales = kTwoLevel, .bias = 16, .has_table = true};
-    case DType::kIQ4_XS:
-      return {.bits = 4, .scales = kTwoLevel, .bias = 128, .has_table = true};
-    case DType::kNvfp4:
-    case DType::kNvfp4Planes:
-      return {.bits = 4, .groups = 2, .scales = kE4m3, .bias = 16, .has_table = true};
-    default:
-      return {};
-  }
-}
 
 // Codes are cut into planes of 8, 4, 2 and 1 bits, lowest bits first. A plane of width w fills w stripes.
 struct PlaneSlot {

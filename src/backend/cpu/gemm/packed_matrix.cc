@@ -5,7 +5,7 @@
 
 #include "backend/cpu/gemm/quant_packing.h"
 #include "base/error.h"
-#include "formats/scalars.h"
+#include "formats/traits.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -28,18 +28,19 @@ PanelFormat format_of(const MatrixView& source) {
   }
   PanelFormat format{.type = source.type, .cols = source.cols};
   const ScalePlane& plane = source.scales;
+  const Encoding encoding = dtype_info(source.type).encoding;
   if (source.type == DType::kNvfp4Planes) {
     if (plane.type != DType::kFp8 || plane.block_rows != 1 || plane.block_cols != 16 || source.cols % 16 != 0) {
       fail("an NVFP4 matrix needs one E4M3 scale for every 16 values of a row");
     }
     format.type = DType::kNvfp4;
-  } else if (source.type == DType::kU8 || (is_block_type(source.type) && has_scales_along_rows(source))) {
-    fail("the CPU back end cannot multiply by {} weights with these scales", dtype_name(source.type));
-  } else if (!is_block_type(source.type)) {
+  } else if (encoding == Encoding::kFloat) {
     format.has_segment_scales = has_scales_along_rows(source);
     format.segment_cols = format.has_segment_scales ? plane.block_cols : kSegmentCols;
+  } else if (encoding != Encoding::kBlocks || has_scales_along_rows(source)) {
+    fail("the CPU back end cannot multiply by {} weights with these scales", dtype_name(source.type));
   }
-  if (quant_layout(format.type).has_table) format.table = level_table(format.type);
+  if (is_block_type(format.type)) format.table = level_table(format.type);
   return format;
 }
 
@@ -48,10 +49,9 @@ int64_t segment_bytes(const PanelFormat& format) {
 }
 
 int64_t panel_bytes_of(const PanelFormat& format) {
-  const QuantLayout layout = quant_layout(format.type);
   int64_t bytes = 0;
-  if (layout.bits != 0) {
-    bytes = layout.block_at(ceil_div(format.cols, kBlockCols) - 1) + layout.block_bytes();
+  if (is_block_type(format.type)) {
+    bytes = quantized_panel_bytes(format);
   } else {
     bytes = format.cols * kPanelRows * block_bytes(format.type);
     if (format.has_segment_scales) bytes += ceil_div(format.cols, format.segment_cols) * kScaleRowBytes;
@@ -86,20 +86,19 @@ void pack_float_panel(const MatrixView& source, const PanelFormat& format, int f
   }
 }
 
-float float_at(DType type, const uint8_t* at) {
-  if (type == DType::kF32) return load_unaligned<float>(at);
-  if (type == DType::kFp8) return e4m3_to_float(*at);
-  return type == DType::kF16 ? load_f16(at) : load_bf16(at);
-}
-
 void unpack_float_row(const PanelFormat& format, const uint8_t* panel, int64_t lane, float* out) {
   const int64_t bytes = block_bytes(format.type);
   for (int64_t first = 0; first < format.cols; first += format.segment_cols, panel += segment_bytes(format)) {
     const float scale = format.has_segment_scales ? load_unaligned<float>(panel + lane * sizeof(float)) : 1;
     const uint8_t* values = panel + (format.has_segment_scales ? kScaleRowBytes : 0) + lane * bytes;
-    for (int64_t i = 0; i < std::min(format.segment_cols, format.cols - first); ++i) {
-      out[first + i] = float_at(format.type, values + i * kPanelRows * bytes) * scale;
-    }
+    visit_format(format.type, [&]<class Format>(Format) {
+      if constexpr (FloatFormat<Format>) {
+        for (int64_t i = 0; i < std::min(format.segment_cols, format.cols - first); ++i) {
+          out[first + i] =
+              Format::widen(load_unaligned<typename Format::Word>(values + i * kPanelRows * bytes)) * scale;
+        }
+      }
+    });
   }
 }
 

@@ -20,7 +20,7 @@ class PackedMatrix {
   void fill(const MatrixView& source, std::span<const float> bias, ThreadPool& pool);
 
   const PanelFormat& format() const { return format_; }
-  bool is_quantized() const { return quant_layout(format_.type).bits != 0; }
+  bool is_quantized() const { return is_block_type(format_.type); }
   int64_t rows() const { return rows_; }
   int64_t cols() const { return format_.cols; }
   int64_t panels() const { return ceil_div(rows_, kPanelRows); }

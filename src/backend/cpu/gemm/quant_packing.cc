@@ -1,23 +1,20 @@
 #include "backend/cpu/gemm/quant_packing.h"
 
 #include <algorithm>
-#include <cmath>
+#include <cstring>
+#include <stdexcept>
 
-#include "formats/blocks.h"
+#include "base/integers.h"
 
 namespace lockstep::cpu {
 namespace {
 
-// Where a two-level block keeps its F16 scale. An offset's F16 follows it.
-constexpr int super_scale_at(DType type) {
-  if (type == DType::kQ3_K) return Q3_K::kBytes - 2;
-  return type == DType::kQ6_K ? Q6_K::kBytes - 2 : 0;
-}
-
-// The small integer that a group's scale is of its block's; both the product and this quotient are exact.
-uint8_t multiple_of(float scale, float unit) {
-  if (unit == 0 || !std::isfinite(unit)) return 1;
-  return static_cast<uint8_t>(static_cast<int>(scale / unit));
+template <class Visitor>
+void visit_block_format(DType type, const Visitor& visit) {
+  if (!is_block_type(type)) throw std::logic_error("a panel of floats has no codes");
+  visit_format(type, [&]<class Format>(Format format) {
+    if constexpr (BlockFormat<Format>) visit(format);
+  });
 }
 
 template <int kBits>
@@ -36,20 +33,17 @@ void store_codes(const uint8_t* codes, uint8_t* block, int64_t lane) {
 
 template <class Block>
 void store_scales(const uint8_t* from, int part, uint8_t* block, int64_t lane) {
-  constexpr QuantLayout kLayout = quant_layout(Block::kType);
+  constexpr QuantLayout kLayout = quant_layout<Block>();
   for (int i = 0; i < kLayout.groups; ++i) {
     const int group = part * kLayout.groups + i;
     uint8_t* scales = block + kLayout.scales_at(i);
-    uint8_t* offsets = block + kLayout.offsets_at();
-    if constexpr (kLayout.scales == ScaleKind::kE4m3) {
-      scales[lane] = Block::scale_byte(from, group);
-    } else if constexpr (kLayout.scales == ScaleKind::kHalf) {
-      memcpy(scales + 2 * lane, from, 2);
-      if (kLayout.has_offset) memcpy(offsets + 2 * lane, from + 2, 2);
+    uint8_t* offsets = block + kLayout.offsets_at(i);
+    if constexpr (kLayout.scales == ScaleKind::kF16) {
+      memcpy(scales + 2 * lane, from + Block::kScaleAt, 2);
+      if constexpr (kLayout.has_offset) memcpy(offsets + 2 * lane, from + Block::kScaleAt + 2, 2);
     } else {
-      const uint8_t* units = from + super_scale_at(Block::kType);
-      scales[lane] = multiple_of(Block::scale(from, group), load_f16(units));
-      if (kLayout.has_offset) offsets[lane] = multiple_of(Block::offset(from, group), load_f16(units + 2));
+      scales[lane] = static_cast<uint8_t>(Block::scale_code(from, group));
+      if constexpr (kLayout.has_offset) offsets[lane] = static_cast<uint8_t>(-Block::minimum_code(from, group));
     }
   }
 }
@@ -57,18 +51,19 @@ void store_scales(const uint8_t* from, int part, uint8_t* block, int64_t lane) {
 // Packs one of the file's blocks, which starts at the panel's block `first`.
 template <class Block>
 [[gnu::flatten]] void pack_block(const uint8_t* from, uint8_t* panel, int64_t first, int64_t lane) {
-  constexpr QuantLayout kLayout = quant_layout(Block::kType);
-  static_assert(kLayout.bits == Block::kBits && kLayout.groups * Block::kGroup == kBlockCols &&
-                kLayout.has_offset == Block::kHasOffset);
+  constexpr QuantLayout kLayout = quant_layout<Block>();
+  static_assert(Block::kValues % kBlockCols == 0 && kLayout.groups * Block::kGroup == kBlockCols);
   std::array<uint8_t, Block::kValues> codes;
 #pragma GCC unroll 256
   for (int i = 0; i < Block::kValues; ++i) {
     const int code = Block::code(from, i);
     codes[i] = static_cast<uint8_t>(kLayout.has_table ? code : Block::level(code) + kLayout.bias);
   }
-  for (int64_t i = 0; i < kLayout.header_bytes() / (2 * kPanelRows); ++i) {
-    memcpy(panel + kLayout.header_at(first) + 2 * (i * kPanelRows + lane), from + super_scale_at(Block::kType) + 2 * i,
-           2);
+  if constexpr (kLayout.scales == ScaleKind::kTwoLevel) {
+    static_assert(Block::kValues == kBlocksPerSuper * kBlockCols);
+    for (int64_t i = 0; i < (kLayout.has_offset ? 2 : 1); ++i) {
+      memcpy(panel + kLayout.header_at(first) + 2 * (i * kPanelRows + lane), from + Block::kScaleAt + 2 * i, 2);
+    }
   }
   for (int part = 0; part < Block::kValues / kBlockCols; ++part) {
     uint8_t* block = panel + kLayout.block_at(first + part);
@@ -78,7 +73,7 @@ template <class Block>
 }
 
 void pack_nvfp4_planes(const MatrixView& source, int64_t row, uint8_t* panel, int64_t lane) {
-  constexpr QuantLayout kLayout = quant_layout(DType::kNvfp4);
+  constexpr QuantLayout kLayout = quant_layout<Nvfp4>();
   for (int64_t first = 0; first < source.cols; first += kBlockCols) {
     const int64_t count = std::min(kBlockCols, source.cols - first);
     const int64_t start = row * source.cols + first;
@@ -96,22 +91,23 @@ void pack_nvfp4_planes(const MatrixView& source, int64_t row, uint8_t* panel, in
 }
 
 float scale_at(ScaleKind kind, const uint8_t* header, const uint8_t* scales, int64_t lane) {
-  if (kind == ScaleKind::kHalf) return load_f16(scales + 2 * lane);
+  if (kind == ScaleKind::kF16) return load_f16(scales + 2 * lane);
   if (kind == ScaleKind::kE4m3) return 0.5F * e4m3_to_float(scales[lane]);
   return load_f16(header + 2 * lane) * static_cast<float>(static_cast<int8_t>(scales[lane]));
 }
 
 template <class Block>
 void unpack_row(const PanelFormat& format, const uint8_t* panel, int64_t lane, float* out) {
-  constexpr QuantLayout kLayout = quant_layout(Block::kType);
+  constexpr QuantLayout kLayout = quant_layout<Block>();
   for (int64_t first = 0; first < format.cols; first += Block::kGroup) {
     const uint8_t* header = panel + kLayout.header_at(first / kBlockCols);
     const uint8_t* block = panel + kLayout.block_at(first / kBlockCols);
     const auto start = static_cast<int>(first % kBlockCols);
-    const float scale = scale_at(kLayout.scales, header, block + kLayout.scales_at(start / Block::kGroup), lane);
-    const float offset = kLayout.has_offset
-                             ? scale_at(kLayout.scales, header + 2 * kPanelRows, block + kLayout.offsets_at(), lane)
-                             : -0.0F;
+    const int group = start / Block::kGroup;
+    const float scale = scale_at(kLayout.scales, header, block + kLayout.scales_at(group), lane);
+    const float offset =
+        kLayout.has_offset ? scale_at(kLayout.scales, header + 2 * kPanelRows, block + kLayout.offsets_at(group), lane)
+                           : -0.0F;
     for (int i = 0; i < Block::kGroup; i += 4) {
       uint32_t codes = join_planes<kLayout.bits>((start + i) / 4, [&](int stripe) {
         return load_unaligned<uint32_t>(block + stripe * kStripeBytes + 4 * lane);
@@ -128,11 +124,20 @@ void unpack_row(const PanelFormat& format, const uint8_t* panel, int64_t lane, f
 
 std::array<uint8_t, 16> level_table(DType type) {
   std::array<uint8_t, 16> table{};
-  for (int code = 0; code < 16; ++code) {
-    const int level = visit_block_type(type, [code]<class Block>(Block) { return Block::level(code); });
-    table[code] = static_cast<uint8_t>(level + quant_layout(type).bias);
-  }
+  visit_block_format(type, [&]<class Block>(Block) {
+    constexpr QuantLayout kLayout = quant_layout<Block>();
+    if constexpr (kLayout.has_table) {
+      static_assert(kLayout.bits <= 4);
+      for (int code = 0; code < 1 << kLayout.bits; ++code) table[code] = Block::level(code) + kLayout.bias;
+    }
+  });
   return table;
+}
+
+int64_t quantized_panel_bytes(const PanelFormat& format) {
+  QuantLayout layout;
+  visit_block_format(format.type, [&]<class Block>(Block) { layout = quant_layout<Block>(); });
+  return layout.block_at(ceil_div(format.cols, kBlockCols) - 1) + layout.block_bytes();
 }
 
 void pack_quantized_panel(const MatrixView& source, int first_row, int rows, uint8_t* panel) {
@@ -140,7 +145,7 @@ void pack_quantized_panel(const MatrixView& source, int first_row, int rows, uin
     for (int lane = 0; lane < rows; ++lane) pack_nvfp4_planes(source, first_row + lane, panel, lane);
     return;
   }
-  visit_block_type(source.type, [&]<class Block>(Block) {
+  visit_block_format(source.type, [&]<class Block>(Block) {
     const int64_t blocks = source.cols / Block::kValues;
     for (int64_t block = 0; block < blocks; ++block) {
       for (int64_t lane = 0; lane < rows; ++lane) {
@@ -152,7 +157,7 @@ void pack_quantized_panel(const MatrixView& source, int first_row, int rows, uin
 }
 
 void unpack_quantized_row(const PanelFormat& format, const uint8_t* panel, int64_t lane, float* out) {
-  visit_block_type(format.type, [&]<class Block>(Block) { unpack_row<Block>(format, panel, lane, out); });
+  visit_block_format(format.type, [&]<class Block>(Block) { unpack_row<Block>(format, panel, lane, out); });
 }
 
 }  // namespace lockstep::cpu

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/cpu/gemm/quant_packing.h"
 #include "backend/cpu/simd/kernels.h"
 #include "backend/cpu/simd/lanes.h"
 
@@ -7,15 +8,18 @@ namespace lockstep::cpu {
 
 // One kernel for every token count: a block of weights is unpacked into registers, and all tokens pass by it.
 // For each block in order, with exact integer dot products:
-//   sum += (scale[0] * dot[0] + scale[1] * dot[1] + offset * sum of activation codes) * activation scale
-template <class Simd, DType kType>
+//   sum += (sum over its groups of scale * dot + offset * sum of activation codes) * activation scale
+template <class Simd, BlockFormat Block>
 struct QuantizedProduct {
   using L = Lanes<Simd>;
   using Floats = typename L::Floats;
   using Ints = typename L::Ints;
   using Words = typename L::Words;
 
-  static constexpr QuantLayout kLayout = quant_layout(kType);
+  static constexpr QuantLayout kLayout = quant_layout<Block>();
+  // ActivationBlock has sums for a whole block and for its halves, and start_of() divides their bias by shifting.
+  static_assert(kLayout.groups <= 2 &&
+                (kLayout.bias == 0 || (kLayout.groups == 1 ? kWholeBias : kHalfBias) % kLayout.bias == 0));
   static constexpr int kVectors = Simd::kDotVectors;
   static constexpr int kGroupWords = kBlockWords / kLayout.groups;
   // Of one row of a block with its share of the header, rounded up.
@@ -29,7 +33,7 @@ struct QuantizedProduct {
   struct Weights {
     std::array<Words, kBlockWords> words;
     std::array<Floats, 2> scales;
-    Floats offset;
+    std::array<Floats, kLayout.groups> offsets;
     Floats origin_term;  // -kOrigin * scales[0], which is exact
   };
 
@@ -43,8 +47,14 @@ struct QuantizedProduct {
     }
   }
 
+  // The sum of a group's activation codes. That of half a block comes times -kHalfBias, which unpack() takes back.
+  static Floats code_sum(const ActivationBlock& x, int group) {
+    if constexpr (kLayout.groups == 1) return L::splat(x.sum);
+    return __builtin_bit_cast(Floats, L::splat_int(x.half_starts[group])) - kOrigin;
+  }
+
   static Floats load_scales(const uint8_t* header, const uint8_t* scales, int64_t row) {
-    if constexpr (kLayout.scales == ScaleKind::kHalf) return Simd::widen_f16(scales + 2 * row);
+    if constexpr (kLayout.scales == ScaleKind::kF16) return Simd::widen_f16(scales + 2 * row);
     if constexpr (kLayout.scales == ScaleKind::kE4m3) return Simd::widen_e4m3(scales + row);
     return Simd::widen_f16(header + 2 * row) * L::to_floats(Simd::widen_bytes(scales + row));
   }
@@ -66,7 +76,11 @@ struct QuantizedProduct {
     }
     weights.origin_term = -kOrigin * weights.scales[0];
     if constexpr (kLayout.has_offset) {
-      weights.offset = load_scales(header + 2 * kPanelRows, block + kLayout.offsets_at(), row);
+      LOCKSTEP_UNROLL
+      for (int group = 0; group < kLayout.groups; ++group) {
+        weights.offsets[group] = load_scales(header + 2 * kPanelRows, block + kLayout.offsets_at(group), row);
+        if constexpr (kLayout.groups == 2) weights.offsets[group] *= -1.0F / kHalfBias;
+      }
     }
   }
 
@@ -100,7 +114,10 @@ struct QuantizedProduct {
     LOCKSTEP_UNROLL
     for (int i = 0; i < kSums; ++i) {
       const ActivationBlock& x = in[i / kVectors];
-      if constexpr (kLayout.has_offset) terms[i] = Simd::fma(weights[i % kVectors].offset, L::splat(x.sum), terms[i]);
+      LOCKSTEP_UNROLL
+      for (int group = 0; group < (kLayout.has_offset ? kLayout.groups : 0); ++group) {
+        terms[i] = Simd::fma(weights[i % kVectors].offsets[group], code_sum(x, group), terms[i]);
+      }
       terms[i] = Simd::fma(terms[i], L::splat(x.scale), L::load(sums + sum_index(i)));
     }
     LOCKSTEP_UNROLL
@@ -144,10 +161,5 @@ struct QuantizedProduct {
     in.tokens == 1 ? run<true>(format, panel, in, sums) : run<false>(format, panel, in, sums);
   }
 };
-
-template <class Simd, DType... kTypes>
-void multiply_one_of(const PanelFormat& format, const uint8_t* panel, const Operand& in, float* sums) {
-  ((format.type == kTypes ? QuantizedProduct<Simd, kTypes>::multiply(format, panel, in, sums) : void()), ...);
-}
 
 }  // namespace lockstep::cpu

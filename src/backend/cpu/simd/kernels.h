@@ -100,8 +100,7 @@ struct Kernels {
   void (*quantize_row)(const float* in, int64_t count, ActivationBlock* out, int64_t block_stride);
 
   // Writes [tokens][32] sums, which lack the matrix's row scales.
-  void (*multiply_quantized)(const PanelFormat& format, const uint8_t* panel, const Operand& in, float* sums);
-  void (*multiply_floats)(const PanelFormat& format, const uint8_t* panel, const Operand& in, float* sums);
+  void (*multiply)(const PanelFormat& format, const uint8_t* panel, const Operand& in, float* sums);
   void (*finish_panel)(const float* sums, int64_t tokens, const PanelOutput& output);
 
   // Returns the codes' scale. `size` is a whole number of panels.

@@ -9,6 +9,15 @@
 
 namespace lockstep::cpu {
 
+// Packing leaves only floats and blocks.
+template <class Simd>
+void multiply_panel(const PanelFormat& format, const uint8_t* panel, const Operand& in, float* sums) {
+  visit_format(format.type, [&]<DType kType>(Traits<kType>) {
+    if constexpr (FloatFormat<Traits<kType>>) FloatProduct<Simd, kType>::multiply(format, panel, in, sums);
+    if constexpr (BlockFormat<Traits<kType>>) QuantizedProduct<Simd, Traits<kType>>::multiply(format, panel, in, sums);
+  });
+}
+
 // `Simd` supplies, for one instruction set:
 //   Floats, Ints, Words          vectors of one width
 //   kChainTokens                 tokens in a tile of a float product
@@ -19,7 +28,6 @@ namespace lockstep::cpu {
 //   fma, look_up, widen_*, narrow_to_*
 template <class Simd>
 constexpr Kernels make_kernels(const char* name) {
-  using enum DType;
   using Rows = RowKernels<Simd>;
   return {
       .name = name,
@@ -29,9 +37,7 @@ constexpr Kernels make_kernels(const char* name) {
       .gate_by_sigmoid = Rows::gate_by_sigmoid,
       .soft_cap = Rows::soft_cap,
       .quantize_row = Rows::quantize_row,
-      .multiply_quantized = multiply_one_of<Simd, kQ4_0, kQ4_1, kQ5_0, kQ5_1, kQ8_0, kQ3_K, kQ4_K, kQ5_K, kQ6_K,
-                                            kIQ4_NL, kIQ3_S, kIQ4_XS, kNvfp4>,
-      .multiply_floats = multiply_floats<Simd>,
+      .multiply = multiply_panel<Simd>,
       .finish_panel = Rows::finish_panel,
       .encode_head = AttentionKernels<Simd>::encode_head,
       .attend_segment = AttentionKernels<Simd>::attend_segment,

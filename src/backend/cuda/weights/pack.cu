@@ -1,90 +1,60 @@
 // Repacks matrices from their file formats into weight tiles, once, at load.
+#include "backend/cuda/weights/block_packing.h"
 #include "backend/cuda/weights/native_layout.h"
 #include "backend/cuda/weights/pack_arguments.h"
 #include "backend/cuda/weights/tiles.cuh"
-#include "formats/blocks.h"
 
 namespace lockstep::cuda {
 namespace {
 
-__device__ float read_scalar(DType type, const uint8_t* data, int64_t index) {
-  if (type == DType::kF32) return reinterpret_cast<const float*>(data)[index];
-  if (type == DType::kFp8) return e4m3_to_float(data[index]);
-  const uint16_t code = reinterpret_cast<const uint16_t*>(data)[index];
-  return type == DType::kF16 ? f16_to_float(code) : bf16_to_float(code);
+// Staged tensors are aligned, unlike those of a file.
+template <FloatFormat Format>
+__device__ float read_float(const uint8_t* data, int64_t index) {
+  return Format::widen(reinterpret_cast<const typename Format::Word*>(data)[index]);
 }
+
+// One weight of a source.
+struct Place {
+  const uint8_t* data;
+  int64_t index;
+  float plane_scale;
+};
 
 __device__ float read_plane(const PackSource& source, int row, int column) {
   const ScalePlane& plane = source.view.scales;
   if (plane.data == nullptr) return 1;
   const int64_t block_row = (row + source.scale_row_skew) / plane.block_rows;
-  return read_scalar(plane.type, plane.data,
-                     block_row * ceil_div(source.view.cols, plane.block_cols) + column / plane.block_cols);
+  const int64_t index = block_row * ceil_div(source.view.cols, plane.block_cols) + column / plane.block_cols;
+  return visit_format(plane.type, [&]<class Format>(Format) {
+    if constexpr (FloatFormat<Format>) {
+      return read_float<Format>(plane.data, index);
+    } else {
+      return NAN;  // the readers refuse such scales
+    }
+  });
 }
 
-// A zero or negative scale has no byte of its own, so the code takes it over.
-__device__ Element nvfp4_element(uint32_t code, float scale) {
-  if (scale == 0) return {0, 1, 0};
-  return {scale < 0 ? code ^ 8 : code, fabsf(scale), 0};
+template <FloatFormat Format>
+__device__ Element element_of(Format, const Place& at) {
+  return {round_to_bf16(read_float<Format>(at.data, at.index) * at.plane_scale), 0, 0};
 }
 
-// `kTileBits` is the width of the packing's centred integers, or 0 where it keeps the file's codes.
-template <class Block, int kTileBits>
-__device__ Element block_element(const uint8_t* data, int64_t index) {
-  const uint8_t* block = data + index / Block::kValues * Block::kBytes;
-  const int i = static_cast<int>(index % Block::kValues);
-  const uint32_t code = Block::code(block, i);
-  const float scale = Block::scale(block, i / Block::kGroup);
-  if constexpr (Block::kType == DType::kNvfp4) {
-    return nvfp4_element(code, 2 * scale);
-  } else if constexpr (kTileBits == 0) {
-    return {code, scale, 0};
-  } else {
-    // Centring keeps the BF16 rounding of scale and offset small beside the weights.
-    constexpr int kCentre = 1 << (Block::kBits - 1);
-    const auto slope = static_cast<float>(Block::level(1) - Block::level(0));
-    const float centre = scale * static_cast<float>(Block::level(kCentre)) + Block::offset(block, i / Block::kGroup);
-    return {code + (1 << (kTileBits - 1)) - kCentre, scale * slope, centre};
-  }
+template <BlockFormat Block>
+__device__ Element element_of(Block, const Place& at) {
+  return BlockPacking<Block>::element(at.data, at.index);
 }
+
+__device__ Element element_of(Fp8, const Place& at) { return {at.data[at.index], 0x1p100F * at.plane_scale, 0}; }
+
+__device__ Element element_of(Nvfp4Planes, const Place& at) {
+  return nvfp4_element(Nvfp4Planes::code(at.data, at.index), at.plane_scale);
+}
+
+__device__ Element element_of(U8, const Place&) { return {}; }  // packing_for() refuses it
 
 __device__ __noinline__ Element read_element(const PackSource& source, int row, int column) {
-  const uint8_t* data = source.view.data;
-  const int64_t index = int64_t{row} * source.view.cols + column;
-  switch (source.view.type) {
-    case DType::kFp8:
-      return {data[index], 0x1p100F * read_plane(source, row, column), 0};
-    case DType::kNvfp4Planes:
-      return nvfp4_element(data[index / 2] >> column % 2 * 4 & 15, read_plane(source, row, column));
-    case DType::kNvfp4:
-      return block_element<Nvfp4, 0>(data, index);
-    case DType::kQ8_0:
-      return block_element<Q8_0, 0>(data, index);
-    case DType::kIQ4_NL:
-      return block_element<IQ4_NL, 0>(data, index);
-    case DType::kIQ4_XS:
-      return block_element<IQ4_XS, 0>(data, index);
-    case DType::kQ4_0:
-      return block_element<Q4_0, 4>(data, index);
-    case DType::kQ4_1:
-      return block_element<Q4_1, 4>(data, index);
-    case DType::kQ3_K:
-      return block_element<Q3_K, 4>(data, index);
-    case DType::kQ4_K:
-      return block_element<Q4_K, 4>(data, index);
-    case DType::kIQ3_S:
-      return block_element<IQ3_S, 4>(data, index);
-    case DType::kQ5_0:
-      return block_element<Q5_0, 5>(data, index);
-    case DType::kQ5_1:
-      return block_element<Q5_1, 5>(data, index);
-    case DType::kQ5_K:
-      return block_element<Q5_K, 5>(data, index);
-    case DType::kQ6_K:
-      return block_element<Q6_K, 6>(data, index);
-    default:
-      return {round_to_bf16(read_scalar(source.view.type, data, index) * read_plane(source, row, column)), 0, 0};
-  }
+  const Place place{source.view.data, int64_t{row} * source.view.cols + column, read_plane(source, row, column)};
+  return visit_format(source.view.type, [&](auto format) { return element_of(format, place); });
 }
 
 struct NativeFp8Tile {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 
@@ -13,7 +14,7 @@ namespace lockstep::cuda {
 inline constexpr int kTileRows = 16;
 inline constexpr int kTileCols = 64;
 
-// Several file types share a packing. Integer scales and offsets are BF16, one per 32 weights unless "Fine" (16).
+// A layout of weight tiles, which several file formats may share. kPackingLayouts describes each.
 enum class Packing : uint8_t {
   kBf16,
   kFp8,
@@ -30,31 +31,73 @@ enum class Packing : uint8_t {
   kNativeNvfp4,
 };
 
-LOCKSTEP_HOST_DEVICE constexpr int weight_tile_bytes(Packing packing) {
-  switch (packing) {
-    case Packing::kBf16:
-      return 2048;
-    case Packing::kFp8:
-      return 1024 + 64;  // Weight tiles that are no multiple of 64 bytes stream more slowly.
-    case Packing::kNativeFp8:
-      return 1024;
-    case Packing::kNvfp4:
-    case Packing::kNativeNvfp4:
-    case Packing::kInt4:
-    case Packing::kCodebook4:
-      return 512 + 64;
-    case Packing::kInt4Offset:
-    case Packing::kInt4Fine:
-      return 512 + 128;
-    case Packing::kInt5Offset:
-      return 640 + 128;
-    case Packing::kInt6Fine:
-      return 768 + 128;
-    case Packing::kInt8:
-      return 1024 + 64;
+// What a weight's code stands for.
+enum class CodeKind : uint8_t {
+  kFloat,     // a BF16 or an E4M3
+  kE2m1,      // with E4M3 scales; all other scales and offsets are BF16
+  kCentred,   // itself, less the packing's centre
+  kSigned,    // a signed byte
+  kCodebook,  // a level of IQ4_NL
+};
+
+struct PackingLayout {
+  Packing packing;
+  std::string_view name;
+  CodeKind codes;
+  int bits;
+  int group = 0;  // the weights of a row that share a scale; 0 without scales
+  bool has_offset = false;
+  float centre = 0;
+
+  constexpr int tile_bytes() const {
+    const int group_bytes = (codes == CodeKind::kE2m1 ? 1 : 2) * (has_offset ? 2 : 1);
+    return kTileRows * (kTileCols * bits / 8 + (group == 0 ? 0 : kTileCols / group * group_bytes));
   }
-  return 0;
+};
+
+// FP8 has more scales than any file needs, because weight tiles that are no multiple of 64 bytes stream more slowly.
+inline constexpr auto kPackingLayouts = std::to_array<PackingLayout>({
+    {Packing::kBf16, "bf16", CodeKind::kFloat, 16},
+    {Packing::kFp8, "fp8", CodeKind::kFloat, 8, 32},
+    {Packing::kNvfp4, "nvfp4", CodeKind::kE2m1, 4, 16},
+    {Packing::kInt4, "int4", CodeKind::kCentred, 4, 32, false, 8},
+    {Packing::kInt4Offset, "int4-offset", CodeKind::kCentred, 4, 32, true, 8},
+    {Packing::kInt4Fine, "int4-fine", CodeKind::kCentred, 4, 16, false, 8},
+    {Packing::kInt5Offset, "int5-offset", CodeKind::kCentred, 5, 32, true, 16},
+    {Packing::kInt6Fine, "int6-fine", CodeKind::kCentred, 6, 16, false, 32},
+    {Packing::kInt8, "int8", CodeKind::kSigned, 8, 32},
+    {Packing::kCodebook4, "codebook4", CodeKind::kCodebook, 4, 32},
+    {Packing::kNativeFp8, "native-fp8", CodeKind::kFloat, 8},
+    {Packing::kNativeNvfp4, "native-nvfp4", CodeKind::kE2m1, 4, 16},
+});
+
+// A layout as scalar constants, which is all that device code may read.
+template <Packing kOf>
+struct PackingTraits {
+  static constexpr PackingLayout kLayout = kPackingLayouts.at(static_cast<size_t>(kOf));
+  static_assert(kLayout.packing == kOf);
+
+  static constexpr Packing kPacking = kOf;
+  static constexpr CodeKind kCodes = kLayout.codes;
+  static constexpr int kBits = kLayout.bits, kGroup = kLayout.group, kBytes = kLayout.tile_bytes();
+  static constexpr bool kHasOffset = kLayout.has_offset;
+  static constexpr float kCentre = kLayout.centre;
+};
+
+template <int kIndex = static_cast<int>(Packing::kNativeNvfp4)>
+LOCKSTEP_HOST_DEVICE constexpr int weight_tile_bytes(Packing packing) {
+  if constexpr (kIndex > 0) {
+    if (packing != static_cast<Packing>(kIndex)) return weight_tile_bytes<kIndex - 1>(packing);
+  }
+  return PackingTraits<static_cast<Packing>(kIndex)>::kBytes;
 }
+
+// A weight as a packing sees it: scale * (what the code stands for) + offset.
+struct Element {
+  uint32_t code = 0;
+  float scale = 0;
+  float offset = 0;
+};
 
 // What a GEMM's activations are rounded to.
 enum class InputType : uint8_t { kBf16, kFp8, kNvfp4 };
@@ -73,6 +116,6 @@ struct alignas(8) RowTerms {
 inline constexpr int kMaxPackSources = 8;
 
 Packing packing_for(DType type);
-std::string_view packing_name(Packing packing);
+inline std::string_view packing_name(Packing packing) { return kPackingLayouts.at(static_cast<size_t>(packing)).name; }
 
 }  // namespace lockstep::cuda

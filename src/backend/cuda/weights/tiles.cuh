@@ -4,17 +4,12 @@
 // the next. A weight tile is planes of codes, 16 bytes or fewer per lane, and then the scales of rows g and g + 8 by g.
 #pragma once
 
+#include <type_traits>
+
 #include "backend/cuda/runtime/arithmetic.cuh"
 #include "backend/cuda/weights/packing.h"
 
 namespace lockstep::cuda {
-
-// A weight as a packing sees it: scale * (what the code stands for) + offset.
-struct Element {
-  uint32_t code = 0;
-  float scale = 0;
-  float offset = 0;
-};
 
 // 32-bit words that each lane loads together, in planes that are free of bank conflicts.
 template <int kCount>
@@ -78,7 +73,12 @@ struct PlainCodes : Words<kWords> {
   __device__ void store(uint8_t* to, int lane) const { Words<kWords>::store(to, lane, 32); }
 };
 
-struct Bf16Codes : PlainCodes<16> {
+// A lane's codes of each kind and width. A packing that has none here does not compile.
+template <CodeKind kKind, int kBits>
+struct TileCodes;
+
+template <>
+struct TileCodes<CodeKind::kFloat, 16> : PlainCodes<16> {
   __device__ void put(int pair, int half, uint32_t code) { word[pair] |= code << 16 * half; }
   __device__ __nv_bfloat162 get(int pair) const { return as_pair(word[pair]); }
 };
@@ -93,12 +93,14 @@ __device__ inline __nv_bfloat162 signed_bytes(uint32_t bytes) {
                  as_pair(mask_and_set(bytes, 0x00800080, kPairOf128)));
 }
 
-struct Int8Codes : ByteCodes {
+template <>
+struct TileCodes<CodeKind::kSigned, 8> : ByteCodes {
   __device__ __nv_bfloat162 get(int pair) const { return signed_bytes(word[pair / 2] >> 8 * (pair % 2)); }
 };
 
 // Moved into a BF16's place, an E4M3 code is worth its value times 2^-120.
-struct Fp8Codes : ByteCodes {
+template <>
+struct TileCodes<CodeKind::kFloat, 8> : ByteCodes {
   __device__ __nv_bfloat162 get(int pair) const {
     const uint32_t high_bytes = word[pair / 2] << 8 * (1 - pair % 2);
     return as_pair(mask_and_set(high_bytes >> 4, 0x07f007f0, high_bytes & 0x80008000));
@@ -107,7 +109,8 @@ struct Fp8Codes : ByteCodes {
 
 // Moved into a BF16's place, an E2M1 code is worth its value times 2^-126. Three pairs of a word need one shift.
 // The fourth lies in the bits between, which one multiplication gathers, as its three shifted copies never overlap.
-struct E2m1Codes : PlainCodes<4> {
+template <>
+struct TileCodes<CodeKind::kE2m1, 4> : PlainCodes<4> {
   __device__ void put(int pair, int half, uint32_t code) {
     const uint32_t placed = (code & 8) << 12 | (code & 7) << 6;
     const uint32_t scattered = (placed & 0x8000) >> 4 | (placed & 0x0100) << 2 | (placed & 0x00c0) << 7;
@@ -121,7 +124,8 @@ struct E2m1Codes : PlainCodes<4> {
 };
 
 // Indexes into the 16 signed bytes that IQ4_NL and IQ4_XS share.
-struct CodebookCodes : PlainCodes<4> {
+template <>
+struct TileCodes<CodeKind::kCodebook, 4> : PlainCodes<4> {
   __device__ void put(int pair, int half, uint32_t code) {
     word[pair / 4] |= code << 4 * (pair % 4 / 2 * 4 + 2 * half + pair % 2);
   }
@@ -135,7 +139,8 @@ struct CodebookCodes : PlainCodes<4> {
 
 // Integers centred on 2^(kBits - 1): a plane of nibbles, then a plane of the bits above them.
 template <int kBits>
-struct CentredCodes {
+struct TileCodes<CodeKind::kCentred, kBits> {
+  static_assert(kBits >= 4 && kBits <= 6);
   static constexpr int kHighBits = kBits - 4;
   static constexpr int kBytes = kBits * 128;
   Words<4> low;
@@ -212,11 +217,16 @@ struct Nvfp4Scales : RowScales<2> {
 };
 
 // One lane's share of a weight tile.
-template <Packing kPackingOf, class Codes, class Scales>
+template <Packing kPackingOf>
 struct WeightTileOf {
+  using Layout = PackingTraits<kPackingOf>;
+  using Codes = TileCodes<Layout::kCodes, Layout::kBits>;
+  using Scales = std::conditional_t<Layout::kGroup == 0, NoScales,
+                                    std::conditional_t<Layout::kCodes == CodeKind::kE2m1, Nvfp4Scales,
+                                                       Bf16Scales<Layout::kGroup, Layout::kHasOffset>>>;
   static constexpr Packing kPacking = kPackingOf;
   static constexpr int kBytes = Codes::kBytes + Scales::kBytes;
-  static_assert(kBytes == weight_tile_bytes(kPacking));
+  static_assert(kBytes == Layout::kBytes);
   Codes codes;
   Scales scales;
 
@@ -263,33 +273,39 @@ struct WeightTileOf {
 };
 
 // Calls `visit` with an instance of the packing's weight tile type. The native packings have none.
+// It is a switch because nvcc makes a generated chain of tests a linear search, inside the decode kernels.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic error "-Wswitch"
 #pragma nv_exec_check_disable
 template <class Visit>
 __host__ __device__ __forceinline__ auto visit_weight_tile(Packing packing, Visit visit) {
   using enum Packing;
   switch (packing) {
     case kFp8:
-      return visit(WeightTileOf<kFp8, Fp8Codes, Bf16Scales<32, false>>{});
+      return visit(WeightTileOf<kFp8>{});
     case kNvfp4:
-      return visit(WeightTileOf<kNvfp4, E2m1Codes, Nvfp4Scales>{});
+      return visit(WeightTileOf<kNvfp4>{});
     case kInt4:
-      return visit(WeightTileOf<kInt4, CentredCodes<4>, Bf16Scales<32, false>>{});
+      return visit(WeightTileOf<kInt4>{});
     case kInt4Offset:
-      return visit(WeightTileOf<kInt4Offset, CentredCodes<4>, Bf16Scales<32, true>>{});
+      return visit(WeightTileOf<kInt4Offset>{});
     case kInt4Fine:
-      return visit(WeightTileOf<kInt4Fine, CentredCodes<4>, Bf16Scales<16, false>>{});
+      return visit(WeightTileOf<kInt4Fine>{});
     case kInt5Offset:
-      return visit(WeightTileOf<kInt5Offset, CentredCodes<5>, Bf16Scales<32, true>>{});
+      return visit(WeightTileOf<kInt5Offset>{});
     case kInt6Fine:
-      return visit(WeightTileOf<kInt6Fine, CentredCodes<6>, Bf16Scales<16, false>>{});
+      return visit(WeightTileOf<kInt6Fine>{});
     case kInt8:
-      return visit(WeightTileOf<kInt8, Int8Codes, Bf16Scales<32, false>>{});
+      return visit(WeightTileOf<kInt8>{});
     case kCodebook4:
-      return visit(WeightTileOf<kCodebook4, CodebookCodes, Bf16Scales<32, false>>{});
-    default:
+      return visit(WeightTileOf<kCodebook4>{});
+    case kBf16:
+    case kNativeFp8:
+    case kNativeNvfp4:
       break;
   }
-  return visit(WeightTileOf<kBf16, Bf16Codes, NoScales>{});
+  return visit(WeightTileOf<kBf16>{});
 }
+#pragma GCC diagnostic pop
 
 }  // namespace lockstep::cuda
