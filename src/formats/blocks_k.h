@@ -20,6 +20,20 @@ LOCKSTEP_HOST_DEVICE inline int plane_pair(const uint8_t* runs, int i) {
   return (runs[i / 128 * 32 + i % 32] >> (i / 32 % 4 * 2)) & 3;
 }
 
+// [16 bytes, each a 4-bit scale under a 4-bit minimum | 64 bytes of pairs | f16 scale | f16 scale of minimums]
+template <>
+struct Traits<DType::kQ2_K> : GgufBlock<ScaleKind::kTwoLevel, true> {
+  static constexpr std::string_view kName = "Q2_K";
+  static constexpr GgufFacts kGguf = {.tensor_type = 10, .file_type = 10, .fallback = DType::kQ4_0};
+  static constexpr int kValues = 256, kBytes = 84, kGroup = 16, kBits = 2, kScaleAt = 80;
+  static constexpr float kRandomRms = 13.87F, kRandomCentre = 1.5F;
+
+  LOCKSTEP_HOST_DEVICE static int code(const uint8_t* block, int i) { return plane_pair(block + 16, i); }
+  LOCKSTEP_HOST_DEVICE static constexpr int level(int code) { return code; }
+  LOCKSTEP_HOST_DEVICE static int scale_code(const uint8_t* block, int group) { return block[group] & 15; }
+  LOCKSTEP_HOST_DEVICE static int minimum_code(const uint8_t* block, int group) { return block[group] >> 4; }
+};
+
 // [32 bytes of third bits | 64 bytes of low pairs | sixteen 6-bit scales | f16 scale]
 template <>
 struct Traits<DType::kQ3_K> : GgufBlock<ScaleKind::kTwoLevel> {

@@ -29,6 +29,7 @@ enum class DType : uint8_t {
   kIQ4_XS,
   kNvfp4,
   kNvfp4Planes,
+  kQ2_K,
   kCount,
 };
 

@@ -11,7 +11,7 @@ import pytest
 from conftest import PROGRAM
 from safetensors.numpy import load_file, save_file
 
-BLOCK_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ3_S IQ4_XS NVFP4"
+BLOCK_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ3_S IQ4_XS NVFP4"
 MEMORY_CAP = 256 << 20
 
 
@@ -154,7 +154,7 @@ DAMAGED_GGUF = PLACEHOLDERS | {
     "tensor 't' reaches past its end": gguf_bytes(tensors=[tensor(offset=(1 << 64) - 32)]),
     "'t' and 'u' overlap": gguf_bytes(tensors=[tensor(shape=(16,)), tensor(b"u", offset=32)]),
     "tensor 't' appears twice": gguf_bytes(tensors=[tensor(), tensor(offset=32)]),
-    "has type Q2_K, which is not supported": gguf_bytes(tensors=[tensor(shape=(256,), kind=10)]),
+    "has type TQ1_0, which is not supported": gguf_bytes(tensors=[tensor(shape=(256,), kind=34)]),
     "has type 99 (unknown)": gguf_bytes(tensors=[tensor(kind=99)]),
 }
 

@@ -76,7 +76,8 @@ TEST(MoeDecodePlan, CoversEveryTileWithinSharedMemory) {
   for (const GpuFeatures& features : {kHopper, GpuFeatures{20, 232448, true}, GpuFeatures{170, kLeastSharedBytes},
                                       GpuFeatures{30, kLeastSharedBytes}, GpuFeatures{20, kLeastSharedBytes}}) {
     for (const Layer& layer : kLayers) {
-      for (const Packing packing : {Packing::kNvfp4, Packing::kInt6Fine, Packing::kFp8, Packing::kBf16}) {
+      for (const Packing packing :
+           {Packing::kInt2FineOffset, Packing::kNvfp4, Packing::kInt6Fine, Packing::kFp8, Packing::kBf16}) {
         for (int tokens = 1; tokens <= kGemvTokens; ++tokens) expect_covered(layer, packing, tokens, features);
       }
     }

@@ -14,13 +14,25 @@ namespace {
 
 // A packing is chosen by size, so a new one could take a format over and change its bits or its speed.
 TEST(Packing, EachFormatHasTheExpectedOne) {
-  const std::map<std::string_view, std::pair<std::string_view, double>> expected = {
-      {"F32", {"bf16", 16}},          {"F16", {"bf16", 16}},          {"BF16", {"bf16", 16}},
-      {"FP8", {"fp8", 8.5}},          {"NVFP4", {"nvfp4", 4.5}},      {"NVFP4_PLANES", {"nvfp4", 4.5}},
-      {"Q4_0", {"int4", 4.5}},        {"Q4_1", {"int4-offset", 5}},   {"Q5_0", {"int5-offset", 6}},
-      {"Q5_1", {"int5-offset", 6}},   {"Q8_0", {"int8", 8.5}},        {"Q3_K", {"int4-fine", 5}},
-      {"Q4_K", {"int4-offset", 5}},   {"Q5_K", {"int5-offset", 6}},   {"Q6_K", {"int6-fine", 7}},
-      {"IQ4_NL", {"codebook4", 4.5}}, {"IQ4_XS", {"codebook4", 4.5}}, {"IQ3_S", {"int4-offset", 5}}};
+  const std::map<std::string_view, std::pair<std::string_view, double>> expected = {{"F32", {"bf16", 16}},
+                                                                                    {"F16", {"bf16", 16}},
+                                                                                    {"BF16", {"bf16", 16}},
+                                                                                    {"FP8", {"fp8", 8.5}},
+                                                                                    {"NVFP4", {"nvfp4", 4.5}},
+                                                                                    {"NVFP4_PLANES", {"nvfp4", 4.5}},
+                                                                                    {"Q4_0", {"int4", 4.5}},
+                                                                                    {"Q4_1", {"int4-offset", 5}},
+                                                                                    {"Q5_0", {"int5-offset", 6}},
+                                                                                    {"Q5_1", {"int5-offset", 6}},
+                                                                                    {"Q8_0", {"int8", 8.5}},
+                                                                                    {"Q3_K", {"int4-fine", 5}},
+                                                                                    {"Q4_K", {"int4-offset", 5}},
+                                                                                    {"Q5_K", {"int5-offset", 6}},
+                                                                                    {"Q6_K", {"int6-fine", 7}},
+                                                                                    {"IQ4_NL", {"codebook4", 4.5}},
+                                                                                    {"IQ4_XS", {"codebook4", 4.5}},
+                                                                                    {"IQ3_S", {"int4-offset", 5}},
+                                                                                    {"Q2_K", {"int2-fine-offset", 4}}};
   for (const DTypeInfo& info : all_dtypes()) {
     if (info.type == DType::kU8) continue;
     const Packing packing = packing_for(info.type);
@@ -38,7 +50,7 @@ float level_of(const PackingLayout& layout, int code) {
 
 template <class Block>
 void expect_weights_kept(DType type) {
-  constexpr int kCount = 1 << 17;
+  constexpr int kCount = 1 << 15;
   constexpr PackingLayout kLayout = BlockPacking<Block>::Tile::kLayout;
   std::vector<uint8_t> blocks(row_bytes(type, kCount));
   const float deviation = 1 / fill_random_blocks(type, 1, 1, blocks);

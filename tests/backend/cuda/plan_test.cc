@@ -19,7 +19,7 @@ const std::vector<GpuFeatures> kGpus = {
 
 std::vector<Packing> all_packings() {
   std::vector<Packing> packings;
-  for (int i = 0; i <= static_cast<int>(Packing::kCodebook4); ++i) packings.push_back(static_cast<Packing>(i));
+  for (int i = 0; i < static_cast<int>(Packing::kNativeFp8); ++i) packings.push_back(static_cast<Packing>(i));
   return packings;
 }
 

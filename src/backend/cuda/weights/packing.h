@@ -26,6 +26,7 @@ enum class Packing : uint8_t {
   kInt6Fine,
   kInt8,
   kCodebook4,
+  kInt2FineOffset,
   // These meet activations of their own type, and the tensor cores read them as they lie.
   kNativeFp8,
   kNativeNvfp4,
@@ -67,6 +68,7 @@ inline constexpr auto kPackingLayouts = std::to_array<PackingLayout>({
     {Packing::kInt6Fine, "int6-fine", CodeKind::kCentred, 6, 16, false, 32},
     {Packing::kInt8, "int8", CodeKind::kSigned, 8, 32},
     {Packing::kCodebook4, "codebook4", CodeKind::kCodebook, 4, 32},
+    {Packing::kInt2FineOffset, "int2-fine-offset", CodeKind::kCentred, 2, 16, true, 1.5F},
     {Packing::kNativeFp8, "native-fp8", CodeKind::kFloat, 8},
     {Packing::kNativeNvfp4, "native-nvfp4", CodeKind::kE2m1, 4, 16},
 });

@@ -170,6 +170,17 @@ struct TileCodes<CodeKind::kCentred, kBits> {
   }
 };
 
+// Four levels, from -1.5 to 1.5. The last place of a BF16 near 64 is worth a half, so a code goes one bit above it.
+template <>
+struct TileCodes<CodeKind::kCentred, 2> : PlainCodes<2> {
+  static constexpr uint32_t kPairOf64 = 0x42804280;
+  __device__ void put(int pair, int half, uint32_t code) { word[pair / 8] |= code << (16 * half + 2 * (pair % 8)); }
+  __device__ __nv_bfloat162 get(int pair) const {
+    const uint32_t codes = pair % 8 == 0 ? word[pair / 8] << 1 : word[pair / 8] >> (2 * (pair % 8) - 1);
+    return __hsub2(as_pair(mask_and_set(codes, 0x00060006, kPairOf64)), as_pair(kPairOf64 + 0x00030003));
+  }
+};
+
 struct NoScales {
   static constexpr int kBytes = 0;
   __device__ void load(const uint8_t*, int) {}
@@ -299,6 +310,8 @@ __host__ __device__ __forceinline__ auto visit_weight_tile(Packing packing, Visi
       return visit(WeightTileOf<kInt8>{});
     case kCodebook4:
       return visit(WeightTileOf<kCodebook4>{});
+    case kInt2FineOffset:
+      return visit(WeightTileOf<kInt2FineOffset>{});
     case kBf16:
     case kNativeFp8:
     case kNativeNvfp4:
