@@ -27,7 +27,12 @@ std::optional<int64_t> as_integer(const Json& value) {
 }
 
 std::string member_path(const std::string& parent, std::string_view key) {
-  return (parent.empty() ? std::string() : parent + '.').append(key.substr(0, kQuotedBytes));
+  key = key.substr(0, kQuotedBytes);
+  if (parent.empty()) return std::string(key);
+  std::string path;
+  path.reserve(parent.size() + 1 + key.size());
+  path.append(parent).append(1, '.').append(key);
+  return path;
 }
 
 }  // namespace
@@ -83,7 +88,9 @@ void Field::require(bool matches, std::string_view expected) const {
 }
 
 Field Field::operator[](std::string_view key) const {
-  return {document_, json_member(look_inside(), key), member_path(path_, key)};
+  // A request looks up some 200 keys, so it skips the tracking.
+  const Json& object = !document_ && *this && value_->is_object() ? *value_ : look_inside();
+  return {document_, json_member(object, key), member_path(path_, key)};
 }
 
 bool Field::is_null(std::string_view key) const { return !has(key) && json().contains(std::string(key)); }

@@ -103,7 +103,7 @@ void append_utf8(std::string& text, char32_t c) {
   std::array<utf8proc_uint8_t, kLongestCharacter> bytes{};
   const auto size =
       utf8proc_encode_char(code(utf8proc_codepoint_valid(code(c)) ? c : kReplacementCharacter), bytes.data());
-  text.append(reinterpret_cast<const char*>(bytes.data()), size);
+  for (int i = 0; i < size; ++i) text.push_back(static_cast<char>(bytes[i]));
 }
 
 size_t valid_utf8_prefix(std::string_view text) {
@@ -126,7 +126,7 @@ std::string Utf8Stream::push(std::string_view bytes) {
   const std::string text = std::exchange(pending_, {}).append(bytes);
   for (size_t held = 1; held < kLongestCharacter && held <= text.size(); ++held) {
     const std::string_view end = std::string_view(text).substr(text.size() - held);
-    if (!is_ascii(end[0]) && is_cut_short(end)) pending_ = end;
+    if (!is_ascii(end[0]) && !is_continuation_byte(end[0]) && is_cut_short(end)) pending_ = end;
   }
   return repair_utf8(std::string_view(text).substr(0, text.size() - pending_.size()));
 }
