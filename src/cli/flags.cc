@@ -10,9 +10,9 @@ namespace lockstep {
 namespace {
 
 constexpr size_t kHelpIndent = 28;
-constexpr size_t kDescriptionWidth = 100 - kHelpIndent;
+constexpr size_t kDescriptionWidth = 64;  // from version 2.5 CLI11 wraps longer lines itself, raggedly
 
-// CLI11 indents the lines of a description, but does not wrap them before version 2.5.
+// CLI11 indents each line of a description.
 std::string description(const Flag& flag) {
   std::string text = flag.help;
   if (!flag.choices.empty()) text += fmt::format(" [{}]", join(flag.choices, ", "));

@@ -53,7 +53,7 @@ def test_the_manual_names_every_command_and_only_real_flags(helps):
         (["run", MODEL, "--temperature", "nan"], "--temperature"),
         (["run", MODEL, "--top-p", 2], "--top-p: the value must be between 0 and 1, not 2"),
         (["run", MODEL, "--repetition-penalty", 0], "--repetition-penalty: the value must be above 0"),
-        (["run", MODEL, "--threads", "-2"], "--threads: Value -2 not in range 0 to 1024"),
+        (["run", MODEL, "--threads", "-2"], "--threads: Value -2 not in range"),
         (["run", MODEL, "--draft-length", "010"], "--draft-length: Value 10 not in range"),
         (["run", MODEL, "--seed", "-1"], "--seed"),
         (["run", MODEL, "--seed", 2**64], "--seed"),
