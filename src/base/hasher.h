@@ -61,7 +61,7 @@ class Hasher {
 
 // Names every member of a struct, in order. One that is added later and left out here does not compile.
 #define LOCKSTEP_HASH_MEMBERS(Type, ...)                        \
-  static void hash_members(Hasher& hasher, const Type& whole) { \
+  inline void hash_members(Hasher& hasher, const Type& whole) { \
     const auto& [__VA_ARGS__] = whole;                          \
     hasher.add(__VA_ARGS__);                                    \
   }

@@ -11,7 +11,8 @@
 #include "model/files/gguf_recipe.h"
 #include "model/files/gguf_settings.h"
 #include "model/files/gguf_writer.h"
-#include "model/weight_scan.h"
+#include "model/sublayers/mla.h"
+#include "model/weights/weight_scan.h"
 #include "session/loaded_model.h"
 #include "text/bpe/gguf_vocabulary.h"
 
@@ -21,15 +22,12 @@ namespace {
 namespace fs = std::filesystem;
 
 // llama.cpp takes no tensor scale for an embedding or the MTP head. The decay and write gates are tiny, and sensitive.
-bool avoids_nvfp4(const ModelDescription& description, const TensorKey& key) {
-  return key.role == Role::kEmbedding || key.layer == description.draft_index() || key.role == Role::kDeltaDecay ||
-         key.role == Role::kDeltaBeta;
+bool avoids_nvfp4(const ModelDescription& description, const TensorSpec& spec) {
+  return spec.use == Use::kEmbedding || spec.use == Use::kGate || spec.layer == description.draft_index();
 }
 
-bool has_latent_attention(const ModelDescription& description) {
-  return std::ranges::any_of(description.layers, [](const LayerDescription& layer) {
-    return std::holds_alternative<LatentShape>(layer.mixer);
-  });
+bool has_mla(const ModelDescription& description) {
+  return std::ranges::any_of(description.branches<Mla>(Place::kMixer), [](const Mla* mla) { return mla != nullptr; });
 }
 
 class Quantize : public Command {
@@ -51,12 +49,12 @@ class Quantize : public Command {
     add_gguf_vocabulary(model.path, model.description.vocabulary, model.generation.stop_tokens, metadata);
     write_gguf_generation_settings(model.generation, metadata);
     log_info("{} ({}) to {}", model.name, model.format, format_);
-    if (recipe.type == DType::kNvfp4 && has_latent_attention(model.description)) {
+    if (recipe.type == DType::kNvfp4 && has_mla(model.description)) {
       log_warning(
           "llama.cpp takes no NVFP4 tensor scales for this family and will refuse the file; for it, use q4_k_m");
     }
     const auto type_of = [&](const TensorSpec& spec) {
-      const bool is_spared = recipe.type == DType::kNvfp4 && avoids_nvfp4(model.description, spec.key);
+      const bool is_spared = recipe.type == DType::kNvfp4 && avoids_nvfp4(model.description, spec);
       return gguf_type(is_spared ? GgufRecipe{DType::kQ8_0} : recipe, model.description, spec);
     };
     write_gguf_model(model, metadata, type_of, output_, threads_);

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "backend/backend.h"
+#include "backend/shapes.h"
 #include "model/model.h"
 
 namespace lockstep {
@@ -15,7 +15,7 @@ int64_t stored_weight_bytes(const Model& model);
 // stores them, the keys and values that it reads, and each recurrent state read and written once.
 int64_t decode_step_bytes(const Model& model, KvType kv_type, int sequences, int depth);
 
-// Of the layers' products for one token. The head and attention scores are left out.
+// Of the layers' GEMMs for one token. The head and attention scores are left out.
 int64_t prefill_flops_per_token(const Model& model);
 
 }  // namespace lockstep

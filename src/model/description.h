@@ -1,60 +1,80 @@
 #pragma once
 
+#include <any>
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <variant>
+#include <utility>
 #include <vector>
 
-#include "backend/shapes.h"
+#include "base/hasher.h"
+#include "model/sublayers/forward.h"
+#include "model/weights/tensor_spec.h"
 
 namespace lockstep {
 
+class Builder;
 struct Family;
+class TensorReader;
 
-// How a sublayer's output, its branch, joins the residual stream.
-enum class Residual : uint8_t {
-  kPlain,
-  kNormed,  // the branch is normalised first, and the layer's whole result is scaled
-  kMixed,   // hyper-connections: several streams, mixed afresh for each token and sublayer
+// Holds the settings of one of the kinds in sublayers/. A kind is a struct with `Built build(Builder&) const`, whose
+// members are named by LOCKSTEP_HASH_MEMBERS. Where a GGUF header leaves some of them unsaid, it also has
+// `void fit_to_gguf(TensorReader&, int layer)`.
+template <class Built>
+class AnyKind {
+ public:
+  template <class Kind>
+  AnyKind(Kind kind) : settings_(std::move(kind)), methods_(&kMethods<Kind>) {}  // NOLINT(google-explicit-constructor)
+
+  // Null if it is of another kind.
+  template <class Kind>
+  const Kind* as() const {
+    return std::any_cast<Kind>(&settings_);
+  }
+  Built build(Builder& builder) const { return methods_->build(settings_, builder); }
+  void add_to(Hasher& hasher) const { methods_->hash(settings_, hasher); }
+  void fit_to_gguf(TensorReader& file, int layer) { methods_->fit_to_gguf(settings_, file, layer); }
+
+ private:
+  struct Methods {
+    Built (*build)(const std::any&, Builder&);
+    void (*hash)(const std::any&, Hasher&);
+    void (*fit_to_gguf)(std::any&, TensorReader&, int);
+  };
+
+  template <class Kind>
+  static constexpr Methods kMethods = {
+      [](const std::any& settings, Builder& builder) { return std::any_cast<const Kind&>(settings).build(builder); },
+      [](const std::any& settings, Hasher& hasher) { hasher.add(std::any_cast<const Kind&>(settings)); },
+      [](std::any& settings, [[maybe_unused]] TensorReader& file, [[maybe_unused]] int layer) {
+        [[maybe_unused]] auto& kind = std::any_cast<Kind&>(settings);
+        if constexpr (requires { &Kind::fit_to_gguf; }) kind.fit_to_gguf(file, layer);
+      }};
+
+  std::any settings_;
+  const Methods* methods_;
 };
 
-// norm -> mixer -> residual -> norm -> feed-forward -> residual
-struct LayerDescription {
-  std::variant<AttentionShape, DeltaShape, LatentShape> mixer;
-  bool query_key_norms = false;
-  bool value_norm = false;        // without weights
-  bool values_from_keys = false;  // one projection gives both
-  bool input_bias = false;        // on queries, keys and values
-  bool output_bias = false;       // on the mixer's output projection
-  int query_rank = 0;             // when latent attention's queries pass through a narrow, normalised row
-  // A layer with both runs them side by side, each with norms of its own.
-  int feed_forward_width = 0;
-  std::optional<ExpertShape> experts;
-  Residual residual = Residual::kPlain;
+using AnyBranch = AnyKind<Branch>;
+using AnyResidual = AnyKind<Joint>;
+
+// A layer has a sublayer in each place.
+enum class Place : uint8_t { kMixer, kMlp };
+
+// RMSNorm, a branch that reads it, and a residual connection that takes the branch's output.
+struct Sublayer {
+  int layer = 0;
+  Place place = Place::kMixer;
+  AnyBranch branch;
+  AnyResidual residual;
 };
 
-// YaRN slows the dimensions that turn seldom within the original context, and leaves alone those that turn often.
-struct YarnScaling {
-  float factor = 1;
-  int original_context = 0;
-  float slow_turns = 1;
-  float fast_turns = 32;
+// The MTP head, which is one more layer.
+struct DraftHead {
+  std::string prefix;          // of its layer's tensors in safetensors
+  bool has_embedding = false;  // of its own, rather than the trunk's
+  bool has_head = false;
 };
-
-// The divisor of a pair of dimensions that RoPE leaves alone, as GGUF files give it.
-inline constexpr float kUnturned = 1e30F;
-
-struct RopeDescription {
-  float base = 10000;
-  float linear_factor = 1;
-  std::vector<float> divisors;  // empty, or one per frequency: Llama 3's scaling, or kUnturned
-  std::optional<YarnScaling> yarn;
-};
-
-// GGUF orders Llama's query and key rows, and a delta layer's value heads, otherwise than safetensors do.
-// It also splits the matrix that expands a latent.
-enum class Layout : uint8_t { kSafetensors, kGguf };
 
 // A model's shapes and settings, whichever file they came from.
 struct ModelDescription {
@@ -62,37 +82,37 @@ struct ModelDescription {
   Layout layout = Layout::kSafetensors;
   int vocabulary = 0;
   int hidden = 0;
+  int layers = 0;  // of the trunk
   int trained_context = 0;
   float norm_epsilon = 0;
-  float latent_epsilon = 0;  // of the norms inside latent attention
-  float mixing_epsilon = 0;  // this and the next for Residual::kMixed
-  int mixing_rounds = 0;
   bool tied_embeddings = false;
   float embedding_scale = 1;
-  float logit_cap = 0;  // 0 is none
-  Gating gating;        // of the plain feed-forwards
-  RopeDescription rope;
-  RopeDescription window_rope;
-  std::vector<LayerDescription> layers;
-  std::optional<LayerDescription> draft_layer;  // the MTP head's, when the files hold one
-  bool draft_has_embedding = false;             // of its own, rather than the trunk's
-  bool draft_has_head = false;
+  float logit_cap = 0;              // 0 is none
+  std::vector<Sublayer> sublayers;  // the trunk's in order, then the draft head's
+  std::optional<DraftHead> draft;
 
-  const RopeDescription& rope_of(const AttentionShape& shape) const { return shape.window > 0 ? window_rope : rope; }
-  // The draft layer is numbered after the trunk's.
-  int draft_index() const { return static_cast<int>(layers.size()); }
-  int layer_count(bool with_draft_head) const { return draft_index() + (with_draft_head && draft_layer ? 1 : 0); }
-  const LayerDescription& layer(int index) const {
-    return index == draft_index() && draft_layer ? *draft_layer : layers.at(index);
+  int draft_index() const { return layers; }
+
+  void add_layer(AnyBranch mixer, AnyBranch mlp, const AnyResidual& residual) {
+    const int layer = sublayers.empty() ? 0 : sublayers.back().layer + 1;
+    sublayers.push_back({layer, Place::kMixer, std::move(mixer), residual});
+    sublayers.push_back({layer, Place::kMlp, std::move(mlp), residual});
+  }
+
+  void drop_draft() {
+    draft.reset();
+    std::erase_if(sublayers, [&](const Sublayer& sublayer) { return sublayer.layer == draft_index(); });
+  }
+
+  // For each layer, the draft head's included, its branch in that place; null where that is of another kind.
+  template <class Kind>
+  std::vector<const Kind*> branches(Place place) const {
+    std::vector<const Kind*> found;
+    for (const Sublayer& sublayer : sublayers) {
+      if (sublayer.place == place) found.push_back(sublayer.branch.as<Kind>());
+    }
+    return found;
   }
 };
-
-int mixed_width(const LayerDescription& layer);
-
-// Makes the shapes describe tensors in that layout.
-void set_layout(ModelDescription& description, Layout layout);
-
-// The draft layer, when wanted, is the last of its kind.
-CacheShape cache_shape(const ModelDescription& description, KvType kv_type, bool with_draft_head);
 
 }  // namespace lockstep

@@ -3,13 +3,16 @@
 #include <cstdint>
 #include <string>
 
-#include "backend/backend.h"
+#include "backend/capabilities.h"
 #include "model/model.h"
 
 namespace lockstep {
 
 // Such as "1/cpu-1": the forward pass's revision and the back end's. One of them rises whenever arithmetic changes.
 std::string numerics_revision(const BackendInfo& backend);
+
+// Of every shape and setting.
+uint64_t description_hash(const ModelDescription& description);
 
 // The model's part of a fingerprint: all that decides its logits, and its generation defaults.
 // `weights_hash` is from scan_weights.

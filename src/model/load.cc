@@ -1,14 +1,33 @@
 #include "model/load.h"
 
-#include "model/network_loader.h"
-#include "model/weights.h"
+#include <utility>
+#include <vector>
+
+#include "model/fingerprint.h"
+#include "model/programs.h"
+#include "model/weights/weight_table.h"
 
 namespace lockstep {
 namespace {
 
-class ModelExecutor final : public Executor {
+constexpr int kProgramIds = 8;
+
+// What a back end's layout of a matrix follows from, besides its shape.
+uint64_t storage_hash(const ModelWeights& weights) {
+  Hasher hasher;
+  for (const TensorSpec& spec : weights.specs()) {
+    for (int expert = 0; spec.is_matrix() && expert < spec.copies(); ++expert) {
+      const MatrixView& view = weights.matrix(spec.key(), expert);
+      hasher.add(view.type, view.scales.data != nullptr, view.scales.type, view.scales.block_rows,
+                 view.scales.block_cols);
+    }
+  }
+  return hasher.value();
+}
+
+class LoadedExecutor final : public ModelExecutor {
  public:
-  ModelExecutor(const Model& model, Backend& backend, const MemoryPlan& plan)
+  LoadedExecutor(const Model& model, Backend& backend, const MemoryPlan& plan, Blueprint blueprint)
       : facts_{.vocabulary = model.description.vocabulary,
                .hidden = model.description.hidden,
                .has_pages = plan.shape.has_pages(),
@@ -19,48 +38,83 @@ class ModelExecutor final : public Executor {
                .max_sequences = plan.max_sequences,
                .max_step_rows = plan.step_rows},
         backend_(backend),
-        source_(model.source),
-        network_(load_network(model, backend, plan, resources_)) {}
+        description_hash_(description_hash(model.description)),
+        storage_hash_(storage_hash(*model.weights)),
+        weights_(std::move(blueprint.weights), backend, plan) {
+    Loaded loaded;
+    for (const RowsSpec& spec : blueprint.rows) {
+      rows_.push_back(backend.make_rows(spec.kind, spec.per_output ? plan.head_tile : plan.step_rows, spec.width));
+      loaded.rows.push_back(rows_.back().get());
+    }
+    fill(model);
+    loaded.weights = weights_.resources();
+    cache_ = backend.make_cache(plan.shape, plan.capacity);
+    programs_ = make_programs(model.description, plan.draft_head, loaded);
+  }
 
   const ExecutorFacts& facts() const override { return facts_; }
 
   void launch(Program program, const Step& step) override {
-    if (is_draft(program) && !network_.draft) fail("the model was loaded without a draft head");
-    if (program != Program::kTrunkOutputs) check_tokens(step);
-    const int outputs = static_cast<int>(step.outputs.size());
-    const int id = may_replay_ && program != Program::kTrunkOutputs ? 1 + static_cast<int>(program) : 0;
-    backend_.launch(step, id,
-                    [this, program, outputs](Operations& ops) { run_program(ops, network_, program, outputs); });
+    const auto found = programs_.find(program);
+    if (found == programs_.end()) fail("the model was loaded without a draft head");
+    const bool has_tokens = program != Program::kTrunkOutputs;
+    if (has_tokens) check_inputs(step);
+    backend_.launch(step, may_replay_ && has_tokens ? first_program_id_ + static_cast<int>(program) : 0,
+                    [&](Operations& ops) { found->second(ops, *cache_, static_cast<int>(step.outputs.size())); });
   }
 
   StepResult collect() override { return backend_.collect(); }
   void allow_replay(bool allowed) override { may_replay_ = allowed; }
-  void copy_page(int from, int to) override { network_.cache->copy_page(from, to); }
-  void copy_slot(int from, int to) override { network_.cache->copy_slot(from, to); }
+  void copy_page(int from, int to) override { cache_->copy_page(from, to); }
+  void copy_slot(int from, int to) override { cache_->copy_slot(from, to); }
+
+  void refill(const Model& model) override {
+    if (description_hash(model.description) != description_hash_) {
+      fail("{} has other shapes or settings than the loaded model", model.name);
+    }
+    if (storage_hash(*model.weights) != storage_hash_) {
+      fail("{} stores its matrices in other formats than the loaded model", model.name);
+    }
+    fill(model);
+  }
 
  private:
-  void check_tokens(const Step& step) const {
+  void fill(const Model& model) {
+    model.source->prepare();
+    if (weights_.fill(*model.weights) && source_) first_program_id_ += kProgramIds;
+    source_ = model.source;
+  }
+
+  void check_inputs(const Step& step) const {
     if (step.tokens.empty() || std::ssize(step.tokens) > facts_.max_step_rows) {
       fail("a step has {} tokens, but must have from 1 to {}", step.tokens.size(), facts_.max_step_rows);
     }
     for (const TokenId token : step.tokens) {
       if (token >= facts_.vocabulary) fail("token {} is outside the vocabulary of {}", token, facts_.vocabulary);
     }
+    for (const StepSequence& sequence : step.sequences) {
+      if (sequence.adapter < 0 || sequence.adapter > facts_.adapters)
+        fail("adapter {} is not loaded", sequence.adapter);
+    }
   }
 
   ExecutorFacts facts_;
   Backend& backend_;
+  uint64_t description_hash_;
+  uint64_t storage_hash_;
   std::shared_ptr<WeightSource> source_;  // a back end may compute straight from its memory
-  Resources resources_;
-  Network network_;
+  std::vector<std::unique_ptr<Rows>> rows_;
+  WeightTable weights_;
+  std::unique_ptr<Cache> cache_;
+  Programs programs_;
+  int first_program_id_ = 1;  // new ids leave the steps recorded so far behind
   bool may_replay_ = true;
 };
 
 }  // namespace
 
-std::unique_ptr<Executor> load_executor(const Model& model, Backend& backend, const MemoryPlan& plan) {
-  model.source->prepare();
-  return std::make_unique<ModelExecutor>(model, backend, plan);
+std::unique_ptr<ModelExecutor> load_executor(const Model& model, Backend& backend, const MemoryPlan& plan) {
+  return std::make_unique<LoadedExecutor>(model, backend, plan, make_blueprint(model.description, plan.draft_head));
 }
 
 }  // namespace lockstep

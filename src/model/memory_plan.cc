@@ -1,14 +1,15 @@
 #include "model/memory_plan.h"
 
 #include <algorithm>
+#include <deque>
 
 #include "base/host_memory.h"
 #include "base/log.h"
 #include "base/scratch_file.h"
 #include "base/units.h"
 #include "model/cost.h"
-#include "model/weights.h"
-#include "model/working_rows.h"
+#include "model/family.h"
+#include "model/programs.h"
 
 namespace lockstep {
 namespace {
@@ -25,15 +26,21 @@ constexpr int kUsualTokens = 4096;
 
 class Planner {
  public:
-  Planner(const Model& model, const Backend& backend, const LoadOptions& options)
+  Planner(const Model& model, const Capabilities& backend, const LoadOptions& options)
       : model_(model), description_(model.description), backend_(backend), options_(options), info_(backend.info()) {}
 
   MemoryPlan plan() {
-    plan_.draft_head = options_.draft_head && description_.draft_layer;
-    plan_.shape = cache_shape(description_, options_.kv_type, plan_.draft_head);
+    plan_.draft_head = options_.draft_head && description_.draft;
+    blueprint_ = make_blueprint(description_, plan_.draft_head);
+    plan_.shape = blueprint_.cache;
+    plan_.shape.kv_type = options_.kv_type;
+    if (options_.kv_type != KvType::k16Bit && !plan_.shape.latent_layers.empty()) {
+      fail<UsageError>("{} caches small latents, which stay in 16 bits; leave out --kv-cache",
+                       description_.family->name);
+    }
+    measure_weights();
     plan_.page_bytes = plan_.shape.has_pages() ? backend_.page_bytes(plan_.shape) : 0;
     plan_.slot_bytes = plan_.shape.has_slots() ? backend_.slot_bytes(plan_.shape) : 0;
-    measure_weights();
     measure_free_memory();
     if (info_.has_own_memory && !expert_layers_.empty()) fit_experts();
     choose_step_rows();
@@ -45,26 +52,33 @@ class Planner {
   }
 
  private:
+  // Refuses what the back end cannot run, whose sizes it may not know.
   void measure_weights() {
-    const ModelWeights& weights = *model_.weights;
-    int64_t& bytes = plan_.weight_bytes;
-    const int layers = description_.layer_count(plan_.draft_head);
-    for (const TensorSpec& spec : weights.specs()) {
-      if (spec.key.layer >= layers) continue;
-      if (!spec.is_matrix) {
-        bytes += int64_t{sizeof(float)} * spec.rows * spec.cols;
-      } else if (is_lone_matrix(spec.key.role)) {
-        bytes += backend_.matrix_bytes({.parts = {weights.matrix(spec.key)}});
+    Needs needs{.hidden = description_.hidden,
+                .vocabulary = description_.vocabulary,
+                .cache = plan_.shape,
+                .draft_head = plan_.draft_head,
+                .hyper_connections = blueprint_.hyper_connections};
+    std::deque<MatrixSource> matrices;
+    for (const WeightRecipe& recipe : blueprint_.weights) {
+      if (const auto* matrix = std::get_if<Recipe<MatrixSource>>(&recipe)) {
+        needs.matrices.push_back(&matrices.emplace_back((*matrix)(*model_.weights)));
+      } else if (const auto* experts = std::get_if<Recipe<ExpertsSource>>(&recipe)) {
+        expert_layers_.push_back((*experts)(*model_.weights));
+      } else if (const auto* grouped = std::get_if<GroupedRecipe>(&recipe)) {
+        needs.groups.push_back(grouped->shape);
+      } else if (const auto* vector = std::get_if<VectorRecipe>(&recipe)) {
+        plan_.weight_bytes += vector->size * int64_t{sizeof(float)};
       }
     }
-    for (int index = 0; index < layers; ++index) {
-      LayerSources layer = weights.layer_sources(description_.layer(index), index);
-      for (const auto& [product, source] : layer.products) bytes += backend_.matrix_bytes(source);
-      for (const auto& [product, shape] : layer.grouped) bytes += backend_.grouped_bytes(shape);
-      if (!layer.experts) continue;
-      bytes += backend_.experts_bytes(*layer.experts);
-      expert_layers_.push_back(std::move(*layer.experts));
+    for (const ExpertsSource& layer : expert_layers_) needs.experts.push_back(&layer);
+    if (const Support support = backend_.supports(needs); !support) {
+      fail("{} cannot run on the {} back end: {}{}", model_.name, info_.name, support.obstacle,
+           info_.has_own_memory ? "; use --device cpu" : "");
     }
+    for (const MatrixSource& source : matrices) plan_.weight_bytes += backend_.matrix_bytes(source);
+    for (const GroupShape& shape : needs.groups) plan_.weight_bytes += backend_.grouped_bytes(shape);
+    for (const ExpertsSource& layer : expert_layers_) plan_.weight_bytes += backend_.experts_bytes(layer);
   }
 
   void measure_free_memory() {
@@ -85,8 +99,9 @@ class Planner {
       experts = std::max(experts, backend_.experts_workspace_bytes(layer, rows));
     }
     plan_.working_bytes = backend_.workspace_bytes(plan_.shape, rows) + experts;
-    for (const RowsSpec& spec : working_rows(description_, info_, rows, plan_.draft_head)) {
-      plan_.working_bytes += backend_.rows_bytes(spec.kind, spec.capacity, spec.width);
+    plan_.head_tile = std::min(rows, info_.head_tile);
+    for (const RowsSpec& spec : blueprint_.rows) {
+      plan_.working_bytes += backend_.rows_bytes(spec.kind, spec.per_output ? plan_.head_tile : rows, spec.width);
     }
   }
 
@@ -256,9 +271,10 @@ class Planner {
 
   const Model& model_;
   const ModelDescription& description_;
-  const Backend& backend_;
+  const Capabilities& backend_;
   const LoadOptions& options_;
   const BackendInfo info_;
+  Blueprint blueprint_;
   std::vector<ExpertsSource> expert_layers_;
   bool is_limited_ = false;
   MemoryPlan plan_;
@@ -266,7 +282,7 @@ class Planner {
 
 }  // namespace
 
-MemoryPlan plan_memory(const Model& model, const Backend& backend, const LoadOptions& options) {
+MemoryPlan plan_memory(const Model& model, const Capabilities& backend, const LoadOptions& options) {
   constexpr int kMostOfAnything = 1 << 24;
   for (const int value : {options.context, options.max_sequences, options.step_rows, options.pages, options.slots}) {
     if (value < 0 || value > kMostOfAnything) {

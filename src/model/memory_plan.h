@@ -4,7 +4,7 @@
 #include <string>
 #include <utility>
 
-#include "backend/backend.h"
+#include "backend/capabilities.h"
 #include "base/error.h"
 #include "model/model.h"
 
@@ -31,6 +31,7 @@ struct MemoryPlan {
   int context = 0;
   int max_sequences = 0;
   int step_rows = 0;
+  int head_tile = 0;               // outputs whose logits are held at once
   int resident_experts = 0;        // of each layer, where the device cannot hold them all; otherwise 0
   bool experts_from_disk = false;  // the host's memory cannot hold them either
   int64_t weight_bytes = 0;
@@ -51,8 +52,8 @@ class DoesNotFit : public Error {
   MemoryPlan smallest;  // that the options allow
 };
 
-// Reads no weight. Throws DoesNotFit.
-MemoryPlan plan_memory(const Model& model, const Backend& backend, const LoadOptions& options);
+// Reads no weight. Throws DoesNotFit, or an Error that names what the back end cannot run.
+MemoryPlan plan_memory(const Model& model, const Capabilities& backend, const LoadOptions& options);
 
 // One line for the log: context, sequences and where the memory goes.
 std::string summarize(const MemoryPlan& plan);

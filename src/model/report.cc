@@ -8,8 +8,8 @@
 #include "base/strings.h"
 #include "base/units.h"
 #include "model/cost.h"
-#include "model/families/family.h"
-#include "model/weights.h"
+#include "model/family.h"
+#include "model/programs.h"
 
 namespace lockstep {
 namespace {
@@ -17,9 +17,9 @@ namespace {
 std::map<std::string, int64_t> bytes_by_type(const Model& model) {
   std::map<std::string, int64_t> bytes;
   for (const TensorSpec& spec : model.weights->specs()) {
-    if (!spec.is_matrix || spec.key.layer == model.description.draft_index()) continue;
-    const MatrixView& matrix = model.weights->matrix(spec.key);
-    bytes[std::string(dtype_name(matrix.type))] += stored_bytes(matrix);
+    if (!spec.is_matrix() || spec.layer == model.description.draft_index()) continue;
+    const MatrixView& matrix = model.weights->matrix(spec.key());
+    bytes[std::string(dtype_name(matrix.type))] += spec.copies() * stored_bytes(matrix);
   }
   return bytes;
 }
@@ -38,49 +38,6 @@ Json generation_json(const GenerationDefaults& defaults) {
   return json;
 }
 
-std::string describe_part(const AttentionShape& shape) {
-  return fmt::format("{}attention with {} heads of {} and {} for keys and values{}", shape.gated ? "gated " : "",
-                     shape.heads, shape.head_size, shape.kv_heads,
-                     shape.window > 0 ? fmt::format(", over a window of {}", shape.window) : "");
-}
-
-std::string describe_part(const DeltaShape& shape) {
-  if (shape.has_channel_decay()) return fmt::format("KDA with {} heads of {}", shape.value_heads, shape.head_size);
-  return fmt::format("Gated DeltaNet with {} key and {} value heads of {}", shape.key_heads, shape.value_heads,
-                     shape.head_size);
-}
-
-std::string describe_part(const LatentShape& shape) {
-  const int chosen = shape.indexer.chosen * shape.indexer.pool_tokens;
-  return fmt::format("attention with {} heads on a latent of {}{}", shape.heads, shape.latent_size,
-                     chosen > 0 ? fmt::format(", over {} chosen tokens", chosen) : "");
-}
-
-std::string describe_feed_forward(const LayerDescription& layer) {
-  std::vector<std::string> parts;
-  if (layer.feed_forward_width > 0) parts.push_back(fmt::format("feed-forward of width {}", layer.feed_forward_width));
-  if (const auto& shape = layer.experts) {
-    parts.push_back(fmt::format("{} of {} experts of width {}", shape->active, shape->experts, shape->width));
-    if (shape->shared_width > 0) parts.push_back(fmt::format("a shared one of {}", shape->shared_width));
-  }
-  return join(parts, " and ");
-}
-
-// Each distinct part of the layers, and how many have it.
-std::vector<std::string> layer_parts(const ModelDescription& description) {
-  std::map<std::string, int> mixers;
-  std::map<std::string, int> feed_forwards;
-  for (const LayerDescription& layer : description.layers) {
-    ++mixers[std::visit([](const auto& shape) { return describe_part(shape); }, layer.mixer)];
-    ++feed_forwards[describe_feed_forward(layer)];
-  }
-  std::vector<std::string> lines;
-  for (const auto* parts : {&mixers, &feed_forwards}) {
-    for (const auto& [part, count] : *parts) lines.push_back(fmt::format("{} x {}", count, part));
-  }
-  return lines;
-}
-
 }  // namespace
 
 Json report_json(const Model& model, const MemoryPlan& plan, const BackendInfo& backend,
@@ -92,13 +49,13 @@ Json report_json(const Model& model, const MemoryPlan& plan, const BackendInfo& 
           {"parameters", parameter_count(model)},
           {"stored_bytes", stored_weight_bytes(model)},
           {"bytes_by_type", bytes_by_type(model)},
-          {"layers", description.layers.size()},
+          {"layers", description.layers},
           {"recurrent_layers", plan.shape.delta_layers.size()},
           {"hidden_size", description.hidden},
           {"vocabulary", description.vocabulary},
           {"trained_context", description.trained_context},
           {"tied_embeddings", description.tied_embeddings},
-          {"draft_head", description.draft_layer.has_value()},
+          {"draft_head", description.draft.has_value()},
           {"generation", generation_json(model.generation)},
           {"decode_step_bytes", decode_step_bytes(model, plan.shape.kv_type, 1, 0)},
           {"device", backend.name},
@@ -133,9 +90,11 @@ std::string report_text(const Model& model) {
   for (const auto& [type, bytes] : bytes_by_type(model))
     types.push_back(fmt::format("{} {}", type, format_bytes(bytes)));
   line("Matrices", join(types, ", "));
-  line("Layers", fmt::format("{} of width {}{}", description.layers.size(), description.hidden,
-                             description.draft_layer ? ", and an MTP head" : ""));
-  for (const std::string& part : layer_parts(description)) line("", part);
+  line("Layers", fmt::format("{} of width {}{}", description.layers, description.hidden,
+                             description.draft ? ", and an MTP head" : ""));
+  for (const auto& [place, summaries] : make_blueprint(description, false).summaries) {
+    for (const auto& [summary, layers] : summaries) line("", fmt::format("{} x {}", layers, summary));
+  }
   line("Vocabulary",
        fmt::format("{}{}", description.vocabulary, description.tied_embeddings ? ", tied to the head" : ""));
   line("Trained for", fmt::format("{} tokens of context", description.trained_context));

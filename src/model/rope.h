@@ -1,11 +1,30 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
+#include "backend/shapes.h"
 #include "base/field.h"
-#include "model/description.h"
 
 namespace lockstep {
+
+// YaRN slows the dimensions that turn seldom within the original context, and leaves alone those that turn often.
+struct YarnScaling {
+  float factor = 1;
+  int original_context = 0;
+  float slow_turns = 1;
+  float fast_turns = 32;
+};
+
+// The divisor of a pair of dimensions that RoPE leaves alone, as GGUF files give it.
+inline constexpr float kUnturned = 1e30F;
+
+struct RopeDescription {
+  float base = 10000;
+  float linear_factor = 1;
+  std::vector<float> divisors;  // empty, or one per frequency: Llama 3's scaling, or kUnturned
+  std::optional<YarnScaling> yarn;
+};
 
 // Sets `shape.rotary_size` and `shape.rotary_scale` too. `rotary_share` is the family's default share of a head.
 RopeDescription describe_rope(const Field& config, double rotary_share, AttentionShape& shape);

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "model/fixtures.h"
-#include "model/weights.h"
+#include "model/weights/weights.h"
 
 namespace lockstep {
 namespace {
@@ -38,7 +38,8 @@ std::vector<double> mean_errors(std::vector<float> errors, const Model& model) {
   const auto mean = [](auto first, auto end) {
     return std::accumulate(first, end, 0.0) / static_cast<double>(end - first);
   };
-  if (!model.description.layers.back().experts) return {mean(errors.begin(), errors.end())};
+  const auto is_routed = [](const TensorSpec& spec) { return spec.experts > 0; };
+  if (std::ranges::none_of(model.weights->specs(), is_routed)) return {mean(errors.begin(), errors.end())};
   std::sort(errors.begin(), errors.end());
   const auto worst = errors.begin() + std::ssize(errors) * 3 / 4;
   return {mean(errors.begin(), worst), mean(worst, errors.end())};
@@ -48,7 +49,7 @@ std::vector<double> mean_errors(std::vector<float> errors, const Model& model) {
 bool has_8_bit_activations(const Model& model, Device device) {
   const std::vector<TensorSpec>& specs = model.weights->specs();
   return device == Device::kCpu && std::any_of(specs.begin(), specs.end(), [&](const TensorSpec& spec) {
-           return spec.is_matrix && block_values(model.weights->matrix(spec.key).type) > 1;
+           return spec.is_matrix() && block_values(model.weights->matrix(spec.key()).type) > 1;
          });
 }
 
@@ -92,34 +93,7 @@ TEST_P(Accuracy, LogitsMatchTransformers) {
   expect_close(runnable.model, over_sequences(logits), 0);
 }
 
-INSTANTIATE_TEST_SUITE_P(Fixtures, Accuracy,
-                         testing::ValuesIn(on_every_device({"llama",
-                                                            "llama.gguf",
-                                                            "qwen2",
-                                                            "qwen2.gguf",
-                                                            "qwen3",
-                                                            "qwen3.gguf",
-                                                            "qwen3.5",
-                                                            "qwen3.5.gguf",
-                                                            "qwen3-moe",
-                                                            "qwen3-moe.gguf",
-                                                            "qwen3.5-moe",
-                                                            "qwen3.5-moe.gguf",
-                                                            "fp8-blocks",
-                                                            "modelopt",
-                                                            "modelopt.gguf",
-                                                            "compressed-tensors",
-                                                            "block-types.gguf",
-                                                            "gemma4",
-                                                            "gemma4.gguf",
-                                                            "gemma4-moe",
-                                                            "gemma4-moe.gguf",
-                                                            "kimi-linear",
-                                                            "kimi-linear.gguf",
-                                                            "glm5",
-                                                            "glm5-fp8",
-                                                            "glm5-nvfp4"})),
-                         test_name);
+INSTANTIATE_TEST_SUITE_P(Fixtures, Accuracy, testing::ValuesIn(on_every_device(random_fixtures())), test_name);
 
 class DraftAccuracy : public Accuracy {};
 

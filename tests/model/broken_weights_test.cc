@@ -8,24 +8,24 @@
 
 #include "formats/scalars.h"
 #include "model/fixtures.h"
-#include "model/weight_scan.h"
-#include "model/weights.h"
+#include "model/programs.h"
+#include "model/weights/weight_scan.h"
 
 namespace lockstep {
 namespace {
 
 constexpr TokenId kBrokenToken = 9;
 
-// A model's weights with `value` in one row of the matrices of one role and layer.
+// A model's weights with `value` in one row of the matrices of one name and layer.
 class BrokenSource : public WeightSource {
  public:
   BrokenSource(Model whole, TensorKey broken, float value) : whole_(std::move(whole)), broken_(broken), value_(value) {}
 
-  std::vector<float> vector(const TensorSpec& spec) override { return whole_.weights->vector(spec.key); }
+  std::vector<float> vector(const TensorSpec& spec) override { return whole_.weights->vector(spec.key()); }
 
-  MatrixView matrix(const TensorSpec& spec) override {
-    MatrixView view = whole_.weights->matrix(spec.key);
-    if (spec.key.role != broken_.role || spec.key.layer != broken_.layer) return view;
+  MatrixView matrix(const TensorSpec& spec, int expert) override {
+    MatrixView view = whole_.weights->matrix(spec.key(), expert);
+    if (spec.key() != broken_) return view;
     const std::span<const uint8_t> values = stored_spans(view)[0];
     view.data = copies_.emplace_back(values.begin(), values.end()).data();
     view.file_backed = false;
@@ -54,7 +54,7 @@ class BrokenSource : public WeightSource {
 
 Model with_broken(Model model, TensorKey key, float value) {
   model.source = std::make_shared<BrokenSource>(model, key, value);
-  model.weights = std::make_shared<ModelWeights>(model.description, *model.source);
+  model.weights = std::make_shared<ModelWeights>(model.weights->specs(), *model.source);
   return model;
 }
 
@@ -78,12 +78,12 @@ TEST_P(BrokenWeights, AreRefusedByNameOrReachTheLogprob) {
   EXPECT_NO_THROW(scan_weights(sound, 1));
   std::vector<TokenId> tokens = sound_tokens(12);
   tokens.back() = kBrokenToken;
-  std::set<Role> seen;
+  std::set<std::string_view> seen;
   for (const TensorSpec& spec : sound.weights->specs()) {
-    if (!spec.is_matrix || spec.key.layer == sound.description.draft_index()) continue;
-    if (!seen.insert(spec.key.role).second) continue;
+    if (!spec.is_matrix() || spec.layer == sound.description.draft_index()) continue;
+    if (!seen.insert(spec.name).second) continue;
     for (const float value : {NAN, INFINITY}) {
-      const Model broken = with_broken(sound, spec.key, value);
+      const Model broken = with_broken(sound, spec.key(), value);
       try {
         scan_weights(broken, 1);
       } catch (const Error& refusal) {
@@ -91,7 +91,7 @@ TEST_P(BrokenWeights, AreRefusedByNameOrReachTheLogprob) {
         continue;
       }
       EXPECT_TRUE(std::isnan(last_logprob({broken, {.device = device(), .threads = 1}}, tokens)))
-          << value << " in a matrix of role " << static_cast<int>(spec.key.role);
+          << value << " in " << spec.name;
     }
   }
 }
@@ -106,9 +106,9 @@ class BrokenToken : public BrokenWeights {};
 TEST_P(BrokenToken, FailsWhatFollowsItAndLeavesNoTraceInTheCache) {
   const Model sound = open_model(fixture_path(fixture()));
   const int width = sound.description.vocabulary;
-  const bool has_latents = !cache_shape(sound.description, KvType::k16Bit, false).latent_layers.empty();
+  const bool has_latents = caches_latents(sound);
   for (const KvType kv_type : {KvType::k16Bit, has_latents ? KvType::k16Bit : KvType::k8Bit}) {
-    const RunnableModel runnable(with_broken(sound, {Role::kEmbedding}, NAN), {.device = device(), .threads = 1},
+    const RunnableModel runnable(with_broken(sound, {kEmbedding.name}, NAN), {.device = device(), .threads = 1},
                                  kv_type);
     std::vector<TokenId> tokens = sound_tokens(100);
     tokens[20] = kBrokenToken;

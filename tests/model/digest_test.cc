@@ -3,7 +3,6 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include <filesystem>
 #include <iostream>
 
 #include "base/files.h"
@@ -84,7 +83,7 @@ TEST_P(Digest, IsTheRecordedOne) {
   const Model model = open_model(fixture_path(fixture()));
   const BackendOptions options{.device = device(), .threads = 1};
   expect_recorded(fixture(), model, options, KvType::k16Bit, kWorkload);
-  if (cache_shape(model.description, KvType::k16Bit, false).latent_layers.empty()) {
+  if (!caches_latents(model)) {
     expect_recorded(fixture(), model, options, KvType::k8Bit, kWorkload);
   }
   if (device() != Device::kCuda || (fixture() != "fp8-blocks" && fixture() != "modelopt")) return;
@@ -95,12 +94,7 @@ TEST_P(Digest, IsTheRecordedOne) {
 
 // The reference back end calls the C library's exp and cos, whose last bits are not ours to pin.
 std::vector<FixtureOnDevice> every_fixture_on_fast_devices() {
-  std::vector<std::string> names;
-  for (const auto& entry : std::filesystem::directory_iterator(fixture_path(""))) {
-    if (entry.path().filename() != "expected") names.push_back(entry.path().filename());
-  }
-  std::sort(names.begin(), names.end());
-  auto tests = on_every_device(names);
+  auto tests = on_every_device(every_fixture());
   std::erase_if(tests, [](const auto& test) { return test.device == Device::kReference; });
   return tests;
 }

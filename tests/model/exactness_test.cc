@@ -32,7 +32,7 @@ TEST_P(Exactness, ChunksChangeNoBitButATokenDoes) {
 }
 
 TEST_P(Exactness, ChunksChangeNoBitOfAn8BitCacheButTheCacheTypeDoes) {
-  if (!cache_shape(load().model.description, KvType::k16Bit, false).latent_layers.empty()) {
+  if (caches_latents(load().model)) {
     EXPECT_THROW(load(KvType::k8Bit), UsageError);
     return;
   }
@@ -74,16 +74,7 @@ TEST_P(Exactness, ScoringAReplyGivesTheLogprobsItWasDrawnWith) {
   EXPECT_GT(differing_rows(drawn, score(), 1), kReply / 2);
 }
 
-const std::vector<std::string> kEveryFamilyAndKindOfWeight = {
-    "llama",           "llama.gguf",       "qwen2",
-    "qwen3",           "qwen3.5",          "qwen3.5.gguf",
-    "qwen3-moe",       "qwen3.5-moe.gguf", "gemma4",
-    "gemma4-moe.gguf", "kimi-linear",      "glm5",
-    "fp8-blocks",      "modelopt",         "compressed-tensors",
-    "block-types.gguf"};
-
-INSTANTIATE_TEST_SUITE_P(Fixtures, Exactness, testing::ValuesIn(on_every_device(kEveryFamilyAndKindOfWeight)),
-                         test_name);
+INSTANTIATE_TEST_SUITE_P(Fixtures, Exactness, testing::ValuesIn(on_every_device(random_fixtures())), test_name);
 
 class DraftExactness : public Exactness {};
 
@@ -136,7 +127,7 @@ TEST(InstructionSets, AreThoseThatTheKernelReports) {
 }
 
 std::vector<FixtureOnDevice> on_the_cpu() {
-  auto tests = on_every_device(kEveryFamilyAndKindOfWeight);
+  auto tests = on_every_device(random_fixtures());
   std::erase_if(tests, [](const auto& test) { return test.device != Device::kCpu; });
   return tests;
 }

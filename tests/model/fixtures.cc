@@ -4,13 +4,34 @@
 #include <cctype>
 #include <cmath>
 #include <cstring>
+#include <filesystem>
 #include <numeric>
 
 #include "formats/safetensors.h"
+#include "model/programs.h"
 
 namespace lockstep {
 
 std::string fixture_path(const std::string& name) { return "tests/fixtures/models/" + name; }
+
+std::vector<std::string> every_fixture() {
+  std::vector<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator(fixture_path(""))) {
+    if (entry.path().filename() != "expected") names.push_back(entry.path().filename());
+  }
+  std::sort(names.begin(), names.end());
+  return names;
+}
+
+std::vector<std::string> random_fixtures() {
+  std::vector<std::string> names = every_fixture();
+  std::erase(names, "qwen3.5-trained");
+  return names;
+}
+
+bool caches_latents(const Model& model) {
+  return !make_blueprint(model.description, false).cache.latent_layers.empty();
+}
 
 std::vector<float> expected_values(const std::string& fixture, const std::string& tensor) {
   const std::string name = fixture.substr(0, fixture.rfind(".gguf"));

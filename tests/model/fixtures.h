@@ -18,6 +18,12 @@ inline constexpr int kDraftDepth = 2;
 
 std::string fixture_path(const std::string& name);
 
+// The name of every folder and GGUF file there.
+std::vector<std::string> every_fixture();
+// Those with random weights, whose logits transformers has computed.
+std::vector<std::string> random_fixtures();
+bool caches_latents(const Model& model);
+
 // A tensor of what transformers and llama.cpp computed. A folder and its GGUF share them.
 std::vector<float> expected_values(const std::string& fixture, const std::string& tensor);
 std::vector<TokenId> expected_tokens(const std::string& fixture);
@@ -37,7 +43,7 @@ struct RunnableModel {
 
   Model model;
   std::unique_ptr<Backend> backend;
-  std::unique_ptr<Executor> executor;
+  std::unique_ptr<ModelExecutor> executor;
 };
 
 // Rows of equal width that differ in some bit.

@@ -5,6 +5,7 @@
 #include "check/faulty_backend.h"
 #include "model/cost.h"
 #include "model/fixtures.h"
+#include "model/sublayers/delta_rule.h"
 
 namespace lockstep {
 namespace {
@@ -86,7 +87,7 @@ TEST(MemoryPlan, HugeSlotsLeaveTheContextAndACheckpoint) {
 TEST(MemoryPlan, FitsContextSequencesAndStatesIntoEveryLimit) {
   for (const char* name : {"qwen3", "qwen3.5", "qwen3.5-moe.gguf"}) {
     const Model model = open_model(fixture_path(name));
-    const bool is_hybrid = std::holds_alternative<DeltaShape>(model.description.layers[0].mixer);
+    const bool is_hybrid = model.description.sublayers[0].branch.as<DeltaRule>() != nullptr;
     std::vector<MemoryPlan> plans;
     for (int64_t limit = 12 * kMegabyte; limit < 1000 * kMegabyte; limit += limit / 3) {
       SCOPED_TRACE(fmt::format("{} in {} bytes", name, limit));

@@ -1,12 +1,14 @@
 #include <cmath>
 #include <filesystem>
 #include <numeric>
+#include <set>
 
 #include "formats/recipes.h"
 #include "model/fingerprint.h"
 #include "model/fixtures.h"
+#include "model/programs.h"
 #include "model/twin/twin_writer.h"
-#include "model/weight_scan.h"
+#include "model/weights/weight_scan.h"
 
 namespace lockstep {
 namespace {
@@ -72,6 +74,19 @@ TEST_F(Twins, TheSeedChoosesTheWeights) {
   };
   EXPECT_EQ(seeded(1), seeded(1));
   EXPECT_NE(seeded(1), seeded(2));
+}
+
+TEST_F(Twins, EachTensorOfALayerHasANameAndASeedOfItsOwn) {
+  for (const std::string& fixture : every_fixture()) {
+    for (const Layout layout : {Layout::kSafetensors, Layout::kGguf}) {
+      std::set<TensorKey> keys;
+      std::set<std::pair<int, int>> seeds;
+      for (const TensorSpec& spec : tensor_specs(open_model(fixture_path(fixture)).description, layout)) {
+        EXPECT_TRUE(keys.insert(spec.key()).second && seeds.emplace(spec.layer, spec.twin_seed).second)
+            << spec.name << " in " << fixture;
+      }
+    }
+  }
 }
 
 TEST(Fingerprint, FollowsWhatChangesTheBitsAndNothingElse) {

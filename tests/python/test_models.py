@@ -71,7 +71,7 @@ def test_a_truncated_file_is_called_so(tmp_path, file, kept):
 @pytest.mark.parametrize(
     ("name", "settings", "cause"),
     [
-        ("qwen3", {"model_type": "mamba"}, '"mamba" is not supported; these are: llama'),
+        ("qwen3", {"model_type": "mamba"}, '"mamba" is not supported; these are: gemma4, glm5_next'),
         ("qwen3", {"hidden_size": 128}, "embed_tokens.weight has the shape [320, 64]"),
         ("qwen3", {"hidden_size": -1}, '"hidden_size" must be from 1'),
         ("qwen3", {"hidden_size": "wide"}, '"hidden_size" must be a 32-bit integer'),

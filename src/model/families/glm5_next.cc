@@ -8,26 +8,9 @@ namespace lockstep {
 namespace {
 
 constexpr std::array kNames = std::to_array<TensorName>({
-    {Role::kIndexQuery, "self_attn.indexer.wq_b.weight"},
-    {Role::kIndexKey, "self_attn.indexer.wk.weight"},
-    {Role::kIndexNorm, "self_attn.indexer.k_norm.weight"},
-    {Role::kIndexBias, "self_attn.indexer.k_norm.bias"},
-    {Role::kIndexWeights, "self_attn.indexer.weights_proj.weight"},
-    {Role::kPoolGate, "self_attn.indexer.index_kpool_compress_gate"},
-    {Role::kPoolBias, "self_attn.indexer.index_kpool_compress_ape"},
-    {Role::kMixerMixing, "hc_attn_fn"},
-    {Role::kMixerMixingBase, "hc_attn_base"},
-    {Role::kMixerMixingScales, "hc_attn_scale"},
-    {Role::kFeedForwardMixing, "hc_ffn_fn"},
-    {Role::kFeedForwardMixingBase, "hc_ffn_base"},
-    {Role::kFeedForwardMixingScales, "hc_ffn_scale"},
-    {Role::kSharedGate, "mlp.shared_experts.gate_proj.weight"},
-    {Role::kSharedUp, "mlp.shared_experts.up_proj.weight"},
-    {Role::kSharedDown, "mlp.shared_experts.down_proj.weight"},
-    {Role::kDraftEmbeddingNorm, "enorm.weight"},
-    {Role::kDraftHiddenNorm, "hnorm.weight"},
-    {Role::kDraftJoin, "eh_proj.weight"},
-    {Role::kDraftFinalNorm, "shared_head.norm.weight"},
+    {"ffn_gate_shexp.weight", "mlp.shared_experts.gate_proj.weight"},
+    {"ffn_up_shexp.weight", "mlp.shared_experts.up_proj.weight"},
+    {"ffn_down_shexp.weight", "mlp.shared_experts.down_proj.weight"},
 });
 
 constexpr int kMaxMixingRounds = 1000;
@@ -49,36 +32,34 @@ IndexerShape describe_indexer(const Field& config) {
   return {config["index_n_heads"].count(kMaxHeads), config["index_head_dim"].count(kMaxHeadSize), pool, tokens / pool};
 }
 
-ModelDescription describe(const Field& config) {
-  const Gating gating{.limit = static_cast<float>(config["swiglu_limit"].positive(10))};
-  const LatentHybridDefaults defaults{.decay_floor = -5, .routed_scale = 2.5, .gating = gating, .has_indexer = true};
-  ModelDescription description = describe_latent_hybrid(config, defaults);
+HyperConnections describe_hyper_connections(const Field& config) {
   config["mhc"].expect("true");
   const int streams = config["hc_mult"].integer_or(kStreams);
   if (streams != kStreams) config.refuse("{} residual streams are not supported, only {}", streams, kStreams);
-  description.latent_epsilon = description.norm_epsilon;
-  description.mixing_epsilon = static_cast<float>(config["hc_eps"].positive(1e-6));
-  description.mixing_rounds = config["hc_sinkhorn_iters"].count(kMaxMixingRounds, 20);
-
-  const IndexerShape indexer = describe_indexer(config);
-  for (LayerDescription& layer : description.layers) {
-    layer.residual = Residual::kMixed;
-    if (auto* latent = std::get_if<LatentShape>(&layer.mixer)) latent->indexer = indexer;
-  }
-  if (config["num_nextn_predict_layers"].integer_or(0) > 0) {
-    LayerDescription& draft = description.draft_layer.emplace(describe_sparse_latent_layer(config, defaults));
-    std::get<LatentShape>(draft.mixer).indexer = indexer;
-  }
-  return description;
+  return {static_cast<float>(config["hc_eps"].positive(1e-6)), config["hc_sinkhorn_iters"].count(kMaxMixingRounds, 20)};
 }
 
+ModelDescription describe(const Field& config) {
+  LatentHybrid parts{.mla = describe_mla(config),
+                     .moe = describe_sigmoid_moe(config, 2.5),
+                     .residual = describe_hyper_connections(config),
+                     .usual_decay_floor = -5};
+  parts.mla.shape.indexer = describe_indexer(config);
+  parts.mla.norm_epsilon = static_cast<float>(config["rms_norm_eps"].positive(kLatentHybridEpsilon));
+  parts.moe.shape.gating.limit = static_cast<float>(config["swiglu_limit"].positive(10));
+  ModelDescription model = describe_latent_hybrid(config, parts);
+  if (config["num_nextn_predict_layers"].integer_or(0) > 0) {
+    model.draft = {.prefix = fmt::format("model.layers.{}.", model.layers)};
+    model.add_layer(parts.mla, parts.moe, PlainResidual{});
+  }
+  return model;
+}
+
+const RegisterFamily kGlm5Next({.name = "GLM-5.3-Flash",
+                                .model_type = "glm5_next",
+                                .transformers_class = "Glm5NextForConditionalGeneration",
+                                .describe = describe,
+                                .names = kNames});
+
 }  // namespace
-
-const Family kGlm5Next{.name = "GLM-5.3-Flash",
-                       .model_type = "glm5_next",
-                       .transformers_class = "Glm5NextForConditionalGeneration",
-                       .describe = describe,
-                       .draft_among_layers = true,
-                       .names = kNames};
-
 }  // namespace lockstep

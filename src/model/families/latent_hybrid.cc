@@ -13,7 +13,7 @@ double describe_decay_floor(const Field& config, const Field& nested, float usua
   return nested["gate_lower_bound"].real(nested.is_null("gate_lower_bound") ? unset : outer);
 }
 
-DeltaShape describe_kda(const Field& config, float usual_floor) {
+DeltaRule describe_kda(const Field& config, float usual_floor) {
   // Released configs nest what transformers keeps at the top, and the nested value wins.
   const Field nested = config["linear_attn_config"];
   config.ignore({"linear_num_heads", "linear_head_dim"});
@@ -26,14 +26,30 @@ DeltaShape describe_kda(const Field& config, float usual_floor) {
                   nested["short_conv_kernel_size"].integer_or(config["linear_conv_kernel_dim"].integer_or(kConvTaps)));
   const double floor = describe_decay_floor(config, nested, usual_floor);
   if (floor > 0) config.refuse("the lower bound of the decay's logarithm cannot be {}", floor);
-  return {.key_heads = heads,
-          .value_heads = heads,
-          .head_size = size,
-          .gate_rank = size,
-          .decay_floor = static_cast<float>(floor)};
+  return {{.key_heads = heads,
+           .value_heads = heads,
+           .head_size = size,
+           .gate_rank = size,
+           .decay_floor = static_cast<float>(floor)}};
 }
 
-LatentShape describe_latent(const Field& config) {
+bool is_linear(const Field& config, const std::vector<std::string>& types, int index, const LatentHybrid& parts) {
+  if (types.empty()) {
+    const std::vector<int> listed = config["linear_attn_config"]["kda_layers"].integers();
+    if (listed.empty()) config.refuse("\"layer_types\" is missing");
+    return std::ranges::count(listed, index + parts.first_listed_layer) > 0;
+  }
+  const std::string& type = types[index];
+  const bool is_indexed = type == "indexed_attention" || type == "deepseek_sparse_attention";
+  if (type != "linear_attention" && type != "full_attention" && !(is_indexed && parts.mla.shape.indexer.heads > 0)) {
+    config.refuse("the layer type \"{}\" is not supported", type);
+  }
+  return type == "linear_attention";
+}
+
+}  // namespace
+
+Mla describe_mla(const Field& config) {
   if (!config["mla_use_nope"].boolean_or(true)) config.refuse("latent attention with RoPE is not supported");
   if (config["attention_bias"].boolean_or(false)) config.refuse("latent attention with biases is not supported");
   // No dimension turns, and the other sizes follow from those that are read.
@@ -48,10 +64,10 @@ LatentShape describe_latent(const Field& config) {
                     .shared_size = config["qk_rope_head_dim"].count_or_zero(kMaxHeadSize),
                     .value_size = config["v_head_dim"].count(kMaxHeadSize)};
   shape.score_scale = static_cast<float>(1 / std::sqrt(shape.key_size + shape.shared_size));
-  return shape;
+  return {.shape = shape, .query_rank = config["q_lora_rank"].count_or_zero(kMaxWidth)};
 }
 
-ExpertShape describe_sigmoid_experts(const Field& config, const LatentHybridDefaults& defaults) {
+Moe describe_sigmoid_moe(const Field& config, float usual_scale) {
   const std::string scoring = config.first_of({"scoring_func", "moe_router_activation_func"}).string_or("sigmoid");
   if (scoring != "sigmoid") config.refuse("routing by \"{}\" is not supported here, only by sigmoid", scoring);
   if (config["topk_group"].integer_or(1) < config.first_of({"n_group", "num_expert_group"}).integer_or(1)) {
@@ -60,60 +76,33 @@ ExpertShape describe_sigmoid_experts(const Field& config, const LatentHybridDefa
   config["topk_method"].expect(R"("noaux_tc")");
   config["moe_layer_freq"].expect("1");
   config.ignore({"use_grouped_topk", "moe_router_dtype"});  // There is one group, and routing is in FP32.
-  ExpertShape shape = describe_experts(config);
+  ExpertShape shape = describe_moe(config).shape;
+  if (shape.gating.activation != Activation::kSilu) config.refuse("the activation must be SiLU");
   shape.shared_width =
       shape.width * config.first_of({"n_shared_experts", "num_shared_experts"}).count_or_zero(kMaxWidth / shape.width);
   shape.renormalize = config.first_of({"norm_topk_prob", "moe_renormalize"}).boolean_or(true);
   shape.scoring = Scoring::kSigmoid;
-  shape.routed_scale = static_cast<float>(config["routed_scaling_factor"].positive(defaults.routed_scale));
+  shape.routed_scale = static_cast<float>(config["routed_scaling_factor"].positive(usual_scale));
   shape.shared_gated = false;
-  shape.gating = defaults.gating;
-  return shape;
+  return {shape};
 }
 
-bool is_linear(const Field& config, const std::vector<std::string>& types, int index,
-               const LatentHybridDefaults& defaults) {
-  if (types.empty()) {
-    const std::vector<int> listed = config["linear_attn_config"]["kda_layers"].integers();
-    if (listed.empty()) config.refuse("\"layer_types\" is missing");
-    return std::ranges::count(listed, index + defaults.first_listed_layer) > 0;
-  }
-  const std::string& type = types[index];
-  const bool is_indexed = type == "indexed_attention" || type == "deepseek_sparse_attention";
-  if (type != "linear_attention" && type != "full_attention" && !(is_indexed && defaults.has_indexer)) {
-    config.refuse("the layer type \"{}\" is not supported", type);
-  }
-  return type == "linear_attention";
-}
-
-}  // namespace
-
-LayerDescription describe_sparse_latent_layer(const Field& config, const LatentHybridDefaults& defaults) {
-  return {.mixer = describe_latent(config),
-          .query_rank = config["q_lora_rank"].count_or_zero(kMaxWidth),
-          .experts = describe_sigmoid_experts(config, defaults)};
-}
-
-ModelDescription describe_latent_hybrid(const Field& config, const LatentHybridDefaults& defaults) {
-  ModelDescription description = describe_stack(config);
-  if (description.gating.activation != Activation::kSilu) config.refuse("the activation must be SiLU");
-  description.gating = defaults.gating;
-  description.norm_epsilon = static_cast<float>(config["rms_norm_eps"].positive(1e-5));
+ModelDescription describe_latent_hybrid(const Field& config, const LatentHybrid& parts) {
+  ModelDescription model = describe_stack(config);
+  model.norm_epsilon = static_cast<float>(config["rms_norm_eps"].positive(kLatentHybridEpsilon));
   const int dense_layers = config["first_k_dense_replace"].integer_or(0);
-  const std::vector<std::string> mixers = per_layer_texts(config, "layer_types", description);
-  const std::vector<std::string> feed_forwards = per_layer_texts(config, "mlp_layer_types", description);
-  for (int index = 0; index < description.draft_index(); ++index) {
-    LayerDescription& layer = description.layers[index] = describe_sparse_latent_layer(config, defaults);
-    if (is_linear(config, mixers, index, defaults)) {
-      layer = {.mixer = describe_kda(config, defaults.decay_floor), .experts = layer.experts};
-    }
-    const std::string kind = !feed_forwards.empty() ? feed_forwards[index] : index < dense_layers ? "dense" : "sparse";
+  const std::vector<std::string> mixers = per_layer_texts(config, "layer_types", model);
+  const std::vector<std::string> mlps = per_layer_texts(config, "mlp_layer_types", model);
+  for (int layer = 0; layer < model.layers; ++layer) {
+    const std::string kind = !mlps.empty() ? mlps[layer] : layer < dense_layers ? "dense" : "sparse";
     if (kind != "dense" && kind != "sparse")
       config.refuse("\"mlp_layer_types\" has \"{}\", which is not supported", kind);
-    if (kind == "dense") layer.experts.reset();
+    model.add_layer(
+        is_linear(config, mixers, layer, parts) ? AnyBranch(describe_kda(config, parts.usual_decay_floor)) : parts.mla,
+        kind == "dense" ? AnyBranch(Mlp{describe_mlp(config).width, parts.moe.shape.gating}) : parts.moe,
+        parts.residual);
   }
-  add_plain_feed_forwards(config, description);
-  return description;
+  return model;
 }
 
 }  // namespace lockstep

@@ -1,22 +1,26 @@
-// What Kimi Linear and GLM share: KDA, latent attention, and experts chosen by sigmoid.
+// What Kimi Linear and GLM share: KDA, MLA, and experts chosen by sigmoid.
 #pragma once
 
-#include "model/families/family.h"
+#include "model/families/common.h"
+#include "model/sublayers/delta_rule.h"
+#include "model/sublayers/mla.h"
 
 namespace lockstep {
 
-struct LatentHybridDefaults {
+struct LatentHybrid {
+  Mla mla;
+  Moe moe;
+  AnyResidual residual = PlainResidual{};
   int first_listed_layer = 0;  // the number that `linear_attn_config` gives the first layer
-  float decay_floor = 0;
-  float routed_scale = 1;
-  Gating gating;
-  bool has_indexer = false;
+  float usual_decay_floor = 0;
 };
 
-// With dense attention and plain residuals.
-ModelDescription describe_latent_hybrid(const Field& config, const LatentHybridDefaults& defaults);
+// Without an indexer, and without the epsilon of its norms.
+Mla describe_mla(const Field& config);
+Moe describe_sigmoid_moe(const Field& config, float usual_scale);
+// The dense layers' MLPs have the experts' gating.
+ModelDescription describe_latent_hybrid(const Field& config, const LatentHybrid& parts);
 
-// A layer with latent attention and experts.
-LayerDescription describe_sparse_latent_layer(const Field& config, const LatentHybridDefaults& defaults);
+inline constexpr double kLatentHybridEpsilon = 1e-5;
 
 }  // namespace lockstep

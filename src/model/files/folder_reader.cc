@@ -5,13 +5,15 @@
 #include <cmath>
 #include <cstring>
 #include <filesystem>
+#include <optional>
+#include <utility>
 
 #include "formats/safetensors.h"
-#include "model/families/family.h"
+#include "model/family.h"
 #include "model/files/folder_settings.h"
 #include "model/files/open.h"
 #include "model/files/tensor_reader.h"
-#include "model/weights.h"
+#include "model/programs.h"
 
 namespace lockstep {
 namespace {
@@ -27,10 +29,6 @@ constexpr std::array kIgnoredTensors = {
     "*visual.*", "*vision_tower.*", "*vision_model.*", "*embed_vision.*", "*audio_tower.*", "*embed_audio.*",
     // An MTP head only drafts.
     "mtp.*", "*.mtp.*"};
-
-bool is_convolution(Role role) {
-  return role == Role::kConv || role == Role::kQueryConv || role == Role::kKeyConv || role == Role::kValueConv;
-}
 
 // Lets go of the pages as it reads, so that a spare copy never becomes resident.
 bool have_equal_values(const MatrixView& a, const MatrixView& b) {
@@ -56,57 +54,54 @@ bool have_equal_values(const MatrixView& a, const MatrixView& b) {
 // Each matrix's format follows from its type and its sibling tensors, because the lists in real configs mislead.
 class FolderSource final : public WeightSource {
  public:
-  FolderSource(const std::string& path, ModelDescription& description)
-      : files_(open_safetensors(path)), reader_(files_.tensors, path) {
+  explicit FolderSource(const std::string& path) : files_(open_safetensors(path)), reader_(files_.tensors, path) {
     for (const char* prefix : {"model.language_model.", "language_model.model."}) {
       if (reader_.has(prefix + std::string("norm.weight"))) trunk_prefix_ = prefix;
     }
-    description_ = description;
-    description.tied_embeddings = description.tied_embeddings && !has_own_head();
-    has_draft_layers_ = description.draft_layer && description.family->draft_among_layers;
-    if (description.draft_layer && !reader_.has(name_of({Role::kDraftFinalNorm, description.draft_index()}))) {
-      description.draft_layer.reset();
-    }
   }
 
-  MatrixView matrix(const TensorSpec& spec) override {
-    MatrixView view = stored_matrix(spec);
-    if (spec.key.role == Role::kExpertDown) view.tensor_scale *= expert_scale(spec.key);
+  // A config may promise an MTP head that the files lack. And as in transformers, a stored LM head that differs from
+  // the embedding is used, though the config ties the two.
+  void complete(ModelDescription& description) {
+    const bool is_tied = std::exchange(description.tied_embeddings, false);
+    const std::vector<TensorSpec> specs = tensor_specs(description, Layout::kSafetensors);
+    const auto spec = [&](const TensorKind& kind) { return *std::ranges::find(specs, kind.name, &TensorSpec::name); };
+    description.tied_embeddings = is_tied && (!holds(name_of(spec(kHead))) ||
+                                              have_equal_values(matrix(spec(kEmbedding), 0), matrix(spec(kHead), 0)));
+    if (!description.draft) return;
+    draft_prefix_ = in_files(description.draft->prefix);
+    if (!holds(name_of(spec(kDraftJoin)))) description.drop_draft();
+  }
+
+  MatrixView matrix(const TensorSpec& spec, int expert) override {
+    MatrixView view = stored_matrix(spec, expert);
+    if (spec.expert_scales.empty()) return view;
+    const std::string scales = in_files(spec.in_folder(spec.expert_scales));
+    if (reader_.has(scales)) view.tensor_scale *= reader_.take_vector(scales, spec.experts)[expert];
     return view;
   }
 
   std::vector<float> vector(const TensorSpec& spec) override {
-    if (is_convolution(spec.key.role)) refuse_mlx_layout(name_of(spec.key));
-    std::vector<float> values = reader_.take_vector(name_of(spec.key), spec);
-    if (is_zero_centred(description_, spec.key.role)) {
-      for (float& value : values) value += 1;
-    } else if (spec.key.role == Role::kDecayRate) {
-      for (float& value : values) value = -static_cast<float>(std::exp(double{value}));
+    if (spec.use == Use::kConvolution) refuse_mlx_layout(name_of(spec));
+    std::vector<float> values = reader_.take_vector(name_of(spec), spec.rows, spec.cols);
+    for (float& value : values) {
+      if (spec.saved_as == SavedAs::kLessOne) value += 1;
+      if (spec.saved_as == SavedAs::kLogOfNegative) value = -static_cast<float>(std::exp(double{value}));
     }
     return values;
   }
 
-  void refuse_leftovers() const {
+  void refuse_leftovers(std::string_view family) const {
     const auto matters = [&](std::string_view name) {
       const auto matches = [name = std::string(name)](const char* pattern) {
         return fnmatch(pattern, name.c_str(), 0) == 0;
       };
-      const bool is_draft =
-          has_draft_layers_ && number_after(trunk_prefix_ + "layers.", name) == description_.draft_index();
-      return !is_draft && std::ranges::none_of(kIgnoredTensors, matches);
+      return !(draft_prefix_ && name.starts_with(*draft_prefix_)) && std::ranges::none_of(kIgnoredTensors, matches);
     };
-    reader_.refuse_leftovers(matters, description_.family->name);
+    reader_.refuse_leftovers(matters, family);
   }
 
  private:
-  // As in transformers, a stored head that differs from the embedding is used, though the config ties the two.
-  bool has_own_head() {
-    const std::string name = name_of({Role::kHead});
-    if (!reader_.has(name) && !reader_.has(name + "_packed")) return false;
-    const auto whole = [&](Role role) { return stored_matrix({{role}, description_.vocabulary, description_.hidden}); };
-    return !have_equal_values(whole(Role::kEmbedding), whole(Role::kHead));
-  }
-
   // MLX's converter moves the taps to the middle, and with that adds 1 to norms that are stored less one.
   void refuse_mlx_layout(const std::string& name) {
     const Tensor& tensor = reader_.take(name);
@@ -116,18 +111,11 @@ class FolderSource final : public WeightSource {
     }
   }
 
-  float expert_scale(const TensorKey& key) {
-    const LayerDescription& layer = description_.layer(key.layer);
-    if (!layer.experts || layer.feed_forward_width == 0) return 1;
-    const std::string name = name_of({Role::kExpertScales, key.layer});
-    return reader_.has(name) ? reader_.take_vector(name, {.rows = layer.experts->experts})[key.expert] : 1;
-  }
-
-  MatrixView stored_matrix(const TensorSpec& spec) {
-    const std::string name = name_of(spec.key);
-    if (is_routed_expert(spec.key.role) && !reader_.has(name) && !reader_.has(name + "_packed")) {
+  MatrixView stored_matrix(const TensorSpec& spec, int expert) {
+    const std::string name = name_of(spec, expert);
+    if (spec.experts > 0 && !holds(name)) {
       const std::string experts = name.substr(0, name.rfind(".experts.")) + ".experts.";
-      if (reader_.has(experts + "down_proj")) return fused_expert(experts, spec);
+      if (reader_.has(experts + "down_proj")) return fused_expert(experts, spec, expert);
     }
     if (reader_.has(name + "_packed")) {
       MatrixView view = nvfp4(name + "_packed", name + "_scale", spec);
@@ -146,18 +134,23 @@ class FolderSource final : public WeightSource {
     return view;
   }
 
-  std::string name_of(const TensorKey& key) const {
-    std::vector<std::string> names = safetensors_names(description_, key);
-    for (std::string& name : names) {
-      if (name.starts_with("model.")) name = trunk_prefix_ + name.substr(name.find('.') + 1);
-      if (key.role == Role::kHead && reader_.has("language_model." + name)) name = "language_model." + name;
-      if (reader_.has(name) || reader_.has(name + "_packed")) return name;
-    }
-    return names.front();
+  bool holds(const std::string& name) const { return reader_.has(name) || reader_.has(name + "_packed"); }
+
+  // A multimodal save nests the text model.
+  std::string in_files(const std::string& name) const {
+    if (name.starts_with("model.")) return trunk_prefix_ + name.substr(name.find('.') + 1);
+    return reader_.has("language_model." + name) ? "language_model." + name : name;
+  }
+
+  std::string name_of(const TensorSpec& spec, int expert = 0) const {
+    std::string usual = in_files(spec.in_folder(spec.safetensors, expert));
+    if (spec.other_safetensors.empty() || holds(usual)) return usual;
+    std::string other = in_files(spec.in_folder(spec.other_safetensors, expert));
+    return holds(other) ? other : usual;
   }
 
   float scalar(const std::string& name) {
-    const float value = reader_.take_vector(name, {.rows = 1})[0];
+    const float value = reader_.take_vector(name, 1)[0];
     if (!(value > 0)) fail("{}: the scale {} is {}", reader_.source(), name, value);
     return value;
   }
@@ -193,33 +186,32 @@ class FolderSource final : public WeightSource {
     }
   }
 
-  // [experts, gate rows then up rows, hidden] and [experts, hidden, width]
-  MatrixView fused_expert(const std::string& prefix, const TensorSpec& spec) {
-    const bool is_down = spec.key.role == Role::kExpertDown;
+  // [experts, gate rows then up rows, hidden], stacked as in GGUF, and [experts, hidden, width]
+  MatrixView fused_expert(const std::string& prefix, const TensorSpec& spec, int expert) {
+    const bool is_down = spec.use == Use::kDown;
     const int rows = is_down ? spec.rows : 2 * spec.rows;
-    const int experts = description_.layer(spec.key.layer).experts.value_or(ExpertShape{}).experts;
+    const int experts = spec.experts;
     const Tensor& tensor = reader_.take(prefix + (is_down ? "down_proj" : "gate_up_proj"), {experts, rows, spec.cols});
     MatrixView view = as_matrix(tensor);
     view.rows = rows;
     view.cols = spec.cols;
-    view.data += int64_t{spec.key.expert} * rows * row_bytes(view.type, view.cols);
+    view.data += int64_t{expert} * rows * row_bytes(view.type, view.cols);
     if (view.type == DType::kFp8) {
       const int block_rows = ceil_div(rows, kFp8Block);
       const int block_cols = ceil_div(spec.cols, kFp8Block);
       const Tensor& scales = reader_.take(tensor.name + "_scale_inv", {experts, block_rows, block_cols});
-      const int64_t offset = spec.key.expert * row_bytes(scales.type, int64_t{block_rows} * block_cols);
+      const int64_t offset = expert * row_bytes(scales.type, int64_t{block_rows} * block_cols);
       view.scales = {scales.data + offset, scales.type, kFp8Block, kFp8Block};
     } else if (view.type == DType::kU8) {
       fail("{}: the fused experts {} are packed in a way that is not supported", reader_.source(), tensor.name);
     }
-    return slice_rows(view, spec.key.role == Role::kExpertUp ? spec.rows : 0, spec.rows);
+    return slice_rows(view, spec.gguf_stack.first_row, spec.rows);
   }
 
   SafetensorsFiles files_;
   TensorReader reader_;
   std::string trunk_prefix_ = "model.";
-  ModelDescription description_;
-  bool has_draft_layers_ = false;
+  std::optional<std::string> draft_prefix_;
 };
 
 // The Hugging Face cache keeps owner/name in models--owner--name/snapshots/COMMIT.
@@ -238,9 +230,10 @@ std::string folder_name(const std::string& path) {
 Model open_folder_model(const std::string& path) {
   Model model = describe_folder(path);
   model.name = folder_name(path);
-  const auto source = std::make_shared<FolderSource>(path, model.description);
-  model.weights = std::make_shared<ModelWeights>(model.description, *source);
-  source->refuse_leftovers();
+  const auto source = std::make_shared<FolderSource>(path);
+  source->complete(model.description);
+  model.weights = std::make_shared<ModelWeights>(tensor_specs(model.description, Layout::kSafetensors), *source);
+  source->refuse_leftovers(model.description.family->name);
   model.source = source;
   model.format = describe_format("safetensors", *model.weights);
   return model;

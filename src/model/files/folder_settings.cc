@@ -4,7 +4,7 @@
 
 #include "base/strings.h"
 #include "formats/untrusted.h"
-#include "model/families/family.h"
+#include "model/family.h"
 #include "model/files/generation_settings.h"
 #include "model/files/quantization_settings.h"
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "formats/recipes.h"
-#include "model/tensors.h"
+#include "model/description.h"
 
 namespace lockstep {
 

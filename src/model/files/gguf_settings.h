@@ -7,9 +7,6 @@
 
 namespace lockstep {
 
-// The value of `expert_gating_func` for routing by sigmoid.
-inline constexpr int kGgufSigmoid = 2;
-
 // A model without its name and weights, from its header alone. Each key outside `tokenizer.*` is obeyed, known to be
 // harmless, or refused by name.
 Model describe_gguf(const GgufMetadata& metadata, int vocabulary, const std::string& path);

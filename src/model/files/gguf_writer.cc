@@ -8,7 +8,7 @@
 #include "formats/quantize.h"
 #include "formats/tensor_writer.h"
 #include "model/files/relayout.h"
-#include "model/tensor_names.h"
+#include "model/programs.h"
 
 namespace lockstep {
 namespace {
@@ -16,25 +16,19 @@ namespace {
 constexpr int kBandValues = 1 << 23;
 constexpr float kLargestF16 = 65504;
 
-// A layer's routed experts are one tensor.
-int stacked_count(const ModelDescription& description, const TensorKey& key) {
-  return is_routed_expert(key.role) ? description.layer(key.layer).experts.value_or(ExpertShape{}).experts : 1;
-}
-
 // In the order in which GgufStream::write_model gives their bytes.
-std::vector<TensorInfo> gguf_tensors(const Model& model, const MatrixTypes& type_of) {
+std::vector<TensorInfo> gguf_tensors(const Blueprint& blueprint, const std::vector<TensorSpec>& specs,
+                                     const MatrixTypes& type_of) {
   std::vector<TensorInfo> tensors;
-  const std::vector<float>& divisors = model.description.rope.divisors;
-  if (!divisors.empty()) tensors.push_back({"rope_freqs.weight", DType::kF32, {std::ssize(divisors)}});
-  for (const TensorSpec& spec : tensor_specs(model.description, Layout::kGguf)) {
-    if (spec.key.expert > 0) continue;
-    const std::string name = gguf_name(model.description, spec.key);
-    const DType type = spec.is_matrix ? type_of(spec) : DType::kF32;
-    const int count = stacked_count(model.description, spec.key);
-    std::vector<int64_t> shape = stored_shape(model.description, spec, Layout::kGguf);
-    if (is_routed_expert(spec.key.role)) shape.insert(shape.begin(), count);
-    tensors.push_back({name, type, shape});
-    if (type == DType::kNvfp4) tensors.push_back({name.substr(0, name.rfind('.')) + ".scale", DType::kF32, {count}});
+  for (const auto& [name, values] : blueprint.gguf_settings) {
+    tensors.push_back({std::string(name), DType::kF32, {std::ssize(values)}});
+  }
+  for (const TensorSpec& spec : specs) {
+    const std::string name = in_gguf(spec.gguf, spec.layer);
+    const DType type = spec.is_matrix() ? type_of(spec) : DType::kF32;
+    tensors.push_back({name, type, spec.gguf_shape});
+    if (type != DType::kNvfp4) continue;
+    tensors.push_back({name.substr(0, name.rfind('.')) + ".scale", DType::kF32, {spec.copies()}});
   }
   return tensors;
 }
@@ -47,13 +41,13 @@ class GgufStream {
         progress_("Writing", total_bytes, ProgressBar::Unit::kBytes),
         threads_(threads) {}
 
-  void write_model(const MatrixTypes& type_of) {
-    write_floats(model_.description.rope.divisors);
-    for (const TensorSpec& spec : tensor_specs(model_.description, Layout::kGguf)) {
-      if (!spec.is_matrix) {
-        write_floats(Relayout(model_, spec, Layout::kGguf).read_vector());
-      } else if (spec.key.expert == 0) {
+  void write_model(const Blueprint& blueprint, const std::vector<TensorSpec>& specs, const MatrixTypes& type_of) {
+    for (const auto& [name, values] : blueprint.gguf_settings) write_floats(values);
+    for (const TensorSpec& spec : specs) {
+      if (spec.is_matrix()) {
         write_stack(spec, type_of(spec));
+      } else {
+        write_floats(Relayout(model_, spec, Layout::kGguf).read_vector());
       }
     }
     writer_.finish();
@@ -71,21 +65,23 @@ class GgufStream {
     write({reinterpret_cast<const uint8_t*>(values.data()), values.size_bytes()});
   }
 
-  void write_stack(TensorSpec spec, DType type) {
+  // A layer's routed experts are one tensor.
+  void write_stack(const TensorSpec& spec, DType type) {
     std::vector<float> scales;
-    for (; spec.key.expert < stacked_count(model_.description, spec.key); ++spec.key.expert) {
-      scales.push_back(type == DType::kNvfp4 ? nvfp4_scale(spec) : 1);
-      write_matrix(spec, type, scales.back());
+    for (int expert = 0; expert < spec.copies(); ++expert) {
+      scales.push_back(type == DType::kNvfp4 ? nvfp4_scale(spec, expert) : 1);
+      write_matrix(spec, expert, type, scales.back());
     }
     if (type == DType::kNvfp4) write_floats(scales);
   }
 
   // Lets go of the source's pages after each band, so that resident memory does not grow with the model.
-  void for_each_band(const TensorSpec& spec, const std::function<void(int first, int rows)>& visit) const {
+  static void for_each_band(const TensorSpec& spec, const MatrixView& source,
+                            const std::function<void(int first, int rows)>& visit) {
     const int band_rows = std::max(1, kBandValues / spec.cols);
     for (int first = 0; first < spec.rows; first += band_rows) {
       visit(first, std::min(band_rows, spec.rows - first));
-      release_pages(source_matrix(model_, spec.key));
+      release_pages(source);
     }
   }
 
@@ -103,8 +99,8 @@ class GgufStream {
     float largest = 0;
     for (const float value : values) {
       if (!(std::abs(value) <= limit)) {
-        fail("{}: {} holds the weight {}, which cannot be stored as {}", model_.path,
-             gguf_name(model_.description, spec.key), value, dtype_name(type));
+        fail("{}: {} holds the weight {}, which cannot be stored as {}", model_.path, in_gguf(spec.gguf, spec.layer),
+             value, dtype_name(type));
       }
       largest = std::max(largest, std::abs(value));
     }
@@ -112,12 +108,12 @@ class GgufStream {
   }
 
   // With the source's own scale, the quantiser finds the source's values again.
-  float nvfp4_scale(const TensorSpec& spec) const {
-    const MatrixView& view = source_matrix(model_, spec.key);
+  float nvfp4_scale(const TensorSpec& spec, int expert) const {
+    const MatrixView& view = source_matrix(model_, spec, expert);
     if (view.type == DType::kNvfp4 || view.type == DType::kNvfp4Planes) return view.tensor_scale;
-    const Relayout relayout(model_, spec, Layout::kGguf);
+    const Relayout relayout(model_, spec, Layout::kGguf, expert);
     std::vector<float> largest(spec.rows);
-    for_each_band(spec, [&](int first, int rows) {
+    for_each_band(spec, view, [&](int first, int rows) {
       read_rows(spec, relayout, first, rows, [&](int row, std::span<float> values) {
         largest[first + row] = largest_storable(values, spec, DType::kNvfp4);
       });
@@ -125,13 +121,13 @@ class GgufStream {
     return nvfp4_tensor_scale(*std::max_element(largest.begin(), largest.end()));
   }
 
-  void write_matrix(const TensorSpec& spec, DType type, float scale) {
-    const Relayout relayout(model_, spec, Layout::kGguf);
-    const MatrixView& view = source_matrix(model_, spec.key);
+  void write_matrix(const TensorSpec& spec, int expert, DType type, float scale) {
+    const Relayout relayout(model_, spec, Layout::kGguf, expert);
+    const MatrixView& view = source_matrix(model_, spec, expert);
     const size_t stride = row_bytes(type, spec.cols);
     const bool is_copy = view.type == type && view.tensor_scale == scale && !relayout.moves_values();
     std::vector<uint8_t> band;
-    for_each_band(spec, [&](int first, int rows) {
+    for_each_band(spec, view, [&](int first, int rows) {
       if (is_copy) return write({view.data + first * stride, rows * stride});
       band.resize(rows * stride);
       read_rows(spec, relayout, first, rows, [&](int row, std::span<float> values) {
@@ -153,12 +149,14 @@ class GgufStream {
 
 void write_gguf_model(const Model& model, const GgufMetadata& metadata, const MatrixTypes& type_of,
                       const std::string& path, int threads) {
-  const std::vector<TensorInfo> tensors = gguf_tensors(model, type_of);
+  const Blueprint blueprint = make_blueprint(model.description, true);
+  const std::vector<TensorSpec> specs = tensor_specs(model.description, Layout::kGguf);
+  const std::vector<TensorInfo> tensors = gguf_tensors(blueprint, specs, type_of);
   TensorWriter writer = TensorWriter::gguf(path, metadata, tensors);
   int64_t total_bytes = 0;
   for (const TensorInfo& tensor : tensors) total_bytes += tensor.bytes();
   model.source->prepare();
-  GgufStream(model, std::move(writer), total_bytes, threads).write_model(type_of);
+  GgufStream(model, std::move(writer), total_bytes, threads).write_model(blueprint, specs, type_of);
 }
 
 }  // namespace lockstep

@@ -6,7 +6,6 @@
 #include "formats/dtype.h"
 #include "formats/gguf_metadata.h"
 #include "model/model.h"
-#include "model/tensors.h"
 
 namespace lockstep {
 

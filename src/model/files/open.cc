@@ -4,7 +4,7 @@
 #include <filesystem>
 #include <map>
 
-#include "model/weights.h"
+#include "model/weights/weights.h"
 
 namespace lockstep {
 
@@ -20,7 +20,7 @@ Model open_model(const std::string& path) {
 std::string describe_format(std::string_view kind, const ModelWeights& weights) {
   std::map<DType, int64_t> values;
   for (const TensorSpec& spec : weights.specs()) {
-    if (spec.is_matrix) values[weights.matrix(spec.key).type] += int64_t{spec.rows} * spec.cols;
+    if (spec.is_matrix()) values[weights.matrix(spec.key()).type] += spec.values();
   }
   const auto most =
       std::max_element(values.begin(), values.end(), [](const auto& a, const auto& b) { return a.second < b.second; });

@@ -35,8 +35,8 @@ const Tensor& TensorReader::take(const std::string& name, const std::vector<int6
   return tensor;
 }
 
-std::vector<float> TensorReader::take_vector(const std::string& name, const TensorSpec& spec) {
-  std::vector<float> values = to_floats(take(name, squeezed({spec.rows, spec.cols})));
+std::vector<float> TensorReader::take_vector(const std::string& name, int rows, int cols) {
+  std::vector<float> values = to_floats(take(name, squeezed({rows, cols})));
   if (!std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); })) {
     fail("{}: the tensor {} holds a value that is not finite", source_, name);
   }

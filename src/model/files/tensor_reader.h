@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "formats/tensor.h"
-#include "model/tensors.h"
 
 namespace lockstep {
 
@@ -22,7 +21,7 @@ class TensorReader {
   const Tensor& take(const std::string& name);
   // Dimensions of 1 do not count in the comparison.
   const Tensor& take(const std::string& name, const std::vector<int64_t>& shape);
-  std::vector<float> take_vector(const std::string& name, const TensorSpec& spec);
+  std::vector<float> take_vector(const std::string& name, int rows, int cols = 1);
 
   // A tensor that the model should use but has no place for would make it silently wrong.
   void refuse_leftovers(const std::function<bool(std::string_view name)>& matters, std::string_view family) const;

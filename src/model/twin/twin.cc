@@ -9,94 +9,23 @@
 #include "base/units.h"
 #include "formats/random_blocks.h"
 #include "formats/scalars.h"
-#include "model/families/family.h"
+#include "model/family.h"
 #include "model/files/folder_settings.h"
 #include "model/files/gguf_recipe.h"
 #include "model/model.h"
-#include "model/weights.h"
+#include "model/programs.h"
 
 namespace lockstep {
 namespace {
 
 constexpr int kNvfp4Group = 16;
-// Scores of this deviation make attention favour a few keys, as a trained model's does.
-constexpr float kQueryGain = 2.5;
-
-// The standard deviation of a matrix's outputs when its inputs have deviation 1.
-float gain_of(const ModelDescription& description, const TensorSpec& spec) {
-  switch (spec.key.role) {
-    case Role::kEmbedding:
-      // Layers add little beside an embedding of ordinary size, so tokens stay apart and routers spread them.
-      return description.tied_embeddings ? 2 : std::sqrt(static_cast<float>(spec.cols));
-    case Role::kHead:
-      return 2;
-    case Role::kQuery:
-    case Role::kQueryWide: {
-      const LayerDescription& layer = description.layer(spec.key.layer);
-      return layer.query_key_norms || std::holds_alternative<DeltaShape>(layer.mixer) ? 1 : kQueryGain;
-    }
-    case Role::kKeyAbsorption:
-      // It is the transpose of a matrix that reads the latent.
-      return std::sqrt(static_cast<float>(spec.cols * spec.groups) / static_cast<float>(spec.rows));
-    case Role::kAttentionOutput:
-    case Role::kDeltaOutput:
-    case Role::kDown:
-    case Role::kSharedDown:
-      return 0.5;
-    default:
-      return 1;
-  }
-}
-
-std::pair<float, float> range_of(const ModelDescription& description, const TensorSpec& spec) {
-  const auto around = [](float middle) { return std::pair{0.75F * middle, 1.25F * middle}; };
-  switch (spec.key.role) {
-    case Role::kQueryBias:
-    case Role::kKeyBias:
-    case Role::kValueBias:
-    case Role::kOutputBias:
-    case Role::kIndexBias:
-    case Role::kPoolBias:
-    case Role::kMixerMixingBase:
-    case Role::kFeedForwardMixingBase:
-      return {-0.25F, 0.25F};
-    case Role::kConv:
-    case Role::kQueryConv:
-    case Role::kKeyConv:
-    case Role::kValueConv:
-      return {-0.8F, 0.8F};
-    case Role::kDecayRate:
-      return {-4.0F, -0.25F};
-    case Role::kDecayBias:
-      return {-7.0F, -2.0F};
-    case Role::kQueryNorm: {
-      const auto& shape = std::get<AttentionShape>(description.layer(spec.key.layer).mixer);
-      return around(kQueryGain * (static_cast<float>(1 / std::sqrt(shape.head_size)) / shape.score_scale));
-    }
-    case Role::kSelectionBias:
-      return {-0.01F, 0.01F};
-    case Role::kMixerBranchNorm:
-    case Role::kFeedForwardBranchNorm:
-      return around(0.25F);
-    case Role::kLayerScale:
-      return {0.95F, 1};
-    case Role::kRouterNorm:
-      return around(std::sqrt(static_cast<float>(description.hidden)));
-    case Role::kMixerMixing:
-    case Role::kFeedForwardMixing:
-      return {-1 / std::sqrt(static_cast<float>(spec.cols)), 1 / std::sqrt(static_cast<float>(spec.cols))};
-    default:
-      return around(1);
-  }
-}
 
 // Released FP8 and ModelOpt checkpoints keep these in BF16.
 bool stays_bf16(DType type, const TensorSpec& spec, bool tied) {
-  const Role role = spec.key.role;
-  if (role == Role::kRouter || role == Role::kSharedRouter || is_grouped(role)) return true;
-  if (type == DType::kNvfp4Planes) return (role == Role::kEmbedding && !tied) || spec.cols % kNvfp4Group != 0;
-  return role == Role::kEmbedding || role == Role::kHead || role == Role::kDeltaDecay || role == Role::kDeltaBeta ||
-         role == Role::kDraftJoin || role == Role::kIndexWeights;
+  const Use use = spec.use;
+  if (use == Use::kRouter || use == Use::kGrouped) return true;
+  if (type == DType::kNvfp4Planes) return (use == Use::kEmbedding && !tied) || spec.cols % kNvfp4Group != 0;
+  return use == Use::kEmbedding || use == Use::kHead || use == Use::kGate || use == Use::kSmall;
 }
 
 float uniform(RandomBits& random, float low, float high) {
@@ -106,10 +35,11 @@ float uniform(RandomBits& random, float low, float high) {
 // Lays the matrices out in address space that takes memory only once prepare() fills it.
 class TwinSource final : public WeightSource {
  public:
-  TwinSource(ModelDescription description, const TwinFormat& format, uint64_t seed)
+  TwinSource(ModelDescription description, const std::vector<TensorSpec>& specs, const TwinFormat& format,
+             uint64_t seed)
       : description_(std::move(description)), format_(format), seed_(seed) {
-    for (const TensorSpec& spec : tensor_specs(description_)) {
-      if (spec.is_matrix) size_ += reserved_bytes(shape_of(spec));
+    for (const TensorSpec& spec : specs) {
+      if (spec.is_matrix()) size_ += spec.copies() * reserved_bytes(shape_of(spec));
     }
     void* memory = mmap(nullptr, size_, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (memory == MAP_FAILED) fail("cannot reserve {} for a twin", format_bytes(size_));
@@ -120,9 +50,9 @@ class TwinSource final : public WeightSource {
   TwinSource& operator=(const TwinSource&) = delete;
   ~TwinSource() override { munmap(memory_, size_); }
 
-  MatrixView matrix(const TensorSpec& spec) override {
+  MatrixView matrix(const TensorSpec& spec, int expert) override {
     MatrixView view = shape_of(spec);
-    const float deviation = gain_of(description_, spec) / std::sqrt(static_cast<float>(spec.cols));
+    const float deviation = spec.twin_gain / std::sqrt(static_cast<float>(spec.cols));
     const int64_t value_bytes = view.rows * row_bytes(view.type, view.cols);
     uint8_t* data = memory_ + used_;
     used_ += reserved_bytes(view);
@@ -130,7 +60,7 @@ class TwinSource final : public WeightSource {
     view.tensor_scale = fill_random_blocks(view.type, deviation, 0, {});
 
     const int64_t piece = int64_t{block_bytes(view.type)} * ((1 << 21) / block_bytes(view.type));
-    RandomBits seeds(seed_of(spec.key));
+    RandomBits seeds(seed_of(spec, expert));
     for (int64_t start = 0; start < value_bytes; start += piece) {
       const std::span<uint8_t> out(data + start, std::min(piece, value_bytes - start));
       fills_.emplace_back(
@@ -143,9 +73,9 @@ class TwinSource final : public WeightSource {
   }
 
   std::vector<float> vector(const TensorSpec& spec) override {
-    RandomBits random(seed_of(spec.key));
-    const auto [low, high] = range_of(description_, spec);
-    std::vector<float> values(static_cast<size_t>(spec.rows) * spec.cols);
+    RandomBits random(seed_of(spec, 0));
+    const auto [low, high] = spec.twin_range;
+    std::vector<float> values(spec.values());
     for (float& value : values) value = round_to_bf16(uniform(random, low, high));
     return values;
   }
@@ -157,10 +87,10 @@ class TwinSource final : public WeightSource {
  private:
   static constexpr int64_t kAlignment = 64;
 
-  uint64_t seed_of(const TensorKey& key) const {
-    const int layer = key.layer == description_.draft_index() ? kMaxLayers : key.layer;
+  uint64_t seed_of(const TensorSpec& spec, int expert) const {
+    const int layer = spec.layer == description_.draft_index() ? kMaxLayers : spec.layer;
     const uint64_t place =
-        (static_cast<uint64_t>(key.role) << 48) | (static_cast<uint64_t>(layer + 1) << 24) | key.expert;
+        (static_cast<uint64_t>(spec.twin_seed) << 48) | (static_cast<uint64_t>(layer + 1) << 24) | expert;
     return RandomBits(RandomBits(seed_).next() ^ place).next();
   }
 
@@ -233,9 +163,10 @@ Model open_twin(const std::string& config_path, const TwinOptions& options) {
   model.config->ignore({"quantization_config", "quantization"});  // `format` replaces them
   apply_config(model);
   model.generation = {};  // They concern another vocabulary.
-  if (!format.fits_safetensors()) set_layout(model.description, Layout::kGguf);
-  model.source = std::make_shared<TwinSource>(model.description, format, options.seed);
-  model.weights = std::make_shared<ModelWeights>(model.description, *model.source);
+  if (!format.fits_safetensors()) model.description.layout = Layout::kGguf;
+  const std::vector<TensorSpec> specs = tensor_specs(model.description, model.description.layout);
+  model.source = std::make_shared<TwinSource>(model.description, specs, format, options.seed);
+  model.weights = std::make_shared<ModelWeights>(specs, *model.source);
   return model;
 }
 

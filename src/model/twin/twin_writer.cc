@@ -11,10 +11,11 @@
 #include "formats/quantize.h"
 #include "formats/recipes.h"
 #include "formats/tensor_writer.h"
-#include "model/families/family.h"
+#include "model/family.h"
 #include "model/files/gguf_settings.h"
 #include "model/files/gguf_writer.h"
 #include "model/files/relayout.h"
+#include "model/programs.h"
 #include "model/twin/twin_vocabulary.h"
 
 namespace lockstep {
@@ -26,9 +27,7 @@ class TensorList {
   TensorList(const Model& model, bool dequantize) : model_(model), dequantize_(dequantize) {}
 
   const std::vector<TensorInfo>& infos() const { return infos_; }
-  DType type_of(const TensorSpec& spec) const {
-    return dequantize_ ? DType::kF32 : source_matrix(model_, spec.key).type;
-  }
+  DType type_of(const TensorSpec& spec) const { return dequantize_ ? DType::kF32 : source_matrix(model_, spec).type; }
 
   void declare(TensorInfo info) { infos_.push_back(std::move(info)); }
 
@@ -39,18 +38,18 @@ class TensorList {
     });
   }
 
-  void add_vector(std::string name, std::vector<int64_t> shape, const TensorSpec& spec) {
-    add_floats(std::move(name), std::move(shape), Relayout(model_, spec, Layout::kSafetensors).read_vector());
+  void add_vector(std::string name, const TensorSpec& spec) {
+    add_floats(std::move(name), spec.safetensors_shape, Relayout(model_, spec, Layout::kSafetensors).read_vector());
   }
 
   void append_bytes(const uint8_t* data, int64_t size) {
     writes_.emplace_back([=](const Sink& sink) { sink({data, static_cast<size_t>(size)}); });
   }
 
-  void append_matrix(const TensorSpec& spec) {
-    const MatrixView& view = source_matrix(model_, spec.key);
-    writes_.emplace_back([this, view, spec, type = type_of(spec)](const Sink& sink) {
-      const Relayout relayout(model_, spec, Layout::kSafetensors);
+  void append_matrix(const TensorSpec& spec, int expert) {
+    const MatrixView& view = source_matrix(model_, spec, expert);
+    writes_.emplace_back([this, view, &spec, expert, type = type_of(spec)](const Sink& sink) {
+      const Relayout relayout(model_, spec, Layout::kSafetensors, expert);
       if (!dequantize_ && !relayout.moves_values()) {
         return sink({view.data, static_cast<size_t>(view.rows * row_bytes(view.type, view.cols))});
       }
@@ -97,18 +96,18 @@ void write_gguf(const Model& model, const GgufRecipe& recipe, const std::string&
   metadata.set_integer("general.file_type", gguf_file_type(dequantize ? GgufRecipe{DType::kF32} : recipe));
   add_twin_vocabulary(model.description.vocabulary, metadata);
   const auto type_of = [&](const TensorSpec& spec) {
-    return dequantize ? DType::kF32 : source_matrix(model, spec.key).type;
+    return dequantize ? DType::kF32 : source_matrix(model, spec).type;
   };
   write_gguf_model(model, metadata, type_of, path);
 }
 
 // With its scales under the names that ModelOpt, compressed-tensors and block FP8 files use.
-void add_safetensors_matrix(const std::string& name, const MatrixView& view, const TensorSpec& spec,
+void add_safetensors_matrix(const std::string& name, const MatrixView& view, const TensorSpec& spec, int expert,
                             TensorList& tensors) {
   const DType type = tensors.type_of(spec);
   const bool is_nvfp4 = type == DType::kNvfp4Planes;
   tensors.declare({name, is_nvfp4 ? DType::kU8 : type, {spec.rows, is_nvfp4 ? spec.cols / 2 : spec.cols}});
-  tensors.append_matrix(spec);
+  tensors.append_matrix(spec, expert);
   if (type != DType::kFp8 && !is_nvfp4) return;
   const ScalePlane& scales = view.scales;
   if (scales.data != nullptr) {
@@ -123,13 +122,13 @@ void add_safetensors_matrix(const std::string& name, const MatrixView& view, con
 }
 
 void write_folder(const Model& model, const std::filesystem::path& folder, bool dequantize) {
+  const std::vector<TensorSpec> specs = tensor_specs(model.description, Layout::kSafetensors);
   TensorList tensors(model, dequantize);
-  for (const TensorSpec& spec : tensor_specs(model.description, Layout::kSafetensors)) {
-    const std::string name = safetensors_name(model.description, spec.key);
-    if (spec.is_matrix) {
-      add_safetensors_matrix(name, source_matrix(model, spec.key), spec, tensors);
-    } else {
-      tensors.add_vector(name, stored_shape(model.description, spec, Layout::kSafetensors), spec);
+  for (const TensorSpec& spec : specs) {
+    if (!spec.is_matrix()) tensors.add_vector(spec.in_folder(spec.safetensors), spec);
+    for (int expert = 0; spec.is_matrix() && expert < spec.copies(); ++expert) {
+      add_safetensors_matrix(spec.in_folder(spec.safetensors, expert), source_matrix(model, spec, expert), spec, expert,
+                             tensors);
     }
   }
   Json config = model.config->json();

@@ -1,0 +1,180 @@
+#include "model/programs.h"
+
+#include <algorithm>
+#include <cmath>
+#include <memory>
+
+#include "model/family.h"
+
+namespace lockstep {
+namespace {
+
+constexpr TensorKind kFinalNorm{"output_norm.weight", "model.norm.weight", Use::kNorm, 2};
+constexpr TensorKind kMixerNorm{"attn_norm.weight", "input_layernorm.weight", Use::kNorm, 3};
+constexpr TensorKind kMlpNorm{"ffn_norm.weight", "post_attention_layernorm.weight", Use::kNorm, 23};
+constexpr TensorKind kDraftEmbeddingNorm{"nextn.enorm.weight", "enorm.weight", Use::kNorm, 35};
+constexpr TensorKind kDraftHiddenNorm{"nextn.hnorm.weight", "hnorm.weight", Use::kNorm, 36};
+constexpr TensorKind kDraftFinalNorm{"nextn.shared_head_norm.weight", "shared_head.norm.weight", Use::kNorm, 38};
+constexpr float kTwinLogitGain = 2;
+
+// The trunk or the draft head: sublayers over one residual, and an LM head.
+struct Stack {
+  const Matrix* embedding = nullptr;
+  Rows* residual = nullptr;
+  std::vector<std::pair<Branch, Joint>> sublayers;
+  Entry head_entry;
+  const Matrix* head = nullptr;
+  float logit_cap = 0;
+  Rows* selected = nullptr;
+  Rows* logits = nullptr;
+
+  void run_sublayers(Operations& ops, Cache& cache) const {
+    const Joint& first = sublayers.front().second;
+    if (first.start) first.start(ops);
+    if (first.entry.read) {
+      first.entry.read(ops);
+    } else {
+      ops.normalize(*residual, first.entry.norm, *first.entry.normalized);
+    }
+    for (size_t index = 0; index < sublayers.size(); ++index) {
+      const Entry& next = index + 1 < sublayers.size() ? sublayers[index + 1].second.entry : head_entry;
+      sublayers[index].first.forward({ops, cache, *residual, sublayers[index].second, next});
+    }
+  }
+
+  // A tile of outputs at a time, which bounds the memory for logits.
+  void run_head(Operations& ops, int outputs) const {
+    for (int first = 0; first < outputs; first += logits->capacity) {
+      ops.select_outputs(*head_entry.normalized, first, std::min(logits->capacity, outputs - first), *selected);
+      ops.project(*selected, *head, *logits);
+      if (logit_cap > 0) ops.soft_cap(*logits, logit_cap);
+      ops.sample(*logits, first);
+    }
+  }
+};
+
+Entry make_entry(Builder& builder, const Norm& norm, std::string_view rows = Branch{}.input) {
+  return {norm, builder.rows(rows, builder.model.hidden, RowsKind::kNormalized)};
+}
+
+std::shared_ptr<Stack> build_stack(Builder& builder, bool is_draft) {
+  const ModelDescription& model = builder.model;
+  builder.residual = builder.rows(is_draft ? "draft residual" : "residual", model.hidden, RowsKind::kFloat);
+  auto stack =
+      std::make_shared<Stack>(Stack{.residual = builder.residual,
+                                    .logit_cap = model.logit_cap,
+                                    .selected = builder.rows({"selected", RowsKind::kNormalized, model.hidden, true}),
+                                    .logits = builder.rows({"logits", RowsKind::kFloat, model.vocabulary, true})});
+  for (const Sublayer& sublayer : model.sublayers) {
+    if ((sublayer.layer == model.draft_index()) != is_draft) continue;
+    builder.layer = sublayer.layer;
+    builder.place = sublayer.place;
+    const Norm norm = builder.norm(sublayer.place == Place::kMixer ? kMixerNorm : kMlpNorm, model.hidden);
+    const Branch branch = sublayer.branch.build(builder);
+    builder.entry = make_entry(builder, norm, branch.input);
+    stack->sublayers.emplace_back(branch, sublayer.residual.build(builder));
+    ++builder.blueprint.summaries[sublayer.place][branch.summary];
+  }
+  return stack;
+}
+
+std::shared_ptr<const Stack> build_trunk(Builder& builder, Programs& programs) {
+  const ModelDescription& model = builder.model;
+  TensorSpec& table = builder.tensor(kEmbedding, model.vocabulary, model.hidden);
+  TensorSpec& head = model.tied_embeddings ? table : builder.tensor(kHead, model.vocabulary, model.hidden);
+  table.twin_gain = std::sqrt(static_cast<float>(model.hidden));
+  head.twin_gain = kTwinLogitGain;
+  const Matrix* embedding = builder.matrix({&table});
+  const Norm final_norm = builder.norm(kFinalNorm, model.hidden);
+  const std::shared_ptr<Stack> trunk = build_stack(builder, false);
+  builder.layer = kNoLayer;
+  trunk->embedding = embedding;
+  trunk->head_entry = make_entry(builder, final_norm);
+  trunk->head = model.tied_embeddings ? embedding : builder.matrix({&head});
+
+  const auto layers = [trunk, scale = model.embedding_scale](Operations& ops, Cache& cache, int /*outputs*/) {
+    ops.embed(*trunk->embedding, *trunk->residual);
+    if (scale != 1) ops.scale(*trunk->residual, scale);
+    ops.place_embeddings(*trunk->residual);
+    trunk->run_sublayers(ops, cache);
+    ops.keep_hidden(*trunk->residual, trunk->head_entry.norm);
+  };
+  programs[Program::kTrunkLayers] = layers;
+  programs[Program::kTrunkOutputs] = [trunk](Operations& ops, Cache& /*cache*/, int outputs) {
+    trunk->run_head(ops, outputs);
+  };
+  programs[Program::kTrunk] = [trunk, layers](Operations& ops, Cache& cache, int outputs) {
+    layers(ops, cache, outputs);
+    trunk->run_head(ops, outputs);
+  };
+  return trunk;
+}
+
+// The MTP head joins a hidden state with the next token's embedding, and passes them through one more layer.
+void build_draft(Builder& builder, const DraftHead& own, const std::shared_ptr<const Stack>& trunk,
+                 Programs& programs) {
+  const int hidden = builder.model.hidden;
+  const auto table = [&](const TensorKind& kind) {
+    return builder.matrix({&builder.tensor(kind, builder.model.vocabulary, hidden)});
+  };
+  const std::shared_ptr<Stack> draft = build_stack(builder, true);
+  const Norm embedding_norm = builder.norm(kDraftEmbeddingNorm, hidden);
+  const Norm hidden_norm = builder.norm(kDraftHiddenNorm, hidden);
+  const Matrix* join = builder.matrix({&builder.tensor(kDraftJoin, hidden, 2 * hidden)});
+  draft->head_entry = make_entry(builder, builder.norm(kDraftFinalNorm, hidden));
+  draft->embedding = own.has_embedding ? table(kDraftEmbedding) : trunk->embedding;
+  draft->head = own.has_head ? table(kDraftHead) : trunk->head;
+  Rows* embedded = builder.rows("draft embedded", hidden, RowsKind::kFloat);
+  Rows* joined = builder.rows("draft joined", 2 * hidden);
+
+  const auto after = [=](const std::shared_ptr<const Stack>& earlier) {
+    return [=](Operations& ops, Cache& cache, int outputs) {
+      ops.embed(*draft->embedding, *embedded);
+      ops.join_draft_input(*embedded, embedding_norm, *earlier->residual, earlier->head_entry.norm, hidden_norm,
+                           *joined);
+      ops.project(*joined, *join, *draft->residual);
+      draft->run_sublayers(ops, cache);
+      draft->run_head(ops, outputs);
+    };
+  };
+  programs[Program::kFirstDraft] = after(trunk);
+  programs[Program::kDeeperDraft] = after(draft);
+}
+
+Programs build(Builder& builder, bool with_draft_head) {
+  Programs programs;
+  const auto trunk = build_trunk(builder, programs);
+  if (with_draft_head && builder.model.draft) build_draft(builder, *builder.model.draft, trunk, programs);
+  return programs;
+}
+
+}  // namespace
+
+Blueprint make_blueprint(const ModelDescription& description, bool with_draft_head) {
+  Builder builder(description, nullptr);
+  build(builder, with_draft_head);
+  return std::move(builder.blueprint);
+}
+
+Programs make_programs(const ModelDescription& description, bool with_draft_head, const Loaded& loaded) {
+  Builder builder(description, &loaded);
+  return build(builder, with_draft_head);
+}
+
+std::vector<TensorSpec> tensor_specs(ModelDescription description, Layout layout) {
+  description.layout = layout;
+  const Family& family = *description.family;
+  std::vector<TensorSpec> specs;
+  for (TensorSpec& spec : make_blueprint(description, true).tensors) {
+    for (const TensorName& own : family.names) {
+      if (own.name != spec.name) continue;
+      if (!own.safetensors.empty()) spec.safetensors = own.safetensors;
+      if (!own.gguf.empty()) spec.gguf = own.gguf;
+    }
+    if (family.adjust != nullptr) family.adjust(spec);
+    specs.push_back(std::move(spec));
+  }
+  return specs;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,89 @@
+#include "model/sublayers/builder.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+std::vector<TensorKey> keys_of(const Builder::Tensors& specs) {
+  std::vector<TensorKey> keys;
+  for (const TensorSpec* spec : specs) keys.push_back(spec->key());
+  return keys;
+}
+
+}  // namespace
+
+Recipe<std::vector<float>> values_of(const Builder::Tensors& parts) {
+  return [keys = keys_of(parts)](const ModelWeights& weights) { return weights.floats(keys); };
+}
+
+TensorSpec& Builder::tensor(const TensorKind& kind, int rows, int cols) {
+  TensorSpec& spec = blueprint.tensors.emplace_back(TensorSpec{kind, layer, rows, cols});
+  spec.gguf = kind.name;
+  if (model.draft && layer == model.draft_index()) {
+    spec.prefix = model.draft->prefix;
+  } else if (layer != kNoLayer) {
+    spec.prefix = fmt::format("model.layers.{}.", layer);
+  }
+  spec.gguf_shape = {rows};
+  if (spec.is_matrix() || cols > 1) spec.gguf_shape.push_back(cols);
+  spec.safetensors_shape = spec.gguf_shape;
+  // A twin's layers add little beside its embedding, so tokens stay apart and routers spread them.
+  if (kind.use == Use::kOutput || kind.use == Use::kDown) spec.twin_gain = 0.5;
+  return spec;
+}
+
+template <class Made>
+const Made* Builder::weight(int index) const {
+  return loaded_ == nullptr ? nullptr : static_cast<const Made*>(loaded_->weights.at(index));
+}
+
+template <class Made, class Kind>
+const Made* Builder::add(Kind recipe) {
+  blueprint.weights.emplace_back(std::move(recipe));
+  return weight<Made>(static_cast<int>(blueprint.weights.size()) - 1);
+}
+
+const Matrix* Builder::matrix(const Tensors& parts, const Tensors& biases, std::optional<Gating> gating) {
+  return add<Matrix, Recipe<MatrixSource>>(
+      [keys = keys_of(parts), bias = values_of(biases), gating](const ModelWeights& weights) {
+        MatrixSource source{.bias = bias(weights), .gated = gating.has_value(), .gating = gating.value_or(Gating{})};
+        for (const TensorKey& key : keys) source.parts.push_back(weights.matrix(key));
+        return source;
+      });
+}
+
+const GroupedMatrix* Builder::grouped(const GroupShape& shape, Recipe<std::vector<float>> values) {
+  return add<GroupedMatrix>(GroupedRecipe{shape, std::move(values)});
+}
+
+const Experts* Builder::experts(Recipe<ExpertsSource> source) { return add<Experts>(std::move(source)); }
+
+const Vector* Builder::vector(int64_t size, Recipe<std::vector<float>> values) {
+  return add<Vector>(VectorRecipe{size, std::move(values)});
+}
+
+const Vector* Builder::vector(const Tensors& parts) {
+  int64_t size = 0;
+  for (const TensorSpec* part : parts) size += part->values();
+  return vector(size, values_of(parts));
+}
+
+const Vector* Builder::constant(const std::vector<float>& values) {
+  const auto [place, is_new] = blueprint.constants.emplace(values, blueprint.weights.size());
+  if (!is_new) return weight<Vector>(place->second);
+  return vector(std::ssize(values), [values](const ModelWeights& /*weights*/) { return values; });
+}
+
+const Arguments* Builder::arguments(const TensorSpec& spec) { return add<Arguments>(spec.key()); }
+
+Rows* Builder::rows(const RowsSpec& spec) {
+  const auto index = std::ranges::find(blueprint.rows, spec) - blueprint.rows.begin();
+  if (index == std::ssize(blueprint.rows)) blueprint.rows.push_back(spec);
+  return loaded_ == nullptr ? nullptr : loaded_->rows.at(index);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,125 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "model/description.h"
+#include "model/weights/weights.h"
+
+namespace lockstep {
+
+// Recipes make a back end's weights out of a model's tensors, when they are loaded and again when they are refilled.
+template <class Result>
+using Recipe = std::function<Result(const ModelWeights&)>;
+
+struct VectorRecipe {
+  int64_t size = 0;
+  Recipe<std::vector<float>> values;
+};
+
+struct GroupedRecipe {
+  GroupShape shape;
+  Recipe<std::vector<float>> values;
+};
+
+// A vector that stays on the host, because an operation takes it as an argument.
+struct Arguments : Resource {
+  std::vector<float> values;
+};
+
+// The last is for Arguments.
+using WeightRecipe = std::variant<Recipe<MatrixSource>, Recipe<ExpertsSource>, VectorRecipe, GroupedRecipe, TensorKey>;
+
+struct RowsSpec {
+  std::string_view name;
+  RowsKind kind = RowsKind::kActivation;
+  int width = 0;
+  bool per_output = false;  // a row for each output of a tile, not for each token
+
+  bool operator==(const RowsSpec&) const = default;
+};
+
+// The bytes of cache that a layer reads to decode one token which sees `tokens`.
+using CacheTraffic = std::function<int64_t(KvType, int64_t tokens)>;
+
+// All that a model's sublayers have declared. Loaders, writers, the memory plan and the fingerprint work from this.
+struct Blueprint {
+  std::deque<TensorSpec> tensors;
+  std::vector<WeightRecipe> weights;
+  std::vector<RowsSpec> rows;
+  CacheShape cache;
+  std::vector<CacheTraffic> cache_traffic;
+  std::map<std::vector<float>, int> constants;                   // with their places among the weights
+  std::map<std::string_view, std::vector<float>> gguf_settings;  // that GGUF stores as tensors
+  std::map<Place, std::map<std::string, int>> summaries;         // with the number of layers that have each
+  bool hyper_connections = false;
+};
+
+// What a back end made of a blueprint's weights and rows, in their order.
+struct Loaded {
+  std::vector<Resource*> weights;
+  std::vector<Rows*> rows;
+};
+
+// What a sublayer's `build` declares things with. A model is built twice: first for its blueprint, when the weights and
+// rows that it gets back are null, and again once those are loaded, for its forward code.
+class Builder {
+ public:
+  Builder(const ModelDescription& description, const Loaded* loaded) : model(description), loaded_(loaded) {}
+
+  // The spec may be changed until the model is built.
+  TensorSpec& tensor(const TensorKind& kind, int rows, int cols = 1);
+
+  using Tensors = std::vector<const TensorSpec*>;
+  // Matrices stacked by rows, so that one GEMM serves all that share an input.
+  const Matrix* matrix(const Tensors& parts, const Tensors& biases = {}, std::optional<Gating> gating = {});
+  const GroupedMatrix* grouped(const GroupShape& shape, Recipe<std::vector<float>> values);
+  const Experts* experts(Recipe<ExpertsSource> source);
+  const Vector* vector(const Tensors& parts);
+  const Vector* vector(int64_t size, Recipe<std::vector<float>> values);
+  const Vector* constant(const std::vector<float>& values);
+  const Arguments* arguments(const TensorSpec& spec);
+  Norm norm(const TensorKind& kind, int width) { return {vector({&tensor(kind, width)}), model.norm_epsilon}; }
+
+  // Scratch that all layers share, by name and width.
+  Rows* rows(const RowsSpec& spec);
+  Rows* rows(std::string_view name, int width, RowsKind kind = RowsKind::kActivation) {
+    return rows({name, kind, width});
+  }
+
+  // Gives the layer its part of each page or slot, and returns its number among those of its kind.
+  template <class Shape>
+  int cache(std::vector<Shape> CacheShape::*layers, const Shape& shape, CacheTraffic traffic) {
+    blueprint.cache_traffic.push_back(std::move(traffic));
+    (blueprint.cache.*layers).push_back(shape);
+    return static_cast<int>((blueprint.cache.*layers).size()) - 1;
+  }
+
+  const ModelDescription& model;
+  Blueprint blueprint;
+  // Of the sublayer in hand. Its entry is set once its branch is built.
+  int layer = kNoLayer;
+  Place place = Place::kMixer;
+  Rows* residual = nullptr;
+  Entry entry;
+
+ private:
+  template <class Made>
+  const Made* weight(int index) const;
+  template <class Made, class Kind>
+  const Made* add(Kind recipe);
+
+  const Loaded* loaded_;
+};
+
+// A recipe for the tensors' values one after another.
+Recipe<std::vector<float>> values_of(const Builder::Tensors& parts);
+
+}  // namespace lockstep

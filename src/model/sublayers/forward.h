@@ -1,0 +1,52 @@
+// What a sublayer is once it is built: closures over the back end's weights and rows. A sublayer ends by normalising
+// the residual for whatever comes next, so that a back end can fuse its last GEMM, the sum and that RMSNorm.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "backend/operations.h"
+
+namespace lockstep {
+
+// How a sublayer, or the LM head, reads the residual.
+struct Entry {
+  Norm norm;
+  Rows* normalized = nullptr;
+  std::function<void(Operations&)> read;  // set where that takes more than the norm
+};
+
+// A residual connection. The default is a plain sum, which the branch's last operation does itself.
+struct Joint {
+  Entry entry;
+  std::function<void(Operations&)> start;  // runs before a first sublayer's entry
+  Rows* branch = nullptr;                  // where the branch leaves its output for `join`
+  std::function<void(Operations&, const Entry& next)> join;
+};
+
+// One sublayer's turn in a step.
+struct Pass {
+  Operations& ops;
+  Cache& cache;
+  Rows& residual;
+  const Joint& joint;
+  const Entry& next;
+
+  const Rows& input() const { return *joint.entry.normalized; }
+
+  void project_and_join(const Rows& in, const Matrix& matrix) const {
+    if (!joint.join) return ops.project_add_normalize(in, matrix, residual, next.norm, *next.normalized);
+    ops.project(in, matrix, *joint.branch);
+    joint.join(ops, next);
+  }
+};
+
+struct Branch {
+  std::string summary;  // for `info`
+  // Rows of one name and width are shared. A branch that reads its input while it writes the next needs its own.
+  std::string_view input = "normalized";
+  std::function<void(const Pass&)> forward;
+};
+
+}  // namespace lockstep
