@@ -5,15 +5,13 @@
 #include <map>
 #include <set>
 
+#include "backend/cuda/gpus.h"
 #include "backend/cuda/mla/plan.h"
 #include "base/error.h"
 
 namespace lockstep::cuda {
 namespace {
 
-constexpr int64_t kPartials = int64_t{96} << 20;
-constexpr GpuFeatures kHopper{132, 232448, true, kPartials};
-constexpr GpuFeatures kPortable{170, kLeastSharedBytes, false, kPartials};
 constexpr LatentGeometry kDense{32};
 constexpr LatentGeometry kSparse{64, 32, 512};
 
@@ -48,7 +46,7 @@ void expect_every_key_once(const LatentWork& work, const LatentGeometry& geometr
       if (item.parts == 1) continue;
       ASSERT_LE(item.end_key, mla_split_end(item.first_key));
       ASSERT_TRUE(partial_rows.insert(item.first_partial_row).second);
-      ASSERT_LE(int64_t{4} * kPartialLatentFloats * (item.first_partial_row + item.rows), kPartials);
+      ASSERT_LE(int64_t{4} * kPartialLatentFloats * (item.first_partial_row + item.rows), kPartialsBytes);
     }
     for (const LatentItem& tile : round.finishes) {
       for (int part = 0; part < tile.parts; ++part)
@@ -67,7 +65,7 @@ void expect_every_pool_once(const LatentWork& work, const LatentGeometry& geomet
     std::map<int, int> pools_from;
     for (const IndexItem& item : round.items) {
       ASSERT_LE(item.tokens * round_up(geometry.index_heads, kIndexHeadGroup), kIndexTileHeads);
-      ASSERT_LE(4 * (item.first_score + int64_t{item.tokens} * item.score_stride), kPartials);
+      ASSERT_LE(4 * (item.first_score + int64_t{item.tokens} * item.score_stride), kPartialsBytes);
       for (int i = 0; i < item.tokens; ++i)
         pools_from[item.first_score + i * item.score_stride] += item.end_pool - item.first_pool;
     }
@@ -85,10 +83,10 @@ void expect_every_pool_once(const LatentWork& work, const LatentGeometry& geomet
   }
 }
 
-TEST(LatentPlan, CoversEveryRowWithinScratchMemory) {
+TEST(MlaPlan, CoversEveryRowWithinThePartialsBuffer) {
   const std::vector<Step> steps = {step_of({{0, 1}}), step_of({{2047, 7}}), step_of({{1900, 300}, {70000, 1}, {3, 2}}),
                                    step_of(std::vector(40, std::pair(131071, 1))), step_of({{(1 << 20) - 2048, 2048}})};
-  for (const GpuFeatures& features : {kHopper, kPortable}) {
+  for (const GpuFeatures& features : {kHopper, kRtx5090}) {
     for (const LatentGeometry& geometry : {kDense, kSparse, LatentGeometry{70, 3, 8}, LatentGeometry{3}}) {
       for (const Step& step : steps) {
         const LatentWork work = plan_latent(step, geometry, features);
@@ -99,7 +97,7 @@ TEST(LatentPlan, CoversEveryRowWithinScratchMemory) {
   }
 }
 
-TEST(LatentPlan, SpreadsLongContextsThatScratchMemoryCannotHoldAtOnce) {
+TEST(MlaPlan, SpreadsLongContextsThatThePartialsBufferCannotHoldAtOnce) {
   const LatentWork work = plan_latent(step_of(std::vector(40, std::pair(131071, 1))), kDense, kHopper);
   EXPECT_GT(work.attention_rounds.size(), 1);
   for (const auto& round : work.attention_rounds) {
@@ -107,7 +105,7 @@ TEST(LatentPlan, SpreadsLongContextsThatScratchMemoryCannotHoldAtOnce) {
   }
 }
 
-TEST(LatentPlan, DecodesInFewLayouts) {
+TEST(MlaPlan, DecodesInFewLayouts) {
   for (const LatentGeometry& geometry : {kDense, kSparse}) {
     std::set<std::vector<int>> layouts;
     for (int position = 0; position < 131072; position += 61) {
@@ -120,7 +118,7 @@ TEST(LatentPlan, DecodesInFewLayouts) {
   }
 }
 
-TEST(LatentPlan, NamesTheSizeThatItCannotRun) {
+TEST(MlaPlan, NamesTheSizeThatItCannotRun) {
   const auto refusal_of = [](const LatentShape& shape) { return [shape] { check_shape(shape); }; };
   using testing::HasSubstr;
   using testing::ThrowsMessage;

@@ -1,13 +1,12 @@
-#include "backend/cuda/moe/decode_plan.h"
-
 #include <gtest/gtest.h>
 
 #include <array>
 
+#include "backend/cuda/gpus.h"
+#include "backend/cuda/moe/decode_plan.h"
+
 namespace lockstep::cuda {
 namespace {
-
-constexpr GpuFeatures kHopper{132, 232448, true};
 
 struct Layer {
   int hidden;
@@ -73,8 +72,7 @@ void expect_covered(const Layer& layer, Packing packing, int tokens, const GpuFe
 }
 
 TEST(MoeDecodePlan, CoversEveryTileWithinSharedMemory) {
-  for (const GpuFeatures& features : {kHopper, GpuFeatures{20, 232448, true}, GpuFeatures{170, kLeastSharedBytes},
-                                      GpuFeatures{30, kLeastSharedBytes}, GpuFeatures{20, kLeastSharedBytes}}) {
+  for (const GpuFeatures& features : {kHopper, hopper(20), rtx50(170), rtx50(30), rtx50(20)}) {
     for (const Layer& layer : kLayers) {
       for (const Packing packing :
            {Packing::kInt2FineOffset, Packing::kNvfp4, Packing::kInt6Fine, Packing::kFp8, Packing::kBf16}) {
@@ -86,11 +84,11 @@ TEST(MoeDecodePlan, CoversEveryTileWithinSharedMemory) {
 
 TEST(MoeDecodePlan, ASmallGpuTakesAWideLayerInSeveralLaunches) {
   for (const Layer& layer : {kGlm, Layer{4096, {10, 8, 2048, 2048}}}) {
-    EXPECT_LT(plan(layer, Packing::kBf16, kGemvTokens, {20, kLeastSharedBytes}).tokens, kGemvTokens);
+    EXPECT_LT(plan(layer, Packing::kBf16, kGemvTokens, rtx50(20)).tokens, kGemvTokens);
   }
 }
 
-TEST(MoeDecodePlan, ASmallLayerFitsBesideAChainWithItsWholeRouter) {
+TEST(MoeDecodePlan, ASmallLayerFitsBesideAFusedGemvWithItsWholeRouter) {
   const ExpertSchedule made = plan(kQwen, Packing::kNvfp4, 1, kHopper);
   EXPECT_LE(made.shared_bytes, kMixerSharedBytes + kReservedBytesPerBlock);
   EXPECT_EQ(made.router.warps * made.router.pieces * made.router.piece_bytes, kTileRows * kQwen.hidden * 2);

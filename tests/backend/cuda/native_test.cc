@@ -7,13 +7,12 @@
 #include <vector>
 
 #include "backend/cuda/gemm/gemv_plan.h"
+#include "backend/cuda/gpus.h"
 #include "backend/cuda/weights/matrix_plan.h"
 #include "formats/scalars.h"
 
 namespace lockstep::cuda {
 namespace {
-
-constexpr GpuFeatures kHopper{132, 232448, true, int64_t{96} << 20};
 
 // One operand of the block-scaled mma: packed by our layout, and then loaded as the kernel's lanes load it.
 template <int kRows>
@@ -90,7 +89,7 @@ TEST(NativeNvfp4, FragmentsMatchTheBlockScaledInstructionForEveryScale) {
   EXPECT_EQ(wrong_sums(swapped, Operand<8>(random, 40)), 16);
 }
 
-TEST(NativeFp8, ChainsAndTilesFitSharedMemory) {
+TEST(NativeFp8, GemvsAndTilesFitSharedMemory) {
   for (const auto& [row_tiles, k_tiles] : {std::pair{1, 2}, {9, 10}, {256, 192}, {336, 336}, {1536, 64}, {15520, 64}}) {
     const GemmShape shape{Packing::kNativeFp8, row_tiles, k_tiles};
     for (int tokens = 1; tokens <= kGemvTokens; ++tokens) {
@@ -129,8 +128,8 @@ TEST(InputRule, AppliesToThePartsWhoseFormatFits) {
                              {DType::kNvfp4, 64, 256},
                              {DType::kQ8_0, 64, 256}}};
   EXPECT_EQ(packings_of(source, {}), std::vector({kFp8, kNvfp4, kInt8}));
-  EXPECT_EQ(packings_of(source, {8, true}), std::vector({kNativeFp8, kFp8, kNvfp4, kInt8}));
-  EXPECT_EQ(packings_of(source, {4, false}), std::vector({kFp8, kFp8, kNativeNvfp4, kInt8}));
+  EXPECT_EQ(packings_of(source, {8, kHopper}), std::vector({kNativeFp8, kFp8, kNvfp4, kInt8}));
+  EXPECT_EQ(packings_of(source, {4, kRtx5090}), std::vector({kFp8, kFp8, kNativeNvfp4, kInt8}));
 }
 
 }  // namespace

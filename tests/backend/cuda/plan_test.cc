@@ -7,15 +7,13 @@
 #include "backend/cuda/attention/plan.h"
 #include "backend/cuda/delta/plan.h"
 #include "backend/cuda/gemm/gemv_plan.h"
+#include "backend/cuda/gpus.h"
 #include "backend/cuda/moe/plan.h"
 
 namespace lockstep::cuda {
 namespace {
 
-constexpr int64_t kPartials = int64_t{96} << 20;
-constexpr GpuFeatures kHopper{132, 232448, true, kPartials};
-const std::vector<GpuFeatures> kGpus = {
-    kHopper, {66, 232448, true, kPartials}, {170, kLeastSharedBytes, false, kPartials}};
+const std::vector<GpuFeatures> kGpus = {kHopper, hopper(66), kRtx5090};
 
 std::vector<Packing> all_packings() {
   std::vector<Packing> packings;
@@ -28,7 +26,7 @@ void expect_launchable(const GemmPlan& plan, const GpuFeatures& features) {
   EXPECT_LE(plan.stages, kMaxStages);
   EXPECT_LE(plan.shared_bytes, features.shared_bytes);
   EXPECT_GT(plan.blocks, 0);
-  EXPECT_TRUE(features.has_wgmma || plan.kernel == GemmKernel::kMma);
+  EXPECT_TRUE(features.has(kWgmma) || plan.kernel == GemmKernel::kMma);
 }
 
 void expect_covered(const GemmShape& shape, int tokens, const GpuFeatures& features) {
@@ -45,7 +43,7 @@ void expect_covered(const GemmShape& shape, int tokens, const GpuFeatures& featu
     EXPECT_TRUE(wgmma_tile_reduces(plan.tile_tokens));
   }
   if (plan.splits > 1) {
-    EXPECT_LE(int64_t{4} * plan.splits * tokens * shape.row_tiles * kTileRows, features.partials_bytes);
+    EXPECT_LE(int64_t{4} * plan.splits * tokens * shape.row_tiles * kTileRows, kPartialsBytes);
   }
 }
 
@@ -60,10 +58,10 @@ void expect_gemv_fits(const GemmShape& shape, int tokens, const GpuFeatures& fea
   EXPECT_GE(memory.slots, 2);
   EXPECT_GE(matrix.in_flight, 1);
   EXPECT_GT(memory.shared_bytes, features.shared_bytes / 2);
-  EXPECT_LE(memory.shared_bytes, features.shared_bytes - (features.has_wgmma ? kMixerSharedBytes : 0));
+  EXPECT_LE(memory.shared_bytes, features.shared_bytes - (features.has(kWgmma) ? kMixerSharedBytes : 0));
 }
 
-TEST(GemmPlan, CoversEveryOutputAndKeepsTheSegments) {
+TEST(GemmPlan, CoversEveryOutputAndKeepsTheSplitKParts) {
   for (const Packing packing : all_packings()) {
     for (const auto& [row_tiles, k_tiles] : {std::pair{1, 1}, {9, 3}, {17, 32}, {256, 192}, {772, 64}, {15520, 64}}) {
       const GemmShape shape{packing, row_tiles, k_tiles, choose_k_parts(row_tiles, k_tiles, false)};
@@ -93,7 +91,7 @@ TEST(GemmPlan, RunsTheShortMatricesOfGemmaInOneRound) {
   }
 }
 
-TEST(ExpertPlan, GroupedProductsFitAndScratchGrowsWithTokens) {
+TEST(ExpertPlan, GroupedGemmsFitAndTheWorkspaceGrowsWithTokens) {
   const ExpertShape shape{.experts = 256, .active = 8, .width = 512, .shared_width = 5632};
   int64_t previous = 0;
   for (int tokens = 1; tokens <= 4096; tokens += 1 + tokens / 4) {
@@ -126,7 +124,7 @@ Step step_of(const std::vector<std::pair<int, int>>& positions_and_rows) {
   return step;
 }
 
-TEST(AttentionPlan, GivesEachTokenItsKeysOnceAndCutsOnlyAtSegments) {
+TEST(AttentionPlan, GivesEachTokenItsKeysOnceAndCutsOnlyAtKvSplits) {
   const Step step = step_of({{0, 1}, {255, 4}, {40000, 1}, {9000, 7}, {300, 200}, {8100, 100}});
   for (const GpuFeatures& features : kGpus) {
     AttentionWork work = plan_attention(step, {.group = 4, .kv_heads = 4, .head_size = 256}, features);

@@ -4,11 +4,11 @@
 #include <random>
 
 #include "backend/cuda/attention/plan.h"
+#include "backend/cuda/gpus.h"
 
 namespace lockstep::cuda {
 namespace {
 
-constexpr GpuFeatures kHopper{.sms = 132, .shared_bytes = 232448, .has_wgmma = true, .partials_bytes = 96 << 20};
 constexpr int kStaging = -1;
 
 // Follows a plan as the kernels would, and remembers which position each place in memory holds.
@@ -71,7 +71,7 @@ class Memory {
   std::map<Place, std::pair<int, int>> held_;
 };
 
-TEST(WindowPlan, KeepsEveryVisibleKeyThroughLongRunsAndDraftsTakenBack) {
+TEST(WindowPlan, KeepsEveryVisibleKeyThroughPrefillAndDraftsTakenBack) {
   constexpr std::array kRuns = {1, 1, 7, 8, 9, 63, 64, 65, 66, 90, 127, 128, 129, 700};
   std::mt19937 random(1);
   const auto below = [&](size_t count) { return static_cast<int>(random() % count); };

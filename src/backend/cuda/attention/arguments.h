@@ -1,4 +1,4 @@
-// Attention over pages or a ring.
+// The arguments of the GQA kernels, for layers that keep their KV cache in pages or, with a sliding window, in a ring.
 #pragma once
 
 #include "backend/cuda/attention/plan.h"
@@ -14,11 +14,12 @@ struct AttentionArgs {
   NormArgs key_norm;
   NormArgs value_norm;
   const float* frequencies = nullptr;
+  const int32_t* rope_positions = nullptr;  // [row][axis]; null when every row turns by its cache index
   const Bf16* projected = nullptr;
   int projected_stride = 0;
   Bf16* out = nullptr;
   int out_stride = 0;
-  Bf16* queries = nullptr;   // of prefill runs, rotated, in rows like those of `out`
+  Bf16* queries = nullptr;   // the rotated queries of prefill runs, laid out like `out`
   uint8_t* layer = nullptr;  // in page or slot 0
   int64_t entry_bytes = 0;
   uint8_t* staging = nullptr;
@@ -28,11 +29,11 @@ struct AttentionArgs {
   float* partials = nullptr;
 };
 
-// The grid is (items * key heads * the blocks that share a tile's columns).
+// The grid is (items * KV heads * column blocks). Decode has one column block.
 KernelShape<AttentionArgs> decode_attention_kernel(int head_size);
 KernelShape<AttentionArgs> mma_prefill_kernel(int head_size);
 KernelShape<AttentionArgs> wgmma_prefill_kernel(int head_size);
-// The grid is (tiles * key heads, rows).
+// The grid is (split tiles * KV heads, rows of a tile).
 KernelShape<AttentionArgs> attention_reduce_kernel(int head_size);
 // The grid is (tokens).
 KernelShape<AttentionArgs> attention_inputs_kernel(int head_size);

@@ -1,6 +1,9 @@
-// Attention for decode runs, through mma.sync. A block takes up to 16 query rows against one key head. Four warps split
-// the scores by key and the weighted values by column, which changes no sum, and four more fetch the tiles.
-// A decode step waits for this kernel's latencies, so it does all that it can before the previous kernel has ended.
+// Decode attention through mma.sync, fused with the norms, RoPE and the cache write. A block takes one item and KV
+// head: up to 16 query rows, against all their keys or one KV split. It keeps the order of summation of softmax.cuh.
+//
+// Warps 4-7 fetch 64-column pieces of K and V into a ring. Warps 0-3 each score 16 of a block's 64 keys, swap scores
+// through shared memory, and each weigh a quarter of the value columns. Neither cut divides a dot product. Latency
+// matters most here, so the keys of earlier steps are fetched before the previous kernel has ended.
 #include "backend/cuda/attention/tile.cuh"
 
 namespace lockstep::cuda {
@@ -14,7 +17,7 @@ constexpr int kPrefetchedBlocks = 4;
 template <int kSize>
 using DecodeTile = AttentionTile<kSize, kSize, kPanelColumns, kRoleWarps>;
 
-// Panels of key and value tiles pass through the ring.
+// `heads` serves RoPE at the start, and `scores`, double-buffered, serves the main loop.
 template <int kSize>
 struct DecodeShared {
   static constexpr int kRing = kSize == 64 ? 8 : kSize < 512 ? 7 : 5;
@@ -36,7 +39,7 @@ class Fetcher {
   __device__ Fetcher(const DecodeTile<kSize>& tile, DecodeShared<kSize>& shared, int warp)
       : tile_(tile), shared_(shared), index_(warp) {}
 
-  // As far as the ring and L2 can hold what earlier steps wrote.
+  // Before the wait for the previous kernel: fills the ring with keys of earlier steps, and prefetches more into L2.
   __device__ void fetch_early() {
     if (index_ < min(tile_.blocks(), kPrefetchedBlocks) && lane_ == 0) {
       prefetch_to_l2(tile_.key_tile_of(index_), 2 * kv_tile_bytes(kSize, tile_.args.kv_type));
@@ -78,7 +81,7 @@ class Fetcher {
       }
       return __syncwarp();
     } else {
-      // A bulk load would see the step's own tokens only after a slow fence.
+      // This piece holds the step's own tokens. TMA would see those writes only after a slow fence, so use cp.async.
 #pragma unroll
       for (int at = 0; at < kPanelBytes; at += 16 * 32) {
         async_copy(shared_address(to) + at + 16 * lane_, piece.in_16_bits() + at + 16 * lane_);
@@ -112,10 +115,10 @@ class Multiplier {
   using Tile = DecodeTile<kSize>;
   using Sums = typename Tile::Sums;
 
-  // Waiting for a piece stalls the products, so they are taken two at a time.
+  // Each wait for a piece stalls the MMAs, so pieces are taken two at a time.
   static constexpr int kTaken = kSize > kPanelColumns ? 2 : 1;
 
-  // Calls `use(panels)`, which returns a word that depends on all its loads, and gives the slots back.
+  // Calls `use(panels)` and frees their slots. `use` returns the dependency for barrier_arrive_after.
   template <class Use>
   __device__ void take_pieces(Use use) {
     uint32_t panels[kTaken];
@@ -202,8 +205,8 @@ class Multiplier {
   uint32_t parity_ = 0;
 };
 
-// The tile's queries, then a key and a value for each of the step's tokens among its keys. Tiles that share such a
-// token write the same bits.
+// The prologue, one head to a warp at a time: rotates the tile's queries into shared memory, then writes to the cache
+// the keys and values of the step's own tokens that the tile reads. Blocks that share such a token write the same bits.
 template <int kSize>
 class HeadTasks {
  public:
@@ -221,7 +224,7 @@ class HeadTasks {
     for (int index = warp; index < count; index += kWarps) {
       const HeadTask task = task_at(index, shared.queries);
       if (task.norm.weight != nullptr && 32 * lane < kSize) prefetch_line(task.norm.weight + 32 * lane);
-      rotation.turn_to(task.position);
+      rotation.turn_to(tile_.item.first_row + task.position - tile_.item.position, task.position);
       if (index == warp) wait_then_allow_next(args.stamp);
       Head<kSize> head(task.from, lane);
       head.normalize(task.norm, lane);
@@ -265,7 +268,7 @@ class HeadTasks {
   const int first_fresh_;
 };
 
-// With so few registers, a block fits beside a fused GEMV.
+// The bounds leave a thread 128 registers, so that a block fits on an SM beside a fused GEMV.
 template <int kSize>
 __global__ void __launch_bounds__(32 * kWarps, 2) decode_attention(const __grid_constant__ AttentionArgs args) {
   extern __shared__ __align__(128) uint8_t bytes[];
@@ -293,7 +296,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) decode_attention(const __grid_
 template <int kSize>
 KernelShape<AttentionArgs> shape_of() {
   static_assert(sizeof(DecodeShared<kSize>) <= kMixerSharedBytes);
-  return {decode_attention<kSize>, 32 * kWarps, sizeof(DecodeShared<kSize>)};
+  return {{decode_attention<kSize>, kTma}, 32 * kWarps, sizeof(DecodeShared<kSize>)};
 }
 
 }  // namespace

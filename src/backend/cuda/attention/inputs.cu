@@ -1,4 +1,5 @@
-// Prepares the tokens of prefill runs: a block caches one token's keys and values, and rotates its queries.
+// The prologue of prefill attention: RMSNorm of each head, RoPE, and the cache write. A block takes one token, and its
+// warps take turns at the heads. Decode does the same inside its own kernel, with the same code from inputs.cuh.
 #include "backend/cuda/attention/inputs.cuh"
 
 namespace lockstep::cuda {
@@ -15,9 +16,9 @@ __global__ void __launch_bounds__(32 * kWarps) attention_inputs(const __grid_con
   const ProjectedRow row(args, token.row);
   const int queries = token.has_query != 0 ? args.shape.heads : 0;
   Rotation<kSize> rotation(args, lane);
-  rotation.turn_to(token.position);
+  rotation.turn_to(token.row, token.position);
   wait_then_allow_next(args.stamp);
-  // A warp has one head in flight, too little to keep memory busy.
+  // A warp loads one head at a time, too little to keep memory busy, so prefetch the whole row.
   if (threadIdx.x == 0) {
     const Bf16* first = row.query(args.shape.heads - queries);
     prefetch_to_l2(first, 2 * static_cast<int>(row.value(args.shape.kv_heads) - first));
@@ -44,7 +45,7 @@ __global__ void __launch_bounds__(32 * kWarps) attention_inputs(const __grid_con
 
 KernelShape<AttentionArgs> attention_inputs_kernel(int head_size) {
   return for_head_size(head_size, [](auto size) {
-    return KernelShape<AttentionArgs>{attention_inputs<size>, 32 * kWarps};
+    return KernelShape<AttentionArgs>{{attention_inputs<size>, kTma}, 32 * kWarps};
   });
 }
 

@@ -20,7 +20,7 @@ KernelShape<AttentionArgs> for_head_size(int head_size, Choose choose) {
   return choose(std::integral_constant<int, 512>());
 }
 
-// Where 16 bytes lie in a tile: panels of 64 columns, swizzled so that ldmatrix meets no bank conflict.
+// The byte offset of a row's `unit`-th 16 bytes in a tile of BF16. kv_cache.h draws the layout.
 __device__ inline int tile_offset(int tile_rows, uint32_t row, uint32_t unit) {
   return (unit / 8 * tile_rows + row) * 128 + (unit ^ row) % 8 * 16;
 }
@@ -56,7 +56,7 @@ __device__ inline float* partial_row(const AttentionArgs& args, const AttentionI
   return args.partials + (index * shape.kv_heads + kv_head) * partial_row_floats(shape.head_size);
 }
 
-// A lane holds columns 64i + 2 lane and the next, for each i.
+// One head in a warp's registers: pairs[i] of lane l is columns 64 i + 2 l and 64 i + 2 l + 1.
 template <int kSize>
 struct Head {
   static constexpr int kPairs = kSize / 64;
@@ -83,7 +83,7 @@ struct Head {
     }
   }
 
-  // Masked values still meet a weight of zero, so every value that the cache has ever held must be finite.
+  // A masked value is still multiplied, by zero, and 0 * NaN would poison another sequence that reuses the page.
   __device__ void make_finite() {
     constexpr float kLargest = 0x1p120F;
 #pragma unroll
@@ -112,7 +112,7 @@ struct Head {
   }
 
   __device__ void store_in_8_bits(uint8_t* tile, int row, int lane) const {
-    // Compared as bits, a NaN is the largest, so a broken key keeps a broken step.
+    // Compared as integers, a NaN is the largest magnitude, so a key with a NaN gets a NaN scale and stays detectable.
     uint32_t largest = 0;
 #pragma unroll
     for (const float2 pair : pairs)
@@ -129,21 +129,26 @@ struct Head {
   }
 };
 
-// RoPE at one position. A lane turns pairs lane, lane + 32 and so on.
+// RoPE for one row of the step. Lane l holds the sines and cosines of rotary pairs l, l + 32 and so on.
 template <int kSize>
 class Rotation {
  public:
   __device__ Rotation(const AttentionArgs& args, int lane)
-      : shape_(args.shape), frequencies_(args.frequencies), lane_(lane) {}
+      : shape_(args.shape), frequencies_(args.frequencies), rope_positions_(args.rope_positions), lane_(lane) {}
 
-  __device__ void turn_to(int position) {
-    if (position == position_) return;
-    position_ = position;
+  // Prepares for row `row` of the step, whose cache index is `position`.
+  __device__ void turn_to(int row, int position) {
+    if (row == row_) return;
+    row_ = row;
     const int lane = lane_;
 #pragma unroll
     for (int i = 0; i < kSize / 64; ++i) {
-      if (32 * i + lane >= shape_.rotary_size / 2) continue;
-      const double half_turns = (static_cast<float>(position) * frequencies_[32 * i + lane]) * 0.31830988618379067;
+      const int pair = 32 * i + lane;
+      if (pair >= shape_.rotary_size / 2) continue;
+      const int axis = pair < shape_.spatial_pairs ? pair % 3 : 0;
+      const int turns = rope_positions_ != nullptr ? rope_positions_[3 * row + axis] : position;
+      // The angle is an FP32 product, as in transformers. It is reduced in FP64, which keeps long contexts accurate.
+      const double half_turns = (static_cast<float>(turns) * frequencies_[pair]) * 0.31830988618379067;
       sincospif(static_cast<float>(half_turns - 2 * rint(half_turns * 0.5)), &sine_[i], &cosine_[i]);
       sine_[i] *= shape_.rotary_scale;
       cosine_[i] *= shape_.rotary_scale;
@@ -174,8 +179,9 @@ class Rotation {
  private:
   const AttentionShape& shape_;
   const float* frequencies_;
+  const int32_t* rope_positions_;
   const int lane_;
-  int position_ = -1;
+  int row_ = -1;
   float sine_[kSize / 64] = {};
   float cosine_[kSize / 64] = {};
 };

@@ -8,8 +8,11 @@
 
 namespace lockstep::cuda {
 
-// A block of kPageTokens is a key tile and a value tile for each head. A tile lies as it will in shared memory;
-// in 8 bits its codes keep that order and a scale for each token follows.
+// A KV block holds kPageTokens tokens, as a K tile and a V tile for each head. A tile lies in memory exactly as it will
+// in shared memory, so a plain bulk copy loads it:
+//   tile = [panel of 64 columns][token][8 units of 16 bytes], with unit u of token t at place u ^ (t % 8)
+// That is the 128-byte swizzle, which ldmatrix and wgmma read without bank conflicts. An 8-bit tile has the same order
+// at half the size, followed by an FP32 scale for each token.
 LOCKSTEP_HOST_DEVICE constexpr int kv_tile_bytes(int head_size, KvType type) {
   return type == KvType::k16Bit ? kPageTokens * head_size * 2 : kPageTokens * (head_size + 4);
 }
@@ -18,8 +21,8 @@ inline int64_t block_bytes(const AttentionShape& shape, KvType type) {
   return int64_t{2} * shape.kv_heads * kv_tile_bytes(shape.head_size, type);
 }
 
-// Position p lies at p modulo the ring's tokens. The ring takes a run of a block's length without losing a key that the
-// run's first token sees. Its oldest and newest block may share a place, because each masks the other's rows.
+// Position p lies at p modulo the ring's capacity. The ring has room for the window plus a run of 64 new tokens. Its
+// oldest and newest KV block may then share a place: each sees the other's rows only where they are masked.
 LOCKSTEP_HOST_DEVICE constexpr int ring_blocks(int window) { return ceil_div(window + kPageTokens - 1, kPageTokens); }
 
 // A layer's part of a page, and of a slot.
@@ -38,7 +41,7 @@ struct KeyHome {
   int32_t staging_place = 0;  // of that block
 };
 
-// A staged run is longer than a block, and only its last block is not full.
+// Only a run of more than 64 tokens is staged, and only its last staged block can be partly full.
 inline int most_staged_blocks(int step_rows) { return 2 * (step_rows / kPageTokens); }
 
 }  // namespace lockstep::cuda

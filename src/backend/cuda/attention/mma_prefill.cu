@@ -1,4 +1,5 @@
-// Attention for prefill runs on cards without wgmma. A block takes 64 query rows against one key head, 16 to a warp.
+// Prefill attention through mma.sync, for GPUs without wgmma. A block takes 64 query rows against one KV head, 16 rows
+// to a warp, in the order of summation of softmax.cuh. All threads fetch K and V with cp.async.
 #include "backend/cuda/attention/tile.cuh"
 
 namespace lockstep::cuda {
@@ -34,7 +35,7 @@ class PrefillBlock {
 
   __device__ uint8_t* queries() const { return shared_ + kRing * kPieceBytes; }
 
-  // Requests the first piece that has not been, which is `part` of its block.
+  // Requests the next piece into `slot`. `part` is its number among the pieces of its KV block.
   __device__ void request_piece(int part, int slot) {
     if (part == 0)
       requested_keys_ = ++requested_block_ < tile_.blocks() ? tile_.key_tile_of(requested_block_) : nullptr;

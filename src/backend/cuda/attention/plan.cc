@@ -44,7 +44,7 @@ void add_prefill_tokens(const StepSequence& sequence, KeyHome home, int window, 
     work.prefill_tokens.push_back({row_at(position), position, home});
   }
   if (home.first_staged_block == KeyHome{}.first_staged_block) return;
-  // Masked values must be finite, and the workspace holds anything.
+  // Pad the last staged block: masked values must be finite, and the workspace may hold anything.
   for (int position = end; position % kPageTokens != 0; ++position) {
     work.prefill_tokens.push_back({row_at(end - 1), position, home, 0});
   }
@@ -70,7 +70,7 @@ std::vector<AttentionItem> split_longest(std::vector<AttentionItem> tiles, const
   for (const AttentionItem& tile : tiles) all_keys += keys_of(tile);
   const double tolerable_keys = tolerance * static_cast<double>(all_keys) * geometry.kv_heads / features.sms;
   const int64_t row_capacity =
-      features.partials_bytes / (int64_t{4} * geometry.kv_heads * partial_row_floats(geometry.head_size));
+      kPartialsBytes / (int64_t{4} * geometry.kv_heads * partial_row_floats(geometry.head_size));
 
   std::vector<AttentionItem> items;
   int partial_rows = 0;
@@ -94,7 +94,7 @@ std::vector<AttentionItem> split_longest(std::vector<AttentionItem> tiles, const
   return items;
 }
 
-// Few different lengths mean few recorded graphs.
+// Lists are padded to a few lengths, so that few CUDA graphs have to be recorded.
 size_t padded_length(size_t items) { return round_up(items, std::max<size_t>(16, std::bit_floor(items) / 2)); }
 
 TileSections append_tiles(std::vector<int32_t>& words, const std::vector<AttentionItem>& items) {
@@ -121,7 +121,7 @@ AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry
   }
   work.decode_items = split_longest(std::move(work.decode_items), geometry, features, 0.75);
   work.decode_items.resize(padded_length(work.decode_items.size()));
-  // Long tiles pay dearly for writing their partial rows.
+  // A prefill tile has many partial rows to write, so it is split less readily.
   work.prefill_items = split_longest(std::move(work.prefill_items), geometry, features,
                                      2.5 * geometry.head_size / prefill_tile_columns(geometry.head_size));
   return work;
@@ -150,16 +150,25 @@ AttentionSections append_attention(std::vector<int32_t>& words, const Step& step
           append(words, work.prefill_tokens), append(words, work.kept_tokens)};
 }
 
+int64_t query_bytes(const AttentionShape& shape, int step_rows) {
+  return column_blocks(shape) > 1 ? int64_t{2} * step_rows * shape.output_width() : 0;
+}
+
+int64_t workspace_bytes(const AttentionShape& shape, KvType type, int step_rows) {
+  return query_bytes(shape, step_rows) +
+         (shape.window > 0 ? most_staged_blocks(step_rows) * block_bytes(shape, type) : 0);
+}
+
 void check_shape(const AttentionShape& shape) {
   if (shape.head_size != 64 && shape.head_size != 128 && shape.head_size != 256 && shape.head_size != 512) {
     fail("the CUDA back end runs attention heads of 64, 128, 256 or 512 values, not {}; use --device cpu",
          shape.head_size);
   }
-  if (shape.window < 0 || shape.window > kLongestWindow) {
+  if (shape.window > kLongestWindow) {
     fail("the CUDA back end runs attention windows of up to {} tokens, not {}", kLongestWindow, shape.window);
   }
   if (!(shape.score_scale > 0)) fail("attention needs a score scale above 0, not {}", shape.score_scale);
-  if (shape.kv_heads < 1 || shape.heads % shape.kv_heads != 0 || shape.heads / shape.kv_heads > kMmaTileRows) {
+  if (shape.heads / shape.kv_heads > kMmaTileRows) {
     fail("the CUDA back end cannot share {} key heads among {} query heads", shape.kv_heads, shape.heads);
   }
 }

@@ -1,4 +1,5 @@
-// How a step's attention is cut into blocks. No choice made here changes a bit.
+// How a step's attention is divided among blocks. A run is one sequence's tokens in the step: decode if it has up to
+// kDecodeRunTokens, and otherwise prefill. No choice made here changes a bit.
 #pragma once
 
 #include <compare>
@@ -6,32 +7,38 @@
 #include <vector>
 
 #include "backend/cuda/attention/kv_cache.h"
-#include "backend/cuda/gemm/plan.h"
+#include "backend/cuda/runtime/features.h"
 #include "backend/cuda/runtime/sections.h"
 #include "backend/shapes.h"
 #include "backend/step.h"
 
 namespace lockstep::cuda {
 
-// Keys are summed in KV splits fixed by position, each from zero, and the KV splits are merged first to last.
-// Short ones spread a decode step over more blocks; each costs a prefill one merge.
-// A window is cut alike wherever it lies.
+// The end of the KV split that holds `key`. Splits depend on position alone: each is summed from zero, and they are
+// merged first to last, whether one block does them all or each has its own. Short splits spread a decode step over
+// more SMs, but cost prefill a merge each. With a window, all splits have one length.
 LOCKSTEP_HOST_DEVICE constexpr int kv_split_end(int key, int window = 0) {
   const int reach = window > 0 ? window : key;
   const int length = reach < 4096 ? 256 : reach < 8192 ? 512 : reach < 32768 ? 1024 : 2048;
   return (key | (length - 1)) + 1;
 }
 
-// A tile's rows are its tokens times the query heads that share one key head.
+// A tile's rows are (token, query head) pairs, over the query heads that share one KV head.
 inline constexpr int kDecodeTileRows = 16;
 inline constexpr int kMmaTileRows = 64;
 inline constexpr int kWgmmaTileRows = 128;
 inline constexpr int kDecodeRunTokens = 8;
 
-inline int prefill_tile_rows(const GpuFeatures& features) { return features.has_wgmma ? kWgmmaTileRows : kMmaTileRows; }
+inline int prefill_tile_rows(const GpuFeatures& features) {
+  return features.has(kWgmma) ? kWgmmaTileRows : kMmaTileRows;
+}
 
-// A long tile's sums for the largest heads overflow the registers, so several blocks share its value columns.
+// A prefill tile's accumulators for heads of 512 overflow the registers, so two blocks share its value columns.
 LOCKSTEP_HOST_DEVICE constexpr int prefill_tile_columns(int head_size) { return head_size < 256 ? head_size : 256; }
+
+inline int column_blocks(const AttentionShape& shape) {
+  return shape.head_size / prefill_tile_columns(shape.head_size);
+}
 
 struct AttentionGeometry {
   int group = 0;
@@ -45,7 +52,7 @@ inline AttentionGeometry geometry_of(const AttentionShape& shape) {
   return {shape.heads / shape.kv_heads, shape.kv_heads, shape.head_size, shape.window};
 }
 
-// A partial row is the weighted values, then the largest score and the sum of weights.
+// What a block leaves of one KV split: [unnormalised weighted values | softmax base | sum of weights | padding].
 LOCKSTEP_HOST_DEVICE constexpr int partial_row_floats(int head_size) { return head_size + 4; }
 
 // One block's work for each key head: a tile of one sequence's tokens against all its keys, or against one KV split.
@@ -55,7 +62,7 @@ struct alignas(16) AttentionItem {
   int32_t position = 0;
   int32_t run_position = 0;  // where this step's tokens of the sequence begin
   KeyHome home;
-  int32_t first_key = 0;  // the first of a block
+  int32_t first_key = 0;  // a multiple of kPageTokens
   int32_t end_key = 0;
   int32_t parts = 1;  // items that share the tile; a later kernel merges their partial rows
   int32_t part = 0;
@@ -86,7 +93,7 @@ std::vector<AttentionItem> tiles_to_reduce(const std::vector<AttentionItem>& ite
 struct TileSections {
   Section items;
   Section reductions;
-  int reduce_tokens = 0;  // the most that one of the merges has
+  int reduce_tokens = 0;  // the most tokens in one of the reductions
   int64_t keys = 0;       // summed over the items
 };
 
@@ -96,12 +103,17 @@ struct AttentionSections {
   Section prefill_tokens;
   Section kept_tokens;
 
-  // Appends whatever shapes a launch.
+  // Appends the numbers that decide grids and kernel arguments, for the key of a CUDA graph.
   void add_layout(std::vector<int>& layout) const;
 };
 
 AttentionSections append_attention(std::vector<int32_t>& words, const Step& step, const AttentionGeometry& geometry,
                                    const GpuFeatures& features);
+
+// The workspace is [rotated queries | staged KV blocks]. Rotated queries usually wait in the output rows, and take no
+// room here. With several column blocks they cannot: one block could overwrite them before another has read them.
+int64_t query_bytes(const AttentionShape& shape, int step_rows);
+int64_t workspace_bytes(const AttentionShape& shape, KvType type, int step_rows);
 
 // Fails on a shape that no kernel runs.
 void check_shape(const AttentionShape& shape);

@@ -1,4 +1,5 @@
-// Folds the KV splits of tiles that several blocks shared. A thread takes two columns of one row.
+// Merges the partial rows of tiles whose KV splits ran in separate blocks, first split to last, then normalises and
+// gates them. A block takes one row of one tile, and a thread two of its columns.
 #include "backend/cuda/attention/inputs.cuh"
 #include "backend/cuda/attention/softmax.cuh"
 
@@ -8,7 +9,7 @@ namespace {
 __global__ void __maxnreg__(64) attention_reduce(const __grid_constant__ AttentionArgs args) {
   constexpr int kBatch = 10;
   const AttentionShape& shape = args.shape;
-  // Lets the next product load its weights during attention.
+  // Lets the output GEMM load its weights during attention.
   allow_next_kernel();
   const AttentionItem item = args.items[blockIdx.x / shape.kv_heads];
   const int kv_head = blockIdx.x % shape.kv_heads;
@@ -39,7 +40,7 @@ __global__ void __maxnreg__(64) attention_reduce(const __grid_constant__ Attenti
     }
 #pragma unroll
     for (int b = 0; b < kBatch; ++b) {
-      // A branch here would draw each load to its use, one latency after another.
+      // Selects, not a branch: the compiler would sink each load into the branch, and their latencies would add up.
       const SplitMerge merge(largest, scalars[b].x);
       const float3 merged = {merge(total.x, weighted[b].x), merge(total.y, weighted[b].y),
                              merge(weight_sum, scalars[b].y)};

@@ -1,4 +1,7 @@
-// The arithmetic of attention: an online softmax over blocks of 64 keys, and the merge of KV splits.
+// The arithmetic that every GQA kernel shares, and so attention's order of summation:
+//   1. A score is one run of k16 MMA steps over the head, first to last.
+//   2. Within a KV split, blocks of 64 keys enter an online softmax in order. Weights are rounded to BF16.
+//   3. KV splits are merged first to last by merge_split.
 #pragma once
 
 #include "backend/cuda/runtime/arithmetic.cuh"
@@ -8,15 +11,15 @@ namespace lockstep::cuda {
 // Finite, so that a row with no keys yet needs no special case.
 inline constexpr float kNoScore = -1e30F;
 
-// A row keeps its base until a score passes it by so many doublings, so that its sums are seldom scaled.
+// A row's softmax base moves only when a score exceeds it by this much (in log2), so accumulators are seldom rescaled.
 inline constexpr float kHeadroom = 6;
 
-// Every kernel merges with this one formula. This way round, a KV split is merged in its own registers.
+// Every kernel merges with this one formula. With the split as the multiplied operand, it merges in its own registers.
 __device__ inline float merge_split(float total, float total_factor, float split, float split_factor) {
   return fmaf(split, split_factor, total * total_factor);
 }
 
-// How a later KV split joins the total of the earlier ones.
+// The factors that bring the running total and a later KV split to a common softmax base. Updates the total's base.
 struct SplitMerge {
   float total_factor;
   float split_factor;
@@ -39,11 +42,12 @@ __device__ inline uint32_t finish_pair(float2 weighted, float weight_sum, bool g
   return pack_bf16(mean.x * sigmoid(low_bf16(gates)), mean.y * sigmoid(high_bf16(gates)));
 }
 
-// A thread's share of 16 rows: rows g and g + 8, and two of every eight value columns.
+// The online softmax of 16 rows, in MMA accumulator layout: lane 4 g + t has rows g and g + 8, and columns 2 t and 2 t
+// + 1 of each fragment of eight.
 template <int kFragments>
 struct AttentionSums {
   float largest[2];     // the base of the weights: within kHeadroom of the largest score
-  float weight_sum[2];  // over this thread's keys until end_segment
+  float weight_sum[2];  // over this thread's keys only, until end_split
   float weighted[kFragments][4];
 
   __device__ void clear() {
@@ -56,7 +60,7 @@ struct AttentionSums {
     for (int i = 0; i < 4 * kFragments; ++i) weighted[i / 4][i % 4] = 0;
   }
 
-  // Turns a block's scores into the A operand of its product with the values. `scale` takes them to units of log 2.
+  // Turns a block's scores into softmax weights, laid out as the A operand of the MMA with V. `scale` includes log2(e).
   __device__ void weigh(float (&scores)[8][4], float scale, uint32_t (&weights)[4][4], bool has_lower_rows = true) {
     float factors[2] = {1, 1};
 #pragma unroll
@@ -93,11 +97,12 @@ struct AttentionSums {
   }
 };
 
-// The merge of a tile's earlier KV splits. Too many values for registers are kept in local memory.
+// The running merge of a tile's earlier KV splits. With kInMemory, an index that the compiler cannot see through forces
+// the totals into local memory, which frees their registers for the main loop.
 template <int kFragments, bool kInMemory>
 class AttentionTotals {
  public:
-  // The array stands apart so that it alone goes to memory.
+  // The array is outside the object, so that nothing else follows it to local memory.
   __device__ explicit AttentionTotals(float4 (&weighted)[kFragments]) : weighted_(weighted) {
     if constexpr (kInMemory) asm volatile("mov.b32 %0, 0;" : "=r"(unknown_zero_));
   }

@@ -1,4 +1,4 @@
-// What every attention kernel does with its tile of query rows, apart from the two products.
+// What every GQA kernel does with its tile of query rows, apart from the two MMAs: walk the keys, mask, and write.
 #pragma once
 
 #include "backend/cuda/attention/inputs.cuh"
@@ -6,7 +6,7 @@
 
 namespace lockstep::cuda {
 
-// Two signed bytes of `codes`, from byte `first`. Placing them in a float's mantissa is quicker than a conversion.
+// Dequantises bytes `first` and `first` + 1 of `codes`. Placing a byte in the mantissa of 2^23 is quicker than I2F.
 __device__ inline uint32_t widen_pair(uint32_t codes, int first, float step) {
   const auto value = [&](int byte) {
     return (__uint_as_float(__byte_perm(codes ^ 0x80808080, 0x4b000000, 0x7440 + byte)) - (0x1p23F + 128)) * step;
@@ -48,8 +48,8 @@ struct TilePiece {
   int first_column;
 };
 
-// A block's item, as one warp sees it: 16 rows from `first_row`. The block takes kColumns of the values, and kSharers
-// warps divide each piece of them.
+// One warp's view of its block's item: 16 rows from `first_row`. The block computes kColumns of the value columns. K
+// and V arrive in pieces of kPieceColumns, and kSharers warps divide the columns of each piece of V.
 template <int kSize, int kColumns, int kPieceColumns, int kSharers = 1>
 class AttentionTile {
  public:
@@ -83,7 +83,7 @@ class AttentionTile {
 
   __device__ float score_scale() const { return args.shape.score_scale * kLog2E; }
 
-  // The warp's rows of a long tile. Rows beyond the last repeat it.
+  // Starts to copy the warp's rows of a prefill tile to shared memory. Rows beyond the last repeat it.
   __device__ void request_queries(uint8_t* to, int tile_rows) const {
     for_each_unit<kSize>(
         args.queries + offset_of(lane_row()), tile_rows,
@@ -110,7 +110,7 @@ class AttentionTile {
     }
   }
 
-  // `scores` are those of the keys from `key` on.
+  // Applies the causal mask and the window to the scores of the keys from `key` on.
   template <int kCount>
   __device__ void mask(int key, float (&scores)[kCount][4]) const {
     const uint32_t reach = args.shape.window > 0 ? args.shape.window : INT32_MAX;
@@ -120,13 +120,13 @@ class AttentionTile {
       const int last = item.position + (first_row + lane_ / 4 + 8 * half) / group - key - lane_ % 4 * 2;
 #pragma unroll
       for (int i = 0; i < 2 * kCount; ++i) {
-        // A later key wraps round to a great distance.
+        // Unsigned, so a key after the query wraps round to a large distance and is masked by the same test.
         if (static_cast<uint32_t>(last - (i / 2 * 8 + i % 2)) >= reach) scores[i / 2][2 * half + i % 2] = -INFINITY;
       }
     }
   }
 
-  // Straight from the fragments, which is quickest for few rows.
+  // Stores straight from the accumulators, which is quickest for few rows.
   __device__ void write(const Sums& sums) const {
     if (item.parts > 1) return write_partials(sums);
 #pragma unroll
@@ -141,7 +141,7 @@ class AttentionTile {
     }
   }
 
-  // For a warp with rows of its own: its part of `tile` turns fragments into whole lines, for gates and results alike.
+  // Stores through the warp's own rows of `tile` in shared memory, so that global loads and stores are whole lines.
   __device__ void write_through(const Sums& sums, uint8_t* tile, int tile_rows) const {
     if (item.parts > 1) return write_partials(sums);
     if (args.shape.gated) {
@@ -189,7 +189,8 @@ class AttentionTile {
   }
   __device__ int lane_row() const { return min(first_row + lane_ % 16, live_rows() - 1); }
 
-  // Visits the warp's rows by 16 bytes, each with its offset in a tile. A lane names where its lane_row begins.
+  // Calls visit(pointer, offset in a tile, is_live) for every 16 bytes of the warp's rows. Each lane passes the start
+  // of its lane_row().
   template <int kWidth, class Value, class Visit>
   __device__ void for_each_unit(Value* own_row, int tile_rows, Visit visit) const {
     constexpr uint32_t kUnits = kWidth / 8;

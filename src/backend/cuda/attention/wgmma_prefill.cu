@@ -1,6 +1,6 @@
-// Attention for prefill runs on Hopper. Two warpgroups take 64 query rows each through wgmma, in the key blocks, k16
-// steps and KV splits of the mma.sync kernels, and one does its softmax while the other multiplies. A third fetches the
-// tiles.
+// Prefill attention through wgmma. A block takes 128 query rows against one KV head, in the order of summation of
+// softmax.cuh. Warpgroups 0 and 1 have 64 rows each, and one does its softmax while the other has the tensor cores.
+// Warpgroup 2 fills a ring with pieces of K and V: one thread with TMA, or all of it to dequantise an 8-bit cache.
 #include "backend/cuda/attention/tile.cuh"
 #include "backend/cuda/runtime/wgmma.cuh"
 
@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1) wgmma_prefill(const __gr
 
 template <int kSize>
 KernelShape<AttentionArgs> shape_of() {
-  return {wgmma_prefill<kSize>, 3 * kGroupThreads, sizeof(WgmmaShared<kSize>)};
+  return {{wgmma_prefill<kSize>, kTma | kWgmma}, 3 * kGroupThreads, sizeof(WgmmaShared<kSize>)};
 }
 
 }  // namespace

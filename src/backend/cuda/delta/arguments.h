@@ -2,12 +2,9 @@
 #pragma once
 
 #include "backend/cuda/delta/plan.h"
-#include "backend/cuda/gemm/plan.h"
 #include "backend/cuda/runtime/arguments.h"
 
 namespace lockstep::cuda {
-
-constexpr int delta_record_bytes(bool per_channel) { return per_channel ? 18944 : 14208; }
 
 inline constexpr int kDeltaBlocksPerSm = 2;
 // The blocks of a cluster, which share out one head's value columns in a scan.
@@ -39,7 +36,7 @@ struct DeltaArgs {
   uint8_t* prepared = nullptr;  // [record][value head]
   int stages = 0;               // the records that a scan holds in shared memory
   int runs_at_once = 0;
-  bool beside_gemv = false;  // every block starts before its inputs are ready
+  bool beside_gemv = false;  // all blocks fit on the SMs beside a fused GEMV, so all start early
 };
 
 // The grid is (value heads, records).

@@ -1,12 +1,16 @@
-// The gated delta rule, chunk by chunk, for one token as for thousands. A block takes one value head.
-// A decode run prepares each chunk as it goes. A long one's chunks are prepared side by side, for delta_scan.cu.
+// The gated delta rule. A block takes one value head, and all kernels sum in the chunks of 16 tokens of chunk.cuh,
+// which are fixed by position.
+//
+// delta_decode does a short run alone. It starts from the last chunk boundary, recomputes the open chunk from the
+// inputs in the slot's ring, and so gives a token the bits that prefill gives it. For a long run, delta_records
+// prepares every chunk in a block of its own and writes it to the workspace as a record; scan.cu then consumes them.
 #include "backend/cuda/delta/state.cuh"
 #include "backend/cuda/delta/triangles.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
-// The last warps have no rows to move or convolve when few tokens are new.
+// The last two warps build the triangular matrices, because in decode they have nothing to convolve.
 constexpr int kSolveWarp = kDeltaWarps - 1;
 constexpr int kMixWarp = kDeltaWarps - 2;
 
@@ -35,7 +39,7 @@ class ChunkPreparer {
     request_taps(head, shared.taps);
   }
 
-  // All but the two matrices, for the chunk's tokens before `end`, whose rows have been requested. Ends with a barrier.
+  // Prepares all but the two matrices, for the tokens before `end`, whose inputs are requested. Ends in a barrier.
   __device__ void prepare_rows(int position, int end) {
     const int live = end - position;
     commit_async_copies();
@@ -112,11 +116,11 @@ class DecodeRun {
     int position = run.old_boundary;
     preparer_.inputs.request_old(shared_.window, position);
     DeltaState<kPerChannel> state(head_, preparer_.warp);
-    // The block that will take this one's place then finds its state in L2.
+    // Prefetch the state of the block that is likely to run on this SM next.
     if (const int later = blockIdx.y + args.runs_at_once; threadIdx.x == 32 && later < gridDim.y) {
       prefetch_to_l2(DeltaHead<kPerChannel>(args, later, head_.index).state(), kSlotHeadBytes<kPerChannel>);
     }
-    // The next chain's blocks then start the moment that this one's leave.
+    // If all blocks are already resident, the next GEMV cannot take an SM from one, so let it queue at once.
     if (args.beside_gemv) allow_next_kernel();
     wait_for_previous_kernel(args.stamp);
     if (!args.beside_gemv) allow_next_kernel();
@@ -170,7 +174,7 @@ __global__ void __launch_bounds__(kDeltaThreads, kPerChannel ? 4 : 6)
     delta_records(const __grid_constant__ DeltaArgs args) {
   extern __shared__ __align__(16) uint8_t bytes[];
   auto& shared = *reinterpret_cast<ChunkShared<kPerChannel>*>(bytes);
-  // Backwards, so that L2 still holds the first inputs to be read, and later the first records.
+  // Last chunk first: L2 still holds the inputs written last, and will then hold the records that the scan reads first.
   const int number = gridDim.y - 1 - blockIdx.y;
   const int position = args.records[number].position;
   const DeltaHead<kPerChannel> head(args, args.records[number].run, blockIdx.x);
@@ -198,8 +202,8 @@ KernelShape<DeltaArgs> delta_records_kernel(bool per_channel) {
 }
 
 KernelShape<DeltaArgs> delta_decode_kernel(bool per_channel) {
-  if (per_channel) return {delta_decode<true>, kDeltaThreads, sizeof(DecodeShared<true>)};
-  return {delta_decode<false>, kDeltaThreads, sizeof(DecodeShared<false>)};
+  if (per_channel) return {{delta_decode<true>, kTma}, kDeltaThreads, sizeof(DecodeShared<true>)};
+  return {{delta_decode<false>, kTma}, kDeltaThreads, sizeof(DecodeShared<false>)};
 }
 
 }  // namespace lockstep::cuda

@@ -1,13 +1,13 @@
-// Decays, and the products q_i D(j, i) k_j and k_i D(j, i) k_j of a chunk's tokens: all that the two forms do
-// differently in preparing a chunk. Both leave the first product at (i, j) for j <= i, or the second at (j, i) for j <
-// i.
+// Decays, and the decayed dot products of a chunk's tokens. This is all that Gated DeltaNet and KDA do differently in
+// preparing a chunk. gather<false> gives q_i D(j, i) k_j at (i, j) for j <= i, and gather<true> gives k_i D(j, i) k_j
+// at (j, i) for j < i. The other entries are unspecified.
 #pragma once
 
 #include "backend/cuda/delta/inputs.cuh"
 
 namespace lockstep::cuda {
 
-// Takes a + bias to the decay.
+// Replaces each a + bias by its decay, as DeltaShape defines it.
 template <int kCount>
 __device__ void to_decays(float (&values)[kCount], float rate, float floor) {
   if (floor < 0) {
@@ -17,7 +17,7 @@ __device__ void to_decays(float (&values)[kCount], float rate, float floor) {
   }
 #pragma unroll
   for (float& x : values) {
-    // Near 1 the logarithm's error would be a large part of a slow decay, so a series serves there.
+    // softplus. lg2.approx is inaccurate near 1, which matters for a slow decay, so a series serves there.
     const float small = fast_exp(-fabsf(x));
     const float series = small * fmaf(small, fmaf(small, kLog2E / 3, -kLog2E / 2), kLog2E);
     x = fast_exp2(rate * fmaf(fmaxf(x, 0), kLog2E, small < 0.03F ? series : fast_log2(1 + small)));
@@ -51,7 +51,7 @@ class HeadProducts {
         bias_(head.args.decay_bias[head.index]),
         floor_(head.args.shape.decay_floor) {}
 
-  // Called by one warp, whose lanes bring their tokens' a.
+  // Called by one warp, in which lane i passes the `a` of token i.
   __device__ void multiply_decays(float a, bool is_live, HeadDecays& decays) const {
     float decay[1] = {a + bias_};
     to_decays(decay, rate_, floor_);

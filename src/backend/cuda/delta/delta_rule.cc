@@ -1,9 +1,7 @@
-#include "backend/cuda/delta/delta_rule.h"
-
 #include <algorithm>
 
 #include "backend/cuda/delta/arguments.h"
-#include "backend/cuda/runtime/mixer_checks.h"
+#include "backend/cuda/operations.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -36,16 +34,15 @@ void launch_prefill(Gpu& gpu, const StepDescriptor& descriptor, int tokens, Delt
              {"delta scan", record_bytes + 4.0 * tokens * args.shape.output_width()});
 }
 
-}  // namespace
-
-void delta_rule(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const DeviceRows* gates,
-                const DeltaWeights& weights, const DeviceCache& cache, DeviceRows& out) {
+// `gates` is null except for KDA.
+void launch_delta_rule(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const DeviceRows* gates,
+                       const DeltaWeights& weights, const DeviceCache& cache, DeviceRows& out) {
   const DeltaShape& shape = checked_layer(cache.shape().delta_layers, weights.layer);
   const bool per_channel = shape.has_channel_decay();
   if (per_channel != (gates != nullptr)) fail("delta layer {} is of the other kind", weights.layer);
-  check_token_rows(runner, projected, shape.projected_width());
-  if (per_channel) check_token_rows(runner, *gates, 2 * shape.output_width());
-  require_slots(runner, cache);
+  runner.require_token_rows(projected, shape.projected_width());
+  if (per_channel) runner.require_token_rows(*gates, 2 * shape.output_width());
+  runner.require_slots(cache);
   const StepDescriptor& descriptor = runner.descriptor();
   const int sms = gpu.features().sms;
   DeltaArgs args = layer_args(shape, projected, gates, weights);
@@ -63,16 +60,20 @@ void delta_rule(Gpu& gpu, StepRunner& runner, const DeviceRows& projected, const
   if (descriptor.delta_records.count > 0) launch_prefill(gpu, descriptor, projected.count, args);
   if (descriptor.decode_delta_runs > 0) {
     gpu.launch(delta_decode_kernel(per_channel), shape.value_heads, descriptor.delta_runs.count, args,
-               {"delta step", 1.0 * shape.value_heads * descriptor.decode_delta_runs * kDeltaStateBytes});
+               {"delta decode", 1.0 * shape.value_heads * descriptor.decode_delta_runs * kDeltaStateBytes});
   }
 }
 
-int64_t delta_workspace_bytes(const CacheShape& shape, int step_rows) {
-  int64_t chunk_bytes = 0;
-  for (const DeltaShape& layer : shape.delta_layers) {
-    chunk_bytes = std::max(chunk_bytes, int64_t{layer.value_heads} * delta_record_bytes(layer.has_channel_decay()));
-  }
-  return chunk_bytes * max_delta_records(step_rows);
+}  // namespace
+
+void CudaOperations::delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) {
+  launch_delta_rule(gpu_, runner_, device_rows(projected), nullptr, weights, device_cache(cache), device_rows(out));
+}
+
+void CudaOperations::channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights,
+                                        Cache& cache, Rows& out) {
+  launch_delta_rule(gpu_, runner_, device_rows(projected), &device_rows(gates), weights, device_cache(cache),
+                    device_rows(out));
 }
 
 }  // namespace lockstep::cuda

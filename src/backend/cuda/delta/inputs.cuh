@@ -22,7 +22,7 @@ class DeltaInputs {
     source_.first += (part < 3 ? head.first_channel(part) : head.index * kDeltaHeadSize) + column_ % kDeltaHeadSize;
   }
 
-  // These two start to fill the window of the chunk at `position`: the first with what earlier steps left.
+  // These two start to fill the window of the chunk at `position`: from the slot's ring, and from the step's rows.
   __device__ void request_old(InputWindow<kPerChannel>& window, int position) const {
     each_row(position - kEarlierRows, min(head_.run.position, position + kDeltaChunk), [&](int at) {
       async_copy(shared_address(in_window(window, position, at)), head_.ring(max(at, 0)) + column_, at >= 0);
@@ -33,14 +33,14 @@ class DeltaInputs {
              [&](int at) { async_copy(shared_address(in_window(window, position, at)), head_.at(source_, at)); });
   }
 
-  // A token's b in the high half, and in the low one its a, where that is a single number.
+  // A token's b in the high half and, for Gated DeltaNet, its a in the low half.
   __device__ uint32_t load_scalars(int position) const {
     if (position < head_.run.position) return *kept_scalars(position);
     const uint32_t a = kPerChannel ? 0 : head_.at(head_.args.a, position)[head_.index];
     return a | uint32_t{head_.at(head_.args.b, position)[head_.index]} << 16;
   }
 
-  // The ring takes the rows that the next step will need. None of them falls on a row that this step has yet to read.
+  // The first position whose inputs the next step needs. Writing from here overwrites nothing that this step reads.
   __device__ int first_kept() const { return max(head_.run.position, head_.run.new_boundary - kEarlierRows); }
   __device__ void keep_scalars(int position, uint32_t scalars) const { *kept_scalars(position) = scalars; }
   __device__ void keep_from_window(InputWindow<kPerChannel>& window, int position, int end) const {
@@ -87,7 +87,7 @@ __device__ void request_taps(const DeltaHead<kPerChannel>& head, ConvTaps& taps)
   }
 }
 
-// A warp makes two tokens of q, k or v. The second is zeros if it is not live, whatever the window holds there.
+// A warp convolves two tokens of q, k or v, applies SiLU, and scales q and k to length 1. A token past `live` is zeros.
 template <bool kPerChannel>
 __device__ void convolve_pair(const InputWindow<kPerChannel>& window, const ConvTaps& taps, int part, int first,
                               int live, HeadRows& rows) {

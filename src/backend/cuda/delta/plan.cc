@@ -30,14 +30,8 @@ DeltaWork plan_delta(const Step& step) {
 }
 
 void check_shape(const DeltaShape& shape) {
-  if (shape.has_channel_decay() && shape.key_heads != shape.value_heads) {
-    fail("KDA needs as many key heads as value heads, not {} and {}", shape.key_heads, shape.value_heads);
-  }
   if (shape.head_size != kDeltaHeadSize) {
     fail("the CUDA back end runs delta heads of {} values, not {}; use --device cpu", kDeltaHeadSize, shape.head_size);
-  }
-  if (shape.key_heads < 1 || shape.value_heads % shape.key_heads != 0) {
-    fail("the CUDA back end cannot share {} key heads among {} value heads", shape.key_heads, shape.value_heads);
   }
 }
 

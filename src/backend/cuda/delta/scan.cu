@@ -1,5 +1,9 @@
-// Carries a head's state through the prepared chunks of a prefill run. Each block of a cluster keeps half of the value
-// columns in four warps, one on each tensor core. Two teams of four take turns to finish half a chunk's tokens.
+// The sequential part of delta-rule prefill: carries one head's state through a run's prepared chunks, first to last.
+//
+// A cluster of two blocks takes a head. In each block, warps 0-3 hold half of the state's value columns, one warp for
+// each tensor core. The output norm needs whole rows, so they send the outputs of a chunk's first eight tokens to block
+// 0 and of the last eight to block 1, through distributed shared memory. There two teams of four warps take alternate
+// chunks: they normalise, gate and store, and request the next records.
 #include <algorithm>
 
 #include "backend/cuda/delta/state.cuh"
@@ -12,13 +16,13 @@ constexpr int kRoleThreads = 32 * kRoleWarps;
 constexpr int kMostStages = 6;
 constexpr int kTeams = 2;
 constexpr int kScanThreads = (1 + kTeams) * kRoleThreads;
-// A team requests chunk n + stages - 1 once it has all outputs of chunk n, and is done with its earlier ones.
-// So no state warp is ever this far ahead of either block's writing, and none has to ask whether a buffer is free.
+// A team requests chunk n + stages - 1 only once it has all outputs of chunk n and is done with its earlier ones. So
+// the state warps can never be this many chunks ahead of either block's writers, and need no "empty" barrier.
 constexpr int kOutputBuffers = 2 * kMostStages;
 constexpr int kGatesAhead = 2;  // in a team's turns
 constexpr int kGateBuffers = kTeams * (kGatesAhead + 1);
 
-// The stages follow.
+// In shared memory, the ring of records follows this.
 struct alignas(128) ScanShared {
   StagedOutputs outputs[kOutputBuffers];
   PairGates gates[kGateBuffers][kRoleWarps];
@@ -166,7 +170,8 @@ int delta_scan_stages(bool per_channel, int shared_bytes) {
 }
 
 KernelShape<DeltaArgs> delta_scan_kernel(bool per_channel, int stages) {
-  return {per_channel ? delta_scan<true> : delta_scan<false>, kScanThreads,
+  return {{per_channel ? delta_scan<true> : delta_scan<false>, kTma | kClusters},
+          kScanThreads,
           static_cast<int>(sizeof(ScanShared)) + stages * delta_record_bytes(per_channel)};
 }
 

@@ -1,4 +1,4 @@
-// One value head's state as it moves from chunk to chunk, and what becomes of its outputs.
+// A value head's recurrent state in registers, the steps that advance it by a chunk, and the output norm and gate.
 #pragma once
 
 #include "backend/cuda/delta/decays.cuh"
@@ -10,7 +10,7 @@ __device__ inline void to_operand(const TileSums& sums, uint32_t (&operand)[4]) 
   for (int r = 0; r < 4; ++r) operand[r] = pack_f16(sums[r / 2][r % 2 * 2], sums[r / 2][r % 2 * 2 + 1]);
 }
 
-// Rows are 16 value columns, and columns the chunk's tokens.
+// Transposed: rows are 16 value columns, and columns are the chunk's tokens.
 struct ChunkSums {
   TileSums updates = {};
   TileSums outputs = {};
@@ -24,7 +24,7 @@ __device__ inline uint2* staged_place(StagedOutputs& staged, int tile) {
   return &staged[threadIdx.x % 4][8 * tile + threadIdx.x % 32 / 4];
 }
 
-// A warp keeps one tile of 16 value columns, transposed, in tensor-core fragments.
+// A warp keeps S^T for 16 value columns in FP32 accumulators. The slot stores those registers as they are.
 template <bool kPerChannel>
 class DeltaState {
  public:
@@ -71,7 +71,7 @@ class DeltaState {
     return sums;
   }
 
-  // Turns those into U and O, and gives O for each half of the tokens as it is staged.
+  // Turns those into U and O. `outputs` gets O in FP16, for the first and the last eight tokens.
   __device__ void solve(const Chunk& chunk, ChunkSums& sums, uint2 (&outputs)[2]) const {
     uint32_t operand[4];
     to_operand(sums.updates, operand);
@@ -85,7 +85,7 @@ class DeltaState {
     outputs[1] = {operand[2], operand[3]};
   }
 
-  // Moves past a whole chunk.
+  // S' = D(0, n) S + [k_j D(j, n)]^T U, for a complete chunk.
   __device__ void absorb(const Chunk& chunk, TileSums& updates) {
     if constexpr (!kPerChannel) {
 #pragma unroll

@@ -1,4 +1,4 @@
-// GEMMs of rows and packed matrices.
+// The arguments of the kernels that multiply rows by a packed matrix.
 #pragma once
 
 #include <cuda.h>
@@ -10,7 +10,7 @@
 
 namespace lockstep::cuda {
 
-// For a GEMM with an expert for each tile of tokens. The kernel before it writes both.
+// For MoE's grouped GEMM, in which each tile of tokens has its own expert. The routing kernel writes both.
 struct GemmGroups {
   const ExpertTile* tiles = nullptr;
   const int32_t* count = nullptr;
@@ -39,8 +39,8 @@ struct GemvMatrix : GemmTask {
   int in_columns = 0;
   int part_columns = 0;
   GemvPlan plan;
-  int first_block = 0;   // that takes item 0
-  int grid_barrier = 0;  // which meeting of all blocks comes before it, counted from 1; 0 for none
+  int first_block = 0;   // the block that takes item 0; independent matrices continue where the last one stopped
+  int grid_barrier = 0;  // the number, from 1, of the grid barrier before this matrix; 0 for none
   CUtensorMap weights;
 };
 
@@ -75,5 +75,26 @@ struct GatePairArgs {
 Kernel<GatePairArgs> gate_pair_kernel();
 Kernel<GemmArgs> mma_gemm_kernel(Packing packing);
 Kernel<GemmArgs> wgmma_gemm_kernel(Packing packing, int tile_tokens);
+
+// The raw split-K sums of a GEMM, [plane][token][stride], and the scales and biases that finish them.
+struct Partials {
+  const float* sums = nullptr;
+  int planes = 0;
+  int tokens = 0;
+  int stride = 0;
+  const RowTerms* row_terms = nullptr;
+  const float* token_scales = nullptr;
+};
+
+struct ReduceArgs {
+  uint64_t* stamp = nullptr;
+  Partials partials;
+  Epilogue epilogue = Epilogue::kActivation;
+  void* out = nullptr;
+  int out_stride = 0;
+  int outputs = 0;
+};
+
+Kernel<ReduceArgs> split_k_reduce_kernel();
 
 }  // namespace lockstep::cuda

@@ -1,4 +1,4 @@
-// Finished sums, written straight from the registers.
+// GEMM epilogues that work from registers: scale, bias, gating and the store.
 #pragma once
 
 #include "backend/cuda/gemm/arguments.h"
@@ -6,7 +6,7 @@
 
 namespace lockstep::cuda {
 
-// A thread's four sums of a fragment are rows g and g + 8 of tokens 2t and 2t + 1.
+// Stores a 16 x 8 accumulator fragment, of which lane 4 g + t has weight rows g and g + 8 of tokens 2 t and 2 t + 1.
 __device__ inline void write_fragment(const GemmTask& args, float4 sums, const RowTerms (&terms)[2], int row_tile,
                                       int first_token, int end_token, const float* token_scales) {
   const int lane = threadIdx.x % 32;
@@ -31,6 +31,26 @@ __device__ inline void write_fragment(const GemmTask& args, float4 sums, const R
       }
     }
   }
+}
+
+// Adds the split-K planes of four outputs, first to last, and applies their scales and biases.
+__device__ inline float4 reduce_four(const Partials& partials, int token, int column) {
+  const float* first = partials.sums + int64_t{token} * partials.stride + column;
+  const float4 low = load_four(&partials.row_terms[column].scale);
+  const float4 high = load_four(&partials.row_terms[column + 2].scale);
+  const float scale = partials.token_scales != nullptr ? partials.token_scales[token] : 1.0F;
+  float4 planes[kMaxKParts];
+#pragma unroll
+  for (int plane = 0; plane < kMaxKParts; ++plane) {
+    if (plane < partials.planes) planes[plane] = load_four(first + int64_t{plane} * partials.tokens * partials.stride);
+  }
+  float4 sum = planes[0];
+#pragma unroll
+  for (int plane = 1; plane < kMaxKParts; ++plane) {
+    if (plane < partials.planes) sum = sum + planes[plane];
+  }
+  return {scale_and_bias(sum.x, {low.x, low.y}, scale), scale_and_bias(sum.y, {low.z, low.w}, scale),
+          scale_and_bias(sum.z, {high.x, high.y}, scale), scale_and_bias(sum.w, {high.z, high.w}, scale)};
 }
 
 }  // namespace lockstep::cuda

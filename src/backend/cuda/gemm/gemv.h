@@ -5,7 +5,7 @@
 
 namespace lockstep::cuda {
 
-// Collects consecutive GEMMs of few tokens, and launches them as one when something else is to run.
+// Collects consecutive GEMVs, and launches them as one persistent kernel once any other kernel is to run.
 class FusedGemv {
  public:
   explicit FusedGemv(Gpu& gpu) : gpu_(gpu) {}

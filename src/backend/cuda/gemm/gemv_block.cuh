@@ -1,13 +1,18 @@
-// A fused GEMV of GEMMs for few tokens, at the speed of memory. Separate launches would idle memory between GEMMs,
-// and may put two blocks on one SM. A block is twelve warps that multiply, three that make the token
-// scales, of which the first also meets the other blocks, and one that streams the weights.
+// The persistent fused GEMV: up to six consecutive matrices for up to 8 tokens, at the speed of memory. Separate
+// launches would leave memory idle between matrices, and might put two blocks on one SM. The order of summation is that
+// of GemmShape. There is one block on each SM, with three roles:
+//   warps 0-11   multiply, and run the epilogue (gemv_warp.cuh)
+//   warps 12-14  compute the inputs' RMSNorm scales; one of their threads stands for the block at grid barriers
+//   warp 15      one thread loads the weights of all matrices and never waits at a grid barrier (gemv_ring.cuh)
+// Between matrices: all sync at kMatrixDone, that thread passes the grid barrier, and all sync at kMatrixMayStart.
 #pragma once
 
 #include "backend/cuda/gemm/gemv_warp.cuh"
 
 namespace lockstep::cuda {
 
-// All blocks are resident, unless MPS has given their SMs to another such kernel; then this gives up.
+// The counter only grows, so barrier n waits for n * blocks arrivals. All blocks must be resident. Under MPS another
+// process's kernel may hold their SMs, and then this traps rather than hang.
 __device__ inline void wait_at_grid_barrier(int32_t* counter, uint32_t arrivals) {
   constexpr int kMostPolls = 1 << 25;
   asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
@@ -19,7 +24,7 @@ __device__ inline void wait_at_grid_barrier(int32_t* counter, uint32_t arrivals)
   } while (arrived < arrivals);
 }
 
-// The last block to leave wraps the counter to zero.
+// Each block adds one more on leaving, and the last wraps the counter to zero for the next launch.
 __device__ inline void leave_grid_barriers(int32_t* counter, int grid_barriers) {
   asm volatile("red.relaxed.gpu.global.inc.u32 [%0], %1;" ::"l"(counter), "r"((grid_barriers + 1) * gridDim.x - 1)
                : "memory");
@@ -70,7 +75,7 @@ __device__ void multiply_matrices(const GemvArgs& args, uint8_t* shared, int war
   }
 }
 
-// With so few registers, a block fits beside one of attention or the delta rule.
+// Half of an SM's registers, so that a block of attention, the delta rule or MoE fits beside this one.
 inline constexpr int kGemvRegisters = 64;
 
 template <class NativeGemv>

@@ -1,4 +1,4 @@
-// The chain whose matrices all expand their weights to BF16.
+// The fused GEMV for matrices whose weights are all expanded to BF16. gemv_block.cuh describes it.
 #include "backend/cuda/gemm/gemv_block.cuh"
 
 namespace lockstep::cuda {
@@ -8,6 +8,6 @@ __global__ void __maxnreg__(kGemvRegisters) fused_gemv(const __grid_constant__ G
 
 }  // namespace
 
-Kernel<GemvArgs> gemv_kernel() { return fused_gemv; }
+Kernel<GemvArgs> gemv_kernel() { return {fused_gemv, kTma}; }
 
 }  // namespace lockstep::cuda

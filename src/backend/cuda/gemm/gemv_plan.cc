@@ -55,7 +55,7 @@ GemvPlan plan_fp8_gemv(const GemmShape& shape, int tokens, const GpuFeatures& fe
   plan.stage_blocks = std::min(4, kWgmmaRowTiles / plan.block_row_tiles);
   plan.steps = ceil_div(shape.k_tiles / 2, plan.stage_blocks);
   plan.stage_bytes = plan.block_row_tiles * plan.stage_blocks * kFp8BlockBytes;
-  // The two chunks serve as one, which must end with a run of 32 scales.
+  // The two input buffers serve as one chunk. It must end on a multiple of 32 blocks, where the kernel reloads scales.
   const int stage_columns = plan.stage_blocks * kFp8BlockCols;
   plan.chunk_steps = std::min(plan.steps, (2 * chunk_input_bytes(tokens) >> plan.token_bits) / stage_columns);
   plan.chunk_columns = plan.chunk_steps * stage_columns;

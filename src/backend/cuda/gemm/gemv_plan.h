@@ -1,5 +1,5 @@
-// GEMMs of few tokens run as a fused GEMV: one launch, one block on each SM, and one ring of shared memory
-// that keeps filling with the next GEMM's weights while the blocks wait for one another.
+// The plan of the persistent fused GEMV, which gemv_block.cuh describes. A stage is what one TMA request brings into
+// one slot of the ring. A chunk is the columns of the inputs that a block holds in shared memory at a time.
 #pragma once
 
 #include "backend/cuda/gemm/plan.h"
@@ -31,17 +31,17 @@ struct GemvPlan {
   int steps = 0;  // stages in an item
   int stage_bytes = 0;
   int chunk_steps = 0;
-  // Stages beyond what memory needs to stay busy would only delay the loads that a block is waiting for.
+  // The most stages requested at once. More than memory needs to stay busy would only delay the loads of inputs.
   int in_flight = 0;
   int stage_blocks = 0;  // of native FP8; otherwise 0
-  int token_bits = 0;    // its chunks have room for 2^token_bits tokens
+  int token_bits = 0;    // for native FP8: chunks have room for 2^token_bits tokens
 
   // These follow from the others, and spare the kernel the arithmetic.
   int step_units = 0;  // of 8 bytes, in one warp's share of a stage
   int chunk_columns = 0;
   int chunk_row_bytes = 0;
   int idle_warps = 0;
-  int warp_to_tile = 0;  // 256 / split-K parts, rounded up
+  int warp_to_tile = 0;  // ceil(256 / k_parts), so that warp * this >> 8 is warp / k_parts
 };
 
 GemvMemory plan_gemv_memory(int tokens, int largest_stage_bytes, bool has_native_fp8, const GpuFeatures& features);

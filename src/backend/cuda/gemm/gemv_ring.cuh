@@ -1,4 +1,4 @@
-// The ring through which one thread streams the weights of a whole chain.
+// The producer of the fused GEMV: one thread loads all matrices' weights by TMA, through one ring of stages.
 #pragma once
 
 #include "backend/cuda/gemm/arguments.h"
@@ -38,7 +38,7 @@ __device__ inline void produce_weights(const GemvArgs& args, GemvHeader& header,
   for (int number = 0; number < args.matrix_count; ++number) {
     const GemvMatrix& matrix = args.matrices[number];
     const GemvPlan plan = matrix.plan;
-    // At first this names barriers that were never used, which pass a wait for parity 1.
+    // Trails the cursor by the stages in flight. At first it names unused barriers, which pass a wait for parity 1.
     RingCursor oldest{cursor.slot - min(plan.in_flight, memory.slots), cursor.parity};
     if (oldest.slot < 0) oldest = {oldest.slot + memory.slots, oldest.parity ^ 1};
     if (number + 1 < args.matrix_count) prefetch_tensor_map(args.matrices[number + 1].weights);

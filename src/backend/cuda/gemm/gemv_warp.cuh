@@ -1,7 +1,9 @@
-// One warp's part in one matrix of a fused GEMV: a split-K part of a row tile, run through mma.sync.
+// One warp's share of one matrix in a fused GEMV: one split-K part of one row tile for each work item, through
+// mma.sync. Weights are the A operand and the tokens the B operand. The parts of a row tile then pass through shared
+// memory and are added first to last.
 //
-// A lone warp takes several cycles for each instruction, and the whole card waits for the ones before and after the
-// main loop. So whatever can be known early is worked out while the blocks are still meeting.
+// A lone warp takes several cycles for each instruction, and the whole GPU waits for those before and after the main
+// loop. So the constructor works out all that it can while the blocks are still at the grid barrier.
 #pragma once
 
 #include <type_traits>
@@ -74,7 +76,7 @@ class GemvWarp {
     return reinterpret_cast<float*>(shared_ + kGemvHeaderBytes) + warp * kTileRows * kGemvTokens;
   }
 
-  // To finish a row tile its warps share out the tokens, and a lane takes one row of one token at a time.
+  // Prepares the epilogue, where a row tile's warps share out the tokens, two at a time, with a lane for each row.
   __device__ void prepare_item() {
     const bool has_rows = is_working() && row_tile() < matrix_.shape.row_tiles;
     const bool gated = matrix_.epilogue == Epilogue::kGated;
@@ -86,8 +88,7 @@ class GemvWarp {
     at_ = first_token() * matrix_.out_stride + column;
   }
 
-  // A chunk is [token][split-K part][columns]. An odd split-K part ends in zeros, as its weights do; they change no
-  // sum.
+  // A chunk is [token][split-K part][columns]. A part that ends in half a stage is padded with zeros, like its weights.
   __device__ void request_chunk(int buffer, int first_column) const {
     const int live_columns = matrix_.part_columns - first_column;
     const int columns = min(plan_.chunk_columns, live_columns + kTileCols);
@@ -146,14 +147,14 @@ class GemvWarp {
     tiles[s].load(shared_ + offset, lane_);
   }
 
-  // The first warp also arrives for those that sit this matrix out.
+  // Frees a stage. The barrier counts all twelve warps, so warp 0 also arrives for those with no work in this matrix.
   __device__ void release(uint32_t dependency) {
     barrier_arrive_after(dependency, shared_address(&header().empty[cursor_.slot]),
                          warp_ == 0 ? 1 + plan_.idle_warps : 1);
     cursor_.advance(memory_.slots);
   }
 
-  // Each weight tile's registers are filled again while the other's are in use.
+  // Software-pipelined: a tile's registers are reloaded from the next stage as soon as its MMAs have been issued.
   template <class WeightTile, int kTiles>
   __device__ void multiply_chunk(WeightTile (&tiles)[kTiles], uint32_t inputs, int step, int end, float (&sums)[4]) {
 #pragma unroll 1
@@ -194,7 +195,7 @@ class GemvWarp {
     }
   }
 
-  // The same arithmetic as normalize; the next GEMM adds up the groups' squares.
+  // The first half of RMSNorm, with the bits of the normalize kernel. The reader adds up the groups' squares.
   __device__ void add_to_residual(float sum, int at, int token, bool live) const {
     static_assert(kNormGroup == kTileRows);
     if (live) {

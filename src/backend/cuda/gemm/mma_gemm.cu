@@ -1,4 +1,6 @@
-// GEMMs for many tokens on cards without wgmma. Each warp runs one split-K part of one row tile through mma.sync.
+// The GEMM for more than 8 tokens on GPUs without wgmma. A work item is up to 32 tokens by a few row tiles, and each
+// warp runs one split-K part of one row tile through mma.sync. The warp of part 0 then adds the other parts in order,
+// from shared memory. One more warp is the TMA producer of pipeline.cuh.
 #include "backend/cuda/gemm/epilogue.cuh"
 #include "backend/cuda/gemm/pipeline.cuh"
 #include "backend/cuda/weights/tiles.cuh"
@@ -55,7 +57,7 @@ __global__ void __launch_bounds__(32 * (kMmaWarps + 1)) mma_gemm(const __grid_co
   const int warps = plan.block_row_tiles * k_parts;
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
   const int lane = threadIdx.x % 32;
-  // TMA fills the end of an odd split-K part with zeros, which change no sum.
+  // TMA pads a split-K part that ends in half a stage with zeros, which change no sum.
   const int steps = ceil_div(args.shape.k_tiles / k_parts, kTiles);
 
   GemmPipeline pipeline(args, shared);
@@ -110,8 +112,9 @@ __global__ void __launch_bounds__(32 * (kMmaWarps + 1)) mma_gemm(const __grid_co
 }  // namespace
 
 Kernel<GemmArgs> mma_gemm_kernel(Packing packing) {
-  return visit_weight_tile(packing,
-                           []<class WeightTile>(WeightTile) -> Kernel<GemmArgs> { return mma_gemm<WeightTile>; });
+  return visit_weight_tile(packing, []<class WeightTile>(WeightTile) -> Kernel<GemmArgs> {
+    return {mma_gemm<WeightTile>, kTma};
+  });
 }
 
 }  // namespace lockstep::cuda

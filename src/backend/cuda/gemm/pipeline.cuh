@@ -1,4 +1,5 @@
-// The ring of shared-memory stages through which TMA feeds the GEMM kernels.
+// The producer-consumer ring of the persistent GEMM kernels. One thread fills stages by TMA, each with some columns of
+// the weights and of the inputs. Consumer warps wait at a stage's "full" barrier and arrive at its "empty" one.
 #pragma once
 
 #include "backend/cuda/gemm/arguments.h"
@@ -6,7 +7,7 @@
 
 namespace lockstep::cuda {
 
-// One work item: a tile of rows and tokens, and which of its splits or whose weights.
+// One work item: a tile of weight rows and tokens, with its split-K part or, in a grouped GEMM, its expert's place.
 struct GemmItem {
   int first_row_tile;
   int first_token;
@@ -14,7 +15,7 @@ struct GemmItem {
   int split = 0;
   int place = 0;
 
-  // Of a grouped GEMM, only after the wait for the previous kernel.
+  // For a grouped GEMM, routing decides the count, so call this only after the wait for the previous kernel.
   __device__ static int count(const GemmArgs& args) {
     return args.groups.tiles != nullptr ? *args.groups.count * args.plan.row_blocks : args.plan.items;
   }
@@ -86,7 +87,7 @@ class GemmPipeline {
   }
 
   // The producer thread's whole job: `steps` stages of `stage_tiles` for each item. The first stages' weights are
-  // requested before the previous kernel has ended. `weights_at(item, weight tile)` gives their coordinates.
+  // requested before the previous kernel has ended. `weights_at(item, k_tile)` gives their TMA coordinates.
   template <class Coordinates>
   __device__ void produce_at(int steps, int stage_tiles, Coordinates weights_at) {
     prefetch_tensor_map(args_.inputs);

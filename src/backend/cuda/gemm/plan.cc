@@ -99,8 +99,7 @@ int64_t wgmma_cost(const GemmShape& shape, const GemmPlan& plan, int tokens, con
 }
 
 GemmPlan best_wgmma_plan(const GemmShape& shape, int tokens, Epilogue epilogue, const GpuFeatures& features) {
-  const bool partials_fit =
-      int64_t{shape.k_parts} * tokens * shape.row_tiles * kTileRows * 4 <= features.partials_bytes;
+  const bool partials_fit = int64_t{shape.k_parts} * tokens * shape.row_tiles * kTileRows * 4 <= kPartialsBytes;
   GemmPlan best;
   int64_t best_cost = std::numeric_limits<int64_t>::max();
   for (const int tile_tokens : std::array{16, 32, 64, 128, 176, 256}) {
@@ -136,13 +135,13 @@ int choose_k_parts(int row_tiles, int k_tiles, bool gated) {
 }
 
 GemmPlan plan_gemm(const GemmShape& shape, int tokens, Epilogue epilogue, const GpuFeatures& features) {
-  if (!features.has_wgmma) return best_mma_plan(shape, tokens, features);
+  if (!features.has(kWgmma)) return best_mma_plan(shape, tokens, features);
   return best_wgmma_plan(shape, tokens, epilogue, features);
 }
 
 GemmPlan plan_grouped_gemm(const GemmShape& shape, int tile_tokens, Epilogue epilogue, const GpuFeatures& features) {
-  GemmPlan plan = features.has_wgmma ? wgmma_plan(shape, tile_tokens, tile_tokens, 1, epilogue, features)
-                                     : mma_plan(shape, tile_tokens, tile_tokens, kWgmmaRowTiles, features);
+  GemmPlan plan = features.has(kWgmma) ? wgmma_plan(shape, tile_tokens, tile_tokens, 1, epilogue, features)
+                                       : mma_plan(shape, tile_tokens, tile_tokens, kWgmmaRowTiles, features);
   plan.items = 0;
   plan.store_tokens = kSortedRowUnit;
   plan.blocks = features.sms * (plan.shared_bytes <= half_of_shared(features) ? 2 : 1);

@@ -2,36 +2,25 @@
 
 #include <cstdint>
 
+#include "backend/cuda/runtime/features.h"
 #include "backend/cuda/weights/packing.h"
 
 namespace lockstep::cuda {
 
-inline constexpr int kLeastSharedBytes = 101376;  // sm_120
-inline constexpr int kReservedBytesPerBlock = 1024;
-
-// What a fused GEMV leaves to the attention or delta block that shares its SM.
-inline constexpr int kMixerSharedBytes = 76 << 10;
-
-// What a launch plan may know about the card. None of it may change a bit of the result.
-struct GpuFeatures {
-  int sms = 0;
-  int shared_bytes = 0;  // the most that one block may use
-  bool has_wgmma = false;
-  int64_t partials_bytes = 0;
-};
-
-// The arithmetic of a GEMM: each output is `split-K parts` equal runs of k16 steps, added from first to last.
+// The order of summation that every kernel keeps for a matrix. The inputs are cut into `k_parts` equal split-K parts.
+// Each part is one run of k16 MMA steps from zero, and the parts are added first to last in FP32. mma.sync and wgmma
+// round such steps alike, so the choice of kernel changes no bit.
 struct GemmShape {
   Packing packing = Packing::kBf16;
   int row_tiles = 0;
-  int k_tiles = 0;  // per row tile
+  int k_tiles = 0;  // weight tiles in a row tile
   int k_parts = 1;
   bool operator==(const GemmShape&) const = default;
 };
 
 inline constexpr int kMaxKParts = 8;
 
-// A function of the matrix alone: enough split-K parts that a one-token GEMM keeps every SM busy.
+// Enough split-K parts that a GEMV keeps a usual GPU busy. It depends on the matrix alone, and is part of the numerics.
 int choose_k_parts(int row_tiles, int k_tiles, bool gated);
 
 // What is done with a finished sum.
@@ -48,7 +37,7 @@ enum class GemmKernel : uint8_t {
   kWgmma,  // wgmma; a block owns 8 row tiles
 };
 
-inline constexpr int kGemvTokens = 8;  // up to here, a GEMM is a matrix of a fused GEMV
+inline constexpr int kGemvTokens = 8;  // up to here, a GEMM joins a fused GEMV
 inline constexpr int kMmaMaxTokens = 32;
 inline constexpr int kMmaWarps = 12;
 inline constexpr int kWgmmaRowTiles = 8;
@@ -72,7 +61,7 @@ struct GemmPlan {
   int store_tokens = 0;  // that the wgmma kernel stores at a time
   int block_row_tiles = 0;
   int token_tiles = 0;
-  int splits = 1;  // work items per tile; above 1 the GEMM ends in Finish::kPartials
+  int splits = 1;  // work items for each tile: 1, or k_parts with Epilogue::kPartials
   int row_blocks = 0;
   int items = 0;  // 0 in a grouped GEMM, which learns its work on the GPU
   int blocks = 0;

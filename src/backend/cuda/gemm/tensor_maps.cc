@@ -36,7 +36,7 @@ CUtensorMap encode(CUtensorMapDataType type, const void* data, CUtensorMapSwizzl
   return map;
 }
 
-// The mma.sync kernel walks all split-K parts at once, and the wide one sees them as a single run.
+// The mma.sync kernel loads all split-K parts side by side. The wgmma kernel walks them one after another.
 int parallel_k_parts(const GemmShape& shape, const GemmPlan& plan) {
   return plan.kernel == GemmKernel::kMma ? shape.k_parts : 1;
 }
@@ -54,7 +54,7 @@ CUtensorMap k_parts_map(const uint8_t* weights, const GemmShape& shape, int k_pa
                  {shape.row_tiles, row_tile_bytes, row_tiles}});
 }
 
-// A stage is [block][row tile], so that wgmma finds each eight rows at one stride.
+// A stage is [block of 128 columns][row tile], so that wgmma finds each eight rows at one stride.
 CUtensorMap fp8_blocks_map(const uint8_t* weights, const GemmShape& shape, int row_tiles, int stage_blocks) {
   const int blocks = shape.k_tiles / 2;
   return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, weights, CU_TENSOR_MAP_SWIZZLE_NONE,

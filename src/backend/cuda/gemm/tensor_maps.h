@@ -1,4 +1,4 @@
-// Descriptions of operands for the tensor memory accelerator.
+// TMA tensor maps. Packed weights are described as plain 8-byte units, since they already have their final layout.
 #pragma once
 
 #include "backend/cuda/gemm/arguments.h"

@@ -1,4 +1,5 @@
-// What a consumer warp of a wgmma GEMM does around its multiplication: the scales before, and the stores after.
+// The consumer warps of both wgmma GEMMs: the loop over work items, and the epilogue. BF16 results are transposed into
+// shared memory and stored by TMA. FP32 results go straight from the registers.
 #pragma once
 
 #include "backend/cuda/gemm/epilogue.cuh"
@@ -33,7 +34,7 @@ __device__ void stage_activations(uint32_t staging, const float (&sums)[kTokens 
   }
 }
 
-// A Tile multiplies kTokens tokens, and stores whatever is not staged for TMA.
+// `Tile` supplies kTokens, multiply(), is_staged(), and store() for results that are not staged for TMA.
 template <class Tile>
 __device__ void consume_tiles(const GemmArgs& args, GemmPipeline& pipeline, int warp) {
   constexpr int kTokens = Tile::kTokens;

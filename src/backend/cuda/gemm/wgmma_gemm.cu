@@ -1,5 +1,7 @@
-// GEMMs for many tokens on Hopper. Two warpgroups expand 64 weight rows each into registers and run them through
-// wgmma against a tile of tokens, in the same k16 steps and split-K parts as the mma.sync kernel.
+// The GEMM for more than 8 tokens through wgmma. A work item is 128 weight rows by 16 to 256 tokens. Two warpgroups
+// dequantise 64 rows each into registers as the A operand, while the previous stage multiplies. The tokens are the B
+// operand, in shared memory. It keeps the order of GemmShape in one of two ways: a block adds the split-K parts in a
+// second accumulator, or each part is a work item and a later kernel adds them.
 #include "backend/cuda/gemm/wgmma_consumer.cuh"
 #include "backend/cuda/runtime/wgmma.cuh"
 #include "backend/cuda/weights/tiles.cuh"
@@ -19,7 +21,7 @@ __device__ void expand_stage(const GemmPipeline& pipeline, int warp, int lane, u
   }
 }
 
-// Runs `split-K parts` chains of `steps` weight tiles and leaves their sum in `total`.
+// Runs `k_parts` split-K parts of `steps` weight tiles each, and leaves their sum in `total`.
 template <class WeightTile, int kTokens>
 __device__ void multiply_tile(GemmPipeline& pipeline, int k_parts, int steps, int warp, int lane,
                               float (&total)[kTokens / 2]) {
@@ -51,7 +53,8 @@ __device__ void multiply_tile(GemmPipeline& pipeline, int k_parts, int steps, in
     }
     return remaining > 0;
   };
-  // The two sets take turns. Given a copy from one to the other, ptxas merges them and overwrites weights in use.
+  // Two sets of registers take turns. With a copy from one to the other, ptxas would merge them and overwrite weights
+  // that a wgmma is still reading.
   uint32_t even[4][4];
   uint32_t odd[4][4];
   expand_stage<WeightTile>(pipeline, warp, lane, even);
@@ -118,17 +121,17 @@ Kernel<GemmArgs> wgmma_gemm_kernel(Packing packing, int tile_tokens) {
   return visit_weight_tile(packing, [&]<class WeightTile>(WeightTile) -> Kernel<GemmArgs> {
     switch (tile_tokens) {
       case 16:
-        return wgmma_gemm<WeightTile, 16>;
+        return {wgmma_gemm<WeightTile, 16>, kTma | kWgmma};
       case 32:
-        return wgmma_gemm<WeightTile, 32>;
+        return {wgmma_gemm<WeightTile, 32>, kTma | kWgmma};
       case 64:
-        return wgmma_gemm<WeightTile, 64>;
+        return {wgmma_gemm<WeightTile, 64>, kTma | kWgmma};
       case 128:
-        return wgmma_gemm<WeightTile, 128>;
+        return {wgmma_gemm<WeightTile, 128>, kTma | kWgmma};
       case 176:
-        return wgmma_gemm<WeightTile, 176>;
+        return {wgmma_gemm<WeightTile, 176>, kTma | kWgmma};
       default:
-        return wgmma_gemm<WeightTile, 256>;
+        return {wgmma_gemm<WeightTile, 256>, kTma | kWgmma};
     }
   });
 }

@@ -1,4 +1,4 @@
-// Attention over cached latents, and the indexer that chooses them.
+// The arguments of MLA, and of the indexer that chooses what sparse MLA reads.
 #pragma once
 
 #include <cuda.h>

@@ -1,4 +1,6 @@
-// The indexer's scores. A warp holds the keys of two pages of pools, and meets each of the tile's tokens in turn.
+// The indexer's scores, as sortable integers. A warp holds the keys of 32 pools as A operands, and scores them against
+// each of the item's tokens in turn. A lane adds weight * relu(query . key) over its two of every eight heads, in
+// order, and four lanes are then added pairwise. A block takes 256 pools in a pass.
 #include "backend/cuda/mla/arguments.h"
 #include "backend/cuda/runtime/arithmetic.cuh"
 
@@ -17,10 +19,7 @@ struct IndexShared {
 using PoolKeys = uint32_t[2][kSteps][4];
 
 // Larger for a larger score and never 0. Both zeros have one rank, and NaN has that of minus infinity.
-__device__ uint32_t rank_of(float score) {
-  const uint32_t bits = __float_as_uint(fmaxf(score, -INFINITY) + 0.0F);
-  return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
-}
+__device__ uint32_t rank_of(float score) { return ordered_bits(fmaxf(score, -INFINITY)); }
 
 __device__ void load_queries(const LatentArgs& args, const IndexItem& item, int groups, IndexShared& shared) {
   const LatentShape& shape = args.shape;
@@ -123,6 +122,6 @@ __global__ void __launch_bounds__(kThreads, 2) index_scores(const __grid_constan
 
 }  // namespace
 
-KernelShape<LatentArgs> index_scores_kernel() { return {index_scores, kThreads, sizeof(IndexShared)}; }
+KernelShape<LatentArgs> index_scores_kernel() { return {{index_scores, kTma}, kThreads, sizeof(IndexShared)}; }
 
 }  // namespace lockstep::cuda

@@ -1,5 +1,6 @@
-// Makes a token's list. Three histograms find the lowest chosen rank, digit by digit. Then every pool above it is
-// listed, with the earliest of those that equal it, in order of position.
+// The indexer's exact top-k, by radix select. A block takes one token. Three histograms, of 11, 11 and 10 bits, find
+// the lowest chosen rank. Every pool above it is then listed, with the earliest of those that equal it, in order of
+// position. All of it is integer arithmetic.
 #include "backend/cuda/mla/arguments.h"
 #include "backend/cuda/runtime/ptx.cuh"
 

@@ -1,4 +1,5 @@
-// Writes a token to the cache. One warp takes its latent and shared key, the other its part of the indexer's pool.
+// MLA's cache write, a block for each token. Warp 0 normalises and stores the latent and the shared key. Warp 1 stores
+// the indexer's key and gate and, if the token completes a pool, that pool's key.
 #include "backend/cuda/mla/arguments.h"
 #include "backend/cuda/runtime/arithmetic.cuh"
 
@@ -7,11 +8,11 @@ namespace {
 
 constexpr int kLanePairs = kLatentSize / 64;
 
-// A masked latent still meets a weight of zero, so it must be finite.
+// A masked latent is still multiplied, by zero, so it must be finite.
 __device__ float finite(float x) { return fmaxf(fminf(x, 0x1p120F), -0x1p120F); }
 
-// Each 32 columns are stored as 4 x 4 pairs, transposed. The values that the tensor cores take from one thread, or
-// leave with it, are then 16 consecutive bytes of a row of queries or results.
+// Within each 32 columns, pair 4 a + b is stored at place 4 b + a. A lane's MMA fragments of the queries and of the
+// results then match 16 adjacent bytes of their rows, and need no ldmatrix or shuffle.
 __device__ void write_latent(const LatentArgs& args, const LatentToken& token, uint8_t* page, int lane) {
   float2 weights[kLanePairs];
 #pragma unroll

@@ -1,5 +1,6 @@
-// Latent attention for tiles of 16 rows, through mma.sync. A score is one long chain of products, so each stage has a
-// warp of its own to score it, and the running softmax passes from warp to warp. Eight warps share the values' columns.
+// MLA for tiles of 16 rows through mma.sync, in the order of summation of plan.h. A score is 32 or 36 dependent MMAs,
+// so to overlap them each stage of the ring has a scoring warp of its own, and the online softmax's state passes from
+// each to the next through `rows`. Eight more warps weigh 64 value columns each. ring.cuh has the hand-offs.
 #include <algorithm>
 
 #include "backend/cuda/mla/softmax.cuh"
@@ -10,7 +11,7 @@ namespace {
 
 constexpr int kRows = kMmaLatentRows;
 
-// The stages follow.
+// In shared memory, the ring's stages follow this.
 struct alignas(1024) MmaShared {
   uint4 queries[4 * (kLatentPanels + 1)][32];
   RowWeights rows[kMostKeyStages][32];
@@ -129,7 +130,8 @@ int mma_mla_stages(int shared_limit) {
 }
 
 KernelShape<LatentArgs> mma_mla_kernel(int shared_size, int stages) {
-  return {shared_size > 0 ? mma_mla<kLatentPanels + 1> : mma_mla<kLatentPanels>, kLatentThreads,
+  return {{shared_size > 0 ? mma_mla<kLatentPanels + 1> : mma_mla<kLatentPanels>, kTma},
+          kLatentThreads,
           static_cast<int>(sizeof(MmaShared)) + stages * kKeyStageBytes};
 }
 

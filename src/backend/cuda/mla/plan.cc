@@ -10,7 +10,7 @@ namespace {
 using IndexRound = Round<IndexItem, IndexChoice>;
 using AttentionRound = Round<LatentItem, LatentItem>;
 
-// How many of the sequence's rows come before there are more pools than may be chosen.
+// How many of the run's first rows see no more pools than may be chosen, and so read every key without the indexer.
 int count_dense_rows(const StepSequence& sequence, const LatentGeometry& geometry) {
   if (geometry.index_heads == 0) return sequence.rows;
   return std::clamp((geometry.chosen + 1) * kPoolTokens - 1 - sequence.position, 0, sequence.rows);
@@ -43,7 +43,7 @@ std::vector<IndexItem> spread_pools(const std::vector<IndexItem>& tiles, const G
 
 std::vector<IndexRound> plan_index(const Step& step, const LatentGeometry& geometry, const GpuFeatures& features) {
   const int tile_tokens = kIndexTileHeads / round_up(geometry.index_heads, kIndexHeadGroup);
-  const int64_t capacity = features.partials_bytes / 4;
+  const int64_t capacity = kPartialsBytes / 4;
   std::vector<IndexRound> rounds;
   int64_t used = capacity;
   for (const StepSequence& sequence : step.sequences) {
@@ -73,7 +73,7 @@ std::vector<IndexRound> plan_index(const Step& step, const LatentGeometry& geome
   return rounds;
 }
 
-// Cuts a run of rows, which `run` describes but for their number, into tiles.
+// Cuts the (token, head) rows of `tokens` tokens into tiles. `run` gives the fields that they share.
 void add_tiles(const LatentItem& run, int tokens, int heads, int tile_rows, std::vector<LatentItem>& tiles) {
   for (int first = 0; first < tokens * heads; first += tile_rows) {
     LatentItem& tile = tiles.emplace_back(run);
@@ -114,9 +114,9 @@ int count_kv_splits(int keys) {
   return splits;
 }
 
-// Narrow tiles end sooner while each of their KV splits has about an SM to itself.
+// Tiles of 16 rows end sooner as long as each of their KV splits has about an SM to itself.
 int choose_tile_rows(const Step& step, const LatentGeometry& geometry, const GpuFeatures& features) {
-  if (!features.has_wgmma) return kMmaLatentRows;
+  if (!features.has(kWgmma)) return kMmaLatentRows;
   const int most_blocks = features.sms * 5 / 4;
   if (std::ssize(step.tokens) * geometry.heads > int64_t{most_blocks} * kMmaLatentRows) return kWgmmaLatentRows;
   int blocks = 0;
@@ -140,7 +140,7 @@ std::vector<AttentionRound> plan_attention(const std::vector<LatentItem>& tiles,
   int64_t all_keys = 0;
   for (const LatentItem& tile : tiles) all_keys += tile.end_key + count_kv_splits(tile.end_key) * split_cost;
   const int64_t tolerable_keys = all_keys / features.sms;
-  const int64_t capacity = features.partials_bytes / (4 * kPartialLatentFloats);
+  const int64_t capacity = kPartialsBytes / (4 * kPartialLatentFloats);
   std::vector<AttentionRound> rounds(1);
   int used = 0;
   for (LatentItem tile : tiles) {

@@ -1,9 +1,27 @@
-// How a step's latent attention is cut into blocks. No choice that plan_latent makes changes a bit.
+// How a step's MLA is divided among blocks. No choice that plan_latent makes changes a bit.
 #pragma once
 
-#include "backend/cuda/mla/sections.h"
+#include <compare>
+#include <cstdint>
+#include <vector>
+
+#include "backend/cuda/runtime/features.h"
+#include "backend/cuda/runtime/sections.h"
+#include "backend/shapes.h"
+#include "backend/step.h"
 
 namespace lockstep::cuda {
+
+struct LatentGeometry {
+  int heads = 0;
+  int index_heads = 0;  // 0 when attention is dense
+  int chosen = 0;
+  auto operator<=>(const LatentGeometry&) const = default;  // NOLINT(modernize-use-nullptr)
+};
+
+inline LatentGeometry geometry_of(const LatentShape& shape) {
+  return {shape.heads, shape.indexer.heads, shape.indexer.chosen};
+}
 
 inline constexpr int kLatentSize = 512;
 inline constexpr int kSharedKeySize = 64;
@@ -11,8 +29,10 @@ inline constexpr int kIndexSize = 128;
 inline constexpr int kPoolTokens = 4;
 inline constexpr int kPagePools = kPageTokens / kPoolTokens;
 
-// A layer's part of a page is [latent | shared key] for each token. With an indexer, the keys of its pools follow, and
-// then each token's [key | gate] as it came, because a sequence may go on from the middle of any pool.
+// A layer's part of a page, in BF16:
+//   [64 tokens][latent | shared key]
+//   [16 pools][key]                     with an indexer
+//   [64 tokens][indexer key | gate]     as they came, because a sequence may resume in the middle of any pool
 LOCKSTEP_HOST_DEVICE constexpr int latent_row_bytes(int shared_size) { return 2 * (kLatentSize + shared_size); }
 LOCKSTEP_HOST_DEVICE constexpr int pool_keys_offset(int shared_size) {
   return kPageTokens * latent_row_bytes(shared_size);
@@ -20,9 +40,8 @@ LOCKSTEP_HOST_DEVICE constexpr int pool_keys_offset(int shared_size) {
 inline constexpr int kPoolKeysBytes = kPagePools * kIndexSize * 2;
 inline constexpr int kPoolInputBytes = 2 * kIndexSize * 2;
 
-// A token's keys are numbered by position, or by place in its list of chosen pools. They are summed in blocks, within
-// KV splits that each start from zero and are merged first to last. Short KV splits spread a decode step over more
-// SMs; each costs a prefill one merge.
+// MLA's order of summation. A token's keys are numbered by position, or by place in its list of chosen pools. They
+// enter an online softmax in blocks of 32, within KV splits that each start from zero and are merged first to last.
 inline constexpr int kKeyBlock = 32;
 LOCKSTEP_HOST_DEVICE constexpr int mla_split_end(int key) {
   return (key | (key < 4096 ? 255 : key < 16384 ? 511 : key < 65536 ? 1023 : 2047)) + 1;
@@ -31,7 +50,7 @@ LOCKSTEP_HOST_DEVICE constexpr int mla_split_end(int key) {
 // A row is one head of one token. Tokens that read the same keys fill a tile one after another.
 inline constexpr int kMmaLatentRows = 16;
 inline constexpr int kWgmmaLatentRows = 64;
-// A partial row is the weighted latents, then the score that its weights are relative to, and their sum.
+// What a block leaves of one KV split: [unnormalised weighted latents | softmax base | sum of weights | padding].
 inline constexpr int kPartialLatentFloats = kLatentSize + 8;
 
 // A block of the indexer keeps so many heads' queries, and scores so many pools at a time.
@@ -40,7 +59,7 @@ inline constexpr int kIndexHeadGroup = 8;
 inline constexpr int kIndexWarpPools = 2 * kPagePools;
 inline constexpr int kIndexPassPools = 8 * kIndexWarpPools;
 
-// A list names pools as page * kPagePools + place: the chosen ones in order, and then the open one.
+// A token's list names pools as page * kPagePools + place: the chosen ones in order, and then the incomplete one.
 LOCKSTEP_HOST_DEVICE constexpr int list_words(int chosen) { return round_up(chosen + 1, 32); }
 
 struct LatentToken {
@@ -85,7 +104,7 @@ struct alignas(16) LatentItem {
   int32_t first_partial_row = 0;
 };
 
-// As much work as the partials buffer holds at once.
+// As much work as the partials buffer holds at once: one launch fills it from `items`, and one consumes it.
 template <class Item, class Epilogue>
 struct Round {
   std::vector<Item> items;
@@ -95,12 +114,44 @@ struct Round {
 struct LatentWork {
   std::vector<LatentToken> tokens;
   std::vector<Round<IndexItem, IndexChoice>> index_rounds;
-  // A finish is the first item of a tile that several share.
+  // Here `finishes` has the first item of each tile whose KV splits are to be merged.
   std::vector<Round<LatentItem, LatentItem>> attention_rounds;
   int tile_rows = 0;
 };
 
 // The step must list every sequence's pages.
 LatentWork plan_latent(const Step& step, const LatentGeometry& geometry, const GpuFeatures& features);
+
+// A Round in the step descriptor.
+struct RoundSections {
+  Section items;
+  Section finishes;
+  int64_t loads = 0;     // of pools or keys, over all items
+  int64_t products = 0;  // each load times the tokens or rows that it serves
+};
+
+struct LatentSections {
+  Section tokens;
+  std::vector<RoundSections> index_rounds;
+  std::vector<RoundSections> attention_rounds;
+  int tile_rows = 0;
+
+  // Appends the numbers that decide grids and kernel arguments, for the key of a CUDA graph.
+  void add_layout(std::vector<int>& layout) const;
+};
+
+LatentSections append_latent(std::vector<int32_t>& words, const Step& step, const LatentGeometry& geometry,
+                             const GpuFeatures& features);
+
+// A layer's part of a page.
+int64_t layer_bytes(const LatentShape& shape);
+
+// The workspace holds each token's list of chosen pools.
+inline int64_t workspace_bytes(const LatentShape& shape, int step_rows) {
+  return shape.indexer.heads > 0 ? int64_t{4} * step_rows * list_words(shape.indexer.chosen) : 0;
+}
+
+// Fails on a shape that no kernel runs.
+void check_shape(const LatentShape& shape);
 
 }  // namespace lockstep::cuda

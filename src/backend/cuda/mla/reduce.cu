@@ -1,5 +1,5 @@
-// Folds the KV splits of tiles that several blocks shared. A thread takes two columns of one row, and a warp works out
-// the factors of 32 KV splits at once.
+// Merges the partial rows of MLA tiles whose KV splits ran in separate blocks, first split to last. A thread takes two
+// columns of one row. A warp computes the merge factors of 32 splits at once, with a prefix maximum of their bases.
 #include "backend/cuda/attention/softmax.cuh"
 #include "backend/cuda/mla/values.cuh"
 

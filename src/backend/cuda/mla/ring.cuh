@@ -1,5 +1,8 @@
-// How blocks of keys pass through an attention block's shared memory. The warps that weigh the values fetch a block,
-// others score it and leave their weights beside it, and the first use them and fetch the next block over it.
+// The ring through which blocks of 32 keys pass in both MLA kernels. A latent is key and value, so it is loaded once:
+//   1. The value warps request a block by TMA, which completes the stage's `full` barrier.
+//   2. The scoring warps multiply, write the softmax weights into the stage and their factors into RingNotes, and
+//      arrive at `scored`.
+//   3. The value warps multiply the weights by the same latents, sync with one another, and request the next block.
 #pragma once
 
 #include "backend/cuda/mla/arguments.h"
@@ -13,7 +16,8 @@ inline constexpr int kLatentThreads = kScoreThreads + kValueThreads;
 inline constexpr int kScoreBarrier = 1;
 inline constexpr int kValueBarrier = 2;
 
-// A stage is panels of 64 columns under the 128-byte swizzle. The last holds the shared keys, and then the weights.
+// A stage is nine panels of 32 keys by 64 columns, under the 128-byte swizzle. The last holds the shared keys, and the
+// softmax weights once those have been scored.
 inline constexpr int kLatentPanels = kLatentSize / 64;
 inline constexpr int kKeyPanelBytes = kKeyBlock * 128;
 inline constexpr int kKeyStageBytes = (kLatentPanels + 1) * kKeyPanelBytes;
@@ -22,10 +26,10 @@ inline constexpr int kMostKeyStages = 4;
 // Where 16 bytes of a row lie in a panel.
 __device__ inline int swizzled_unit(int row, int unit) { return row * 128 + (unit ^ row % 8) * 16; }
 
-// Four lanes share a pair of rows, 8 apart. Each note has a value for both.
+// What the scoring warps pass to the value warps. Each entry serves the pair of rows, 8 apart, that four lanes share.
 template <int kRows>
 struct RingNotes {
-  // What the total and the KV split are multiplied by. The last KV split has a note of its own: it may be short.
+  // The factors of SplitMerge. The last split has its own entry: it may be short, and end before the other is read.
   float4 merges[2][kRows / 2];
   float2 inverse_weights[kRows / 2];
   float2 rescales[kMostKeyStages][kRows / 2];
@@ -111,7 +115,7 @@ class KeyFetcher {
   }
 
  private:
-  // One lane of the warp, in a form that tells ptxas so.
+  // True in one lane. Unlike `lane == 0`, elect.sync tells ptxas so, which spares a loop around each TMA request.
   __device__ static bool is_elected() {
     uint32_t elected;
     asm volatile("{.reg .pred one; elect.sync _|one, 0xffffffff; selp.u32 %0, 1, 0, one;}" : "=r"(elected));

@@ -1,7 +1,7 @@
-#include "backend/cuda/mla/sections.h"
 
 #include <algorithm>
 #include <bit>
+#include <utility>
 
 #include "backend/cuda/mla/plan.h"
 #include "base/error.h"
@@ -9,7 +9,7 @@
 namespace lockstep::cuda {
 namespace {
 
-// Few different lengths mean few recorded graphs.
+// Lists are padded to a few lengths, so that few CUDA graphs have to be recorded.
 template <class T>
 Section append_padded(std::vector<int32_t>& words, std::vector<T> values, size_t least) {
   values.resize(round_up(values.size(), std::max(least, std::bit_floor(values.size()) / 2)));
@@ -58,7 +58,7 @@ int64_t layer_bytes(const LatentShape& shape) {
 }
 
 void check_shape(const LatentShape& shape) {
-  if (shape.heads < 1 || shape.latent_size != kLatentSize || shape.key_size % 8 != 0 ||
+  if (shape.latent_size != kLatentSize || shape.key_size % 8 != 0 ||
       (shape.shared_size != 0 && shape.shared_size != kSharedKeySize)) {
     fail(
         "the CUDA back end runs latents of {} values with 0 or {} shared ones and keys in multiples of 8, not {}, {} "
@@ -67,8 +67,7 @@ void check_shape(const LatentShape& shape) {
   }
   const IndexerShape& indexer = shape.indexer;
   if (indexer.heads == 0) return;
-  if (indexer.heads > kIndexTileHeads || indexer.head_size != kIndexSize || indexer.pool_tokens != kPoolTokens ||
-      indexer.chosen < 1) {
+  if (indexer.heads > kIndexTileHeads || indexer.head_size != kIndexSize || indexer.pool_tokens != kPoolTokens) {
     fail(
         "the CUDA back end runs an indexer of up to {} heads of {} values that chooses pools of {} tokens, not {} of "
         "{} that chooses {} of {}; use --device cpu",

@@ -1,4 +1,4 @@
-// What the warps that score do around their product: load the queries, and turn a block's scores into weights.
+// The scoring warps of MLA, apart from their MMA: load the queries, mask, and run the online softmax.
 #pragma once
 
 #include "backend/cuda/attention/softmax.cuh"
@@ -73,7 +73,7 @@ class RowScorer {
     }
   }
 
-  // Leaves in the stage and the notes all that the values need of the block at `key`.
+  // Writes the block's softmax weights into `stage`, and the factors that the value warps need into the notes.
   __device__ void weigh(int key, const float (&scores)[4][4], RowWeights& rows, uint8_t* stage, int place) const {
     uint8_t* weights = stage + thread_ % 32 * 4;
     float rescales[2];

@@ -1,4 +1,4 @@
-// What the warps that weigh the values do around their product: keep the ring full, merge KV splits and write results.
+// The value warps of MLA, apart from their MMA: keep the ring full, merge KV splits and write the results.
 #pragma once
 
 #include "backend/cuda/attention/softmax.cuh"
@@ -6,7 +6,7 @@
 
 namespace lockstep::cuda {
 
-// Adding zero gives -0, which masked keys may or may not have turned into 0, one sign.
+// Adding +0 turns -0 into +0. Otherwise a zero's sign would depend on how many masked keys its tile had.
 __device__ inline uint32_t finish_latents(float low, float high, float inverse_weight) {
   return pack_bf16(fmaf(low, inverse_weight, 0), fmaf(high, inverse_weight, 0));
 }
@@ -26,8 +26,8 @@ class ValueWeigher {
         notes_(notes),
         fetcher_(args, item, stages, notes.full, __shfl_sync(kFullWarp, thread() / 32, 0)) {}
 
-  // `multiply(sums, stage, panel)` adds the block at the first address, with the columns from the second on.
-  // `totals.at(fragment)` is a float4 that holds the merge of the earlier KV splits.
+  // `multiply(sums, stage, panel)` adds the stage's weights times its value columns from `panel` on.
+  // `totals.at(fragment)` is the float4 that holds the merge of the earlier KV splits.
   template <class Totals, class Multiply>
   __device__ void run(int stages, Totals& totals, Multiply multiply) {
     fetcher_.start(stages);
@@ -110,7 +110,7 @@ class ValueWeigher {
     }
   }
 
-  // A partial row keeps the cache's order of columns, in which four lanes fill a sector.
+  // A partial row keeps the cache's permuted columns, so that four lanes store one whole 32-byte sector.
   __device__ void write_partials(const Sums& sums) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

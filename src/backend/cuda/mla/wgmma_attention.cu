@@ -1,5 +1,5 @@
-// Latent attention for tiles of 64 rows on Hopper, in the blocks, k16 steps and KV splits of the mma.sync kernel.
-// One warpgroup keeps the queries in its registers and scores; two others weigh half of the values' columns each.
+// MLA for tiles of 64 rows through wgmma, in the order of summation of plan.h. One warpgroup keeps the queries in its
+// registers and scores. Two more weigh 256 value columns each. ring.cuh has the hand-offs.
 #include "backend/cuda/mla/softmax.cuh"
 #include "backend/cuda/mla/values.cuh"
 #include "backend/cuda/runtime/wgmma.cuh"
@@ -12,7 +12,7 @@ constexpr int kFragments = kRows / 2;
 // A fourth stage gains less than the totals that it would push out of shared memory.
 constexpr int kStages = 3;
 constexpr int kSharedFragments = 29;
-// The queries' shared parts find no room in registers, and take that of so many fragments.
+// The queries' shared parts do not fit the registers. They displace this many fragments of totals from shared memory.
 template <int kPanels>
 constexpr int kQueryFragments = (kPanels - kLatentPanels) * kRows * 128 / (kValueThreads * 16);
 
@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kLatentThreads, 1) wgmma_mla(const __grid_cons
   extern __shared__ __align__(1024) uint8_t bytes[];
   auto& shared = *reinterpret_cast<WgmmaShared*>(bytes);
   allow_next_kernel();
-  // Registers are too few to keep it.
+  // The item stays in shared memory, because there are no registers to spare.
   if (threadIdx.x == 32) shared.item = args.items[blockIdx.x];
   shared.notes.start();
   if (shared.item.rows == 0) return;
@@ -167,7 +167,8 @@ __global__ void __launch_bounds__(kLatentThreads, 1) wgmma_mla(const __grid_cons
 }  // namespace
 
 KernelShape<LatentArgs> wgmma_mla_kernel(int shared_size) {
-  return {shared_size > 0 ? wgmma_mla<kLatentPanels + 1> : wgmma_mla<kLatentPanels>, kLatentThreads,
+  return {{shared_size > 0 ? wgmma_mla<kLatentPanels + 1> : wgmma_mla<kLatentPanels>, kTma | kWgmma},
+          kLatentThreads,
           sizeof(WgmmaShared)};
 }
 

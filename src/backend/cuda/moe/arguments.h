@@ -1,11 +1,11 @@
-// Expert layers.
+// The arguments of the MoE kernels.
 #pragma once
 
 #include "backend/cuda/gemm/plan.h"
-#include "backend/cuda/moe/decode_schedule.h"
+#include "backend/cuda/moe/decode_plan.h"
 #include "backend/cuda/moe/tables.h"
 #include "backend/cuda/runtime/arguments.h"
-#include "backend/expert_traffic.h"
+#include "backend/diagnostics.h"
 #include "backend/shapes.h"
 
 namespace lockstep::cuda {
@@ -15,7 +15,7 @@ struct Routing {
   const float* bias = nullptr;  // under sigmoid scoring
 };
 
-// ---- Few tokens: one launch ----
+// ---- Decode: one launch ----
 
 struct ExpertMatrix {
   const uint8_t* weight_tiles = nullptr;  // at place 0
@@ -26,7 +26,7 @@ struct ExpertMatrix {
   int outputs = 0;
 };
 
-// Starts as zeros. Every layer may use the same.
+// The buffer of exchange.cuh. It starts as zeros, and all layers may share it.
 struct ExpertExchange {
   uint32_t* tickets = nullptr;
   uint8_t* halves = nullptr;
@@ -53,7 +53,7 @@ struct MoeDecodeArgs {
   TokenScales token_scales;
   const Bf16* routed_by = nullptr;
   TokenScales routed_by_scales;
-  // The sum is added to the stream or, without a norm, written over it.
+  // The weighted sum is added to `residual` or, without a norm, replaces it.
   float* residual = nullptr;
   const float* norm_weight = nullptr;
   Bf16* normalized = nullptr;
@@ -63,7 +63,7 @@ struct MoeDecodeArgs {
 // The grid is (plan.blocks, tokens), and all of a token's blocks must be resident at once.
 Kernel<MoeDecodeArgs> moe_decode_kernel();
 
-// ---- Many tokens: sorted by expert, for a grouped GEMM ----
+// ---- Prefill: tokens are sorted by expert, for a grouped GEMM ----
 
 // Which experts of a layer are on the GPU. Slots and experts count from 1 here, so that zeros mean an empty cache.
 struct ExpertCache {

@@ -1,5 +1,10 @@
-// A whole expert layer for few tokens in one launch: the router, gate and up, down, and the weighted sum.
-// Each token has blocks of its own, which pass one another the logits and the experts' inner rows by mail.
+// A whole MoE layer for up to 8 tokens in one launch. Each token has its own blocks, which run three phases:
+//   1. Router. Blocks share out its row tiles, and send their logits to all the others through exchange.cuh.
+//   2. Gate and up. Each warp repeats the top-k until it knows its expert, computes a run of that expert's row tiles,
+//      and sends its part of the inner row, the result of SwiGLU.
+//   3. Down. A block takes some output rows of every chosen expert, a warp for each, so it can add them by itself.
+// The sums are those of prefill: the router keeps its split-K parts, experts have none, and each expert's output is
+// rounded to BF16 and added best first.
 #include "backend/cuda/moe/exchange.cuh"
 #include "backend/cuda/moe/routing.cuh"
 #include "backend/cuda/moe/warp_ring.cuh"
@@ -7,11 +12,11 @@
 namespace lockstep::cuda {
 namespace {
 
-// Warps reach it from two places in the code.
+// Named barriers. They are not __syncthreads, because only some warps take part, from different places in the code.
 constexpr int kLogitsBarrier = 2;
 constexpr int kInnerRowsBarrier = 3;
 
-// The terms of rows g and g + 8. A cached expert's may have been written in this step.
+// The scales and biases of rows g and g + 8. They bypass L1, because an offloaded expert's may have just been fetched.
 struct TileTerms {
   __device__ TileTerms(const RowTerms* tile, int lane)
       : upper(__ldcg(reinterpret_cast<const float2*>(tile + lane / 4))),
@@ -80,7 +85,7 @@ class ExpertBlock {
     return reinterpret_cast<Bf16*>(sent_logits() + plan_.logits) + choice * plan_.inner_stride;
   }
 
-  // Runs are dealt to the blocks like cards, the shared expert's last.
+  // Runs go round-robin over the blocks and then over the warps, with the shared expert's last.
   __device__ TileRun own_up_run() const {
     const int run = warp_ * gridDim.x + blockIdx.x;
     const int choice = min(run / plan_.expert_runs, shape_.active);
@@ -88,7 +93,7 @@ class ExpertBlock {
     return {choice, first_tile, min(plan_.run_tiles, up_of(choice).shape.row_tiles - first_tile)};
   }
 
-  // What does not depend on the previous kernel.
+  // Runs before the wait for the previous kernel.
   __device__ void prepare(const TileRun& up, WarpRing& router) const {
     for (int i = threadIdx.x; i < plan_.barriers; i += blockDim.x) {
       barrier_init(shared_address(&header() + 1) + 8 * i, 1);
@@ -166,7 +171,7 @@ class ExpertBlock {
     send_word(logit, __float_as_uint(scale_and_bias(sum, terms, scale)));
   }
 
-  // Each key replaces its expert's bias.
+  // Stores each logit, and replaces its expert's bias in shared memory by the routing key.
   __device__ void receive_logits(int thread, int threads) const {
     const int count = args_.router[0].outputs + args_.router[1].outputs;
 #pragma unroll 1
@@ -214,7 +219,7 @@ class ExpertBlock {
     }
   }
 
-  // The last warp has no run. Lane r attends to choice r.
+  // Run by the last warp, which has no gate and up. Lane r finds the place and weight of choice r.
   __device__ void prepare_down() const {
     const int expert = choose(shape_.active);
     const int place = lane_ < shape_.active ? place_of(expert) : 0;
@@ -224,7 +229,7 @@ class ExpertBlock {
       header().weights[lane_] = weight;
     }
     clear_exchange(exchange_half(header().exchange_half ^ 1), args_.exchange.half_bytes);
-    // Memory would otherwise rest while the inner rows are finished and passed on.
+    // Once warp 0 has requested all its weights, prefetch down's. Memory would otherwise idle during the exchange.
     if (blockIdx.x < plan_.runs) sync_threads(kDrainedBarrier, 64);
     if (lane_ >= plan_.choices || down_tiles() <= 0) return;
     const ExpertMatrix& down = down_of(lane_);
@@ -237,7 +242,7 @@ class ExpertBlock {
     const int team = warp_ / plan_.choices;
     const float2 first_ending = load_ending(threadIdx.x, columns);
     __syncthreads();
-    // Any earlier, the next kernel's weights would hold up this one's.
+    // Not earlier: the next kernel's first loads would compete with this one's.
     allow_next_kernel();
     if (warp_ < plan_.down.warps) multiply_down(warp_ - team * plan_.choices, team);
     __syncthreads();
@@ -247,7 +252,8 @@ class ExpertBlock {
     }
   }
 
-  // The teams receive a choice's inner row together. In the last block a team may have no tiles.
+  // A team is one warp for each choice. Teams share the down tiles, and the receiving of each inner row. In the last
+  // block a team may have no tiles.
   __device__ void multiply_down(int choice, int team) const {
     const ExpertMatrix& down = down_of(choice);
     const int place = header().places[choice];
@@ -321,6 +327,6 @@ __global__ void __launch_bounds__(32 * kMostExpertWarps, 1) moe_decode(const __g
 
 }  // namespace
 
-Kernel<MoeDecodeArgs> moe_decode_kernel() { return moe_decode; }
+Kernel<MoeDecodeArgs> moe_decode_kernel() { return {moe_decode, kTma}; }
 
 }  // namespace lockstep::cuda

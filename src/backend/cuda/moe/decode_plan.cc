@@ -2,15 +2,17 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
+#include "base/error.h"
 #include "base/integers.h"
 
 namespace lockstep::cuda {
 namespace {
 
-// So many fit beside a fused GEMV, and start early.
+// This many warps fit beside a fused GEMV, so the block starts before that kernel ends.
 constexpr int kUsualWarps = 12;
-// A warp cannot multiply its share of memory's rate, so on runs longer than this more warps are worth a later start.
+// Twelve warps cannot multiply as fast as memory delivers. On longer runs than this, more are worth a later start.
 constexpr int kShortRunTiles = 32;
 // What memory delivers between the last request for gate and up and the first for down.
 constexpr int kPrefetchBytes = 10 << 20;
@@ -48,8 +50,8 @@ int deep_rings_end(const ExpertSchedule& plan) {
   return std::max(end(plan.up), end(plan.down));
 }
 
-// The least that holds rings deep enough: beside a fused GEMV, beside another block like this one, beside a small
-// kernel, or all there is.
+// The smallest budget that holds deep enough rings, from those that leave room for: a fused GEMV, a second block like
+// this one, a small kernel, or nothing.
 int shared_budget(const ExpertSchedule& plan, const GpuFeatures& features) {
   const int half = (features.shared_bytes - kReservedBytesPerBlock) / 2;
   for (const int budget : {kMixerSharedBytes + kReservedBytesPerBlock, half, half * 3 / 2}) {
@@ -127,6 +129,16 @@ ExpertSchedule plan_moe_decode(const MoeDecodeWork& work, int tokens, int reside
   if (fit_ring(plan.router, end) && fit_ring(plan.up, end) && fit_ring(plan.down, end)) return plan;
   if (tokens == 1) fail("the CUDA back end has too little shared memory for experts this wide; use --device cpu");
   return plan_moe_decode(work, ceil_div(tokens, 2), resident_blocks, features);
+}
+
+void check_shape(const ExpertsSource& source, int resident_blocks, const GpuFeatures& features) {
+  const ExpertLayout routed = plan_routed_experts(source);
+  const ExpertLayout shared =
+      source.shape.shared_width > 0 ? plan_expert(source.shared, source.shape.gating) : ExpertLayout{};
+  std::vector<GemmShape> router;
+  for (const Submatrix& sub : plan_submatrices(router_of(source))) router.push_back(sub.shape);
+  // If one token fits, any number runs, in several launches if need be.
+  plan_moe_decode({source.shape, router, routed, shared}, 1, resident_blocks, features);
 }
 
 }  // namespace lockstep::cuda

@@ -1,11 +1,73 @@
+// How the blocks and warps of decode.cu share out an MoE layer. A run is adjacent row tiles that one warp multiplies.
 #pragma once
 
 #include <span>
 
-#include "backend/cuda/moe/decode_schedule.h"
+#include "backend/cuda/gemm/plan.h"
 #include "backend/cuda/moe/plan.h"
 
 namespace lockstep::cuda {
+
+inline constexpr int kMaxRingPieces = 6;
+inline constexpr int kMostExpertWarps = 24;
+
+// A piece is the weight tiles in one slot of a warp's ring.
+LOCKSTEP_HOST_DEVICE constexpr int ring_piece_tiles(Packing packing) {
+  return weight_tile_bytes(packing) < 1024 ? 4 : 2;
+}
+LOCKSTEP_HOST_DEVICE constexpr int ring_piece_bytes(Packing packing) {
+  return ring_piece_tiles(packing) * weight_tile_bytes(packing);
+}
+
+// In each phase, every working warp has its own ring of `pieces` slots in shared memory.
+struct ExpertRing {
+  int offset = 0;
+  int barriers_offset = 0;
+  int warps = 0;
+  int pieces = 0;
+  int piece_bytes = 0;
+};
+
+struct alignas(8) MoeDecodeHeader {
+  // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
+  float sums[kMaxKParts][kTileRows];  // of the router's split-K parts
+  int places[kMaxActiveExperts + 1];
+  float weights[kMaxActiveExperts + 1];
+  // NOLINTEND(modernize-avoid-c-arrays)
+  int exchange_half;
+};
+
+struct ExpertSchedule {
+  int tokens = 0;  // in one launch
+  int blocks = 0;  // for each token
+  int warps = 0;
+  int choices = 0;  // the shared expert is the last
+  int logits = 0;   // how many, padded
+  int keys = 0;     // routing keys, padded with zeros
+  int inner_stride = 0;
+  int exchange_bytes = 0;  // of one token
+
+  int router_tiles = 0;        // a block takes one at a time
+  int first_router_block = 0;  // the first block with one run fewer, which has time for the router
+  int run_tiles = 0;           // of gate and up, which one warp takes
+  int expert_runs = 0;         // in a routed expert
+  int runs = 0;
+  int down_tiles = 0;      // that a block takes of every choice
+  int team_tiles = 0;      // of those, what one team takes, with a warp for each choice
+  int team_units = 0;      // of 16 bytes, that a team receives of each inner row
+  int prefetch_bytes = 0;  // of each choice's, while gate and up finish
+
+  // Shared memory is [header | barriers | logits | keys | down's outputs | the phase's inputs | its rings].
+  int barriers = 0;
+  int logits_offset = 0;
+  int keys_offset = 0;
+  int outputs_offset = 0;
+  int inputs_offset = 0;
+  ExpertRing router;
+  ExpertRing up;
+  ExpertRing down;
+  int shared_bytes = 0;
+};
 
 // The matrices of a layer. Without a shared expert, its layout has no rows.
 struct MoeDecodeWork {
@@ -21,5 +83,8 @@ int token_exchange_bytes(const ExpertShape& shape);
 // No more than `resident_blocks` run, unless there are more tokens. A block's shared memory grows with its share of a
 // token, so on a small GPU a launch may take fewer than `tokens`. Fails if even one token does not fit.
 ExpertSchedule plan_moe_decode(const MoeDecodeWork& work, int tokens, int resident_blocks, const GpuFeatures& features);
+
+// Fails on a layer that this GPU cannot run.
+void check_shape(const ExpertsSource& source, int resident_blocks, const GpuFeatures& features);
 
 }  // namespace lockstep::cuda

@@ -1,6 +1,6 @@
-// Passes words between the blocks of one launch. A word is its own flag, so it arrives in one trip through L2, where a
-// fence, a counter and a load would take three. Words travel inverted, which makes zero mean "not yet": the GPU's
-// arithmetic never gives a float or a BF16 with every bit set.
+// A flag-in-data exchange between the blocks of one launch. The receiver polls the data itself, so a word arrives in
+// one trip through L2, where a fence, a flag and a load would take three. Words are sent inverted, so that zero means
+// "not yet". That is safe because GPU arithmetic never gives a float or a BF16 with every bit set.
 #pragma once
 
 #include "backend/cuda/runtime/ptx.cuh"
@@ -8,11 +8,12 @@
 
 namespace lockstep::cuda {
 
-// All blocks are resident, unless MPS has given their SMs to another such kernel; then polling gives up.
+// All blocks must be resident. Under MPS another process's kernel may hold their SMs, and then polling traps.
 inline constexpr int kMostPolls = 1 << 25;
 
-// Launches use the two halves of a mailbox in turn, and each clears the other half for the next. One thread of every
-// block calls this before the next kernel may start; together they add exactly kLaunchTickets.
+// Launches use the buffer's two halves in turn, and each zeroes the other half for the next. A graph cannot pass the
+// turn as an argument, so a counter keeps it: one thread of every block calls this before the next kernel may start,
+// and together they add exactly kLaunchTickets.
 __device__ inline int take_exchange_half(uint32_t* tickets) {
   constexpr uint32_t kLaunchTickets = 1 << 16;
   const bool is_first = (blockIdx.x | blockIdx.y) == 0;

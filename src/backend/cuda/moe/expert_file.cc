@@ -17,20 +17,24 @@ int experts_in_round(int experts, int64_t expert_bytes) {
 
 }  // namespace
 
-ExpertFile::ExpertFile(Gpu& gpu, const uint8_t* packed, int experts, int64_t expert_bytes,
-                       std::shared_ptr<Buffer> stage)
+ExpertFile::ExpertFile(Gpu& gpu, int experts, int64_t expert_bytes, std::shared_ptr<Buffer> stage)
     : gpu_(gpu),
+      experts_(experts),
       expert_bytes_(expert_bytes),
       round_experts_(experts_in_round(experts, expert_bytes)),
-      stage_(std::move(stage)),
-      file_(scratch_folder(), experts * expert_bytes) {
-  for (int first = 0; first < experts; first += round_experts_) {
-    const int64_t bytes = std::min(round_experts_, experts - first) * expert_bytes;
-    gpu.copy(staged(), packed + first * expert_bytes, bytes);
-    gpu.synchronize();
-    file_.append({staged(), static_cast<size_t>(bytes)});
-    rounds_.push_back({this, first});
+      stage_(std::move(stage)) {
+  for (int first = 0; first < experts; first += round_experts_) rounds_.push_back({this, first});
+}
+
+void ExpertFile::write(const uint8_t* packed) {
+  auto file = std::make_unique<ScratchFile>(scratch_folder(), experts_ * expert_bytes_);
+  for (int first = 0; first < experts_; first += round_experts_) {
+    const int64_t bytes = std::min(round_experts_, experts_ - first) * expert_bytes_;
+    gpu_.copy(staged(), packed + first * expert_bytes_, bytes);
+    gpu_.synchronize();
+    file->append({staged(), static_cast<size_t>(bytes)});
   }
+  file_ = std::move(file);
 }
 
 int64_t ExpertFile::stage_bytes(int experts, int64_t expert_bytes) {
@@ -59,8 +63,8 @@ void ExpertFile::read_misses(int first_miss) const {
     const int64_t miss = index / pieces;
     const int64_t start = index % pieces * kPieceBytes;
     const auto bytes = static_cast<size_t>(std::min(kPieceBytes, expert_bytes_ - start));
-    file_.read(wanted()->list[first_miss + miss].expert * expert_bytes_ + start,
-               {staged() + miss * expert_bytes_ + start, bytes});
+    file_->read(wanted()->list[first_miss + miss].expert * expert_bytes_ + start,
+                {staged() + miss * expert_bytes_ + start, bytes});
   });
 }
 

@@ -13,12 +13,15 @@ namespace lockstep::cuda {
 // copy those that it lacks into a pinned stage. A step that lacks more than the stage holds takes several rounds.
 class ExpertFile {
  public:
-  // `packed` lies on the device. `stage` has stage_bytes, and may serve other layers too.
-  ExpertFile(Gpu& gpu, const uint8_t* packed, int experts, int64_t expert_bytes, std::shared_ptr<Buffer> stage);
+  // `stage` has stage_bytes, and may serve other layers too.
+  ExpertFile(Gpu& gpu, int experts, int64_t expert_bytes, std::shared_ptr<Buffer> stage);
   ExpertFile(const ExpertFile&) = delete;
   ExpertFile& operator=(const ExpertFile&) = delete;
   ~ExpertFile() { cudaStreamSynchronize(gpu_.stream()); }
   static int64_t stage_bytes(int experts, int64_t expert_bytes);
+
+  // Replaces the file, unless that fails. `packed` lies on the device.
+  void write(const uint8_t* packed);
 
   // Where routing must list its misses.
   ExpertMisses* wanted() const { return stage_->as<ExpertMisses>(); }
@@ -36,10 +39,11 @@ class ExpertFile {
   void read_misses(int first_miss) const;
 
   Gpu& gpu_;
+  const int experts_;
   const int64_t expert_bytes_;
   const int round_experts_;
   std::shared_ptr<Buffer> stage_;
-  ScratchFile file_;
+  std::unique_ptr<ScratchFile> file_;
   std::vector<Round> rounds_;  // recorded graphs point into this
 };
 

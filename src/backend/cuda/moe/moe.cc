@@ -1,76 +1,207 @@
-#include "backend/cuda/moe/moe.h"
+#include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 
-#include "backend/cuda/moe/layer.h"
+#include "backend/common/validation.h"
+#include "backend/cuda/moe/weights.h"
+#include "backend/cuda/operations.h"
 
 namespace lockstep::cuda {
 namespace {
 
-// The buffer that earlier layers use, if it is large enough.
-std::shared_ptr<Buffer> shared_buffer(std::weak_ptr<Buffer>& latest, int64_t bytes,
-                                      const std::function<Buffer(int64_t)>& allocate) {
-  std::shared_ptr<Buffer> buffer = latest.lock();
-  if (buffer == nullptr || buffer->bytes() < bytes) latest = buffer = std::make_shared<Buffer>(allocate(bytes));
-  return buffer;
+double weights_of(const Submatrix& sub) {
+  return static_cast<double>(sub.shape.row_tiles) * sub.shape.k_tiles * kTileRows * kTileCols;
 }
 
-void check_input(const DeviceRows& in, const DeviceExperts& experts) {
-  in.activations();
-  if (in.width != experts.router.inputs) {
-    fail("rows of {} values cannot meet experts of {} inputs", in.width, experts.router.inputs);
+// The launches of one call of an expert layer. Routing stays on the GPU, so they depend on the token count alone.
+class ExpertLayer {
+ public:
+  ExpertLayer(Gpu& gpu, Gemms& gemms, const DeviceExperts& experts, const DeviceRows& in, const DeviceRows& routed_by,
+              ExpertTraffic* traffic);
+
+  bool is_decode() const { return in_.count <= kGemvTokens; }
+  // One launch, which also adds to the residual. With no norm in `ending`, it overwrites it.
+  void run_decode(const NormalizeArgs& ending, float* square_sums);
+  // Route, gather and grouped GEMMs. A later kernel adds the experts' outputs.
+  ExpertOutputs run_grouped();
+
+ private:
+  template <class T>
+  T* at(int64_t offset) const {
+    return reinterpret_cast<T*>(gpu_.workspace().as() + offset);
   }
+  double reached_experts() const;
+  Label grouped_label(const char* name, const PackedSubmatrix& sub) const;
+  Label decode_label() const;
+
+  void route();
+  void fetch_misses();
+
+  Gpu& gpu_;
+  Gemms& gemms_;
+  const DeviceExperts& experts_;
+  const DeviceRows& in_;
+  const DeviceRows& routed_by_;
+  ExpertTraffic* const traffic_;
+  const ExpertShape shape_;
+  const ExpertWorkspace offsets_;
+  const int tile_tokens_;
+};
+
+ExpertLayer::ExpertLayer(Gpu& gpu, Gemms& gemms, const DeviceExperts& experts, const DeviceRows& in,
+                         const DeviceRows& routed_by, ExpertTraffic* traffic)
+    : gpu_(gpu),
+      gemms_(gemms),
+      experts_(experts),
+      in_(in),
+      routed_by_(routed_by),
+      traffic_(traffic),
+      shape_(experts.shape),
+      offsets_(plan_expert_workspace(shape_, in.width, in.count)),
+      tile_tokens_(choose_expert_tile(shape_, in.count, gpu.features())) {}
+
+// How many different experts the tokens are expected to choose if routing is uniform. It serves only the profile.
+double ExpertLayer::reached_experts() const {
+  return shape_.experts * (1 - std::pow(1 - static_cast<double>(shape_.active) / shape_.experts, in_.count));
+}
+
+Label ExpertLayer::grouped_label(const char* name, const PackedSubmatrix& sub) const {
+  return {fmt::format("experts {} {} grouped{}", name, packing_name(sub.shape.packing), tile_tokens_),
+          reached_experts() * static_cast<double>(sub.weight_bytes()), 2 * weights_of(sub) * in_.count * shape_.active};
+}
+
+Label ExpertLayer::decode_label() const {
+  Label label{fmt::format("experts {} decode", packing_name(experts_.routed.gate_up.shape.packing))};
+  const auto count = [&](const Submatrix& sub, double reached, int uses) {
+    label.bytes += reached * static_cast<double>(sub.weight_bytes());
+    label.flops += 2 * weights_of(sub) * in_.count * uses;
+  };
+  for (const Submatrix& sub : experts_.router.submatrices) count(sub, 1, 1);
+  for (const Submatrix& sub : {experts_.routed.gate_up, experts_.routed.down})
+    count(sub, reached_experts(), shape_.active);
+  if (!experts_.shared) return label;
+  for (const Submatrix& sub : {experts_.shared->gate_up, experts_.shared->down}) count(sub, 1, 1);
+  return label;
+}
+
+void ExpertLayer::route() {
+  gemms_.multiply_matrix(GemmInput(routed_by_), experts_.router,
+                         {Epilogue::kFloat, at<uint8_t>(offsets_.logits), offsets_.logit_stride});
+  RouteArgs args = experts_.route_args();
+  args.logits = at<float>(offsets_.logits);
+  args.logit_stride = offsets_.logit_stride;
+  args.tokens = in_.count;
+  args.tile_tokens = tile_tokens_;
+  args.choices = at<ExpertChoice>(offsets_.choices);
+  args.directory = at<ExpertDirectory>(offsets_.directory);
+  args.tiles = at<ExpertTile>(offsets_.tiles);
+  args.counters = gpu_.counters();
+  args.traffic = traffic_;
+  gpu_.launch(route_kernel(), {ceil_div(32 * in_.count, kMaxExperts), 1, kMaxExperts}, args, {"route"});
+  if (experts_.is_cached()) fetch_misses();
+}
+
+void ExpertLayer::fetch_misses() {
+  FetchArgs args = experts_.fetch_args();
+  args.misses = &at<ExpertDirectory>(offsets_.directory)->misses;
+  const auto fetch = [&] { gpu_.launch(fetch_experts_kernel(), {gpu_.features().sms}, args, {"fetch experts"}); };
+  if (!experts_.file) return fetch();
+  const int most_misses = std::min(shape_.experts, in_.count * shape_.active);
+  args.is_staged = true;
+  for (int round = 0; args.first_miss < most_misses; ++round, args.first_miss = args.end_miss) {
+    args.host = experts_.file->stage_round(round);
+    args.end_miss = args.first_miss + experts_.file->round_experts();
+    fetch();
+  }
+}
+
+void ExpertLayer::run_decode(const NormalizeArgs& ending, float* square_sums) {
+  MoeDecodeArgs args = experts_.decode_args(in_.count, gpu_);
+  if (experts_.is_cached()) {
+    // Routing runs first only to fetch missing experts. The decode kernel then makes the same choices by itself.
+    route();
+    args.places = at<ExpertDirectory>(offsets_.directory)->place;
+  }
+  args.in = in_.normalized();
+  args.token_scales = in_.token_scales;
+  args.routed_by = routed_by_.normalized();
+  args.routed_by_scales = routed_by_.token_scales;
+  args.residual = ending.residual;
+  args.norm_weight = ending.weight;
+  args.normalized = ending.normalized;
+  args.square_sums = square_sums;
+  const ExpertSchedule& plan = args.plan;
+  for (; args.first_token < in_.count; args.first_token += plan.tokens) {
+    const int tokens = std::min(plan.tokens, in_.count - args.first_token);
+    gpu_.launch(moe_decode_kernel(), {plan.blocks, tokens, 32 * plan.warps, plan.shared_bytes}, args, decode_label());
+  }
+}
+
+ExpertOutputs ExpertLayer::run_grouped() {
+  route();
+  const auto* directory = at<ExpertDirectory>(offsets_.directory);
+  auto* choices = at<ExpertChoice>(offsets_.choices);
+  auto* sorted = at<Bf16>(offsets_.sorted);
+  auto* scales = at<float>(offsets_.sorted_scales);
+  auto* inner = at<Bf16>(offsets_.inner);
+  const int hidden = in_.width;
+  const int rows = offsets_.sorted_rows;
+  gpu_.launch(gather_kernel(), {in_.count},
+              GatherArgs{nullptr, directory, choices, shape_.active, hidden, in_.normalized(), in_.token_scales.ready,
+                         sorted, scales},
+              {"gather", 2.0 * in_.count * hidden * (shape_.active + 1)});
+  const GemmGroups groups{at<ExpertTile>(offsets_.tiles), &directory->tiles};
+  gemms_.multiply_groups({sorted, hidden, rows, {.ready = scales}}, experts_.routed.gate_up,
+                         {Epilogue::kGated, at<uint8_t>(offsets_.inner), shape_.width}, groups, tile_tokens_,
+                         grouped_label("up", experts_.routed.gate_up));
+  gemms_.multiply_groups({inner, shape_.width, rows}, experts_.routed.down,
+                         {Epilogue::kActivation, at<uint8_t>(offsets_.sorted), hidden}, groups, tile_tokens_,
+                         grouped_label("down", experts_.routed.down));
+  if (!experts_.shared) return {choices, shape_.active, sorted};
+  gemms_.multiply(GemmInput(in_), experts_.shared->gate_up,
+                  {Epilogue::kGated, at<uint8_t>(offsets_.inner), shape_.shared_width});
+  gemms_.multiply({inner, shape_.shared_width, in_.count}, experts_.shared->down,
+                  {Epilogue::kActivation, at<uint8_t>(offsets_.shared_out), hidden});
+  return {choices, shape_.active, sorted, at<Bf16>(offsets_.shared_out)};
+}
+
+const DeviceExperts& checked_experts(const Experts& experts, const Rows& in, const Rows& routed_by) {
+  const auto& layer = static_cast<const DeviceExperts&>(experts);
+  for (const Rows* rows : {&in, &routed_by}) {
+    require_kind(*rows, RowsKind::kNormalized);
+    check_rows(*rows, in.count, layer.router.inputs);
+  }
+  return layer;
 }
 
 }  // namespace
 
-int64_t ExpertRunner::workspace_bytes(const ExpertsSource& source, int step_rows) {
-  return plan_expert_workspace(source.shape, source.router.cols, step_rows).bytes +
-         DeviceExperts::exchange_bytes(source) + DeviceExperts::passing_bytes(source);
-}
-
-std::unique_ptr<Experts> ExpertRunner::make(const ExpertsSource& source) {
-  const auto zeroed = [this](int64_t bytes) { return gpu_.allocate(bytes); };
-  auto experts = std::make_unique<DeviceExperts>(
-      gpu_, packer_, source,
-      ExpertBuffers{shared_buffer(exchange_, DeviceExperts::exchange_bytes(source), zeroed),
-                    shared_buffer(passing_, DeviceExperts::passing_bytes(source), Buffer::on_device),
-                    shared_buffer(stage_, DeviceExperts::stage_bytes(source), Buffer::pinned)});
-  shapes_.emplace_back(source.shape, source.router.cols);
-  return experts;
-}
-
-int64_t ExpertRunner::step_workspace_bytes(int step_rows) const {
-  int64_t bytes = 0;
-  for (const auto& [shape, hidden] : shapes_)
-    bytes = std::max(bytes, plan_expert_workspace(shape, hidden, step_rows).bytes);
-  return bytes;
-}
-
-void ExpertRunner::add_normalize(const DeviceRows& in, const Experts& experts, DeviceRows& residual, const Norm& norm,
-                                 DeviceRows& normalized) {
-  const auto& layer = static_cast<const DeviceExperts&>(experts);
-  check_input(in, layer);
-  if (in.width != residual.width || in.count != residual.count || &in == &normalized) {
-    fail("experts cannot add {} rows of {} to {} rows of {}", in.count, in.width, residual.count, residual.width);
-  }
-  const NormalizeArgs ending = gemms_.prepare_normalize(residual, norm, normalized);
+void CudaOperations::experts_add_normalize(const Rows& in, const Experts& experts, Rows& residual, const Norm& norm,
+                                           Rows& normalized) {
+  ExpertLayer layer(gpu_, gemms_, checked_experts(experts, in, in), device_rows(in), device_rows(in),
+                    traffic_.as<ExpertTraffic>());
+  check_rows(residual, in.count, in.width);
+  require_distinct(in, normalized);
+  NormalizeArgs ending = prepare_normalize(residual, norm, normalized);
   if (in.count == 0) return;
-  float* square_sums = in.count <= kGemvTokens ? gemms_.defer_scales(normalized, in.count, norm) : nullptr;
-  ExpertLayer(gpu_, gemms_, layer, in, in, traffic_.as<ExpertTraffic>()).add_normalize(ending, square_sums);
+  if (layer.is_decode()) return layer.run_decode(ending, defer_scales(normalized, norm));
+  ending.experts = layer.run_grouped();
+  launch_normalize(ending, in.count);
 }
 
-void ExpertRunner::mix(const DeviceRows& in, const DeviceRows& routed_by, const Experts& experts, DeviceRows& branch) {
-  const auto& layer = static_cast<const DeviceExperts&>(experts);
-  check_input(in, layer);
-  check_input(routed_by, layer);
-  if (routed_by.count != in.count) fail("{} rows cannot route {} rows to experts", routed_by.count, in.count);
-  float* out = branch.floats();
+void CudaOperations::mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) {
+  const DeviceExperts& weights = checked_experts(experts, in, routed_by);
+  ExpertLayer layer(gpu_, gemms_, weights, device_rows(in), device_rows(routed_by), traffic_.as<ExpertTraffic>());
+  float* out = device_rows(branch).floats();
   runner_.will_write(branch, in.count, in.width);
-  if (in.count > 0) ExpertLayer(gpu_, gemms_, layer, in, routed_by, traffic_.as<ExpertTraffic>()).mix(out);
+  if (in.count == 0) return;
+  if (layer.is_decode()) return layer.run_decode({.residual = out}, nullptr);
+  const MixArgs args{.experts = layer.run_grouped(), .branch = out, .width = in.width};
+  gpu_.launch(mix_kernel(), {in.count}, args, {"mix experts", 2.0 * in.count * in.width * (weights.shape.active + 3)});
 }
 
-ExpertTraffic ExpertRunner::traffic() {
+ExpertTraffic CudaOperations::expert_traffic() {
   ExpertTraffic traffic;
   gpu_.copy(&traffic, traffic_.as(), sizeof(traffic));
   gpu_.synchronize();

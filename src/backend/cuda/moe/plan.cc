@@ -5,6 +5,8 @@
 #include <cmath>
 #include <utility>
 
+#include "backend/common/validation.h"
+#include "base/error.h"
 #include "base/integers.h"
 
 namespace lockstep::cuda {
@@ -31,7 +33,7 @@ MatrixSource router_of(const ExpertsSource& source) {
 }
 
 std::vector<float> centred_bias(const ExpertsSource& source) {
-  if (source.shape.scoring != Scoring::kSigmoid || source.selection_bias.empty()) return {};
+  if (source.shape.scoring != Scoring::kSigmoid) return {};
   std::vector<float> bias = source.selection_bias;
   const auto middle = bias.begin() + std::ssize(bias) / 2;
   std::nth_element(bias.begin(), middle, bias.end());
@@ -41,31 +43,21 @@ std::vector<float> centred_bias(const ExpertsSource& source) {
 }
 
 ExpertLayout plan_expert(const ExpertSource& expert, const Gating& gating) {
-  if (expert.down.cols != expert.gate.rows || expert.down.rows != expert.gate.cols) {
-    fail("an expert's down matrix is {}x{}, and its gate {}x{}", expert.down.rows, expert.down.cols, expert.gate.rows,
-         expert.gate.cols);
-  }
   return {unsplit_submatrix(gate_up_of(expert, gating)), unsplit_submatrix({.parts = {expert.down}})};
 }
 
 ExpertLayout plan_routed_experts(const ExpertsSource& source) {
+  validate(source);
   const ExpertShape& shape = source.shape;
-  if (shape.active < 1 || shape.active > std::min(shape.experts, kMaxActiveExperts) || shape.experts > kMaxExperts) {
+  if (shape.active > kMaxActiveExperts || shape.experts > kMaxExperts) {
     fail("the CUDA back end chooses at most {} of {} experts, not {} of {}; use --device cpu", kMaxActiveExperts,
          kMaxExperts, shape.active, shape.experts);
-  }
-  if (std::ssize(source.routed) != shape.experts || source.router.rows != shape.experts) {
-    fail("a layer of {} experts has {}, and a router for {}", shape.experts, source.routed.size(), source.router.rows);
-  }
-  if (shape.scoring == Scoring::kSigmoid && std::ssize(source.selection_bias) != shape.experts) {
-    fail("a layer of {} experts cannot have {} selection biases", shape.experts, source.selection_bias.size());
   }
   const ExpertLayout first = plan_expert(source.routed[0], shape.gating);
   for (const ExpertSource& expert : source.routed) {
     const ExpertLayout layout = plan_expert(expert, shape.gating);
-    if (layout.gate_up.shape != first.gate_up.shape || layout.down.shape != first.down.shape ||
-        expert.gate.rows != shape.width || expert.gate.cols != source.router.cols) {
-      fail("the experts of a layer differ in type or size");
+    if (layout.gate_up.shape != first.gate_up.shape || layout.down.shape != first.down.shape) {
+      fail("the experts of a layer differ in type");
     }
   }
   return first;
@@ -96,7 +88,7 @@ int choose_expert_tile(const ExpertShape& shape, int tokens, const GpuFeatures& 
   const double mean = static_cast<double>(tokens) * shape.active / shape.experts;
   const auto likely_most = static_cast<unsigned>(std::min<double>(tokens, mean + std::sqrt(mean)));
   const int tile = static_cast<int>(std::bit_ceil(likely_most));
-  return features.has_wgmma ? std::clamp(tile, 16, 128) : kMmaMaxTokens;
+  return features.has(kWgmma) ? std::clamp(tile, 16, 128) : kMmaMaxTokens;
 }
 
 }  // namespace lockstep::cuda

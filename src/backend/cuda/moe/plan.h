@@ -1,12 +1,12 @@
-// Where an expert layer keeps its weights and its intermediate results, and which kernels it runs.
+// Where an MoE layer keeps its weights and its intermediate results.
 #pragma once
 
 #include <cstdint>
 #include <vector>
 
-#include "backend/backend.h"
 #include "backend/cuda/moe/tables.h"
 #include "backend/cuda/weights/matrix_plan.h"
+#include "backend/resources.h"
 
 namespace lockstep::cuda {
 
@@ -21,7 +21,7 @@ struct ExpertLayout {
 MatrixSource gate_up_of(const ExpertSource& expert, const Gating& gating);
 // The experts' rows, then the shared expert's if it is gated.
 MatrixSource router_of(const ExpertsSource& source);
-// Routing compares the leading bits of score + bias, so the offset that the biases share is taken out.
+// Routing keys keep only the leading bits of score + bias. Subtracting the median bias spends them on the differences.
 std::vector<float> centred_bias(const ExpertsSource& source);
 // Both fail on a shape that cannot run.
 ExpertLayout plan_expert(const ExpertSource& expert, const Gating& gating);

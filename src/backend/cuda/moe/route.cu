@@ -1,5 +1,8 @@
-// Sorts tokens by expert for the grouped GEMMs, and brings in the experts that lie in host memory or on disk.
-// The order of an expert's tokens varies from run to run, and changes no result.
+// The kernels around MoE's grouped GEMMs. In `route`, a warp chooses one token's experts and takes a row of each with
+// an atomic add; the last block to finish lays out the sorted rows and tiles, and updates the cache of offloaded
+// experts. `fetch_experts` copies the missing ones from the host, and `gather` copies each token to its sorted rows.
+//
+// The order of an expert's tokens varies from launch to launch. No result does, since a GEMM's rows are independent.
 #include "backend/cuda/moe/routing.cuh"
 
 namespace lockstep::cuda {

@@ -1,13 +1,13 @@
-// How a warp chooses and weighs a token's experts, whether there are few tokens or many.
+// How a warp chooses and weighs a token's experts, in decode and prefill alike.
 #pragma once
 
 #include "backend/cuda/moe/arguments.h"
 #include "backend/cuda/runtime/arithmetic.cuh"
-#include "backend/cuda/runtime/ordered_bits.cuh"
 
 namespace lockstep::cuda {
 
-// Orders as the score's leading 23 bits do, then by lower index. It is never 0, which pads a list.
+// A larger key is a better expert, and ties go to the lower index. It is never 0, which pads a list.
+//   bits 31-9: the leading bits of ordered_bits(score)     bits 8-0: 511 - expert
 __device__ inline uint32_t routing_key(const Routing& routing, float logit, float bias, int expert) {
   const float score = routing.shape.scoring == Scoring::kSoftmax ? logit : sigmoid(logit) + bias;
   return max(ordered_bits(score) | (kMaxExperts - 1), 2U * kMaxExperts - 1) - expert;
@@ -23,7 +23,7 @@ __device__ int choose_among(int rounds, int lane, FourKeys four_keys) {
   uint32_t own = 0;
 #pragma unroll 1
   for (int rank = 0; rank < rounds; ++rank) {
-    // Keys below the last choice wrap around, and so come out ahead of those already taken.
+    // Unsigned: keys below the last choice wrap round to large gaps, and those already taken give small ones.
     uint32_t gaps[2] = {};
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) gaps[i % 2] = max(gaps[i % 2], keys[i] - best);

@@ -1,4 +1,4 @@
-// What the kernels of an expert layer tell one another.
+// The tables that MoE's routing kernel writes for the kernels after it.
 #pragma once
 
 #include <cstdint>
@@ -9,19 +9,10 @@ namespace lockstep::cuda {
 
 inline constexpr int kMaxExperts = 512;
 inline constexpr int kMaxActiveExperts = 16;
-// An expert's place is its distance from the layer's base address, in these units.
+// An expert's place is its distance from the layer's base address in these units. It is also a TMA coordinate, so one
+// tensor map reaches every expert, wherever it lies.
 inline constexpr int kPlaceBytes = kSubmatrixAlignment;
 inline constexpr int kPlaceLimit = 0x7fffffff;
-
-inline constexpr int kMaxExpertPieces = 4;
-
-// For few tokens each warp has a ring of weights of its own. Shared memory is [rings | input rows].
-struct MoeDecodePlan {
-  int warps = 0;
-  int pieces = 0;
-  int piece_bytes = 0;
-  int shared_bytes = 0;
-};
 
 // Some of one expert's tokens, as rows of the sorted activations.
 struct alignas(16) ExpertTile {

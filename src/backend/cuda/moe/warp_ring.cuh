@@ -1,8 +1,9 @@
-// How one warp streams a run of row tiles through a ring of its own, and multiplies them by one token.
-// A warp has a scheduler almost to itself, so every instruction between two pieces counts.
+// The GEMV of MoE decode. One warp loads a run of row tiles through a ring of its own, and multiplies them by one
+// token. It is its own producer, so the ring needs only "full" barriers. With few warps on a scheduler, every
+// instruction between two pieces counts.
 #pragma once
 
-#include "backend/cuda/moe/decode_schedule.h"
+#include "backend/cuda/moe/decode_plan.h"
 #include "backend/cuda/weights/tiles.cuh"
 
 namespace lockstep::cuda {
@@ -12,7 +13,7 @@ __device__ inline uint8_t* dynamic_shared() {
   return shared;
 }
 
-// The named barrier at which a stream tells one other warp that it has asked for all of its run.
+// The named barrier at which a ring tells one other warp that it has requested all of its run.
 inline constexpr int kDrainedBarrier = 1;
 
 class WarpRing {
@@ -43,7 +44,7 @@ class WarpRing {
     if (threadIdx.x % 32 == 0 && left_ > 0) prefetch_to_l2(next_, left_);
   }
 
-  // The raw sums of rows g and g + 8 of the next tile, in the k16 steps of the kernels for many tokens.
+  // The raw sums of rows g and g + 8 of the next row tile, for lane 4 g + t, in the k16 steps of the grouped GEMM.
   __device__ float2 multiply(Packing packing, int k_tiles, uint32_t row);
 
   template <class WeightTile>
@@ -81,7 +82,7 @@ class WarpRing {
     for (int i = 0; i < kTiles; ++i) tiles[i].multiply(inputs + 2 * i * kTileCols, sums);
   }
 
-  // No piece spans two tiles. An elected lane, unlike lane 0, spares the compiler a loop over the lanes.
+  // No piece spans two row tiles. Unlike `lane == 0`, elect.sync spares the compiler a loop around the request.
   __device__ void request(int piece, int piece_bytes) {
     const int bytes = min(piece_bytes, left_in_tile_);
     asm volatile(
@@ -117,7 +118,7 @@ struct TileResult {
   float2 sums;
 };
 
-// One copy serves every phase, so that only the first has to fetch its code.
+// Not inlined: one copy serves all three phases, so only the first misses the instruction cache.
 __device__ inline __noinline__ TileResult multiply_next_tile(WarpRing ring, Packing packing, int k_tiles,
                                                              uint32_t row) {
   const float2 sums = visit_weight_tile(

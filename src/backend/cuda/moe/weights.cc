@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <functional>
+#include <vector>
 
+#include "backend/common/validation.h"
 #include "backend/cuda/moe/decode_plan.h"
 
 namespace lockstep::cuda {
@@ -18,11 +20,9 @@ PackedExpert expert_at(const ExpertLayout& layout, uint8_t* address) {
   return {submatrix_at(layout.gate_up, address), submatrix_at(layout.down, address + layout.gate_up.bytes())};
 }
 
-PackedExpert pack_expert(Packer& packer, const ExpertSource& source, const ExpertLayout& layout, uint8_t* address) {
-  const PackedExpert expert = expert_at(layout, address);
-  packer.pack(gate_up_of(source, layout.gate_up.gating), expert.gate_up);
+void pack_expert(Packer& packer, const ExpertSource& source, const PackedExpert& expert) {
+  packer.pack(gate_up_of(source, expert.gate_up.gating), expert.gate_up);
   packer.pack({.parts = {source.down}}, expert.down);
-  return expert;
 }
 
 ExpertMatrix matrix_of(const PackedSubmatrix& sub) {
@@ -34,35 +34,74 @@ ExpertMatrix matrix_of(const PackedSubmatrix& sub) {
           sub.outputs};
 }
 
+int64_t exchange_bytes(const ExpertsSource& source) {
+  return kTicketBytes + int64_t{2} * kGemvTokens * token_exchange_bytes(source.shape);
+}
+
+int64_t passing_bytes(const ExpertsSource& source) {
+  return slots_of(source) < source.shape.experts ? source.shape.experts * plan_routed_experts(source).bytes() : 0;
+}
+
+int64_t stage_bytes(const ExpertsSource& source) {
+  if (!source.from_disk || slots_of(source) == source.shape.experts) return 0;
+  return ExpertFile::stage_bytes(source.shape.experts, plan_routed_experts(source).bytes());
+}
+
+std::shared_ptr<Buffer> shared_buffer(std::weak_ptr<Buffer>& latest, int64_t bytes,
+                                      const std::function<Buffer(int64_t)>& allocate) {
+  std::shared_ptr<Buffer> buffer = latest.lock();
+  if (buffer == nullptr || buffer->bytes() < bytes) latest = buffer = std::make_shared<Buffer>(allocate(bytes));
+  return buffer;
+}
+
 }  // namespace
 
-DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source, ExpertBuffers buffers)
-    : shape(source.shape),
-      router(gpu, packer, router_of(source)),
-      slots_(slots_of(source)),
-      buffers_(std::move(buffers)),
-      bias_(gpu.upload<float>(centred_bias(source))) {
+DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source,
+                             ExpertBuffers<std::weak_ptr>& latest)
+    : shape(source.shape), router(gpu, packer, router_of(source)), slots_(slots_of(source)), layout_(source) {
+  validate_weights(source);
+  check_shape(source, gpu.resident_blocks(), gpu.features());
+  buffers_ = {
+      shared_buffer(latest.exchange, exchange_bytes(source), [&](int64_t bytes) { return gpu.allocate(bytes); }),
+      shared_buffer(latest.passing, passing_bytes(source), Buffer::on_device),
+      shared_buffer(latest.stage, stage_bytes(source), Buffer::pinned)};
   const ExpertLayout layout = plan_routed_experts(source);
   places_per_expert = static_cast<int>(layout.bytes() / kPlaceBytes);
   device_ = Buffer::on_device(slots_ * layout.bytes());
-  uint8_t* packed = is_cached() ? buffers_.passing->as() : device_.as();
-  for (int index = 0; index < shape.experts; ++index) {
-    pack_expert(packer, source.routed[index], layout, packed + index * layout.bytes());
-  }
-  if (is_cached()) cache_ = gpu.allocate(sizeof(ExpertCache));
-  if (is_cached() && source.from_disk) {
-    file.emplace(gpu, packed, shape.experts, layout.bytes(), buffers_.stage);
-  } else if (is_cached()) {
-    host_ = Buffer::pinned(shape.experts * layout.bytes());
-    gpu.copy(host_.as(), packed, host_.bytes());
-    gpu.synchronize();
-  }
-  routed = expert_at(layout, std::min(packed, device_.as(), std::less()));
+  bias_ = Buffer::on_device(shape.scoring == Scoring::kSigmoid ? int64_t{4} * shape.experts : 0);
+  // Places are not negative, so place 0 is the lower of the two buffers in which an expert can lie.
+  routed = expert_at(layout, is_cached() ? std::min(buffers_.passing->as(), device_.as(), std::less()) : device_.as());
+  if (is_cached()) cache_ = Buffer::on_device(sizeof(ExpertCache));
+  if (is_cached() && source.from_disk) file.emplace(gpu, shape.experts, layout.bytes(), buffers_.stage);
+  if (is_cached() && !source.from_disk) host_ = Buffer::pinned(shape.experts * layout.bytes());
   if (shape.shared_width > 0) {
     const ExpertLayout shared_layout = plan_expert(source.shared, shape.gating);
     shared_ = Buffer::on_device(shared_layout.bytes());
-    shared = pack_expert(packer, source.shared, shared_layout, shared_.as());
+    shared = expert_at(shared_layout, shared_.as());
   }
+  fill(gpu, packer, source);
+}
+
+void DeviceExperts::refill(Gpu& gpu, Packer& packer, const ExpertsSource& source) {
+  validate_refill(layout_, source);
+  fill(gpu, packer, source);
+  router.refill(packer, router_of(source));
+}
+
+// Offloaded experts are packed in the passing buffer and then copied out. The GPU's slots are emptied, so that no older
+// copy is read. The file is written before anything else changes, because it alone can fail, on a full disk.
+void DeviceExperts::fill(Gpu& gpu, Packer& packer, const ExpertsSource& source) {
+  const ExpertLayout layout{routed.gate_up, routed.down};
+  uint8_t* packed = is_cached() ? buffers_.passing->as() : device_.as();
+  for (int index = 0; index < shape.experts; ++index) {
+    pack_expert(packer, source.routed[index], expert_at(layout, packed + index * layout.bytes()));
+  }
+  if (file) file->write(packed);
+  gpu.copy(host_.as(), packed, host_.bytes());
+  gpu.clear(cache_);
+  gpu.copy(bias_.as(), centred_bias(source).data(), bias_.bytes());
+  if (shared) pack_expert(packer, source.shared, *shared);
+  if (is_cached()) gpu.synchronize();
 }
 
 int64_t DeviceExperts::bytes_for(const ExpertsSource& source) {
@@ -72,17 +111,9 @@ int64_t DeviceExperts::bytes_for(const ExpertsSource& source) {
          DeviceMatrix::bytes_for(router_of(source));
 }
 
-int64_t DeviceExperts::exchange_bytes(const ExpertsSource& source) {
-  return kTicketBytes + int64_t{2} * kGemvTokens * token_exchange_bytes(source.shape);
-}
-
-int64_t DeviceExperts::passing_bytes(const ExpertsSource& source) {
-  return slots_of(source) < source.shape.experts ? source.shape.experts * plan_routed_experts(source).bytes() : 0;
-}
-
-int64_t DeviceExperts::stage_bytes(const ExpertsSource& source) {
-  if (!source.from_disk || slots_of(source) == source.shape.experts) return 0;
-  return ExpertFile::stage_bytes(source.shape.experts, plan_routed_experts(source).bytes());
+int64_t DeviceExperts::workspace_bytes(const ExpertsSource& source, int step_rows) {
+  return plan_expert_workspace(source.shape, source.router.cols, step_rows).bytes + exchange_bytes(source) +
+         passing_bytes(source);
 }
 
 int DeviceExperts::place_of(const Buffer& buffer) const {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "backend/cuda/moe/arguments.h"
@@ -14,21 +15,21 @@ struct PackedExpert {
   PackedSubmatrix down;
 };
 
-// What a layer may share with others.
+// Buffers that layers take turns to use. Each layer keeps its own alive, and a larger layer starts a new one.
+template <template <class> class Pointer>
 struct ExpertBuffers {
-  std::shared_ptr<Buffer> exchange;  // zeroed
-  std::shared_ptr<Buffer> passing;   // where a step's experts go when the slots do not suffice
-  std::shared_ptr<Buffer> stage;     // pinned, for experts on disk
+  Pointer<Buffer> exchange;  // zeroed, for the decode kernel
+  Pointer<Buffer> passing;   // takes the experts of a step that find no slot
+  Pointer<Buffer> stage;     // pinned, for experts on disk
 };
 
 // One layer's experts: all on the GPU, or in pinned host memory or a file, with slots on the GPU for those used last.
 class DeviceExperts final : public Experts {
  public:
-  DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source, ExpertBuffers buffers);
+  DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source, ExpertBuffers<std::weak_ptr>& latest);
   static int64_t bytes_for(const ExpertsSource& source);
-  static int64_t exchange_bytes(const ExpertsSource& source);
-  static int64_t passing_bytes(const ExpertsSource& source);
-  static int64_t stage_bytes(const ExpertsSource& source);
+  static int64_t workspace_bytes(const ExpertsSource& source, int step_rows);
+  void refill(Gpu& gpu, Packer& packer, const ExpertsSource& source);
 
   bool is_cached() const { return slots_ < shape.experts; }
   // These three fill in what concerns the weights.
@@ -37,17 +38,19 @@ class DeviceExperts final : public Experts {
   FetchArgs fetch_args() const;
 
   const ExpertShape shape;
-  const DeviceMatrix router;
+  DeviceMatrix router;
   PackedExpert routed;  // at place 0
   std::optional<PackedExpert> shared;
   int places_per_expert = 0;
   std::optional<ExpertFile> file;
 
  private:
+  void fill(Gpu& gpu, Packer& packer, const ExpertsSource& source);
   int place_of(const Buffer& buffer) const;
 
   const int slots_;
-  const ExpertBuffers buffers_;
+  const ExpertsSource layout_;  // its data is not read
+  ExpertBuffers<std::shared_ptr> buffers_;
   Buffer device_;
   Buffer host_;
   Buffer cache_;

@@ -1,9 +1,7 @@
-// Operations on whole rows, a block for each.
+// The arguments of the kernels that fill, normalise or copy whole rows. Each has a block for every row.
 #pragma once
 
-#include "backend/cuda/gemm/plan.h"
-#include "backend/cuda/moe/tables.h"
-#include "backend/cuda/runtime/arguments.h"
+#include "backend/cuda/gemm/arguments.h"
 #include "backend/step.h"
 
 namespace lockstep::cuda {
@@ -20,15 +18,23 @@ struct EmbedArgs {
 
 Kernel<EmbedArgs> embed_kernel(Packing packing);
 
-// The raw sums of a GEMM, [plane][token][stride], and what turns them into values.
-struct Partials {
-  const float* sums = nullptr;
-  int planes = 0;
-  int tokens = 0;
-  int stride = 0;
-  const RowTerms* row_terms = nullptr;
-  const float* token_scales = nullptr;
+struct NativeEmbedArgs : EmbedArgs {
+  Packing packing = Packing::kNativeFp8;
+  const BlockScale* block_scales = nullptr;
+  int columns = 0;
 };
+
+Kernel<NativeEmbedArgs> native_embed_kernel();
+
+struct PlaceArgs {
+  uint64_t* stamp = nullptr;
+  const int32_t* rows = nullptr;      // of the residual, one for each block
+  const float* embeddings = nullptr;  // [block][width], in pinned host memory
+  float* residual = nullptr;
+  int width = 0;
+};
+
+Kernel<PlaceArgs> place_embeddings_kernel();
 
 struct ExpertOutputs {
   const ExpertChoice* choices = nullptr;  // [token][active + 1]
@@ -48,7 +54,7 @@ Kernel<MixArgs> mix_kernel();
 
 struct NormalizeArgs {
   uint64_t* stamp = nullptr;
-  // At most one of these three is added to the stream first. `update` may be `normalized`.
+  // At most one of these three is added to the residual first. `update` may alias `normalized`.
   Partials partials;
   ExpertOutputs experts;
   const Bf16* update = nullptr;
@@ -61,17 +67,6 @@ struct NormalizeArgs {
 };
 
 Kernel<NormalizeArgs> normalize_kernel();
-
-struct ReduceArgs {
-  uint64_t* stamp = nullptr;
-  Partials partials;
-  Epilogue epilogue = Epilogue::kActivation;
-  void* out = nullptr;
-  int out_stride = 0;
-  int outputs = 0;
-};
-
-Kernel<ReduceArgs> split_k_reduce_kernel();
 
 struct SelectArgs {
   uint64_t* stamp = nullptr;
@@ -97,7 +92,20 @@ struct JoinArgs {
   Bf16* out = nullptr;
 };
 
+// The order of these two kernels' sums depends on the block's size, so it is fixed.
+inline constexpr int kRowNormThreads = 1024;
 Kernel<JoinArgs> join_kernel();
+
+struct HiddenArgs {
+  uint64_t* stamp = nullptr;
+  const int32_t* rows = nullptr;  // of the residual, one for each block
+  const float* residual = nullptr;
+  int width = 0;
+  NormArgs norm;
+  float* out = nullptr;  // [block][width], in pinned host memory
+};
+
+Kernel<HiddenArgs> keep_hidden_kernel();
 
 struct WidenArgs {
   uint64_t* stamp = nullptr;
@@ -109,25 +117,7 @@ struct WidenArgs {
 
 Kernel<WidenArgs> widen_kernel();
 
-// Copies units of 16 bytes. With none it only leaves its stamp.
-struct CopyArgs {
-  uint64_t* stamp = nullptr;
-  const void* from = nullptr;
-  void* to = nullptr;
-  int64_t units = 0;
-};
-
-Kernel<CopyArgs> copy_kernel();
-
-// Each thread reads kReadUnits of 16 bytes, to measure memory.
-inline constexpr int kReadUnits = 8;
-
-struct ReadArgs {
-  uint64_t* stamp = nullptr;
-  const void* from = nullptr;
-  uint32_t* sink = nullptr;  // keeps the compiler from dropping the loads
-};
-
-Kernel<ReadArgs> read_kernel();
+// Fails on a size that no kernel runs.
+void check_hidden_size(int hidden);
 
 }  // namespace lockstep::cuda

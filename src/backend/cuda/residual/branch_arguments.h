@@ -20,14 +20,14 @@ struct ElementArgs {
 Kernel<ElementArgs> scale_kernel();
 Kernel<ElementArgs> soft_cap_kernel();
 
-// Where a stream's new rows go, and their normalised form.
+// Where the new residual goes, and its normalised form.
 struct ResidualTarget {
   float* residual = nullptr;
   int width = 0;
   NormArgs norm;
   Bf16* normalized = nullptr;
   float* scales = nullptr;
-  float* square_sums = nullptr;  // when not null, blocks share a row and the next GEMM makes its scale
+  float* square_sums = nullptr;  // if set, several blocks share a row and its reader computes the scale
 };
 
 struct MergeArgs {
@@ -94,8 +94,8 @@ constexpr int gather_shared_bytes(int width) {
 }
 Kernel<GatherStreamsArgs> gather_streams_kernel();
 
-// For few tokens, a scatter, the FP32 GEMM of its streams and the gather that follows are two launches.
-struct JunctionArgs {
+// In decode, a scatter, the FP32 GEMM of its result and the gather that follows are fused into two launches.
+struct FusedGatherArgs {
   uint64_t* stamp = nullptr;
   ScatterArgs scatter;
   const float* weights = nullptr;
@@ -107,11 +107,14 @@ struct JunctionArgs {
   float* part_sums = nullptr;  // [token][split-K part][output]
 };
 
-inline constexpr int kJunctionBlockTokens = 4;
+inline constexpr int kFusedBlockTokens = 4;
 
 // The grid is (split-K parts, blocks of tokens).
-Kernel<JunctionArgs> scatter_project_kernel();
+Kernel<FusedGatherArgs> scatter_project_kernel();
 // The grid is (tokens, 1 + parts of a row); the first block of each token makes the mixing.
-Kernel<JunctionArgs> reduce_gather_kernel();
+Kernel<FusedGatherArgs> reduce_gather_kernel();
+
+// Fails unless the hyper-connections of a token fit the gather's shared memory.
+void check_hyper_connections(int hidden, const GpuFeatures& features);
 
 }  // namespace lockstep::cuda

@@ -1,4 +1,6 @@
-// Scaling, capping, and the branches of models that normalise a sublayer's output.
+// Elementwise scaling and soft caps, and Gemma's branches, whose output is normalised before it joins the residual. A
+// thread takes four of every 1,024 columns. A branch's squares are added in that order, then pairwise across a warp,
+// then warp by warp. The residual's own RMSNorm keeps the order of target.cuh.
 #include "backend/cuda/residual/target.cuh"
 
 namespace lockstep::cuda {
@@ -68,7 +70,7 @@ __global__ void __launch_bounds__(kResidualThreads) merge_branches(const __grid_
   }
 }
 
-// Blocks that share a row each add up all of the branch's squares, which is quicker than meeting.
+// In decode several blocks share a row. Each adds up all of the branch's squares, which is quicker than a grid barrier.
 __global__ void __launch_bounds__(kResidualThreads) add_branch(const __grid_constant__ AddBranchArgs args) {
   extern __shared__ float shared_sums[];
   __shared__ float warp_sums[kWarps];

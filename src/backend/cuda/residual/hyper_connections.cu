@@ -1,4 +1,6 @@
-// Hyper-connections: separate kernels for any number of tokens, and a fused pair with the same bits for few.
+// Hyper-connections, which keep four copies of the residual, called streams here as in Operations. For prefill,
+// scatter, the FP32 GEMM and gather are separate kernels. For decode, scatter_project and reduce_gather do the same in
+// two launches that spread a token over many blocks. Both keep the sums of mixing.cuh and of gemm/fp32.
 #include "backend/cuda/gemm/fp32/sums.cuh"
 #include "backend/cuda/residual/mixing.cuh"
 
@@ -66,11 +68,11 @@ __global__ void __launch_bounds__(kGatherThreads) gather_streams(const __grid_co
 }
 
 constexpr int kPartThreads = kFloatPartColumns / 4;
-static_assert(kJunctionBlockTokens * kPartThreads == kResidualThreads);
+static_assert(kFusedBlockTokens * kPartThreads == kResidualThreads);
 
 // A block makes one split-K part of the new streams, and multiplies it by weights that it already holds.
-__global__ void __launch_bounds__(kResidualThreads, 2) scatter_project(const __grid_constant__ JunctionArgs args) {
-  __shared__ __align__(16) float k_part[kJunctionBlockTokens][kFloatPartColumns];
+__global__ void __launch_bounds__(kResidualThreads, 2) scatter_project(const __grid_constant__ FusedGatherArgs args) {
+  __shared__ __align__(16) float k_part[kFusedBlockTokens][kFloatPartColumns];
   allow_next_kernel();
   const ScatterArgs& scatter = args.scatter;
   const int inputs = kStreams * scatter.width;
@@ -78,7 +80,7 @@ __global__ void __launch_bounds__(kResidualThreads, 2) scatter_project(const __g
   const int lane_column = threadIdx.x % kFloatLanes * 4;
   const LaneColumns weights(args.weights + output * inputs + blockIdx.x * kFloatPartColumns + lane_column,
                             output < kMixingWidth ? kFloatPartColumns : 0);
-  const int first_token = blockIdx.y * kJunctionBlockTokens;
+  const int first_token = blockIdx.y * kFusedBlockTokens;
   const int token = first_token + threadIdx.x / kPartThreads;
   const int input = blockIdx.x * kFloatPartColumns + threadIdx.x % kPartThreads * 4;
   const int to = input / scatter.width;
@@ -97,14 +99,14 @@ __global__ void __launch_bounds__(kResidualThreads, 2) scatter_project(const __g
   __syncthreads();
   if (output >= kMixingWidth) return;
 #pragma unroll 1
-  for (int i = 0; i < min(kJunctionBlockTokens, scatter.tokens - first_token); ++i) {
+  for (int i = 0; i < min(kFusedBlockTokens, scatter.tokens - first_token); ++i) {
     const float sum = part_sum(weights, LaneColumns(&k_part[i][lane_column], kFloatPartColumns));
     if (lane_column == 0) args.part_sums[((first_token + i) * gridDim.x + blockIdx.x) * kMixingWidth + output] = sum;
   }
 }
 
-// Each block finishes the logits for itself, so the balancing of the matrix holds up only one of them.
-__global__ void __launch_bounds__(kResidualThreads, 4) reduce_gather(const __grid_constant__ JunctionArgs args) {
+// Every block reduces the logits for itself. Only block 0 runs Sinkhorn, so the others write the residual meanwhile.
+__global__ void __launch_bounds__(kResidualThreads, 4) reduce_gather(const __grid_constant__ FusedGatherArgs args) {
   __shared__ float span_sums[kFloatGemvSpans * kMixingWidth];
   __shared__ float streams_scale;
   allow_next_kernel();
@@ -149,8 +151,8 @@ __global__ void __launch_bounds__(kResidualThreads, 4) reduce_gather(const __gri
 }  // namespace
 
 Kernel<ScatterArgs> scatter_streams_kernel() { return scatter_streams; }
-Kernel<GatherStreamsArgs> gather_streams_kernel() { return gather_streams; }
-Kernel<JunctionArgs> scatter_project_kernel() { return scatter_project; }
-Kernel<JunctionArgs> reduce_gather_kernel() { return reduce_gather; }
+Kernel<GatherStreamsArgs> gather_streams_kernel() { return {gather_streams, kTma}; }
+Kernel<FusedGatherArgs> scatter_project_kernel() { return scatter_project; }
+Kernel<FusedGatherArgs> reduce_gather_kernel() { return reduce_gather; }
 
 }  // namespace lockstep::cuda

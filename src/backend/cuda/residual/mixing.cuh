@@ -93,7 +93,7 @@ class MixingLane {
 
   __device__ float read() const { return sigmoid(term_) + args_.epsilon; }
 
-  // The rounds are one long dependency. Carrying only the lines' divisors halves its shuffles.
+  // Sinkhorn's rounds are one dependency chain. Iterating on the divisors alone halves its shuffles.
   __device__ float balanced(float share) const {
     Line row;
     Line column;

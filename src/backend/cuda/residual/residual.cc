@@ -1,154 +1,115 @@
-#include "backend/cuda/residual/residual.h"
+// The operations that fill the residual or normalise it.
+#include <algorithm>
 
-#include "backend/cuda/gemm/fp32/fp32_gemm.h"
+#include "backend/common/validation.h"
+#include "backend/cuda/operations.h"
 
 namespace lockstep::cuda {
-namespace {
 
-constexpr int kStaticSharedBytes = 16;
-
-void check_rows(const Rows& rows, int count, int width) {
-  if (rows.count != count || rows.width != width) {
-    fail("an operation needs {} rows of {} values, not {} of {}", count, width, rows.count, rows.width);
+void check_hidden_size(int hidden) {
+  if (hidden % kTileCols != 0) {
+    fail("the CUDA back end needs a hidden size that is a multiple of {}, not {}; use --device cpu", kTileCols, hidden);
   }
 }
 
-void check_hidden_size(int width) {
-  if (width % kTileCols != 0) {
-    fail("the CUDA back end needs a hidden size that is a multiple of {}, not {}", kTileCols, width);
-  }
+void CudaOperations::embed(const Matrix& table, Rows& residual) {
+  const DeviceMatrix& matrix = device_matrix(table);
+  if (matrix.submatrices.size() != 1 || matrix.gated) fail("an embedding table must be one plain matrix");
+  runner_.require([this, vocabulary = matrix.outputs] {
+    const int limit = runner_.descriptor().token_limit;
+    if (limit > vocabulary) fail("token {} is outside a vocabulary of {}", limit - 1, vocabulary);
+  });
+  const Section tokens = runner_.descriptor().tokens;
+  const PackedSubmatrix& sub = matrix.submatrices[0];
+  const EmbedArgs args{.weight_tiles = sub.weight_tiles,
+                       .row_terms = sub.row_terms,
+                       .k_tiles = sub.shape.k_tiles,
+                       .tokens = runner_.on_device<TokenId>(tokens),
+                       .drawn = runner_.drawn(),
+                       .residual = device_rows(residual).floats()};
+  runner_.will_write(residual, tokens.count, matrix.inputs);
+  const Packing packing = sub.shape.packing;
+  const Grid grid{tokens.count, 1, 1024};
+  if (!is_native(packing)) return gpu_.launch(embed_kernel(packing), grid, args, {"embed"});
+  gpu_.launch(native_embed_kernel(), grid, NativeEmbedArgs{args, packing, sub.block_scales, sub.inputs}, {"embed"});
 }
 
-int parts_of(int width) { return ceil_div(width, kResidualColumns); }
-
-MixingArgs mixing_args(const MixingWeights& weights, const Rows& mixing, int tokens) {
-  check_rows(mixing, tokens, kMixingWidth);
-  return {.base = values_of(weights.base, kMixingWidth),
-          .read_scale = weights.scales[0],
-          .write_scale = weights.scales[1],
-          .matrix_scale = weights.scales[2],
-          .norm_epsilon = weights.norm_epsilon,
-          .epsilon = weights.epsilon,
-          .rounds = weights.rounds,
-          .rows = device_rows(mixing).floats()};
+void CudaOperations::place_embeddings(Rows& residual) {
+  runner_.require([this, &residual] { validate_embeddings(runner_.step(), residual); });
+  const Section rows = runner_.descriptor().embedded_rows;
+  if (rows.count == 0) return;
+  check_hidden_size(residual.width);
+  const PlaceArgs args{.rows = runner_.on_device<int32_t>(rows),
+                       .embeddings = runner_.embeddings(),
+                       .residual = device_rows(residual).floats(),
+                       .width = residual.width};
+  gpu_.launch(place_embeddings_kernel(), {rows.count}, args, {"place embeddings", 8.0 * rows.count * residual.width});
 }
 
-}  // namespace
-
-void ResidualOps::change_elements(Kernel<ElementArgs> kernel, const Rows& rows, float operand, const char* name) {
-  const int64_t count = int64_t{rows.count} * device_rows(rows).stride();
-  gpu_.launch(kernel, {static_cast<int>(ceil_div<int64_t>(count, kResidualColumns)), 1, kResidualThreads},
-              ElementArgs{nullptr, device_rows(rows).floats(), count, operand},
-              {name, 8.0 * static_cast<double>(count)});
-}
-
-void ResidualOps::scale(Rows& rows, float factor) { change_elements(scale_kernel(), rows, factor, "scale"); }
-void ResidualOps::soft_cap(Rows& rows, float cap) { change_elements(soft_cap_kernel(), rows, cap, "soft cap"); }
-
-void ResidualOps::merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) {
-  const int width = branch.width;
+void CudaOperations::join_draft_input(const Rows& embedded, const Norm& embedding_norm, const Rows& source,
+                                      const Norm& source_norm, const Norm& hidden_norm, Rows& out) {
+  const int width = embedded.width;
+  const Section rows = runner_.descriptor().source_rows;
   check_hidden_size(width);
-  check_rows(other, branch.count, width);
-  const MergeArgs args{.branch = device_rows(branch).floats(),
-                       .norm = norm_args(norm, width),
-                       .other = device_rows(other).floats(),
-                       .other_norm = norm_args(other_norm, width),
-                       .width = width};
-  gpu_.launch(merge_branches_kernel(), {branch.count, 1, kResidualThreads}, args,
-              {"merge branches", 12.0 * branch.count * width});
+  if (rows.count != embedded.count) fail("a draft step needs one source row for each token");
+  if (source.width != width) fail("a draft head cannot join rows of {} and {} values", width, source.width);
+  runner_.require([this, &source] {
+    const int limit = runner_.descriptor().source_row_limit;
+    if (limit > source.capacity) fail("a step names row {} of {}", limit - 1, source.capacity);
+  });
+  const JoinArgs args{.embedded = device_rows(embedded).floats(),
+                      .source = device_rows(source).floats(),
+                      .source_rows = runner_.on_device<int32_t>(rows),
+                      .width = width,
+                      .embedding_norm = norm_args(embedding_norm, width),
+                      .source_norm = norm_args(source_norm, width),
+                      .hidden_norm = norm_args(hidden_norm, width),
+                      .out = device_rows(out).activations()};
+  runner_.will_write(out, embedded.count, 2 * width);
+  gpu_.launch(join_kernel(), {embedded.count, 1, kRowNormThreads}, args, {"join"});
 }
 
-ResidualTarget ResidualOps::prepare_target(const Rows& residual, const Norm& norm, Rows& normalized) {
-  const NormalizeArgs args = gemms_.prepare_normalize(device_rows(residual), norm, device_rows(normalized));
-  return {args.residual, args.width, {args.weight, args.epsilon}, args.normalized, args.scales};
+void CudaOperations::normalize(const Rows& residual, const Norm& norm, Rows& normalized) {
+  launch_normalize(prepare_normalize(residual, norm, normalized), residual.count);
 }
 
-void ResidualOps::add_branch(const Rows& branch, const Norm& branch_norm, Rows& residual, float factor,
-                             const Norm& norm, Rows& normalized) {
-  const int tokens = residual.count;
-  const int width = residual.width;
-  check_rows(branch, tokens, width);
-  if (&branch == &residual) fail("a stream cannot be its own branch");
-  AddBranchArgs args{.branch = device_rows(branch).floats(),
-                     .branch_norm = norm_args(branch_norm, width),
-                     .factor = factor,
-                     .target = prepare_target(residual, norm, normalized)};
-  const bool is_decode = tokens <= kGemvTokens;
-  if (is_decode) args.target.square_sums = gemms_.defer_scales(device_rows(normalized), tokens, norm);
-  gpu_.launch(add_branch_kernel(), {tokens, is_decode ? parts_of(width) : 1, kResidualThreads, width / kNormGroup * 4},
-              args, {"add branch", 14.0 * tokens * width});
+void CudaOperations::keep_hidden(const Rows& residual, const Norm& norm) {
+  runner_.require([this, &residual] { validate_hidden_rows(runner_.step(), residual); });
+  const Section rows = runner_.descriptor().hidden_rows;
+  if (rows.count == 0) return;
+  check_hidden_size(residual.width);
+  const HiddenArgs args{.rows = runner_.on_device<int32_t>(rows),
+                        .residual = device_rows(residual).floats(),
+                        .width = residual.width,
+                        .norm = norm_args(norm, residual.width),
+                        .out = runner_.kept_hidden(residual.width)};
+  gpu_.launch(keep_hidden_kernel(), {rows.count, 1, kRowNormThreads}, args,
+              {"keep hidden", 8.0 * rows.count * residual.width});
 }
 
-void ResidualOps::scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) {
-  const int tokens = branch.count;
-  check_hidden_size(branch.width);
-  if (mixing != nullptr) {
-    check_rows(*mixing, tokens, kMixingWidth);
-    check_rows(streams, tokens, kStreams * branch.width);
-  }
-  const ScatterArgs args{.branch = device_rows(branch).floats(),
-                         .mixing = mixing != nullptr ? device_rows(*mixing).floats() : nullptr,
-                         .streams = device_rows(streams).floats(),
-                         .width = branch.width,
-                         .tokens = tokens};
-  runner_.will_write(streams, tokens, kStreams * branch.width);
-  gpu_.hold(this, [this] { launch_held(); });
-  held_scatter_ = args;
-  held_gemm_.reset();
-  if (tokens > kGemvTokens || streams.width > kFloatGemvParts * kFloatPartColumns) gpu_.release_held();
+NormalizeArgs CudaOperations::prepare_normalize(const Rows& residual, const Norm& norm, Rows& normalized) {
+  check_hidden_size(residual.width);
+  const NormalizeArgs args{.residual = device_rows(residual).floats(),
+                           .width = residual.width,
+                           .weight = values_of(norm.weight, residual.width),
+                           .epsilon = norm.epsilon,
+                           .normalized = device_rows(normalized).normalized(),
+                           .scales = device_rows(normalized).ready_scales()};
+  runner_.will_write(normalized, residual.count, residual.width, {.ready = args.scales});
+  return args;
 }
 
-void ResidualOps::project_floats(const Rows& in, const Vector& matrix, Rows& out) {
-  const Fp32GemmArgs args = prepare_fp32_gemm(gpu_, runner_, device_rows(in), matrix, device_rows(out));
-  if (gpu_.is_holding(this) && !held_gemm_ && args.in == held_scatter_.streams) {
-    held_gemm_ = args;
-  } else {
-    launch_fp32_gemm(gpu_, args);
-  }
+float* CudaOperations::defer_scales(Rows& normalized, const Norm& norm) {
+  float* sums = device_rows(normalized).square_sums();
+  runner_.will_write(normalized, normalized.count, normalized.width,
+                     {nullptr, sums, normalized.width / kNormGroup, norm.epsilon});
+  return sums;
 }
 
-void ResidualOps::launch_held() {
-  const ScatterArgs& args = held_scatter_;
-  gpu_.launch(scatter_streams_kernel(), {args.tokens, parts_of(args.width), kResidualThreads}, args,
-              {"scatter streams", 4.0 * args.tokens * args.width * (2 * kStreams + 1)});
-  if (held_gemm_) launch_fp32_gemm(gpu_, *held_gemm_);
-}
-
-void ResidualOps::gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& residual,
-                                 const Norm& norm, Rows& normalized) {
-  const int tokens = streams.count;
-  const int width = residual.width;
-  check_hidden_size(width);
-  check_rows(streams, tokens, kStreams * width);
-  if (gather_shared_bytes(width) + kStaticSharedBytes > gpu_.features().shared_bytes) {
-    fail("this GPU has too little shared memory for {} streams of {} values", kStreams, width);
-  }
-  GatherStreamsArgs args{.streams = device_rows(streams).floats(),
-                         .mixing = weights != nullptr ? mixing_args(*weights, mixing, tokens) : MixingArgs{}};
-  runner_.will_write(residual, tokens, width);
-  args.target = prepare_target(residual, norm, normalized);
-  if (gpu_.is_holding(this) && held_gemm_ && held_gemm_->in == args.streams && held_gemm_->out == args.mixing.rows) {
-    args.target.square_sums = gemms_.defer_scales(device_rows(normalized), tokens, norm);
-    return launch_junction(args);
-  }
-  gpu_.launch(gather_streams_kernel(), {tokens, 1, kGatherThreads, gather_shared_bytes(width)}, args,
-              {"gather streams", 1.0 * tokens * width * (4 * kStreams + 6)});
-}
-
-void ResidualOps::launch_junction(const GatherStreamsArgs& gather) {
-  gpu_.drop_held();
-  const int tokens = held_scatter_.tokens;
-  const int inputs = held_gemm_->inputs;
-  JunctionArgs args{
-      .scatter = held_scatter_, .weights = held_gemm_->weights, .mixing = gather.mixing, .target = gather.target};
-  args.new_streams = gpu_.partials();
-  args.square_runs = args.new_streams + tokens * inputs;
-  args.part_sums = args.square_runs + tokens * inputs / kSquareRun;
-  gpu_.launch(scatter_project_kernel(),
-              {inputs / kFloatPartColumns, ceil_div(tokens, kJunctionBlockTokens), kResidualThreads}, args,
-              {"streams scatter+project", 4.0 * inputs * kMixingWidth, 2.0 * inputs * kMixingWidth * tokens});
-  gpu_.launch(reduce_gather_kernel(), {tokens, 1 + parts_of(gather.target.width), kResidualThreads}, args,
-              {"streams fold+gather"});
+void CudaOperations::launch_normalize(const NormalizeArgs& args, int tokens) {
+  const int threads = std::min(round_up(args.width / 4, 32), tokens <= gpu_.features().sms ? 1024 : 256);
+  gpu_.launch(normalize_kernel(), {tokens, 1, threads, args.width / kNormGroup * 4}, args,
+              {"normalize", 12.0 * tokens * args.width});
 }
 
 }  // namespace lockstep::cuda

@@ -1,4 +1,4 @@
-// Writes a stream and its normalised rows, with the arithmetic of the normalize kernel.
+// Writes the residual and its normalised rows, in the order of summation of normalize.cu.
 #pragma once
 
 #include "backend/cuda/residual/branch_arguments.h"

@@ -1,10 +1,11 @@
-// Each *_arguments.h says what the host passes to some kernels and where it finds them, in plain C++.
-// This is what they share.
+// What the arguments of all kernels share. Each folder's arguments.h is plain C++ that both the launcher and the
+// kernels include. Every struct has a `stamp`, where the kernel writes the time when the step is profiled.
 #pragma once
 
 #include <cstdint>
 #include <limits>
 
+#include "backend/cuda/runtime/features.h"
 #include "backend/cuda/weights/packing.h"
 #include "backend/shapes.h"
 #include "base/integers.h"
@@ -13,12 +14,20 @@ namespace lockstep::cuda {
 
 using Bf16 = uint16_t;
 
+// A __global__ function, and the features without which it cannot run. Gpu::launch checks them.
 template <class Args>
-using Kernel = void (*)(Args);
+struct Kernel {
+  // NOLINTNEXTLINE(google-explicit-constructor): most kernels need nothing, and are returned as they are
+  Kernel(void (*function)(Args), FeatureSet needs = 0) : function(function), needs(needs) {}
 
+  void (*function)(Args);
+  FeatureSet needs;
+};
+
+// A kernel whose own code fixes its block.
 template <class Args>
 struct KernelShape {
-  Kernel<Args> kernel = nullptr;
+  Kernel<Args> kernel;
   int threads = 0;
   int shared_bytes = 0;
 };
@@ -49,13 +58,34 @@ inline GateCurve gate_curve(const Gating& gating) {
 
 inline constexpr int kNormGroup = 16;
 
-// Normalised rows hold x * weight. The GEMM that reads them applies 1 / rms, which is ready or is to be made
-// from sums of squares. With neither, the factor is 1.
+// The lazy half of RMSNorm. Normalised rows hold x * weight, and their reader multiplies its sums by 1 / rms. That
+// factor is `ready`, or is computed from `square_sums`, [token][groups of kNormGroup columns]. With neither, it is 1.
 struct TokenScales {
   const float* ready = nullptr;
   const float* square_sums = nullptr;
   int groups = 0;
   float epsilon = 0;
 };
+
+// Copies units of 16 bytes. With none it only leaves its stamp.
+struct CopyArgs {
+  uint64_t* stamp = nullptr;
+  const void* from = nullptr;
+  void* to = nullptr;
+  int64_t units = 0;
+};
+
+Kernel<CopyArgs> copy_kernel();
+
+// Each thread reads kReadUnits of 16 bytes, to measure memory.
+inline constexpr int kReadUnits = 8;
+
+struct ReadArgs {
+  uint64_t* stamp = nullptr;
+  const void* from = nullptr;
+  uint32_t* sink = nullptr;  // keeps the compiler from dropping the loads
+};
+
+Kernel<ReadArgs> read_kernel();
 
 }  // namespace lockstep::cuda

@@ -82,7 +82,7 @@ __device__ inline float warp_max(float x) {
   return x;
 }
 
-// NaN if the squares have overflowed, since zero would pass off a broken row as an empty one.
+// NaN if the squares have overflowed. The plain formula would give 0, and pass off a broken row as a row of zeros.
 __device__ inline float inverse_rms(float square_sum, int width, float epsilon) {
   return fmaf(0, square_sum, rsqrtf(square_sum / static_cast<float>(width) + epsilon));
 }
@@ -109,6 +109,17 @@ __device__ inline const RowTerms* terms_at(const RowTerms* base, int place) {
 
 __device__ inline float scale_and_bias(float sum, RowTerms row, float token_scale) {
   return fmaf(sum * row.scale, token_scale, row.bias);
+}
+
+// A float as an integer that orders the same way, so that a value and an index compare as one number.
+// Adding zero makes the two zeros equal.
+__device__ inline uint32_t ordered_bits(float value) {
+  const uint32_t bits = __float_as_uint(value + 0.0F);
+  return bits >> 31 != 0 ? ~bits : bits | 0x80000000;
+}
+
+__device__ inline float from_ordered_bits(uint32_t bits) {
+  return __uint_as_float(bits >> 31 != 0 ? bits & 0x7fffffff : ~bits);
 }
 
 }  // namespace lockstep::cuda

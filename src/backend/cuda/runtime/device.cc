@@ -4,6 +4,7 @@
 
 #include <cerrno>
 
+#include "backend/cuda/runtime/features.h"
 #include "backend/cuda/runtime/handles.h"
 #include "base/error.h"
 
@@ -54,9 +55,12 @@ std::string device_obstacle(std::optional<int> device) {
   if (const cudaError_t status = cudaGetDeviceProperties(&properties, index); status != cudaSuccess) {
     return cudaGetErrorString(status);
   }
-  if (properties.minor == 0 && (properties.major == 9 || properties.major == 12)) return {};
-  return fmt::format("the {} has compute capability {}.{}, and the kernels are for 9.0 (Hopper) and 12.0 (RTX 50)",
-                     properties.name, properties.major, properties.minor);
+  try {
+    generation_of(10 * properties.major + properties.minor, properties.name);
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return {};
 }
 
 // Destructors open scopes too, so a lost device is left for the next checked call to report.

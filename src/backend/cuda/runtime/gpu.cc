@@ -10,7 +10,7 @@
 namespace lockstep::cuda {
 namespace {
 
-// Two chains from different streams could each hold SMs that the other waits for.
+// All models on a GPU share a stream. On two streams, two fused GEMVs could each hold SMs that the other waits for.
 std::shared_ptr<Stream> process_stream(int device) {
   static std::mutex mutex;
   static std::map<int, std::weak_ptr<Stream>> shared;
@@ -27,21 +27,17 @@ Gpu::Gpu(int device, const BackendOptions& options) : device_(device), activatio
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, device), "describing itself");
   name_ = properties.name;
-  architecture_ = 10 * properties.major + properties.minor;
+  const GpuGeneration& generation = generation_of(10 * properties.major + properties.minor, name_);
+  numerics_ = generation.numerics;
   shared_limit_ = static_cast<int>(properties.sharedMemPerBlockOptin);
   features_ = {.sms = options.planned_sms > 0 ? options.planned_sms : properties.multiProcessorCount,
                .shared_bytes = shared_limit_,
-               .has_wgmma = architecture_ == 90,
-               .partials_bytes = kPartialBytes};
-  if (options.instruction_set == InstructionSet::kPortable) {
-    // Plans and kernels are then those of an RTX 50.
-    features_.has_wgmma = false;
-    features_.shared_bytes = kLeastSharedBytes;
-  }
+               .instructions = generation.instructions};
+  if (options.instruction_set == InstructionSet::kPortable) features_ = portable(features_);
   resident_blocks_ = std::min(features_.sms, properties.multiProcessorCount);
   stream_ = process_stream(device);
   recording_stream_ = make_stream();
-  partials_ = allocate(kPartialBytes);
+  partials_ = allocate(kPartialsBytes);
   counters_ = allocate(int64_t{kCounters} * sizeof(int32_t));
 }
 
@@ -49,8 +45,12 @@ void Gpu::synchronize() const { check(cudaStreamSynchronize(stream()), "finishin
 
 Buffer Gpu::allocate(int64_t bytes) const {
   Buffer buffer = Buffer::on_device(bytes);
-  if (bytes > 0) check(cudaMemsetAsync(buffer.as(), 0, bytes, stream()), "clearing memory");
+  clear(buffer);
   return buffer;
+}
+
+void Gpu::clear(const Buffer& buffer) const {
+  if (buffer.bytes() > 0) check(cudaMemsetAsync(buffer.as(), 0, buffer.bytes(), stream()), "clearing memory");
 }
 
 void Gpu::copy(void* to, const void* from, int64_t bytes) const {
@@ -86,8 +86,9 @@ uint64_t* Gpu::next_stamp(Label label) {
   return stamps_ + labels_.size() - 1;
 }
 
-void Gpu::launch_erased(const void* kernel, const Grid& grid, void* args) {
-  if (configured_.insert(kernel).second) {
+void Gpu::launch_erased(const void* kernel, FeatureSet needs, const Grid& grid, void* args) {
+  if (!configured_.contains(kernel)) {
+    require_features(features_, needs);
     cudaFuncAttributes facts{};
     check(cudaFuncGetAttributes(&facts, kernel), "loading a kernel");
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -96,6 +97,7 @@ void Gpu::launch_erased(const void* kernel, const Grid& grid, void* args) {
     // Kernels overlap on an SM only if they split its memory the same way.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
           "configuring a kernel");
+    configured_.insert(kernel);
   }
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -105,7 +107,7 @@ void Gpu::launch_erased(const void* kernel, const Grid& grid, void* args) {
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = stream(),
                                   .attrs = &overlap,
-                                  .numAttrs = std::exchange(may_overlap_, true) ? 1U : 0U};
+                                  .numAttrs = std::exchange(may_overlap_, features_.has(kDependentLaunch)) ? 1U : 0U};
   if (grid.x > 0 && grid.y > 0) check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
 }
 

@@ -7,8 +7,6 @@
 #include <string>
 #include <vector>
 
-#include "backend/backend.h"
-#include "backend/cuda/gemm/plan.h"
 #include "backend/cuda/runtime/arguments.h"
 #include "backend/cuda/runtime/device.h"
 #include "backend/cuda/runtime/handles.h"
@@ -30,10 +28,9 @@ struct Label {
   double flops = 0;
 };
 
-// The card, its one stream, and the the workspace that operations share.
+// The card, its one CUDA stream, and the memory that operations share.
 class Gpu {
  public:
-  static constexpr int64_t kPartialBytes = int64_t{96} << 20;
   static constexpr int kCounters = 1024;
   static constexpr int kMaxStamps = 8192;
 
@@ -43,30 +40,25 @@ class Gpu {
   int device() const { return device_; }
   const GpuFeatures& features() const { return features_; }
   const std::string& name() const { return name_; }
-  int architecture() const { return architecture_; }
+  std::string_view numerics() const { return numerics_; }
   int activation_bits() const { return activation_bits_; }
-  // How many blocks that each need an SM of their own a grid may have.
+  // The largest grid of one block for each SM that is sure to be resident at once.
   int resident_blocks() const { return resident_blocks_; }
   cudaStream_t stream() const { return recording_ ? recording_stream_.get() : stream_->get(); }
-  // Launches then go to a stream that no other thread uses.
+  // While a graph is recorded, launches go to a stream that no other thread uses.
   void set_recording(bool recording) { recording_ = recording; }
   void synchronize() const;
 
-  // Zeroed, or filled, in stream order.
+  // All three are in stream order. New memory is zeroed.
   Buffer allocate(int64_t bytes) const;
-  template <class T>
-  Buffer upload(std::span<const T> values) const {
-    Buffer buffer = Buffer::on_device(static_cast<int64_t>(values.size_bytes()));
-    copy(buffer.as(), values.data(), buffer.bytes());
-    return buffer;
-  }
+  void clear(const Buffer& buffer) const;
   void copy(void* to, const void* from, int64_t bytes) const;
 
-  // Sums of split GEMMs and split attention.
+  // kPartialsBytes, for split-K and KV splits.
   float* partials() const { return partials_.as<float>(); }
-  // Chains and routing share these, so every kernel leaves them zero.
+  // Grid barriers and MoE routing share these, so every kernel leaves them zero.
   int32_t* counters() const { return counters_.as<int32_t>(); }
-  // An operation's own intermediate rows or records.
+  // For an operation's intermediate results. Nothing in it outlives the operation.
   const Buffer& workspace() const { return workspace_; }
   void reserve_workspace(int64_t bytes);
 
@@ -84,14 +76,14 @@ class Gpu {
   }
   template <class Args>
   void launch_stamped(Kernel<Args> kernel, const Grid& grid, Args& args) {
-    launch_erased(reinterpret_cast<const void*>(kernel), grid, &args);
+    launch_erased(reinterpret_cast<const void*>(kernel.function), kernel.needs, grid, &args);
   }
   template <class Args>
   void launch(const KernelShape<Args>& shape, int x, int y, const Args& args, Label label) {
     launch(shape.kernel, {x, y, shape.threads, shape.shared_bytes}, args, std::move(label));
   }
 
-  // Puts off a launch that may still grow, until another is made or it is released.
+  // Defers a launch that later operations may still fuse into. It is made before any other launch, or on release.
   void hold(const void* owner, std::function<void()> launch);
   bool is_holding(const void* owner) const { return held_ != nullptr && holder_ == owner; }
   void drop_held() { held_ = nullptr; }
@@ -103,12 +95,12 @@ class Gpu {
   std::vector<Label> end_labels();
 
  private:
-  void launch_erased(const void* kernel, const Grid& grid, void* args);
+  void launch_erased(const void* kernel, FeatureSet needs, const Grid& grid, void* args);
 
   int device_;
   GpuFeatures features_;
   std::string name_;
-  int architecture_ = 0;
+  std::string_view numerics_;
   int activation_bits_;
   int shared_limit_ = 0;
   int resident_blocks_ = 0;

@@ -1,9 +1,8 @@
 #include "backend/cuda/runtime/inspection.h"
 
-#include "backend/cuda/residual/arguments.h"
-
 #include <algorithm>
 
+#include "backend/cuda/residual/arguments.h"
 #include "formats/scalars.h"
 
 namespace lockstep::cuda {
@@ -28,19 +27,18 @@ void upload_rows(Gpu& gpu, std::span<const float> values, DeviceRows& rows) {
   rows.count = static_cast<int>(count);
   rows.token_scales = {};
   if (rows.kind == RowsKind::kFloat) return upload_padded(gpu, values, rows, rows.floats(), [](float x) { return x; });
-  upload_padded(gpu, values, rows, rows.activations(), float_to_bf16);
+  upload_padded(gpu, values, rows, rows.gemm_input(), float_to_bf16);
 }
 
 std::vector<float> download_rows(Gpu& gpu, const DeviceRows& rows) {
   std::vector<float> values(static_cast<size_t>(rows.count) * rows.width);
   if (values.empty()) return values;
   Buffer widened;
-  if (rows.kind == RowsKind::kActivation) {
+  if (rows.kind != RowsKind::kFloat) {
     widened = Buffer::on_device(int64_t{4} * rows.count * rows.stride());
     gpu.serialize_next_launch();
     gpu.launch(widen_kernel(), {rows.count},
-               WidenArgs{nullptr, rows.activations(), rows.token_scales, rows.stride(), widened.as<float>()},
-               {"widen"});
+               WidenArgs{nullptr, rows.gemm_input(), rows.token_scales, rows.stride(), widened.as<float>()}, {"widen"});
   }
   const float* from = rows.kind == RowsKind::kFloat ? rows.floats() : widened.as<float>();
   const size_t row_bytes = rows.width * sizeof(float);

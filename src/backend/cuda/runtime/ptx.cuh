@@ -11,7 +11,8 @@ inline constexpr uint32_t kFullWarp = 0xffffffff;
 
 __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// Programmatic dependent launch. Before the wait a kernel may read only what earlier steps wrote, and write nothing.
+// Programmatic dependent launch: once every block has allowed it, the next kernel may start. Until its own wait
+// returns, a kernel may read only weights, the step descriptor and what earlier steps wrote, and may write nothing.
 __device__ inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 __device__ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
@@ -29,13 +30,13 @@ __device__ inline void wait_for_previous_kernel(uint64_t* stamp) {
   leave_stamp(stamp);
 }
 
-// For a short kernel between two GEMMs: the second starts to load weights when the first has left.
+// For a short kernel between two GEMMs: lets the second start to load its weights once the first has ended.
 __device__ inline void wait_then_allow_next(uint64_t* stamp) {
   wait_for_previous_kernel(stamp);
   allow_next_kernel();
 }
 
-// The warps may meet from different places in the code, which the aligned form does not allow.
+// A named barrier. Warps may reach it from different places in the code, which bar.sync does not allow.
 __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("barrier.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -70,8 +71,9 @@ __device__ inline void barrier_arrive(uint32_t barrier, int arrivals = 1) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-// An arrival can overtake the warp's earlier loads from shared memory, and TMA would then overwrite what they have yet
-// to read. This one, made by lane 0, waits for a word that depends on them all.
+// An mbarrier arrival can overtake the warp's earlier loads from shared memory, and TMA would then overwrite what they
+// have yet to read. So lane 0 arrives only once it has `dependency`, a word computed from all those loads. The mask is
+// always zero, but the compiler cannot know that.
 __device__ inline void barrier_arrive_after(uint32_t dependency, uint32_t barrier, int arrivals = 1) {
   const uint32_t unknown_zero = gridDim.z - 1;
   if ((dependency & unknown_zero) == threadIdx.x % 32) barrier_arrive(barrier, arrivals);
@@ -196,6 +198,49 @@ __device__ inline uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t 
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
   return result;
+}
+
+__device__ inline float fast_log2(float x) {
+  float result;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+__device__ inline uint32_t multiply_f16(uint32_t left_pair, uint32_t right_pair) {
+  uint32_t pair;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(pair) : "r"(left_pair), "r"(right_pair));
+  return pair;
+}
+
+// An 8x8 matrix of 16-bit values, of which lane l holds two in row l / 4.
+__device__ inline uint32_t transposed_matrix(uint32_t pair) {
+  uint32_t result;
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;" : "=r"(result) : "r"(pair));
+  return result;
+}
+
+__device__ inline void store_four_matrices(uint32_t address, const uint32_t (&r)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]), "r"(r[1]),
+               "r"(r[2]), "r"(r[3])
+               : "memory");
+}
+
+__device__ inline void sync_cluster_threads() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same place in the shared memory of the cluster's block `rank`.
+__device__ inline uint32_t address_in_block(uint32_t address, int rank) {
+  uint32_t result;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(result) : "r"(address), "r"(rank));
+  return result;
+}
+
+// Stores to a block of the cluster, and counts the bytes at a barrier there. The sender does not wait.
+__device__ inline void send_to_block(uint32_t address, uint2 words, uint32_t barrier) {
+  asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.b32 [%0], {%1, %2}, [%3];" ::"r"(address),
+               "r"(words.x), "r"(words.y), "r"(barrier)
+               : "memory");
 }
 
 }  // namespace lockstep::cuda

@@ -2,14 +2,18 @@
 
 #include <algorithm>
 
+#include "backend/common/validation.h"
 #include "backend/cuda/attention/plan.h"
 #include "backend/cuda/delta/plan.h"
-#include "backend/cuda/mla/sections.h"
+#include "backend/cuda/gemm/plan.h"
+#include "backend/cuda/mla/plan.h"
 
 namespace lockstep::cuda {
 namespace {
 
-int64_t scale_bytes(int capacity, int width) {
+// A ready scale for each row, then the sums of squares of as many rows as a fused GEMV takes.
+int64_t scale_bytes(RowsKind kind, int capacity, int width) {
+  if (kind != RowsKind::kNormalized) return 0;
   return (int64_t{capacity} + int64_t{kGemvTokens} * ceil_div(width, kNormGroup)) * int64_t{sizeof(float)};
 }
 
@@ -24,6 +28,7 @@ void add_layers(DeviceCache::Pool& pool, const std::vector<Shape>& layers, Bytes
 }
 
 DeviceCache::Pool page_layout(const CacheShape& shape) {
+  validate(shape);
   DeviceCache::Pool pool{.noun = "page"};
   add_layers(pool, shape.attention_layers, [&](const auto& layer) { return paged_bytes(layer, shape.kv_type); });
   add_layers(pool, shape.latent_layers, [](const auto& layer) { return layer_bytes(layer); });
@@ -31,6 +36,7 @@ DeviceCache::Pool page_layout(const CacheShape& shape) {
 }
 
 DeviceCache::Pool slot_layout(const CacheShape& shape) {
+  validate(shape);
   DeviceCache::Pool pool{.noun = "slot"};
   add_layers(pool, shape.delta_layers, [](const auto& layer) { return layer_bytes(layer); });
   add_layers(pool, shape.attention_layers, [&](const auto& layer) { return ring_bytes(layer, shape.kv_type); });
@@ -49,21 +55,38 @@ const float* values_of(const Vector* vector, int64_t size) {
 DeviceRows::DeviceRows(Gpu& gpu, RowsKind kind, int capacity, int width)
     : Rows(kind, capacity, width),
       dependency_(gpu),
-      values_(gpu.allocate(bytes_for(kind, capacity, width) - scale_bytes(capacity, width))),
-      scales_(gpu.allocate(scale_bytes(capacity, width))) {}
+      values_(gpu.allocate(bytes_for(kind, capacity, width) - scale_bytes(kind, capacity, width))),
+      scales_(gpu.allocate(scale_bytes(kind, capacity, width))) {}
 
 int64_t DeviceRows::bytes_for(RowsKind kind, int capacity, int width) {
-  return int64_t{capacity} * stride_for(width) * (kind == RowsKind::kFloat ? 4 : 2) + scale_bytes(capacity, width);
+  return int64_t{capacity} * stride_for(width) * (kind == RowsKind::kFloat ? 4 : 2) +
+         scale_bytes(kind, capacity, width);
 }
 
 float* DeviceRows::floats() const {
-  if (kind != RowsKind::kFloat) fail("an operation needs FP32 rows and was given activations");
+  require_kind(*this, RowsKind::kFloat);
   return values_.as<float>();
 }
 
 Bf16* DeviceRows::activations() const {
-  if (kind != RowsKind::kActivation) fail("an operation needs activations and was given FP32 rows");
+  require_kind(*this, RowsKind::kActivation);
   return values_.as<Bf16>();
+}
+
+Bf16* DeviceRows::normalized() const {
+  require_kind(*this, RowsKind::kNormalized);
+  return values_.as<Bf16>();
+}
+
+Bf16* DeviceRows::gemm_input() const {
+  refuse_kind(*this, RowsKind::kFloat);
+  return values_.as<Bf16>();
+}
+
+void check_rows(const Rows& rows, int count, int width) {
+  if (rows.count != count || rows.width != width) {
+    fail("an operation needs {} rows of {} values, not {} of {}", count, width, rows.count, rows.width);
+  }
 }
 
 DeviceCache::DeviceCache(Gpu& gpu, CacheShape shape, const CacheCapacity& capacity)

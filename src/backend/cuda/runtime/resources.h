@@ -4,10 +4,12 @@
 #include <vector>
 
 #include "backend/cuda/runtime/gpu.h"
+#include "backend/resources.h"
+#include "base/error.h"
 
 namespace lockstep::cuda {
 
-// Ends the life of recorded graphs along with the resource that holds it.
+// A recorded graph holds raw pointers. Any resource has one of these, so that making or freeing it drops the graphs.
 class GraphDependency {
  public:
   explicit GraphDependency(Gpu& gpu) : gpu_(gpu) { gpu_.invalidate_graphs(); }
@@ -20,7 +22,11 @@ class GraphDependency {
 };
 
 struct DeviceVector final : Vector {
-  DeviceVector(Gpu& gpu, std::span<const float> values) : dependency(gpu), values(gpu.upload(values)) {}
+  DeviceVector(Gpu& gpu, std::span<const float> floats)
+      : dependency(gpu), values(Buffer::on_device(std::ssize(floats) * 4)) {
+    gpu.copy(values.as(), floats.data(), values.bytes());
+  }
+
   GraphDependency dependency;
   Buffer values;
 };
@@ -29,7 +35,7 @@ struct DeviceVector final : Vector {
 const float* values_of(const Vector* vector, int64_t size);
 inline NormArgs norm_args(const Norm& norm, int width) { return {values_of(norm.weight, width), norm.epsilon}; }
 
-// Activations are BF16.
+// Activations and normalised rows are BF16. Rows are padded to a multiple of 64 values.
 class DeviceRows final : public Rows {
  public:
   DeviceRows(Gpu& gpu, RowsKind kind, int capacity, int width);
@@ -37,9 +43,11 @@ class DeviceRows final : public Rows {
   static int64_t bytes_for(RowsKind kind, int capacity, int width);
 
   int stride() const { return stride_for(width); }
-  // These two fail on rows of the other kind.
+  // These fail on rows of another kind.
   float* floats() const;
   Bf16* activations() const;
+  Bf16* normalized() const;
+  Bf16* gemm_input() const;  // activations or normalised rows
   float* ready_scales() const { return scales_.as<float>(); }
   float* square_sums() const { return scales_.as<float>() + capacity; }
 
@@ -50,6 +58,8 @@ class DeviceRows final : public Rows {
   Buffer values_;
   Buffer scales_;
 };
+
+void check_rows(const Rows& rows, int count, int width);
 
 inline const DeviceRows& device_rows(const Rows& rows) { return static_cast<const DeviceRows&>(rows); }
 inline DeviceRows& device_rows(Rows& rows) { return static_cast<DeviceRows&>(rows); }
@@ -80,8 +90,8 @@ class DeviceCache final : public Cache {
   const CacheShape& shape() const { return shape_; }
   const Pool& pages() const { return pages_; }
   const Pool& slots() const { return slots_; }
-  // Attention layers come first in a page and last in a slot, and each takes room in only one of the two.
-  // An attention layer's part of page 0 or, with a window, of slot 0.
+  // An attention layer's part of page 0 or, with a window, of slot 0. A page is [attention layers | latent layers], and
+  // a slot is [delta layers | attention layers]. An attention layer takes room in only one of the two.
   uint8_t* attention_layer(int index) const;
   // A latent layer's part of page 0.
   uint8_t* latent_layer(int index) const {
@@ -98,5 +108,13 @@ class DeviceCache final : public Cache {
   Pool pages_;
   Pool slots_;
 };
+
+inline const DeviceCache& device_cache(const Cache& cache) { return static_cast<const DeviceCache&>(cache); }
+
+template <class Shape>
+const Shape& checked_layer(const std::vector<Shape>& layers, int index) {
+  if (index < 0 || index >= std::ssize(layers)) fail("the cache has no layer {} of this kind", index);
+  return layers[index];
+}
 
 }  // namespace lockstep::cuda

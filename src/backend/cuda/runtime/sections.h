@@ -1,4 +1,4 @@
-// The block of words that tells kernels about a step. Each plan appends its own arrays.
+// The step descriptor is one array of 32-bit words, to which each plan appends its own sections.
 #pragma once
 
 #include <cstdint>

@@ -17,20 +17,10 @@ int limit_of(std::span<const int32_t> numbers) {
 }
 
 void survey(const Step& step, StepDescriptor& descriptor) {
-  int next_row = 0;
   for (const StepSequence& sequence : step.sequences) {
-    if (sequence.first_row != next_row || sequence.rows < 1 || sequence.kept < 0 || sequence.kept > kMaxTentative ||
-        sequence.position < sequence.kept || sequence.tentative < 0 ||
-        sequence.tentative > std::min(sequence.rows - 1, kMaxTentative)) {
-      fail("the sequence at row {} of a step is malformed", next_row);
-    }
-    next_row += sequence.rows;
     const int pages = ceil_div(sequence.position + sequence.rows, kPageTokens);
     descriptor.has_pages &= sequence.first_page >= 0 && sequence.first_page + pages <= std::ssize(step.pages);
     descriptor.slot_limit = std::max(descriptor.slot_limit, limit_of({&sequence.state_slot, 1}));
-  }
-  if (!step.sequences.empty() && next_row != std::ssize(step.tokens)) {
-    fail("a step's sequences cover {} of its {} tokens", next_row, step.tokens.size());
   }
   for (const TokenId token : step.tokens) {
     int& limit = token < 0 ? descriptor.drawn_limit : descriptor.token_limit;
@@ -57,7 +47,10 @@ std::vector<StepOutput> outputs_in_pool(const Step& step) {
 std::vector<int> StepDescriptor::layout() const {
   std::vector<int> layout = {static_cast<int>(words.size()),
                              tokens.count,
+                             rope_positions.count,
                              source_rows.count,
+                             embedded_rows.count,
+                             hidden_rows.count,
                              outputs.count,
                              delta_runs.count,
                              delta_records.count};
@@ -71,7 +64,10 @@ StepDescriptor make_step_descriptor(const Step& step, const Geometries& geometri
   survey(step, descriptor);
   std::vector<int32_t>& words = descriptor.words;
   descriptor.tokens = append(words, step.tokens);
+  descriptor.rope_positions = append(words, step.rope_positions);
   descriptor.source_rows = append(words, step.source_rows);
+  descriptor.embedded_rows = append(words, step.embedded_rows);
+  descriptor.hidden_rows = append(words, step.hidden_rows);
   descriptor.outputs = append(words, outputs_in_pool(step));
   const DeltaWork delta = plan_delta(step);
   descriptor.delta_runs = append(words, delta.runs);

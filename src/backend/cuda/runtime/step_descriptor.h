@@ -8,7 +8,7 @@
 
 #include "backend/cuda/attention/plan.h"
 #include "backend/cuda/delta/plan.h"
-#include "backend/cuda/mla/sections.h"
+#include "backend/cuda/mla/plan.h"
 
 namespace lockstep::cuda {
 
@@ -22,7 +22,10 @@ struct Geometries {
 struct StepDescriptor {
   std::vector<int32_t> words;
   Section tokens;
+  Section rope_positions;
   Section source_rows;
+  Section embedded_rows;
+  Section hidden_rows;
   Section outputs;
   Section delta_runs;
   Section delta_records;
@@ -32,7 +35,7 @@ struct StepDescriptor {
   // Pages, then edits and masks. It comes last, so that no section's place depends on its length.
   Section pool;
 
-  // Whether the step lists every sequence's pages, and one more than the largest number of each kind that it names.
+  // For the operations' checks: whether every sequence's pages are listed, and one more than the largest index named.
   bool has_pages = true;
   int page_limit = 0;
   int slot_limit = 0;
@@ -44,7 +47,7 @@ struct StepDescriptor {
   std::vector<int> layout() const;
 };
 
-// Fails on a step that contradicts itself.
+// The step has passed validate().
 StepDescriptor make_step_descriptor(const Step& step, const Geometries& geometries, const GpuFeatures& features);
 
 }  // namespace lockstep::cuda

@@ -1,10 +1,10 @@
 #include "backend/cuda/runtime/step_runner.h"
 
-#include "backend/cuda/residual/arguments.h"
-
 #include <algorithm>
 #include <cstring>
 #include <utility>
+
+#include "backend/common/validation.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -14,6 +14,10 @@ constexpr size_t kMaxRecordings = 512;
 constexpr int64_t kLeastBufferBytes = 1 << 20;
 // Allocated at the start, so that no request can run the device out of memory.
 constexpr int64_t kDeviceDescriptorWords = 8 << 20;
+
+void check_limit(int limit, const DeviceCache::Pool& pool) {
+  if (limit > pool.count) fail("a step names a {} outside a cache of {}", pool.noun, pool.count);
+}
 
 }  // namespace
 
@@ -32,11 +36,6 @@ void StepRunner::plan_for(const CacheShape& shape) {
   for (const LatentShape& layer : shape.latent_layers) geometries_.latent.insert(geometry_of(layer));
 }
 
-const Step& StepRunner::step() const {
-  if (step_ == nullptr) fail("an operation was called outside a step");
-  return *step_;
-}
-
 const int32_t* StepRunner::sampling_pool() const {
   const Buffer& whole =
       std::ssize(descriptor_.words) > kDeviceDescriptorWords ? in_flight().descriptor : device_descriptor_;
@@ -51,11 +50,12 @@ void StepRunner::reserve_pinned(Buffer& buffer, int64_t bytes) {
   gpu_.invalidate_graphs();
 }
 
-void StepRunner::fill_in_flight() {
+void StepRunner::fill_in_flight(const Step& step) {
   InFlight& next = in_flight();
   const int64_t descriptor_bytes = std::ssize(descriptor_.words) * 4;
   next.outputs = descriptor_.outputs.count;
   next.kept_vocabulary = 0;
+  next.hidden_values = 0;
   if (next.outputs > kMaxOutputs) fail("a step has {} outputs; the limit is {}", next.outputs, kMaxOutputs);
   if (descriptor_.drawn_limit > drawn_count_) fail("the previous step had no output {}", descriptor_.drawn_limit - 1);
   if (descriptor_.pool.offset + descriptor_.pool.count > kDeviceDescriptorWords) {
@@ -63,14 +63,17 @@ void StepRunner::fill_in_flight() {
   }
   reserve_pinned(next.descriptor, descriptor_bytes);
   reserve_pinned(next.samples, next.outputs * int64_t{sizeof(Sample)});
+  reserve_pinned(next.embeddings, std::ssize(step.embeddings) * 4);
+  std::ranges::copy(step.embeddings, next.embeddings.as<float>());
   std::memcpy(next.descriptor.as(), descriptor_.words.data(), descriptor_bytes);
   std::fill_n(next.samples.as<Sample>(), next.outputs, Sample{});
 }
 
 void StepRunner::launch(const Step& step, int program_id, const std::function<void()>& program) {
   if (launched_ - collected_ == 2) fail("a third step was launched before the first was collected");
+  validate(step, program_id);
   descriptor_ = make_step_descriptor(step, geometries_, gpu_.features());
-  fill_in_flight();
+  fill_in_flight(step);
   step_ = &step;
   try {
     dispatch(program_id, program);
@@ -78,7 +81,7 @@ void StepRunner::launch(const Step& step, int program_id, const std::function<vo
     step_ = nullptr;
     gpu_.drop_held();
     gpu_.end_labels();
-    // What was launched before the failure may still read this flight's descriptor.
+    // Kernels launched before the failure may still read the pinned buffers that the next step will overwrite.
     cudaStreamSynchronize(gpu_.stream());
     throw;
   }
@@ -89,7 +92,7 @@ void StepRunner::launch(const Step& step, int program_id, const std::function<vo
 }
 
 void StepRunner::dispatch(int program_id, const std::function<void()>& program) {
-  // A step with a prefill run outlasts its launches, and its shape seldom comes again.
+  // Prefill is not recorded: its kernels take longer than their launches, and its layout seldom comes again.
   const bool decodes = std::all_of(step_->sequences.begin(), step_->sequences.end(),
                                    [](const StepSequence& sequence) { return sequence.rows <= kDecodeRunTokens; });
   if (program_id == 0 || !decodes) return enqueue(program);
@@ -100,7 +103,7 @@ void StepRunner::dispatch(int program_id, const std::function<void()>& program) 
   key.insert(key.end(), {program_id, static_cast<int>(launched_ % 2), step_->keep_logits ? 1 : 0, profiling_ ? 1 : 0});
   const auto found = recordings_.find(key);
   if (found == recordings_.end()) {
-    // The first run loads kernels and sizes buffers, which a recording must not do.
+    // A layout is recorded the second time that it is seen. The first run loads kernels and sizes buffers.
     enqueue(program);
     recordings_.emplace(std::move(key), Recording{});
     return;
@@ -156,7 +159,10 @@ StepResult StepRunner::collect() {
   if (profiling_) add_to_profile(oldest);
   const Sample* samples = oldest.samples.as<Sample>();
   const float* logits = oldest.logits.as<float>();
-  return {{samples, samples + oldest.outputs}, {logits, logits + int64_t{oldest.outputs} * oldest.kept_vocabulary}};
+  const float* hidden = oldest.hidden.as<float>();
+  return {{samples, samples + oldest.outputs},
+          {logits, logits + int64_t{oldest.outputs} * oldest.kept_vocabulary},
+          {hidden, hidden + oldest.hidden_values}};
 }
 
 float* StepRunner::kept_logits(int vocabulary) {
@@ -164,6 +170,13 @@ float* StepRunner::kept_logits(int vocabulary) {
   reserve_pinned(in_flight().logits, int64_t{in_flight().outputs} * vocabulary * 4);
   require([this, vocabulary] { in_flight().kept_vocabulary = vocabulary; });
   return in_flight().logits.as<float>();
+}
+
+float* StepRunner::kept_hidden(int width) {
+  const int64_t values = int64_t{descriptor_.hidden_rows.count} * width;
+  reserve_pinned(in_flight().hidden, values * 4);
+  require([this, values] { in_flight().hidden_values = values; });
+  return in_flight().hidden.as<float>();
 }
 
 void StepRunner::require(const std::function<void()>& check) {
@@ -179,6 +192,21 @@ void StepRunner::will_write(Rows& rows, int count, int width, const TokenScales&
     target.count = count;
     target.token_scales = scales;
   });
+}
+
+void StepRunner::require_token_rows(const Rows& rows, int width) const {
+  check_rows(rows, descriptor_.tokens.count, width);
+}
+
+void StepRunner::require_pages(const DeviceCache& cache) {
+  require([this, &cache] {
+    if (!descriptor_.has_pages) fail("a step lists too few pages for one of its sequences");
+    check_limit(descriptor_.page_limit, cache.pages());
+  });
+}
+
+void StepRunner::require_slots(const DeviceCache& cache) {
+  require([this, &cache] { check_limit(descriptor_.slot_limit, cache.slots()); });
 }
 
 // A kernel's time runs from when its inputs were ready to when the next one's were.

@@ -7,6 +7,7 @@
 
 #include "backend/cuda/runtime/resources.h"
 #include "backend/cuda/runtime/step_descriptor.h"
+#include "backend/diagnostics.h"
 
 namespace lockstep::cuda {
 
@@ -18,13 +19,14 @@ class StepRunner {
   void plan_for(const CacheShape& shape);
   void launch(const Step& step, int program_id, const std::function<void()>& program);
   StepResult collect();
+  bool is_idle() const { return launched_ == collected_; }
   int64_t replayed() const { return replayed_; }
 
   void start_profile() { profiling_ = true; }
   std::vector<OperationTime> finish_profile();
 
   // What follows is for operations, inside a program.
-  const Step& step() const;
+  const Step& step() const { return *step_; }
   const StepDescriptor& descriptor() const { return descriptor_; }
   template <class T>
   const T* on_device(Section section) const {
@@ -36,22 +38,32 @@ class StepRunner {
   Sample* samples() const { return in_flight().samples.as<Sample>(); }
   // Null unless the step keeps its logits.
   float* kept_logits(int vocabulary);
+  // Both are in pinned host memory, so that no request takes device memory.
+  const float* embeddings() const { return in_flight().embeddings.as<float>(); }
+  float* kept_hidden(int width);
 
   // Runs `check` now, and again before each replay.
   void require(const std::function<void()>& check);
   // Fails if the rows cannot hold the result; otherwise sets their count and scales, now and at each replay.
   void will_write(Rows& rows, int count, int width, const TokenScales& scales = {});
+  // For token mixers: the rows are one for each token, and the step names only pages or slots that the cache has.
+  void require_token_rows(const Rows& rows, int width) const;
+  void require_pages(const DeviceCache& cache);
+  void require_slots(const DeviceCache& cache);
 
  private:
-  // Pinned memory that kernels read and write directly, which spares a step two trips through the copy engine.
+  // The buffers of one outstanding step. Kernels use the pinned ones directly, with no trip through the copy engine.
   struct InFlight {
     Buffer descriptor;
     Buffer samples;
     Buffer logits;
+    Buffer embeddings;
+    Buffer hidden;
     Buffer stamps;
     Event done;
     int outputs = 0;
     int kept_vocabulary = 0;
+    int64_t hidden_values = 0;
     std::vector<Label> labels;
   };
 
@@ -64,7 +76,7 @@ class StepRunner {
   const InFlight& in_flight() const { return in_flight_.at(launched_ % 2); }
   InFlight& in_flight() { return in_flight_.at(launched_ % 2); }
   void reserve_pinned(Buffer& buffer, int64_t bytes);
-  void fill_in_flight();
+  void fill_in_flight(const Step& step);
   void dispatch(int program_id, const std::function<void()>& program);
   void enqueue(const std::function<void()>& program);
   void record(Recording& recording, const std::function<void()>& program);

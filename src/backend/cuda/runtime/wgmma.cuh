@@ -1,4 +1,4 @@
-// Hopper's asynchronous tensor-core GEMM, with A from registers and B from shared memory.
+// wgmma, the asynchronous MMA of a warpgroup (four warps). B is in shared memory, and A there or in registers.
 #pragma once
 
 #include <cstdint>
@@ -24,8 +24,9 @@ __device__ inline void pin(uint32_t (&values)[4]) {
   for (uint32_t& value : values) asm volatile("" : "+r"(value));
 }
 
-// Rows of 128 bytes under the 128-byte swizzle, 1,024 bytes to each group of eight. The next k16 step is + 2.
-// A transposed operand runs along the rows, and its next 64 values lie `panel_bytes` further on.
+// The descriptor of an operand in shared memory, as rows under the 128-byte swizzle. Its fields count 16 bytes:
+//   bits 0-13: address    16-29: `panel_bytes`    32-45: stride of eight rows, 1,024    62-63: swizzle mode
+// Adding 2 moves to the next k16 step. A transposed operand finds its next 64 values `panel_bytes` further on.
 __device__ inline uint64_t swizzled_tile_descriptor(uint32_t address, int panel_bytes = 16) {
   return (address & 0x3ffff) >> 4 | uint64_t(panel_bytes >> 4) << 16 | uint64_t{1024 >> 4} << 32 | uint64_t{1} << 62;
 }

@@ -1,4 +1,4 @@
-// Sampling.
+// The arguments of the sampling kernel.
 #pragma once
 
 #include "backend/cuda/runtime/arguments.h"
@@ -22,5 +22,8 @@ struct SampleArgs {
 };
 
 KernelShape<SampleArgs> sample_kernel();
+
+// Fails on a size that the kernel does not run.
+void check_vocabulary(int vocabulary);
 
 }  // namespace lockstep::cuda

@@ -1,4 +1,7 @@
-// Sampling as sampling/math.h defines it, with the host sampler's bits. A cluster of blocks shares one row of logits.
+// Sampling and logprobs as backend/sampling/math.h defines them, with the host sampler's bits. A cluster of eight
+// blocks takes one row of logits, each block an eighth of the vocabulary. Probability mass is summed as integers, so
+// the order does not matter. Top-k and top-p are radix selects on the gap below the best logit, 11 bits at a time, and
+// the draw is the best noisy score among the tokens that they keep.
 #include <cooperative_groups.h>
 
 #include "backend/cuda/runtime/arithmetic.cuh"
@@ -206,7 +209,7 @@ class RowSampler {
       const auto [weight, before] = scan_digits(total);
       if (shift == 22) target = by_mass ? top_p_target(output_.top_p, total) : min(total, uint64_t(output_.top_k));
       const bool reaches = before < target && target <= before + weight;
-      // What is left of the target has at most 60 bits, so the digit travels apart.
+      // The rest of the target needs up to 60 bits, so it and the digit take a reduction each.
       prefix = prefix * kDigits + reduce(reaches ? blockIdx.x * kOwnDigits + threadIdx.x : 0, Larger{});
       if (shift > 0) target = reduce(reaches ? target - before : 0, Larger{});
     }
@@ -288,6 +291,6 @@ __global__ void __cluster_dims__(kSampleBlocks) __launch_bounds__(kThreads)
 
 }  // namespace
 
-KernelShape<SampleArgs> sample_kernel() { return {sample, kThreads}; }
+KernelShape<SampleArgs> sample_kernel() { return {{sample, kClusters}, kThreads}; }
 
 }  // namespace lockstep::cuda

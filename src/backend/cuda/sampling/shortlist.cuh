@@ -1,10 +1,29 @@
-// Top-k with a small k, without passes over the vocabulary. The k-th best of the warps' maxima bounds the k-th best
-// token, so few tokens reach it, and one block applies the cuts to those.
+// Top-k for a small k, without the three passes of a radix select. The k-th best of the warps' maxima is a lower bound
+// on the k-th best token. The few tokens that reach it go to a list in block 0, which applies top-k and top-p to them.
 #pragma once
 
-#include "backend/cuda/sampling/ranks.cuh"
+#include "backend/cuda/runtime/arithmetic.cuh"
+#include "backend/cuda/sampling/arguments.h"
+#include "backend/sampling/math.h"
 
 namespace lockstep::cuda {
+
+inline constexpr int kSampleThreads = 1024;
+inline constexpr int kSampleClusterWarps = kSampleBlocks * kSampleThreads / 32;
+
+// A value and its token as one integer, [ordered value | ~token], which orders by value and then by lower id.
+__device__ inline uint64_t ranked(float value, TokenId token) {
+  return uint64_t{ordered_bits(value)} << 32 | ~static_cast<uint32_t>(token);
+}
+__device__ inline TokenId token_of(uint64_t rank) { return static_cast<TokenId>(~static_cast<uint32_t>(rank)); }
+__device__ inline float value_of(uint64_t rank) { return from_ordered_bits(static_cast<uint32_t>(rank >> 32)); }
+
+struct Larger {
+  __device__ uint64_t operator()(uint64_t a, uint64_t b) const { return a > b ? a : b; }
+};
+struct Sum {
+  __device__ uint64_t operator()(uint64_t a, uint64_t b) const { return a + b; }
+};
 
 inline constexpr int kMaxShortlistTopK = kSampleClusterWarps / 2;
 

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
+#include "backend/common/validation.h"
 #include "base/parallel.h"
 
 namespace lockstep::cuda {
@@ -58,7 +60,7 @@ std::vector<BlockScale> block_scales_of(const MatrixSource& source, const Submat
 
 std::string numerics_suffix(const InputRule& rule) {
   if (rule.activation_bits == 16) return {};
-  return fmt::format("-a{}{}", rule.activation_bits, rule.has_wgmma ? "" : "-mma");
+  return fmt::format("-a{}{}", rule.activation_bits, rule.features.has(kFp8Wgmma) ? "" : "-mma");
 }
 
 PackedSubmatrix submatrix_at(const Submatrix& sub, uint8_t* address) {
@@ -77,7 +79,6 @@ void Packer::pack(const MatrixSource& source, const PackedSubmatrix& sub) {
     most_row_bytes = std::max(most_row_bytes, row_bytes(part.type, part.cols) + plane_row_bytes(part));
   }
   const int64_t fitting_tiles = (kStageBytes - 2 * kMaxPackSources * kAlignment) / (most_row_bytes * kTileRows) - 1;
-  if (fitting_tiles < 1) fail("the CUDA back end cannot load a matrix {} values wide", parts[0].cols);
   const int step = static_cast<int>(std::min<int64_t>(fitting_tiles, 1 << 15));
   for (int first = 0; first < sub.shape.row_tiles; first += step) {
     pack_tiles(parts, sub, first, std::min(step, sub.shape.row_tiles - first));
@@ -148,7 +149,7 @@ const uint8_t* Packer::stage_bytes(const uint8_t* bytes, int64_t count) {
 }
 
 DeviceMatrix::DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source, const InputRule& rule)
-    : gated(source.gated), dependency_(gpu) {
+    : gated(source.gated), dependency_(gpu), layout_(source) {
   const std::vector<Submatrix> planned = plan_submatrices(source, rule);
   inputs = source.parts[0].cols;
   outputs = gated ? planned[0].outputs : planned.back().first_output + planned.back().outputs;
@@ -161,6 +162,12 @@ DeviceMatrix::DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source,
     packer.pack(source, submatrices.back());
     next += sub.bytes();
   }
+}
+
+// Scales and biases lie in the matrix's memory and never in a kernel's arguments, so recorded graphs see the new ones.
+void DeviceMatrix::refill(Packer& packer, const MatrixSource& source) const {
+  validate_refill(layout_, source);
+  for (const PackedSubmatrix& sub : submatrices) packer.pack(source, sub);
 }
 
 int64_t DeviceMatrix::bytes_for(const MatrixSource& source, const InputRule& rule) {

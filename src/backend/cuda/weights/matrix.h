@@ -17,7 +17,7 @@ struct PackedSubmatrix : Submatrix {
 
 PackedSubmatrix submatrix_at(const Submatrix& sub, uint8_t* address);
 
-inline InputRule input_rule(const Gpu& gpu) { return {gpu.activation_bits(), gpu.features().has_wgmma}; }
+inline InputRule input_rule(const Gpu& gpu) { return {gpu.activation_bits(), gpu.features()}; }
 // What the rule adds to the name of the numerics.
 std::string numerics_suffix(const InputRule& rule);
 
@@ -49,6 +49,7 @@ class DeviceMatrix final : public Matrix {
  public:
   DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source, const InputRule& rule = {});
   static int64_t bytes_for(const MatrixSource& source, const InputRule& rule = {});
+  void refill(Packer& packer, const MatrixSource& source) const;
 
   std::vector<PackedSubmatrix> submatrices;
   int inputs = 0;
@@ -57,6 +58,7 @@ class DeviceMatrix final : public Matrix {
 
  private:
   GraphDependency dependency_;
+  MatrixSource layout_;  // its data is not read
   Buffer memory_;
 };
 

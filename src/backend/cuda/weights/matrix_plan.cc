@@ -1,29 +1,22 @@
 #include "backend/cuda/weights/matrix_plan.h"
 
+#include "backend/common/validation.h"
+#include "base/error.h"
+
 namespace lockstep::cuda {
 namespace {
 
 void check_source(const MatrixSource& source) {
-  if (source.parts.empty()) fail("a matrix has no parts");
-  int64_t rows = 0;
+  validate(source);
   for (const MatrixView& part : source.parts) {
-    if (part.rows < 1 || part.cols != source.parts[0].cols)
-      fail("the parts of a matrix differ in width, or one is empty");
-    if (part.cols < 1 || part.cols % kTileCols != 0) {
-      fail("the CUDA back end needs matrix widths that are multiples of {}, not {}; use --device cpu", kTileCols,
-           part.cols);
+    if (part.cols % kTileCols != 0 || part.cols > kMaxInputs) {
+      fail("the CUDA back end needs matrix widths that are multiples of {} up to {}, not {}; use --device cpu",
+           kTileCols, kMaxInputs, part.cols);
     }
     const ScalePlane& plane = part.scales;
     if (part.type == DType::kFp8 && plane.data != nullptr && plane.block_cols % kTileCols != 0) {
       fail("the CUDA back end cannot run FP8 scales that cover {} columns each", plane.block_cols);
     }
-    rows += part.rows;
-  }
-  if (source.gated && (source.parts.size() != 2 || source.parts[0].rows != source.parts[1].rows)) {
-    fail("a gated matrix needs two parts of one size");
-  }
-  if (!source.bias.empty() && std::ssize(source.bias) != rows) {
-    fail("a matrix of {} rows cannot have {} biases", rows, source.bias.size());
   }
 }
 
@@ -43,15 +36,15 @@ Submatrix start_submatrix(const MatrixView& part, const InputRule& rule) {
   Submatrix sub{.shape = {packing_for(part.type), 0, part.cols / kTileCols},
                 .input = input_type(part, rule.activation_bits),
                 .inputs = part.cols};
-  if (sub.input == InputType::kNvfp4 && !rule.has_wgmma) sub.shape.packing = Packing::kNativeNvfp4;
-  if (sub.input == InputType::kFp8 && rule.has_wgmma) {
+  if (sub.input == InputType::kNvfp4 && rule.features.has(kBlockScaledMma)) sub.shape.packing = Packing::kNativeNvfp4;
+  if (sub.input == InputType::kFp8 && rule.features.has(kFp8Wgmma)) {
     sub.shape = {Packing::kNativeFp8, 0, round_up(sub.shape.k_tiles, 2)};
   }
   return sub;
 }
 
 bool can_stack(const Submatrix& sub, const Submatrix& next, bool gated) {
-  // Eight rows share a block's scale.
+  // Each eight rows of native FP8 share a block scale, so a part must not start in the middle of them.
   const bool splits_scales = sub.shape.packing == Packing::kNativeFp8 && !gated && sub.outputs % 8 != 0;
   return sub.shape.packing == next.shape.packing && sub.input == next.input && sub.parts < kMaxPackSources &&
          !splits_scales;
@@ -77,7 +70,7 @@ std::vector<Submatrix> plan_submatrices(const MatrixSource& source, const InputR
     sub.gated = source.gated && sub.parts == 2;
     sub.gating = source.gating;
     sub.shape.row_tiles = ceil_div(sub.outputs, kTileRows);
-    // Native FP8 spends its second set of sums on blocks, and has none for split-K parts.
+    // Native FP8 needs its second accumulator for block scales, and has none left for split-K.
     if (sub.shape.packing != Packing::kNativeFp8) {
       sub.shape.k_parts = choose_k_parts(sub.shape.row_tiles, sub.shape.k_tiles, sub.gated);
     }

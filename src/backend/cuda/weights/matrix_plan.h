@@ -2,12 +2,17 @@
 
 #include <vector>
 
-#include "backend/backend.h"
 #include "backend/cuda/gemm/native/plan.h"
+#include "backend/resources.h"
+#include "base/integers.h"
 
 namespace lockstep::cuda {
 
-// Neighbouring parts of a matrix that share a packing, and so a launch.
+// Two row tiles of FP32 weights this wide fit the buffer through which weights are loaded.
+inline constexpr int kMaxInputs = 3 << 16;
+
+// A run of adjacent parts of a matrix that share one packing, and so one launch. Its memory is [weight tiles | RowTerms
+// for each row | BlockScales].
 struct Submatrix {
   GemmShape shape;
   int first_part = 0;
@@ -30,10 +35,10 @@ struct Submatrix {
   }
 };
 
-// Hopper has tensor cores for FP8 and sm_120 for NVFP4. On the other card both operands are expanded to BF16.
+// Where the GPU has no tensor cores for a quantised type, both operands are quantised and then expanded to BF16.
 struct InputRule {
   int activation_bits = 16;
-  bool has_wgmma = true;
+  GpuFeatures features;
 };
 
 // A gated matrix is one submatrix, or two plain ones if its parts differ in packing. Fails on a shape that cannot run.

@@ -8,8 +8,7 @@ namespace lockstep::cuda {
 
 constexpr bool is_native(Packing packing) { return packing == Packing::kNativeFp8 || packing == Packing::kNativeNvfp4; }
 
-// Two FP8 weight tiles make a block: 16 rows of 128 bytes under the 128-byte swizzle. The tensor cores sum a block at
-// reduced precision, and the blocks are then scaled and added in FP32, from first to last.
+// Two FP8 weight tiles make a block: 16 rows of 128 bytes under the 128-byte swizzle, as wgmma reads them.
 inline constexpr int kFp8BlockCols = 2 * kTileCols;
 inline constexpr int kFp8BlockBytes = kTileRows * kFp8BlockCols;
 
@@ -24,8 +23,9 @@ LOCKSTEP_HOST_DEVICE constexpr int fp8_offset(int row, int column) {
   return column / kFp8BlockCols * kFp8BlockBytes + row * kFp8BlockCols + (column % kFp8BlockCols ^ row % 8 * 16);
 }
 
-// An operand of sm_120's block-scaled mma: kRows rows of 64 E2M1 codes, in the order of the lanes' registers, then a
-// word of four E4M3 scales for each row. Weights have 16 rows and inputs 8.
+// An operand of the block-scaled mma. Weights have 16 rows and inputs 8, each of 64 columns:
+//   [lane 4 g + t][half of the columns][row g, then g + 8][8 E2M1 codes, from column 8 t of that half]
+//   [row][4 E4M3 scales, one for each 16 columns]
 template <int kRows>
 struct Nvfp4Operand {
   static constexpr int kRegisters = kRows / 4;

@@ -1,12 +1,13 @@
-// Block-diagonal GEMMs. Tokens are the tensor cores' rows, and each output is one run of steps over its inputs.
+// Block-diagonal GEMMs. Here tokens are the MMA's A operand and weights its B operand. There is no split-K: an output
+// is one run of k16 steps over its inputs, in both kernels.
 #pragma once
 
 #include "backend/cuda/runtime/arguments.h"
 
 namespace lockstep::cuda {
 
-// Weights lie as [strip][step][tile][lane][8 columns]. A strip's outputs are dealt to its tiles, and a step's columns
-// to the lanes, in such a way that a lane loads and stores 16 adjacent bytes of a token.
+// Weights lie as [strip of 32 outputs][step of 32 columns][tile of 8 outputs][lane][8 columns]. Outputs and columns are
+// permuted so that what a lane loads of an input row, and stores to an output row, is 16 adjacent bytes.
 inline constexpr int kStripOutputs = 32;
 inline constexpr int kStripTiles = 4;
 inline constexpr int kGroupStepColumns = 32;
@@ -35,7 +36,7 @@ inline constexpr int kGroupGemvStrips = 2;
 inline constexpr int kGroupRowPadding = 32;  // keeps two tokens in different banks
 Kernel<GroupedArgs> block_diagonal_gemv_kernel();
 
-// A block keeps 2 or 4 strips in shared memory, and its warps take turns at the tokens. The grid is (those, any).
+// A block keeps 2 or 4 strips in shared memory, and its warps share the tokens. The grid is (sets of strips, any).
 inline constexpr int kGroupWarps = 8;
 inline constexpr int kGroupWarpTokens = 32;
 Kernel<GroupedArgs> block_diagonal_gemm_kernel(int strips);

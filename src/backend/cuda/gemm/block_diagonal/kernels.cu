@@ -1,4 +1,6 @@
-// Block-diagonal GEMMs. A block's weights are few, so they all wait in shared memory for the inputs.
+// Block-diagonal GEMMs, in the layout and order of arguments.h. A block's few strips of weights are loaded whole into
+// shared memory before the inputs are ready. The GEMV stages up to 16 tokens there too; the GEMM loads its tokens
+// straight into registers, one chunk ahead.
 #include "backend/cuda/gemm/block_diagonal/arguments.h"
 #include "backend/cuda/runtime/arithmetic.cuh"
 
@@ -157,9 +159,9 @@ __global__ void __launch_bounds__(32 * kGroupWarps, 1) block_diagonal_gemm(const
 
 }  // namespace
 
-Kernel<GroupedArgs> block_diagonal_gemv_kernel() { return block_diagonal_gemv; }
+Kernel<GroupedArgs> block_diagonal_gemv_kernel() { return {block_diagonal_gemv, kTma}; }
 Kernel<GroupedArgs> block_diagonal_gemm_kernel(int strips) {
-  return strips == 4 ? block_diagonal_gemm<4> : block_diagonal_gemm<2>;
+  return {strips == 4 ? block_diagonal_gemm<4> : block_diagonal_gemm<2>, kTma};
 }
 
 }  // namespace lockstep::cuda

@@ -1,5 +1,7 @@
-// The FP32 row GEMM. Its order of sums is fixed: the input is cut into split-K parts, in each of which eight lanes take
-// four columns in turn. Lanes are added pairwise, then the split-K parts of a span first to last, then the spans.
+// The FP32 GEMM of hyper-connections, on CUDA cores. All its kernels keep one order of summation:
+//   1. The input is cut into split-K parts of 256 columns. Lane l of eight sums columns 4 l to 4 l + 3 of each 32.
+//   2. The eight lanes are added pairwise.
+//   3. The parts of a span of eight are added first to last, and then the spans.
 #pragma once
 
 #include "backend/cuda/runtime/arguments.h"
@@ -10,7 +12,7 @@ inline constexpr int kFloatLanes = 8;
 inline constexpr int kFloatPartColumns = 256;
 inline constexpr int kSpanParts = 8;
 
-// The kernels for few tokens hold so many split-K parts.
+// The limits of the GEMV.
 inline constexpr int kFloatGemvSpans = 8;
 inline constexpr int kFloatGemvParts = kFloatGemvSpans * kSpanParts;
 inline constexpr int kFloatGemvTokens = 16;
@@ -34,13 +36,15 @@ struct Fp32GemmArgs {
   int plane_parts = 0;
 };
 
-// The grid is (outputs, any); a block has a thread for each lane of each split-K part, and at least of each token's
-// spans.
+// The grid is (outputs, any). A block needs 8 threads for each split-K part, and at least 8 for each token.
 Kernel<Fp32GemmArgs> fp32_gemv_kernel();
 // The grid is (token tiles, planes * output tiles).
 KernelShape<Fp32GemmArgs> fp32_gemm_kernel();
 // A thread for each output of each token.
 inline constexpr int kFp32ReduceThreads = 64;
 Kernel<Fp32GemmArgs> fp32_reduce_kernel();
+
+class Gpu;
+void launch_fp32_gemm(Gpu& gpu, const Fp32GemmArgs& args);
 
 }  // namespace lockstep::cuda

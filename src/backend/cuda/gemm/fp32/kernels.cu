@@ -1,4 +1,5 @@
-// The FP32 row GEMM: a block for each output when tokens are few, otherwise tiles and a fold.
+// The FP32 GEMM, in the order of arguments.h. The GEMV gives a block one output and all of its split-K parts. The GEMM
+// gives a block 64 tokens by 24 outputs of one part or span, and a second kernel adds those planes.
 #include "backend/cuda/gemm/fp32/sums.cuh"
 
 namespace lockstep::cuda {
@@ -56,8 +57,8 @@ __device__ void request_rows(float (&to)[kRows][kStride], const float* from, int
   }
 }
 
-// One lane of a split-K part, for four tokens and all of a tile's outputs. Each lane keeps the outputs in an order of
-// its own, such that adding lanes pairwise halves what it holds.
+// One of a part's eight lanes, for four tokens and all 24 outputs. Lane l keeps output i at index i ^ l, so that each
+// pairwise exchange adds the half that it keeps to the half that its partner drops: 21 shuffles in place of 72.
 class TileLane {
  public:
   __device__ void multiply(const Stage& stage) {

@@ -13,7 +13,7 @@ __device__ inline float add_products(float sum, float4 weights, float4 x) {
   return fmaf(weights.w, x.w, fmaf(weights.z, x.z, fmaf(weights.y, x.y, fmaf(weights.x, x.x, sum))));
 }
 
-// One lane's part of a split-K part.
+// One lane's 32 columns of a split-K part.
 struct LaneColumns {
   // `first` points to the lane's first column, and the row has `left` from there on.
   __device__ LaneColumns(const float* first, int left) {
@@ -26,7 +26,7 @@ struct LaneColumns {
   float4 steps[kLaneSteps];
 };
 
-// Called by whole warps, in which neighbours share a split-K part.
+// Called by whole warps, in which each eight adjacent lanes share a split-K part.
 __device__ inline float part_sum(const LaneColumns& weights, const LaneColumns& x) {
   float sum = 0;
 #pragma unroll

@@ -1,8 +1,7 @@
-// GEMMs whose activations have the type of their weights, and the quantiser before them.
+// Native GEMMs, for --activations: the tensor cores read FP8 or NVFP4 weights and activations without expanding them.
 #pragma once
 
 #include "backend/cuda/gemm/arguments.h"
-#include "backend/cuda/residual/arguments.h"
 
 namespace lockstep::cuda {
 
@@ -21,7 +20,7 @@ struct QuantizeArgs {
 // Native rows are FP8 bytes or tiles of Nvfp4Inputs. The others are expanded again to BF16, which is exact.
 KernelShape<QuantizeArgs> quantize_kernel(InputType type, bool native);
 
-// As gemv_kernel, and also runs matrices of native FP8. Hopper only.
+// As gemv_kernel, and also runs native FP8 matrices.
 Kernel<GemvArgs> fp8_gemv_kernel();
 Kernel<GemmArgs> fp8_gemm_kernel(int tile_tokens);
 
@@ -32,13 +31,5 @@ struct BlockScaledArgs : GemmTask {
 };
 
 Kernel<BlockScaledArgs> block_scaled_kernel(int tile_tokens);
-
-struct NativeEmbedArgs : EmbedArgs {
-  Packing packing = Packing::kNativeFp8;
-  const BlockScale* block_scales = nullptr;
-  int columns = 0;
-};
-
-Kernel<NativeEmbedArgs> native_embed_kernel();
 
 }  // namespace lockstep::cuda

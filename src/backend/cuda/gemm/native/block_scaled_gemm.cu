@@ -1,7 +1,8 @@
-// NVFP4 weights by NVFP4 activations on sm_120's block-scaled mma. A warp runs one split-K part of one row tile.
+// NVFP4 weights by NVFP4 activations on the block-scaled mma, with both read straight from global memory. A warp runs
+// one split-K part of one row tile in k64 steps, and the warp of part 0 adds the others in order.
 //
-// THE INSTRUCTION HAS NEVER RUN ON SUCH A CARD. On Hopper a stand-in takes the same registers, so that
-// `lockstep check --instruction-set portable` covers everything around it.
+// THE INSTRUCTION HAS NEVER RUN ON A CARD THAT HAS IT. On Hopper a stand-in takes the same registers, so that `lockstep
+// check --instruction-set portable` covers everything around it.
 #include "backend/cuda/gemm/epilogue.cuh"
 #include "backend/cuda/gemm/native/arguments.h"
 #include "formats/scalars.h"
@@ -9,7 +10,7 @@
 namespace lockstep::cuda {
 namespace {
 
-#if __CUDA_ARCH__ >= 1200
+#ifdef __CUDA_ARCH_FEAT_SM120_ALL
 
 __device__ void mma_nvfp4(float (&d)[4], uint4 a, uint2 b, uint32_t a_scales, uint32_t b_scales) {
   asm("mma.sync.aligned.kind::mxf4nvf4.block_scale.scale_vec::4X.m16n8k64.row.col.f32.e2m1.e2m1.f32.ue4m3"
@@ -105,7 +106,7 @@ __global__ void __launch_bounds__(32 * kMaxKParts) block_scaled_gemm(const __gri
 }  // namespace
 
 Kernel<BlockScaledArgs> block_scaled_kernel(int tile_tokens) {
-  return tile_tokens == 8 ? block_scaled_gemm<1> : block_scaled_gemm<kBlockScaledTokens / 8>;
+  return {tile_tokens == 8 ? block_scaled_gemm<1> : block_scaled_gemm<kBlockScaledTokens / 8>, kBlockScaledMma};
 }
 
 }  // namespace lockstep::cuda

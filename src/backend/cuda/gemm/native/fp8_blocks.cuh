@@ -1,4 +1,5 @@
-// The arithmetic of a native FP8 GEMM, which only wgmma can run: mma.sync rounds differently.
+// The order of summation of native FP8. The tensor cores sum a block of 128 columns from zero, in four k32 steps and at
+// reduced precision. Blocks are then scaled and added in FP32, first to last. mma.sync would round differently.
 #pragma once
 
 #include "backend/cuda/runtime/ptx.cuh"
@@ -7,8 +8,8 @@
 
 namespace lockstep::cuda {
 
-// The low half of a descriptor, in units of 16 bytes. The high half never changes, which spares the carries.
-// The shuffle keeps the compiler from working it out again in a loop.
+// The low half of a wgmma descriptor (see wgmma.cuh), in units of 16 bytes. The high half is constant, so stepping
+// needs no 64-bit adds. The shuffle keeps the compiler from recomputing it inside loops.
 __device__ inline uint32_t descriptor_at(uint32_t address, int column_stride = 1) {
   return __shfl_sync(kFullWarp, (address & 0x3ffff) >> 4 | column_stride << 16, 0);
 }
@@ -44,7 +45,7 @@ __device__ inline void add_block(float* total, const float (&block)[kCount], Blo
   for (int i = 0; i < kCount; ++i) total[i] = fmaf(block[i], i / 2 % 2 == 0 ? scale.upper : scale.lower, total[i]);
 }
 
-// The scales of one row tile, for a whole warp. Each lane holds one of the present 32 and one of the next.
+// The block scales of one row tile, held by a warp and read by shuffle: lane l has block l of this 32 and of the next.
 class BlockScales {
  public:
   static constexpr int kRun = 32;

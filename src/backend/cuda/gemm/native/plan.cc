@@ -28,7 +28,7 @@ GemmPlan fp8_plan(const GemmShape& shape, int tokens, int tile_tokens, int row_t
   plan.stage_transfer_bytes = plan.input_stage_bytes + plan.weight_stage_bytes;
   const int overread = (round_up(row_tiles, 4) - row_tiles) * kFp8BlockBytes;
   const int fixed = plan.epilogue_bytes + overread + kTokenScaleBytes + kBarrierBytes;
-  // Given room, the next GEMM would put two blocks on some SMs and none on others.
+  // With one block for each SM, take all shared memory. Otherwise the next GEMM would start two blocks on some SMs.
   const int budget =
       plan.blocks > features.sms ? (features.shared_bytes - kReservedBytesPerBlock) / 2 : features.shared_bytes;
   plan.stages = std::min(kMaxStages, (budget - fixed) / plan.stage_transfer_bytes);

@@ -1,4 +1,5 @@
-// Quantises the rows that a GEMM is about to read.
+// Quantises the rows that a GEMM is about to read, to E4M3 or NVFP4. A block takes one row in two passes: its largest
+// magnitude, which sets the row's scale, and then the codes. No sum is involved, so no order matters.
 #include "backend/cuda/gemm/native/arguments.h"
 #include "backend/cuda/gemm/native/quantize.cuh"
 

@@ -39,7 +39,7 @@ struct Sixteen {
   }
 };
 
-// Takes `largest` to the row's peak. A row of zeros gets a scale too, so that it has an inverse.
+// The scale that maps the row's peak to `largest`. It is never zero, so that a row of zeros has an inverse scale.
 __device__ inline float row_scale(uint32_t peak, float largest) {
   return __uint_as_float(max(peak, __float_as_uint(0x1p-100F))) * (1 / largest);
 }

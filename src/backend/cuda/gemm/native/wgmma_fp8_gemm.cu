@@ -1,5 +1,6 @@
-// Native FP8 GEMMs for more tokens than a fused GEMV takes. Both operands stay in shared memory, and while one
-// warpgroup adds a block to its sums the other has the tensor cores.
+// The native FP8 GEMM for more than 4 tokens, in the order of fp8_blocks.cuh. A block takes up to 128 weight rows by a
+// tile of tokens, with both operands in shared memory. While one warpgroup scales and adds a block of columns on the
+// CUDA cores, the other has the tensor cores.
 #include "backend/cuda/gemm/gemv_ring.cuh"
 #include "backend/cuda/gemm/native/arguments.h"
 #include "backend/cuda/gemm/native/fp8_blocks.cuh"
@@ -8,8 +9,8 @@
 namespace lockstep::cuda {
 namespace {
 
-// Small tiles have a thread for the weights and one for the inputs, so that the weights stream while the quantiser
-// runs. The weights' own barriers lie where large tiles stage their output.
+// Small tiles have one producer for weights and one for inputs, so that weights load while the quantiser still runs.
+// The weights' own "full" barriers lie in the epilogue area, which small tiles do not use.
 __device__ uint32_t weights_barrier(const GemmPipeline& pipeline, int stage) {
   return shared_address(pipeline.epilogue()) + 8 * stage;
 }
@@ -162,15 +163,15 @@ __global__ void __launch_bounds__(384, 1) fp8_gemm(const __grid_constant__ GemmA
 Kernel<GemmArgs> fp8_gemm_kernel(int tile_tokens) {
   switch (tile_tokens) {
     case 16:
-      return small_fp8_gemm<16>;
+      return {small_fp8_gemm<16>, kTma | kFp8Wgmma};
     case 32:
-      return small_fp8_gemm<32>;
+      return {small_fp8_gemm<32>, kTma | kFp8Wgmma};
     case 64:
-      return small_fp8_gemm<64>;
+      return {small_fp8_gemm<64>, kTma | kFp8Wgmma};
     case 128:
-      return fp8_gemm<128>;
+      return {fp8_gemm<128>, kTma | kFp8Wgmma};
     default:
-      return fp8_gemm<256>;
+      return {fp8_gemm<256>, kTma | kFp8Wgmma};
   }
 }
 

@@ -1,5 +1,6 @@
-// The chain for Hopper that also runs native FP8 matrices. In those a warp has a whole row tile, and each block
-// quantises the inputs for itself, because another meeting of the blocks would take longer.
+// The fused GEMV that also runs native FP8 matrices, in the order of fp8_blocks.cuh. These have no split-K: a warp
+// takes a whole row tile, as a quarter of a wgmma. Each block quantises the inputs for itself, which is quicker than
+// doing it once behind another grid barrier.
 #include "backend/cuda/gemm/gemv_block.cuh"
 #include "backend/cuda/gemm/native/arguments.h"
 #include "backend/cuda/gemm/native/fp8_blocks.cuh"
@@ -74,7 +75,7 @@ class Fp8Gemv {
   __device__ float find_scale() const {
     uint32_t peak = 0;
     visit_inputs(0, matrix_.in_columns, [&](int, const Sixteen& values) { peak = max(peak, values.peak()); });
-    // The sums' place is free until the matrix's first item ends.
+    // The area of the split-K sums is free until this matrix's first item ends.
     uint32_t* peaks = reinterpret_cast<uint32_t*>(shared_ + kGemvHeaderBytes) + token() * kMmaWarps;
     if (plan_.token_bits == 0) {
       peak = __reduce_max_sync(kFullWarp, peak);
@@ -148,6 +149,6 @@ __global__ void __maxnreg__(kGemvRegisters) fp8_gemv(const __grid_constant__ Gem
 
 }  // namespace
 
-Kernel<GemvArgs> fp8_gemv_kernel() { return fp8_gemv; }
+Kernel<GemvArgs> fp8_gemv_kernel() { return {fp8_gemv, kTma | kFp8Wgmma}; }
 
 }  // namespace lockstep::cuda

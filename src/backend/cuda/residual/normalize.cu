@@ -1,55 +1,13 @@
-// The small operations between GEMMs. A block works on one row.
+// RMSNorm, and the kernels that copy normalised rows. A block takes one row.
+//
+// `normalize` first adds a sublayer's output to the residual, then writes x * weight and 1 / rms apart (see
+// TokenScales). Squares are added pairwise in groups of 16 columns and then by inverse_rms_of_groups, whatever the
+// block's size, and the fused GEMV and MoE decode keep that order too. `join` and `keep_hidden` scale their own rows.
+#include "backend/cuda/gemm/epilogue.cuh"
 #include "backend/cuda/residual/arguments.h"
-#include "backend/cuda/weights/tiles.cuh"
 
 namespace lockstep::cuda {
 namespace {
-
-template <class WeightTile>
-__global__ void embed(const __grid_constant__ EmbedArgs args) {
-  wait_then_allow_next(args.stamp);
-  const TokenId named = args.tokens[blockIdx.x];
-  const TokenId token = named >= 0 ? named : args.drawn[-1 - named];
-  const int lane = threadIdx.x % 32;
-  if (lane / 4 != token % 8) return;
-  const bool lower = token % kTileRows >= 8;
-  const float scale = args.row_terms[token].scale;
-  for (int index = threadIdx.x / 32; index < args.k_tiles; index += blockDim.x / 32) {
-    WeightTile tile;
-    tile.load(args.weight_tiles + (int64_t{token / kTileRows} * args.k_tiles + index) * WeightTile::kBytes, lane);
-    float* out = args.residual + (int64_t{blockIdx.x} * args.k_tiles + index) * kTileCols + lane % 4 * 2;
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      uint32_t fragment[4];
-      tile.expand(step, fragment);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const uint32_t pair = lower ? fragment[2 * half + 1] : fragment[2 * half];
-        *reinterpret_cast<float2*>(out + 16 * step + 8 * half) = {low_bf16(pair) * scale, high_bf16(pair) * scale};
-      }
-    }
-  }
-}
-
-// Four finished outputs of a GEMM that left its sums in planes.
-__device__ float4 reduce_four(const Partials& partials, int token, int column) {
-  const float* first = partials.sums + int64_t{token} * partials.stride + column;
-  const float4 low = load_four(&partials.row_terms[column].scale);
-  const float4 high = load_four(&partials.row_terms[column + 2].scale);
-  const float scale = partials.token_scales != nullptr ? partials.token_scales[token] : 1.0F;
-  float4 planes[kMaxKParts];
-#pragma unroll
-  for (int plane = 0; plane < kMaxKParts; ++plane) {
-    if (plane < partials.planes) planes[plane] = load_four(first + int64_t{plane} * partials.tokens * partials.stride);
-  }
-  float4 sum = planes[0];
-#pragma unroll
-  for (int plane = 1; plane < kMaxKParts; ++plane) {
-    if (plane < partials.planes) sum = sum + planes[plane];
-  }
-  return {scale_and_bias(sum.x, {low.x, low.y}, scale), scale_and_bias(sum.y, {low.z, low.w}, scale),
-          scale_and_bias(sum.z, {high.x, high.y}, scale), scale_and_bias(sum.w, {high.z, high.w}, scale)};
-}
 
 // The weighted outputs of a token's experts, best first, then of the shared one.
 __device__ float4 mix_four(const ExpertOutputs& experts, int token, int width, int column) {
@@ -103,24 +61,6 @@ __global__ void __launch_bounds__(1024) normalize(const __grid_constant__ Normal
   if (threadIdx.x == 0) args.scales[blockIdx.x] = scale;
 }
 
-__global__ void split_k_reduce(const __grid_constant__ ReduceArgs args) {
-  wait_then_allow_next(args.stamp);
-  const int column = 4 * (blockIdx.y * blockDim.x + threadIdx.x);
-  if (column >= args.outputs) return;
-  const float4 four = reduce_four(args.partials, blockIdx.x, column);
-  const float values[4] = {four.x, four.y, four.z, four.w};
-  const int64_t first = int64_t{blockIdx.x} * args.out_stride + column;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (column + i >= args.outputs) break;
-    if (args.epilogue == Epilogue::kFloat) {
-      static_cast<float*>(args.out)[first + i] = values[i];
-    } else {
-      static_cast<Bf16*>(args.out)[first + i] = round_to_bf16(values[i]);
-    }
-  }
-}
-
 __global__ void select_rows(const __grid_constant__ SelectArgs args) {
   const int row = args.outputs[blockIdx.x].row;
   wait_then_allow_next(args.stamp);
@@ -132,7 +72,7 @@ __global__ void select_rows(const __grid_constant__ SelectArgs args) {
   if (threadIdx.x % 32 == 0) args.selected_scales[blockIdx.x] = scale;
 }
 
-// The inverse RMS of the row that `four(column)` gives. Called by the whole block, which has one size.
+// The inverse RMS of the row that `four(column)` gives. Called by a whole block of kRowNormThreads.
 template <class Four>
 __device__ float block_inverse_rms(int width, float epsilon, Four four) {
   __shared__ float warp_sums[32];
@@ -167,46 +107,27 @@ __global__ void join(const __grid_constant__ JoinArgs args) {
   }
 }
 
+__global__ void keep_hidden(const __grid_constant__ HiddenArgs args) {
+  const float* row = args.residual + int64_t{args.rows[blockIdx.x]} * args.width;
+  auto* out = reinterpret_cast<float4*>(args.out + int64_t{blockIdx.x} * args.width);
+  wait_then_allow_next(args.stamp);
+  const auto hidden = normalized(args.width, args.norm, [=](int column) { return load_four(row + column); });
+  for (int column = 4 * threadIdx.x; column < args.width; column += 4 * blockDim.x) out[column / 4] = hidden(column);
+}
+
 __global__ void widen_rows(const __grid_constant__ WidenArgs args) {
   const float scale = token_scale(args.token_scales, blockIdx.x, threadIdx.x % 32);
   const int64_t row = int64_t{blockIdx.x} * args.stride;
   for (int i = threadIdx.x; i < args.stride; i += blockDim.x) args.out[row + i] = widen(args.rows[row + i]) * scale;
 }
 
-__global__ void copy(const __grid_constant__ CopyArgs args) {
-  wait_for_previous_kernel(args.stamp);
-  const auto* from = static_cast<const uint4*>(args.from);
-  const int64_t first = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
-  const int64_t stride = int64_t{gridDim.x} * blockDim.x;
-  for (int64_t i = first; i < args.units; i += stride) static_cast<uint4*>(args.to)[i] = __ldcv(from + i);
-}
-
-__global__ void read_memory(const __grid_constant__ ReadArgs args) {
-  const uint4* from =
-      static_cast<const uint4*>(args.from) + int64_t{blockIdx.x} * kReadUnits * blockDim.x + threadIdx.x;
-  uint32_t seen = 0;
-#pragma unroll
-  for (int i = 0; i < kReadUnits; ++i) {
-    const uint4 unit = __ldcs(from + i * blockDim.x);
-    seen ^= unit.x ^ unit.y ^ unit.z ^ unit.w;
-  }
-  if (seen == 1) *args.sink = seen;
-}
-
 }  // namespace
-
-Kernel<EmbedArgs> embed_kernel(Packing packing) {
-  return visit_weight_tile(packing,
-                           []<class WeightTile>(WeightTile) -> Kernel<EmbedArgs> { return embed<WeightTile>; });
-}
 
 Kernel<MixArgs> mix_kernel() { return mix; }
 Kernel<NormalizeArgs> normalize_kernel() { return normalize; }
-Kernel<ReduceArgs> split_k_reduce_kernel() { return split_k_reduce; }
 Kernel<SelectArgs> select_kernel() { return select_rows; }
 Kernel<JoinArgs> join_kernel() { return join; }
+Kernel<HiddenArgs> keep_hidden_kernel() { return keep_hidden; }
 Kernel<WidenArgs> widen_kernel() { return widen_rows; }
-Kernel<CopyArgs> copy_kernel() { return copy; }
-Kernel<ReadArgs> read_kernel() { return read_memory; }
 
 }  // namespace lockstep::cuda

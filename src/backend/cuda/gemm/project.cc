@@ -1,0 +1,62 @@
+// The operations that multiply by a Matrix.
+#include "backend/common/validation.h"
+#include "backend/cuda/operations.h"
+
+namespace lockstep::cuda {
+namespace {
+
+GemmInput checked_input(const Rows& in, const DeviceMatrix& matrix, bool gated) {
+  if (in.width != matrix.inputs) fail("rows of {} values cannot meet a matrix of {} columns", in.width, matrix.inputs);
+  if (matrix.gated != gated) fail("a gated matrix serves project_gated, and no other operation");
+  return GemmInput(device_rows(in));
+}
+
+Gemms::Target target_of(const DeviceRows& out, Epilogue epilogue) {
+  void* rows = epilogue == Epilogue::kFloat ? static_cast<void*>(out.floats()) : out.activations();
+  return {epilogue, static_cast<uint8_t*>(rows), out.stride()};
+}
+
+}  // namespace
+
+void CudaOperations::project(const Rows& in, const Matrix& matrix, Rows& out) {
+  const DeviceMatrix& weights = device_matrix(matrix);
+  const GemmInput input = checked_input(in, weights, false);
+  const Gemms::Target target =
+      target_of(device_rows(out), out.kind == RowsKind::kFloat ? Epilogue::kFloat : Epilogue::kActivation);
+  require_distinct(in, out);
+  runner_.will_write(out, in.count, weights.outputs);
+  if (in.count > 0) gemms_.multiply_matrix(input, weights, target);
+}
+
+void CudaOperations::project_gated(const Rows& in, const Matrix& matrix, Rows& out) {
+  const DeviceMatrix& weights = device_matrix(matrix);
+  const GemmInput input = checked_input(in, weights, true);
+  const Gemms::Target target = target_of(device_rows(out), Epilogue::kGated);
+  require_distinct(in, out);
+  runner_.will_write(out, in.count, weights.outputs);
+  if (in.count == 0) return;
+  if (weights.submatrices.size() == 1) return gemms_.multiply_matrix(input, weights, target);
+  // Gate and up differ in packing, so they run apart, and a third kernel combines them.
+  gemms_.multiply(input, weights.submatrices[0], {Epilogue::kActivation, target.rows, target.stride});
+  gemms_.multiply(input, weights.submatrices[1], {Epilogue::kActivation, gpu_.workspace().as(), target.stride});
+  const GatePairArgs args{.gate = device_rows(out).activations(),
+                          .up = gpu_.workspace().as<Bf16>(),
+                          .stride = target.stride,
+                          .curve = gate_curve(weights.submatrices[0].gating)};
+  gpu_.launch(gate_pair_kernel(), {in.count}, args, {"gate"});
+}
+
+void CudaOperations::project_add_normalize(const Rows& in, const Matrix& matrix, Rows& residual, const Norm& norm,
+                                           Rows& normalized) {
+  const DeviceMatrix& weights = device_matrix(matrix);
+  const GemmInput input = checked_input(in, weights, false);
+  check_rows(residual, in.count, weights.outputs);
+  require_distinct(in, normalized);
+  NormalizeArgs ending = prepare_normalize(residual, norm, normalized);
+  if (in.count == 0) return;
+  const bool is_fused = Gemms::fuses_rms_norm(weights, in.count);
+  gemms_.multiply_add(input, weights, ending, is_fused ? defer_scales(normalized, norm) : nullptr);
+  if (!is_fused) launch_normalize(ending, in.count);
+}
+
+}  // namespace lockstep::cuda

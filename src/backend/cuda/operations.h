@@ -1,0 +1,79 @@
+#pragma once
+
+#include <optional>
+
+#include "backend/cuda/gemm/fp32/arguments.h"
+#include "backend/cuda/gemm/gemm.h"
+#include "backend/cuda/residual/arguments.h"
+#include "backend/cuda/residual/branch_arguments.h"
+#include "backend/cuda/runtime/step_runner.h"
+#include "backend/operations.h"
+
+namespace lockstep::cuda {
+
+// Each operation checks its arguments, plans, and launches its kernels on the GPU's stream. None allocates or waits,
+// so all can be recorded into a CUDA graph. Each is defined in its own folder, beside its plan and kernels.
+class CudaOperations final : public Operations {
+ public:
+  CudaOperations(Gpu& gpu, StepRunner& runner) : gpu_(gpu), runner_(runner) {}
+
+  // gemm/
+  void project(const Rows& in, const Matrix& matrix, Rows& out) override;
+  void project_gated(const Rows& in, const Matrix& matrix, Rows& out) override;
+  void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& residual, const Norm& norm,
+                             Rows& normalized) override;
+  void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) override;
+  void project_floats(const Rows& in, const Vector& matrix, Rows& out) override;
+  // attention/, mla/ and delta/
+  void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) override;
+  void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
+                     Cache& cache, Rows& out) override;
+  void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override;
+  void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache,
+                          Rows& out) override;
+  // moe/
+  void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override;
+  void experts_add_normalize(const Rows& in, const Experts& experts, Rows& residual, const Norm& norm,
+                             Rows& normalized) override;
+  ExpertTraffic expert_traffic();
+  // residual/
+  void embed(const Matrix& table, Rows& residual) override;
+  void place_embeddings(Rows& residual) override;
+  void join_draft_input(const Rows& embedded, const Norm& embedding_norm, const Rows& source, const Norm& source_norm,
+                        const Norm& hidden_norm, Rows& out) override;
+  void normalize(const Rows& residual, const Norm& norm, Rows& normalized) override;
+  void keep_hidden(const Rows& residual, const Norm& norm) override;
+  void scale(Rows& residual, float factor) override;
+  void soft_cap(Rows& logits, float cap) override;
+  void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) override;
+  void add_branch(const Rows& branch, const Norm& branch_norm, Rows& residual, float factor, const Norm& norm,
+                  Rows& normalized) override;
+  void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& residual, const Norm& norm,
+                      Rows& normalized) override;
+  void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override;
+  // sampling/
+  void select_outputs(const Rows& normalized, int first, int count, Rows& selected) override;
+  void sample(const Rows& logits, int first) override;
+
+ private:
+  // Checks the rows of an RMSNorm, and marks `normalized` as written with ready scales.
+  NormalizeArgs prepare_normalize(const Rows& residual, const Norm& norm, Rows& normalized);
+  // For decode, where a row's columns are spread over blocks. Returns where they leave their sums of squares, from
+  // which the reader of `normalized` computes the scales.
+  float* defer_scales(Rows& normalized, const Norm& norm);
+  void launch_normalize(const NormalizeArgs& args, int tokens);
+
+  // Hyper-connections in decode: a scatter and the FP32 GEMM of its result are held back for the gather that follows.
+  bool hold_for_gather(const Fp32GemmArgs& gemm);
+  void launch_held();
+  void launch_fused_gather(const GatherStreamsArgs& gather);
+
+  Gpu& gpu_;
+  StepRunner& runner_;
+  Gemms gemms_{gpu_};
+  Buffer traffic_ = gpu_.allocate(sizeof(ExpertTraffic));
+  ScatterArgs held_scatter_;
+  std::optional<Fp32GemmArgs> held_gemm_;
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,100 @@
+// What a GPU offers and what each operation accepts. Both are pure functions, so these run without a GPU.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "backend/cuda/attention/plan.h"
+#include "backend/cuda/delta/plan.h"
+#include "backend/cuda/gemm/block_diagonal/block_diagonal.h"
+#include "backend/cuda/gpus.h"
+#include "backend/cuda/moe/decode_plan.h"
+#include "backend/cuda/residual/arguments.h"
+#include "backend/cuda/residual/branch_arguments.h"
+#include "backend/cuda/runtime/step_descriptor.h"
+#include "backend/cuda/sampling/arguments.h"
+#include "base/error.h"
+
+namespace lockstep::cuda {
+namespace {
+
+using testing::HasSubstr;
+
+std::string refusal(const std::function<void()>& check) {
+  try {
+    check();
+  } catch (const Error& error) {
+    return error.what();
+  }
+  return "accepted";
+}
+
+TEST(GpuFeatures, AnUnknownCardIsToldWhatTheKernelsAreFor) {
+  EXPECT_EQ(refusal([] { generation_of(86, "RTX 3090"); }),
+            "the RTX 3090 has compute capability 8.6, and the kernels are for 9.0 (Hopper) and 12.0 (RTX 50)");
+}
+
+TEST(GpuFeatures, PortableHopperPlansLikeAnRtx50) {
+  for (const GpuFeatures& card : {hopper(170), kRtx5090}) {
+    EXPECT_EQ(portable(card).instructions, kRtx5090.instructions);
+    EXPECT_EQ(portable(card).shared_bytes, kRtx5090.shared_bytes);
+  }
+}
+
+TEST(GpuFeatures, AKernelIsRefusedByTheFeatureThatIsMissing) {
+  EXPECT_EQ(refusal([] { require_features(kHopper, kTma | kWgmma); }), "accepted");
+  EXPECT_THAT(refusal([] { require_features(kRtx5090, kTma | kWgmma); }), HasSubstr("needs wgmma"));
+  EXPECT_THAT(refusal([] { require_features(kHopper, kBlockScaledMma); }), HasSubstr("needs block-scaled mma"));
+}
+
+TEST(GpuFeatures, ACardWithNeitherKindOfTensorCoreExpandsBothTypes) {
+  const MatrixSource source{{{DType::kFp8, 128, 256}, {DType::kNvfp4, 64, 256}}};
+  const std::vector<Submatrix> plan = plan_submatrices(source, {4, {108, kLeastSharedBytes}});
+  EXPECT_EQ(plan.at(0).shape.packing, Packing::kFp8);
+  EXPECT_EQ(plan.at(1).shape.packing, Packing::kNvfp4);
+  EXPECT_EQ(plan.at(1).input, InputType::kNvfp4);
+}
+
+TEST(Limits, EachOperationNamesTheSizeThatItCannotRun) {
+  EXPECT_THAT(refusal([] { check_hidden_size(96); }), HasSubstr("not 96"));
+  EXPECT_THAT(refusal([] { check_vocabulary(kMaxVocabulary + 1); }), HasSubstr("not 1048577"));
+  EXPECT_THAT(refusal([] { check_shape(AttentionShape{8, 8, 80}); }), HasSubstr("not 80"));
+  EXPECT_THAT(refusal([] { check_shape(DeltaShape{2, 2, 64}); }), HasSubstr("not 64"));
+  EXPECT_THAT(refusal([] { check_shape(GroupShape{2, 64, 576}); }), HasSubstr("64 by 576"));
+  EXPECT_THAT(refusal([] { plan_submatrices({{{DType::kBF16, 16, 100}}}); }), HasSubstr("not 100"));
+  EXPECT_THAT(refusal([] { plan_submatrices({{{DType::kF32, 16, kMaxInputs + 64}}}); }), HasSubstr("up to 196608"));
+}
+
+TEST(Limits, HyperConnectionsDependOnSharedMemory) {
+  EXPECT_EQ(refusal([] { check_hyper_connections(8192, kHopper); }), "accepted");
+  EXPECT_EQ(refusal([] { check_hyper_connections(6144, kRtx5090); }), "accepted");
+  EXPECT_THAT(refusal([] { check_hyper_connections(6208, kRtx5090); }), HasSubstr("too little shared memory"));
+}
+
+TEST(Limits, AnMoeLayerIsJudgedBeforeItsWeightsAreRead) {
+  const auto judge = [](int active, int width) {
+    const MatrixView up{DType::kBF16, width, 1024};
+    const ExpertsSource source{.shape = {.experts = 32, .active = active, .width = width},
+                               .router = {DType::kBF16, 32, 1024},
+                               .routed = std::vector(32, ExpertSource{up, up, {DType::kBF16, 1024, width}})};
+    return refusal([&] { check_shape(source, kRtx5090.sms, kRtx5090); });
+  };
+  EXPECT_EQ(judge(8, 2048), "accepted");
+  EXPECT_THAT(judge(17, 2048), HasSubstr("not 17 of 32"));
+  EXPECT_THAT(judge(8, 8192), HasSubstr("too little shared memory"));
+}
+
+TEST(StepDescriptor, StepsThatLaunchDifferentlyNeverShareAGraph) {
+  const auto layout = [](const Step& step) { return make_step_descriptor(step, {}, kHopper).layout(); };
+  const std::vector<int> plain = layout({.tokens = {1, 2}});
+  EXPECT_EQ(layout({.tokens = {3, 4}}), plain);
+  EXPECT_NE(layout({.tokens = {1, 2}, .rope_positions = {{0, 0, 0}, {1, 1, 2}}}), plain);
+  EXPECT_NE(layout({.tokens = {1, 2}, .embedded_rows = {1}}), plain);
+  EXPECT_NE(layout({.tokens = {1, 2}, .hidden_rows = {1}}), plain);
+}
+
+}  // namespace
+
+}  // namespace lockstep::cuda
