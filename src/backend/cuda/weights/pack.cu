@@ -1,4 +1,5 @@
-// Repacks matrices from their file formats into weight tiles, once, at load.
+// Repacks matrices from their file formats into weight tiles, at load and at each refill. A warp writes one tile,
+// reading its weights one at a time through the format's traits. Nothing is summed.
 #include "backend/cuda/weights/block_packing.h"
 #include "backend/cuda/weights/native_layout.h"
 #include "backend/cuda/weights/pack_arguments.h"

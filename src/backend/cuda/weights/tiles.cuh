@@ -1,7 +1,13 @@
-// The weight tile of each packing: how a warp writes one, and how it expands one into BF16 tensor-core fragments.
+// The weight tile of each packing: how a warp writes one, and how it expands one into BF16 A operands of the MMA.
 //
-// Lane 4g + t holds 16 pairs. Pair 4s + r belongs to k16 step s: row g + 8 (r % 2), columns 16s + 8 (r / 2) + 2t and
-// the next. A weight tile is planes of codes, 16 bytes or fewer per lane, and then the scales of rows g and g + 8 by g.
+// A tile is 16 rows by 64 columns, which is four k16 steps. Lane 4g + t holds 16 pairs of adjacent columns, and each
+// expands to one register. Pairs 4s to 4s + 3 are the operand of step s:
+//                  columns 16s + 2t, +1    columns 16s + 8 + 2t, +1
+//   row g          pair 4s                 pair 4s + 2
+//   row g + 8      pair 4s + 1             pair 4s + 3
+// In memory a tile is its codes, as [plane][lane][up to 16 bytes], and then its scales, as [g][words of both rows].
+// Codes lie so that shifts and masks expand a pair at once: its first column is in the low half of a word, and its
+// second at the same place in the high half. The drawings below show one half, high bit first.
 #pragma once
 
 #include <type_traits>
@@ -42,7 +48,7 @@ struct Words {
     }
   }
 
-  // Depends on every load.
+  // For barrier_arrive_after: a word that depends on every load.
   __device__ uint32_t dependency() const {
     uint32_t all = 0;
 #pragma unroll
@@ -98,7 +104,8 @@ struct TileCodes<CodeKind::kSigned, 8> : ByteCodes {
   __device__ __nv_bfloat162 get(int pair) const { return signed_bytes(word[pair / 2] >> 8 * (pair % 2)); }
 };
 
-// Moved into a BF16's place, an E4M3 code is worth its value times 2^-120.
+// An E4M3 code moves into the low exponent bits of a BF16, where it is worth its value times 2^-120:
+//   s eeee mmm  ->  s 0000eeee mmm0000
 template <>
 struct TileCodes<CodeKind::kFloat, 8> : ByteCodes {
   __device__ __nv_bfloat162 get(int pair) const {
@@ -107,8 +114,10 @@ struct TileCodes<CodeKind::kFloat, 8> : ByteCodes {
   }
 };
 
-// Moved into a BF16's place, an E2M1 code is worth its value times 2^-126. Three pairs of a word need one shift.
-// The fourth lies in the bits between, which one multiplication gathers, as its three shifted copies never overlap.
+// An E2M1 code, s e f m, moves to s 000000ef m000000, where it is worth its value times 2^-126. Four pairs interleave:
+//   s0 f3 m3 s1 s3 e3 s2 e0 f0 m0 e1 f1 m1 e2 f2 m2
+// Pairs 0 to 2 need one shift and one mask. Pair 3 fills the gaps, and one multiplication gathers it, because the three
+// shifted copies that it adds never overlap.
 template <>
 struct TileCodes<CodeKind::kE2m1, 4> : PlainCodes<4> {
   __device__ void put(int pair, int half, uint32_t code) {
@@ -123,7 +132,8 @@ struct TileCodes<CodeKind::kE2m1, 4> : PlainCodes<4> {
   }
 };
 
-// Indexes into the 16 signed bytes that IQ4_NL and IQ4_XS share.
+// Indexes into the 16 signed bytes that IQ4_NL and IQ4_XS share. Here a half holds two whole pairs, so that it can be
+// the selector of a byte permute: two look up the low three bits, and a third chooses between them by the fourth.
 template <>
 struct TileCodes<CodeKind::kCodebook, 4> : PlainCodes<4> {
   __device__ void put(int pair, int half, uint32_t code) {
@@ -137,7 +147,9 @@ struct TileCodes<CodeKind::kCodebook, 4> : PlainCodes<4> {
   }
 };
 
-// Integers centred on 2^(kBits - 1): a plane of nibbles, then a plane of the bits above them.
+// Integers centred on 2^(kBits - 1). Each is set into the mantissa of a BF16 128, and 128 + the centre is subtracted.
+//   low plane   3333 2222 1111 0000        the low nibbles of four pairs
+//   high plane  77 66 55 44 33 22 11 00    for 6 bits; for 5 bits, one bit of each of the 16 pairs
 template <int kBits>
 struct TileCodes<CodeKind::kCentred, kBits> {
   static_assert(kBits >= 4 && kBits <= 6);
@@ -215,7 +227,9 @@ struct Bf16Scales : RowScales<kTileCols / kGroup*(kHasOffset ? 2 : 1)> {
   }
 };
 
-// An E4M3 scale times 2^106, as bits 4 to 11 of a BF16. Five exponent bits leave no subnormals to decode.
+// An E4M3 scale times 2^106 is the BF16 0111 xxxxxxxx 0000, with no subnormals to decode. A word holds the bytes x of
+// two steps, placed so that a rotation by 0 or 8 and a mask expand both rows:
+//   bits 4-11: row g, even step    12-19: row g, odd    20-27: row g + 8, even    28-31 and 0-3: row g + 8, odd
 struct Nvfp4Scales : RowScales<2> {
   __device__ void put(int pair, const Element& element) {
     const uint32_t byte = round_to_bf16(element.scale * 0x1p106F) >> 4 & 0xff;
@@ -253,7 +267,7 @@ struct WeightTileOf {
     for (int r = 0; r < 4; ++r) fragment[r] = as_bits(scales.apply(4 * step + r, codes.get(4 * step + r)));
   }
 
-  // Against eight tokens in shared memory: lane l names columns 8 (l / 8) onward of token l % 8.
+  // Adds the tile times eight tokens in shared memory. Lane l passes the address of column 8 (l / 8) of token l % 8.
   __device__ void multiply(uint32_t inputs, float (&sums)[4]) const {
 #pragma unroll
     for (int step = 0; step < 4; step += 2) {
