@@ -39,7 +39,7 @@ class Bench : public Command {
     flags.option("--only", kernel_filter_.only, "With --kernels, those whose name contains this; may be repeated");
     add_json_flag(flags, json_);
     add_sampling_flags(flags, sampling_);
-    add_option_flags(flags, options_, {OptionGroup::kScheduling});
+    add_option_flags(flags, options_, {option_group::kScheduling});
   }
 
   int run() override {

@@ -55,7 +55,7 @@ class CheckCommand : public Command {
         .one_of({"auto", "quick", "small", "full"});
     flags.option("--seed", options_.seed, "Choose other random inputs");
     add_json_flag(flags, json_);
-    add_option_flags(flags, device_, {OptionGroup::kDevice});
+    add_option_flags(flags, device_, {option_group::kDevice});
   }
 
   int run() override {

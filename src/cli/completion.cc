@@ -36,9 +36,7 @@ complete -o default -F _lockstep lockstep
 }
 
 std::string fish_quoted(const std::string& text) {
-  std::string quoted = "'";
-  for (const char letter : text) quoted.append(letter == '\'' || letter == '\\' ? "\\" : "").push_back(letter);
-  return quoted + "'";
+  return "'" + replace_all(replace_all(text, "\\", "\\\\"), "'", "\\'") + "'";
 }
 
 std::string fish_script() {

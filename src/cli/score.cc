@@ -32,7 +32,7 @@ class Score : public Command {
     flags.option("--window", window_, "Score pieces of N tokens, each without the ones before it").range(2);
     flags.option("--logits", logits_path_, "Write the logits that follow each token as a .npy matrix").value("FILE");
     flags.option("--logits-every", logits_every_, "Write only those that follow every Nth token").range(1);
-    add_option_flag(flags, options_, "step_rows");
+    add_option_flags(flags, options_, {"step_rows"});
     add_json_flag(flags, json_);
   }
 

@@ -3,28 +3,13 @@
 #include <algorithm>
 
 #include "base/files.h"
+#include "base/strings.h"
 #include "base/units.h"
 
 namespace lockstep {
 namespace {
 
 using Type = OptionTarget::Type;
-
-const char* heading_of(OptionGroup group) {
-  switch (group) {
-    case OptionGroup::kDevice:
-      return "Device";
-    case OptionGroup::kMemory:
-      return "Memory";
-    case OptionGroup::kTwin:
-      return "Random weights, when MODEL is a config.json";
-    case OptionGroup::kScheduling:
-      return "Scheduling";
-    case OptionGroup::kChat:
-      break;
-  }
-  return "Options";
-}
 
 std::string help_of(const Option& option) {
   if (option.changes_bits == ChangesBits::kNever) return option.help;
@@ -72,39 +57,31 @@ Flag& add_model_argument(Flags& flags, std::string& model) {
   return flags.option("MODEL", model, "A GGUF file, a Hugging Face folder, or hf:owner/repo[:quant]").required();
 }
 
-void add_option_flags(Flags& flags, SessionOptions& options, std::initializer_list<OptionGroup> groups) {
+void add_option_flags(Flags& flags, SessionOptions& options, std::initializer_list<std::string_view> wanted) {
   for (const Option& option : option_table(options)) {
-    flags.heading(heading_of(option.group));
-    if (std::ranges::count(groups, option.group) > 0) add_flag(flags, option);
+    flags.heading(std::string(option.group));
+    if (std::ranges::count(wanted, option.group) + std::ranges::count(wanted, option.name) > 0) add_flag(flags, option);
   }
   flags.heading();
 }
 
-void add_option_flag(Flags& flags, SessionOptions& options, std::string_view name) {
-  for (const Option& option : option_table(options)) {
-    if (option.name == name) add_flag(flags, option);
-  }
-}
-
 Flag& add_model_flags(Flags& flags, SessionOptions& options) {
   Flag& model = add_model_argument(flags, options.model);
-  add_option_flags(flags, options, {OptionGroup::kDevice, OptionGroup::kMemory, OptionGroup::kTwin});
+  add_option_flags(flags, options, {option_group::kDevice, option_group::kMemory, option_group::kTwin});
   return model;
 }
 
 void add_session_flags(Flags& flags, SessionOptions& options) {
   add_model_flags(flags, options);
-  add_option_flags(flags, options, {OptionGroup::kScheduling, OptionGroup::kChat});
+  add_option_flags(flags, options, {option_group::kScheduling, option_group::kChat});
 }
 
 void add_sampling_flags(Flags& flags, SamplingOverrides& sampling) {
   const auto add = [&]<class Number>(const SamplingOption& option, std::optional<Number>& value) {
-    std::string name = std::string("--") + option.name;
-    std::ranges::replace(name, '_', '-');
     const auto store = [option, &value](const std::string& text) {
       option.check("the value", value.emplace(parse_number<Number>(text)));
     };
-    flags.custom(name, std::is_integral_v<Number> ? "N" : "X", store, option.help);
+    flags.custom("--" + replace_all(option.name, "_", "-"), std::is_integral_v<Number> ? "N" : "X", store, option.help);
   };
   flags.heading("Sampling");
   for_each_sampling_option(add, sampling);

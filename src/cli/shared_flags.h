@@ -14,9 +14,8 @@ namespace lockstep {
 // MODEL alone, for a command that loads no weights.
 Flag& add_model_argument(Flags& flags, std::string& model);
 
-void add_option_flags(Flags& flags, SessionOptions& options, std::initializer_list<OptionGroup> groups);
-// One option by its name in the table, for a command that does not take the rest of its group.
-void add_option_flag(Flags& flags, SessionOptions& options, std::string_view name);
+// `wanted` lists groups of the option table, or the names of single options.
+void add_option_flags(Flags& flags, SessionOptions& options, std::initializer_list<std::string_view> wanted);
 
 // These two declare MODEL, so call them before declaring other positional arguments.
 // What loading needs: the device, memory and twin groups. Returns MODEL.

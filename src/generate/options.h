@@ -9,6 +9,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -17,8 +18,14 @@
 
 namespace lockstep {
 
-// The command line lists options by group, and a command takes whole groups.
-enum class OptionGroup : uint8_t { kDevice, kMemory, kTwin, kScheduling, kChat };
+// A group is a heading in --help, and a command takes whole groups.
+namespace option_group {
+inline constexpr std::string_view kDevice = "Device";
+inline constexpr std::string_view kMemory = "Memory";
+inline constexpr std::string_view kTwin = "Random weights, when MODEL is a config.json";
+inline constexpr std::string_view kScheduling = "Scheduling";
+inline constexpr std::string_view kChat = "Chat";
+}  // namespace option_group
 
 // Whether an option can change a bit of a reply, and so the fingerprint.
 enum class ChangesBits : uint8_t { kNever, kYes, kWithQuantizedActivations };
@@ -53,7 +60,7 @@ struct Option {
   const char* name;  // in LlmOptions and in JSON
   Member member;
   const char* flag;
-  OptionGroup group;
+  std::string_view group;
   OptionTarget target;
   const char* help;
   ChangesBits changes_bits = ChangesBits::kNever;
@@ -61,5 +68,9 @@ struct Option {
 
 // The rows refer to `session`, whose present values are their defaults.
 std::vector<Option> option_table(SessionOptions& session);
+
+// For the libraries. Both throw std::invalid_argument, naming the option.
+SessionOptions session_options(const std::string& model, const LlmOptions& options);
+LlmOptions parse_llm_options(std::string_view json);
 
 }  // namespace lockstep

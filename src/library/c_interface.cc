@@ -3,7 +3,7 @@
 #include <deque>
 #include <stdexcept>
 
-#include "library/options.h"
+#include "generate/options.h"
 #include "lockstep/llm.h"
 #include "lockstep/lockstep.h"
 

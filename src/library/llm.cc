@@ -7,9 +7,9 @@
 
 #include "base/log.h"
 #include "base/random.h"
+#include "generate/options.h"
 #include "generate/session_model.h"
 #include "library/job.h"
-#include "library/options.h"
 #include "protocols/request_body.h"
 #include "protocols/routes.h"
 
@@ -50,10 +50,7 @@ Json sampling_body(const Sampling& sampling, const char* top_logprobs_name) {
     if (value) body[name] = *value;
   };
   set("max_tokens", sampling.max_tokens);
-  set("temperature", sampling.temperature);
-  set("top_k", sampling.top_k);
-  set("top_p", sampling.top_p);
-  set("min_p", sampling.min_p);
+  for_each_sampling_option([&](const SamplingOption& option, const auto& value) { set(option.name, value); }, sampling);
   set("seed", sampling.seed);
   body["stop"] = sampling.stop;
   body["n"] = sampling.choices;

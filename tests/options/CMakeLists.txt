@@ -1,6 +1,4 @@
 lockstep_test(options LINK lockstep_generate lockstep_library)
-# The shared library hides session_options().
-target_sources(options_tests PRIVATE ${PROJECT_SOURCE_DIR}/src/library/options.cc)
 
 # tests/python/test_options.py holds the header, Python and the manual to what this prints.
 add_executable(option_tables table/option_tables.cc)

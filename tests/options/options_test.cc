@@ -1,5 +1,5 @@
 // What the libraries' options do that no reply can show, and what C++ programs rely on.
-#include "library/options.h"
+#include "generate/options.h"
 
 #include <gmock/gmock.h>
 
@@ -127,6 +127,27 @@ TEST(CppInterface, InitialisersOfTheFirstReleaseKeepTheirMeaning) {
             std::tuple(1, 0.5F, 2, 0.25F, 0.125F));
   EXPECT_EQ(std::tie(sampling.seed, sampling.stop.at(0), sampling.choices, sampling.top_logprobs, sampling.json_schema),
             std::tuple(3U, "end", 4, 5, "{}"));
+}
+
+TEST(CppInterface, EachPenaltyGivesTheReplyOfTheSameFieldInJson) {
+  const Llm llm(kModel, {.device = "cpu", .threads = 1, .context = 256});
+  const auto ids = [](Job job) {
+    std::vector<int32_t> tokens;
+    for (const ScoredToken& token : job.result().outputs.at(0).tokens) tokens.push_back(token.id);
+    return tokens;
+  };
+  const std::vector<int32_t> prompt = {5, 6, 7};
+  const Sampling greedy{.max_tokens = 40, .temperature = 0};
+  for (const auto& [name, member] : {std::pair{"repetition_penalty", &Sampling::repetition_penalty},
+                                     {"frequency_penalty", &Sampling::frequency_penalty},
+                                     {"presence_penalty", &Sampling::presence_penalty}}) {
+    Sampling penalized = greedy;
+    penalized.*member = 50;
+    const std::string json =
+        fmt::format(R"({{"prompt": [5, 6, 7], "max_tokens": 40, "temperature": 0, "{}": 50}})", name);
+    EXPECT_EQ(ids(llm.generate(prompt, penalized)), ids(llm.submit(json))) << name;
+    EXPECT_NE(ids(llm.generate(prompt, penalized)), ids(llm.generate(prompt, greedy))) << name;
+  }
 }
 
 }  // namespace

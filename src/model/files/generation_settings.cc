@@ -107,39 +107,14 @@ std::vector<TokenId> gguf_stop_tokens(const GgufMetadata& metadata) {
   return tokens;
 }
 
-// As the JSON of a generation config.
-Json gguf_sampling_settings(const GgufMetadata& metadata) {
-  Json settings = Json::object();
-  const auto read = [&]<class Number>(const SamplingOption& option, const std::optional<Number>& /*type*/) {
-    if (option.gguf_key == nullptr) return;
-    const std::string key = kGgufSampling + option.gguf_key;
-    if constexpr (std::is_integral_v<Number>) {
-      if (const auto value = metadata.find_integer(key))
-        settings[option.name] = std::clamp<int64_t>(*value, 0, INT32_MAX);
-    } else if (const auto value = metadata.find_real(key)) {
-      settings[option.name] = *value;
-    }
-  };
-  const SamplingOverrides types;
-  for_each_sampling_option(read, types);
-  return settings;
-}
-
-bool is_our_gguf_sampler(std::string_view name) {
-  bool found = false;
-  for_each_sampling_option(
-      [&](const SamplingOption& option) { found |= option.gguf_key != nullptr && name == option.gguf_key; });
-  return found;
-}
-
 // llama.cpp's samplers that we lack must be switched off.
-void refuse_other_gguf_samplers(const GgufMetadata& metadata, const std::string& source) {
+void refuse_other_gguf_samplers(const GgufMetadata& metadata, const std::vector<std::string>& ours,
+                                const std::string& source) {
   const bool has_penalty = metadata.find_real(kGgufSampling + "penalty_repeat").value_or(1) != 1;
   for (const auto& entry : metadata.entries()) {
     const std::string& key = entry.first;
-    if (!key.starts_with(kGgufSampling)) continue;
+    if (!key.starts_with(kGgufSampling) || std::ranges::count(ours, key) > 0) continue;
     const std::string name = key.substr(kGgufSampling.size());
-    if (is_our_gguf_sampler(name)) continue;
     if (name == "xtc_threshold" || name == "mirostat_tau" || name == "mirostat_eta") continue;
     if ((name == "xtc_probability" || name == "mirostat") && metadata.get_real(key) == 0) continue;
     // Our penalty looks at the whole context, which is -1.
@@ -168,9 +143,20 @@ void read_generation_config(const Field& settings, Model& model) {
 }
 
 void read_gguf_generation_settings(const GgufMetadata& metadata, Model& model) {
-  refuse_other_gguf_samplers(metadata, model.path);
-  Json settings = gguf_sampling_settings(metadata);
-  settings["eos_token_id"] = gguf_stop_tokens(metadata);
+  Json settings = {{"eos_token_id", gguf_stop_tokens(metadata)}};
+  std::vector<std::string> ours;
+  const auto read = [&]<class Number>(const SamplingOption& option, const std::optional<Number>& /*value*/) {
+    if (option.gguf_key == nullptr) return;
+    const std::string& key = ours.emplace_back(kGgufSampling + option.gguf_key);
+    if constexpr (std::is_integral_v<Number>) {
+      if (const auto value = metadata.find_integer(key))
+        settings[option.name] = std::clamp<int64_t>(*value, 0, INT32_MAX);
+    } else if (const auto value = metadata.find_real(key)) {
+      settings[option.name] = *value;
+    }
+  };
+  for_each_sampling_option(read, model.generation.sampling);
+  refuse_other_gguf_samplers(metadata, ours, model.path);
   for (const int64_t token : metadata.integers(kGgufSuppressKey)) settings["suppress_tokens"].push_back(token);
   read_generation_config({std::move(settings), model.path}, model);
 
