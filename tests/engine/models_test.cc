@@ -145,6 +145,42 @@ TEST_P(SameAnswer, WithMasksAndPenaltiesSampledApart) {
   EXPECT_NE(ids_of(driver[1].replies[0]).at(0), ids_of(driver[0].replies[0]).at(0));
 }
 
+TEST_P(SameAnswer, WithAnImageHoweverItIsBatchedChunkedCachedOrDrafted) {
+  const int hidden = executor_->facts().hidden;
+  request_.max_tokens = 24;
+  request_.keep_hidden = true;
+  request_.spans = {made_up_image(0, 50, 5, 6, hidden)};
+  const Completion alone = run_alone(*executor_, request_);
+  ASSERT_EQ(length(alone.hidden), hidden);
+
+  Request other_image = request_;
+  other_image.spans = {made_up_image(1, 50, 5, 6, hidden)};
+  const Completion other_alone = run_alone(*executor_, other_image);
+  EXPECT_NE(other_alone.hidden, alone.hidden);
+  Request in_a_line = request_;
+  in_a_line.spans[0].rope_offsets.clear();
+  EXPECT_NE(run_alone(*executor_, in_a_line).hidden, alone.hidden);
+  const Request text{.prompt = request_.prompt, .sampling = {.presence_penalty = 1}, .max_tokens = 60};
+  const Completion text_alone = run_alone(*executor_, text);
+
+  for (const EngineOptions& options :
+       {EngineOptions{.step_rows = 13, .speculation = Speculation::kOff}, {.draft_length = 3}}) {
+    Driver driver(*executor_, options);
+    driver.add(text);
+    driver.step_until_tokens(driver.add(request_), 5);
+    driver.scheduler().preempt_youngest();
+    driver.add(other_image);
+    driver.finish();
+    EXPECT_EQ(difference(driver[0], text_alone), "");
+    EXPECT_EQ(difference(driver[1], alone), "");
+    EXPECT_EQ(difference(driver[2], other_alone), "");
+    EXPECT_LE(driver[2].cached_tokens, 50);
+    const Completion& again = driver.run(request_);
+    EXPECT_GT(again.cached_tokens, 80);
+    EXPECT_EQ(difference(again, alone), "");
+  }
+}
+
 INSTANTIATE_TEST_SUITE_P(Fixtures, SameAnswer,
                          testing::ValuesIn(on_fast_devices({"qwen3", "qwen3.5-trained", "gemma4"})), test_name);
 

@@ -44,7 +44,9 @@ TEST_F(RowInputs, TextResumesOneAboveAnImagesLargestPositionAlsoInDraftsAndAfter
     for (int index = 0; index < length(expected); ++index) {
       EXPECT_EQ(model.rope_positions().at(index), expected[index]) << "at cache index " << index;
     }
-    if (options.draft_length > 0) EXPECT_GT(driver.statistics().accepted_draft_tokens, 5);
+    if (options.draft_length > 0) {
+      EXPECT_GT(driver.statistics().accepted_draft_tokens, 5);
+    }
   }
 }
 

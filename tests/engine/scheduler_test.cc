@@ -134,7 +134,9 @@ TEST_F(Batching, ASequenceMayEndBetweenAStepsLayersAndItsOutputs) {
     // Eleven tokens, and the row of the last, which was launched before the host knew that it ends the reply.
     EXPECT_EQ(driver.statistics().computed_tokens, 5 + 11 + (has_company ? 5 + 29 : 0));
     EXPECT_EQ(difference(driver[0], run_alone(model, stopping)), "");
-    if (has_company) EXPECT_EQ(difference(driver[1], run_alone(model, bystander)), "");
+    if (has_company) {
+      EXPECT_EQ(difference(driver[1], run_alone(model, bystander)), "");
+    }
   }
 }
 
