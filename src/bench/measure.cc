@@ -41,7 +41,7 @@ class Load {
     silent_ = length(prompts);
     for (size_t index = 0; index < prompts.size(); ++index) {
       Request request{.prompt = prompts[index], .sampling = sampling_, .seed = seed_++, .max_tokens = max_tokens};
-      validate(request, vocabulary(), scheduler_.context());
+      scheduler_.validate(request);
       scheduler_.add(index, std::move(request), [this, index](Event&& event) {
         if (event.finish == FinishReason::kError) throw Error(event.error);
         if (replies_[index] == 0 && !event.tokens.empty()) --silent_;
