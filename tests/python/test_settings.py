@@ -300,6 +300,13 @@ def test_a_file_from_the_first_release_means_the_same_model(tmp_path, file, sour
     assert logprobs(SHARED / "released" / file) == logprobs(quantized(copy_folder(source, tmp_path), weight_format))
 
 
+def test_mistral_without_a_window_is_converted_as_llama(tmp_path):
+    folder = copy_folder("mistral", tmp_path, sliding_window=None)
+    converted = quantized(folder, "f32")
+    assert info(converted)["family"] == "Llama"
+    assert logprobs(converted) == pytest.approx(logprobs(folder), abs=1e-2)
+
+
 def test_the_old_key_for_linear_scaling_is_obeyed(tmp_path):
     old = rewrite_gguf("qwen3.gguf", tmp_path / "old.gguf", changed={"qwen3.rope.scale_linear": 4.0})
     new = rewrite_gguf("qwen3.gguf", tmp_path / "new.gguf", changed={"qwen3.rope.scaling.factor": 4.0})
@@ -320,6 +327,7 @@ def test_gemmas_rope_settings_survive_a_conversion(tmp_path, kind, setting):
     ("name", "settings", "cause"),
     [
         ("llama", {"hidden_act": "gelu_pytorch_tanh"}, "hidden_act"),
+        ("mistral", {}, "sliding_window"),
         ("kimi-linear", {"linear_lower_bound": -5}, "gate_lower_bound"),
         ("gemma4-moe", {"rope_parameters": GEMMA_ROPE | {"sliding_attention": YARN}}, "sliding_attention"),
     ],
