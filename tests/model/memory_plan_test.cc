@@ -40,6 +40,19 @@ class RoomyDevice final : public FaultyBackend {
   static constexpr int64_t kExpertBytes = 4 * kMegabyte;
 };
 
+class DeviceWithoutMoe final : public FaultyBackend {
+ public:
+  DeviceWithoutMoe() : FaultyBackend({.device = Device::kCpu, .threads = 1}, {}) {}
+  Support supports(const Needs& needs) const override { return {needs.experts.empty() ? "" : "it has no MoE kernel"}; }
+};
+
+TEST(MemoryPlan, RefusesWhatTheBackEndCannotRun) {
+  const DeviceWithoutMoe device;
+  EXPECT_NO_THROW(plan_memory(open_model(fixture_path("qwen3")), device, {}));
+  EXPECT_THAT([&] { plan_memory(open_model(fixture_path("qwen3-moe")), device, {}); },
+              ThrowsMessage<Error>(HasSubstr("qwen3-moe cannot run on the cpu back end: it has no MoE kernel")));
+}
+
 TEST(MemoryPlan, ExpertsGoToTheHostAndThenToDisk) {
   const Model model = open_model(fixture_path("qwen3.5-moe.gguf"));
   const RoomyDevice device;
