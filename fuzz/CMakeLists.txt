@@ -20,7 +20,7 @@ endfunction()
 lockstep_fuzzer(gguf MUTATIONS 20000 LINK lockstep_formats)
 lockstep_fuzzer(safetensors MUTATIONS 20000 LINK lockstep_formats)
 
-lockstep_fuzzer(request MUTATIONS 3000 LINK lockstep_server lockstep_sampling)
+lockstep_fuzzer(request MUTATIONS 3000 LINK lockstep_protocols lockstep_sampling)
 target_sources(request_fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/tests/server/scripted_model.cc)
 target_include_directories(request_fuzzer PRIVATE ${PROJECT_SOURCE_DIR}/tests)
 target_compile_definitions(request_fuzzer PRIVATE

@@ -6,9 +6,7 @@
 #include "base/files.h"
 #include "base/strings.h"
 #include "fuzz.h"
-#include "generate/generation.h"
-#include "generate/worker_pool.h"
-#include "protocols/request_body.h"
+#include "generate/generator.h"
 #include "protocols/routes.h"
 #include "server/scripted_model.h"
 #include "text/chat_template.h"
@@ -17,10 +15,9 @@ namespace lockstep {
 namespace {
 
 constexpr int kMostReplyTokens = 6;
-constexpr size_t kMostChoices = 8;
+constexpr int kMostChoices = 8;
 
 struct StandIn {
-  WorkerPool worker{1};
   Tokenizer tokenizer = Tokenizer::of_bytes(320);
   ChatTemplate chat_template{tokenizer, read_text_file(LOCKSTEP_AGENT_TEMPLATE)};
   ScriptedModel executor{tokenizer, {}, 2048, 8};
@@ -28,25 +25,41 @@ struct StandIn {
   ServedModel model{.engine = engine,
                     .tokenizer = tokenizer,
                     .chat_template = chat_template,
-                    .defaults = {.stop_tokens = tokenizer.info().end_of_turn},
-                    .checkpoint_hints = [](const auto& /*prompt*/) { return std::vector<int>(); }};
+                    .defaults = {.stop_tokens = tokenizer.info().end_of_turn}};
+  Generator generator{model};
 };
 
-class Collector : public Recipient {
+// Gathers the response's status and text.
+class Collector : public Listener {
  public:
-  explicit Collector(WorkerPool& worker) : worker_(worker) {}
-
-  void post(std::function<void()> task) override { worker_.post(std::move(task)); }
-  void on_interrupted(std::function<void(int)> /*stop*/) override {}
-  void open_stream(std::string /*keep_alive*/) override {}
-  void write(std::string events) override { text_ += events; }
-  void count_tokens(int /*count*/, std::optional<double> /*waited*/) override {}
-  void finish(int status, std::string text, const Usage& /*usage*/) override { done.set_value({status, text_ + text}); }
+  Collector(std::unique_ptr<ReplyWriter> writer, bool stream, Dialect dialect)
+      : writer_(std::move(writer)), stream_(stream), dialect_(dialect) {}
 
   std::promise<std::pair<int, std::string>> done;
 
  private:
-  WorkerPool& worker_;
+  KeptTokens kept_tokens() const override { return writer_->kept_tokens(stream_); }
+
+  void on_accepted() override {
+    if (stream_) text_ = writer_->begin();
+  }
+
+  void on_progress(const Transcript& transcript, const Progress& progress) override {
+    if (stream_) text_ += writer_->advance(transcript, progress);
+  }
+
+  void on_finished(Transcript& transcript) override {
+    done.set_value({200, text_ + (stream_ ? writer_->end(transcript) : writer_->whole(transcript))});
+  }
+
+  void on_failed(const Transcript& transcript, std::exception_ptr cause) override {
+    const ApiError error = to_api_error(cause, dialect_);
+    done.set_value({error.status, text_ + (stream_ ? writer_->fail(transcript, error) : error_body(error, dialect_))});
+  }
+
+  std::unique_ptr<ReplyWriter> writer_;
+  bool stream_;
+  Dialect dialect_;
   std::string text_;
 };
 
@@ -60,9 +73,9 @@ void require_json_lines(std::string_view text) {
 
 ApiAnswer translate(const ServedModel& model, const ApiRoute& route, std::string_view body) {
   try {
-    return answer(route, {model, Field(parse_request_body(std::string(body))), Stamp()});
+    return route.answer({model, Field(parse_request_body(std::string(body))), {.seed = 0}});
   } catch (const Error&) {
-    const ApiError error = current_api_error(route.dialect);
+    const ApiError error = to_api_error(std::current_exception(), route.dialect);
     require_property(error.status == 400, "a bad request is a 400");
     require_json_lines(error_body(error, route.dialect));
     throw;
@@ -77,14 +90,14 @@ void fuzz(std::string_view input) {
   const ApiRoute* route = find_api_route(input.substr(0, line_end));
   if (route == nullptr || line_end == std::string_view::npos) fail("no route");
   ApiAnswer result = translate(stand_in.model, *route, input.substr(line_end + 1));
-  Task* task = std::get_if<Task>(&result);
-  if (task == nullptr) return require_json_lines(std::get<std::string>(result));
-  if (task->requests.size() * task->requests.front().choices > kMostChoices) return;
+  auto* reply = std::get_if<PendingReply>(&result);
+  if (reply == nullptr) return require_json_lines(std::get<std::string>(result));
+  if (reply->request.sequences() > kMostChoices) return;
 
-  for (Request& request : task->requests) request.max_tokens = std::min(request.max_tokens, kMostReplyTokens);
-  const auto collector = std::make_shared<Collector>(stand_in.worker);
+  for (Request& request : reply->request.prompts) request.max_tokens = std::min(request.max_tokens, kMostReplyTokens);
+  const auto collector = std::make_shared<Collector>(std::move(reply->writer), reply->stream, route->dialect);
   auto done = collector->done.get_future();
-  generate(stand_in.model, std::move(*task), route->dialect, collector);
+  stand_in.generator.start(std::move(reply->request), collector);
   const auto [status, text] = done.get();
   // One token in a prompt tells the stand-in to fail.
   const bool failed_on_cue = status == 500 && text.find("the scripted device failed") != std::string::npos;

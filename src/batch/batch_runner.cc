@@ -1,15 +1,18 @@
 #include "batch/batch_runner.h"
 
 #include <condition_variable>
+#include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/json.h"
+#include "base/log.h"
 #include "base/progress.h"
-#include "batch/offline_api.h"
-#include "protocols/request_body.h"
+#include "generate/generator.h"
+#include "protocols/routes.h"
 
 namespace lockstep {
 namespace {
@@ -46,15 +49,16 @@ struct Record {
   std::string text;
 };
 
-// What a record says of its line.
-struct Subject {
+// Makes the record of one line.
+struct RecordWriter {
   uint64_t id = 0;
   int64_t line = 0;
-  std::string custom_id = "null";  // as JSON
-  int limiting_context = 0;        // the context, if it cut or refused the request
+  int context = 0;
+  std::string custom_id = "null";      // as JSON
+  bool is_limited_by_context = false;  // it cut or refused the request, so a larger one gives another record
 
   Record record(Record::Outcome outcome, const std::string& error, const std::string& response) const {
-    const std::string limit = limiting_context > 0 ? fmt::format("{}{}", kContextOpening, limiting_context) : "";
+    const std::string limit = is_limited_by_context ? fmt::format("{}{}", kContextOpening, context) : "";
     return {outcome, fmt::format(R"({}{},"error":{},"custom_id":{},"response":{}}})"
                                  "\n",
                                  record_opening(id), limit, error, custom_id, response)};
@@ -68,26 +72,60 @@ struct Subject {
     return record(Record::Outcome::kRefused, error("invalid_request", message), "null");
   }
 
-  Record reply(int status, const std::string& body) const {
-    const std::string response =
-        fmt::format(R"({{"status_code":{},"request_id":"{}","body":{}}})", status, record_name(id), body);
-    if (status == 200) return record(Record::Outcome::kAnswered, "null", response);
-    const std::string message = Json::parse(body, nullptr, false).value("/error/message"_json_pointer, body);
-    return status < 500 ? record(Record::Outcome::kRefused, error("invalid_request", message), response)
-                        : record(Record::Outcome::kFailed, error("server_error", message), response);
+  std::string response(int status, const std::string& body) const {
+    return fmt::format(R"({{"status_code":{},"request_id":"{}","body":{}}})", status, record_name(id), body);
   }
+
+  Record answer(const std::string& body) const {
+    return record(Record::Outcome::kAnswered, "null", response(200, body));
+  }
+
+  Record failure(const std::exception_ptr& cause, Dialect dialect) {
+    const ApiError refused = to_api_error(cause, dialect);
+    if (refused.status == 500) log_error("a request failed: {}", refused.what());
+    is_limited_by_context |= refused.code == kContextLengthExceeded;
+    const std::string text = response(refused.status, error_body(refused, dialect));
+    return refused.status < 500 ? record(Record::Outcome::kRefused, error("invalid_request", refused.what()), text)
+                                : record(Record::Outcome::kFailed, error("server_error", refused.what()), text);
+  }
+};
+
+class LineListener : public Listener {
+ public:
+  LineListener(RecordWriter records, std::unique_ptr<ReplyWriter> writer, Dialect dialect,
+               std::function<void(Record)> deliver)
+      : records_(std::move(records)), writer_(std::move(writer)), dialect_(dialect), deliver_(std::move(deliver)) {}
+
+  KeptTokens kept_tokens() const override { return writer_->kept_tokens(false); }
+
+  void on_finished(Transcript& transcript) override {
+    transcript.usage.cached_tokens = 0;  // The count depends on timing, and a record must not.
+    records_.is_limited_by_context |= transcript.usage.reached_context;
+    deliver_(records_.answer(writer_->whole(transcript)));
+  }
+
+  void on_failed(const Transcript& transcript, std::exception_ptr error) override {
+    records_.is_limited_by_context |= transcript.usage.reached_context;
+    deliver_(records_.failure(error, dialect_));
+  }
+
+ private:
+  RecordWriter records_;
+  std::unique_ptr<ReplyWriter> writer_;
+  Dialect dialect_;
+  std::function<void(Record)> deliver_;
 };
 
 class BatchRunner {
  public:
   BatchRunner(const ServedModel& model, const BatchInput& input, const BatchSettings& settings)
-      : engine_(model.engine),
+      : model_(model),
         input_(input),
         date_(settings.date),
         batch_{input.record_ids(fmt::format("{} {}", model.fingerprint, settings.date)), model.fingerprint,
                model.engine.context()},
         most_running_(2 * model.engine.max_sequences()),
-        api_(model) {}
+        generator_(model) {}
 
   BatchSummary run(BatchOutput& output) {
     const std::vector<size_t> lines = output.resume(batch_);
@@ -95,7 +133,7 @@ class BatchRunner {
     ProgressBar progress("Requests", batch_.ids.size(), ProgressBar::Unit::kItems, summary.resumed);
     for (size_t next = 0, written = 0; written < lines.size();) {
       // The lines that were under way are written, and the rest left for a rerun.
-      const std::optional<std::string> failure = engine_.device_failure();
+      const std::optional<std::string> failure = model_.engine.device_failure();
       if (failure && written == next) break;
       const auto may_submit = [&] {
         return !failure && next < lines.size() && running_ < most_running_ && next - written < kMostUnwritten;
@@ -118,26 +156,41 @@ class BatchRunner {
       }
     }
     output.finish();
-    if (const auto failure = engine_.device_failure()) fail("{}; the same command goes on from here", *failure);
+    if (const auto failure = model_.engine.device_failure()) fail("{}; the same command goes on from here", *failure);
     return summary;
   }
 
  private:
   void submit(size_t index) {
     const BatchInput::Line& line = input_.lines()[index];
-    Subject subject{.id = batch_.ids[index], .line = line.number};
+    RecordWriter records{.id = batch_.ids[index], .line = line.number, .context = batch_.context};
     try {
       const Json request = parse_request_json(std::string(line.text), "not JSON");
-      if (request.contains("custom_id")) subject.custom_id = dump_json(request.at("custom_id"));
-      const Call call = read_call(request);
-      // Blank lines do not count towards the seed, so that they change no result.
-      api_.submit(call.url, *call.body, {.id = record_name(subject.id), .created = date_, .seed = index + 1},
-                  [this, index, subject](const OfflineApi::Response& response) mutable {
-                    if (response.is_limited_by_context) subject.limiting_context = batch_.context;
-                    deliver(index, subject.reply(response.status, response.body));
-                  });
+      if (request.contains("custom_id")) records.custom_id = dump_json(request.at("custom_id"));
+      start(index, read_call(request), records);
     } catch (const Error& error) {
-      deliver(index, subject.refusal(error.what()));
+      deliver(index, records.refusal(error.what()));
+    }
+  }
+
+  void start(size_t index, const Call& call, RecordWriter records) {
+    const ApiRoute* route = find_api_route(call.url);
+    const Dialect dialect = route == nullptr ? Dialect::kOpenAi : route->dialect;
+    try {
+      if (route == nullptr || route->method != "POST") {
+        throw ApiError(404, fmt::format("no route POST {:.200}", call.url));
+      }
+      // Blank lines do not count towards the seed, so that they change no result.
+      const RequestMetadata metadata{.id = record_name(records.id), .created = date_, .seed = index + 1};
+      ApiAnswer answer = route->answer({model_, Field(*call.body), metadata});
+      auto* reply = std::get_if<PendingReply>(&answer);
+      if (reply == nullptr) return deliver(index, records.answer(std::get<std::string>(answer)));
+      records.is_limited_by_context = reply->is_truncated;
+      const auto done = [this, index](Record record) { deliver(index, std::move(record)); };
+      generator_.start(std::move(reply->request),
+                       std::make_shared<LineListener>(records, std::move(reply->writer), dialect, done));
+    } catch (const std::exception&) {
+      deliver(index, records.failure(std::current_exception(), dialect));
     }
   }
 
@@ -148,7 +201,7 @@ class BatchRunner {
     changed_.notify_one();
   }
 
-  const Engine& engine_;
+  const ServedModel& model_;
   const BatchInput& input_;
   const int64_t date_;
   const BatchIdentity batch_;
@@ -158,7 +211,7 @@ class BatchRunner {
   std::condition_variable changed_;
   std::map<size_t, Record> finished_;
   int running_ = 0;
-  OfflineApi api_;  // last, so that its callbacks have ended before the rest goes
+  Generator generator_;  // last, so that its listeners have ended before the rest goes
 };
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include "batch/batch_runner.h"
 #include "cli/command.h"
 #include "cli/shared_flags.h"
-#include "generate/session_model.h"
+#include "generate/served_model.h"
 
 namespace lockstep {
 namespace {

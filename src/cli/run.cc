@@ -2,10 +2,12 @@
 
 #include <atomic>
 #include <chrono>
-#include <condition_variable>
 #include <csignal>
+#include <exception>
+#include <future>
 #include <iostream>
-#include <mutex>
+#include <memory>
+#include <utility>
 
 #include "base/files.h"
 #include "base/json.h"
@@ -15,14 +17,14 @@
 #include "base/text_encoding.h"
 #include "cli/command.h"
 #include "cli/shared_flags.h"
-#include "engine/clock.h"
-#include "session/session.h"
-#include "text/reply_parser.h"
+#include "generate/generator.h"
+#include "generate/request.h"
 
 namespace lockstep {
 namespace {
 
 constexpr int kInterruptedExit = 130;
+constexpr std::chrono::milliseconds kInterruptPoll{50};
 
 // While one lives, Ctrl-C ends the reply and not the program. A second Ctrl-C ends the program.
 class InterruptWatch {
@@ -42,28 +44,6 @@ class InterruptWatch {
   void (*previous_)(int) = nullptr;
 };
 
-// Carries events from the engine's thread, which a slow terminal must not hold up.
-class Mailbox {
- public:
-  void post(Event&& event) {
-    const std::lock_guard lock(mutex_);
-    events_.push_back(std::move(event));
-    posted_.notify_one();
-  }
-
-  // Empty after a short wait.
-  std::vector<Event> take() {
-    std::unique_lock lock(mutex_);
-    posted_.wait_for(lock, std::chrono::milliseconds(50), [&] { return !events_.empty(); });
-    return std::exchange(events_, {});
-  }
-
- private:
-  std::mutex mutex_;
-  std::condition_variable posted_;
-  std::vector<Event> events_;
-};
-
 // A terminal would obey control characters in a model's text.
 std::string shown_on(int descriptor, std::string text) {
   if (isatty(descriptor) != 0) {
@@ -73,14 +53,61 @@ std::string shown_on(int descriptor, std::string text) {
 }
 
 struct Answer {
-  std::vector<TokenId> ids;
-  std::vector<float> logprobs;
-  std::string text;
-  std::string reasoning;
-  FinishReason finish = FinishReason::kNone;
-  int cached_tokens = 0;
+  Transcript transcript;
   double first_token_seconds = 0;
   double seconds = 0;
+};
+
+// Hands a reply over once it has ended or been cancelled. With `prints`, it prints the text as it comes.
+class ReplyPrinter : public Listener {
+ public:
+  explicit ReplyPrinter(bool prints) : prints_(prints) {}
+
+  std::future<Answer> answer() { return promise_.get_future(); }
+
+ private:
+  KeptTokens kept_tokens() const override { return KeptTokens::kAll; }
+
+  void on_progress(const Transcript& transcript, const Progress& progress) override {
+    answer_.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - start_).count();
+    if (progress.first) answer_.first_token_seconds = answer_.seconds;
+    for (const Progress::Piece& piece : progress.pieces) {
+      if (prints_) print(piece, transcript.choices.front().parts[piece.part].kind);
+    }
+  }
+
+  void on_finished(Transcript& transcript) override { hand_over(transcript); }
+
+  void on_failed(const Transcript& transcript, std::exception_ptr cause) override {
+    try {
+      std::rethrow_exception(cause);
+    } catch (const Cancelled&) {
+      hand_over(transcript);
+    } catch (const std::exception&) {
+      promise_.set_exception(cause);
+    }
+  }
+
+  void hand_over(const Transcript& transcript) {
+    answer_.transcript = transcript;
+    promise_.set_value(std::move(answer_));
+  }
+
+  // Reasoning goes to stderr, so that a pipe receives the answer alone.
+  static void print(const Progress::Piece& piece, ReplyPart::Kind kind) {
+    if (kind == ReplyPart::Kind::kReasoning) {
+      const std::string shown = shown_on(STDERR_FILENO, piece.text);
+      std::cerr << (wants_colour(STDERR_FILENO) ? "\x1b[2m" + shown + "\x1b[0m" : shown);
+      return;
+    }
+    if (piece.opens && piece.part > 0) std::cerr << "\n\n";
+    write_stdout(shown_on(STDOUT_FILENO, piece.text));
+  }
+
+  const bool prints_;
+  const std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  Answer answer_;
+  std::promise<Answer> promise_;
 };
 
 class Run : public Command {
@@ -95,12 +122,12 @@ class Run : public Command {
     flags.option("--reasoning", effort_, "How hard a reasoning model thinks")
         .value("LEVEL")
         .one_of({"none", "minimal", "low", "medium", "high", "xhigh", "max"});
-    flags.option("-n,--max-tokens", max_tokens_, "Most tokens in a reply").range(0);
-    flags.option("--stop", stop_strings_, "End the reply before this text");
-    flags.toggle("--ignore-eos", ignore_eos_, "Go on past the end of the turn");
-    flags.option("--seed", seed_, "The same seed gives the same reply (default: random)");
+    flags.option("-n,--max-tokens", request_.max_tokens, "Most tokens in a reply").range(0);
+    flags.option("--stop", request_.stop_strings, "End the reply before this text");
+    flags.toggle("--ignore-eos", request_.ignore_eos, "Go on past the end of the turn");
+    flags.option("--seed", request_.seed, "The same seed gives the same reply (default: random)");
     add_json_flag(flags, json_);
-    add_sampling_flags(flags, sampling_);
+    add_sampling_flags(flags, request_.sampling);
   }
 
   int run() override {
@@ -112,22 +139,23 @@ class Run : public Command {
     }
     if (!file_.empty()) prompt_ = raw_ ? read_text_file(file_) : std::string(trim(read_text_file(file_)));
     if (prompt_ && prompt_->empty()) fail<UsageError>("the prompt is empty");
-    if (!seed_) seed_ = random_seed();
+    if (!request_.seed) request_.seed = random_seed();  // one for all turns of a chat
     if (options_.load.max_sequences == 0) options_.load.max_sequences = 1;
 
     Session session(options_);
+    const ServedModel model = served_model(session);
     forget();
-    if (!prompt_ && ids_.empty()) return chat(session);
-    return take_turn(session, prompt_.value_or("")) == FinishReason::kCancelled ? kInterruptedExit : 0;
+    if (!prompt_ && ids_.empty()) return chat(model);
+    return take_turn(model, prompt_.value_or("")) ? 0 : kInterruptedExit;
   }
 
  private:
   void forget() {
-    messages_ = Json::array();
-    if (system_) messages_.push_back({{"role", "system"}, {"content", *system_}});
+    messages_.clear();
+    if (system_) messages_.push_back({.role = "system", .text = *system_});
   }
 
-  int chat(Session& session) {
+  int chat(const ServedModel& model) {
     const bool typed = isatty(STDIN_FILENO) != 0;
     if (typed) log_info("End a line with \\ to continue it. /clear starts afresh, Ctrl-C ends a reply, Ctrl-D quits.");
     while (const std::optional<std::string> message = read_message(typed)) {
@@ -135,7 +163,7 @@ class Run : public Command {
       try {
         if (*message == "/clear") {
           forget();
-        } else if (!message->empty() && take_turn(session, *message) == FinishReason::kCancelled && !typed) {
+        } else if (!message->empty() && !take_turn(model, *message) && !typed) {
           return kInterruptedExit;
         }
       } catch (const ContextOverflow& overflow) {
@@ -157,115 +185,77 @@ class Run : public Command {
     }
   }
 
-  FinishReason take_turn(Session& session, const std::string& message) {
-    Request request = session.default_request();
-    sampling_.apply(request.sampling);
-    request.seed = seed_.value_or(0);
-    request.max_tokens = max_tokens_.value_or(request.max_tokens);
-    if (ignore_eos_) request.stop_tokens.clear();
-
-    ChatRequest conversation{.messages = messages_, .reasoning_effort = effort_, .context = session.engine().context()};
-    conversation.messages.push_back({{"role", "user"}, {"content", message}});
-    ReplyFormat format;
-    if (!ids_.empty()) {
-      request.prompt = ids_;
-    } else if (raw_) {
-      request.prompt = session.tokenizer().encode(message, {.context = conversation.context});
+  // False if Ctrl-C ended the reply.
+  bool take_turn(const ServedModel& model, const std::string& message) {
+    Chat chat{{.messages = messages_, .reasoning_effort = effort_}};
+    chat.messages.push_back({.role = "user", .text = message});
+    if (!ids_.empty() || raw_) {
+      request_.input = std::vector{ids_.empty() ? Prompt(TextPrompt{message}) : Prompt(ids_)};
     } else {
-      ChatPrompt prompt = session.chat_template().render(conversation);
-      request.prompt = std::move(prompt.tokens);
-      request.checkpoint_hints = turn_boundaries(session.tokenizer(), request.prompt);
-      format = std::move(prompt.reply_format);
+      request_.input = chat;
     }
-
-    const Answer answer = generate(session, request, ReplyParser(format, stop_strings_));
-    report(session, request, answer);
-    messages_ = std::move(conversation.messages);
-    messages_.push_back({{"role", "assistant"}, {"content", answer.text}});
-    return answer.finish;
+    const PreparedRequest prepared = prepare(model, request_);
+    const Answer answer = await_answer(model, prepared);
+    const ChoiceRecord& reply = answer.transcript.choices.front();
+    report(model, prepared.prompts.front(), answer);
+    messages_ = std::move(chat.messages);
+    messages_.push_back({.role = "assistant", .text = reply.joined(ReplyPart::Kind::kContent)});
+    return reply.ending != Ending::kNone;
   }
 
-  Answer generate(Session& session, const Request& request, ReplyParser parser) const {
+  Answer await_answer(const ServedModel& model, const PreparedRequest& request) const {
     const InterruptWatch watch;
-    const auto mailbox = std::make_shared<Mailbox>();
-    const double start = steady_seconds();
-    const RequestId id =
-        session.engine().submit(request, [mailbox](Event&& event) { mailbox->post(std::move(event)); });
-    Answer answer;
-    while (answer.finish == FinishReason::kNone) {
-      for (const Event& event : mailbox->take()) {
-        if (event.finish == FinishReason::kError && !parser.matched_stop()) throw Error(event.error);
-        if (answer.ids.empty()) answer.first_token_seconds = steady_seconds() - start;
-        for (const OutputToken& token : event.tokens) {
-          if (parser.matched_stop()) break;
-          answer.ids.push_back(token.id);
-          answer.logprobs.push_back(token.logprob);
-          const bool ends_reply = event.finish == FinishReason::kStop && &token == &event.tokens.back();
-          if (!ends_reply) show(parser.push(session.tokenizer(), token.id), answer);
-        }
-        answer.cached_tokens = event.cached_tokens;
-        answer.finish = event.finish;
-      }
-      if (parser.matched_stop() || InterruptWatch::raised()) session.engine().cancel(id);
+    const auto printer = std::make_shared<ReplyPrinter>(!json_);
+    std::future<Answer> answer = printer->answer();
+    Generator generator(model);
+    const Canceller cancel = generator.start(request, printer);
+    while (answer.wait_for(kInterruptPoll) == std::future_status::timeout) {
+      if (InterruptWatch::raised()) cancel();
     }
-    answer.seconds = steady_seconds() - start;
-    show(parser.finish(answer.finish != FinishReason::kStop), answer);
-    if (parser.matched_stop()) answer.finish = FinishReason::kStop;
-    return answer;
+    return answer.get();
   }
 
-  // Reasoning goes to stderr, so that a pipe receives the answer alone.
-  void show(const std::vector<ReplyEvent>& events, Answer& answer) const {
-    for (const ReplyEvent& event : events) {
-      const bool reasoning = event.kind == ReplyEvent::Kind::kReasoning;
-      if (!json_ && reasoning) {
-        const std::string text = shown_on(STDERR_FILENO, event.text);
-        std::cerr << (wants_colour(STDERR_FILENO) ? "\x1b[2m" + text + "\x1b[0m" : text);
-      } else if (!json_) {
-        if (answer.text.empty() && !answer.reasoning.empty()) std::cerr << "\n\n";
-        write_stdout(shown_on(STDOUT_FILENO, event.text));
-      }
-      (reasoning ? answer.reasoning : answer.text) += event.text;
-    }
-  }
-
-  void report(Session& session, const Request& request, const Answer& answer) const {
-    const char* finish = answer.finish == FinishReason::kStop     ? "stop"
-                         : answer.finish == FinishReason::kLength ? "length"
-                                                                  : "cancelled";
+  void report(const ServedModel& model, const Request& request, const Answer& answer) const {
+    const ChoiceRecord& reply = answer.transcript.choices.front();
+    const std::string text = reply.joined(ReplyPart::Kind::kContent);
+    const std::string_view finish = reply.ending == Ending::kNone ? "cancelled" : finish_reason(reply.ending);
     if (json_) {
-      const Json result{{"prompt_ids", request.prompt},  {"ids", answer.ids},
-                        {"logprobs", answer.logprobs},   {"text", answer.text},
-                        {"reasoning", answer.reasoning}, {"finish_reason", finish},
-                        {"seed", request.seed},          {"fingerprint", session.fingerprint()}};
+      Json ids = Json::array();
+      Json logprobs = Json::array();
+      for (const OutputToken& token : reply.tokens) {
+        ids.push_back(token.id);
+        logprobs.push_back(token.logprob);
+      }
+      const std::string reasoning = reply.joined(ReplyPart::Kind::kReasoning);
+      const Json result{{"prompt_ids", request.prompt}, {"ids", ids},
+                        {"logprobs", logprobs},         {"text", text},
+                        {"reasoning", reasoning},       {"finish_reason", finish},
+                        {"seed", request.seed},         {"fingerprint", model.fingerprint}};
       write_stdout(dump_json(result) + "\n");
-    } else if (!answer.text.ends_with('\n')) {
+    } else if (!text.ends_with('\n')) {
       write_stdout("\n");
     }
     const double decoding = answer.seconds - answer.first_token_seconds;
     const std::string rate =
-        answer.ids.size() > 1 && decoding > 1e-3
-            ? fmt::format(" at {:.1f} tok/s", static_cast<double>(answer.ids.size() - 1) / decoding)
+        reply.tokens.size() > 1 && decoding > 1e-3
+            ? fmt::format(" at {:.1f} tok/s", static_cast<double>(reply.tokens.size() - 1) / decoding)
             : "";
     log_info("read {} tokens ({} cached) in {:.2f} s, wrote {}{}; {}, seed {}", request.prompt.size(),
-             answer.cached_tokens, answer.first_token_seconds, answer.ids.size(), rate, finish, request.seed);
+             answer.transcript.usage.cached_tokens, answer.first_token_seconds, reply.tokens.size(), rate, finish,
+             request.seed);
   }
 
   SessionOptions options_;
-  SamplingOverrides sampling_;
+  GenerationRequest request_;
   std::optional<std::string> prompt_;
   std::string file_;
   std::vector<TokenId> ids_;
   std::optional<std::string> system_;
   std::string effort_;
-  std::vector<std::string> stop_strings_;
-  std::optional<int> max_tokens_;
-  std::optional<uint64_t> seed_;
   bool raw_ = false;
-  bool ignore_eos_ = false;
   bool json_ = false;
 
-  Json messages_;
+  std::vector<ClientMessage> messages_;
 };
 
 const RegisterCommand<Run> kRegistration("run", "Answer a prompt, or chat",

@@ -42,7 +42,8 @@ class Score : public Command {
     const std::string text = file_.empty() ? "" : read_text_file(file_);
     if (ids_.empty() && text.empty()) fail("{} is empty", file_);
     Model model = find_model(options_);
-    if (ids_.empty()) ids_ = load_tokenizer(model).encode(text);
+    std::optional<Tokenizer> tokenizer;
+    if (ids_.empty()) ids_ = tokenizer.emplace(load_tokenizer(model)).encode(text);
     const int window = window_ > 0 ? std::min(window_, length(ids_)) : length(ids_);
     if (!logits_path_.empty()) {
       logits_.emplace(logits_path_);
@@ -52,11 +53,17 @@ class Score : public Command {
     const LoadedModel loaded(std::move(model), options_.backend, options_.load);
     score_windows(loaded, window);
     if (logits_) logits_->commit();
-    write_stdout(json_ ? as_json(fingerprint(loaded.hash, loaded.model)) : as_text());
+    if (json_) {
+      write_stdout(
+          as_json(tokenizer ? fingerprint(loaded.hash, *tokenizer, {}) : fingerprint(loaded.hash, loaded.model)));
+    } else {
+      write_stdout(as_text());
+    }
     return 0;
   }
 
  private:
+  // Drives the scheduler itself: ids need no tokenizer, and a slow disk must hold the logits back.
   void score_windows(const LoadedModel& loaded, int window) {
     Scheduler scheduler(*loaded.executor, loaded.suit({.prefix_cache = false, .speculation = Speculation::kOff}));
     ProgressBar progress("Scoring", ids_.size());
@@ -66,7 +73,7 @@ class Score : public Command {
                       .max_tokens = logits_ ? 1 : 0,
                       .score_prompt = true,
                       .keep_logits_every = logits_ ? logits_every_ : 0};
-      validate(request, scheduler.vocabulary(), scheduler.context());
+      scheduler.validate(request);
       logprobs_.emplace_back();
       scheduler.add(first, std::move(request), [&](Event&& event) {
         take(event);

@@ -6,8 +6,7 @@
 #include "base/files.h"
 #include "cli/command.h"
 #include "cli/shared_flags.h"
-#include "generate/session_model.h"
-#include "server/lifetime.h"
+#include "server/server.h"
 
 namespace lockstep {
 namespace {

@@ -1,76 +1,67 @@
 #include "generate/generation.h"
 
 #include <algorithm>
-#include <chrono>
 #include <iterator>
 #include <utility>
+#include <vector>
 
-#include "base/log.h"
 #include "text/reply_parser.h"
 
 namespace lockstep {
 namespace {
-
-using Clock = std::chrono::steady_clock;
 
 ReplyPart::Kind part_kind(ReplyEvent::Kind kind) {
   if (kind == ReplyEvent::Kind::kReasoning) return ReplyPart::Kind::kReasoning;
   return kind == ReplyEvent::Kind::kContent ? ReplyPart::Kind::kContent : ReplyPart::Kind::kCall;
 }
 
-// Turns the engine's events into a transcript, on the recipient's thread and never on the engine's.
 class Generation : public std::enable_shared_from_this<Generation> {
  public:
-  Generation(const ServedModel& model, Task task, Dialect dialect, std::shared_ptr<Recipient> recipient)
-      : recipient_(std::move(recipient)),
+  Generation(const ServedModel& model, PreparedRequest request, std::shared_ptr<Listener> listener, Poster post)
+      : post_(std::move(post)),
+        listener_(std::move(listener)),
         model_(model),
-        task_(std::move(task)),
-        dialect_(dialect),
-        choices_per_prompt_(task_.requests.front().choices) {
-    transcript_.usage.reached_context = task_.is_truncated;
-    for (const Request& request : task_.requests) {
+        request_(std::move(request)),
+        kept_(listener_->kept_tokens()),
+        choices_per_prompt_(request_.choices_per_prompt()) {
+    for (const Request& each : request_.prompts) {
       for (int i = 0; i < choices_per_prompt_; ++i) {
         transcript_.choices.push_back({.prompt = static_cast<int>(transcript_.prompts.size())});
-        readers_.push_back({.parser = ReplyParser(task_.format, task_.stop_strings)});
+        readers_.push_back({.parser = ReplyParser(request_.format, request_.stop_strings)});
       }
-      transcript_.prompts.push_back({.tokens = task_.keep_tokens ? request.prompt : std::vector<TokenId>()});
-      transcript_.usage.prompt_tokens += std::ssize(request.prompt);
+      transcript_.prompts.push_back({.tokens = kept_ == KeptTokens::kNone ? std::vector<TokenId>() : each.prompt});
+      transcript_.usage.prompt_tokens += std::ssize(each.prompt);
     }
   }
 
   void start() {
-    post([](Generation& self) { self.open(); });
+    post([](Generation& self) {
+      self.submit_waiting_prompts();
+      self.listener_->on_accepted();
+    });
+  }
+
+  void cancel() {
+    post([](Generation& self) { self.abort(std::make_exception_ptr(Cancelled())); });
   }
 
  private:
   struct Reader {
     ReplyParser parser;
-    std::optional<Clock::time_point> last_heard;
+    bool has_begun = false;
     bool in_call = false;
   };
 
   template <class Action>
   void post(Action action) {
-    recipient_->post([self = shared_from_this(), action = std::move(action)]() mutable {
+    post_([self = shared_from_this(), action = std::move(action)]() mutable {
       if (self->done_) return;
       try {
         action(*self);
       } catch (const std::exception&) {
-        self->fail(current_api_error(self->dialect_));
+        self->abort(std::current_exception());
       }
     });
-  }
-
-  void open() {
-    submit_waiting_prompts();
-    recipient_->on_interrupted([weak = weak_from_this()](int status) {
-      const auto self = weak.lock();
-      if (self && !self->done_) self->fail({status, shutting_down().what()});
-    });
-    if (!task_.stream) return;
-    recipient_->open_stream(task_.writer->keep_alive());
-    streaming_ = true;
-    recipient_->write(task_.writer->begin());
   }
 
   bool has_half_the_queue() const {
@@ -78,9 +69,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
     return model_.engine.queue_limit() > 0 && waiting_prompts >= std::max(1, model_.engine.queue_limit() / 2);
   }
 
-  // A long list of prompts goes in as its own earlier prompts make room. Once begun, it is never turned away.
+  // A list of prompts takes at most half of the queue, and the rest follows as those end. A full queue can refuse
+  // only its first prompt.
   void submit_waiting_prompts() {
-    while (submitted_.size() < task_.requests.size() && !has_half_the_queue()) {
+    while (submitted_.size() < request_.prompts.size() && !has_half_the_queue()) {
       const size_t prompt = submitted_.size();
       const auto queueing =
           prompt > 0 && choices_in_engine_ == 0 ? Engine::Queueing::kAlways : Engine::Queueing::kWithinLimit;
@@ -88,7 +80,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
         self->post([prompt, event = std::move(event)](Generation& to) mutable { to.receive(prompt, event); });
       };
       try {
-        submitted_.push_back(model_.engine.submit(task_.requests[prompt], sink, queueing));
+        submitted_.push_back(model_.engine.submit(request_.prompts[prompt], sink, queueing));
       } catch (const EngineBusy&) {
         if (choices_in_engine_ == 0) throw;
         return;
@@ -101,7 +93,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void receive(size_t prompt, Event& event) {
     auto& scores = transcript_.prompts[prompt].scores;
     std::move(event.prompt_scores.begin(), event.prompt_scores.end(), std::back_inserter(scores));
-    if (task_.report_cached_tokens && event.cached_tokens > cached_tokens_[prompt]) {
+    if (event.cached_tokens > cached_tokens_[prompt]) {
       transcript_.usage.cached_tokens += event.cached_tokens - cached_tokens_[prompt];
       cached_tokens_[prompt] = event.cached_tokens;
     }
@@ -110,7 +102,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
     // The engine runs on for a step or two after a stop string. Those tokens are dropped, as they depend on timing.
     if (transcript_.choices[choice].ending == Ending::kNone && (ends || !event.tokens.empty())) advance(choice, event);
     if (ended_choices_ == transcript_.choices.size()) {
-      finish(200, streaming_ ? task_.writer->end(transcript_) : task_.writer->whole(transcript_));
+      listener_->on_finished(transcript_);
+      done_ = true;
     } else if (ends) {
       --choices_in_engine_;
       submit_waiting_prompts();
@@ -118,44 +111,32 @@ class Generation : public std::enable_shared_from_this<Generation> {
   }
 
   void advance(int choice, Event& event) {
-    if (event.finish == FinishReason::kError) throw ApiError(500, event.error);
-    if (event.finish == FinishReason::kCancelled) throw shutting_down();
+    if (event.finish == FinishReason::kError) throw Error(event.error);
+    if (event.finish == FinishReason::kCancelled) throw Cancelled();
     ChoiceRecord& record = transcript_.choices[choice];
     Reader& reader = readers_[choice];
-    Progress progress{.choice = choice, .first = !reader.last_heard};
-    int count = 0;
+    Progress progress{.choice = choice, .first = !std::exchange(reader.has_begun, true)};
     for (OutputToken& token : event.tokens) {
       if (reader.parser.matched_stop()) break;
-      ++count;
+      ++progress.tokens;
       if (reader.parser.in_reasoning()) ++transcript_.usage.reasoning_tokens;
-      const bool is_stop_token = event.finish == FinishReason::kStop && count == std::ssize(event.tokens);
+      const bool is_stop_token = event.finish == FinishReason::kStop && progress.tokens == std::ssize(event.tokens);
       if (!is_stop_token) add_parts(reader.parser.push(model_.tokenizer, token.id), progress);
-      if (task_.keep_tokens) keep(std::move(token), record);
+      if (kept_ != KeptTokens::kNone) keep(std::move(token), record);
     }
-    transcript_.usage.reply_tokens += count;
-    time_tokens(reader, count);
+    transcript_.usage.reply_tokens += progress.tokens;
     if (reader.parser.matched_stop() || event.finish != FinishReason::kNone) end_choice(event, progress);
-    if (!streaming_) return;
-    recipient_->write(task_.writer->advance(transcript_, progress));
-    record.tokens.clear();
+    listener_->on_progress(transcript_, progress);
+    if (kept_ == KeptTokens::kLatest) record.tokens.clear();
   }
 
   // Counted as they come, since most replies end long before their limit.
   void keep(OutputToken token, ChoiceRecord& record) {
     kept_entries_ += 1 + token.top.size();
-    if (!streaming_ && kept_entries_ > kMaxTokenEntries) {
-      throw ApiError(400, fmt::format("the reply has more than {} tokens and logprobs; stream it, or ask for fewer",
-                                      kMaxTokenEntries));
+    if (kept_ == KeptTokens::kAll && kept_entries_ > kMaxTokenEntries) {
+      fail<UsageError>("the reply has more than {} tokens and logprobs; stream it, or ask for fewer", kMaxTokenEntries);
     }
     record.tokens.push_back(std::move(token));
-  }
-
-  void time_tokens(Reader& reader, int count) {
-    const auto now = Clock::now();
-    std::optional<double> waited;
-    if (reader.last_heard) waited = std::chrono::duration<double>(now - *reader.last_heard).count();
-    if (count > 0) recipient_->count_tokens(count, waited);
-    reader.last_heard = now;
   }
 
   void add_parts(std::vector<ReplyEvent> events, Progress& progress) {
@@ -189,7 +170,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     record.stop_string = stop.value_or("");
     if (ran_out && !stop) {
       record.ending = Ending::kLength;
-      const Request& request = task_.requests[record.prompt];
+      const Request& request = request_.prompts[record.prompt];
       transcript_.usage.reached_context |= request.max_tokens > model_.engine.context() - std::ssize(request.prompt);
       if (!record.parts.empty()) {
         record.parts.back().cut_off = record.parts.back().kind != ReplyPart::Kind::kCall || reader.in_call;
@@ -203,24 +184,19 @@ class Generation : public std::enable_shared_from_this<Generation> {
     ++ended_choices_;
   }
 
-  void fail(const ApiError& error) {
-    if (error.status == 500) log_error("a request failed: {}", error.what());
-    finish(error.status, streaming_ ? task_.writer->fail(transcript_, error) : error_body(error, dialect_));
-  }
-
-  void finish(int status, std::string text) {
+  void abort(std::exception_ptr error) {
     done_ = true;
-    if (status != 200) {
-      for (const RequestId id : submitted_) model_.engine.cancel(id);
-    }
-    recipient_->finish(status, std::move(text), transcript_.usage);
+    for (const RequestId id : submitted_) model_.engine.cancel(id);
+    listener_->on_failed(transcript_, std::move(error));
   }
 
-  std::shared_ptr<Recipient> recipient_;  // first, so that it is released last
+  // These two come first, and so are released last: a front waits for them before it lets the model go.
+  const Poster post_;
+  const std::shared_ptr<Listener> listener_;
   const ServedModel& model_;
-  Task task_;
-  Dialect dialect_;
-  int choices_per_prompt_;
+  const PreparedRequest request_;
+  const KeptTokens kept_;
+  const int choices_per_prompt_;
   Transcript transcript_;
   std::vector<Reader> readers_;
   std::vector<RequestId> submitted_;
@@ -228,14 +204,17 @@ class Generation : public std::enable_shared_from_this<Generation> {
   int choices_in_engine_ = 0;
   size_t ended_choices_ = 0;
   size_t kept_entries_ = 0;
-  bool streaming_ = false;
   bool done_ = false;
 };
 
 }  // namespace
 
-void generate(const ServedModel& model, Task task, Dialect dialect, std::shared_ptr<Recipient> recipient) {
-  std::make_shared<Generation>(model, std::move(task), dialect, std::move(recipient))->start();
+Canceller generate(const ServedModel& model, PreparedRequest request, std::shared_ptr<Listener> listener, Poster post) {
+  const auto generation = std::make_shared<Generation>(model, std::move(request), std::move(listener), std::move(post));
+  generation->start();
+  return [weak = std::weak_ptr(generation)] {
+    if (const auto running = weak.lock()) running->cancel();
+  };
 }
 
 }  // namespace lockstep

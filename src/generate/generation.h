@@ -1,37 +1,58 @@
+// The one generation loop: it submits a prepared request to the engine and reads the tokens into a transcript.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
-#include <optional>
-#include <string>
 
+#include "base/error.h"
+#include "generate/request.h"
 #include "generate/served_model.h"
-#include "generate/task.h"
+#include "generate/transcript.h"
 
 namespace lockstep {
 
-// Whoever waits for a task's reply. Only post() is called outside the tasks that it runs.
-class Recipient {
+// The request was ended by its Canceller, or because the engine is being destroyed.
+class Cancelled : public Error {
  public:
-  virtual ~Recipient() = default;
-
-  // Runs tasks one at a time and in order. The engine's thread calls it, so it must not block.
-  virtual void post(std::function<void()> task) = 0;
-  // Posts `stop` with kStatusAbandoned if nobody waits any more, or with 503 if the server is going down.
-  virtual void on_interrupted(std::function<void(int status)> stop) = 0;
-
-  virtual void open_stream(std::string keep_alive) = 0;
-  virtual void write(std::string events) = 0;
-  // A choice has `count` more tokens. `waited` is the seconds since its previous ones, and unset for its first.
-  virtual void count_tokens(int count, std::optional<double> waited) = 0;
-
-  // The last call. `text` is the response body, or the last events if a stream is open.
-  virtual void finish(int status, std::string text, const Usage& usage) = 0;
+  Cancelled() : Error("the request was cancelled") {}
 };
 
-inline constexpr int kStatusAbandoned = 499;
+// Which ids and logprobs a transcript holds.
+enum class KeptTokens : uint8_t {
+  kNone,
+  kLatest,  // the prompts', and a choice's only until on_progress() has seen them
+  kAll,     // a request fails with a UsageError once they exceed kMaxTokenEntries
+};
 
-// Runs `task` on the engine and returns at once. The recipient is released when the engine has let go of the task.
-void generate(const ServedModel& model, Task task, Dialect dialect, std::shared_ptr<Recipient> recipient);
+// Of ids and logprobs held for one response. Without a limit a small request could ask for gigabytes.
+inline constexpr size_t kMaxTokenEntries = size_t{4} << 20;
+
+// Hears how one request goes. Calls come one at a time, and never on the engine's thread. The last one is either
+// on_finished() or on_failed(), and what another call throws goes to on_failed().
+class Listener {
+ public:
+  virtual ~Listener() = default;
+
+  virtual KeptTokens kept_tokens() const = 0;
+  // The engine has taken the request: a full queue can no longer refuse it.
+  virtual void on_accepted() {}
+  virtual void on_progress(const Transcript& /*transcript*/, const Progress& /*progress*/) {}
+  virtual void on_finished(Transcript& transcript) = 0;
+  // `error` is an EngineBusy, a Cancelled, a UsageError, or a failure of the engine.
+  virtual void on_failed(const Transcript& transcript, std::exception_ptr error) = 0;
+};
+
+// Runs tasks one at a time and in order. The engine's thread calls it, so it must not block.
+using Poster = std::function<void(std::function<void()> task)>;
+
+// Ends a request with Cancelled unless it has ended. Any thread may call it, at any time.
+using Canceller = std::function<void()>;
+
+// Returns at once; all work is done in tasks given to `post`. It and the listener are released when the engine has
+// let go of the request.
+Canceller generate(const ServedModel& model, PreparedRequest request, std::shared_ptr<Listener> listener, Poster post);
 
 }  // namespace lockstep

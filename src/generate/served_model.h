@@ -1,18 +1,16 @@
 #pragma once
 
-#include <functional>
 #include <string>
-#include <vector>
 
 #include "engine/engine.h"
+#include "session/session.h"
+#include "text/chat_template.h"
 #include "text/grammar.h"
 #include "text/tokenizer.h"
 
 namespace lockstep {
 
-class ChatTemplate;
-
-// All that the APIs need of a loaded model. session_model.h makes one from a Session.
+// All that requests need of a loaded model. Tests put one together around a stand-in executor.
 struct ServedModel {
   Engine& engine;
   Tokenizer tokenizer;
@@ -20,8 +18,17 @@ struct ServedModel {
   std::string name;
   std::string fingerprint;
   Request defaults;  // the publisher's sampling settings and the tokens that end a turn
-  std::function<std::vector<int>(const std::vector<TokenId>& prompt)> checkpoint_hints;
   GrammarCompiler grammars{tokenizer};
 };
+
+// An empty `name` takes the model's own.
+inline ServedModel served_model(Session& session, const std::string& name = {}) {
+  return {.engine = session.engine(),
+          .tokenizer = session.tokenizer(),
+          .chat_template = session.chat_template(),
+          .name = name.empty() ? session.name() : name,
+          .fingerprint = session.fingerprint(),
+          .defaults = session.default_request()};
+}
 
 }  // namespace lockstep

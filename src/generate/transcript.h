@@ -31,7 +31,7 @@ inline std::string_view finish_reason(Ending ending) {
 struct ChoiceRecord {
   int prompt = 0;  // into Transcript::prompts
   std::vector<ReplyPart> parts;
-  std::vector<OutputToken> tokens;  // kept only if the task asks, and in a stream only until they are written
+  std::vector<OutputToken> tokens;  // as the listener's KeptTokens says
   Ending ending = Ending::kNone;
   std::string stop_string;
 
@@ -54,7 +54,7 @@ struct Usage {
   int64_t cached_tokens = 0;
   int64_t reply_tokens = 0;  // the reasoning and the end of turn included
   int64_t reasoning_tokens = 0;
-  bool reached_context = false;  // the context, rather than the request's own limit, ended a reply or cut a prompt
+  bool reached_context = false;  // the context, rather than the request's own limit, ended a reply
 };
 
 // All that a request has produced so far, in no API's terms.
@@ -73,6 +73,7 @@ struct Progress {
   };
   int choice = 0;
   bool first = false;
+  int tokens = 0;
   std::vector<Piece> pieces;
 };
 

@@ -2,35 +2,14 @@
 
 #include <condition_variable>
 #include <deque>
+#include <exception>
 #include <limits>
-#include <map>
 #include <mutex>
 #include <stdexcept>
 #include <utility>
 
-#include "generate/generation.h"
-
 namespace lockstep {
 namespace {
-
-// What the runner's thread hands to the job's owner.
-struct Mailbox {
-  template <class Change>
-  void update(Change change) {
-    const std::lock_guard lock(mutex);
-    change();
-    changed.notify_all();
-  }
-
-  bool has_ended() const { return result || failure; }
-  bool has_news() const { return has_ended() || !pieces.empty(); }
-
-  std::mutex mutex;
-  std::condition_variable changed;
-  std::deque<Output> pieces;
-  std::optional<JobResult> result;
-  std::optional<std::string> failure;
-};
 
 ScoredToken scored_token(const OutputToken& token) {
   ScoredToken scored{.id = token.id, .logprob = token.logprob};
@@ -53,12 +32,45 @@ Output output_from(const ChoiceRecord& record, int choice) {
   return output;
 }
 
-// Writes structures into the mailbox where the server's writers return text.
-class MailboxWriter : public ReplyWriter {
+// Queues a job's output for its owner, who may read it on any thread.
+class JobListener : public Listener {
  public:
-  MailboxWriter(std::shared_ptr<Mailbox> mailbox, uint64_t seed) : mailbox_(std::move(mailbox)), seed_(seed) {}
+  explicit JobListener(const PreparedRequest& request) : seed_(request.seed()), tokens_(request.sequences()) {}
 
-  std::string advance(const Transcript& transcript, const Progress& progress) override {
+  std::optional<Output> next() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return has_news(); });
+    if (pieces_.empty()) {
+      if (failure_) throw std::runtime_error(*failure_);
+      return std::nullopt;
+    }
+    Output piece = std::move(pieces_.front());
+    pieces_.pop_front();
+    return piece;
+  }
+
+  const JobResult& result() {
+    std::unique_lock lock(mutex_);
+    changed_.wait(lock, [this] { return has_ended(); });
+    if (failure_) throw std::runtime_error(*failure_);
+    return *result_;
+  }
+
+  bool wait_for_next(std::chrono::milliseconds limit) {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, limit, [this] { return has_news(); });
+  }
+
+  bool wait_for_result(std::chrono::milliseconds limit) {
+    std::unique_lock lock(mutex_);
+    return changed_.wait_for(lock, limit, [this] { return has_ended(); });
+  }
+
+ private:
+  // The tokens are gathered here, where no limit on their number applies.
+  KeptTokens kept_tokens() const override { return KeptTokens::kLatest; }
+
+  void on_progress(const Transcript& transcript, const Progress& progress) override {
     const ChoiceRecord& record = transcript.choices[progress.choice];
     Output piece = output_from(record, progress.choice);
     std::vector<ScoredToken>& kept = tokens_[progress.choice];
@@ -66,11 +78,10 @@ class MailboxWriter : public ReplyWriter {
     for (const Progress::Piece& added : progress.pieces) {
       append_part(piece, record.parts[added.part], added.text, added.opens);
     }
-    mailbox_->update([&] { mailbox_->pieces.push_back(std::move(piece)); });
-    return {};
+    publish([&] { pieces_.push_back(std::move(piece)); });
   }
 
-  std::string whole(const Transcript& transcript) override {
+  void on_finished(Transcript& transcript) override {
     JobResult result{.cached_tokens = static_cast<int>(transcript.usage.cached_tokens), .seed = seed_};
     const PromptRecord& prompt = transcript.prompts.front();
     for (const TokenId id : prompt.tokens) result.prompt.push_back({id, std::numeric_limits<float>::quiet_NaN()});
@@ -81,65 +92,51 @@ class MailboxWriter : public ReplyWriter {
       for (const ReplyPart& part : record.parts) append_part(output, part, part.text, true);
       result.outputs.push_back(std::move(output));
     }
-    mailbox_->update([&] { mailbox_->result = std::move(result); });
-    return {};
+    publish([&] { result_ = std::move(result); });
   }
 
-  std::string end(const Transcript& transcript) override { return whole(transcript); }
-  std::string fail(const Transcript& /*transcript*/, const ApiError& error) override { return error.what(); }
-
- private:
-  std::shared_ptr<Mailbox> mailbox_;
-  uint64_t seed_;
-  std::map<int, std::vector<ScoredToken>> tokens_;  // by choice; a stream's transcript drops them once written
-};
-
-class MailboxRecipient : public Recipient, public std::enable_shared_from_this<MailboxRecipient> {
- public:
-  MailboxRecipient(WorkCount& unfinished, WorkerPool& worker, std::shared_ptr<Mailbox> mailbox)
-      : ticket_(unfinished), worker_(worker), mailbox_(std::move(mailbox)) {}
-
-  void cancel() {
-    post([self = shared_from_this()] {
-      if (self->stop_) self->stop_(kStatusAbandoned);
-    });
+  void on_failed(const Transcript& /*transcript*/, std::exception_ptr cause) override {
+    try {
+      std::rethrow_exception(cause);
+    } catch (const std::exception& error) {
+      publish([&] { failure_ = error.what(); });
+    }
   }
 
-  void post(std::function<void()> task) override { worker_.post(std::move(task)); }
-  void on_interrupted(std::function<void(int)> stop) override { stop_ = std::move(stop); }
-  void open_stream(std::string /*keep_alive*/) override {}
-  void write(std::string /*events*/) override {}
-  void count_tokens(int /*count*/, std::optional<double> /*waited*/) override {}
-
-  void finish(int status, std::string text, const Usage& /*usage*/) override {
-    if (status != 200) mailbox_->update([&] { mailbox_->failure = std::move(text); });
+  template <class Change>
+  void publish(Change change) {
+    const std::lock_guard lock(mutex_);
+    change();
+    changed_.notify_all();
   }
 
- private:
-  WorkCount::Ticket ticket_;
-  WorkerPool& worker_;
-  std::shared_ptr<Mailbox> mailbox_;
-  std::function<void(int)> stop_;  // only the worker's thread touches it
+  bool has_ended() const { return result_ || failure_; }
+  bool has_news() const { return has_ended() || !pieces_.empty(); }
+
+  const uint64_t seed_;
+  std::vector<std::vector<ScoredToken>> tokens_;  // per choice
+
+  std::mutex mutex_;  // guards all below
+  std::condition_variable changed_;
+  std::deque<Output> pieces_;
+  std::optional<JobResult> result_;
+  std::optional<std::string> failure_;
 };
 
 }  // namespace
 
 struct Job::State {
-  ~State() { recipient->cancel(); }
+  ~State() { cancel(); }
 
-  std::shared_ptr<const void> owner;  // first, since releasing it may wait for the recipient to go
-  std::shared_ptr<Mailbox> mailbox;
-  std::shared_ptr<MailboxRecipient> recipient;
+  std::shared_ptr<const void> owner;
+  std::shared_ptr<JobListener> listener;
+  Canceller cancel;
 };
 
-Job JobRunner::start(Task task, std::shared_ptr<const void> owner) {
-  const auto mailbox = std::make_shared<Mailbox>();
-  const auto recipient = std::make_shared<MailboxRecipient>(unfinished_, worker_, mailbox);
-  task.stream = true;
-  task.keep_tokens = true;
-  task.writer = std::make_unique<MailboxWriter>(mailbox, task.requests.front().seed);
-  generate(model_, std::move(task), Dialect::kOpenAi, recipient);
-  return Job(std::unique_ptr<Job::State>(new Job::State{std::move(owner), mailbox, recipient}));
+Job start_job(Generator& generator, PreparedRequest request, std::shared_ptr<const void> owner) {
+  const auto listener = std::make_shared<JobListener>(request);
+  Canceller cancel = generator.start(std::move(request), listener);
+  return Job(std::unique_ptr<Job::State>(new Job::State{std::move(owner), listener, std::move(cancel)}));
 }
 
 Job::Job(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -147,37 +144,9 @@ Job::Job(Job&&) noexcept = default;
 Job& Job::operator=(Job&&) noexcept = default;
 Job::~Job() = default;
 
-std::optional<Output> Job::next() {
-  Mailbox& mailbox = *state_->mailbox;
-  std::unique_lock lock(mailbox.mutex);
-  mailbox.changed.wait(lock, [&] { return mailbox.has_news(); });
-  if (mailbox.pieces.empty()) {
-    if (mailbox.failure) throw std::runtime_error(*mailbox.failure);
-    return std::nullopt;
-  }
-  Output piece = std::move(mailbox.pieces.front());
-  mailbox.pieces.pop_front();
-  return piece;
-}
-
-const JobResult& Job::result() {
-  Mailbox& mailbox = *state_->mailbox;
-  std::unique_lock lock(mailbox.mutex);
-  mailbox.changed.wait(lock, [&] { return mailbox.has_ended(); });
-  if (!mailbox.result) throw std::runtime_error(*mailbox.failure);
-  return *mailbox.result;
-}
-
-bool Job::wait_for_next(std::chrono::milliseconds limit) {
-  Mailbox& mailbox = *state_->mailbox;
-  std::unique_lock lock(mailbox.mutex);
-  return mailbox.changed.wait_for(lock, limit, [&] { return mailbox.has_news(); });
-}
-
-bool Job::wait_for_result(std::chrono::milliseconds limit) {
-  Mailbox& mailbox = *state_->mailbox;
-  std::unique_lock lock(mailbox.mutex);
-  return mailbox.changed.wait_for(lock, limit, [&] { return mailbox.has_ended(); });
-}
+std::optional<Output> Job::next() { return state_->listener->next(); }
+const JobResult& Job::result() { return state_->listener->result(); }
+bool Job::wait_for_next(std::chrono::milliseconds limit) { return state_->listener->wait_for_next(limit); }
+bool Job::wait_for_result(std::chrono::milliseconds limit) { return state_->listener->wait_for_result(limit); }
 
 }  // namespace lockstep

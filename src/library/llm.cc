@@ -1,16 +1,15 @@
-// Every call becomes a request to one of the server's routes, so the library and the server cannot drift apart.
 #include "lockstep/llm.h"
 
 #include <ctime>
 #include <nlohmann/json.hpp>
 #include <stdexcept>
+#include <utility>
 
 #include "base/log.h"
-#include "base/random.h"
+#include "generate/generator.h"
 #include "generate/options.h"
-#include "generate/session_model.h"
+#include "generate/request.h"
 #include "library/job.h"
-#include "protocols/request_body.h"
 #include "protocols/routes.h"
 
 namespace lockstep {
@@ -20,7 +19,7 @@ struct Llm::State {
 
   Session session;
   const ServedModel served = served_model(session);
-  JobRunner runner{served};
+  Generator generator{served};
 };
 
 namespace {
@@ -30,9 +29,10 @@ template <class Action>
 auto with_public_errors(Action action) {
   try {
     return action();
-  } catch (const Error& error) {
-    if (current_api_error(Dialect::kOpenAi).status == 400) throw std::invalid_argument(error.what());
-    throw;
+  } catch (const UsageError& error) {
+    throw std::invalid_argument(error.what());
+  } catch (const ContextOverflow& error) {
+    throw std::invalid_argument(error.what());
   }
 }
 
@@ -44,40 +44,40 @@ Json parse_argument(std::string_view text, std::string_view name) {
   }
 }
 
-Json sampling_body(const Sampling& sampling, const char* top_logprobs_name) {
-  Json body;
-  const auto set = [&body](const char* name, const auto& value) {
-    if (value) body[name] = *value;
-  };
-  set("max_tokens", sampling.max_tokens);
-  for_each_sampling_option([&](const SamplingOption& option, const auto& value) { set(option.name, value); }, sampling);
-  set("seed", sampling.seed);
-  body["stop"] = sampling.stop;
-  body["n"] = sampling.choices;
-  body[top_logprobs_name] = sampling.top_logprobs;
+GenerationRequest request_with(const Sampling& sampling) {
+  GenerationRequest request{.seed = sampling.seed,
+                            .choices = sampling.choices,
+                            .max_tokens = sampling.max_tokens,
+                            .stop_strings = sampling.stop,
+                            .top_logprobs = sampling.top_logprobs};
+  const auto copy = [](const SamplingOption& /*option*/, const auto& given, auto& value) { value = given; };
+  for_each_sampling_option(copy, sampling, request.sampling);
   if (!sampling.json_schema.empty()) {
-    body["response_format"]["type"] = "json_schema";
-    body["response_format"]["json_schema"]["schema"] = parse_argument(sampling.json_schema, "json_schema");
+    const Json schema = parse_argument(sampling.json_schema, "json_schema");
+    if (!schema.is_object()) throw std::invalid_argument("json_schema must be a JSON object");
+    request.response_format = {.kind = GrammarSpec::Kind::kJsonSchema, .schema = dump_json(schema)};
   }
-  return body;
+  return request;
 }
 
-Json completion_body(Json prompt, const Sampling& sampling) {
-  Json body = sampling_body(sampling, "logprobs");
-  body["prompt"] = std::move(prompt);
-  return body;
+GenerationRequest completion_request(Prompt prompt, const Sampling& sampling) {
+  GenerationRequest request = request_with(sampling);
+  request.input = std::vector{std::move(prompt)};
+  request.max_tokens = sampling.max_tokens.value_or(kDefaultCompletionTokens);
+  return request;
 }
 
-Job start_job(const std::shared_ptr<Llm::State>& llm, const Json& body) {
-  return with_public_errors([&] {
-    if (!body.is_object()) fail<UsageError>("a request must be a JSON object");
-    const Field fields(body);
-    const Stamp stamp{.created = std::time(nullptr), .seed = random_seed()};
-    const ApiRoute& route = *find_api_route(fields["messages"] ? "/v1/chat/completions" : "/v1/completions");
-    Task task = std::get<Task>(answer(route, {llm->served, fields, stamp}));
-    if (task.requests.size() > 1) fail<UsageError>("a request has one prompt here; submit one for each");
-    return llm->runner.start(std::move(task), llm);
-  });
+Job start(const std::shared_ptr<Llm::State>& llm, const GenerationRequest& request) {
+  return start_job(llm->generator, with_public_errors([&] { return prepare(llm->served, request); }), llm);
+}
+
+PreparedRequest prepare_body(const ServedModel& model, const Json& body) {
+  if (!body.is_object()) fail<UsageError>("a request must be a JSON object");
+  const ApiCall call{model, Field(body), {.created = std::time(nullptr)}};
+  ApiAnswer answer = call.body["messages"] ? create_chat_completion(call) : create_completion(call);
+  PreparedRequest& request = std::get<PendingReply>(answer).request;
+  if (request.prompts.size() > 1) fail<UsageError>("a request has one prompt here; submit one for each");
+  return std::move(request);
 }
 
 }  // namespace
@@ -86,30 +86,29 @@ Llm::Llm(const std::string& model, const LlmOptions& options)
     : state_(with_public_errors([&] { return std::make_shared<State>(session_options(model, options)); })) {}
 
 Job Llm::generate(std::string_view prompt, const Sampling& sampling) const {
-  return start_job(state_, completion_body(prompt, sampling));
+  return start(state_, completion_request(TextPrompt{std::string(prompt)}, sampling));
 }
 
 Job Llm::generate(const std::vector<int32_t>& prompt, const Sampling& sampling) const {
-  return start_job(state_, completion_body(prompt, sampling));
+  return start(state_, completion_request(prompt, sampling));
 }
 
 Job Llm::chat(const std::vector<ChatMessage>& messages, const Sampling& sampling) const {
-  Json body = sampling_body(sampling, "top_logprobs");
-  Json& list = body["messages"] = Json::array();
-  for (const ChatMessage& message : messages) {
-    Json& entry = list.emplace_back();
-    entry["role"] = message.role;
-    entry["content"] = message.content;
-  }
-  return start_job(state_, body);
+  GenerationRequest request = request_with(sampling);
+  Chat& chat = request.input.emplace<Chat>();
+  for (const ChatMessage& message : messages) chat.messages.push_back({.role = message.role, .text = message.content});
+  return start(state_, request);
 }
 
-Job Llm::submit(std::string_view request) const { return start_job(state_, parse_argument(request, "the request")); }
+Job Llm::submit(std::string_view request) const {
+  const Json body = parse_argument(request, "the request");
+  return start_job(state_->generator, with_public_errors([&] { return prepare_body(state_->served, body); }), state_);
+}
 
 std::vector<ScoredToken> Llm::score(const std::vector<int32_t>& tokens, int top_logprobs) const {
-  Json body = completion_body(tokens, {.max_tokens = 0, .top_logprobs = top_logprobs});
-  body["echo"] = true;
-  return start_job(state_, body).result().prompt;
+  GenerationRequest request = completion_request(tokens, {.max_tokens = 0, .top_logprobs = top_logprobs});
+  request.score_prompt = true;
+  return start(state_, request).result().prompt;
 }
 
 std::vector<int32_t> Llm::tokenize(std::string_view text, bool add_special) const {

@@ -4,6 +4,7 @@
 
 #include "base/field.h"
 #include "engine/request.h"
+#include "generate/generation.h"
 #include "protocols/json_writer.h"
 
 namespace lockstep {
@@ -13,14 +14,16 @@ namespace {
 ApiError overflow_error(const ContextOverflow& overflow, Dialect dialect) {
   const bool is_exact = overflow.count == ContextOverflow::Count::kExact;
   if (dialect == Dialect::kAnthropic) {
-    return {400, fmt::format("prompt is too long: {} tokens > {} maximum{}", overflow.prompt_tokens, overflow.context,
-                             is_exact ? "" : ", and more that were not counted")};
+    return {400,
+            fmt::format("prompt is too long: {} tokens > {} maximum{}", overflow.prompt_tokens, overflow.context,
+                        is_exact ? "" : ", and more that were not counted"),
+            kContextLengthExceeded};
   }
   return {400,
           fmt::format("This model's maximum context length is {} tokens. The prompt has {}{} tokens, which leaves no "
                       "room for a reply.",
                       overflow.context, is_exact ? "" : "at least ", overflow.prompt_tokens),
-          "context_length_exceeded"};
+          kContextLengthExceeded};
 }
 
 std::string_view error_type(int status, Dialect dialect) {
@@ -37,15 +40,17 @@ std::string_view error_type(int status, Dialect dialect) {
 
 }  // namespace
 
-ApiError current_api_error(Dialect dialect) {
+ApiError to_api_error(const std::exception_ptr& cause, Dialect dialect) {
   try {
-    throw;
+    std::rethrow_exception(cause);
   } catch (const ApiError& error) {
     return error;
   } catch (const ContextOverflow& overflow) {
     return overflow_error(overflow, dialect);
   } catch (const EngineBusy& error) {
     return {429, error.what(), "queue_full"};
+  } catch (const Cancelled&) {
+    return shutting_down();
   } catch (const InvalidField& error) {
     return {400, error.what(), "", error.field};
   } catch (const UsageError& error) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <string>
 #include <utility>
 
@@ -10,7 +11,7 @@ namespace lockstep {
 
 enum class Dialect : uint8_t { kOpenAi, kAnthropic };
 
-// A refusal with its HTTP status. Below 500 the message may quote the request, so it is never logged.
+// An error as the APIs define it, with its status. Below 500 the message may quote the request, so it is never logged.
 class ApiError : public Error {
  public:
   ApiError(int status, const std::string& message, std::string code = {}, std::string param = {})
@@ -23,8 +24,10 @@ class ApiError : public Error {
 
 inline ApiError shutting_down() { return {503, "the server is shutting down"}; }
 
-// The exception being handled, worded as clients of `dialect` recognise it.
-ApiError current_api_error(Dialect dialect);
+inline constexpr const char* kContextLengthExceeded = "context_length_exceeded";
+
+// Words `cause` as clients of `dialect` recognise it.
+ApiError to_api_error(const std::exception_ptr& cause, Dialect dialect);
 
 std::string error_body(const ApiError& error, Dialect dialect);
 

@@ -1,7 +1,7 @@
 // The routes that describe the model and its tokenizer.
-#include "protocols/conversation.h"
+#include "protocols/chat_fields.h"
 #include "protocols/json_writer.h"
-#include "protocols/unsupported_fields.h"
+#include "protocols/routes.h"
 
 namespace lockstep {
 namespace {
@@ -57,8 +57,10 @@ ApiAnswer tokenize_text(const ApiCall& call) {
   const Field& body = call.body;
   if (body["messages"] && body["prompt"]) body["prompt"].refuse("cannot be combined with messages");
   refuse_unsupported(body, body["messages"] ? RequestKind::kChatTokens : RequestKind::kTextTokens);
-  const std::vector<TokenId> tokens =
-      body["messages"] ? prompt_tokens(call, read_chat_conversation(body)) : encode_text(body, call.model.tokenizer);
+  GenerationRequest request;
+  const std::vector<TokenId> tokens = body["messages"]
+                                          ? render_chat(call.model, read_chat_completion(call, request)).tokens
+                                          : encode_text(body, call.model.tokenizer);
   JsonWriter json;
   json.object().list("tokens", tokens).field("count", tokens.size());
   return json.field("max_model_len", call.model.engine.context()).finish();

@@ -1,12 +1,11 @@
-#include "protocols/request_body.h"
-
 #include <charconv>
 #include <nlohmann/json.hpp>
 #include <string_view>
 #include <utility>
 
+#include "base/error.h"
 #include "base/text_encoding.h"
-#include "protocols/api_error.h"
+#include "protocols/api_call.h"
 
 namespace lockstep {
 namespace {
@@ -48,7 +47,7 @@ Json parse_request_body(std::string bytes) {
   try {
     return parse_request_json(decode_text(std::move(bytes), kSource), kSource);
   } catch (const Error& error) {
-    throw ApiError(400, error.what());
+    throw UsageError(error.what());
   }
 }
 

@@ -28,13 +28,4 @@ const ApiRoute* find_api_route(std::string_view path) {
   return nullptr;
 }
 
-ApiAnswer answer(const ApiRoute& route, const ApiCall& call) {
-  ApiAnswer result = route.translate(call);
-  if (const Task* task = std::get_if<Task>(&result)) {
-    const Engine& engine = call.model.engine;
-    for (const Request& request : task->requests) validate(request, engine.vocabulary(), engine.context());
-  }
-  return result;
-}
-
 }  // namespace lockstep

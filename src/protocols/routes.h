@@ -1,45 +1,48 @@
 #pragma once
 
+#include <memory>
 #include <string>
 #include <string_view>
 #include <variant>
 
-#include "base/field.h"
-#include "generate/served_model.h"
-#include "generate/task.h"
-#include "protocols/stamp.h"
+#include "generate/request.h"
+#include "protocols/api_call.h"
+#include "protocols/api_error.h"
+#include "protocols/reply_writer.h"
 
 namespace lockstep {
 
-// One request to a route.
-struct ApiCall {
-  const ServedModel& model;
-  Field body;  // absent on GET routes
-  const Stamp& stamp;
+// A request to generate for, and the writer that will make its response.
+struct PendingReply {
+  PendingReply(const ApiCall& call, const GenerationRequest& wanted)
+      : request(prepare(call.model, wanted)), stream(call.body["stream"].boolean_or(false)) {}
+
+  PreparedRequest request;
+  bool stream;
+  std::unique_ptr<ReplyWriter> writer;
+  bool is_truncated = false;  // the client asked for its prompt to be cut to fit the context, and it was
 };
 
 // A response body, or the work that will make one.
-using ApiAnswer = std::variant<std::string, Task>;
+using ApiAnswer = std::variant<std::string, PendingReply>;
 
 struct ApiRoute {
   std::string_view method;
   std::string_view path;  // ends with a slash if a name follows
   Dialect dialect;
-  ApiAnswer (*translate)(const ApiCall& call);
-  bool generates = false;  // only these count towards a rate limit
+  ApiAnswer (*answer)(const ApiCall& call);  // throws what to_api_error() understands
+  bool generates = false;                    // only these count towards a rate limit
 };
 
 // Null if no route has this path.
 const ApiRoute* find_api_route(std::string_view path);
-
-// Translates the call and checks that the engine will take it. Throws what current_api_error() understands.
-ApiAnswer answer(const ApiRoute& route, const ApiCall& call);
 
 ApiAnswer create_chat_completion(const ApiCall& call);
 ApiAnswer create_completion(const ApiCall& call);
 ApiAnswer create_response(const ApiCall& call);
 ApiAnswer create_message(const ApiCall& call);
 ApiAnswer count_message_tokens(const ApiCall& call);
+std::unique_ptr<ReplyWriter> make_messages_writer(const ApiCall& call, const PreparedRequest& request);
 
 ApiAnswer list_models(const ApiCall& call);
 ApiAnswer describe_model(const ApiCall& call);

@@ -1,9 +1,8 @@
-#include "protocols/unsupported_fields.h"
-
 #include <algorithm>
 #include <string_view>
 
 #include "base/error.h"
+#include "protocols/api_call.h"
 
 namespace lockstep {
 namespace {

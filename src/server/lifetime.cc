@@ -1,11 +1,10 @@
-#include "server/lifetime.h"
-
 #include <atomic>
 #include <csignal>
 #include <thread>
 
 #include "base/files.h"
 #include "base/log.h"
+#include "server/server.h"
 
 namespace lockstep {
 namespace {

@@ -9,13 +9,12 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/strings.h"
-#include "generate/worker_pool.h"
 #include "protocols/json_writer.h"
-#include "protocols/request_body.h"
 #include "protocols/routes.h"
 #include "server/chat_page.h"
 #include "server/content_encoding.h"
-#include "server/visit.h"
+#include "server/fair_pool.h"
+#include "server/request_context.h"
 
 namespace lockstep {
 namespace {
@@ -43,9 +42,9 @@ bool is_probe_path(std::string_view path) { return path == "/health" || path == 
 
 }  // namespace
 
-class Server::Front : public HttpHandler {
+class Server::Impl : public HttpHandler {
  public:
-  explicit Front(const ServerOptions& options)
+  explicit Impl(const ServerOptions& options)
       : keys_(options.keys),
         host_(options.host),
         public_metrics_(options.public_metrics),
@@ -63,7 +62,7 @@ class Server::Front : public HttpHandler {
     http_.start(*this);
   }
 
-  ~Front() override { stop(); }
+  ~Impl() override { stop(); }
 
   int port() const { return http_.port(); }
 
@@ -77,13 +76,12 @@ class Server::Front : public HttpHandler {
   }
 
   void begin_drain() { draining_ = true; }
-  bool wait_until_drained(std::chrono::milliseconds limit) { return book_.count().wait_for(limit); }
+  bool wait_until_drained(std::chrono::milliseconds limit) { return active_.wait_for(limit); }
 
   void stop() {
     begin_drain();
     end_loading();
-    book_.interrupt_all();
-    book_.count().wait();
+    active_.close();
     http_.stop(kFlushGrace);
   }
 
@@ -92,52 +90,51 @@ class Server::Front : public HttpHandler {
 
   std::optional<HttpReply> screen(const HttpRequest& head) override {
     if (has_foreign_host(head)) {
-      return refusal(label_of(head),
-                     {403, fmt::format("requests for the host {:.200} are not allowed; start the server "
-                                       "with --allow-host or with an API key to permit them",
-                                       head.header("host"))});
+      return refusal(info_of(head), {403, fmt::format("requests for the host {:.200} are not allowed; start the server "
+                                                      "with --allow-host or with an API key to permit them",
+                                                      head.header("host"))});
     }
     if (has_foreign_origin(head)) {
-      return refusal(label_of(head), {403, fmt::format("requests from the web origin {:.200} are not allowed; "
-                                                       "start the server with --allow-origin to permit them",
-                                                       head.header("origin"))});
+      return refusal(info_of(head), {403, fmt::format("requests from the web origin {:.200} are not allowed; "
+                                                      "start the server with --allow-origin to permit them",
+                                                      head.header("origin"))});
     }
     if (!is_public(head) && !keys_.identify(head)) {
-      return refusal(label_of(head), {401, "a valid API key is required, as `Authorization: Bearer KEY` or `x-api-key`",
-                                      "invalid_api_key"});
+      return refusal(info_of(head), {401, "a valid API key is required, as `Authorization: Bearer KEY` or `x-api-key`",
+                                     "invalid_api_key"});
     }
     if (head.method == "POST" && body_encoding(head) == BodyEncoding::kUnsupported) {
       const ApiError error(415,
                            "the request body's encoding is not supported: Content-Encoding may be gzip or deflate, "
                            "and Transfer-Encoding chunked");
-      return refusal(label_of(head), error, {{"Accept-Encoding", std::string(kAcceptedEncodings)}});
+      return refusal(info_of(head), error, {{"Accept-Encoding", std::string(kAcceptedEncodings)}});
     }
     return std::nullopt;
   }
 
   HttpReply refuse(const HttpRequest& head, int status, const std::string& reason) override {
-    return refusal(label_of(head), {status, reason});
+    return refusal(info_of(head), {status, reason});
   }
 
   void handle(HttpRequest request, std::shared_ptr<HttpExchange> exchange) override {
-    VisitLabel label = label_of(request);
+    RequestInfo info = info_of(request);
     const ApiRoute* route = find_api_route(request.path);
-    if (request.method == "OPTIONS") return exchange->respond(labelled(preflight(request), label));
-    if (route == nullptr) return exchange->respond(answer_locally(request, label));
+    if (request.method == "OPTIONS") return exchange->respond(with_headers(preflight(request), info));
+    if (route == nullptr) return exchange->respond(answer_locally(request, info));
     if (route->method != (request.method == "HEAD" ? "GET" : request.method)) {
-      return exchange->respond(wrong_method(label, route->method));
+      return exchange->respond(wrong_method(info, route->method));
     }
-    // The visit is counted before the check, so that stop() either waits for it or has it refused.
-    auto visit = std::make_shared<Visit>(std::move(exchange), std::move(label), book_, metrics_);
-    if (const std::optional<std::string> failure = device_failure()) return visit->refuse({503, *failure});
-    if (draining_) return visit->refuse(shutting_down());
+    // The request counts as active before the check, so that stop() either waits for it or has it refused.
+    auto context = std::make_shared<RequestContext>(std::move(exchange), std::move(info), active_, metrics_);
+    if (const std::optional<std::string> failure = device_failure()) return context->refuse({503, *failure});
+    if (draining_) return context->refuse(shutting_down());
     // One sequence is counted at once, so that a key beyond its limit causes no work.
     const int tenant = tenant_of(request);
-    if (route->generates && !charge(*visit, tenant, 1, 0)) return;
-    auto task = [this, route, tenant, visit = std::move(visit), request = std::move(request)]() mutable {
-      prepare(*route, request, tenant, visit);
+    if (route->generates && !charge(*context, tenant, 1, 0)) return;
+    auto task = [this, route, tenant, context = std::move(context), request = std::move(request)]() mutable {
+      prepare(*route, request, tenant, *context);
     };
-    preparers_.post(std::move(task), tenant);
+    preparers_.post(tenant, std::move(task));
   }
 
  private:
@@ -177,23 +174,23 @@ class Server::Front : public HttpHandler {
     return !is_local_name(name) && std::none_of(host_names_.begin(), host_names_.end(), allows);
   }
 
-  VisitLabel label_of(const HttpRequest& request) const {
+  RequestInfo info_of(const HttpRequest& request) const {
     const ApiRoute* route = find_api_route(request.path);
     const bool anthropic =
         route != nullptr && route->method == "POST"
             ? route->dialect == Dialect::kAnthropic
             : request.path.starts_with("/v1/messages") || !request.header("anthropic-version").empty();
-    VisitLabel label{.request_id = request_id(request),
+    RequestInfo info{.request_id = request_id(request),
                      .route = route == nullptr ? "other" : route->path,
                      .dialect = anthropic ? Dialect::kAnthropic : Dialect::kOpenAi};
-    label.headers.emplace_back("X-Request-Id", label.request_id);
-    if (anthropic) label.headers.emplace_back("Request-Id", label.request_id);
-    if (!origins_.empty()) label.headers.emplace_back("Vary", "Origin");
+    info.headers.emplace_back("X-Request-Id", info.request_id);
+    if (anthropic) info.headers.emplace_back("Request-Id", info.request_id);
+    if (!origins_.empty()) info.headers.emplace_back("Vary", "Origin");
     if (const std::string_view origin = request.header("origin"); !origin.empty() && is_listed(origin)) {
-      label.headers.emplace_back("Access-Control-Allow-Origin", origin);
-      label.headers.emplace_back("Access-Control-Expose-Headers", "X-Request-Id, Request-Id, Retry-After");
+      info.headers.emplace_back("Access-Control-Allow-Origin", origin);
+      info.headers.emplace_back("Access-Control-Expose-Headers", "X-Request-Id, Request-Id, Retry-After");
     }
-    return label;
+    return info;
   }
 
   static HttpReply preflight(const HttpRequest& request) {
@@ -203,35 +200,35 @@ class Server::Front : public HttpHandler {
                         {"Access-Control-Max-Age", "600"}}};
   }
 
-  HttpReply refusal(const VisitLabel& label, const ApiError& error, HttpHeaders headers = {}) {
-    metrics_.count_request(label.route, error.status);
-    log_info("{} {} {}", label.request_id, label.route, error.status);
-    return labelled({.status = error.status, .body = error_body(error, label.dialect), .headers = std::move(headers)},
-                    label);
+  HttpReply refusal(const RequestInfo& info, const ApiError& error, HttpHeaders headers = {}) {
+    metrics_.count_request(info.route, error.status);
+    log_info("{} {} {}", info.request_id, info.route, error.status);
+    return with_headers(
+        {.status = error.status, .body = error_body(error, info.dialect), .headers = std::move(headers)}, info);
   }
 
-  HttpReply wrong_method(const VisitLabel& label, std::string_view allowed) {
-    return refusal(label, {405, fmt::format("this route takes {} requests", allowed)},
+  HttpReply wrong_method(const RequestInfo& info, std::string_view allowed) {
+    return refusal(info, {405, fmt::format("this route takes {} requests", allowed)},
                    {{"Allow", std::string(allowed)}});
   }
 
   // Probes, metrics and the chat page, none of which waits for the model.
-  HttpReply answer_locally(const HttpRequest& request, const VisitLabel& label) {
+  HttpReply answer_locally(const HttpRequest& request, const RequestInfo& info) {
     const PageFile* file = find_page_file(request.path);
     if (file == nullptr && !is_probe_path(request.path) && request.path != "/metrics") {
       const bool lacks_prefix = find_api_route("/v1" + request.path) != nullptr;
-      return refusal(label, {404, fmt::format("there is no route {:.200}{}", request.path,
-                                              lacks_prefix ? "; the base URL must end in /v1" : "")});
+      return refusal(info, {404, fmt::format("there is no route {:.200}{}", request.path,
+                                             lacks_prefix ? "; the base URL must end in /v1" : "")});
     }
-    if (request.method != "GET" && request.method != "HEAD") return wrong_method(label, "GET");
+    if (request.method != "GET" && request.method != "HEAD") return wrong_method(info, "GET");
     if (file != nullptr) {
-      return labelled(
+      return with_headers(
           {.content_type = std::string(file->content_type),
            .body = std::string(file->text),
            .headers = {{"Content-Security-Policy", std::string(kPagePolicy)}, {"Cache-Control", "no-cache"}}},
-          label);
+          info);
     }
-    return labelled(request.path == "/metrics" ? scrape() : probe(request.path), label);
+    return with_headers(request.path == "/metrics" ? scrape() : probe(request.path), info);
   }
 
   HttpReply probe(std::string_view path) const {
@@ -249,12 +246,12 @@ class Server::Front : public HttpHandler {
                                      .engine = model == nullptr ? EngineStatistics() : model->engine.statistics()})};
   }
 
-  // False if the key's rate limit has refused the visit.
-  bool charge(Visit& visit, int tenant, int sequences, int counted) {
+  // False if the key's rate limit has refused the request.
+  bool charge(RequestContext& context, int tenant, int sequences, int counted) {
     const int wait = keys_.charge(tenant, sequences, counted, KeyRing::Clock::now());
     if (wait == 0) return true;
     const auto refuse = [&](const std::string& message, HttpHeaders headers) {
-      visit.refuse({429, message, "rate_limit_exceeded"}, std::move(headers));
+      context.refuse({429, message, "rate_limit_exceeded"}, std::move(headers));
     };
     if (sequences > keys_.rate(tenant)) {
       refuse(fmt::format("the request has {} sequences (prompts x n), but this key's rate limit is {} a minute",
@@ -267,34 +264,29 @@ class Server::Front : public HttpHandler {
     return false;
   }
 
-  std::string take_body(HttpRequest& request, Visit& visit) const {
+  std::string take_body(HttpRequest& request, HttpExchange& exchange) const {
     if (body_encoding(request) == BodyEncoding::kPlain) return std::move(request.body);
     std::string text = inflate_body(std::exchange(request.body, {}), limits_.body_bytes);
-    if (!visit.hold_body_bytes(text.size())) throw ApiError(429, limits_.bodies_are_full());
+    if (!exchange.hold_body_bytes(text.size())) throw ApiError(429, limits_.bodies_are_full());
     return text;
   }
 
-  void start(const ServedModel& model, Task task, int tenant, const std::shared_ptr<Visit>& visit) {
-    const int sequences = static_cast<int>(task.requests.size()) * task.requests.front().choices;
-    if (sequences > 1 && !charge(*visit, tenant, sequences, 1)) return;
-    for (Request& request : task.requests) request.tenant = tenant;
-    generate(model, std::move(task), visit->label().dialect, visit);
-  }
-
-  void prepare(const ApiRoute& route, HttpRequest& request, int tenant, const std::shared_ptr<Visit>& visit) {
+  void prepare(const ApiRoute& route, HttpRequest& request, int tenant, RequestContext& context) {
     loading_.wait(true);
-    if (visit->client_gone()) return visit->finish(kStatusAbandoned, {}, {});
+    if (context.exchange().client_gone()) return context.refuse(client_gone());
     try {
       const ServedModel* model = model_;
       if (model == nullptr) throw shutting_down();
-      const Stamp stamp{.id = random_id(), .created = std::time(nullptr), .seed = random_seed(), .tenant = tenant};
+      const RequestMetadata metadata{.id = random_id(), .created = std::time(nullptr), .tenant = tenant};
       const bool has_body = route.method == "POST";
-      const Json body = has_body ? parse_request_body(take_body(request, *visit)) : Json();
-      ApiAnswer result = answer(route, {*model, has_body ? Field(body) : Field(), stamp});
-      if (Task* task = std::get_if<Task>(&result)) return start(*model, std::move(*task), tenant, visit);
-      visit->finish(200, std::move(std::get<std::string>(result)), {});
+      const Json body = has_body ? parse_request_body(take_body(request, context.exchange())) : Json();
+      ApiAnswer answer = route.answer({*model, has_body ? Field(body) : Field(), metadata});
+      auto* reply = std::get_if<PendingReply>(&answer);
+      if (reply == nullptr) return context.respond(std::move(std::get<std::string>(answer)));
+      const int sequences = reply->request.sequences();
+      if (sequences == 1 || charge(context, tenant, sequences, 1)) context.start(*model, std::move(*reply));
     } catch (const std::exception&) {
-      visit->refuse(current_api_error(route.dialect));
+      context.refuse(to_api_error(std::current_exception(), route.dialect));
     }
   }
 
@@ -305,22 +297,22 @@ class Server::Front : public HttpHandler {
   std::vector<std::string> origins_;
   std::vector<std::string> host_names_;
   Metrics metrics_;
-  VisitBook book_;
+  ActiveRequests active_;
   std::atomic<const ServedModel*> model_ = nullptr;
   std::atomic<bool> loading_ = true;
   std::atomic<bool> draining_ = false;
   HttpServer http_;
-  WorkerPool preparers_{kPreparingThreads, kSparePreparingThreads};
+  FairPool preparers_{kPreparingThreads, kSparePreparingThreads};
 };
 
-Server::Server(const ServerOptions& options) : front_(std::make_unique<Front>(options)) {}
+Server::Server(const ServerOptions& options) : impl_(std::make_unique<Impl>(options)) {}
 Server::~Server() = default;
 
-int Server::port() const { return front_->port(); }
-std::string Server::url() const { return front_->url(); }
-void Server::serve(const ServedModel& model) { front_->serve(model); }
-void Server::begin_drain() { front_->begin_drain(); }
-bool Server::wait_until_drained(std::chrono::milliseconds limit) { return front_->wait_until_drained(limit); }
-void Server::stop() { front_->stop(); }
+int Server::port() const { return impl_->port(); }
+std::string Server::url() const { return impl_->url(); }
+void Server::serve(const ServedModel& model) { impl_->serve(model); }
+void Server::begin_drain() { impl_->begin_drain(); }
+bool Server::wait_until_drained(std::chrono::milliseconds limit) { return impl_->wait_until_drained(limit); }
+void Server::stop() { impl_->stop(); }
 
 }  // namespace lockstep

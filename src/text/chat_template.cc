@@ -49,6 +49,7 @@ Json template_variables(const ChatRequest& request, const TemplateTraits& traits
     fail<UsageError>("the template's variables must be an object");
   }
   Json variables = request.variables.is_null() ? Json::object() : request.variables;
+  if (request.asks_to_think && request.reasoning_effort != "none") variables.emplace("enable_thinking", true);
   variables["add_generation_prompt"] = request.add_generation_prompt && !request.continue_final_message;
   if (request.reasoning_effort == "none" && traits.thinking_switch) {
     variables.emplace("enable_thinking", false);
@@ -109,22 +110,22 @@ ChatTemplate::ChatTemplate(Tokenizer tokenizer, const std::string& source) {
   impl_ = std::make_shared<const Impl>(Impl{std::move(tokenizer), std::move(standard), std::move(for_tools)});
 }
 
-ChatPrompt ChatTemplate::render(const ChatRequest& request) const {
+ChatPrompt ChatTemplate::render(const ChatRequest& request, std::optional<int> context) const {
   Json schemas = read_tool_schemas(request.tools);
   const bool has_tools = !schemas.empty();
   const auto& [renderer, traits] = has_tools && impl_->for_tools ? *impl_->for_tools : impl_->standard;
 
-  Conversation conversation{read_messages(request.messages), has_tools ? request.tools : Json()};
+  Conversation conversation{mark_messages(request.messages), has_tools ? request.tools : Json()};
   std::optional<Prefill> prefill;
   if (request.continue_final_message) prefill.emplace(traits, conversation.messages.back());
   adapt_conversation(traits, conversation);
   const Json variables = template_variables(request, traits);
   const PromptRenderer::Options options{&variables, traits.arguments_as_text, request.now.value_or(std::time(nullptr))};
-  if (request.context) check_length(conversation, renderer, options, impl_->tokenizer, *request.context);
+  if (context) check_length(conversation, renderer, options, impl_->tokenizer, *context);
   MarkedText text = finish_prompt(renderer.render(conversation, options), prefill.has_value());
   if (prefill) prefill->complete(text);
 
-  ChatPrompt prompt{.tokens = impl_->tokenizer.encode(text, request.context)};
+  ChatPrompt prompt{.tokens = impl_->tokenizer.encode(text, context)};
   prompt.text = text.str();
   add_missing_bos(impl_->tokenizer, prompt);
   prompt.reply_format.drops_leading_space = impl_->tokenizer.drops_leading_space();

@@ -7,24 +7,23 @@
 #include <string>
 #include <vector>
 
+#include "text/chat/conversation.h"
 #include "text/reply_format.h"
 #include "text/tokenizer.h"
 
 namespace lockstep {
 
-// A conversation in the shape of OpenAI's chat API. ChatTemplate adapts it to what the model's template accepts:
-// `developer` roles, several or late system messages, content as text parts or null, `reasoning` for
-// `reasoning_content`, and call arguments as JSON text, even broken.
+// A conversation as its client sent it. ChatTemplate adapts it to what the model's template accepts.
 struct ChatRequest {
-  nlohmann::ordered_json messages = nlohmann::ordered_json::array();
-  nlohmann::ordered_json tools;  // Null or [{"type": "function", "function": {"name", "description", "parameters"}}].
+  std::vector<ClientMessage> messages;
+  Json tools;  // Null or [{"type": "function", "function": {"name", "description", "parameters"}}].
   bool parallel_tool_calls = true;
-  nlohmann::ordered_json variables;  // Null or an object of further template variables, such as enable_thinking.
-  std::string reasoning_effort;      // Empty, none, minimal, low, medium, high, xhigh or max.
+  Json variables;                // Null or an object of further template variables, such as enable_thinking.
+  std::string reasoning_effort;  // Empty, none, minimal, low, medium, high, xhigh or max.
+  bool asks_to_think = false;    // Even of a template that does not think by default. The effort "none" overrides it.
   bool add_generation_prompt = true;
   bool continue_final_message = false;  // The reply continues the last message, which is the assistant's.
   std::optional<std::time_t> now;       // What strftime_now prints; the system clock if unset.
-  std::optional<int> context;           // As in EncodeOptions.
 };
 
 struct ChatPrompt {
@@ -40,8 +39,8 @@ class ChatTemplate {
   explicit ChatTemplate(Tokenizer tokenizer, const std::string& source = {});
 
   // Throws UsageError for a malformed request, one that the template refuses, or one that exceeds a limit, and
-  // ContextOverflow for one that is far too long.
-  ChatPrompt render(const ChatRequest& request) const;
+  // ContextOverflow for one that is far longer than `context`.
+  ChatPrompt render(const ChatRequest& request, std::optional<int> context = std::nullopt) const;
 
  private:
   struct Impl;

@@ -39,7 +39,7 @@ class EngineTest : public FixtureTest {
     ChatRequest conversation;
     for (const std::string& turn : turns) {
       const char* role = conversation.messages.size() % 2 == 0 ? "user" : "assistant";
-      conversation.messages.push_back({{"role", role}, {"content", turn}});
+      conversation.messages.push_back({.role = role, .text = turn});
     }
     Request request{.prompt = ChatTemplate(tokenizer, source).render(conversation).tokens,
                     .sampling = {.temperature = 0},

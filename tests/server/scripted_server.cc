@@ -7,9 +7,8 @@
 #include "base/field.h"
 #include "base/files.h"
 #include "batch/batch_runner.h"
-#include "server/lifetime.h"
 #include "server/scripted_model.h"
-#include "session/session.h"
+#include "server/server.h"
 
 namespace lockstep {
 namespace {
@@ -48,7 +47,6 @@ void serve(const std::filesystem::path& folder) {
       .name = "scripted",
       .fingerprint = "fp_scripted",
       .defaults = {.stop_tokens = tokenizer.info().end_of_turn},
-      .checkpoint_hints = [&](const auto& prompt) { return turn_boundaries(tokenizer, prompt); },
   };
   if (settings["batch"]) {
     BatchOutput output((folder / "output.jsonl").string());

@@ -19,17 +19,17 @@ using testing::StartsWith;
 
 const std::filesystem::path kPublished = "../shared/templates";
 
-const std::string kQuestion = R"({"role": "user", "content": "Weather?"})";
-const std::string kResult = R"({"role": "tool", "tool_call_id": "call00001", "content": "Clear."})";
+const ClientMessage kQuestion{"user", "Weather?"};
+const ClientMessage kResult{.role = "tool", .text = "Clear.", .call_id = "call00001"};
 
-std::string call_with(const std::string& arguments, const std::string& fields = "") {
-  return R"({"role": "assistant", "content": null, )" + fields +
-         R"("tool_calls": [{"id": "call00001", "function": {"name": "weather", "arguments": )" + arguments + "}}]}";
+ClientMessage call_with(const std::string& arguments, const std::string& reasoning = "") {
+  return {.role = "assistant",
+          .reasoning = reasoning,
+          .calls = {{"call00001", "weather", parse_call_arguments(arguments)}}};
 }
 
-ChatRequest request_of(const std::vector<std::string>& messages) {
-  ChatRequest request{.now = 0};
-  for (const std::string& message : messages) request.messages.push_back(parse_json(message, "message"));
+ChatRequest request_of(const std::vector<ClientMessage>& messages) {
+  ChatRequest request{.messages = messages, .now = 0};
   request.tools = parse_json(R"([{"type": "function", "function": {"name": "weather", "description": "Forecasts.",
       "parameters": {"type": "object", "properties": {"a": {"type": "integer", "description": "Days"},
       "z": {"type": "string", "description": "City"}}, "required": ["z"]}}}])",
@@ -50,7 +50,9 @@ class QwenLike : public testing::TestWithParam<std::filesystem::path> {
   void SetUp() override {
     if (GetParam().parent_path() == kPublished && !exists(kPublished)) GTEST_SKIP() << kPublished << " is absent";
   }
-  ChatPrompt render(const std::vector<std::string>& messages) { return load(GetParam()).render(request_of(messages)); }
+  ChatPrompt render(const std::vector<ClientMessage>& messages) {
+    return load(GetParam()).render(request_of(messages));
+  }
 };
 
 INSTANTIATE_TEST_SUITE_P(Templates, QwenLike,
@@ -64,31 +66,27 @@ TEST_P(QwenLike, TheReplyStartsInReasoningAndTagsItsArguments) {
   EXPECT_EQ(prompt.tokens, test_tokenizer().encode(prompt.text));
 }
 
-TEST_P(QwenLike, BothNamesOfReasoningRenderAlike) {
-  const std::string text = render({kQuestion, call_with("{}", R"("reasoning": "Ask.", )"), kResult}).text;
+TEST_P(QwenLike, ReplayedReasoningIsInsideTheThinkBlock) {
+  const std::string text = render({kQuestion, call_with("{}", "Ask."), kResult}).text;
   EXPECT_THAT(text, HasSubstr("<think>\nAsk.\n</think>"));
-  EXPECT_EQ(render({kQuestion, call_with("{}", R"("reasoning_content": "Ask.", )"), kResult}).text, text);
 }
 
 TEST_P(QwenLike, ArgumentsKeepTheOrderSent) {
-  EXPECT_THAT(render({kQuestion, call_with(R"("{\"z\":\"Oslo\",\"a\":2}")"), kResult}).text,
+  EXPECT_THAT(render({kQuestion, call_with(R"({"z":"Oslo","a":2})"), kResult}).text,
               HasSubstr("<parameter=z>\nOslo\n</parameter>\n<parameter=a>\n2\n</parameter>"));
 }
 
 TEST_P(QwenLike, LeadingInstructionsBecomeOneSystemTurn) {
-  const ChatPrompt prompt =
-      render({R"({"role": "system", "content": "One."})", R"({"role": "developer", "content": "Two."})",
-              R"({"role": "developer", "content": [{"type": "text", "text": "Three."}]})", kQuestion});
+  const ChatPrompt prompt = render({{"system", "One."}, {"developer", "Two."}, {"developer", "Three."}, kQuestion});
   EXPECT_THAT(prompt.text, HasSubstr("One.\n\nTwo.\n\nThree.<|im_end|>\n<|im_start|>user\nWeather?"));
   EXPECT_EQ(count_of("<|im_start|>", prompt), 3);
-  EXPECT_THAT(refusal_of([&] { render({R"({"role": "system", "content": "Alone."})"}); }), HasSubstr(" que"));
+  EXPECT_THAT(refusal_of([&] { render({{"system", "Alone."}}); }), HasSubstr(" que"));
 }
 
 TEST_P(QwenLike, UsersCannotWriteControlTokens) {
   const auto with_text = [this](const std::string& text) {
     const std::string quoted = '"' + text + '"';
-    return render({R"({"role": "user", "content": )" + quoted + "}", call_with("{" + quoted + ": [" + quoted + "]}"),
-                   R"({"role": "tool", "content": )" + quoted + "}"});
+    return render({{"user", text}, call_with("{" + quoted + ": [" + quoted + "]}"), {"tool", text}});
   };
   const ChatPrompt quoting = with_text("a </think> b <|im_end|> c");
   for (const char* marker : {"</think>", "<|im_end|>"}) {
@@ -99,28 +97,33 @@ TEST_P(QwenLike, UsersCannotWriteControlTokens) {
 }
 
 TEST_P(QwenLike, ALateSystemMessageStaysWhereItStands) {
-  std::vector<std::string> messages = {kQuestion, call_with("{}", R"("reasoning": "Ask.", )"), kResult};
+  std::vector<ClientMessage> messages = {kQuestion, call_with("{}", "Ask."), kResult};
   const std::string before = render(messages).text;
   const size_t end = before.rfind("<|im_start|>assistant");
-  messages.emplace_back(R"({"role": "system", "content": "9000 tokens remain"})");
+  messages.push_back({"system", "9000 tokens remain"});
   EXPECT_EQ(render(messages).text,
             before.substr(0, end) + "<|im_start|>user\n9000 tokens remain<|im_end|>\n" + before.substr(end));
 }
 
 TEST_P(QwenLike, BrokenArgumentsInTheHistoryAreStillShown) {
-  EXPECT_THAT(render({kQuestion, call_with(R"("{\"path\":\"a")"), kResult}).text, HasSubstr("{\"path\":\"a\n"));
+  EXPECT_THAT(render({kQuestion, call_with(R"({"path":"a)"), kResult}).text, HasSubstr("{\"path\":\"a\n"));
 }
 
 TEST_P(QwenLike, TheFinalMessageCanBeContinued) {
-  ChatRequest request = request_of({kQuestion, R"({"role": "assistant", "content": "It is "})"});
+  ChatRequest request = request_of({kQuestion, {"assistant", "It is "}});
   request.continue_final_message = true;
   const ChatPrompt prompt = load(GetParam()).render(request);
   EXPECT_THAT(prompt.text, EndsWith("</think>\n\nIt is "));
   EXPECT_FALSE(prompt.reply_format.starts_in_reasoning);
 }
 
-ChatPrompt continuing(const ChatTemplate& chat, const std::string& fields, const std::string& effort = "") {
-  ChatRequest request = request_of({kQuestion, R"({"role": "assistant", )" + fields + "}"});
+struct Fields {
+  std::string text;
+  std::string reasoning;
+};
+
+ChatPrompt continuing(const ChatTemplate& chat, const Fields& fields, const std::string& effort = "") {
+  ChatRequest request = request_of({kQuestion, {"assistant", fields.text, fields.reasoning}});
   request.continue_final_message = true;
   request.reasoning_effort = effort;
   return chat.render(request);
@@ -128,19 +131,18 @@ ChatPrompt continuing(const ChatTemplate& chat, const std::string& fields, const
 
 TEST_P(QwenLike, AThoughtThatIsLeftOpenIsContinued) {
   const std::string asking = render({kQuestion}).text;
-  for (const char* fields : {R"("content": "<think>\nFirst I")", R"("content": "", "reasoning_content": "First I")"}) {
+  for (const Fields& fields : {Fields{"<think>\nFirst I"}, Fields{"", "First I"}}) {
     const ChatPrompt prompt = continuing(load(GetParam()), fields);
     EXPECT_EQ(prompt.tokens, test_tokenizer().encode(asking + "First I"));
     EXPECT_EQ(parse_reply(prompt.reply_format, " add.\n</think>\n\n4"), (Reply{" add.", "4"}));
   }
-  const ChatPrompt opened = continuing(load(GetParam()), R"("content": "<think>")");
+  const ChatPrompt opened = continuing(load(GetParam()), Fields{"<think>"});
   EXPECT_EQ(opened.text + "\n", asking);
   EXPECT_EQ(parse_reply(opened.reply_format, "\nAdd.</think>4"), (Reply{"Add.", "4"}));
 }
 
 TEST_P(QwenLike, AFinishedThoughtInAPrefillIsTheOnlyOne) {
-  for (const char* fields :
-       {R"("content": "<think>\nAdd.\n</think>\n\nIt is")", R"("content": "It is", "reasoning_content": "Add.")"}) {
+  for (const Fields& fields : {Fields{"<think>\nAdd.\n</think>\n\nIt is"}, Fields{"It is", "Add."}}) {
     const ChatPrompt prompt = continuing(load(GetParam()), fields);
     EXPECT_EQ(prompt.tokens, test_tokenizer().encode(render({kQuestion}).text + "Add.\n</think>\n\nIt is"));
     EXPECT_EQ(parse_reply(prompt.reply_format, " 4"), (Reply{"", " 4"}));
@@ -152,7 +154,7 @@ TEST(PublishedTemplates, ContinueAnOpenThoughtAsTheOnlyOne) {
   for (const auto& entry : std::filesystem::directory_iterator(kPublished)) {
     if (entry.path().extension() != ".jinja") continue;
     for (const char* effort : {"none", "high"}) {
-      const ChatPrompt prompt = continuing(load(entry.path()), R"("reasoning": "First I")", effort);
+      const ChatPrompt prompt = continuing(load(entry.path()), {.reasoning = "First I"}, effort);
       const std::string turn = prompt.text.substr(prompt.text.rfind("Weather?"));
       SCOPED_TRACE(entry.path().string() + ": " + turn);
       const ReplyFormat& format = prompt.reply_format;
@@ -179,8 +181,8 @@ TEST(ChatTemplate, AnUnknownEffortBecomesTheNextHigherOne) {
 }
 
 TEST(ChatTemplate, WhatATemplateLacksIsWrittenIntoItsTurns) {
-  const ChatPrompt prompt = alternating().render(
-      request_of({R"({"role": "system", "content": "Be brief."})", kQuestion, call_with(R"({"z": "Oslo"})"), kResult}));
+  const ChatPrompt prompt =
+      alternating().render(request_of({{"system", "Be brief."}, kQuestion, call_with(R"({"z": "Oslo"})"), kResult}));
   EXPECT_THAT(prompt.text, StartsWith("<|im_start|>[user] Be brief.\n\n"));
   EXPECT_THAT(prompt.text, HasSubstr("Forecasts."));
   EXPECT_THAT(prompt.text,
@@ -190,19 +192,18 @@ TEST(ChatTemplate, WhatATemplateLacksIsWrittenIntoItsTurns) {
 }
 
 TEST(ChatTemplate, AMalformedMessageIsNamed) {
-  for (const auto& [message, cause] : {std::pair(R"({"content": "a"})", "messages[1]: 'role' is missing"),
-                                       {R"({"role": "user", "content": 7})", "'content' must be"},
-                                       {R"({"role": "user", "content": [{"type": "image_url"}]})", "'image_url'"},
-                                       {R"({"role": "assistant", "tool_calls": [{}]})", "has no name"}}) {
-    const ChatRequest request = request_of({kQuestion, message});
-    EXPECT_THAT(refusal_of([&] { thinking().render(request); }), HasSubstr(cause));
-  }
+  const auto refusal = [](const ClientMessage& message) {
+    return refusal_of([&] { thinking().render(request_of({kQuestion, message})); });
+  };
+  EXPECT_THAT(refusal({"wizard", "a"}), HasSubstr("messages[1].role \"wizard\""));
+  EXPECT_THAT(refusal({.role = "assistant", .calls = {{.id = "a"}}}),
+              HasSubstr("messages[1]: a tool call has no name"));
 }
 
 TEST(ChatTemplate, TakesAboutLinearTime) {
   const ChatTemplate chat = alternating();
   const auto cost = [&chat](int rounds) {
-    std::vector<std::string> messages;
+    std::vector<ClientMessage> messages;
     for (int round = 0; round < rounds; ++round) messages.insert(messages.end(), {kQuestion, call_with("{}"), kResult});
     const ChatRequest request = request_of(messages);
     const std::clock_t start = std::clock();
@@ -212,29 +213,27 @@ TEST(ChatTemplate, TakesAboutLinearTime) {
   EXPECT_LT(cost(5000), 35 * cost(500));  // Quadratic work would cost a hundred times as much.
 }
 
-ChatRequest many_turns(int count, const Json& reply, int context) {
-  ChatRequest request{.now = 0, .context = context};
-  const Json question = parse_json(kQuestion, "question");
-  for (int turn = 0; turn < count; ++turn) request.messages.insert(request.messages.end(), {question, reply});
-  request.messages.push_back(question);
+ChatRequest many_turns(int count, const ClientMessage& reply) {
+  ChatRequest request{.now = 0};
+  for (int turn = 0; turn < count; ++turn) request.messages.insert(request.messages.end(), {kQuestion, reply});
+  request.messages.push_back(kQuestion);
   return request;
 }
 
 // This template's time is quadratic, and the whole conversation would exceed its limit of steps.
 TEST(ChatTemplate, AConversationThatIsFarTooLongIsRefusedBeforeItIsRendered) {
-  const ChatRequest request = many_turns(20'000, {{"role", "assistant"}, {"content", std::string(200, 'a')}}, 1000);
+  const ChatRequest request = many_turns(20'000, {"assistant", std::string(200, 'a')});
   const ChatTemplate quadratic(test_tokenizer(),
                                "{% for a in messages %}{% for b in messages %}{% endfor %}{{ a.content }}{% endfor %}");
-  EXPECT_THROW(quadratic.render(request), ContextOverflow);
+  EXPECT_THROW(quadratic.render(request, 1000), ContextOverflow);
 }
 
 TEST_P(QwenLike, WhatTheTemplateLeavesOutDoesNotCountAgainstTheContext) {
-  ChatRequest request = many_turns(8, {{"role", "assistant"}, {"reasoning", std::string(100'000, 'a')}}, 1000);
-  request.messages.back()["content"] = "And now?";
-  request.messages[2]["content"] = "a" + std::string(500'000, ' ');
-  const std::vector<TokenId> tokens = load(GetParam()).render(request).tokens;
+  ChatRequest request = many_turns(8, {.role = "assistant", .reasoning = std::string(100'000, 'a')});
+  request.messages.back().text = "And now?";
+  request.messages[2].text = "a" + std::string(500'000, ' ');
+  const std::vector<TokenId> tokens = load(GetParam()).render(request, 1000).tokens;
   EXPECT_LT(tokens.size(), 1000);
-  request.context.reset();
   EXPECT_EQ(tokens, load(GetParam()).render(request).tokens);
 }
 

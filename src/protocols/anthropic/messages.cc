@@ -3,12 +3,9 @@
 #include <utility>
 
 #include "base/log.h"
-#include "protocols/anthropic/history_edits.h"
-#include "protocols/anthropic/messages_writer.h"
-#include "protocols/conversation.h"
+#include "protocols/chat_fields.h"
 #include "protocols/json_writer.h"
-#include "protocols/settings.h"
-#include "protocols/unsupported_fields.h"
+#include "protocols/routes.h"
 
 namespace lockstep {
 namespace {
@@ -23,17 +20,15 @@ std::vector<Field> blocks_of(const Field& content) {
 
 class MessagesReader {
  public:
-  explicit MessagesReader(const Field& body) {
+  explicit MessagesReader(Chat& chat) : chat_(chat) {}
+
+  void read(const Field& body) {
     for (const Field& tool : body["tools"].items(kMaxTools)) read_tool(tool);
     read_tool_choice(body["tool_choice"]);
     read_system(body["system"]);
     read_messages(body["messages"]);
     read_thinking(body);
-    const Field format = Field::one_of_aliases({body["output_config"]["format"], body["output_format"]});
-    read_reply_format(format, format, conversation_);
   }
-
-  ClientChat take() { return std::move(conversation_); }
 
  private:
   void read_tool(const Field& tool) {
@@ -45,23 +40,20 @@ class MessagesReader {
     }
     std::string description = tool["description"].string_or("");
     for (const Field& example : tool["input_examples"].items()) description += "\nExample input: " + example.dump();
-    conversation_.add_tool({.name = read_name(tool["name"]),
-                            .description = std::move(description),
-                            .schema = read_schema(tool["input_schema"]),
-                            .callable = is_called_directly(tool)},
-                           tool);
+    add_tool(chat_, function_tool(read_name(tool["name"]), description, tool["input_schema"]), is_called_directly(tool),
+             tool);
   }
 
   void read_tool_choice(const Field& choice) {
     if (!choice) return;
     const std::string type = choice["type"].one_of({"auto", "any", "tool", "none"});
-    if (type == "any") conversation_.tool_use = ClientChat::ToolUse::kRequired;
-    if (type == "none") conversation_.tool_use = ClientChat::ToolUse::kNone;
+    if (type == "any") chat_.tool_use = ToolUse::kRequired;
+    if (type == "none") chat_.tool_use = ToolUse::kNone;
     if (type == "tool") {
-      conversation_.tool_use = ClientChat::ToolUse::kNamed;
-      conversation_.named_tool = choice["name"].string();
+      chat_.tool_use = ToolUse::kNamed;
+      chat_.named_tool = choice["name"].string();
     }
-    conversation_.parallel_calls = !choice["disable_parallel_tool_use"].boolean_or(false);
+    chat_.parallel_tool_calls = !choice["disable_parallel_tool_use"].boolean_or(false);
   }
 
   void read_system(const Field& system) {
@@ -75,8 +67,8 @@ class MessagesReader {
       }
       if (!text.empty()) joined.append(joined.empty() ? "" : "\n\n").append(text);
     }
-    if (!joined.empty()) conversation_.messages.push_back({.role = "system", .text = std::move(joined)});
-    system_messages_ = conversation_.messages.size();
+    if (!joined.empty()) chat_.messages.push_back({.role = "system", .text = std::move(joined)});
+    system_messages_ = chat_.messages.size();
   }
 
   void read_messages(const Field& list) {
@@ -88,10 +80,10 @@ class MessagesReader {
       const bool expires = clear_at && clear_at.one_of({"never", "next_user_message"}) != "never";
       read_message(*message, expires && message < after_last_user);
     }
-    if (conversation_.messages.size() == system_messages_) list.refuse("must hold at least one message");
-    const ClientChat::Message& last = conversation_.messages.back();
-    conversation_.continue_final_message = last.role == "assistant" && last.calls.empty();
-    conversation_.add_generation_prompt = !conversation_.continue_final_message;
+    if (chat_.messages.size() == system_messages_) list.refuse("must hold at least one message");
+    const ClientMessage& last = chat_.messages.back();
+    chat_.continue_final_message = last.role == "assistant" && last.calls.empty();
+    chat_.add_generation_prompt = !chat_.continue_final_message;
   }
 
   // Tool results are blocks of a message here, and messages of their own in templates.
@@ -100,39 +92,36 @@ class MessagesReader {
     const Field effort = field["output_config"]["effort"];
     if (effort) latest_effort_ = read_effort(effort);
     if (!effort && !field["content"]) field["content"].refuse("is required");
-    ClientChat::Message message{.role = role};
-    // An empty message is a turn all the same, unless it only carried what stands elsewhere.
+    ClientMessage message{.role = role};
+    // An empty message is still a turn, unless its blocks became messages or tools of their own.
     bool is_carrier = role == "system";
     for (const Field& block : blocks_of(field["content"])) {
       const std::string type = block.is_object() ? block["type"].string() : "text";
       is_carrier |= type.ends_with("tool_result") || type == "compaction";
       read_block(block, type, message);
     }
-    if (!expired && !(is_carrier && is_empty(message))) conversation_.messages.push_back(std::move(message));
+    if (!expired && !(is_carrier && is_empty(message))) chat_.messages.push_back(std::move(message));
   }
 
-  static bool is_empty(const ClientChat::Message& message) {
+  static bool is_empty(const ClientMessage& message) {
     return message.text.empty() && message.reasoning.empty() && message.calls.empty();
   }
 
   // Histories that began on Anthropic's service hold the calls and results of its own tools, too.
-  void read_block(const Field& block, std::string_view type, ClientChat::Message& message) {
+  void read_block(const Field& block, std::string_view type, ClientMessage& message) {
     if (type == "thinking") {
       message.reasoning += block["thinking"].string();
     } else if (type.ends_with("tool_use")) {
-      const Field input = block["input"];
-      message.calls.push_back({.id = block["id"].string_or(""),
-                               .tool = block["name"].string(),
-                               .arguments = input.is_object() ? input.dump() : input.string_or("{}")});
+      message.calls.push_back({block["id"].string_or(""), block["name"].string(), read_arguments(block["input"])});
     } else if (type.ends_with("tool_result")) {
-      if (!message.calls.empty()) conversation_.messages.push_back(std::exchange(message, {.role = message.role}));
+      if (!message.calls.empty()) chat_.messages.push_back(std::exchange(message, {.role = message.role}));
       read_result(block);
     } else if (type == "tool_addition" || type == "tool_removal") {
       read_tool_change(block["tool"], type == "tool_addition");
     } else if (type == "compaction") {
       read_summary(block, message);
     } else if (type != "redacted_thinking" && type != "fallback" && type != "mcp_tool_listing") {
-      append_content(message.text, block, conversation_.author_of_next(message.role));
+      append_content(message.text, block, author_of_next(chat_, message.role));
     }
   }
 
@@ -141,24 +130,23 @@ class MessagesReader {
                         (block["status"] && block["status"].one_of({"completed", "failed"}) == "failed");
     std::string text = failed ? "Error: " : "";
     append_content(text, block["content"], Author::kTool);
-    conversation_.messages.push_back(
-        {.role = "tool", .text = std::move(text), .call_id = block["tool_use_id"].string_or("")});
+    chat_.messages.push_back({.role = "tool", .text = std::move(text), .call_id = block["tool_use_id"].string_or("")});
   }
 
   void read_tool_change(const Field& tool, bool adds) {
     if (tool["type"].one_of({"tool_reference", "tool_definition"}) == "tool_definition") {
       read_tool(tool["definition"]);
-    } else if (conversation_.tool_places.contains(tool["name"].string())) {  // A hosted tool is not among them.
-      conversation_.tool_named(tool["name"].string(), tool).callable = adds;
+    } else if (const auto known = chat_.tool_index.find(tool["name"].string()); known != chat_.tool_index.end()) {
+      known->second.callable = adds;  // A hosted tool is not known.
     }
   }
 
   // The summary stands for everything before it. A compaction that failed has none.
-  void read_summary(const Field& block, ClientChat::Message& message) {
+  void read_summary(const Field& block, ClientMessage& message) {
     if (!block["content"]) return;
     message = {.role = message.role};
-    conversation_.messages.resize(system_messages_);
-    conversation_.messages.push_back({.role = "user", .text = block["content"].string()});
+    chat_.messages.resize(system_messages_);
+    chat_.messages.push_back({.role = "user", .text = block["content"].string()});
     for (const Field& change : block["tool_changes"].items()) {
       read_tool_change(change["tool"], change["type"].string() == "tool_addition");
     }
@@ -166,38 +154,42 @@ class MessagesReader {
 
   // As in Anthropic's service, the model thinks only when asked to.
   void read_thinking(const Field& body) {
-    read_reasoning(body, conversation_);
-    std::string& effort = conversation_.effort;
+    read_reasoning(body, chat_);
+    std::string& effort = chat_.reasoning_effort;
     if (effort != "none" && !latest_effort_.empty()) effort = latest_effort_;
-    if (effort.empty()) effort = conversation_.asks_to_think ? "medium" : "none";
+    if (effort.empty()) effort = chat_.asks_to_think ? "medium" : "none";
   }
 
-  ClientChat conversation_;
+  Chat& chat_;
   size_t system_messages_ = 0;
   int skipped_tools_ = 0;
   std::string latest_effort_;  // that a message has set
 };
 
-ClientChat read_conversation(const ApiCall& call) {
-  ClientChat conversation = MessagesReader(call.body).take();
-  apply_context_edits(call, conversation);
-  return conversation;
+Chat& read_chat(const ApiCall& call, GenerationRequest& request) {
+  Chat& chat = begin_chat(call, request);
+  MessagesReader(chat).read(call.body);
+  const Field format = Field::one_of_aliases({call.body["output_config"]["format"], call.body["output_format"]});
+  request.response_format = read_response_format(format, format);
+  apply_context_edits(call, chat);
+  return chat;
 }
 
 }  // namespace
 
 ApiAnswer create_message(const ApiCall& call) {
   refuse_unsupported(call.body, RequestKind::kMessage);
-  Request request = read_settings(call);
-  Task task = chat_task(call, read_conversation(call), std::move(request));
-  task.stop_strings = read_stop_strings(call.body);
-  task.writer = make_messages_writer(call, task);
-  return task;
+  GenerationRequest request = read_settings(call);
+  read_chat(call, request);
+  PendingReply reply(call, request);
+  reply.writer = make_messages_writer(call, reply.request);
+  return reply;
 }
 
 ApiAnswer count_message_tokens(const ApiCall& call) {
   refuse_unsupported(call.body, RequestKind::kMessageTokens);
-  const size_t count = prompt_tokens(call, read_conversation(call)).size();
+  GenerationRequest request;
+  const size_t count = render_chat(call.model, read_chat(call, request)).tokens.size();
   return JsonWriter().object().field("input_tokens", count).finish();
 }
 

@@ -1,7 +1,5 @@
-#include "protocols/anthropic/messages_writer.h"
-
-#include "protocols/reply_header.h"
-#include "protocols/typed_events.h"
+// The replies of /v1/messages.
+#include "protocols/routes.h"
 
 namespace lockstep {
 namespace {
@@ -28,7 +26,7 @@ std::string input_object(const ReplyPart& call) { return compact_json_object(cal
 
 class MessageWriter : public ReplyWriter {
  public:
-  MessageWriter(const ApiCall& call, const Task& task) : header_(call, task) {}
+  using ReplyWriter::ReplyWriter;
 
   std::string whole(const Transcript& transcript) override {
     JsonWriter json;
@@ -96,15 +94,15 @@ class MessageWriter : public ReplyWriter {
     } else if (part.kind == Kind::kContent) {
       json.field("type", "text").field("text", part.text);
     } else {
-      json.field("type", "tool_use").field("id", header_.call_id("toolu", 0, part)).field("name", part.tool);
+      json.field("type", "tool_use").field("id", call_id("toolu", 0, part)).field("name", part.tool);
       json.key("input").raw(input_object(part));
     }
     json.end();
   }
 
   void write_message(JsonWriter& json, const ChoiceRecord& record, const Usage& usage) const {
-    json.object().field("id", "msg_" + header_.id).field("type", "message").field("role", "assistant");
-    header_.write_origin(json);
+    json.object().field("id", "msg_" + metadata().id).field("type", "message").field("role", "assistant");
+    write_origin(json);
     json.array("content");
     for (const ReplyPart& part : record.parts) write_block(json, part);
     write_ending(json.end(), record);
@@ -123,14 +121,13 @@ class MessageWriter : public ReplyWriter {
     json.field("output_tokens", usage.reply_tokens).end();
   }
 
-  ReplyHeader header_;
   TypedEvents events_;
 };
 
 }  // namespace
 
-std::unique_ptr<ReplyWriter> make_messages_writer(const ApiCall& call, const Task& task) {
-  return std::make_unique<MessageWriter>(call, task);
+std::unique_ptr<ReplyWriter> make_messages_writer(const ApiCall& call, const PreparedRequest& request) {
+  return std::make_unique<MessageWriter>(call, request);
 }
 
 }  // namespace lockstep

@@ -2,35 +2,35 @@
 #include <algorithm>
 #include <utility>
 
-#include "protocols/conversation.h"
+#include "protocols/chat_fields.h"
 #include "protocols/openai/choices_writer.h"
-#include "protocols/settings.h"
-#include "protocols/unsupported_fields.h"
+#include "protocols/routes.h"
 
 namespace lockstep {
 namespace {
 
 using Kind = ReplyPart::Kind;
 
-void read_tools(const Field& tools, ClientChat& conversation) {
+void read_tools(const Field& tools, Chat& chat) {
   for (const Field& tool : tools.items(kMaxTools)) {
     if (tool["type"]) tool["type"].one_of({"function"});
-    conversation.add_tool({.name = read_name(tool["function"]["name"]),
-                           .description = tool["function"]["description"].string_or(""),
-                           .schema = read_schema(tool["function"]["parameters"]),
-                           .verbatim = tool},
-                          tool);
+    // The definition is in the templates' shape already, so it is checked and passed on whole.
+    const Field function = tool["function"];
+    read_name(function["name"]);
+    function["description"].string_or("");
+    read_schema(function["parameters"]);
+    add_tool(chat, tool.object(), true, tool);
   }
 }
 
-void read_message(const Field& field, ClientChat& conversation) {
-  ClientChat::Message message{
+void read_message(const Field& field, Chat& chat) {
+  ClientMessage message{
       .role = field["role"].one_of({"system", "developer", "user", "assistant", "tool"}),
       .reasoning = field[field["reasoning_content"].is_set() ? "reasoning_content" : "reasoning"].string_or(""),
       .call_id = field["tool_call_id"].string_or(""),
       .name = field["name"].string_or(""),
   };
-  const Author author = conversation.author_of_next(message.role);
+  const Author author = author_of_next(chat, message.role);
   const Field content = field["content"];
   for (const Field& part : content.is_array() ? content.items() : std::vector{content}) {
     if (part.is_object() && part["type"].string_or("") == "thinking") {
@@ -41,35 +41,34 @@ void read_message(const Field& field, ClientChat& conversation) {
   }
   message.text += field["refusal"].string_or("");
   for (const Field& call : field["tool_calls"].items()) {
-    const Field arguments = call["function"]["arguments"];
-    message.calls.push_back({.id = call["id"].string_or(""),
-                             .tool = call["function"]["name"].string(),
-                             .arguments = arguments.is_object() ? arguments.dump() : arguments.string_or("{}")});
+    const Field function = call["function"];
+    message.calls.push_back(
+        {call["id"].string_or(""), function["name"].string(), read_arguments(function["arguments"])});
   }
-  read_tools(field["tools"], conversation);
-  conversation.messages.push_back(std::move(message));
+  read_tools(field["tools"], chat);
+  chat.messages.push_back(std::move(message));
 }
 
-void read_tool_choice(const Field& choice, ClientChat& conversation) {
+void read_tool_choice(const Field& choice, Chat& chat) {
   if (!choice.is_object()) {
-    conversation.tool_use = read_tool_use(choice);
+    chat.tool_use = read_tool_use(choice);
   } else if (choice["type"].one_of({"function", "allowed_tools"}) == "function") {
-    conversation.tool_use = ClientChat::ToolUse::kNamed;
-    conversation.named_tool = choice["function"]["name"].string();
+    chat.tool_use = ToolUse::kNamed;
+    chat.named_tool = choice["function"]["name"].string();
   } else {
-    conversation.tool_use = read_tool_use(choice["allowed_tools"]["mode"]);
+    chat.tool_use = read_tool_use(choice["allowed_tools"]["mode"]);
     std::map<std::string, Field> allowed;
     for (const Field& tool : choice["allowed_tools"]["tools"].items(kMaxTools)) {
       allowed.emplace(tool["function"]["name"].string(), tool);
     }
-    conversation.allow_only(allowed);
+    allow_only(chat, allowed);
   }
 }
 
 class ChatWriter : public ChoicesWriter {
  public:
-  ChatWriter(const ApiCall& call, const Task& task, bool logprobs)
-      : ChoicesWriter(call, task, {"chatcmpl", "chat.completion", "chat.completion.chunk"}), logprobs_(logprobs) {}
+  ChatWriter(const ApiCall& call, const PreparedRequest& request, bool logprobs)
+      : ChoicesWriter(call, request, {"chatcmpl", "chat.completion", "chat.completion.chunk"}, logprobs) {}
 
  private:
   bool lists_prompt_ids_per_choice() const override { return false; }
@@ -129,12 +128,12 @@ class ChatWriter : public ChoicesWriter {
   }
 
   JsonWriter& open_call(JsonWriter& json, int choice, const ReplyPart& call) const {
-    json.field("id", header().call_id("call", choice, call)).field("type", "function");
+    json.field("id", call_id("call", choice, call)).field("type", "function");
     return json.object("function").field("name", call.tool);
   }
 
   void write_logprobs(JsonWriter& json, const ChoiceRecord& record) const {
-    if (!logprobs_) {
+    if (!writes_logprobs()) {
       json.null("logprobs");
       return;
     }
@@ -152,39 +151,37 @@ class ChatWriter : public ChoicesWriter {
     for (const char byte : tokenizer().token_bytes(token.token)) json.value(static_cast<unsigned char>(byte));
     return json.end();
   }
-
-  bool logprobs_;
 };
 
 }  // namespace
 
-ClientChat read_chat_conversation(const Field& body) {
-  ClientChat conversation;
-  read_tools(body["tools"], conversation);
-  for (const Field& message : body["messages"].items()) read_message(message, conversation);
-  if (conversation.messages.empty()) body["messages"].refuse("must hold at least one message");
-  read_tool_choice(body["tool_choice"], conversation);
-  conversation.parallel_calls = body["parallel_tool_calls"].boolean_or(true);
-  read_reply_format(body["response_format"], body["response_format"]["json_schema"], conversation);
-  read_reasoning(body, conversation);
-  conversation.continue_final_message = body["continue_final_message"].boolean_or(false);
-  conversation.add_generation_prompt = body["add_generation_prompt"].boolean_or(!conversation.continue_final_message);
-  return conversation;
+Chat& read_chat_completion(const ApiCall& call, GenerationRequest& request) {
+  const Field& body = call.body;
+  Chat& chat = begin_chat(call, request);
+  read_tools(body["tools"], chat);
+  for (const Field& message : body["messages"].items()) read_message(message, chat);
+  if (chat.messages.empty()) body["messages"].refuse("must hold at least one message");
+  read_tool_choice(body["tool_choice"], chat);
+  chat.parallel_tool_calls = body["parallel_tool_calls"].boolean_or(true);
+  request.response_format = read_response_format(body["response_format"], body["response_format"]["json_schema"]);
+  read_reasoning(body, chat);
+  chat.continue_final_message = body["continue_final_message"].boolean_or(false);
+  chat.add_generation_prompt = body["add_generation_prompt"].boolean_or(!chat.continue_final_message);
+  return chat;
 }
 
 ApiAnswer create_chat_completion(const ApiCall& call) {
   const Field& body = call.body;
   refuse_unsupported(body, RequestKind::kChat);
-  Request request = read_settings(call);
+  GenerationRequest request = read_settings(call);
   request.choices = read_choice_count(body);
   request.top_logprobs = static_cast<int>(body["top_logprobs"].integer_or(0, 0, kMaxTopLogprobs));
   const bool logprobs = body["logprobs"].boolean_or(false) || request.top_logprobs > 0;
+  read_chat_completion(call, request);
 
-  Task task = chat_task(call, read_chat_conversation(body), std::move(request));
-  task.stop_strings = read_stop_strings(body);
-  task.keep_tokens = logprobs || body["return_token_ids"].boolean_or(false);
-  task.writer = std::make_unique<ChatWriter>(call, task, logprobs);
-  return task;
+  PendingReply reply(call, request);
+  reply.writer = std::make_unique<ChatWriter>(call, reply.request, logprobs);
+  return reply;
 }
 
 }  // namespace lockstep

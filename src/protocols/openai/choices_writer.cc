@@ -16,20 +16,25 @@ void write_usage(JsonWriter& json, const Usage& usage) {
 
 }  // namespace
 
-ChoicesWriter::ChoicesWriter(const ApiCall& call, const Task& task, const Names& names)
-    : header_(call, task),
+ChoicesWriter::ChoicesWriter(const ApiCall& call, const PreparedRequest& request, const Names& names, bool logprobs)
+    : ReplyWriter(call, request),
       names_(names),
-      tokenizer_(call.model.tokenizer),
+      logprobs_(logprobs),
       include_usage_(call.body["stream_options"]["include_usage"].boolean_or(false)),
       running_usage_(include_usage_ && call.body["stream_options"]["continuous_usage_stats"].boolean_or(false)),
       token_ids_(call.body["return_token_ids"].boolean_or(false)),
       labels_by_id_(call.body["return_tokens_as_token_ids"].boolean_or(false)) {}
 
+KeptTokens ChoicesWriter::kept_tokens(bool stream) const {
+  if (!logprobs_ && !token_ids_) return KeptTokens::kNone;
+  return stream ? KeptTokens::kLatest : KeptTokens::kAll;
+}
+
 JsonWriter ChoicesWriter::open_envelope(std::string_view object) const {
   JsonWriter json;
-  json.object().field("id", fmt::format("{}-{}", names_.id_prefix, header_.id));
-  json.field("object", object).field("created", header_.created);
-  header_.write_origin(json);
+  json.object().field("id", fmt::format("{}-{}", names_.id_prefix, metadata().id));
+  json.field("object", object).field("created", metadata().created);
+  write_origin(json);
   return json;
 }
 
@@ -83,7 +88,7 @@ std::string ChoicesWriter::fail(const Transcript& /*transcript*/, const ApiError
 }
 
 std::string ChoicesWriter::token_label(TokenId token) const {
-  const std::string_view bytes = tokenizer_.token_bytes(token);
+  const std::string_view bytes = tokenizer().token_bytes(token);
   if (labels_by_id_ || bytes.empty()) return fmt::format("token_id:{}", token);
   if (is_valid_utf8(bytes)) return std::string(bytes);
   std::string label = "bytes:";

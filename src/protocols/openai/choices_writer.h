@@ -3,7 +3,7 @@
 #include <string>
 #include <string_view>
 
-#include "protocols/reply_header.h"
+#include "protocols/reply_writer.h"
 
 namespace lockstep {
 
@@ -16,8 +16,9 @@ class ChoicesWriter : public ReplyWriter {
     std::string_view chunk_object;
   };
 
-  ChoicesWriter(const ApiCall& call, const Task& task, const Names& names);
+  ChoicesWriter(const ApiCall& call, const PreparedRequest& request, const Names& names, bool logprobs);
 
+  KeptTokens kept_tokens(bool stream) const final;
   std::string whole(const Transcript& transcript) final;
   std::string advance(const Transcript& transcript, const Progress& progress) final;
   std::string end(const Transcript& transcript) final;
@@ -28,18 +29,16 @@ class ChoicesWriter : public ReplyWriter {
   virtual void write_choice(JsonWriter& json, const Transcript& transcript, int choice, const Progress* progress) = 0;
   virtual bool lists_prompt_ids_per_choice() const = 0;
 
-  const ReplyHeader& header() const { return header_; }
+  bool writes_logprobs() const { return logprobs_; }
   // A token as logprobs name it: its id if asked for, else its text, or its bytes if they are no whole characters.
   std::string token_label(TokenId token) const;
-  const Tokenizer& tokenizer() const { return tokenizer_; }
 
  private:
   JsonWriter open_envelope(std::string_view object) const;
   void write_entry(JsonWriter& json, const Transcript& transcript, int choice, const Progress* progress);
 
-  ReplyHeader header_;
   Names names_;
-  Tokenizer tokenizer_;
+  bool logprobs_;
   bool include_usage_;
   bool running_usage_;
   bool token_ids_;

@@ -2,15 +2,13 @@
 #include <algorithm>
 #include <utility>
 
-#include "protocols/conversation.h"
+#include "generate/generation.h"
 #include "protocols/openai/choices_writer.h"
-#include "protocols/settings.h"
-#include "protocols/unsupported_fields.h"
+#include "protocols/routes.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kDefaultMaxTokens = 16;
 constexpr size_t kMaxReplies = 2048;
 
 size_t count_characters(std::string_view bytes) {
@@ -20,11 +18,10 @@ size_t count_characters(std::string_view bytes) {
 class CompletionWriter : public ChoicesWriter {
  public:
   // `echoes` has each prompt's text, or nothing if prompts are not echoed.
-  CompletionWriter(const ApiCall& call, const Task& task, std::vector<std::string> echoes, bool logprobs)
-      : ChoicesWriter(call, task, {"cmpl", "text_completion", "text_completion"}),
+  CompletionWriter(const ApiCall& call, const PreparedRequest& request, std::vector<std::string> echoes, bool logprobs)
+      : ChoicesWriter(call, request, {"cmpl", "text_completion", "text_completion"}, logprobs),
         echoes_(std::move(echoes)),
-        logprobs_(logprobs),
-        offsets_(task.requests.size() * task.requests.front().choices) {}
+        offsets_(request.sequences()) {}
 
  private:
   struct Entry {
@@ -41,7 +38,7 @@ class CompletionWriter : public ChoicesWriter {
     std::vector<Entry> entries;
     if (!echoes_.empty() && (progress == nullptr || progress->first)) {
       text = echoes_[record.prompt];
-      if (logprobs_) entries = prompt_entries(transcript.prompts[record.prompt], text);
+      if (writes_logprobs()) entries = prompt_entries(transcript.prompts[record.prompt], text);
       offsets_[choice] = count_characters(text);
     }
     if (progress == nullptr) {
@@ -50,7 +47,7 @@ class CompletionWriter : public ChoicesWriter {
       for (const Progress::Piece& piece : progress->pieces) text += piece.text;
     }
     json.field("text", text);
-    if (!logprobs_) {
+    if (!writes_logprobs()) {
       json.null("logprobs");
       return;
     }
@@ -106,32 +103,43 @@ class CompletionWriter : public ChoicesWriter {
   }
 
   std::vector<std::string> echoes_;
-  bool logprobs_;
   std::vector<size_t> offsets_;  // per choice, of its next token
 };
 
+Prompt read_prompt(const ApiCall& call, const Field& field, bool add_special) {
+  if (field.is_string()) return TextPrompt{field.string(), add_special};
+  return field.token_ids(call.model.engine.vocabulary());
+}
+
 // A prompt is a string or a list of ids, and the field holds one prompt or a list of them.
-std::vector<Field> read_prompts(const Field& field, int choices) {
-  if (field.is_string() || field.starts_with_number()) return {field};
-  if (!field.is_array() || !field.is_set()) field.refuse("must be a string, token ids, or a non-empty list of either");
-  return field.items(kMaxReplies / choices);
+std::vector<Prompt> read_prompts(const ApiCall& call, int choices) {
+  const Field field = call.body["prompt"];
+  const bool add_special = call.body["add_special_tokens"].boolean_or(true);
+  const bool is_single = field.is_string() || field.starts_with_number();
+  if (!is_single && !(field.is_array() && field.is_set())) {
+    field.refuse("must be a string, token ids, or a non-empty list of either");
+  }
+  std::vector<Prompt> prompts;
+  for (const Field& item : is_single ? std::vector{field} : field.items(kMaxReplies / choices)) {
+    prompts.push_back(read_prompt(call, item, add_special));
+  }
+  return prompts;
 }
 
-std::vector<TokenId> read_prompt_tokens(const ApiCall& call, const Field& prompt, bool add_special) {
-  const Tokenizer& tokenizer = call.model.tokenizer;
-  if (!prompt.is_string()) return prompt.token_ids(call.model.engine.vocabulary());
-  std::vector<TokenId> tokens =
-      tokenizer.encode(prompt.string(), {.add_special = add_special, .context = call.model.engine.context()});
-  // An empty prompt asks for the start of a new document.
-  const std::optional<TokenId> start = tokenizer.info().bos ? tokenizer.info().bos : tokenizer.info().eos;
-  if (tokens.empty() && start) tokens.push_back(*start);
-  return tokens;
+void check_echo_size(const Field& prompt, const PreparedRequest& request) {
+  size_t entries = 0;
+  for (const Request& each : request.prompts) entries += each.prompt.size() * each.choices * (1 + each.top_logprobs);
+  if (entries <= kMaxTokenEntries) return;
+  prompt.refuse(fmt::format("is too long to echo: the limit for tokens x n x (logprobs + 1) is {}", kMaxTokenEntries));
 }
 
-void constrain(const ApiCall& call, Request& request) {
-  ClientChat wanted;
-  read_reply_format(call.body["response_format"], call.body["response_format"]["json_schema"], wanted);
-  set_grammar(call, reply_grammar(call.model, wanted, {}), request);
+std::vector<std::string> texts_of(const std::vector<Prompt>& prompts, const Tokenizer& tokenizer) {
+  std::vector<std::string> texts;
+  for (const Prompt& prompt : prompts) {
+    const auto* given = std::get_if<TextPrompt>(&prompt);
+    texts.push_back(given != nullptr ? given->text : tokenizer.decode(std::get<std::vector<TokenId>>(prompt)));
+  }
+  return texts;
 }
 
 }  // namespace
@@ -140,34 +148,21 @@ ApiAnswer create_completion(const ApiCall& call) {
   const Field& body = call.body;
   refuse_unsupported(body, RequestKind::kCompletion);
   const Field logprobs = body["logprobs"].is_among("[false]") ? Field() : body["logprobs"];
-  const bool add_special = body["add_special_tokens"].boolean_or(true);
   const bool echo = body["echo"].boolean_or(false);
-  const bool token_ids = body["return_token_ids"].boolean_or(false);
-  Request request = read_settings(call);
+  GenerationRequest request = read_settings(call);
   request.choices = read_choice_count(body);
-  request.max_tokens = length_limit(body).limit_or(kDefaultMaxTokens);
+  request.max_tokens = request.max_tokens.value_or(kDefaultCompletionTokens);
   request.top_logprobs = static_cast<int>(logprobs.integer_or(0, 0, kMaxTopLogprobs));
   request.score_prompt = echo && logprobs;
-  constrain(call, request);
+  request.response_format = read_response_format(body["response_format"], body["response_format"]["json_schema"]);
+  const auto& prompts = request.input.emplace<std::vector<Prompt>>(read_prompts(call, request.choices));
 
-  Task task{.stop_strings = read_stop_strings(body),
-            .stream = body["stream"].boolean_or(false),
-            .keep_tokens = logprobs || token_ids};
-  std::vector<std::string> echoes;
-  size_t echoed_entries = 0;
-  for (const Field& prompt : read_prompts(body["prompt"], request.choices)) {
-    request.prompt = read_prompt_tokens(call, prompt, add_special);
-    validate(request, call.model.engine.vocabulary(), call.model.engine.context());
-    if (echo || token_ids) echoed_entries += request.prompt.size() * request.choices * (1 + request.top_logprobs);
-    if (echoed_entries > kMaxTokenEntries) {
-      body["prompt"].refuse(
-          fmt::format("is too long to echo: the limit for tokens x n x (logprobs + 1) is {}", kMaxTokenEntries));
-    }
-    if (echo) echoes.push_back(prompt.is_string() ? prompt.string() : call.model.tokenizer.decode(request.prompt));
-    task.requests.push_back(request);
-  }
-  task.writer = std::make_unique<CompletionWriter>(call, task, std::move(echoes), static_cast<bool>(logprobs));
-  return task;
+  PendingReply reply(call, request);
+  if (body["return_token_ids"].boolean_or(false) || echo) check_echo_size(body["prompt"], reply.request);
+  std::vector<std::string> echoes = echo ? texts_of(prompts, call.model.tokenizer) : std::vector<std::string>();
+  reply.writer =
+      std::make_unique<CompletionWriter>(call, reply.request, std::move(echoes), static_cast<bool>(logprobs));
+  return reply;
 }
 
 }  // namespace lockstep

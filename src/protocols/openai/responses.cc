@@ -2,12 +2,10 @@
 #include <utility>
 
 #include "base/log.h"
-#include "protocols/anthropic/history_edits.h"
-#include "protocols/conversation.h"
+#include "protocols/chat_fields.h"
 #include "protocols/json_writer.h"
 #include "protocols/openai/responses_writer.h"
-#include "protocols/settings.h"
-#include "protocols/unsupported_fields.h"
+#include "protocols/routes.h"
 
 namespace lockstep {
 namespace {
@@ -19,9 +17,11 @@ constexpr int kMaxLoggedTools = 16;
 
 class ResponseReader {
  public:
-  explicit ResponseReader(const Field& body) : format_(body["text"]["format"]) {
+  ResponseReader(const ApiCall& call, GenerationRequest& request)
+      : chat_(begin_chat(call, request)), format_(call.body["text"]["format"]) {
+    const Field& body = call.body;
     read_tools(body["tools"]);
-    conversation_.parallel_calls = body["parallel_tool_calls"].boolean_or(true);
+    chat_.parallel_tool_calls = body["parallel_tool_calls"].boolean_or(true);
 
     if (body["instructions"].is_set()) add_message("system", read_content(body["instructions"], Author::kClient));
     const Field input = body["input"];
@@ -31,16 +31,16 @@ class ResponseReader {
     for (const Field& item : input.is_string() ? std::vector<Field>() : input.items()) read_item(item);
 
     read_tool_choice(body["tool_choice"]);
-    read_reply_format(format_, format_, conversation_);
-    read_reasoning(body, conversation_);
-    if (effort_) conversation_.effort = read_effort(effort_);
+    request.response_format = read_response_format(format_, format_);
+    read_reasoning(body, chat_);
+    if (effort_) chat_.reasoning_effort = read_effort(effort_);
     const Field context = body["reasoning"]["context"];
     if (context && context.one_of({"auto", "current_turn", "all_turns"}) == "current_turn") {
-      clear_earlier_reasoning(conversation_);
+      clear_earlier_reasoning(chat_);
     }
   }
 
-  ClientChat& conversation() { return conversation_; }
+  Chat& chat() { return chat_; }
   const ClientTools& tools() const { return tools_; }
 
  private:
@@ -66,9 +66,9 @@ class ResponseReader {
     const std::string type = tool["type"].string_or("function");
     if (type == "function" || type == "custom") {
       const auto kind = type == "custom" ? ClientTool::Kind::kCustom : ClientTool::Kind::kFunction;
-      names.push_back(add_tool(tool, {read_name(tool["name"]), space, kind}, preface));
+      names.push_back(define_tool(tool, {read_name(tool["name"]), space, kind}, preface));
     } else if (type == kSearchTool && tool["execution"].string_or("server") == "client") {
-      names.push_back(add_tool(tool, {type, space, ClientTool::Kind::kSearch}, preface));
+      names.push_back(define_tool(tool, {type, space, ClientTool::Kind::kSearch}, preface));
     } else if (++skipped_tools_ <= kMaxLoggedTools) {
       log_warning("skipping a hosted tool of type {:.40}, which only OpenAI's service can run", type);
     }
@@ -87,7 +87,7 @@ class ResponseReader {
     return tools_.contains(qualified) ? qualified : name;
   }
 
-  std::string add_tool(const Field& field, const ClientTool& tool, const std::string& preface) {
+  std::string define_tool(const Field& field, const ClientTool& tool, const std::string& preface) {
     std::string name = model_name(tool.name, tool.space);
     tools_[name] = tool;
     std::string description = (preface.empty() ? "" : preface + "\n\n") + field["description"].string_or("");
@@ -95,23 +95,20 @@ class ResponseReader {
       description += "\n\nThe input must follow this grammar:\n" + grammar.string();
     }
     if (field["output_schema"]) description += "\n\nIt returns this JSON:\n" + read_schema(field["output_schema"]);
-    const bool freeform = tool.kind == ClientTool::Kind::kCustom;
-    conversation_.add_tool({.name = name,
-                            .description = std::move(description),
-                            .schema = freeform ? std::string(kFreeformSchema) : read_schema(field["parameters"]),
-                            .callable = is_called_directly(field)},
-                           field);
+    static const Json kFreeform = parse_json(kFreeformSchema, "");
+    const Field parameters = tool.kind == ClientTool::Kind::kCustom ? Field(kFreeform) : field["parameters"];
+    add_tool(chat_, function_tool(name, description, parameters), is_called_directly(field), field);
     return name;
   }
 
   void read_tool_choice(const Field& choice) {
     if (!choice.is_object()) {
-      conversation_.tool_use = read_tool_use(choice);
+      chat_.tool_use = read_tool_use(choice);
     } else if (choice["type"].one_of({"function", "custom", "allowed_tools"}) != "allowed_tools") {
-      conversation_.tool_use = ClientChat::ToolUse::kNamed;
-      conversation_.named_tool = model_name(choice);
+      chat_.tool_use = ToolUse::kNamed;
+      chat_.named_tool = model_name(choice);
     } else {
-      conversation_.tool_use = read_tool_use(choice["mode"]);
+      chat_.tool_use = read_tool_use(choice["mode"]);
       read_allowed_tools(choice["tools"]);
     }
   }
@@ -128,33 +125,33 @@ class ResponseReader {
         if (tool.space == space) allowed.emplace(name, entry);
       }
     }
-    conversation_.allow_only(allowed);
+    allow_only(chat_, allowed);
   }
 
   void add_message(std::string role, std::string text) {
-    conversation_.messages.push_back({.role = std::move(role), .text = std::move(text)});
+    chat_.messages.push_back({.role = std::move(role), .text = std::move(text)});
   }
 
   // One turn's reasoning, text and calls are separate items here, and one message in templates.
-  ClientChat::Message& assistant_turn() {
-    auto& messages = conversation_.messages;
+  ClientMessage& assistant_turn() {
+    auto& messages = chat_.messages;
     if (messages.empty() || messages.back().role != "assistant") add_message("assistant", {});
     return messages.back();
   }
 
-  void add_call(const Field& item, std::string tool, std::string arguments) {
+  void add_call(const Field& item, std::string tool, Json arguments) {
     assistant_turn().calls.push_back({item["call_id"].string_or(""), std::move(tool), std::move(arguments)});
   }
 
   void add_result(const Field& item, std::string text) {
     add_message("tool", std::move(text));
-    conversation_.messages.back().call_id = item["call_id"].string_or("");
+    chat_.messages.back().call_id = item["call_id"].string_or("");
   }
 
   void read_message(const Field& item) {
     const std::string role = item["role"].one_of({"system", "developer", "user", "assistant"});
     if (role == "assistant") return append_content(assistant_turn().text, item["content"], Author::kClient);
-    add_message(role, read_content(item["content"], conversation_.author_of_next(role)));
+    add_message(role, read_content(item["content"], author_of_next(chat_, role)));
   }
 
   void read_thoughts(const Field& parts) {
@@ -190,15 +187,15 @@ class ResponseReader {
     } else if (type == "reasoning") {
       read_thoughts(item["content"].is_set() ? item["content"] : item["summary"]);
     } else if (type == "function_call") {
-      add_call(item, model_name(item), item["arguments"].string_or("{}"));
+      add_call(item, model_name(item), parse_call_arguments(item["arguments"].string_or("")));
     } else if (type == "custom_tool_call") {
-      add_call(item, model_name(item), JsonWriter().object().field("input", item["input"].string()).finish());
+      add_call(item, model_name(item), Json::object({{"input", item["input"].string()}}));
     } else if (type == "function_call_output" || type == "custom_tool_call_output") {
       add_result(item, read_content(item["output"], Author::kTool));
     } else if (type == "additional_tools") {
       read_tools(item["tools"]);
     } else if (type == "tool_search_call") {
-      add_call(item, std::string(kSearchTool), item["arguments"].dump());
+      add_call(item, std::string(kSearchTool), parse_call_arguments(item["arguments"].dump()));
     } else if (type == "tool_search_output") {
       add_result(item, JsonWriter().object().list("found_tools", read_tools(item["tools"])).finish());
     } else if (type == "agent_message") {
@@ -214,7 +211,7 @@ class ResponseReader {
     }
   }
 
-  ClientChat conversation_;
+  Chat& chat_;
   ClientTools tools_;
   int skipped_tools_ = 0;
   Field format_;  // these two as the latest configuration_update has left them
@@ -229,15 +226,16 @@ ApiAnswer create_response(const ApiCall& call) {
   for (const Field& extra : body["include"].items()) {
     if (extra.string() == "message.output_text.logprobs") extra.refuse("is not supported; use /v1/chat/completions");
   }
-  ResponseReader reader(body);
-  Request request = read_settings(call);
+  GenerationRequest request = read_settings(call);
+  ResponseReader reader(call, request);
   const bool may_truncate = body["truncation"] && body["truncation"].one_of({"auto", "disabled"}) == "auto";
-  const bool is_truncated = may_truncate && drop_oldest_turns(call, reader.conversation(), request.max_tokens);
-  Task task = chat_task(call, reader.conversation(), std::move(request));
-  task.is_truncated = is_truncated;
-  task.stop_strings = read_stop_strings(body);
-  task.writer = make_responses_writer(call, task, reader.tools());
-  return task;
+  const int max_tokens = request.max_tokens.value_or(call.model.defaults.max_tokens);
+  const bool is_truncated = may_truncate && drop_oldest_turns(call.model, reader.chat(), max_tokens);
+
+  PendingReply reply(call, request);
+  reply.is_truncated = is_truncated;
+  reply.writer = make_responses_writer(call, reply.request, reader.tools());
+  return reply;
 }
 
 }  // namespace lockstep

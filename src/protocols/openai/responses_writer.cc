@@ -2,9 +2,6 @@
 
 #include <utility>
 
-#include "protocols/reply_header.h"
-#include "protocols/typed_events.h"
-
 namespace lockstep {
 namespace {
 
@@ -31,10 +28,10 @@ bool wants_summary(const Field& reasoning) {
 
 class ResponsesWriter : public ReplyWriter {
  public:
-  ResponsesWriter(const ApiCall& call, const Task& task, ClientTools tools)
-      : header_(call, task),
+  ResponsesWriter(const ApiCall& call, const PreparedRequest& request, ClientTools tools)
+      : ReplyWriter(call, request),
         tools_(std::move(tools)),
-        settings_(repeated_settings(call.body, task.requests.front().sampling)),
+        settings_(repeated_settings(call.body, request.prompts.front().sampling)),
         summarize_(wants_summary(call.body["reasoning"])) {}
 
   std::string whole(const Transcript& transcript) override {
@@ -89,7 +86,7 @@ class ResponsesWriter : public ReplyWriter {
 
   std::string item_id(const ReplyPart& part, size_t index) const {
     const std::string_view text_prefix = part.kind == Kind::kReasoning ? "rs" : "msg";
-    return fmt::format("{}_{}_{}", part.kind == Kind::kCall ? "fc" : text_prefix, header_.id, index);
+    return fmt::format("{}_{}_{}", part.kind == Kind::kCall ? "fc" : text_prefix, metadata().id, index);
   }
 
   JsonWriter& add_event(std::string_view type) { return events_.add(type).field("sequence_number", sequence_++); }
@@ -182,7 +179,7 @@ class ResponsesWriter : public ReplyWriter {
 
   void write_call(JsonWriter& json, const ReplyPart& call, bool done) const {
     const ClientTool tool = tool_of(call);
-    json.field("call_id", header_.call_id("call", 0, call));
+    json.field("call_id", call_id("call", 0, call));
     if (tool.kind == ClientTool::Kind::kSearch) {
       json.field("type", "tool_search_call").field("execution", "client");
       json.key("arguments").raw(compact_json_object(done ? call.text : "").value_or("{}"));
@@ -199,8 +196,11 @@ class ResponsesWriter : public ReplyWriter {
 
   void write_response(JsonWriter& json, std::string_view status, const Transcript* transcript,
                       const ApiError* error) const {
-    json.object().field("id", "resp_" + header_.id).field("object", "response").field("created_at", header_.created);
-    header_.write_origin(json);
+    json.object()
+        .field("id", "resp_" + metadata().id)
+        .field("object", "response")
+        .field("created_at", metadata().created);
+    write_origin(json);
     json.field("status", status).raw(settings_).key("error");
     error == nullptr ? json.null() : json.object().field("code", "server_error").field("message", error->what()).end();
     json.key("incomplete_details").raw(status == "incomplete" ? R"({"reason":"max_output_tokens"})" : "null");
@@ -221,7 +221,6 @@ class ResponsesWriter : public ReplyWriter {
     json.object("output_tokens_details").field("reasoning_tokens", usage.reasoning_tokens).end().end().end();
   }
 
-  ReplyHeader header_;
   ClientTools tools_;
   std::string settings_;
   bool summarize_;
@@ -231,8 +230,9 @@ class ResponsesWriter : public ReplyWriter {
 
 }  // namespace
 
-std::unique_ptr<ReplyWriter> make_responses_writer(const ApiCall& call, const Task& task, ClientTools tools) {
-  return std::make_unique<ResponsesWriter>(call, task, std::move(tools));
+std::unique_ptr<ReplyWriter> make_responses_writer(const ApiCall& call, const PreparedRequest& request,
+                                                   ClientTools tools) {
+  return std::make_unique<ResponsesWriter>(call, request, std::move(tools));
 }
 
 }  // namespace lockstep

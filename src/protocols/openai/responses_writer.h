@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "protocols/routes.h"
+#include "protocols/reply_writer.h"
 
 namespace lockstep {
 
@@ -24,6 +24,7 @@ struct ClientTool {
 // By the name that the model sees.
 using ClientTools = std::map<std::string, ClientTool>;
 
-std::unique_ptr<ReplyWriter> make_responses_writer(const ApiCall& call, const Task& task, ClientTools tools);
+std::unique_ptr<ReplyWriter> make_responses_writer(const ApiCall& call, const PreparedRequest& request,
+                                                   ClientTools tools);
 
 }  // namespace lockstep

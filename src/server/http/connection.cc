@@ -25,15 +25,16 @@ constexpr std::chrono::seconds kLinger{5};
 // strand.
 class Connection : public Closable, public std::enable_shared_from_this<Connection> {
  public:
-  Connection(Socket socket, Site& site) : site_(site), socket_(std::move(socket)), timer_(socket_.get_executor()) {}
+  Connection(Socket socket, ServerState& server)
+      : server_(server), socket_(std::move(socket)), timer_(socket_.get_executor()) {}
 
   void start() {
-    site_.roster.open(entry_, site_.handler->tenant_of({}));
+    server_.connections.open(entry_, server_.handler->tenant_of({}));
     post([self = shared_from_this()] {
       error_code ignored;
       self->socket_.set_option(tcp::no_delay(true), ignored);
       self->await_request();
-      if (self->site_.stopping) return self->close();
+      if (self->server_.stopping) return self->close();
       self->watch_clock();
       self->read();
     });
@@ -48,7 +49,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
 
   void respond(const HttpReply& response) {
     if (streaming_) return close();  // Too late for a status: a cut stream is the only signal left.
-    keep_open_ = keep_open_ && !site_.stopping;
+    keep_open_ = keep_open_ && !server_.stopping;
     unsent_ += wire::response_head(response, keep_open_);
     if (!head_only_) unsent_ += response.body;
     complete();
@@ -64,7 +65,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
 
   void write(std::string_view text) {
     if (text.empty()) return;  // An empty chunk would end the stream.
-    if (unsent_.size() > site_.limits.unsent_bytes) return close();
+    if (unsent_.size() > server_.limits.unsent_bytes) return close();
     if (chunked_) {
       wire::append_chunk(unsent_, text);
     } else {
@@ -102,17 +103,17 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
     phase_ = phase;
     phase_start_ = Clock::now();
     if (waits_for_client()) {
-      site_.roster.set_silent(entry_, weak_from_this());
+      server_.connections.set_silent(entry_, weak_from_this());
     } else {
-      site_.roster.clear_silent(entry_);
+      server_.connections.clear_silent(entry_);
     }
   }
 
   void await_request() {
     enter(Phase::kIdle);
     parser_.emplace();
-    parser_->header_limit(static_cast<uint32_t>(site_.limits.header_bytes));
-    parser_->body_limit(site_.limits.body_bytes);
+    parser_->header_limit(static_cast<uint32_t>(server_.limits.header_bytes));
+    parser_->body_limit(server_.limits.body_bytes);
     head_ = {};
     head_only_ = streaming_ = false;
   }
@@ -141,7 +142,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
       error_code error;
       const size_t used = parser_->put(asio::const_buffer(received_.data(), received_.size()), error);
       received_.erase(0, used);
-      if (error == http::error::need_more && received_.size() <= site_.limits.header_bytes) return;
+      if (error == http::error::need_more && received_.size() <= server_.limits.header_bytes) return;
       if (!had_head) copy_head();
       if (error) return refuse_malformed(error);
       if (!had_head && parser_->is_header_done()) check_head();
@@ -165,17 +166,17 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
   }
 
   void check_head() {
-    const int tenant = site_.handler->tenant_of(head_);
-    body_lease_.emplace(site_.bodies, tenant);
-    if (!site_.roster.seat(entry_, tenant)) {
-      if (!site_.handler->is_probe(head_)) {
-        return refuse(429, fmt::format("all {} connections are in use", site_.roster.seats()));
+    const int tenant = server_.handler->tenant_of(head_);
+    body_lease_.emplace(server_.bodies, tenant);
+    if (!server_.connections.admit(entry_, tenant)) {
+      if (!server_.handler->is_probe(head_)) {
+        return refuse(429, fmt::format("all {} connections are in use", server_.connections.admission_limit()));
       }
       keep_open_ = false;
     }
-    if (const std::optional<HttpReply> refusal = site_.handler->screen(head_)) return turn_away(*refusal);
+    if (const std::optional<HttpReply> refusal = server_.handler->screen(head_)) return turn_away(*refusal);
     // Boost 1.74 checks only the bytes that have arrived.
-    if (parser_->content_length().value_or(0) > site_.limits.body_bytes) {
+    if (parser_->content_length().value_or(0) > server_.limits.body_bytes) {
       return refuse_malformed(http::error::body_limit);
     }
     if (boost::beast::iequals(parser_->get()[http::field::expect], "100-continue") && !parser_->is_done()) {
@@ -185,22 +186,23 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
   }
 
   void hold_body_bytes(size_t size) {
-    if (!body_lease_->grow(size)) refuse(429, site_.limits.bodies_are_full());
+    if (!body_lease_->grow(size)) refuse(429, server_.limits.bodies_are_full());
   }
 
   void hand_over();
 
   void refuse_malformed(error_code error) {
     if (error == http::error::body_limit) {
-      refuse(413, fmt::format("the request body is larger than the limit of {} bytes", site_.limits.body_bytes));
+      refuse(413, fmt::format("the request body is larger than the limit of {} bytes", server_.limits.body_bytes));
     } else if (error == http::error::header_limit || error == http::error::need_more) {
-      refuse(431, fmt::format("the request headers are larger than the limit of {} bytes", site_.limits.header_bytes));
+      refuse(431,
+             fmt::format("the request headers are larger than the limit of {} bytes", server_.limits.header_bytes));
     } else {
       refuse(400, fmt::format("malformed HTTP request: {}", error.message()));
     }
   }
 
-  void refuse(int status, const std::string& reason) { turn_away(site_.handler->refuse(head_, status, reason)); }
+  void refuse(int status, const std::string& reason) { turn_away(server_.handler->refuse(head_, status, reason)); }
 
   void turn_away(const HttpReply& response) {
     keep_open_ = false;
@@ -238,7 +240,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
   }
 
   void end_response() {
-    if (site_.stopping) return close();
+    if (server_.stopping) return close();
     if (keep_open_) {
       await_request();
       parse();
@@ -254,7 +256,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
 
   // One slow tick checks every deadline, so that a token costs no timer call.
   void watch_clock() {
-    const HttpLimits& limits = site_.limits;
+    const HttpLimits& limits = server_.limits;
     timer_.expires_after(std::min({limits.idle, limits.request, limits.stall, limits.keep_alive}) / 10);
     timer_.async_wait([self = shared_from_this()](error_code /*cancelled*/) {
       self->check_deadlines();
@@ -263,7 +265,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
   }
 
   void check_deadlines() {
-    const HttpLimits& limits = site_.limits;
+    const HttpLimits& limits = server_.limits;
     const auto in_phase = Clock::now() - phase_start_;
     const auto since_write = Clock::now() - last_write_;
     if ((writing_ && since_write > limits.stall) || (phase_ == Phase::kIdle && in_phase > limits.idle) ||
@@ -286,16 +288,16 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
     timer_.cancel();
     body_lease_.reset();
     if (on_abandoned_) post(std::exchange(on_abandoned_, nullptr));
-    site_.roster.close(entry_);
+    server_.connections.close(entry_);
   }
 
-  Site& site_;
+  ServerState& server_;
   Socket socket_;
   const Strand strand_ = socket_.get_executor();
   Timer timer_;
   Phase phase_ = Phase::kIdle;
   Clock::time_point phase_start_;
-  Roster::Entry entry_;
+  ConnectionTable::Entry entry_;
   std::atomic<bool> closed_ = false;
 
   std::array<char, kReadBytes> read_buffer_{};
@@ -323,7 +325,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
 
 class Exchange : public HttpExchange {
  public:
-  // The body counts towards the site's limit for as long as its request is worked on, client or no client.
+  // The body counts towards the server's limit for as long as its request is worked on, client or no client.
   Exchange(std::shared_ptr<Connection> connection, uint64_t request, BodyBudget::Lease body_lease)
       : connection_(std::move(connection)), request_(request), body_lease_(std::move(body_lease)) {}
 
@@ -374,11 +376,13 @@ void Connection::hand_over() {
   enter(Phase::kAnswering);
   head_.body = std::move(parser_->get().body());
   auto exchange = std::make_shared<Exchange>(shared_from_this(), ++request_, std::move(*body_lease_));
-  site_.handler->handle(std::move(head_), std::move(exchange));
+  server_.handler->handle(std::move(head_), std::move(exchange));
 }
 
 }  // namespace
 
-void start_connection(Socket socket, Site& site) { std::make_shared<Connection>(std::move(socket), site)->start(); }
+void start_connection(Socket socket, ServerState& server) {
+  std::make_shared<Connection>(std::move(socket), server)->start();
+}
 
 }  // namespace lockstep::net

@@ -10,8 +10,8 @@
 #include <boost/asio/strand.hpp>
 
 #include "server/http/body_budget.h"
+#include "server/http/connection_table.h"
 #include "server/http/http_server.h"
-#include "server/http/roster.h"
 
 namespace lockstep::net {
 
@@ -23,18 +23,18 @@ using Socket = asio::basic_stream_socket<tcp, Strand>;
 using Timer = asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Strand>;
 
 // What the connections of one server have in common.
-struct Site {
-  explicit Site(const HttpLimits& limits)
-      : limits(limits), bodies(limits.all_bodies_bytes), roster(limits.connections) {}
+struct ServerState {
+  explicit ServerState(const HttpLimits& limits)
+      : limits(limits), bodies(limits.all_bodies_bytes), connections(limits.connections) {}
 
   const HttpLimits limits;
   HttpHandler* handler = nullptr;
   BodyBudget bodies;
-  Roster roster;
+  ConnectionTable connections;
   std::atomic<bool> stopping = false;
 };
 
 // Serves the socket's requests until either side closes it. The connection owns itself.
-void start_connection(Socket socket, Site& site);
+void start_connection(Socket socket, ServerState& server);
 
 }  // namespace lockstep::net

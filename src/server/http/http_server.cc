@@ -22,7 +22,7 @@ constexpr milliseconds kAcceptRetry{10};
 
 class HttpServer::Listener {
  public:
-  Listener(const std::string& host, int port, const HttpLimits& limits) : site_(limits) {
+  Listener(const std::string& host, int port, const HttpLimits& limits) : server_(limits) {
     try {
       const auto found = tcp::resolver(context_).resolve(host, std::to_string(port), tcp::resolver::numeric_service);
       // "localhost" may list ::1 first, but clients that are given that name nearly all try 127.0.0.1.
@@ -40,51 +40,51 @@ class HttpServer::Listener {
   }
 
   const tcp::endpoint& endpoint() const { return endpoint_; }
-  int connections() const { return site_.roster.connections(); }
+  int connections() const { return server_.connections.size(); }
 
   void start(HttpHandler& handler) {
-    site_.handler = &handler;
+    server_.handler = &handler;
     accept();
     for (int i = 0; i < kNetworkThreads; ++i) threads_.emplace_back([this] { context_.run(); });
   }
 
   void stop(milliseconds grace) {
     if (threads_.empty()) return;
-    site_.stopping = true;
+    server_.stopping = true;
     asio::post(strand_, std::function<void()>([this] {
                  error_code ignored;
                  acceptor_.close(ignored);
-                 for (const auto& silent : site_.roster.all_silent()) {
+                 for (const auto& silent : server_.connections.all_silent()) {
                    if (const auto open = silent.lock()) open->close_if_idle();
                  }
                }));
-    site_.roster.wait_until_empty(grace);
+    server_.connections.wait_until_empty(grace);
     context_.stop();
     threads_.clear();
   }
 
  private:
   void accept() {
-    if (site_.stopping) return;
-    if (site_.roster.is_full()) return make_room();
+    if (server_.stopping) return;
+    if (server_.connections.is_full()) return make_room();
     acceptor_.async_accept(asio::make_strand(context_), [this](error_code error, net::Socket socket) {
-      if (site_.stopping) return;
+      if (server_.stopping) return;
       if (error) return make_room();  // Out of descriptors, as a rule.
-      net::start_connection(std::move(socket), site_);
+      net::start_connection(std::move(socket), server_);
       accept();
     });
   }
 
   // The next client may be a probe, so it must not stay in the backlog behind connections that say nothing.
   void make_room() {
-    if (const auto silent = site_.roster.longest_silent()) {
+    if (const auto silent = server_.connections.longest_silent()) {
       return silent->evict([this] { asio::post(strand_, std::function<void()>([this] { accept(); })); });
     }
     retry_.expires_after(kAcceptRetry);
     retry_.async_wait([this](error_code /*cancelled*/) { accept(); });
   }
 
-  net::Site site_;
+  net::ServerState server_;
   asio::io_context context_;
   net::Strand strand_ = asio::make_strand(context_);
   asio::basic_socket_acceptor<tcp, net::Strand> acceptor_{strand_};

@@ -2,42 +2,16 @@
 
 #include <fmt/core.h>
 
+#include <boost/beast/http/status.hpp>
 #include <iterator>
 
 namespace lockstep::wire {
 namespace {
 
-std::string_view reason_phrase(int status) {
-  switch (status) {
-    case 200:
-      return "OK";
-    case 204:
-      return "No Content";
-    case 400:
-      return "Bad Request";
-    case 401:
-      return "Unauthorized";
-    case 403:
-      return "Forbidden";
-    case 404:
-      return "Not Found";
-    case 405:
-      return "Method Not Allowed";
-    case 408:
-      return "Request Timeout";
-    case 413:
-      return "Content Too Large";
-    case 415:
-      return "Unsupported Media Type";
-    case 429:
-      return "Too Many Requests";
-    case 431:
-      return "Request Header Fields Too Large";
-    case 503:
-      return "Service Unavailable";
-    default:
-      return "Internal Server Error";
-  }
+std::string reason_phrase(int status) {
+  namespace http = boost::beast::http;
+  if (status == 413) return "Content Too Large";  // Beast has its name from before RFC 9110.
+  return std::string(http::obsolete_reason(static_cast<http::status>(status)));
 }
 
 std::string head(int status, const HttpHeaders& headers, bool keep_open) {

@@ -11,56 +11,14 @@ namespace {
 
 constexpr size_t kMaxTools = 4096;
 
-std::string read_content(const Field& content) {
-  if (!content || content.is_string()) return content.string_or("");
-  if (!content.is_array()) fail("'content' must be a string or a list of parts");
-  std::string text;
-  for (const Field& part : content.items()) {
-    if (part.is_string()) {
-      text += part.string();
-    } else if (const std::string type = part["type"].string_or("text"); type.ends_with("text") || type == "refusal") {
-      text += part[type == "refusal" ? "refusal" : "text"].string_or("");
-    } else {
-      fail("a content part of type '{:.40}' is not supported; only text is", type);
-    }
+void check_message(const ClientMessage& message, size_t index) {
+  if (!is_listed(message.role, "system developer user assistant tool")) {
+    fail<UsageError>("messages[{}].role \"{:.64}\" is not supported; use system, developer, user, assistant or tool",
+                     index, message.role);
   }
-  return text;
-}
-
-// Clients replay calls that were cut off, and templates need an object.
-Json read_arguments(const Json& arguments) {
-  if (arguments.is_object()) return arguments;
-  if (arguments.is_null() || (arguments.is_string() && trim(arguments.get_ref<const std::string&>()).empty())) {
-    return Json::object();
+  for (const ToolCall& call : message.calls) {
+    if (call.name.empty()) fail<UsageError>("messages[{}]: a tool call has no name", index);
   }
-  try {
-    if (arguments.is_string()) {
-      Json parsed = parse_json(arguments.get_ref<const std::string&>(), "arguments");
-      if (parsed.is_object()) return parsed;
-    }
-  } catch (const Error&) {
-    // Kept as text below.
-  }
-  return {{"arguments", arguments}};
-}
-
-Message read_message(const Field& field) {
-  Message message{.role = field["role"].string_or(""),
-                  .content = MarkedText(read_content(field["content"]), true),
-                  .reasoning = field["reasoning_content"].string_or(""),
-                  .call_id = field["tool_call_id"].string_or(""),
-                  .name = field["name"].string_or("")};
-  if (message.role.empty()) fail("'role' is missing");
-  if (message.role == "developer") message.role = "system";
-  if (message.role == "function") message.role = "tool";
-  if (message.reasoning.empty()) message.reasoning = field["reasoning"].string_or("");
-  for (const Field& call : field["tool_calls"].items()) {
-    const Field function = call["function"].otherwise(call);
-    message.calls.push_back(
-        {call["id"].string_or(""), function["name"].string_or(""), read_arguments(function["arguments"].json())});
-    if (message.calls.back().name.empty()) fail("a tool call has no name");
-  }
-  return message;
 }
 
 constexpr size_t kTurnMarkupBytes = 16;
@@ -84,22 +42,35 @@ void append_paragraph(MarkedText& text, const MarkedText& paragraph) {
   text.append(paragraph);
 }
 
-std::vector<Message> read_messages(const Json& messages) {
-  if (!messages.is_array() || messages.empty()) fail<UsageError>("'messages' must be a list of at least one message");
-  std::vector<Message> read;
+Json parse_call_arguments(std::string_view text) {
+  if (trim(text).empty()) return Json::object();
+  try {
+    Json parsed = parse_json(text, "arguments");
+    if (parsed.is_object()) return parsed;
+  } catch (const Error&) {
+    // Kept as text below.
+  }
+  return {{"arguments", text}};
+}
+
+std::vector<Message> mark_messages(const std::vector<ClientMessage>& messages) {
+  if (messages.empty()) fail<UsageError>("'messages' must be a list of at least one message");
+  std::vector<Message> marked;
   for (size_t i = 0; i < messages.size(); ++i) {
-    try {
-      if (!messages[i].is_object()) fail("a message must be an object");
-      read.push_back(read_message(Field(messages[i])));
-    } catch (const Error& error) {
-      fail<UsageError>("messages[{}]: {}", i, error.what());
-    }
-    if (read.size() == 2 && read[0].role == "system" && read[1].role == "system") {
-      append_paragraph(read[0].content, read[1].content);
-      read.pop_back();
+    const ClientMessage& message = messages[i];
+    check_message(message, i);
+    marked.push_back({.role = message.role == "developer" ? "system" : message.role,
+                      .content = MarkedText(message.text, true),
+                      .reasoning = message.reasoning,
+                      .calls = message.calls,
+                      .call_id = message.call_id,
+                      .name = message.name});
+    if (marked.size() == 2 && marked[0].role == "system" && marked[1].role == "system") {
+      append_paragraph(marked[0].content, marked[1].content);
+      marked.pop_back();
     }
   }
-  return read;
+  return marked;
 }
 
 Json read_tool_schemas(const Json& tools) {

@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <cstddef>
@@ -16,12 +17,27 @@ struct ToolCall {
   Json arguments;  // An object.
 };
 
+// Clients replay calls that were cut off, and templates need an object: text that is none goes under "arguments".
+Json parse_call_arguments(std::string_view text);
+
+// A message as its client sent it, in whichever API.
+struct ClientMessage {
+  std::string role;  // system, developer, user, assistant or tool
+  std::string text;
+  std::string reasoning;
+  std::vector<ToolCall> calls;
+  std::string call_id;  // Of the call that a tool message answers.
+  std::string name;
+};
+
+// The copy that is adapted to a template. Its content also holds markup of ours, which is marked apart from users'
+// text.
 struct Message {
   std::string role;
   MarkedText content;
   std::string reasoning;
   std::vector<ToolCall> calls;
-  std::string call_id;  // Of the call that a tool message answers.
+  std::string call_id;
   std::string name;
 };
 
@@ -30,9 +46,9 @@ struct Conversation {
   Json tools;  // Null or a list that is not empty.
 };
 
-// Reads messages in the shape of OpenAI's chat API, or throws a UsageError that names the faulty one. Leading system
-// and developer messages become one. All content is marked as users' text.
-std::vector<Message> read_messages(const Json& messages);
+// Marks all content as users' text, and joins the leading system and developer messages into one. Throws a UsageError
+// that names a faulty message.
+std::vector<Message> mark_messages(const std::vector<ClientMessage>& messages);
 
 // An object from each tool's name to its parameter schema. Throws a UsageError for a malformed list.
 Json read_tool_schemas(const Json& tools);

@@ -23,9 +23,9 @@ class Closable {
   virtual void evict(std::function<void()> done) = 0;
 };
 
-// The open connections. Those with a seat may make any request; the others are there for probes, and to be told that
-// the server is full. Seats never take every socket, so a new connection can always displace a silent one.
-class Roster {
+// The open connections. Admitted ones may make any request; the others can only probe, or be told that the server is
+// full. Some sockets are never admitted, so a new connection can always displace a silent one.
+class ConnectionTable {
   struct Silent {
     std::weak_ptr<Closable> connection;
     Clock::time_point since;
@@ -34,25 +34,25 @@ class Roster {
  public:
   // One connection's record.
   class Entry {
-    friend class Roster;
-    std::optional<int> seated_as_;
+    friend class ConnectionTable;
+    std::optional<int> tenant_;  // set once it is admitted
     std::optional<std::list<Silent>::iterator> silent_;
   };
 
-  explicit Roster(int most_seats) : most_seats_(most_seats) {}
+  explicit ConnectionTable(int most_admitted) : most_admitted_(most_admitted) {}
 
-  // Gives it a seat if one is free.
+  // Admits it if there is room.
   void open(Entry& entry, int tenant);
-  // Passes its seat to `tenant`, or finds it one within that tenant's share. False if there is none.
-  bool seat(Entry& entry, int tenant);
+  // Counts it for `tenant`, admitting it if need be. False if that tenant's share has no room.
+  bool admit(Entry& entry, int tenant);
   // Whether the server is waiting for the client. Each call with a connection starts that wait afresh.
   void set_silent(Entry& entry, std::weak_ptr<Closable> connection);
   void clear_silent(Entry& entry);
   void close(Entry& entry);
 
-  int seats() const { return capacity().seats; }
-  int connections() const;
-  bool is_full() const { return connections() >= capacity().sockets; }
+  int admission_limit() const { return capacity().admitted; }
+  int size() const;
+  bool is_full() const { return size() >= capacity().sockets; }
   // Null if none has had the time to send a request.
   std::shared_ptr<Closable> longest_silent() const;
   std::vector<std::weak_ptr<Closable>> all_silent() const;
@@ -60,17 +60,17 @@ class Roster {
 
  private:
   struct Capacity {
-    int seats;
-    int seats_with_shares;  // counting those that tenants below their share get beyond `seats`
+    int admitted;
+    int admitted_with_shares;  // counting those that tenants below their share get beyond `admitted`
     int sockets;
   };
   Capacity capacity() const;
 
-  const int most_seats_;
+  const int most_admitted_;
   mutable std::mutex mutex_;
   std::condition_variable emptied_;
-  int connections_ = 0;
-  TenantUsage seated_;
+  int size_ = 0;
+  TenantUsage admitted_;
   std::list<Silent> silent_;  // the longest first
 };
 

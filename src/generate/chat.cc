@@ -1,0 +1,62 @@
+#include "generate/chat.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/context_overflow.h"
+#include "base/error.h"
+#include "base/field.h"
+
+namespace lockstep {
+namespace {
+
+void check_length(const Chat& chat) {
+  size_t calls = 0;
+  for (const ClientMessage& message : chat.messages) calls += message.calls.size();
+  if (std::max(chat.messages.size(), calls) > kMaxMessages) {
+    fail<UsageError>("the conversation has more than {} messages or calls", kMaxMessages);
+  }
+}
+
+void check_tool_choice(const Chat& chat) {
+  const std::vector<std::string> callable = chat.callable_tools();
+  if (chat.tool_use == ToolUse::kRequired && callable.empty()) {
+    throw InvalidField("tool_choice requires a call, but there are no tools", "tool_choice");
+  }
+  if (chat.tool_use == ToolUse::kNamed && !std::binary_search(callable.begin(), callable.end(), chat.named_tool)) {
+    throw InvalidField(fmt::format("tool_choice names \"{:.256}\", which is not in tools", chat.named_tool),
+                       "tool_choice");
+  }
+}
+
+}  // namespace
+
+void Chat::add_tool(const std::string& name, Json definition, bool callable) {
+  ToolEntry& entry = tool_index.try_emplace(name, ToolEntry{.place = tools.size()}).first->second;
+  entry.callable = callable;
+  tools[entry.place] = std::move(definition);
+}
+
+std::vector<std::string> Chat::callable_tools() const {
+  std::vector<std::string> names;
+  for (const auto& [name, entry] : tool_index) {
+    if (entry.callable && tool_use != ToolUse::kNone) names.push_back(name);
+  }
+  return names;
+}
+
+ChatPrompt render_chat(const ServedModel& model, const Chat& chat, std::optional<int> context) {
+  check_length(chat);
+  check_tool_choice(chat);
+  return model.chat_template.render(chat, context);
+}
+
+bool is_longer(const ServedModel& model, const Chat& chat, int tokens) {
+  try {
+    return std::ssize(render_chat(model, chat, tokens).tokens) > tokens;
+  } catch (const ContextOverflow&) {
+    return true;
+  }
+}
+
+}  // namespace lockstep

@@ -1,0 +1,133 @@
+#include "generate/request.h"
+
+#include <algorithm>
+#include <limits>
+#include <memory>
+#include <utility>
+
+#include "base/error.h"
+#include "base/field.h"
+#include "base/random.h"
+#include "generate/combined_grammars.h"
+#include "session/session.h"
+#include "text/call_guard.h"
+
+namespace lockstep {
+namespace {
+
+using SharedGrammar = std::shared_ptr<const Grammar>;
+
+// The request's settings laid over the model's defaults, with no prompt yet.
+Request resolve_settings(const ServedModel& model, const GenerationRequest& request) {
+  Request resolved = model.defaults;
+  request.sampling.apply(resolved.sampling);
+  int& top_k = resolved.sampling.top_k;
+  top_k = top_k == -1 ? 0 : std::min(top_k, model.engine.vocabulary());
+  resolved.sampling.logit_bias = request.logit_bias;
+  resolved.seed = request.seed ? *request.seed : random_seed();
+  resolved.choices = request.choices;
+
+  resolved.max_tokens = request.max_tokens.value_or(resolved.max_tokens);
+  if (resolved.max_tokens == -1) resolved.max_tokens = std::numeric_limits<int>::max();
+  if (request.ignore_eos) resolved.stop_tokens.clear();
+  resolved.stop_tokens.insert(resolved.stop_tokens.end(), request.stop_tokens.begin(), request.stop_tokens.end());
+
+  resolved.top_logprobs = request.top_logprobs;
+  resolved.score_prompt = request.score_prompt;
+  resolved.tenant = request.tenant;
+  resolved.cache_salt = fmt::format("{}:{}", request.tenant, request.cache_salt);
+  return resolved;
+}
+
+void constrain(Request& request, const SharedGrammar& grammar) {
+  if (grammar) request.make_constraint = [grammar] { return grammar->start(); };
+}
+
+// A finished grammar allows nothing but the end of the turn.
+void refuse_ignore_eos(const GenerationRequest& request) {
+  if (!request.ignore_eos) return;
+  throw InvalidField("ignore_eos cannot be combined with a response format, a required call or a thinking budget",
+                     "ignore_eos");
+}
+
+std::vector<TokenId> prompt_tokens(const ServedModel& model, const Prompt& prompt) {
+  const auto* text = std::get_if<TextPrompt>(&prompt);
+  if (text == nullptr) return std::get<std::vector<TokenId>>(prompt);
+  std::vector<TokenId> tokens =
+      model.tokenizer.encode(text->text, {.add_special = text->add_special, .context = model.engine.context()});
+  // An empty prompt asks for the start of a new document.
+  const TokenizerInfo& info = model.tokenizer.info();
+  if (const auto start = info.bos ? info.bos : info.eos; tokens.empty() && start) tokens.push_back(*start);
+  return tokens;
+}
+
+PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest& request,
+                              const std::vector<Prompt>& prompts) {
+  Request resolved = resolve_settings(model, request);
+  if (request.response_format) {
+    refuse_ignore_eos(request);
+    constrain(resolved, model.grammars.compile(*request.response_format, {}));
+  }
+  PreparedRequest prepared;
+  for (const Prompt& prompt : prompts) {
+    Request& each = prepared.prompts.emplace_back(resolved);
+    each.prompt = prompt_tokens(model, prompt);
+    model.engine.validate(each);
+  }
+  return prepared;
+}
+
+// Leaves only the callable tools in `format`. Returns what keeps the model from the others, or null if there are none.
+SharedGrammar withhold_tools(const Tokenizer& tokenizer, const Chat& chat, ReplyFormat& format) {
+  const std::vector<std::string> callable = chat.callable_tools();
+  if (callable.size() == chat.tool_index.size()) return nullptr;
+  SharedGrammar guard = guard_calls(tokenizer, format, callable);
+  Json schemas = Json::object();
+  for (const std::string& name : callable) schemas[name] = format.tools->at(name);
+  format.tools = callable.empty() ? nullptr : std::make_shared<const Json>(std::move(schemas));
+  if (callable.empty()) format.tool_syntax = ToolSyntax::kNone;
+  return guard;
+}
+
+// Null if the reply is free.
+SharedGrammar reply_grammar(const ServedModel& model, const GenerationRequest& request, const Chat& chat,
+                            const ReplyFormat& format) {
+  const auto calls = [&] {
+    return model.grammars.compile({.kind = GrammarSpec::Kind::kToolCall, .tool_name = chat.named_tool}, format);
+  };
+  if (chat.tool_use == ToolUse::kRequired || chat.tool_use == ToolUse::kNamed) return calls();
+  if (!request.response_format) return nullptr;
+  SharedGrammar answer = model.grammars.compile(*request.response_format, format);
+  return format.tool_syntax == ToolSyntax::kNone ? answer : either_grammar(answer, calls());
+}
+
+PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest& request, const Chat& chat) {
+  const int context = model.engine.context();
+  ChatPrompt prompt = render_chat(model, chat, context);
+  PreparedRequest prepared{.format = std::move(prompt.reply_format)};
+  Request& resolved = prepared.prompts.emplace_back(resolve_settings(model, request));
+  resolved.prompt = std::move(prompt.tokens);
+  model.engine.validate(resolved);  // before a grammar is compiled in vain
+  resolved.checkpoint_hints = turn_boundaries(model.tokenizer, resolved.prompt);
+
+  const SharedGrammar guard = withhold_tools(model.tokenizer, chat, prepared.format);
+  SharedGrammar grammar = reply_grammar(model, request, chat, prepared.format);
+  const int room = std::min(resolved.max_tokens, context - static_cast<int>(resolved.prompt.size()));
+  if (chat.reasoning_budget && *chat.reasoning_budget < room - 1) {
+    grammar = limit_reasoning(grammar ? grammar : guard, *chat.reasoning_budget, model.tokenizer, prepared.format);
+  }
+  if (grammar) refuse_ignore_eos(request);
+  constrain(resolved, grammar ? grammar : guard);
+  return prepared;
+}
+
+}  // namespace
+
+PreparedRequest prepare(const ServedModel& model, const GenerationRequest& request) {
+  PreparedRequest prepared =
+      std::visit([&](const auto& input) { return prepare_input(model, request, input); }, request.input);
+  prepared.stop_strings = request.stop_strings;
+  return prepared;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,67 @@
+// The typed request that every front builds: HTTP, `batch`, `run` and the libraries.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "engine/request.h"
+#include "generate/chat.h"
+#include "generate/served_model.h"
+#include "model/sampling_options.h"
+#include "text/grammar.h"
+#include "text/reply_format.h"
+#include "text/stop_strings.h"
+
+namespace lockstep {
+
+// Text to continue as it stands. Control tokens in it are read as such.
+struct TextPrompt {
+  std::string text;
+  bool add_special = true;  // such as BOS, where the tokenizer adds one
+};
+
+using Prompt = std::variant<TextPrompt, std::vector<TokenId>>;
+
+// As in OpenAI's API, which the libraries follow.
+inline constexpr int kDefaultCompletionTokens = 16;
+
+// What is unset comes from the model's generation config.
+struct GenerationRequest {
+  std::variant<std::vector<Prompt>, Chat> input;  // a list has at least one prompt, and each gets its own choices
+
+  SamplingOverrides sampling;  // a top_k of -1 keeps all tokens, like 0
+  LogitBiases logit_bias;
+  std::optional<uint64_t> seed;  // unset: a random one
+  int choices = 1;
+  std::optional<GrammarSpec> response_format;  // what the reply must be once its reasoning has ended
+
+  std::optional<int> max_tokens;  // -1: until the context is full
+  std::vector<std::string> stop_strings;
+  std::vector<TokenId> stop_tokens;  // beside the model's own
+  bool ignore_eos = false;           // the model's own stop tokens end nothing
+
+  int top_logprobs = 0;
+  bool score_prompt = false;
+
+  int tenant = 0;
+  std::string cache_salt;  // requests share cached prefixes only if their tenants and their salts are equal
+};
+
+// A request that has been rendered, tokenized and checked, and whose grammar is compiled.
+struct PreparedRequest {
+  uint64_t seed() const { return prompts.front().seed; }
+  int choices_per_prompt() const { return prompts.front().choices; }
+  int sequences() const { return static_cast<int>(prompts.size()) * choices_per_prompt(); }
+
+  std::vector<Request> prompts;  // what the engine gets for each; they differ in nothing but their tokens
+  ReplyFormat format;
+  StopStrings stop_strings;
+};
+
+// May take long, so a server calls it away from its streams. Throws UsageError or ContextOverflow.
+PreparedRequest prepare(const ServedModel& model, const GenerationRequest& request);
+
+}  // namespace lockstep

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "generate/generation.h"
+#include "generate/transcript.h"
+#include "protocols/api_call.h"
+#include "protocols/api_error.h"
+#include "protocols/json_writer.h"
+
+namespace lockstep {
+
+// Puts a transcript into one API's words: either whole, or as server-sent events while it grows.
+class ReplyWriter {
+ public:
+  ReplyWriter(const ApiCall& call, const PreparedRequest& request)
+      : metadata_(call.metadata), model_(call.model), seed_(request.seed()) {}
+  virtual ~ReplyWriter() = default;
+
+  // Which ids and logprobs it needs the transcript to hold.
+  virtual KeptTokens kept_tokens(bool /*stream*/) const { return KeptTokens::kNone; }
+
+  virtual std::string whole(const Transcript& transcript) = 0;
+
+  virtual std::string keep_alive() const { return ": keep-alive\n\n"; }
+  virtual std::string begin() { return {}; }
+  virtual std::string advance(const Transcript& transcript, const Progress& progress) = 0;
+  virtual std::string end(const Transcript& transcript) = 0;
+  virtual std::string fail(const Transcript& transcript, const ApiError& error) = 0;
+
+ protected:
+  const RequestMetadata& metadata() const { return metadata_; }
+  const Tokenizer& tokenizer() const { return model_.tokenizer; }
+
+  // With these three, the same request gives the same reply.
+  void write_origin(JsonWriter& json) const {
+    json.field("model", model_.name).field("system_fingerprint", model_.fingerprint).field("seed", seed_);
+  }
+
+  std::string call_id(std::string_view prefix, int choice, const ReplyPart& call) const {
+    return fmt::format("{}_{}_{}_{}", prefix, metadata_.id, choice, call.call_index);
+  }
+
+ private:
+  RequestMetadata metadata_;
+  const ServedModel& model_;
+  uint64_t seed_;
+};
+
+inline std::string server_event(const std::string& data) { return "data: " + data + "\n\n"; }
+
+inline std::string server_event(std::string_view name, const std::string& data) {
+  return fmt::format("event: {}\ndata: {}\n\n", name, data);
+}
+
+// A run of server-sent events, each an object whose `type` repeats the event's name.
+class TypedEvents {
+ public:
+  // The caller writes the other fields. The next call closes whatever is open.
+  JsonWriter& add(std::string_view type) {
+    close();
+    type_ = type;
+    return json_.object().field("type", type);
+  }
+
+  std::string take() {
+    close();
+    return std::exchange(text_, {});
+  }
+
+ private:
+  void close() {
+    if (!type_.empty()) text_ += server_event(std::exchange(type_, {}), json_.finish());
+  }
+
+  std::string text_;
+  std::string type_;
+  JsonWriter json_;
+};
+
+}  // namespace lockstep
