@@ -46,9 +46,9 @@ def write_vocabulary(model: str) -> None:
 
 
 def main() -> None:
-    write_gguf("plain", ["F32", "F16", "BF16", "Q2_K"])
+    write_gguf("plain", ["F32", "F16", "BF16", "TQ1_0"])
     write_gguf("linear", ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"])
-    write_gguf("k", ["Q3_K", "Q4_K", "Q5_K", "Q6_K"])
+    write_gguf("k", ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"])
     write_gguf("codebook", ["IQ4_NL", "IQ4_XS", "IQ3_S", "NVFP4"])
     write_vocabulary("gpt2")
     write_vocabulary("llama")

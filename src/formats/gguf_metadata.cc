@@ -56,7 +56,6 @@ std::optional<std::string> GgufMetadata::find_string(std::string_view key) const
 
 int64_t GgufMetadata::get_integer(std::string_view key) const { return required(find_integer(key), key); }
 double GgufMetadata::get_real(std::string_view key) const { return required(find_real(key), key); }
-std::string GgufMetadata::get_string(std::string_view key) const { return required(find_string(key), key); }
 
 std::span<const int64_t> GgufMetadata::integers(std::string_view key) const {
   const GgufValue* value = find(key);

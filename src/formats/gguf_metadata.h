@@ -75,7 +75,6 @@ class GgufMetadata {
   std::optional<std::string> find_string(std::string_view key) const;
   int64_t get_integer(std::string_view key) const;
   double get_real(std::string_view key) const;
-  std::string get_string(std::string_view key) const;
 
   // An array's elements, or a scalar as a list of one.
   std::span<const int64_t> integers(std::string_view key) const;

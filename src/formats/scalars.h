@@ -115,6 +115,5 @@ LOCKSTEP_HOST_DEVICE inline uint8_t float_to_e2m1(float value) {
 
 LOCKSTEP_HOST_DEVICE inline float round_to_bf16(float value) { return bf16_to_float(float_to_bf16(value)); }
 LOCKSTEP_HOST_DEVICE inline float load_f16(const uint8_t* at) { return f16_to_float(load_unaligned<uint16_t>(at)); }
-LOCKSTEP_HOST_DEVICE inline float load_bf16(const uint8_t* at) { return bf16_to_float(load_unaligned<uint16_t>(at)); }
 
 }  // namespace lockstep

@@ -3,11 +3,13 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 #include <stdexcept>
 
 #include "base/error.h"
 #include "base/files.h"
 #include "base/integers.h"
+#include "base/json.h"
 
 namespace lockstep {
 namespace {
@@ -31,15 +33,6 @@ void append_value(std::string& out, const GgufValue& value) {
     for (const int64_t integer : value.integers) append_number(out, static_cast<T>(integer));
     for (const double real : value.reals) append_number(out, static_cast<T>(real));
   });
-}
-
-std::string json_string(std::string_view text) {
-  std::string out = "\"";
-  for (const char letter : text) {
-    const bool is_plain = static_cast<unsigned char>(letter) >= ' ' && letter != '"' && letter != '\\';
-    out += is_plain ? std::string(1, letter) : fmt::format("\\u{:04x}", static_cast<int>(letter));
-  }
-  return out + '"';
 }
 
 }  // namespace
@@ -74,7 +67,7 @@ TensorWriter TensorWriter::safetensors(const std::filesystem::path& path, std::s
   int64_t offset = 0;
   for (const TensorInfo& tensor : tensors) {
     check_shape(tensor, path.string());
-    json += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", json_string(tensor.name),
+    json += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", dump_json(tensor.name),
                         safetensors_name(tensor.type), fmt::join(tensor.shape, ","), offset, offset + tensor.bytes());
     offset += tensor.bytes();
   }

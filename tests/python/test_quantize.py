@@ -101,6 +101,11 @@ def wide_model(tmp_path_factory):
     ("weight_format", "body", "head", "bound"),
     [
         ("q4_0", "Q4_0", "Q4_0", 0.09),
+        ("q4_1", "Q4_1", "Q4_1", 0.09),
+        ("q5_0", "Q5_0", "Q5_0", 0.045),
+        ("q5_1", "Q5_1", "Q5_1", 0.045),
+        ("q4_k", "Q4_K", "Q4_K", 0.07),
+        ("q5_k", "Q5_K", "Q5_K", 0.04),
         ("q4_k_m", "Q4_K", "Q6_K", 0.07),
         ("q5_k_m", "Q5_K", "Q6_K", 0.04),
         ("q6_k", "Q6_K", "Q6_K", 0.02),
@@ -115,7 +120,7 @@ def test_the_gguf_package_reads_each_recipe_back(tmp_path, wide_model, weight_fo
         scale = ours.get(name.replace(".weight", ".scale"))
         error = values(ours[name]) * (scale.data[0] if scale else 1) - tensor.data
         assert np.linalg.norm(error) <= bound * np.linalg.norm(tensor.data), name
-        if ours[name].tensor_type.name in ("Q4_0", "Q5_0", "Q5_1"):
+        if ours[name].tensor_type.name in ("Q4_0", "Q4_1", "Q5_0", "Q5_1"):
             np.testing.assert_array_equal(ours[name].data, gguf.quantize(tensor.data, ours[name].tensor_type))
     one_thread = quantize(model, weight_format, tmp_path / "one.gguf", "--threads", 1)
     assert one_thread.read_bytes() == (tmp_path / "m.gguf").read_bytes()

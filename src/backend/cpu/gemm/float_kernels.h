@@ -6,15 +6,15 @@
 
 namespace lockstep::cpu {
 
-// Each output is a sum over segments, in order, of one chain of fused multiply-adds.
+// Each output is a sum over split-K parts, in order, of one chain of fused multiply-adds.
 template <class Simd, DType kType>
-struct FloatProduct {
+struct FloatGemm {
   using L = Lanes<Simd>;
   using Floats = typename L::Floats;
   static constexpr int64_t kBytes = Traits<kType>::kBytes;
   static constexpr int64_t kColumnBytes = kBytes * kPanelRows;
 
-  struct Segment {
+  struct Part {
     const uint8_t* scales;  // 32 floats, or null for ones
     const uint8_t* values;  // [depth][32]
     int64_t depth;
@@ -32,9 +32,9 @@ struct FloatProduct {
   }
 
   template <int kTokens, int kVectors>
-  static void run_tile(const Segment& segment, int64_t token, int64_t row) {
+  static void run_tile(const Part& part, int64_t token, int64_t row) {
     constexpr int kSums = kTokens * kVectors;
-    const auto [scales, values, depth, all_in, in_stride, all_sums] = segment;
+    const auto [scales, values, depth, all_in, in_stride, all_sums] = part;
     const float* in = all_in + token * in_stride;
     std::array<Floats, kSums> chains{};
     for (int64_t k = 0; k < depth; ++k) {
@@ -59,23 +59,23 @@ struct FloatProduct {
   }
 
   template <int kTokens = Simd::kChainTokens>
-  static void run(const Segment& segment, int64_t tokens, int64_t token = 0) {
+  static void run(const Part& part, int64_t tokens, int64_t token = 0) {
     // Few tokens need more vectors to hide the latency of the chains.
     constexpr int kVectors = kTokens <= 2 && L::kPerPanel >= 4 ? 4 : 2;
     for (; token + kTokens <= tokens; token += kTokens) {
       for (int64_t row = 0; row < kPanelRows; row += kVectors * L::kCount) {
-        run_tile<kTokens, kVectors>(segment, token, row);
+        run_tile<kTokens, kVectors>(part, token, row);
       }
     }
-    if constexpr (kTokens > 1) run<(kTokens > 4 ? 4 : kTokens / 2)>(segment, tokens, token);
+    if constexpr (kTokens > 1) run<(kTokens > 4 ? 4 : kTokens / 2)>(part, tokens, token);
   }
 
   static void multiply(const PanelFormat& format, const uint8_t* panel, const Operand& in, float* sums) {
     memset(sums, 0, in.tokens * kPanelRows * sizeof(float));
-    for (int64_t first = 0; first < format.cols; first += format.segment_cols) {
-      const uint8_t* scales = format.has_segment_scales ? panel : nullptr;
-      if (format.has_segment_scales) panel += kPanelRows * sizeof(float);
-      const int64_t depth = L::least(format.segment_cols, format.cols - first);
+    for (int64_t first = 0; first < format.cols; first += format.part_cols) {
+      const uint8_t* scales = format.has_part_scales ? panel : nullptr;
+      if (format.has_part_scales) panel += kPanelRows * sizeof(float);
+      const int64_t depth = L::least(format.part_cols, format.cols - first);
       run({scales, panel, depth, in.floats + first, in.float_stride, sums}, in.tokens);
       panel += depth * kColumnBytes;
     }

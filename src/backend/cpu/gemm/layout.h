@@ -13,7 +13,7 @@ namespace lockstep::cpu {
 inline constexpr int64_t kPanelRows = 32;
 inline constexpr int64_t kCacheLine = 64;
 
-// ---- Quantised products ----
+// ---- Quantised GEMMs ----
 
 inline constexpr int64_t kBlockCols = 32;
 inline constexpr int64_t kBlocksPerSuper = 8;

@@ -10,8 +10,8 @@
 namespace lockstep::cpu {
 namespace {
 
-// Short chains lose less precision than one long one, and this many columns of a panel stay in the first cache.
-constexpr int64_t kSegmentCols = 128;
+// Short sums lose less precision than one long one, and this many columns of a panel stay in the first cache.
+constexpr int64_t kPartCols = 128;
 constexpr int64_t kScaleRowBytes = kPanelRows * sizeof(float);
 // How much of a file is resident at once while it is packed.
 constexpr int64_t kBandBytes = int64_t{4} << 20;
@@ -35,8 +35,8 @@ PanelFormat format_of(const MatrixView& source) {
     }
     format.type = DType::kNvfp4;
   } else if (encoding == Encoding::kFloat) {
-    format.has_segment_scales = has_scales_along_rows(source);
-    format.segment_cols = format.has_segment_scales ? plane.block_cols : kSegmentCols;
+    format.has_part_scales = has_scales_along_rows(source);
+    format.part_cols = format.has_part_scales ? plane.block_cols : kPartCols;
   } else if (encoding != Encoding::kBlocks || has_scales_along_rows(source)) {
     fail("the CPU back end cannot multiply by {} weights with these scales", dtype_name(source.type));
   }
@@ -44,8 +44,8 @@ PanelFormat format_of(const MatrixView& source) {
   return format;
 }
 
-int64_t segment_bytes(const PanelFormat& format) {
-  return (format.has_segment_scales ? kScaleRowBytes : 0) + format.segment_cols * kPanelRows * block_bytes(format.type);
+int64_t part_bytes(const PanelFormat& format) {
+  return (format.has_part_scales ? kScaleRowBytes : 0) + format.part_cols * kPanelRows * block_bytes(format.type);
 }
 
 int64_t panel_bytes_of(const PanelFormat& format) {
@@ -54,7 +54,7 @@ int64_t panel_bytes_of(const PanelFormat& format) {
     bytes = quantized_panel_bytes(format);
   } else {
     bytes = format.cols * kPanelRows * block_bytes(format.type);
-    if (format.has_segment_scales) bytes += ceil_div(format.cols, format.segment_cols) * kScaleRowBytes;
+    if (format.has_part_scales) bytes += ceil_div(format.cols, format.part_cols) * kScaleRowBytes;
   }
   return round_up(bytes, kCacheLine) + 2 * kScaleRowBytes;
 }
@@ -74,26 +74,26 @@ void interleave(const uint8_t* from, int64_t count, uint8_t* to) {
 void pack_float_panel(const MatrixView& source, const PanelFormat& format, int first_row, int rows, uint8_t* panel) {
   const int64_t bytes = block_bytes(format.type);
   const auto copy = bytes == 4 ? interleave<uint32_t> : (bytes == 2 ? interleave<uint16_t> : interleave<uint8_t>);
-  for (int64_t col = 0; col < format.cols; col += format.segment_cols, panel += segment_bytes(format)) {
+  for (int64_t col = 0; col < format.cols; col += format.part_cols, panel += part_bytes(format)) {
     for (int lane = 0; lane < rows; ++lane) {
       const int row = first_row + lane;
-      if (format.has_segment_scales) {
+      if (format.has_part_scales) {
         store_unaligned(panel + lane * sizeof(float), plane_scale(source, row, static_cast<int>(col)));
       }
-      copy(source.data + (row * format.cols + col) * bytes, std::min(format.segment_cols, format.cols - col),
-           panel + (format.has_segment_scales ? kScaleRowBytes : 0) + lane * bytes);
+      copy(source.data + (row * format.cols + col) * bytes, std::min(format.part_cols, format.cols - col),
+           panel + (format.has_part_scales ? kScaleRowBytes : 0) + lane * bytes);
     }
   }
 }
 
 void unpack_float_row(const PanelFormat& format, const uint8_t* panel, int64_t lane, float* out) {
   const int64_t bytes = block_bytes(format.type);
-  for (int64_t first = 0; first < format.cols; first += format.segment_cols, panel += segment_bytes(format)) {
-    const float scale = format.has_segment_scales ? load_unaligned<float>(panel + lane * sizeof(float)) : 1;
-    const uint8_t* values = panel + (format.has_segment_scales ? kScaleRowBytes : 0) + lane * bytes;
+  for (int64_t first = 0; first < format.cols; first += format.part_cols, panel += part_bytes(format)) {
+    const float scale = format.has_part_scales ? load_unaligned<float>(panel + lane * sizeof(float)) : 1;
+    const uint8_t* values = panel + (format.has_part_scales ? kScaleRowBytes : 0) + lane * bytes;
     visit_format(format.type, [&]<class Format>(Format) {
       if constexpr (FloatFormat<Format>) {
-        for (int64_t i = 0; i < std::min(format.segment_cols, format.cols - first); ++i) {
+        for (int64_t i = 0; i < std::min(format.part_cols, format.cols - first); ++i) {
           out[first + i] =
               Format::widen(load_unaligned<typename Format::Word>(values + i * kPanelRows * bytes)) * scale;
         }
@@ -135,7 +135,7 @@ void PackedMatrix::pack_panel(const MatrixView& source, std::span<const float> b
   } else {
     pack_float_panel(source, format_, first_row, rows, panel);
   }
-  const bool plane_is_packed = format_.has_segment_scales || source.type == DType::kNvfp4Planes;
+  const bool plane_is_packed = format_.has_part_scales || source.type == DType::kNvfp4Planes;
   uint8_t* row_scales = panel + panel_bytes_ - 2 * kScaleRowBytes;
   for (int lane = 0; lane < rows; ++lane) {
     const float scale = plane_is_packed ? 1 : plane_scale(source, first_row + lane, 0);

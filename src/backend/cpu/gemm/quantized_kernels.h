@@ -10,7 +10,7 @@ namespace lockstep::cpu {
 // For each block in order, with exact integer dot products:
 //   sum += (sum over its groups of scale * dot + offset * sum of activation codes) * activation scale
 template <class Simd, BlockFormat Block>
-struct QuantizedProduct {
+struct QuantizedGemm {
   using L = Lanes<Simd>;
   using Floats = typename L::Floats;
   using Ints = typename L::Ints;

@@ -26,12 +26,12 @@ struct Operand {
   }
 };
 
-// A float panel is a run of segments: [column][32 rows], after 32 FP32 scales when it has them.
+// A float panel is a run of split-K parts: [column][32 rows], after 32 FP32 scales when it has them.
 struct PanelFormat {
   DType type = DType::kF32;
   int64_t cols = 0;
-  int64_t segment_cols = 0;
-  bool has_segment_scales = false;
+  int64_t part_cols = 0;
+  bool has_part_scales = false;
   std::array<uint8_t, 16> table{};
 };
 
