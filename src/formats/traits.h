@@ -42,8 +42,11 @@ concept HasQuantizer = requires {
 || requires { &Format::narrow; };
 
 // Calls `visit` with an instance of the type's traits. A visitor that lacks a case for some format does not compile.
+#ifdef __CUDACC__
+#pragma nv_exec_check_disable
+#endif
 template <int kIndex = 0, class Visitor>
-LOCKSTEP_HOST_DEVICE constexpr auto visit_format(DType type, const Visitor& visit) {
+LOCKSTEP_HOST_DEVICE auto visit_format(DType type, const Visitor& visit) {
   constexpr auto kType = static_cast<DType>(kIndex);
   if constexpr (kIndex + 1 < static_cast<int>(DType::kCount)) {
     if (type != kType) return visit_format<kIndex + 1>(type, visit);
