@@ -150,6 +150,13 @@ void refuse_kind(const Rows& rows, RowsKind kind) {
   if (rows.kind == kind) fail("an operation was given {} where it cannot use them", name_of(kind));
 }
 
+void require_room(const Rows& rows, RowsKind kind, int64_t count, int64_t width) {
+  require_kind(rows, kind);
+  if (rows.width != width || count > rows.capacity) {
+    fail("{} rows of {} values do not fit {} rows of {}", count, width, rows.capacity, rows.width);
+  }
+}
+
 void require_distinct(const Rows& in, const Rows& out) {
   if (&in == &out) fail("an operation cannot write the rows that it reads");
 }

@@ -20,8 +20,10 @@ void validate_embeddings(const Step& step, const Rows& residual);
 void validate_hidden_rows(const Step& step, const Rows& residual);
 
 void require_kind(const Rows& rows, RowsKind kind);
-// Of a GEMM on a Matrix: the input is not kFloat, and the output of `project` is not kNormalized.
+// For an argument that may be of either other kind.
 void refuse_kind(const Rows& rows, RowsKind kind);
+// The rows are of that kind, and `count` rows of that width fit them.
+void require_room(const Rows& rows, RowsKind kind, int64_t count, int64_t width);
 void require_distinct(const Rows& in, const Rows& out);
 
 // Shapes that contradict themselves. These read no weights, and a back end's own limits come on top.

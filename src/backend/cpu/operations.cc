@@ -61,11 +61,23 @@ class CpuOperations final : public Operations {
     }
   }
 
-  void normalize(const Rows& residual, const Norm& norm, Rows& normalized) override {
-    const RowNorm row_norm(kernels_, norm, residual.width);
-    const FloatRows in = input(residual, kFloat);
-    const FloatRows out = output(normalized, kNormalized, in.count, in.width);
-    for_rows("normalize", in, [&](int64_t row) { row_norm.apply(in.row(row), out.row(row)); });
+  void join_draft_input(const Rows& embedded, const Norm& embedding_norm, const Rows& source, const Norm& source_norm,
+                        const Norm& hidden_norm, Rows& out) override {
+    const std::vector<int32_t>& source_rows = steps_.step().source_rows;
+    if (std::ssize(source_rows) != embedded.count) fail("a draft step needs one source row for each token");
+    for (const int32_t row : source_rows) check_row(row, source);
+    const FloatRows left = input(embedded, kFloat);
+    const FloatRows right = input(source, kFloat);
+    const RowNorm for_embedding(kernels_, embedding_norm, embedded.width);
+    const RowNorm for_source(kernels_, source_norm, source.width);
+    const RowNorm for_hidden(kernels_, hidden_norm, source.width);
+    const FloatRows joined = output(out, kActivation, embedded.count, embedded.width + source.width);
+    for_rows("join_draft_input", joined, [&](int64_t row) {
+      float* hidden = joined.row(row) + embedded.width;
+      for_embedding.apply(left.row(row), joined.row(row));
+      for_source.apply(right.row(source_rows[row]), hidden);
+      for_hidden.apply(hidden, hidden);
+    });
   }
 
   void project(const Rows& in, const Matrix& matrix, Rows& out) override {
@@ -111,23 +123,6 @@ class CpuOperations final : public Operations {
                   [&] { return row_cost("project_floats", {.count = from.count + to.width, .width = from.width}); });
   }
 
-  void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override {
-    const auto& layer = static_cast<const CpuExperts&>(experts);
-    const FloatRows from = input(in, kNormalized, in.count, layer.hidden());
-    const FloatRows routing = input(routed_by, kNormalized, from.count, from.width);
-    const FloatRows to = output(branch, kFloat, from.count, from.width);
-    profile_.time([&] { mixer_.run(from, routing, layer, to, false); }, [&] { return mixer_.latest_cost(layer); });
-  }
-
-  void experts_add_normalize(const Rows& in, const Experts& experts, Rows& residual, const Norm& norm,
-                             Rows& normalized) override {
-    const auto& layer = static_cast<const CpuExperts&>(experts);
-    const FloatRows from = input(in, kNormalized, in.count, layer.hidden());
-    const FloatRows sums = sum_rows(in, residual, in.width, norm, normalized);
-    profile_.time([&] { mixer_.run(from, from, layer, sums, true); }, [&] { return mixer_.latest_cost(layer); });
-    normalize(residual, norm, normalized);
-  }
-
   void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) override {
     const auto& pages = static_cast<const CpuCache&>(cache);
     const AttentionShape& shape = layer_shape(pages.shape().attention_layers, weights.layer);
@@ -158,60 +153,33 @@ class CpuOperations final : public Operations {
     run_delta_rule(projected, &gates, weights, cache, out);
   }
 
-  void join_draft_input(const Rows& embedded, const Norm& embedding_norm, const Rows& source, const Norm& source_norm,
-                        const Norm& hidden_norm, Rows& out) override {
-    const std::vector<int32_t>& source_rows = steps_.step().source_rows;
-    if (std::ssize(source_rows) != embedded.count) fail("a draft step needs one source row for each token");
-    for (const int32_t row : source_rows) check_row(row, source);
-    const FloatRows left = input(embedded, kFloat);
-    const FloatRows right = input(source, kFloat);
-    const RowNorm for_embedding(kernels_, embedding_norm, embedded.width);
-    const RowNorm for_source(kernels_, source_norm, source.width);
-    const RowNorm for_hidden(kernels_, hidden_norm, source.width);
-    const FloatRows joined = output(out, kActivation, embedded.count, embedded.width + source.width);
-    for_rows("join_draft_input", joined, [&](int64_t row) {
-      float* hidden = joined.row(row) + embedded.width;
-      for_embedding.apply(left.row(row), joined.row(row));
-      for_source.apply(right.row(source_rows[row]), hidden);
-      for_hidden.apply(hidden, hidden);
-    });
+  void mix_experts(const Rows& in, const Rows& routed_by, const Experts& experts, Rows& branch) override {
+    const auto& layer = static_cast<const CpuExperts&>(experts);
+    const FloatRows from = input(in, kNormalized, in.count, layer.hidden());
+    const FloatRows routing = input(routed_by, kNormalized, from.count, from.width);
+    const FloatRows to = output(branch, kFloat, from.count, from.width);
+    profile_.time([&] { mixer_.run(from, routing, layer, to, false); }, [&] { return mixer_.latest_cost(layer); });
   }
 
-  void keep_hidden(const Rows& residual, const Norm& norm) override {
-    validate_hidden_rows(steps_.step(), residual);
-    const std::vector<int32_t>& rows = steps_.step().hidden_rows;
-    if (rows.empty()) return;
+  void experts_add_normalize(const Rows& in, const Experts& experts, Rows& residual, const Norm& norm,
+                             Rows& normalized) override {
+    const auto& layer = static_cast<const CpuExperts&>(experts);
+    const FloatRows from = input(in, kNormalized, in.count, layer.hidden());
+    const FloatRows sums = sum_rows(in, residual, in.width, norm, normalized);
+    profile_.time([&] { mixer_.run(from, from, layer, sums, true); }, [&] { return mixer_.latest_cost(layer); });
+    normalize(residual, norm, normalized);
+  }
+
+  void normalize(const Rows& residual, const Norm& norm, Rows& normalized) override {
     const RowNorm row_norm(kernels_, norm, residual.width);
     const FloatRows in = input(residual, kFloat);
-    std::vector<float>& hidden = steps_.result().hidden;
-    hidden.resize(rows.size() * in.width);
-    const FloatRows out{hidden.data(), std::ssize(rows), in.width, in.width};
-    for_rows("keep_hidden", out, [&](int64_t i) { row_norm.apply(in.row(rows[i]), out.row(i)); });
-  }
-
-  void select_outputs(const Rows& normalized, int first, int count, Rows& selected) override {
-    const std::span wanted = outputs_of(steps_.step(), first, count);
-    for (const StepOutput& one : wanted) check_row(one.row, normalized);
-    const FloatRows from = input(normalized, kNormalized);
-    const FloatRows to = output(selected, kNormalized, count, from.width);
-    for_rows("select_outputs", to, [&](int64_t row) { std::copy_n(from.row(wanted[row].row), to.width, to.row(row)); });
-  }
-
-  void sample(const Rows& logits, int first) override {
-    const FloatRows rows = input(logits, kFloat);
-    profile_.time([&] { sampler_.run(steps_.step(), rows, first, steps_.result()); },
-                  [&] { return row_cost("sample", rows); });
+    const FloatRows out = output(normalized, kNormalized, in.count, in.width);
+    for_rows("normalize", in, [&](int64_t row) { row_norm.apply(in.row(row), out.row(row)); });
   }
 
   void scale(Rows& residual, float factor) override {
     for_pieces("scale", input(residual, kFloat),
                [&](float* values, int64_t count) { scale_values(factor, values, count); });
-  }
-
-  void soft_cap(Rows& logits, float cap) override {
-    if (!(cap > 0)) fail("values cannot be capped at {}", cap);
-    for_pieces("soft_cap", input(logits, kFloat),
-               [&](float* values, int64_t count) { kernels_.soft_cap(cap, values, count); });
   }
 
   void merge_branches(Rows& branch, const Norm& norm, const Rows& other, const Norm& other_norm) override {
@@ -245,7 +213,7 @@ class CpuOperations final : public Operations {
     const FloatRows mixings = weights != nullptr ? input(mixing, kFloat, all.count, kMixingWidth) : FloatRows();
     const StreamGatherer gatherer(kernels_, weights, residual.width);
     const RowNorm for_residual(kernels_, norm, residual.width);
-    check_room(normalized, kNormalized, all.count, residual.width);
+    require_room(normalized, kNormalized, all.count, residual.width);
     const FloatRows sums = output(residual, kFloat, all.count, residual.width);
     const FloatRows out = output(normalized, kNormalized, all.count, residual.width);
     for_rows("gather_streams", all, [&](int64_t row) {
@@ -261,6 +229,38 @@ class CpuOperations final : public Operations {
     const FloatRows all = output(streams, kFloat, added.count, kStreams * added.width);
     for_rows("scatter_streams", all,
              [&](int64_t row) { scatter_to_streams(added.row(row), mixings.row(row), added.width, all.row(row)); });
+  }
+
+  void keep_hidden(const Rows& residual, const Norm& norm) override {
+    validate_hidden_rows(steps_.step(), residual);
+    const std::vector<int32_t>& rows = steps_.step().hidden_rows;
+    if (rows.empty()) return;
+    const RowNorm row_norm(kernels_, norm, residual.width);
+    const FloatRows in = input(residual, kFloat);
+    std::vector<float>& hidden = steps_.result().hidden;
+    hidden.resize(rows.size() * in.width);
+    const FloatRows out{hidden.data(), std::ssize(rows), in.width, in.width};
+    for_rows("keep_hidden", out, [&](int64_t i) { row_norm.apply(in.row(rows[i]), out.row(i)); });
+  }
+
+  void select_outputs(const Rows& normalized, int first, int count, Rows& selected) override {
+    const std::span wanted = outputs_of(steps_.step(), first, count);
+    for (const StepOutput& one : wanted) check_row(one.row, normalized);
+    const FloatRows from = input(normalized, kNormalized);
+    const FloatRows to = output(selected, kNormalized, count, from.width);
+    for_rows("select_outputs", to, [&](int64_t row) { std::copy_n(from.row(wanted[row].row), to.width, to.row(row)); });
+  }
+
+  void soft_cap(Rows& logits, float cap) override {
+    if (!(cap > 0)) fail("values cannot be capped at {}", cap);
+    for_pieces("soft_cap", input(logits, kFloat),
+               [&](float* values, int64_t count) { kernels_.soft_cap(cap, values, count); });
+  }
+
+  void sample(const Rows& logits, int first) override {
+    const FloatRows rows = input(logits, kFloat);
+    profile_.time([&] { sampler_.run(steps_.step(), rows, first, steps_.result()); },
+                  [&] { return row_cost("sample", rows); });
   }
 
  private:
@@ -305,7 +305,7 @@ class CpuOperations final : public Operations {
   static FloatRows sum_rows(const Rows& in, const Rows& residual, int64_t width, const Norm& norm,
                             const Rows& normalized) {
     require_distinct(in, normalized);
-    check_room(normalized, kNormalized, in.count, width);
+    require_room(normalized, kNormalized, in.count, width);
     CpuVector::values(norm.weight, width, "a norm's weight");
     return input(residual, kFloat, in.count, width);
   }

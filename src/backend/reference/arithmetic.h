@@ -51,10 +51,6 @@ float sigmoid(float x);
 inline float silu(float x) { return x * sigmoid(x); }
 float gated(float gate, float up, const Gating& gating);
 
-// in * parts^T, with the parts stacked by rows.
-Table multiply(const Table& in, std::span<const MatrixView> parts, int threads);
-Table multiply_groups(const Table& in, const GroupShape& shape, ConstFloats values);
-
 // Threads cost more than they save below about a million operations.
 inline int threads_for(int64_t operations, int threads) { return operations < (1 << 20) ? 1 : threads; }
 

@@ -20,13 +20,6 @@ const Table& table_of(const Rows& rows, RowsKind kind) {
   return static_cast<const HostRows&>(rows).table;
 }
 
-void check_room(const Table& table, const Rows& rows, RowsKind kind) {
-  require_kind(rows, kind);
-  if (table.width() != rows.width || table.rows() > rows.capacity) {
-    fail("{} rows of {} values do not fit {} rows of {}", table.rows(), table.width(), rows.capacity, rows.width);
-  }
-}
-
 void copy_row(const Table& from, int row, Floats to) {
   if (row < 0 || row >= from.rows()) fail("a step names row {} of {}", row, from.rows());
   std::copy_n(from.row(row).begin(), to.size(), to.begin());
@@ -58,7 +51,7 @@ Table added(Table sum, const Table& update) {
 
 // How a sublayer ends. It writes both rows or neither.
 void store_and_normalize(Table sum, Rows& residual, const Norm& norm, Rows& normalized) {
-  check_room(sum, residual, kFloat);
+  require_room(residual, kFloat, sum.rows(), sum.width());
   store(normalized_rows(sum, norm), normalized, kNormalized);
   store(std::move(sum), residual, kFloat);
 }
@@ -265,7 +258,7 @@ class ReferenceOperations final : public Operations {
 }  // namespace
 
 void store(Table table, Rows& rows, RowsKind kind) {
-  check_room(table, rows, kind);
+  require_room(rows, kind, table.rows(), table.width());
   rows.count = table.rows();
   static_cast<HostRows&>(rows).table = std::move(table);
 }

@@ -20,15 +20,8 @@ FloatRows input(const Rows& rows, RowsKind kind, int64_t count, int64_t width) {
   return input(rows, kind);
 }
 
-void check_room(const Rows& rows, RowsKind kind, int64_t count, int64_t width) {
-  require_kind(rows, kind);
-  if (rows.width != width || count > rows.capacity) {
-    fail("{} rows of {} values do not fit {} rows of {}", count, width, rows.capacity, rows.width);
-  }
-}
-
 FloatRows output(Rows& rows, RowsKind kind, int64_t count, int64_t width) {
-  check_room(rows, kind, count, width);
+  require_room(rows, kind, count, width);
   rows.count = static_cast<int>(count);
   return input(rows, kind);
 }

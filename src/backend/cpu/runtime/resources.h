@@ -52,7 +52,6 @@ class CpuRows final : public Rows {
 // An operation's arguments. Each function fails unless the rows have that kind and size; `output` sets their count.
 FloatRows input(const Rows& rows, RowsKind kind);
 FloatRows input(const Rows& rows, RowsKind kind, int64_t count, int64_t width);
-void check_room(const Rows& rows, RowsKind kind, int64_t count, int64_t width);
 FloatRows output(Rows& rows, RowsKind kind, int64_t count, int64_t width);
 
 class CpuVector final : public Vector {
