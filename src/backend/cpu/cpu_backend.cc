@@ -44,7 +44,7 @@ class CpuBackend final : public Backend {
     return cpu::workspace_bytes(shape, step_rows, pool_.threads());
   }
   int64_t experts_workspace_bytes(const ExpertsSource& source, int step_rows) const override {
-    return ExpertMixer::scratch_bytes(source, step_rows);
+    return MoeRunner::scratch_bytes(source, step_rows);
   }
 
   std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {

@@ -16,9 +16,9 @@ namespace {
 
 using enum RowsKind;
 
-// What the workspace assumes of a product's input, since it is sized before any matrix is known.
+// What the workspace assumes of a GEMM's input, since it is sized before any matrix is known.
 constexpr int64_t kWideInput = 16384;
-// Up to here, reading the weights is a large part of a product.
+// Up to here, reading the weights is a large part of a GEMM.
 constexpr int64_t kMemoryBoundTokens = 16;
 constexpr int64_t kPieceValues = 8192;
 
@@ -84,29 +84,29 @@ class CpuOperations final : public Operations {
     const auto& weights = static_cast<const CpuMatrix&>(matrix);
     const FloatRows from = gemm_input(in, weights);
     refuse_kind(out, kNormalized);
-    multiply("project", from, weights.products(output(out, out.kind, in.count, weights.rows()), false));
+    multiply("project", from, weights.gemms(output(out, out.kind, in.count, weights.rows()), false));
   }
 
   void project_gated(const Rows& in, const Matrix& matrix, Rows& out) override {
     const auto& weights = static_cast<const CpuMatrix&>(matrix);
     const FloatRows from = gemm_input(in, weights);
-    const Product product = weights.gated_product(output(out, kActivation, in.count, weights.rows() / 2));
-    multiply("project_gated", from, {&product, 1});
+    const Gemm gemm = weights.gated_gemm(output(out, kActivation, in.count, weights.rows() / 2));
+    multiply("project_gated", from, {&gemm, 1});
   }
 
   void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& residual, const Norm& norm,
                              Rows& normalized) override {
     const auto& weights = static_cast<const CpuMatrix&>(matrix);
     const FloatRows from = gemm_input(in, weights);
-    multiply("project_add", from, weights.products(sum_rows(in, residual, weights.rows(), norm, normalized), true));
+    multiply("project_add", from, weights.gemms(sum_rows(in, residual, weights.rows(), norm, normalized), true));
     normalize(residual, norm, normalized);
   }
 
   void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) override {
     const auto& weights = static_cast<const CpuGroupedMatrix&>(matrix);
-    if (weights.cols() > in.width) fail("a grouped product reads {} values of rows of {}", weights.cols(), in.width);
+    if (weights.cols() > in.width) fail("a grouped GEMM reads {} values of rows of {}", weights.cols(), in.width);
     const FloatRows from = input(in, kActivation);
-    multiply("project_groups", from, weights.products(output(out, kActivation, in.count, weights.rows())));
+    multiply("project_groups", from, weights.gemms(output(out, kActivation, in.count, weights.rows())));
   }
 
   // There are too few outputs to share panels among threads, so each is a dot product.
@@ -158,7 +158,8 @@ class CpuOperations final : public Operations {
     const FloatRows from = input(in, kNormalized, in.count, layer.hidden());
     const FloatRows routing = input(routed_by, kNormalized, from.count, from.width);
     const FloatRows to = output(branch, kFloat, from.count, from.width);
-    profile_.time([&] { mixer_.run(from, routing, layer, to, false); }, [&] { return mixer_.latest_cost(layer); });
+    profile_.time([&] { moe_runner_.run(from, routing, layer, to, false); },
+                  [&] { return moe_runner_.latest_cost(layer); });
   }
 
   void experts_add_normalize(const Rows& in, const Experts& experts, Rows& residual, const Norm& norm,
@@ -166,7 +167,8 @@ class CpuOperations final : public Operations {
     const auto& layer = static_cast<const CpuExperts&>(experts);
     const FloatRows from = input(in, kNormalized, in.count, layer.hidden());
     const FloatRows sums = sum_rows(in, residual, in.width, norm, normalized);
-    profile_.time([&] { mixer_.run(from, from, layer, sums, true); }, [&] { return mixer_.latest_cost(layer); });
+    profile_.time([&] { moe_runner_.run(from, from, layer, sums, true); },
+                  [&] { return moe_runner_.latest_cost(layer); });
     normalize(residual, norm, normalized);
   }
 
@@ -296,9 +298,9 @@ class CpuOperations final : public Operations {
                   [&] { return delta_cost(steps_.step(), shape); });
   }
 
-  void multiply(const char* name, const FloatRows& in, std::span<const Product> products) {
-    pool_.set_read_ahead(in.count <= kMemoryBoundTokens ? lookahead_.advance(products, pool_) : nullptr);
-    profile_.time([&] { multiplier_.run(in, products); }, [&] { return product_cost(name, products); });
+  void multiply(const char* name, const FloatRows& in, std::span<const Gemm> gemms) {
+    pool_.set_read_ahead(in.count <= kMemoryBoundTokens ? lookahead_.advance(gemms, pool_) : nullptr);
+    profile_.time([&] { gemm_runner_.run(in, gemms); }, [&] { return gemm_cost(name, gemms); });
   }
 
   // The residual that an operation adds to. It also checks the norm that follows, so that a refusal writes nothing.
@@ -324,12 +326,12 @@ class CpuOperations final : public Operations {
   Profile& profile_;
   Lookahead& lookahead_;
   Sampler sampler_{pool_};
-  Multiplier multiplier_{processor_};
+  GemmRunner gemm_runner_{processor_};
   TileRunner tile_runner_{processor_};
   Attention attention_{processor_, tile_runner_};
   LatentAttention latent_attention_{processor_, tile_runner_};
   DeltaRule delta_rule_{processor_};
-  ExpertMixer mixer_{processor_, multiplier_};
+  MoeRunner moe_runner_{processor_, gemm_runner_};
 };
 
 }  // namespace
@@ -340,7 +342,7 @@ std::unique_ptr<Operations> make_operations(Processor processor, HostSteps& step
 }
 
 int64_t workspace_bytes(const CacheShape& shape, int step_rows, int threads) {
-  return Multiplier::scratch_bytes(step_rows, kWideInput) + Attention::scratch_bytes(shape, step_rows, threads) +
+  return GemmRunner::scratch_bytes(step_rows, kWideInput) + Attention::scratch_bytes(shape, step_rows, threads) +
          LatentAttention::scratch_bytes(shape, step_rows, threads) + DeltaRule::scratch_bytes(shape, step_rows);
 }
 

@@ -66,7 +66,7 @@ class Attention::Layer final : public TileWork {
       memcpy(page + scales_at + token * sizeof(float), &scale, sizeof(float));
     };
     load_head(key, key_norm_, head);
-    owner_.rotary_.rotate(row, head);
+    owner_.rope_.rotate(row, head);
     encode(HeadCoding::kKey, key_codes, layout.key_scales_at());
     load_head(key + shape_.kv_heads * size_, value_norm_, head);
     encode(HeadCoding::kValue, value_codes, layout.value_scales_at());
@@ -82,38 +82,37 @@ class Attention::Layer final : public TileWork {
     float* head = memory.head.data();
     for (int64_t i = 0; i < tile.rows; ++i) {
       load_head(raw_query(tile, i), query_norm_, head);
-      owner_.rotary_.rotate(tile.step_row(i), head);
+      owner_.rope_.rotate(tile.step_row(i), head);
       memory.scales[i] = shape_.score_scale *
                          kernels_.encode_head(head, layout.size, HeadCoding::kQuery, &memory.codes[i * kCodeStride]);
     }
   }
 
   // Keys that a row does not see add exact zeros, so leaving out the pages before the tile's windows changes no bit.
-  void attend(const Tile& tile, int64_t segment, int thread, float* partials) const override {
+  void attend(const Tile& tile, int64_t split, int thread, float* partials) const override {
     const TileMemory& memory = memory_of(thread);
-    const int64_t first = tile.first_seeing(segment);
-    const int64_t end = tile.end_seeing(segment);
-    const int64_t first_page = std::max(segment * kSegmentPages, tile.first_key(first) / kPageTokens);
+    const int64_t first = tile.first_seeing(split);
+    const int64_t end = tile.end_seeing(split);
+    const int64_t first_page = std::max(split * kSplitPages, tile.first_key(first) / kPageTokens);
     std::array<KeyRange, kTileRows> visible;
     for (int64_t i = first; i < end; ++i) {
       visible[i] = {std::max<int64_t>(tile.first_key(i) - first_page * kPageTokens, 0),
-                    std::min(tile.position(i) + 1, (segment + 1) * kSegmentKeys) - first_page * kPageTokens};
+                    std::min(tile.position(i) + 1, (split + 1) * kSplitKeys) - first_page * kPageTokens};
     }
-    SegmentWork work{.layout = layout,
-                     .queries = &memory.codes[first * kCodeStride],
-                     .query_scales = &memory.scales[first],
-                     .visible = &visible[first],
-                     .rows = end - first,
-                     .partials = partials + first * layout.partial_floats()};
+    SplitWork work{.layout = layout,
+                   .queries = &memory.codes[first * kCodeStride],
+                   .query_scales = &memory.scales[first],
+                   .visible = &visible[first],
+                   .rows = end - first,
+                   .partials = partials + first * layout.partial_floats()};
     const auto page_of = [&](int64_t index) {
       return owner_.pages_.page(tile.first_page + index) + tile.kv_head * layout.bytes();
     };
     for (int64_t page = 0; page * kPageTokens < visible[end - 1].end; ++page) {
       work.pages[page] = page_of(first_page + page);
     }
-    work.following =
-        page_of(segment + 1 < tile.end_segment ? (segment + 1) * kSegmentPages : tile.first_key(0) / kPageTokens);
-    kernels_.attend_segment(work);
+    work.following = page_of(split + 1 < tile.end_split ? (split + 1) * kSplitPages : tile.first_key(0) / kPageTokens);
+    kernels_.attend_split(work);
   }
 
   void finish(const Tile& tile, const float* merged) const override {
@@ -183,7 +182,7 @@ void Attention::plan_tiles(const Step& step, const AttentionShape& shape) {
                           .window = shape.window,
                           .first_row = rest - rows,
                           .rows = rows,
-                          .end_segment = (sequence.position + (rest - 1) / group) / kSegmentKeys + 1});
+                          .end_split = (sequence.position + (rest - 1) / group) / kSplitKeys + 1});
       }
     }
   }
@@ -203,7 +202,7 @@ void Attention::run(const Step& step, const FloatRows& projected, const Attentio
   Layer layer(*this, shape, cache.shape().kv_type, weights, projected, out);
   pages_.plan(step, cache, weights.layer);
   plan_tiles(step, shape);
-  rotary_.prepare(rope_positions_, shape, weights.frequencies, processor_.pool);
+  rope_.prepare(rope_positions_, shape, weights.frequencies, processor_.pool);
   // A tile that is the only reader of its new keys and values can write them itself, which saves a loop.
   layer.tiles_store = step.sequences.size() == 1 && std::ssize(tiles_) == shape.kv_heads && !runner_.spreads(tiles_);
   if (!layer.tiles_store) store_rows(layer, pages_.early_targets(), shape.kv_heads);

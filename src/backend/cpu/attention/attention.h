@@ -8,7 +8,7 @@
 
 namespace lockstep::cpu {
 
-// Causal attention over all of the past, or over a window of it.
+// Causal GQA over all of the past, or over a window of it.
 class Attention {
  public:
   Attention(Processor processor, TileRunner& runner)
@@ -27,7 +27,7 @@ class Attention {
 
   Processor processor_;
   TileRunner& runner_;
-  RotaryTable rotary_;
+  RopeTable rope_;
   KvPages pages_;
   std::vector<int32_t> positions_;  // each row's cache index
   std::vector<RopePosition> rope_positions_;

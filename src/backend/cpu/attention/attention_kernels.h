@@ -6,7 +6,7 @@
 
 namespace lockstep::cpu {
 
-// Both products of attention are exact sums of 16-bit integers: twice the rate of floats, and free of any order.
+// Both GEMMs of attention are exact sums of 16-bit integers: twice the rate of floats, and free of any order.
 template <class Simd>
 struct AttentionKernels {
   using L = Lanes<Simd>;
@@ -16,7 +16,7 @@ struct AttentionKernels {
   using Rounder = typename RowKernels<Simd>::Rounder;
 
   // No sum reaches 2^31. A key is at most kLargestCode long and a query twice that, which bounds their dot product;
-  // a segment's weights add up to at most kWeightsPerCode times kLargestCode, and values are smaller by that factor.
+  // a KV split's weights add up to at most kWeightsPerCode times kLargestCode, and values are smaller by that factor.
   static constexpr float kLargestCode = 32700;
   static constexpr float kWeightsPerCode = 8;
   static constexpr float kLargestValue = 8191;
@@ -42,8 +42,8 @@ struct AttentionKernels {
   }
 
   // out[row][column] = scales[row] * the sum over pairs of codes[row] * the panel's column.
-  struct PanelProduct {
-    std::array<const uint8_t*, kSegmentPages + 1> pieces;  // of the panel, then what to prefetch
+  struct PanelGemm {
+    std::array<const uint8_t*, kSplitPages + 1> pieces;  // of the panel, then what to prefetch
     int64_t piece_pairs;
     int64_t pairs;
     const int16_t* codes;  // [rows, kCodeStride]
@@ -53,7 +53,7 @@ struct AttentionKernels {
   };
 
   template <bool kIs8Bit, int kRows>
-  static void multiply_tile(const PanelProduct& work, int64_t row, int64_t column) {
+  static void multiply_tile(const PanelGemm& work, int64_t row, int64_t column) {
     constexpr int64_t kPairBytes = kIs8Bit ? 2 : 4;
     constexpr int64_t kStripe = kPairBytes * kPanelRows;
     std::array<Words, 2 * kRows> sums{};
@@ -87,7 +87,7 @@ struct AttentionKernels {
   }
 
   template <bool kIs8Bit, int kRows = Simd::kPairRows>
-  static void multiply(const PanelProduct& work, int64_t rows, int64_t row = 0) {
+  static void multiply(const PanelGemm& work, int64_t rows, int64_t row = 0) {
     for (; row + kRows <= rows; row += kRows) {
       for (int64_t column = 0; column < kPanelRows; column += 2 * L::kCount) {
         multiply_tile<kIs8Bit, kRows>(work, row, column);
@@ -96,10 +96,10 @@ struct AttentionKernels {
     if constexpr (kRows > 1) multiply<kIs8Bit, (kRows > 4 ? 4 : kRows / 2)>(work, rows, row);
   }
 
-  // The scales of a segment's keys and values, gathered from its pages.
+  // The scales of a KV split's keys and values, gathered from its pages.
   struct Scales {
-    std::array<float, kSegmentKeys> keys;
-    std::array<float, kSegmentKeys> values;
+    std::array<float, kSplitKeys> keys;
+    std::array<float, kSplitKeys> values;
   };
 
   // Turns `count` scores into the codes of their weights, zero outside `visible`, and returns the codes' scale.
@@ -119,7 +119,7 @@ struct AttentionKernels {
       highest = L::kLarger(highest, score);
       L::store(scores + key, score);
     }
-    const float best = L::fold(highest, L::kLarger);
+    const float best = L::reduce(highest, L::kLarger);
     typename L::Logical sums{};
     typename L::Logical scaled_sums{};
     Ints largest{};
@@ -141,10 +141,9 @@ struct AttentionKernels {
     return round_to_shorts(scores, count, Rounder(limit, kLargestCode), codes);
   }
 
-  // Writes [rows, kSegmentKeys] scores that lack their keys' scales.
+  // Writes [rows, kSplitKeys] scores that lack their keys' scales.
   template <bool kIs8Bit>
-  static void multiply_keys(const SegmentWork& work, int64_t first_row, int64_t rows, int64_t key_panels,
-                            float* scores) {
+  static void multiply_keys(const SplitWork& work, int64_t first_row, int64_t rows, int64_t key_panels, float* scores) {
     constexpr int64_t kPagePanels = kPageTokens / kPanelRows;
     const HeadLayout layout{work.layout.size, kIs8Bit};
     const auto key_panel = [&](int64_t panel) {
@@ -158,47 +157,45 @@ struct AttentionKernels {
                          work.queries + first_row * kCodeStride,
                          work.query_scales + first_row,
                          &scores[panel * kPanelRows],
-                         kSegmentKeys},
+                         kSplitKeys},
                         rows);
     }
   }
 
   template <bool kIs8Bit>
-  static void attend_rows(const SegmentWork& work, const Scales& scales, int64_t first_row, int64_t rows) {
+  static void attend_rows(const SplitWork& work, const Scales& scales, int64_t first_row, int64_t rows) {
     const HeadLayout layout{work.layout.size, kIs8Bit};
     const int64_t keys = work.visible[first_row + rows - 1].end;
     const int64_t key_panels = (keys + kPanelRows - 1) / kPanelRows;
     float* partials = work.partials + first_row * layout.partial_floats();
-    alignas(kCacheLine) std::array<float, Simd::kPairRows * kSegmentKeys> scores;
+    alignas(kCacheLine) std::array<float, Simd::kPairRows * kSplitKeys> scores;
     alignas(kCacheLine) std::array<int16_t, Simd::kPairRows * kCodeStride> weights;
     std::array<float, Simd::kPairRows> weight_scales;
 
     multiply_keys<kIs8Bit>(work, first_row, rows, key_panels, scores.data());
     for (int64_t row = 0; row < rows; ++row) {
-      const float* terms = work.score_terms == nullptr ? nullptr : work.score_terms + (first_row + row) * kSegmentKeys;
+      const float* terms = work.score_terms == nullptr ? nullptr : work.score_terms + (first_row + row) * kSplitKeys;
       weight_scales[row] =
-          weigh(scales, &scores[row * kSegmentKeys], terms, work.visible[first_row + row], key_panels * kPanelRows,
+          weigh(scales, &scores[row * kSplitKeys], terms, work.visible[first_row + row], key_panels * kPanelRows,
                 &weights[row * kCodeStride], partials + row * layout.partial_floats() + layout.size);
     }
     const int64_t pages = (keys + kPageTokens - 1) / kPageTokens;
     const int64_t value_panels = layout.size / kPanelRows;
     for (int64_t panel = 0; panel < value_panels; ++panel) {
-      PanelProduct product{{},
-                           kPagePairs,
-                           (keys + 1) / 2,
-                           weights.data(),
-                           weight_scales.data(),
-                           partials + panel * kPanelRows,
-                           layout.partial_floats()};
-      for (int64_t page = 0; page < pages; ++page)
-        product.pieces[page] = work.pages[page] + layout.value_panel_at(panel);
-      product.pieces[pages] =
-          panel + 1 < value_panels ? work.pages[0] + layout.value_panel_at(panel + 1) : work.following;
-      multiply<kIs8Bit>(product, rows);
+      PanelGemm gemm{{},
+                     kPagePairs,
+                     (keys + 1) / 2,
+                     weights.data(),
+                     weight_scales.data(),
+                     partials + panel * kPanelRows,
+                     layout.partial_floats()};
+      for (int64_t page = 0; page < pages; ++page) gemm.pieces[page] = work.pages[page] + layout.value_panel_at(panel);
+      gemm.pieces[pages] = panel + 1 < value_panels ? work.pages[0] + layout.value_panel_at(panel + 1) : work.following;
+      multiply<kIs8Bit>(gemm, rows);
     }
   }
 
-  static void attend_segment(const SegmentWork& work) {
+  static void attend_split(const SplitWork& work) {
     alignas(kCacheLine) Scales scales;
     for (int64_t key = 0; key < work.visible[work.rows - 1].end; key += kPageTokens) {
       const uint8_t* page = work.pages[key / kPageTokens];
@@ -211,10 +208,10 @@ struct AttentionKernels {
     }
   }
 
-  static void score_segment(const SegmentWork& work, float* scores) {
+  static void score_split(const SplitWork& work, float* scores) {
     const int64_t key_panels = (work.visible[work.rows - 1].end + kPanelRows - 1) / kPanelRows;
     multiply_keys<false>(work, 0, work.rows, key_panels, scores);
-    for (int64_t row = 0; row < work.rows; ++row, scores += kSegmentKeys) {
+    for (int64_t row = 0; row < work.rows; ++row, scores += kSplitKeys) {
       for (int64_t key = 0; key < key_panels * kPanelRows; key += L::kCount) {
         const uint8_t* scales = work.pages[key / kPageTokens] + work.layout.key_scales_at();
         L::store(scores + key, L::load(scores + key) * L::load(scales + key % kPageTokens * sizeof(float)));

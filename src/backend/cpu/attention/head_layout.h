@@ -7,9 +7,9 @@
 
 namespace lockstep::cpu {
 
-// Keys are cut by absolute position into segments, each with a softmax of its own.
-inline constexpr int64_t kSegmentPages = 4;
-inline constexpr int64_t kSegmentKeys = kSegmentPages * kPageTokens;
+// Keys are cut at fixed cache indices into KV splits, each with a softmax of its own, as in FlashDecoding.
+inline constexpr int64_t kSplitPages = 4;
+inline constexpr int64_t kSplitKeys = kSplitPages * kPageTokens;
 
 inline constexpr int64_t kMaxHeadSize = 1024;
 // Between rows of queries or weights. It is fixed so that one register addresses them all.

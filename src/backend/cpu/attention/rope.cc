@@ -40,8 +40,8 @@ void rotate_pairs(float* first, float* second, const float* cosines, const float
 
 }  // namespace
 
-void RotaryTable::prepare(std::span<const RopePosition> positions, const AttentionShape& shape,
-                          const Vector* frequencies, ThreadPool& pool) {
+void RopeTable::prepare(std::span<const RopePosition> positions, const AttentionShape& shape, const Vector* frequencies,
+                        ThreadPool& pool) {
   const int64_t pairs = shape.rotary_size / 2;
   const float* wanted = pairs == 0 ? nullptr : CpuVector::values(frequencies, pairs, "the RoPE frequency table");
   adjacent_pairs_ = shape.adjacent_pairs;
@@ -57,7 +57,7 @@ void RotaryTable::prepare(std::span<const RopePosition> positions, const Attenti
   spatial_pairs_ = shape.spatial_pairs;
   pool.for_each(std::ssize(positions), 8, [&](int64_t row, int) {
     float* cosines = table_.data() + 2 * pairs * row;
-    // The angles come first, in a loop of their own, so that the series is vectorised.
+    // Choosing axes in a loop of its own leaves the next one free to be vectorised.
     for (int i = 0; i < pairs; ++i) cosines[i] = static_cast<float>(positions[row][shape.rope_axis(i)]) * wanted[i];
     for (int64_t i = 0; i < pairs; ++i) {
       const Turn turn = turn_by(cosines[i]);
@@ -67,7 +67,7 @@ void RotaryTable::prepare(std::span<const RopePosition> positions, const Attenti
   });
 }
 
-void RotaryTable::rotate(int64_t row, float* head) const {
+void RopeTable::rotate(int64_t row, float* head) const {
   const int64_t pairs = std::ssize(frequencies_);
   const float* cosines = table_.data() + 2 * pairs * row;
   if (adjacent_pairs_) {

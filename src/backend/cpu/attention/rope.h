@@ -8,7 +8,7 @@
 namespace lockstep::cpu {
 
 // RoPE for the rows of a step. Layers with the same frequencies share one computation of the angles.
-class RotaryTable {
+class RopeTable {
  public:
   void prepare(std::span<const RopePosition> positions, const AttentionShape& shape, const Vector* frequencies,
                ThreadPool& pool);

@@ -17,20 +17,20 @@ struct Tile {
   int64_t window;
   int64_t first_row;
   int64_t rows;
-  int64_t end_segment;
+  int64_t end_split;
 
   int64_t token(int64_t i) const { return (first_row + i) / group; }
   int64_t step_row(int64_t i) const { return sequence->first_row + token(i); }
   int64_t position(int64_t i) const { return sequence->position + token(i); }
   int64_t head(int64_t i) const { return kv_head * group + (first_row + i) % group; }
   int64_t first_key(int64_t i) const { return window == 0 ? 0 : std::max<int64_t>(position(i) + 1 - window, 0); }
-  int64_t first_segment() const { return first_key(0) / kSegmentKeys; }
-  int64_t segments() const { return end_segment - first_segment(); }
+  int64_t first_split() const { return first_key(0) / kSplitKeys; }
+  int64_t splits() const { return end_split - first_split(); }
 
-  // The rows that see a segment are [first_seeing, end_seeing).
-  int64_t first_seeing(int64_t segment) const { return rows_before(segment * kSegmentKeys); }
-  int64_t end_seeing(int64_t segment) const {
-    return window == 0 ? rows : rows_before((segment + 1) * kSegmentKeys + window - 1);
+  // The rows that see a KV split are [first_seeing, end_seeing).
+  int64_t first_seeing(int64_t split) const { return rows_before(split * kSplitKeys); }
+  int64_t end_seeing(int64_t split) const {
+    return window == 0 ? rows : rows_before((split + 1) * kSplitKeys + window - 1);
   }
   int64_t rows_before(int64_t position) const {
     return std::clamp<int64_t>((position - sequence->position) * group - first_row, 0, rows);
@@ -47,8 +47,8 @@ class TileWork {
 
   // The queries stay in the thread's memory for its next calls of `attend`.
   virtual void load_queries(const Tile& tile, int thread) const = 0;
-  // `partials` has room for every row of the tile; those that see the segment get a result.
-  virtual void attend(const Tile& tile, int64_t segment, int thread, float* partials) const = 0;
+  // `partials` has room for every row of the tile; those that see the KV split get a result.
+  virtual void attend(const Tile& tile, int64_t split, int thread, float* partials) const = 0;
   virtual void finish(const Tile& tile, const float* merged) const = 0;
 
   const HeadLayout layout;
@@ -60,7 +60,7 @@ class TileWork {
   }
 };
 
-// A row's result is its segments' partial results merged in order, whether one thread computes them all or they are
+// A row's result is its KV splits' partial results merged in order, whether one thread computes them all or they are
 // spread over many.
 class TileRunner {
  public:
@@ -68,17 +68,17 @@ class TileRunner {
 
   static int64_t scratch_bytes(int threads, int64_t tile_rows, HeadLayout layout);
 
-  // Whether threads will share the segments of a tile.
+  // Whether threads will share the KV splits of a tile.
   bool spreads(std::span<const Tile> tiles) const;
   void run(std::span<const Tile> tiles, const TileWork& work);
 
  private:
   void run_whole(std::span<const Tile> tiles, const TileWork& work, int64_t tile_floats);
   void run_spread(std::span<const Tile> tiles, const TileWork& work, int64_t tile_floats);
-  void merge(const Tile& tile, int64_t segment, HeadLayout layout, const float* partials, float* merged) const;
+  void merge(const Tile& tile, int64_t split, HeadLayout layout, const float* partials, float* merged) const;
 
   Processor processor_;
-  std::vector<int64_t> first_items_;  // of each tile, when segments are spread
+  std::vector<int64_t> first_items_;  // of each tile, when KV splits are spread
   std::vector<Scratch> scratch_;      // per thread
   Scratch spread_partials_;
 };

@@ -6,7 +6,7 @@
 
 namespace lockstep::cpu {
 
-// Each output is a sum over split-K parts, in order, of one chain of fused multiply-adds.
+// Each output is the sum, in order, of its split-K parts. Within a part, fused multiply-adds go column by column.
 template <class Simd, DType kType>
 struct FloatGemm {
   using L = Lanes<Simd>;
@@ -36,7 +36,7 @@ struct FloatGemm {
     constexpr int kSums = kTokens * kVectors;
     const auto [scales, values, depth, all_in, in_stride, all_sums] = part;
     const float* in = all_in + token * in_stride;
-    std::array<Floats, kSums> chains{};
+    std::array<Floats, kSums> accumulators{};
     for (int64_t k = 0; k < depth; ++k) {
       const uint8_t* column = values + k * kColumnBytes;
       __builtin_prefetch(column + kPrefetchBytes, 0, 2);
@@ -46,7 +46,7 @@ struct FloatGemm {
       for (int v = 0; v < kVectors; ++v) weights[v] = widen(column + (row + v * L::kCount) * kBytes);
       LOCKSTEP_UNROLL
       for (int i = 0; i < kSums; ++i) {
-        chains[i] = Simd::fma(weights[i % kVectors], L::splat(in[i / kVectors * in_stride + k]), chains[i]);
+        accumulators[i] = Simd::fma(weights[i % kVectors], L::splat(in[i / kVectors * in_stride + k]), accumulators[i]);
       }
     }
     LOCKSTEP_UNROLL
@@ -54,13 +54,13 @@ struct FloatGemm {
       const int64_t lane = row + i % kVectors * L::kCount;
       float* sum = all_sums + (token + i / kVectors) * kPanelRows + lane;
       const Floats scale = scales == nullptr ? L::splat(1) : L::load(scales + lane * sizeof(float));
-      L::store(sum, Simd::fma(chains[i], scale, L::load(sum)));
+      L::store(sum, Simd::fma(accumulators[i], scale, L::load(sum)));
     }
   }
 
-  template <int kTokens = Simd::kChainTokens>
+  template <int kTokens = Simd::kFloatTokens>
   static void run(const Part& part, int64_t tokens, int64_t token = 0) {
-    // Few tokens need more vectors to hide the latency of the chains.
+    // Few tokens need more vectors to hide the latency of the multiply-adds.
     constexpr int kVectors = kTokens <= 2 && L::kPerPanel >= 4 ? 4 : 2;
     for (; token + kTokens <= tokens; token += kTokens) {
       for (int64_t row = 0; row < kPanelRows; row += kVectors * L::kCount) {

@@ -7,30 +7,30 @@ namespace {
 
 constexpr int64_t kMaxRunTokens = 120;
 constexpr int64_t kRunMultiple = 24;  // of every kernel's tile
-// A run of activations is read once for every panel, so it should stay in the second cache.
+// A run of activations is read once for every panel, so it should stay in the L2 cache.
 constexpr int64_t kRunBytes = int64_t{512} << 10;
 
-int64_t run_tokens(const Product& product) {
-  const PackedMatrix& matrix = *product.matrix;
+int64_t run_tokens(const Gemm& gemm) {
+  const PackedMatrix& matrix = *gemm.matrix;
   const int64_t token_bytes = matrix.is_quantized() ? ceil_div(matrix.cols(), kBlockCols) * sizeof(ActivationBlock)
                                                     : matrix.cols() * sizeof(float);
   const int64_t longest = std::clamp(kRunBytes / token_bytes, 2 * kRunMultiple, kMaxRunTokens);
-  const int64_t tokens = product.out.count;
+  const int64_t tokens = gemm.out.count;
   if (tokens <= longest) return std::max<int64_t>(tokens, 1);
   return round_up(ceil_div(tokens, ceil_div(tokens, longest)), kRunMultiple);
 }
 
-bool needs_blocks(const Product& product) {
-  return product.matrix->is_quantized() || (product.up != nullptr && product.up->is_quantized());
+bool needs_blocks(const Gemm& gemm) {
+  return gemm.matrix->is_quantized() || (gemm.up != nullptr && gemm.up->is_quantized());
 }
 
 }  // namespace
 
-int64_t Multiplier::scratch_bytes(int64_t tokens, int64_t width) {
+int64_t GemmRunner::scratch_bytes(int64_t tokens, int64_t width) {
   return (tokens | 1) * ceil_div(width, kBlockCols) * int64_t{sizeof(ActivationBlock)};
 }
 
-Operand Multiplier::prepare(const FloatRows& in, bool quantize) {
+Operand GemmRunner::prepare(const FloatRows& in, bool quantize) {
   Operand operand{.floats = in.data, .float_stride = in.stride, .tokens = in.count};
   if (!quantize) return operand;
   const int64_t stride = in.count | 1;  // odd, to spread over the cache's sets
@@ -43,26 +43,25 @@ Operand Multiplier::prepare(const FloatRows& in, bool quantize) {
   return operand;
 }
 
-void Multiplier::run(const FloatRows& in, std::span<const Product> products) {
-  const Operand operand = prepare(in, std::any_of(products.begin(), products.end(), needs_blocks));
+void GemmRunner::run(const FloatRows& in, std::span<const Gemm> gemms) {
+  const Operand operand = prepare(in, std::any_of(gemms.begin(), gemms.end(), needs_blocks));
   first_items_.assign(1, 0);
-  for (const Product& product : products) {
-    first_items_.push_back(first_items_.back() +
-                           ceil_div(product.out.count, run_tokens(product)) * product.matrix->panels());
+  for (const Gemm& gemm : gemms) {
+    first_items_.push_back(first_items_.back() + ceil_div(gemm.out.count, run_tokens(gemm)) * gemm.matrix->panels());
   }
   processor_.pool.for_each(first_items_.back(), 1, [&](int64_t item, int) {
     const auto first_item = std::upper_bound(first_items_.begin(), first_items_.end(), item) - 1;
-    const Product& product = products[first_item - first_items_.begin()];
-    const int64_t panels = product.matrix->panels();
-    const int64_t run = run_tokens(product);
+    const Gemm& gemm = gemms[first_item - first_items_.begin()];
+    const int64_t panels = gemm.matrix->panels();
+    const int64_t run = run_tokens(gemm);
     const int64_t first = (item - *first_item) / panels * run;
-    Operand tokens = operand.slice(product.first_token + first, std::min(run, product.out.count - first));
-    tokens.floats += product.first_column;
-    run_panel(product, tokens, first, (item - *first_item) % panels);
+    Operand tokens = operand.slice(gemm.first_token + first, std::min(run, gemm.out.count - first));
+    tokens.floats += gemm.first_column;
+    run_panel(gemm, tokens, first, (item - *first_item) % panels);
   });
 }
 
-void Multiplier::run_panel(const Product& product, const Operand& in, int64_t first_token, int64_t panel) const {
+void GemmRunner::run_panel(const Gemm& gemm, const Operand& in, int64_t first_token, int64_t panel) const {
   const Kernels& kernels = processor_.kernels;
   using Sums = std::array<float, kMaxRunTokens * kPanelRows>;
   const auto multiply = [&](const PackedMatrix& matrix, Sums& sums, PanelOutput output) {
@@ -71,19 +70,18 @@ void Multiplier::run_panel(const Product& product, const Operand& in, int64_t fi
     output.bias = matrix.bias(panel);
     kernels.finish_panel(sums.data(), in.tokens, output);
   };
-  float* out = product.out.row(first_token) + panel * kPanelRows;
-  const int64_t rows = std::min(kPanelRows, product.matrix->rows() - panel * kPanelRows);
+  float* out = gemm.out.row(first_token) + panel * kPanelRows;
+  const int64_t rows = std::min(kPanelRows, gemm.matrix->rows() - panel * kPanelRows);
   alignas(kCacheLine) Sums sums;
-  if (product.up == nullptr) {
-    return multiply(*product.matrix, sums,
-                    {.out = out, .stride = product.out.stride, .rows = rows, .accumulate = product.accumulate});
+  if (gemm.up == nullptr) {
+    return multiply(*gemm.matrix, sums,
+                    {.out = out, .stride = gemm.out.stride, .rows = rows, .accumulate = gemm.accumulate});
   }
   alignas(kCacheLine) Sums ups;
-  multiply(*product.matrix, sums, {.out = sums.data(), .stride = kPanelRows, .rows = kPanelRows});
-  multiply(*product.up, ups, {.out = ups.data(), .stride = kPanelRows, .rows = kPanelRows});
+  multiply(*gemm.matrix, sums, {.out = sums.data(), .stride = kPanelRows, .rows = kPanelRows});
+  multiply(*gemm.up, ups, {.out = ups.data(), .stride = kPanelRows, .rows = kPanelRows});
   for (int64_t token = 0; token < in.tokens; ++token) {
-    kernels.gate(product.gating, &sums[token * kPanelRows], &ups[token * kPanelRows], out + token * product.out.stride,
-                 rows);
+    kernels.gate(gemm.gating, &sums[token * kPanelRows], &ups[token * kPanelRows], out + token * gemm.out.stride, rows);
   }
 }
 

@@ -8,7 +8,7 @@
 namespace lockstep::cpu {
 
 // out = in * matrix^T + bias. With `up`, out = gating(that, in * up^T + bias).
-struct Product {
+struct Gemm {
   const PackedMatrix* matrix = nullptr;
   const PackedMatrix* up = nullptr;
   int64_t first_token = 0;  // in the input
@@ -18,18 +18,18 @@ struct Product {
   int64_t first_column = 0;  // in the input; only for weights that are not quantised
 };
 
-// Runs products that read one input as a single parallel loop over panels and runs of tokens.
-class Multiplier {
+// Runs GEMMs that read one input as a single parallel loop over panels and runs of tokens.
+class GemmRunner {
  public:
-  explicit Multiplier(Processor processor) : processor_(processor) {}
+  explicit GemmRunner(Processor processor) : processor_(processor) {}
 
   static int64_t scratch_bytes(int64_t tokens, int64_t width);
 
-  void run(const FloatRows& in, std::span<const Product> products);
+  void run(const FloatRows& in, std::span<const Gemm> gemms);
 
  private:
   Operand prepare(const FloatRows& in, bool quantize);
-  void run_panel(const Product& product, const Operand& in, int64_t first_token, int64_t panel) const;
+  void run_panel(const Gemm& gemm, const Operand& in, int64_t first_token, int64_t panel) const;
 
   Processor processor_;
   Scratch blocks_;

@@ -3,21 +3,21 @@
 namespace lockstep::cpu {
 namespace {
 
-// For each thread: more than it can read between two loops, and well within its second cache.
+// For each thread: more than it can read between two loops, and well within its L2 cache.
 constexpr size_t kReadAheadBytes = size_t{256} << 10;
 
-// With few tokens, a product's items are its panels.
-ReadAhead first_panels(std::span<const Product> products, const ThreadPool& pool) {
+// With few tokens, a GEMM's items are its panels.
+ReadAhead first_panels(std::span<const Gemm> gemms, const ThreadPool& pool) {
   int64_t items = 0;
-  for (const Product& product : products) items += product.matrix->panels();
+  for (const Gemm& gemm : gemms) items += gemm.matrix->panels();
   ReadAhead memory(pool.threads());
   for (int thread = 0; thread < pool.threads(); ++thread) {
     size_t room = kReadAheadBytes;
     for (int64_t item = pool.first_item(items, thread); room > 0 && item < pool.first_item(items, thread + 1); ++item) {
       int64_t panel = item;
-      const Product* product = products.data();
-      for (; panel >= product->matrix->panels(); ++product) panel -= product->matrix->panels();
-      for (const PackedMatrix* matrix : {product->matrix, product->up}) {
+      const Gemm* gemm = gemms.data();
+      for (; panel >= gemm->matrix->panels(); ++gemm) panel -= gemm->matrix->panels();
+      for (const PackedMatrix* matrix : {gemm->matrix, gemm->up}) {
         if (matrix == nullptr) continue;
         const size_t bytes = std::min<size_t>(matrix->panel(panel + 1) - matrix->panel(panel), room);
         memory[thread].emplace_back(matrix->panel(panel), bytes);
@@ -30,9 +30,9 @@ ReadAhead first_panels(std::span<const Product> products, const ThreadPool& pool
 
 }  // namespace
 
-const ReadAhead* Lookahead::advance(std::span<const Product> products, const ThreadPool& pool) {
-  Entry& entry = entries_[products.front().matrix->panel(0)];
-  if (entry.memory.empty()) entry.memory = first_panels(products, pool);
+const ReadAhead* Lookahead::advance(std::span<const Gemm> gemms, const ThreadPool& pool) {
+  Entry& entry = entries_[gemms.front().matrix->panel(0)];
+  if (entry.memory.empty()) entry.memory = first_panels(gemms, pool);
   if (latest_ != nullptr) latest_->next = &entry;
   latest_ = &entry;
   return entry.next == nullptr ? nullptr : &entry.next->memory;

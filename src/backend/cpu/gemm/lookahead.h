@@ -6,12 +6,12 @@
 
 namespace lockstep::cpu {
 
-// Remembers which products followed which, so that threads can fetch the next one's weights while they wait.
+// Remembers which GEMMs followed which, so that threads can fetch the next one's weights while they wait.
 // A wrong guess costs only bandwidth.
 class Lookahead {
  public:
-  // Notes that `products` run now, and returns what followed them last time, or null. That lives as long as this does.
-  const ReadAhead* advance(std::span<const Product> products, const ThreadPool& pool);
+  // Notes that `gemms` run now, and returns what followed them last time, or null. That lives as long as this does.
+  const ReadAhead* advance(std::span<const Gemm> gemms, const ThreadPool& pool);
 
  private:
   struct Entry {

@@ -48,8 +48,8 @@ int64_t CpuMatrix::bytes_for(const MatrixSource& source) {
   return bytes;
 }
 
-std::vector<Product> CpuMatrix::products(const FloatRows& out, bool accumulate) const {
-  std::vector<Product> all;
+std::vector<Gemm> CpuMatrix::gemms(const FloatRows& out, bool accumulate) const {
+  std::vector<Gemm> all;
   all.reserve(parts_.size());
   FloatRows rest = out;
   for (const PackedMatrix& part : parts_) {
@@ -59,7 +59,7 @@ std::vector<Product> CpuMatrix::products(const FloatRows& out, bool accumulate) 
   return all;
 }
 
-Product CpuMatrix::gated_product(const FloatRows& out) const {
+Gemm CpuMatrix::gated_gemm(const FloatRows& out) const {
   if (!source_.gated) fail("a gated GEMM needs a gated matrix");
   return {.matrix = &parts_[0], .up = &parts_[1], .out = out, .gating = source_.gating};
 }
@@ -87,8 +87,8 @@ int64_t CpuGroupedMatrix::bytes_for(const GroupShape& shape) {
   return shape.groups * PackedMatrix::bytes_for({DType::kBF16, shape.outputs, shape.inputs});
 }
 
-std::vector<Product> CpuGroupedMatrix::products(const FloatRows& out) const {
-  std::vector<Product> all;
+std::vector<Gemm> CpuGroupedMatrix::gemms(const FloatRows& out) const {
+  std::vector<Gemm> all;
   all.reserve(groups_.size());
   FloatRows rest = out;
   for (int64_t group = 0; group < shape_.groups; ++group, rest.data += shape_.outputs) {

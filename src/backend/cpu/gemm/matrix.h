@@ -17,8 +17,8 @@ class CpuMatrix final : public Matrix {
   int64_t rows() const { return rows_; }
   int64_t cols() const { return parts_.front().cols(); }
 
-  std::vector<Product> products(const FloatRows& out, bool accumulate) const;
-  Product gated_product(const FloatRows& out) const;
+  std::vector<Gemm> gemms(const FloatRows& out, bool accumulate) const;
+  Gemm gated_gemm(const FloatRows& out) const;
   void unpack_row(int64_t row, float* out) const;
 
  private:
@@ -39,7 +39,7 @@ class CpuGroupedMatrix final : public GroupedMatrix {
   // How wide the input must at least be.
   int64_t cols() const { return first_column(shape_.groups - 1) + shape_.inputs; }
 
-  std::vector<Product> products(const FloatRows& out) const;
+  std::vector<Gemm> gemms(const FloatRows& out) const;
 
  private:
   int64_t first_column(int64_t group) const { return shape_.first_input + group * shape_.input_stride; }

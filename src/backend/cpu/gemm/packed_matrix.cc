@@ -10,7 +10,7 @@
 namespace lockstep::cpu {
 namespace {
 
-// Short sums lose less precision than one long one, and this many columns of a panel stay in the first cache.
+// Short sums lose less precision than one long one, and this many columns of a panel stay in the L1 cache.
 constexpr int64_t kPartCols = 128;
 constexpr int64_t kScaleRowBytes = kPanelRows * sizeof(float);
 // How much of a file is resident at once while it is packed.

@@ -26,7 +26,7 @@ class PackedMatrix {
   int64_t panels() const { return ceil_div(rows_, kPanelRows); }
   int64_t bytes() const { return memory_.bytes(); }
   const uint8_t* panel(int64_t index) const { return memory_.data() + index * panel_bytes_; }
-  // These follow the panel's sums, so they lie in the same stream of memory.
+  // These follow the panel's sums, so that one sequential read brings both.
   const float* row_scales(int64_t index) const {
     return reinterpret_cast<const float*>(panel(index + 1)) - 2 * kPanelRows;
   }

@@ -65,7 +65,7 @@ void CodedPart::write(const Kernels& kernels, float* values, HeadCoding coding, 
 }
 
 void CodedPart::gather(const uint8_t* const* pages, std::span<const int32_t> positions, bool as_values,
-                       uint8_t* segment) const {
+                       uint8_t* split) const {
   const HeadLayout layout{size_};
   for (int64_t first = 0; first < std::ssize(positions); first += 4) {
     FourTokens from;
@@ -75,7 +75,7 @@ void CodedPart::gather(const uint8_t* const* pages, std::span<const int32_t> pos
       from[i] = codes(pages[position / kPageTokens], position % kPageTokens);
       scales[i] = scale(pages[position / kPageTokens], position % kPageTokens);
     }
-    uint8_t* page = segment + first / kPageTokens * layout.bytes();
+    uint8_t* page = split + first / kPageTokens * layout.bytes();
     const int64_t token = first % kPageTokens;
     place_keys(from, layout, token, page);
     memcpy(page + layout.key_scales_at() + token * sizeof(float), scales.data(), sizeof(scales));

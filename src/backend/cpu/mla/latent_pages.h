@@ -25,9 +25,9 @@ class CodedPart {
     return reinterpret_cast<const float*>(page + scales_at())[token];
   }
 
-  // Lays out up to a segment of a sequence's tokens as consecutive pages of HeadLayout{size()}: as keys, and with
+  // Lays out up to a KV split of a sequence's tokens as consecutive pages of HeadLayout{size()}: as keys, and with
   // `as_values` also as values.
-  void gather(const uint8_t* const* pages, std::span<const int32_t> positions, bool as_values, uint8_t* segment) const;
+  void gather(const uint8_t* const* pages, std::span<const int32_t> positions, bool as_values, uint8_t* split) const;
 
  private:
   int64_t scales_at() const { return at_ + kPageTokens * size_ * int64_t{sizeof(int16_t)}; }

@@ -8,21 +8,21 @@
 namespace lockstep::cpu {
 namespace {
 
-// Enough rows to pay for gathering a segment.
+// Enough rows to pay for gathering a KV split.
 constexpr int64_t kTileRows = 128;
 
-// A tile's queries for one part of the keys, and one segment of that part.
+// A tile's queries for one part of the keys, and one KV split of that part.
 struct PartMemory {
   std::array<int16_t, kTileRows * kCodeStride> codes;
   std::array<float, kTileRows> scales;
-  std::array<uint8_t, kSegmentPages * HeadLayout{kMaxHeadSize}.bytes()> segment;
+  std::array<uint8_t, kSplitPages * HeadLayout{kMaxHeadSize}.bytes()> split;
 };
 
 // One thread's working memory. The shared key is not normalised, so it has scales apart from the latent's.
 struct TileMemory {
   PartMemory latent;
   PartMemory shared;
-  std::array<float, kTileRows * kSegmentKeys> shared_scores;
+  std::array<float, kTileRows * kSplitKeys> shared_scores;
 };
 
 }  // namespace
@@ -60,36 +60,36 @@ class LatentAttention::Layer final : public TileWork {
   }
 
   // Every row of a tile reads a beginning of the last row's list.
-  void attend(const Tile& tile, int64_t segment, int thread, float* partials) const override {
+  void attend(const Tile& tile, int64_t split, int thread, float* partials) const override {
     TileMemory& memory = memory_of(thread);
-    const int64_t first = tile.first_seeing(segment);
+    const int64_t first = tile.first_seeing(split);
     const int64_t last = tile.rows - 1;
     std::array<KeyRange, kTileRows> visible;
     for (int64_t i = first; i <= last; ++i) {
-      visible[i] = {0, std::min(tokens_read(shape_.indexer, tile.position(i)) - segment * kSegmentKeys, kSegmentKeys)};
+      visible[i] = {0, std::min(tokens_read(shape_.indexer, tile.position(i)) - split * kSplitKeys, kSplitKeys)};
     }
-    std::array<int32_t, kSegmentKeys> listed;
+    std::array<int32_t, kSplitKeys> listed;
     const std::span positions = std::span(listed).first(visible[last].end);
-    owner_.indexer_.list_positions(tile.step_row(last), tile.position(last), segment * kSegmentKeys, positions);
+    owner_.indexer_.list_positions(tile.step_row(last), tile.position(last), split * kSplitKeys, positions);
 
     const auto gathered = [&](const CodedPart& part, bool as_values, PartMemory& into) {
-      part.gather(&owner_.pages_[tile.first_page], positions, as_values, into.segment.data());
-      SegmentWork work{.layout = {part.size()},
-                       .following = into.segment.data(),
-                       .queries = &into.codes[first * kCodeStride],
-                       .query_scales = &into.scales[first],
-                       .visible = &visible[first],
-                       .rows = tile.rows - first};
-      for (int64_t page = 0; page < kSegmentPages; ++page) work.pages[page] = &into.segment[page * work.layout.bytes()];
+      part.gather(&owner_.pages_[tile.first_page], positions, as_values, into.split.data());
+      SplitWork work{.layout = {part.size()},
+                     .following = into.split.data(),
+                     .queries = &into.codes[first * kCodeStride],
+                     .query_scales = &into.scales[first],
+                     .visible = &visible[first],
+                     .rows = tile.rows - first};
+      for (int64_t page = 0; page < kSplitPages; ++page) work.pages[page] = &into.split[page * work.layout.bytes()];
       return work;
     };
     const bool has_shared = shape_.shared_size > 0;
     if (has_shared)
-      kernels_.score_segment(gathered(parts_.shared_keys, false, memory.shared), memory.shared_scores.data());
-    SegmentWork work = gathered(parts_.latents, true, memory.latent);
+      kernels_.score_split(gathered(parts_.shared_keys, false, memory.shared), memory.shared_scores.data());
+    SplitWork work = gathered(parts_.latents, true, memory.latent);
     work.partials = partials + first * layout.partial_floats();
     work.score_terms = has_shared ? memory.shared_scores.data() : nullptr;
-    kernels_.attend_segment(work);
+    kernels_.attend_split(work);
   }
 
   void finish(const Tile& tile, const float* merged) const override {
@@ -141,7 +141,7 @@ void LatentAttention::add_tiles(const StepSequence& sequence, int64_t first_page
                       .group = shape.heads,
                       .first_row = first,
                       .rows = end - first,
-                      .end_segment = ceil_div(tokens_read(shape.indexer, position), kSegmentKeys)});
+                      .end_split = ceil_div(tokens_read(shape.indexer, position), kSplitKeys)});
   }
 }
 

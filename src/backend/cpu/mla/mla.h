@@ -15,7 +15,7 @@ struct LatentRows {
   FloatRows out;
 };
 
-// Attention over latents. The list of tokens that a row reads is cut into segments, and each is gathered into the
+// MLA. The list of tokens that a row reads is cut into KV splits, and each is gathered into the
 // layout of ordinary keys and values for the same kernels.
 class LatentAttention {
  public:

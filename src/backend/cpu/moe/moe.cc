@@ -31,16 +31,16 @@ void CpuExperts::refill(const ExpertsSource& source, ThreadPool& pool) {
   for (size_t i = 0; i < views.size(); ++i) packed_[i].fill(views[i], {}, pool);
 }
 
-int64_t ExpertMixer::scratch_bytes(const ExpertsSource& source, int64_t step_rows) {
+int64_t MoeRunner::scratch_bytes(const ExpertsSource& source, int64_t step_rows) {
   const ExpertShape& shape = source.shape;
   const int64_t rows = step_rows * choices_per_token(shape);
   const int width = std::max(shape.width, shape.shared_width);
   return 2 * FloatRows::bytes_for(step_rows, shape.experts + 1) + FloatRows::bytes_for(rows, source.router.cols) +
-         FloatRows::bytes_for(rows, width) + Multiplier::scratch_bytes(rows, std::max(width, source.router.cols));
+         FloatRows::bytes_for(rows, width) + GemmRunner::scratch_bytes(rows, std::max(width, source.router.cols));
 }
 
 // Best first, ties to the lower index, with the scores as weights.
-void ExpertMixer::keep_best(const ExpertShape& shape, const float* scores, Choice* choices) {
+void MoeRunner::keep_best(const ExpertShape& shape, const float* scores, Choice* choices) {
   int held = 0;
   for (int expert = 0; expert < shape.experts; ++expert) {
     if (held == shape.active && !(scores[expert] > choices[held - 1].weight)) continue;
@@ -51,7 +51,7 @@ void ExpertMixer::keep_best(const ExpertShape& shape, const float* scores, Choic
   }
 }
 
-void ExpertMixer::choose_by_softmax(const ExpertShape& shape, const float* logits, Choice* choices) {
+void MoeRunner::choose_by_softmax(const ExpertShape& shape, const float* logits, Choice* choices) {
   keep_best(shape, logits, choices);
   const float best = choices[0].weight;
   float total = 0;
@@ -65,7 +65,7 @@ void ExpertMixer::choose_by_softmax(const ExpertShape& shape, const float* logit
   for (int rank = 0; rank < shape.active; ++rank) choices[rank].weight /= total;
 }
 
-void ExpertMixer::choose_by_sigmoid(const CpuExperts& layer, const float* logits, float* scores, Choice* choices) {
+void MoeRunner::choose_by_sigmoid(const CpuExperts& layer, const float* logits, float* scores, Choice* choices) {
   const ExpertShape& shape = layer.shape();
   for (int expert = 0; expert < shape.experts; ++expert) {
     scores[expert] = sigmoid(logits[expert]) + layer.selection_bias()[expert];
@@ -80,7 +80,7 @@ void ExpertMixer::choose_by_sigmoid(const CpuExperts& layer, const float* logits
 }
 
 // `scores` is working memory.
-void ExpertMixer::choose(const CpuExperts& layer, const float* logits, float* scores, Choice* choices) {
+void MoeRunner::choose(const CpuExperts& layer, const float* logits, float* scores, Choice* choices) {
   const ExpertShape& shape = layer.shape();
   if (shape.scoring == Scoring::kSigmoid) {
     choose_by_sigmoid(layer, logits, scores, choices);
@@ -92,16 +92,16 @@ void ExpertMixer::choose(const CpuExperts& layer, const float* logits, float* sc
   choices[shape.active] = {shape.experts, shape.shared_gated ? sigmoid(logits[shape.experts]) : 1, 0};
 }
 
-void ExpertMixer::route(const FloatRows& in, const CpuExperts& layer) {
+void MoeRunner::route(const FloatRows& in, const CpuExperts& layer) {
   const FloatRows logits = FloatRows::in(logits_, in.count, layer.shape().experts + 1);
   const FloatRows scores = FloatRows::in(scores_, in.count, layer.shape().experts);
-  products_.clear();
+  gemms_.clear();
   FloatRows rest = logits;
   for (const PackedMatrix& router : layer.routers()) {
-    products_.push_back({.matrix = &router, .out = rest});
+    gemms_.push_back({.matrix = &router, .out = rest});
     rest.data += router.rows();
   }
-  multiplier_.run(in, products_);
+  gemm_runner_.run(in, gemms_);
   const int64_t per_token = choices_per_token(layer.shape());
   choices_.resize(in.count * per_token);
   processor_.pool.for_each(in.count, 8, [&](int64_t token, int) {
@@ -109,7 +109,7 @@ void ExpertMixer::route(const FloatRows& in, const CpuExperts& layer) {
   });
 }
 
-void ExpertMixer::sort_by_expert(int64_t experts) {
+void MoeRunner::sort_by_expert(int64_t experts) {
   first_rows_.assign(experts + 1, 0);
   for (Choice& choice : choices_) choice.row = first_rows_[choice.expert + 1]++;
   std::partial_sum(first_rows_.begin(), first_rows_.end(), first_rows_.begin());
@@ -117,25 +117,25 @@ void ExpertMixer::sort_by_expert(int64_t experts) {
 }
 
 // Replaces the rows of experts [first, end), which have one width, by their outputs.
-void ExpertMixer::run_experts(const CpuExperts& layer, int64_t first, int64_t end, const FloatRows& sorted) {
+void MoeRunner::run_experts(const CpuExperts& layer, int64_t first, int64_t end, const FloatRows& sorted) {
   const FloatRows rows = sorted.slice(first_rows_[first], first_rows_[end] - first_rows_[first]);
   const FloatRows inner = FloatRows::in(inner_, rows.count, layer.gate(first).rows());
   for (const bool is_down : {false, true}) {
-    products_.clear();
+    gemms_.clear();
     for (int64_t index = first; index < end; ++index) {
       const int64_t row = first_rows_[index] - first_rows_[first];
       const int64_t count = first_rows_[index + 1] - first_rows_[index];
       if (count == 0) continue;
-      products_.push_back(is_down ? Product{&layer.down(index), nullptr, row, rows.slice(row, count)}
-                                  : Product{&layer.gate(index), &layer.up(index), row, inner.slice(row, count), false,
-                                            layer.shape().gating});
+      gemms_.push_back(is_down ? Gemm{&layer.down(index), nullptr, row, rows.slice(row, count)}
+                               : Gemm{&layer.gate(index), &layer.up(index), row, inner.slice(row, count), false,
+                                      layer.shape().gating});
     }
-    multiplier_.run(is_down ? inner : rows, products_);
+    gemm_runner_.run(is_down ? inner : rows, gemms_);
   }
 }
 
-void ExpertMixer::run(const FloatRows& in, const FloatRows& routed_by, const CpuExperts& layer, const FloatRows& out,
-                      bool accumulate) {
+void MoeRunner::run(const FloatRows& in, const FloatRows& routed_by, const CpuExperts& layer, const FloatRows& out,
+                    bool accumulate) {
   const int64_t per_token = choices_per_token(layer.shape());
   const int64_t width = in.width;
   route(routed_by, layer);
@@ -158,7 +158,7 @@ void ExpertMixer::run(const FloatRows& in, const FloatRows& routed_by, const Cpu
   });
 }
 
-OperationTime ExpertMixer::latest_cost(const CpuExperts& layer) const {
+OperationTime MoeRunner::latest_cost(const CpuExperts& layer) const {
   OperationTime cost{.name = "experts"};
   for (int64_t index = 0; index < layer.experts(); ++index) {
     const PackedMatrix& gate = layer.gate(index);

@@ -30,11 +30,11 @@ class CpuExperts final : public Experts {
   std::vector<PackedMatrix> packed_;  // in the order of matrices_of
 };
 
-// Sorts tokens by expert and runs all experts' products as one loop. Every choice has an output row of its own, and a
+// Sorts tokens by expert and runs all experts' GEMMs as one loop. Every choice has an output row of its own, and a
 // token's rows are added in order of rank, so the other tokens of the step change nothing.
-class ExpertMixer {
+class MoeRunner {
  public:
-  ExpertMixer(Processor processor, Multiplier& multiplier) : processor_(processor), multiplier_(multiplier) {}
+  MoeRunner(Processor processor, GemmRunner& gemm_runner) : processor_(processor), gemm_runner_(gemm_runner) {}
 
   static int64_t scratch_bytes(const ExpertsSource& source, int64_t step_rows);
 
@@ -59,10 +59,10 @@ class ExpertMixer {
   void run_experts(const CpuExperts& layer, int64_t first, int64_t end, const FloatRows& sorted);
 
   Processor processor_;
-  Multiplier& multiplier_;
+  GemmRunner& gemm_runner_;
   std::vector<Choice> choices_;      // [token][rank], the shared expert last
   std::vector<int64_t> first_rows_;  // of each expert, then the end
-  std::vector<Product> products_;
+  std::vector<Gemm> gemms_;
   Scratch logits_;
   Scratch scores_;
   Scratch sorted_;

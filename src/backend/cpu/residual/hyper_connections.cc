@@ -51,7 +51,7 @@ void StreamGatherer::finish_mixing(const float* streams, float* mixing) const {
   }
 }
 
-void StreamGatherer::apply(const float* streams, float* mixing, float* stream) const {
+void StreamGatherer::apply(const float* streams, float* mixing, float* residual) const {
   std::array<float, kStreams> reads;
   reads.fill(1.0F / kStreams);
   if (weights_ != nullptr) {
@@ -61,7 +61,7 @@ void StreamGatherer::apply(const float* streams, float* mixing, float* stream) c
   for (int64_t column = 0; column < width_; ++column) {
     float sum = 0;
     for (int64_t i = 0; i < kStreams; ++i) sum += reads[i] * streams[i * width_ + column];
-    stream[column] = sum;
+    residual[column] = sum;
   }
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// One token's part of the operations on residual streams.
+// One token's part of the operations on the residual and on hyper-connections.
 
 #include "backend/cpu/runtime/resources.h"
 
@@ -14,7 +14,7 @@ class StreamGatherer {
   // Without weights, the result is the mean and `mixing` is not used.
   StreamGatherer(const Kernels& kernels, const MixingWeights* weights, int64_t width);
   // `mixing` comes as logits and leaves as [read | write | matrix].
-  void apply(const float* streams, float* mixing, float* stream) const;
+  void apply(const float* streams, float* mixing, float* residual) const;
 
  private:
   void finish_mixing(const float* streams, float* mixing) const;

@@ -20,18 +20,18 @@ OperationTime row_cost(const char* name, const FloatRows& rows) {
   return {.name = name, .bytes = static_cast<double>(rows.count * rows.width * sizeof(float))};
 }
 
-OperationTime product_cost(const char* name, std::span<const Product> products) {
+OperationTime gemm_cost(const char* name, std::span<const Gemm> gemms) {
   OperationTime cost;
   int64_t rows = 0;
-  for (const Product& product : products) {
-    for (const PackedMatrix* matrix : {product.matrix, product.up}) {
+  for (const Gemm& gemm : gemms) {
+    for (const PackedMatrix* matrix : {gemm.matrix, gemm.up}) {
       if (matrix == nullptr) continue;
       rows += matrix->rows();
       cost.bytes += static_cast<double>(matrix->bytes());
-      cost.flops += static_cast<double>(2 * product.out.count * matrix->rows() * matrix->cols());
+      cost.flops += static_cast<double>(2 * gemm.out.count * matrix->rows() * matrix->cols());
     }
   }
-  const PackedMatrix& first = *products.front().matrix;
+  const PackedMatrix& first = *gemms.front().matrix;
   cost.name = fmt::format("{} {} {}x{}", name, dtype_name(first.format().type), rows, first.cols());
   return cost;
 }

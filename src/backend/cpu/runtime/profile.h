@@ -40,7 +40,7 @@ class Profile {
 
 // What one call has to move and compute.
 OperationTime row_cost(const char* name, const FloatRows& rows);
-OperationTime product_cost(const char* name, std::span<const Product> products);
+OperationTime gemm_cost(const char* name, std::span<const Gemm> gemms);
 OperationTime attention_cost(const Step& step, const AttentionShape& shape, KvType type);
 OperationTime latent_cost(const Step& step, const LatentShape& shape);
 OperationTime delta_cost(const Step& step, const DeltaShape& shape);

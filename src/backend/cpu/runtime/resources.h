@@ -73,7 +73,7 @@ class CpuVector final : public Vector {
 // 1 / sqrt(mean(values^2) + epsilon), or NaN if the squares overflow: zero would pass off a broken row as an empty one.
 float inverse_rms(const Kernels& kernels, const float* values, int64_t count, float epsilon);
 
-// A Norm whose size has been checked.
+// An RMSNorm whose size has been checked.
 class RowNorm {
  public:
   RowNorm(const Kernels& kernels, const Norm& norm, int64_t width);

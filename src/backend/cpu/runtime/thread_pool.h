@@ -26,7 +26,7 @@ class DefaultArithmetic {
 using ReadAhead = std::vector<std::vector<std::span<const uint8_t>>>;
 
 // Shares loops between the calling thread and workers that spin briefly, then sleep. Each thread starts on an equal run
-// of items, so that its memory streams and its cache keeps what it wrote, then helps with what others have left.
+// of items, so that it reads memory in order and its cache keeps what it wrote, then helps with what others have left.
 // A loop ends when its items are done, not when every worker has come by, so a worker without a core holds nobody up.
 class ThreadPool {
  public:

@@ -11,7 +11,7 @@ struct Avx2 {
   using Words = uint32_t __attribute__((vector_size(32)));
   using Shorts = int16_t __attribute__((vector_size(32)));
 
-  static constexpr int kChainTokens = 6;
+  static constexpr int kFloatTokens = 6;
   static constexpr int kDotVectors = 1;
   static constexpr int kDotTokens = 2;
   static constexpr int kPairRows = 6;

@@ -10,7 +10,7 @@ struct Avx512 {
   using Ints = int32_t __attribute__((vector_size(64)));
   using Words = uint32_t __attribute__((vector_size(64)));
 
-  static constexpr int kChainTokens = 8;
+  static constexpr int kFloatTokens = 8;
   static constexpr int kDotVectors = 2;
   static constexpr int kDotTokens = 3;
   static constexpr int kPairRows = 12;

@@ -12,7 +12,7 @@
 
 namespace lockstep::cpu {
 
-// The input of a product: floats, and for quantised weights the same rows as [block][token].
+// The input of a GEMM: floats, and for quantised weights the same rows as [block][token].
 struct Operand {
   const float* floats = nullptr;
   int64_t float_stride = 0;
@@ -54,17 +54,17 @@ struct KeyRange {
   int64_t end;
 };
 
-// Query rows of one key/value head against one segment.
-struct SegmentWork {
+// Query rows of one key/value head against one KV split.
+struct SplitWork {
   HeadLayout layout;
-  std::array<const uint8_t*, kSegmentPages> pages;
+  std::array<const uint8_t*, kSplitPages> pages;
   const uint8_t* following;  // what to prefetch at the end
   const int16_t* queries;    // [rows, kCodeStride]
   const float* query_scales;
   const KeyRange* visible;  // for each row; the ends never decrease
   int64_t rows;
   float* partials;           // [rows, layout.partial_floats()]
-  const float* score_terms;  // null, or [rows, kSegmentKeys] that are added to the scores
+  const float* score_terms;  // null, or [rows, kSplitKeys] that are added to the scores
 };
 
 // One token's indexer queries against the pools of a page.
@@ -105,9 +105,9 @@ struct Kernels {
 
   // Returns the codes' scale. `size` is a whole number of panels.
   float (*encode_head)(const float* values, int64_t size, HeadCoding coding, int16_t* out);
-  void (*attend_segment)(const SegmentWork& work);
-  // Only the scores, as [rows, kSegmentKeys]. It reads no values.
-  void (*score_segment)(const SegmentWork& work, float* scores);
+  void (*attend_split)(const SplitWork& work);
+  // Only the scores, as [rows, kSplitKeys]. It reads no values.
+  void (*score_split)(const SplitWork& work, float* scores);
   void (*merge_partial)(const float* partial, int64_t size, float* merged);
   // `keys` is [size][lanes]. A score is the sum over heads of weight * relu(query . key).
   void (*score_pools)(const PoolScoring& work, const float* keys, float* scores);

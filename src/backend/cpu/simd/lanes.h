@@ -15,7 +15,7 @@ namespace lockstep::cpu {
 
 // Float sums run over this many lanes at every vector width.
 inline constexpr int64_t kLogicalLanes = 16;
-// How far ahead a stream of weights is requested.
+// How far ahead weights are prefetched.
 inline constexpr int64_t kPrefetchBytes = 4096;
 
 template <class Simd>
@@ -74,14 +74,14 @@ struct Lanes {
 
   // Combines the upper half with the lower until one lane is left.
   template <class Vector, class Combine>
-  static auto fold(Vector v, Combine combine) {
+  static auto reduce(Vector v, Combine combine) {
     if constexpr (sizeof(Vector) == 64) {
-      return fold(combine(__builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7),
-                          __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15)),
-                  combine);
+      return reduce(combine(__builtin_shufflevector(v, v, 0, 1, 2, 3, 4, 5, 6, 7),
+                            __builtin_shufflevector(v, v, 8, 9, 10, 11, 12, 13, 14, 15)),
+                    combine);
     } else if constexpr (sizeof(Vector) == 32) {
-      return fold(combine(__builtin_shufflevector(v, v, 0, 1, 2, 3), __builtin_shufflevector(v, v, 4, 5, 6, 7)),
-                  combine);
+      return reduce(combine(__builtin_shufflevector(v, v, 0, 1, 2, 3), __builtin_shufflevector(v, v, 4, 5, 6, 7)),
+                    combine);
     } else {
       const Vector pairs = combine(v, __builtin_shufflevector(v, v, 2, 3, 2, 3));
       return combine(pairs, __builtin_shufflevector(pairs, pairs, 1, 1, 1, 1))[0];
@@ -91,12 +91,12 @@ struct Lanes {
   static constexpr auto kLarger = [](auto held, auto other) { return other > held ? other : held; };
 
   // Compared as bits, a NaN is the largest.
-  static float largest_magnitude(Ints magnitudes) { return __builtin_bit_cast(float, fold(magnitudes, kLarger)); }
+  static float largest_magnitude(Ints magnitudes) { return __builtin_bit_cast(float, reduce(magnitudes, kLarger)); }
 
   static float total(Logical sums) {
     if constexpr (kPerLogical == 4) sums = {sums[0] + sums[2], sums[1] + sums[3]};
     if constexpr (kPerLogical >= 2) sums[0] += sums[1];
-    return fold(sums[0], kAdd);
+    return reduce(sums[0], kAdd);
   }
 
   // exp(-gap) for gap >= 0. It is zero beyond 64, which keeps slow subnormal numbers out of later products.

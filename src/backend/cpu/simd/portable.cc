@@ -15,7 +15,7 @@ struct Portable {
   using Words = uint32_t __attribute__((vector_size(16)));
   using Doubles = double __attribute__((vector_size(16)));
 
-  static constexpr int kChainTokens = 2;
+  static constexpr int kFloatTokens = 2;
   static constexpr int kDotVectors = 1;
   static constexpr int kDotTokens = 1;
   static constexpr int kPairRows = 4;

@@ -85,7 +85,7 @@ struct RowKernels {
         Simd::narrow_to_bytes(codes, &out->codes[v * L::kCount]);
         halves += v < kVectors / 2 ? codes : codes * 65536;
       }
-      const int32_t both = L::fold(halves, L::kAdd);
+      const int32_t both = L::reduce(halves, L::kAdd);
       const int32_t low = static_cast<int16_t>(both);
       const int32_t high = (both - low) / 65536;
       out->scale = rounder.scale;
@@ -116,7 +116,7 @@ struct RowKernels {
         sum += L::template load<typename L::Words>(data + line + part * sizeof(sum));
       }
     }
-    return L::fold(sum, L::kAdd);
+    return L::reduce(sum, L::kAdd);
   }
 };
 

@@ -20,8 +20,8 @@ void multiply_panel(const PanelFormat& format, const uint8_t* panel, const Opera
 
 // `Simd` supplies, for one instruction set:
 //   Floats, Ints, Words          vectors of one width
-//   kChainTokens                 tokens in a tile of a float product
-//   kDotVectors, kDotTokens      the tile of a quantised product
+//   kFloatTokens                 tokens in a tile of a float GEMM
+//   kDotVectors, kDotTokens      the tile of a quantised GEMM
 //   add_products, run_length     exact sums of byte products, and how many words one call may take
 //   add_pair_products, kPairRows  the same for 16-bit pairs, and the rows in their tile
 //   kLargestUnsigned             weight bytes beyond this must be passed as signed
@@ -40,8 +40,8 @@ constexpr Kernels make_kernels(const char* name) {
       .multiply = multiply_panel<Simd>,
       .finish_panel = Rows::finish_panel,
       .encode_head = AttentionKernels<Simd>::encode_head,
-      .attend_segment = AttentionKernels<Simd>::attend_segment,
-      .score_segment = AttentionKernels<Simd>::score_segment,
+      .attend_split = AttentionKernels<Simd>::attend_split,
+      .score_split = AttentionKernels<Simd>::score_split,
       .merge_partial = AttentionKernels<Simd>::merge_partial,
       .score_pools = PoolKernels<Simd>::score,
       .convolve = DeltaKernels<Simd>::convolve,
