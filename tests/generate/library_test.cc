@@ -1,0 +1,60 @@
+// The C++ library's typed calls against the same requests in JSON, which is what Python sends.
+#include <gmock/gmock.h>
+
+#include <stdexcept>
+#include <string>
+#include <tuple>
+#include <vector>
+
+#include "lockstep/llm.h"
+
+namespace lockstep {
+namespace {
+
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+const Llm& llm() {
+  static const Llm loaded("tests/fixtures/models/qwen3.5-trained", {.device = "cpu", .threads = 1, .context = 256});
+  return loaded;
+}
+
+auto summary(const std::vector<ScoredToken>& tokens, size_t first = 0) {
+  std::vector<std::tuple<int32_t, float, size_t>> all;
+  for (size_t i = first; i < tokens.size(); ++i)
+    all.emplace_back(tokens[i].id, tokens[i].logprob, tokens[i].top.size());
+  return all;
+}
+
+auto summary(Job job) {
+  std::vector<std::tuple<std::string, std::string, decltype(summary(std::vector<ScoredToken>()))>> all;
+  for (const Output& each : job.result().outputs) all.emplace_back(each.text, each.finish_reason, summary(each.tokens));
+  return all;
+}
+
+TEST(TypedCalls, GiveWhatTheirJsonGives) {
+  EXPECT_EQ(summary(llm().generate("The otter", {.seed = 3, .choices = 2, .top_logprobs = 2})),
+            summary(llm().submit(R"({"prompt": "The otter", "seed": 3, "n": 2, "logprobs": 2})")));
+  EXPECT_EQ(summary(llm().generate("", {.seed = 3, .stop = {"e"}})),
+            summary(llm().submit(R"({"prompt": "", "seed": 3, "stop": "e"})")));
+  EXPECT_EQ(summary(llm().chat({{"user", "Hi"}}, {.max_tokens = 9, .seed = 3, .json_schema = R"({"type": "array"})"})),
+            summary(llm().submit(R"({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "seed": 3,
+                "response_format": {"type": "json_schema", "schema": {"type": "array"}}})")));
+  Job scored = llm().submit(R"({"prompt": [5, 6, 7], "max_tokens": 0, "echo": true, "logprobs": 1})");
+  EXPECT_EQ(summary(llm().score({5, 6, 7}, 1), 1), summary(scored.result().prompt, 1));
+  EXPECT_NE(summary(llm().generate("The otter", {.seed = 3})), summary(llm().generate("The owl", {.seed = 3})));
+}
+
+TEST(TypedCalls, AMistakeIsAnInvalidArgumentThatNamesIt) {
+  const auto names = [](const char* cause) { return ThrowsMessage<std::invalid_argument>(HasSubstr(cause)); };
+  EXPECT_THAT([] { llm().chat({{"wizard", "Hi"}}); }, names("messages[0].role"));
+  EXPECT_THAT([] { llm().chat({}); }, names("at least one message"));
+  EXPECT_THAT([] { llm().generate(std::vector{1'000'000}); }, names("1000000"));
+  EXPECT_THAT([] { llm().generate(std::vector(300, 5)); }, names("256"));
+  EXPECT_THAT([] { llm().generate("a", {.top_k = -2}); }, names("top_k"));
+  EXPECT_THAT([] { llm().generate("a", {.choices = 0}); }, names("n must"));
+  EXPECT_THAT([] { llm().generate("a", {.json_schema = "[]"}); }, names("json_schema"));
+}
+
+}  // namespace
+}  // namespace lockstep
