@@ -6,7 +6,6 @@
 #include "cli/shared_flags.h"
 #include "model/fingerprint.h"
 #include "model/report.h"
-#include "model/weights/weight_scan.h"
 #include "session/fingerprint.h"
 #include "session/loaded_model.h"
 

@@ -8,11 +8,9 @@
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "model/files/generation_settings.h"
-#include "model/files/gguf_recipe.h"
-#include "model/files/gguf_settings.h"
-#include "model/files/gguf_writer.h"
+#include "model/files/gguf.h"
+#include "model/fingerprint.h"
 #include "model/sublayers/mla.h"
-#include "model/weights/weight_scan.h"
 #include "session/loaded_model.h"
 #include "text/bpe/gguf_vocabulary.h"
 

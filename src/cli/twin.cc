@@ -5,7 +5,7 @@
 #include "cli/command.h"
 #include "formats/recipes.h"
 #include "model/cost.h"
-#include "model/twin/twin_writer.h"
+#include "model/twin/twin_files.h"
 
 namespace lockstep {
 namespace {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <stop_token>
 #include <string>
 
 #include "backend/capabilities.h"
@@ -10,6 +11,12 @@ namespace lockstep {
 
 // Such as "1/cpu-1": the forward pass's revision and the back end's. One of them rises whenever arithmetic changes.
 std::string numerics_revision(const BackendInfo& backend);
+
+// Reads every byte of the weights and returns their hash, which does not depend on `threads` (0 is one per core).
+// The MTP head's are left out, since drafts never change a reply.
+// Fails, naming the tensor, on a value that is not a number and that the forward pass could hide.
+// After `stop` it returns soon, with a value that means nothing.
+uint64_t scan_weights(const Model& model, int threads, const std::stop_token& stop = {});
 
 // Of every shape and setting.
 uint64_t description_hash(const ModelDescription& description);

@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/integers.h"
@@ -49,6 +50,8 @@ struct Model {
 
 // `path` is a GGUF file or a Hugging Face folder.
 Model open_model(const std::string& path);
+// "KIND, mostly TYPE"
+std::string describe_format(std::string_view kind, const ModelWeights& weights);
 // `config_path` is a config.json. The weights are generated when a back end first loads them.
 Model open_twin(const std::string& config_path, const TwinOptions& options);
 

@@ -4,8 +4,8 @@
 
 #include "base/error.h"
 #include "formats/gguf.h"
-#include "model/files/folder_settings.h"
-#include "model/files/gguf_settings.h"
+#include "model/files/folder.h"
+#include "model/files/gguf.h"
 #include "model/files/tensor_reader.h"
 #include "text/bpe/readers.h"
 #include "text/tokenizer.h"

@@ -11,7 +11,6 @@
 #include "hub/hub.h"
 #include "model/fingerprint.h"
 #include "model/load.h"
-#include "model/weights/weight_scan.h"
 #include "session/download_checks.h"
 
 namespace lockstep {

@@ -7,9 +7,9 @@
 #include <set>
 
 #include "formats/scalars.h"
+#include "model/fingerprint.h"
 #include "model/fixtures.h"
 #include "model/programs.h"
-#include "model/weights/weight_scan.h"
 
 namespace lockstep {
 namespace {

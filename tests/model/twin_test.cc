@@ -7,8 +7,7 @@
 #include "model/fingerprint.h"
 #include "model/fixtures.h"
 #include "model/programs.h"
-#include "model/twin/twin_writer.h"
-#include "model/weights/weight_scan.h"
+#include "model/twin/twin_files.h"
 
 namespace lockstep {
 namespace {

@@ -10,8 +10,7 @@
 
 #include "formats/safetensors.h"
 #include "model/family.h"
-#include "model/files/folder_settings.h"
-#include "model/files/open.h"
+#include "model/files/folder.h"
 #include "model/files/tensor_reader.h"
 #include "model/programs.h"
 

@@ -1,4 +1,4 @@
-#include "model/files/folder_settings.h"
+#include "model/files/folder.h"
 
 #include <nlohmann/json.hpp>
 
@@ -6,7 +6,6 @@
 #include "formats/untrusted.h"
 #include "model/family.h"
 #include "model/files/generation_settings.h"
-#include "model/files/quantization_settings.h"
 
 namespace lockstep {
 namespace {

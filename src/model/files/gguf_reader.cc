@@ -4,8 +4,9 @@
 
 #include "formats/gguf.h"
 #include "model/family.h"
-#include "model/files/gguf_settings.h"
-#include "model/files/open.h"
+#include "model/files/generation_settings.h"
+#include "model/files/gguf.h"
+#include "model/files/gguf_keys.h"
 #include "model/files/tensor_reader.h"
 #include "model/programs.h"
 
@@ -101,6 +102,29 @@ std::string file_name(const std::string& path) {
 }
 
 }  // namespace
+
+Model describe_gguf(const GgufMetadata& metadata, int vocabulary, const std::string& path) {
+  const Family& family = gguf_family(metadata.find_string("general.architecture").value_or(""), path);
+  GgufKeyReader header(metadata, family.gguf_architecture, path);
+  Json& config = header.config = {{"model_type", family.model_type}, {"vocab_size", vocabulary}};
+  header.pass_integer("embedding_length", "hidden_size", true);
+  header.pass_integer("context_length", "max_position_embeddings", true);
+  header.pass_integer("attention.head_count", "num_attention_heads", true);
+  header.pass_integer("feed_forward_length", "intermediate_size");
+  header.pass_integer("nextn_predict_layers", "mtp_num_hidden_layers");
+  const auto bounded = [](int64_t count) { return std::clamp<int64_t>(count, 0, INT32_MAX); };
+  config["num_hidden_layers"] = bounded(metadata.get_integer(header.use("block_count"))) -
+                                bounded(config.value("mtp_num_hidden_layers", int64_t{0}));
+  config["rms_norm_eps"] = metadata.get_real(header.use("attention.layer_norm_rms_epsilon"));
+  family.read_gguf(header);
+
+  Model model{.path = path, .config = std::make_shared<Field>(std::move(config), path)};
+  model.description = describe_model(*model.config);
+  model.description.layout = Layout::kGguf;
+  header.refuse_unused_keys();
+  read_gguf_generation_settings(metadata, model);
+  return model;
+}
 
 Model open_gguf_model(const std::string& path) {
   const auto source = std::make_shared<GgufSource>(path);

@@ -1,5 +1,3 @@
-#include "model/files/gguf_writer.h"
-
 #include <algorithm>
 #include <cmath>
 
@@ -7,6 +5,9 @@
 #include "base/progress.h"
 #include "formats/quantize.h"
 #include "formats/tensor_writer.h"
+#include "model/family.h"
+#include "model/files/gguf.h"
+#include "model/files/gguf_keys.h"
 #include "model/files/relayout.h"
 #include "model/programs.h"
 
@@ -15,6 +16,19 @@ namespace {
 
 constexpr int kBandValues = 1 << 23;
 constexpr float kLargestF16 = 65504;
+
+// The first and last eighth of the layers, and every third one between.
+bool gets_more_bits(int layer, int layers) {
+  const int eighth = layers / 8;
+  return layer < eighth || layer >= 7 * layers / 8 || (layer - eighth) % 3 == 2;
+}
+
+bool is_promoted(const ModelDescription& description, const TensorSpec& spec) {
+  if (spec.use == Use::kValues || spec.use == Use::kDown) {
+    return gets_more_bits(spec.layer, description.layers + (description.draft ? 1 : 0));
+  }
+  return spec.use == Use::kHead || (spec.use == Use::kEmbedding && description.tied_embeddings);
+}
 
 // In the order in which GgufStream::write_model gives their bytes.
 std::vector<TensorInfo> gguf_tensors(const Blueprint& blueprint, const std::vector<TensorSpec>& specs,
@@ -146,6 +160,36 @@ class GgufStream {
 };
 
 }  // namespace
+
+GgufMetadata gguf_settings(const Model& model) {
+  const ModelDescription& description = model.description;
+  const Family& family = *description.family;
+  if (family.write_gguf == nullptr) fail<UsageError>("{} models cannot be stored as GGUF", family.name);
+  GgufMetadata metadata;
+  metadata.set_string("general.architecture", std::string(family.gguf_architecture));
+  metadata.set_string("general.name", model.name);
+  metadata.set_integer("general.quantization_version", 2);
+  GgufKeyWriter header(metadata, family.gguf_architecture);
+  header.integer("block_count", description.layers + (description.draft ? 1 : 0));
+  if (description.draft) header.integer("nextn_predict_layers", 1);
+  header.integer("context_length", description.trained_context);
+  header.integer("embedding_length", description.hidden);
+  header.integer("vocab_size", description.vocabulary);
+  header.real("attention.layer_norm_rms_epsilon", description.norm_epsilon);
+  family.write_gguf(description, header);
+  if (!metadata.contains(header.name("attention.key_length"))) {
+    fail("GGUF cannot hold a model with no attention layer over all tokens");
+  }
+  return metadata;
+}
+
+DType gguf_type(const GgufRecipe& recipe, const ModelDescription& description, const TensorSpec& spec) {
+  if (!spec.is_matrix() || spec.use == Use::kRouter) return DType::kF32;
+  DType type = recipe.promote && is_promoted(description, spec) ? DType::kQ6_K : recipe.type;
+  // llama.cpp refuses the scale tensor of an NVFP4 embedding.
+  if (type == DType::kNvfp4 && spec.use == Use::kEmbedding && !description.tied_embeddings) type = DType::kQ8_0;
+  return fitting_type(type, spec.cols);
+}
 
 void write_gguf_model(const Model& model, const GgufMetadata& metadata, const MatrixTypes& type_of,
                       const std::string& path, int threads) {

@@ -1,4 +1,4 @@
-#include "model/files/quantization_settings.h"
+#include "model/files/folder.h"
 
 #include <string>
 

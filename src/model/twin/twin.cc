@@ -10,8 +10,8 @@
 #include "formats/random_blocks.h"
 #include "formats/scalars.h"
 #include "model/family.h"
-#include "model/files/folder_settings.h"
-#include "model/files/gguf_recipe.h"
+#include "model/files/folder.h"
+#include "model/files/gguf.h"
 #include "model/model.h"
 #include "model/programs.h"
 

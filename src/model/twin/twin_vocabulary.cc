@@ -1,4 +1,4 @@
-#include "model/twin/twin_vocabulary.h"
+#include "model/twin/twin_files.h"
 
 #include <string>
 #include <vector>

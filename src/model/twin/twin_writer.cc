@@ -1,5 +1,3 @@
-#include "model/twin/twin_writer.h"
-
 #include <algorithm>
 #include <filesystem>
 #include <functional>
@@ -12,11 +10,10 @@
 #include "formats/recipes.h"
 #include "formats/tensor_writer.h"
 #include "model/family.h"
-#include "model/files/gguf_settings.h"
-#include "model/files/gguf_writer.h"
+#include "model/files/gguf.h"
 #include "model/files/relayout.h"
 #include "model/programs.h"
-#include "model/twin/twin_vocabulary.h"
+#include "model/twin/twin_files.h"
 
 namespace lockstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "model/weights/weight_scan.h"
+#include "model/fingerprint.h"
 
 #include <algorithm>
 

@@ -8,6 +8,15 @@
 
 namespace lockstep {
 
+std::string TensorSpec::in_folder(std::string_view within, int expert) const {
+  if (within.starts_with('/')) return std::string(within.substr(1));
+  return prefix + fmt::format(fmt::runtime(within), expert);
+}
+
+std::string in_gguf(std::string_view name, int layer) {
+  return layer == kNoLayer ? std::string(name) : fmt::format("blk.{}.{}", layer, name);
+}
+
 ModelWeights::ModelWeights(std::vector<TensorSpec> specs, WeightSource& source) : specs_(std::move(specs)) {
   for (const TensorSpec& spec : specs_) {
     if (!spec.is_matrix()) {

@@ -1,4 +1,4 @@
-// The settings of a Hugging Face folder. Each is obeyed, known to be harmless, or refused by name.
+// Models as Hugging Face folders. Each of their settings is obeyed, known to be harmless, or refused by name.
 #pragma once
 
 #include <filesystem>
@@ -17,6 +17,13 @@ void apply_config(Model& model);
 
 // A model without its name and weights, which need not be there yet.
 Model describe_folder(const std::string& path);
+Model open_folder_model(const std::string& path);
+
+// A matrix's format follows from its tensors. These refuse settings that would give those tensors another meaning.
+// The `quantization_config` of a config.json. Unknown keys are left for the caller to refuse.
+void check_quantization_config(const Field& settings);
+// An hf_quant_config.json.
+void check_modelopt_config(const Field& file);
 
 // The same model cut to its first layers.
 Field first_layers(const Field& config, int layers);

@@ -1,9 +1,11 @@
-#include "model/files/open.h"
+#include "model/model.h"
 
 #include <algorithm>
 #include <filesystem>
 #include <map>
 
+#include "model/files/folder.h"
+#include "model/files/gguf.h"
 #include "model/weights/weights.h"
 
 namespace lockstep {
