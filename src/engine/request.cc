@@ -68,8 +68,4 @@ void validate(const Request& request, const ExecutorFacts& facts, int context) {
   }
 }
 
-void validate(const Request& request, int vocabulary, int context) {
-  validate(request, ExecutorFacts{.vocabulary = vocabulary}, context);
-}
-
 }  // namespace lockstep

@@ -120,6 +120,5 @@ class EngineBusy : public Error {
 
 // Throws UsageError, naming the field, or ContextOverflow.
 void validate(const Request& request, const ExecutorFacts& facts, int context);
-void validate(const Request& request, int vocabulary, int context);
 
 }  // namespace lockstep
