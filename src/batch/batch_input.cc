@@ -29,7 +29,7 @@ BatchInput::BatchInput(const std::filesystem::path& path) : text_(read_leniently
   int64_t number = 0;
   for (std::string_view line : split(text_, '\n')) {
     ++number;
-    // Joined files have a mark at each joint.
+    // Concatenated files have a byte-order mark where each one begins.
     while (line.starts_with(kByteOrderMark)) line.remove_prefix(kByteOrderMark.size());
     if (!trim(line).empty()) lines_.push_back({number, trim(line)});
   }

@@ -14,11 +14,11 @@ namespace lockstep {
 
 std::string record_name(uint64_t id);
 
-// Every record starts with its id. Resuming reads that and what follows it, which may be one of the next two.
+// Every record starts with its id. Resuming reads only that, and whether one of the two markers below follows it.
 std::string record_opening(uint64_t id);
-// Of a request that failed through no fault of its own, and that a later run tries again.
+// Marks a request that failed through no fault of its own, and that a later run tries again.
 inline constexpr std::string_view kRetriedErrorOpening = R"(,"error":{"code":"server_error")";
-// Before the context that cut or refused a request. A run with a larger one does it again.
+// Precedes the context length that cut or refused a request. A run with a larger one repeats the request.
 inline constexpr std::string_view kContextOpening = R"(,"limited_by_context":)";
 
 // What a run's records must agree with.

@@ -13,7 +13,7 @@ namespace lockstep {
 struct ReplyPart {
   enum class Kind : uint8_t { kReasoning, kContent, kCall };
   Kind kind = Kind::kContent;
-  std::string text;  // a call's arguments
+  std::string text;  // of a call, its arguments as JSON
   std::string tool;
   int call_index = 0;
   bool cut_off = false;  // the reply ran out of tokens inside this part

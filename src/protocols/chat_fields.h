@@ -22,13 +22,13 @@ Json function_tool(const std::string& name, const std::string& description, cons
 void add_tool(Chat& chat, Json definition, bool callable, const Field& source);
 // Leaves only these tools callable. Refuses the field of a name that is no tool's.
 void allow_only(Chat& chat, const std::map<std::string, Field>& names);
-// A tool's or a namespace's.
+// The name of a tool or a namespace, within the size limit.
 const std::string& read_name(const Field& name);
 // Whether a tool's `allowed_callers` lets the model call it, and not only programs that a hosted tool runs.
 bool is_called_directly(const Field& tool);
 // "auto", "none" or "required".
 ToolUse read_tool_use(const Field& mode);
-// Those of a replayed call: an object, or JSON text that may be broken.
+// The arguments of a replayed call: an object, or JSON text that may be broken.
 Json read_arguments(const Field& arguments);
 
 // Clients whose API has no room for an image in a tool's result put it in the user message that follows.

@@ -8,8 +8,8 @@
 // The content parts of all three chat APIs, as the text that the model reads.
 namespace lockstep {
 
-// A user can take an image back. What a tool returned stays in the history, where a refusal would end the
-// conversation for good: the model is told that something was left out instead.
+// A user's image is refused, since the user can send the message again without it. A tool's result stays in the
+// history, so refusing it would end the conversation for good: a note to the model takes the image's place.
 enum class Author : uint8_t { kClient, kTool };
 
 // `content` is absent, a string, one part or a list of parts.

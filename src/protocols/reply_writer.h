@@ -35,7 +35,7 @@ class ReplyWriter {
   const RequestMetadata& metadata() const { return metadata_; }
   const Tokenizer& tokenizer() const { return model_.tokenizer; }
 
-  // With these three, the same request gives the same reply.
+  // Writes what it takes to repeat the reply: the model, its fingerprint and the seed.
   void write_origin(JsonWriter& json) const {
     json.field("model", model_.name).field("system_fingerprint", model_.fingerprint).field("seed", seed_);
   }

@@ -23,7 +23,7 @@ unsigned escape_kind(std::string_view text, size_t at) {
   return unit & 0xFC00U;
 }
 
-// JavaScript writes one wherever a string was shortened inside an emoji. It stays in the client's history, so a
+// JavaScript writes half a pair where it cuts a string inside an emoji. That stays in the client's history, so a
 // refusal would end that conversation for good.
 void replace_lone_surrogates(std::string& text) {
   for (size_t at = text.find('\\'); at != std::string::npos; at = text.find('\\', at + 2)) {

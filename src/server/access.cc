@@ -95,10 +95,10 @@ std::string host_name(std::string_view host) {
 }
 
 bool is_local_name(std::string_view name) {
-  // Also an empty one: a browser always sends a name, and HAProxy's health checks send none.
+  // An empty name counts as an address: browsers always send a name, and HAProxy's health checks send none.
   const bool address =
       name.find_first_not_of("0123456789.") == std::string_view::npos || (name.starts_with('[') && name.ends_with(']'));
-  // Containers reach their host's loopback by the last two, and .internal is never delegated.
+  // Containers reach their host by the two .internal names, which no web site can register.
   return address || name == "localhost" || name.ends_with(".localhost") || name == "host.docker.internal" ||
          name == "host.containers.internal";
 }

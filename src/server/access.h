@@ -31,8 +31,8 @@ class KeyRing {
   std::optional<int> identify(const HttpRequest& request) const;
   // Sequences per minute; 0 sets no limit.
   int rate(int key) const { return keys_.empty() ? 0 : keys_[key].sequences_per_minute; }
-  // Counts a request's sequences in place of the `counted` before. Returns 0, or counts none and returns the seconds
-  // until the key has that many left.
+  // Charges a request's sequences, of which `counted` were charged earlier. Returns 0, or, if the key has too few
+  // left, refunds `counted` and returns the seconds to wait.
   int charge(int key, int sequences, int counted, Clock::time_point now);
 
  private:

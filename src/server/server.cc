@@ -128,7 +128,7 @@ class Server::Impl : public HttpHandler {
     auto context = std::make_shared<RequestContext>(std::move(exchange), std::move(info), active_, metrics_);
     if (const std::optional<std::string> failure = device_failure()) return context->refuse({503, *failure});
     if (draining_) return context->refuse(shutting_down());
-    // One sequence is counted at once, so that a key beyond its limit causes no work.
+    // One sequence is charged before the body is parsed, so that a key beyond its limit causes no work.
     const int tenant = tenant_of(request);
     if (route->generates && !charge(*context, tenant, 1, 0)) return;
     auto task = [this, route, tenant, context = std::move(context), request = std::move(request)]() mutable {
@@ -166,7 +166,7 @@ class Server::Impl : public HttpHandler {
     return !origin.empty() && !is_listed(origin) && !is_own_origin(origin, request.header("host"));
   }
 
-  // A page that has pointed its own name at this machine sends no Origin with a GET.
+  // Against DNS rebinding: a page whose own name now points here sends no Origin with a GET, so check the Host.
   bool has_foreign_host(const HttpRequest& request) const {
     if (!keys_.empty() || !http_.loopback_only()) return false;
     const std::string name = host_name(request.header("host"));

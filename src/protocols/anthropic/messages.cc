@@ -163,7 +163,7 @@ class MessagesReader {
   Chat& chat_;
   size_t system_messages_ = 0;
   int skipped_tools_ = 0;
-  std::string latest_effort_;  // that a message has set
+  std::string latest_effort_;  // the last that a message's own output_config has set
 };
 
 Chat& read_chat(const ApiCall& call, GenerationRequest& request) {

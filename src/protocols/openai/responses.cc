@@ -52,7 +52,7 @@ class ResponseReader {
         read_tool(tool, "", "", names);
         continue;
       }
-      // What holds for a whole namespace is said once, with its first tool.
+      // The namespace's description goes before that of its first tool.
       std::string preface = tool["description"].string_or("");
       const std::string& space = read_name(tool["name"]);
       for (const Field& inner : tool["tools"].items(kMaxTools))
@@ -80,7 +80,7 @@ class ResponseReader {
     return holder == tools_.end() || holder->second.space == space ? name : fmt::format("{}__{}", space, name);
   }
 
-  // Of the tool that a call or a choice names. A client may leave the namespace out.
+  // The same for the tool that a call or a choice names. A client may leave the namespace out.
   std::string model_name(const Field& reference) const {
     const std::string& name = reference["name"].string();
     const std::string qualified = model_name(name, reference["namespace"].string_or(""));

@@ -11,7 +11,7 @@ namespace lockstep::net {
 // The memory that the bodies of requests in progress may hold, shared among tenants. Any thread may use it.
 class BodyBudget {
  public:
-  // One body's part, which is given back with it.
+  // The bytes that one body holds. Destruction returns them.
   class Lease {
    public:
     Lease(BodyBudget& budget, int tenant) : budget_(budget), tenant_(tenant) {}

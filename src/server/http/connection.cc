@@ -325,7 +325,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
 
 class Exchange : public HttpExchange {
  public:
-  // The body counts towards the server's limit for as long as its request is worked on, client or no client.
+  // The body counts towards the server's limit for as long as its request is worked on, even if the client goes.
   Exchange(std::shared_ptr<Connection> connection, uint64_t request, BodyBudget::Lease body_lease)
       : connection_(std::move(connection)), request_(request), body_lease_(std::move(body_lease)) {}
 

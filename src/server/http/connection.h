@@ -3,7 +3,7 @@
 #include <atomic>
 #include <utility>
 
-// After <utility>, which Boost 1.74 uses without including. Boost is slow to compile: keep it inside this folder.
+// After <utility>, which Boost 1.74 uses without including. Boost is slow to compile: include this only in this folder.
 #include <boost/asio/io_context.hpp>
 #include <boost/asio/ip/tcp.hpp>
 #include <boost/asio/steady_timer.hpp>

@@ -45,7 +45,7 @@ class ConnectionTable {
   void open(Entry& entry, int tenant);
   // Counts it for `tenant`, admitting it if need be. False if that tenant's share has no room.
   bool admit(Entry& entry, int tenant);
-  // Whether the server is waiting for the client. Each call with a connection starts that wait afresh.
+  // A connection is silent while the server waits for its client. Each call restarts that wait.
   void set_silent(Entry& entry, std::weak_ptr<Closable> connection);
   void clear_silent(Entry& entry);
   void close(Entry& entry);
@@ -53,7 +53,7 @@ class ConnectionTable {
   int admission_limit() const { return capacity().admitted; }
   int size() const;
   bool is_full() const { return size() >= capacity().sockets; }
-  // Null if none has had the time to send a request.
+  // Null if every silent one is so new that its request may be on the way.
   std::shared_ptr<Closable> longest_silent() const;
   std::vector<std::weak_ptr<Closable>> all_silent() const;
   void wait_until_empty(std::chrono::milliseconds limit);

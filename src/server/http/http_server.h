@@ -27,7 +27,7 @@ struct HttpLimits {
   }
 };
 
-// The way back to one request's client. Any thread may call it, and no call blocks.
+// Sends the response to one request. Any thread may call it, and no call blocks.
 // Calls do nothing once the response is complete or the client has gone.
 class HttpExchange {
  public:
@@ -43,7 +43,7 @@ class HttpExchange {
   // Counts `bytes` more towards the limit for all bodies, as long as this lives. False if there is no room.
   virtual bool hold_body_bytes(size_t bytes) = 0;
 
-  // Runs `task` on a network thread, after the tasks posted before it and never beside them, client or no client.
+  // Runs `task` on a network thread, in order with the other posted tasks, even if the client has gone.
   virtual void post(std::function<void()> task) = 0;
   // Runs `task` like a posted one if the client goes, or has gone, before the response is complete.
   virtual void on_abandoned(std::function<void()> task) = 0;
@@ -55,7 +55,7 @@ class HttpHandler {
   virtual ~HttpHandler() = default;
 
   // Connections and the memory for bodies are shared fairly among tenants. Before its first request, a connection
-  // counts for the tenant of an empty head.
+  // counts for the tenant of a request with no headers.
   virtual int tenant_of(const HttpRequest& head) = 0;
   // A probe is served however many connections there are.
   virtual bool is_probe(const HttpRequest& head) = 0;

@@ -2,8 +2,11 @@
 
 #include <fmt/core.h>
 
-#include <boost/beast/http/status.hpp>
 #include <iterator>
+#include <ostream>
+
+// After <ostream>, which Boost 1.74 uses without including.
+#include <boost/beast/http/status.hpp>
 
 namespace lockstep::wire {
 namespace {
