@@ -17,15 +17,8 @@ endif()
 # A compiler that fuses a*b+c on its own would make the bits depend on the instruction set.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-ffp-contract=off>")
 
-function(lockstep_add_subdirectories parent)
-  file(GLOB lists CONFIGURE_DEPENDS ${parent}/*/CMakeLists.txt)
-  foreach(list IN LISTS lists)
-    get_filename_component(folder ${list} DIRECTORY)
-    add_subdirectory(${folder})
-  endforeach()
-endfunction()
-
-# lockstep_library(NAME [RECURSE] LINK targets...) builds lockstep_NAME from the folder's .cc files.
+# lockstep_library(NAME [RECURSE] LINK targets...) builds lockstep_NAME from the folder's .cc files. It links
+# just the folders whose headers it includes, which tests/python/test_architecture.py checks.
 function(lockstep_library name)
   cmake_parse_arguments(arg "RECURSE" "" "LINK" ${ARGN})
   if(arg_RECURSE)

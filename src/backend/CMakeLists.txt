@@ -1,11 +1,1 @@
-add_subdirectory(common)
-add_subdirectory(sampling)
-add_subdirectory(reference)
-add_subdirectory(cpu)
-lockstep_library(backend LINK lockstep_base lockstep_sampling lockstep_reference lockstep_cpu)
-
-if(LOCKSTEP_CUDA)
-  add_subdirectory(cuda)
-  target_link_libraries(lockstep_backend PUBLIC lockstep_cuda)
-  target_compile_definitions(lockstep_backend PRIVATE LOCKSTEP_WITH_CUDA)
-endif()
+lockstep_library(backend LINK lockstep_formats lockstep_base)

@@ -1,38 +1,11 @@
 #include "backend/devices.h"
 
 #include <algorithm>
-#include <charconv>
-#include <filesystem>
-#include <fstream>
 
-#include "backend/cpu/cpu_backend.h"
-#include "backend/reference/reference_backend.h"
 #include "base/error.h"
-#include "base/log.h"
 #include "base/strings.h"
 
-#ifdef LOCKSTEP_WITH_CUDA
-#include "backend/cuda/cuda_backend.h"
-#include "backend/cuda/runtime/device.h"
-#endif
-
 namespace lockstep {
-namespace {
-
-// Asks the system and not CUDA, which may be the very thing that is missing. WSL2 shows its GPUs as /dev/dxg.
-bool has_nvidia_gpu() {
-  std::error_code error;
-  for (const auto& device : std::filesystem::directory_iterator("/sys/bus/pci/devices", error)) {
-    std::string vendor;
-    std::string kind;
-    std::ifstream(device.path() / "vendor") >> vendor;
-    std::ifstream(device.path() / "class") >> kind;
-    if (vendor == "0x10de" && kind.starts_with("0x03")) return true;
-  }
-  return std::filesystem::exists("/dev/nvidiactl", error) || std::filesystem::exists("/dev/dxg", error);
-}
-
-}  // namespace
 
 std::vector<std::string> device_names() { return {"auto", "cpu", "cuda", "reference"}; }
 
@@ -45,45 +18,14 @@ void select_device(std::string_view name, BackendOptions& options) {
     options.gpu.reset();
     return;
   }
-  if (wanted.starts_with(kNumbered)) {
-    int index = -1;
-    const char* end = wanted.data() + wanted.size();
-    if (std::from_chars(wanted.data() + kNumbered.size(), end, index).ptr == end && index >= 0) {
-      options.device = Device::kCuda;
-      options.gpu = index;
-      return;
-    }
+  const std::optional<int> gpu =
+      wanted.starts_with(kNumbered) ? whole_number(wanted.substr(kNumbered.size())) : std::nullopt;
+  if (!gpu) {
+    fail<UsageError>("device must be one of auto, cpu, cuda, cuda:N, reference, not '{}'{}", name,
+                     did_you_mean(wanted, names));
   }
-  fail<UsageError>("device must be one of auto, cpu, cuda, cuda:N, reference, not '{}'{}", name,
-                   did_you_mean(wanted, names));
-}
-
-std::string cuda_obstacle([[maybe_unused]] std::optional<int> gpu) {
-#ifdef LOCKSTEP_WITH_CUDA
-  return cuda::device_obstacle(gpu);
-#else
-  return "this program was built without CUDA";
-#endif
-}
-
-std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
-  if (options.threads < 0) fail<UsageError>("the number of threads cannot be {}", options.threads);
-  const int bits = options.activation_bits;
-  if (bits != 16 && bits != 8 && bits != 4) fail<UsageError>("activations have 16, 8 or 4 bits, not {}", bits);
-  if (bits != 16 && (options.device == Device::kCpu || options.device == Device::kReference)) {
-    fail<UsageError>("only the CUDA back end offers {}-bit activations", bits);
-  }
-  if (options.device == Device::kReference) return make_reference_backend(options.threads);
-  if (options.device != Device::kCpu) {
-    const std::string obstacle = cuda_obstacle(options.gpu);
-#ifdef LOCKSTEP_WITH_CUDA
-    if (obstacle.empty()) return make_cuda_backend(options);
-#endif
-    if (options.device == Device::kCuda) fail("cannot use CUDA: {}", obstacle);
-    if (bits != 16) fail("only the CUDA back end offers {}-bit activations, and {}", bits, obstacle);
-    log_line(has_nvidia_gpu() ? LogLevel::kWarning : LogLevel::kInfo, "using the CPU and no GPU: " + obstacle);
-  }
-  return make_cpu_backend(options);
+  options.device = Device::kCuda;
+  options.gpu = gpu;
 }
 
 }  // namespace lockstep

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -28,10 +27,5 @@ struct BackendOptions {
 std::vector<std::string> device_names();
 // `name` is one of those, or cuda:N. Throws UsageError.
 void select_device(std::string_view name, BackendOptions& options);
-
-std::unique_ptr<Backend> make_backend(const BackendOptions& options);
-
-// Why the CUDA back end cannot run here; empty when it can.
-std::string cuda_obstacle(std::optional<int> gpu = {});
 
 }  // namespace lockstep

@@ -8,7 +8,7 @@
 #include <thread>
 #include <vector>
 
-#include "base/cgroup.h"
+#include "base/host_limits.h"
 
 namespace lockstep {
 

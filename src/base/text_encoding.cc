@@ -4,8 +4,10 @@
 
 #include <algorithm>
 
+#include <openssl/evp.h>
 #include <cstdint>
 #include "base/error.h"
+#include "base/integers.h"
 #include "base/utf8.h"
 
 namespace lockstep {
@@ -59,6 +61,21 @@ void normalise_line_ends(std::string& text) {
     after_return = byte == '\r';
   }
   text.resize(kept);
+}
+
+std::optional<std::string> decode_base64(std::string_view text) {
+  std::string digits(text.substr(0, text.find_last_not_of("=\r\n") + 1));
+  std::erase_if(digits, [](char c) { return c == '\r' || c == '\n'; });
+  const size_t size = digits.size() * 3 / 4;
+  // OpenSSL takes whole groups of four digits, and reads '=' as zero wherever it stands.
+  digits.resize(round_up<size_t>(digits.size(), 4), 'A');
+  std::string bytes(digits.size() / 4 * 3, '\0');
+  const int decoded =
+      EVP_DecodeBlock(reinterpret_cast<unsigned char*>(bytes.data()),
+                      reinterpret_cast<const unsigned char*>(digits.data()), static_cast<int>(digits.size()));
+  if (decoded != std::ssize(bytes) || digits.find('=') != std::string::npos) return std::nullopt;
+  bytes.resize(size);
+  return bytes;
 }
 
 }  // namespace lockstep

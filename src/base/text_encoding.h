@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -11,5 +12,8 @@ std::string decode_text(std::string bytes, std::string_view source);
 
 // Turns CRLF and CR into LF.
 void normalise_line_ends(std::string& text);
+
+// Line breaks are skipped, and padding is optional. Gives nothing if `text` is not Base64.
+std::optional<std::string> decode_base64(std::string_view text);
 
 }  // namespace lockstep

@@ -1,1 +1,1 @@
-lockstep_library(batch LINK lockstep_protocols)
+lockstep_library(batch LINK lockstep_protocols lockstep_generate lockstep_base)

@@ -1,1 +1,2 @@
-lockstep_library(bench LINK lockstep_session lockstep_check)
+lockstep_library(bench LINK lockstep_session lockstep_check lockstep_engine lockstep_model lockstep_backend
+  lockstep_base)

@@ -1,1 +1,2 @@
-lockstep_library(check RECURSE LINK lockstep_backend lockstep_formats lockstep_base)
+lockstep_library(check RECURSE LINK lockstep_backend_factory lockstep_sampling lockstep_backend lockstep_formats
+  lockstep_base)

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "backend/devices.h"
+#include "backend/factory/factory.h"
 
 namespace lockstep {
 

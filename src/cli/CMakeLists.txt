@@ -3,8 +3,9 @@ find_package(CLI11 2.1 REQUIRED)
 # Commands register themselves, so their files belong to the program and not to a library, which would drop them.
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(lockstep ${sources})
-target_link_libraries(lockstep PRIVATE lockstep_batch lockstep_server lockstep_bench lockstep_verify lockstep_session
-  lockstep_check CLI11::CLI11)
+target_link_libraries(lockstep PRIVATE lockstep_server lockstep_batch lockstep_generate lockstep_bench lockstep_session
+  lockstep_verify lockstep_check lockstep_engine lockstep_model lockstep_backend_factory lockstep_text lockstep_hub
+  lockstep_formats lockstep_base CLI11::CLI11)
 # CLI11 compiles slowly when optimised. But the whole program gets this file's copy of std::string's functions, so -O0
 # would slow all work on text.
 set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O1)

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backend/factory/factory.h"
 #include "base/files.h"
 #include "base/log.h"
 #include "bench/kernel_report.h"

@@ -1,5 +1,6 @@
 #include <nlohmann/json.hpp>
 
+#include "backend/factory/factory.h"
 #include "base/files.h"
 #include "base/units.h"
 #include "cli/command.h"

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "backend/factory/factory.h"
 #include "base/files.h"
 #include "base/json.h"
 #include "base/log.h"

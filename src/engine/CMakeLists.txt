@@ -1,1 +1,1 @@
-lockstep_library(engine LINK lockstep_model lockstep_base Threads::Threads)
+lockstep_library(engine LINK lockstep_model lockstep_backend lockstep_base Threads::Threads)

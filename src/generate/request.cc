@@ -10,7 +10,7 @@
 #include "base/random.h"
 #include "generate/combined_grammars.h"
 #include "session/session.h"
-#include "text/call_guard.h"
+#include "text/grammar.h"
 
 namespace lockstep {
 namespace {

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "base/host_memory.h"
+#include "base/host_limits.h"
 #include "base/log.h"
 #include "base/scratch_file.h"
 #include "base/units.h"

@@ -5,7 +5,6 @@
 #include <optional>
 #include <string_view>
 
-#include "base/base64.h"
 #include "base/error.h"
 #include "base/text_encoding.h"
 #include "protocols/json_writer.h"

@@ -1,7 +1,8 @@
 # Beast and Asio are headers only.
 find_package(Boost 1.74 CONFIG REQUIRED)
 find_library(ZLIB_ARCHIVE libz.a REQUIRED)
-lockstep_library(server RECURSE LINK lockstep_protocols Boost::headers ${ZLIB_ARCHIVE})
+lockstep_library(server RECURSE LINK lockstep_protocols lockstep_generate lockstep_engine lockstep_base Boost::headers
+  ${ZLIB_ARCHIVE})
 
 foreach(kind html css js)
   file(READ page/chat.${kind} page_${kind})

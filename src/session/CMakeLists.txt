@@ -1,2 +1,3 @@
-lockstep_library(session LINK lockstep_engine lockstep_model lockstep_backend lockstep_hub lockstep_text)
+lockstep_library(session LINK lockstep_engine lockstep_model lockstep_backend_factory lockstep_backend lockstep_text
+  lockstep_hub lockstep_formats lockstep_base)
 set_source_files_properties(fingerprint.cc PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")

@@ -5,7 +5,8 @@
 #include <thread>
 #include <utility>
 
-#include "base/host_memory.h"
+#include "backend/factory/factory.h"
+#include "base/host_limits.h"
 #include "base/log.h"
 #include "engine/device_check.h"
 #include "hub/hub.h"

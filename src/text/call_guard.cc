@@ -1,4 +1,4 @@
-#include "text/call_guard.h"
+#include "text/grammar.h"
 
 #include <algorithm>
 #include <array>

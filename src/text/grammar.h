@@ -3,6 +3,7 @@
 #include <memory>
 #include <string>
 
+#include <span>
 #include "base/token_constraint.h"
 #include "text/reply_format.h"
 #include "text/tokenizer.h"
@@ -38,5 +39,10 @@ class GrammarCompiler {
   class Impl;
   std::unique_ptr<Impl> impl_;
 };
+
+// Leaves a reply free, except that a call in `format`'s syntax must name one of `tools`. With no tools, no call can
+// begin. The prompt can then list every tool whatever a request allows, and so stay cached.
+std::shared_ptr<const Grammar> guard_calls(const Tokenizer& tokenizer, const ReplyFormat& format,
+                                           std::span<const std::string> tools);
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "backend/cpu_variants.h"
+#include "backend/factory/factory.h"
 #include "check/attention/attention.h"
 
 namespace lockstep {

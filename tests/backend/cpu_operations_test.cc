@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/cpu_variants.h"
+#include "backend/factory/factory.h"
 #include "check/harness/tester.h"
 #include "formats/traits.h"
 

@@ -4,7 +4,7 @@
 
 #include <thread>
 
-#include "backend/devices.h"
+#include "backend/factory/factory.h"
 
 namespace lockstep {
 namespace {

@@ -105,6 +105,14 @@ TEST(TextEncoding, TextThatGrowsMostIsConvertedWhole) {
   EXPECT_EQ(decode_text("\xFF\xFE", "f"), "");
 }
 
+TEST(Base64, ReadsWithOrWithoutPaddingAndLineBreaks) {
+  EXPECT_EQ(decode_base64(""), "");
+  for (const char* text : {"YWJjAA==", "YWJjAA", "YWJ\r\njAA==\n"}) EXPECT_EQ(decode_base64(text), "abc\0"s) << text;
+  EXPECT_EQ(decode_base64("+/8="), "\xFB\xFF");
+  for (const char* text : {"YQ==YQ==", "YW Jj", "    YWJj", "YWJj----", "YWJ\xE9"})
+    EXPECT_FALSE(decode_base64(text)) << text;
+}
+
 TEST(Utf8, EveryScalarRoundTrips) {
   for (char32_t c = 0; c <= 0x110000; ++c) {
     std::string text;

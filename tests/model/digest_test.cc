@@ -5,6 +5,7 @@
 
 #include <iostream>
 
+#include "backend/factory/factory.h"
 #include "base/files.h"
 #include "base/strings.h"
 #include "model/fingerprint.h"

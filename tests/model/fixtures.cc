@@ -7,6 +7,7 @@
 #include <filesystem>
 #include <numeric>
 
+#include "backend/factory/factory.h"
 #include "formats/safetensors.h"
 #include "model/programs.h"
 

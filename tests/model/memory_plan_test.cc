@@ -2,6 +2,7 @@
 
 #include <cstdlib>
 
+#include "backend/factory/factory.h"
 #include "check/faulty_backend.h"
 #include "model/cost.h"
 #include "model/fixtures.h"

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <set>
 
+#include "backend/factory/factory.h"
 #include "formats/recipes.h"
 #include "model/fingerprint.h"
 #include "model/fixtures.h"

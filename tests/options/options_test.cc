@@ -5,6 +5,7 @@
 
 #include <stdexcept>
 
+#include "backend/factory/factory.h"
 #include "check/faulty_backend.h"
 #include "lockstep/llm.h"
 

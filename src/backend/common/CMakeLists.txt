@@ -1,1 +1,1 @@
-lockstep_library(backend_common LINK lockstep_base lockstep_formats)
+lockstep_library(backend_common LINK lockstep_backend lockstep_base)

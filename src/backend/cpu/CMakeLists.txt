@@ -1,4 +1,5 @@
-lockstep_library(cpu RECURSE LINK lockstep_base lockstep_formats lockstep_sampling Threads::Threads)
+lockstep_library(cpu RECURSE LINK lockstep_sampling lockstep_backend_common lockstep_backend lockstep_formats
+  lockstep_base Threads::Threads)
 
 # The kernels are optimised in every build: an inline function left out of line could reach other callers with
 # instructions that their processor lacks.

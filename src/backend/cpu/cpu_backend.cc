@@ -8,7 +8,7 @@
 #include "backend/cpu/operations.h"
 #include "backend/cpu/runtime/cache.h"
 #include "backend/cpu/runtime/machine.h"
-#include "base/host_memory.h"
+#include "base/host_limits.h"
 #include "base/parallel.h"
 
 namespace lockstep {

@@ -9,7 +9,8 @@ file(GLOB_RECURSE hopper_kernels CONFIGURE_DEPENDS wgmma_*.cu)
 set(shared_kernels ${kernels})
 list(REMOVE_ITEM shared_kernels ${hopper_kernels})
 
-lockstep_library(cuda RECURSE LINK lockstep_base lockstep_formats lockstep_sampling CUDA::cudart_static)
+lockstep_library(cuda RECURSE LINK lockstep_sampling lockstep_backend_common lockstep_backend lockstep_formats
+  lockstep_base CUDA::cudart_static)
 target_sources(lockstep_cuda PRIVATE ${kernels})
 target_compile_options(lockstep_cuda PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wno-psabi>)  # Tensor maps are aligned to 128.
 # -fmad=false keeps the compiler from rounding two copies of one formula differently.

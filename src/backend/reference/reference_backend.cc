@@ -7,7 +7,7 @@
 #include "backend/common/validation.h"
 #include "backend/reference/cache.h"
 #include "backend/reference/operations.h"
-#include "base/host_memory.h"
+#include "base/host_limits.h"
 #include "base/parallel.h"
 
 namespace lockstep {

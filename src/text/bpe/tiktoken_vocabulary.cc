@@ -1,6 +1,6 @@
-#include "base/base64.h"
 #include "base/error.h"
 #include "base/strings.h"
+#include "base/text_encoding.h"
 #include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
 #include "text/bpe/tokenizer_spec.h"

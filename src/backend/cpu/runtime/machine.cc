@@ -8,7 +8,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "base/error.h"
-#include "base/host_memory.h"
+#include "base/host_limits.h"
 
 namespace lockstep {
 namespace {

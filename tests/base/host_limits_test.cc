@@ -1,4 +1,4 @@
-#include "base/cgroup.h"
+#include "base/host_limits.h"
 
 #include <fmt/core.h>
 #include <gtest/gtest.h>

@@ -15,4 +15,7 @@ std::optional<int64_t> cgroup_free_bytes(const std::filesystem::path& root = "/"
 // The CPU quota in cores, rounded up.
 std::optional<int64_t> cgroup_cores(const std::filesystem::path& root = "/");
 
+// What this process can still take without swapping, counting its container's limit.
+int64_t available_host_bytes();
+
 }  // namespace lockstep

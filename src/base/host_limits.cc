@@ -1,4 +1,4 @@
-#include "base/cgroup.h"
+#include "base/host_limits.h"
 
 #include <algorithm>
 #include <fstream>
@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include <unistd.h>
 #include "base/integers.h"
 #include "base/strings.h"
 
@@ -70,11 +71,17 @@ std::optional<int64_t> read_limit(const fs::path& path) {
   return std::nullopt;
 }
 
+// From a file of lines that start with a name and a number.
+std::map<std::string, int64_t> read_figures(const fs::path& path) {
+  std::map<std::string, int64_t> figures;
+  std::ifstream file(path);
+  for (std::string name, unit; file >> name && file >> figures[name];) std::getline(file, unit);
+  return figures;
+}
+
 // What the group and its descendants hold that only swapping could free.
 int64_t pinned_bytes(const fs::path& folder) {
-  std::map<std::string, int64_t> figures;
-  std::ifstream file(folder / "memory.stat");
-  for (std::string name; file >> name;) file >> figures[name];
+  auto figures = read_figures(folder / "memory.stat");
   return figures.contains("total_rss") ? figures["total_rss"] + figures["total_shmem"]
                                        : figures["anon"] + figures["shmem"];
 }
@@ -104,6 +111,13 @@ std::optional<int64_t> cgroup_cores(const fs::path& root) {
     if (quota > 0 && period > 0) tighten(cores, ceil_div(quota, period));
   }
   return cores;
+}
+
+int64_t available_host_bytes() {
+  auto figures = read_figures("/proc/meminfo");
+  const int64_t bytes = figures.contains("MemAvailable:") ? figures["MemAvailable:"] * 1024
+                                                          : sysconf(_SC_AVPHYS_PAGES) * sysconf(_SC_PAGESIZE);
+  return std::min(bytes, cgroup_free_bytes().value_or(bytes));
 }
 
 }  // namespace lockstep

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "backend/backend.h"
+#include "backend/devices.h"
+
+namespace lockstep {
+
+std::unique_ptr<Backend> make_backend(const BackendOptions& options);
+
+// Why the CUDA back end cannot run here; empty when it can.
+std::string cuda_obstacle(std::optional<int> gpu = {});
+
+}  // namespace lockstep
