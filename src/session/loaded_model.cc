@@ -43,7 +43,7 @@ LoadedModel::LoadedModel(Model opened, const BackendOptions& backend_options, co
   std::future<uint64_t> weights_hash = scan.get_future();
   const std::jthread scanner(std::move(scan));
   executor = load_executor(model, *backend, plan);
-  // The GPU's kernels check their shapes as they are launched, which must not wait for the first request.
+  // Loads the GPU's kernels, so that a fault of the card or its driver does not wait for the first request.
   if (backend->info().has_own_memory) run_one_token(*executor);
   hash = model_hash(model, weights_hash.get(), load_options.kv_type, backend->info());
 }

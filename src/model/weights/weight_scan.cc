@@ -87,7 +87,7 @@ uint64_t scan_weights(const Model& model, int threads, const std::stop_token& st
     }
     for (int expert = 0; expert < spec.copies(); ++expert) {
       const MatrixView& matrix = model.weights->matrix(spec.key(), expert);
-      hasher.add(matrix.type, matrix.tensor_scale, matrix.scales.type, matrix.scales.block_rows,
+      hasher.add(dtype_name(matrix.type), matrix.tensor_scale, dtype_name(matrix.scales.type), matrix.scales.block_rows,
                  matrix.scales.block_cols);
       // Reading a piece also maps the edges of its neighbours, which may have been released already.
       release_pages(matrix);
