@@ -6,7 +6,7 @@
 #include "base/files.h"
 #include "base/strings.h"
 #include "fuzz.h"
-#include "generate/generator.h"
+#include "generate/generation.h"
 #include "protocols/routes.h"
 #include "server/scripted_model.h"
 #include "text/chat_template.h"

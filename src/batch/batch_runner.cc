@@ -11,7 +11,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/progress.h"
-#include "generate/generator.h"
+#include "generate/generation.h"
 #include "protocols/routes.h"
 
 namespace lockstep {

@@ -17,7 +17,7 @@
 #include "base/text_encoding.h"
 #include "cli/command.h"
 #include "cli/shared_flags.h"
-#include "generate/generator.h"
+#include "generate/generation.h"
 #include "generate/request.h"
 
 namespace lockstep {

@@ -1,5 +1,3 @@
-#include "generate/generator.h"
-
 #include <utility>
 
 // After <utility>, which Boost 1.74 uses without including.
@@ -7,6 +5,7 @@
 #include <boost/asio/thread_pool.hpp>
 
 #include "generate/active_requests.h"
+#include "generate/generation.h"
 
 namespace lockstep {
 

@@ -8,7 +8,6 @@
 #include "base/error.h"
 #include "base/field.h"
 #include "base/random.h"
-#include "generate/combined_grammars.h"
 #include "session/session.h"
 #include "text/grammar.h"
 

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "generate/generator.h"
+#include "generate/generation.h"
 #include "lockstep/llm.h"
 
 namespace lockstep {

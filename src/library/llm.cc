@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/log.h"
-#include "generate/generator.h"
+#include "generate/generation.h"
 #include "generate/options.h"
 #include "generate/request.h"
 #include "library/job.h"

@@ -1,11 +1,12 @@
 #include "protocols/api_call.h"
 
 #include <algorithm>
-#include <charconv>
 #include <limits>
 #include <type_traits>
 #include <utility>
 #include <vector>
+
+#include "base/strings.h"
 
 namespace lockstep {
 namespace {
@@ -20,11 +21,8 @@ LogitBiases read_logit_bias(const Field& field, int vocabulary) {
   if (!field.is_set()) return {};
   std::vector<LogitBiases::Entry> biases;
   for (const auto& [key, bias] : field.members(kMaxBiasedTokens)) {
-    TokenId token = -1;
-    const auto [end, error] = std::from_chars(key.data(), key.data() + key.size(), token);
-    if (error != std::errc() || end != key.data() + key.size() || token < 0 || token >= vocabulary) {
-      field.refuse(fmt::format("must have token ids from 0 to {} as its keys", vocabulary - 1));
-    }
+    const TokenId token = whole_number(key).value_or(vocabulary);
+    if (token >= vocabulary) field.refuse("must have token ids from 0 to {} as its keys", vocabulary - 1);
     biases.emplace_back(token, bias.number_or(0));
   }
   return LogitBiases(std::move(biases));
@@ -64,7 +62,7 @@ std::vector<std::string> read_stop_strings(const Field& body) {
   for (const Field& stop : {body["stop"], body["stop_sequences"]}) {
     for (const Field& item : stop.is_string() ? std::vector{stop} : stop.items(kMaxStops)) {
       if (!item.is_set()) continue;
-      if (item.string().size() > kMaxStopBytes) item.refuse(fmt::format("is over {} bytes", kMaxStopBytes));
+      if (item.string().size() > kMaxStopBytes) item.refuse("is over {} bytes", kMaxStopBytes);
       strings.push_back(item.string());
     }
   }
@@ -76,7 +74,7 @@ std::string read_cache_salt(const Field& body) {
   std::string salt;
   for (const char* name : {"cache_salt", "extra_key"}) {
     const std::string part = body[name].string_or("");
-    if (part.size() > kMaxSaltBytes) body[name].refuse(fmt::format("is over {} bytes", kMaxSaltBytes));
+    if (part.size() > kMaxSaltBytes) body[name].refuse("is over {} bytes", kMaxSaltBytes);
     if (!part.empty()) salt += fmt::format("{}:{}:{}", name, part.size(), part);
   }
   return salt;

@@ -56,12 +56,12 @@ Json function_tool(const std::string& name, const std::string& description, cons
 void add_tool(Chat& chat, Json definition, bool callable, const Field& source) {
   const auto name = definition["function"]["name"].get<std::string>();
   chat.add_tool(name, std::move(definition), callable);
-  if (chat.tools.size() > kMaxTools) source.refuse(fmt::format("is beyond the limit of {} tools", kMaxTools));
+  if (chat.tools.size() > kMaxTools) source.refuse("is beyond the limit of {} tools", kMaxTools);
 }
 
 void allow_only(Chat& chat, const std::map<std::string, Field>& names) {
   for (const auto& [name, source] : names) {
-    if (!chat.tool_index.contains(name)) source.refuse(fmt::format("names \"{:.256}\", which is not in tools", name));
+    if (!chat.tool_index.contains(name)) source.refuse("names \"{:.256}\", which is not in tools", name);
   }
   for (auto& [name, entry] : chat.tool_index) entry.callable = names.contains(name);
 }
@@ -75,7 +75,7 @@ Author author_of_next(const Chat& chat, std::string_view role) {
 }
 
 const std::string& read_name(const Field& name) {
-  if (name.string().size() > kMaxNameBytes) name.refuse(fmt::format("is over {} bytes", kMaxNameBytes));
+  if (name.string().size() > kMaxNameBytes) name.refuse("is over {} bytes", kMaxNameBytes);
   return name.string();
 }
 

@@ -35,8 +35,8 @@ void append_line(std::string& text, std::string_view line) {
 
 void leave_out(std::string& text, const Field& part, std::string_view what, Author author) {
   if (author == Author::kClient) {
-    part["type"].refuse(fmt::format("is \"{:.64}\" and the part holds no plain text, but this server reads text only",
-                                    part["type"].string()));
+    part["type"].refuse("is \"{:.64}\" and the part holds no plain text, but this server reads text only",
+                        part["type"].string());
   }
   append_line(text, fmt::format("[{} was left out here, because you can read text only.]", what));
 }
@@ -141,9 +141,8 @@ void append_content(std::string& text, const Field& content, Author author) {
     append_part(text, content, author);
   } else if (content.is_array()) {
     for (const Field& part : content.items()) append_content(text, part, author);
-  } else if (content) {
+  } else if (content)
     content.refuse("must be a string or an array of content parts");
-  }
 }
 
 }  // namespace lockstep

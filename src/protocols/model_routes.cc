@@ -70,7 +70,7 @@ ApiAnswer detokenize_ids(const ApiCall& call) {
   // A token may stand for a hundred bytes and more.
   constexpr size_t kMaxTokens = size_t{2} << 20;
   const std::vector<TokenId> tokens = call.body["tokens"].token_ids(call.model.engine.vocabulary());
-  if (tokens.size() > kMaxTokens) call.body["tokens"].refuse(fmt::format("has more than {} items", kMaxTokens));
+  if (tokens.size() > kMaxTokens) call.body["tokens"].refuse("has more than {} items", kMaxTokens);
   const bool skip_special = call.body["skip_special_tokens"].boolean_or(false);
   return JsonWriter().object().field("prompt", call.model.tokenizer.decode(tokens, skip_special)).finish();
 }

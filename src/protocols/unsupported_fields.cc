@@ -213,7 +213,7 @@ void check(const Field& parent, std::string_view path, const UnsupportedField& r
   if (!field) return;
   if (end == path.size()) {
     if (field.is_among(row.off)) return;
-    field.refuse(fmt::format("is not supported{}{}", row.advice.empty() ? "" : ": ", row.advice));
+    field.refuse("is not supported{}{}", row.advice.empty() ? "" : ": ", row.advice);
   }
   if (path[end] == '[') {
     for (const Field& item : field.items()) check(item, path.substr(end + 3), row);

@@ -1,7 +1,6 @@
 #include "server/access.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <utility>
 
@@ -38,10 +37,9 @@ std::vector<ApiKey> parse_api_keys(std::string_view text, std::string_view sourc
     ApiKey& key = keys.emplace_back(ApiKey{std::string(line.substr(0, gap)), default_rate});
     const std::string_view rate = trim(line.substr(gap));
     if (rate.empty()) continue;
-    const auto [end, error] = std::from_chars(rate.begin(), rate.end(), key.sequences_per_minute);
-    if (error != std::errc() || end != rate.end() || key.sequences_per_minute < 0) {
-      fail("{}, line {}: a key may be followed only by a number of sequences per minute", source, number);
-    }
+    const std::optional<int> limit = whole_number(rate);
+    if (!limit) fail("{}, line {}: a key may be followed only by a number of sequences per minute", source, number);
+    key.sequences_per_minute = *limit;
   }
   if (keys.empty()) fail("{} holds no API key", source);
   return keys;

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "base/field.h"
-#include "generate/generator.h"
 #include "server/scripted_model.h"
 
 namespace lockstep {

@@ -130,7 +130,7 @@ void check_echo_size(const Field& prompt, const PreparedRequest& request) {
   size_t entries = 0;
   for (const Request& each : request.prompts) entries += each.prompt.size() * each.choices * (1 + each.top_logprobs);
   if (entries <= kMaxTokenEntries) return;
-  prompt.refuse(fmt::format("is too long to echo: the limit for tokens x n x (logprobs + 1) is {}", kMaxTokenEntries));
+  prompt.refuse("is too long to echo: the limit for tokens x n x (logprobs + 1) is {}", kMaxTokenEntries);
 }
 
 std::vector<std::string> texts_of(const std::vector<Prompt>& prompts, const Tokenizer& tokenizer) {

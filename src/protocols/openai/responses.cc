@@ -207,7 +207,7 @@ class ResponseReader {
     } else if (type == "item_reference") {
       item.refuse("refers to a stored item, but this server stores none: send the item itself (store: false)");
     } else if (type != "web_search_call") {  // A trace of a hosted tool, with no content of its own.
-      item["type"].refuse(fmt::format("\"{:.64}\" is not supported", type));
+      item["type"].refuse("\"{:.64}\" is not supported", type);
     }
   }
 

@@ -10,7 +10,6 @@
 
 #include "base/error.h"
 #include "base/strings.h"
-#include "server/http/wire.h"
 
 namespace lockstep::net {
 namespace {

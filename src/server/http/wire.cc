@@ -1,5 +1,3 @@
-#include "server/http/wire.h"
-
 #include <fmt/core.h>
 
 #include <iterator>
@@ -7,6 +5,8 @@
 
 // After <ostream>, which Boost 1.74 uses without including.
 #include <boost/beast/http/status.hpp>
+
+#include "server/http/message.h"
 
 namespace lockstep::wire {
 namespace {

@@ -1,10 +1,11 @@
-#include "generate/combined_grammars.h"
-
+// Grammars made of other grammars.
 #include <algorithm>
 #include <array>
 #include <functional>
 #include <utility>
 #include <vector>
+
+#include "text/grammar.h"
 
 namespace lockstep {
 namespace {
