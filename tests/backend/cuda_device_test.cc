@@ -2,7 +2,9 @@
 #include <dlfcn.h>
 #include <gtest/gtest.h>
 
+#include <span>
 #include <thread>
+#include <vector>
 
 #include "backend/factory/factory.h"
 
@@ -82,6 +84,35 @@ TEST_F(CudaDevice, SamplesUnderVeryLongPenaltyListsWithoutTakingMemory) {
   }
   // The lists have 96 MB. Recordings and the page tables of pinned memory take a little.
   EXPECT_LT(free - backend->free_bytes(), 16 << 20);
+}
+
+// The second part starts at an output that TMA cannot store to, and its sums for this step exceed the partials buffer.
+TEST_F(CudaDevice, RunsALargeStepThroughAnUnalignedPartOfAMatrix) {
+  constexpr int kTokens = 2048;
+  constexpr int kPeriod = 5;
+  constexpr int kInputs = 64;
+  constexpr int kOutputs = 3 + 16384;
+  std::vector<uint8_t> bytes(size_t{kOutputs} * kInputs);
+  for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = i * i % 61;
+  std::vector<float> inputs(size_t{kTokens} * kInputs);
+  for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = static_cast<float>(i % (kPeriod * kInputs) % 23);
+  const std::unique_ptr<Backend> backend = make_backend({.device = Device::kCuda});
+  const auto matrix = backend->make_matrix(
+      {{{DType::kBF16, 3, kInputs, bytes.data()}, {DType::kFp8, kOutputs - 3, kInputs, bytes.data()}}});
+  const auto in = backend->make_rows(RowsKind::kActivation, kTokens, kInputs);
+  const auto out = backend->make_rows(RowsKind::kActivation, kTokens, kOutputs);
+  const auto project = [&](int tokens) {
+    backend->write_rows(std::span(inputs).first(size_t{kInputs} * tokens), *in);
+    backend->launch({}, 0, [&](Operations& ops) { ops.project(*in, *matrix, *out); });
+    backend->collect();
+    return backend->read_rows(*out);
+  };
+  const std::vector<float> all = project(kTokens);
+  const std::vector<float> few = project(kPeriod);
+  EXPECT_NE(few[kOutputs - 1], few[2 * kOutputs - 1]);
+  int wrong = 0;
+  for (size_t i = 0; i < all.size(); ++i) wrong += all[i] == few[i % few.size()] ? 0 : 1;
+  EXPECT_EQ(wrong, 0);
 }
 
 }  // namespace

@@ -69,8 +69,8 @@ TEST(Limits, EachOperationNamesTheSizeThatItCannotRun) {
 
 TEST(Limits, HyperConnectionsDependOnSharedMemory) {
   EXPECT_EQ(refusal([] { check_hyper_connections(8192, kHopper); }), "accepted");
-  EXPECT_EQ(refusal([] { check_hyper_connections(6144, kRtx5090); }), "accepted");
-  EXPECT_THAT(refusal([] { check_hyper_connections(6208, kRtx5090); }), HasSubstr("too little shared memory"));
+  EXPECT_EQ(refusal([] { check_hyper_connections(6080, kRtx5090); }), "accepted");
+  EXPECT_THAT(refusal([] { check_hyper_connections(6144, kRtx5090); }), HasSubstr("too little shared memory"));
 }
 
 TEST(Limits, AnMoeLayerIsJudgedBeforeItsWeightsAreRead) {
