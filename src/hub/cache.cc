@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include <cerrno>
+#include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/field.h"
 #include "base/log.h"
 #include "base/strings.h"
 #include "base/units.h"
@@ -19,6 +21,7 @@ namespace fs = std::filesystem;
 
 constexpr const char* kOurListings = "lockstep";
 constexpr const char* kSharedListings = "trees";
+constexpr int kCachedListingVersion = 1;
 
 void make_folder(const fs::path& folder) {
   std::error_code error;
@@ -29,6 +32,29 @@ void make_folder(const fs::path& folder) {
 bool has_size(const fs::path& path, uint64_t size) {
   std::error_code error;
   return fs::file_size(path, error) == size && !error;
+}
+
+// These two keep to huggingface_hub's format.
+Listing read_cached_listing(const fs::path& path) {
+  const Field tree = Field::read(path);
+  if (tree["format_version"].integer_or(0) != kCachedListingVersion || !tree["files"]) tree.refuse("unknown format");
+  Listing listing;
+  for (const auto& [name, entry] : tree["files"].members()) {
+    add_listed_file(name, {entry["size"].bits(), entry["blob_id"].string(), entry["lfs_sha256"].string_or("")},
+                    path.string(), listing);
+  }
+  return listing;
+}
+
+std::string format_cached_listing(const Listing& listing) {
+  Json::object_t files;
+  for (const auto& [name, file] : listing) {
+    Json entry = {{"size", file.size}, {"blob_id", file.git_id}};
+    if (!file.sha256.empty()) entry.update({{"lfs_sha256", file.sha256}, {"lfs_size", file.size}});
+    if (!file.xet_hash.empty()) entry["xet_hash"] = file.xet_hash;
+    files.emplace_back(name, std::move(entry));
+  }
+  return dump_json({{"format_version", kCachedListingVersion}, {"files", std::move(files)}}, 1);
 }
 
 }  // namespace
@@ -53,7 +79,7 @@ void RepositoryCache::set_commit(const std::string& revision, const std::string&
 std::optional<Listing> RepositoryCache::saved_listing(const std::string& commit) const {
   for (const char* owner : {kOurListings, kSharedListings}) {
     try {
-      return read_cached_listing(listing_path(owner, commit));
+      return read_cached_listing(folder_ / owner / (commit + ".json"));
     } catch (const Error&) {
       continue;
     }
@@ -71,12 +97,12 @@ Listing RepositoryCache::present_files(const std::string& commit) const {
 }
 
 void RepositoryCache::save_listing(const std::string& commit, const Listing& listing) const {
-  const fs::path path = listing_path(kOurListings, commit);
+  const fs::path path = folder_ / kOurListings / (commit + ".json");
   if (fs::exists(path)) return;
   make_folder(path.parent_path());
   write_file(path, format_cached_listing(listing));
   // Version 1 of our cache kept the list in trees/. huggingface_hub's own are readable by their owner alone.
-  const fs::path shared = listing_path(kSharedListings, commit);
+  const fs::path shared = folder_ / kSharedListings / path.filename();
   std::error_code ignored;
   if ((fs::status(shared, ignored).permissions() & fs::perms::group_read) != fs::perms::none)
     fs::remove(shared, ignored);
@@ -120,10 +146,6 @@ std::unique_ptr<File> RepositoryCache::lock(const std::string& name, const Liste
     }
   }
   return lock;
-}
-
-fs::path RepositoryCache::listing_path(const char* owner, const std::string& commit) const {
-  return folder_ / owner / (commit + ".json");
 }
 
 }  // namespace lockstep

@@ -41,8 +41,6 @@ class RepositoryCache {
   std::unique_ptr<File> lock(const std::string& name, const ListedFile& file) const;
 
  private:
-  std::filesystem::path listing_path(const char* owner, const std::string& commit) const;
-
   std::filesystem::path folder_;
 };
 

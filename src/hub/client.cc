@@ -1,6 +1,8 @@
 #include "hub/client.h"
 
-#include "hub/retries.h"
+#include <nlohmann/json.hpp>
+
+#include "base/field.h"
 
 namespace lockstep {
 namespace {
@@ -23,17 +25,28 @@ std::string HubClient::fetch_commit() const {
   const std::string url = fmt::format("{}/api/models/{}/revision/{}", settings_.endpoint, reference_.repository,
                                       url_encode(reference_.revision));
   HttpResponse response;
-  return parse_commit(fetch_text(url, response), "the hub's answer for " + reference_.repository);
+  const std::string source = "the hub's answer for " + reference_.repository;
+  std::string commit = Field(parse_json(fetch_text(url, response), source), source)["sha"].string();
+  if (!is_commit_id(commit)) fail("{} has no valid commit id", source);
+  return commit;
 }
 
 Listing HubClient::fetch_listing(const std::string& commit) const {
   std::string url =
       fmt::format("{}/api/models/{}/tree/{}?recursive=true", settings_.endpoint, reference_.repository, commit);
+  const std::string source = "the listing of " + reference_.repository;
   Listing listing;
   for (int page = 0; !url.empty(); ++page) {
-    if (page == kMaxListingPages) fail("the listing of {} has more than {} pages", reference_.repository, page);
+    if (page == kMaxListingPages) fail("{} has more than {} pages", source, page);
     HttpResponse response;
-    add_listing_page(fetch_text(url, response), "the listing of " + reference_.repository, listing);
+    const Field answer(Json::object({{"files", parse_json(fetch_text(url, response), source)}}), source);
+    for (const Field& entry : answer["files"].items()) {
+      if (entry["type"].string() != "file") continue;
+      const std::string sha256 = entry["lfs"] ? entry["lfs"]["oid"].string() : "";
+      add_listed_file(entry["path"].string(),
+                      {entry["size"].bits(), entry["oid"].string(), sha256, entry["xetHash"].string_or("")}, source,
+                      listing);
+    }
     url = next_page(response);
   }
   return listing;

@@ -1,11 +1,10 @@
 #pragma once
 
 #include <string>
-
 #include <utility>
+
 #include "hub/file_download.h"
 #include "hub/http.h"
-#include "hub/hub.h"
 #include "hub/listing.h"
 #include "hub/settings.h"
 

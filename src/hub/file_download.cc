@@ -1,5 +1,10 @@
 #include "hub/file_download.h"
 
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <openssl/sha.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <condition_variable>
@@ -7,13 +12,13 @@
 #include <mutex>
 #include <optional>
 #include <utility>
+#include <vector>
 
+#include "base/files.h"
 #include "base/integers.h"
 #include "base/log.h"
 #include "base/parallel.h"
 #include "base/progress.h"
-#include "hub/partial_file.h"
-#include "hub/retries.h"
 
 namespace lockstep {
 namespace {
@@ -22,6 +27,91 @@ constexpr int kConnections = 8;
 
 // Each connection may hold one range in memory, and each range counts against the hub's rate limit.
 uint64_t range_bytes(uint64_t file_size) { return std::clamp<uint64_t>(file_size / 32, 4 << 20, 64 << 20); }
+
+std::filesystem::path partial_path(const std::filesystem::path& target) { return target.string() + ".incomplete"; }
+
+// In a shared cache, what another user left may be closed to us, and then we start afresh.
+std::filesystem::path writable(const std::filesystem::path& path) {
+  if (access(path.c_str(), R_OK | W_OK) != 0) unlink(path.c_str());
+  return path;
+}
+
+// A download in progress: the start of the file, without gaps. Its name comes from the content's checksum, so a file
+// that changed on the hub starts afresh.
+class PartialFile {
+ public:
+  PartialFile(const std::filesystem::path& target, ListedFile expected)
+      : target_(target),
+        expected_(std::move(expected)),
+        file_(writable(partial_path(target)), O_RDWR | O_CREAT | O_APPEND) {
+    if (file_.size() > expected_.size) file_.truncate(0);
+    restart_digest();
+    std::vector<char> buffer(size_t{1} << 20);
+    while (const size_t count = file_.read(buffer)) {
+      digest({buffer.data(), count});
+      size_ += count;
+    }
+  }
+
+  ~PartialFile() {
+    if (size_ == 0) unlink(partial_path(target_).c_str());
+  }
+
+  uint64_t size() const { return size_; }
+
+  void append(std::string_view bytes) {
+    file_.write(bytes);
+    digest(bytes);
+    size_ += bytes.size();
+  }
+
+  void clear() {
+    file_.truncate(0);
+    size_ = 0;
+    restart_digest();
+  }
+
+  // Renames the file to its target if the checksum matches, and clears it if not.
+  bool commit_if_intact() {
+    std::vector<unsigned char> sum(is_git_blob() ? SHA_DIGEST_LENGTH : SHA256_DIGEST_LENGTH);
+    if (is_git_blob()) {
+      SHA1_Final(sum.data(), &git_digest_);
+    } else {
+      SHA256_Final(sum.data(), &digest_);
+    }
+    if (fmt::format("{:02x}", fmt::join(sum, "")) != expected_.checksum()) {
+      clear();
+      return false;
+    }
+    file_.sync();
+    std::filesystem::rename(partial_path(target_), target_);
+    return true;
+  }
+
+ private:
+  bool is_git_blob() const { return expected_.sha256.empty(); }
+
+  void restart_digest() {
+    SHA1_Init(&git_digest_);
+    SHA256_Init(&digest_);
+    if (is_git_blob()) digest(fmt::format("blob {}", expected_.size) + '\0');
+  }
+
+  void digest(std::string_view bytes) {
+    if (is_git_blob()) {
+      SHA1_Update(&git_digest_, bytes.data(), bytes.size());
+    } else {
+      SHA256_Update(&digest_, bytes.data(), bytes.size());
+    }
+  }
+
+  std::filesystem::path target_;
+  ListedFile expected_;
+  File file_;
+  uint64_t size_ = 0;
+  SHA_CTX git_digest_ = {};  // for a file that the listing gives no SHA-256 of
+  SHA256_CTX digest_ = {};
+};
 
 // The server answered a request for a range with the whole file.
 struct RangeIgnored : std::exception {};
@@ -172,6 +262,12 @@ void download_file(const RemoteFile& remote, const ListedFile& expected, const s
     if (fetch_and_commit(remote, expected.size, partial)) return;
   }
   fail("{} from {} does not match its checksum, so it was discarded", remote.name, remote.repository);
+}
+
+uint64_t bytes_to_download(const ListedFile& expected, const std::filesystem::path& target) {
+  std::error_code not_started;
+  const uint64_t kept = std::filesystem::file_size(partial_path(target), not_started);
+  return expected.size - (not_started || kept > expected.size ? 0 : kept);
 }
 
 std::string read_range(const RemoteFile& remote, uint64_t offset, uint64_t count) {

@@ -6,48 +6,44 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <chrono>
+#include <condition_variable>
 #include <memory>
+#include <mutex>
 
 #include "base/log.h"
 #include "base/strings.h"
-#include "hub/retries.h"
+#include "base/units.h"
 
 namespace lockstep {
 namespace {
 
-// libcurl brings about thirty libraries with it, which a start from the cache should not wait for.
-class Curl {
- public:
-  static const Curl& get() {
-    static const Curl curl;
-    return curl;
-  }
+template <class Function>
+Function* curl_function(const char* name) {
+  static void* const library = [] {
+    void* opened = dlopen("libcurl.so.4", RTLD_NOW);
+    if (opened == nullptr) opened = dlopen("libcurl-gnutls.so.4", RTLD_NOW);
+    if (opened == nullptr) fail("downloading needs libcurl, which is not installed (apt install libcurl4)");
+    return opened;
+  }();
+  void* function = dlsym(library, name);
+  if (function == nullptr) fail("this libcurl has no {}", name);
+  return reinterpret_cast<Function*>(function);
+}
 
-  decltype(&curl_easy_init) create;
-  decltype(&curl_easy_cleanup) destroy;
-  decltype(&curl_easy_setopt) set;
-  decltype(&curl_easy_perform) perform;
-  decltype(&curl_easy_getinfo) info;
-
- private:
+// Loaded on first use: libcurl brings about thirty libraries with it, which a start from the cache should not wait for.
+struct Curl {
+  // Older releases cannot start up from several threads at once.
   Curl() {
-    void* library = dlopen("libcurl.so.4", RTLD_NOW);
-    if (library == nullptr) library = dlopen("libcurl-gnutls.so.4", RTLD_NOW);
-    if (library == nullptr) fail("downloading needs libcurl, which is not installed (apt install libcurl4)");
-    const auto load = [library]<class Function>(Function& function, const char* name) {
-      function = reinterpret_cast<Function>(dlsym(library, name));
-      if (function == nullptr) fail("this libcurl has no {}", name);
-    };
-    load(create, "curl_easy_init");
-    load(destroy, "curl_easy_cleanup");
-    load(set, "curl_easy_setopt");
-    load(perform, "curl_easy_perform");
-    load(info, "curl_easy_getinfo");
-    // Older releases cannot start up from several threads at once.
-    decltype(&curl_global_init) start = nullptr;
-    load(start, "curl_global_init");
+    const auto start = curl_function<decltype(curl_global_init)>("curl_global_init");
     if (start(CURL_GLOBAL_DEFAULT) != CURLE_OK) fail("libcurl could not start");
   }
+
+  decltype(&curl_easy_init) create = curl_function<decltype(curl_easy_init)>("curl_easy_init");
+  decltype(&curl_easy_cleanup) destroy = curl_function<decltype(curl_easy_cleanup)>("curl_easy_cleanup");
+  decltype(&curl_easy_setopt) set = curl_function<decltype(curl_easy_setopt)>("curl_easy_setopt");
+  decltype(&curl_easy_perform) perform = curl_function<decltype(curl_easy_perform)>("curl_easy_perform");
+  decltype(&curl_easy_getinfo) info = curl_function<decltype(curl_easy_getinfo)>("curl_easy_getinfo");
 };
 
 // Scheme, host and port. Messages show no more of an address, since the rest may hold a signature.
@@ -85,13 +81,28 @@ std::optional<int> seconds_to_wait(const HttpResponse& response) {
   return whole_number(response.header("retry-after"));
 }
 
+int pause_seconds(const TransientError& error, int failures) {
+  constexpr int kLongestPauseSeconds = 3600;  // the hub's rate limits last five minutes
+  if (!error.seconds_to_wait) return failures == 0 ? 0 : 1 << std::min(failures - 1, 3);
+  if (*error.seconds_to_wait > kLongestPauseSeconds) {
+    fail("{}; it asks for a pause of {}", error.what(), format_duration(*error.seconds_to_wait));
+  }
+  return *error.seconds_to_wait + 1;  // the server rounds down
+}
+
+void sleep_unless_stopped(int seconds, const std::stop_token& stop) {
+  std::mutex mutex;
+  std::unique_lock lock(mutex);
+  std::condition_variable_any().wait_for(lock, stop, std::chrono::seconds(seconds), [] { return false; });
+}
+
 class Transfer {
  public:
   explicit Transfer(const BodySink& sink) : sink_(sink) {}
 
   HttpResponse run(const HubSettings& settings, const HttpGet& request) {
     const std::string& url = request.url;
-    const Curl& curl = Curl::get();
+    static const Curl curl;
     const std::unique_ptr<CURL, decltype(curl.destroy)> handle(curl.create(), curl.destroy);
     if (!handle) fail("libcurl could not start");
     const auto set = [&](CURLoption option, auto value) { curl.set(handle.get(), option, value); };
@@ -201,6 +212,25 @@ HttpResponse http_get(const HubSettings& settings, HttpGet request, const BodySi
     request.url = target;
   }
   fail("{} redirects more than {} times", origin_of(request.url), kMaxRedirects);
+}
+
+void with_retries(int retries, const std::function<void()>& attempt, const std::function<uint64_t()>& progress,
+                  const std::stop_token& stop) {
+  uint64_t furthest = progress();
+  for (int failures = 1;; ++failures) {
+    try {
+      return attempt();
+    } catch (const TransientError& error) {
+      if (progress() > furthest) {
+        furthest = progress();
+        failures = 0;
+      }
+      if (failures > retries || stop.stop_requested()) throw;
+      const int seconds = pause_seconds(error, failures);
+      log_warning("{}; trying again{}", error.what(), seconds == 0 ? "" : " in " + format_duration(seconds));
+      sleep_unless_stopped(seconds, stop);
+    }
+  }
 }
 
 std::string url_encode(std::string_view text, std::string_view keep) {

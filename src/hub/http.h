@@ -1,14 +1,26 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <string_view>
 
+#include "base/error.h"
 #include "hub/settings.h"
 
 namespace lockstep {
+
+// The network failed or the server is busy, so another attempt may work.
+class TransientError : public Error {
+ public:
+  explicit TransientError(const std::string& message, std::optional<int> seconds = std::nullopt)
+      : Error(message), seconds_to_wait(seconds) {}
+
+  std::optional<int> seconds_to_wait;  // if the server said how long
+};
 
 struct HttpResponse {
   int status = 0;
@@ -31,6 +43,11 @@ struct HttpGet {
 // Follows redirects. `sink` sees only a successful response's body. A failure that may pass is a TransientError.
 // The token goes to the endpoint's own scheme, host and port and nowhere else.
 HttpResponse http_get(const HubSettings& settings, HttpGet request, const BodySink& sink);
+
+// Calls `attempt` until it ends without a TransientError, `retries` repeats in a row have left `progress` where it
+// was, or `stop` is requested. The pauses are huggingface_hub's: 1, 2, 4 and then 8 s, unless the server names one.
+void with_retries(int retries, const std::function<void()>& attempt, const std::function<uint64_t()>& progress,
+                  const std::stop_token& stop = {});
 
 // Percent-encodes all but letters, digits and the characters in `keep`.
 std::string url_encode(std::string_view text, std::string_view keep = "-_.~");

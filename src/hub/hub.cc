@@ -2,17 +2,197 @@
 
 #include <algorithm>
 #include <cctype>
+#include <set>
+
 #include "base/error.h"
+#include "base/field.h"
 #include "base/files.h"
 #include "base/log.h"
-#include "hub/snapshot.h"
+#include "base/units.h"
+#include "hub/cache.h"
+#include "hub/client.h"
 
 namespace lockstep {
 namespace {
 
 namespace fs = std::filesystem;
+using Names = std::vector<std::string>;
 
 constexpr std::string_view kHubPrefix = "hf:";
+constexpr const char* kSingleWeights = "model.safetensors";
+constexpr const char* kShardIndex = "model.safetensors.index.json";
+
+// The distinct files that an index names.
+Names read_shard_names(const fs::path& index) {
+  const Field weight_map = Field::read(index)["weight_map"];
+  if (!weight_map) weight_map.refuse("is missing");
+  std::set<std::string> names;
+  for (const auto& [tensor, shard] : weight_map.members(SIZE_MAX)) names.insert(shard.string());
+  return {names.begin(), names.end()};
+}
+
+// The files of one model at one commit, in the cache's snapshot folder.
+class Snapshot {
+ public:
+  Snapshot(const HubReference& reference, const RepositoryCache& cache, std::string commit, Listing listing)
+      : reference_(reference),
+        cache_(cache),
+        commit_(std::move(commit)),
+        listing_(std::move(listing)),
+        folder_(cache.snapshot(commit_)) {}
+
+  // Fetches whatever is not cached, and returns the model's path.
+  fs::path download(const HubClient& client, HubFiles files, const DownloadChecks& checks) const {
+    if (!is_folder()) {
+      const Names parts = gguf_parts(files);
+      if (checks.gguf && !absent(parts).empty()) {
+        std::vector<HubFile> remote;
+        for (const std::string& name : parts) {
+          const auto read = [&](uint64_t offset, uint64_t count) {
+            return read_range(client.remote_file(commit_, name), offset, count);
+          };
+          remote.push_back({name, listing_.at(name).size, read});
+        }
+        checks.gguf(remote);
+      }
+      fetch(client, parts);
+      return folder_ / parts[0];
+    }
+    Names texts = essential_texts();
+    for (const Names& more : {optional_texts(), extra_templates()}) texts.insert(texts.end(), more.begin(), more.end());
+    fetch(client, texts);
+    note_absent_templates();
+    if (files == HubFiles::kTextOnly) return folder_;
+    if (!listing_.contains(kSingleWeights)) fetch(client, {kShardIndex});
+    const Names weights = absent(folder_weights());
+    if (checks.folder && !weights.empty()) checks.folder(folder_);
+    fetch(client, weights);
+    return folder_;
+  }
+
+  // The model's path, or an Error if its weights or its vocabulary are not cached. Other programs and earlier
+  // releases leave out small files that we read; `client`, unless it is null, fetches those.
+  fs::path open(const HubClient* client, HubFiles files) const {
+    if (!is_folder()) {
+      const Names parts = gguf_parts(files);
+      require(parts);
+      return folder_ / parts[0];
+    }
+    require(essential_texts());
+    if (files == HubFiles::kAll) require(folder_weights());
+    try {
+      if (client != nullptr) download(*client, HubFiles::kTextOnly, {});
+    } catch (const Error& error) {
+      log_warning("{}", error.what());
+    }
+    require(optional_texts());
+    note_absent_templates();
+    return folder_;
+  }
+
+ private:
+  bool is_folder() const {
+    const bool has_weights = listing_.contains(kSingleWeights) || listing_.contains(kShardIndex);
+    return reference_.quant.empty() && has_weights && listing_.contains("config.json");
+  }
+
+  Names gguf_parts(HubFiles files) const {
+    Names parts = choose_gguf(listing_, reference_);
+    if (files == HubFiles::kTextOnly) parts.resize(1);
+    return parts;
+  }
+
+  Names essential_texts() const {
+    const bool has_tiktoken = listing_.contains("tiktoken.model") && !listing_.contains("tokenizer.json");
+    return {"config.json", has_tiktoken ? "tiktoken.model" : "tokenizer.json"};
+  }
+
+  Names optional_texts() const {
+    Names names = {"generation_config.json",  "hf_quant_config.json", "modules.json",      "tokenizer_config.json",
+                   "special_tokens_map.json", "chat_template.jinja",  "chat_template.json"};
+    std::erase_if(names, [&](const std::string& name) { return !listing_.contains(name); });
+    return names;
+  }
+
+  Names extra_templates() const {
+    Names names;
+    for (const auto& [name, file] : listing_) {
+      if (name.starts_with("additional_chat_templates/") && name.ends_with(".jinja")) names.push_back(name);
+    }
+    return names;
+  }
+
+  // The single file, which the loader prefers as transformers does, unless all the shards are cached and it is not.
+  // Shards are known only from their index, so until that is cached it is named in their place.
+  Names folder_weights() const {
+    const bool has_index = listing_.contains(kShardIndex) && absent({kShardIndex}).empty();
+    if (!listing_.contains(kSingleWeights))
+      return has_index ? read_shard_names(folder_ / kShardIndex) : Names{kShardIndex};
+    if (has_index && !absent({kSingleWeights}).empty()) {
+      Names shards = read_shard_names(folder_ / kShardIndex);
+      if (std::all_of(shards.begin(), shards.end(), [&](const auto& name) { return fs::exists(folder_ / name); }))
+        return shards;
+    }
+    return {kSingleWeights};
+  }
+
+  Names absent(const Names& names) const {
+    Names missing;
+    for (const std::string& name : names) {
+      if (!listing_.contains(name)) fail("{} has no file {}", reference_.repository, name);
+      if (!cache_.provide(commit_, name, listing_.at(name))) missing.push_back(name);
+    }
+    return missing;
+  }
+
+  void require(const Names& names) const {
+    if (const Names missing = absent(names); !missing.empty()) fail("{} is missing", missing[0]);
+  }
+
+  void fetch(const HubClient& client, const Names& names) const {
+    const Names missing = absent(names);
+    if (missing.empty()) return;
+    uint64_t bytes = 0;
+    for (const std::string& name : missing)
+      bytes += bytes_to_download(listing_.at(name), cache_.blob(listing_.at(name)));
+    cache_.require_space(bytes);
+    log_info("Downloading {}{} from {} ({})", missing[0],
+             missing.size() > 1 ? fmt::format(" and {} more", missing.size() - 1) : "", reference_.repository,
+             format_bytes(bytes));
+    for (const std::string& name : missing) {
+      const ListedFile& file = listing_.at(name);
+      const auto lock = cache_.lock(name, file);
+      if (cache_.provide(commit_, name, file)) continue;  // the process that held the lock has fetched it
+      download_file(client.remote_file(commit_, name), file, cache_.blob(file));
+      cache_.provide(commit_, name, file);
+    }
+  }
+
+  // A model that lacks one of its extra templates must refuse the requests that need it, and serve all others. So the
+  // tokenizer finds NAME.missing in its place, a template that only raises an error.
+  void note_absent_templates() const {
+    for (const std::string& name : extra_templates()) {
+      const fs::path stand_in = folder_ / (name + ".missing");
+      std::error_code ignored;
+      if (absent({name}).empty()) {
+        fs::remove(stand_in, ignored);
+        continue;
+      }
+      log_warning("{} of {} is not cached, so requests that need it will be refused", name, reference_.repository);
+      if (fs::exists(stand_in)) continue;
+      fs::create_directories(stand_in.parent_path(), ignored);
+      write_file(stand_in,
+                 "{{ raise_exception('the chat template for this request was never downloaded; "
+                 "start once with the hub in reach') }}");
+    }
+  }
+
+  const HubReference& reference_;
+  const RepositoryCache& cache_;
+  std::string commit_;
+  Listing listing_;
+  fs::path folder_;
+};
 
 // A cached model must start quickly without a network, so it gets one short try for anything that it lacks.
 HubSettings impatient(HubSettings settings) {
@@ -55,20 +235,6 @@ fs::path from_hub(const HubSettings& settings, const HubReference& reference, Hu
   return path;
 }
 
-fs::path locate(const std::string& model, HubFiles files, const DownloadChecks& checks, bool wants_newest) {
-  const HubReference reference = parse_hub_reference(model);
-  const HubSettings settings = hub_settings_from_environment();
-  try {
-    if (settings.offline || !wants_newest) return from_cache(settings, reference, files);
-  } catch (const Error& error) {
-    if (settings.offline) {
-      fail("{} is not in {} ({}), and HF_HUB_OFFLINE forbids downloading", model, settings.cache.string(),
-           error.what());
-    }
-  }
-  return from_hub(settings, reference, files, checks);
-}
-
 bool is_plain_path(std::string_view name) {
   const auto is_plain = [](unsigned char letter) {
     return std::isalnum(letter) != 0 || letter == '-' || letter == '_' || letter == '.' || letter == '/';
@@ -76,18 +242,7 @@ bool is_plain_path(std::string_view name) {
   return std::all_of(name.begin(), name.end(), is_plain) && stays_inside_folder(name);
 }
 
-}  // namespace
-
-bool is_hub_reference(std::string_view model) { return model.starts_with(kHubPrefix); }
-
-std::string resolve_model(const std::string& model, HubFiles files, const DownloadChecks& checks) {
-  return is_hub_reference(model) ? locate(model, files, checks, false).string() : model;
-}
-
-std::string pull_model(const std::string& reference, const DownloadChecks& checks) {
-  return locate(reference, HubFiles::kAll, checks, true);
-}
-
+// Reads hf:owner/repo[@revision][:quant], or throws a UsageError. Every part is safe in a path.
 HubReference parse_hub_reference(std::string_view text) {
   HubReference reference;
   std::string_view rest = text.substr(text.starts_with(kHubPrefix) ? kHubPrefix.size() : 0);
@@ -105,6 +260,30 @@ HubReference parse_hub_reference(std::string_view text) {
     fail<UsageError>("'{}' is not of the form hf:owner/repo[@revision][:quant]", text);
   }
   return reference;
+}
+
+fs::path locate(const std::string& model, HubFiles files, const DownloadChecks& checks, bool wants_newest) {
+  const HubReference reference = parse_hub_reference(model);
+  const HubSettings settings = hub_settings_from_environment();
+  try {
+    if (settings.offline || !wants_newest) return from_cache(settings, reference, files);
+  } catch (const Error& error) {
+    if (settings.offline) {
+      fail("{} is not in {} ({}), and HF_HUB_OFFLINE forbids downloading", model, settings.cache.string(),
+           error.what());
+    }
+  }
+  return from_hub(settings, reference, files, checks);
+}
+
+}  // namespace
+
+std::string resolve_model(const std::string& model, HubFiles files, const DownloadChecks& checks) {
+  return model.starts_with(kHubPrefix) ? locate(model, files, checks, false).string() : model;
+}
+
+std::string pull_model(const std::string& reference, const DownloadChecks& checks) {
+  return locate(reference, HubFiles::kAll, checks, true);
 }
 
 }  // namespace lockstep

@@ -4,7 +4,6 @@
 #include <filesystem>
 #include <functional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace lockstep {
@@ -27,20 +26,8 @@ struct DownloadChecks {
   std::function<void(const std::vector<HubFile>& parts)> gguf;
 };
 
-struct HubReference {
-  std::string repository;  // owner/name
-  std::string revision = "main";
-  std::string quant;  // a name such as Q4_K_M, or a GGUF file's; may be empty
-};
-
-// Reads hf:owner/repo[@revision][:quant], or throws a UsageError. Every part is safe in a path.
-HubReference parse_hub_reference(std::string_view text);
-
-// Whether `model` has the form hf:owner/repo[@revision][:quant].
-bool is_hub_reference(std::string_view model);
-
-// The local path of a MODEL argument. A hub reference is downloaded into the Hugging Face cache unless it is all
-// there, in which case the network is not needed. Any other argument comes back as it is.
+// The local path of a MODEL argument. hf:owner/repo[@revision][:quant] is downloaded into the Hugging Face cache
+// unless it is all there, in which case the network is not needed. Any other argument comes back as it is.
 std::string resolve_model(const std::string& model, HubFiles files, const DownloadChecks& checks = {});
 
 // Downloads whatever has changed on the hub since the model was cached, and returns its path.

@@ -6,9 +6,14 @@
 #include <string>
 #include <string_view>
 #include <vector>
-#include "hub/hub.h"
 
 namespace lockstep {
+
+struct HubReference {
+  std::string repository;  // owner/name
+  std::string revision = "main";
+  std::string quant;  // a name such as Q4_K_M, or a GGUF file's; may be empty
+};
 
 struct ListedFile {
   uint64_t size = 0;
@@ -20,21 +25,13 @@ struct ListedFile {
   const std::string& checksum() const { return sha256.empty() ? git_id : sha256; }
 };
 
-// A repository's files at one commit, by path. The readers below refuse a path or checksum that could leave the cache.
+// A repository's files at one commit, by path.
 using Listing = std::map<std::string, ListedFile>;
 
 bool is_commit_id(std::string_view text);
 
-// The hub's answers about a revision and about its files.
-std::string parse_commit(std::string_view json, std::string_view source);
-void add_listing_page(std::string_view json, std::string_view source, Listing& listing);
-
-// A listing as the cache keeps it, in huggingface_hub's format.
-Listing read_cached_listing(const std::filesystem::path& path);
-std::string format_cached_listing(const Listing& listing);
-
-// The distinct files that a model.safetensors.index.json names.
-std::vector<std::string> read_shard_names(const std::filesystem::path& index);
+// Refuses a path or checksum that could leave the cache. `source` is for the message.
+void add_listed_file(const std::string& path, ListedFile file, std::string_view source, Listing& listing);
 
 // The paths of the GGUF model that `reference` asks for, one per part and in order. With no quant named, that is the
 // only model or the usual one. An Error lists what there is to choose from.
