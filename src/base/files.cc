@@ -90,22 +90,13 @@ void File::sync() {
   if (fsync(descriptor_) != 0 && errno != EINVAL) fail_to("write", path_);
 }
 
-MappedFile::MappedFile(fs::path path) : path_(std::move(path)) {
-  const File file(path_, O_RDONLY | O_NONBLOCK);  // opening a pipe would otherwise wait for its writer
+MappedFile::MappedFile(const fs::path& path) {
+  const File file(path, O_RDONLY | O_NONBLOCK);  // opening a pipe would otherwise wait for its writer
   size_ = file.size();
   if (size_ == 0) return;
   void* mapping = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, file.descriptor(), 0);
-  if (mapping == MAP_FAILED) fail_to("map", path_);
+  if (mapping == MAP_FAILED) fail_to("map", path);
   data_ = static_cast<uint8_t*>(mapping);
-}
-
-MappedFile::MappedFile(MappedFile&& other) noexcept { *this = std::move(other); }
-
-MappedFile& MappedFile::operator=(MappedFile&& other) noexcept {
-  std::swap(path_, other.path_);
-  std::swap(data_, other.data_);
-  std::swap(size_, other.size_);
-  return *this;
 }
 
 MappedFile::~MappedFile() {
@@ -120,7 +111,6 @@ AtomicFileWriter::AtomicFileWriter(fs::path path)
 AtomicFileWriter::~AtomicFileWriter() { unlink(partial_path_.c_str()); }
 
 void AtomicFileWriter::write(std::string_view bytes) {
-  bytes_written_ += bytes.size();
   if (buffer_.size() + bytes.size() <= kBufferBytes) {
     buffer_ += bytes;
     return;

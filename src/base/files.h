@@ -30,22 +30,19 @@ class File {
   int descriptor_;
 };
 
-// A whole file, mapped read-only. Moving it keeps pointers into it valid.
+// A whole file, mapped read-only.
 class MappedFile {
  public:
-  explicit MappedFile(std::filesystem::path path);
-  MappedFile(MappedFile&& other) noexcept;
-  MappedFile& operator=(MappedFile&& other) noexcept;
+  explicit MappedFile(const std::filesystem::path& path);
+  MappedFile(const MappedFile&) = delete;
+  MappedFile& operator=(const MappedFile&) = delete;
   ~MappedFile();
 
-  const std::filesystem::path& path() const { return path_; }
-  const uint8_t* data() const { return data_; }
   size_t size() const { return size_; }
   std::span<const uint8_t> bytes() const { return {data_, size_}; }
   std::string_view text() const { return {reinterpret_cast<const char*>(data_), size_}; }
 
  private:
-  std::filesystem::path path_;
   uint8_t* data_ = nullptr;
   size_t size_ = 0;
 };
@@ -59,7 +56,6 @@ class AtomicFileWriter {
 
   void write(std::string_view bytes);
   void write(const void* data, size_t size) { write({static_cast<const char*>(data), size}); }
-  uint64_t bytes_written() const { return bytes_written_; }
   void commit();
 
  private:
@@ -67,7 +63,6 @@ class AtomicFileWriter {
   std::filesystem::path partial_path_;
   File file_;
   std::string buffer_;
-  uint64_t bytes_written_ = 0;
 };
 
 void write_file(const std::filesystem::path& path, std::string_view bytes);

@@ -59,16 +59,4 @@ std::optional<DType> dtype_from_safetensors(std::string_view name) {
   return std::nullopt;
 }
 
-uint32_t ggml_id(DType type) {
-  const int id = dtype_info(type).gguf.tensor_type;
-  if (id < 0) fail("a GGUF file cannot hold {} tensors", dtype_name(type));
-  return id;
-}
-
-std::string_view safetensors_name(DType type) {
-  const std::string_view name = dtype_info(type).safetensors_name;
-  if (name.empty()) fail("a safetensors file cannot hold {} tensors", dtype_name(type));
-  return name;
-}
-
 }  // namespace lockstep

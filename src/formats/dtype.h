@@ -83,8 +83,4 @@ std::optional<DType> dtype_from_ggml(uint32_t id);
 std::string ggml_name(uint32_t id);
 std::optional<DType> dtype_from_safetensors(std::string_view name);
 
-// These two fail for a type that the file cannot hold.
-uint32_t ggml_id(DType type);
-std::string_view safetensors_name(DType type);
-
 }  // namespace lockstep

@@ -2,28 +2,21 @@
 
 #include <cstdint>
 #include <filesystem>
-#include <memory>
 #include <optional>
 #include <span>
 #include <string_view>
-#include <vector>
 
 #include "formats/gguf_metadata.h"
 #include "formats/tensor.h"
 
 namespace lockstep {
 
-class MappedFile;
-
-// A memory-mapped GGUF model. Its tensors point into the mappings, which copies of it share.
 struct GgufFile {
-  std::vector<std::filesystem::path> paths;  // every part, in order
   GgufMetadata metadata;
   TensorTable tensors;
-  std::vector<std::shared_ptr<const MappedFile>> mappings;
 };
 
-// Given any part of a split model, opens them all.
+// Maps a model into memory. Given any part of a split model, it opens them all.
 GgufFile open_gguf(const std::filesystem::path& path);
 
 // The metadata alone (of the first part, if split). Nothing about the tensors can make it fail.

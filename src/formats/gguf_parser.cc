@@ -44,22 +44,17 @@ class GgufParser {
     if (alignment > kMaxAlignment || alignment <= 0 || !std::has_single_bit(static_cast<uint64_t>(alignment))) {
       fail("{} is inconsistent: general.alignment is {}, not a power of two up to {}", file_, alignment, kMaxAlignment);
     }
-    std::vector<Tensor> tensors;
-    std::vector<DataRange> ranges;
+    std::vector<ListedTensor> listed;
     for (uint64_t i = 0; i < tensor_count_; ++i) {
-      const Tensor& tensor = tensors.emplace_back(read_tensor());
+      Tensor tensor = read_tensor();
       const auto offset = read<uint64_t>();
       if (offset % alignment != 0) {
         fail("{} is inconsistent: tensor {} is not aligned to {} bytes", file_, quote(tensor.name), alignment);
       }
-      ranges.push_back({tensor.name, offset, tensor.unsupported_type.empty() ? uint64_t(tensor.bytes()) : 0});
+      const uint64_t bytes = tensor.unsupported_type.empty() ? tensor.bytes() : 0;
+      listed.push_back({std::move(tensor), offset, bytes});
     }
-    const auto data_start = round_up<uint64_t>(position_, alignment);
-    check_ranges(ranges, data_start, file_size_, file_);
-    for (size_t i = 0; i < tensors.size(); ++i) {
-      if (bytes_.size() == file_size_) tensors[i].data = bytes_.data() + data_start + ranges[i].offset;
-      table.add(std::move(tensors[i]), file_);
-    }
+    place_tensors(std::move(listed), bytes_, round_up<uint64_t>(position_, alignment), file_size_, file_, table);
   }
 
  private:

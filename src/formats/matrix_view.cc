@@ -90,14 +90,6 @@ bool is_finite(DType type, std::span<const uint8_t> bytes) {
   });
 }
 
-void release(const uint8_t* data, int64_t bytes) {
-  // Only pages that lie wholly inside: a neighbour may be in use.
-  const auto page = static_cast<int64_t>(sysconf(_SC_PAGESIZE));
-  const int64_t lead = (page - static_cast<int64_t>(reinterpret_cast<uintptr_t>(data) % page)) % page;
-  const int64_t length = (bytes - lead) / page * page;
-  if (data != nullptr && length > 0) madvise(const_cast<uint8_t*>(data) + lead, length, MADV_DONTNEED);
-}
-
 }  // namespace
 
 int64_t stored_bytes(const MatrixView& matrix) { return value_bytes(matrix) + scale_bytes(matrix); }
@@ -142,8 +134,14 @@ void dequantize_row(const MatrixView& matrix, int row, std::span<float> out) {
 
 void release_pages(const MatrixView& matrix) {
   if (!matrix.file_backed) return;
-  release(matrix.data, value_bytes(matrix));
-  release(matrix.scales.data, scale_bytes(matrix));
+  const auto page = static_cast<int64_t>(sysconf(_SC_PAGESIZE));
+  for (const std::span<const uint8_t> bytes : stored_spans(matrix)) {
+    // Only pages that lie wholly inside: a neighbour may be in use.
+    const int64_t lead = (page - static_cast<int64_t>(reinterpret_cast<uintptr_t>(bytes.data()) % page)) % page;
+    const int64_t length = (std::ssize(bytes) - lead) / page * page;
+    if (bytes.data() != nullptr && length > 0)
+      madvise(const_cast<uint8_t*>(bytes.data()) + lead, length, MADV_DONTNEED);
+  }
 }
 
 }  // namespace lockstep

@@ -6,13 +6,165 @@
 #include <limits>
 
 #include "base/error.h"
-#include "formats/group_fit.h"
 #include "formats/traits.h"
 
 namespace lockstep {
 namespace {
 
 using Values = std::span<const float>;
+using Lanes = float __attribute__((vector_size(16)));
+
+// Adding this and taking it away again rounds a float to an integer.
+constexpr float kRounder = 0x1.8p23F;
+
+// value = step * level + offset
+struct Grid {
+  float step = 0;
+  float offset = 0;
+};
+
+// The value of the largest magnitude, with its sign; the first if there are several.
+float extreme_of(Values values) {
+  return *std::max_element(values.begin(), values.end(), [](float a, float b) { return std::abs(a) < std::abs(b); });
+}
+
+float inverse_or_zero(float value) { return value > 1e-30F || value < -1e-30F ? 1 / value : 0; }
+
+// Looks for the evenly spaced levels that lie closest to a group of up to 32 values. Large values weigh more.
+class GroupFit {
+ public:
+  GroupFit(Values values, int lowest_level, int highest_level)
+      : values_(values), lowest_(static_cast<float>(lowest_level)), highest_(static_cast<float>(highest_level)) {
+    const float per_largest = std::abs(inverse_or_zero(extreme_of(values)));
+    for (size_t i = 0; i < values.size(); ++i) {
+      weights_[i] = 0.4F + std::abs(values[i]) * per_largest;
+      total_weight_ += weights_[i];
+      weighted_sum_ += weights_[i] * values[i];
+    }
+  }
+
+  // The step may be negative, which gives the group's largest magnitude the longer side of the range.
+  Grid best_without_offset() const {
+    const float extreme = extreme_of(values_);
+    std::array<Grid, 16> starts;
+    for (size_t i = 0; i < starts.size(); ++i) starts[i] = {extreme / (lowest_ + 0.25F * static_cast<float>(i) - 0.5F)};
+    return best_refit(starts, false);
+  }
+
+  // The offset is never positive, because K-quants store its magnitude.
+  Grid best_with_offset() const {
+    // How many steps beyond the last level each end of the values may lie.
+    constexpr std::array kOverhangs = {0.0F, -0.3F, 0.3F, 0.6F};
+    const auto [least, most] = std::minmax_element(values_.begin(), values_.end());
+    const float low = std::min(*least, 0.0F);
+    std::array<Grid, kOverhangs.size() * kOverhangs.size()> starts;
+    Grid* start = starts.data();
+    for (const float below : kOverhangs) {
+      for (const float above : kOverhangs) {
+        const float step = (*most - low) / (highest_ + below + above);
+        *start++ = {step, low + below * step};
+      }
+    }
+    return best_refit(starts, true);
+  }
+
+  // The index of the best of `grids`, whose number is a multiple of four.
+  size_t closest(std::span<const Grid> grids) const {
+    size_t best = 0;
+    float least = std::numeric_limits<float>::infinity();
+    for (size_t first = 0; first < grids.size(); first += kLanes) {
+      const std::array<Sums, kLanes> sums = sum_levels(grids.subspan(first).first<kLanes>());
+      for (size_t i = first; i < first + kLanes; ++i) {
+        if (const float found = error(grids[i], sums[i - first]); found < least) {
+          least = found;
+          best = i;
+        }
+      }
+    }
+    return best;
+  }
+
+  int level(int index, Grid grid) const {
+    const float position = (values_[index] - grid.offset) * inverse_or_zero(grid.step);
+    return static_cast<int>(std::clamp(position, lowest_, highest_) + kRounder - kRounder);
+  }
+
+ private:
+  static constexpr int kLanes = 4;
+
+  // Weighted sums over the group, with each value at its nearest level of some grid.
+  struct Sums {
+    float level;
+    float level_squared;
+    float level_by_value;
+  };
+
+  // Each lane tries its own grid, so no sum changes its order.
+  std::array<Sums, kLanes> sum_levels(std::span<const Grid, kLanes> grids) const {
+    Lanes inverse{};
+    Lanes offset{};
+    for (int lane = 0; lane < kLanes; ++lane) {
+      inverse[lane] = inverse_or_zero(grids[lane].step);
+      offset[lane] = grids[lane].offset;
+    }
+    const Lanes lowest = Lanes{} + lowest_;
+    const Lanes highest = Lanes{} + highest_;
+    Lanes plain{};
+    Lanes squared{};
+    Lanes by_value{};
+    for (size_t i = 0; i < values_.size(); ++i) {
+      Lanes levels = (values_[i] - offset) * inverse;
+      levels = levels > lowest ? levels : lowest;
+      levels = (levels < highest ? levels : highest) + kRounder - kRounder;
+      const Lanes weighted = levels * weights_[i];
+      plain += weighted;
+      squared += weighted * levels;
+      by_value += weighted * values_[i];
+    }
+    std::array<Sums, kLanes> sums{};
+    for (int lane = 0; lane < kLanes; ++lane) sums[lane] = {plain[lane], squared[lane], by_value[lane]};
+    return sums;
+  }
+
+  // The weighted squared error, less a part that no grid changes.
+  float error(Grid grid, const Sums& sums) const {
+    return grid.step * (grid.step * sums.level_squared + 2 * (grid.offset * sums.level - sums.level_by_value)) +
+           grid.offset * (grid.offset * total_weight_ - 2 * weighted_sum_);
+  }
+
+  Grid least_squares(const Sums& sums, bool with_offset) const {
+    const float spread = total_weight_ * sums.level_squared - sums.level * sums.level;
+    if (with_offset) {
+      const float step =
+          spread > 0.1F ? (total_weight_ * sums.level_by_value - sums.level * weighted_sum_) / spread : 0;
+      const float offset = (weighted_sum_ - step * sums.level) / total_weight_;
+      if (offset <= 0 && step >= 0) return {step, offset};
+    }
+    return {sums.level_by_value * inverse_or_zero(sums.level_squared)};
+  }
+
+  Grid best_refit(std::span<const Grid> starts, bool with_offset) const {
+    Grid best;
+    float least = std::numeric_limits<float>::infinity();
+    for (size_t first = 0; first < starts.size(); first += kLanes) {
+      for (const Sums& sums : sum_levels(starts.subspan(first).first<kLanes>())) {
+        const Grid grid = least_squares(sums, with_offset);
+        if (const float found = error(grid, sums); found < least) {
+          least = found;
+          best = grid;
+        }
+      }
+    }
+    return best;
+  }
+
+  Values values_;
+  float lowest_;
+  float highest_;
+  std::array<float, 32> weights_{};
+  float total_weight_ = 0;
+  float weighted_sum_ = 0;
+};
 
 // The inverses of the block decoders' helpers. A block starts as zeros.
 template <int kRunBytes>
@@ -48,15 +200,14 @@ GroupFit fit_of(Values values, int group) {
 }
 
 float e2m1_error(Values values, float scale) {
-  using Four = float __attribute__((vector_size(16)));
-  const Four zero{};
-  Four sums{};
+  const Lanes zero{};
+  Lanes sums{};
   for (size_t first = 0; first < values.size(); first += 4) {
-    const auto scaled = load_unaligned<Four>(reinterpret_cast<const uint8_t*>(&values[first])) * (1 / scale);
-    const Four size = scaled > zero ? scaled : -scaled;
+    const auto scaled = load_unaligned<Lanes>(reinterpret_cast<const uint8_t*>(&values[first])) * (1 / scale);
+    const Lanes size = scaled > zero ? scaled : -scaled;
     // The last place of this number is the distance between the levels near `size`.
-    const Four rounder = size < 2 ? zero + 0x1p22F : size < 4 ? zero + 0x1p23F : zero + 0x1p24F;
-    const Four difference = size - ((size < kE2m1Max ? size : zero + kE2m1Max) + rounder - rounder);
+    const Lanes rounder = size < 2 ? zero + 0x1p22F : size < 4 ? zero + 0x1p23F : zero + 0x1p24F;
+    const Lanes difference = size - ((size < kE2m1Max ? size : zero + kE2m1Max) + rounder - rounder);
     sums += difference * difference;
   }
   return (sums[0] + sums[1] + sums[2] + sums[3]) * scale * scale;

@@ -41,7 +41,7 @@ std::vector<int64_t> sizes_in(const Json& entry, const char* key, const std::str
   return list->get<std::vector<int64_t>>();
 }
 
-Tensor describe_tensor(const std::string& name, const Json& entry, std::string_view file) {
+ListedTensor read_entry(const std::string& name, const Json& entry, std::string_view file) {
   const auto stored = entry.find("dtype");
   if (stored == entry.end() || !stored->is_string()) fail("{} is damaged: tensor {} has no dtype", file, quote(name));
   Tensor tensor;
@@ -53,26 +53,17 @@ Tensor describe_tensor(const std::string& name, const Json& entry, std::string_v
     tensor.unsupported_type = quote(stored->get<std::string>());
   }
   check_shape(tensor, file);
-  return tensor;
-}
 
-DataRange locate_tensor(const Tensor& tensor, const Json& entry, std::string_view file) {
-  const std::vector<int64_t> offsets = sizes_in(entry, "data_offsets", tensor.name, file);
+  const std::vector<int64_t> offsets = sizes_in(entry, "data_offsets", name, file);
   if (offsets.size() != 2 || offsets[1] < offsets[0]) {
-    fail("{} is damaged: the data_offsets of tensor {} are not a start and an end", file, quote(tensor.name));
+    fail("{} is damaged: the data_offsets of tensor {} are not a start and an end", file, quote(name));
   }
   const int64_t bytes = offsets[1] - offsets[0];
   if (tensor.unsupported_type.empty() && bytes != tensor.bytes()) {
-    fail("{} is inconsistent: tensor {} has {} bytes, but its shape and type need {}", file, quote(tensor.name), bytes,
+    fail("{} is inconsistent: tensor {} has {} bytes, but its shape and type need {}", file, quote(name), bytes,
          tensor.bytes());
   }
-  return {tensor.name, static_cast<uint64_t>(offsets[0]), static_cast<uint64_t>(bytes)};
-}
-
-void add_file(const std::filesystem::path& path, SafetensorsFiles& model) {
-  const auto& mapping = model.mappings.emplace_back(std::make_shared<MappedFile>(path));
-  model.paths.push_back(path);
-  parse_safetensors(mapping->bytes(), path.string(), model.tensors);
+  return {std::move(tensor), static_cast<uint64_t>(offsets[0]), static_cast<uint64_t>(bytes)};
 }
 
 // Each shard's name, with the tensors that the index places in it.
@@ -93,19 +84,21 @@ std::map<std::string, std::vector<std::string>> read_index(const std::filesystem
   return shards;
 }
 
-void add_shards(const std::filesystem::path& folder, SafetensorsFiles& model) {
+TensorTable open_shards(const std::filesystem::path& folder) {
+  TensorTable table;
   for (const auto& [name, tensors] : read_index(folder / kIndexName)) {
     const std::filesystem::path path = folder / name;
     if (std::error_code error; !std::filesystem::exists(path, error)) {
       fail("{} is missing; {} lists it", path.string(), kIndexName);
     }
-    add_file(path, model);
+    parse_safetensors(table.map_file(path), path.string(), table);
     for (const std::string& tensor : tensors) {
-      if (!model.tensors.contains(tensor)) {
+      if (!table.contains(tensor)) {
         fail("{} lacks tensor {}, which {} places there", path.string(), quote(tensor), kIndexName);
       }
     }
   }
+  return table;
 }
 
 }  // namespace
@@ -113,33 +106,24 @@ void add_shards(const std::filesystem::path& folder, SafetensorsFiles& model) {
 void parse_safetensors(std::span<const uint8_t> bytes, std::string_view file, TensorTable& tensors) {
   const std::string_view text = header_text(bytes, file);
   const Json header = parse_json(text, fmt::format("the header of {}", file), kMaxHeaderNesting);
-  std::vector<Tensor> described;
-  std::vector<DataRange> ranges;
+  std::vector<ListedTensor> listed;
   for (const auto& [name, entry] : header.items()) {
-    if (name == "__metadata__") continue;
-    ranges.push_back(locate_tensor(described.emplace_back(describe_tensor(name, entry, file)), entry, file));
+    if (name != "__metadata__") listed.push_back(read_entry(name, entry, file));
   }
-  const size_t data_start = 8 + text.size();
-  check_ranges(ranges, data_start, bytes.size(), file);
-  for (size_t i = 0; i < described.size(); ++i) {
-    described[i].data = bytes.data() + data_start + ranges[i].offset;
-    tensors.add(std::move(described[i]), file);
-  }
+  place_tensors(std::move(listed), bytes, 8 + text.size(), bytes.size(), file, tensors);
 }
 
-SafetensorsFiles open_safetensors(const std::filesystem::path& path) {
-  SafetensorsFiles model;
-  if (!std::filesystem::is_directory(path)) {
-    add_file(path, model);
-  } else if (std::filesystem::exists(path / kSingleName)) {  // transformers also prefers it to an index
-    add_file(path / kSingleName, model);
-  } else if (std::filesystem::exists(path / kIndexName)) {
-    add_shards(path, model);
-  } else {
-    fail("{} has neither {} nor {}", path.string(), kSingleName, kIndexName);
+TensorTable open_safetensors(const std::filesystem::path& path) {
+  const bool is_folder = std::filesystem::is_directory(path);
+  const std::filesystem::path single = is_folder ? path / kSingleName : path;
+  if (is_folder && !std::filesystem::exists(single)) {  // transformers also prefers it to an index
+    if (!std::filesystem::exists(path / kIndexName))
+      fail("{} has neither {} nor {}", path.string(), kSingleName, kIndexName);
+    return open_shards(path);
   }
-  model.tensors.mark_file_backed();
-  return model;
+  TensorTable table;
+  parse_safetensors(table.map_file(single), single.string(), table);
+  return table;
 }
 
 }  // namespace lockstep

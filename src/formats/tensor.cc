@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "formats/untrusted.h"
 
 namespace lockstep {
@@ -56,16 +57,17 @@ std::vector<float> to_floats(const Tensor& tensor) {
   return values;
 }
 
+std::span<const uint8_t> TensorTable::map_file(const std::filesystem::path& path) {
+  return mappings_.emplace_back(std::make_shared<MappedFile>(path))->bytes();
+}
+
 void TensorTable::add(Tensor tensor, std::string_view file) {
   if (std::ssize(tensors_) == kMaxTensors) fail("{}: the model has more than {} tensors", file, kMaxTensors);
   if (!indices_.emplace(tensor.name, tensors_.size()).second) {
     fail("{}: tensor {} appears twice", file, quote(tensor.name));
   }
+  tensor.file_backed = !mappings_.empty();
   tensors_.push_back(std::move(tensor));
-}
-
-void TensorTable::mark_file_backed() {
-  for (Tensor& tensor : tensors_) tensor.file_backed = true;
 }
 
 const Tensor* TensorTable::find(std::string_view name) const {

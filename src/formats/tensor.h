@@ -1,8 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
@@ -12,6 +14,8 @@
 #include "formats/matrix_view.h"
 
 namespace lockstep {
+
+class MappedFile;
 
 inline constexpr int kMaxTensorRank = 8;
 inline constexpr int64_t kMaxTensorExtent = INT32_MAX;
@@ -44,8 +48,9 @@ std::vector<float> to_floats(const Tensor& tensor);
 // The tensors of one model, in file order. A type that we cannot read is an error only for whoever asks for the tensor.
 class TensorTable {
  public:
+  // Maps a file for as long as the table or a copy of it lives. Tensors that are added afterwards count as file-backed.
+  std::span<const uint8_t> map_file(const std::filesystem::path& path);
   void add(Tensor tensor, std::string_view file);
-  void mark_file_backed();
 
   bool contains(std::string_view name) const { return indices_.contains(name); }
   const Tensor* find(std::string_view name) const;  // null when absent
@@ -55,6 +60,7 @@ class TensorTable {
  private:
   std::vector<Tensor> tensors_;
   std::map<std::string, size_t, std::less<>> indices_;
+  std::vector<std::shared_ptr<const MappedFile>> mappings_;
 };
 
 }  // namespace lockstep

@@ -7,7 +7,6 @@
 #include <stdexcept>
 
 #include "base/error.h"
-#include "base/files.h"
 #include "base/integers.h"
 #include "base/json.h"
 
@@ -54,7 +53,9 @@ TensorWriter TensorWriter::gguf(const std::filesystem::path& path, const GgufMet
     append_text(header, tensor.name);
     append_number<uint32_t>(header, tensor.shape.size());
     std::for_each(tensor.shape.rbegin(), tensor.shape.rend(), [&](int64_t extent) { append_number(header, extent); });
-    append_number(header, ggml_id(tensor.type));
+    const int type = dtype_info(tensor.type).gguf.tensor_type;
+    if (type < 0) fail("a GGUF file cannot hold {} tensors", dtype_name(tensor.type));
+    append_number<uint32_t>(header, type);
     append_number(header, offset);
     offset += round_up(tensor.bytes(), alignment);
   }
@@ -67,8 +68,10 @@ TensorWriter TensorWriter::safetensors(const std::filesystem::path& path, std::s
   int64_t offset = 0;
   for (const TensorInfo& tensor : tensors) {
     check_shape(tensor, path.string());
-    json += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", dump_json(tensor.name),
-                        safetensors_name(tensor.type), fmt::join(tensor.shape, ","), offset, offset + tensor.bytes());
+    const std::string_view type = dtype_info(tensor.type).safetensors_name;
+    if (type.empty()) fail("a safetensors file cannot hold {} tensors", dtype_name(tensor.type));
+    json += fmt::format(R"(,{}:{{"dtype":"{}","shape":[{}],"data_offsets":[{},{}]}})", dump_json(tensor.name), type,
+                        fmt::join(tensor.shape, ","), offset, offset + tensor.bytes());
     offset += tensor.bytes();
   }
   json += '}';
@@ -84,9 +87,6 @@ TensorWriter::TensorWriter(const std::filesystem::path& path, std::string_view h
   file_->write(header);
   close_full_tensors();
 }
-
-TensorWriter::TensorWriter(TensorWriter&&) noexcept = default;
-TensorWriter::~TensorWriter() = default;
 
 void TensorWriter::write(std::span<const uint8_t> bytes) {
   while (!bytes.empty()) {

@@ -7,12 +7,11 @@
 #include <string_view>
 #include <vector>
 
+#include "base/files.h"
 #include "formats/gguf_metadata.h"
 #include "formats/tensor.h"
 
 namespace lockstep {
-
-class AtomicFileWriter;
 
 // Streams tensors into a model file, which appears under its name only once finish() succeeds.
 class TensorWriter {
@@ -20,9 +19,6 @@ class TensorWriter {
   static TensorWriter gguf(const std::filesystem::path& path, const GgufMetadata& metadata,
                            std::span<const TensorInfo> tensors);
   static TensorWriter safetensors(const std::filesystem::path& path, std::span<const TensorInfo> tensors);
-
-  TensorWriter(TensorWriter&&) noexcept;
-  ~TensorWriter();
 
   // The tensors' bytes in their declared order, in pieces of any size. Padding is added here.
   void write(std::span<const uint8_t> bytes);

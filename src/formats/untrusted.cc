@@ -25,20 +25,27 @@ void reject_placeholder(std::span<const uint8_t> bytes, std::string_view file) {
   }
 }
 
-void check_ranges(std::vector<DataRange> ranges, uint64_t data_start, uint64_t file_bytes, std::string_view file) {
-  std::stable_sort(ranges.begin(), ranges.end(), [](const auto& a, const auto& b) { return a.offset < b.offset; });
-  const DataRange* previous = nullptr;
-  for (const DataRange& range : ranges) {
-    if (data_start > file_bytes || range.offset > file_bytes - data_start ||
-        range.bytes > file_bytes - data_start - range.offset) {
-      fail("{} is truncated: tensor {} reaches past its end, at {} bytes; download it again", file, quote(range.name),
+void place_tensors(std::vector<ListedTensor> listed, std::span<const uint8_t> bytes, uint64_t data_start,
+                   uint64_t file_bytes, std::string_view file, TensorTable& table) {
+  std::vector<const ListedTensor*> by_offset;
+  for (const ListedTensor& entry : listed) by_offset.push_back(&entry);
+  std::ranges::stable_sort(by_offset, {}, &ListedTensor::offset);
+  const ListedTensor* previous = nullptr;
+  for (const ListedTensor* entry : by_offset) {
+    const auto& [tensor, offset, size] = *entry;
+    if (data_start > file_bytes || offset > file_bytes - data_start || size > file_bytes - data_start - offset) {
+      fail("{} is truncated: tensor {} reaches past its end, at {} bytes; download it again", file, quote(tensor.name),
            file_bytes);
     }
-    if (range.bytes == 0) continue;
-    if (previous != nullptr && range.offset < previous->offset + previous->bytes) {
-      fail("{} is inconsistent: tensors {} and {} overlap", file, quote(previous->name), quote(range.name));
+    if (size == 0) continue;
+    if (previous != nullptr && offset < previous->offset + previous->bytes) {
+      fail("{} is inconsistent: tensors {} and {} overlap", file, quote(previous->tensor.name), quote(tensor.name));
     }
-    previous = &range;
+    previous = entry;
+  }
+  for (auto& [tensor, offset, size] : listed) {
+    if (bytes.size() == file_bytes) tensor.data = bytes.data() + data_start + offset;
+    table.add(std::move(tensor), file);
   }
 }
 

@@ -166,7 +166,7 @@ TEST_F(WrittenFile, GgufReadsBackAndNoPrefixOfItDoes) {
 
 TEST_F(WrittenFile, SafetensorsReadsBackAndNoPrefixOfItDoes) {
   fill(TensorWriter::safetensors(path_, tensors_));
-  expect_written_tensors(open_safetensors(path_).tensors);
+  expect_written_tensors(open_safetensors(path_));
   expect_every_prefix_refused([](auto bytes, TensorTable& table) { parse_safetensors(bytes, "prefix", table); });
 }
 

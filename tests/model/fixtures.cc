@@ -36,7 +36,7 @@ bool caches_latents(const Model& model) {
 
 std::vector<float> expected_values(const std::string& fixture, const std::string& tensor) {
   const std::string name = fixture.substr(0, fixture.rfind(".gguf"));
-  return to_floats(open_safetensors(fixture_path("expected/" + name + ".safetensors")).tensors.at(tensor));
+  return to_floats(open_safetensors(fixture_path("expected/" + name + ".safetensors")).at(tensor));
 }
 
 std::vector<TokenId> expected_tokens(const std::string& fixture) {

@@ -53,7 +53,7 @@ bool have_equal_values(const MatrixView& a, const MatrixView& b) {
 // Each matrix's format follows from its type and its sibling tensors, because the lists in real configs mislead.
 class FolderSource final : public WeightSource {
  public:
-  explicit FolderSource(const std::string& path) : files_(open_safetensors(path)), reader_(files_.tensors, path) {
+  explicit FolderSource(const std::string& path) : tensors_(open_safetensors(path)), reader_(tensors_, path) {
     for (const char* prefix : {"model.language_model.", "language_model.model."}) {
       if (reader_.has(prefix + std::string("norm.weight"))) trunk_prefix_ = prefix;
     }
@@ -207,7 +207,7 @@ class FolderSource final : public WeightSource {
     return slice_rows(view, spec.gguf_stack.first_row, spec.rows);
   }
 
-  SafetensorsFiles files_;
+  TensorTable tensors_;
   TensorReader reader_;
   std::string trunk_prefix_ = "model.";
   std::optional<std::string> draft_prefix_;

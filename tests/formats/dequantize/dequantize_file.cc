@@ -29,8 +29,8 @@ void convert(std::string_view in, std::string_view out) {
     const GgufFile model = open_gguf(in);
     write_values(model.tensors, TensorWriter::safetensors(out, as_f32(model.tensors)));
   } else {
-    const SafetensorsFiles model = open_safetensors(in);
-    write_values(model.tensors, TensorWriter::gguf(out, {}, as_f32(model.tensors)));
+    const TensorTable tensors = open_safetensors(in);
+    write_values(tensors, TensorWriter::gguf(out, {}, as_f32(tensors)));
   }
 }
 
