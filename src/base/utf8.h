@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <string>
 #include <string_view>
@@ -16,6 +17,19 @@ char32_t previous_code_point(std::string_view text, size_t& position);
 size_t count_code_points(std::string_view text);
 // A surrogate, or a value beyond Unicode, is written as U+FFFD.
 void append_utf8(std::string& text, char32_t c);
+
+// These two move `position` over the characters that meet `condition`, and return where it stops.
+template <class Condition>
+size_t skip_forward(std::string_view text, size_t position, const Condition& condition) {
+  for (size_t probe = position; probe < text.size() && condition(next_code_point(text, probe));) position = probe;
+  return position;
+}
+
+template <class Condition>
+size_t skip_back(std::string_view text, size_t position, const Condition& condition, size_t limit = 0) {
+  for (size_t probe = position; probe > limit && condition(previous_code_point(text, probe));) position = probe;
+  return std::max(position, limit);
+}
 
 // The length in bytes of the longest prefix that is valid.
 size_t valid_utf8_prefix(std::string_view text);

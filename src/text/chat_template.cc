@@ -15,17 +15,6 @@ constexpr std::string_view kChatMl =
     "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
-struct StudiedTemplate {
-  StudiedTemplate(std::string_view source, const Tokenizer& tokenizer) try
-      : renderer(source, &tokenizer), traits(study_template(source, renderer, tokenizer)) {
-  } catch (const Error& error) {
-    fail("the chat template is not valid: {}", error.what());
-  }
-
-  PromptRenderer renderer;
-  TemplateTraits traits;
-};
-
 std::string default_source(const Tokenizer& tokenizer) {
   const TokenizerInfo& info = tokenizer.info();
   if (!info.chat_template.empty()) return info.chat_template;
@@ -65,8 +54,8 @@ void check_length(const Conversation& conversation, const PromptRenderer& render
                   const PromptRenderer::Options& options, const Tokenizer& tokenizer, int context) {
   refuse_far_too_long(size_in_bytes(conversation), context, [&](size_t bytes) -> size_t {
     try {
-      const MarkedText text = finish_prompt(renderer.render(excerpt_of(conversation, bytes), options), false);
-      return tokenizer.encode(text, context).size();
+      const Conversation excerpt = excerpt_of(conversation, bytes);
+      return tokenizer.encode(finish_prompt(renderer.render(options, &excerpt), false), context).size();
     } catch (const jinja::LimitError&) {
       throw;
     } catch (const UsageError&) {
@@ -95,25 +84,27 @@ void place_reasoning(const TemplateTraits& traits, const MarkedText& prompt, Rep
 
 }  // namespace
 
-struct ChatTemplate::Impl {
-  Tokenizer tokenizer;
-  StudiedTemplate standard;
-  std::optional<StudiedTemplate> for_tools;
+struct ChatTemplate::StudiedTemplate {
+  StudiedTemplate(std::string_view source, const Tokenizer& tokenizer) try
+      : renderer(source, &tokenizer), traits(study_template(source, renderer, tokenizer)) {
+  } catch (const Error& error) {
+    fail("the chat template is not valid: {}", error.what());
+  }
+
+  PromptRenderer renderer;
+  TemplateTraits traits;
 };
 
-ChatTemplate::ChatTemplate(Tokenizer tokenizer, const std::string& source) {
-  StudiedTemplate standard(source.empty() ? default_source(tokenizer) : source, tokenizer);
-  std::optional<StudiedTemplate> for_tools;
-  if (source.empty() && !tokenizer.info().tool_chat_template.empty()) {
-    for_tools.emplace(tokenizer.info().tool_chat_template, tokenizer);
-  }
-  impl_ = std::make_shared<const Impl>(Impl{std::move(tokenizer), std::move(standard), std::move(for_tools)});
+ChatTemplate::ChatTemplate(Tokenizer tokenizer, const std::string& source) : tokenizer_(std::move(tokenizer)) {
+  standard_ = std::make_shared<StudiedTemplate>(source.empty() ? default_source(tokenizer_) : source, tokenizer_);
+  const std::string& second = tokenizer_.info().tool_chat_template;
+  for_tools_ = source.empty() && !second.empty() ? std::make_shared<StudiedTemplate>(second, tokenizer_) : standard_;
 }
 
 ChatPrompt ChatTemplate::render(const ChatRequest& request, std::optional<int> context) const {
   Json schemas = read_tool_schemas(request.tools);
   const bool has_tools = !schemas.empty();
-  const auto& [renderer, traits] = has_tools && impl_->for_tools ? *impl_->for_tools : impl_->standard;
+  const auto& [renderer, traits] = has_tools ? *for_tools_ : *standard_;
 
   Conversation conversation{mark_messages(request.messages), has_tools ? request.tools : Json()};
   std::optional<Prefill> prefill;
@@ -121,14 +112,14 @@ ChatPrompt ChatTemplate::render(const ChatRequest& request, std::optional<int> c
   adapt_conversation(traits, conversation);
   const Json variables = template_variables(request, traits);
   const PromptRenderer::Options options{&variables, traits.arguments_as_text, request.now.value_or(std::time(nullptr))};
-  if (context) check_length(conversation, renderer, options, impl_->tokenizer, *context);
-  MarkedText text = finish_prompt(renderer.render(conversation, options), prefill.has_value());
+  if (context) check_length(conversation, renderer, options, tokenizer_, *context);
+  MarkedText text = finish_prompt(renderer.render(options, &conversation), prefill.has_value());
   if (prefill) prefill->complete(text);
 
-  ChatPrompt prompt{.tokens = impl_->tokenizer.encode(text, context)};
+  ChatPrompt prompt{.tokens = tokenizer_.encode(text, context)};
   prompt.text = text.str();
-  add_missing_bos(impl_->tokenizer, prompt);
-  prompt.reply_format.drops_leading_space = impl_->tokenizer.drops_leading_space();
+  add_missing_bos(tokenizer_, prompt);
+  prompt.reply_format.drops_leading_space = tokenizer_.drops_leading_space();
   prefill ? prefill->describe(prompt.reply_format) : place_reasoning(traits, text, prompt.reply_format);
   if (has_tools) {
     prompt.reply_format.tool_syntax = traits.tool_syntax;

@@ -43,8 +43,11 @@ class ChatTemplate {
   ChatPrompt render(const ChatRequest& request, std::optional<int> context = std::nullopt) const;
 
  private:
-  struct Impl;
-  std::shared_ptr<const Impl> impl_;
+  struct StudiedTemplate;
+
+  Tokenizer tokenizer_;
+  std::shared_ptr<const StudiedTemplate> standard_;
+  std::shared_ptr<const StudiedTemplate> for_tools_;  // The same, unless the model has a second template.
 };
 
 }  // namespace lockstep

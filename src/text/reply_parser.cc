@@ -7,7 +7,6 @@
 #include "base/strings.h"
 #include "base/utf8.h"
 #include "text/reply/call_reader.h"
-#include "text/reply/stop_filter.h"
 #include "text/tokenizer.h"
 
 namespace lockstep {

@@ -47,11 +47,7 @@ TokenizerSpec& prepare(TokenizerSpec& spec) {
 }
 
 std::string piece_bytes(std::string_view piece, const TokenizerSpec& spec) {
-  std::string bytes;
-  if (spec.byte_level) {
-    append_spelt_bytes(bytes, piece);
-    return bytes;
-  }
+  if (spec.byte_level) return spelt_bytes(piece);
   uint8_t byte = 0;
   const bool spells_byte = spec.byte_fallback && piece.size() == 6 && piece.starts_with("<0x") &&
                            std::from_chars(&piece[3], &piece[5], byte, 16).ptr == &piece[5] && piece[5] == '>';
@@ -179,9 +175,7 @@ void Tokenizer::Impl::encode(const MarkedText& text, bool parse_special, std::ve
 void Tokenizer::Impl::check_length(const MarkedText& text, bool parse_special, int context) const {
   refuse_far_too_long(text.size(), context, [&](size_t end) {
     // A token after the cut may swallow any amount of whitespace before it.
-    for (size_t at = end; swallows_spaces_before && at > 0; end = at) {
-      if (!is_whitespace(previous_code_point(text.str(), at))) break;
-    }
+    if (swallows_spaces_before) end = skip_back(text.str(), end, is_whitespace);
     std::vector<TokenId> tokens;
     encode(text.slice(0, end), parse_special, tokens);
     return tokens.size();
@@ -219,12 +213,6 @@ Tokenizer Tokenizer::of_bytes(int size) {
   }
   if (spec.added.size() == 2) spec.info.eos = spec.added.back().id;
   while (std::ssize(spec.pieces) < size) spec.pieces.push_back(spell_bytes(fmt::format(" t{}", spec.pieces.size())));
-  return Tokenizer(std::move(spec));
-}
-
-Tokenizer Tokenizer::from_json(std::string_view tokenizer_json, std::string chat_template) {
-  TokenizerSpec spec = read_tokenizer_json(tokenizer_json);
-  spec.info.chat_template = std::move(chat_template);
   return Tokenizer(std::move(spec));
 }
 

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <cstddef>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -9,8 +11,6 @@
 #include <string_view>
 #include <vector>
 
-#include <cstddef>
-#include <functional>
 #include "base/integers.h"
 
 namespace lockstep {
@@ -44,8 +44,6 @@ class Tokenizer {
  public:
   // `model` is a Hugging Face folder, a tokenizer.json or a GGUF file.
   static Tokenizer load(const std::filesystem::path& model);
-  // From the text of a tokenizer.json alone.
-  static Tokenizer from_json(std::string_view tokenizer_json, std::string chat_template = {});
   // One token per byte, ChatML's control tokens, then filler up to `size`: for random-weight models with no vocabulary.
   static Tokenizer of_bytes(int size);
   explicit Tokenizer(TokenizerSpec spec);

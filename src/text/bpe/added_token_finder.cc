@@ -13,16 +13,6 @@ bool stands_alone(std::string_view text, size_t begin, size_t end) {
          (end == text.size() || !is_word_character(next_code_point(text, end)));
 }
 
-size_t skip_spaces_left(std::string_view text, size_t position, size_t limit) {
-  for (size_t probe = position; probe > limit && is_whitespace(previous_code_point(text, probe));) position = probe;
-  return position;
-}
-
-size_t skip_spaces_right(std::string_view text, size_t position) {
-  for (size_t probe = position; probe < text.size() && is_whitespace(next_code_point(text, probe));) position = probe;
-  return position;
-}
-
 }  // namespace
 
 void AddedTokenFinder::add(AddedToken token) {
@@ -64,8 +54,8 @@ std::optional<AddedTokenFinder::Match> AddedTokenFinder::find_next(std::string_v
     }
     if (longest == nullptr) continue;
     Match match{begin, begin + longest->text.size(), longest->id};
-    if (longest->strip_left) match.begin = skip_spaces_left(text, begin, position);
-    if (longest->strip_right) match.end = skip_spaces_right(text, match.end);
+    if (longest->strip_left) match.begin = skip_back(text, begin, is_whitespace, position);
+    if (longest->strip_right) match.end = skip_forward(text, match.end, is_whitespace);
     return match;
   }
   return std::nullopt;

@@ -4,7 +4,6 @@
 #include "base/strings.h"
 #include "formats/gguf_metadata.h"
 #include "text/bpe/gguf_vocabulary.h"
-#include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
 #include "text/bpe/tokenizer_spec.h"
 

@@ -7,7 +7,6 @@
 #include "base/error.h"
 #include "base/strings.h"
 #include "formats/gguf.h"
-#include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
 #include "text/bpe/word_splitter.h"
 

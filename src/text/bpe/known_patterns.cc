@@ -1,10 +1,9 @@
-#include "text/bpe/known_patterns.h"
-
 #include <algorithm>
 #include <string>
 #include <vector>
 
 #include "base/error.h"
+#include "text/bpe/readers.h"
 
 namespace lockstep {
 namespace {

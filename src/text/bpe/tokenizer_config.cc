@@ -6,7 +6,6 @@
 #include <nlohmann/json.hpp>
 #include "base/error.h"
 #include "base/strings.h"
-#include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
 #include "text/bpe/tokenizer_spec.h"
 

@@ -1,6 +1,8 @@
 #include <nlohmann/json.hpp>
 #include "base/error.h"
 #include "base/files.h"
+#include "base/strings.h"
+#include "base/text_encoding.h"
 #include "text/bpe/readers.h"
 
 namespace lockstep {
@@ -20,6 +22,26 @@ fs::path find_vocabulary(const fs::path& folder) {
     fail("{} has no tokenizer.json; loading and saving its tokenizer with transformers writes one", folder.string());
   }
   fail("{} has no tokenizer.json or tiktoken.model", folder.string());
+}
+
+// A tiktoken.model, whose lines are a token in Base64 and its rank. Kimi's split pattern is assumed.
+TokenizerSpec read_tiktoken_vocabulary(std::string_view text) {
+  TokenizerSpec spec;
+  spec.byte_level = true;
+  apply_named_pre_tokenizer("kimi-k2", spec);
+  size_t line_number = 0;
+  for (std::string_view line : split(text, '\n')) {
+    ++line_number;
+    line = trim(line);
+    if (line.empty()) continue;
+    const size_t space = line.find(' ');
+    const auto bytes = decode_base64(line.substr(0, space));
+    const int rank = space == std::string_view::npos ? -1 : whole_number(line.substr(space + 1)).value_or(-1);
+    if (!bytes || rank < 0 || rank >= kMaxVocabulary) fail("line {} is not a Base64 token and its rank", line_number);
+    spec.pieces.set(static_cast<size_t>(rank), spell_bytes(*bytes));
+  }
+  for (size_t rank = 0; rank < spec.pieces.size(); ++rank) spec.scores.push_back(-static_cast<float>(rank));
+  return spec;
 }
 
 TokenizerSpec read_vocabulary(const fs::path& path) {

@@ -1,11 +1,10 @@
 #include <algorithm>
+#include <charconv>
 #include <functional>
-
 #include <nlohmann/json.hpp>
+
 #include "base/error.h"
 #include "base/strings.h"
-#include "text/bpe/json_cursor.h"
-#include "text/bpe/known_patterns.h"
 #include "text/bpe/readers.h"
 #include "text/bpe/regex.h"
 
@@ -41,6 +40,109 @@ AddedToken json_added_token(const Field& entry, TokenId id) {
 }
 
 namespace {
+
+// Walks JSON text without building a tree, which for a large vocabulary would take most of the start-up time.
+class JsonCursor {
+ public:
+  explicit JsonCursor(std::string_view text) : text_(text) {}
+
+  // The next character that is not whitespace.
+  char peek() {
+    for (; position_ < text_.size(); ++position_) {
+      const char c = text_[position_];
+      if (c != ' ' && c != '\n' && c != '\r' && c != '\t') return c;
+    }
+    malformed();
+  }
+
+  // Valid until the next call.
+  std::string_view read_string() {
+    expect('"');
+    const size_t begin = position_;
+    bool has_escape = false;
+    for (; position_ < text_.size() && text_[position_] != '"'; ++position_) {
+      if (text_[position_] != '\\') continue;
+      has_escape = true;
+      ++position_;
+    }
+    expect('"');
+    const std::string_view quoted = text_.substr(begin - 1, position_ - begin + 1);
+    if (!has_escape) return quoted.substr(1, quoted.size() - 2);
+    Json value = Json::parse(quoted, nullptr, false);
+    if (!value.is_string()) malformed();
+    return unescaped_ = std::move(value.get_ref<std::string&>());
+  }
+
+  int64_t read_integer() {
+    peek();
+    int64_t value = 0;
+    const auto [end, error] = std::from_chars(text_.begin() + position_, text_.end(), value);
+    if (error != std::errc()) malformed();
+    position_ = static_cast<size_t>(end - text_.begin());
+    return value;
+  }
+
+  // Moves past any value and returns its text, unchecked.
+  std::string_view skip_value() {
+    peek();
+    const size_t begin = position_;
+    for (int64_t depth = 0;;) {
+      const char c = peek();
+      const bool closes = c == '}' || c == ']';
+      if (depth == 0 && (closes || c == ',')) return text_.substr(begin, position_ - begin);
+      if (c == '"') {
+        read_string();
+      } else {
+        depth += static_cast<int>(c == '{' || c == '[') - static_cast<int>(closes);
+        ++position_;
+      }
+    }
+  }
+
+  // `visit(key)` must consume the member's value; `key` lasts until it reads a string.
+  template <class Visit>
+  void for_each_member(const Visit& visit) {
+    for (bool more = open('{', '}'); more; more = advance('}')) {
+      const std::string_view key = read_string();
+      expect(':');
+      visit(key);
+    }
+  }
+
+  // `visit()` must consume the element.
+  template <class Visit>
+  void for_each_element(const Visit& visit) {
+    for (bool more = open('[', ']'); more; more = advance(']')) visit();
+  }
+
+ private:
+  void expect(char c) {
+    if (peek() != c) malformed();
+    ++position_;
+  }
+
+  bool open(char opener, char closer) {
+    expect(opener);
+    if (peek() != closer) return true;
+    ++position_;
+    return false;
+  }
+
+  bool advance(char closer) {
+    const bool more = peek() == ',';
+    expect(more ? ',' : closer);
+    return more;
+  }
+
+  [[noreturn]] void malformed() const {
+    if (position_ >= text_.size()) fail("the JSON text ends early; is the file truncated?");
+    fail("malformed JSON at byte {}", position_);
+  }
+
+  std::string_view text_;
+  size_t position_ = 0;
+  std::string unescaped_;
+};
 
 std::string read_pattern(const Field& step) {
   const Field pattern = step["pattern"];
@@ -172,11 +274,7 @@ void read_decoder(const Field& decoder, TokenizerSpec& spec) {
 
 void read_vocabulary(JsonCursor& cursor, TokenizerSpec& spec) {
   if (cursor.peek() == '[') fail("the tokenizer model 'Unigram' is not supported; only BPE is");
-  cursor.for_each_member([&](std::string_view piece) {
-    const int64_t id = cursor.read_integer();
-    if (id < 0 || id >= kMaxVocabulary) fail("a token id must be a whole number below {}", kMaxVocabulary);
-    spec.pieces.set(static_cast<size_t>(id), piece);
-  });
+  cursor.for_each_member([&](std::string_view piece) { spec.pieces.set(json_token_id(cursor.read_integer()), piece); });
 }
 
 void read_merges(JsonCursor& cursor, TokenizerSpec& spec) {

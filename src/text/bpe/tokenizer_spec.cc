@@ -83,17 +83,14 @@ std::string spell_bytes(std::string_view bytes) {
   return piece;
 }
 
-void append_spelt_bytes(std::string& bytes, std::string_view piece) {
-  const size_t start = bytes.size();
+std::string spelt_bytes(std::string_view piece) {
+  std::string bytes;
   for (size_t position = 0; position < piece.size();) {
     const char32_t letter = next_code_point(piece, position);
-    if (letter >= kAlphabet.bytes.size() || kAlphabet.bytes[letter] < 0) {
-      bytes.resize(start);
-      bytes += piece;
-      return;
-    }
+    if (letter >= kAlphabet.bytes.size() || kAlphabet.bytes[letter] < 0) return std::string(piece);
     bytes += static_cast<char>(kAlphabet.bytes[letter]);
   }
+  return bytes;
 }
 
 }  // namespace lockstep

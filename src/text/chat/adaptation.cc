@@ -26,24 +26,28 @@ MarkedText wrap(std::string_view open, const MarkedText& text, std::string_view 
   return wrapped;
 }
 
-// Calls `visit(part, mark)` for the parts between marks. The last part has an empty mark.
-template <class Visit>
-void for_each_part(const MarkedText& text, std::string_view mark, const Visit& visit) {
+// Puts `replace(occurrence)` in the place of each occurrence of `marker`.
+MarkedText replace_each(MarkedText text, std::string_view marker, MarkedText (*replace)(const MarkedText&)) {
+  if (marker.empty() || text.str().find(marker) == std::string::npos) return text;
+  MarkedText result;
   size_t begin = 0;
-  for (size_t end = 0; (end = text.str().find(mark, begin)) != std::string::npos; begin = end + mark.size()) {
-    visit(text.slice(begin, end), text.slice(end, end + mark.size()));
+  for (size_t end = 0; (end = text.str().find(marker, begin)) != std::string::npos; begin = end + marker.size()) {
+    result.append(text, begin, end);
+    result.append(replace(text.slice(end, end + marker.size())));
   }
-  visit(text.slice(begin, text.size()), MarkedText());
+  result.append(text, begin, text.size());
+  return result;
 }
 
+// The same characters stay where a user wrote them.
 MarkedText without_scaffolding(MarkedText text, std::string_view scaffolding) {
-  if (text.str().find(scaffolding) == std::string::npos) return text;
-  MarkedText kept;
-  for_each_part(text, scaffolding, [&](const MarkedText& part, const MarkedText& mark) {
-    kept.append(part);
-    if (!mark.user_ranges().empty()) kept.append(mark);
-  });
-  return kept;
+  return replace_each(std::move(text), scaffolding,
+                      [](const MarkedText& found) { return found.user_ranges().empty() ? MarkedText() : found; });
+}
+
+// A replayed reply may hold its reasoning inline. This counts each `marker` in it as the model's, not as users' text.
+MarkedText with_own_marker(MarkedText content, std::string_view marker) {
+  return replace_each(std::move(content), marker, [](const MarkedText& found) { return MarkedText(found.str()); });
 }
 
 void describe_tools(Conversation& conversation) {
@@ -107,17 +111,6 @@ std::vector<Message> recast_roles(const TemplateTraits& traits, std::vector<Mess
     previous_was_recast = (is_note || is_result) && recast.back().role == "user";
   }
   return recast;
-}
-
-// A replayed reply may hold its reasoning inline. This counts each `marker` in it as the model's, not as users' text.
-MarkedText with_own_marker(MarkedText content, std::string_view marker) {
-  if (marker.empty() || content.str().find(marker) == std::string::npos) return content;
-  MarkedText trusted;
-  for_each_part(content, marker, [&](const MarkedText& part, const MarkedText& mark) {
-    trusted.append(part);
-    trusted.append(mark.str());
-  });
-  return trusted;
 }
 
 }  // namespace

@@ -51,7 +51,7 @@ PromptRenderer::PromptRenderer(std::string_view source, const Tokenizer* tokeniz
   special_tokens_.insert(special_tokens_.end(), info.named_tokens.begin(), info.named_tokens.end());
 }
 
-MarkedText PromptRenderer::run(const Conversation* conversation, const Options& options) const {
+MarkedText PromptRenderer::render(const Options& options, const Conversation* conversation) const {
   const auto bind = [&](jinja::Dict& variables) {
     variables.set("tools", Value::none());
     variables.set("documents", Value::none());

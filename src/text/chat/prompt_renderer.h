@@ -27,16 +27,10 @@ class PromptRenderer {
   // `tokenizer` supplies bos_token and the like, and may be null.
   PromptRenderer(std::string_view source, const Tokenizer* tokenizer);
 
-  // From the variables alone.
-  MarkedText render(const Options& options) const { return run(nullptr, options); }
-  // The variables' strings count as users' text, and they cannot replace the messages or tools.
-  MarkedText render(const Conversation& conversation, const Options& options) const {
-    return run(&conversation, options);
-  }
+  // With a conversation, the variables' strings count as users' text, and they cannot replace the messages or tools.
+  MarkedText render(const Options& options, const Conversation* conversation = nullptr) const;
 
  private:
-  MarkedText run(const Conversation* conversation, const Options& options) const;
-
   jinja::Template template_;
   std::vector<std::pair<std::string, std::string>> special_tokens_;
 };

@@ -37,14 +37,12 @@ void recognise_reasoning(std::string_view source, const Tokenizer& tokenizer, Te
 
 Message says(const char* role, const char* text) { return {role, MarkedText(text)}; }
 
-class Prober {
- public:
-  explicit Prober(const PromptRenderer& renderer) : renderer_(renderer) {}
-
+struct Prober {
   // Whether the conversation renders, and shows `parts` in this order.
   bool shows(const std::vector<Message>& messages, std::initializer_list<std::string_view> parts) const {
     try {
-      const MarkedText prompt = renderer_.render({messages, tools}, {&variables, arguments_as_text, 0, {1'000'000}});
+      const Conversation conversation{messages, tools};
+      const MarkedText prompt = renderer.render({&variables, arguments_as_text, 0, {1'000'000}}, &conversation);
       size_t position = 0;
       for (const std::string_view part : parts) position = prompt.str().find(part, position);
       return position != std::string::npos;
@@ -53,12 +51,10 @@ class Prober {
     }
   }
 
+  const PromptRenderer& renderer;
   Json tools;
   Json variables = {{"add_generation_prompt", true}};
   bool arguments_as_text = false;
-
- private:
-  const PromptRenderer& renderer_;
 };
 
 void probe_tools(Prober prober, TemplateTraits& traits) {
@@ -83,7 +79,7 @@ void probe_tools(Prober prober, TemplateTraits& traits) {
 
 TemplateTraits study_template(std::string_view source, const PromptRenderer& renderer, const Tokenizer& tokenizer) {
   TemplateTraits traits;
-  Prober prober(renderer);
+  Prober prober{renderer};
   const Message user = says("user", "@user");
   traits.system_turn = prober.shows({says("system", "@system"), user}, {"@system"});
   traits.late_system_turn = prober.shows(

@@ -3,7 +3,6 @@
 #include <string_view>
 #include <vector>
 
-#include "text/jinja/lexer.h"
 #include "text/jinja/syntax.h"
 
 namespace lockstep::jinja {

@@ -12,8 +12,6 @@ namespace lockstep::jinja {
 namespace {
 
 using Type = Value::Type;
-using Self = const Value&;
-using Args = const Arguments&;
 
 constexpr size_t kByName = SIZE_MAX;  // The position of an argument that can only be named.
 
@@ -255,12 +253,7 @@ Value end_item(Self self, int64_t index) {
   return get_item(self.is_text() || self.is_list() ? self : Value::list(elements(self)), index);
 }
 
-template <Case kCase>
-Value to_case(Self self, Args /*args*/) {
-  return change_case(to_text(self).as_text(), kCase);
-}
-
-const std::unordered_map<std::string_view, Method> kFilters = {
+const MethodTable kFilters = {
     {"abs", [](Self self, Args) { return apply(Operator::kMultiply, self, integer(self.as_real() < 0 ? -1 : 1)); }},
     {"attr", [](Self self, Args args) { return self.is_dict() ? Value() : get_attribute(self, args.get(0)); }},
     {"batch", batch},
@@ -350,10 +343,7 @@ const std::unordered_map<std::string_view, Method> kFilters = {
 
 }  // namespace
 
-Method find_filter(std::string_view name) {
-  const auto found = kFilters.find(name.substr(0, 32));
-  return found == kFilters.end() ? nullptr : found->second;
-}
+Method find_filter(std::string_view name) { return find_in(kFilters, name); }
 
 Value apply_filter(std::string_view name, const Value& subject, const Arguments& arguments) {
   const Nesting nesting;

@@ -9,8 +9,6 @@ namespace lockstep::jinja {
 namespace {
 
 using Type = Value::Type;
-using Self = const Value&;
-using Args = const Arguments&;
 
 constexpr int64_t kMaxRange = 100'000;  // As in Jinja's sandbox.
 
@@ -38,7 +36,7 @@ Value is_iterable(Self self, Args /*args*/) {
   return !self.is_defined() || self.is_text() || self.is_list() || self.is_dict();
 }
 
-const std::unordered_map<std::string_view, Method> kTests = {
+const MethodTable kTests = {
     {"boolean", has_type<Type::kBool>},
     {"callable", has_type<Type::kObject>},
     {"float", has_type<Type::kReal>},
@@ -138,10 +136,7 @@ Value format_time(std::time_t now, const MarkedText& pattern) {
 
 }  // namespace
 
-Method find_test(std::string_view name) {
-  const auto found = kTests.find(name.substr(0, 32));
-  return found == kTests.end() ? nullptr : found->second;
-}
+Method find_test(std::string_view name) { return find_in(kTests, name); }
 
 bool apply_test(std::string_view name, const Value& subject, const Arguments& arguments) {
   spend(1);

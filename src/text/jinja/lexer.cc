@@ -1,5 +1,3 @@
-#include "text/jinja/lexer.h"
-
 #include <algorithm>
 #include <cctype>
 #include <charconv>
@@ -8,6 +6,7 @@
 #include "base/text_encoding.h"
 #include "base/utf8.h"
 #include "text/jinja/strings.h"
+#include "text/jinja/syntax.h"
 
 namespace lockstep::jinja {
 namespace {
@@ -18,12 +17,6 @@ constexpr size_t kNowhere = std::string_view::npos;
 
 bool is_decimal(char c) { return c >= '0' && c <= '9'; }
 bool is_name_byte(char c) { return c == '_' || (c & 0x80) != 0 || std::isalnum(c) != 0; }
-
-size_t size_without_end_spaces(std::string_view text) {
-  size_t size = text.size();
-  for (size_t probe = size; probe > 0 && is_python_space(previous_code_point(text, probe));) size = probe;
-  return size;
-}
 
 class Lexer {
  public:
@@ -57,16 +50,12 @@ class Lexer {
     return true;
   }
 
-  void skip_spaces() {
-    for (size_t probe = position_; probe < source_.size() && is_python_space(next_code_point(source_, probe));) {
-      position_ = probe;
-    }
-  }
+  void skip_spaces() { position_ = skip_forward(source_, position_, is_python_space); }
 
   // The text up to `open`, where a tag begins or the source ends.
   void read_data(size_t open) {
     std::string_view data = source_.substr(position_, open - position_);
-    const size_t visible = size_without_end_spaces(data);
+    const size_t visible = skip_back(data, data.size(), is_python_space);
     if (at(open + 2) == '-') {
       data = data.substr(0, visible);
     } else if (open < source_.size() && at(open + 1) != '{' && at(open + 2) != '+') {

@@ -9,9 +9,6 @@ namespace lockstep::jinja {
 namespace {
 
 using Type = Value::Type;
-using Self = const Value&;
-using Args = const Arguments&;
-using MethodTable = std::unordered_map<std::string_view, Method>;
 
 constexpr size_t kNowhere = std::string_view::npos;
 const Value kNoLimit = int64_t{-1};
@@ -109,11 +106,6 @@ Value strip_ends(Self self, Args args) {
 template <Ends kEnds>
 Value pad_ends(Self self, Args args) {
   return pad(self, args.get(0).as_integer(), args.get_or(1, "", " "), kEnds);
-}
-
-template <Case kCase>
-Value to_case(Self self, Args /*args*/) {
-  return change_case(self.as_text(), kCase);
 }
 
 const MethodTable kTextMethods = {
@@ -249,11 +241,14 @@ const MethodTable kDictMethods = {
 
 }  // namespace
 
+Method find_in(const MethodTable& table, std::string_view name) {
+  const auto found = table.find(name.substr(0, 32));  // no entry is that long, and hashing the rest would take time
+  return found == table.end() ? nullptr : found->second;
+}
+
 Method find_method(const Value& owner, std::string_view name) {
   if (!owner.is_text() && !owner.is_list() && !owner.is_dict()) return nullptr;
-  const MethodTable& table = owner.is_text() ? kTextMethods : owner.is_list() ? kListMethods : kDictMethods;
-  const auto found = name.size() > 16 ? table.end() : table.find(name);
-  return found == table.end() ? nullptr : found->second;
+  return find_in(owner.is_text() ? kTextMethods : owner.is_list() ? kListMethods : kDictMethods, name);
 }
 
 Value dict_items(const Value& dict) {

@@ -87,7 +87,7 @@ class JsonWriter {
     const Nesting nesting;
     if (value.is_text()) return write_string(value.as_text());
     if (value.is_list() || value.is_dict()) return write_container(value, depth);
-    if (value.is_none()) return out.append("null");
+    if (value.type() == Type::kNone) return out.append("null");
     if (value.type() == Type::kBool) return out.append(value.is_true() ? "true" : "false");
     if (!value.is_number()) value.refuse("a value that JSON can hold");
     if (std::isfinite(value.as_real())) return print(value, out);

@@ -12,19 +12,13 @@ namespace {
 
 constexpr size_t kNowhere = std::string_view::npos;
 
-template <class Condition>
-size_t skip_while(std::string_view text, size_t position, const Condition& condition) {
-  for (size_t probe = position; probe < text.size() && condition(next_code_point(text, probe));) position = probe;
-  return position;
-}
-
 std::vector<Value> split_at_spaces(const MarkedText& text, int64_t limit) {
   spend(text.size() / 2);
   std::vector<Value> words;
   for (size_t end = 0;;) {
-    const size_t begin = skip_while(text.str(), end, is_python_space);
+    const size_t begin = skip_forward(text.str(), end, is_python_space);
     if (begin == text.size()) return words;
-    end = limit-- == 0 ? text.size() : skip_while(text.str(), begin, [](char32_t c) { return !is_python_space(c); });
+    end = limit-- == 0 ? text.size() : skip_forward(text.str(), begin, [](char32_t c) { return !is_python_space(c); });
     words.emplace_back(text.slice(begin, end));
   }
 }
@@ -89,11 +83,8 @@ Value strip(const Value& value, const Value& set, Ends ends) {
     append_utf8(letter, c);
     return find(set.as_string(), letter) != kNowhere;
   };
-  const size_t begin = ends == Ends::kRight ? 0 : skip_while(text, 0, is_stripped);
-  size_t end = text.size();
-  for (size_t probe = end; ends != Ends::kLeft && probe > begin && is_stripped(previous_code_point(text, probe));) {
-    end = std::max(probe, begin);
-  }
+  const size_t begin = ends == Ends::kRight ? 0 : skip_forward(text, 0, is_stripped);
+  const size_t end = ends == Ends::kLeft ? text.size() : skip_back(text, text.size(), is_stripped, begin);
   return end - begin == text.size() ? value : value.as_text().slice(begin, end);
 }
 
@@ -115,7 +106,7 @@ std::vector<Value> split_lines(const MarkedText& text, bool keep_ends) {
   spend(text.size() / 4);
   std::vector<Value> lines;
   for (size_t begin = 0; begin < text.size();) {
-    const size_t end = skip_while(text.str(), begin, [](char32_t c) { return !is_line_break(c); });
+    const size_t end = skip_forward(text.str(), begin, [](char32_t c) { return !is_line_break(c); });
     const size_t next = skip_characters(text.str(), end, text.str().compare(end, 2, "\r\n") == 0 ? 2 : 1);
     lines.emplace_back(text.slice(begin, keep_ends ? next : end));
     begin = next;

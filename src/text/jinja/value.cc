@@ -1,5 +1,6 @@
 #include "text/jinja/value.h"
 
+#include <algorithm>
 #include <nlohmann/json.hpp>
 
 #include "text/jinja/operators.h"
@@ -69,12 +70,6 @@ Value Value::parse_json(const MarkedText& text) {
   return from_json(lockstep::parse_json(text.str(), "a string"), !text.user_ranges().empty());
 }
 
-const char* Value::type_name() const {
-  constexpr const char* kNames[] = {"undefined", "none",  "bool",      "int",  "float",     "str",
-                                    "list",      "tuple", "generator", "dict", "namespace", "function"};
-  return kNames[static_cast<size_t>(type_)];
-}
-
 bool Value::is_true() const {
   if (is_integral()) return integer_ != 0;
   if (is_text()) return as_text().size() != 0;
@@ -95,7 +90,9 @@ bool Value::is_same(const Value& other) const {
 }
 
 void Value::refuse(std::string_view wanted) const {
-  if (is_defined()) fail<UsageError>("expected {} but found {}", wanted, type_name());
+  constexpr const char* kNames[] = {"undefined", "none",  "bool",      "int",  "float",     "str",
+                                    "list",      "tuple", "generator", "dict", "namespace", "function"};
+  if (is_defined()) fail<UsageError>("expected {} but found {}", wanted, kNames[static_cast<size_t>(type_)]);
   if (!shared_) fail<UsageError>("expected {} but the value is undefined", wanted);
   fail<UsageError>("'{:.100}' is undefined", static_cast<const Text*>(shared_.get())->text.str());
 }
@@ -165,22 +162,19 @@ Value List::remove(size_t index) {
   return item;
 }
 
-const Value* Dict::find_text(std::string_view key) const {
-  if (key.size() >= 16) spend(key.size() / 16);
+const Value* Dict::find(const Value& key) const {
+  if (!key.is_text()) {
+    const auto found = std::ranges::find_if(keys_, [&](const Value& other) { return equal(other, key); });
+    return found == keys_.end() ? nullptr : &values_[found - keys_.begin()];
+  }
+  const std::string_view text = key.as_string();
+  if (text.size() >= 16) spend(text.size() / 16);
   if (text_index_) {
-    const auto found = text_index_->find(key);
+    const auto found = text_index_->find(text);
     return found == text_index_->end() ? nullptr : &values_[found->second];
   }
   for (size_t i = 0; i < size(); ++i) {
-    if (keys_[i].is_text() && keys_[i].as_string() == key) return &values_[i];
-  }
-  return nullptr;
-}
-
-const Value* Dict::find(const Value& key) const {
-  if (key.is_text()) return find_text(key.as_string());
-  for (size_t i = 0; i < size(); ++i) {
-    if (equal(keys_[i], key)) return &values_[i];
+    if (keys_[i].is_text() && keys_[i].as_string() == text) return &values_[i];
   }
   return nullptr;
 }

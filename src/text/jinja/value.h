@@ -71,9 +71,7 @@ class Value {
   static Value parse_json(const MarkedText& text);
 
   Type type() const { return type_; }
-  const char* type_name() const;
   bool is_defined() const { return type_ != Type::kUndefined; }
-  bool is_none() const { return type_ == Type::kNone; }
   bool is_nothing() const { return type_ <= Type::kNone; }
   bool is_integral() const { return type_ == Type::kBool || type_ == Type::kInteger; }
   bool is_number() const { return is_integral() || type_ == Type::kReal; }
@@ -140,7 +138,6 @@ class Dict {
   const std::vector<Value>& values() const { return values_; }
   // Valid until the next change.
   const Value* find(const Value& key) const;
-  const Value* find_text(std::string_view key) const;
   void set(const Value& key, Value value);
   void remove(const Value& key);
   void clear();
