@@ -1,2 +1,2 @@
-lockstep_library(check RECURSE LINK lockstep_backend_factory lockstep_sampling lockstep_backend lockstep_formats
+lockstep_library(check RECURSE LINK lockstep_backend_factory lockstep_sampling lockstep_backend_common lockstep_backend lockstep_formats
   lockstep_base)

@@ -4,9 +4,8 @@
 #include "backend/factory/factory.h"
 #include "base/files.h"
 #include "base/log.h"
-#include "bench/kernel_report.h"
-#include "bench/measure.h"
-#include "bench/report.h"
+#include "bench/kernel_bench.h"
+#include "bench/model_bench.h"
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "engine/clock.h"
@@ -50,23 +49,22 @@ class Bench : public Command {
     fill_in_defaults();
     const double start = steady_seconds();
     const LoadedModel loaded(find_model(options_), options_.backend, options_.load);
-    const double load_seconds = steady_seconds() - start;
-    BenchReport report(loaded, load_seconds, loaded.backend->measure_read_ceiling());
-    show(report.heading());
+    ModelBench bench(loaded, settings_, steady_seconds() - start);
+    show(bench.heading());
 
     for (const int tokens : prefills_) {
-      if (tokens > 0) attempt([&] { return report.add(measure_prefill(loaded, settings_, tokens)); });
+      if (tokens > 0) attempt([&] { return bench.prefill(tokens); });
     }
     for (const int depth : depths_) {
       for (const int batch : batches_) {
-        if (tokens_ > 0) attempt([&] { return report.add(measure_decode(loaded, settings_, batch, depth, tokens_)); });
+        if (tokens_ > 0) attempt([&] { return bench.decode(batch, depth, tokens_); });
       }
-      if (verify_step_) attempt([&] { return report.add(measure_verify_step(loaded, settings_, depth)); });
+      if (verify_step_) attempt([&] { return bench.verify_step(depth); });
     }
     for (const int tokens : conversations_) {
-      attempt([&] { return report.add(measure_second_turn(loaded, settings_, tokens)); });
+      attempt([&] { return bench.second_turn(tokens); });
     }
-    if (json_) write_stdout(report.json());
+    if (json_) write_stdout(bench.json());
     return failed_ ? 1 : 0;
   }
 
@@ -76,15 +74,15 @@ class Bench : public Command {
     if (options_.backend.activation_bits != 16) fail<UsageError>("--kernels times every kind of activations by itself");
     std::unique_ptr<Backend> backend = make_backend(options_.backend);
     const std::vector<KernelGroup> groups = kernel_groups(*backend, kernel_filter_);
-    KernelReport report(backend->info(), backend->measure_read_ceiling());
-    show(report.heading());
+    KernelBench bench(*backend);
+    show(bench.heading());
     for (const KernelGroup& group : groups) {
       if (std::exchange(options_.backend.activation_bits, group.activation_bits) != group.activation_bits) {
         backend = make_backend(options_.backend);
       }
-      attempt([&] { return report.add(time_kernels(*backend, group, settings_.repetitions)); });
+      attempt([&] { return bench.time(*backend, group, settings_.repetitions); });
     }
-    if (json_) write_stdout(report.json());
+    if (json_) write_stdout(bench.json());
     return failed_ ? 1 : 0;
   }
 

@@ -13,6 +13,70 @@ constexpr EngineOptions kCaching{.prefix_cache = true, .speculation = Speculatio
 constexpr int kArrivalSteps = 6;
 constexpr int kMostChunks = 700;  // of one prompt; more would take long and show nothing new
 
+// Drafts the baseline's own tokens, and a wrong one at seeded places, so that every count of accepted drafts occurs
+// on any weights. A request's seed must be its index in the baseline plus `first_seed`.
+class InformedDrafter final : public Drafter {
+ public:
+  InformedDrafter(const Baseline& baseline, uint64_t first_seed, int vocabulary)
+      : baseline_(baseline), first_seed_(first_seed), vocabulary_(vocabulary) {}
+
+  float confidence(Sequence& /*sequence*/) override { return 1; }
+  void learn(Sequence& /*sequence*/, int /*drafted*/, int /*accepted*/) override {}
+  bool follows_model() const override { return false; }
+
+  void draft(std::span<const DraftTask> tasks) override {
+    for (const DraftTask& task : tasks) {
+      Sequence& sequence = *task.sequence;
+      const auto& known = baseline_[sequence.request().seed - first_seed_];
+      const int right = turn_++ % (task.wanted + 1);
+      for (int index = 0; index < task.wanted; ++index) {
+        const TokenId token = known.at(length(sequence.tokens) + index).token;
+        sequence.drafts.push_back(index == right ? (token + 1) % vocabulary_ : token);
+      }
+    }
+  }
+
+ private:
+  const Baseline& baseline_;
+  uint64_t first_seed_;
+  int vocabulary_;
+  int turn_ = 0;
+};
+
+Drafters make_informed_drafter(const Baseline& baseline, uint64_t first_seed, int vocabulary) {
+  Drafters drafters;
+  drafters.push_back(std::make_unique<InformedDrafter>(baseline, first_seed, vocabulary));
+  return drafters;
+}
+
+// An executor with only the first pages and slots of another, and all of its host tier.
+class CrampedExecutor final : public Executor {
+ public:
+  CrampedExecutor(Executor& whole, int pages, int slots) : whole_(whole), facts_(whole.facts()) {
+    facts_.capacity.pages = std::min(facts_.capacity.pages, pages);
+    facts_.capacity.slots = std::min(facts_.capacity.slots, slots);
+  }
+
+  const ExecutorFacts& facts() const override { return facts_; }
+  void launch(Program program, const Step& step) override { whole_.launch(program, step); }
+  StepResult collect() override { return whole_.collect(); }
+  void allow_replay(bool allowed) override { whole_.allow_replay(allowed); }
+  void copy_page(int from, int to) override {
+    whole_.copy_page(renumber(from, &CacheCapacity::pages), renumber(to, &CacheCapacity::pages));
+  }
+  void copy_slot(int from, int to) override {
+    whole_.copy_slot(renumber(from, &CacheCapacity::slots), renumber(to, &CacheCapacity::slots));
+  }
+
+ private:
+  int renumber(int number, int CacheCapacity::*count) const {
+    return number < facts_.capacity.*count ? number : number - facts_.capacity.*count + whole_.facts().capacity.*count;
+  }
+
+  Executor& whole_;
+  ExecutorFacts facts_;
+};
+
 Request first_tokens(Request request, int tokens) {
   request.prompt.resize(tokens);
   request.max_tokens = 0;
@@ -169,8 +233,8 @@ void Verifier::check_host_tier(Executor& executor) {
   if (facts.has_slots && tokens < kShortestWorthOffloading + kMaxTentative) {
     return pass_over(name, "the prompts are too short to be moved there");
   }
-  const auto cramped = make_cramped_executor(executor, ceil_div(tokens + request.max_tokens, kPageTokens), 2);
-  Trial trial(*cramped, kCaching, baseline_);
+  CrampedExecutor cramped(executor, ceil_div(tokens + request.max_tokens, kPageTokens), 2);
+  Trial trial(cramped, kCaching, baseline_);
   trial.run(Trial::kUncompared, first_tokens(request, tokens));
   trial.run(Trial::kUncompared,
             {.prompt = RandomTokens(~options_.seed, facts.vocabulary).draw(tokens), .max_tokens = 2});

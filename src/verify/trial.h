@@ -52,11 +52,4 @@ class Trial {
   std::string difference_;
 };
 
-// Drafts the baseline's own tokens, and a wrong one at seeded places, so that every count of accepted drafts occurs
-// on any weights. A request's seed must be its index in the baseline plus `first_seed`.
-Drafters make_informed_drafter(const Baseline& baseline, uint64_t first_seed, int vocabulary);
-
-// An executor with only the first pages and slots of another, and all of its host tier.
-std::unique_ptr<Executor> make_cramped_executor(Executor& executor, int pages, int slots);
-
 }  // namespace lockstep

@@ -9,7 +9,7 @@
 #include "backend/cpu/mla/mla.h"
 #include "backend/cpu/moe/moe.h"
 #include "backend/cpu/residual/hyper_connections.h"
-#include "backend/cpu/sampling/sampler.h"
+#include "backend/sampling/host_sampler.h"
 
 namespace lockstep::cpu {
 namespace {
@@ -21,6 +21,7 @@ constexpr int64_t kWideInput = 16384;
 // Up to here, reading the weights is a large part of a GEMM.
 constexpr int64_t kMemoryBoundTokens = 16;
 constexpr int64_t kPieceValues = 8192;
+constexpr int64_t kLeastPieceLogits = 4096;
 
 FloatRows gemm_input(const Rows& rows, const CpuMatrix& matrix) {
   refuse_kind(rows, kFloat);
@@ -84,7 +85,7 @@ class CpuOperations final : public Operations {
     const auto& weights = static_cast<const CpuMatrix&>(matrix);
     const FloatRows from = gemm_input(in, weights);
     refuse_kind(out, kNormalized);
-    multiply("project", from, weights.gemms(output(out, out.kind, in.count, weights.rows()), false));
+    multiply("project", from, side_by_side(weights.parts(), output(out, out.kind, in.count, weights.rows())));
   }
 
   void project_gated(const Rows& in, const Matrix& matrix, Rows& out) override {
@@ -98,7 +99,8 @@ class CpuOperations final : public Operations {
                              Rows& normalized) override {
     const auto& weights = static_cast<const CpuMatrix&>(matrix);
     const FloatRows from = gemm_input(in, weights);
-    multiply("project_add", from, weights.gemms(sum_rows(in, residual, weights.rows(), norm, normalized), true));
+    multiply("project_add", from,
+             side_by_side(weights.parts(), sum_rows(in, residual, weights.rows(), norm, normalized), true));
     normalize(residual, norm, normalized);
   }
 
@@ -259,9 +261,23 @@ class CpuOperations final : public Operations {
                [&](float* values, int64_t count) { kernels_.soft_cap(cap, values, count); });
   }
 
+  // Shares the outputs among threads, or the vocabulary when there is only one output.
   void sample(const Rows& logits, int first) override {
     const FloatRows rows = input(logits, kFloat);
-    profile_.time([&] { sampler_.run(steps_.step(), rows, first, steps_.result()); },
+    const Step& step = steps_.step();
+    StepResult& result = steps_.result();
+    const std::span wanted = outputs_of(step, first, rows.count);
+    if (step.keep_logits) result.logits.resize(step.outputs.size() * rows.width);
+    const int64_t pieces = std::min<int64_t>(pool_.threads(), ceil_div(rows.width, kLeastPieceLogits));
+    const auto spread = [&](const auto& work) { pool_.for_each(pieces, 1, [&](int64_t piece, int) { work(piece); }); };
+    const auto sample_row = [&](int64_t index, int thread) {
+      const std::span<const float> row(rows.row(index), rows.width);
+      result.samples[first + index] = rows.count == 1 ? shared_sampler_.sample(wanted[index], step, row, pieces, spread)
+                                                      : samplers_[thread].sample(wanted[index], step, row);
+      if (step.keep_logits) std::ranges::copy(row, &result.logits[(first + index) * rows.width]);
+    };
+    // A loop of one item stays on this thread, which leaves the pool free for `spread`.
+    profile_.time([&] { pool_.for_each(rows.count, row_grain(rows.width), sample_row); },
                   [&] { return row_cost("sample", rows); });
   }
 
@@ -325,7 +341,8 @@ class CpuOperations final : public Operations {
   HostSteps& steps_;
   Profile& profile_;
   Lookahead& lookahead_;
-  Sampler sampler_{pool_};
+  std::vector<HostSampler> samplers_ = std::vector<HostSampler>(pool_.threads());
+  HostSampler shared_sampler_;  // for a lone output
   GemmRunner gemm_runner_{processor_};
   TileRunner tile_runner_{processor_};
   Attention attention_{processor_, tile_runner_};

@@ -3,7 +3,7 @@
 #include <memory>
 
 #include "backend/common/host_steps.h"
-#include "backend/cpu/gemm/lookahead.h"
+#include "backend/cpu/gemm/gemm.h"
 #include "backend/cpu/runtime/profile.h"
 
 namespace lockstep::cpu {

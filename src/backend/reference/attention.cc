@@ -47,7 +47,7 @@ class History {
   }
 
   Floats token(int position) {
-    if (shape_.window == 0) return run(pages_[position / kPageTokens], position % kPageTokens, fresh_.width());
+    if (shape_.window == 0) return run(pages_[position / kPageTokens], position % kPageTokens, fresh_.width);
     return position < start_ ? in_ring(position) : fresh_.row(position - start_);
   }
   Floats key(int position, int head) { return run(token(position), head, shape_.head_size); }
@@ -59,7 +59,7 @@ class History {
   }
 
  private:
-  Floats in_ring(int position) const { return run(ring_, position % window_ring_tokens(shape_), fresh_.width()); }
+  Floats in_ring(int position) const { return run(ring_, position % window_ring_tokens(shape_), fresh_.width); }
 
   AttentionShape shape_;
   int start_;

@@ -26,13 +26,8 @@ int input_width(const DeltaShape& shape) {
 
 Table with_gates(const Table& projected, const Table& gates, const DeltaShape& shape) {
   check_width(gates, 2 * shape.output_width());
-  Table inputs(projected.rows(), input_width(shape));
-  for (int i = 0; i < inputs.rows(); ++i) {
-    auto next = std::ranges::copy(projected.row(i).first(shape.conv_width()), inputs.row(i).begin()).out;
-    next = std::ranges::copy(gates.row(i), next).out;
-    std::ranges::copy(projected.row(i).last(shape.value_heads), next);
-  }
-  return inputs;
+  const Table betas = projected.columns(projected.width - shape.value_heads, shape.value_heads);
+  return projected.columns(0, shape.conv_width()).beside(gates).beside(betas);
 }
 
 // Replaces q, k and v in every row by their convolved, activated and normalised values.
@@ -89,8 +84,7 @@ void advance_head(ConstFloats row, int head, const DeltaShape& shape, const Delt
 // Moves `state` past the rows in `inputs`. `outputs` is zero, or empty to discard them.
 void advance(DeltaState& state, ConstFloats inputs, const DeltaShape& shape, const DeltaWeights& weights, int threads,
              Floats outputs) {
-  Table rows(static_cast<int>(inputs.size() / input_width(shape)), input_width(shape));
-  std::copy(inputs.begin(), inputs.end(), rows.all().begin());
+  Table rows(std::vector(inputs.begin(), inputs.end()), input_width(shape));
   convolve(rows, shape, values_of(weights.conv), state.recent);
   Table results(rows.rows(), shape.output_width());
   const auto advance_task = [&](int64_t task) {
@@ -101,7 +95,7 @@ void advance(DeltaState& state, ConstFloats inputs, const DeltaShape& shape, con
     }
   };
   parallel_for(shape.value_heads, advance_task, threads_for(rows.rows() * std::ssize(state.matrices), threads));
-  std::copy_n(results.all().begin(), outputs.size(), outputs.begin());
+  std::copy_n(results.values.begin(), outputs.size(), outputs.begin());
 }
 
 }  // namespace
@@ -114,7 +108,7 @@ Table delta_rule(const Table& projected, const Table* gates, const DeltaWeights&
   if (std::ssize(values_of(weights.decay_bias)) != decays_of(shape))
     fail("a layer needs {} decay biases", decays_of(shape));
   const Table all_inputs = gates != nullptr ? with_gates(projected, *gates, shape) : projected;
-  const size_t in_width = all_inputs.width();
+  const size_t in_width = all_inputs.width;
   const size_t out_width = shape.output_width();
   Table out(projected.rows(), shape.output_width());
   for (const StepSequence& sequence : step.sequences) {
@@ -129,8 +123,9 @@ Table delta_rule(const Table& projected, const Table* gates, const DeltaWeights&
     }
     advance(state, ConstFloats(state.tentative).first(sequence.kept * in_width), shape, weights, threads, {});
 
-    const ConstFloats inputs = all_inputs.all().subspan(sequence.first_row * in_width, sequence.rows * in_width);
-    const Floats outputs = out.all().subspan(sequence.first_row * out_width, sequence.rows * out_width);
+    const ConstFloats inputs =
+        std::span(all_inputs.values).subspan(sequence.first_row * in_width, sequence.rows * in_width);
+    const Floats outputs = std::span(out.values).subspan(sequence.first_row * out_width, sequence.rows * out_width);
     const size_t certain = sequence.rows - sequence.tentative;
     advance(state, inputs.first(certain * in_width), shape, weights, threads, outputs.first(certain * out_width));
     const ConstFloats drafts = inputs.subspan(certain * in_width);

@@ -1,13 +1,8 @@
 #pragma once
 
-#include "backend/reference/arithmetic.h"
 #include "backend/reference/cache.h"
 
 namespace lockstep::reference {
-
-// in * parts^T, with the parts stacked by rows.
-Table multiply(const Table& in, std::span<const MatrixView> parts, int threads);
-Table multiply_groups(const Table& in, const GroupShape& shape, ConstFloats values);
 
 Table attend(const Table& projected, const AttentionWeights& weights, const Step& step, HostCache& cache, int threads);
 // `gates` is null except for KDA.

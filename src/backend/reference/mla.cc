@@ -119,7 +119,7 @@ Table attend_latent(const Table& queries, const Table& absorbed, const Table& ke
         for (size_t j = 0; j < seen.size(); ++j) add_scaled(result, scores[j], history.latent(seen[j]));
       }
     };
-    parallel_for(sequence.rows, attend_row, threads_for(int64_t{sequence.rows} * end * out.width(), threads));
+    parallel_for(sequence.rows, attend_row, threads_for(int64_t{sequence.rows} * end * out.width, threads));
   }
   return out;
 }

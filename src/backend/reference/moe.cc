@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <numeric>
 
 #include "backend/reference/layers.h"
@@ -46,9 +47,7 @@ std::vector<std::vector<Route>> route(const Table& logits, const ExpertsSource& 
 }
 
 Table run_expert(const Table& in, const ExpertSource& expert, const Gating& gating, int threads) {
-  Table inner = multiply(in, {&expert.up, 1}, threads);
-  const Table gate = multiply(in, {&expert.gate, 1}, threads);
-  for (size_t i = 0; i < inner.all().size(); ++i) inner.all()[i] = gated(gate.all()[i], inner.all()[i], gating);
+  const Table inner = gated(multiply(in, std::array{expert.gate, expert.up}, threads), gating);
   return multiply(inner, {&expert.down, 1}, threads);
 }
 
@@ -57,21 +56,19 @@ Table run_expert(const Table& in, const ExpertSource& expert, const Gating& gati
 Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& source, int threads) {
   const ExpertShape& shape = source.shape;
   const auto routes = route(multiply(routed_by, {&source.router, 1}, threads), source);
-  std::vector<Table> by_rank(shape.active, Table(in.rows(), in.width()));
+  std::vector<Table> by_rank(shape.active, Table(in.rows(), in.width));
   for (int expert = 0; expert < shape.experts; ++expert) {
     const std::vector<Route>& arriving = routes[expert];
     if (arriving.empty()) continue;
-    Table gathered(static_cast<int>(arriving.size()), in.width());
-    for (int i = 0; i < gathered.rows(); ++i) {
-      std::copy_n(in.row(arriving[i].token).begin(), in.width(), gathered.row(i).begin());
-    }
+    Table gathered(0, in.width);
+    for (const Route& one : arriving) gathered.append(in.row(one.token));
     const Table results = run_expert(gathered, source.routed[expert], shape.gating, threads);
     for (int i = 0; i < results.rows(); ++i) {
       add_scaled(by_rank[arriving[i].rank].row(arriving[i].token), arriving[i].weight, results.row(i));
     }
   }
-  Table sum(in.rows(), in.width());
-  for (const Table& term : by_rank) add_scaled(sum.all(), 1, term.all());
+  Table sum(in.rows(), in.width);
+  for (const Table& term : by_rank) add_scaled(sum.values, 1, term.values);
   if (shape.shared_width > 0) {
     const Table shared = run_expert(in, source.shared, shape.gating, threads);
     const Table gate = shape.shared_gated ? multiply(routed_by, {&source.shared_router, 1}, threads) : Table(0, 1);

@@ -20,38 +20,27 @@ const Table& table_of(const Rows& rows, RowsKind kind) {
   return static_cast<const HostRows&>(rows).table;
 }
 
-void copy_row(const Table& from, int row, Floats to) {
-  if (row < 0 || row >= from.rows()) fail("a step names row {} of {}", row, from.rows());
-  std::copy_n(from.row(row).begin(), to.size(), to.begin());
-}
-
-Table gathered(const Table& from, std::span<const int32_t> rows) {
-  Table result(static_cast<int>(rows.size()), from.width());
-  for (int i = 0; i < result.rows(); ++i) copy_row(from, rows[i], result.row(i));
-  return result;
-}
-
 Table normalized_rows(Table rows, const Norm& norm) {
   for (int i = 0; i < rows.rows(); ++i) rms_normalize(rows.row(i), norm);
   return rows;
 }
 
 Table scaled(Table rows, float factor) {
-  for (float& value : rows.all()) value *= factor;
+  for (float& value : rows.values) value *= factor;
   return rows;
 }
 
 Table added(Table sum, const Table& update) {
-  if (update.rows() != sum.rows() || update.width() != sum.width()) {
-    fail("cannot add {} rows of {} to {} rows of {}", update.rows(), update.width(), sum.rows(), sum.width());
+  if (update.rows() != sum.rows() || update.width != sum.width) {
+    fail("cannot add {} rows of {} to {} rows of {}", update.rows(), update.width, sum.rows(), sum.width);
   }
-  add_scaled(sum.all(), 1, update.all());
+  add_scaled(sum.values, 1, update.values);
   return sum;
 }
 
 // How a sublayer ends. It writes both rows or neither.
 void store_and_normalize(Table sum, Rows& residual, const Norm& norm, Rows& normalized) {
-  require_room(residual, kFloat, sum.rows(), sum.width());
+  require_room(residual, kFloat, sum.rows(), sum.width);
   store(normalized_rows(sum, norm), normalized, kNormalized);
   store(std::move(sum), residual, kFloat);
 }
@@ -83,14 +72,9 @@ class ReferenceOperations final : public Operations {
                         const Norm& hidden_norm, Rows& out) override {
     if (std::ssize(step().source_rows) != embedded.count) fail("a draft step needs one source row for each token");
     const Table left = normalized_rows(table_of(embedded, kFloat), embedding_norm);
-    const Table right = normalized_rows(
-        normalized_rows(gathered(table_of(source, kFloat), step().source_rows), source_norm), hidden_norm);
-    Table result(left.rows(), left.width() + right.width());
-    for (int i = 0; i < result.rows(); ++i) {
-      copy_row(left, i, result.row(i).first(left.width()));
-      copy_row(right, i, result.row(i).last(right.width()));
-    }
-    store(std::move(result), out, kActivation);
+    const Table right =
+        normalized_rows(normalized_rows(table_of(source, kFloat).gather(step().source_rows), source_norm), hidden_norm);
+    store(left.beside(right), out, kActivation);
   }
 
   void project(const Rows& in, const Matrix& matrix, Rows& out) override {
@@ -99,14 +83,7 @@ class ReferenceOperations final : public Operations {
   }
 
   void project_gated(const Rows& in, const Matrix& matrix, Rows& out) override {
-    const Table both = gemm(in, matrix);
-    Table result(both.rows(), both.width() / 2);
-    for (int i = 0; i < result.rows(); ++i) {
-      for (int j = 0; j < result.width(); ++j) {
-        result.row(i)[j] = gated(both.row(i)[j], both.row(i)[result.width() + j], source_of(matrix).gating);
-      }
-    }
-    store(std::move(result), out, kActivation);
+    store(gated(gemm(in, matrix), source_of(matrix).gating), out, kActivation);
   }
 
   void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& residual, const Norm& norm,
@@ -193,19 +170,18 @@ class ReferenceOperations final : public Operations {
   }
 
   void keep_hidden(const Rows& residual, const Norm& norm) override {
-    const Table hidden = normalized_rows(gathered(table_of(residual, kFloat), step().hidden_rows), norm);
-    steps_.result().hidden.assign(hidden.all().begin(), hidden.all().end());
+    steps_.result().hidden = normalized_rows(table_of(residual, kFloat).gather(step().hidden_rows), norm).values;
   }
 
   void select_outputs(const Rows& normalized, int first, int count, Rows& selected) override {
     std::vector<int32_t> rows;
     for (const StepOutput& output : outputs_of(step(), first, count)) rows.push_back(output.row);
-    store(gathered(table_of(normalized, kNormalized), rows), selected, kNormalized);
+    store(table_of(normalized, kNormalized).gather(rows), selected, kNormalized);
   }
 
   void soft_cap(Rows& logits, float cap) override {
     Table capped = table_of(logits, kFloat);
-    for (float& value : capped.all()) value = cap * static_cast<float>(std::tanh(double{value} / cap));
+    for (float& value : capped.values) value = cap * static_cast<float>(std::tanh(double{value} / cap));
     store(std::move(capped), logits, kFloat);
   }
 
@@ -216,8 +192,8 @@ class ReferenceOperations final : public Operations {
     for (int i = 0; i < table.rows(); ++i)
       result.samples[first + i] = sampler_.sample(outputs[i], step(), table.row(i));
     if (!step().keep_logits) return;
-    result.logits.resize(step().outputs.size() * table.width());
-    std::ranges::copy(table.all(), result.logits.begin() + int64_t{first} * table.width());
+    result.logits.resize(step().outputs.size() * table.width);
+    std::ranges::copy(table.values, result.logits.begin() + int64_t{first} * table.width);
   }
 
  private:
@@ -258,7 +234,7 @@ class ReferenceOperations final : public Operations {
 }  // namespace
 
 void store(Table table, Rows& rows, RowsKind kind) {
-  require_room(rows, kind, table.rows(), table.width());
+  require_room(rows, kind, table.rows(), table.width);
   rows.count = table.rows();
   static_cast<HostRows&>(rows).table = std::move(table);
 }

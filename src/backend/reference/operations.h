@@ -9,15 +9,18 @@
 namespace lockstep::reference {
 
 struct HostMatrix final : Matrix {
+  explicit HostMatrix(const MatrixSource& source) : source(source) {}
   MatrixSource source;
 };
 
 struct HostGroups final : GroupedMatrix {
+  HostGroups(const GroupShape& shape, ConstFloats values) : shape(shape), values(values.begin(), values.end()) {}
   GroupShape shape;
   std::vector<float> values;
 };
 
 struct HostExperts final : Experts {
+  explicit HostExperts(const ExpertsSource& source) : source(source) {}
   ExpertsSource source;
 };
 

@@ -44,27 +44,18 @@ class ReferenceBackend final : public Backend {
 
   std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {
     validate(source);
-    auto matrix = std::make_unique<HostMatrix>();
-    matrix->source = source;
-    return matrix;
+    return std::make_unique<HostMatrix>(source);
   }
   std::unique_ptr<Experts> make_experts(const ExpertsSource& source) override {
     validate_weights(source);
-    auto experts = std::make_unique<HostExperts>();
-    experts->source = source;
-    return experts;
+    return std::make_unique<HostExperts>(source);
   }
   std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) override {
     validate_weights(shape, values);
-    auto groups = std::make_unique<HostGroups>();
-    groups->shape = shape;
-    groups->values.assign(values.begin(), values.end());
-    return groups;
+    return std::make_unique<HostGroups>(shape, values);
   }
   std::unique_ptr<Vector> make_vector(std::span<const float> values) override {
-    auto vector = std::make_unique<HostVector>();
-    vector->values.assign(values.begin(), values.end());
-    return vector;
+    return std::make_unique<HostVector>(values);
   }
   std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) override {
     return std::make_unique<HostRows>(kind, capacity, width);
@@ -93,24 +84,16 @@ class ReferenceBackend final : public Backend {
   StepResult collect() override { return steps_.collect(); }
 
   void write_rows(std::span<const float> values, Rows& rows) override {
-    Table table(static_cast<int>(values.size() / rows.width), rows.width);
-    std::copy_n(values.begin(), table.all().size(), table.all().begin());
-    store(std::move(table), rows, rows.kind);
+    store(Table(std::vector(values.begin(), values.end()), rows.width), rows, rows.kind);
   }
-  std::vector<float> read_rows(const Rows& rows) override {
-    const ConstFloats values = static_cast<const HostRows&>(rows).table.all();
-    return {values.begin(), values.end()};
-  }
+  std::vector<float> read_rows(const Rows& rows) override { return static_cast<const HostRows&>(rows).table.values; }
   double measure_read_ceiling() override {
     const Table memory(256, 1 << 19);
     const auto start = std::chrono::steady_clock::now();
-    const auto read_row = [&](int64_t index) {
-      const ConstFloats row = memory.row(static_cast<int>(index));
-      dot(row, row);
-    };
+    const auto read_row = [&](int64_t index) { dot(memory.row(index), memory.row(index)); };
     parallel_for(memory.rows(), read_row, threads_);
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    return static_cast<double>(memory.all().size_bytes()) / elapsed.count();
+    return static_cast<double>(std::span(memory.values).size_bytes()) / elapsed.count();
   }
 
  private:

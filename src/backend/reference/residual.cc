@@ -15,7 +15,7 @@ void balance(Floats matrix, int along, int across, float epsilon) {
 }
 
 void check_mixing(const Table* mixing, const Table& streams) {
-  if (streams.width() % kStreams != 0) fail("rows of {} values cannot hold {} streams", streams.width(), kStreams);
+  if (streams.width % kStreams != 0) fail("rows of {} values cannot hold {} streams", streams.width, kStreams);
   if (mixing == nullptr) return;
   check_width(*mixing, kMixingWidth);
   if (mixing->rows() != streams.rows()) fail("{} mixings cannot serve {} rows", mixing->rows(), streams.rows());
@@ -49,20 +49,20 @@ Table mixing_from(const Table& logits, const Table& streams, const MixingWeights
 
 Table read_streams(const Table& streams, const Table* mixing) {
   check_mixing(mixing, streams);
-  Table sum(streams.rows(), streams.width() / kStreams);
+  Table sum(streams.rows(), streams.width / kStreams);
   for (int token = 0; token < sum.rows(); ++token) {
     for (int i = 0; i < kStreams; ++i) {
       const float read = mixing != nullptr ? mixing->row(token)[i] : 1.0F / kStreams;
-      add_scaled(sum.row(token), read, run(streams.row(token), i, sum.width()));
+      add_scaled(sum.row(token), read, run(streams.row(token), i, sum.width));
     }
   }
   return sum;
 }
 
 Table write_streams(const Table& branch, const Table* mixing, const Table& streams) {
-  const int width = branch.width();
+  const int width = branch.width;
   Table result(branch.rows(), kStreams * width);
-  check_width(streams, result.width());
+  check_width(streams, result.width);
   check_mixing(mixing, streams);
   check_mixing(mixing, result);
   for (int token = 0; token < result.rows(); ++token) {

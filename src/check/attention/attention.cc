@@ -86,20 +86,15 @@ TestAttention::TestAttention(Backend& backend, Random& random, const AttentionSh
   for (int pair = 0; pair < shape.rotary_size / 2; ++pair) {
     host.frequencies.push_back(static_cast<float>(std::pow(base, -2.0 * pair / shape.rotary_size)));
   }
+  upload(backend, layer);
+}
+
+void TestAttention::upload(Backend& backend, int layer) {
   weights = {layer,
              {vectors.add(backend, host.query_norm), kEpsilon},
              {vectors.add(backend, host.key_norm), kEpsilon},
-             vectors.add(backend, host.frequencies)};
-}
-
-void TestAttention::add_value_norm(Backend& backend, Random& random) {
-  host.value_norm = random.uniform_vector(host.shape.head_size, 0.5F, 1.5F);
-  weights.value_norm = {vectors.add(backend, host.value_norm), kEpsilon};
-}
-
-void TestAttention::stop_rotation_after(Backend& backend, int pairs) {
-  std::fill(host.frequencies.begin() + pairs, host.frequencies.end(), 0.0F);
-  weights.frequencies = vectors.add(backend, host.frequencies);
+             vectors.add(backend, host.frequencies),
+             {vectors.add(backend, host.value_norm), kEpsilon}};
 }
 
 }  // namespace lockstep::check

@@ -4,7 +4,6 @@
 #include <span>
 #include <vector>
 
-#include "check/harness/oracle.h"
 #include "check/harness/tester.h"
 
 namespace lockstep::check {
@@ -27,9 +26,8 @@ Table attend(const Table& projected, const AttentionLayer& layer, std::span<cons
 // A random layer, on the host and on a back end.
 struct TestAttention {
   TestAttention(Backend& backend, Random& random, const AttentionShape& shape, bool has_norms, int layer);
-  void add_value_norm(Backend& backend, Random& random);
-  // Gives every rotary pair after the first `pairs` the frequency 0.
-  void stop_rotation_after(Backend& backend, int pairs);
+  // Makes `weights` anew from `host`.
+  void upload(Backend& backend, int layer);
 
   oracle::AttentionLayer host;
   Vectors vectors;

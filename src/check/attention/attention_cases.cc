@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "check/attention/attention.h"
@@ -37,13 +38,15 @@ std::vector<TestAttention> make_layers(Tester& tester, const AttentionCase& setu
     if (setup.mixes_caches && i % 2 != setup.layers / 2 % 2) shape.window = shape.window > 0 ? 0 : 100;
     TestAttention& layer = layers.emplace_back(tester.backend, tester.random, shape, setup.has_norms, i);
     if (setup.has_positions) layer.host.rope_position = scattered_position;
-    if (setup.has_value_norm) layer.add_value_norm(tester.backend, tester.random);
-    if (setup.turning_pairs > 0) layer.stop_rotation_after(tester.backend, setup.turning_pairs);
+    if (setup.has_value_norm) layer.host.value_norm = tester.random.uniform_vector(shape.head_size, 0.5F, 1.5F);
+    if (setup.turning_pairs > 0) std::ranges::fill(std::span(layer.host.frequencies).subspan(setup.turning_pairs), 0);
+    layer.upload(tester.backend, i);
   }
   return layers;
 }
 
-// Where the first key leaves the window, and the next pages, at one of which a ring first wraps.
+// The position at which the first key leaves the window, and each of those at which a back end's ring of pages may
+// first wrap around.
 std::vector<int> window_edges(int window) {
   if (window == 0) return {};
   const int pages = round_up(window, kPageTokens);
@@ -55,26 +58,23 @@ void check_attention(Tester& tester, const AttentionCase& setup, KvType kv_type)
   const TestAttention& tested = layers[layers.size() / 2];
   CacheShape cache_shape{.kv_type = kv_type};
   for (const TestAttention& layer : layers) cache_shape.attention_layers.push_back(layer.host.shape);
-  check_sequence_rules(
-      tester,
-      {.cache_shape = cache_shape,
-       .output_width = setup.shape.output_width(),
-       .length = setup.length,
-       .limit = setup.sharpness * tester.precision.attention(kv_type),
-       .make_input =
-           [&](int length) {
-             return tester.random.normal_table(length, setup.shape.projected_width(), setup.has_norms ? 3 : 1);
-           },
-       .program =
-           [&](Operations& ops, const Rows& in, Cache& cache, Rows& out, Rows& spare) {
-             for (const TestAttention& layer : layers) {
-               ops.attend(in, layer.weights, cache, &layer == &tested ? out : spare);
-             }
-           },
-       .expected = [&](const Table& input, std::span<const int> at) { return oracle::attend(input, tested.host, at); },
-       .edges = window_edges(setup.shape.window),
-       .rope_position = tested.host.rope_position,
-       .is_unusual = setup.is_unusual});
+  const auto make_input = [&](int length) {
+    return tester.random.normal_table(length, setup.shape.projected_width(), setup.has_norms ? 3 : 1);
+  };
+  const auto run_layer = [&](Operations& ops, size_t layer, const SequenceInputs& in, Cache& cache, Rows& out) {
+    ops.attend(*in[0], layers[layer].weights, cache, out);
+  };
+  const auto expected = [&](const Table& in, std::span<const int> at) { return oracle::attend(in, tested.host, at); };
+  check_sequence_rules(tester, {.cache_shape = cache_shape,
+                                .output_width = setup.shape.output_width(),
+                                .length = setup.length,
+                                .limit = setup.sharpness * tester.precision.attention(kv_type),
+                                .make_input = make_input,
+                                .run_layer = run_layer,
+                                .expected = expected,
+                                .edges = window_edges(setup.shape.window),
+                                .rope_position = tested.host.rope_position,
+                                .is_unusual = setup.is_unusual});
 }
 
 // A text has its cache index on all three axes. Saying so changes no bit, and neither does M-RoPE; moving any axis
@@ -148,29 +148,6 @@ AttentionCase positioned(AttentionCase setup, int spatial_pairs) {
   return setup;
 }
 
-std::vector<AttentionCase> gemma_cases(bool is_full) {
-  std::vector<AttentionCase> setups = {
-      among_others(normed(2, 1, 64, 40, is_full ? 700 : 300)),
-      among_others(normed(2, 2, 64, 0, 300)),
-      {{.heads = 3, .kv_heads = 1, .head_size = 128, .rotary_size = 64, .gated = true, .window = 2}, false, 210},
-      normed(2, 1, 256, 128, is_full ? 900 : 340),
-      normed(8, 1, 512, 0, is_full ? 600 : 140),
-  };
-  if (!is_full) return setups;
-  setups.insert(setups.end(), {
-                                  normed(4, 2, 64, 59, 4500),
-                                  normed(2, 1, 128, 333, 4500),
-                                  normed(20, 1, 64, 123, 600),
-                                  normed(3, 1, 512, 200, 700),
-                                  sharp(normed(2, 1, 256, 300, 900)),
-                                  sharp(normed(8, 1, 512, 0, 300)),
-                                  normed(32, 16, 256, 1024, 2400),
-                                  normed(32, 4, 512, 0, 530),
-                                  normed(2, 1, 512, 0, 4400),
-                              });
-  return setups;
-}
-
 }  // namespace
 
 void add_attention_cases(Cases& cases, bool is_full) {
@@ -186,15 +163,29 @@ void add_attention_cases(Cases& cases, bool is_full) {
                  8),
       positioned(normed(2, 1, 64, 50, 200), 0),
       {.shape = {.heads = 3, .kv_heads = 1, .head_size = 80, .rotary_size = 20}, .length = 100, .is_unusual = true},
+      among_others(normed(2, 1, 64, 40, is_full ? 700 : 300)),
+      among_others(normed(2, 2, 64, 0, 300)),
+      {{.heads = 3, .kv_heads = 1, .head_size = 128, .rotary_size = 64, .gated = true, .window = 2}, false, 210},
+      normed(2, 1, 256, 128, is_full ? 900 : 340),
+      normed(8, 1, 512, 0, is_full ? 600 : 140),
   };
-  if (is_full) {
-    setups.push_back({{.heads = 32, .kv_heads = 8, .head_size = 128, .rotary_size = 128}, true, 530});
-    setups.push_back({{.heads = 16, .kv_heads = 4, .head_size = 256, .rotary_size = 64, .gated = true}, true, 1100});
-    setups.push_back({{.heads = 6, .kv_heads = 1, .head_size = 256, .rotary_size = 64, .gated = true}, true, 300});
-    setups.push_back({{.heads = 4, .kv_heads = 2, .head_size = 128, .rotary_size = 128}, true, 4200, 1, true});
-    setups.push_back({{.heads = 2, .kv_heads = 1, .head_size = 256, .rotary_size = 64, .gated = true}, true, 9100});
-  }
-  for (const AttentionCase& setup : gemma_cases(is_full)) setups.push_back(setup);
+  const std::vector<AttentionCase> large = {
+      {{.heads = 32, .kv_heads = 8, .head_size = 128, .rotary_size = 128}, true, 530},
+      {{.heads = 16, .kv_heads = 4, .head_size = 256, .rotary_size = 64, .gated = true}, true, 1100},
+      {{.heads = 6, .kv_heads = 1, .head_size = 256, .rotary_size = 64, .gated = true}, true, 300},
+      {{.heads = 4, .kv_heads = 2, .head_size = 128, .rotary_size = 128}, true, 4200, 1, true},
+      {{.heads = 2, .kv_heads = 1, .head_size = 256, .rotary_size = 64, .gated = true}, true, 9100},
+      normed(4, 2, 64, 59, 4500),
+      normed(2, 1, 128, 333, 4500),
+      normed(20, 1, 64, 123, 600),
+      normed(3, 1, 512, 200, 700),
+      sharp(normed(2, 1, 256, 300, 900)),
+      sharp(normed(8, 1, 512, 0, 300)),
+      normed(32, 16, 256, 1024, 2400),
+      normed(32, 4, 512, 0, 530),
+      normed(2, 1, 512, 0, 4400),
+  };
+  if (is_full) setups.insert(setups.end(), large.begin(), large.end());
   for (const AttentionCase& setup : setups) {
     for (const KvType kv_type : {KvType::k16Bit, KvType::k8Bit}) {
       cases.push_back({name_of(setup, kv_type), [=](Tester& tester) { check_attention(tester, setup, kv_type); },

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <utility>
 
 #include "base/parallel.h"
 
@@ -122,18 +123,79 @@ Table delta_layer(const Table& inputs, const DeltaLayer& layer) {
 
 }  // namespace oracle
 
+namespace {
+
+// `common` is the share of each row that all have.
+Table unit_rows(Random& random, int count, float common) {
+  const Table shared = random.normal_table(1, kScanHeadSize);
+  Table rows = random.normal_table(count, kScanHeadSize);
+  for (int i = 0; i < count; ++i) {
+    const std::span<float> row = rows.row(i);
+    for (int j = 0; j < kScanHeadSize; ++j) row[j] = (1 - common) * row[j] + common * shared.values[j];
+    const float length = std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0F));
+    for (float& value : row) value /= length;
+  }
+  return rows;
+}
+
+// Each channel has its own strongest decay, and the first has -20.
+Table strong_decays(Random& random, int count, int width) {
+  std::vector<float> strongest = random.uniform_vector(width, -12, 0);
+  strongest[0] = 0;
+  Table logs(count, width);
+  for (size_t i = 0; i < logs.values.size(); ++i) {
+    logs.values[i] = -20 * std::exp(strongest[i % width] + std::min(random.uniform(-10, 1), 0.0F));
+  }
+  return logs;
+}
+
+oracle::HeadTokens random_tokens(Random& random, const ScanCase& setup, int count) {
+  const int decays = setup.per_channel ? kScanHeadSize : 1;
+  const auto uniform = [&](int width, float low, float high) { return random.uniform_table(count, width, low, high); };
+  oracle::HeadTokens tokens;
+  if (setup.inputs == ScanInputs::kSmall) {
+    tokens = {uniform(kScanHeadSize, -0.1F, 0.1F), uniform(kScanHeadSize, -0.1F, 0.1F),
+              uniform(kScanHeadSize, -0.1F, 0.1F), uniform(decays, -0.15F, -0.05F), uniform(1, 0.3F, 0.7F)};
+  } else if (setup.inputs == ScanInputs::kCorrelated) {
+    tokens = {unit_rows(random, count, 0), unit_rows(random, count, 0.8F), random.normal_table(count, kScanHeadSize),
+              uniform(decays, -0.003F, -0.0001F), uniform(1, 0.9F, 0.999F)};
+  } else {
+    tokens = {unit_rows(random, count, 0), unit_rows(random, count, 0), random.normal_table(count, kScanHeadSize),
+              strong_decays(random, count, decays), uniform(1, 0.01F, 0.99F)};
+  }
+  for (float& value : tokens.queries.values) value /= std::sqrt(float{kScanHeadSize});
+  return tokens;
+}
+
+}  // namespace
+
 TestDelta::TestDelta(Backend& backend, Random& random, const DeltaShape& shape, float highest_rate, int layer)
-    : host{shape,
-           random.uniform_vector(shape.conv_width() * kConvTaps, -0.9F, 0.9F),
-           random.uniform_vector(shape.value_heads, -highest_rate, -highest_rate / 3),
-           random.uniform_vector(shape.has_channel_decay() ? shape.output_width() : shape.value_heads, 0, 1),
-           random.uniform_vector(shape.head_size, 0.5F, 1.5F),
-           kEpsilon} {
+    : TestDelta(backend,
+                {shape, random.uniform_vector(shape.conv_width() * kConvTaps, -0.9F, 0.9F),
+                 random.uniform_vector(shape.value_heads, -highest_rate, -highest_rate / 3),
+                 random.uniform_vector(oracle::DeltaLayout(shape).decays, 0, 1),
+                 random.uniform_vector(shape.head_size, 0.5F, 1.5F), kEpsilon},
+                layer) {}
+
+TestDelta::TestDelta(Backend& backend, oracle::DeltaLayer given, int layer) : host(std::move(given)) {
   weights = {layer,
              vectors.add(backend, host.conv),
              vectors.add(backend, host.decay_rate),
              vectors.add(backend, host.decay_bias),
-             {vectors.add(backend, host.output_norm), kEpsilon}};
+             {vectors.add(backend, host.output_norm), host.epsilon}};
+}
+
+std::string ScanCase::name() const {
+  const char* regime = std::array{"small", "correlated", "strong"}.at(static_cast<size_t>(inputs));
+  return fmt::format("{}{}x{} {}", per_channel ? "KDA " : "", heads, kScanHeadSize, regime);
+}
+
+ScanProblem::ScanProblem(Random& random, const ScanCase& setup, int length) {
+  const float bound = setup.inputs == ScanInputs::kSmall ? 0.1F : 1;
+  for (int head = 0; head < setup.heads; ++head) {
+    tokens.push_back(random_tokens(random, setup, length));
+    states.push_back(random.uniform_table(kScanHeadSize, kScanHeadSize, -bound, bound));
+  }
 }
 
 }  // namespace lockstep::check

@@ -2,9 +2,10 @@
 
 // The gated delta rule token by token, with one decay for each head or for each key channel.
 
+#include <array>
+#include <string>
 #include <vector>
 
-#include "check/harness/oracle.h"
 #include "check/harness/tester.h"
 
 namespace lockstep::check {
@@ -57,18 +58,40 @@ Table delta_layer(const Table& inputs, const DeltaLayer& layer);
 
 }  // namespace oracle
 
-// The chunked (WY) form on the host, all in FP32. It is the algebra of the CUDA kernels, without their FP16 operands
-// and for any size of chunk that is a power of two. No model calls it.
-oracle::HeadScan scan_in_chunks(const oracle::HeadTokens& tokens, const Table& state, int chunk_tokens);
-
 // A random layer, on the host and on a back end.
 // The log of the decay is rate * softplus(a + bias), with rates from -`highest_rate` to a third of that.
 struct TestDelta {
   TestDelta(Backend& backend, Random& random, const DeltaShape& shape, float highest_rate, int layer);
+  TestDelta(Backend& backend, oracle::DeltaLayer given, int layer);
 
   oracle::DeltaLayer host;
   Vectors vectors;
   DeltaWeights weights;
+};
+
+inline constexpr int kScanHeadSize = 128;
+inline constexpr std::array kScanLengths = {512, 13, 203};
+
+enum class ScanInputs : uint8_t {
+  kSmall,       // q, k and v within 0.1, g from -0.15 to -0.05, beta from 0.3 to 0.7
+  kCorrelated,  // q and k of length 1, keys that are nearly one, v of order 1, hardly any decay, beta near 1
+  kStrong,      // the same with keys apart and any beta; g reaches -20, in some channels and at some tokens
+};
+
+struct ScanCase {
+  std::string name() const;
+
+  ScanInputs inputs;
+  bool per_channel;
+  int heads;
+};
+
+// Random inputs of the bare recurrence: each head's tokens, and the state that it starts from.
+struct ScanProblem {
+  ScanProblem(Random& random, const ScanCase& setup, int length);
+
+  std::vector<oracle::HeadTokens> tokens;
+  std::vector<Table> states;
 };
 
 }  // namespace lockstep::check

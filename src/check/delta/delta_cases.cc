@@ -72,15 +72,9 @@ void check_delta(Tester& tester, const DeltaCase& setup) {
   std::vector<TestDelta> layers;
   for (int i = 0; i < setup.layers; ++i) layers.push_back(make_layer(tester, shape, setup.regime, i));
   const TestDelta& tested = layers[layers.size() / 2];
-  const auto program = [&](Operations& ops, const SequenceInputs& in, Cache& cache, Rows& out, Rows& spare) {
-    for (const TestDelta& layer : layers) {
-      Rows& target = &layer == &tested ? out : spare;
-      if (shape.has_channel_decay()) {
-        ops.channel_delta_rule(in[0], in[1], layer.weights, cache, target);
-      } else {
-        ops.delta_rule(in[0], layer.weights, cache, target);
-      }
-    }
+  const auto run_layer = [&](Operations& ops, size_t layer, const SequenceInputs& in, Cache& cache, Rows& out) {
+    if (shape.has_channel_decay()) return ops.channel_delta_rule(*in[0], *in[1], layers[layer].weights, cache, out);
+    ops.delta_rule(*in[0], layers[layer].weights, cache, out);
   };
   const auto expected = [&](const Table& input, std::span<const int> at) {
     return oracle::delta_layer(input, tested.host).gather(at);
@@ -91,7 +85,7 @@ void check_delta(Tester& tester, const DeltaCase& setup) {
       .length = setup.length,
       .limit = tester.precision.delta_rule,
       .make_input = [&](int length) { return make_input(tester.random, shape, setup.regime, length); },
-      .program = program,
+      .run_layer = run_layer,
       .expected = expected,
       .is_unusual = shape.head_size != 128};
   if (shape.has_channel_decay()) operation.input_widths = {shape.projected_width(), gates_width(shape)};

@@ -1,7 +1,7 @@
-// The delta rule's bare recurrence, with a state that goes in and comes out: in FP32 on the host, and as a back end
-// serves it.
-
-#include <fmt/core.h>
+// The delta rule's bare recurrence as a back end serves it, with a state that goes in and comes out. The layer is set
+// up to show it: the convolution passes the current token, the output's norm and gate do nothing, and each input is
+// chosen to come out of its activation as a wanted value. Inputs are BF16, so values are met only to that precision,
+// and one below SiLU's minimum is mirrored.
 
 #include <algorithm>
 #include <cmath>
@@ -9,7 +9,7 @@
 
 #include "base/parallel.h"
 #include "check/delta/delta.h"
-#include "check/delta/exposed.h"
+#include "formats/scalars.h"
 
 namespace lockstep::check {
 namespace {
@@ -17,165 +17,158 @@ namespace {
 using oracle::HeadScan;
 using oracle::HeadTokens;
 
-constexpr int kSize = ExposedDelta::kHeadSize;
-constexpr int kInOrder = 1;  // as a size of chunk
+constexpr int kSize = kScanHeadSize;
 constexpr double kFloatLimit = 1e-5;
 constexpr double kValueLimit = 1e-4;
+constexpr float kSaturated = 32;  // its sigmoid is 1, and that of its negative as good as 0
+constexpr float kHugeRms = 0x1p20F;
+const float kQueryScale = 1 / std::sqrt(float{kSize});
 
-enum class Inputs : uint8_t {
-  kSmall,       // q, k and v within 0.1, g from -0.15 to -0.05, beta from 0.3 to 0.7
-  kCorrelated,  // q and k of length 1, keys that are nearly one, v of order 1, hardly any decay, beta near 1
-  kStrong,      // the same with keys apart and any beta; g reaches -20, in some channels and at some tokens
-};
-
-struct ScanCase {
-  std::string name() const {
-    const char* regime = inputs == Inputs::kSmall ? "small" : inputs == Inputs::kStrong ? "strong" : "correlated";
-    return fmt::format("{}{}x{} {}", per_channel ? "KDA " : "", heads, kSize, regime);
+// The inverse of SiLU, by Newton's method.
+float before_silu(float wanted) {
+  constexpr float kLowest = -0.27F;
+  const float y = wanted < kLowest ? -wanted : wanted;
+  float x = y + std::min(y, 0.28F);
+  for (int round = 0; round < 4; ++round) {
+    const float sigmoid = 1 / (1 + std::exp(-x));
+    x -= (x * sigmoid - y) / (sigmoid * (1 + x * (1 - sigmoid)));
   }
-
-  Inputs inputs;
-  bool per_channel;
-  int heads;
-  std::vector<int> lengths;
-};
-
-Table uniform_table(Random& random, int rows, int width, float low, float high) {
-  Table table(0, width);
-  table.values = random.uniform_vector(rows * width, low, high);
-  return table;
+  return x;
 }
 
-// `common` is the share of each row that all have.
-Table unit_rows(Random& random, int count, float common) {
-  const Table shared = random.normal_table(1, kSize);
-  Table rows = random.normal_table(count, kSize);
-  for (int i = 0; i < count; ++i) {
-    const std::span<float> row = rows.row(i);
-    for (int j = 0; j < kSize; ++j) row[j] = (1 - common) * row[j] + common * shared.values[j];
-    const float length = std::sqrt(std::inner_product(row.begin(), row.end(), row.begin(), 0.0F));
-    for (float& value : row) value /= length;
-  }
-  return rows;
+// The layer divides by sqrt(length^2 + 1e-6), so tiny inputs give rows shorter than 1.
+void encode_direction(std::span<const float> wanted, float scale, std::span<float> inputs) {
+  const float square = std::inner_product(wanted.begin(), wanted.end(), wanted.begin(), 0.0F) * scale * scale;
+  const float factor = scale * 1e-3F / std::sqrt(std::max(1 - square, 1e-4F));
+  for (int i = 0; i < kSize; ++i) inputs[i] = before_silu(wanted[i] * factor);
 }
 
-// Each channel has its own strongest decay, and the first has -20.
-Table strong_decays(Random& random, int count, int width) {
-  std::vector<float> strongest = random.uniform_vector(width, -12, 0);
-  strongest[0] = 0;
-  Table logs(count, width);
-  for (size_t i = 0; i < logs.values.size(); ++i) {
-    logs.values[i] = -20 * std::exp(strongest[i % width] + std::min(random.uniform(-10, 1), 0.0F));
+// Token i has the i-th unit vector as its query and its key, and nothing decays.
+HeadTokens row_by_row(const Table& values, float beta, int decays) {
+  HeadTokens tokens{{kSize, kSize}, {kSize, kSize}, values, {kSize, decays}, {kSize, 1, beta}};
+  for (int i = 0; i < kSize; ++i) {
+    tokens.queries.row(i)[i] = kQueryScale;
+    tokens.keys.row(i)[i] = 1;
   }
-  return logs;
-}
-
-HeadTokens random_tokens(Random& random, const ScanCase& setup, int count) {
-  const int decays = setup.per_channel ? kSize : 1;
-  const auto uniform = [&](int width, float low, float high) { return uniform_table(random, count, width, low, high); };
-  HeadTokens tokens;
-  if (setup.inputs == Inputs::kSmall) {
-    tokens = {uniform(kSize, -0.1F, 0.1F), uniform(kSize, -0.1F, 0.1F), uniform(kSize, -0.1F, 0.1F),
-              uniform(decays, -0.15F, -0.05F), uniform(1, 0.3F, 0.7F)};
-  } else if (setup.inputs == Inputs::kCorrelated) {
-    tokens = {unit_rows(random, count, 0), unit_rows(random, count, 0.8F), random.normal_table(count, kSize),
-              uniform(decays, -0.003F, -0.0001F), uniform(1, 0.9F, 0.999F)};
-  } else {
-    tokens = {unit_rows(random, count, 0), unit_rows(random, count, 0), random.normal_table(count, kSize),
-              strong_decays(random, count, decays), uniform(1, 0.01F, 0.99F)};
-  }
-  for (float& value : tokens.queries.values) value /= std::sqrt(float{kSize});
   return tokens;
 }
 
-struct Problem {
-  Problem(Random& random, const ScanCase& setup, int length) {
-    const float bound = setup.inputs == Inputs::kSmall ? 0.1F : 1;
-    for (int head = 0; head < setup.heads; ++head) {
-      tokens.push_back(random_tokens(random, setup, length));
-      states.push_back(uniform_table(random, kSize, kSize, -bound, bound));
-    }
-  }
-
-  template <class Scan>
-  std::vector<HeadScan> solve(Scan scan) const {
-    std::vector<HeadScan> scans(tokens.size());
-    parallel_for(std::ssize(tokens), [&](int64_t head) { scans[head] = scan(tokens[head], states[head]); });
-    return scans;
-  }
-
-  std::vector<HeadTokens> tokens;
-  std::vector<Table> states;
-};
-
-// The largest error of a value. A relative one is over the larger of the two values and 1e-3.
-double worst_error(const Table& got, const Table& expected, bool is_relative) {
-  double worst = 0;
-  for (size_t i = 0; i < got.values.size(); ++i) {
-    const double a = got.values[i];
-    const double b = expected.values[i];
-    worst = std::max(worst, std::abs(a - b) / (is_relative ? std::max({std::abs(a), std::abs(b), 1e-3}) : 1));
-  }
-  return worst;
+oracle::DeltaLayer transparent_layer(const ScanCase& setup) {
+  const DeltaShape shape{setup.heads, setup.heads, kSize, false, setup.per_channel ? kSize : 0};
+  std::vector<float> conv(size_t{kConvTaps} * shape.conv_width());
+  for (size_t tap = kConvTaps - 1; tap < conv.size(); tap += kConvTaps) conv[tap] = 1;
+  return {shape,
+          conv,
+          std::vector<float>(setup.heads, -1),
+          std::vector<float>(oracle::DeltaLayout(shape).decays),
+          std::vector<float>(kSize, setup.per_channel ? kHugeRms : kHugeRms / kSaturated),
+          kHugeRms * kHugeRms};
 }
 
-enum class ValueRule : uint8_t { kNone, kAbsolute, kRelative };
+Table encode(const DeltaShape& shape, const std::vector<HeadTokens>& tokens) {
+  const oracle::DeltaLayout columns(shape);
+  const auto bounded = [](float x) { return std::clamp(x, -kSaturated, kSaturated); };
+  Table inputs(tokens[0].count(), columns.width, kSaturated);
+  parallel_for(inputs.rows(), [&](int64_t task) {
+    const int token = static_cast<int>(task);
+    const std::span<float> row = inputs.row(token);
+    for (int head = 0; head < shape.value_heads; ++head) {
+      const HeadTokens& wanted = tokens[head];
+      const auto part = [&](int index) {
+        return row.subspan(size_t{kSize} * (index * shape.value_heads + head), kSize);
+      };
+      encode_direction(wanted.queries.row(token), 1 / kQueryScale, part(0));
+      encode_direction(wanted.keys.row(token), 1, part(1));
+      std::ranges::transform(wanted.values.row(token), part(2).begin(), before_silu);
+      std::ranges::transform(wanted.log_decays.row(token), &row[columns.first_a + head * wanted.log_decays.width],
+                             [&](float g) { return bounded(std::log(std::expm1(std::abs(g)))); });
+      const float beta = wanted.betas.values[token];
+      row[columns.first_b + head] = bounded(std::log(beta / (1 - beta)));
+    }
+    for (float& value : row) value = round_to_bf16(value);
+  });
+  return inputs;
+}
+
+Table serve(Tester& tester, const TestDelta& layer, const Table& inputs, int position, Cache& cache) {
+  const DeltaShape& shape = layer.host.shape;
+  const int width = shape.projected_width();
+  const auto rows = [&](int first, int count) {
+    return tester.rows_from(RowsKind::kActivation, inputs.columns(first, count));
+  };
+  const auto projected = rows(0, width);
+  const auto gates = shape.has_channel_decay() ? rows(width, inputs.width - width) : nullptr;
+  const auto out = tester.backend.make_rows(RowsKind::kActivation, inputs.rows(), shape.output_width());
+  tester.poison(*out, inputs.rows());
+  Step step = plain_step(inputs.rows());
+  step.sequences[0].position = position;
+  tester.run(step, [&](Operations& ops) {
+    if (gates != nullptr) return ops.channel_delta_rule(*projected, *gates, layer.weights, cache, *out);
+    ops.delta_rule(*projected, layer.weights, cache, *out);
+  });
+  return tester.read(*out, inputs.rows());
+}
 
 // A report's rows are heads.
-void expect_scans(Tester& tester, const std::string& what, const std::vector<HeadScan>& got,
-                  const std::vector<HeadScan>& expected, double limit, ValueRule rule) {
+void expect_scans(Tester& tester, int length, const std::vector<HeadScan>& got, const std::vector<HeadScan>& expected,
+                  bool bounds_each_value) {
   for (const auto part : {&HeadScan::outputs, &HeadScan::state}) {
-    const std::string name = fmt::format("reference, {}, {}", what, part == &HeadScan::state ? "state" : "outputs");
-    ErrorComparison comparison(limit);
+    const std::string name = fmt::format("reference, T={}, {}", length, part == &HeadScan::state ? "state" : "outputs");
+    ErrorComparison comparison(tester.precision.delta_rule);
     double worst = 0;
     for (int head = 0; head < std::ssize(got); ++head) {
-      comparison.add(head, (got[head].*part).values, (expected[head].*part).values);
-      worst = std::max(worst, worst_error(got[head].*part, expected[head].*part, rule == ValueRule::kRelative));
+      const std::vector<float>& values = (got[head].*part).values;
+      const std::vector<float>& wanted = (expected[head].*part).values;
+      comparison.add(head, values, wanted);
+      for (size_t i = 0; i < values.size(); ++i) worst = std::max(worst, std::abs(double{values[i]} - wanted[i]));
     }
     tester.expect(name, comparison);
-    if (rule != ValueRule::kNone && worst >= kValueLimit) {
+    if (bounds_each_value && worst >= kValueLimit) {
       tester.report(name, fmt::format("a value is off by {:.1e}, limit {:.1e}", worst, kValueLimit));
     }
   }
 }
 
-void check_host_scans(Tester& tester, const ScanCase& setup) {
-  for (const int length : setup.lengths) {
-    const Problem problem(tester.random, setup, length);
-    const std::vector<HeadScan> expected = problem.solve(oracle::scan_in_order<double>);
-    for (const int chunk : {kInOrder, 16, 32, 64, 128}) {
-      const std::vector<HeadScan> got = problem.solve([&](const HeadTokens& tokens, const Table& state) {
-        return chunk == kInOrder ? oracle::scan_in_order<float>(tokens, state) : scan_in_chunks(tokens, state, chunk);
-      });
-      const std::string form = chunk == kInOrder ? "in order" : fmt::format("in chunks of {}", chunk);
-      const ValueRule rule = chunk == kInOrder ? ValueRule::kAbsolute : ValueRule::kRelative;
-      expect_scans(tester, fmt::format("T={} {}", length, form), got, expected, kFloatLimit,
-                   setup.inputs == Inputs::kSmall ? rule : ValueRule::kNone);
-    }
-  }
-}
+// Three steps: tokens that write each head's state row by row, the problem's own, and tokens that read the state out.
+void check_scan(Tester& tester, const ScanCase& setup, const TestDelta& layer, int length) {
+  const ScanProblem problem(tester.random, setup, length);
+  const DeltaShape& shape = layer.host.shape;
+  const int decays = setup.per_channel ? kSize : 1;
+  std::vector<HeadTokens> writing;
+  for (const Table& state : problem.states) writing.push_back(row_by_row(state, 1, decays));
+  const std::vector<HeadTokens> reading(setup.heads, row_by_row({kSize, kSize}, 0, decays));
+  const std::vector<Table> inputs = {encode(shape, writing), encode(shape, problem.tokens), encode(shape, reading)};
+  const auto cache = tester.backend.make_cache({.delta_layers = {shape}}, {.slots = 1});
+  serve(tester, layer, inputs[0], 0, *cache);
+  const Table outputs = serve(tester, layer, inputs[1], kSize, *cache);
+  const Table read_out = serve(tester, layer, inputs[2], kSize + length, *cache);
 
-void check_served_scan(Tester& tester, const ScanCase& setup) {
-  const ExposedDelta layer(tester, setup.heads, setup.per_channel);
+  std::vector<HeadScan> served(setup.heads);
+  std::vector<HeadScan> expected(setup.heads);  // from the values that the layer really met
+  parallel_for(setup.heads, [&](int64_t task) {
+    const int head = static_cast<int>(task);
+    const auto met = [&](int step) { return oracle::head_tokens(inputs[step], layer.host, head); };
+    const Table written = oracle::scan_in_order<double>(met(0), {kSize, kSize}).state;
+    expected[head] = oracle::scan_in_order<double>(met(1), written);
+    served[head] = {outputs.columns(head * kSize, kSize), read_out.columns(head * kSize, kSize)};
+    const float query = met(2).queries.values[0];
+    for (float& value : served[head].state.values) value /= query;
+  });
   // Only back ends that scan in FP32 are held to the bound for each value.
-  const bool has_value_rule = setup.inputs == Inputs::kSmall && tester.precision.delta_rule <= kFloatLimit;
-  for (const int length : setup.lengths) {
-    const Problem problem(tester.random, setup, length);
-    const ExposedDelta::Scans scans = layer.scan(problem.tokens, problem.states);
-    expect_scans(tester, fmt::format("T={}", length), scans.served, scans.expected, tester.precision.delta_rule,
-                 has_value_rule ? ValueRule::kAbsolute : ValueRule::kNone);
-  }
+  const bool bounds_each_value = setup.inputs == ScanInputs::kSmall && tester.precision.delta_rule <= kFloatLimit;
+  expect_scans(tester, length, served, expected, bounds_each_value);
 }
 
 }  // namespace
 
 void add_delta_scan_cases(Cases& cases, bool is_full) {
   for (const bool per_channel : {false, true}) {
-    for (const Inputs inputs : {Inputs::kSmall, Inputs::kCorrelated, Inputs::kStrong}) {
-      const ScanCase setup{inputs, per_channel, is_full ? 32 : 1, {512, 13, 203}};
-      cases.push_back(
-          {"delta_rule host FP32 " + setup.name(), [=](Tester& tester) { check_host_scans(tester, setup); }});
-      cases.push_back({"delta_rule served " + setup.name(), [=](Tester& tester) { check_served_scan(tester, setup); }});
+    for (const ScanInputs inputs : {ScanInputs::kSmall, ScanInputs::kCorrelated, ScanInputs::kStrong}) {
+      const ScanCase setup{inputs, per_channel, is_full ? 32 : 1};
+      cases.push_back({"delta_rule served " + setup.name(), [=](Tester& tester) {
+                         const TestDelta layer(tester.backend, transparent_layer(setup), 0);
+                         for (const int length : kScanLengths) check_scan(tester, setup, layer, length);
+                       }});
     }
   }
 }

@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <cmath>
 
-#include "check/harness/oracle.h"
 #include "check/harness/row_rules.h"
 #include "formats/scalars.h"
 
 namespace lockstep::check {
 namespace {
+
+using enum RowsKind;
 
 struct Part {
   std::string format;
@@ -45,9 +46,8 @@ struct TestMatrix {
   double limit = 0;
 };
 
-std::unique_ptr<Rows> make_rows(Tester& tester, const Gemm& gemm, RowsKind kind, int width) {
-  const int usual = most_rows(tester, std::max(gemm.cols, gemm.parts.front().rows));
-  return tester.backend.make_rows(kind, gemm.capacity > 0 ? gemm.capacity : usual, width);
+int capacity_of(const Tester& tester, const Gemm& gemm) {
+  return gemm.capacity > 0 ? gemm.capacity : most_rows(tester, std::max(gemm.cols, gemm.parts.front().rows));
 }
 
 // `quantized(type)` gives the inputs of the parts that round them to their own type.
@@ -85,85 +85,69 @@ Table quantize_normalized(const Table& in, const NormWeights& norm, DType type) 
   return out;
 }
 
-void check_project(Tester& tester, const Gemm& gemm, RowsKind kind) {
+template <RowsKind kOutput>
+void check_project(Tester& tester, const Gemm& gemm) {
   const TestMatrix weights(tester, gemm);
-  const auto in = make_rows(tester, gemm, RowsKind::kActivation, gemm.cols);
-  const auto out = make_rows(tester, gemm, kind, weights.rows);
   // A bias would drown the smallest of uneven rows.
   const Table pool =
       gemm.has_bias ? tester.random.wide_table(kPoolRows, gemm.cols) : tester.random.uneven_table(kPoolRows, gemm.cols);
-  const double limit = std::hypot(weights.limit, kind == RowsKind::kActivation ? tester.precision.activation : 0);
-  check_row_rules(tester, {{{in.get(), pool}},
-                           {{"", out.get(), expected_gemm(tester, pool, weights.source), limit}},
-                           [&](Operations& ops) { ops.project(*in, *weights.matrix, *out); }});
-}
-
-void check_project_to_float(Tester& tester, const Gemm& gemm) { check_project(tester, gemm, RowsKind::kFloat); }
-void check_project_to_activation(Tester& tester, const Gemm& gemm) {
-  check_project(tester, gemm, RowsKind::kActivation);
+  const double limit = std::hypot(weights.limit, kOutput == kActivation ? tester.precision.activation : 0);
+  RowOperation operation(tester, capacity_of(tester, gemm));
+  const Rows& in = operation.input(kActivation, pool);
+  Rows& out = operation.output(kOutput, expected_gemm(tester, pool, weights.source), limit);
+  operation.check([&](Operations& ops) { ops.project(in, *weights.matrix, out); });
 }
 
 // A back end need not take every width, but must not get one wrong.
 void check_unusual(Tester& tester, const Gemm& gemm) {
   const MatrixSource source{{{weight_format(gemm.parts[0].format).type, gemm.parts[0].rows, gemm.cols}}};
-  if (tester.is_supported({.matrices = {&source}}, true)) check_project_to_float(tester, gemm);
+  if (tester.is_supported({.matrices = {&source}}, true)) check_project<kFloat>(tester, gemm);
 }
 
-void check_normalize_project(Tester& tester, const Gemm& gemm, bool gated) {
-  const TestMatrix weights(tester, gemm, gated);
+template <bool kIsGated>
+void check_after_norm(Tester& tester, const Gemm& gemm) {
+  const TestMatrix weights(tester, gemm, kIsGated);
   NormWeights norm = tester.make_norm(gemm.cols);
   if (gemm.gating.limit > 0) {
     // About a third of the sums then lie beyond the limit.
     for (float& value : norm.values) value *= gemm.gating.limit;
     norm.vector = tester.backend.make_vector(norm.values);
   }
-  const auto residual = make_rows(tester, gemm, RowsKind::kFloat, gemm.cols);
-  const auto normalized = make_rows(tester, gemm, RowsKind::kNormalized, gemm.cols);
-  const auto out = gated ? make_rows(tester, gemm, RowsKind::kActivation, weights.rows / 2)
-                         : make_rows(tester, gemm, RowsKind::kFloat, weights.rows);
   Table pool = tester.random.uneven_table(kPoolRows, gemm.cols);
   // One row is so small that epsilon matters.
   std::copy_n(tester.random.normal_table(1, pool.width, 1e-3F).values.begin(), pool.width, pool.values.begin());
-  Table expected = expected_gemm(tester, oracle::normalize(pool, norm.values, kEpsilon), weights.source,
+  Table expected = expected_gemm(tester, norm.apply(pool), weights.source,
                                  [&](DType type) { return quantize_normalized(pool, norm, type); });
   double limit = std::hypot(weights.limit, tester.precision.activation);
-  if (gated) {
+  if (kIsGated) {
     expected = oracle::gate(expected, gemm.gating);
     limit *= 2;
   }
-  check_row_rules(tester, {{{residual.get(), pool}}, {{"", out.get(), expected, limit}}, [&](Operations& ops) {
-                             ops.normalize(*residual, norm.norm(), *normalized);
-                             if (gated) return ops.project_gated(*normalized, *weights.matrix, *out);
-                             ops.project(*normalized, *weights.matrix, *out);
-                           }});
+  RowOperation operation(tester, capacity_of(tester, gemm));
+  const Rows& residual = operation.input(kFloat, pool);
+  Rows& normalized = operation.rows(kNormalized, gemm.cols);
+  Rows& out = operation.output(kIsGated ? kActivation : kFloat, expected, limit);
+  operation.check([&](Operations& ops) {
+    ops.normalize(residual, norm.norm(), normalized);
+    kIsGated ? ops.project_gated(normalized, *weights.matrix, out) : ops.project(normalized, *weights.matrix, out);
+  });
 }
 
-void check_normalized(Tester& tester, const Gemm& gemm) { check_normalize_project(tester, gemm, false); }
-void check_gated(Tester& tester, const Gemm& gemm) { check_normalize_project(tester, gemm, true); }
-
-// Normalised rows cannot be read directly, so a second GEMM follows.
 void check_add_normalize(Tester& tester, const Gemm& gemm) {
   const TestMatrix weights(tester, gemm);
-  const TestMatrix next(tester, {{{"BF16", 96}}, weights.rows});
+  RowOperation operation(tester, capacity_of(tester, gemm));
+  Rows& normalized = operation.normalized_output(weights.rows);
   const NormWeights norm = tester.make_norm(weights.rows);
-  const auto in = make_rows(tester, gemm, RowsKind::kActivation, gemm.cols);
-  const auto residual = make_rows(tester, gemm, RowsKind::kFloat, weights.rows);
-  const auto normalized = make_rows(tester, gemm, RowsKind::kNormalized, weights.rows);
-  const auto out = make_rows(tester, gemm, RowsKind::kFloat, next.rows);
   const Table pool = tester.random.wide_table(kPoolRows, gemm.cols);
   const Table before = tester.random.wide_table(kPoolRows, weights.rows);
-  const Table sum = oracle::add(expected_gemm(tester, pool, weights.source), before);
-  const Table expected = oracle::project(oracle::normalize(sum, norm.values, kEpsilon), next.source);
-  const double limit = std::hypot(weights.limit, tester.precision.activation, next.limit);
+  const Rows& in = operation.input(kActivation, pool);
+  Rows& residual = operation.input(kFloat, before);
   // A GEMM's result is an activation before it joins the residual.
-  const double residual_limit = std::hypot(weights.limit, tester.precision.activation);
-  check_row_rules(tester,
-                  {{{in.get(), pool}, {residual.get(), before}},
-                   {{"residual", residual.get(), sum, residual_limit}, {"next GEMM", out.get(), expected, limit}},
-                   [&](Operations& ops) {
-                     ops.project_add_normalize(*in, *weights.matrix, *residual, norm.norm(), *normalized);
-                     ops.project(*normalized, *next.matrix, *out);
-                   }});
+  const double limit = std::hypot(weights.limit, tester.precision.activation);
+  operation.expect_residual(residual, oracle::add(expected_gemm(tester, pool, weights.source), before), limit, norm,
+                            std::hypot(limit, tester.precision.sums));
+  operation.check(
+      [&](Operations& ops) { ops.project_add_normalize(in, *weights.matrix, residual, norm.norm(), normalized); });
 }
 
 struct Operation {
@@ -171,10 +155,10 @@ struct Operation {
   void (*check)(Tester&, const Gemm&);
 };
 
-constexpr Operation kToFloat{"project", check_project_to_float};
-constexpr Operation kToActivation{"project_to_activation", check_project_to_activation};
-constexpr Operation kAfterNorm{"normalize+project", check_normalized};
-constexpr Operation kGated{"normalize+project_gated", check_gated};
+constexpr Operation kToFloat{"project", check_project<kFloat>};
+constexpr Operation kToActivation{"project_to_activation", check_project<kActivation>};
+constexpr Operation kAfterNorm{"normalize+project", check_after_norm<false>};
+constexpr Operation kGated{"normalize+project_gated", check_after_norm<true>};
 constexpr Operation kAddNormalize{"project_add_normalize", check_add_normalize};
 
 Case& add(Cases& cases, const Operation& operation, const Gemm& gemm) {

@@ -92,15 +92,6 @@ Doubles rms_normalize(Doubles values, std::span<const float> weight, double epsi
   return values;
 }
 
-Table normalize(const Table& in, std::span<const float> weight, float epsilon) {
-  Table out(0, in.width);
-  for (int i = 0; i < in.rows(); ++i) {
-    const Doubles values = rms_normalize(widen(in.row(i)), weight, epsilon);
-    out.values.insert(out.values.end(), values.begin(), values.end());
-  }
-  return out;
-}
-
 Table project(const Table& in, const MatrixSource& matrix) {
   int width = 0;
   for (const MatrixView& part : matrix.parts) width += part.rows;

@@ -1,7 +1,7 @@
 #pragma once
 
-// The oracle: what each operation means, in scalar FP64. It shares no code with any back end but the block decoders.
-// This file has the GEMMs and what all share; the other operations' oracles lie beside their cases.
+// The oracle: what each operation means, in scalar FP64. It shares no arithmetic with any back end but the block
+// decoders. This file has the GEMMs and what all share; the other operations' oracles lie beside their cases.
 
 #include <cmath>
 #include <span>
@@ -22,7 +22,6 @@ double dot(const Doubles& left, const Doubles& right);
 Doubles weighted_mean(const Doubles& scores, const std::vector<const Doubles*>& values, size_t size);
 Doubles rms_normalize(Doubles values, std::span<const float> weight, double epsilon);
 
-Table normalize(const Table& in, std::span<const float> weight, float epsilon);
 Table project(const Table& in, const MatrixSource& matrix);
 // Takes [gate | up] to activation(gate) * up.
 Table gate(const Table& both, const Gating& gating = {});

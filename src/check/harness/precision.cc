@@ -1,7 +1,5 @@
 #include "check/harness/precision.h"
 
-#include <cmath>
-
 namespace lockstep::check {
 
 // Rounding to BF16 gives about 1.7e-3, to F16 2e-4, and blocks of 32 of our wide inputs to int8 about 7e-3.

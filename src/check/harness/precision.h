@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "backend/backend.h"
 
 namespace lockstep::check {
@@ -13,6 +15,8 @@ struct Precision {
   // Of a GEMM of exactly representable inputs, into FP32.
   double gemm(const MatrixView& weights) const;
   double attention(KvType type) const;
+  // Of FP32 sums whose inputs or results pass through activation rows.
+  double rounded_sums() const { return std::hypot(sums, activation); }
 
   double sums = 1e-5;          // FP32 arithmetic
   double activation = 0;       // storing a value in activation rows

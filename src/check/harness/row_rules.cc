@@ -92,16 +92,33 @@ int most_rows(const Tester& tester, int widest_row) {
   return tester.is_quick ? 300 : 129;
 }
 
-void check_row_rules(Tester& tester, const RowOperation& operation) {
-  const int capacity = operation.inputs.front().rows->capacity;
+Rows& RowOperation::normalized_output(int width) {
+  const MatrixSource source{{next_weights_.emplace(weight_format("BF16"), 96, width, tester_.random).view}};
+  tester_.is_supported({.matrices = {&source}});
+  next_matrix_ = tester_.backend.make_matrix(source);
+  return *(normalized_ = &rows(RowsKind::kNormalized, width));
+}
+
+void RowOperation::expect_residual(Rows& residual, const Table& sum, double limit, const NormWeights& norm,
+                                   double next_limit) {
+  expect(residual, sum, limit, "residual");
+  const Table next = oracle::project(norm.apply(sum), {{next_weights_->view}});
+  expect(rows(RowsKind::kFloat, next.width), next, next_limit, "next GEMM");
+}
+
+void RowOperation::check(const StepProgram& body) {
+  program = [this, body](Operations& ops) {
+    body(ops);
+    if (normalized_ != nullptr) ops.project(*normalized_, *next_matrix_, *outputs.back().rows);
+  };
   // What lies past the last row must not reach the results.
-  for (const RowOperation::Input& input : operation.inputs) tester.poison(*input.rows, std::min(capacity, 64));
-  const Tables alone = launch_each_alone(tester, operation);
-  for (const int count : tester.is_quick ? std::span<const int>(kQuickLaunchRows) : kLaunchRows) {
-    if (count <= capacity) check_launch(tester, operation, alone, count);
+  for (const Input& input : inputs) tester_.poison(*input.rows, std::min(capacity_, 64));
+  const Tables alone = launch_each_alone(tester_, *this);
+  for (const int count : tester_.is_quick ? std::span<const int>(kQuickLaunchRows) : kLaunchRows) {
+    if (count <= capacity_) check_launch(tester_, *this, alone, count);
   }
-  if (!tester.is_quick) check_repeat_and_control(tester, operation, 7);
-  if (tester.is_full) check_repeat_and_control(tester, operation, std::min(capacity, 70));
+  if (!tester_.is_quick) check_repeat_and_control(tester_, *this, 7);
+  if (tester_.is_full) check_repeat_and_control(tester_, *this, std::min(capacity_, 70));
 }
 
 }  // namespace lockstep::check

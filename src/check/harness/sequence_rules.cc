@@ -50,7 +50,7 @@ class SequenceRunner {
     cache_ = tester.backend.make_cache(operation.cache_shape, capacity_);
     const int rows = std::min(kStepRows, operation.length + 400);
     for (const int width : operation.input_widths.empty() ? std::vector{texts[0].width} : operation.input_widths) {
-      in_.parts.push_back(tester.backend.make_rows(RowsKind::kActivation, rows, width));
+      in_.push_back(tester.backend.make_rows(RowsKind::kActivation, rows, width));
     }
     out_ = tester.backend.make_rows(RowsKind::kActivation, rows, operation.output_width);
     spare_ = tester.backend.make_rows(RowsKind::kActivation, rows, operation.output_width);
@@ -89,8 +89,7 @@ class SequenceRunner {
       Lane& lane = lanes[i];
       lane.text = (i + schedule.first_text) % kTexts;
       lane.length = lane_length(i, schedule.first_text);
-      lane.outputs = Table(0, operation_.output_width);
-      lane.outputs.values.reserve(static_cast<size_t>(lane.length) * operation_.output_width);
+      lane.outputs = Table::with_room(lane.length, operation_.output_width);
       for (int side = 0; side < 2; ++side) {
         lane.pages[side].assign(next_page, next_page + pages_for(lane.length));
         next_page += pages_for(lane.length);
@@ -148,7 +147,7 @@ class SequenceRunner {
 
   void write_inputs(const Table& input) {
     int first = 0;
-    for (const std::unique_ptr<Rows>& rows : in_.parts) {
+    for (const std::unique_ptr<Rows>& rows : in_) {
       tester_.backend.write_rows(input.columns(first, rows->width).values, *rows);
       first += rows->width;
     }
@@ -165,7 +164,11 @@ class SequenceRunner {
     step.tokens.resize(input.rows());
     write_inputs(input);
     tester_.poison(*out_, std::min(input.rows(), 64));
-    tester_.run(step, [&](Operations& ops) { operation_.program(ops, in_, *cache_, *out_, *spare_); });
+    const CacheShape& shape = operation_.cache_shape;
+    const size_t layers = shape.attention_layers.size() + shape.delta_layers.size() + shape.latent_layers.size();
+    tester_.run(step, [&](Operations& ops) {
+      for (size_t i = 0; i < layers; ++i) operation_.run_layer(ops, i, in_, *cache_, i == layers / 2 ? *out_ : *spare_);
+    });
     const Table output = tester_.read(*out_, input.rows());
     for (size_t i = 0; i < shares.size(); ++i) {
       const StepSequence& sequence = step.sequences[i];

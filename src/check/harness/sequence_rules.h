@@ -11,22 +11,15 @@
 
 namespace lockstep::check {
 
-// An operation's rows of inputs. Where there is one, this stands for it.
-struct SequenceInputs {
-  const Rows& operator[](size_t index) const { return *parts.at(index); }
-  operator const Rows&() const { return *parts.front(); }  // NOLINT(google-explicit-constructor)
-
-  std::vector<std::unique_ptr<Rows>> parts;
-};
+using SequenceInputs = std::vector<std::unique_ptr<Rows>>;
 
 struct SequenceOperation {
-  CacheShape cache_shape;
+  CacheShape cache_shape;  // every layer runs, and the middle one is under test
   int output_width = 0;
   int length = 0;  // of the longest sequence
   double limit = 0;
   std::function<Table(int length)> make_input;
-  // Runs every layer of the cache. Layers other than the one under test write to `spare`.
-  std::function<void(Operations& ops, const SequenceInputs& in, Cache& cache, Rows& out, Rows& spare)> program;
+  std::function<void(Operations& ops, size_t layer, const SequenceInputs& in, Cache& cache, Rows& out)> run_layer;
   std::function<Table(const Table& input, std::span<const int> positions)> expected;
   // With several inputs: the width of each. They lie side by side in the table that make_input returns.
   std::vector<int> input_widths;
@@ -36,7 +29,8 @@ struct SequenceOperation {
   bool is_unusual = false;                                     // a back end may refuse the shape
 };
 
-// Reference, repeatable and can fail; then the same bits when decoded, split anywhere, batched, rolled back and copied.
+// A prefill must match the oracle, and give the same bits when it is repeated, decoded, split anywhere, batched, rolled
+// back or copied. A changed row must reach later rows alone.
 void check_sequence_rules(Tester& tester, const SequenceOperation& operation);
 
 }  // namespace lockstep::check

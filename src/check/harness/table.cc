@@ -7,20 +7,6 @@
 
 namespace lockstep::check {
 
-Table Table::gather(std::span<const int> indices) const {
-  Table out(0, width);
-  out.values.reserve(indices.size() * width);
-  for (const int index : indices) out.append(row(index));
-  return out;
-}
-
-Table Table::columns(int first, int count) const {
-  Table out(0, count);
-  out.values.reserve(static_cast<size_t>(rows()) * count);
-  for (int index = 0; index < rows(); ++index) out.append(row(index).subspan(first, count));
-  return out;
-}
-
 float Random::uniform(float low, float high) {
   return low + (high - low) * static_cast<float>(bits() >> 40) * 0x1p-24F;
 }

@@ -1,32 +1,16 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
+#include "backend/common/float_table.h"
 #include "formats/random_blocks.h"
 
 namespace lockstep::check {
 
-// Rows of floats on the host.
-struct Table {
-  Table() = default;
-  Table(int rows, int width, float fill = 0) : width(width), values(static_cast<size_t>(rows) * width, fill) {}
+using Table = FloatTable;
 
-  int rows() const { return static_cast<int>(values.size() / width); }
-  std::span<float> row(int index) { return {values.data() + static_cast<size_t>(index) * width, size_t(width)}; }
-  std::span<const float> row(int index) const {
-    return {values.data() + static_cast<size_t>(index) * width, size_t(width)};
-  }
-  void append(std::span<const float> row) { values.insert(values.end(), row.begin(), row.end()); }
-  Table gather(std::span<const int> indices) const;
-  Table columns(int first, int count) const;
-
-  int width = 1;
-  std::vector<float> values;
-};
-
-// Tables come rounded to BF16, so that every back end starts from the same numbers.
+// Normal, wide and uneven tables come rounded to BF16, so that every back end starts from the same numbers.
 class Random {
  public:
   explicit Random(uint64_t seed) : bits_(seed) {}
@@ -39,6 +23,9 @@ class Random {
   std::vector<int> indices(int count, int bound);
   std::vector<int> permutation(int count);
 
+  Table uniform_table(int rows, int width, float low, float high) {
+    return {uniform_vector(rows * width, low, high), width};
+  }
   Table normal_table(int rows, int width, float deviation = 1);
   // Magnitudes spread over 14 octaves, so that sums round and their order shows. Rows have a mean square near 1.
   Table wide_table(int rows, int width);

@@ -1,10 +1,18 @@
 #include "check/harness/tester.h"
 
+#include <algorithm>
 #include <limits>
 
 #include "base/error.h"
 
 namespace lockstep::check {
+
+Table NormWeights::apply(Table rows) const {
+  for (int i = 0; i < rows.rows(); ++i) {
+    std::ranges::copy(oracle::rms_normalize(oracle::widen(rows.row(i)), values, kEpsilon), rows.row(i).begin());
+  }
+  return rows;
+}
 
 const Vector* Vectors::add(Backend& backend, std::vector<float> values) {
   if (values.empty()) return nullptr;
@@ -56,8 +64,7 @@ StepResult Tester::run(const Step& step, const StepProgram& program) {
 }
 
 Table Tester::read(const Rows& rows, int count) {
-  Table table(0, rows.width);
-  table.values = backend.read_rows(rows);
+  Table table(backend.read_rows(rows), rows.width);
   if (table.rows() != count) fail("the back end gave {} rows where {} were due", table.rows(), count);
   if (recording != nullptr) recording->push_back(table);
   return table;

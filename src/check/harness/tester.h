@@ -8,8 +8,8 @@
 #include "backend/backend.h"
 #include "check/check.h"
 #include "check/harness/compare.h"
+#include "check/harness/oracle.h"
 #include "check/harness/precision.h"
-#include "check/harness/table.h"
 #include "check/harness/weights.h"
 
 namespace lockstep::check {
@@ -19,6 +19,7 @@ inline constexpr float kEpsilon = 1e-6F;  // of every norm
 // A norm's weights on the host and on the back end.
 struct NormWeights {
   Norm norm() const { return {vector.get(), kEpsilon}; }
+  Table apply(Table rows) const;  // by the oracle
 
   std::vector<float> values;
   std::unique_ptr<Vector> vector;

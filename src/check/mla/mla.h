@@ -5,7 +5,6 @@
 #include <span>
 #include <vector>
 
-#include "check/harness/oracle.h"
 #include "check/harness/tester.h"
 
 namespace lockstep::check {

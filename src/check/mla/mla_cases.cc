@@ -81,14 +81,7 @@ struct SettledInputs {
     return false;
   }
 
-  Table side_by_side() const {
-    Table all(0, queries.width + absorbed.width + keys.width);
-    all.values.reserve(static_cast<size_t>(keys.rows()) * all.width);
-    for (int row = 0; row < keys.rows(); ++row) {
-      for (const Table* part : {&queries, &absorbed, &keys}) all.append(part->row(row));
-    }
-    return all;
-  }
+  Table side_by_side() const { return queries.beside(absorbed).beside(keys); }
 
   Table queries;
   Table absorbed;
@@ -107,10 +100,8 @@ void check_latent(Tester& tester, LatentCase setup) {
   std::vector<TestLatent> layers;
   for (int i = 0; i < setup.layers; ++i) layers.emplace_back(tester.backend, tester.random, shape, i);
   const TestLatent& tested = layers[layers.size() / 2];
-  const auto program = [&](Operations& ops, const SequenceInputs& in, Cache& cache, Rows& out, Rows& spare) {
-    for (const TestLatent& layer : layers) {
-      ops.attend_latent(in[0], in[1], in[2], layer.weights, cache, &layer == &tested ? out : spare);
-    }
+  const auto run_layer = [&](Operations& ops, size_t layer, const SequenceInputs& in, Cache& cache, Rows& out) {
+    ops.attend_latent(*in[0], *in[1], *in[2], layers[layer].weights, cache, out);
   };
   const auto expected = [&](const Table& input, std::span<const int> positions) {
     const Table asking = input.gather(positions);
@@ -125,7 +116,7 @@ void check_latent(Tester& tester, LatentCase setup) {
        .length = setup.length,
        .limit = tester.precision.attention_16_bit,
        .make_input = [&](int length) { return SettledInputs(tester.random, tested.host, length).side_by_side(); },
-       .program = program,
+       .run_layer = run_layer,
        .expected = expected,
        .input_widths = {shape.query_width(), shape.absorbed_width(), shape.key_width()},
        .edges = std::vector(shape.indexer.heads > 0 ? 1 : 0, first_sparse_position(shape.indexer)),

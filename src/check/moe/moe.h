@@ -6,7 +6,6 @@
 #include <string>
 #include <vector>
 
-#include "check/harness/oracle.h"
 #include "check/harness/tester.h"
 
 namespace lockstep::check {

@@ -9,6 +9,8 @@
 namespace lockstep::check {
 namespace {
 
+using enum RowsKind;
+
 enum class Ending : uint8_t { kResidual, kBranch };
 
 struct ExpertCase {
@@ -53,7 +55,7 @@ Table decisive_rows(Random& random, const ExpertsSource& source, const NormWeigh
   Table pool(0, source.router.cols);
   while (pool.rows() < kPoolRows) {
     const Table row = random.wide_table(1, pool.width);
-    const Table logits = oracle::project(oracle::normalize(row, norm.values, kEpsilon), {{source.router}});
+    const Table logits = oracle::project(norm.apply(row), {{source.router}});
     std::vector<double> scores = oracle::selection_scores(logits.values, source);
     std::sort(scores.rbegin(), scores.rend());
     if (scores[source.shape.active - 1] - scores[source.shape.active] > margin) pool.append(row.values);
@@ -66,36 +68,23 @@ double error_limit(const Tester& tester, const ExpertsSource& source) {
   return 2 * std::hypot(tester.precision.gemm(source.routed[0].up), tester.precision.activation);
 }
 
-std::unique_ptr<Rows> make_rows(Tester& tester, RowsKind kind, int hidden) {
-  return tester.backend.make_rows(kind, most_rows(tester, hidden), hidden);
-}
-
 void check_added_to_residual(Tester& tester, const ExpertsSource& source, const Experts& experts) {
-  Backend& backend = tester.backend;
   const int hidden = source.router.cols;
-  const Weights next(weight_format("BF16"), 96, hidden, tester.random);
-  const auto next_matrix = backend.make_matrix({{next.view}});
+  RowOperation operation(tester, most_rows(tester, hidden));
+  Rows& normalized = operation.normalized_output(hidden);
   const NormWeights norm = tester.make_norm(hidden);
-  const auto raw = make_rows(tester, RowsKind::kFloat, hidden);
-  const auto in = make_rows(tester, RowsKind::kNormalized, hidden);
-  const auto residual = make_rows(tester, RowsKind::kFloat, hidden);
-  const auto normalized = make_rows(tester, RowsKind::kNormalized, hidden);
-  const auto out = backend.make_rows(RowsKind::kFloat, raw->capacity, next.view.rows);
-
   const Table pool = decisive_rows(tester.random, source, norm);
-  const Table inputs = oracle::normalize(pool, norm.values, kEpsilon);
   const Table before = tester.random.normal_table(kPoolRows, hidden, 0.05F);
-  const Table sum = oracle::add(oracle::mix_experts(inputs, inputs, source), before);
-  const Table expected = oracle::project(oracle::normalize(sum, norm.values, kEpsilon), {{next.view}});
+  const Rows& raw = operation.input(kFloat, pool);
+  Rows& in = operation.rows(kNormalized, hidden);
+  Rows& residual = operation.input(kFloat, before);
+  const Table sum = oracle::add(oracle::mix_experts(norm.apply(pool), norm.apply(pool), source), before);
   const double limit = error_limit(tester, source);
-  check_row_rules(tester, {{{raw.get(), pool}, {residual.get(), before}},
-                           {{"residual", residual.get(), sum, limit},
-                            {"next GEMM", out.get(), expected, std::hypot(limit, tester.precision.activation)}},
-                           [&](Operations& ops) {
-                             ops.normalize(*raw, norm.norm(), *in);
-                             ops.experts_add_normalize(*in, experts, *residual, norm.norm(), *normalized);
-                             ops.project(*normalized, *next_matrix, *out);
-                           }});
+  operation.expect_residual(residual, sum, limit, norm, std::hypot(limit, tester.precision.activation));
+  operation.check([&](Operations& ops) {
+    ops.normalize(raw, norm.norm(), in);
+    ops.experts_add_normalize(in, experts, residual, norm.norm(), normalized);
+  });
 }
 
 // The router reads other rows than the experts do, and the two differ in size.
@@ -103,23 +92,20 @@ void check_branch(Tester& tester, const ExpertsSource& source, const Experts& ex
   const int hidden = source.router.cols;
   const NormWeights norm = tester.make_norm(hidden);
   const NormWeights router_norm = tester.make_norm(hidden);
-  const auto raw = make_rows(tester, RowsKind::kFloat, hidden);
-  const auto in = make_rows(tester, RowsKind::kNormalized, hidden);
-  const auto router_raw = make_rows(tester, RowsKind::kFloat, hidden);
-  const auto routed_by = make_rows(tester, RowsKind::kNormalized, hidden);
-  const auto branch = make_rows(tester, RowsKind::kFloat, hidden);
-
   const Table pool = tester.random.uneven_table(kPoolRows, hidden);
   const Table router_pool = decisive_rows(tester.random, source, router_norm);
-  const Table expected = oracle::mix_experts(oracle::normalize(pool, norm.values, kEpsilon),
-                                             oracle::normalize(router_pool, router_norm.values, kEpsilon), source);
-  check_row_rules(tester, {{{raw.get(), pool}, {router_raw.get(), router_pool}},
-                           {{"", branch.get(), expected, error_limit(tester, source)}},
-                           [&](Operations& ops) {
-                             ops.normalize(*raw, norm.norm(), *in);
-                             ops.normalize(*router_raw, router_norm.norm(), *routed_by);
-                             ops.mix_experts(*in, *routed_by, experts, *branch);
-                           }});
+  const Table expected = oracle::mix_experts(norm.apply(pool), router_norm.apply(router_pool), source);
+  RowOperation operation(tester, most_rows(tester, hidden));
+  const Rows& raw = operation.input(kFloat, pool);
+  Rows& in = operation.rows(kNormalized, hidden);
+  const Rows& router_raw = operation.input(kFloat, router_pool);
+  Rows& routed_by = operation.rows(kNormalized, hidden);
+  Rows& branch = operation.output(kFloat, expected, error_limit(tester, source));
+  operation.check([&](Operations& ops) {
+    ops.normalize(raw, norm.norm(), in);
+    ops.normalize(router_raw, router_norm.norm(), routed_by);
+    ops.mix_experts(in, routed_by, experts, branch);
+  });
 }
 
 void check_experts(Tester& tester, const ExpertCase& test) {
@@ -140,10 +126,10 @@ void check_placement(Tester& tester, const ExpertCase& test, bool from_disk) {
   const auto resident = backend.make_experts(layer.source);
   const int hidden = test.setup.hidden;
   const NormWeights norm = tester.make_norm(hidden);
-  const auto raw = make_rows(tester, RowsKind::kFloat, hidden);
-  const auto in = make_rows(tester, RowsKind::kNormalized, hidden);
-  const auto got = make_rows(tester, RowsKind::kFloat, hidden);
-  const auto expected = make_rows(tester, RowsKind::kFloat, hidden);
+  const auto raw = backend.make_rows(kFloat, most_rows(tester, hidden), hidden);
+  const auto in = backend.make_rows(kNormalized, most_rows(tester, hidden), hidden);
+  const auto got = backend.make_rows(kFloat, most_rows(tester, hidden), hidden);
+  const auto expected = backend.make_rows(kFloat, most_rows(tester, hidden), hidden);
   const int64_t earlier_misses = backend.expert_traffic().misses;
   for (const int count : {1, 1, 1, 1, 1, 1, 1, 1, 8, 129, 4, 4, 4, 4, 4, 4, 4, 4, 9, 129, 1}) {
     backend.write_rows(tester.random.wide_table(count, hidden).values, *raw);

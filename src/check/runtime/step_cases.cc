@@ -3,10 +3,8 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
-#include "check/harness/oracle.h"
 #include "check/harness/tester.h"
 
 namespace lockstep::check {
@@ -30,8 +28,8 @@ void check_select_outputs(Tester& tester, int width) {
     ops.project(*normalized, *matrix, *out);
   });
   const Table all = tester.read(*out, kSourceRows);
-  tester.expect_close("reference", all, oracle::project(oracle::normalize(input, norm.values, kEpsilon), {{head.view}}),
-                      std::hypot(tester.precision.sums, tester.precision.activation));
+  tester.expect_close("reference", all, oracle::project(norm.apply(input), {{head.view}}),
+                      tester.precision.rounded_sums());
 
   for (const auto& range : {std::pair{0, 1}, {0, 5}, {3, 1}, {7, 17}, {64, 70}}) {
     const int first = range.first;
@@ -97,14 +95,11 @@ void check_keep_hidden(Tester& tester, int width) {
     step.hidden_rows = wanted;
     tester.backend.write_rows(inputs.gather(picks).values, *in);
     tester.backend.write_rows(before.gather(picks).values, *residual);
-    Table hidden(0, width);
-    hidden.values = tester
-                        .run(step,
-                             [&](Operations& ops) {
-                               ops.project_add_normalize(*in, *matrix, *residual, norm.norm(), *normalized);
-                               ops.keep_hidden(*residual, norm.norm());
-                             })
-                        .hidden;
+    const StepResult result = tester.run(step, [&](Operations& ops) {
+      ops.project_add_normalize(*in, *matrix, *residual, norm.norm(), *normalized);
+      ops.keep_hidden(*residual, norm.norm());
+    });
+    Table hidden(result.hidden, width);
     if (hidden.values.size() != wanted.size() * width) fail("{} hidden rows came for {}", hidden.rows(), wanted.size());
     return hidden;
   };
@@ -112,8 +107,7 @@ void check_keep_hidden(Tester& tester, int width) {
   std::iota(everything.begin(), everything.end(), 0);
   const Table all = hidden_of(everything, everything);
   // Rounding to BF16 on the way would be a thousand times this limit.
-  tester.expect_close("reference", all, oracle::normalize(tester.read(*residual, kSourceRows), norm.values, kEpsilon),
-                      3e-6);
+  tester.expect_close("reference", all, norm.apply(tester.read(*residual, kSourceRows)), 3e-6);
   for (const auto& [count, wanted] : {std::pair{1, 1}, {4, 7}, {4, 0}, {40, 3}}) {
     const std::vector<int> picks = tester.random.indices(count, kSourceRows);
     const std::vector<int> rows = tester.random.indices(wanted, count);
@@ -145,18 +139,12 @@ void check_join_draft_input(Tester& tester, int width) {
     return tester.read(*out, count);
   };
 
-  const Table left = oracle::normalize(embeddings, embedding_norm.values, kEpsilon);
-  const Table right =
-      oracle::normalize(oracle::normalize(sources, source_norm.values, kEpsilon), hidden_norm.values, kEpsilon);
-  Table expected(0, 2 * width);
-  std::vector<int> everything;
-  for (int row = 0; row < kSourceRows; ++row) {
-    expected.append(left.row(row));
-    expected.append(right.row(source_of[row]));
-    everything.push_back(row);
-  }
+  const Table expected =
+      embedding_norm.apply(embeddings).beside(hidden_norm.apply(source_norm.apply(sources)).gather(source_of));
+  std::vector<int> everything(kSourceRows);
+  std::iota(everything.begin(), everything.end(), 0);
   const Table all = join(everything);
-  tester.expect_close("reference", all, expected, std::hypot(tester.precision.sums, tester.precision.activation));
+  tester.expect_close("reference", all, expected, tester.precision.rounded_sums());
   for (const int count : {1, 3, 8, 17, 129}) {
     const std::vector<int> picks = tester.random.indices(count, kSourceRows);
     tester.expect_same(fmt::format("row identity, m={}", count), join(picks), all.gather(picks));

@@ -9,6 +9,8 @@ constexpr int64_t kMaxRunTokens = 120;
 constexpr int64_t kRunMultiple = 24;  // of every kernel's tile
 // A run of activations is read once for every panel, so it should stay in the L2 cache.
 constexpr int64_t kRunBytes = int64_t{512} << 10;
+// For each thread: more than it can read between two loops, and well within its L2 cache.
+constexpr size_t kReadAheadBytes = size_t{256} << 10;
 
 int64_t run_tokens(const Gemm& gemm) {
   const PackedMatrix& matrix = *gemm.matrix;
@@ -24,7 +26,39 @@ bool needs_blocks(const Gemm& gemm) {
   return gemm.matrix->is_quantized() || (gemm.up != nullptr && gemm.up->is_quantized());
 }
 
+// With few tokens, a GEMM's items are its panels.
+ReadAhead first_panels(std::span<const Gemm> gemms, const ThreadPool& pool) {
+  int64_t items = 0;
+  for (const Gemm& gemm : gemms) items += gemm.matrix->panels();
+  ReadAhead memory(pool.threads());
+  for (int thread = 0; thread < pool.threads(); ++thread) {
+    size_t room = kReadAheadBytes;
+    for (int64_t item = pool.first_item(items, thread); room > 0 && item < pool.first_item(items, thread + 1); ++item) {
+      int64_t panel = item;
+      const Gemm* gemm = gemms.data();
+      for (; panel >= gemm->matrix->panels(); ++gemm) panel -= gemm->matrix->panels();
+      for (const PackedMatrix* matrix : {gemm->matrix, gemm->up}) {
+        if (matrix == nullptr) continue;
+        const size_t bytes = std::min<size_t>(matrix->panel(panel + 1) - matrix->panel(panel), room);
+        memory[thread].emplace_back(matrix->panel(panel), bytes);
+        room -= bytes;
+      }
+    }
+  }
+  return memory;
+}
+
 }  // namespace
+
+std::vector<Gemm> side_by_side(std::span<const PackedMatrix> matrices, FloatRows out, bool accumulate) {
+  std::vector<Gemm> gemms;
+  gemms.reserve(matrices.size());
+  for (const PackedMatrix& matrix : matrices) {
+    gemms.push_back({.matrix = &matrix, .out = out, .accumulate = accumulate});
+    out.data += matrix.rows();
+  }
+  return gemms;
+}
 
 int64_t GemmRunner::scratch_bytes(int64_t tokens, int64_t width) {
   return (tokens | 1) * ceil_div(width, kBlockCols) * int64_t{sizeof(ActivationBlock)};
@@ -83,6 +117,14 @@ void GemmRunner::run_panel(const Gemm& gemm, const Operand& in, int64_t first_to
   for (int64_t token = 0; token < in.tokens; ++token) {
     kernels.gate(gemm.gating, &sums[token * kPanelRows], &ups[token * kPanelRows], out + token * gemm.out.stride, rows);
   }
+}
+
+const ReadAhead* Lookahead::advance(std::span<const Gemm> gemms, const ThreadPool& pool) {
+  Entry& entry = entries_[gemms.front().matrix->panel(0)];
+  if (entry.memory.empty()) entry.memory = first_panels(gemms, pool);
+  if (latest_ != nullptr) latest_->next = &entry;
+  latest_ = &entry;
+  return entry.next == nullptr ? nullptr : &entry.next->memory;
 }
 
 }  // namespace lockstep::cpu

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <span>
+#include <unordered_map>
+#include <vector>
 
 #include "backend/cpu/gemm/packed_matrix.h"
 #include "backend/cpu/runtime/resources.h"
@@ -18,6 +20,9 @@ struct Gemm {
   int64_t first_column = 0;  // in the input; only for weights that are not quantised
 };
 
+// One GEMM for each matrix, whose outputs follow one another in the rows of `out`.
+std::vector<Gemm> side_by_side(std::span<const PackedMatrix> matrices, FloatRows out, bool accumulate = false);
+
 // Runs GEMMs that read one input as a single parallel loop over panels and runs of tokens.
 class GemmRunner {
  public:
@@ -34,6 +39,23 @@ class GemmRunner {
   Processor processor_;
   Scratch blocks_;
   std::vector<int64_t> first_items_;
+};
+
+// Remembers which GEMMs followed which, so that threads can fetch the next one's weights while they wait.
+// A wrong guess costs only bandwidth.
+class Lookahead {
+ public:
+  // Notes that `gemms` run now, and returns what followed them last time, or null. That lives as long as this does.
+  const ReadAhead* advance(std::span<const Gemm> gemms, const ThreadPool& pool);
+
+ private:
+  struct Entry {
+    ReadAhead memory;  // never changes, because workers read it at any time
+    const Entry* next = nullptr;
+  };
+
+  std::unordered_map<const uint8_t*, Entry> entries_;  // by the address of the first panel
+  Entry* latest_ = nullptr;
 };
 
 }  // namespace lockstep::cpu

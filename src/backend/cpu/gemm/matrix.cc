@@ -48,17 +48,6 @@ int64_t CpuMatrix::bytes_for(const MatrixSource& source) {
   return bytes;
 }
 
-std::vector<Gemm> CpuMatrix::gemms(const FloatRows& out, bool accumulate) const {
-  std::vector<Gemm> all;
-  all.reserve(parts_.size());
-  FloatRows rest = out;
-  for (const PackedMatrix& part : parts_) {
-    all.push_back({.matrix = &part, .out = rest, .accumulate = accumulate});
-    rest.data += part.rows();
-  }
-  return all;
-}
-
 Gemm CpuMatrix::gated_gemm(const FloatRows& out) const {
   if (!source_.gated) fail("a gated GEMM needs a gated matrix");
   return {.matrix = &parts_[0], .up = &parts_[1], .out = out, .gating = source_.gating};
@@ -88,12 +77,8 @@ int64_t CpuGroupedMatrix::bytes_for(const GroupShape& shape) {
 }
 
 std::vector<Gemm> CpuGroupedMatrix::gemms(const FloatRows& out) const {
-  std::vector<Gemm> all;
-  all.reserve(groups_.size());
-  FloatRows rest = out;
-  for (int64_t group = 0; group < shape_.groups; ++group, rest.data += shape_.outputs) {
-    all.push_back({.matrix = &groups_[group], .out = rest, .first_column = first_column(group)});
-  }
+  std::vector<Gemm> all = side_by_side(groups_, out);
+  for (int64_t group = 0; group < shape_.groups; ++group) all[group].first_column = first_column(group);
   return all;
 }
 

@@ -16,8 +16,8 @@ class CpuMatrix final : public Matrix {
 
   int64_t rows() const { return rows_; }
   int64_t cols() const { return parts_.front().cols(); }
+  std::span<const PackedMatrix> parts() const { return parts_; }
 
-  std::vector<Gemm> gemms(const FloatRows& out, bool accumulate) const;
   Gemm gated_gemm(const FloatRows& out) const;
   void unpack_row(int64_t row, float* out) const;
 

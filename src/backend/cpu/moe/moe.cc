@@ -11,17 +11,64 @@ namespace {
 
 int64_t choices_per_token(const ExpertShape& shape) { return shape.active + (shape.shared_width > 0 ? 1 : 0); }
 
+// Best first, ties to the lower index, with the scores as weights.
+void keep_best(const ExpertShape& shape, const float* scores, Choice* choices) {
+  int held = 0;
+  for (int expert = 0; expert < shape.experts; ++expert) {
+    if (held == shape.active && !(scores[expert] > choices[held - 1].weight)) continue;
+    held = std::min(held + 1, shape.active);
+    int place = held - 1;
+    for (; place > 0 && choices[place - 1].weight < scores[expert]; --place) choices[place] = choices[place - 1];
+    choices[place] = {expert, scores[expert], 0};
+  }
+}
+
+void choose_by_softmax(const ExpertShape& shape, const float* logits, Choice* choices) {
+  keep_best(shape, logits, choices);
+  const float best = choices[0].weight;
+  float total = 0;
+  for (int rank = 0; rank < shape.active; ++rank) {
+    choices[rank].weight = exp_negative(best - choices[rank].weight);
+    if (shape.renormalize) total += choices[rank].weight;
+  }
+  for (int expert = 0; !shape.renormalize && expert < shape.experts; ++expert) {
+    total += exp_negative(best - logits[expert]);
+  }
+  for (int rank = 0; rank < shape.active; ++rank) choices[rank].weight /= total;
+}
+
+void choose_by_sigmoid(const CpuExperts& layer, const float* logits, float* scores, Choice* choices) {
+  const ExpertShape& shape = layer.shape();
+  for (int expert = 0; expert < shape.experts; ++expert) {
+    scores[expert] = sigmoid(logits[expert]) + layer.selection_bias()[expert];
+  }
+  keep_best(shape, scores, choices);
+  float total = 0;
+  for (int rank = 0; rank < shape.active; ++rank) {
+    choices[rank].weight = sigmoid(logits[choices[rank].expert]);
+    total += choices[rank].weight;
+  }
+  for (int rank = 0; shape.renormalize && rank < shape.active; ++rank) choices[rank].weight /= total + 1e-20F;
+}
+
+// `scores` is working memory.
+void choose(const CpuExperts& layer, const float* logits, float* scores, Choice* choices) {
+  const ExpertShape& shape = layer.shape();
+  if (shape.scoring == Scoring::kSigmoid) {
+    choose_by_sigmoid(layer, logits, scores, choices);
+  } else {
+    choose_by_softmax(shape, logits, choices);
+  }
+  for (Choice& choice : std::span(choices, shape.active)) choice.weight *= shape.routed_scale;
+  if (shape.shared_width == 0) return;
+  choices[shape.active] = {shape.experts, shape.shared_gated ? sigmoid(logits[shape.experts]) : 1, 0};
+}
+
 }  // namespace
 
 CpuExperts::CpuExperts(const ExpertsSource& source, Arena& arena, ThreadPool& pool) : source_(source) {
   validate_weights(source);
   for (const MatrixView& view : matrices_of(source)) packed_.emplace_back(view, std::span<const float>(), arena, pool);
-}
-
-int64_t CpuExperts::bytes_for(const ExpertsSource& source) {
-  int64_t bytes = 0;
-  for (const MatrixView& view : matrices_of(source)) bytes += PackedMatrix::bytes_for(view);
-  return bytes;
 }
 
 void CpuExperts::refill(const ExpertsSource& source, ThreadPool& pool) {
@@ -39,69 +86,10 @@ int64_t MoeRunner::scratch_bytes(const ExpertsSource& source, int64_t step_rows)
          FloatRows::bytes_for(rows, width) + GemmRunner::scratch_bytes(rows, std::max(width, source.router.cols));
 }
 
-// Best first, ties to the lower index, with the scores as weights.
-void MoeRunner::keep_best(const ExpertShape& shape, const float* scores, Choice* choices) {
-  int held = 0;
-  for (int expert = 0; expert < shape.experts; ++expert) {
-    if (held == shape.active && !(scores[expert] > choices[held - 1].weight)) continue;
-    held = std::min(held + 1, shape.active);
-    int place = held - 1;
-    for (; place > 0 && choices[place - 1].weight < scores[expert]; --place) choices[place] = choices[place - 1];
-    choices[place] = {expert, scores[expert], 0};
-  }
-}
-
-void MoeRunner::choose_by_softmax(const ExpertShape& shape, const float* logits, Choice* choices) {
-  keep_best(shape, logits, choices);
-  const float best = choices[0].weight;
-  float total = 0;
-  for (int rank = 0; rank < shape.active; ++rank) {
-    choices[rank].weight = exp_negative(best - choices[rank].weight);
-    if (shape.renormalize) total += choices[rank].weight;
-  }
-  for (int expert = 0; !shape.renormalize && expert < shape.experts; ++expert) {
-    total += exp_negative(best - logits[expert]);
-  }
-  for (int rank = 0; rank < shape.active; ++rank) choices[rank].weight /= total;
-}
-
-void MoeRunner::choose_by_sigmoid(const CpuExperts& layer, const float* logits, float* scores, Choice* choices) {
-  const ExpertShape& shape = layer.shape();
-  for (int expert = 0; expert < shape.experts; ++expert) {
-    scores[expert] = sigmoid(logits[expert]) + layer.selection_bias()[expert];
-  }
-  keep_best(shape, scores, choices);
-  float total = 0;
-  for (int rank = 0; rank < shape.active; ++rank) {
-    choices[rank].weight = sigmoid(logits[choices[rank].expert]);
-    total += choices[rank].weight;
-  }
-  for (int rank = 0; shape.renormalize && rank < shape.active; ++rank) choices[rank].weight /= total + 1e-20F;
-}
-
-// `scores` is working memory.
-void MoeRunner::choose(const CpuExperts& layer, const float* logits, float* scores, Choice* choices) {
-  const ExpertShape& shape = layer.shape();
-  if (shape.scoring == Scoring::kSigmoid) {
-    choose_by_sigmoid(layer, logits, scores, choices);
-  } else {
-    choose_by_softmax(shape, logits, choices);
-  }
-  for (Choice& choice : std::span(choices, shape.active)) choice.weight *= shape.routed_scale;
-  if (shape.shared_width == 0) return;
-  choices[shape.active] = {shape.experts, shape.shared_gated ? sigmoid(logits[shape.experts]) : 1, 0};
-}
-
 void MoeRunner::route(const FloatRows& in, const CpuExperts& layer) {
   const FloatRows logits = FloatRows::in(logits_, in.count, layer.shape().experts + 1);
   const FloatRows scores = FloatRows::in(scores_, in.count, layer.shape().experts);
-  gemms_.clear();
-  FloatRows rest = logits;
-  for (const PackedMatrix& router : layer.routers()) {
-    gemms_.push_back({.matrix = &router, .out = rest});
-    rest.data += router.rows();
-  }
-  gemm_runner_.run(in, gemms_);
+  gemm_runner_.run(in, side_by_side(layer.routers(), logits));
   const int64_t per_token = choices_per_token(layer.shape());
   choices_.resize(in.count * per_token);
   processor_.pool.for_each(in.count, 8, [&](int64_t token, int) {

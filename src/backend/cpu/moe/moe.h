@@ -11,7 +11,6 @@ class CpuExperts final : public Experts {
  public:
   CpuExperts(const ExpertsSource& source, Arena& arena, ThreadPool& pool);
 
-  static int64_t bytes_for(const ExpertsSource& source);
   void refill(const ExpertsSource& source, ThreadPool& pool);
 
   const ExpertShape& shape() const { return source_.shape; }
@@ -30,6 +29,13 @@ class CpuExperts final : public Experts {
   std::vector<PackedMatrix> packed_;  // in the order of matrices_of
 };
 
+// One of the experts that a token goes to.
+struct Choice {
+  int64_t expert;
+  float weight;
+  int64_t row;  // among the rows sorted by expert
+};
+
 // Sorts tokens by expert and runs all experts' GEMMs as one loop. Every choice has an output row of its own, and a
 // token's rows are added in order of rank, so the other tokens of the step change nothing.
 class MoeRunner {
@@ -44,16 +50,6 @@ class MoeRunner {
   OperationTime latest_cost(const CpuExperts& layer) const;
 
  private:
-  struct Choice {
-    int64_t expert;
-    float weight;
-    int64_t row;  // among the rows sorted by expert
-  };
-
-  static void keep_best(const ExpertShape& shape, const float* scores, Choice* choices);
-  static void choose_by_softmax(const ExpertShape& shape, const float* logits, Choice* choices);
-  static void choose_by_sigmoid(const CpuExperts& layer, const float* logits, float* scores, Choice* choices);
-  static void choose(const CpuExperts& layer, const float* logits, float* scores, Choice* choices);
   void route(const FloatRows& in, const CpuExperts& layer);
   void sort_by_expert(int64_t experts);
   void run_experts(const CpuExperts& layer, int64_t first, int64_t end, const FloatRows& sorted);

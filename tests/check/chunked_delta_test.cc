@@ -1,11 +1,25 @@
+// The delta rule in FP32 against the oracle: token by token, and in the chunked (WY) form. That form is the algebra of
+// the CUDA kernels, without their FP16 operands.
+
+#include <gtest/gtest.h>
+
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
+#include "base/parallel.h"
+#include "base/strings.h"
 #include "check/delta/delta.h"
 
 namespace lockstep::check {
 namespace {
+
+using oracle::HeadScan;
+
+constexpr int kInOrder = 1;  // as a size of chunk
+constexpr double kL2Limit = 1e-5;
+constexpr double kValueLimit = 1e-4;
 
 Table product(const Table& left, const Table& right) {
   Table result(left.rows(), right.width);
@@ -142,8 +156,7 @@ Table advance(const oracle::HeadTokens& chunk, Table& state) {
   return outputs;
 }
 
-}  // namespace
-
+// `chunk_tokens` is a power of two.
 oracle::HeadScan scan_in_chunks(const oracle::HeadTokens& tokens, const Table& state, int chunk_tokens) {
   oracle::HeadScan scan{{0, state.width}, state};
   for (int first = 0; first < tokens.count(); first += chunk_tokens) {
@@ -156,4 +169,66 @@ oracle::HeadScan scan_in_chunks(const oracle::HeadTokens& tokens, const Table& s
   return scan;
 }
 
+std::vector<HeadScan> solve(const ScanProblem& problem, const auto& scan) {
+  std::vector<HeadScan> scans(problem.tokens.size());
+  parallel_for(std::ssize(scans),
+               [&](int64_t head) { scans[head] = scan(problem.tokens[head], problem.states[head]); });
+  return scans;
+}
+
+// The largest error of a value. A relative one is over the larger of the two values and 1e-3.
+double worst_error(const Table& got, const Table& expected, bool is_relative) {
+  double worst = 0;
+  for (size_t i = 0; i < got.values.size(); ++i) {
+    const double a = got.values[i];
+    const double b = expected.values[i];
+    worst = std::max(worst, std::abs(a - b) / (is_relative ? std::max({std::abs(a), std::abs(b), 1e-3}) : 1));
+  }
+  return worst;
+}
+
+class DeltaRuleInFp32 : public testing::TestWithParam<std::tuple<ScanInputs, bool, int>> {};
+
+ScanCase case_of(const DeltaRuleInFp32::ParamType& parameter) {
+  const auto [inputs, per_channel, heads] = parameter;
+  return {inputs, per_channel, heads};
+}
+
+TEST_P(DeltaRuleInFp32, MatchesTheOracleInOrderAndInChunks) {
+  const ScanCase setup = case_of(GetParam());
+  uint64_t seed = 0;
+  for (const unsigned char letter : "delta_rule host FP32 " + setup.name()) seed = seed * 131 + letter;
+  Random random(seed);
+  for (const int length : kScanLengths) {
+    const ScanProblem problem(random, setup, length);
+    const std::vector<HeadScan> expected = solve(problem, oracle::scan_in_order<double>);
+    for (const int chunk : {kInOrder, 16, 32, 64, 128}) {
+      const std::vector<HeadScan> got = solve(problem, [&](const oracle::HeadTokens& tokens, const Table& state) {
+        return chunk == kInOrder ? oracle::scan_in_order<float>(tokens, state) : scan_in_chunks(tokens, state, chunk);
+      });
+      for (const auto part : {&HeadScan::outputs, &HeadScan::state}) {
+        SCOPED_TRACE(
+            fmt::format("T={}, chunks of {}, {}", length, chunk, part == &HeadScan::state ? "state" : "outputs"));
+        ErrorComparison comparison(kL2Limit);
+        double worst = 0;
+        for (int head = 0; head < setup.heads; ++head) {
+          comparison.add(head, (got[head].*part).values, (expected[head].*part).values);
+          worst = std::max(worst, worst_error(got[head].*part, expected[head].*part, chunk != kInOrder));
+        }
+        EXPECT_TRUE(comparison.passes()) << comparison.describe();
+        if (setup.inputs == ScanInputs::kSmall) {
+          EXPECT_LT(worst, kValueLimit);
+        }
+      }
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Check, DeltaRuleInFp32,
+                         testing::Combine(testing::Values(ScanInputs::kSmall, ScanInputs::kCorrelated,
+                                                          ScanInputs::kStrong),
+                                          testing::Bool(), testing::Values(1, 32)),
+                         [](const auto& info) { return replace_all(case_of(info.param).name(), " ", "_"); });
+
+}  // namespace
 }  // namespace lockstep::check

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <nlohmann/json.hpp>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "engine/engine_options.h"
+#include "engine/request.h"
+#include "session/loaded_model.h"
+
+namespace lockstep {
+
+struct BenchSettings {
+  EngineOptions engine;
+  SamplingSettings sampling{.temperature = 0};
+  std::vector<TokenId> prompt;  // for decoding, in place of random tokens
+  int repetitions = 3;
+  bool profile = false;
+};
+
+// Tokens beyond a measurement's nominal length that its sequences may reach.
+inline constexpr int kBenchSlack = 256;
+
+// Times a model by running requests through the scheduler, sampling included. Each measurement takes medians after a
+// warm-up, adds them to the JSON report and returns its lines for people. One that does not fit the cache is an Error.
+class ModelBench {
+ public:
+  ModelBench(const LoadedModel& loaded, const BenchSettings& settings, double load_seconds);
+
+  std::string heading() const;
+  // From submitting a prompt to its first token.
+  std::string prefill(int tokens);
+  std::string decode(int sequences, int depth, int tokens);
+  // Alternates steps of one token and of a token with three drafts, each waited for.
+  std::string verify_step(int depth);
+  // A first turn of `tokens`, a short unrelated chat, then a second turn that replays the first without its reply's
+  // opening, as chat templates do.
+  std::string second_turn(int tokens);
+  // The top-level rates are those of the first prefill and the first decode row.
+  std::string json() const { return dump_json(json_) + "\n"; }
+
+ private:
+  const LoadedModel& loaded_;
+  const BenchSettings& settings_;
+  double read_ceiling_;
+  Json json_;
+};
+
+}  // namespace lockstep
