@@ -1,6 +1,5 @@
 #include "model/report.h"
 
-#include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
 

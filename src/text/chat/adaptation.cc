@@ -1,7 +1,5 @@
 #include "text/chat/adaptation.h"
 
-#include <algorithm>
-
 #include <utility>
 #include "base/error.h"
 #include "base/strings.h"

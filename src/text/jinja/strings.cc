@@ -1,7 +1,6 @@
 #include "text/jinja/strings.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/utf8.h"
 #include "text/jinja/operators.h"

@@ -1,4 +1,3 @@
-#include <algorithm>
 
 #include "backend/cuda/attention/arguments.h"
 #include "backend/cuda/operations.h"

@@ -1,4 +1,3 @@
-#include <algorithm>
 
 #include "backend/cuda/delta/arguments.h"
 #include "backend/cuda/operations.h"

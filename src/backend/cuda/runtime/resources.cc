@@ -1,7 +1,5 @@
 #include "backend/cuda/runtime/resources.h"
 
-#include <algorithm>
-
 #include "backend/common/validation.h"
 #include "backend/cuda/attention/plan.h"
 #include "backend/cuda/delta/plan.h"
