@@ -90,7 +90,7 @@ class Flags {
     if constexpr (std::is_same_v<Target, std::string>) {
       flag.shown_default = target;
     } else if constexpr (std::is_integral_v<Target>) {
-      flag.value_name = "N";
+      flag.value_name = 'N';
       if (target != 0) flag.shown_default = std::to_string(target);  // 0 stands for "automatic" or "none"
     } else {
       using Item = typename Target::value_type;

@@ -200,7 +200,8 @@ def test_a_failed_write_keeps_the_old_file(tmp_path):
 def test_wrong_calls(tmp_path):
     model = shutil.copy(MODELS / "qwen3.gguf", tmp_path)
     assert "the model itself" in error_message("quantize", model, "--format", "q8_0", "-o", model, exit_code=2)
-    assert "--format: q4km not in {q8_0," in error_message("quantize", model, "--format", "q4km", exit_code=2)
+    unknown = error_message("quantize", model, "--format", "q4km", exit_code=2)
+    assert "--format: q4km not in {" in unknown and ",q4_k_m," in unknown
 
 
 def test_a_real_model_converts_in_less_memory_than_its_size(tmp_path, real_model):
