@@ -6,6 +6,7 @@
 #include "base/host_limits.h"
 #include "base/log.h"
 #include "base/scratch_file.h"
+#include "base/strings.h"
 #include "base/units.h"
 #include "model/cost.h"
 #include "model/family.h"
@@ -196,8 +197,6 @@ class Planner {
       remedies.emplace_back(info_.has_own_memory ? "use --device cpu" : "use a GPU with --device cuda");
       remedies.emplace_back("choose a smaller quantisation");
     }
-    std::string advice;
-    for (const std::string& remedy : remedies) advice += (advice.empty() ? "" : " or ") + remedy;
     const std::string twin =
         plan_.twin_bytes > 0 ? format_bytes(plan_.twin_bytes) + " for the twin's generated copy, " : "";
     const std::string message = fmt::format(
@@ -206,7 +205,7 @@ class Planner {
         "and {} at once), but {} bytes ({}) are free on the {} back end; {}",
         model_.name, smallest.total_bytes(), format_bytes(plan_.weight_bytes), twin, format_bytes(plan_.working_bytes),
         format_bytes(least_cache_bytes()), least_context(), least_sequences(), plan_.free_bytes,
-        format_bytes(plan_.free_bytes), info_.name, advice);
+        format_bytes(plan_.free_bytes), info_.name, join(remedies, " or "));
     throw DoesNotFit(message, std::move(smallest));
   }
 
@@ -298,11 +297,11 @@ MemoryPlan plan_memory(const Model& model, const Capabilities& backend, const Lo
 }
 
 std::string summarize(const MemoryPlan& plan) {
-  std::string cache = fmt::format("{} tokens", int64_t{plan.capacity.pages} * kPageTokens);
-  if (plan.capacity.slots > 0) {
-    cache +=
-        fmt::format(", {} {}{}", plan.capacity.slots, plan.shape.delta_layers.empty() ? "window" : "recurrent state",
-                    plan.capacity.slots == 1 ? "" : "s");
+  std::vector<std::string> cache;
+  if (plan.capacity.pages > 0) cache.push_back(fmt::format("{} tokens", int64_t{plan.capacity.pages} * kPageTokens));
+  if (const int slots = plan.capacity.slots; slots > 0) {
+    const char* kind = plan.shape.delta_layers.empty() ? "window" : "recurrent state";
+    cache.push_back(fmt::format("{} {}{}", slots, kind, slots == 1 ? "" : "s"));
   }
   std::string weights = format_bytes(plan.weight_bytes);
   if (plan.resident_experts > 0) {
@@ -311,10 +310,11 @@ std::string summarize(const MemoryPlan& plan) {
   }
   if (plan.twin_bytes > 0)
     weights += fmt::format(" (and {} for the twin's generated copy)", format_bytes(plan.twin_bytes));
-  return fmt::format(
-      "context {} tokens, up to {} at once; weights {}, cache {} ({}), working memory {}; {} was free", plan.context,
-      plan.max_sequences == 1 ? "1 sequence" : fmt::format("{} sequences", plan.max_sequences), weights,
-      format_bytes(plan.cache_bytes()), cache, format_bytes(plan.working_bytes), format_bytes(plan.free_bytes));
+  return fmt::format("context {} tokens, up to {} at once; weights {}, cache {} ({}), working memory {}; {} was free",
+                     plan.context,
+                     plan.max_sequences == 1 ? "1 sequence" : fmt::format("{} sequences", plan.max_sequences), weights,
+                     format_bytes(plan.cache_bytes()), join(cache, ", "), format_bytes(plan.working_bytes),
+                     format_bytes(plan.free_bytes));
 }
 
 }  // namespace lockstep

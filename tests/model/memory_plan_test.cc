@@ -130,6 +130,12 @@ TEST(MemoryPlan, KeepsWhatTheUserAsksForOrNamesTheFlag) {
   EXPECT_THAT(planning({.max_sequences = 200}), ThrowsMessage<Error>(HasSubstr("lower --max-sequences")));
 }
 
+TEST(MemoryPlan, AModelWithWindowsAloneHasNoPages) {
+  const MemoryPlan plan = plan_on_cpu(open_model(fixture_path("mistral")), {.slots = 3});
+  EXPECT_EQ(plan.capacity.pages, 0);
+  EXPECT_THAT(summarize(plan), HasSubstr("(3 windows)"));
+}
+
 TEST(MemoryPlan, An8BitCacheHoldsAboutTwiceTheTokens) {
   const Model model = open_model(fixture_path("qwen3"));
   const auto pages = [&](KvType type) {
