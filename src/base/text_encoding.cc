@@ -1,11 +1,11 @@
 #include "base/text_encoding.h"
 
 #include <iconv.h>
+#include <openssl/evp.h>
 
 #include <algorithm>
-
-#include <openssl/evp.h>
 #include <cstdint>
+
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/utf8.h"

@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-constexpr int kProgramIds = 8;
+constexpr int kProgramIds = 8;  // more than there are Programs
 
 // What a back end's layout of a matrix follows from, besides its shape.
 uint64_t storage_hash(const ModelWeights& weights) {
