@@ -59,7 +59,8 @@ const RegisterFamily kGlm5Next({.name = "GLM-5.3-Flash",
                                 .model_type = "glm5_next",
                                 .transformers_class = "Glm5NextForConditionalGeneration",
                                 .describe = describe,
-                                .names = kNames});
+                                .names = kNames,
+                                .cut_config = cut_layer_numbers});
 
 }  // namespace
 }  // namespace lockstep

@@ -118,7 +118,8 @@ const RegisterFamily kKimiLinear({.name = "Kimi Linear",
                                   .read_gguf = read,
                                   .write_gguf = write,
                                   .names = kNames,
-                                  .adjust = adjust});
+                                  .adjust = adjust,
+                                  .cut_config = cut_layer_numbers});
 
 }  // namespace
 }  // namespace lockstep

@@ -105,4 +105,11 @@ ModelDescription describe_latent_hybrid(const Field& config, const LatentHybrid&
   return model;
 }
 
+void cut_layer_numbers(const Field& whole, int layers, Json& cut) {
+  for (const char* key : {"kda_layers", "full_attn_layers"}) {
+    std::vector<int> listed = whole["linear_attn_config"][key].integers();
+    if (std::erase_if(listed, [&](int layer) { return layer > layers; }) > 0) cut["linear_attn_config"][key] = listed;
+  }
+}
+
 }  // namespace lockstep

@@ -20,6 +20,7 @@ Mla describe_mla(const Field& config);
 Moe describe_sigmoid_moe(const Field& config, float usual_scale);
 // The dense layers' MLPs have the experts' gating.
 ModelDescription describe_latent_hybrid(const Field& config, const LatentHybrid& parts);
+void cut_layer_numbers(const Field& whole, int layers, Json& cut);
 
 inline constexpr double kLatentHybridEpsilon = 1e-5;
 

@@ -132,16 +132,13 @@ Field first_layers(const Field& config, int layers) {
   }
   Json cut = config.json();
   cut["num_hidden_layers"] = layers;
-  for (const char* key : {"layer_types", "mlp_layer_types", "indexer_types"}) {
-    std::vector<std::string> types = config[key].strings();
-    if (std::ssize(types) <= layers) continue;
-    types.resize(layers);
-    cut[key] = types;
+  for (auto& [key, list] : cut.items()) {
+    // transformers' lists with an entry for each layer.
+    if (key.ends_with("_types") && list.is_array() && std::ssize(list) > layers)
+      list.erase(list.begin() + layers, list.end());
   }
-  for (const char* key : {"kda_layers", "full_attn_layers"}) {
-    std::vector<int> listed = config["linear_attn_config"][key].integers();
-    if (std::erase_if(listed, [&](int layer) { return layer > layers; }) > 0) cut["linear_attn_config"][key] = listed;
-  }
+  if (const Family& family = config_family(config); family.cut_config != nullptr)
+    family.cut_config(config, layers, cut);
   return {std::move(cut), config.source()};
 }
 
