@@ -74,7 +74,7 @@ struct Request {
   // Prompt lengths at which later prompts are likely to branch off, such as the end of the last user message.
   std::vector<int> checkpoint_hints;
   std::shared_ptr<const TokenBans> bans;  // the model's own, which no setting lifts; null bans nothing
-  // Called once per choice, on the engine's thread. Empty leaves the reply free.
+  // Called for each choice, on any thread and perhaps on several at once. Empty leaves the reply free.
   std::function<std::unique_ptr<TokenConstraint>()> make_constraint;
   std::vector<EmbeddedSpan> spans;  // in order
   int adapter = 0;                  // 0 is none
@@ -105,8 +105,9 @@ struct Event {
   std::vector<OutputToken> prompt_scores;
   std::vector<OutputToken> tokens;  // the next tokens of the reply; a stop token is included
   FinishReason finish = FinishReason::kNone;
-  std::string error;          // with kError
-  std::vector<float> hidden;  // once, with choice 0, if the request keeps it
+  std::string error;            // with kError
+  std::vector<float> hidden;    // once, with choice 0, if the request keeps it
+  bool is_usage_error = false;  // the error lies in the request, such as a constraint that leaves no token
 };
 
 // Runs on the engine's thread between steps, so it must be quick and must not throw. It may submit and cancel.
