@@ -7,18 +7,13 @@
 #include <functional>
 #include <memory>
 
+#include "base/cancelled.h"
 #include "base/error.h"
 #include "generate/request.h"
 #include "generate/served_model.h"
 #include "generate/transcript.h"
 
 namespace lockstep {
-
-// The request was ended by its Canceller, or because the engine is being destroyed.
-class Cancelled : public Error {
- public:
-  Cancelled() : Error("the request was cancelled") {}
-};
 
 // Which ids and logprobs a transcript holds.
 enum class KeptTokens : uint8_t {

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/field.h"
 #include "base/random.h"
+#include "generate/endings.h"
 #include "session/session.h"
 #include "text/grammar.h"
 
@@ -61,11 +62,11 @@ std::vector<TokenId> prompt_tokens(const ServedModel& model, const Prompt& promp
 }
 
 PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest& request,
-                              const std::vector<Prompt>& prompts) {
+                              const std::vector<Prompt>& prompts, const std::stop_token& stop) {
   Request resolved = resolve_settings(model, request);
   if (request.response_format) {
     refuse_ignore_eos(request);
-    constrain(resolved, model.grammars.compile(*request.response_format, {}));
+    constrain(resolved, model.grammars.compile(*request.response_format, {}, stop));
   }
   PreparedRequest prepared;
   for (const Prompt& prompt : prompts) {
@@ -90,17 +91,18 @@ SharedGrammar withhold_tools(const Tokenizer& tokenizer, const Chat& chat, Reply
 
 // Null if the reply is free.
 SharedGrammar reply_grammar(const ServedModel& model, const GenerationRequest& request, const Chat& chat,
-                            const ReplyFormat& format) {
+                            const ReplyFormat& format, const std::stop_token& stop) {
   const auto calls = [&] {
-    return model.grammars.compile({.kind = GrammarSpec::Kind::kToolCall, .tool_name = chat.named_tool}, format);
+    return model.grammars.compile({.kind = GrammarSpec::Kind::kToolCall, .tool_name = chat.named_tool}, format, stop);
   };
   if (chat.tool_use == ToolUse::kRequired || chat.tool_use == ToolUse::kNamed) return calls();
   if (!request.response_format) return nullptr;
-  SharedGrammar answer = model.grammars.compile(*request.response_format, format);
+  SharedGrammar answer = model.grammars.compile(*request.response_format, format, stop);
   return format.tool_syntax == ToolSyntax::kNone ? answer : either_grammar(answer, calls());
 }
 
-PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest& request, const Chat& chat) {
+PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest& request, const Chat& chat,
+                              const std::stop_token& stop) {
   const int context = model.engine.context();
   ChatPrompt prompt = render_chat(model, chat, context);
   PreparedRequest prepared{.format = std::move(prompt.reply_format)};
@@ -110,7 +112,7 @@ PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest&
   resolved.checkpoint_hints = turn_boundaries(model.tokenizer, resolved.prompt);
 
   const SharedGrammar guard = withhold_tools(model.tokenizer, chat, prepared.format);
-  SharedGrammar grammar = reply_grammar(model, request, chat, prepared.format);
+  SharedGrammar grammar = reply_grammar(model, request, chat, prepared.format, stop);
   const int room = std::min(resolved.max_tokens, context - static_cast<int>(resolved.prompt.size()));
   if (chat.reasoning_budget && *chat.reasoning_budget < room - 1) {
     grammar = limit_reasoning(grammar ? grammar : guard, *chat.reasoning_budget, model.tokenizer, prepared.format);
@@ -122,10 +124,10 @@ PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest&
 
 }  // namespace
 
-PreparedRequest prepare(const ServedModel& model, const GenerationRequest& request) {
+PreparedRequest prepare(const ServedModel& model, const GenerationRequest& request, const std::stop_token& stop) {
   PreparedRequest prepared =
-      std::visit([&](const auto& input) { return prepare_input(model, request, input); }, request.input);
-  prepared.stop_strings = request.stop_strings;
+      std::visit([&](const auto& input) { return prepare_input(model, request, input, stop); }, request.input);
+  set_endings(model, request, prepared, stop);
   return prepared;
 }
 

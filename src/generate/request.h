@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <variant>
 #include <vector>
@@ -61,7 +62,8 @@ struct PreparedRequest {
   StopStrings stop_strings;
 };
 
-// May take long, so a server calls it away from its streams. Throws UsageError or ContextOverflow.
-PreparedRequest prepare(const ServedModel& model, const GenerationRequest& request);
+// May take long, so a server calls it away from its streams. Throws UsageError or ContextOverflow, and Cancelled
+// once a stop is requested.
+PreparedRequest prepare(const ServedModel& model, const GenerationRequest& request, const std::stop_token& stop = {});
 
 }  // namespace lockstep

@@ -55,7 +55,7 @@ GenerationRequest request_with(const Sampling& sampling) {
   if (!sampling.json_schema.empty()) {
     const Json schema = parse_argument(sampling.json_schema, "json_schema");
     if (!schema.is_object()) throw std::invalid_argument("json_schema must be a JSON object");
-    request.response_format = {.kind = GrammarSpec::Kind::kJsonSchema, .schema = dump_json(schema)};
+    request.response_format = {.kind = GrammarSpec::Kind::kJsonSchema, .text = dump_json(schema)};
   }
   return request;
 }

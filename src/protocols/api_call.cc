@@ -110,7 +110,7 @@ std::optional<GrammarSpec> read_response_format(const Field& format, const Field
   const std::string type = format ? format["type"].one_of({"text", "json_object", "json_schema"}) : "text";
   if (type == "text") return std::nullopt;
   std::string schema = read_schema(holder["schema"].otherwise(format["schema"]));
-  if (!schema.empty()) return GrammarSpec{.kind = GrammarSpec::Kind::kJsonSchema, .schema = std::move(schema)};
+  if (!schema.empty()) return GrammarSpec{.kind = GrammarSpec::Kind::kJsonSchema, .text = std::move(schema)};
   if (type == "json_schema") holder["schema"].refuse("is required");
   return GrammarSpec{.kind = GrammarSpec::Kind::kJsonObject};
 }

@@ -7,6 +7,7 @@
 #include <mutex>
 #include <optional>
 
+#include "base/cancelled.h"
 #include "base/error.h"
 #include "base/strings.h"
 #include "text/chat/template_traits.h"
@@ -69,12 +70,23 @@ class Matcher : public TokenConstraint {
   std::vector<uint32_t> words_;
 };
 
+class AnswerMatcher : public TextMatcher {
+ public:
+  explicit AnswerMatcher(const xgrammar::CompiledGrammar& grammar) : matcher_(grammar) {}
+  bool accept(std::string_view bytes) override { return matcher_.AcceptString(std::string(bytes)); }
+  bool complete() override { return matcher_.IsCompleted(); }
+
+ private:
+  xgrammar::GrammarMatcher matcher_;
+};
+
 class CompiledReply : public Grammar {
  public:
   CompiledReply(xgrammar::CompiledGrammar grammar, Tokenizer tokenizer)
       : grammar_(std::move(grammar)), tokenizer_(std::move(tokenizer)) {}
 
   std::unique_ptr<TokenConstraint> start() const override { return std::make_unique<Matcher>(grammar_, tokenizer_); }
+  std::unique_ptr<TextMatcher> start_text() const { return std::make_unique<AnswerMatcher>(grammar_); }
 
  private:
   xgrammar::CompiledGrammar grammar_;
@@ -128,7 +140,9 @@ class GrammarCompiler::Impl {
 GrammarCompiler::GrammarCompiler(Tokenizer tokenizer) : impl_(std::make_unique<Impl>(std::move(tokenizer))) {}
 GrammarCompiler::~GrammarCompiler() = default;
 
-std::shared_ptr<const Grammar> GrammarCompiler::compile(const GrammarSpec& spec, const ReplyFormat& format) const {
+std::shared_ptr<const Grammar> GrammarCompiler::compile(const GrammarSpec& spec, const ReplyFormat& format,
+                                                        const std::stop_token& stop) const {
+  throw_if_stopped(stop);
   try {
     return impl_->compile(describe_reply(spec, format));
   } catch (const std::bad_alloc&) {
@@ -138,6 +152,11 @@ std::shared_ptr<const Grammar> GrammarCompiler::compile(const GrammarSpec& spec,
                      spec.kind == GrammarSpec::Kind::kToolCall ? "the tools' schema" : "the schema",
                      without_source_position(error.what()));
   }
+}
+
+TextMatcherMaker GrammarCompiler::compile_matcher(const GrammarSpec& spec, const std::stop_token& stop) const {
+  const auto grammar = std::static_pointer_cast<const CompiledReply>(compile(spec, {}, stop));
+  return [grammar] { return grammar->start_text(); };
 }
 
 }  // namespace lockstep

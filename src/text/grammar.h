@@ -1,21 +1,25 @@
 #pragma once
 
 #include <memory>
-#include <string>
-
 #include <span>
+#include <stop_token>
+#include <string>
+#include <vector>
+
 #include "base/token_constraint.h"
 #include "text/reply_format.h"
+#include "text/text_matcher.h"
 #include "text/tokenizer.h"
 
 namespace lockstep {
 
 // What a reply must consist of once its reasoning has ended.
 struct GrammarSpec {
-  enum class Kind { kJsonObject, kJsonSchema, kToolCall };
+  enum class Kind { kJsonObject, kJsonSchema, kRegex, kChoice, kEbnf, kToolCall };
   Kind kind = Kind::kJsonObject;
-  std::string schema;     // For kJsonSchema: the schema as JSON text.
-  std::string tool_name;  // For kToolCall: the tool to call, or empty for any of the reply format's tools.
+  std::string text;                  // The schema as JSON text, the pattern or the grammar.
+  std::string tool_name;             // For kToolCall: the tool to call, or empty for any of the reply format's tools.
+  std::vector<std::string> choices;  // For kChoice.
 };
 
 // A compiled GrammarSpec. Immutable and safe to share between threads.
@@ -32,8 +36,12 @@ class GrammarCompiler {
   explicit GrammarCompiler(Tokenizer tokenizer);
   ~GrammarCompiler();
 
-  // Throws UsageError for a schema that is malformed, unsupported or too large. Recent results are cached.
-  std::shared_ptr<const Grammar> compile(const GrammarSpec& spec, const ReplyFormat& format) const;
+  // Throws UsageError for a schema that is malformed, unsupported or too large, or a prefill that it does not allow,
+  // and Cancelled once a stop is requested. Recent results are cached.
+  std::shared_ptr<const Grammar> compile(const GrammarSpec& spec, const ReplyFormat& format,
+                                         const std::stop_token& stop = {}) const;
+  // The same for the answer alone, as text: no reasoning, calls or prefill. Not for kToolCall.
+  TextMatcherMaker compile_matcher(const GrammarSpec& spec, const std::stop_token& stop = {}) const;
 
  private:
   class Impl;

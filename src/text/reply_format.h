@@ -3,6 +3,7 @@
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <string>
+#include <vector>
 
 namespace lockstep {
 
@@ -20,13 +21,21 @@ enum class ToolSyntax {
 struct ReplyFormat {
   std::string reasoning_open;  // Both empty if the reply cannot hold reasoning.
   std::string reasoning_close;
+  // What the template puts between reasoning_close and the content. Before an answer that is not JSON, a grammar has
+  // the model write exactly this, so that every byte after it is the answer's.
+  std::string after_reasoning;
   bool starts_in_reasoning = false;  // The prompt ends inside an open reasoning block.
   bool continues_reasoning = false;  // That block has text already, so whitespace at the reply's start belongs to it.
   bool drops_leading_space = false;  // The reply begins a text, before which SentencePiece puts a space.
   ToolSyntax tool_syntax = ToolSyntax::kNone;
   // An object from each callable tool's name to its parameter schema; null with ToolSyntax::kNone.
   std::shared_ptr<const nlohmann::ordered_json> tools;
+  std::vector<std::string> strict_tools;  // Sorted. The callable tools whose calls must fit their schemas.
   bool parallel_tool_calls = true;
+  // What the prompt already holds of the reply after its reasoning: content, or calls of which the last may be open. A
+  // grammar starts at its start. If it is not empty the reasoning is over, and the markers above are empty; a prompt
+  // that ends inside a prefilled thought has starts_in_reasoning instead.
+  std::string prefill;
 };
 
 }  // namespace lockstep

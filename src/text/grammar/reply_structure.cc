@@ -69,8 +69,7 @@ Json tool_calls(const std::string& only_tool, const ReplyFormat& format) {
 }
 
 Json json_content(const GrammarSpec& spec) {
-  Json schema =
-      spec.kind == GrammarSpec::Kind::kJsonObject ? Json{{"type", "object"}} : parse_json(spec.schema, "JSON");
+  Json schema = spec.kind == GrammarSpec::Kind::kJsonObject ? Json{{"type", "object"}} : parse_json(spec.text, "JSON");
   SchemaPreparation(Unenforceable::kRefuse).prepare(schema);
   return matching(std::move(schema), "json");
 }

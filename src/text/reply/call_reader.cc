@@ -205,6 +205,15 @@ CallMarkers call_markers(ToolSyntax syntax) {
   return {};
 }
 
+std::span<const std::string_view> value_enders(ToolSyntax syntax) {
+  static constexpr std::string_view kXml[] = {"</parameter>"};
+  static constexpr std::string_view kGlm[] = {"</arg_value>"};
+  static constexpr std::string_view kGemma[] = {kGemmaQuote};
+  if (syntax == ToolSyntax::kTaggedXml) return kXml;
+  if (syntax == ToolSyntax::kGlm) return kGlm;
+  return syntax == ToolSyntax::kGemma ? kGemma : std::span<const std::string_view>();
+}
+
 bool is_call_marker(std::string_view text, ToolSyntax syntax) {
   static constexpr std::string_view kInside[] = {
       "<|tool_call_argument_begin|>", kGemmaQuote, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"};

@@ -48,6 +48,8 @@ struct CallMarkers {
 };
 
 CallMarkers call_markers(ToolSyntax syntax);
+// What ends a string that the syntax writes without escapes, and so cannot be part of one.
+std::span<const std::string_view> value_enders(ToolSyntax syntax);
 // Whether a control token with this text is part of a call in that syntax.
 bool is_call_marker(std::string_view text, ToolSyntax syntax);
 std::unique_ptr<CallReader> make_call_reader(const ReplyFormat& format);

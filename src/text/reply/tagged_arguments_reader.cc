@@ -98,7 +98,7 @@ class TaggedArgumentsReader : public CallReader {
     if (const Answer read = take_word(input, "<>\n", key); read != Answer::kYes) return read;
     json.append(keys_.empty() ? "" : ",").append(quote_json(key)) += ':';
     keys_.insert(key);
-    value_.emplace(schema_types(schema_of(key), schema()));
+    value_.emplace(ParameterTypes(schema()).of(key));
     return Answer::kYes;
   }
 

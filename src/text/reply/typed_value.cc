@@ -17,6 +17,7 @@ constexpr size_t kMaxChoiceBytes = 256;
 void allow(std::string_view type, SchemaTypes& types) {
   types.string |= type == "string";
   types.number |= type == "number" || type == "integer";
+  types.fraction |= type == "number";
   types.boolean |= type == "boolean";
   types.null |= type == "null";
   types.object |= type == "object";
@@ -61,15 +62,15 @@ bool is_valid_json(std::string_view text) {
 
 }  // namespace
 
-SchemaTypes schema_types(const Json& schema, const Json& root) {
+SchemaTypes ParameterTypes::of(std::string_view name) const {
   SchemaTypes types;
   int visits_left = 100;
-  collect_types(schema, root, visits_left, types);
+  collect_types(json_member(json_member(schema_, "properties"), name), schema_, visits_left, types);
   return types;
 }
 
 TypedValue::TypedValue(SchemaTypes types)
-    : types_(types.is_unspecified() ? SchemaTypes{true, true, true, true, true, true} : std::move(types)) {}
+    : types_(types.is_unspecified() ? SchemaTypes{true, true, true, true, true, true, true} : std::move(types)) {}
 
 void TypedValue::choose_form(std::string& json) {
   const std::string_view start = trim(std::string_view(held_).substr(0, kMaxScalarBytes));

@@ -14,6 +14,7 @@ namespace lockstep {
 struct SchemaTypes {
   bool string = false;
   bool number = false;
+  bool fraction = false;  // Numbers that are not integers, too.
   bool boolean = false;
   bool null = false;
   bool object = false;
@@ -23,8 +24,15 @@ struct SchemaTypes {
   bool is_unspecified() const { return !(string || number || boolean || null || object || array); }
 };
 
-// `root` is the schema in which references are resolved.
-SchemaTypes schema_types(const Json& schema, const Json& root);
+// The types that each parameter of a tool may have under the tool's whole schema, which must outlive it.
+class ParameterTypes {
+ public:
+  explicit ParameterTypes(const Json& schema) : schema_(schema) {}
+  SchemaTypes of(std::string_view name) const;
+
+ private:
+  const Json& schema_;
+};
 
 // Turns an argument that is written as bare text into JSON of the type that its schema asks for, while it arrives.
 class TypedValue {
