@@ -51,8 +51,10 @@ std::vector<int> tiled_order(const DeltaShape& shape, int size, int head_width) 
 
 int add_state(Builder& builder, DeltaShape shape) {
   shape.tiled_heads = builder.model.layout == Layout::kGguf;
-  const int64_t read_and_written = int64_t{2} * 4 * shape.output_width() * shape.head_size;
-  return builder.cache(&CacheShape::delta_layers, shape, [=](KvType, int64_t) { return read_and_written; });
+  // Each token reads the FP32 state. It has to be written only once in a chunk of tokens.
+  constexpr int kChunkTokens = 16;
+  const int64_t state = int64_t{4} * shape.output_width() * shape.head_size;
+  return builder.cache(&CacheShape::delta_layers, shape, [=](KvType, int64_t) { return state + state / kChunkTokens; });
 }
 
 Branch build_gated_deltanet(const DeltaShape& shape, Builder& builder) {
