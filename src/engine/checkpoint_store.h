@@ -2,10 +2,12 @@
 
 #include <cstdint>
 #include <functional>
-#include <list>
+#include <map>
 #include <span>
+#include <utility>
 #include <vector>
 
+#include "engine/offload_budget.h"
 #include "engine/page_tree.h"
 
 namespace lockstep {
@@ -37,8 +39,15 @@ struct Checkpoint {
   int committed = 0;
   int slot = 0;
   int64_t last_used = 0;
-  std::list<Checkpoint>::iterator place;
 };
+
+struct Resumption {
+  Checkpoint* checkpoint = nullptr;
+  int tokens = 0;
+};
+// The furthest that a checkpoint of the node takes a sequence which goes on from the node with `key`. Those that serve
+// no length up to `latest_start` are left out.
+Resumption best_checkpoint(const PageNode& node, const PrefixKey& key, int latest_start);
 
 // Owns every state slot. Checkpoints give way to new allocations by age and by how much work they save.
 class CheckpointStore {
@@ -59,6 +68,8 @@ class CheckpointStore {
   void insert(PageNode& node, const PrefixKey& tail, int committed, int slot);
   void drop_all(PageNode& node);
 
+  void pass_time(double seconds) { budget_.pass_time(seconds); }
+
   int capacity() const { return free_.capacity(); }
   int cached() const { return length(on_device_); }
   int cached_on_host() const { return length(on_host_); }
@@ -67,9 +78,13 @@ class CheckpointStore {
   std::vector<int> accounted_slots() const;
 
  private:
+  using Rank = std::pair<double, int64_t>;
+  using Tier = std::map<Rank, Checkpoint>;  // the next to give way comes first
+
   bool is_on_host(const Checkpoint& checkpoint) const { return checkpoint.slot >= capacity(); }
-  double worth(const Checkpoint& checkpoint) const;
-  Checkpoint* least_worth(std::list<Checkpoint>& list, const Checkpoint* spared) const;
+  Tier& tier_of(const Checkpoint& checkpoint) { return is_on_host(checkpoint) ? on_host_ : on_device_; }
+  Rank rank(const Checkpoint& checkpoint) const;
+  void mark_used(Checkpoint& checkpoint);
   int allocate_sparing(const Checkpoint* spared);
   void evict(Checkpoint& checkpoint);
   void drop(Checkpoint& checkpoint);
@@ -78,8 +93,9 @@ class CheckpointStore {
   std::function<void(PageNode&)> on_evict_;
   NumberPool free_;
   NumberPool free_on_host_;
-  std::list<Checkpoint> on_device_;
-  std::list<Checkpoint> on_host_;
+  OffloadBudget budget_;
+  Tier on_device_;
+  Tier on_host_;
   int64_t clock_ = 0;
   int64_t host_loads_ = 0;
 };

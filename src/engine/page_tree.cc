@@ -34,7 +34,8 @@ PageTree::PageTree(Executor& executor, std::function<void(PageNode&)> on_drop)
     : executor_(executor),
       on_drop_(std::move(on_drop)),
       free_(0, page_count(executor.facts())),
-      free_on_host_(free_.capacity(), executor.facts().capacity.host_pages) {}
+      free_on_host_(free_.capacity(), executor.facts().capacity.host_pages),
+      budget_(free_on_host_.capacity()) {}
 
 PageTree::Match PageTree::match(const CacheScope& scope, const PrefixKey& key) const {
   Match found;
@@ -61,7 +62,7 @@ int PageTree::allocate_copy(PageNode& node) {
   if (on_host(node)) {
     pin(node);
     const int page = allocate_copy(node.page);
-    ++host_loads_;
+    note_load();
     unpin(node);
     return page;
   }
@@ -109,7 +110,12 @@ void PageTree::load(PageNode& node) {
   if (!on_host(node)) return;
   const int page = allocate_copy(node.page);
   free_on_host_.give(std::exchange(node.page, page));
+  note_load();
+}
+
+void PageTree::note_load() {
   ++host_loads_;
+  budget_.note_load();
 }
 
 PageNode& PageTree::insert(PageNode& parent, const PrefixKey& key, int page) {
@@ -144,15 +150,18 @@ void PageTree::prune(PageNode& node) {
 }
 
 void PageTree::evict() {
-  if (free_on_host_.empty() && !idle_on_host_.empty()) {
+  PageNode& node = idle_.front();
+  // Its children are on the host already, and of no use without it.
+  const bool offload = budget_.allows() || !node.children.empty();
+  if (offload && free_on_host_.empty() && !idle_on_host_.empty()) {
     drop(idle_on_host_.front());
     return;
   }
-  PageNode& node = idle_.front();
-  if (free_on_host_.empty()) {
+  if (!offload || free_on_host_.empty()) {
     drop(node);
     return;
   }
+  budget_.note_copy();
   const int host_page = free_on_host_.take();
   copy(node.page, host_page);
   free_.give(std::exchange(node.page, host_page));

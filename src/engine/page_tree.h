@@ -4,9 +4,11 @@
 #include <list>
 #include <map>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "engine/cache_key.h"
+#include "engine/offload_budget.h"
 #include "model/executor.h"
 
 namespace lockstep {
@@ -46,6 +48,15 @@ struct ByKey {
   bool operator()(const PrefixKey& a, const PageNode* b) const;
 };
 
+// Orders a node's checkpoints by the first length that each serves, and then by their tokens.
+struct ByReach {
+  using is_transparent = void;
+  using Reach = std::pair<int, PrefixKey>;
+  bool operator()(const Checkpoint* a, const Checkpoint* b) const;
+  bool operator()(const Checkpoint* a, const Reach& b) const;
+  bool operator()(const Reach& a, const Checkpoint* b) const;
+};
+
 // A cached page. Only full pages have children or stay pinned; a root stands for a scope and has no page.
 struct PageNode {
   PageNode* parent = nullptr;
@@ -53,13 +64,13 @@ struct PageNode {
   StoredKey key;
   int page = -1;
   int pins = 0;
-  std::set<PageNode*, ByKey> children;   // none is a prefix of another
-  std::vector<Checkpoint*> checkpoints;  // states that lie within a page's length after this node
+  std::set<PageNode*, ByKey> children;         // none is a prefix of another
+  std::set<Checkpoint*, ByReach> checkpoints;  // states that lie within a page's length after this node
   std::list<PageNode>::iterator place;
 };
 
 // Owns every page of the KV cache. Cached ones form a tree by their keys, and give way, least recently used first, to
-// new allocations: to host memory if there is any, and then altogether.
+// new allocations: to host memory if there is any and the budget allows, and then altogether.
 class PageTree {
  public:
   // `on_drop` is told of each node just before it goes.
@@ -92,6 +103,8 @@ class PageTree {
   // Removes a root that nothing hangs on.
   void prune(PageNode& node);
 
+  void pass_time(double seconds) { budget_.pass_time(seconds); }
+
   int capacity() const { return free_.capacity(); }
   int cached() const { return length(idle_); }
   int cached_on_host() const { return length(idle_on_host_); }
@@ -101,6 +114,7 @@ class PageTree {
 
  private:
   std::list<PageNode>& list_of(const PageNode& node);
+  void note_load();
   void evict();
   void drop(PageNode& top);
   void copy(int from, int to);
@@ -109,6 +123,7 @@ class PageTree {
   std::function<void(PageNode&)> on_drop_;
   NumberPool free_;
   NumberPool free_on_host_;
+  OffloadBudget budget_;
   std::map<CacheScope, PageNode*> roots_;
   // Each node lives in one of these. The idle ones run from least to most recently used.
   std::list<PageNode> held_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "base/error.h"
 
@@ -52,13 +53,12 @@ PrefixCache::Hit PrefixCache::find(const CacheScope& scope, const PrefixKey& key
     return hit;
   }
   for (int depth = 0; depth < length(hit.pages.nodes) && depth * kPageTokens <= reach; ++depth) {
-    const int start = depth * kPageTokens;
-    for (Checkpoint* checkpoint : hit.pages.nodes[depth]->checkpoints) {
-      const int resume = start + common_prefix(checkpoint->tail.view(), key.slice(start, reach));
-      if (resume >= checkpoint->committed && resume > hit.tokens) {
-        hit.tokens = resume;
-        hit.checkpoint = checkpoint;
-      }
+    const PageNode& node = *hit.pages.nodes[depth];
+    if (node.checkpoints.empty()) continue;
+    if (const Resumption best = best_checkpoint(node, key.slice(depth * kPageTokens, reach), reach);
+        best.tokens > hit.tokens) {
+      hit.tokens = best.tokens;
+      hit.checkpoint = best.checkpoint;
     }
   }
   return hit;
@@ -154,6 +154,12 @@ void PrefixCache::release(Holding& holding, const PrefixKey& key) {
   }
   for (auto node = holding.shared.rbegin(); node != holding.shared.rend(); ++node) tree_.unpin(**node);
   holding = {};
+}
+
+void PrefixCache::set_time(double seconds) {
+  const double passed = seconds - std::exchange(time_, seconds);
+  tree_.pass_time(passed);
+  checkpoints_.pass_time(passed);
 }
 
 int PrefixCache::token_capacity() const {

@@ -53,6 +53,9 @@ class PrefixCache {
   void share_state(Holding& holding, const PrefixKey& key);
   void release(Holding& holding, const PrefixKey& key);
 
+  // On a steady clock. Time renews the budget for copies to the host tier.
+  void set_time(double seconds);
+
   int token_capacity() const;
   void report(EngineStatistics& statistics) const;
   // Throws unless every page and slot is in exactly one place: free, cached or held.
@@ -61,6 +64,7 @@ class PrefixCache {
  private:
   Executor& executor_;
   bool has_slots_;
+  double time_ = 0;
   PageTree tree_;
   CheckpointStore checkpoints_;
 };

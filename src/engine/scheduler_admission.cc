@@ -22,7 +22,8 @@ int shared_tokens(const Sequence& a, const Sequence& b) {
 
 // Whether `reader` is about to save a recurrent state from which `follower` could resume well beyond `cached`.
 bool is_worth_waiting_for(const Sequence& reader, const Sequence& follower, int cached) {
-  if (!reader.prefilling()) return false;
+  // Comparing the prompts takes as long as what they share, so it comes last.
+  if (!reader.prefilling() || reader.prompt_tokens() <= cached + kTokensWorthAStep) return false;
   const int shared = std::min(shared_tokens(reader, follower), length(follower.text()) - 1);
   const auto serves = [&](int at) {
     return at > reader.memory.computed && at >= cached + kTokensWorthAStep && at <= shared;

@@ -9,6 +9,10 @@ namespace {
 
 // A step that keeps logits returns them for all its outputs.
 constexpr int kMostKeptLogits = 1 << 26;
+// What one prompt adds to a step that replies wait for.
+constexpr int kChunkRows = 1024;
+// GEMMs take rows in tiles, and a tile that is nearly empty costs as much as a full one.
+constexpr int kTileRows = 256;
 
 }  // namespace
 
@@ -27,6 +31,7 @@ bool Scheduler::launch_step() {
     speculator_.propose(*collected_, running_, *cache_, (step_rows_ - length(running_)) / (prompts_wait ? 2 : 1));
     collected_.reset();
   }
+  cache_->set_time(clock_());
   for (const SequencePtr& sequence : running_) share_progress(*sequence);
   if (!reserve_decode_pages()) return false;
 
@@ -106,9 +111,14 @@ bool Scheduler::reserve_decode_pages() {
   return true;
 }
 
-// Chunked prefill: beside running replies a prompt takes smaller chunks, which bounds the time between their tokens.
+// Chunked prefill: beside running replies a prompt takes a small chunk, which bounds the time between their tokens.
+// Where steps can be large, each further prompt adds a chunk: a backlog holds up more people than a slow step does.
 int Scheduler::rows_for_prefill(int decode_rows) const {
-  return decode_rows == 0 ? step_rows_ : std::min(step_rows_ - decode_rows, std::max(step_rows_ / 2, kPageTokens));
+  if (decode_rows == 0) return step_rows_;
+  const int room = step_rows_ - decode_rows;
+  if (step_rows_ <= 2 * kChunkRows) return std::min(room, std::max(step_rows_ / 2, kPageTokens));
+  const int64_t prompts = waiting_requests_.total() + std::ranges::count_if(running_, &Sequence::prefilling);
+  return static_cast<int>(std::min<int64_t>(room, kChunkRows * std::max<int64_t>(prompts, 1)));
 }
 
 void Scheduler::add_prefills(int rows) {
@@ -122,6 +132,8 @@ void Scheduler::add_prefills(int rows) {
     demands.push_back(0);
     for (const SequencePtr& sequence : sequences) demands.back() += sequence->unread();
   }
+  const bool fills_step = std::reduce(demands.begin(), demands.end()) > rows;
+  if (fills_step && rows >= kChunkRows) rows -= (builder_.rows() + rows) % kTileRows;
   const std::vector<int> shares = divide_fairly(rows, demands);
   // Rows that nobody needs, or that a pause for a checkpoint leaves, go to the next tenant.
   int spare = rows - std::reduce(shares.begin(), shares.end());

@@ -16,6 +16,10 @@ namespace lockstep {
 namespace {
 
 constexpr int kMostSequences = 256;
+// A GPU runs more, where each has room for kLeastTokensEach.
+constexpr int kMostSequencesOnDevice = 1024;
+constexpr int kLeastTokensEach = 1024;
+constexpr int kMostStepGrowth = 4;  // over the back end's preferred rows
 constexpr int kLeastContext = 256;
 constexpr int kLeastStepRows = 64;
 constexpr int kSpareSlots = 16;  // for checkpoints, beyond one for each sequence
@@ -162,11 +166,27 @@ class Planner {
     while (plan_.step_rows > least && room() < wanted()) {
       set_step_rows(std::max(plan_.step_rows / 2, least));
     }
+    if (info_.has_own_memory && plan_.resident_experts == 0) enlarge_steps();
+  }
+
+  // Larger steps read the weights less often, which matters most for experts. They may take a sixteenth of the
+  // cache's room, if there are enough sequences or a long enough context to fill them.
+  void enlarge_steps() {
+    const int64_t useful = std::max<int64_t>(wanted_context() / 2, int64_t{2} * kPageTokens * wanted_sequences());
+    const int64_t most = std::min(useful, int64_t{kMostStepGrowth} * info_.preferred_step_rows);
+    const int64_t least_room = std::max(least_cache_bytes(), room() - room() / 16);
+    while (2 * plan_.step_rows <= most) {
+      set_step_rows(2 * plan_.step_rows);
+      if (room() < least_room) return set_step_rows(plan_.step_rows / 2);
+    }
   }
 
   int64_t room() const { return plan_.free_bytes - plan_.twin_bytes - plan_.weight_bytes - plan_.working_bytes; }
   int wanted_context() const { return options_.context > 0 ? options_.context : description_.trained_context; }
-  int wanted_sequences() const { return options_.max_sequences > 0 ? options_.max_sequences : kMostSequences; }
+  int wanted_sequences() const {
+    if (options_.max_sequences > 0) return options_.max_sequences;
+    return info_.has_own_memory ? kMostSequencesOnDevice : kMostSequences;
+  }
   int least_context() const {
     return options_.context > 0 ? options_.context : std::min(kLeastContext, wanted_context());
   }
@@ -253,7 +273,8 @@ class Planner {
       const int64_t fitted = std::min((pool - capacity.slots * plan_.slot_bytes) / plan_.page_bytes, useful);
       capacity.pages = options_.pages > 0 ? options_.pages : std::max(static_cast<int>(fitted), least_pages());
       plan_.context = static_cast<int>(std::min<int64_t>(plan_.context, int64_t{capacity.pages} * kPageTokens));
-      if (fit_sequences) plan_.max_sequences = std::clamp(capacity.pages / 2, 1, plan_.max_sequences);
+      const int roomy = std::max(kMostSequences, capacity.pages / (kLeastTokensEach / kPageTokens));
+      if (fit_sequences) plan_.max_sequences = std::clamp(std::min(capacity.pages / 2, roomy), 1, plan_.max_sequences);
     }
   }
 

@@ -98,6 +98,21 @@ TEST(MemoryPlan, HugeSlotsLeaveTheContextAndACheckpoint) {
   EXPECT_GE(tight.context, 4096);
 }
 
+TEST(MemoryPlan, ADeviceWithRoomTakesLargeStepsAndManySequences) {
+  const Model model = planned_twin("Qwen3-0.6B");
+  const RoomyDevice device;
+  const MemoryPlan roomy = plan_memory(model, device, {.kv_type = KvType::k8Bit});
+  EXPECT_EQ(roomy.max_sequences, 1024);
+  EXPECT_GT(roomy.step_rows, device.info().preferred_step_rows);
+
+  const MemoryPlan tight = plan_memory(model, device, {.memory_limit = 12'000 * kMegabyte});
+  EXPECT_EQ(tight.max_sequences, 256) << "more would not have 1,024 tokens each";
+  const MemoryPlan one_user = plan_memory(model, device, {.context = 1024, .max_sequences = 1});
+  EXPECT_EQ(one_user.step_rows, device.info().preferred_step_rows);
+  const int64_t little = one_user.weight_bytes + 3 * one_user.working_bytes;
+  EXPECT_EQ(plan_memory(model, device, {.memory_limit = little}).step_rows, one_user.step_rows);
+}
+
 TEST(MemoryPlan, FitsContextSequencesAndStatesIntoEveryLimit) {
   for (const char* name : {"qwen3", "qwen3.5", "qwen3.5-moe.gguf"}) {
     const Model model = open_model(fixture_path(name));
@@ -159,6 +174,15 @@ TEST(Cost, ADecodeStepReadsOneEmbeddingRowAndTheChosenExperts) {
   const int64_t keys_and_values = int64_t{48} * 2 * 4 * 128 * 2;
   EXPECT_EQ(decode_step_bytes(model, KvType::k16Bit, 1, 99),
             4 * (parameter_count(model) - unused) + 100 * keys_and_values);
+}
+
+TEST(Cost, ARecurrentStateIsReadAtEveryStepAndWrittenAtEverySixteenth) {
+  const Model model = planned_twin("Qwen3.5-9B", "f32");
+  const int64_t state = int64_t{24} * 32 * 128 * 128 * 4;
+  const int64_t keys_and_values = int64_t{8} * 2 * 4 * 256 * 2;
+  const int64_t embedding = int64_t{4096} * 4;
+  EXPECT_EQ(decode_step_bytes(model, KvType::k16Bit, 2, 0) - decode_step_bytes(model, KvType::k16Bit, 1, 0),
+            state + state / 16 + keys_and_values + embedding);
 }
 
 }  // namespace
