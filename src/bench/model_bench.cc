@@ -4,6 +4,8 @@
 #include <optional>
 #include <utility>
 
+#include "bench/profile.h"
+#include "bench/workload_bench.h"
 #include "engine/random_tokens.h"
 #include "engine/scheduler.h"
 #include "model/cost.h"
@@ -20,35 +22,6 @@ constexpr int kVerifyStepTokens = 4;
 double median(std::vector<double> values) {
   std::sort(values.begin(), values.end());
   return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
-}
-
-struct Profile {
-  int steps = 0;
-  std::vector<OperationTime> operations;
-};
-
-std::string add_profile(const Profile& profile, double read_ceiling, Json& row) {
-  if (profile.steps == 0) return {};
-  if (profile.operations.empty()) return "    this back end keeps no profile\n";
-  double total = 0;
-  for (const OperationTime& operation : profile.operations) total += operation.seconds;
-  const double steps = profile.steps;
-  std::string text = fmt::format("    {:<40} {:>6} {:>10} {:>6} {:>9} {:>9} {:>8} {:>8}\n", "operation, per step",
-                                 "calls", "us", "share", "us/call", "floor us", "GB/s", "TFLOP/s");
-  for (const OperationTime& operation : profile.operations) {
-    const auto calls = static_cast<double>(operation.calls);
-    const double seconds = std::max(operation.seconds, 1e-12);
-    const double floor = operation.bytes / read_ceiling;
-    text += fmt::format("    {:<40} {:>6.4g} {:>10.1f} {:>5.1f}% {:>9.2f} {:>9.2f} {:>8.1f} {:>8.3g}\n", operation.name,
-                        calls / steps, seconds / steps * 1e6, 100 * seconds / total, seconds / calls * 1e6,
-                        floor / calls * 1e6, operation.bytes / seconds / 1e9, operation.flops / seconds / 1e12);
-    row["profile"].push_back({{"operation", operation.name},
-                              {"calls", calls / steps},
-                              {"seconds", seconds / steps},
-                              {"bytes", operation.bytes / steps},
-                              {"flops", operation.flops / steps}});
-  }
-  return text + fmt::format("    {:<40} {:>6} {:>10.1f}\n", "all", "", total / steps * 1e6);
 }
 
 // A scheduler with an empty cache, and the requests that a measurement gives it.
@@ -185,6 +158,8 @@ ModelBench::ModelBench(const LoadedModel& loaded, const BenchSettings& settings,
            {"ceiling_share", nullptr}};
 }
 
+ModelBench::~ModelBench() = default;
+
 std::string ModelBench::heading() const {
   return fmt::format("{} ({}) on {}\nloaded in {:.2f} s; read ceiling {:.1f} GB/s\n", loaded_.model.name,
                      loaded_.model.format, loaded_.backend->info().hardware, json_["load_s"].get<double>(),
@@ -229,7 +204,7 @@ std::string ModelBench::decode(int sequences, int depth, int tokens) {
   Json row = {{"sequences", sequences}, {"depth", depth},      {"tok_s", rate},
               {"step_s", step_seconds}, {"step_bytes", bytes}, {"ceiling_share", share}};
   std::string text =
-      fmt::format("decode  {:>3} x {:>6} tokens {:>10.1f} tok/s {:>9.3f} ms/step  {:.1f}% of the ceiling\n", sequences,
+      fmt::format("decode {:>4} x {:>6} tokens {:>10.1f} tok/s {:>9.3f} ms/step  {:.1f}% of the ceiling\n", sequences,
                   depth, rate, step_seconds * 1e3, 100 * share);
 
   if (loaded_.plan.resident_experts > 0) text += add_expert_traffic(*load, *loaded_.backend, step_seconds, row);
@@ -282,6 +257,11 @@ std::string ModelBench::verify_step(int depth) {
       {{"depth", depth}, {"plain_s", plain_seconds}, {"verify_s", seconds}, {"ratio", ratio}});
   return fmt::format("verify  {:>12} tokens {:>10.3f} x     {:>9.3f} ms for {} tokens, {:.3f} ms for 1\n", depth, ratio,
                      seconds * 1e3, kVerifyStepTokens, plain_seconds * 1e3);
+}
+
+std::string ModelBench::workload(const Workload& workload) {
+  if (!workloads_) workloads_ = std::make_unique<WorkloadBench>(loaded_, settings_, read_ceiling_);
+  return workloads_->measure(workload, json_["workloads"]);
 }
 
 std::string ModelBench::second_turn(int tokens) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <vector>
@@ -11,12 +12,17 @@
 
 namespace lockstep {
 
+class WorkloadBench;
+struct Workload;
+
 struct BenchSettings {
   EngineOptions engine;
   SamplingSettings sampling{.temperature = 0};
+  SamplingSettings workload_sampling{.temperature = 1};
   std::vector<TokenId> prompt;  // for decoding, in place of random tokens
   int repetitions = 3;
   bool profile = false;
+  bool timeline = false;
 };
 
 // Tokens beyond a measurement's nominal length that its sequences may reach.
@@ -27,6 +33,9 @@ inline constexpr int kBenchSlack = 256;
 class ModelBench {
  public:
   ModelBench(const LoadedModel& loaded, const BenchSettings& settings, double load_seconds);
+  ModelBench(const ModelBench&) = delete;
+  ModelBench& operator=(const ModelBench&) = delete;
+  ~ModelBench();
 
   std::string heading() const;
   // From submitting a prompt to its first token.
@@ -37,6 +46,8 @@ class ModelBench {
   // A first turn of `tokens`, a short unrelated chat, then a second turn that replays the first without its reply's
   // opening, as chat templates do.
   std::string second_turn(int tokens);
+  // A whole run of requests. Workloads share a cache, so no other measurement may come between two of them.
+  std::string workload(const Workload& workload);
   // The top-level rates are those of the first prefill and the first decode row.
   std::string json() const { return dump_json(json_) + "\n"; }
 
@@ -45,6 +56,7 @@ class ModelBench {
   const BenchSettings& settings_;
   double read_ceiling_;
   Json json_;
+  std::unique_ptr<WorkloadBench> workloads_;
 };
 
 }  // namespace lockstep

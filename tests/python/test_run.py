@@ -1,5 +1,6 @@
 """run, score, verify and bench, as a user calls them."""
 
+import itertools
 import json
 import math
 import signal
@@ -129,6 +130,30 @@ def test_bench_measures_every_kind_of_row(device):
     assert [row["sequences"] for row in result["decode"]] == [1, 4]
     assert result["decode"][0]["speculation"]["drafted"] > 0 and result["verify_step"][0]["ratio"] > 0
     assert result["second_turn"][0]["cached_tokens"] >= 598
+
+
+def test_bench_accounts_for_every_row_and_moment_of_a_workload(device):
+    result = report("bench", TRAINED, *device, "-w", "6x100x20", "-w", "2x300x1", "--timeline", "-r", 1)
+    assert "prefill" not in result and "decode" not in result
+    replies, prompts = result["workloads"]
+    assert replies["tok_s"] == pytest.approx(6 * 20 / replies["seconds"])
+    assert prompts["tok_s"] == pytest.approx(2 * 300 / prompts["seconds"]) and prompts["later_token_ms"] is None
+    timeline = replies["timeline"]
+    steps = [entry for entry in timeline if entry["kind"].endswith("steps")]
+    assert len(steps) == replies["steps"] and sum(step["rows"] for step in steps) == 6 * (100 + 19)
+    assert sum(entry["kind"] == "slots copied" for entry in timeline) == 6
+    assert all(a["start_s"] + a["seconds"] <= b["start_s"] + 1e-6 for a, b in itertools.pairwise(timeline))
+    assert replies["idle_s"] + sum(entry["seconds"] for entry in timeline) >= timeline[-1]["start_s"]
+
+
+def test_bench_spreads_arrivals_over_time(device):
+    (run,) = report("bench", TRAINED, *device, "-w", "20x8x2", "--rate", 50, "-r", 1)["workloads"]
+    assert run["seconds"] > 0.2 and run["reply_tokens"] == 40
+
+
+@pytest.mark.parametrize("name", ["saturate", "4x8", "4x8x0", "4x8x2x1", "x8x2", "99999999999x8x2"])
+def test_bench_lists_the_workloads_when_it_gets_another(name):
+    assert "saturated" in error_message("bench", TRAINED, "-w", name, exit_code=2)
 
 
 @pytest.mark.parametrize("flags", [[], ["--raw"]])

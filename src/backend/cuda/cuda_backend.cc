@@ -11,6 +11,7 @@
 #include "backend/cuda/operations.h"
 #include "backend/cuda/runtime/inspection.h"
 #include "backend/cuda/sampling/arguments.h"
+#include "backend/device_clock.h"
 
 namespace lockstep {
 namespace cuda {
@@ -32,7 +33,7 @@ int64_t mixer_workspace_bytes(const CacheShape& shape, int step_rows) {
 }
 
 // Each method that reaches the GPU selects it first. Operations run inside launch(), which has done so.
-class CudaBackend final : public Backend {
+class CudaBackend final : public Backend, public DeviceClock {
  public:
   CudaBackend(int device, const BackendOptions& options) : gpu_(device, options) {}
   ~CudaBackend() override {
@@ -180,6 +181,26 @@ class CudaBackend final : public Backend {
   void start_profile() override { runner_.start_profile(); }
   std::vector<OperationTime> finish_profile() override { return runner_.finish_profile(); }
 
+  // ---- DeviceClock ----
+
+  void mark_time() override {
+    const DeviceScope scope(gpu_.device());
+    check(cudaEventRecord(marks_.emplace_back(make_event()).get(), gpu_.stream()), "noting the time");
+  }
+  std::vector<double> take_marks() override {
+    const DeviceScope scope(gpu_.device());
+    gpu_.synchronize();
+    const std::vector<Event> marks = std::exchange(marks_, {});
+    std::vector<double> seconds(marks.size());
+    for (size_t index = 1; index < marks.size(); ++index) {
+      float milliseconds = 0;
+      check(cudaEventElapsedTime(&milliseconds, marks[index - 1].get(), marks[index].get()), "reading the time");
+      seconds[index] = seconds[index - 1] + milliseconds / 1e3;
+    }
+    return seconds;
+  }
+  int64_t recorded_steps() const override { return runner_.recorded(); }
+
  private:
   int idle_device() const {
     if (!runner_.is_idle()) fail("weights cannot be refilled while a step is outstanding");
@@ -204,6 +225,7 @@ class CudaBackend final : public Backend {
   ExpertBuffers<std::weak_ptr> expert_buffers_;
   std::vector<std::pair<ExpertShape, int>> expert_shapes_;  // each with its hidden size
   std::vector<CacheShape> cache_shapes_;
+  std::vector<Event> marks_;
   int most_rows_ = 0;
   int64_t workspace_row_bytes_ = 0;  // for the up half of a gated matrix whose halves run apart
 };

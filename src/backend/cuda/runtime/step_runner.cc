@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kMaxOutputs = 1 << 16;
 constexpr size_t kMaxRecordings = 512;
+constexpr int kSightingsToRecord = 2;
 constexpr int64_t kLeastBufferBytes = 1 << 20;
 // Allocated at the start, so that no request can run the device out of memory.
 constexpr int64_t kDeviceDescriptorWords = 8 << 20;
@@ -96,24 +97,29 @@ void StepRunner::dispatch(int program_id, const std::function<void()>& program) 
   const bool decodes = std::all_of(step_->sequences.begin(), step_->sequences.end(),
                                    [](const StepSequence& sequence) { return sequence.rows <= kDecodeRunTokens; });
   if (program_id == 0 || !decodes) return enqueue(program);
-  if (recorded_generation_ != gpu_.generation() || recordings_.size() > kMaxRecordings) recordings_.clear();
+  if (recorded_generation_ != gpu_.generation()) recordings_.clear();
   recorded_generation_ = gpu_.generation();
 
   std::vector<int> key = descriptor_.layout();
   key.insert(key.end(), {program_id, static_cast<int>(launched_ % 2), step_->keep_logits ? 1 : 0, profiling_ ? 1 : 0});
-  const auto found = recordings_.find(key);
-  if (found == recordings_.end()) {
-    // A layout is recorded the second time that it is seen. The first run loads kernels and sizes buffers.
-    enqueue(program);
-    recordings_.emplace(std::move(key), Recording{});
-    return;
-  }
-  Recording& recording = found->second;
+  Recording& recording = find_recording(std::move(key));
+  // A layout's first run loads kernels and sizes buffers.
+  if (recording.graph == nullptr && ++recording.sightings < kSightingsToRecord) return enqueue(program);
   if (recording.graph == nullptr) record(recording, program);
   for (const auto& work : recording.host_work) work();
   if (profiling_) in_flight().labels = recording.labels;
   check(cudaGraphLaunch(recording.graph.get(), gpu_.stream()), "launching a step");
   ++replayed_;
+}
+
+// The layout that has gone unused the longest makes room for a new one.
+StepRunner::Recording& StepRunner::find_recording(std::vector<int> key) {
+  if (recordings_.size() == kMaxRecordings && !recordings_.contains(key)) {
+    recordings_.erase(std::ranges::min_element(recordings_, {}, [](const auto& one) { return one.second.last_used; }));
+  }
+  Recording& recording = recordings_[std::move(key)];
+  recording.last_used = launched_;
+  return recording;
 }
 
 void StepRunner::enqueue(const std::function<void()>& program) {
@@ -149,7 +155,8 @@ void StepRunner::record(Recording& recording, const std::function<void()>& progr
   const Owned<cudaGraph_t, cudaGraphDestroy> owner(captured);
   cudaGraphExec_t graph = nullptr;
   check(cudaGraphInstantiate(&graph, captured), "recording a step");
-  recording = {Graph(graph), std::move(host_work_), in_flight().labels};
+  recording = {Graph(graph), std::move(host_work_), in_flight().labels, launched_};
+  ++recorded_;
 }
 
 StepResult StepRunner::collect() {

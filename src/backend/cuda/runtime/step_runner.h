@@ -20,6 +20,7 @@ class StepRunner {
   void launch(const Step& step, int program_id, const std::function<void()>& program);
   StepResult collect();
   bool is_idle() const { return launched_ == collected_; }
+  int64_t recorded() const { return recorded_; }
   int64_t replayed() const { return replayed_; }
 
   void start_profile() { profiling_ = true; }
@@ -71,6 +72,8 @@ class StepRunner {
     Graph graph;
     std::vector<std::function<void()>> host_work;
     std::vector<Label> labels;
+    int64_t last_used = 0;  // in launches
+    int sightings = 0;
   };
 
   const InFlight& in_flight() const { return in_flight_.at(launched_ % 2); }
@@ -78,6 +81,7 @@ class StepRunner {
   void reserve_pinned(Buffer& buffer, int64_t bytes);
   void fill_in_flight(const Step& step);
   void dispatch(int program_id, const std::function<void()>& program);
+  Recording& find_recording(std::vector<int> key);
   void enqueue(const std::function<void()>& program);
   void record(Recording& recording, const std::function<void()>& program);
   void add_to_profile(const InFlight& in_flight);
@@ -97,6 +101,7 @@ class StepRunner {
   std::map<std::vector<int>, Recording> recordings_;
   int recorded_generation_ = 0;
 
+  int64_t recorded_ = 0;
   int64_t replayed_ = 0;
   bool profiling_ = false;
   std::vector<OperationTime> profile_;
