@@ -27,4 +27,5 @@ target_compile_definitions(request_fuzzer PRIVATE
   LOCKSTEP_AGENT_TEMPLATE="${PROJECT_SOURCE_DIR}/tests/python/server/agent.jinja")
 lockstep_fuzzer(tokenizer MUTATIONS 3000 LINK lockstep_text)
 lockstep_fuzzer(jinja MUTATIONS 5000 LINK lockstep_text)
+lockstep_fuzzer(grammar MUTATIONS 3000 LINK lockstep_text)
 lockstep_fuzzer(tool_calls MUTATIONS 20000 LINK lockstep_text)

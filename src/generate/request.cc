@@ -77,28 +77,14 @@ PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest&
   return prepared;
 }
 
-// Leaves only the callable tools in `format`. Returns what keeps the model from the others, or null if there are none.
-SharedGrammar withhold_tools(const Tokenizer& tokenizer, const Chat& chat, ReplyFormat& format) {
+// Leaves only the callable tools in `format`, and says whether there are others.
+bool withhold_tools(const Chat& chat, ReplyFormat& format) {
   const std::vector<std::string> callable = chat.callable_tools();
-  if (callable.size() == chat.tool_index.size()) return nullptr;
-  SharedGrammar guard = guard_calls(tokenizer, format, callable);
+  if (callable.size() == chat.tool_index.size()) return false;
   Json schemas = Json::object();
   for (const std::string& name : callable) schemas[name] = format.tools->at(name);
   format.tools = callable.empty() ? nullptr : std::make_shared<const Json>(std::move(schemas));
-  if (callable.empty()) format.tool_syntax = ToolSyntax::kNone;
-  return guard;
-}
-
-// Null if the reply is free.
-SharedGrammar reply_grammar(const ServedModel& model, const GenerationRequest& request, const Chat& chat,
-                            const ReplyFormat& format, const std::stop_token& stop) {
-  const auto calls = [&] {
-    return model.grammars.compile({.kind = GrammarSpec::Kind::kToolCall, .tool_name = chat.named_tool}, format, stop);
-  };
-  if (chat.tool_use == ToolUse::kRequired || chat.tool_use == ToolUse::kNamed) return calls();
-  if (!request.response_format) return nullptr;
-  SharedGrammar answer = model.grammars.compile(*request.response_format, format, stop);
-  return format.tool_syntax == ToolSyntax::kNone ? answer : either_grammar(answer, calls());
+  return true;
 }
 
 PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest& request, const Chat& chat,
@@ -111,8 +97,17 @@ PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest&
   model.engine.validate(resolved);  // before a grammar is compiled in vain
   resolved.checkpoint_hints = turn_boundaries(model.tokenizer, resolved.prompt);
 
-  const SharedGrammar guard = withhold_tools(model.tokenizer, chat, prepared.format);
-  SharedGrammar grammar = reply_grammar(model, request, chat, prepared.format, stop);
+  const bool withholds = withhold_tools(chat, prepared.format);
+  const bool must_call = chat.tool_use == ToolUse::kRequired || chat.tool_use == ToolUse::kNamed;
+  const std::optional<GrammarSpec> spec =
+      must_call ? GrammarSpec{.kind = GrammarSpec::Kind::kToolCall, .tool_name = chat.named_tool}
+                : request.response_format;
+  SharedGrammar guard;
+  if (!spec && (withholds || !prepared.format.strict_tools.empty())) {
+    guard = model.grammars.guard_calls(prepared.format, withholds, stop);
+  }
+  if (!prepared.format.tools) prepared.format.tool_syntax = ToolSyntax::kNone;
+  SharedGrammar grammar = spec ? model.grammars.compile(*spec, prepared.format, stop) : nullptr;
   const int room = std::min(resolved.max_tokens, context - static_cast<int>(resolved.prompt.size()));
   if (chat.reasoning_budget && *chat.reasoning_budget < room - 1) {
     grammar = limit_reasoning(grammar ? grammar : guard, *chat.reasoning_budget, model.tokenizer, prepared.format);

@@ -1,9 +1,7 @@
 # A static archive, so that the program runs where the library is not installed.
 find_library(PCRE2_ARCHIVE libpcre2-8.a REQUIRED)
-include(${PROJECT_SOURCE_DIR}/cmake/XGrammar.cmake)
 
 lockstep_library(text RECURSE LINK lockstep_formats lockstep_base ${PCRE2_ARCHIVE})
-target_link_libraries(lockstep_text PRIVATE xgrammar)
 
 if(NOT CMAKE_BUILD_TYPE STREQUAL Release)
   # Without it, a sanitized build takes many minutes to reach a template's limit of steps.

@@ -1,140 +1,147 @@
 #include "text/grammar.h"
 
-#include <xgrammar/xgrammar.h>
-
 #include <algorithm>
+#include <functional>
 #include <list>
 #include <mutex>
-#include <optional>
+#include <nlohmann/json.hpp>
+#include <utility>
 
-#include "base/cancelled.h"
-#include "base/error.h"
-#include "base/strings.h"
-#include "text/chat/template_traits.h"
+#include "base/json.h"
+#include "base/utf8.h"
+#include "text/grammar/answer_matchers.h"
+#include "text/grammar/calls.h"
+#include "text/grammar/matcher/constraint.h"
 #include "text/grammar/reply_structure.h"
 #include "text/reply/call_reader.h"
 
 namespace lockstep {
 namespace {
 
+using grammar::Budget;
+using grammar::ParserState;
+using grammar::TokenGrammar;
+
 constexpr size_t kCachedGrammars = 32;
-
-bool is_reply_marker(std::string_view text) {
-  for (const auto& [open, close] : kReasoningMarkers) {
-    if (open.starts_with(text) || close == text) return true;
-  }
-  const auto syntaxes = {ToolSyntax::kTaggedXml, ToolSyntax::kKimi, ToolSyntax::kGemma};  // The others add no markers.
-  return std::any_of(syntaxes.begin(), syntaxes.end(),
-                     [text](ToolSyntax syntax) { return is_call_marker(text, syntax); });
-}
-
-// XGrammar takes an empty text for a token that no grammar allows.
-std::string_view grammar_text(const Tokenizer& tokenizer, TokenId token) {
-  const std::string_view text = tokenizer.token_bytes(token);
-  return !tokenizer.is_special(token) || is_reply_marker(text) ? text : std::string_view();
-}
-
-// XGrammar's messages may start with the time and a line of its source.
-std::string_view without_source_position(std::string_view message) {
-  const size_t file_end = message.starts_with('[') ? message.find(".cc:") : std::string_view::npos;
-  return trim(file_end == std::string_view::npos ? message : message.substr(message.find(' ', file_end) + 1));
-}
-
-class Matcher : public TokenConstraint {
- public:
-  Matcher(const xgrammar::CompiledGrammar& grammar, Tokenizer tokenizer)
-      : matcher_(grammar), tokenizer_(std::move(tokenizer)), words_(xgrammar::GetBitmaskSize(tokenizer_.size())) {}
-
-  bool fill_mask(std::span<uint32_t> mask) override {
-    std::fill(mask.begin(), mask.end(), 0);
-    if (finished()) return true;
-    auto size = static_cast<int64_t>(words_.size());
-    DLTensor tensor{words_.data(), {kDLCPU, 0}, 1, xgrammar::GetBitmaskDLType(), &size, nullptr, 0};
-    matcher_.FillNextTokenBitmask(&tensor);
-    if (const int used = tokenizer_.size() % 32; used > 0) words_.back() &= (1U << used) - 1;
-    std::copy_n(words_.begin(), std::min(words_.size(), mask.size()), mask.begin());
-    return true;
-  }
-
-  bool accept(TokenId token) override {
-    const bool has_meaning = tokenizer_.ends_turn(token) || !grammar_text(tokenizer_, token).empty();
-    return !finished() && has_meaning && matcher_.AcceptToken(token);
-  }
-
-  void roll_back(int count) override { matcher_.Rollback(count); }
-  bool finished() const override { return matcher_.IsTerminated(); }
-
- private:
-  xgrammar::GrammarMatcher matcher_;
-  Tokenizer tokenizer_;
-  std::vector<uint32_t> words_;
-};
-
-class AnswerMatcher : public TextMatcher {
- public:
-  explicit AnswerMatcher(const xgrammar::CompiledGrammar& grammar) : matcher_(grammar) {}
-  bool accept(std::string_view bytes) override { return matcher_.AcceptString(std::string(bytes)); }
-  bool complete() override { return matcher_.IsCompleted(); }
-
- private:
-  xgrammar::GrammarMatcher matcher_;
-};
+constexpr int64_t kCachedWork = 2 * Budget::kLimit;  // which bounds their memory
 
 class CompiledReply : public Grammar {
  public:
-  CompiledReply(xgrammar::CompiledGrammar grammar, Tokenizer tokenizer)
-      : grammar_(std::move(grammar)), tokenizer_(std::move(tokenizer)) {}
-
-  std::unique_ptr<TokenConstraint> start() const override { return std::make_unique<Matcher>(grammar_, tokenizer_); }
-  std::unique_ptr<TextMatcher> start_text() const { return std::make_unique<AnswerMatcher>(grammar_); }
+  CompiledReply(std::shared_ptr<const TokenGrammar> grammar, ParserState start)
+      : grammar_(std::move(grammar)), start_(std::move(start)) {}
+  std::unique_ptr<TokenConstraint> start() const override { return make_constraint(grammar_, start_); }
 
  private:
-  xgrammar::CompiledGrammar grammar_;
-  Tokenizer tokenizer_;
+  std::shared_ptr<const TokenGrammar> grammar_;
+  ParserState start_;
 };
+
+const char* subject_of(GrammarSpec::Kind kind) {
+  using Kind = GrammarSpec::Kind;
+  if (kind == Kind::kRegex) return "the regular expression";
+  if (kind == Kind::kChoice) return "the choices";
+  if (kind == Kind::kEbnf) return "the grammar";
+  return kind == Kind::kToolCall ? "the tools' schemas" : "the schema";
+}
+
+template <class Compile>
+auto naming_subject(GrammarSpec::Kind kind, const Compile& compile) {
+  try {
+    return compile();
+  } catch (const Cancelled&) {
+    throw;
+  } catch (const Error& error) {
+    fail<UsageError>("{} cannot be used: {}", subject_of(kind), error.what());
+  }
+}
+
+// All that a reply's rules depend on.
+std::string cache_key(Json what, const ReplyFormat& format) {
+  return dump_json({std::move(what), format.reasoning_open, format.reasoning_close, format.after_reasoning,
+                    format.starts_in_reasoning, format.drops_leading_space, format.tool_syntax, format.strict_tools,
+                    format.parallel_tool_calls, format.prefill.empty()}) +
+         (format.tools ? dump_json(*format.tools) : "");
+}
+
+ParserState after_prefill(const TokenGrammar& grammar, std::string_view prefill, const std::stop_token& stop) {
+  ParserState state = first_state(*grammar.root);
+  for (size_t place = 0; place < prefill.size(); ++place) {
+    throw_if_stopped(stop);
+    state = after_text(std::move(state), prefill.substr(place, 1));
+    if (state.is_dead())
+      fail<UsageError>("the prefilled reply cannot go on as '{:.30}' at byte {}",
+                       repair_utf8(prefill.substr(place, 60)), place);
+  }
+  return state;
+}
 
 }  // namespace
 
 class GrammarCompiler::Impl {
  public:
+  using Compile = std::function<const grammar::Rule*(grammar::Rules&, Budget&)>;
+
   explicit Impl(Tokenizer tokenizer) : tokenizer_(std::move(tokenizer)) {}
 
-  std::shared_ptr<const Grammar> compile(const std::string& description) {
-    if (auto known = recall(description)) return known;
-    // Masks are worked out when first needed, so the cost follows the reply and not the size of the schema.
-    xgrammar::GrammarCompiler compiler(vocabulary(), 1, false, -1, true);
-    auto grammar = std::make_shared<const CompiledReply>(compiler.CompileStructuralTag(description), tokenizer_);
-    const std::lock_guard lock(cache_mutex_);
-    cache_.emplace_front(description, grammar);
-    if (cache_.size() > kCachedGrammars) cache_.pop_back();
-    return grammar;
+  std::shared_ptr<const TokenGrammar> find_or_compile(std::string key, const ReplyFormat& format, bool is_open,
+                                                      const std::stop_token& stop, const Compile& compile) {
+    throw_if_stopped(stop);
+    if (auto known = recall(key)) return known;
+    if (!is_open && tokenizer_.info().end_of_turn.empty()) fail("the model has no token that ends a reply");
+    const auto made = std::make_shared<TokenGrammar>();
+    Budget budget(stop);
+    made->root = compile(made->rules, budget);
+    made->is_open = is_open;
+    std::call_once(indexed_, [this] { vocabulary_ = std::make_shared<const grammar::Vocabulary>(tokenizer_); });
+    made->vocabulary = vocabulary_;
+    for (const TokenId token : vocabulary_->control_tokens()) {
+      if (is_marker(token, format)) made->markers.push_back(token);
+    }
+    remember({std::move(key), made, budget.spent_in_all()});
+    return made;
   }
 
  private:
-  std::shared_ptr<const Grammar> recall(const std::string& description) {
-    const std::lock_guard lock(cache_mutex_);
-    const auto found =
-        std::find_if(cache_.begin(), cache_.end(), [&](auto& entry) { return entry.first == description; });
-    if (found == cache_.end()) return nullptr;
-    cache_.splice(cache_.begin(), cache_, found);
-    return found->second;
+  struct Entry {
+    std::string key;
+    std::shared_ptr<const TokenGrammar> grammar;
+    int64_t work;
+  };
+
+  // A reply's parser reads these control tokens as text, and passes over all others.
+  bool is_marker(TokenId token, const ReplyFormat& format) const {
+    const std::string_view text = tokenizer_.token_bytes(token);
+    return !text.empty() && !tokenizer_.ends_turn(token) &&
+           (format.reasoning_open.starts_with(text) || text == format.reasoning_close ||
+            is_call_marker(text, format.tool_syntax));
   }
 
-  const xgrammar::TokenizerInfo& vocabulary() {
-    const std::lock_guard lock(vocabulary_mutex_);
-    if (vocabulary_) return *vocabulary_;
-    const std::vector<TokenId>& ends = tokenizer_.info().end_of_turn;
-    if (ends.empty()) fail("the model has no token that ends a reply");
-    std::vector<std::string> texts;
-    for (TokenId token = 0; token < tokenizer_.size(); ++token) texts.emplace_back(grammar_text(tokenizer_, token));
-    return vocabulary_.emplace(texts, xgrammar::VocabType::RAW, tokenizer_.size(), ends);
+  std::shared_ptr<const TokenGrammar> recall(const std::string& key) {
+    const std::lock_guard lock(mutex_);
+    const auto found = std::find_if(cache_.begin(), cache_.end(), [&](const Entry& entry) { return entry.key == key; });
+    if (found == cache_.end()) return nullptr;
+    cache_.splice(cache_.begin(), cache_, found);
+    return found->grammar;
+  }
+
+  void remember(Entry entry) {
+    std::list<Entry> dropped;  // freed after the lock
+    const std::lock_guard lock(mutex_);
+    entry.work += std::ssize(entry.key) / 8;
+    work_ += entry.work;
+    cache_.push_front(std::move(entry));
+    while (cache_.size() > kCachedGrammars || (work_ > kCachedWork && cache_.size() > 1)) {
+      work_ -= cache_.back().work;
+      dropped.splice(dropped.end(), cache_, std::prev(cache_.end()));
+    }
   }
 
   Tokenizer tokenizer_;
-  std::mutex vocabulary_mutex_;
-  std::optional<xgrammar::TokenizerInfo> vocabulary_;
-  std::mutex cache_mutex_;
-  std::list<std::pair<std::string, std::shared_ptr<const Grammar>>> cache_;  // Most recently used first.
+  std::once_flag indexed_;
+  std::shared_ptr<const grammar::Vocabulary> vocabulary_;
+  std::mutex mutex_;
+  std::list<Entry> cache_;  // most recently used first
+  int64_t work_ = 0;
 };
 
 GrammarCompiler::GrammarCompiler(Tokenizer tokenizer) : impl_(std::make_unique<Impl>(std::move(tokenizer))) {}
@@ -142,21 +149,34 @@ GrammarCompiler::~GrammarCompiler() = default;
 
 std::shared_ptr<const Grammar> GrammarCompiler::compile(const GrammarSpec& spec, const ReplyFormat& format,
                                                         const std::stop_token& stop) const {
-  throw_if_stopped(stop);
+  const std::string key = cache_key({spec.kind, spec.text, spec.tool_name, spec.choices}, format);
+  const auto compiled = naming_subject(spec.kind, [&] {
+    return impl_->find_or_compile(key, format, false, stop, [&](auto& rules, Budget& budget) {
+      return compile_reply(spec, format, rules, budget);
+    });
+  });
+  return std::make_shared<CompiledReply>(compiled, after_prefill(*compiled, format.prefill, stop));
+}
+
+std::shared_ptr<const Grammar> GrammarCompiler::guard_calls(const ReplyFormat& format, bool withholds,
+                                                            const std::stop_token& stop) const {
+  const auto compiled = naming_subject(GrammarSpec::Kind::kToolCall, [&] {
+    return impl_->find_or_compile(cache_key(withholds, format), format, true, stop, [&](auto& rules, Budget& budget) {
+      return compile_call_guard(format, withholds, rules, budget);
+    });
+  });
   try {
-    return impl_->compile(describe_reply(spec, format));
-  } catch (const std::bad_alloc&) {
-    throw;
-  } catch (const std::exception& error) {
-    fail<UsageError>("{} cannot be used: {:.300}",
-                     spec.kind == GrammarSpec::Kind::kToolCall ? "the tools' schema" : "the schema",
-                     without_source_position(error.what()));
+    return std::make_shared<CompiledReply>(compiled, after_prefill(*compiled, format.prefill, stop));
+  } catch (const UsageError&) {
+    // A prefill may well mention a call that the model is not to make.
+    if (!format.strict_tools.empty()) throw;
+    return std::make_shared<CompiledReply>(compiled, first_state(*compiled->root));
   }
 }
 
 TextMatcherMaker GrammarCompiler::compile_matcher(const GrammarSpec& spec, const std::stop_token& stop) const {
-  const auto grammar = std::static_pointer_cast<const CompiledReply>(compile(spec, {}, stop));
-  return [grammar] { return grammar->start_text(); };
+  Budget budget(stop);
+  return naming_subject(spec.kind, [&] { return compile_answer_matcher(spec, budget); });
 }
 
 }  // namespace lockstep

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <span>
 #include <stop_token>
 #include <string>
 #include <vector>
@@ -16,6 +15,8 @@ namespace lockstep {
 // What a reply must consist of once its reasoning has ended.
 struct GrammarSpec {
   enum class Kind { kJsonObject, kJsonSchema, kRegex, kChoice, kEbnf, kToolCall };
+  bool is_json() const { return kind == Kind::kJsonObject || kind == Kind::kJsonSchema; }
+
   Kind kind = Kind::kJsonObject;
   std::string text;                  // The schema as JSON text, the pattern or the grammar.
   std::string tool_name;             // For kToolCall: the tool to call, or empty for any of the reply format's tools.
@@ -37,25 +38,21 @@ class GrammarCompiler {
   ~GrammarCompiler();
 
   // Throws UsageError for a schema that is malformed, unsupported or too large, or a prefill that it does not allow,
-  // and Cancelled once a stop is requested. Recent results are cached.
+  // and Cancelled once a stop is requested. Recent results are cached. If the format has tools, the reply may
+  // call them in place of its answer.
   std::shared_ptr<const Grammar> compile(const GrammarSpec& spec, const ReplyFormat& format,
                                          const std::stop_token& stop = {}) const;
-  // The same for the answer alone, as text: no reasoning, calls or prefill. Not for kToolCall.
+  // Leaves a reply free, except that a call must name one of the format's tools, and that a strict tool's arguments
+  // must fit. `withholds` says that the prompt lists further tools, which it does to stay cached.
+  std::shared_ptr<const Grammar> guard_calls(const ReplyFormat& format, bool withholds,
+                                             const std::stop_token& stop = {}) const;
+  // For the answer alone, as text: no reasoning, calls or prefill. Not for kToolCall.
   TextMatcherMaker compile_matcher(const GrammarSpec& spec, const std::stop_token& stop = {}) const;
 
  private:
   class Impl;
   std::unique_ptr<Impl> impl_;
 };
-
-// Leaves a reply free, except that a call in `format`'s syntax must name one of `tools`. With no tools, no call can
-// begin. The prompt can then list every tool whatever a request allows, and so stay cached.
-std::shared_ptr<const Grammar> guard_calls(const Tokenizer& tokenizer, const ReplyFormat& format,
-                                           std::span<const std::string> tools);
-
-// Allows the replies of both: a request with tools and a schema may call a tool or give its final answer.
-std::shared_ptr<const Grammar> either_grammar(std::shared_ptr<const Grammar> first,
-                                              std::shared_ptr<const Grammar> second);
 
 // Closes the reasoning after `budget` tokens, and otherwise allows what `rest` does: anything, if it is null.
 std::shared_ptr<const Grammar> limit_reasoning(std::shared_ptr<const Grammar> rest, int budget,

@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <memory>
+#include <string>
 #include <string_view>
 
 namespace lockstep {
@@ -11,10 +12,9 @@ class TextMatcher {
  public:
   virtual ~TextMatcher() = default;
 
-  // Advances by these bytes. False if no allowed text starts that way, after which the matcher is of no further use.
-  virtual bool accept(std::string_view bytes) = 0;
-  // Whether the bytes so far are an allowed text.
-  virtual bool complete() = 0;
+  virtual void append(std::string_view bytes) = 0;
+  // Why the bytes so far are not an allowed text, or nothing if they are one.
+  virtual std::string fault() = 0;
 };
 
 // Any thread may call it.

@@ -1,11 +1,11 @@
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <future>
 #include <nlohmann/json.hpp>
-#include <random>
 
 #include "base/json.h"
-#include "text/fixtures.h"
+#include "text/grammar_fixtures.h"
 
 namespace lockstep {
 namespace {
@@ -18,36 +18,27 @@ constexpr char kRecord[] = R"({"type": "object", "required": ["n", "mode", "name
     "n": {"type": "integer", "minimum": 3, "maximum": 12}, "mode": {"enum": ["fast", "7"]}, "name": {"type": "string"},
     "flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}}})";
 
-std::shared_ptr<const Grammar> compile(const GrammarSpec& spec, const ReplyFormat& format = {}) {
-  return GrammarCompiler(test_tokenizer()).compile(spec, format);
+constexpr ToolSyntax kSyntaxes[] = {ToolSyntax::kTaggedJson, ToolSyntax::kTaggedXml, ToolSyntax::kBareJson,
+                                    ToolSyntax::kGlm,        ToolSyntax::kKimi,      ToolSyntax::kGemma};
+
+std::shared_ptr<const Grammar> guard(const ReplyFormat& format, bool withholds) {
+  return GrammarCompiler(test_tokenizer()).guard_calls(format, withholds);
 }
 
-std::shared_ptr<const Grammar> of_schema(const std::string& schema) { return compile({Kind::kJsonSchema, schema}); }
-
-// What the worst possible model would write. It favours the long tokens, which are the ones that close things.
-std::vector<TokenId> random_reply(const Grammar& grammar, unsigned seed) {
-  std::mt19937 random(seed);
+// A guard leaves the end of the reply to the request.
+bool lets_through(const Grammar& grammar, const std::string& text) {
   const std::unique_ptr<TokenConstraint> constraint = grammar.start();
-  std::vector<TokenId> tokens;
-  while (!constraint->finished()) {
-    std::vector<TokenId> allowed = allowed_tokens(*constraint);
-    // Inside bare text, the parser may take this for the end of a call whose last value was not closed.
-    if (allowed.size() > 100) std::erase(allowed, *test_tokenizer().find_added("</tool_call>"));
-    if (allowed.empty() || tokens.size() > 20'000) throw std::logic_error("the reply cannot end");
-    tokens.push_back(allowed[std::max(random() % allowed.size(), random() % allowed.size())]);
-    if (!constraint->accept(tokens.back())) throw std::logic_error("a token of the mask was refused");
-  }
-  return tokens;
-}
-
-std::string text_of(const std::vector<TokenId>& tokens) {
-  return test_tokenizer().decode(std::span(tokens).first(tokens.size() - 1));
+  const std::vector<TokenId> tokens = test_tokenizer().encode(text + "<|im_end|>");
+  return std::all_of(tokens.begin(), tokens.end(), [&](TokenId token) {
+    const bool is_in_mask = std::ranges::binary_search(allowed_tokens(*constraint), token);
+    EXPECT_EQ(constraint->accept(token), is_in_mask) << text;
+    return is_in_mask;
+  });
 }
 
 void expect_record(const std::string& text) {
   SCOPED_TRACE(text);
   const Json record = parse_json(text, "the reply");
-  EXPECT_EQ(record.size(), 4);
   EXPECT_TRUE(record.at("n").is_number_integer() && record.at("n") >= 3 && record.at("n") <= 12);
   EXPECT_TRUE(record.at("mode") == "fast" || record.at("mode") == "7");
   EXPECT_TRUE(record.at("name").is_string());
@@ -70,28 +61,31 @@ TEST(Grammar, ReasoningIsOptionalWhereThePromptDoesNotOpenIt) {
   EXPECT_FALSE(allows(*grammar, "[]"));
 }
 
-TEST(Grammar, KeywordsAreEnforced) {
-  const std::string cases[][3] = {
-      {R"({"type": "string", "pattern": "^[a-c]{2}\\d$"})", R"("ab1")", R"("ad1")"},
-      {R"({"type": "string", "format": "date"})", R"("2024-02-09")", R"("2024-13-09")"},
-      {R"({"type": "string", "maxLength": 2})", R"("щ🦊")", R"("abc")"},
-      {R"({"type": "number", "minimum": 0, "maximum": 1})", "0.25", "1.5"},
-      {R"({"type": "integer", "multipleOf": 5})", "35", "36"},
-      {R"({"type": "array", "minItems": 2})", "[1, \"a\"]", "[1]"},
-      {R"({"type": ["boolean", "null"]})", "null", "0"},
-      {R"({"anyOf": [{"const": "a"}, {"type": "integer"}]})", R"("a")", R"("b")"},
-      {R"({"type": "object", "required": ["unlisted"]})", R"({"unlisted": []})", "{}"},
-      {R"({"properties": {"title": {"type": "null"}}, "title": "A"})", R"({"title": null})", R"({"title": 1})"},
-      {R"({"type": "array", "items": {"$ref": "#"}})", "[[], [[]]]", "[[1]]"},
-      {R"({"$defs": {"n": {"type": "null"}}, "items": {"$ref": "#/$defs/n"}})", "[null]", "[1]"},
-      {kCount, "{\n    \"n\": 7\n}", "{" + std::string(100, ' ') + "\"n\": 7}"},
-      {R"({"type": "string"})", R"("a")", R"("<|im_start|>")"},
-  };
-  for (const auto& [schema, right, wrong] : cases) {
-    const auto grammar = of_schema(schema);
-    EXPECT_TRUE(allows(*grammar, right)) << schema;
-    EXPECT_FALSE(allows(*grammar, wrong)) << schema;
-  }
+TEST(Grammar, WhitespaceHasALimitAndControlTokensAreNoText) {
+  EXPECT_TRUE(allows(*of_schema(kCount), "{\n" + std::string(31, ' ') + "\"n\": 7\n}"));
+  EXPECT_FALSE(allows(*of_schema(kCount), "{\n" + std::string(32, ' ') + "\"n\": 7\n}"));
+  EXPECT_FALSE(allows(*of_schema(R"({"type": "string"})"), R"("<|im_start|>")"));
+}
+
+TEST(Grammar, ATextAnswerKeepsEveryByte) {
+  ReplyFormat format = in_open_reasoning({});
+  format.after_reasoning = "\n\n";
+  EXPECT_TRUE(allows(*compile({Kind::kRegex, R"(\na)"}, format), "</think>\n\n\na"));
+  EXPECT_FALSE(allows(*compile({Kind::kRegex, R"(\na)"}, format), "</think>\na"));
+  // The parser drops one space at the start of such a reply.
+  EXPECT_TRUE(allows(*compile({Kind::kRegex, "a"}, {.drops_leading_space = true}), " a"));
+  EXPECT_TRUE(allows(*compile({Kind::kRegex, " a"}, {.drops_leading_space = true}), "  a"));
+  EXPECT_FALSE(allows(*compile({Kind::kRegex, " a"}, {.drops_leading_space = true}), " a"));
+}
+
+TEST(Grammar, ItContinuesFromAPrefill) {
+  const auto grammar = compile({Kind::kJsonSchema, kCount}, {.prefill = "\n{\"n\": 1"});
+  EXPECT_TRUE(allows(*grammar, "2}"));
+  EXPECT_FALSE(allows(*grammar, "{\"n\": 1}"));
+  EXPECT_THAT(refusal_of([] {
+                compile({Kind::kJsonSchema, kCount}, {.prefill = "{\"n\": no"});
+              }),
+              HasSubstr("as 'no' at byte 6"));
 }
 
 TEST(Grammar, EveryReplyThatTheMasksAllowFitsTheSchema) {
@@ -103,8 +97,7 @@ TEST(Grammar, EveryReplyThatTheMasksAllowFitsTheSchema) {
 }
 
 TEST(Grammar, EveryForcedCallParsesToArgumentsThatFitTheSchema) {
-  for (const ToolSyntax syntax : {ToolSyntax::kTaggedJson, ToolSyntax::kTaggedXml, ToolSyntax::kBareJson,
-                                  ToolSyntax::kGlm, ToolSyntax::kKimi, ToolSyntax::kGemma}) {
+  for (const ToolSyntax syntax : kSyntaxes) {
     const ReplyFormat format = format_with_tools(syntax, std::string(R"({"now": null, "save": )") + kRecord + "}");
     const auto any = compile({Kind::kToolCall}, format);
     const auto named = compile({.kind = Kind::kToolCall, .tool_name = "now"}, format);
@@ -145,7 +138,6 @@ TEST(Grammar, RollingBackRestoresTheMask) {
 TEST(Grammar, RepliesDoNotDependOnOthersThatShareTheGrammar) {
   const GrammarCompiler compiler(test_tokenizer());
   const auto shared = compiler.compile({Kind::kJsonSchema, kRecord}, {});
-  EXPECT_EQ(compiler.compile({Kind::kJsonSchema, kRecord}, {}), shared);
   std::vector<std::future<std::vector<TokenId>>> replies;
   for (unsigned seed = 0; seed < 4; ++seed) {
     replies.push_back(std::async(std::launch::async, random_reply, std::cref(*shared), seed));
@@ -153,34 +145,59 @@ TEST(Grammar, RepliesDoNotDependOnOthersThatShareTheGrammar) {
   for (unsigned seed = 0; seed < 4; ++seed) EXPECT_EQ(replies[seed].get(), random_reply(*of_schema(kRecord), seed));
 }
 
-TEST(Grammar, ASchemaThatCannotBeEnforcedIsRefusedWithItsCause) {
-  std::string deep = "{}";
-  for (int level = 0; level < 40; ++level) deep = R"({"items": )" + deep + "}";
-  const std::string cases[][2] = {
-      {"{", "line 1"},
-      {R"({"type": "text"})", "used: Unsupported type \"text\""},
-      {R"({"type": "array", "uniqueItems": true})", "'uniqueItems'"},
-      {R"({"type": "number", "multipleOf": 0.5})", "'multipleOf'"},
-      {R"({"type": "string", "pattern": "a+", "maxLength": 3})", "'maxLength'"},
-      {R"({"$ref": "other.json"})", "'$ref'"},
-      {R"({"$ref": "#/unchecked", "unchecked": {}})", "'$ref'"},
-      {R"({"$ref": "#/$defs/absent"})", "Cannot find"},
-      {R"({"type": "string", "pattern": "((a{99}){99}){99}"})", "longer than 4096"},
-      {R"({"type": "array", "minItems": 1000000000})", "'minItems' is above"},
-      {R"({"const": ")" + std::string(200'000, 'a') + "\"}", "exceed 131072 bytes"},
-      {deep, "32 levels"},
+TEST(Grammar, OnlyAStrictToolIsRefusedForWhatCannotBeEnforced) {
+  ReplyFormat format = format_with_tools(ToolSyntax::kBareJson, R"({"g": {"type": "null"},
+      "f": {"properties": {"p": {"type": "string", "not": {"pattern": "(a)\\1"}}}}})");
+  const auto grammar = compile({Kind::kToolCall}, format);
+  EXPECT_TRUE(allows(*grammar, R"({"name": "f", "parameters": {"p": "aa"}})"));
+  EXPECT_FALSE(allows(*grammar, R"({"name": "f", "parameters": {"p": 1}})"));
+  EXPECT_TRUE(allows(*grammar, R"({"name": "g", "parameters": {"any": 1}})"));
+  format.strict_tools = {"f"};
+  EXPECT_THAT(refusal_of([&] { guard(format, false); }), HasSubstr("in the strict tool 'f', 'pattern'"));
+}
+
+TEST(Grammar, AListOfArgumentsIsCompleteUnlessItSaysOtherwise) {
+  const auto grammar = compile({Kind::kToolCall}, format_with_tools(ToolSyntax::kBareJson, R"({
+      "f": {"properties": {"a": {}}}, "g": {"properties": {"a": {}}, "additionalProperties": true}})"));
+  EXPECT_FALSE(allows(*grammar, R"({"name": "f", "parameters": {"b": 1}})"));
+  EXPECT_TRUE(allows(*grammar, R"({"name": "g", "parameters": {"b": 1}})"));
+}
+
+TEST(Grammar, ABareStringIsNeverOneThatWouldBeReadAsAnotherValue) {
+  const auto grammar = compile({Kind::kToolCall}, format_with_tools(ToolSyntax::kTaggedXml, R"({"f": {"properties": {
+      "p": {"type": ["string", "integer"], "maximum": 3, "minLength": 2}}}})"));
+  const auto call = [](const std::string& value) {
+    return "<tool_call>\n<function=f>\n<parameter=p>" + value + "</parameter>\n</function>\n</tool_call>";
   };
-  for (const auto& schema_and_cause : cases) {
-    EXPECT_THAT(refusal_of([&] { of_schema(schema_and_cause[0]); }), HasSubstr(schema_and_cause[1]));
+  for (const char* value : {"\n3\n", "\n5x\n", "ab", "\na\n\n"}) EXPECT_TRUE(allows(*grammar, call(value))) << value;
+  for (const char* value : {"\n55\n", "\n 5\n", "\na\n", "a\n"}) EXPECT_FALSE(allows(*grammar, call(value))) << value;
+}
+
+TEST(Grammar, AStrictCallIsEnforcedOnceItOpens) {
+  for (const ToolSyntax syntax : kSyntaxes) {
+    const auto call_of = [&](const char* tools) {
+      return text_of(random_reply(*compile({Kind::kToolCall}, format_with_tools(syntax, tools)), 1));
+    };
+    ReplyFormat format = format_with_tools(syntax, std::string(R"({"loose": )") + kCount + R"(, "f": )" + kCount + "}");
+    format.strict_tools = {"f"};
+    const auto grammar = guard(format, false);
+    EXPECT_TRUE(lets_through(*grammar, "Any <b>text</b>\xFF <|im_start|>"));
+    EXPECT_TRUE(lets_through(*grammar, call_of((std::string(R"({"f": )") + kCount + "}").c_str()) + " and on"));
+    EXPECT_TRUE(lets_through(*grammar, call_of(R"({"loose": null})")));
+    EXPECT_FALSE(lets_through(*grammar, call_of(R"({"f": null})")));
   }
 }
 
-TEST(Grammar, AToolIsStillCalledIfPartOfItsSchemaCannotBeEnforced) {
-  const ReplyFormat format = format_with_tools(
-      ToolSyntax::kBareJson, R"({"f": {"properties": {"p": {"type": "array", "uniqueItems": true}}}})");
-  const auto grammar = compile({Kind::kToolCall}, format);
-  EXPECT_TRUE(allows(*grammar, R"({"name": "f", "parameters": {"p": [1, 1]}})"));
-  EXPECT_FALSE(allows(*grammar, R"({"name": "f", "parameters": {"p": 1}})"));
+TEST(Grammar, AWithheldToolCannotBeCalled) {
+  for (const ToolSyntax syntax : kSyntaxes) {
+    const auto grammar = guard(format_with_tools(syntax, R"({"f": null})"), true);
+    const auto call_of = [&](const char* tools) {
+      return text_of(random_reply(*compile({Kind::kToolCall}, format_with_tools(syntax, tools)), 1));
+    };
+    EXPECT_TRUE(lets_through(*grammar, call_of(R"({"f": null})")));
+    EXPECT_FALSE(lets_through(*grammar, " " + call_of(R"({"f2": null})")));
+    EXPECT_TRUE(lets_through(*grammar, "A {brace} and <tool"));
+  }
 }
 
 }  // namespace

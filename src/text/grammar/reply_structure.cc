@@ -1,94 +1,92 @@
 #include "text/grammar/reply_structure.h"
 
+#include <memory>
 #include <nlohmann/json.hpp>
-#include "base/error.h"
-#include "base/json.h"
-#include "text/grammar/schema_preparation.h"
-#include "text/reply/json_repair.h"
+#include <string>
+#include <utility>
+#include <vector>
 
-namespace lockstep {
+#include "text/grammar/calls.h"
+#include "text/grammar/matcher/parser.h"
+#include "text/grammar/regular/pattern.h"
+#include "text/grammar/rules/basic_rules.h"
+#include "text/grammar/rules/ebnf.h"
+#include "text/grammar/rules/json_rules.h"
+
+namespace lockstep::grammar {
 namespace {
 
-// Enough for indented JSON. Without a bound, a weak model can write whitespace for ever.
-constexpr int kMaxWhitespace = 24;
+using Kind = GrammarSpec::Kind;
 
-Json literal(const std::string& text) { return {{"type", "const_string"}, {"value", text}}; }
-Json pattern(const char* text) { return {{"type", "regex"}, {"pattern", text}}; }
-Json group(const char* type, std::vector<Json> elements) { return {{"type", type}, {"elements", std::move(elements)}}; }
-Json sequence(std::vector<Json> elements) { return group("sequence", std::move(elements)); }
-Json repeated(const char* type, Json content) { return {{"type", type}, {"content", std::move(content)}}; }
-
-Json matching(Json schema, const char* style) {
-  return {{"type", "json_schema"},
-          {"json_schema", std::move(schema)},
-          {"style", style},
-          {"max_whitespace_cnt", kMaxWhitespace}};
+Dfa texts_of(const GrammarSpec& spec, Budget& budget) {
+  if (spec.kind == Kind::kRegex) return Dfa::of_pattern(parse_pattern(spec.text, budget), Dfa::Match::kWhole, budget);
+  return Dfa::of_words(std::vector<std::string_view>(spec.choices.begin(), spec.choices.end()), budget);
 }
 
-// Each is written as the family's template replays it.
-Json one_call(ToolSyntax syntax, const std::string& name, Json schema) {
-  const auto framed = [&](const std::string& before, const char* style, const std::string& after) {
-    return sequence({literal(before), matching(std::move(schema), style), literal(after)});
-  };
-  switch (syntax) {
-    case ToolSyntax::kTaggedXml:
-      return framed("<tool_call>\n<function=" + name + ">\n", "qwen_xml", "\n</function>\n</tool_call>");
-    case ToolSyntax::kGlm:
-      return framed("<tool_call>" + name, "glm_xml", "</tool_call>");
-    case ToolSyntax::kGemma:
-      return framed("<|tool_call>call:" + name, "gemma", "<tool_call|>");
-    case ToolSyntax::kKimi:
-      return sequence({literal("<|tool_call_begin|>functions." + name + ":"), pattern("[0-9]{1,6}"),
-                       framed("<|tool_call_argument_begin|>", "json", "<|tool_call_end|>")});
-    case ToolSyntax::kBareJson:
-      return framed("{\"name\": " + quote_json(name) + ", \"parameters\": ", "json", "}");
-    default:
-      return framed("<tool_call>\n{\"name\": " + quote_json(name) + ", \"arguments\": ", "json", "}\n</tool_call>");
+class ReplyRules {
+ public:
+  ReplyRules(const ReplyFormat& format, Rules& rules) : format_(format), rules_(rules) {}
+
+  // Before JSON and calls, the parser drops any whitespace. Otherwise every byte but the usual ones is the answer's.
+  void add_body(const Rule* body, bool is_exact) {
+    const Rule* space = literal(format_.drops_leading_space ? " " : "");
+    // The parser would take an answer's own leading space for the one that it drops.
+    const bool needs_space = is_exact && !after_text(first_state(*body), " ").is_dead();
+    unreasoned_->add(sequence({needs_space ? space : optional(space), body}));
+    const Rule* usual = literal(format_.after_reasoning);
+    reasoned_->add(sequence({is_exact ? usual : choice({usual, literal(""), literal("\n"), literal("\n\n")}), body}));
   }
-}
 
-Json tool_calls(const std::string& only_tool, const ReplyFormat& format) {
-  const ToolSyntax syntax = format.tool_syntax;
-  if (syntax == ToolSyntax::kNone || !format.tools) fail("there are no tools to call");
-  SchemaPreparation preparation(Unenforceable::kIgnore);
-  std::vector<Json> choices;
-  for (const auto& [name, parameters] : format.tools->get_ref<const Json::object_t&>()) {
-    if (!only_tool.empty() && name != only_tool) continue;
-    Json schema = parameters.empty() ? Json{{"properties", Json::object()}} : parameters;
-    schema["type"] = "object";
-    preparation.prepare(schema);
-    choices.push_back(one_call(syntax, name, std::move(schema)));
+  const Rule* whole() {
+    if (format_.reasoning_close.empty()) return unreasoned_;
+    const Rule* thought =
+        rules_.make<FreeTextRule>(std::vector<FreeTextRule::Marker>{{format_.reasoning_close, reasoned_}}, false);
+    if (format_.starts_in_reasoning) return thought;
+    return choice({unreasoned_, sequence({optional(literal(format_.drops_leading_space ? " " : "")),
+                                          optional(literal("\n")), literal(format_.reasoning_open), thought})});
   }
-  if (choices.empty()) fail("there is no tool '{:.100}'", only_tool);
-  Json calls = group("or", std::move(choices));
-  if (only_tool.empty() && format.parallel_tool_calls && syntax != ToolSyntax::kBareJson) {
-    calls = repeated("plus", sequence({std::move(calls), pattern("\\n?")}));
-  }
-  if (syntax != ToolSyntax::kKimi) return calls;
-  return sequence({literal("<|tool_calls_section_begin|>"), std::move(calls), literal("<|tool_calls_section_end|>")});
-}
 
-Json json_content(const GrammarSpec& spec) {
-  Json schema = spec.kind == GrammarSpec::Kind::kJsonObject ? Json{{"type", "object"}} : parse_json(spec.text, "JSON");
-  SchemaPreparation(Unenforceable::kRefuse).prepare(schema);
-  return matching(std::move(schema), "json");
-}
+ private:
+  const Rule* literal(std::string text) { return rules_.make<LiteralRule>(std::move(text)); }
+  const Rule* sequence(std::vector<const Rule*> parts) { return rules_.make<SequenceRule>(std::move(parts)); }
+  const Rule* choice(std::vector<const Rule*> options) { return rules_.make<ChoiceRule>(std::move(options)); }
+  const Rule* optional(const Rule* rule) { return choice({literal(""), rule}); }
 
-Json reasoning(const ReplyFormat& format) {
-  Json block = sequence({{{"type", "tag"},
-                          {"begin", format.starts_in_reasoning ? "" : format.reasoning_open},
-                          {"content", {{"type", "any_text"}}},
-                          {"end", format.reasoning_close}},
-                         pattern("\\n{0,2}")});
-  return format.starts_in_reasoning ? block : repeated("optional", sequence({pattern("\\n?"), std::move(block)}));
-}
+  const ReplyFormat& format_;
+  Rules& rules_;
+  ChoiceRule* unreasoned_ = rules_.make<ChoiceRule>();
+  ChoiceRule* reasoned_ = rules_.make<ChoiceRule>();
+};
 
 }  // namespace
 
-std::string describe_reply(const GrammarSpec& spec, const ReplyFormat& format) {
-  Json reply = spec.kind == GrammarSpec::Kind::kToolCall ? tool_calls(spec.tool_name, format) : json_content(spec);
-  if (!format.reasoning_close.empty()) reply = sequence({reasoning(format), std::move(reply)});
-  return dump_json({{"type", "structural_tag"}, {"format", std::move(reply)}});
+Json schema_of(const GrammarSpec& spec) {
+  return spec.kind == Kind::kJsonObject ? Json{{"type", "object"}} : parse_json(spec.text, "JSON");
 }
 
-}  // namespace lockstep
+const Rule* compile_answer(const GrammarSpec& spec, Rules& rules, Budget& budget) {
+  if (spec.is_json()) return compile_json(schema_of(spec), rules, budget);
+  if (spec.kind == Kind::kEbnf) return compile_ebnf(spec.text, rules, budget);
+  const StringShape texts{.dfa = std::make_shared<const Dfa>(texts_of(spec, budget))};
+  if (texts.dfa->empty()) fail<UsageError>("no text fits it");
+  return rules.make<TextRule>(std::make_shared<const TextLanguage>(texts, budget), Spelling());
+}
+
+const Rule* compile_reply(const GrammarSpec& spec, const ReplyFormat& format, Rules& rules, Budget& budget) {
+  ReplyRules reply(format, rules);
+  if (spec.kind != Kind::kToolCall) {
+    const Rule* answer = compile_answer(spec, rules, budget);
+    // A prefill may start with whitespace, as a file's text does.
+    if (spec.is_json() && !format.prefill.empty()) {
+      answer =
+          rules.make<SequenceRule>(std::vector<const Rule*>{rules.make<LiteralRule>("", LiteralRule::kAfter), answer});
+    }
+    reply.add_body(answer, !spec.is_json());
+  }
+  if (spec.kind == Kind::kToolCall || format.tool_syntax != ToolSyntax::kNone) {
+    reply.add_body(compile_calls(format, spec.tool_name, rules, budget), false);
+  }
+  return reply.whole();
+}
+
+}  // namespace lockstep::grammar

@@ -1,12 +1,18 @@
 #pragma once
 
-#include <string>
-
+#include "base/json.h"
 #include "text/grammar.h"
+#include "text/grammar/budget.h"
+#include "text/grammar/matcher/rule.h"
 
-namespace lockstep {
+namespace lockstep::grammar {
 
-// The whole reply, reasoning included, as one of XGrammar's structural tags. Throws an Error for a faulty schema.
-std::string describe_reply(const GrammarSpec& spec, const ReplyFormat& format);
+// The answer alone. Not for kToolCall.
+const Rule* compile_answer(const GrammarSpec& spec, Rules& rules, Budget& budget);
+// The whole reply: its reasoning, and then the answer or calls.
+const Rule* compile_reply(const GrammarSpec& spec, const ReplyFormat& format, Rules& rules, Budget& budget);
 
-}  // namespace lockstep
+// The schema of a spec of either JSON kind.
+Json schema_of(const GrammarSpec& spec);
+
+}  // namespace lockstep::grammar
