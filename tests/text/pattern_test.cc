@@ -71,7 +71,7 @@ TEST(Ebnf, TakesAnyContextFreeGrammar) {
                         "\"(\" root \")\"\r\n",
                         {"1", "(1+22)+3"},
                         {"1+", "(1", "123"}},
-                       {R"(root ::= "a" root "a" | "b" root "b" | [ab]?)", {"", "abba", "ababa"}, {"ab", "abab"}},
+                       {R"(root ::= "1" root "a" | "1" root "b" "a" | "b"?)", {"", "11aba", "1bba"}, {"1", "1aa"}},
                        {R"(root ::= a a b  a ::= b? b ::= a "x" | "")", {"", "xxx"}, {"y"}},
                        {R"(root ::= "\"" char* "\"" . char ::= [^"\\\n] | "\\" ["n] | "\x41\u0449")",
                         {"\"щ\\\"\"\n"},

@@ -66,7 +66,9 @@ class NumberRule::Side {
     const size_t point = std::min(text.find('.'), text.size());
     const Decimal end = start.plus_ten_to(point == text.size() ? 0 : -static_cast<int>(text.size() - point - 1));
     const bool is_scientific = point == 1 && text[0] != '0' && !set_.digits_only;
-    return has_scaled(start, end, 0, is_scientific || phase == kWhole ? kUnlimited : 0) ||
+    // A model that wants 3.14159 where the step is 0.01 should stop at 3.14, and not have to add an exponent.
+    const bool may_grow = phase == kWhole || (is_scientific && !set_.step);
+    return has_scaled(start, end, 0, may_grow ? kUnlimited : 0) ||
            (is_scientific && has_scaled(start, end, kLeastExponent, -1));
   }
 

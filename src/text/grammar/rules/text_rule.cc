@@ -182,7 +182,8 @@ bool TextRule::step_after_backslash(Frame& frame, uint8_t byte) const {
 bool TextRule::step_between_chars(Frame& frame, uint8_t byte) const {
   if (spelling_.has_escapes && byte == '\\') {
     frame.phase = kAfterBackslash;
-    return can_take_escaped(frame, {0, 0xFFFF}) || can_take(frame, {'"', '"'}) || can_take(frame, {'\\', '\\'});
+    const auto can_escape = [&](char32_t c) { return can_take(frame, {c, c}); };
+    return can_take_escaped(frame, {0, 0xFFFF}) || std::any_of(kEscapedChars.begin(), kEscapedChars.end(), can_escape);
   }
   if (byte < 0x80) return !(spelling_.has_escapes && (byte < 0x20 || byte == '"')) && take(frame, byte);
   const int length = std::countl_one(byte);

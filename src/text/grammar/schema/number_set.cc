@@ -97,6 +97,9 @@ NumberSet NumberSet::magnitudes(bool negative) const {
     if (only) side.only = mirrored(*only);
   }
   side.keep_from({}, true);
+  // Beyond this a client's double has no fraction, and could be any multiple.
+  if (!digits_only && !only && !non_factors.empty())
+    side.keep_up_to(std::max(side.low, Decimal::parse("1e14")).times_ten_to(1), true);
   // Otherwise 0.999... could grow until it rounds to an exclusive bound of 1, and then never end.
   if (!step && !only && side.low < side.high) {
     const double least = side.low.to_double();
