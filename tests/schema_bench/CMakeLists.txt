@@ -1,0 +1,2 @@
+add_executable(schema_bench schema_bench.cc)
+target_link_libraries(schema_bench PRIVATE lockstep_text)
