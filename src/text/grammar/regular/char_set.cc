@@ -52,11 +52,16 @@ std::string plain_name(std::string_view name) {
   return plain;
 }
 
-CharSet matching_chars(const Regex& runs) {
-  std::string everything;
+std::string every_char() {
+  std::string text;
   for (const CharRange range : all_chars()) {
-    for (char32_t c = range.first; c <= range.last; ++c) append_utf8(everything, c);
+    for (char32_t c = range.first; c <= range.last; ++c) append_utf8(text, c);
   }
+  return text;
+}
+
+CharSet matching_chars(const Regex& runs) {
+  static const std::string everything = every_char();
   CharSet set;
   size_t position = 0;
   while (auto run = runs.find_next(everything, position)) {
