@@ -149,7 +149,7 @@ GrammarCompiler::~GrammarCompiler() = default;
 
 std::shared_ptr<const Grammar> GrammarCompiler::compile(const GrammarSpec& spec, const ReplyFormat& format,
                                                         const std::stop_token& stop) const {
-  const std::string key = cache_key({spec.kind, spec.text, spec.tool_name, spec.choices}, format);
+  const std::string key = cache_key({spec.kind, spec.text, spec.tool_name, spec.choices, spec.is_strict}, format);
   const auto compiled = naming_subject(spec.kind, [&] {
     return impl_->find_or_compile(key, format, false, stop, [&](auto& rules, Budget& budget) {
       return compile_reply(spec, format, rules, budget);

@@ -21,6 +21,7 @@ struct GrammarSpec {
   std::string text;                  // The schema as JSON text, the pattern or the grammar.
   std::string tool_name;             // For kToolCall: the tool to call, or empty for any of the reply format's tools.
   std::vector<std::string> choices;  // For kChoice.
+  bool is_strict = false;  // For kJsonSchema: a list of properties is complete unless the schema says otherwise.
 };
 
 // A compiled GrammarSpec. Immutable and safe to share between threads.

@@ -103,6 +103,23 @@ TEST(Schema, ANumberIsInRangeAlsoOnceAClientHasRoundedIt) {
   EXPECT_TRUE(allows(*of_schema(R"({"type": "number", "exclusiveMaximum": 1})"), "0.9999999999999998"));
 }
 
+TEST(Schema, DigitsThatNeedAnExponentEndWhereADoubleDoes) {
+  const auto grammar = of_schema(R"({"type": "number", "minimum": 0, "maximum": 1})");
+  EXPECT_TRUE(allows(*grammar, "9.5555555555555555e-1"));
+  EXPECT_FALSE(allows(*grammar, "9.55555555555555555e-1"));
+  EXPECT_TRUE(allows(*grammar, "0.955555555555555555555555"));
+}
+
+TEST(Schema, AStrictFormatHasOnlyTheNamesThatItLists) {
+  const auto grammar = compile({.kind = Kind::kJsonSchema,
+                                .text = R"({"properties": {"a": {"properties": {"b": {}}},
+      "open": {"properties": {}, "additionalProperties": true}, "map": {"type": "object"}}})",
+                                .is_strict = true});
+  EXPECT_TRUE(allows(*grammar, R"({"a": {"b": 1}, "open": {"x": 1}, "map": {"y": 1}})"));
+  EXPECT_FALSE(allows(*grammar, R"({"a": {"x": 1}})"));
+  EXPECT_FALSE(allows(*grammar, R"({"x": 1})"));
+}
+
 TEST(Schema, Arrays) {
   expect_schemas({
       {R"({"type": "array", "minItems": 1, "maxItems": 2})", {"[1]", "[ {}, [] ]"}, {"[]", "[1,2,3]", "[1,]"}},

@@ -65,7 +65,7 @@ Json schema_of(const GrammarSpec& spec) {
 }
 
 const Rule* compile_answer(const GrammarSpec& spec, Rules& rules, Budget& budget) {
-  if (spec.is_json()) return compile_json(schema_of(spec), rules, budget);
+  if (spec.is_json()) return compile_json(schema_of(spec), spec.is_strict, rules, budget);
   if (spec.kind == Kind::kEbnf) return compile_ebnf(spec.text, rules, budget);
   const StringShape texts{.dfa = std::make_shared<const Dfa>(texts_of(spec, budget))};
   if (texts.dfa->empty()) fail<UsageError>("no text fits it");

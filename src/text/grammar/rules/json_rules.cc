@@ -32,6 +32,13 @@ std::string pattern_of_non_strings(const SchemaTypes& types) {
   return R"([ \t\r\n]*()" + forms + R"()[ \t\r\n]*)";
 }
 
+ObjectLayout<Term> closed(ObjectLayout<Term> layout) {
+  const auto properties = std::count_if(layout.members.begin(), layout.members.end(),
+                                        [](const Member& each) { return each.is_property && !each.options.empty(); });
+  if (layout.only_lists && properties >= layout.sizes.least) layout.other_names = {};
+  return layout;
+}
+
 class Builder {
  public:
   Builder(const Json& document, Unusable unusable, JsonSyntax syntax, Rules& rules, Budget& budget)
@@ -43,7 +50,8 @@ class Builder {
         rules_(rules),
         budget_(budget) {}
 
-  const Rule* whole_value() {
+  const Rule* whole_value(bool closes_lists) {
+    closes_lists_ = closes_lists;
     if (graph_[root_].empty()) fail<UsageError>("no value meets it");
     return completed(value(root_));
   }
@@ -52,11 +60,8 @@ class Builder {
     if (graph_[root_].objects.empty()) fail<UsageError>("no object meets it");
     const ParameterTypes parameters(document_);
     auto* choice = rules_.make<ChoiceRule>();
-    for (ObjectLayout<Term> layout : graph_[root_].objects) {
-      const auto properties = std::count_if(layout.members.begin(), layout.members.end(), [](const Member& each) {
-        return each.is_property && !each.options.empty();
-      });
-      if (layout.only_lists && properties >= layout.sizes.least) layout.other_names = {};
+    for (const ObjectLayout<Term>& open : graph_[root_].objects) {
+      const ObjectLayout<Term> layout = closed(open);
       choice->add(object(layout, tags ? tags->arguments : syntax_.objects, [&](const Member& member, Term term) {
         return tags ? tagged_value(term, member.is_property ? parameters.of(member.name) : types_of(term), *tags)
                     : value(term);
@@ -98,7 +103,8 @@ class Builder {
     }
     for (const ArrayLayout<Term>& layout : values.arrays) choice.add(array(layout));
     for (const ObjectLayout<Term>& layout : values.objects) {
-      choice.add(object(layout, syntax_.objects, [this](const Member&, Term term) { return value(term); }));
+      choice.add(object(closes_lists_ ? closed(layout) : layout, syntax_.objects,
+                        [this](const Member&, Term term) { return value(term); }));
     }
   }
 
@@ -193,6 +199,7 @@ class Builder {
   JsonSyntax syntax_;
   Rules& rules_;
   Budget& budget_;
+  bool closes_lists_ = false;
   std::map<std::pair<Term, Types>, ChoiceRule*> values_;
   std::vector<std::pair<Term, Types>> unfilled_;
   std::map<std::pair<SharedDfa, SharedDfa>, SharedDfa> intersections_;
@@ -201,8 +208,8 @@ class Builder {
 
 }  // namespace
 
-const Rule* compile_json(const Json& schema, Rules& rules, Budget& budget) {
-  return Builder(schema, Unusable::kRefuse, plain_json(rules), rules, budget).whole_value();
+const Rule* compile_json(const Json& schema, bool closes_lists, Rules& rules, Budget& budget) {
+  return Builder(schema, Unusable::kRefuse, plain_json(rules), rules, budget).whole_value(closes_lists);
 }
 
 const Rule* compile_arguments(const Json& schema, Unusable unusable, const CallSyntax& syntax, Rules& rules,

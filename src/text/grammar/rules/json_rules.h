@@ -7,8 +7,9 @@
 namespace lockstep::grammar {
 
 // Both throw UsageError for a schema that is unusable or has no such value.
-const Rule* compile_json(const Json& schema, Rules& rules, Budget& budget);
-// A call's arguments are an object. As in a function's signature, a list of them is complete unless it says otherwise.
+// `closes_lists` takes each list of properties as complete, unless its schema says otherwise.
+const Rule* compile_json(const Json& schema, bool closes_lists, Rules& rules, Budget& budget);
+// A call's arguments are an object. As in a function's signature, the list of them is closed.
 const Rule* compile_arguments(const Json& schema, Unusable unusable, const CallSyntax& syntax, Rules& rules,
                               Budget& budget);
 

@@ -25,6 +25,7 @@ enum Phase : uint8_t {
 };
 
 constexpr size_t kMostLength = 400;
+constexpr size_t kMostMantissa = 18;  // with its point
 constexpr int kLeastExponent = -330;  // a little below a double's
 constexpr size_t kMostExponentDigits = 3;
 
@@ -67,9 +68,13 @@ class NumberRule::Side {
     const Decimal end = start.plus_ten_to(point == text.size() ? 0 : -static_cast<int>(text.size() - point - 1));
     const bool is_scientific = point == 1 && text[0] != '0' && !set_.digits_only;
     // A model that wants 3.14159 where the step is 0.01 should stop at 3.14, and not have to add an exponent.
-    const bool may_grow = phase == kWhole || (is_scientific && !set_.step);
-    return has_scaled(start, end, 0, may_grow ? kUnlimited : 0) ||
-           (is_scientific && has_scaled(start, end, kLeastExponent, -1));
+    if (has_scaled(start, end, 0, phase == kWhole ? kUnlimited : 0)) return true;
+    if (!is_scientific ||
+        !(has_scaled(start, end, kLeastExponent, -1) || (!set_.step && has_scaled(start, end, 1, kUnlimited)))) {
+      return false;
+    }
+    // One that wants 9.5 where 1 is the most would add digits for ever, so beyond a double's it must end the number.
+    return text.size() <= kMostMantissa || !can_complete_exponent(std::string(text.substr(0, text.size() - 1)) + "e");
   }
 
   // Where only the number of digits can still matter, all are written as 9, so that numbers share their states.
