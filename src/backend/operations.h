@@ -11,8 +11,8 @@ namespace lockstep {
 // wrong kind, width or number are an Error before anything is written.
 //
 // Unless a comment says otherwise, a parameter's name gives its kind of rows:
-//   kFloat       residual, branch, other, logits, streams, mixing, embedded, source
-//   kNormalized  normalized, selected, routed_by
+//   kFloat       residual, branch, other, logits, counts, streams, mixing, embedded, source
+//   kNormalized  normalized, selected, held, routed_by
 //   kActivation  all others
 class Operations {
  public:
@@ -97,12 +97,21 @@ class Operations {
   // result.hidden[i] = norm(residual[step.hidden_rows[i]]), in FP32 throughout. With no such rows it costs nothing, so
   // a program calls it in every step.
   virtual void keep_hidden(const Rows& residual, const Norm& norm) = 0;
-  // selected[i] = normalized[step.outputs[first + i].row], for i below `count`.
-  virtual void select_outputs(const Rows& normalized, int first, int count, Rows& selected) = 0;
+  // held[hold.place] = normalized[hold.row] for each of step.holds, bit for bit. The other rows stay, and the count of
+  // `held` only grows. With no holds it costs nothing.
+  virtual void hold_rows(const Rows& normalized, Rows& held) = 0;
+  // selected[i] = normalized[step.outputs[first + i].row] for i below `count`, or the row of `held` that it names.
+  // `held` may be null if none does.
+  virtual void select_outputs(const Rows& normalized, const Rows* held, int first, int count, Rows& selected) = 0;
   // logits = cap * tanh(logits / cap)
   virtual void soft_cap(Rows& logits, float cap) = 0;
+  // Applies step.count_updates to `counts`, which has a row for each place and a column for each token. A token of the
+  // prompt is set to sampling::kPromptCount, and then each token of the reply adds 1. The other rows stay, and the
+  // number of rows only grows. It comes before the step's `sample`. With no updates it costs nothing.
+  virtual void count_tokens(Rows& counts) = 0;
   // Draws result.samples[first + i] from logits[i] as sampling/math.h defines, and keeps the logits if the step asks.
-  virtual void sample(const Rows& logits, int first) = 0;
+  // `counts` may be null if no output names a place in it.
+  virtual void sample(const Rows& logits, const Rows* counts, int first) = 0;
 };
 
 }  // namespace lockstep

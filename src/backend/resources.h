@@ -35,7 +35,7 @@ enum class RowsKind : uint8_t {
   kFloat,       // FP32: the residual, branches and logits
   kActivation,  // what flows between operations, at the back end's working precision
   // The output of an RMSNorm. A back end may hold it unscaled, with a factor for each row that its reader applies.
-  // So only GEMMs on a Matrix, MoE layers and select_outputs may read it.
+  // So only GEMMs on a Matrix, MoE layers, hold_rows and select_outputs may read it.
   kNormalized,
 };
 

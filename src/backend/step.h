@@ -27,12 +27,32 @@ struct StepSequence {
   int32_t adapter = 0;  // 0 is none
 };
 
-// logit = (repeated ? (logit > 0 ? logit / penalty : logit * penalty) : logit) + add
+// What one output changes about one token. apply_edit in sampling/math.h defines the result.
 struct LogitEdit {
   TokenId token = 0;
-  int32_t repeated = 0;
-  float add = 0;  // logit bias, less the frequency and presence penalties
+  int32_t uses = 0;  // in the reply, beyond those that have been counted: drafts
+  float add = 0;     // the logit bias
 };
+
+// A running sequence has a place: its row among the token counts, and among the held rows. Both outlive a step.
+
+// Brings one place's token counts up to date. A place appears at most once in a step.
+struct CountUpdate {
+  int32_t place = 0;
+  int32_t restarts = 0;       // when not 0, all counts are first set to zero
+  int32_t first_token = 0;    // into Step::counted_tokens: those of the prompt, then those of the reply
+  int32_t prompt_tokens = 0;  // only with `restarts`
+  int32_t reply_tokens = 0;
+};
+
+// Keeps a row's input to the LM head, so that a later step can draw from it. A place appears at most once in a step.
+struct RowHold {
+  int32_t row = 0;
+  int32_t place = 0;
+};
+
+// Stands in StepOutput::row for the row that an earlier step held in `place`. It is its own inverse.
+constexpr int32_t held_row(int place) { return -1 - place; }
 
 // A row whose logits are wanted, and how to draw a token from them.
 struct StepOutput {
@@ -43,6 +63,9 @@ struct StepOutput {
   float top_p = 1;
   float min_p = 0;
   float repetition_penalty = 1;
+  float frequency_penalty = 0;
+  float presence_penalty = 0;
+  int32_t counts = -1;  // the place whose token counts the penalties go by; with none, they go by the edits alone
   int32_t top_logprobs = 0;
   // The noise is a function of these three and the candidate token.
   uint64_t seed = 0;
@@ -60,7 +83,7 @@ constexpr TokenId drawn_token(int index) { return -1 - index; }
 using RopePosition = std::array<int32_t, 3>;
 
 // A flat list of tokens over the paged cache. Prefill, decode and verification are all this one call.
-// A step may have outputs and no tokens. Its outputs then name the rows that the step before it left.
+// A step may have outputs and no tokens. Its outputs and holds then name the rows that the step before it left.
 struct Step {
   std::vector<TokenId> tokens;
   std::vector<StepSequence> sequences;
@@ -76,6 +99,9 @@ struct Step {
   std::vector<int32_t> embedded_rows;  // ascending: the rows that bring an embedding in place of their token's
   std::vector<float> embeddings;       // [embedded_rows, hidden]
   std::vector<int32_t> hidden_rows;    // in any order: the rows whose final hidden state is wanted
+  std::vector<CountUpdate> count_updates;
+  std::vector<TokenId> counted_tokens;  // those of a reply may be drawn_token()
+  std::vector<RowHold> holds;
 };
 
 // Of a sequence's row `index` in this step.

@@ -251,7 +251,7 @@ Runs sampling_runs(Workbench& bench, StepOutput output, int vocabulary, const Co
     const auto logits = bench.input(kFloat, tokens, vocabulary);
     Step step = plain_step(tokens);
     for (output.row = 0; output.row < tokens; ++output.row) step.outputs.push_back(output);
-    const auto call = [=](Operations& ops, int /*call*/) { ops.sample(*logits, 0); };
+    const auto call = [=](Operations& ops, int /*call*/) { ops.sample(*logits, nullptr, 0); };
     runs.push_back({tokens, 4.0 * tokens * vocabulary, 0, bench.on_gpu ? 64 : 2, {step}, call});
   }
   return runs;

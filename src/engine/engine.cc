@@ -2,12 +2,15 @@
 
 #include <utility>
 
+#include "engine/mask_threads.h"
 #include "engine/scheduler.h"
 
 namespace lockstep {
 
 Engine::Engine(Executor& executor, const EngineOptions& options)
-    : scheduler_(std::make_unique<Scheduler>(executor, options)),
+    : mask_threads_(std::make_unique<MaskThreads>(options.mask_threads_per_request)),
+      scheduler_(std::make_unique<Scheduler>(executor, options, make_drafters(options.speculation, executor),
+                                             steady_seconds, mask_threads_.get())),
       queue_limit_(options.queue_limit),
       statistics_(scheduler_->statistics()),
       thread_([this] { serve(); }) {}
@@ -17,7 +20,7 @@ Engine::~Engine() {
     const std::lock_guard lock(mutex_);
     stopping_ = draining_ = true;
   }
-  wake_.notify_one();
+  wake();
   thread_.join();
 }
 
@@ -40,13 +43,15 @@ RequestId Engine::submit(Request request, EventSink sink, Queueing queueing) {
   waiting_.add(request.tenant, 1);
   arrivals_.push_back({++last_id_, std::move(request), std::move(sink)});
   busy_ = true;
-  wake_.notify_one();
+  wake();
   return last_id_;
 }
 
 void Engine::cancel_choice(RequestId id, std::optional<int> choice) {
   const std::lock_guard lock(mutex_);
-  if (busy_) cancellations_.emplace_back(id, choice);
+  if (!busy_) return;
+  cancellations_.emplace_back(id, choice);
+  wake();
 }
 
 void Engine::change_weights(const std::function<void()>& change) {
@@ -54,7 +59,7 @@ void Engine::change_weights(const std::function<void()>& change) {
   if (stopping_) fail<EngineBusy>("the engine is shutting down");
   std::future<void> done = changes_.emplace_back([&] { scheduler_->change_weights(change); }).get_future();
   busy_ = true;
-  wake_.notify_one();
+  wake();
   lock.unlock();
   done.get();
 }
@@ -75,6 +80,12 @@ EngineStatistics Engine::statistics() const {
 std::optional<std::string> Engine::device_failure() const {
   const std::lock_guard lock(mutex_);
   return device_failure_;
+}
+
+// The engine's thread sleeps either for want of requests, or for want of a mask.
+void Engine::wake() {
+  wake_.notify_one();
+  mask_threads_->interrupt();
 }
 
 void Engine::serve() {

@@ -20,6 +20,7 @@
 namespace lockstep {
 
 class Executor;
+class MaskThreads;
 class Scheduler;
 
 // Serves requests together on a thread of its own. Any thread may call any method.
@@ -29,7 +30,7 @@ class Engine {
   Engine(Executor& executor, const EngineOptions& options);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
-  ~Engine();  // cancels whatever is unfinished
+  ~Engine();  // cancels whatever is unfinished, and then waits for any call into a constraint that has begun
 
   int context() const;  // the most tokens that a prompt and its reply may have together
   int vocabulary() const;
@@ -65,9 +66,11 @@ class Engine {
     EventSink sink;
   };
 
+  void wake();
   void serve();
   void publish();
 
+  const std::unique_ptr<MaskThreads> mask_threads_;
   const std::unique_ptr<Scheduler> scheduler_;  // other threads ask it only for its limits, which never change
   const int queue_limit_;
 

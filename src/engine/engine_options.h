@@ -26,6 +26,7 @@ struct EngineOptions {
   bool replay_graphs = true;
   // Launches a step before the one in front is collected. It only delays tokens where the host does the computing.
   bool overlap_steps = true;
+  int mask_threads_per_request = 1;  // that the constraints of its choices may keep busy at once
 };
 
 }  // namespace lockstep

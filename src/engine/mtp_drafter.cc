@@ -84,7 +84,7 @@ class MtpDrafter final : public Drafter {
         round.step.source_rows.push_back(task.first_row + row);
       }
       if (task.wanted == 0) continue;
-      sequence.sampling->add_guess(round.step, length(round.step.tokens) - 1, length(sequence.tokens));
+      sequence.sampling->add_guess(round.step, length(round.step.tokens) - 1, length(sequence.tokens), sequence.tokens);
       round.tasks.push_back(&task);
     }
     return round;
@@ -100,7 +100,7 @@ class MtpDrafter final : public Drafter {
       add_sequence(round.step, sequence, guessed - 2, 1);
       round.step.tokens.push_back(drawn_token(output));
       round.step.source_rows.push_back(previous.step.outputs[output].row);
-      sequence.sampling->add_guess(round.step, length(round.tasks), guessed);
+      sequence.sampling->add_guess(round.step, length(round.tasks), guessed, sequence.tokens);
       round.tasks.push_back(&task);
     }
     return round;

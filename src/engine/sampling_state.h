@@ -1,64 +1,52 @@
 #pragma once
 
-#include <memory>
-#include <string>
-#include <unordered_map>
+#include <optional>
 #include <vector>
 
-#include "base/token_constraint.h"
 #include "engine/request.h"
 #include "engine/token_bans.h"
 #include "engine/token_span.h"
 
 namespace lockstep {
 
-// What one choice's next token depends on besides the logits: its settings, penalties, bans and constraint.
+// What one choice's next token depends on besides the logits and a mask: its settings, penalties and bans.
+// `text` is always the prompt and then the reply, as far as the host knows it.
 class SamplingState {
  public:
-  // The request must outlive this.
-  SamplingState(const Request& request, int choice, int vocabulary);
+  // The request must outlive this. Its token counts will be made anew, in `place`.
+  SamplingState(const Request& request, int choice, int place, int vocabulary);
 
-  // Whether an output can be described only once the token before it is known.
-  bool depends_on_reply() const {
-    return penalized_ || constraint_ != nullptr || (request_.bans && request_.bans->context() > 0);
-  }
+  int place() const { return place_; }
+  // Whether an output can be described only once the token before it is known, as under a ban on a run of tokens.
+  bool depends_on_reply() const { return request_.bans && request_.bans->context() > 0; }
 
-  // Cuts the drafts at the first that could not be followed by another token.
-  void trim(std::vector<TokenId>& drafts);
+  // Has the step count the tokens that are not counted yet, and then `drawn`, the next one, which is on the device.
+  void add_counts(Step& step, TokenSpan text, std::optional<TokenId> drawn);
   // Adds an output for `row`, which draws the token at `position`, and one for each draft that follows the row.
-  void add_outputs(Step& step, int row, int position, TokenSpan drafts);
-  // An output with the same noise and no mask, for a drafter.
-  void add_guess(Step& step, int row, int position) const;
+  void add_outputs(Step& step, int row, int position, TokenSpan text, TokenSpan drafts) const;
+  // An output with the same noise, for a drafter.
+  void add_guess(Step& step, int row, int position, TokenSpan text) const;
 
-  void accept(TokenId token);
+  // Cuts the drafts at the first that would end the reply.
+  void trim(std::vector<TokenId>& drafts) const;
   bool stops_at(TokenId token) const;
-  // Set when the constraint has failed or allows only banned tokens, which ends this choice and no other.
-  const std::string& error() const { return error_; }
+  // Whether the last token was banned. Such a token is drawn only when a mask leaves no other.
+  bool ends_in_ban(TokenSpan text) const;
 
  private:
-  struct Usage {
-    int in_reply = 0;
-    float bias = 0;
-  };
-  // For a token that has occurred in the reply, or will have if `drafted` more of it are accepted.
-  LogitEdit edit_for(TokenId token, int drafted) const;
-  // For the token that follows `drafts`.
-  void add_output(Step& step, int row, int position, TokenSpan drafts) const;
-  // The last tokens of the sequences that the text so far and `drafts` have begun.
-  std::vector<TokenId> banned_after(TokenSpan drafts) const;
-  void add_masks(Step& step, TokenSpan drafts);
-  template <class Action>
-  void with_constraint(const Action& action);
+  void add_prompt_tokens(std::vector<TokenId>& tokens) const;
+  // `uncounted` are the tokens in front of the output that the token counts lack.
+  void add_output(Step& step, int row, int position, TokenSpan uncounted, TokenSpan banned) const;
+  // The last tokens of the banned runs that `text` and `drafts` have begun.
+  std::vector<TokenId> banned_after(TokenSpan text, TokenSpan drafts) const;
 
   const Request& request_;
   int choice_;
-  int mask_words_;
+  int place_;
+  int vocabulary_;
   bool penalized_;
-  std::unordered_map<TokenId, Usage> usages_;
-  std::vector<LogitEdit> edits_;  // kept as a step wants them, since a long prompt makes thousands
-  std::vector<TokenId> recent_;   // the end of the text, as far back as a ban can look
-  std::unique_ptr<TokenConstraint> constraint_;
-  std::string error_;
+  int counted_ = 0;               // tokens of the text
+  std::vector<LogitEdit> edits_;  // biases and single banned tokens, sorted
 };
 
 }  // namespace lockstep

@@ -1,8 +1,10 @@
 // How requests arrive and end. scheduler_admission.cc decides which sequences run, scheduler_planning.cc what goes
-// into each step, and scheduler_results.cc turns what comes back into events.
+// into each step, scheduler_masks.cc deals with constraints, and scheduler_results.cc turns what comes back into
+// events.
 #include "engine/scheduler.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "engine/device_check.h"
 
@@ -21,17 +23,20 @@ std::optional<CacheScope> cache_scope(RequestId id, const Request& request, bool
 Scheduler::Scheduler(Executor& executor, const EngineOptions& options)
     : Scheduler(executor, options, make_drafters(options.speculation, executor)) {}
 
-Scheduler::Scheduler(Executor& executor, const EngineOptions& options, Drafters drafters, SecondsClock clock)
+Scheduler::Scheduler(Executor& executor, const EngineOptions& options, Drafters drafters, SecondsClock clock,
+                     MaskRunner* mask_runner)
     : executor_(executor),
       options_(options),
       clock_(std::move(clock)),
       cache_(std::make_unique<PrefixCache>(executor)),
       speculator_(std::move(drafters), options.draft_length, clock_),
+      mask_runner_(mask_runner != nullptr ? *mask_runner : *inline_mask_runner_),
       context_(std::min(executor.facts().context, cache_->token_capacity())),
       step_rows_(options.step_rows > 0 ? std::min(options.step_rows, executor.facts().max_step_rows)
                                        : executor.facts().max_step_rows),
       max_running_(std::min(executor.facts().max_sequences, step_rows_)),
       places_(executor.facts().has_slots ? std::min(max_running_, executor.facts().capacity.slots) : max_running_) {
+  for (int place = places_ - 1; place >= 0; --place) free_places_.push_back(place);
   executor.allow_replay(options.replay_graphs);
 }
 
@@ -103,10 +108,17 @@ void Scheduler::change_weights(const std::function<void()>& change) {
 
 void Scheduler::advance() {
   recovering([&] {
-    const bool launched = (in_flight_.empty() || may_overlap()) && launch_step();
-    // A lone step stays in flight, so that the next call can launch another behind it.
-    if (launched && in_flight_.size() == 1 && options_.overlap_steps) return;
-    if (!in_flight_.empty()) collect_step();
+    take_masks(0);
+    const bool completes = outputs_due();
+    if (completes) launch_outputs();
+    const bool launched = completes || ((in_flight_.empty() || may_overlap()) && launch_step());
+    // A lone step stays in flight, so that the next call can launch its outputs, or another step behind it.
+    if (outputs_due() || (launched && in_flight_.size() == 1 && options_.overlap_steps)) return;
+    if (!in_flight_.empty()) {
+      collect_step();
+    } else if (events_.empty() && awaits_only_masks()) {
+      take_masks(std::numeric_limits<double>::infinity());
+    }
   });
 }
 
@@ -137,9 +149,16 @@ std::multimap<RequestId, SequencePtr>::iterator Scheduler::find_unfinished(const
   return std::find_if(first, last, [&](const auto& entry) { return entry.second == sequence; });
 }
 
+void Scheduler::give_up_place(Sequence& sequence) {
+  free_places_.push_back(sequence.sampling->place());
+  sequence.sampling.reset();
+  sequence.held = false;
+}
+
 void Scheduler::stop_running(Sequence& sequence) {
   if (const auto queue = waiting_.find(sequence.tenant()); queue != waiting_.end()) queue->second.since = ++ticks_;
   cache_->release(sequence.memory, sequence.key());
+  give_up_place(sequence);
   sequence.drafts.clear();
   sequence.checkpoint_due = false;
   if (sequence.job->prompt_reader == &sequence) sequence.job->prompt_reader = nullptr;
@@ -147,6 +166,7 @@ void Scheduler::stop_running(Sequence& sequence) {
 
 void Scheduler::finish(const SequencePtr& sequence, Event event) {
   sequence->finished = true;
+  if (sequence->masking) sequence->masking->job->abandon();
   if (std::erase(running_, sequence) > 0) {
     stop_running(*sequence);
   } else {
@@ -174,7 +194,9 @@ void Scheduler::recover(const std::string& message) {
 // Ends the running sequences. What a failed step left in the cache is unknown, so none of it is kept.
 void Scheduler::abandon_steps(const std::string& message) {
   int launches = 0;
-  for (const StepRecord& record : std::exchange(in_flight_, {})) launches += record.two_launches ? 2 : 1;
+  for (const StepRecord& record : std::exchange(in_flight_, {})) {
+    launches += (record.layers_outstanding ? 1 : 0) + (record.outputs_outstanding ? 1 : 0);
+  }
   for (; launches > 0; --launches) {
     try {
       executor_.collect();
@@ -188,8 +210,10 @@ void Scheduler::abandon_steps(const std::string& message) {
   builder_.clear();
   for (const SequencePtr& sequence : std::exchange(running_, {})) {
     sequence->job->prompt_reader = nullptr;
+    give_up_place(*sequence);
     finish(sequence, {.finish = FinishReason::kError, .error = message});
   }
+  std::erase_if(masks_due_, [](const SequencePtr& sequence) { return sequence->finished; });
   cache_ = std::make_unique<PrefixCache>(executor_);
 }
 
@@ -216,6 +240,12 @@ void Scheduler::check_memory() const {
   holdings.reserve(running_.size());
   for (const SequencePtr& sequence : running_) holdings.push_back(&sequence->memory);
   cache_->check(holdings);
+  std::vector<int> places = free_places_;
+  for (const SequencePtr& sequence : running_) places.push_back(sequence->sampling->place());
+  std::ranges::sort(places);
+  if (length(places) != places_ || std::ranges::adjacent_find(places) != places.end()) {
+    fail("a place is lost or has two owners");
+  }
 }
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <deque>
 #include <functional>
 #include <map>
@@ -11,6 +12,7 @@
 
 #include "engine/engine_options.h"
 #include "engine/fair_shares.h"
+#include "engine/mask_job.h"
 #include "engine/speculator.h"
 #include "engine/statistics.h"
 #include "engine/step_builder.h"
@@ -23,7 +25,9 @@ namespace lockstep {
 class Scheduler {
  public:
   Scheduler(Executor& executor, const EngineOptions& options);
-  Scheduler(Executor& executor, const EngineOptions& options, Drafters drafters, SecondsClock clock = steady_seconds);
+  // The runner must outlive the scheduler. With none, constraints are called on the caller's thread.
+  Scheduler(Executor& executor, const EngineOptions& options, Drafters drafters, SecondsClock clock = steady_seconds,
+            MaskRunner* mask_runner = nullptr);
   Scheduler(const Scheduler&) = delete;
   Scheduler& operator=(const Scheduler&) = delete;
   ~Scheduler();
@@ -44,8 +48,9 @@ class Scheduler {
   // running sequences go back to the queue, and start over from their tokens.
   void change_weights(const std::function<void()>& change);
 
-  bool idle() const { return waiting_.empty() && running_.empty() && in_flight_.empty(); }
-  // Launches a step, collects one, or both. If the executor throws, the running sequences end with its message.
+  bool idle() const { return unfinished_.empty() && in_flight_.empty(); }
+  // Launches a step or its outputs, collects one, or both. With nothing to do but wait for a mask, it does that.
+  // If the executor throws, the running sequences end with its message.
   void advance();
   // Set for good once the executor fails even without a request. Every request, and any added later, ends with it.
   const std::optional<std::string>& device_failure() const { return device_failure_; }
@@ -58,7 +63,7 @@ class Scheduler {
 
   EngineStatistics statistics() const;
   const TenantUsage& waiting_requests() const { return waiting_requests_; }
-  // Throws if a page or slot is lost or has two owners.
+  // Throws if a page, slot or place is lost or has two owners.
   void check_memory() const;
 
  private:
@@ -96,16 +101,29 @@ class Scheduler {
   void enqueue(const SequencePtr& sequence);
   void dequeue(const SequencePtr& sequence);
 
+  void begin_masking(const SequencePtr& sequence);
+  void post_masks();
+  void take_masks(double seconds);
+  void apply_masks(const SequencePtr& sequence);
+  bool can_resume_held() const;
+  bool awaits_only_masks() const;
+  bool outputs_due() const { return !in_flight_.empty() && in_flight_.back().outputs_due; }
+  void await_masks(const StepRecord& record);
+  void launch_outputs();
+
   void collect_layers();
   void collect_step();
   void apply(const StepEntry& entry, const StepResult& result);
   std::string take_prompt_outputs(const StepEntry& entry, const StepResult& result, Event& event) const;
   FinishReason take_draws(const StepEntry& entry, const StepResult& result, Event& event);
+  void consult_constraint(const SequencePtr& sequence, Event& event);
+  void report(const SequencePtr& sequence, Event event);
   void recheck(const SequencePtr& sequence, int sound_tokens);
 
   std::multimap<RequestId, SequencePtr>::iterator find_unfinished(const SequencePtr& sequence);
   void end_request(RequestId id, std::optional<int> choice, const Event& ending);
   void finish(const SequencePtr& sequence, Event event);
+  void give_up_place(Sequence& sequence);
   void stop_running(Sequence& sequence);
   std::vector<SequencePtr> all_sequences() const;
   void recovering(const std::function<void()>& work);
@@ -119,6 +137,8 @@ class Scheduler {
   std::unique_ptr<PrefixCache> cache_;
   Speculator speculator_;
   StepBuilder builder_;
+  std::unique_ptr<MaskRunner> inline_mask_runner_ = make_inline_mask_runner();
+  MaskRunner& mask_runner_;
   int context_;
   int step_rows_;
   int max_running_;
@@ -132,8 +152,11 @@ class Scheduler {
   std::multimap<RequestId, SequencePtr> unfinished_;
   std::deque<StepRecord> in_flight_;
   std::optional<StepRecord> collected_;  // the latest step, while drafts may still follow it
+  std::vector<int> free_places_;
+  std::vector<SequencePtr> masks_due_;  // whose jobs are yet to be posted
   double collected_at_ = 0;
-  uint64_t ticks_ = 0;  // orders arrivals, admissions and the starts of waits
+  std::array<double, 2> decode_seconds_{};  // of the latest steps that had replies and no prompts
+  uint64_t ticks_ = 0;                      // orders arrivals, admissions and the starts of waits
   int64_t weights_version_ = 0;
   std::optional<std::string> device_failure_;
   std::vector<std::pair<std::shared_ptr<AcceptedRequest>, Event>> events_;

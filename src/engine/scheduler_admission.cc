@@ -143,13 +143,15 @@ void Scheduler::start(const SequencePtr& sequence, const PrefixCache::Hit& hit) 
   dequeue(sequence);
   insert_by_arrival(running_, sequence);
   shares_.reset();
+  sequence->sampling.emplace(job.request, sequence->choice, free_places_.back(), vocabulary());
+  free_places_.pop_back();
   if (sequence->tokens.empty()) {
     sequence->tokens.reserve(std::min(sequence->end, prompt_tokens + kReplyRoom));
     sequence->tokens.assign(job.request.prompt.begin(), job.request.prompt.end());
   }
   sequence->memory = cache_->admit(sequence->rechecked ? std::nullopt : job.scope, hit, length(sequence->tokens));
   begin_turn(*sequence, waiting_since);
-  if (!sequence->sampling) sequence->sampling.emplace(job.request, sequence->choice, executor_.facts().vocabulary);
+  begin_masking(sequence);
   sequence->last_checkpoint = sequence->head_rows = hit.tokens;
   sequence->pauses.clear();
   if (options_.prefix_cache && executor_.facts().has_slots && !job.request.score_prompt) {

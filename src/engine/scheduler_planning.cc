@@ -40,14 +40,16 @@ bool Scheduler::launch_step() {
   const uint64_t before_admission = ticks_;
   if (!admit_waiting(rows_for_prefill(decode_rows))) return false;
 
+  post_masks();
   builder_.clear();
   for (const SequencePtr& sequence : running_) {
     if (sequence->decoding() && sequence->admitted_at <= before_admission) builder_.add_decode(sequence);
   }
   add_prefills(rows_for_prefill(builder_.rows()));
-  if (builder_.rows() == 0) return false;
-
   StepRecord& record = builder_.record();
+  record.outputs_due |= can_resume_held();
+  if (builder_.rows() == 0 && !record.outputs_due) return false;
+
   ++statistics_.steps;
   statistics_.overlapped_steps += length(in_flight_);
   statistics_.mixed_steps += record.decoding > 0 && record.prefill_rows > 0 ? 1 : 0;
@@ -61,24 +63,19 @@ bool Scheduler::launch_step() {
   return true;
 }
 
-// The layers take the tokens of the step in front from the device. Penalties and masks need them on the host, so a
-// step that has any launches its layers alone, collects the step in front, and builds its outputs while they run.
+// The layers take the tokens of the step in front from the device. Masks and bans need them on the host, so a step
+// that has any launches its layers alone, collects the step in front, and leaves its outputs to launch_outputs.
 void Scheduler::launch(StepRecord record) {
-  const bool apart = record.awaits_tokens;
+  const bool apart = record.outputs_due;
   if (!apart) builder_.add_outputs(record);
   collect_layers();
   record.launched_at = clock_();
-  executor_.launch(apart ? Program::kTrunkLayers : Program::kTrunk, builder_.step());
+  if (builder_.rows() > 0) {
+    executor_.launch(apart ? Program::kTrunkLayers : Program::kTrunk, builder_.step());
+    (apart ? record.layers_outstanding : record.outputs_outstanding) = true;
+  }
   in_flight_.push_back(std::move(record));
-  if (!apart) return;
-
-  collect_step();
-  builder_.drop_rows();
-  builder_.add_outputs(in_flight_.back());
-  if (builder_.step().outputs.empty()) return;
-  executor_.launch(Program::kTrunkOutputs, builder_.step());
-  in_flight_.back().two_launches = true;
-  ++statistics_.steps_sampled_apart;
+  if (apart && in_flight_.size() > 1) collect_step();
 }
 
 void Scheduler::share_progress(Sequence& sequence) {

@@ -29,23 +29,30 @@ std::string not_numbers(const char* what, int position) {
 
 // Put off until the next launch needs the room, so that the host plans that step while these layers run.
 void Scheduler::collect_layers() {
-  if (in_flight_.empty() || !std::exchange(in_flight_.front().two_launches, false)) return;
+  if (in_flight_.empty() || !std::exchange(in_flight_.front().layers_outstanding, false)) return;
   in_flight_.front().hidden = executor_.collect().hidden;
 }
 
 void Scheduler::collect_step() {
+  if (in_flight_.front().outputs_due) launch_outputs();
   collect_layers();
   StepRecord record = std::move(in_flight_.front());
   in_flight_.pop_front();
-  StepResult result = executor_.collect();
+  StepResult result = record.outputs_outstanding ? executor_.collect() : StepResult{};
   if (!record.hidden.empty()) result.hidden = std::move(record.hidden);
   const double now = clock_();
-  speculator_.observe(record, now - std::max(record.launched_at, collected_at_));
+  const double seconds = now - std::max(record.launched_at, collected_at_);
+  speculator_.observe(record, seconds);
+  if (record.decoding > 0 && record.prefill_rows == 0) decode_seconds_ = {decode_seconds_[1], seconds};
   collected_at_ = now;
   for (const StepEntry& entry : record.entries) {
     if (!entry.sequence->finished) apply(entry, result);
   }
-  if (in_flight_.empty() && !running_.empty()) collected_ = std::move(record);
+  if (in_flight_.empty() && !running_.empty()) {
+    collected_ = std::move(record);
+  } else {
+    post_masks();
+  }
 }
 
 void Scheduler::apply(const StepEntry& entry, const StepResult& result) {
@@ -61,19 +68,25 @@ void Scheduler::apply(const StepEntry& entry, const StepResult& result) {
   if (entry.hidden >= 0) sequence.hidden_due = false;
   if (entry.draws) {
     event.finish = take_draws(entry, result, event);
+    if (sequence.masking && event.finish != FinishReason::kError) consult_constraint(entry.sequence, event);
+    statistics_.generated_tokens += length(event.tokens);
   } else if (entry.ends_prompt) {
     event.finish = FinishReason::kLength;
   }
+  report(entry.sequence, std::move(event));
+}
+
+void Scheduler::report(const SequencePtr& sequence, Event event) {
   if (event.finish == FinishReason::kError && !event.tokens.empty()) {
     // The tokens in front of the error go by themselves, as they would without drafts: a stop string may end there.
     events_.emplace_back(
-        sequence.job,
+        sequence->job,
         Event{.choice = event.choice, .cached_tokens = event.cached_tokens, .tokens = std::exchange(event.tokens, {})});
   }
   if (event.finish != FinishReason::kNone) {
-    finish(entry.sequence, std::move(event));
+    finish(sequence, std::move(event));
   } else if (!event.prompt_scores.empty() || !event.tokens.empty() || !event.hidden.empty()) {
-    events_.emplace_back(sequence.job, std::move(event));
+    events_.emplace_back(sequence->job, std::move(event));
   }
 }
 
@@ -110,17 +123,20 @@ FinishReason Scheduler::take_draws(const StepEntry& entry, const StepResult& res
       recheck(entry.sequence, length(sequence.tokens) - 1);
       return FinishReason::kNone;
     }
-    sequence.sampling->accept(id);
-    event.error = drawn ? sequence.sampling->error() : not_numbers("logits", length(sequence.tokens) - 1);
+    if (!drawn) {
+      event.error = not_numbers("logits", length(sequence.tokens) - 1);
+    } else if (sequence.masking && sequence.sampling->ends_in_ban(sequence.tokens)) {
+      event.error = "the schema or grammar allows only tokens that the model's generation config bans";
+      event.is_usage_error = true;
+    }
     if (!event.error.empty()) return FinishReason::kError;
     event.tokens.push_back(std::move(token));
-    ++statistics_.generated_tokens;
     if (sequence.sampling->stops_at(id)) {
       reason = FinishReason::kStop;
     } else if (length(sequence.tokens) == sequence.end) {
       reason = FinishReason::kLength;
     }
-    if (reason != FinishReason::kNone || accepted == length(entry.drafts) || id != entry.drafts[accepted]) break;
+    if (reason != FinishReason::kNone || accepted == entry.verified_drafts || id != entry.drafts[accepted]) break;
   }
   if (!entry.drafts.empty()) {
     statistics_.drafted_tokens += length(entry.drafts);
@@ -135,6 +151,8 @@ FinishReason Scheduler::take_draws(const StepEntry& entry, const StepResult& res
 void Scheduler::recheck(const SequencePtr& sequence, int sound_tokens) {
   std::erase(running_, sequence);
   stop_running(*sequence);
+  // It starts a new constraint too, since its job may be with the runner.
+  if (const auto masking = std::exchange(sequence->masking, {})) masking->job->abandon();
   const auto again = std::make_shared<Sequence>(std::move(*sequence));
   sequence->finished = true;  // for the steps in flight
   sequence->job = again->job;

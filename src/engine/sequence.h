@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "engine/mask_job.h"
 #include "engine/ngram_index.h"
 #include "engine/prefix_cache.h"
 #include "engine/request.h"
@@ -49,6 +50,16 @@ struct AcceptedRequest {
   std::shared_ptr<const NgramIndex> prompt_ngrams;
 };
 
+// Where a constrained reply stands. It outlasts preemption.
+struct Masking {
+  std::shared_ptr<MaskJob> job;
+  bool ready = false;  // the job is back, with the mask of the token that is drawn next
+  // Once the reply has ended: why, and with which token. Both are reported when the constraint has taken that token.
+  FinishReason ending = FinishReason::kNone;
+  OutputToken last_token;
+  int drafts_from = 0;  // the length below which it gets no drafts, because a mask was late
+};
+
 // One choice of a request, waiting or running.
 struct Sequence {
   std::shared_ptr<AcceptedRequest> job;
@@ -57,7 +68,8 @@ struct Sequence {
   std::vector<TokenId> tokens;            // from admission: the prompt, then the reply as far as it is known
   int end = 0;                            // the most tokens it may reach
   int next_score = 0;                     // the first prompt row that has still to be scored, or the prompt's last row
-  std::optional<SamplingState> sampling;  // made at admission
+  std::optional<SamplingState> sampling;  // while it runs
+  std::optional<Masking> masking;         // from its first admission, if it has a constraint
   bool hidden_due = false;
   bool finished = false;
   bool rechecked = false;  // it met a NaN once, and goes on without the prefix cache and drafts
@@ -75,6 +87,7 @@ struct Sequence {
   int draws_in_flight = 0;  // uncollected steps that draw its tokens
   int last_output = 0;      // its output in the latest of them
   bool verifying = false;   // that step holds drafts
+  bool held = false;        // its last row has run, and waits in its place on the device for a late mask
 
   std::vector<TokenId> drafts;  // for the next step
   Drafter* drafter = nullptr;   // that made the latest drafts
@@ -89,6 +102,8 @@ struct Sequence {
   TokenSpan text() const { return tokens.empty() ? request().prompt : tokens; }
   PrefixKey key() const { return {text(), job->span_keys}; }
   int prompt_tokens() const { return length(request().prompt); }
+  bool lacks_mask() const { return masking && !masking->ready; }
+  bool may_draft() const { return decoding() && !rechecked && !(masking && length(tokens) < masking->drafts_from); }
   int unread() const { return length(tokens) - memory.computed; }
   // Its next row is a single token of its reply, which may still be on its way.
   bool decoding() const {

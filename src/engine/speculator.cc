@@ -78,7 +78,7 @@ bool Speculator::wants_results(const std::vector<SequencePtr>& running) {
   }
   // Judged a token early, by the tokens that the host has.
   return !drafters_.empty() && std::any_of(running.begin(), running.end(), [&](const auto& sequence) {
-    return sequence->decoding() && (fixed_length_ > 0 || choose(*sequence, length(running)).length > 0);
+    return sequence->may_draft() && (fixed_length_ > 0 || choose(*sequence, length(running)).length > 0);
   });
 }
 
@@ -94,7 +94,7 @@ void Speculator::propose(const StepRecord& collected, const std::vector<Sequence
   for (const StepEntry& entry : collected.entries) {
     Sequence& sequence = *entry.sequence;
     if (sequence.finished) continue;
-    Choice choice = sequence.decoding() && !sequence.rechecked ? choose(sequence, load) : Choice{};
+    Choice choice = sequence.may_draft() ? choose(sequence, load) : Choice{};
     const int known = length(sequence.tokens);
     choice.length = std::max(0, std::min({choice.length, spare_rows, sequence.end - known - 1}));
     if (choice.length > 0 && !cache.grow(sequence.memory, known + choice.length, load - 1)) choice.length = 0;

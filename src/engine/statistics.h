@@ -21,7 +21,8 @@ struct EngineStatistics {
   int64_t finished_requests = 0;
   int64_t steps = 0;
   int64_t overlapped_steps = 0;     // launched before the step in front was collected
-  int64_t steps_sampled_apart = 0;  // overlapped steps whose outputs were built and launched after their layers
+  int64_t steps_sampled_apart = 0;  // steps whose outputs were built and launched after their layers
+  int64_t late_masks = 0;           // each made its sequence sit out one step or more
   int64_t mixed_steps = 0;          // holding both prefill and decode rows
   int64_t computed_tokens = 0;      // rows of all steps, drafts and recomputation included
   int64_t prompt_tokens = 0;

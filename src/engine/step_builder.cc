@@ -97,7 +97,10 @@ StepEntry& StepBuilder::add_entry(const SequencePtr& sequence, int rows, int ten
 void StepBuilder::add_draw(StepEntry& entry) {
   Sequence& sequence = *entry.sequence;
   entry.draws = true;
-  record_.awaits_tokens |= sequence.draws_in_flight > 0 && sequence.sampling->depends_on_reply();
+  const bool follows_draw = sequence.draws_in_flight > 0;
+  record_.outputs_due |= sequence.lacks_mask() || (follows_draw && sequence.sampling->depends_on_reply());
+  sequence.sampling->add_counts(step_, sequence.tokens,
+                                follows_draw ? std::optional(drawn_token(sequence.last_output)) : std::nullopt);
   sequence.verifying = !entry.drafts.empty();
   ++sequence.draws_in_flight;
 }
@@ -134,6 +137,39 @@ void StepBuilder::add_prefill(const SequencePtr& sequence, int rows, int tentati
   if (length(sequence->tokens) < sequence->end) add_draw(entry);
 }
 
+void StepBuilder::add_held(const SequencePtr& sequence, StepRecord& record) {
+  record.entries.push_back({.sequence = sequence, .position = sequence->memory.computed, .draws = true});
+  sequence->held = sequence->verifying = false;
+  ++sequence->draws_in_flight;
+}
+
+void StepBuilder::add_draw_outputs(StepEntry& entry) {
+  Sequence& sequence = *entry.sequence;
+  const int place = sequence.sampling->place();
+  const int known_rows = entry.rows - length(entry.drafts);
+  const int row = entry.rows == 0 ? held_row(place) : entry.first_row + known_rows - 1;
+  if (sequence.lacks_mask()) {
+    // Its drafts are given up, and the next step takes their rows back as it would after a rejection.
+    step_.holds.push_back({row, place});
+    entry.draws = entry.ends_prompt = false;
+    sequence.held = true;
+    --sequence.draws_in_flight;
+    return;
+  }
+  const MaskJob* job = sequence.masking ? sequence.masking->job.get() : nullptr;
+  entry.verified_drafts = job != nullptr ? job->masked_drafts(entry.drafts) : length(entry.drafts);
+  sequence.last_output = length(step_.outputs);
+  sequence.sampling->add_outputs(step_, row, entry.position + known_rows, sequence.tokens,
+                                 TokenSpan(entry.drafts).first(entry.verified_drafts));
+  if (job == nullptr) return;
+  sequence.masking->ready = false;
+  for (int drafts = 0; drafts <= entry.verified_drafts; ++drafts) {
+    const std::span mask = job->mask(drafts);
+    if (!mask.empty()) step_.outputs[sequence.last_output + drafts].first_mask_word = length(step_.masks);
+    step_.masks.insert(step_.masks.end(), mask.begin(), mask.end());
+  }
+}
+
 void StepBuilder::add_outputs(StepRecord& record) {
   for (StepEntry& entry : record.entries) {
     Sequence& sequence = *entry.sequence;
@@ -147,11 +183,7 @@ void StepBuilder::add_outputs(StepRecord& record) {
                                .top_logprobs = request.top_logprobs,
                                .position = position});
     }
-    if (entry.draws) {
-      const int position = entry.position + entry.rows - length(entry.drafts);
-      sequence.last_output = length(step_.outputs);
-      sequence.sampling->add_outputs(step_, row_before(position), position, entry.drafts);
-    }
+    if (entry.draws) add_draw_outputs(entry);
     step_.keep_logits |= request.keep_logits_every > 0 && length(step_.outputs) > entry.first_output;
   }
 }

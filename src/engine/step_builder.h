@@ -11,11 +11,12 @@ struct StepEntry {
   SequencePtr sequence;
   int first_row = 0;
   int position = 0;
-  int rows = 0;
+  int rows = 0;  // none if it draws from a held row
   int first_output = 0;
-  int scores = 0;        // outputs that score prompt tokens; they come first
-  int first_scored = 0;  // the position of the token that the first of them scores
-  bool draws = false;    // one more output draws a token, and so does one for each draft
+  int scores = 0;           // outputs that score prompt tokens; they come first
+  int first_scored = 0;     // the position of the token that the first of them scores
+  bool draws = false;       // one more output draws a token
+  int verified_drafts = 0;  // and so does one for each of the first drafts: all but those that lack a mask
   bool ends_prompt = false;
   int hidden = -1;  // into the step's hidden rows
   std::vector<TokenId> drafts;
@@ -28,21 +29,25 @@ struct StepRecord {
   int drafts = 0;
   int prefill_rows = 0;
   double launched_at = 0;
-  bool awaits_tokens = false;  // some output cannot be described until the step in front has been collected
-  bool two_launches = false;   // its layers and its outputs were launched apart, and neither has been collected
-  std::vector<float> hidden;   // from the layers, if they were collected apart
+  // Of a step that is launched in two parts: its outputs are yet to be launched, and its layers to be collected.
+  bool outputs_due = false;
+  bool layers_outstanding = false;
+  bool outputs_outstanding = false;  // also of a step that is launched whole
+  std::vector<float> hidden;         // from the layers, if they were collected apart
 };
 
 // Lays sequences out as a step, rows first and then outputs, and moves each past the rows that it is given.
 class StepBuilder {
  public:
-  // Starts another step in the same buffers, which masks and penalties make megabytes long.
+  // Starts another step in the same buffers, which masks make megabytes long.
   void clear();
   // One token, perhaps not yet seen by the host, and then the sequence's drafts.
   void add_decode(const SequencePtr& sequence);
   // The next `rows` known tokens, the last `tentative` of which a checkpoint will be able to leave out.
   void add_prefill(const SequencePtr& sequence, int rows, int tentative);
-  // The outputs of the record's sequences that have not ended meanwhile.
+  // A draw from the row that the sequence has held, now that its mask has come.
+  void add_held(const SequencePtr& sequence, StepRecord& record);
+  // The outputs of the record's sequences that have not ended meanwhile. One that lacks its mask holds its row instead.
   void add_outputs(StepRecord& record);
   // Once the layers have been launched by themselves, leaves a step that takes only outputs.
   void drop_rows();
@@ -54,6 +59,7 @@ class StepBuilder {
  private:
   StepEntry& add_entry(const SequencePtr& sequence, int rows, int tentative);
   void add_draw(StepEntry& entry);
+  void add_draw_outputs(StepEntry& entry);
 
   Step step_;
   StepRecord record_;

@@ -16,15 +16,17 @@ struct ExecutorFacts {
   bool has_draft_head = false;  // the draft programs may be launched
   CacheCapacity capacity;
   int context = 0;        // most tokens in one sequence
-  int max_sequences = 0;  // most sequences in one step
+  int max_sequences = 0;  // most sequences in one step, and the number of places
   int max_step_rows = 0;  // most tokens in one step; any of them may be an output
 };
 
 // What a step runs through.
 enum class Program : uint8_t {
-  kTrunk,         // the next two in one launch
-  kTrunkLayers,   // embedding and layers; it returns the step's hidden rows, and no samples
-  kTrunkOutputs,  // LM head and sampling, for a step with no tokens, on the rows of the kTrunkLayers step just before
+  kTrunk,        // the next two in one launch, without holds
+  kTrunkLayers,  // token counts, embedding and layers; it returns the step's hidden rows, and no samples
+  // Holds, LM head and sampling, for a step with no tokens. Its rows are held ones, or those of the kTrunkLayers step
+  // just before.
+  kTrunkOutputs,
   // The draft (MTP) head. A row pairs the hidden state of its source row with the token that followed it, and predicts
   // the token after that. The head attends over a layer of its own in the sequence's pages, so every earlier position
   // must have passed through it. It touches no slot.

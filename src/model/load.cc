@@ -43,7 +43,8 @@ class LoadedExecutor final : public ModelExecutor {
         weights_(std::move(blueprint.weights), backend, plan) {
     Loaded loaded;
     for (const RowsSpec& spec : blueprint.rows) {
-      rows_.push_back(backend.make_rows(spec.kind, spec.per_output ? plan.head_tile : plan.step_rows, spec.width));
+      const int count = spec.count(plan.step_rows, plan.head_tile, plan.max_sequences);
+      rows_.push_back(backend.make_rows(spec.kind, count, spec.width));
       loaded.rows.push_back(rows_.back().get());
     }
     fill(model);

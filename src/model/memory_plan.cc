@@ -51,6 +51,7 @@ class Planner {
     choose_step_rows();
     if (room() < least_cache_bytes()) refuse();
     size_cache();
+    if (options_.max_sequences == 0) fit_places();
     size_host_tier();
     if (plan_.resident_experts > 0) place_spare_experts();
     return plan_;
@@ -106,8 +107,27 @@ class Planner {
     plan_.working_bytes = backend_.workspace_bytes(plan_.shape, rows) + experts;
     plan_.head_tile = std::min(rows, info_.head_tile);
     for (const RowsSpec& spec : blueprint_.rows) {
-      plan_.working_bytes += backend_.rows_bytes(spec.kind, spec.per_output ? plan_.head_tile : rows, spec.width);
+      plan_.working_bytes += backend_.rows_bytes(spec.kind, spec.count(rows, plan_.head_tile, places_), spec.width);
     }
+  }
+
+  void set_places(int places) {
+    places_ = places;
+    set_step_rows(plan_.step_rows);
+  }
+
+  // Each sequence needs working memory too, most of it for its token counts. That comes out of the cache, which decides
+  // the number of sequences in turn, and may take an eighth of what the cache can spare.
+  void fit_places() {
+    const int64_t spare = (room() - least_cache_bytes()) / 8;
+    const int64_t for_one = plan_.working_bytes;
+    set_places(plan_.max_sequences);
+    if (const int64_t needed = plan_.working_bytes - for_one; needed > spare) {
+      set_places(1 + static_cast<int>((places_ - 1) * spare / needed));
+    }
+    size_cache();
+    plan_.max_sequences = std::min(plan_.max_sequences, places_);
+    set_places(plan_.max_sequences);
   }
 
   void set_resident_experts(int resident) {
@@ -297,6 +317,7 @@ class Planner {
   Blueprint blueprint_;
   std::vector<ExpertsSource> expert_layers_;
   bool is_limited_ = false;
+  int places_ = least_sequences();  // the sequences that the working memory is sized for
   MemoryPlan plan_;
 };
 

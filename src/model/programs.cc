@@ -27,6 +27,8 @@ struct Stack {
   float logit_cap = 0;
   Rows* selected = nullptr;
   Rows* logits = nullptr;
+  Rows* held = nullptr;
+  Rows* counts = nullptr;
 
   void run_sublayers(Operations& ops, Cache& cache) const {
     const Joint& first = sublayers.front().second;
@@ -45,10 +47,10 @@ struct Stack {
   // A tile of outputs at a time, which bounds the memory for logits.
   void run_head(Operations& ops, int outputs) const {
     for (int first = 0; first < outputs; first += logits->capacity) {
-      ops.select_outputs(*head_entry.normalized, first, std::min(logits->capacity, outputs - first), *selected);
+      ops.select_outputs(*head_entry.normalized, held, first, std::min(logits->capacity, outputs - first), *selected);
       ops.project(*selected, *head, *logits);
       if (logit_cap > 0) ops.soft_cap(*logits, logit_cap);
-      ops.sample(*logits, first);
+      ops.sample(*logits, counts, first);
     }
   }
 };
@@ -60,11 +62,13 @@ Entry make_entry(Builder& builder, const Norm& norm, std::string_view rows = Bra
 std::shared_ptr<Stack> build_stack(Builder& builder, bool is_draft) {
   const ModelDescription& model = builder.model;
   builder.residual = builder.rows(is_draft ? "draft residual" : "residual", model.hidden, RowsKind::kFloat);
-  auto stack =
-      std::make_shared<Stack>(Stack{.residual = builder.residual,
-                                    .logit_cap = model.logit_cap,
-                                    .selected = builder.rows({"selected", RowsKind::kNormalized, model.hidden, true}),
-                                    .logits = builder.rows({"logits", RowsKind::kFloat, model.vocabulary, true})});
+  auto stack = std::make_shared<Stack>(
+      Stack{.residual = builder.residual,
+            .logit_cap = model.logit_cap,
+            .selected = builder.rows({"selected", RowsKind::kNormalized, model.hidden, RowsFor::kOutputs}),
+            .logits = builder.rows({"logits", RowsKind::kFloat, model.vocabulary, RowsFor::kOutputs}),
+            .held = builder.rows({"held", RowsKind::kNormalized, model.hidden, RowsFor::kSequences}),
+            .counts = builder.rows({"token counts", RowsKind::kFloat, model.vocabulary, RowsFor::kSequences})});
   for (const Sublayer& sublayer : model.sublayers) {
     if ((sublayer.layer == model.draft_index()) != is_draft) continue;
     builder.layer = sublayer.layer;
@@ -93,6 +97,7 @@ std::shared_ptr<const Stack> build_trunk(Builder& builder, Programs& programs) {
   trunk->head = model.tied_embeddings ? embedding : builder.matrix({&head});
 
   const auto layers = [trunk, scale = model.embedding_scale](Operations& ops, Cache& cache, int /*outputs*/) {
+    ops.count_tokens(*trunk->counts);
     ops.embed(*trunk->embedding, *trunk->residual);
     if (scale != 1) ops.scale(*trunk->residual, scale);
     ops.place_embeddings(*trunk->residual);
@@ -101,6 +106,7 @@ std::shared_ptr<const Stack> build_trunk(Builder& builder, Programs& programs) {
   };
   programs[Program::kTrunkLayers] = layers;
   programs[Program::kTrunkOutputs] = [trunk](Operations& ops, Cache& /*cache*/, int outputs) {
+    ops.hold_rows(*trunk->head_entry.normalized, *trunk->held);
     trunk->run_head(ops, outputs);
   };
   programs[Program::kTrunk] = [trunk, layers](Operations& ops, Cache& cache, int outputs) {

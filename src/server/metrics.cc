@@ -31,6 +31,7 @@ void write_engine(std::string& out, const EngineStatistics& engine) {
   write_value(out, "generated_tokens_total", "Tokens generated.", engine.generated_tokens);
   write_value(out, "draft_tokens_total", "Tokens proposed by speculation.", engine.drafted_tokens);
   write_value(out, "accepted_draft_tokens_total", "Proposed tokens that were kept.", engine.accepted_draft_tokens);
+  write_value(out, "late_masks_total", "Masks for which a reply sat out a step.", engine.late_masks);
   write_value(out, "preemptions_total", "Sequences set aside for lack of memory.", engine.preemptions);
 }
 

@@ -8,6 +8,7 @@
 #include "backend/factory/factory.h"
 #include "base/host_limits.h"
 #include "base/log.h"
+#include "base/parallel.h"
 #include "engine/device_check.h"
 #include "hub/hub.h"
 #include "model/fingerprint.h"
@@ -50,6 +51,8 @@ LoadedModel::LoadedModel(Model opened, const BackendOptions& backend_options, co
 
 EngineOptions LoadedModel::suit(EngineOptions options) const {
   options.overlap_steps = options.overlap_steps && backend->info().is_asynchronous;
+  // Where the host computes the steps, they need its cores.
+  if (backend->info().is_asynchronous) options.mask_threads_per_request = std::max(1, available_cores() / 2);
   return options;
 }
 

@@ -1,5 +1,6 @@
 // Each condition changes one thing about how the requests are run, and says what shows that it did.
 #include <algorithm>
+#include <utility>
 
 #include "engine/checkpoint_store.h"
 #include "engine/random_tokens.h"
@@ -10,6 +11,7 @@ namespace {
 
 constexpr EngineOptions kPlain{.prefix_cache = false, .speculation = Speculation::kOff, .overlap_steps = false};
 constexpr EngineOptions kCaching{.prefix_cache = true, .speculation = Speculation::kOff, .overlap_steps = false};
+constexpr EngineOptions kOverlapping{.prefix_cache = false, .speculation = Speculation::kOff, .overlap_steps = true};
 constexpr int kArrivalSteps = 6;
 constexpr int kMostChunks = 700;  // of one prompt; more would take long and show nothing new
 
@@ -48,6 +50,46 @@ Drafters make_informed_drafter(const Baseline& baseline, uint64_t first_seed, in
   drafters.push_back(std::make_unique<InformedDrafter>(baseline, first_seed, vocabulary));
   return drafters;
 }
+
+// Its masks leave the baseline's reply as it is.
+class AnyToken final : public TokenConstraint {
+ public:
+  explicit AnyToken(int vocabulary) : vocabulary_(vocabulary) {}
+
+  bool fill_mask(std::span<uint32_t> mask) override {
+    std::ranges::fill(mask, ~0U);
+    mask.back() >>= length(mask) * 32 - vocabulary_;
+    return true;
+  }
+  bool accept(TokenId /*token*/) override { return true; }
+  void roll_back(int /*count*/) override {}
+  bool finished() const override { return false; }
+
+ private:
+  int vocabulary_;
+};
+
+// Holds every third job back for a few turns of the scheduler.
+class TardyMaskRunner final : public MaskRunner {
+ public:
+  void post(MaskJobs jobs) override {
+    for (const auto& job : jobs) {
+      job->run();
+      (++posted_ % 3 == 0 ? late_ : done_).push_back(job);
+    }
+  }
+  MaskJobs take(double /*seconds*/) override { return std::exchange(done_, {}); }
+  void tick() {
+    if (++ticks_ % 5 != 0) return;
+    for (const auto& job : std::exchange(late_, {})) done_.push_back(job);
+  }
+
+ private:
+  MaskJobs done_;
+  MaskJobs late_;
+  int posted_ = 0;
+  int ticks_ = 0;
+};
 
 // An executor with only the first pages and slots of another, and all of its host tier.
 class CrampedExecutor final : public Executor {
@@ -137,23 +179,31 @@ void Verifier::check_load(Executor& executor, bool everything) {
   }
 }
 
-// A request with penalties makes every step of its batch launch its layers and its sampling apart.
-void Verifier::check_overlap(Executor& executor, bool penalties) {
-  EngineOptions options = kPlain;
-  options.overlap_steps = true;
-  Trial trial(executor, options, baseline_);
-  for (const int index : kFew) {
-    if (penalties || index != kPenalized) trial.add(index, short_request(index));
-  }
+void Verifier::check_overlap(Executor& executor) {
+  Trial trial(executor, kOverlapping, baseline_);
+  for (const int index : kFew) trial.add(index, short_request(index));
   trial.finish();
   const EngineStatistics seen = trial.statistics();
-  if (penalties) {
-    conclude("sampling apart", trial, seen.steps_sampled_apart > 0,
-             fmt::format("{} of {} steps launched sampling after their layers", seen.steps_sampled_apart, seen.steps));
-  } else {
-    conclude("overlapped steps", trial, seen.overlapped_steps > 0,
-             fmt::format("{} of {} launched before the step in front was read", seen.overlapped_steps, seen.steps));
+  conclude("overlapped steps", trial, seen.overlapped_steps > 0,
+           fmt::format("{} of {} launched before the step in front was read", seen.overlapped_steps, seen.steps));
+}
+
+// A constraint makes every step of its batch launch its layers and its sampling apart.
+void Verifier::check_late_masks(Executor& executor) {
+  TardyMaskRunner runner;
+  Trial trial(executor, kOverlapping, baseline_, {}, &runner);
+  for (const int index : kFew) {
+    Request request = short_request(index);
+    if (index % 2 == 0) {
+      request.make_constraint = [tokens = executor.facts().vocabulary] { return std::make_unique<AnyToken>(tokens); };
+    }
+    trial.add(index, std::move(request));
   }
+  for (; !trial.scheduler().idle(); trial.step()) runner.tick();
+  const EngineStatistics seen = trial.statistics();
+  conclude("sampling apart", trial, seen.steps_sampled_apart > 0 && seen.late_masks > 0,
+           fmt::format("{} of {} steps launched sampling after their layers; {} masks came late",
+                       seen.steps_sampled_apart, seen.steps, seen.late_masks));
 }
 
 void Verifier::check_chunks(Executor& executor, int rows) {

@@ -10,8 +10,9 @@ namespace lockstep {
 
 uint64_t hash_bytes(const void* data, size_t size) { return XXH3_64bits(data, size); }
 
-Trial::Trial(Executor& executor, const EngineOptions& options, const Baseline& baseline, Drafters drafters)
-    : baseline_(baseline), scheduler_(executor, options, std::move(drafters)) {}
+Trial::Trial(Executor& executor, const EngineOptions& options, const Baseline& baseline, Drafters drafters,
+             MaskRunner* mask_runner)
+    : baseline_(baseline), scheduler_(executor, options, std::move(drafters), steady_seconds, mask_runner) {}
 
 void Trial::add(int index, Request request) {
   request.keep_logits_every = 1;

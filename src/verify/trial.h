@@ -25,7 +25,8 @@ class Trial {
  public:
   static constexpr int kUncompared = -1;
 
-  Trial(Executor& executor, const EngineOptions& options, const Baseline& baseline, Drafters drafters = {});
+  Trial(Executor& executor, const EngineOptions& options, const Baseline& baseline, Drafters drafters = {},
+        MaskRunner* mask_runner = nullptr);
 
   // `index` names the baseline's request that this one must agree with, wherever both have a position.
   void add(int index, Request request);

@@ -77,7 +77,8 @@ void Verifier::check_all(Executor& executor, const std::function<int64_t()>& rep
   run_alone(executor);
   check_control(executor);
   check_load(executor, false);
-  for (const bool penalties : {false, true}) check_overlap(executor, penalties);
+  check_overlap(executor);
+  check_late_masks(executor);
   for (const int rows : {1, 7, 61}) check_chunks(executor, rows);
   check_cache(executor);
   check_cached_reply(executor);

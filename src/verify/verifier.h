@@ -68,7 +68,8 @@ class Verifier {
   void run_alone(Executor& executor);
   void check_control(Executor& executor);
   void check_load(Executor& executor, bool everything);
-  void check_overlap(Executor& executor, bool penalties);
+  void check_overlap(Executor& executor);
+  void check_late_masks(Executor& executor);
   void check_chunks(Executor& executor, int rows);
   void check_cache(Executor& executor);
   void check_cached_reply(Executor& executor);

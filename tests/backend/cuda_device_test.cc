@@ -46,7 +46,7 @@ TEST_F(CudaDevice, LoadsRunsAndEndsOnThreeThreadsAndSelectsAGpuForNone) {
   });
   on_a_new_thread([&] {
     cache->copy_page(0, 1);
-    backend->launch({.tokens = {0}, .outputs = {{}}}, 0, [&](Operations& ops) { ops.sample(*logits, 0); });
+    backend->launch({.tokens = {0}, .outputs = {{}}}, 0, [&](Operations& ops) { ops.sample(*logits, nullptr, 0); });
     EXPECT_EQ(backend->collect().samples.at(0).drawn.token, 2);
   });
   on_a_new_thread([&] {
@@ -58,7 +58,7 @@ TEST_F(CudaDevice, LoadsRunsAndEndsOnThreeThreadsAndSelectsAGpuForNone) {
 
 TEST_F(CudaDevice, NamesAGpuThatIsNotThere) { EXPECT_TRUE(cuda_obstacle(99).starts_with("there is no cuda:99")); }
 
-TEST_F(CudaDevice, SamplesUnderVeryLongPenaltyListsWithoutTakingMemory) {
+TEST_F(CudaDevice, SamplesUnderVeryLongBiasListsWithoutTakingMemory) {
   constexpr int kVocabulary = 200000;
   constexpr int kOutputs = 40;
   const std::unique_ptr<Backend> backend = make_backend({.device = Device::kCuda});
@@ -66,7 +66,7 @@ TEST_F(CudaDevice, SamplesUnderVeryLongPenaltyListsWithoutTakingMemory) {
   backend->write_rows(std::vector<float>(size_t{kOutputs} * kVocabulary), *logits);
   Step step{.tokens = std::vector<TokenId>(kOutputs), .outputs = std::vector<StepOutput>(kOutputs)};
   const auto sample = [&] {
-    backend->launch(step, 1, [&](Operations& ops) { ops.sample(*logits, 0); });
+    backend->launch(step, 1, [&](Operations& ops) { ops.sample(*logits, nullptr, 0); });
     return backend->collect().samples;
   };
   for (int round = 0; round < 4; ++round) sample();

@@ -129,7 +129,7 @@ TEST(Sampling, EditsChangeTheDrawButNotItsLogprob) {
   EXPECT_EQ(sample.drawn.token, 0);
   EXPECT_NEAR(sample.drawn.logprob, std::log(0.05), 1e-6);
 
-  const Step repeated{.edits = {{.token = 0, .repeated = 1}}};
+  const Step repeated{.edits = {{.token = 0, .uses = 1}}};
   EXPECT_EQ(draw({.repetition_penalty = 1.2F, .edits = 1}, {3, 2}, repeated), 0);
   EXPECT_EQ(draw({.repetition_penalty = 2, .edits = 1}, {3, 2}, repeated), 1);
   EXPECT_EQ(draw({.repetition_penalty = 2, .edits = 1}, {-2, -3}, repeated), 1);
@@ -180,7 +180,7 @@ TEST(Sampling, PiecesOfTheVocabularyChangeNothing) {
         for (int64_t piece = pieces - 1; piece >= 0; --piece) work(piece);
       };
       const TokenLogprob whole = sampler.sample(output, step, logits).drawn;
-      const TokenLogprob cut = sampler.sample(output, step, logits, pieces, backwards).drawn;
+      const TokenLogprob cut = sampler.sample(output, step, logits, {}, pieces, backwards).drawn;
       EXPECT_EQ(std::pair(cut.token, cut.logprob), std::pair(whole.token, whole.logprob));
       seen.insert(cut.token);
     }

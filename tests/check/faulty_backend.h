@@ -136,8 +136,9 @@ class FaultyBackend : public Backend, private Operations {
     run("join_draft_input", out,
         [&] { ops_->join_draft_input(embedded, embedding_norm, source, source_norm, hidden_norm, out); });
   }
-  void select_outputs(const Rows& normalized, int first, int count, Rows& out) override {
-    run("select_outputs", out, [&] { ops_->select_outputs(normalized, first, count, out); });
+  void hold_rows(const Rows& normalized, Rows& held) override { ops_->hold_rows(normalized, held); }
+  void select_outputs(const Rows& normalized, const Rows* held, int first, int count, Rows& out) override {
+    run("select_outputs", out, [&] { ops_->select_outputs(normalized, held, first, count, out); });
   }
   void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) override {
     run("project_groups", out, [&] { ops_->project_groups(in, matrix, out); });
@@ -183,7 +184,8 @@ class FaultyBackend : public Backend, private Operations {
   void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override {
     run("scatter_streams", streams, [&] { ops_->scatter_streams(branch, mixing, streams); });
   }
-  void sample(const Rows& logits, int first) override { ops_->sample(logits, first); }
+  void count_tokens(Rows& counts) override { ops_->count_tokens(counts); }
+  void sample(const Rows& logits, const Rows* counts, int first) override { ops_->sample(logits, counts, first); }
 
   void write_rows(std::span<const float> values, Rows& rows) override { inner_->write_rows(values, rows); }
   std::vector<float> read_rows(const Rows& rows) override { return inner_->read_rows(rows); }

@@ -238,6 +238,23 @@ TEST(PlantedFaults, ASamplerWithOtherNoiseOrFilters) {
   expect_finding("sample 300", spoil_outputs([](StepOutput& output) { ++output.position; }), "temperature");
   expect_finding("sample 300", spoil_outputs([](StepOutput& output) { output.top_p = 1; }), "top_p 0.05");
   expect_finding("sample 300", spoil_outputs([](StepOutput& output) { output.first_mask_word = -1; }), "mask");
+  expect_finding("sample 300", spoil_outputs([](StepOutput& output) { output.counts = -1; }), "counts");
+}
+
+TEST(PlantedFaults, PlacesThatKeepWhatTheyHeld) {
+  const auto never_restart = [](Step& step, int) {
+    for (CountUpdate& update : step.count_updates) {
+      update.first_token += update.prompt_tokens;
+      update.restarts = update.prompt_tokens = 0;
+    }
+  };
+  EXPECT_EQ(findings("count_tokens 300", {}), "");
+  expect_finding("count_tokens 300", {.spoil_step = never_restart}, "counts after");
+  const auto hold_first_row = [](Step& step, int) {
+    for (RowHold& hold : step.holds) hold.row = 0;
+  };
+  EXPECT_EQ(findings("hold_rows 64", {}), "");
+  expect_finding("hold_rows 64", {.spoil_step = hold_first_row}, "held rows");
 }
 
 TEST(PlantedFaults, AReplayThatKeepsOldSettings) {

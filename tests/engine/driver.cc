@@ -29,7 +29,7 @@ std::string difference(const std::vector<OutputToken>& seen, const std::vector<O
   return fmt::format("{} tokens, and alone {}", seen.size(), alone.size());
 }
 
-class AlternatingParity final : public TokenConstraint {
+class AlternatingParity : public TokenConstraint {
  public:
   AlternatingParity(int vocabulary, int tokens) : vocabulary_(vocabulary), tokens_(tokens) {}
 
@@ -47,6 +47,9 @@ class AlternatingParity final : public TokenConstraint {
   void roll_back(int count) override { accepted_.resize(accepted_.size() - count); }
   bool finished() const override { return constrained() == tokens_; }
 
+ protected:
+  const std::vector<TokenId>& accepted() const { return accepted_; }
+
  private:
   // Tokens since the reasoning ended, or -1.
   int constrained() const {
@@ -59,6 +62,29 @@ class AlternatingParity final : public TokenConstraint {
   std::vector<TokenId> accepted_;
 };
 
+// After a throw its state is spoilt, so whoever goes on with it draws other tokens.
+class TrappedParity final : public AlternatingParity {
+ public:
+  TrappedParity(int vocabulary, int tokens, TokenId trap, Mishap mishap)
+      : AlternatingParity(vocabulary, tokens), trap_(trap), mishap_(mishap) {}
+
+  bool fill_mask(std::span<uint32_t> mask) override {
+    if (accepted().empty() || accepted().back() != trap_) return AlternatingParity::fill_mask(mask);
+    if (mishap_ == Mishap::kMaskThrows) fail<UsageError>("the mask is trapped");
+    std::ranges::fill(mask, 0);
+    return true;
+  }
+  bool accept(TokenId token) override {
+    if (!AlternatingParity::accept(token)) return false;
+    if (token == trap_ && mishap_ == Mishap::kAcceptThrows) fail<UsageError>("the token is trapped");
+    return true;
+  }
+
+ private:
+  TokenId trap_;
+  Mishap mishap_;
+};
+
 }  // namespace
 
 void Completion::add(Event&& event) {
@@ -68,6 +94,7 @@ void Completion::add(Event&& event) {
   if (length(replies) <= event.choice) replies.resize(event.choice + 1);
   std::ranges::move(event.tokens, std::back_inserter(replies[event.choice].tokens));
   replies[event.choice].finish = event.finish;
+  replies[event.choice].error = std::move(event.error);
 }
 
 Completion complete(Engine& engine, const Request& request) {
@@ -86,8 +113,8 @@ Completion complete(Engine& engine, const Request& request) {
   return completion;
 }
 
-Driver::Driver(Executor& executor, const EngineOptions& options, SecondsClock clock)
-    : scheduler_(executor, options, make_drafters(options.speculation, executor), std::move(clock)) {}
+Driver::Driver(Executor& executor, const EngineOptions& options, SecondsClock clock, MaskRunner* mask_runner)
+    : scheduler_(executor, options, make_drafters(options.speculation, executor), std::move(clock), mask_runner) {}
 
 int Driver::add(const Request& request) {
   scheduler_.validate(request);
@@ -95,7 +122,7 @@ int Driver::add(const Request& request) {
   Completion& completion = completions_.emplace_back();
   completion.replies.resize(request.choices);
   scheduler_.add(id, request, [&completion](Event&& event) {
-    if (event.finish == FinishReason::kError) throw Error(event.error);
+    if (event.finish == FinishReason::kError && !event.is_usage_error) throw Error(event.error);
     if (completion.replies.at(event.choice).finish != FinishReason::kNone) fail("an event came after the last");
     completion.add(std::move(event));
   });
@@ -156,6 +183,9 @@ std::string difference(const Completion& seen, const Completion& alone) {
     if (found.empty() && !cancelled(choice) && seen.replies[choice].finish != alone.replies[choice].finish) {
       found = "it ended for another reason";
     }
+    if (found.empty() && !cancelled(choice) && seen.replies[choice].error != alone.replies[choice].error) {
+      found = "it had another error";
+    }
     if (!found.empty()) return fmt::format("choice {}: {}", choice, found);
   }
   return {};
@@ -173,6 +203,11 @@ EmbeddedSpan made_up_image(int picture, int first, int height, int width, int hi
 
 std::function<std::unique_ptr<TokenConstraint>()> alternating_parity(int vocabulary, int tokens) {
   return [=] { return std::make_unique<AlternatingParity>(vocabulary, tokens); };
+}
+
+std::function<std::unique_ptr<TokenConstraint>()> trapped_parity(int vocabulary, int tokens, TokenId trap,
+                                                                 Mishap mishap) {
+  return [=] { return std::make_unique<TrappedParity>(vocabulary, tokens, trap, mishap); };
 }
 
 }  // namespace lockstep

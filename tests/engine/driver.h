@@ -15,6 +15,7 @@ inline constexpr EngineOptions kNothingShared{
 struct Reply {
   std::vector<OutputToken> tokens;
   FinishReason finish = FinishReason::kNone;
+  std::string error;  // only a usage error is kept; others are thrown
 };
 
 struct Completion {
@@ -32,10 +33,12 @@ Completion complete(Engine& engine, const Request& request);
 // Drives a scheduler step by step and keeps what it reports. A request's id is its place in order of arrival.
 class Driver {
  public:
-  explicit Driver(Executor& executor, const EngineOptions& options = {}, SecondsClock clock = steady_seconds);
+  explicit Driver(Executor& executor, const EngineOptions& options = {}, SecondsClock clock = steady_seconds,
+                  MaskRunner* mask_runner = nullptr);
 
   int add(const Request& request);
-  // These check after every step that no page or slot is lost, and throw if a request has failed.
+  // These check after every step that no page or slot is lost, and throw if a request has failed through
+  // no fault of its own.
   void step();
   void step_until_tokens(int id, int count);
   void finish();
@@ -66,5 +69,10 @@ EmbeddedSpan made_up_image(int picture, int first, int height, int width, int hi
 // Once reasoning ends with token 0, allows only tokens that differ from the one before by an odd number, and is
 // complete after `tokens` of them.
 std::function<std::unique_ptr<TokenConstraint>()> alternating_parity(int vocabulary, int tokens);
+
+// Like that, and on reaching token `trap` it goes wrong: with an empty mask, or by throwing from one call.
+enum class Mishap : uint8_t { kEmptyMask, kMaskThrows, kAcceptThrows };
+std::function<std::unique_ptr<TokenConstraint>()> trapped_parity(int vocabulary, int tokens, TokenId trap,
+                                                                 Mishap mishap);
 
 }  // namespace lockstep

@@ -269,6 +269,7 @@ TEST_F(Failures, AFailureAroundSamplingApartLeavesNoResultBehind) {
       Scheduler scheduler(device, {.speculation = Speculation::kOff});
       Request request = request_of(30, 12);
       request.sampling.frequency_penalty = 1;
+      request.make_constraint = alternating_parity(machine_.facts.vocabulary, 100);
       const std::array failed{&add(scheduler, request), &add(scheduler, request_of(30, 12))};
       const Outcome& waited = add(scheduler, request);
       finish(scheduler);

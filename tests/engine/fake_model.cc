@@ -33,7 +33,9 @@ void require(bool holds, const char* rule) {
 FakeModel::FakeModel(const FakeOptions& options)
     : options_(options),
       pages_(facts().has_pages ? facts().capacity.pages + facts().capacity.host_pages : 0),
-      slots_(facts().has_slots ? facts().capacity.slots + facts().capacity.host_slots : 0) {}
+      slots_(facts().has_slots ? facts().capacity.slots + facts().capacity.host_slots : 0),
+      held_rows_(facts().max_sequences),
+      counts_(facts().max_sequences) {}
 
 FakeModel::Row FakeModel::follow(const Row& previous, TokenId token, uint64_t extras) {
   return {token, previous.position + 1, mix(previous.hash, token + extras), extras};
@@ -122,12 +124,11 @@ TokenId FakeModel::token_of(const Step& step, int row) const {
 
 void FakeModel::launch(Program program, const Step& step) {
   require(outstanding_.size() < 2, "at most two launches are outstanding");
+  require(step.holds.empty() || program == Program::kTrunkOutputs, "only outputs by themselves hold rows");
   if (is_draft(program)) {
     run_draft(program, step);
   } else if (program == Program::kTrunkOutputs) {
-    require(latest_program_ == Program::kTrunkLayers, "outputs by themselves follow layers by themselves");
-    require(step.tokens.empty() && step.hidden_rows.empty() && !step.outputs.empty(), "they are outputs and no more");
-    conclude(step, trunk_rows_, false, options_.step_seconds * kOutputsShare);
+    run_outputs(step);
   } else {
     require(program == Program::kTrunk || step.outputs.empty(), "layers by themselves have no outputs");
     run_layers(step);
@@ -135,11 +136,34 @@ void FakeModel::launch(Program program, const Step& step) {
     conclude(step, trunk_rows_, false, options_.step_seconds * share + options_.row_seconds * length(step.tokens));
   }
   latest_program_ = program;
+  latest_step_ = step;
+}
+
+void FakeModel::count_tokens(const Step& step) {
+  std::vector<TokenId> tokens = step.counted_tokens;
+  for (TokenId& token : tokens) token = token >= 0 ? token : latest_samples_.at(-1 - token).drawn.token;
+  std::set<int> places;
+  for (const CountUpdate& update : step.count_updates) {
+    require(places.insert(update.place).second, "a place is counted once");
+    counts_.at(update.place).resize(facts().vocabulary);
+    update_counts(update, tokens, counts_[update.place]);
+  }
+}
+
+void FakeModel::run_outputs(const Step& step) {
+  require(step.tokens.empty() && step.hidden_rows.empty() && step.count_updates.empty(), "outputs come by themselves");
+  require(!step.outputs.empty() || !step.holds.empty(), "a step has something to do");
+  const bool reads_layers =
+      !step.holds.empty() || std::ranges::any_of(step.outputs, [](const StepOutput& one) { return one.row >= 0; });
+  require(!reads_layers || latest_program_ == Program::kTrunkLayers, "they follow the layers whose rows they name");
+  for (const RowHold& hold : step.holds) held_rows_.at(hold.place) = trunk_rows_.at(hold.row);
+  conclude(step, trunk_rows_, false, step.outputs.empty() ? 0 : options_.step_seconds * kOutputsShare);
 }
 
 void FakeModel::run_layers(const Step& step) {
   if (std::exchange(failing_, false)) fail("the step failed");
   check_layout(step);
+  count_tokens(step);
   trunk_rows_.clear();
   for (const StepSequence& sequence : step.sequences) {
     Row row = resume(step, sequence);
@@ -186,9 +210,11 @@ void FakeModel::conclude(const Step& step, const std::vector<Row>& rows, bool he
   StepResult result;
   for (const StepOutput& output : step.outputs) {
     check_output(output, step, facts().vocabulary);
-    const Row& row = rows.at(output.row);
+    const Row& row = output.row < 0 ? held_rows_.at(held_row(output.row)) : rows.at(output.row);
+    require(head || row.position + 1 == output.position, "an output follows its row");
     const std::vector<float> logits = logits_of(row);
-    result.samples.push_back(sampler_.sample(output, step, logits));
+    result.samples.push_back(
+        sampler_.sample(output, step, logits, output.counts < 0 ? std::span<float>() : counts_.at(output.counts)));
     if (options_.gives_nan && options_.gives_nan(row.position, row.token, head)) {
       result.samples.back() = {.drawn = {0, std::numeric_limits<float>::quiet_NaN()}};
     }

@@ -58,6 +58,7 @@ class FakeModel final : public Executor {
   void spend(double seconds) { now_ += seconds; }
   // By cache index, as the layers were last given them.
   const std::map<int, RopePosition>& rope_positions() const { return rope_positions_; }
+  const Step& latest_step() const { return latest_step_; }
   int outstanding() const { return length(outstanding_); }
   double now() const { return now_; }
   FakeOptions& options() { return options_; }
@@ -84,6 +85,8 @@ class FakeModel final : public Executor {
   Row& cell(const Step& step, const StepSequence& sequence, int position);
   Row resume(const Step& step, const StepSequence& sequence);
   TokenId token_of(const Step& step, int row) const;
+  void count_tokens(const Step& step);
+  void run_outputs(const Step& step);
   void run_layers(const Step& step);
   void run_draft(Program program, const Step& step);
   void conclude(const Step& step, const std::vector<Row>& rows, bool head, double seconds);
@@ -93,8 +96,11 @@ class FakeModel final : public Executor {
   std::vector<Slot> slots_;
   std::vector<Row> trunk_rows_;
   std::vector<Row> draft_rows_;
+  std::vector<Row> held_rows_;  // by place, like the counts
+  std::vector<std::vector<float>> counts_;
   std::vector<Sample> latest_samples_;
   std::deque<std::pair<double, StepResult>> outstanding_;  // with the time at which each ends
+  Step latest_step_;
   Program latest_program_ = Program::kTrunk;
   std::map<int, RopePosition> rope_positions_;
   HostSampler sampler_;

@@ -1,9 +1,10 @@
-// Seeded runs of arrivals, cancellations and memory pressure on machines of every shape.
+// Seeded runs of arrivals, cancellations, late masks and memory pressure on machines of every shape.
 #include <gtest/gtest.h>
 
 #include "engine/driver.h"
 #include "engine/fake_model.h"
 #include "engine/random_tokens.h"
+#include "engine/timed_masks.h"
 
 namespace lockstep {
 namespace {
@@ -14,11 +15,16 @@ constexpr int kVocabulary = 48;
 
 class Scenario {
  public:
-  Scenario(int seed, int tenants)
-      : random_(seed, kVocabulary), model_(draw_machine()), options_(draw_options()), tenants_(tenants) {}
+  Scenario(int seed, int tenants, int constrained_one_in)
+      : random_(seed, kVocabulary),
+        model_(draw_machine()),
+        options_(draw_options()),
+        tenants_(tenants),
+        constrained_one_in_(constrained_one_in) {}
 
   void run(EngineStatistics& seen) {
-    Driver driver(model_, options_, [this] { return model_.now(); });
+    Driver driver(
+        model_, options_, [this] { return model_.now(); }, &masks_);
     const int steps_between_arrivals = random_.between(1, 30);
     while (length(requests_) < kRequests || !driver.scheduler().idle()) {
       if (length(requests_) < kRequests && one_in(steps_between_arrivals)) {
@@ -127,7 +133,12 @@ class Scenario {
       for (TokenId token = 1; token + 1 < kVocabulary; token += 3) pairs.push_back({token, token + 1});
       request.bans = std::make_shared<TokenBans>(random_.draw(2), pairs);
     }
-    if (one_in(6)) request.make_constraint = alternating_parity(kVocabulary, random_.between(1, 30));
+    if (one_in(constrained_one_in_)) {
+      const int tokens = random_.between(1, 30);
+      const Mishap mishap = any_of({Mishap::kEmptyMask, Mishap::kMaskThrows, Mishap::kAcceptThrows});
+      request.make_constraint = one_in(3) ? trapped_parity(kVocabulary, tokens, random_.draw(1)[0], mishap)
+                                          : alternating_parity(kVocabulary, tokens);
+    }
     if (one_in(3)) request.checkpoint_hints = {random_.between(0, length(request.prompt))};
     return request;
   }
@@ -146,10 +157,13 @@ class Scenario {
   // Work goes on while there is any, and no more of it is done than admitting requests in order can need.
   void step_without_stalling(Driver& driver) {
     const EngineStatistics before = driver.statistics();
+    const int masks_before = masks_.taken();
     driver.step();
     const EngineStatistics after = driver.statistics();
     preemptions_for_memory_ += after.preemptions - before.preemptions;
-    calls_without_a_step_ = after.steps > before.steps || driver.scheduler().idle() ? 0 : calls_without_a_step_ + 1;
+    const bool moved = after.steps + after.steps_sampled_apart > before.steps + before.steps_sampled_apart ||
+                       masks_.taken() > masks_before;
+    calls_without_a_step_ = moved || driver.scheduler().idle() ? 0 : calls_without_a_step_ + 1;
     ASSERT_LE(calls_without_a_step_, 2);
     ASSERT_LT(after.computed_tokens, 4 * 3 * kRequests * model_.facts().context);
   }
@@ -158,19 +172,22 @@ class Scenario {
   FakeModel model_;
   EngineOptions options_;
   int tenants_;
+  int constrained_one_in_;
+  // A step takes a few milliseconds.
+  TimedMasks masks_{model_, [this](const MaskJob&) { return any_of({0.0, 1e-4, 1e-4, 2e-3, 4e-3, 0.03}); }};
   std::vector<Request> requests_;
   int forced_preemptions_ = 0;
   int64_t preemptions_for_memory_ = 0;
   int calls_without_a_step_ = 0;
 };
 
-void run_scenarios(int tenants) {
+void run_scenarios(int tenants, int constrained_one_in = 6) {
   std::map<std::string, int> seeds_with;
   for (int seed = 0; seed < kSeeds; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     EngineStatistics seen;
     try {
-      Scenario(seed, tenants).run(seen);
+      Scenario(seed, tenants, constrained_one_in).run(seen);
     } catch (const std::exception& failure) {
       ADD_FAILURE() << failure.what();
     }
@@ -182,6 +199,7 @@ void run_scenarios(int tenants) {
     seeds_with["rejected drafts"] += seen.accepted_draft_tokens < seen.drafted_tokens ? 1 : 0;
     seeds_with["overlapped steps"] += seen.overlapped_steps > 0 ? 1 : 0;
     seeds_with["sampling apart"] += seen.steps_sampled_apart > 0 ? 1 : 0;
+    seeds_with["late masks"] += seen.late_masks > 0 ? 1 : 0;
     seeds_with["mixed steps"] += seen.mixed_steps > 0 ? 1 : 0;
   }
   for (const auto& [condition, seeds] : seeds_with) EXPECT_GE(seeds, kSeeds / 20) << "too few seeds had " << condition;
@@ -189,6 +207,7 @@ void run_scenarios(int tenants) {
 
 TEST(Properties, NothingLeaksNothingStallsAndEveryOutputIsAsIfAlone) { run_scenarios(1); }
 TEST(Properties, TheSameHoldsWhenTenantsPreemptOneAnother) { run_scenarios(5); }
+TEST(Properties, TheSameHoldsWhenEveryReplyWaitsForMasks) { run_scenarios(2, 1); }
 
 TEST(Properties, AReplyAloneFollowsTheModelsLogits) {
   FakeModel model;

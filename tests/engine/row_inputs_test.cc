@@ -164,9 +164,9 @@ TEST_F(RowInputs, TheHiddenStateIsThatOfTheLastPromptTokenHoweverItWasReached) {
   EXPECT_NE(run_alone(model, shorter).hidden, alone);
 
   Driver driver(model, {.step_rows = 32, .speculation = Speculation::kOff});
-  Request penalized = request_of(5, 100);
-  penalized.sampling.presence_penalty = 1;
-  driver.add(penalized);
+  Request constrained = request_of(5, 100);
+  constrained.make_constraint = alternating_parity(machine_.facts.vocabulary, 100);
+  driver.add(constrained);
   request.max_tokens = 10;
   request.choices = 2;
   const int id = driver.add(request);

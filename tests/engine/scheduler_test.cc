@@ -73,51 +73,27 @@ TEST_F(Batching, HostWorkIsHiddenBehindTheDevicesStep) {
   EXPECT_NEAR(seconds_per_token(false), step + machine_.host_seconds, step / 100);
 }
 
-// Allows every token, but takes its time to say so.
-class SlowConstraint final : public TokenConstraint {
- public:
-  SlowConstraint(FakeModel& model, double seconds) : model_(model), seconds_(seconds) {}
-  bool fill_mask(std::span<uint32_t> /*mask*/) override {
-    model_.spend(seconds_);
-    return false;
-  }
-  bool accept(TokenId /*token*/) override { return true; }
-  void roll_back(int /*count*/) override {}
-  bool finished() const override { return false; }
-
- private:
-  FakeModel& model_;
-  double seconds_;
-};
-
-TEST_F(Batching, MasksAreFilledWhileTheLayersRun) {
-  constexpr double kMaskSeconds = 1e-3;
-  const auto seconds_per_step = [&](bool overlap) {
-    FakeModel model(machine_);
-    Driver driver(model, {.speculation = Speculation::kOff, .overlap_steps = overlap});
-    Request constrained = request_of(1, 200);
-    constrained.make_constraint = [&] { return std::make_unique<SlowConstraint>(model, kMaskSeconds); };
-    driver.add(request_of(1, 200));
-    driver.run(constrained);
-    EXPECT_EQ(driver.statistics().steps_sampled_apart, overlap ? 199 : 0);
-    return model.now() / 200;
-  };
-  const double step = machine_.step_seconds + 2 * machine_.row_seconds;
-  EXPECT_NEAR(seconds_per_step(true), step, step / 100);
-  EXPECT_NEAR(seconds_per_step(false), step + kMaskSeconds + machine_.host_seconds, step / 100);
-}
-
 TEST_F(Batching, SamplingIsLaunchedApartOnlyWhileASequenceNeedsItsTokenOnTheHost) {
   FakeModel model(machine_);
   Driver driver(model, kNoDrafts);
   std::vector<Request> requests{request_of(5, 100), request_of(5, 20)};
-  requests[0].sampling.logit_bias = {{3, 1.0F}};
-  requests[1].sampling.presence_penalty = 2;
+  requests[0].sampling = {.repetition_penalty = 2, .presence_penalty = 2, .logit_bias = {{3, 1.0F}}};
+  requests[1].make_constraint = alternating_parity(machine_.facts.vocabulary, 100);
   for (const Request& request : requests) driver.add(request);
   driver.finish();
   EXPECT_EQ(driver.statistics().overlapped_steps, 99);
   EXPECT_EQ(driver.statistics().steps_sampled_apart, 19);
   for (const int id : {0, 1}) EXPECT_EQ(difference(driver[id], run_alone(model, requests[id])), "");
+}
+
+TEST_F(Batching, PenaltiesAddOneTokenToAStepHoweverLongThePromptIs) {
+  FakeModel model(machine_);
+  Driver driver(model, kNoDrafts);
+  Request request = request_of(1000, 50);
+  request.sampling.repetition_penalty = 1.2F;
+  driver.step_until_tokens(driver.add(request), 10);
+  EXPECT_EQ(model.latest_step().counted_tokens, std::vector{drawn_token(0)});
+  EXPECT_THAT(model.latest_step().edits, testing::IsEmpty());
 }
 
 TEST_F(Batching, ASequenceMayEndBetweenAStepsLayersAndItsOutputs) {

@@ -63,7 +63,7 @@ TEST(TokenBans, AConstraintThatLeavesOnlyBannedTokensIsAnError) {
                         .max_tokens = 5,
                         .bans = std::make_shared<TokenBans>(odd, Sequences{}),
                         .make_constraint = alternating_parity(vocabulary, 4)};
-  EXPECT_THAT([&] { run_alone(model, request); }, testing::ThrowsMessage<Error>(testing::HasSubstr("bans")));
+  EXPECT_THAT(run_alone(model, request).replies.at(0).error, testing::HasSubstr("bans"));
 }
 
 }  // namespace

@@ -50,31 +50,43 @@ void ScriptedModel::read_rows(const Step& step, const StepSequence& sequence) {
   }
 }
 
-const ScriptedModel::Script* ScriptedModel::find_script(const Step& step, const StepSequence& sequence,
-                                                        const StepOutput& output) {
+void ScriptedModel::count_tokens(const Step& step) {
+  std::vector<TokenId> tokens = step.counted_tokens;
+  for (TokenId& token : tokens) token = token < 0 ? latest_.at(-1 - token).drawn.token : token;
+  for (const CountUpdate& update : step.count_updates) {
+    counts_[update.place].resize(facts_.vocabulary);
+    update_counts(update, tokens, counts_[update.place]);
+  }
+}
+
+std::vector<ScriptedModel::Cell> ScriptedModel::text_of(int row) {
+  if (row < 0) return held_.at(held_row(row));
+  const StepSequence& sequence = *std::ranges::find_if(
+      layers_.sequences, [&](const StepSequence& other) { return row < other.first_row + other.rows; });
+  std::vector<Cell> text(sequence.position + row - sequence.first_row + 1);
+  for (int position = 0; position < std::ssize(text); ++position) text[position] = cell(layers_, sequence, position);
+  return text;
+}
+
+const ScriptedModel::Script* ScriptedModel::find_script(const std::vector<Cell>& text, const StepOutput& output) {
   if (const auto known = scripts_.find(output.seed); known != scripts_.end()) return &known->second;
   const std::filesystem::path reply = folder_ / fmt::format("{}.reply", output.seed);
   if (folder_.empty() || !std::filesystem::exists(reply)) return nullptr;
   std::string prompt;
-  for (int position = 0; position < output.position; ++position) {
-    prompt += tokenizer_.token_bytes(cell(step, sequence, position).token);
-  }
+  for (const Cell& one : text) prompt += tokenizer_.token_bytes(one.token);
   write_file(folder_ / fmt::format("{}.prompt", output.seed), prompt);
   return &(scripts_[output.seed] = {output.position, tokenizer_.encode(read_file(reply), {.add_special = false})});
 }
 
-std::vector<float> ScriptedModel::logits(const Step& step, const StepOutput& output) {
-  const StepSequence& sequence = *std::find_if(step.sequences.begin(), step.sequences.end(), [&](const auto& other) {
-    return output.row < other.first_row + other.rows;
-  });
-  const uint64_t history = cell(step, sequence, sequence.position + output.row - sequence.first_row).history;
+std::vector<float> ScriptedModel::logits(const std::vector<Cell>& text, const StepOutput& output) {
+  const uint64_t history = text.back().history;
   std::vector<float> logits(facts_.vocabulary);
   for (TokenId token = 0; token < facts_.vocabulary; ++token) {
     logits[token] = static_cast<float>(mix(mix(history, token), 0) >> 40) * 0x1p-22F;
     const std::string_view bytes = tokenizer_.token_bytes(token);
     if (bytes == "\a" || bytes == "\x15" || bytes == "\x18" || bytes == "\x1a") logits[token] = -kScriptedLogit;
   }
-  if (const Script* script = output.forced < 0 ? find_script(step, sequence, output) : nullptr) {
+  if (const Script* script = output.forced < 0 ? find_script(text, output) : nullptr) {
     const size_t index = output.position - script->start;
     logits[index < script->tokens.size() ? script->tokens[index] : tokenizer_.info().eos.value_or(0)] = kScriptedLogit;
   }
@@ -84,15 +96,19 @@ std::vector<float> ScriptedModel::logits(const Step& step, const StepOutput& out
 void ScriptedModel::launch(Program program, const Step& step) {
   if (is_draft(program)) fail("there is no draft head");
   if (program != Program::kTrunkOutputs) {
+    count_tokens(step);
     layers_ = step;
     for (TokenId& token : layers_.tokens) token = token < 0 ? latest_.at(-1 - token).drawn.token : token;
     for (const StepSequence& sequence : step.sequences) read_rows(layers_, sequence);
   }
+  for (const RowHold& hold : step.holds) held_[hold.place] = text_of(hold.row);
   StepResult result;
   for (const StepOutput& output : step.outputs) {
     check_output(output, step, facts_.vocabulary);
-    result.samples.push_back(sampler_.sample(output, step, logits(layers_, output)));
-    if (tokenizer_.token_bytes(layers_.tokens.at(output.row)) == "\x1a") {
+    const std::vector<Cell> text = text_of(output.row);
+    const std::span<float> counts = output.counts < 0 ? std::span<float>() : counts_.at(output.counts);
+    result.samples.push_back(sampler_.sample(output, step, logits(text, output), counts));
+    if (tokenizer_.token_bytes(text.back().token) == "\x1a") {
       result.samples.back().drawn.logprob = std::numeric_limits<float>::quiet_NaN();
     }
   }

@@ -42,8 +42,11 @@ class ScriptedModel : public Executor {
 
   Cell& cell(const Step& step, const StepSequence& sequence, int position);
   void read_rows(const Step& step, const StepSequence& sequence);
-  const Script* find_script(const Step& step, const StepSequence& sequence, const StepOutput& output);
-  std::vector<float> logits(const Step& step, const StepOutput& output);
+  void count_tokens(const Step& step);
+  // The cells of a row's sequence, up to that row.
+  std::vector<Cell> text_of(int row);
+  const Script* find_script(const std::vector<Cell>& text, const StepOutput& output);
+  std::vector<float> logits(const std::vector<Cell>& text, const StepOutput& output);
 
   Tokenizer tokenizer_;
   std::filesystem::path folder_;
@@ -51,7 +54,9 @@ class ScriptedModel : public Executor {
   std::vector<Cell> cells_;
   std::map<uint64_t, Script> scripts_;
   HostSampler sampler_;
-  Step layers_;  // the latest step with tokens, the drawn ones filled in
+  Step layers_;                            // the latest step with tokens, the drawn ones filled in
+  std::map<int, std::vector<Cell>> held_;  // by place, like the counts
+  std::map<int, std::vector<float>> counts_;
   std::vector<Sample> latest_;
   std::deque<StepResult> results_;
   bool lost_ = false;

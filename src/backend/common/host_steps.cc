@@ -7,15 +7,20 @@
 
 namespace lockstep {
 
-void HostSteps::launch(const Step& step, int program_id, const StepProgram& program, Operations& operations) {
-  if (finished_.size() == 2) fail("a third step was launched before the first was collected");
-  validate(step, program_id);
-  tokens_ = step.tokens;
-  for (TokenId& token : tokens_) {
+std::vector<TokenId> HostSteps::with_drawn(std::vector<TokenId> tokens) const {
+  for (TokenId& token : tokens) {
     if (token >= 0) continue;
     if (drawn_token(token) >= std::ssize(drawn_)) fail("the previous step had no output {}", drawn_token(token));
     token = drawn_[drawn_token(token)];
   }
+  return tokens;
+}
+
+void HostSteps::launch(const Step& step, int program_id, const StepProgram& program, Operations& operations) {
+  if (finished_.size() == 2) fail("a third step was launched before the first was collected");
+  validate(step, program_id);
+  tokens_ = with_drawn(step.tokens);
+  counted_tokens_ = with_drawn(step.counted_tokens);
   step_ = &step;
   result_ = {.samples = std::vector<Sample>(step.outputs.size())};
   program(operations);

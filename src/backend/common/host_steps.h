@@ -16,14 +16,18 @@ class HostSteps {
   // Fails if a step is outstanding.
   void require_idle() const;
 
-  // These three serve the running program.
+  // These serve the running program.
   const Step& step() const { return *step_; }
-  std::span<const TokenId> tokens() const { return tokens_; }  // with the drawn ones filled in
+  std::span<const TokenId> tokens() const { return tokens_; }  // both with the drawn ones filled in
+  std::span<const TokenId> counted_tokens() const { return counted_tokens_; }
   StepResult& result() { return result_; }
 
  private:
+  std::vector<TokenId> with_drawn(std::vector<TokenId> tokens) const;
+
   const Step* step_ = nullptr;
   std::vector<TokenId> tokens_;
+  std::vector<TokenId> counted_tokens_;
   std::vector<TokenId> drawn_;  // by the previous step
   StepResult result_;
   std::deque<StepResult> finished_;

@@ -30,6 +30,24 @@ void validate_rows(std::span<const int32_t> rows, int64_t count) {
   }
 }
 
+// Returns the number of rows once those places have been written.
+template <class Item>
+int validate_places(const std::vector<Item>& items, const Rows& rows) {
+  std::vector<bool> named(items.empty() ? 0 : rows.capacity);
+  int count = rows.count;
+  for (const Item& item : items) {
+    if (item.place < 0 || item.place >= rows.capacity) fail("a step names place {} of {}", item.place, rows.capacity);
+    if (named[item.place]) fail("a step writes place {} twice", item.place);
+    named[item.place] = true;
+    count = std::max(count, item.place + 1);
+  }
+  return count;
+}
+
+void require_place(int place, const Rows* rows) {
+  if (rows == nullptr || place >= rows->count) fail("a step reads place {}, which nothing has written", place);
+}
+
 const char* name_of(RowsKind kind) {
   return std::array{"FP32 rows", "activations", "normalised rows"}.at(static_cast<size_t>(kind));
 }
@@ -140,6 +158,45 @@ void validate_embeddings(const Step& step, const Rows& residual) {
 void validate_hidden_rows(const Step& step, const Rows& residual) {
   require_kind(residual, RowsKind::kFloat);
   validate_rows(step.hidden_rows, residual.count);
+}
+
+int validate_holds(const Step& step, const Rows& normalized, const Rows& held) {
+  require_kind(normalized, RowsKind::kNormalized);
+  require_room(held, RowsKind::kNormalized, 0, normalized.width);
+  require_distinct(normalized, held);
+  for (const RowHold& hold : step.holds) validate_rows({&hold.row, 1}, normalized.count);
+  return validate_places(step.holds, held);
+}
+
+int validate_count_updates(const Step& step, const Rows& counts) {
+  require_kind(counts, RowsKind::kFloat);
+  for (const CountUpdate& update : step.count_updates) {
+    const int64_t end = int64_t{update.first_token} + update.prompt_tokens + update.reply_tokens;
+    if (std::min({update.first_token, update.prompt_tokens, update.reply_tokens}) < 0 ||
+        end > std::ssize(step.counted_tokens) || (update.prompt_tokens > 0 && update.restarts == 0)) {
+      fail("the update of the token counts in place {} is malformed", update.place);
+    }
+  }
+  for (const TokenId token : step.counted_tokens) {
+    if (token >= counts.width) fail("counted token {} is outside the vocabulary of {}", token, counts.width);
+  }
+  return validate_places(step.count_updates, counts);
+}
+
+void validate_selection(std::span<const StepOutput> outputs, const Rows& normalized, const Rows* held) {
+  require_kind(normalized, RowsKind::kNormalized);
+  if (held != nullptr) require_room(*held, RowsKind::kNormalized, 0, normalized.width);
+  for (const StepOutput& output : outputs) {
+    if (output.row < 0) require_place(held_row(output.row), held);
+    if (output.row >= normalized.count) fail("a step names row {} of {}", output.row, normalized.count);
+  }
+}
+
+void validate_counts(std::span<const StepOutput> outputs, const Rows& logits, const Rows* counts) {
+  if (counts != nullptr) require_room(*counts, RowsKind::kFloat, 0, logits.width);
+  for (const StepOutput& output : outputs) {
+    if (output.counts >= 0) require_place(output.counts, counts);
+  }
 }
 
 void require_kind(const Rows& rows, RowsKind kind) {

@@ -18,6 +18,12 @@ std::span<const StepOutput> outputs_of(const Step& step, int first, int64_t coun
 // The arguments of place_embeddings and keep_hidden.
 void validate_embeddings(const Step& step, const Rows& residual);
 void validate_hidden_rows(const Step& step, const Rows& residual);
+// The arguments of hold_rows and count_tokens. Each returns the number of rows that its last argument will then have.
+int validate_holds(const Step& step, const Rows& normalized, const Rows& held);
+int validate_count_updates(const Step& step, const Rows& counts);
+// The arguments of select_outputs and sample.
+void validate_selection(std::span<const StepOutput> outputs, const Rows& normalized, const Rows* held);
+void validate_counts(std::span<const StepOutput> outputs, const Rows& logits, const Rows* counts);
 
 void require_kind(const Rows& rows, RowsKind kind);
 // For an argument that may be of either other kind.

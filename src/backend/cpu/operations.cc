@@ -247,12 +247,23 @@ class CpuOperations final : public Operations {
     for_rows("keep_hidden", out, [&](int64_t i) { row_norm.apply(in.row(rows[i]), out.row(i)); });
   }
 
-  void select_outputs(const Rows& normalized, int first, int count, Rows& selected) override {
-    const std::span wanted = outputs_of(steps_.step(), first, count);
-    for (const StepOutput& one : wanted) check_row(one.row, normalized);
+  void hold_rows(const Rows& normalized, Rows& held) override {
+    const Step& step = steps_.step();
+    const FloatRows to = output(held, kNormalized, validate_holds(step, normalized, held), normalized.width);
     const FloatRows from = input(normalized, kNormalized);
+    for (const RowHold& hold : step.holds) std::copy_n(from.row(hold.row), to.width, to.row(hold.place));
+  }
+
+  void select_outputs(const Rows& normalized, const Rows* held, int first, int count, Rows& selected) override {
+    const std::span wanted = outputs_of(steps_.step(), first, count);
+    validate_selection(wanted, normalized, held);
+    const FloatRows from = input(normalized, kNormalized);
+    const FloatRows earlier = held != nullptr ? input(*held, kNormalized) : FloatRows{};
     const FloatRows to = output(selected, kNormalized, count, from.width);
-    for_rows("select_outputs", to, [&](int64_t row) { std::copy_n(from.row(wanted[row].row), to.width, to.row(row)); });
+    for_rows("select_outputs", to, [&](int64_t index) {
+      const int row = wanted[index].row;
+      std::copy_n(row >= 0 ? from.row(row) : earlier.row(held_row(row)), to.width, to.row(index));
+    });
   }
 
   void soft_cap(Rows& logits, float cap) override {
@@ -261,19 +272,31 @@ class CpuOperations final : public Operations {
                [&](float* values, int64_t count) { kernels_.soft_cap(cap, values, count); });
   }
 
+  void count_tokens(Rows& counts) override {
+    const Step& step = steps_.step();
+    const FloatRows rows = output(counts, kFloat, validate_count_updates(step, counts), counts.width);
+    for (const CountUpdate& update : step.count_updates) {
+      update_counts(update, steps_.counted_tokens(), std::span(rows.row(update.place), rows.width));
+    }
+  }
+
   // Shares the outputs among threads, or the vocabulary when there is only one output.
-  void sample(const Rows& logits, int first) override {
+  void sample(const Rows& logits, const Rows* counts, int first) override {
     const FloatRows rows = input(logits, kFloat);
     const Step& step = steps_.step();
     StepResult& result = steps_.result();
     const std::span wanted = outputs_of(step, first, rows.count);
+    validate_counts(wanted, logits, counts);
     if (step.keep_logits) result.logits.resize(step.outputs.size() * rows.width);
     const int64_t pieces = std::min<int64_t>(pool_.threads(), ceil_div(rows.width, kLeastPieceLogits));
     const auto spread = [&](const auto& work) { pool_.for_each(pieces, 1, [&](int64_t piece, int) { work(piece); }); };
     const auto sample_row = [&](int64_t index, int thread) {
       const std::span<const float> row(rows.row(index), rows.width);
-      result.samples[first + index] = rows.count == 1 ? shared_sampler_.sample(wanted[index], step, row, pieces, spread)
-                                                      : samplers_[thread].sample(wanted[index], step, row);
+      std::span<const float> counted;
+      if (wanted[index].counts >= 0) counted = std::span(input(*counts, kFloat).row(wanted[index].counts), rows.width);
+      result.samples[first + index] = rows.count == 1
+                                          ? shared_sampler_.sample(wanted[index], step, row, counted, pieces, spread)
+                                          : samplers_[thread].sample(wanted[index], step, row, counted);
       if (step.keep_logits) std::ranges::copy(row, &result.logits[(first + index) * rows.width]);
     };
     // A loop of one item stays on this thread, which leaves the pool free for `spread`.

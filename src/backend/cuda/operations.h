@@ -52,8 +52,10 @@ class CudaOperations final : public Operations {
                       Rows& normalized) override;
   void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override;
   // sampling/
-  void select_outputs(const Rows& normalized, int first, int count, Rows& selected) override;
-  void sample(const Rows& logits, int first) override;
+  void hold_rows(const Rows& normalized, Rows& held) override;
+  void select_outputs(const Rows& normalized, const Rows* held, int first, int count, Rows& selected) override;
+  void count_tokens(Rows& counts) override;
+  void sample(const Rows& logits, const Rows* counts, int first) override;
 
  private:
   // Checks the rows of an RMSNorm, and marks `normalized` as written with ready scales.

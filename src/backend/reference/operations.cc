@@ -20,6 +20,14 @@ const Table& table_of(const Rows& rows, RowsKind kind) {
   return static_cast<const HostRows&>(rows).table;
 }
 
+// For rows that outlive a step. New ones are zero.
+Table& grown(Rows& rows, int count) {
+  Table& table = static_cast<HostRows&>(rows).table;
+  rows.count = count;
+  table.values.resize(static_cast<size_t>(count) * table.width);
+  return table;
+}
+
 Table normalized_rows(Table rows, const Norm& norm) {
   for (int i = 0; i < rows.rows(); ++i) rms_normalize(rows.row(i), norm);
   return rows;
@@ -173,10 +181,22 @@ class ReferenceOperations final : public Operations {
     steps_.result().hidden = normalized_rows(table_of(residual, kFloat).gather(step().hidden_rows), norm).values;
   }
 
-  void select_outputs(const Rows& normalized, int first, int count, Rows& selected) override {
-    std::vector<int32_t> rows;
-    for (const StepOutput& output : outputs_of(step(), first, count)) rows.push_back(output.row);
-    store(table_of(normalized, kNormalized).gather(rows), selected, kNormalized);
+  void hold_rows(const Rows& normalized, Rows& held) override {
+    Table& table = grown(held, validate_holds(step(), normalized, held));
+    for (const RowHold& hold : step().holds) {
+      std::ranges::copy(table_of(normalized, kNormalized).row(hold.row), table.row(hold.place).begin());
+    }
+  }
+
+  void select_outputs(const Rows& normalized, const Rows* held, int first, int count, Rows& selected) override {
+    const std::span outputs = outputs_of(step(), first, count);
+    validate_selection(outputs, normalized, held);
+    Table result = Table::with_room(count, normalized.width);
+    for (const StepOutput& output : outputs) {
+      result.append(output.row >= 0 ? table_of(normalized, kNormalized).row(output.row)
+                                    : table_of(*held, kNormalized).row(held_row(output.row)));
+    }
+    store(std::move(result), selected, kNormalized);
   }
 
   void soft_cap(Rows& logits, float cap) override {
@@ -185,12 +205,23 @@ class ReferenceOperations final : public Operations {
     store(std::move(capped), logits, kFloat);
   }
 
-  void sample(const Rows& logits, int first) override {
+  void count_tokens(Rows& counts) override {
+    Table& table = grown(counts, validate_count_updates(step(), counts));
+    for (const CountUpdate& update : step().count_updates) {
+      update_counts(update, steps_.counted_tokens(), table.row(update.place));
+    }
+  }
+
+  void sample(const Rows& logits, const Rows* counts, int first) override {
     const Table& table = table_of(logits, kFloat);
     const std::span outputs = outputs_of(step(), first, table.rows());
+    validate_counts(outputs, logits, counts);
     StepResult& result = steps_.result();
-    for (int i = 0; i < table.rows(); ++i)
-      result.samples[first + i] = sampler_.sample(outputs[i], step(), table.row(i));
+    for (int i = 0; i < table.rows(); ++i) {
+      const int place = outputs[i].counts;
+      const ConstFloats counted = place < 0 ? ConstFloats() : table_of(*counts, kFloat).row(place);
+      result.samples[first + i] = sampler_.sample(outputs[i], step(), table.row(i), counted);
+    }
     if (!step().keep_logits) return;
     result.logits.resize(step().outputs.size() * table.width);
     std::ranges::copy(table.values, result.logits.begin() + int64_t{first} * table.width);

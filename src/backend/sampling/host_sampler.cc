@@ -117,6 +117,16 @@ TokenId highest_score(std::span<const Candidate> candidates, uint64_t stream, fl
 
 }  // namespace
 
+void update_counts(const CountUpdate& update, std::span<const TokenId> tokens, std::span<float> counts) {
+  if (update.restarts != 0) std::ranges::fill(counts, 0.0F);
+  tokens = tokens.subspan(update.first_token, update.prompt_tokens + update.reply_tokens);
+  for (const TokenId token : tokens) {
+    if (token >= std::ssize(counts)) fail("counted token {} is outside the vocabulary of {}", token, counts.size());
+  }
+  for (const TokenId token : tokens.first(update.prompt_tokens)) counts[token] = kPromptCount;
+  for (const TokenId token : tokens.last(update.reply_tokens)) counts[token] += 1;
+}
+
 void check_output(const StepOutput& output, const Step& step, int vocabulary) {
   if (output.forced >= vocabulary) fail("token {} is outside the vocabulary of {}", output.forced, vocabulary);
   if (output.top_logprobs < 0 || output.top_logprobs > kMaxTopLogprobs) {
@@ -135,13 +145,15 @@ void check_output(const StepOutput& output, const Step& step, int vocabulary) {
   }
 }
 
-Sample HostSampler::sample(const StepOutput& output, const Step& step, std::span<const float> logits) {
-  return sample(output, step, logits, 1, [](const auto& work) { work(0); });
+Sample HostSampler::sample(const StepOutput& output, const Step& step, std::span<const float> logits,
+                           std::span<const float> counts) {
+  return sample(output, step, logits, counts, 1, [](const auto& work) { work(0); });
 }
 
-Sample HostSampler::sample(const StepOutput& output, const Step& step, std::span<const float> logits, int64_t pieces,
-                           const Spread& spread) {
+Sample HostSampler::sample(const StepOutput& output, const Step& step, std::span<const float> logits,
+                           std::span<const float> counts, int64_t pieces, const Spread& spread) {
   check_output(output, step, static_cast<int>(logits.size()));
+  if (counts.size() != (output.counts < 0 ? 0 : logits.size())) fail("an output's token counts do not fit its logits");
   const bool draws = output.forced < 0;
   pieces_.resize(pieces);
   spread([&](int64_t index) {
@@ -149,7 +161,7 @@ Sample HostSampler::sample(const StepOutput& output, const Step& step, std::span
     piece.first = static_cast<TokenId>(std::ssize(logits) * index / pieces);
     piece.logits = logits.subspan(piece.first, std::ssize(logits) * (index + 1) / pieces - piece.first);
     piece.best = best_logit(piece.logits, [](float logit) { return clean_logit(logit); });
-    if (draws) piece.edit(output, step);
+    if (draws) piece.edit(output, step, counts);
   });
   const float best = std::ranges::max_element(pieces_, {}, &Piece::best)->best;
   const float best_edited = std::ranges::max_element(pieces_, {}, &Piece::best_edited)->best_edited;
@@ -170,14 +182,18 @@ Sample HostSampler::sample(const StepOutput& output, const Step& step, std::span
   return result;
 }
 
-void HostSampler::Piece::edit(const StepOutput& output, const Step& step) {
+void HostSampler::Piece::edit(const StepOutput& output, const Step& step, std::span<const float> counts) {
   edited.resize(logits.size());
   std::transform(logits.begin(), logits.end(), edited.begin(),
                  [](float logit) { return candidate_logit(logit, true); });
+  for (TokenId at = 0; !counts.empty() && at < std::ssize(logits); ++at) {
+    if (counts[first + at] == 0) continue;
+    edited[at] = candidate_logit(apply_edit(logits[at], counts[first + at], {}, output), true);
+  }
   for (const LogitEdit& edit : std::span(step.edits).subspan(output.first_edit, output.edits)) {
     const TokenId at = edit.token - first;
     if (at < 0 || at >= std::ssize(logits)) continue;
-    edited[at] = candidate_logit(apply_edit(logits[at], edit, output.repetition_penalty), true);
+    edited[at] = candidate_logit(apply_edit(logits[at], counts.empty() ? 0 : counts[edit.token], edit, output), true);
   }
   if (output.first_mask_word >= 0) {
     const uint32_t* mask = &step.masks[output.first_mask_word];

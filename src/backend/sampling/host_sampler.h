@@ -14,10 +14,12 @@ class HostSampler {
   // Calls its argument once for each piece, on any threads.
   using Spread = std::function<void(const std::function<void(int64_t piece)>&)>;
 
-  Sample sample(const StepOutput& output, const Step& step, std::span<const float> logits);
+  // `counts` is the row of token counts that the output names, if it names one.
+  Sample sample(const StepOutput& output, const Step& step, std::span<const float> logits,
+                std::span<const float> counts = {});
   // The same result, with the vocabulary cut into `pieces`.
-  Sample sample(const StepOutput& output, const Step& step, std::span<const float> logits, int64_t pieces,
-                const Spread& spread);
+  Sample sample(const StepOutput& output, const Step& step, std::span<const float> logits,
+                std::span<const float> counts, int64_t pieces, const Spread& spread);
 
   struct Candidate {
     TokenId token;
@@ -26,7 +28,7 @@ class HostSampler {
 
  private:
   struct alignas(128) Piece {  // apart from its neighbours' cache lines
-    void edit(const StepOutput& output, const Step& step);
+    void edit(const StepOutput& output, const Step& step, std::span<const float> counts);
     void find_candidates(const StepOutput& output, float best_of_all);
     void keep_top(int count);
 
@@ -44,6 +46,9 @@ class HostSampler {
 
   std::vector<Piece> pieces_;
 };
+
+// Applies the update to its place's row. `tokens` are the step's counted tokens, with the drawn ones filled in.
+void update_counts(const CountUpdate& update, std::span<const TokenId> tokens, std::span<float> counts);
 
 // Fails unless the output's forced token, edits and mask fit the step and the vocabulary.
 void check_output(const StepOutput& output, const Step& step, int vocabulary);

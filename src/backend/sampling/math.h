@@ -98,9 +98,16 @@ LOCKSTEP_HOST_DEVICE inline float logprob(float logit, float best, double log_of
 
 // ---- Drawing, from the edited logits ----
 
-LOCKSTEP_HOST_DEVICE inline float apply_edit(float logit, const LogitEdit& edit, float repetition_penalty) {
-  if (edit.repeated != 0) logit = logit > 0 ? logit / repetition_penalty : logit * repetition_penalty;
-  return logit + edit.add;
+// A token's count is its uses in the reply, plus this if the prompt has it.
+inline constexpr float kPromptCount = 0.5F;
+
+// For a token that has a count or an edit. Any use brings the repetition penalty, and uses in the reply the other two.
+LOCKSTEP_HOST_DEVICE inline float apply_edit(float logit, float count, const LogitEdit& edit,
+                                             const StepOutput& output) {
+  count += static_cast<float>(edit.uses);
+  if (count > 0) logit = logit > 0 ? logit / output.repetition_penalty : logit * output.repetition_penalty;
+  const float uses = floorf(count);
+  return logit + (uses > 0 ? edit.add - (output.frequency_penalty * uses + output.presence_penalty) : edit.add);
 }
 
 LOCKSTEP_HOST_DEVICE inline bool mask_allows(const uint32_t* mask, TokenId token) {

@@ -49,6 +49,7 @@ class TinyModel {
   }
 
   void run_layers(Operations& ops) const {
+    ops.count_tokens(*counts_);
     ops.embed(table_, *residual_);
     ops.place_embeddings(*residual_);
     ops.normalize(*residual_, norm_, *normalized_);
@@ -67,9 +68,9 @@ class TinyModel {
 
   void run_outputs(Operations& ops, int outputs) const {
     if (outputs == 0) return;
-    ops.select_outputs(*normalized_, 0, outputs, *selected_);
+    ops.select_outputs(*normalized_, nullptr, 0, outputs, *selected_);
     ops.project(*selected_, table_, *logits_);
-    ops.sample(*logits_, 0);
+    ops.sample(*logits_, counts_.get(), 0);
   }
 
   void refill_from(const TinyModel& other) {
@@ -140,6 +141,7 @@ class TinyModel {
   std::unique_ptr<Rows> attended_ = make_rows(RowsKind::kActivation);
   std::unique_ptr<Rows> mixed_ = make_rows(RowsKind::kActivation);
   std::unique_ptr<Rows> logits_ = backend_.make_rows(RowsKind::kFloat, kMostOutputs, kVocabulary);
+  std::unique_ptr<Rows> counts_ = backend_.make_rows(RowsKind::kFloat, kSequences, kVocabulary);
 };
 
 // Steps of equal size whose tokens are shared out differently, as sequence 0 grows long between them.
@@ -172,17 +174,34 @@ class Script {
       if (rows[i] > 0) add_sequence(i, rows[i], step);
     }
     if (!steps.empty() && !steps.back().outputs.empty()) step.tokens[0] = drawn_token(0);
+    add_counts(step);
     for (int i = 0; i < outputs; ++i) {
       step.outputs.push_back({.row = random_.below(static_cast<int>(step.tokens.size())),
                               .temperature = static_cast<float>(random_.below(2)),
                               .top_k = 20 * random_.below(2),
                               .top_p = random_.below(3) == 0 ? 0.9F : 1,
+                              .repetition_penalty = 2,
+                              .frequency_penalty = 3,
+                              .counts = random_.below(kSequences + 1) - 1,
                               .seed = random_.bits(),
                               .first_edit = static_cast<int>(step.edits.size()),
                               .edits = random_.below(2)});
       if (step.outputs.back().edits > 0) step.edits.push_back({random_.below(kVocabulary), 0, 10});
+      if (random_.below(3) != 0) continue;
+      step.outputs.back().first_mask_word = static_cast<int>(step.masks.size());
+      for (int word = 0; word < ceil_div(kVocabulary, 32); ++word) step.masks.push_back(random_.bits() >> 32);
     }
     steps.push_back(std::move(step));
+  }
+
+  // The first step starts all places afresh, and the others count their tokens in none, one or more of them.
+  void add_counts(Step& step) {
+    step.counted_tokens = step.tokens;
+    const int places = steps.empty() ? kSequences : random_.below(kSequences + 1);
+    for (int place = 0; place < places; ++place) {
+      step.count_updates.push_back(
+          {.place = place, .restarts = steps.empty() ? 1 : 0, .reply_tokens = static_cast<int>(step.tokens.size())});
+    }
   }
 
   void add_extras(Step& step) {
@@ -251,7 +270,7 @@ Results play(Backend& backend, const TinyModel& model, const Script& script, int
     };
     Step step = script.steps[index];
     const int id = step.outputs.empty() ? 0 : program_id;
-    Step outputs{.edits = step.edits, .keep_logits = step.keep_logits};
+    Step outputs{.edits = step.edits, .masks = step.masks, .keep_logits = step.keep_logits};
     if (outputs_apart) std::swap(outputs.outputs, step.outputs);
     launch(step, id);
     if (!outputs.outputs.empty()) launch(outputs, 0);

@@ -49,6 +49,7 @@ class EveryOperation {
     const Argument floats{kFloat};
     const Argument residual{kFloat, kOtherWidth};
     const Argument normalized{kNormalized};
+    const Argument held{kNormalized, kOtherWidth};
     const Argument input{kActivation, kOtherWidth, kWidth, kNormalized};
     const Argument out{kActivation};
     const Argument streams{kFloat, 0, kStreams * kWidth};
@@ -95,9 +96,11 @@ class EveryOperation {
                       r(3)),
         LOCKSTEP_CALL(scatter_streams, ({residual, mixing, streams}), r(0), &r(1), r(2)),
         LOCKSTEP_CALL(keep_hidden, ({residual}), r(0), norm_),
-        LOCKSTEP_CALL(select_outputs, ({normalized, normalized}), r(0), 0, kRows, r(1)),
+        LOCKSTEP_CALL(hold_rows, ({normalized, held}), r(0), r(1)),
+        LOCKSTEP_CALL(select_outputs, ({normalized, held, normalized}), r(0), &r(1), 0, kRows, r(2)),
         LOCKSTEP_CALL(soft_cap, ({floats}), r(0), 30),
-        LOCKSTEP_CALL(sample, ({floats}), r(0), 0),
+        LOCKSTEP_CALL(count_tokens, ({floats}), r(0)),
+        LOCKSTEP_CALL(sample, ({floats, residual}), r(0), &r(1), 0),
     };
 #undef LOCKSTEP_CALL
   }
@@ -133,6 +136,9 @@ Step busy_step() {
   step.source_rows.resize(kRows);
   step.embedded_rows = step.hidden_rows = {1};
   step.embeddings.resize(kWidth);
+  step.count_updates = {{.place = 1, .reply_tokens = 1}};
+  step.counted_tokens = {0};
+  step.holds = {{.row = 1}};
   return step;
 }
 
@@ -195,6 +201,35 @@ void check_step_refusals(Tester& tester) {
   tester.run(busy_step(), [](Operations&) {});
 }
 
+void check_place_refusals(Tester& tester) {
+  const auto normalized = tester.random_rows(kNormalized, kRows, kWidth);
+  const auto selected = tester.random_rows(kNormalized, kRows, kWidth);
+  const auto held = tester.random_rows(kNormalized, 2, kWidth);
+  const auto logits = tester.random_rows(kFloat, kRows, kWidth);
+  const auto counts = tester.random_rows(kFloat, 2, kWidth);
+  const auto expect_refusal = [&](const char* what, const StepProgram& program, void (*spoil)(Step&)) {
+    Step step = busy_step();
+    tester.run(step, program);
+    spoil(step);
+    tester.expect_refusal(what, step, {selected.get(), held.get(), counts.get()}, program);
+  };
+  const StepProgram hold = [&](Operations& ops) { ops.hold_rows(*normalized, *held); };
+  expect_refusal("holding a row past the end", hold, [](Step& step) { step.holds[0].row = kRows; });
+  expect_refusal("holding in a place past the end", hold, [](Step& step) { step.holds[0].place = 1000; });
+  expect_refusal("holding two rows in one place", hold, [](Step& step) { step.holds.emplace_back(); });
+  expect_refusal(
+      "a row that was never held",
+      [&](Operations& ops) { ops.select_outputs(*normalized, held.get(), 0, kRows, *selected); },
+      [](Step& step) { step.outputs[0].row = held_row(2); });
+  const StepProgram count = [&](Operations& ops) { ops.count_tokens(*counts); };
+  expect_refusal("counting an unknown token", count, [](Step& step) { step.counted_tokens = {kWidth}; });
+  expect_refusal("counting too many tokens", count, [](Step& step) { step.count_updates[0].reply_tokens = 2; });
+  expect_refusal("counting twice in one place", count, [](Step& step) { step.count_updates.push_back({.place = 1}); });
+  expect_refusal(
+      "counts that were never made", [&](Operations& ops) { ops.sample(*logits, counts.get(), 0); },
+      [](Step& step) { step.outputs[0].counts = 2; });
+}
+
 // Cases elsewhere check that `supports` admits what runs, and that what it admits runs.
 void check_unsupported(Tester& tester) {
   const auto expect_obstacle = [&](const std::string& what, const Needs& needs) {
@@ -219,6 +254,7 @@ void add_refusal_cases(Cases& cases) {
   cases.push_back({"refuses malformed steps", check_step_refusals});
   cases.push_back({"refuses rows of the wrong kind", [](Tester& tester) { check_arguments(tester, true); }});
   cases.push_back({"refuses mismatched rows", [](Tester& tester) { check_arguments(tester, false); }});
+  cases.push_back({"refuses malformed places", check_place_refusals});
   cases.push_back({"refuses mismatched norms", check_norm_refusal});
 }
 

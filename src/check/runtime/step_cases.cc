@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 
 #include "check/harness/tester.h"
@@ -38,7 +39,7 @@ void check_select_outputs(Tester& tester, int width) {
     Step step = plain_step(kSourceRows);
     for (const int row : rows) step.outputs.push_back({.row = row});
     const StepProgram outputs = [&](Operations& ops) {
-      ops.select_outputs(*normalized, first, count, *selected);
+      ops.select_outputs(*normalized, nullptr, first, count, *selected);
       ops.project(*selected, *matrix, *out);
     };
     const Table expected = all.gather(std::span(rows).subspan(first, count));
@@ -52,6 +53,55 @@ void check_select_outputs(Tester& tester, int width) {
     tester.poison(*selected, count);
     tester.run({.outputs = step.outputs}, outputs);
     tester.expect_same(fmt::format("a step of outputs alone, m={}", count), tester.read(*out, count), expected);
+  }
+}
+
+// Each round holds some rows of its own, and draws on those and on the ones held earlier, after their source is gone.
+void check_hold_rows(Tester& tester, int width) {
+  constexpr int kPlaces = 12;
+  Backend& backend = tester.backend;
+  const Weights head(weight_format("BF16"), 100, width, tester.random);
+  const Weights mixer(weight_format("BF16"), width, 64, tester.random);
+  const auto matrix = backend.make_matrix({{head.view}});
+  const auto mixer_out = backend.make_matrix({{mixer.view}});
+  const NormWeights norm = tester.make_norm(width);
+  const auto normalized = backend.make_rows(RowsKind::kNormalized, kSourceRows, width);
+  const auto held = backend.make_rows(RowsKind::kNormalized, kPlaces, width);
+  const auto selected = backend.make_rows(RowsKind::kNormalized, kSourceRows, width);
+  const auto out = backend.make_rows(RowsKind::kFloat, kSourceRows, head.view.rows);
+
+  std::map<int, std::vector<float>> logits_by_place;
+  for (const int rows : {1, kSourceRows, 4, 40, 2}) {
+    const auto residual = tester.rows_from(RowsKind::kFloat, tester.random.uneven_table(rows, width));
+    const auto mixed = tester.random_rows(RowsKind::kActivation, rows, 64);
+    Step layers = plain_step(rows);
+    for (int row = 0; row < rows; ++row) layers.outputs.push_back({.row = row});
+    tester.run(layers, [&](Operations& ops) {
+      ops.project_add_normalize(*mixed, *mixer_out, *residual, norm.norm(), *normalized);
+      ops.select_outputs(*normalized, nullptr, 0, rows, *selected);
+      ops.project(*selected, *matrix, *out);
+    });
+    const Table all = tester.read(*out, rows);
+
+    Step step{.outputs = {{.row = rows - 1}}};
+    Table expected = all.gather(std::vector{rows - 1});
+    const std::vector<int> places = tester.random.permutation(kPlaces);
+    for (const int place : std::span(places).first(3)) {
+      step.holds.push_back({tester.random.below(rows), place});
+      const std::span logits = all.row(step.holds.back().row);
+      logits_by_place[place].assign(logits.begin(), logits.end());
+    }
+    for (const auto& [place, logits] : logits_by_place) {
+      step.outputs.push_back({.row = held_row(place)});
+      expected.append(logits);
+    }
+    tester.poison(*out, expected.rows());
+    tester.run(step, [&](Operations& ops) {
+      ops.hold_rows(*normalized, *held);
+      ops.select_outputs(*normalized, held.get(), 0, expected.rows(), *selected);
+      ops.project(*selected, *matrix, *out);
+    });
+    tester.expect_same(fmt::format("held rows, m={}", rows), tester.read(*out, expected.rows()), expected);
   }
 }
 
@@ -163,6 +213,7 @@ void add_step_cases(Cases& cases) {
   add("place_embeddings", check_place_embeddings);
   add("join_draft_input", check_join_draft_input);
   add("keep_hidden", check_keep_hidden);
+  add("hold_rows", check_hold_rows);
   add("select_outputs", check_select_outputs);
 }
 

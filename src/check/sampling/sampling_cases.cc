@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backend/sampling/host_sampler.h"
+#include "backend/sampling/math.h"
 #include "base/parallel.h"
 #include "check/harness/tester.h"
 #include "formats/scalars.h"
@@ -16,6 +17,7 @@ struct Setting {
   StepOutput output;
   int edits = 0;
   int one_allowed_in = 0;  // when not 0, a mask allows about one token in this many
+  int counted = 0;         // tokens with a count, besides the likeliest and some of the edited ones
 };
 
 const std::vector<Setting>& settings() {
@@ -38,6 +40,13 @@ const std::vector<Setting>& settings() {
       {"greedy, mask", {}, 0, 2},
       {"sparse mask", {.temperature = 1, .top_k = 20, .top_p = 0.95F}, 0, 20000},
       {"edits and mask", {.temperature = 1, .top_p = 0.9F, .repetition_penalty = 1.1F, .top_logprobs = 20}, 40, 3},
+      {"greedy, counts", {.repetition_penalty = 1.3F, .frequency_penalty = 0.7F, .presence_penalty = 0.1F}, 0, 0, 50},
+      {"rewarded counts", {.temperature = 1, .top_k = 20, .frequency_penalty = -1.1F}, 0, 0, 30000},
+      {"counts, edits and mask",
+       {.temperature = 1, .top_p = 0.9F, .repetition_penalty = 0.7F, .presence_penalty = -3.3F},
+       200,
+       2,
+       500},
   };
   return list;
 }
@@ -63,7 +72,7 @@ void add_edits(Random& random, int count, std::span<const float> logits, Step& s
   tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
   step.outputs.back().first_edit = static_cast<int>(step.edits.size());
   step.outputs.back().edits = static_cast<int>(tokens.size());
-  for (const int token : tokens) step.edits.push_back({token, random.below(2), random.uniform(-8, 8)});
+  for (const int token : tokens) step.edits.push_back({token, random.below(3), random.uniform(-8, 8)});
 }
 
 void add_mask(Random& random, int one_allowed_in, int vocabulary, Step& step) {
@@ -75,11 +84,23 @@ void add_mask(Random& random, int one_allowed_in, int vocabulary, Step& step) {
   }
 }
 
+void add_counts(Random& random, int count, std::span<const float> logits, Step& step, Table& counts) {
+  std::vector<int> tokens = random.indices(count, counts.width);
+  tokens.push_back(static_cast<int>(std::ranges::max_element(logits) - logits.begin()));
+  for (const LogitEdit& edit : std::span(step.edits).last(step.outputs.back().edits / 2)) tokens.push_back(edit.token);
+  std::vector<float> row(counts.width);
+  for (const int token : tokens) row[token] = sampling::kPromptCount * static_cast<float>(1 + random.below(9));
+  step.outputs.back().counts = counts.rows();
+  counts.append(row);
+}
+
 // Every setting on every kind of logits.
 struct Draws {
-  Draws(Random& random, int vocabulary)
+  Draws(Tester& tester, int vocabulary)
       : logits(static_cast<int>(settings().size() * kDistributions.size()), vocabulary),
         step(plain_step(logits.rows())) {
+    Random& random = tester.random;
+    Table counted(0, vocabulary);
     for (const char* distribution : kDistributions) {
       for (const Setting& setting : settings()) {
         StepOutput output = setting.output;
@@ -92,16 +113,21 @@ struct Draws {
         fill_logits(random, distribution, logits.row(output.row));
         if (setting.edits > 0) add_edits(random, setting.edits, logits.row(output.row), step);
         if (setting.one_allowed_in > 0) add_mask(random, setting.one_allowed_in, vocabulary, step);
+        if (setting.counted > 0) add_counts(random, setting.counted, logits.row(output.row), step, counted);
       }
     }
+    counts = tester.rows_from(RowsKind::kFloat, counted);
     expected.resize(step.outputs.size());
     parallel_for(logits.rows(), [&](int64_t i) {
-      expected[i] = HostSampler().sample(step.outputs[i], step, logits.row(static_cast<int>(i)));
+      const int place = step.outputs[i].counts;
+      expected[i] = HostSampler().sample(step.outputs[i], step, logits.row(i),
+                                         place < 0 ? std::span<float>() : counted.row(place));
     });
   }
 
   Table logits;
   Step step;
+  std::unique_ptr<Rows> counts;
   std::vector<std::string> names;
   std::vector<Sample> expected;
 };
@@ -130,8 +156,8 @@ StepResult launch(Tester& tester, const Draws& draws, int first, int count, int 
   const auto head = tester.rows_from(RowsKind::kFloat, draws.logits.gather(picks[0]));
   const auto tail = split < count ? tester.rows_from(RowsKind::kFloat, draws.logits.gather(picks[1])) : nullptr;
   return tester.run(step, [&](Operations& ops) {
-    ops.sample(*head, 0);
-    if (tail != nullptr) ops.sample(*tail, split);
+    ops.sample(*head, draws.counts.get(), 0);
+    if (tail != nullptr) ops.sample(*tail, draws.counts.get(), split);
   });
 }
 
@@ -162,14 +188,14 @@ void expect_logprobs(Tester& tester, const Draws& draws, const StepResult& resul
 }
 
 void check_sampling(Tester& tester, int vocabulary) {
-  Draws draws(tester.random, vocabulary);
+  Draws draws(tester, vocabulary);
   const int count = draws.logits.rows();
   const StepResult all = launch(tester, draws, 0, count, 50);
   expect_host_samples(tester, draws, 0, all);
   expect_logprobs(tester, draws, all);
   if (!same_bits(all.logits, draws.logits.values)) tester.report("keep_logits", "the logits came back changed");
   for (int first = 0; first < count; first += 5) {
-    const int rows = first % 4 == 1 ? 5 : 1;
+    const int rows = first % 4 == 1 ? std::min(5, count - first) : 1;
     expect_host_samples(tester, draws, first, launch(tester, draws, first, rows, rows));
   }
 
@@ -184,7 +210,7 @@ void check_sampling(Tester& tester, int vocabulary) {
 void check_broken_logits(Tester& tester) {
   constexpr int kVocabulary = 4099;
   constexpr std::array kBroken = {NAN, INFINITY, -INFINITY};
-  Draws draws(tester.random, kVocabulary);
+  Draws draws(tester, kVocabulary);
   const int count = draws.logits.rows();
   for (int row = 1; row < count; ++row) draws.logits.row(row)[tester.random.below(kVocabulary)] = kBroken.at(row % 3);
   const StepResult result = launch(tester, draws, 0, count, count);
@@ -199,7 +225,7 @@ void check_broken_logits(Tester& tester) {
 // The second step is launched before the host has seen what the first one drew.
 void check_drawn_tokens(Tester& tester) {
   constexpr int kVocabulary = 1000;
-  const Draws draws(tester.random, kVocabulary);
+  const Draws draws(tester, kVocabulary);
   const Weights embeddings(weight_format("BF16"), kVocabulary, 128, tester.random);
   const auto table = tester.backend.make_matrix({{embeddings.view}});
   const auto logits = tester.rows_from(RowsKind::kFloat, draws.logits);
@@ -212,12 +238,47 @@ void check_drawn_tokens(Tester& tester) {
       step.tokens[i] = i % 3 == 2 ? tokens[i] : drawn_token(output);
       if (step.tokens[i] < 0) tokens[i] = draws.expected[output].drawn.token;
     }
-    tester.backend.launch(draws.step, 0, [&](Operations& ops) { ops.sample(*logits, 0); });
+    tester.backend.launch(draws.step, 0, [&](Operations& ops) { ops.sample(*logits, draws.counts.get(), 0); });
     tester.backend.launch(step, 0, [&](Operations& ops) { ops.embed(*table, *residual); });
     expect_host_samples(tester, draws, 0, tester.backend.collect());
     tester.backend.collect();
     tester.expect_same(fmt::format("embeddings of drawn tokens, m={}", count), tester.read(*residual, count),
                        dequantize(embeddings.view).gather(tokens));
+  }
+}
+
+// Places are restarted and added to in turn, with known tokens and with ones that the step in front draws.
+void check_count_tokens(Tester& tester, int vocabulary) {
+  constexpr int kPlaces = 70;
+  Random& random = tester.random;
+  const auto counts = tester.backend.make_rows(RowsKind::kFloat, kPlaces, vocabulary);
+  const auto logits = tester.random_rows(RowsKind::kFloat, 1, vocabulary);
+  Table expected(kPlaces, vocabulary);
+  for (const int updates : {kPlaces, 1, 0, 9, kPlaces - 1}) {
+    Step drawing = plain_step(1);
+    drawing.outputs = {{.temperature = 1, .seed = random.bits()}};
+    const TokenId drawn =
+        tester.run(drawing, [&](Operations& ops) { ops.sample(*logits, nullptr, 0); }).samples.at(0).drawn.token;
+    Step step = plain_step(1);
+    const std::vector<int> places = random.permutation(kPlaces);
+    for (const int place : std::span(places).first(updates)) {
+      const bool restarts = updates == kPlaces || random.below(3) == 0;
+      std::vector<int> prompt = random.indices(restarts ? random.below(2000) : 0, vocabulary);
+      if (restarts) prompt.push_back(vocabulary - 1);
+      // Few tokens, so that they repeat.
+      std::vector<int> reply = random.indices(random.below(2) == 0 ? 1 : 1500, 100);
+      reply.push_back(random.below(2) == 0 ? drawn_token(0) : vocabulary - 1);
+      step.count_updates.push_back({place, restarts ? 1 : 0, static_cast<int>(step.counted_tokens.size()),
+                                    static_cast<int>(prompt.size()), static_cast<int>(reply.size())});
+      step.counted_tokens.insert(step.counted_tokens.end(), prompt.begin(), prompt.end());
+      step.counted_tokens.insert(step.counted_tokens.end(), reply.begin(), reply.end());
+      const std::span row = expected.row(place);
+      if (restarts) std::ranges::fill(row, 0.0F);
+      for (const int token : prompt) row[token] = sampling::kPromptCount;
+      for (const int token : reply) ++row[token < 0 ? drawn : token];
+    }
+    tester.run(step, [&](Operations& ops) { ops.count_tokens(*counts); });
+    tester.expect_same(fmt::format("counts after {} updates", updates), tester.read(*counts, kPlaces), expected);
   }
 }
 
@@ -228,6 +289,8 @@ void add_sampling_cases(Cases& cases, bool is_full) {
     if (!is_full && vocabulary > 50000) continue;
     cases.push_back({fmt::format("sample {}", vocabulary), [=](Tester& tester) { check_sampling(tester, vocabulary); },
                      false, vocabulary == 4099});
+    cases.push_back({fmt::format("count_tokens {}", vocabulary),
+                     [=](Tester& tester) { check_count_tokens(tester, vocabulary); }, false, vocabulary == 4099});
   }
   cases.push_back({"sample broken logits", check_broken_logits, false, true});
   cases.push_back({"drawn_token", check_drawn_tokens, false, true});

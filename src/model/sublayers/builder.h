@@ -37,12 +37,22 @@ struct Arguments : Resource {
 // The last is for Arguments.
 using WeightRecipe = std::variant<Recipe<MatrixSource>, Recipe<ExpertsSource>, VectorRecipe, GroupedRecipe, TensorKey>;
 
+enum class RowsFor : uint8_t {
+  kTokens,     // of a step
+  kOutputs,    // of a tile
+  kSequences,  // that may run at once
+};
+
 struct RowsSpec {
   std::string_view name;
   RowsKind kind = RowsKind::kActivation;
   int width = 0;
-  bool per_output = false;  // a row for each output of a tile, not for each token
+  RowsFor each_of = RowsFor::kTokens;
 
+  int count(int tokens, int outputs, int sequences) const {
+    if (each_of == RowsFor::kTokens) return tokens;
+    return each_of == RowsFor::kOutputs ? outputs : sequences;
+  }
   bool operator==(const RowsSpec&) const = default;
 };
 

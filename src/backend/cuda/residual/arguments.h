@@ -68,18 +68,6 @@ struct NormalizeArgs {
 
 Kernel<NormalizeArgs> normalize_kernel();
 
-struct SelectArgs {
-  uint64_t* stamp = nullptr;
-  const StepOutput* outputs = nullptr;
-  const Bf16* rows = nullptr;
-  TokenScales token_scales;
-  int stride = 0;
-  Bf16* selected = nullptr;
-  float* selected_scales = nullptr;
-};
-
-Kernel<SelectArgs> select_kernel();
-
 struct JoinArgs {
   uint64_t* stamp = nullptr;
   const float* embedded = nullptr;

@@ -61,17 +61,6 @@ __global__ void __launch_bounds__(1024) normalize(const __grid_constant__ Normal
   if (threadIdx.x == 0) args.scales[blockIdx.x] = scale;
 }
 
-__global__ void select_rows(const __grid_constant__ SelectArgs args) {
-  const int row = args.outputs[blockIdx.x].row;
-  wait_then_allow_next(args.stamp);
-  const auto* from = reinterpret_cast<const uint4*>(args.rows + int64_t{row} * args.stride);
-  auto* to = reinterpret_cast<uint4*>(args.selected + int64_t{blockIdx.x} * args.stride);
-  for (int i = threadIdx.x; i < args.stride / 8; i += blockDim.x) to[i] = from[i];
-  if (threadIdx.x < blockDim.x - 32) return;
-  const float scale = token_scale(args.token_scales, row, threadIdx.x % 32);
-  if (threadIdx.x % 32 == 0) args.selected_scales[blockIdx.x] = scale;
-}
-
 // The inverse RMS of the row that `four(column)` gives. Called by a whole block of kRowNormThreads.
 template <class Four>
 __device__ float block_inverse_rms(int width, float epsilon, Four four) {
@@ -125,7 +114,6 @@ __global__ void widen_rows(const __grid_constant__ WidenArgs args) {
 
 Kernel<MixArgs> mix_kernel() { return mix; }
 Kernel<NormalizeArgs> normalize_kernel() { return normalize; }
-Kernel<SelectArgs> select_kernel() { return select_rows; }
 Kernel<JoinArgs> join_kernel() { return join; }
 Kernel<HiddenArgs> keep_hidden_kernel() { return keep_hidden; }
 Kernel<WidenArgs> widen_kernel() { return widen_rows; }

@@ -3,12 +3,15 @@
 #include <algorithm>
 #include <bit>
 
+#include "backend/cuda/sampling/arguments.h"
 #include "base/error.h"
 
 namespace lockstep::cuda {
 namespace {
 
 constexpr size_t kLeastWords = 2048;
+constexpr int kEditWords = sizeof(LogitEdit) / 4;
+constexpr int kUpdateWords = sizeof(CountUpdate) / 4;
 
 int limit_of(std::span<const int32_t> numbers) {
   uint32_t limit = 0;
@@ -26,20 +29,23 @@ void survey(const Step& step, StepDescriptor& descriptor) {
     int& limit = token < 0 ? descriptor.drawn_limit : descriptor.token_limit;
     limit = std::max(limit, token < 0 ? -token : limit_of({&token, 1}));
   }
+  for (const TokenId token : step.counted_tokens) descriptor.drawn_limit = std::max(descriptor.drawn_limit, -token);
   descriptor.page_limit = limit_of(step.pages);
   descriptor.source_row_limit = limit_of(step.source_rows);
 }
 
 std::vector<StepOutput> outputs_in_pool(const Step& step) {
-  constexpr int kEditWords = sizeof(LogitEdit) / 4;
   const auto first_edit = static_cast<int>(step.pages.size());
-  const int first_mask = first_edit + static_cast<int>(step.edits.size()) * kEditWords;
   std::vector<StepOutput> outputs = step.outputs;
-  for (StepOutput& output : outputs) {
-    output.first_edit = first_edit + output.first_edit * kEditWords;
-    if (output.first_mask_word >= 0) output.first_mask_word += first_mask;
-  }
+  for (StepOutput& output : outputs) output.first_edit = first_edit + output.first_edit * kEditWords;
   return outputs;
+}
+
+std::vector<CountLists> count_lists_in_pool(const Step& step) {
+  if (step.count_updates.empty()) return {};
+  const auto first_update = static_cast<int>(step.pages.size() + step.edits.size() * kEditWords);
+  const auto updates = static_cast<int>(step.count_updates.size());
+  return {{first_update, updates, first_update + updates * kUpdateWords}};
 }
 
 }  // namespace
@@ -52,6 +58,8 @@ std::vector<int> StepDescriptor::layout() const {
                              embedded_rows.count,
                              hidden_rows.count,
                              outputs.count,
+                             holds.count,
+                             count_lists.count,
                              delta_runs.count,
                              delta_records.count};
   for (const auto& [geometry, sections] : attention) sections.add_layout(layout);
@@ -69,6 +77,8 @@ StepDescriptor make_step_descriptor(const Step& step, const Geometries& geometri
   descriptor.embedded_rows = append(words, step.embedded_rows);
   descriptor.hidden_rows = append(words, step.hidden_rows);
   descriptor.outputs = append(words, outputs_in_pool(step));
+  descriptor.holds = append(words, step.holds);
+  descriptor.count_lists = append(words, count_lists_in_pool(step));
   const DeltaWork delta = plan_delta(step);
   descriptor.delta_runs = append(words, delta.runs);
   for (const DeltaRun& run : delta.runs) descriptor.decode_delta_runs += run.first_record < 0 ? 1 : 0;
@@ -82,7 +92,8 @@ StepDescriptor make_step_descriptor(const Step& step, const Geometries& geometri
   }
   descriptor.pool = append(words, step.pages);
   append(words, step.edits, 1);
-  append(words, step.masks, 1);
+  append(words, step.count_updates, 1);
+  append(words, step.counted_tokens, 1);
   words.resize(std::bit_ceil(std::max(words.size(), kLeastWords)));
   return descriptor;
 }

@@ -27,12 +27,15 @@ struct StepDescriptor {
   Section embedded_rows;
   Section hidden_rows;
   Section outputs;
+  Section holds;
+  Section count_lists;  // one CountLists, or none if the step counts nothing
   Section delta_runs;
   Section delta_records;
   int decode_delta_runs = 0;  // those without records
   std::map<AttentionGeometry, AttentionSections> attention;
   std::map<LatentGeometry, LatentSections> latent;
-  // Pages, then edits and masks. It comes last, so that no section's place depends on its length.
+  // Pages, then edits, count updates and counted tokens. It comes last, so that no section's place depends on its
+  // length.
   Section pool;
 
   // For the operations' checks: whether every sequence's pages are listed, and one more than the largest index named.

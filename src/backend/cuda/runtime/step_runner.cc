@@ -1,6 +1,7 @@
 #include "backend/cuda/runtime/step_runner.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <utility>
 
@@ -66,6 +67,9 @@ void StepRunner::fill_in_flight(const Step& step) {
   reserve_pinned(next.samples, next.outputs * int64_t{sizeof(Sample)});
   reserve_pinned(next.embeddings, std::ssize(step.embeddings) * 4);
   std::ranges::copy(step.embeddings, next.embeddings.as<float>());
+  // Growth waits for the GPU, so it must be rare.
+  if (!step.masks.empty()) reserve_pinned(next.masks, static_cast<int64_t>(std::bit_ceil(step.masks.size())) * 4);
+  std::ranges::copy(step.masks, next.masks.as<uint32_t>());
   std::memcpy(next.descriptor.as(), descriptor_.words.data(), descriptor_bytes);
   std::fill_n(next.samples.as<Sample>(), next.outputs, Sample{});
 }

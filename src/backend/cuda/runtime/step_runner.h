@@ -33,14 +33,15 @@ class StepRunner {
   const T* on_device(Section section) const {
     return reinterpret_cast<const T*>(device_descriptor_.as<int32_t>() + section.offset);
   }
-  // The pool, with the edits and masks. Where those outgrow the device's copy, sampling reads them from the host.
+  // The pool, with the edits and counted tokens. Where those outgrow the device's copy, they are read from the host.
   const int32_t* sampling_pool() const;
   TokenId* drawn() const { return drawn_.as<TokenId>(); }
   Sample* samples() const { return in_flight().samples.as<Sample>(); }
   // Null unless the step keeps its logits.
   float* kept_logits(int vocabulary);
-  // Both are in pinned host memory, so that no request takes device memory.
+  // These are in pinned host memory, so that no request takes device memory.
   const float* embeddings() const { return in_flight().embeddings.as<float>(); }
+  const uint32_t* masks() const { return in_flight().masks.as<uint32_t>(); }
   float* kept_hidden(int width);
 
   // Runs `check` now, and again before each replay.
@@ -59,6 +60,7 @@ class StepRunner {
     Buffer samples;
     Buffer logits;
     Buffer embeddings;
+    Buffer masks;
     Buffer hidden;
     Buffer stamps;
     Event done;

@@ -23,26 +23,34 @@ struct SampleShared {
     uint2 digit_weights[kDigits];
     Shortlist shortlist;
   };
-  uint32_t edited[kMaxVocabulary / kSampleBlocks / 32];
 };
+
+// A block's part of the vocabulary, in words of 32 tokens.
+__host__ __device__ int words_per_block(int vocabulary) { return ceil_div(vocabulary, 32 * kSampleBlocks); }
+
+// The dynamic shared memory holds these sets of the block's tokens, a bit for each token.
+enum TokenSet { kAllowed, kChanged, kOnlyCounted, kTokenSets };
 
 class RowSampler {
  public:
-  __device__ RowSampler(const SampleArgs& args, SampleShared& shared)
+  __device__ RowSampler(const SampleArgs& args, SampleShared& shared, uint32_t* sets)
       : args_(args),
         shared_(shared),
+        sets_(sets),
         output_(args.outputs[blockIdx.y]),
         logits_(args.logits + int64_t{blockIdx.y} * args.stride) {
-    const int share = round_up(ceil_div(args.vocabulary, kSampleBlocks), 32);
+    const int share = 32 * words_per_block(args.vocabulary);
     first_ = min(blockIdx.x * share, args.vocabulary);
     end_ = min(first_ + share, args.vocabulary);
   }
 
   __device__ void run() {
+    fetch_mask();
     mark_edits();
     if (threadIdx.x == 0) shared_.shortlist.clear();
     cooperative_groups::this_cluster().sync();
     wait_for_previous_kernel(args_.stamp);
+    mark_counts();  // The first reduction is its barrier.
     const uint64_t own_best = best_below(UINT64_MAX);
     const uint64_t best = reduce(own_best, Larger{});
     uint64_t own_mass = 0;
@@ -71,7 +79,12 @@ class RowSampler {
   }
 
  private:
-  __device__ bool is_modified() const { return output_.edits > 0 || output_.first_mask_word >= 0; }
+  __device__ bool has_changes() const { return output_.edits > 0 || output_.counts >= 0; }
+  __device__ bool is_modified() const { return has_changes() || output_.first_mask_word >= 0; }
+  __device__ uint32_t* set(TokenSet which) const { return sets_ + which * words_per_block(args_.vocabulary); }
+  __device__ float count_of(TokenId token) const {
+    return args_.counts[int64_t{output_.counts} * args_.stride + token];
+  }
 
   // Every thread of the cluster gets the result.
   template <class Combine>
@@ -119,27 +132,63 @@ class RowSampler {
     }
   }
 
-  __device__ void mark_edits() {
-    if (output_.edits == 0) return;
-    for (int i = threadIdx.x; i < ceil_div(end_ - first_, 32); i += kThreads) shared_.edited[i] = 0;
-    __syncthreads();
-    for_each_edit(
-        [&](const LogitEdit& edit) { atomicOr(&shared_.edited[(edit.token - first_) / 32], 1U << edit.token % 32); });
+  // Each word crosses from the host once, and perhaps while the LM head still runs.
+  __device__ void fetch_mask() {
+    if (output_.first_mask_word < 0) return;
+    const uint32_t* words = args_.masks + output_.first_mask_word + first_ / 32;
+    for (int i = threadIdx.x; i < ceil_div(end_ - first_, 32); i += kThreads) set(kAllowed)[i] = __ldcv(words + i);
   }
 
-  // Visits each token of this block once, with its edit and mask applied.
+  __device__ void mark_edits() {
+    if (!has_changes()) return;
+    for (int i = threadIdx.x; i < ceil_div(end_ - first_, 32); i += kThreads) set(kChanged)[i] = 0;
+    __syncthreads();
+    for_each_edit(
+        [&](const LogitEdit& edit) { atomicOr(&set(kChanged)[(edit.token - first_) / 32], 1U << edit.token % 32); });
+  }
+
+  // The only pass over all the counts. A warp makes one word of each set at a time.
+  __device__ void mark_counts() {
+    if (output_.counts < 0) return;
+    constexpr int kBatch = 8;
+    const int words = ceil_div(end_ - first_, 32);
+#pragma unroll 1
+    for (int first_word = threadIdx.x / 32; first_word < words; first_word += kWarps * kBatch) {
+      float counts[kBatch];
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const TokenId token = first_ + 32 * (first_word + kWarps * b) + threadIdx.x % 32;
+        counts[b] = token < end_ ? count_of(token) : 0;
+      }
+#pragma unroll
+      for (int b = 0; b < kBatch; ++b) {
+        const int word = first_word + kWarps * b;
+        const uint32_t counted = __ballot_sync(kFullWarp, counts[b] != 0);
+        if (threadIdx.x % 32 != 0 || word >= words) continue;
+        set(kOnlyCounted)[word] = counted & ~set(kChanged)[word];
+        set(kChanged)[word] |= counted;
+      }
+    }
+  }
+
+  // Visits each token of this block once, with its count, edit and mask applied.
   template <class Visit>
   __device__ void for_each_candidate(Visit visit) const {
-    const auto* mask = reinterpret_cast<const uint32_t*>(args_.pool + output_.first_mask_word);
+    const auto is_in = [&](TokenSet which, TokenId token) { return mask_allows(set(which), token - first_); };
     const auto masked = [&](TokenId token, float logit) {
-      visit(token, candidate_logit(logit, output_.first_mask_word < 0 || mask_allows(mask, token)));
+      visit(token, candidate_logit(logit, output_.first_mask_word < 0 || is_in(kAllowed, token)));
     };
     for_each_logit([&](TokenId token, float logit) {
-      if (output_.edits == 0 || !mask_allows(shared_.edited, token - first_)) masked(token, logit);
+      if (!has_changes() || !is_in(kChanged, token)) masked(token, logit);
     });
     for_each_edit([&](const LogitEdit& edit) {
-      masked(edit.token, apply_edit(logits_[edit.token], edit, output_.repetition_penalty));
+      masked(edit.token, apply_edit(logits_[edit.token], output_.counts < 0 ? 0 : count_of(edit.token), edit, output_));
     });
+    if (output_.counts < 0) return;
+#pragma unroll 1
+    for (TokenId token = first_ + threadIdx.x; token < end_; token += kThreads) {
+      if (is_in(kOnlyCounted, token)) masked(token, apply_edit(logits_[token], count_of(token), {}, output_));
+    }
   }
 
   // Visits the tokens that can still be drawn.
@@ -273,6 +322,7 @@ class RowSampler {
 
   const SampleArgs& args_;
   SampleShared& shared_;
+  uint32_t* const sets_;
   const StepOutput output_;
   const float* const logits_;
   int first_;
@@ -286,11 +336,14 @@ class RowSampler {
 __global__ void __cluster_dims__(kSampleBlocks) __launch_bounds__(kThreads)
     sample(const __grid_constant__ SampleArgs args) {
   __shared__ SampleShared shared;
-  RowSampler(args, shared).run();
+  extern __shared__ uint32_t sets[];
+  RowSampler(args, shared, sets).run();
 }
 
 }  // namespace
 
-KernelShape<SampleArgs> sample_kernel() { return {{sample, kClusters}, kThreads}; }
+KernelShape<SampleArgs> sample_kernel(int vocabulary) {
+  return {{sample, kClusters}, kThreads, kTokenSets * words_per_block(vocabulary) * 4};
+}
 
 }  // namespace lockstep::cuda
