@@ -85,3 +85,17 @@ def test_the_benchmark_reports_every_load(tiny_config):
     assert all(0 < row["first_token_ms"]["p50"] <= row["first_token_ms"]["p99"] for row in report["rows"])
     assert report["same_reply_at_every_load"]
     assert report["share_of_bench"] > 0
+
+
+def test_the_benchmark_reports_what_schemas_cost(tiny_config, tmp_path):
+    command = [ROOT / "bench/serve", tiny_config, "--format", "bf16", "--streams", "4", "--rounds", "1"]
+    command += ["--device", "cpu", "--threads", "1", "--tokens", "500"]
+    mixed = json.loads(subprocess.check_output([*command, "--mixed"]))
+    assert (mixed["with_schema"], mixed["with_penalties"]) == (1, 1)
+    assert mixed["mixed_share_of_plain"] > 0
+
+    schema = tmp_path / "schema.json"
+    schema.write_text('{"type": "string"}')
+    assert json.loads(subprocess.check_output([*command, "--beside", schema]))["share_of_alone"]["schema.json"] > 0
+    schema.write_text('{"$ref": "#/nowhere"}')
+    assert b"refused" in subprocess.run([*command, "--beside", schema], capture_output=True).stderr
