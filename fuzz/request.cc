@@ -71,9 +71,14 @@ void require_json_lines(std::string_view text) {
   }
 }
 
-ApiAnswer translate(const ServedModel& model, const ApiRoute& route, std::string_view body) {
+using Translation = std::variant<std::string, PendingReply>;
+
+Translation translate(const ServedModel& model, const ApiRoute& route, std::string_view body) {
   try {
-    return route.answer({model, Field(parse_request_body(std::string(body))), {.seed = 0}});
+    const Json fields = parse_request_body(std::string(body));
+    const ApiAnswer answer = route.answer({model, Field(fields), {.seed = 0}});
+    if (const auto* plan = std::get_if<PlannedReply>(&answer)) return plan->prepare();
+    return std::get<std::string>(answer);
   } catch (const Error&) {
     const ApiError error = to_api_error(std::current_exception(), route.dialect);
     require_property(error.status == 400, "a bad request is a 400");
@@ -89,7 +94,7 @@ void fuzz(std::string_view input) {
   const size_t line_end = input.find('\n');
   const ApiRoute* route = find_api_route(input.substr(0, line_end));
   if (route == nullptr || line_end == std::string_view::npos) fail("no route");
-  ApiAnswer result = translate(stand_in.model, *route, input.substr(line_end + 1));
+  Translation result = translate(stand_in.model, *route, input.substr(line_end + 1));
   auto* reply = std::get_if<PendingReply>(&result);
   if (reply == nullptr) return require_json_lines(std::get<std::string>(result));
   if (reply->request.sequences() > kMostChoices) return;
@@ -101,7 +106,8 @@ void fuzz(std::string_view input) {
   const auto [status, text] = done.get();
   // One token in a prompt tells the stand-in to fail.
   const bool failed_on_cue = status == 500 && text.find("the scripted device failed") != std::string::npos;
-  require_property(status == 200 || failed_on_cue, "a request that was accepted is answered");
+  // A reply that cannot meet its constraint is the client's error.
+  require_property(status == 200 || status == 400 || failed_on_cue, "a request that was accepted is answered");
   require_json_lines(text);
 }
 

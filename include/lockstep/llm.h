@@ -51,6 +51,12 @@ struct [[gnu::abi_tag("v2")]] Sampling {
   std::optional<float> repetition_penalty;
   std::optional<float> frequency_penalty;
   std::optional<float> presence_penalty;
+  // At most one of the next four and json_schema may be set.
+  bool json_object = false;         // the reply must be a JSON object
+  std::string regex;                // it must match this regular expression as a whole
+  std::vector<std::string> choice;  // it must be one of these
+  std::string grammar;              // it must follow this EBNF grammar
+  bool strict = false;              // a list of properties in json_schema is complete unless the schema says otherwise
 };
 
 struct ChatMessage {
@@ -94,7 +100,8 @@ struct JobResult {
 };
 
 // A request that is running, in one batch with all others of its model. Destroying it cancels it. It keeps the model
-// loaded. If the engine fails, its methods throw std::runtime_error.
+// loaded. If the engine fails, its methods throw std::runtime_error, and if the reply cannot meet its constraint,
+// std::invalid_argument.
 class Job {
  public:
   Job(Job&&) noexcept;
@@ -124,7 +131,7 @@ class Llm {
   // `model` is a GGUF file, a Hugging Face folder or hf:owner/repo[:quant].
   explicit Llm(const std::string& model, const LlmOptions& options = {});
 
-  // These four return at once.
+  // These four return once the prompt is tokenized and a schema or grammar is compiled.
   Job generate(std::string_view prompt, const Sampling& sampling = {}) const;
   Job generate(const std::vector<int32_t>& prompt, const Sampling& sampling = {}) const;
   Job chat(const std::vector<ChatMessage>& messages, const Sampling& sampling = {}) const;

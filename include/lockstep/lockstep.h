@@ -88,8 +88,8 @@ int lockstep_context(const lockstep_llm* llm);
 // Valid until the model is closed.
 const char* lockstep_fingerprint(const lockstep_llm* llm);
 
-// Starts a request and returns at once. `request` is the JSON body of /v1/chat/completions, or of /v1/completions
-// with one prompt.
+// Starts a request and returns without waiting for a token. `request` is the JSON body of /v1/chat/completions, or of
+// /v1/completions with one prompt.
 lockstep_status lockstep_submit(const lockstep_llm* llm, const char* request, lockstep_job** job);
 // Waits for what a choice has added since the last call; a negative timeout waits without limit. `*piece` is valid
 // until the next call with this job.

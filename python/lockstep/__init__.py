@@ -3,8 +3,18 @@
 from lockstep._native import library as _library
 from lockstep.llm import LLM
 from lockstep.outputs import CompletionOutput, Logprob, RequestOutput, Score, StreamOutput, ToolCall
-from lockstep.sampling import SamplingParams
+from lockstep.sampling import SamplingParams, StructuredOutputsParams
 
 __version__: str = _library.lockstep_version().decode()
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams", "Score", "StreamOutput", "ToolCall"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "Score",
+    "StreamOutput",
+    "StructuredOutputsParams",
+    "ToolCall",
+]

@@ -6,6 +6,18 @@ from typing import Any
 
 
 @dataclass(kw_only=True)
+class StructuredOutputsParams:
+    """What a reply must be once its reasoning has ended. The names are vLLM's. Set one of the first five."""
+
+    json: Mapping[str, Any] | str | None = None  # JSON of this schema
+    json_object: bool | None = None  # any JSON object
+    regex: str | None = None  # a match of this regular expression as a whole
+    choice: Sequence[str] | None = None  # one of these
+    grammar: str | None = None  # a text of this EBNF grammar
+    disable_additional_properties: bool = False  # a list of properties is complete unless the schema says otherwise
+
+
+@dataclass(kw_only=True)
 class SamplingParams:
     """The names are vLLM's. A setting left at None comes from the model's generation config."""
 
@@ -26,6 +38,7 @@ class SamplingParams:
     logprobs: int | None = None  # report each token's logprob, and this many of the likeliest tokens
     prompt_logprobs: int | None = None  # likewise for a prompt's tokens; not for conversations
     json_schema: Mapping[str, Any] | None = None  # the reply must be JSON of this schema
+    structured_outputs: StructuredOutputsParams | Mapping[str, Any] | None = None
 
 
 def request_fields(params: SamplingParams, *, chat: bool) -> dict[str, Any]:
@@ -41,6 +54,10 @@ def request_fields(params: SamplingParams, *, chat: bool) -> dict[str, Any]:
         fields["echo"] = True
     if params.logit_bias:
         fields["logit_bias"] = {str(token): bias for token, bias in params.logit_bias.items()}
+    if isinstance(params.structured_outputs, StructuredOutputsParams):
+        fields["structured_outputs"] = vars(params.structured_outputs)
     if (schema := fields.pop("json_schema")) is not None:
+        if params.structured_outputs:
+            raise ValueError("json_schema cannot be combined with structured_outputs")
         fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema}}
     return fields

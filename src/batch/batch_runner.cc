@@ -183,12 +183,13 @@ class BatchRunner {
       // Blank lines do not count towards the seed, so that they change no result.
       const RequestMetadata metadata{.id = record_name(records.id), .created = date_, .seed = index + 1};
       ApiAnswer answer = route->answer({model_, Field(*call.body), metadata});
-      auto* reply = std::get_if<PendingReply>(&answer);
-      if (reply == nullptr) return deliver(index, records.answer(std::get<std::string>(answer)));
-      records.is_limited_by_context = reply->is_truncated;
+      const auto* plan = std::get_if<PlannedReply>(&answer);
+      if (plan == nullptr) return deliver(index, records.answer(std::get<std::string>(answer)));
+      PendingReply reply = plan->prepare();
+      records.is_limited_by_context = plan->is_truncated;
       const auto done = [this, index](Record record) { deliver(index, std::move(record)); };
-      generator_.start(std::move(reply->request),
-                       std::make_shared<LineListener>(records, std::move(reply->writer), dialect, done));
+      generator_.start(std::move(reply.request),
+                       std::make_shared<LineListener>(records, std::move(reply.writer), dialect, done));
     } catch (const std::exception&) {
       deliver(index, records.failure(std::current_exception(), dialect));
     }

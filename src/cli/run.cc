@@ -7,6 +7,8 @@
 #include <future>
 #include <iostream>
 #include <memory>
+#include <optional>
+#include <stop_token>
 #include <utility>
 
 #include "base/files.h"
@@ -16,6 +18,7 @@
 #include "base/strings.h"
 #include "base/text_encoding.h"
 #include "cli/command.h"
+#include "cli/constraint_flags.h"
 #include "cli/shared_flags.h"
 #include "generate/generation.h"
 #include "generate/request.h"
@@ -127,6 +130,7 @@ class Run : public Command {
     flags.toggle("--ignore-eos", request_.ignore_eos, "Go on past the end of the turn");
     flags.option("--seed", request_.seed, "The same seed gives the same reply (default: random)");
     add_json_flag(flags, json_);
+    constraint_.declare(flags);
     add_sampling_flags(flags, request_.sampling);
   }
 
@@ -139,6 +143,7 @@ class Run : public Command {
     }
     if (!file_.empty()) prompt_ = raw_ ? read_text_file(file_) : std::string(trim(read_text_file(file_)));
     if (prompt_ && prompt_->empty()) fail<UsageError>("the prompt is empty");
+    request_.response_format = constraint_.read();
     if (!request_.seed) request_.seed = random_seed();  // one for all turns of a chat
     if (options_.load.max_sequences == 0) options_.load.max_sequences = 1;
 
@@ -194,13 +199,25 @@ class Run : public Command {
     } else {
       request_.input = chat;
     }
-    const PreparedRequest prepared = prepare(model, request_);
-    const Answer answer = await_answer(model, prepared);
+    const std::optional<PreparedRequest> prepared = await_preparation(model);
+    if (!prepared) return false;
+    const Answer answer = await_answer(model, *prepared);
     const ChoiceRecord& reply = answer.transcript.choices.front();
-    report(model, prepared.prompts.front(), answer);
+    report(model, prepared->prompts.front(), answer);
     messages_ = std::move(chat.messages);
     messages_.push_back({.role = "assistant", .text = reply.joined(ReplyPart::Kind::kContent)});
     return reply.ending != Ending::kNone;
+  }
+
+  // Nothing if Ctrl-C ended it.
+  std::optional<PreparedRequest> await_preparation(const ServedModel& model) const {
+    const InterruptWatch watch;
+    std::stop_source stop;
+    auto prepared = std::async(std::launch::async, [&] { return prepare(model, request_, stop.get_token()); });
+    while (prepared.wait_for(kInterruptPoll) == std::future_status::timeout) {
+      if (InterruptWatch::raised()) stop.request_stop();
+    }
+    return InterruptWatch::raised() ? std::nullopt : std::optional(prepared.get());
   }
 
   Answer await_answer(const ServedModel& model, const PreparedRequest& request) const {
@@ -247,6 +264,7 @@ class Run : public Command {
 
   SessionOptions options_;
   GenerationRequest request_;
+  ConstraintFlags constraint_;
   std::optional<std::string> prompt_;
   std::string file_;
   std::vector<TokenId> ids_;

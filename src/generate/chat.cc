@@ -31,9 +31,10 @@ void check_tool_choice(const Chat& chat) {
 
 }  // namespace
 
-void Chat::add_tool(const std::string& name, Json definition, bool callable) {
+void Chat::add_tool(const std::string& name, Json definition, bool callable, bool strict) {
   ToolEntry& entry = tool_index.try_emplace(name, ToolEntry{.place = tools.size()}).first->second;
   entry.callable = callable;
+  entry.strict = strict;
   tools[entry.place] = std::move(definition);
 }
 
@@ -45,10 +46,18 @@ std::vector<std::string> Chat::callable_tools() const {
   return names;
 }
 
+std::vector<std::string> Chat::strict_tools() const {
+  std::vector<std::string> names = callable_tools();
+  std::erase_if(names, [this](const std::string& name) { return !tool_index.at(name).strict; });
+  return names;
+}
+
 ChatPrompt render_chat(const ServedModel& model, const Chat& chat, std::optional<int> context) {
   check_length(chat);
   check_tool_choice(chat);
-  return model.chat_template.render(chat, context);
+  ChatPrompt prompt = model.chat_template.render(chat, context);
+  prompt.reply_format.strict_tools = chat.strict_tools();
+  return prompt;
 }
 
 bool is_longer(const ServedModel& model, const Chat& chat, int tokens) {

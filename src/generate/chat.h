@@ -19,12 +19,16 @@ struct Chat : ChatRequest {
   struct ToolEntry {
     size_t place = 0;      // in `tools`
     bool callable = true;  // the prompt lists the tool either way, so that it stays cached
+    bool strict = false;   // its arguments must fit its schema
   };
 
   // Replaces an earlier tool of the same name.
-  void add_tool(const std::string& name, Json definition, bool callable = true);
+  void add_tool(const std::string& name, Json definition, bool callable = true, bool strict = false);
   // Sorted by name.
   std::vector<std::string> callable_tools() const;
+  // Those of them that are strict.
+  std::vector<std::string> strict_tools() const;
+  bool must_call() const { return tool_use == ToolUse::kRequired || tool_use == ToolUse::kNamed; }
 
   std::map<std::string, ToolEntry> tool_index;
   ToolUse tool_use = ToolUse::kAuto;

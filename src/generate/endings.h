@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-// The last step of prepare(): settles where the request's stop strings and stop tokens may end a reply.
+// The last step of prepare(): settles where a reply may end, so that a constrained one is complete whenever it does.
 void set_endings(const ServedModel& model, const GenerationRequest& request, PreparedRequest& prepared,
                  const std::stop_token& stop);
 

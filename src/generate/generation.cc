@@ -27,7 +27,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     for (const Request& each : request_.prompts) {
       for (int i = 0; i < choices_per_prompt_; ++i) {
         transcript_.choices.push_back({.prompt = static_cast<int>(transcript_.prompts.size())});
-        readers_.push_back({.parser = ReplyParser(request_.format, request_.stop_strings)});
+        readers_.push_back({.parser = ReplyParser(request_.format, request_.stop_strings, request_.rules)});
       }
       transcript_.prompts.push_back({.tokens = kept_ == KeptTokens::kNone ? std::vector<TokenId>() : each.prompt});
       transcript_.usage.prompt_tokens += std::ssize(each.prompt);
@@ -99,7 +99,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
     }
     const int choice = static_cast<int>(prompt) * choices_per_prompt_ + event.choice;
     const bool ends = event.finish != FinishReason::kNone;
-    // The engine runs on for a step or two after a stop string. Those tokens are dropped, as they depend on timing.
+    // The engine runs on for a step or two after a stop that only the parser sees. Those tokens are dropped, as they
+    // depend on timing.
     if (transcript_.choices[choice].ending == Ending::kNone && (ends || !event.tokens.empty())) advance(choice, event);
     if (ended_choices_ == transcript_.choices.size()) {
       listener_->on_finished(transcript_);
@@ -111,21 +112,25 @@ class Generation : public std::enable_shared_from_this<Generation> {
   }
 
   void advance(int choice, Event& event) {
+    if (event.finish == FinishReason::kError && event.is_usage_error) throw UsageError(event.error);
     if (event.finish == FinishReason::kError) throw Error(event.error);
     if (event.finish == FinishReason::kCancelled) throw Cancelled();
     ChoiceRecord& record = transcript_.choices[choice];
     Reader& reader = readers_[choice];
     Progress progress{.choice = choice, .first = !std::exchange(reader.has_begun, true)};
+    bool has_stopped = false;
     for (OutputToken& token : event.tokens) {
-      if (reader.parser.matched_stop()) break;
+      if (has_stopped) break;
       ++progress.tokens;
       if (reader.parser.in_reasoning()) ++transcript_.usage.reasoning_tokens;
-      const bool is_stop_token = event.finish == FinishReason::kStop && progress.tokens == std::ssize(event.tokens);
-      if (!is_stop_token) add_parts(reader.parser.push(model_.tokenizer, token.id), progress);
+      has_stopped = (event.finish == FinishReason::kStop && progress.tokens == std::ssize(event.tokens)) ||
+                    (std::ranges::count(request_.optional_stops, token.id) > 0 && reader.parser.may_end());
+      if (!has_stopped) add_parts(reader.parser.push(model_.tokenizer, token.id), progress);
+      has_stopped |= reader.parser.matched_stop().has_value();
       if (kept_ != KeptTokens::kNone) keep(std::move(token), record);
     }
     transcript_.usage.reply_tokens += progress.tokens;
-    if (reader.parser.matched_stop() || event.finish != FinishReason::kNone) end_choice(event, progress);
+    if (has_stopped || event.finish != FinishReason::kNone) end_choice(event, has_stopped, progress);
     listener_->on_progress(transcript_, progress);
     if (kept_ == KeptTokens::kLatest) record.tokens.clear();
   }
@@ -161,11 +166,11 @@ class Generation : public std::enable_shared_from_this<Generation> {
     }
   }
 
-  void end_choice(const Event& event, Progress& progress) {
+  void end_choice(const Event& event, bool has_stopped, Progress& progress) {
     ChoiceRecord& record = transcript_.choices[progress.choice];
     Reader& reader = readers_[progress.choice];
-    const bool ran_out = event.finish == FinishReason::kLength;
-    add_parts(reader.parser.finish(ran_out && !reader.parser.matched_stop()), progress);
+    const bool ran_out = event.finish == FinishReason::kLength && !has_stopped;
+    add_parts(reader.parser.finish(ran_out), progress);
     const std::optional<std::string>& stop = reader.parser.matched_stop();
     record.stop_string = stop.value_or("");
     if (ran_out && !stop) {

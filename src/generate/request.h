@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <stop_token>
 #include <string>
@@ -14,6 +15,7 @@
 #include "model/sampling_options.h"
 #include "text/grammar.h"
 #include "text/reply_format.h"
+#include "text/reply_rules.h"
 #include "text/stop_strings.h"
 
 namespace lockstep {
@@ -31,6 +33,12 @@ inline constexpr int kDefaultCompletionTokens = 16;
 
 // What is unset comes from the model's generation config.
 struct GenerationRequest {
+  // Whether prepare() compiles a schema or a grammar of the client's.
+  bool needs_compiling() const {
+    const Chat* chat = std::get_if<Chat>(&input);
+    return response_format || (chat != nullptr && (chat->must_call() || !chat->strict_tools().empty()));
+  }
+
   std::variant<std::vector<Prompt>, Chat> input;  // a list has at least one prompt, and each gets its own choices
 
   SamplingOverrides sampling;  // a top_k of -1 keeps all tokens, like 0
@@ -60,6 +68,8 @@ struct PreparedRequest {
   std::vector<Request> prompts;  // what the engine gets for each; they differ in nothing but their tokens
   ReplyFormat format;
   StopStrings stop_strings;
+  std::shared_ptr<const ReplyRules> rules;  // null for a free reply
+  std::vector<TokenId> optional_stops;      // stop tokens that count only where the reply meets its rules
 };
 
 // May take long, so a server calls it away from its streams. Throws UsageError or ContextOverflow, and Cancelled

@@ -41,7 +41,7 @@ class JobListener : public Listener {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return has_news(); });
     if (pieces_.empty()) {
-      if (failure_) throw std::runtime_error(*failure_);
+      if (failure_) std::rethrow_exception(failure_);
       return std::nullopt;
     }
     Output piece = std::move(pieces_.front());
@@ -52,7 +52,7 @@ class JobListener : public Listener {
   const JobResult& result() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [this] { return has_ended(); });
-    if (failure_) throw std::runtime_error(*failure_);
+    if (failure_) std::rethrow_exception(failure_);
     return *result_;
   }
 
@@ -98,8 +98,10 @@ class JobListener : public Listener {
   void on_failed(const Transcript& /*transcript*/, std::exception_ptr cause) override {
     try {
       std::rethrow_exception(cause);
+    } catch (const UsageError& error) {
+      publish([&] { failure_ = std::make_exception_ptr(std::invalid_argument(error.what())); });
     } catch (const std::exception& error) {
-      publish([&] { failure_ = error.what(); });
+      publish([&] { failure_ = std::make_exception_ptr(std::runtime_error(error.what())); });
     }
   }
 
@@ -120,7 +122,7 @@ class JobListener : public Listener {
   std::condition_variable changed_;
   std::deque<Output> pieces_;
   std::optional<JobResult> result_;
-  std::optional<std::string> failure_;
+  std::exception_ptr failure_;
 };
 
 }  // namespace

@@ -44,6 +44,23 @@ Json parse_argument(std::string_view text, std::string_view name) {
   }
 }
 
+std::optional<GrammarSpec> response_format(const Sampling& sampling) {
+  using Kind = GrammarSpec::Kind;
+  std::vector<GrammarSpec> given;
+  if (!sampling.json_schema.empty()) {
+    const Json schema = parse_argument(sampling.json_schema, "json_schema");
+    if (!schema.is_object()) throw std::invalid_argument("json_schema must be a JSON object");
+    given.push_back({.kind = Kind::kJsonSchema, .text = dump_json(schema), .is_strict = sampling.strict});
+  }
+  if (sampling.json_object) given.push_back({.kind = Kind::kJsonObject});
+  if (!sampling.regex.empty()) given.push_back({.kind = Kind::kRegex, .text = sampling.regex});
+  if (!sampling.choice.empty()) given.push_back({.kind = Kind::kChoice, .choices = sampling.choice});
+  if (!sampling.grammar.empty()) given.push_back({.kind = Kind::kEbnf, .text = sampling.grammar});
+  if (given.size() > 1)
+    throw std::invalid_argument("set only one of json_schema, json_object, regex, choice and grammar");
+  return given.empty() ? std::nullopt : std::optional(std::move(given.front()));
+}
+
 GenerationRequest request_with(const Sampling& sampling) {
   GenerationRequest request{.seed = sampling.seed,
                             .choices = sampling.choices,
@@ -52,11 +69,7 @@ GenerationRequest request_with(const Sampling& sampling) {
                             .top_logprobs = sampling.top_logprobs};
   const auto copy = [](const SamplingOption& /*option*/, const auto& given, auto& value) { value = given; };
   for_each_sampling_option(copy, sampling, request.sampling);
-  if (!sampling.json_schema.empty()) {
-    const Json schema = parse_argument(sampling.json_schema, "json_schema");
-    if (!schema.is_object()) throw std::invalid_argument("json_schema must be a JSON object");
-    request.response_format = {.kind = GrammarSpec::Kind::kJsonSchema, .text = dump_json(schema)};
-  }
+  request.response_format = response_format(sampling);
   return request;
 }
 
@@ -74,10 +87,10 @@ Job start(const std::shared_ptr<Llm::State>& llm, const GenerationRequest& reque
 PreparedRequest prepare_body(const ServedModel& model, const Json& body) {
   if (!body.is_object()) fail<UsageError>("a request must be a JSON object");
   const ApiCall call{model, Field(body), {.created = std::time(nullptr)}};
-  ApiAnswer answer = call.body["messages"] ? create_chat_completion(call) : create_completion(call);
-  PreparedRequest& request = std::get<PendingReply>(answer).request;
+  const ApiAnswer answer = call.body["messages"] ? create_chat_completion(call) : create_completion(call);
+  PreparedRequest request = std::get<PlannedReply>(answer).prepare().request;
   if (request.prompts.size() > 1) fail<UsageError>("a request has one prompt here; submit one for each");
-  return std::move(request);
+  return request;
 }
 
 }  // namespace

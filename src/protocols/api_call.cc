@@ -15,7 +15,6 @@ constexpr size_t kMaxStops = 64;
 constexpr size_t kMaxStopBytes = 1024;
 constexpr size_t kMaxBiasedTokens = 4096;
 constexpr size_t kMaxSaltBytes = 1024;
-constexpr size_t kMaxSchemaBytes = size_t{256} << 10;
 
 LogitBiases read_logit_bias(const Field& field, int vocabulary) {
   if (!field.is_set()) return {};
@@ -104,24 +103,6 @@ GenerationRequest read_settings(const ApiCall& call) {
   request.stop_strings = read_stop_strings(body);
   request.cache_salt = read_cache_salt(body);
   return request;
-}
-
-std::optional<GrammarSpec> read_response_format(const Field& format, const Field& holder) {
-  const std::string type = format ? format["type"].one_of({"text", "json_object", "json_schema"}) : "text";
-  if (type == "text") return std::nullopt;
-  std::string schema = read_schema(holder["schema"].otherwise(format["schema"]));
-  if (!schema.empty()) return GrammarSpec{.kind = GrammarSpec::Kind::kJsonSchema, .text = std::move(schema)};
-  if (type == "json_schema") holder["schema"].refuse("is required");
-  return GrammarSpec{.kind = GrammarSpec::Kind::kJsonObject};
-}
-
-std::string read_schema(const Field& schema) {
-  if (!schema) return {};
-  std::string text = dump_json(schema.object());
-  if (text.size() > kMaxSchemaBytes) {
-    schema.refuse(fmt::format("has {} bytes; the limit for a schema is {}", text.size(), kMaxSchemaBytes));
-  }
-  return text;
 }
 
 }  // namespace lockstep

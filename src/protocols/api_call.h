@@ -43,8 +43,9 @@ void refuse_unsupported(const Field& body, RequestKind kind);
 // The fields that every generating route reads alike: sampling, seed, stops, length and cache salt.
 GenerationRequest read_settings(const ApiCall& call);
 
-// `format` has the type, and `holder` the schema. Nothing for plain text.
-std::optional<GrammarSpec> read_response_format(const Field& format, const Field& holder);
+// The route's own response format, in which `format` has the type and `holder` the schema, or else the body's
+// `structured_outputs`. Nothing for plain text.
+std::optional<GrammarSpec> read_response_format(const Field& body, const Field& format, const Field& holder);
 // JSON text, within the size limit; empty if the field is absent.
 std::string read_schema(const Field& schema);
 

@@ -55,7 +55,7 @@ Json function_tool(const std::string& name, const std::string& description, cons
 
 void add_tool(Chat& chat, Json definition, bool callable, const Field& source) {
   const auto name = definition["function"]["name"].get<std::string>();
-  chat.add_tool(name, std::move(definition), callable);
+  chat.add_tool(name, std::move(definition), callable, source["strict"].boolean_or(false));
   if (chat.tools.size() > kMaxTools) source.refuse("is beyond the limit of {} tools", kMaxTools);
 }
 

@@ -18,7 +18,7 @@ Chat& begin_chat(const ApiCall& call, GenerationRequest& request);
 
 // A tool in the shape that templates expect. Without `parameters` it takes none.
 Json function_tool(const std::string& name, const std::string& description, const Field& parameters);
-// `source` is where the request defines the tool.
+// `source` is where the request defines the tool, and says whether it is strict.
 void add_tool(Chat& chat, Json definition, bool callable, const Field& source);
 // Leaves only these tools callable. Refuses the field of a name that is no tool's.
 void allow_only(Chat& chat, const std::map<std::string, Field>& names);

@@ -20,6 +20,13 @@ constexpr std::array<ApiRoute, 10> kRoutes{{
 
 }  // namespace
 
+PendingReply PlannedReply::prepare(const std::stop_token& stop) const {
+  const bool stream = call.body["stream"].boolean_or(false);
+  PendingReply reply{.request = lockstep::prepare(call.model, request, stop), .stream = stream};
+  reply.writer = make_writer(*this, reply.request);
+  return reply;
+}
+
 const ApiRoute* find_api_route(std::string_view path) {
   if (path.ends_with('/')) path.remove_suffix(1);
   for (const ApiRoute& route : kRoutes) {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -14,17 +16,26 @@ namespace lockstep {
 
 // A request to generate for, and the writer that will make its response.
 struct PendingReply {
-  PendingReply(const ApiCall& call, const GenerationRequest& wanted)
-      : request(prepare(call.model, wanted)), stream(call.body["stream"].boolean_or(false)) {}
-
   PreparedRequest request;
-  bool stream;
+  bool stream = false;
   std::unique_ptr<ReplyWriter> writer;
+};
+
+// A request that has been read. The body of its call must outlive it.
+struct PlannedReply {
+  using WriterMaker = std::function<std::unique_ptr<ReplyWriter>(const PlannedReply&, const PreparedRequest&)>;
+
+  // May take long. Throws what lockstep::prepare() does.
+  PendingReply prepare(const std::stop_token& stop = {}) const;
+
+  ApiCall call;
+  GenerationRequest request;
+  WriterMaker make_writer;
   bool is_truncated = false;  // the client asked for its prompt to be cut to fit the context, and it was
 };
 
 // A response body, or the work that will make one.
-using ApiAnswer = std::variant<std::string, PendingReply>;
+using ApiAnswer = std::variant<std::string, PlannedReply>;
 
 struct ApiRoute {
   std::string_view method;

@@ -29,6 +29,7 @@ constexpr std::string_view kZeroOrLess = "[0, -1]";
 constexpr std::string_view kPlainText = R"([{}, {"type": "text"}])";
 
 constexpr std::string_view kUseFormat = "for JSON, use this route's own response format";
+constexpr std::string_view kUseStructuredOutputs = "use structured_outputs";
 constexpr std::string_view kUseTokenIds = "use return_token_ids on /v1/chat/completions or /v1/completions";
 constexpr std::string_view kUseLogprobs = "use logprobs on /v1/chat/completions or /v1/completions";
 constexpr std::string_view kUseEcho = "use echo with logprobs on /v1/completions";
@@ -74,19 +75,18 @@ constexpr UnsupportedField kUnsupported[] = {
     // Constraints
     {"allowed_token_ids"},
     {"bad_words"},
-    {"ebnf"},
-    {"grammar"},
+    {"ebnf", kGenerating, kEmpty, kUseStructuredOutputs},
+    {"grammar", kGenerating, kEmpty, kUseStructuredOutputs},
     {"grammar_triggers"},
-    {"guided_choice"},
-    {"guided_grammar"},
+    {"guided_choice", kGenerating, kEmpty, kUseStructuredOutputs},
+    {"guided_grammar", kGenerating, kEmpty, kUseStructuredOutputs},
     {"guided_json", kGenerating, R"([""])", kUseFormat},
-    {"guided_regex"},
+    {"guided_regex", kGenerating, kEmpty, kUseStructuredOutputs},
     {"guided_whitespace_pattern"},
     {"json_schema", kGenerating, R"([""])", kUseFormat},
     {"n_indent"},
-    {"regex"},
+    {"regex", kGenerating, kEmpty, kUseStructuredOutputs},
     {"structural_tag"},
-    {"structured_outputs", kGenerating, kEmpty, kUseFormat},
     {"response_format", kResponse | kMessage, kPlainText, kUseFormat},
     {"text.format", kGenerating & ~kResponse, kPlainText, kUseFormat},
     {"output_config.format", kGenerating & ~kMessage, kPlainText, kUseFormat},

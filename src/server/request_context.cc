@@ -23,6 +23,14 @@ RequestContext::RequestContext(std::shared_ptr<HttpExchange> exchange, RequestIn
                                Metrics& metrics)
     : entry_(active), exchange_(std::move(exchange)), info_(std::move(info)), metrics_(metrics) {}
 
+std::stop_token RequestContext::stop_token() {
+  const std::stop_source source;
+  const Canceller cancel = [source = source]() mutable { source.request_stop(); };
+  exchange_->on_abandoned(cancel);
+  entry_.cancel_on_close(cancel);
+  return source.get_token();
+}
+
 void RequestContext::respond(std::string body, const Usage& usage) {
   record(200, usage);
   exchange_->respond(with_headers({.body = std::move(body)}, info_));
@@ -33,6 +41,8 @@ void RequestContext::refuse(const ApiError& error, HttpHeaders headers, const Us
   exchange_->respond(with_headers(
       {.status = error.status, .body = error_body(error, info_.dialect), .headers = std::move(headers)}, info_));
 }
+
+void RequestContext::refuse(const std::exception_ptr& cause) { refuse(error_for(cause)); }
 
 void RequestContext::start(const ServedModel& model, PendingReply reply) {
   writer_ = std::move(reply.writer);
@@ -63,11 +73,16 @@ void RequestContext::on_finished(Transcript& transcript) {
 }
 
 void RequestContext::on_failed(const Transcript& transcript, std::exception_ptr cause) {
-  ApiError error = to_api_error(cause, info_.dialect);
-  if (error.status == 500) log_error("a request failed: {}", error.what());
-  if (error.status == 503 && exchange_->client_gone()) error = client_gone();  // That is what cancelled it.
+  const ApiError error = error_for(cause);
   if (is_stream_open_) return end_stream(error.status, writer_->fail(transcript, error), transcript.usage);
   refuse(error, {}, transcript.usage);
+}
+
+ApiError RequestContext::error_for(const std::exception_ptr& cause) const {
+  ApiError error = to_api_error(cause, info_.dialect);
+  if (error.status == 500) log_error("a request failed: {}", error.what());
+  if (error.status == 503 && exchange_->client_gone()) return client_gone();  // That is what cancelled it.
+  return error;
 }
 
 void RequestContext::write(std::string events) {

@@ -4,6 +4,7 @@
 #include <exception>
 #include <memory>
 #include <optional>
+#include <stop_token>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -35,9 +36,13 @@ class RequestContext : public Listener, public std::enable_shared_from_this<Requ
 
   HttpExchange& exchange() const { return *exchange_; }
 
-  // Exactly one of these three answers the request.
+  // Is stopped once the client has gone or the server stops.
+  std::stop_token stop_token();
+
+  // Exactly one of these four answers the request.
   void respond(std::string body, const Usage& usage = {});
   void refuse(const ApiError& error, HttpHeaders headers = {}, const Usage& usage = {});
+  void refuse(const std::exception_ptr& cause);
   void start(const ServedModel& model, PendingReply reply);
 
  private:
@@ -49,6 +54,7 @@ class RequestContext : public Listener, public std::enable_shared_from_this<Requ
   void on_finished(Transcript& transcript) override;
   void on_failed(const Transcript& transcript, std::exception_ptr cause) override;
 
+  ApiError error_for(const std::exception_ptr& cause) const;
   void write(std::string events);
   void end_stream(int status, std::string events, const Usage& usage);
   void time_tokens(const Progress& progress);

@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 #include <utility>
 
+#include "base/cancelled.h"
 #include "base/log.h"
 #include "base/random.h"
 #include "base/strings.h"
@@ -19,7 +20,8 @@
 namespace lockstep {
 namespace {
 
-// Parsing, templates, tokenizing and grammars run here, where a slow request holds up no stream.
+// Parsing, templates and tokenizing run in one pool, where a slow request holds up no stream. Requests with a schema
+// or a grammar to compile move on to a second one, so that they hold up no other kind of request.
 constexpr int kPreparingThreads = 8;
 constexpr int kSparePreparingThreads = 8;
 constexpr int kNoTenant = -1;
@@ -132,7 +134,7 @@ class Server::Impl : public HttpHandler {
     const int tenant = tenant_of(request);
     if (route->generates && !charge(*context, tenant, 1, 0)) return;
     auto task = [this, route, tenant, context = std::move(context), request = std::move(request)]() mutable {
-      prepare(*route, request, tenant, *context);
+      read_request(*route, request, tenant, context);
     };
     preparers_.post(tenant, std::move(task));
   }
@@ -271,22 +273,39 @@ class Server::Impl : public HttpHandler {
     return text;
   }
 
-  void prepare(const ApiRoute& route, HttpRequest& request, int tenant, RequestContext& context) {
+  void read_request(const ApiRoute& route, HttpRequest& request, int tenant,
+                    const std::shared_ptr<RequestContext>& context) {
     loading_.wait(true);
-    if (context.exchange().client_gone()) return context.refuse(client_gone());
+    if (context->exchange().client_gone()) return context->refuse(client_gone());
     try {
       const ServedModel* model = model_;
       if (model == nullptr) throw shutting_down();
       const RequestMetadata metadata{.id = random_id(), .created = std::time(nullptr), .tenant = tenant};
       const bool has_body = route.method == "POST";
-      const Json body = has_body ? parse_request_body(take_body(request, context.exchange())) : Json();
-      ApiAnswer answer = route.answer({*model, has_body ? Field(body) : Field(), metadata});
-      auto* reply = std::get_if<PendingReply>(&answer);
-      if (reply == nullptr) return context.respond(std::move(std::get<std::string>(answer)));
-      const int sequences = reply->request.sequences();
-      if (sequences == 1 || charge(context, tenant, sequences, 1)) context.start(*model, std::move(*reply));
+      const auto body =
+          std::make_shared<const Json>(has_body ? parse_request_body(take_body(request, context->exchange())) : Json());
+      ApiAnswer answer = route.answer({*model, has_body ? Field(*body) : Field(), metadata});
+      auto* plan = std::get_if<PlannedReply>(&answer);
+      if (plan == nullptr) return context->respond(std::move(std::get<std::string>(answer)));
+      if (!plan->request.needs_compiling()) return start(*plan, *context, {});
+      compilers_.post(tenant, [this, body, context, plan = std::move(*plan), stop = context->stop_token()] {
+        start(plan, *context, stop);
+      });
     } catch (const std::exception&) {
-      context.refuse(to_api_error(std::current_exception(), route.dialect));
+      context->refuse(std::current_exception());
+    }
+  }
+
+  void start(const PlannedReply& plan, RequestContext& context, const std::stop_token& stop) {
+    try {
+      throw_if_stopped(stop);
+      PendingReply reply = plan.prepare(stop);
+      const int sequences = reply.request.sequences();
+      if (sequences == 1 || charge(context, plan.request.tenant, sequences, 1)) {
+        context.start(plan.call.model, std::move(reply));
+      }
+    } catch (const std::exception&) {
+      context.refuse(std::current_exception());
     }
   }
 
@@ -302,6 +321,7 @@ class Server::Impl : public HttpHandler {
   std::atomic<bool> loading_ = true;
   std::atomic<bool> draining_ = false;
   HttpServer http_;
+  FairPool compilers_{kPreparingThreads, kSparePreparingThreads};
   FairPool preparers_{kPreparingThreads, kSparePreparingThreads};
 };
 

@@ -79,6 +79,7 @@ void place_reasoning(const TemplateTraits& traits, const MarkedText& prompt, Rep
   if (traits.reasoning_open.empty() || prompt.find_marker_before(prompt.size(), traits.reasoning_close)) return;
   format.reasoning_open = traits.reasoning_open;
   format.reasoning_close = traits.reasoning_close;
+  format.after_reasoning = traits.after_reasoning;
   format.starts_in_reasoning = prompt.find_marker_before(prompt.size(), traits.reasoning_open).has_value();
 }
 
@@ -108,7 +109,7 @@ ChatPrompt ChatTemplate::render(const ChatRequest& request, std::optional<int> c
 
   Conversation conversation{mark_messages(request.messages), has_tools ? request.tools : Json()};
   std::optional<Prefill> prefill;
-  if (request.continue_final_message) prefill.emplace(traits, conversation.messages.back());
+  if (request.continue_final_message) prefill.emplace(traits, conversation.messages.back(), has_tools);
   adapt_conversation(traits, conversation);
   const Json variables = template_variables(request, traits);
   const PromptRenderer::Options options{&variables, traits.arguments_as_text, request.now.value_or(std::time(nullptr))};

@@ -8,6 +8,7 @@
 
 #include "base/integers.h"
 #include "text/reply_format.h"
+#include "text/reply_rules.h"
 #include "text/stop_strings.h"
 
 namespace lockstep {
@@ -29,10 +30,14 @@ struct ReplyEvent {
 
 // Splits a reply into reasoning, content and tool calls as it streams. The joined result does not depend on how the
 // bytes were divided. Stop strings apply to content alone, which with the default format is all the text, and to
-// the markers around reasoning and calls.
+// the markers around reasoning and calls. Under `rules` they end a reply only where it is complete.
+//
+// It reads on from the format's prefill, of which it reports only a call that is still open. Any method throws a
+// UsageError once the reply is known to break the rules.
 class ReplyParser {
  public:
-  explicit ReplyParser(ReplyFormat format, StopStrings stop_strings = {});
+  explicit ReplyParser(ReplyFormat format, const StopStrings& stop_strings = {},
+                       std::shared_ptr<const ReplyRules> rules = nullptr);
   ReplyParser(ReplyParser&&) noexcept;
   ReplyParser& operator=(ReplyParser&&) noexcept;
   ~ReplyParser();
@@ -43,6 +48,8 @@ class ReplyParser {
   // Releases what was held back. `cut_off` says that a length limit ended the reply, not the model.
   std::vector<ReplyEvent> finish(bool cut_off);
 
+  // Whether the reply would meet the rules if it ended here. Always false inside JSON, which ends by itself.
+  bool may_end() const;
   // The stop string that ended the reply. Once set, further input is ignored.
   const std::optional<std::string>& matched_stop() const;
   bool in_reasoning() const;

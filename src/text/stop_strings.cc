@@ -43,7 +43,9 @@ std::string StopFilter::push(std::string_view text) {
     held_ += c;
     for (size_t i = 0; i < patterns.size(); ++i) {
       matches_[i].size = patterns[i].advance(matches_[i].size, c);
-      if (matches_[i].size == patterns[i].text.size()) return stop_at(i);
+      if (matches_[i].size < patterns[i].text.size()) continue;
+      if (!allows_ || allows_(start_of(matches_[i]))) return stop_at(i);
+      matches_[i].size = patterns[i].fallback.back();
     }
   }
   return release_decided();

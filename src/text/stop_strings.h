@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 namespace lockstep {
@@ -38,6 +40,9 @@ class StopFilter {
  public:
   explicit StopFilter(StopStrings stops);
 
+  // From now on a stop string in text counts only if `allows` the length of the text before it.
+  void stop_only_where(std::function<bool(size_t)> allows) { allows_ = std::move(allows); }
+
   std::string push(std::string_view text);
   // A control token is never passed on, and only the stop strings that hold its whole text see it.
   bool sees_control(std::string_view token) const;
@@ -65,6 +70,7 @@ class StopFilter {
   std::string release_decided();
 
   StopStrings stops_;
+  std::function<bool(size_t)> allows_;
   std::vector<Match> matches_;  // One for each pattern.
   size_t released_ = 0;
   std::string held_;

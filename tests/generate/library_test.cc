@@ -40,6 +40,19 @@ TEST(TypedCalls, GiveWhatTheirJsonGives) {
   EXPECT_EQ(summary(llm().chat({{"user", "Hi"}}, {.max_tokens = 9, .seed = 3, .json_schema = R"({"type": "array"})"})),
             summary(llm().submit(R"({"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9, "seed": 3,
                 "response_format": {"type": "json_schema", "schema": {"type": "array"}}})")));
+  for (const auto& [sampling, constraint] :
+       {std::pair(Sampling{.json_object = true}, R"("json_object": true)"),
+        {{.json_schema = R"({"type": "object", "properties": {"a": false}})", .strict = true},
+         R"("json": {"type": "object", "properties": {"a": false}}, "disable_additional_properties": true)"},
+        {{.regex = "[0-9]+"}, R"("regex": "[0-9]+")"},
+        {{.choice = {"yes", "no"}}, R"("choice": ["yes", "no"])"},
+        {{.grammar = "root ::= [x-z]"}, R"("grammar": "root ::= [x-z]")"}}) {
+    Sampling seeded = sampling;
+    seeded.seed = 3;
+    EXPECT_EQ(summary(llm().generate("a", seeded)),
+              summary(llm().submit(std::string(R"({"prompt": "a", "seed": 3, "structured_outputs": {)") + constraint +
+                                   "}}")));
+  }
   Job scored = llm().submit(R"({"prompt": [5, 6, 7], "max_tokens": 0, "echo": true, "logprobs": 1})");
   EXPECT_EQ(summary(llm().score({5, 6, 7}, 1), 1), summary(scored.result().prompt, 1));
   EXPECT_NE(summary(llm().generate("The otter", {.seed = 3})), summary(llm().generate("The owl", {.seed = 3})));
@@ -54,6 +67,7 @@ TEST(TypedCalls, AMistakeIsAnInvalidArgumentThatNamesIt) {
   EXPECT_THAT([] { llm().generate("a", {.top_k = -2}); }, names("top_k"));
   EXPECT_THAT([] { llm().generate("a", {.choices = 0}); }, names("n must"));
   EXPECT_THAT([] { llm().generate("a", {.json_schema = "[]"}); }, names("json_schema"));
+  EXPECT_THAT([] { llm().generate("a", {.json_object = true, .regex = "a"}); }, names("only one"));
 }
 
 }  // namespace

@@ -17,6 +17,7 @@ TINY_MODELS = ROOT / "tests" / "fixtures" / "models"
 def pytest_addoption(parser):
     parser.addoption("--server-bin", type=Path, default=PROGRAM.parent, help="where the servers under test are built")
     parser.addoption("--soak-requests", type=int, default=1000, help="the length of the server's soak")
+    parser.addoption("--random-schemas", type=int, default=200, help="random requests for each syntax of tool calls")
     templates = ROOT.parent / "shared" / "templates"
     parser.addoption("--templates", type=Path, default=templates, help="a folder of published chat templates")
     parser.addoption("--require-gpu", action="store_true", help="fail the tests that need a GPU where there is none")

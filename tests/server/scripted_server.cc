@@ -39,7 +39,10 @@ void serve(const std::filesystem::path& folder) {
   const Tokenizer tokenizer = Tokenizer::load(folder);
   const ChatTemplate chat_template(tokenizer, settings["template"].string());
   ScriptedModel executor(tokenizer, folder, settings["context"].count_or(40'000), settings["sequences"].count_or(32));
-  Engine engine(executor, {.queue_limit = settings["queue"].count_or(0)});
+  EngineOptions options{.queue_limit = settings["queue"].count_or(0)};
+  options.speculation = settings["speculation"].boolean_or(true) ? Speculation::kAuto : Speculation::kOff;
+  options.draft_length = settings["draft_length"].count_or(0);
+  Engine engine(executor, options);
   const ServedModel model{
       .engine = engine,
       .tokenizer = tokenizer,

@@ -75,17 +75,17 @@ void PrintTo(const Reply& reply, std::ostream* out) {
   *out << testing::PrintToString(std::tuple(reply.reasoning, reply.content, reply.calls));
 }
 
-Reply parse_reply(const ReplyFormat& format, std::string_view text, const std::vector<std::string>& stops,
-                  bool cut_off) {
+Reply parse_reply(const ReplyFormat& format, std::string_view text, const std::vector<std::string>& stops, bool cut_off,
+                  const ReplyRules& rules) {
   const auto in_pieces = [&](size_t size) {
-    ReplyParser parser(format, stops);
+    ReplyParser parser(format, stops, std::make_shared<const ReplyRules>(rules));
     Reply reply;
     for (size_t begin = 0; begin < text.size(); begin += size) reply.add(parser.push(text.substr(begin, size)));
     reply.add(parser.finish(cut_off));
     return reply;
   };
   Reply whole = in_pieces(text.size());
-  for (const size_t size : {1, 2, 3, 7}) EXPECT_EQ(in_pieces(size), whole) << "in pieces of " << size;
+  for (const size_t size : {1, 2, 3, 7}) EXPECT_EQ(in_pieces(size), whole) << "in pieces of " << size << ": " << text;
   return whole;
 }
 

@@ -32,7 +32,7 @@ void PrintTo(const Reply& reply, std::ostream* out);
 
 // Also expects the same result from pieces of other sizes.
 Reply parse_reply(const ReplyFormat& format, std::string_view text, const std::vector<std::string>& stops = {},
-                  bool cut_off = false);
+                  bool cut_off = false, const ReplyRules& rules = {});
 
 // Whether `text` is a whole reply. Also expects each mask to agree with what is then accepted.
 bool allows(const Grammar& grammar, std::string_view text);

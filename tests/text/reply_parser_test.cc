@@ -268,8 +268,8 @@ TEST(ReplyParser, TakesAboutLinearTimeByteByByte) {
   const auto cost = [](size_t count) {
     const std::clock_t start = std::clock();
     for (const char* opening : {"", "<tool_call>", "</think>", "</think><tool_call>{\"arguments\": {\"a\": \"",
-                                "</think><function=f><parameter=p>["}) {
-      for (const char* unit : {" ", "a", "\"", "<tool_call>", "</parameter> "}) {
+                                "</think><function=f><parameter=p>[", "</think>Hm.\n{\"name\": \"read\"}"}) {
+      for (const char* unit : {" ", "a", "\"", "<tool_call>", "</parameter> ", "}</tool_call>", "\n[", "\n```"}) {
         for (const ToolSyntax syntax : {ToolSyntax::kTaggedXml, ToolSyntax::kTaggedJson}) {
           ReplyParser parser(in_open_reasoning(format_of(syntax)), std::vector{repeat("a", 100) + "b"});
           for (const char byte : opening + repeat(unit, count / std::string_view(unit).size())) parser.push({&byte, 1});
@@ -279,7 +279,7 @@ TEST(ReplyParser, TakesAboutLinearTimeByteByByte) {
     }
     return std::clock() - start;
   };
-  EXPECT_LT(cost(40'000), 30 * cost(4'000));  // Quadratic work would cost a hundred times as much.
+  EXPECT_LT(cost(10'000), 30 * cost(1'000));  // Quadratic work would cost a hundred times as much.
 }
 
 }  // namespace

@@ -170,7 +170,9 @@ Chat& read_chat(const ApiCall& call, GenerationRequest& request) {
   Chat& chat = begin_chat(call, request);
   MessagesReader(chat).read(call.body);
   const Field format = Field::one_of_aliases({call.body["output_config"]["format"], call.body["output_format"]});
-  request.response_format = read_response_format(format, format);
+  request.response_format = read_response_format(call.body, format, format);
+  // Anthropic's service takes only schemas whose objects are closed.
+  if (format && request.response_format && format["type"].string() != "text") request.response_format->is_strict = true;
   apply_context_edits(call, chat);
   return chat;
 }
@@ -181,9 +183,10 @@ ApiAnswer create_message(const ApiCall& call) {
   refuse_unsupported(call.body, RequestKind::kMessage);
   GenerationRequest request = read_settings(call);
   read_chat(call, request);
-  PendingReply reply(call, request);
-  reply.writer = make_messages_writer(call, reply.request);
-  return reply;
+  const auto make_writer = [](const PlannedReply& plan, const PreparedRequest& prepared) {
+    return make_messages_writer(plan.call, prepared);
+  };
+  return PlannedReply{call, std::move(request), make_writer};
 }
 
 ApiAnswer count_message_tokens(const ApiCall& call) {

@@ -22,7 +22,9 @@ std::string_view stop_reason(Ending ending) {
 }
 
 // An unstreamed input must be an object, even if the reply was cut off inside it.
-std::string input_object(const ReplyPart& call) { return compact_json_object(call.text).value_or("{}"); }
+std::string_view input_object(const ReplyPart& call) {
+  return call.cut_off || call.text.empty() ? std::string_view("{}") : call.text;
+}
 
 class MessageWriter : public ReplyWriter {
  public:

@@ -19,7 +19,7 @@ void read_tools(const Field& tools, Chat& chat) {
     read_name(function["name"]);
     function["description"].string_or("");
     read_schema(function["parameters"]);
-    add_tool(chat, tool.object(), true, tool);
+    add_tool(chat, tool.object(), true, function);
   }
 }
 
@@ -163,7 +163,7 @@ Chat& read_chat_completion(const ApiCall& call, GenerationRequest& request) {
   if (chat.messages.empty()) body["messages"].refuse("must hold at least one message");
   read_tool_choice(body["tool_choice"], chat);
   chat.parallel_tool_calls = body["parallel_tool_calls"].boolean_or(true);
-  request.response_format = read_response_format(body["response_format"], body["response_format"]["json_schema"]);
+  request.response_format = read_response_format(body, body["response_format"], body["response_format"]["json_schema"]);
   read_reasoning(body, chat);
   chat.continue_final_message = body["continue_final_message"].boolean_or(false);
   chat.add_generation_prompt = body["add_generation_prompt"].boolean_or(!chat.continue_final_message);
@@ -179,9 +179,10 @@ ApiAnswer create_chat_completion(const ApiCall& call) {
   const bool logprobs = body["logprobs"].boolean_or(false) || request.top_logprobs > 0;
   read_chat_completion(call, request);
 
-  PendingReply reply(call, request);
-  reply.writer = std::make_unique<ChatWriter>(call, reply.request, logprobs);
-  return reply;
+  const auto make_writer = [logprobs](const PlannedReply& plan, const PreparedRequest& prepared) {
+    return std::make_unique<ChatWriter>(plan.call, prepared, logprobs);
+  };
+  return PlannedReply{call, std::move(request), make_writer};
 }
 
 }  // namespace lockstep

@@ -154,15 +154,17 @@ ApiAnswer create_completion(const ApiCall& call) {
   request.max_tokens = request.max_tokens.value_or(kDefaultCompletionTokens);
   request.top_logprobs = static_cast<int>(logprobs.integer_or(0, 0, kMaxTopLogprobs));
   request.score_prompt = echo && logprobs;
-  request.response_format = read_response_format(body["response_format"], body["response_format"]["json_schema"]);
-  const auto& prompts = request.input.emplace<std::vector<Prompt>>(read_prompts(call, request.choices));
+  request.response_format = read_response_format(body, body["response_format"], body["response_format"]["json_schema"]);
+  request.input = read_prompts(call, request.choices);
 
-  PendingReply reply(call, request);
-  if (body["return_token_ids"].boolean_or(false) || echo) check_echo_size(body["prompt"], reply.request);
-  std::vector<std::string> echoes = echo ? texts_of(prompts, call.model.tokenizer) : std::vector<std::string>();
-  reply.writer =
-      std::make_unique<CompletionWriter>(call, reply.request, std::move(echoes), static_cast<bool>(logprobs));
-  return reply;
+  const auto make_writer = [echo, logprobs](const PlannedReply& plan, const PreparedRequest& prepared) {
+    const Field& fields = plan.call.body;
+    if (fields["return_token_ids"].boolean_or(false) || echo) check_echo_size(fields["prompt"], prepared);
+    const auto& prompts = std::get<std::vector<Prompt>>(plan.request.input);
+    std::vector<std::string> echoes = echo ? texts_of(prompts, plan.call.model.tokenizer) : std::vector<std::string>();
+    return std::make_unique<CompletionWriter>(plan.call, prepared, std::move(echoes), static_cast<bool>(logprobs));
+  };
+  return PlannedReply{call, std::move(request), make_writer};
 }
 
 }  // namespace lockstep

@@ -31,7 +31,7 @@ class ResponseReader {
     for (const Field& item : input.is_string() ? std::vector<Field>() : input.items()) read_item(item);
 
     read_tool_choice(body["tool_choice"]);
-    request.response_format = read_response_format(format_, format_);
+    request.response_format = read_response_format(body, format_, format_);
     read_reasoning(body, chat_);
     if (effort_) chat_.reasoning_effort = read_effort(effort_);
     const Field context = body["reasoning"]["context"];
@@ -232,10 +232,10 @@ ApiAnswer create_response(const ApiCall& call) {
   const int max_tokens = request.max_tokens.value_or(call.model.defaults.max_tokens);
   const bool is_truncated = may_truncate && drop_oldest_turns(call.model, reader.chat(), max_tokens);
 
-  PendingReply reply(call, request);
-  reply.is_truncated = is_truncated;
-  reply.writer = make_responses_writer(call, reply.request, reader.tools());
-  return reply;
+  const auto make_writer = [tools = reader.tools()](const PlannedReply& plan, const PreparedRequest& prepared) {
+    return make_responses_writer(plan.call, prepared, tools);
+  };
+  return PlannedReply{call, std::move(request), make_writer, is_truncated};
 }
 
 }  // namespace lockstep

@@ -202,7 +202,13 @@ class ResponsesWriter : public ReplyWriter {
         .field("created_at", metadata().created);
     write_origin(json);
     json.field("status", status).raw(settings_).key("error");
-    error == nullptr ? json.null() : json.object().field("code", "server_error").field("message", error->what()).end();
+    if (error == nullptr) {
+      json.null();
+    } else {
+      // Clients retry unless they find this code.
+      const std::string_view code = error->status == 400 ? "invalid_prompt" : "server_error";
+      json.object().field("code", code).field("message", error->what()).end();
+    }
     json.key("incomplete_details").raw(status == "incomplete" ? R"({"reason":"max_output_tokens"})" : "null");
     json.array("output");
     if (transcript == nullptr) {

@@ -1,9 +1,12 @@
 #include "text/chat/adaptation.h"
 
+#include <algorithm>
 #include <utility>
+
 #include "base/error.h"
 #include "base/strings.h"
 #include "text/jinja/printing.h"
+#include "text/reply/call_markers.h"
 
 namespace lockstep {
 namespace {
@@ -111,6 +114,13 @@ std::vector<Message> recast_roles(const TemplateTraits& traits, std::vector<Mess
   return recast;
 }
 
+std::string text_after_thought(const TemplateTraits& traits, const std::string& content) {
+  const size_t close = traits.reasoning_close.empty() ? std::string::npos : content.find(traits.reasoning_close);
+  if (close == std::string::npos) return content;
+  return content.substr(
+      std::min(content.find_first_not_of("\r\n", close + traits.reasoning_close.size()), content.size()));
+}
+
 }  // namespace
 
 void adapt_conversation(const TemplateTraits& traits, Conversation& conversation) {
@@ -133,9 +143,14 @@ MarkedText finish_prompt(MarkedText rendered, bool left_open) {
   return without_scaffolding(without_scaffolding(std::move(rendered), kNoteOpen), kNoteClose);
 }
 
-Prefill::Prefill(const TemplateTraits& traits, Message& message)
+Prefill::Prefill(const TemplateTraits& traits, Message& message, bool has_tools)
     : traits_(traits), is_empty_(message.content.size() == 0 && message.reasoning.empty()) {
   if (message.role != "assistant") fail<UsageError>("only an assistant message can be continued");
+  // The model goes on with a call only if it sees its own tokens in it.
+  for (const std::string_view tag : call_tags(has_tools ? traits.tool_syntax : ToolSyntax::kNone)) {
+    message.content = with_own_marker(std::move(message.content), tag);
+  }
+  after_thought_ = text_after_thought(traits, message.content.str());
   const std::string& open = traits.reasoning_open;
   const std::string_view content = trim(message.content.str());
   if (!open.empty() && content.starts_with(open)) {
@@ -162,7 +177,11 @@ void Prefill::complete(MarkedText& prompt) const {
 
 void Prefill::describe(ReplyFormat& format) const {
   format.drops_leading_space &= is_empty_;
-  if (!in_thought_) return;
+  if (!in_thought_) {
+    format.prefill = after_thought_;
+    return;
+  }
+  format.after_reasoning = traits_.after_reasoning;
   format.reasoning_open = traits_.reasoning_open;
   format.reasoning_close = traits_.reasoning_close;
   format.starts_in_reasoning = true;

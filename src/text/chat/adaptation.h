@@ -21,7 +21,7 @@ class Prefill {
  public:
   // Rewrites the message so that finish_prompt ends the prompt inside it. Throws a UsageError unless it is the
   // assistant's.
-  Prefill(const TemplateTraits& traits, Message& message);
+  Prefill(const TemplateTraits& traits, Message& message, bool has_tools);
 
   // Adds what was kept from the template.
   void complete(MarkedText& prompt) const;
@@ -31,6 +31,7 @@ class Prefill {
  private:
   const TemplateTraits& traits_;
   MarkedText kept_;
+  std::string after_thought_;
   bool is_empty_;
   bool in_thought_ = false;
 };

@@ -1,5 +1,7 @@
 #include "text/chat/template_traits.h"
 
+#include <optional>
+
 #include "text/chat/conversation.h"
 #include "text/chat/prompt_renderer.h"
 
@@ -38,17 +40,22 @@ void recognise_reasoning(std::string_view source, const Tokenizer& tokenizer, Te
 Message says(const char* role, const char* text) { return {role, MarkedText(text)}; }
 
 struct Prober {
-  // Whether the conversation renders, and shows `parts` in this order.
-  bool shows(const std::vector<Message>& messages, std::initializer_list<std::string_view> parts) const {
+  std::optional<std::string> render(const std::vector<Message>& messages) const {
     try {
       const Conversation conversation{messages, tools};
-      const MarkedText prompt = renderer.render({&variables, arguments_as_text, 0, {1'000'000}}, &conversation);
-      size_t position = 0;
-      for (const std::string_view part : parts) position = prompt.str().find(part, position);
-      return position != std::string::npos;
+      return renderer.render({&variables, arguments_as_text, 0, {1'000'000}}, &conversation).str();
     } catch (const Error&) {
-      return false;
+      return std::nullopt;
     }
+  }
+
+  // Whether the conversation renders, and shows `parts` in this order.
+  bool shows(const std::vector<Message>& messages, std::initializer_list<std::string_view> parts) const {
+    const std::optional<std::string> prompt = render(messages);
+    if (!prompt) return false;
+    size_t position = 0;
+    for (const std::string_view part : parts) position = prompt->find(part, position);
+    return position != std::string::npos;
   }
 
   const PromptRenderer& renderer;
@@ -56,6 +63,17 @@ struct Prober {
   Json variables = {{"add_generation_prompt", true}};
   bool arguments_as_text = false;
 };
+
+// Empty if the template shows no reasoning.
+std::string spaces_after_reasoning(Prober prober, std::string_view close) {
+  prober.variables = {{"enable_thinking", false}};
+  const Message reply{.role = "assistant", .content = MarkedText("@reply"), .reasoning = "@thought"};
+  const std::string prompt = prober.render({says("user", "@user"), reply}).value_or("");
+  const size_t end = prompt.find("@reply");
+  const size_t begin = end == std::string::npos ? end : prompt.find_last_not_of('\n', end - 1) + 1;
+  return begin != std::string::npos && prompt.substr(0, begin).ends_with(close) ? prompt.substr(begin, end - begin)
+                                                                                : "";
+}
 
 void probe_tools(Prober prober, TemplateTraits& traits) {
   prober.tools = parse_json(R"([{"type": "function", "function": {"name": "probe", "description": "@tool", "parameters":
@@ -94,6 +112,7 @@ TemplateTraits study_template(std::string_view source, const PromptRenderer& ren
   }
 
   recognise_reasoning(source, tokenizer, traits);
+  if (!traits.reasoning_close.empty()) traits.after_reasoning = spaces_after_reasoning(prober, traits.reasoning_close);
   traits.thinking_switch = contains(source, "enable_thinking");
   for (const std::string_view level : kEffortLevels) {
     prober.variables["reasoning_effort"] = level;

@@ -40,6 +40,7 @@ struct TemplateTraits {
   std::string reasoning_open;
   std::string reasoning_close;
   std::string thought_start;                    // reasoning_open, and the line break that the template puts after it.
+  std::string after_reasoning;                  // The whitespace that it puts after reasoning_close.
   bool thinking_switch = false;                 // It reads enable_thinking.
   std::vector<std::string_view> effort_levels;  // Those it accepts; none if it does not read reasoning_effort.
 };

@@ -1,59 +1,36 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
-#include <span>
 #include <string>
-#include <string_view>
 
-#include "base/json.h"
+#include "text/reply/call_header.h"
+#include "text/reply/call_markers.h"
+#include "text/reply/parameter_types.h"
 #include "text/reply/reply_input.h"
-#include "text/reply_format.h"
 
 namespace lockstep {
 
-// Reads what may be one tool call, from its opening marker on.
+// Reads the arguments of one tool call, which follow its header.
 class CallReader {
  public:
-  enum class Status : uint8_t { kNeedsMore, kComplete, kNotACall };
-
-  explicit CallReader(const Json& tools) : tools_(tools) {}
   virtual ~CallReader() = default;
 
-  // Consumes what fits the syntax. Once there is a name, the text is a call, and `json` gains pieces of its arguments.
-  virtual Status read(ReplyInput& input, std::string& json) = 0;
-  // Completes the arguments of a call that the reply left open.
-  virtual void close(std::string& json) = 0;
-  const std::string& name() const { return name_; }
-
- protected:
-  static constexpr size_t kMaxWordBytes = 256;
-
-  // Reads a name that ends before one of the bytes in `ends`, which the caller checks.
-  static ReplyInput::Answer take_word(ReplyInput& input, std::string_view ends, std::string& word);
-  // A tool that does not exist is still called if the call is marked unmistakably: the client can then tell the model.
-  bool adopt_name(std::string_view name, bool is_marked);
-
-  const Json& tools_;
-
- private:
-  std::string name_;
+  // Consumes what belongs to the arguments, and adds the next pieces of a JSON object to `json`. True once that is
+  // complete, which it always is when the input has ended.
+  virtual bool read(ReplyInput& input, std::string& json) = 0;
+  // A name that followed the arguments.
+  virtual std::string late_name() const { return {}; }
 };
 
-// What a syntax looks like from outside a call.
-struct CallMarkers {
-  std::span<const std::string_view> openers;
-  std::span<const std::string_view> closers;  // What may trail a call.
-  bool bare_json = false;                     // A JSON object at the reply's start or after a call may be a call.
-};
+// For any body but tags.
+std::unique_ptr<CallReader> make_object_reader(const CallHeader& header);
 
-CallMarkers call_markers(ToolSyntax syntax);
-// What ends a string that the syntax writes without escapes, and so cannot be part of one.
-std::span<const std::string_view> value_enders(ToolSyntax syntax);
-// Whether a control token with this text is part of a call in that syntax.
-bool is_call_marker(std::string_view text, ToolSyntax syntax);
-std::unique_ptr<CallReader> make_call_reader(const ReplyFormat& format);
-// For the syntaxes that write each argument as bare text between tags.
-std::unique_ptr<CallReader> make_tagged_arguments_reader(const ReplyFormat& format);
+// For tags that a grammar has had the model write. `types` must outlive the reader.
+std::unique_ptr<CallReader> make_exact_tags_reader(const ArgumentTags& tags, const ParameterTypes& types);
+
+// For tags that may have slips. A search for a closing tag that finds none uses up one of `searches_left`, which keeps
+// the cost of a whole reply linear.
+std::unique_ptr<CallReader> make_lenient_tags_reader(const ArgumentTags& tags, const ParameterTypes& types,
+                                                     int& searches_left);
 
 }  // namespace lockstep

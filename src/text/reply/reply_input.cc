@@ -26,7 +26,7 @@ ReplyInput::Answer ReplyInput::has(std::string_view marker, size_t offset) const
   return ended_ ? Answer::kNo : Answer::kNotYet;
 }
 
-ReplyInput::Answer ReplyInput::has_any(std::initializer_list<std::string_view> markers, size_t offset) const {
+ReplyInput::Answer ReplyInput::has_any(std::span<const std::string_view> markers, size_t offset) const {
   Answer any = Answer::kNo;
   for (const std::string_view marker : markers) {
     const Answer answer = has(marker, offset);

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 #include <span>
 #include <string>
 #include <string_view>
@@ -30,7 +29,7 @@ class ReplyInput {
   std::string_view take(size_t size);
 
   Answer has(std::string_view marker, size_t offset = 0) const;
-  Answer has_any(std::initializer_list<std::string_view> markers, size_t offset = 0) const;
+  Answer has_any(std::span<const std::string_view> markers, size_t offset = 0) const;
   // Consumes the marker if it is next.
   Answer skip(std::string_view marker);
   // Consumes whitespace. False if more of it may follow.

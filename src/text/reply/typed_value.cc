@@ -1,97 +1,90 @@
 #include "text/reply/typed_value.h"
 
 #include <algorithm>
-
+#include <charconv>
+#include <cmath>
 #include <nlohmann/json.hpp>
+#include <utility>
+
 #include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
+#include "text/reply/call_markers.h"
 
 namespace lockstep {
 namespace {
 
-// No literal or number that a tool takes is longer.
-constexpr size_t kMaxScalarBytes = 64;
-constexpr size_t kMaxChoiceBytes = 256;
-
-void allow(std::string_view type, SchemaTypes& types) {
-  types.string |= type == "string";
-  types.number |= type == "number" || type == "integer";
-  types.fraction |= type == "number";
-  types.boolean |= type == "boolean";
-  types.null |= type == "null";
-  types.object |= type == "object";
-  types.array |= type == "array";
-}
-
-void allow_value(const Json& value, SchemaTypes& types) {
-  allow(value.type_name(), types);
-  if (value.is_string()) types.choices.emplace_back(value.get_ref<const std::string&>());
-}
-
-// `visits_left` bounds the walk through references that form cycles.
-void collect_types(const Json& schema, const Json& root, int& visits_left, SchemaTypes& types) {
-  if (visits_left-- <= 0) return;
-  // Iterating over a string visits the string.
-  for (const Json& type : json_member(schema, "type")) {
-    if (type.is_string()) allow(type.get_ref<const std::string&>(), types);
-  }
-  for (const Json& value : json_member(schema, "enum")) allow_value(value, types);
-  if (schema.contains("const")) allow_value(json_member(schema, "const"), types);
-  if (json_member(schema, "nullable") == true) types.null = true;
-  for (const char* combination : {"anyOf", "oneOf", "allOf"}) {
-    for (const Json& branch : json_member(schema, combination)) collect_types(branch, root, visits_left, types);
-  }
-  const Json& reference = json_member(schema, "$ref");
-  if (!reference.is_string()) return;
-  const Json* target = &root;
-  for (const std::string_view step : split(reference.get_ref<const std::string&>(), '/')) {
-    if (step != "#") target = &json_member(*target, step);
-  }
-  collect_types(*target, root, visits_left, types);
-}
+constexpr size_t kLongestLiteral = std::string_view("false").size();
+// A longer value is not taken for what selects a branch of a schema.
+constexpr size_t kMaxSelectorBytes = 256;
 
 bool is_valid_json(std::string_view text) {
   try {
-    parse_json(text, "an argument", 100);
+    parse_json(text, "an argument", kMaxJsonNesting - 1);
     return true;
   } catch (const Error&) {
     return false;
   }
 }
 
-}  // namespace
-
-SchemaTypes ParameterTypes::of(std::string_view name) const {
-  SchemaTypes types;
-  int visits_left = 100;
-  collect_types(json_member(json_member(schema_, "properties"), name), schema_, visits_left, types);
-  return types;
+// `text` is a JSON number.
+bool is_whole_number(std::string_view text) {
+  if (text.find_first_of(".eE") == std::string_view::npos) return true;
+  double value = 0;
+  return std::from_chars(text.begin(), text.end(), value).ec == std::errc() && value == std::trunc(value);
 }
 
-TypedValue::TypedValue(SchemaTypes types)
-    : types_(types.is_unspecified() ? SchemaTypes{true, true, true, true, true, true, true} : std::move(types)) {}
+std::string_view without_spaces(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(kReplySpaces), text.size()));
+  return text.substr(0, text.find_last_not_of(kReplySpaces) + 1);
+}
 
-void TypedValue::choose_form(std::string& json) {
-  const std::string_view start = trim(std::string_view(held_).substr(0, kMaxScalarBytes));
-  const bool opens_container = start.starts_with('{') || start.starts_with('[');
-  const bool only_string = !(types_.number || types_.boolean || types_.null || types_.object || types_.array);
-  if (opens_container && !types_.string) {
-    container_.emplace();
-  } else if (opens_container && (start[0] == '{' ? types_.object : types_.array)) {
-    is_held_to_end_ = true;
-  } else if (types_.choices.empty() ? only_string || held_.size() > kMaxScalarBytes : held_.size() > kMaxChoiceBytes) {
-    is_string_ = true;
-    json += '"';
+// Takes off a code fence, or else quotes.
+std::string unwrapped(std::string_view text) {
+  if (text.starts_with(kCodeFence) && text.ends_with(kCodeFence) && text.find('\n') != std::string_view::npos) {
+    text.remove_suffix(kCodeFence.size());
+    return std::string(trim(text.substr(text.find('\n'))));
   }
+  const bool is_quoted = text.size() >= 2 && (text[0] == '"' || text[0] == '\'') && text.back() == text[0];
+  if (!is_quoted) return std::string(text);
+  return string_member("{\"s\":" + std::string(text) + "}", "s").value_or(std::string(text.substr(1, text.size() - 2)));
+}
+
+}  // namespace
+
+TypedValue::TypedValue(SchemaTypes types, Spelling spelling) : types_(std::move(types)), spelling_(spelling) {
+  if (types_.is_unspecified()) {
+    types_.string = true;
+    const bool is_text = spelling == Spelling::kLenient && types_.describes_string;
+    types_.number = types_.fraction = types_.boolean = types_.null = types_.object = types_.array = !is_text;
+  }
+  if (types_.boolean || types_.null) longest_word_ = kLongestLiteral;
+  for (const std::string_view choice : types_.choices) longest_word_ = std::max(longest_word_, choice.size() + 2);
+}
+
+bool TypedValue::may_be_other_than_text() const {
+  if (!types_.string || (first_ == '{' && types_.object) || (first_ == '[' && types_.array)) return true;
+  if (visible_ == 0) return longest_word_ > 0 || types_.number || types_.object || types_.array;
+  return visible_ <= longest_word_ || (types_.number && is_numeric_);
 }
 
 void TypedValue::append(std::string_view text, std::string& json) {
   std::string released;
   if (!is_string_ && !container_) {
     held_ += text;
-    if (!is_held_to_end_) choose_form(json);
-    if (!is_string_ && !container_) return;
+    for (const char byte : text) {
+      if (kReplySpaces.find(byte) != std::string_view::npos) continue;
+      if (visible_++ == 0) first_ = byte;
+      is_numeric_ &= std::string_view("0123456789+-.eE").find(byte) != std::string_view::npos;
+    }
+    if (!types_.string && (first_ == '{' || first_ == '[') && (types_.object || types_.array)) {
+      container_.emplace();
+    } else if (may_be_other_than_text()) {
+      return;
+    } else {
+      is_string_ = true;
+      json += '"';
+    }
     text = released = std::move(held_);
   }
   if (is_string_) return append_json_escaped(json, text);
@@ -103,21 +96,32 @@ bool TypedValue::is_choice(std::string_view text) const {
   return std::find(types_.choices.begin(), types_.choices.end(), text) != types_.choices.end();
 }
 
-std::string TypedValue::convert_whole() const {
-  std::string_view text = trim(held_);
-  // Models pad values with whitespace, and so may the grammar of a forced call.
-  if (is_choice(held_) || is_choice(text)) return quote_json(is_choice(held_) ? held_ : text);
-  if (is_held_to_end_) return is_valid_json(text) ? std::string(text) : quote_json(held_);
-  if (!types_.string && text.size() >= 2 && text.starts_with('"') && text.ends_with('"')) {
-    text = text.substr(1, text.size() - 2);
+std::optional<std::string> TypedValue::exact_value() const {
+  if (is_choice(held_)) return quote_json(held_);
+  const std::string_view text = without_spaces(held_);
+  if ((types_.object && first_ == '{') || (types_.array && first_ == '[')) {
+    return is_valid_json(text) ? std::optional(repair_json(text)) : std::nullopt;
   }
-  std::string lower = to_lower(text);
-  if ((types_.null || !types_.string) && (text == "null" || text == "None" || (text.empty() && !types_.string))) {
-    return "null";
+  const bool is_number =
+      types_.number && is_json_number(text) && (types_.fraction || !types_.string || is_whole_number(text));
+  const bool is_literal = (types_.null && text == "null") || (types_.boolean && (text == "true" || text == "false"));
+  return is_number || is_literal ? std::optional(to_lower(text)) : std::nullopt;
+}
+
+std::optional<std::string> TypedValue::repaired_value() const {
+  const std::string_view bare = without_spaces(held_);
+  const std::string text = types_.string && !types_.only_choices ? std::string(bare) : unwrapped(bare);
+  if (types_.only_choices && is_choice(text)) return quote_json(text);
+  // Where no string will do, any other type is nearer to what the model meant.
+  const bool takes_any = !types_.string;
+  const std::string lower = to_lower(text);
+  if (((types_.null || takes_any) && (text == "null" || text == "None")) || (takes_any && text.empty())) return "null";
+  if ((types_.boolean || takes_any) && (lower == "true" || lower == "false")) return lower;
+  if (takes_any && is_json_number(text)) return lower;
+  if (takes_any && ((types_.object && text.starts_with('{')) || (types_.array && text.starts_with('[')))) {
+    return repair_json(text);
   }
-  if ((types_.boolean || !types_.string) && (lower == "true" || lower == "false")) return lower;
-  if ((types_.number || !types_.string) && is_json_number(text)) return lower;
-  return quote_json(held_);
+  return std::nullopt;
 }
 
 void TypedValue::close(std::string& json) {
@@ -125,10 +129,38 @@ void TypedValue::close(std::string& json) {
     json += '"';
   } else if (container_) {
     container_text_.end();
-    if (!container_->read(container_text_, json)) container_->close(json);
+    container_->read(container_text_, json);
   } else {
-    json += convert_whole();
+    std::optional<std::string> value = exact_value();
+    if (!value && spelling_ == Spelling::kLenient) value = repaired_value();
+    json += value ? *value : quote_json(held_);
   }
+}
+
+void TypedArguments::begin_value(std::string key, std::string& json) {
+  json.append(std::exchange(is_empty_, false) ? "{" : ",").append(quote_json(key)) += ':';
+  value_.emplace(types_.of(key, ruled_out_), spelling_);
+  key_ = std::move(key);
+  written_.clear();
+}
+
+void TypedArguments::append(std::string_view text, std::string& json) {
+  const size_t before = json.size();
+  value_->append(text, json);
+  if (written_.size() <= kMaxSelectorBytes) written_.append(json, before);
+}
+
+void TypedArguments::end_value(std::string& json) {
+  const size_t before = json.size();
+  value_->close(json);
+  value_.reset();
+  written_.append(json, before);
+  if (written_.size() <= kMaxSelectorBytes) types_.rule_out(key_, written_, ruled_out_);
+}
+
+void TypedArguments::close(std::string& json) {
+  if (value_) end_value(json);
+  json += is_empty_ ? "{}" : "}";
 }
 
 }  // namespace lockstep

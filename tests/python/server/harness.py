@@ -157,24 +157,33 @@ class Server(Client):
         return self.log_path.read_text()
 
 
-def write_tokenizer(folder):
-    """Nearly every byte is a token, so that a reply is split wherever it can be."""
+def spell(text):
+    """As a byte-level vocabulary has it."""
+    return pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str(text)[0][0]
+
+
+def write_tokenizer(folder, more_pieces=(), controls=()):
+    """Nearly every byte is a token, so that a reply is split wherever it can be. Only chance draws `more_pieces`."""
     merges = [("t", "h"), ("th", "e")]
     pieces = sorted(pre_tokenizers.ByteLevel.alphabet()) + ["".join(pair) for pair in merges]
+    specials = ["<|im_start|>", "<|im_end|>", *controls]
+    tags = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    pieces += [piece for piece in map(spell, more_pieces) if piece not in pieces + specials + tags]
     tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, merges))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<|im_start|>", "<|im_end|>"])
-    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
+    tokenizer.add_special_tokens(specials)
+    tokenizer.add_tokens(tags)
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|im_end|>"}))
+    return tokenizer
 
 
 class ScriptedServer(Server):
     """See tests/server/scripted_model.h."""
 
-    def __init__(self, program, folder, template, **settings):
-        write_tokenizer(folder)
+    def __init__(self, program, folder, template, pieces=(), controls=(), **settings):
+        self.tokenizer = write_tokenizer(folder, pieces, controls)
         (folder / "server.json").write_text(json.dumps({"template": template.read_text(), **settings}))
         self.seeds = itertools.count(1_000_000)
         super().__init__([program, folder], folder)

@@ -68,9 +68,9 @@ def test_allowed_tools_leave_room_for_text_and_must_exist(server, path):
     assert 'names "absent"' in server.post(path, body).error(400)["message"]
 
 
-def test_a_thinking_budget_may_run_out_inside_a_call(server):
+def test_a_thinking_budget_that_runs_out_inside_a_call_waits_for_the_tools_name(server):
     reply = attempt(server, CHAT, xml_call("read", path="a"), only(CHAT, "read"), thinking_token_budget=4)
-    assert reply.reasoning == "<tool_call>\n<f"
+    assert reply.reasoning == "<tool_call>\n<function=read>"
 
 
 def test_a_removed_tool_stays_in_the_prompt_and_is_not_called(server):
