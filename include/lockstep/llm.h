@@ -25,7 +25,7 @@ struct [[gnu::abi_tag("v2")]] LlmOptions {
   std::string speculation = "auto";  // auto, off, ngram or mtp
   bool prefix_cache = true;
   std::string chat_template;             // Jinja source that replaces the model's own
-  int activation_bits = 16;              // on a GPU also 8 or 4, for FP8 and NVFP4 models; changes the results
+  int activation_bits = 0;               // 16, on a GPU 8 or 4; 0 follows the checkpoint; changes the results
   std::string instruction_set = "best";  // best, portable, avx2 or avx512
   int64_t pinned_limit = 0;              // bytes of host memory for experts; if they need more, they go to disk
   int draft_length = 0;                  // draft tokens per step

@@ -48,8 +48,8 @@ class LLM:
     """A loaded model. All requests, from any thread, share its batch, and none changes another's result.
 
     `model` is a GGUF file, a Hugging Face folder or "hf:owner/repo[:quant]". Sizes left at None are fitted to the
-    machine, and those of memory are in bytes. A bad argument or a prompt that is too long raises ValueError, and any
-    other failure RuntimeError.
+    machine, and those of memory are in bytes. `activation_bits` left at None follows the checkpoint. A bad argument or
+    a prompt that is too long raises ValueError, and any other failure RuntimeError.
     """
 
     def __init__(
@@ -61,7 +61,7 @@ class LLM:
         max_model_len: int | None = None,
         max_num_seqs: int | None = None,
         kv_cache_bits: Literal[16, 8] = 16,
-        activation_bits: Literal[16, 8, 4] = 16,
+        activation_bits: Literal[16, 8, 4] | None = None,
         memory_limit: int | None = None,
         speculation: Literal["auto", "off", "ngram", "mtp"] = "auto",
         enable_prefix_caching: bool = True,

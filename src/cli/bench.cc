@@ -86,7 +86,8 @@ class Bench : public Command {
  private:
   int run_kernels() {
     if (!options_.model.empty()) fail<UsageError>("--kernels has shapes of its own and takes no MODEL");
-    if (options_.backend.activation_bits != 16) fail<UsageError>("--kernels times every kind of activations by itself");
+    const int bits = std::exchange(options_.backend.activation_bits, 16);
+    if (bits == 8 || bits == 4) fail<UsageError>("--kernels times every kind of activations by itself");
     std::unique_ptr<Backend> backend = make_backend(options_.backend);
     const std::vector<KernelGroup> groups = kernel_groups(*backend, kernel_filter_);
     KernelBench bench(*backend);

@@ -24,6 +24,7 @@ class InfoCommand : public Command {
     const Model model = find_model(options_);
     // The description is useful even when the model turns out not to fit.
     if (!json_) write_stdout(report_text(model));
+    options_.backend = with_activations_for(model, options_.backend);
     const std::unique_ptr<Backend> backend = make_backend(options_.backend);
     const BackendInfo device = backend->info();
     options_.load.draft_head = true;
@@ -49,10 +50,17 @@ class InfoCommand : public Command {
   }
 
   void write_plan(const Model& model, const MemoryPlan& plan, const BackendInfo& device) const {
-    if (json_) return write_stdout(dump_json(report_json(model, plan, device, read_fingerprint(model, device))) + "\n");
+    const int bits = options_.backend.activation_bits;
+    if (json_) {
+      Json report = report_json(model, plan, device, read_fingerprint(model, device));
+      report["activation_bits"] = bits;
+      report["quantized_for_8_bit_activations"] = is_quantized_for_fp8_inputs(model);
+      return write_stdout(dump_json(report) + "\n");
+    }
     std::string cache = format_bytes(plan.page_bytes / kPageTokens) + " a token";
     if (plan.slot_bytes > 0) cache += ", and " + format_bytes(plan.slot_bytes) + " a sequence";
     write_stdout(fmt::format("Device       {} ({})\nCache        {}\n", device.name, device.hardware, cache));
+    if (bits < 16) write_stdout(fmt::format("Activations  {} bits; --activations 16 leaves them unquantised\n", bits));
   }
 
   SessionOptions options_;

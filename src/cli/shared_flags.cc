@@ -14,7 +14,7 @@ using Type = OptionTarget::Type;
 std::string help_of(const Option& option) {
   if (option.changes_bits == ChangesBits::kNever) return option.help;
   const bool always = option.changes_bits == ChangesBits::kYes;
-  return fmt::format("{}; changes the results{}", option.help, always ? "" : " only with --activations");
+  return fmt::format("{}; changes the results{}", option.help, always ? "" : " only with quantised activations");
 }
 
 std::string read_whole_text(const std::string& path) {

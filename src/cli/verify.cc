@@ -89,7 +89,7 @@ class Verify : public Command {
   void check_variants(Verifier& verifier, const Model& model, const std::string& backend) {
     LoadOptions load = options_.load;
     load.host_cache_bytes = 0;
-    for (const auto& [name, variant] : backend_variants(backend, options_.backend)) {
+    for (const auto& [name, variant] : backend_variants(backend, with_activations_for(model, options_.backend))) {
       try {
         make_backend(variant);
       } catch (const Error& unsupported) {

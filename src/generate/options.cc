@@ -93,7 +93,9 @@ std::vector<Option> option_table(SessionOptions& session) {
        ChangesBits::kYes},
       {LOCKSTEP_NAME(activation_bits), "--activations", kMemory,
        choice(backend.activation_bits, {{"16", 16}, {"8", 8}, {"4", 4}}),
-       "On a GPU, 8 gives FP8 matrices FP8 inputs; 4 does so for NVFP4 too", ChangesBits::kYes},
+       "On a GPU, 8 gives FP8 matrices FP8 inputs; 4 does so for NVFP4 too (default: 8 if the checkpoint and the GPU "
+       "suit it, else 16)",
+       ChangesBits::kYes},
       {LOCKSTEP_NAME(memory_limit), "--memory-limit", kMemory, bytes(load.memory_limit),
        "Most memory to use on the device, such as 12GB"},
       {LOCKSTEP_NAME(pinned_limit), "--pinned-limit", kMemory, bytes(load.pinned_limit),
@@ -128,6 +130,8 @@ std::vector<Option> option_table(SessionOptions& session) {
 }
 
 void Option::set(const OptionValue& value) const {
+  // In the libraries, a zero leaves a choice whose default depends on the model.
+  if (target.type == Type::kChoice && target.shown_default.empty() && value == OptionValue(int64_t{0})) return;
   if (target.type == Type::kChoice && std::ranges::count(target.choices, spell(value)) == 0) {
     fail<UsageError>("{} must be one of {}, not '{}'", name, join(target.choices, ", "), spell(value));
   }

@@ -37,7 +37,7 @@ int64_t serving_host_cache_bytes() { return std::min(available_host_bytes() / 16
 
 LoadedModel::LoadedModel(Model opened, const BackendOptions& backend_options, const LoadOptions& load_options)
     : model(std::move(opened)),
-      backend(make_backend(backend_options)),
+      backend(make_backend(with_activations_for(model, backend_options))),
       plan(announce_plan(model, *backend, load_options)) {
   std::packaged_task<uint64_t(std::stop_token)> scan(
       [&](const std::stop_token& stop) { return scan_weights(model, backend_options.threads, stop); });

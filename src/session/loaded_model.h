@@ -8,6 +8,7 @@
 #include "model/executor.h"
 #include "model/memory_plan.h"
 #include "model/model.h"
+#include "session/activations.h"
 
 namespace lockstep {
 
@@ -15,7 +16,7 @@ struct ModelOptions {
   // A GGUF file, a Hugging Face folder or hf:owner/repo[:quant]; with `twin.format`, a config.json.
   std::string model;
   TwinOptions twin;
-  BackendOptions backend;
+  BackendOptions backend{.activation_bits = kActivationsOfCheckpoint};
   LoadOptions load;
 };
 

@@ -61,10 +61,19 @@ TEST(LibraryOptions, StepRowsLimitAStep) {
 }
 
 TEST(LibraryOptions, InstructionSetChoosesTheKernels) {
-  const BackendOptions portable = options_from(R"("device": "cpu", "instruction_set": "portable")").backend;
+  const BackendOptions portable =
+      options_from(R"("device": "cpu", "instruction_set": "portable", "activation_bits": 16)").backend;
   const BackendOptions best = options_from(R"("device": "cpu")").backend;
   EXPECT_THAT(make_backend(portable)->info().hardware, HasSubstr("portable"));
   EXPECT_EQ(best.instruction_set, InstructionSet::kBest);
+}
+
+TEST(LibraryOptions, ActivationsFollowTheCheckpointUnlessGiven) {
+  EXPECT_EQ(session_options(kModel, {}).backend.activation_bits, kActivationsOfCheckpoint);
+  EXPECT_EQ(options_from(R"("activation_bits": null)").backend.activation_bits, kActivationsOfCheckpoint);
+  EXPECT_EQ(options_from(R"("activation_bits": 16)").backend.activation_bits, 16);
+  EXPECT_THAT([] { options_from(R"("kv_cache_bits": 0)"); },
+              ThrowsMessage<std::invalid_argument>(HasSubstr("kv_cache_bits must be one of")));
 }
 
 TEST(LibraryOptions, HostCacheSizesTheHostTier) {

@@ -63,7 +63,7 @@ def test_the_portable_kernels_give_the_bits_of_the_best(model):
 @pytest.mark.parametrize(("weights", "bits"), [("fp8", 8), ("nvfp4", 4)])
 def test_few_bit_activations_change_the_bits_and_keep_the_promise(weights, bits, kernels):
     model = [*DENSE, "--format", weights, "--layers", 4, "--instruction-set", kernels]
-    narrow, wide = reply(*model, "--activations", bits), reply(*model)
+    narrow, wide = reply(*model, "--activations", bits), reply(*model, "--activations", 16)
     assert narrow[0] != wide[0] and narrow[2] != wide[2]
     assert "all together" in verified(*model, "--activations", bits, "--one-load")
 

@@ -68,7 +68,8 @@ def test_python_has_the_tables_names_choices_and_defaults(tables):
     for name, row in tables["loading"].items():
         default, annotation = parameters[name].default, parameters[name].annotation
         assert default is None or default == row["default"], name
-        choices = typing.get_args(annotation) if typing.get_origin(annotation) is typing.Literal else ()
+        kinds = (annotation, *typing.get_args(annotation))
+        choices = next((typing.get_args(kind) for kind in kinds if typing.get_origin(kind) is typing.Literal), ())
         assert [str(choice) for choice in choices] == row["choices"], name
         assert row["flag_default"] in ("", str(row["default"])), name
     defaults = dataclasses.asdict(SamplingParams())
@@ -119,7 +120,7 @@ def test_an_option_changes_the_fingerprint_and_the_reply_only_if_the_table_says_
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["activation_bits", "instruction_set", "graphs", "host_cache", "step_rows"])
 def test_the_table_is_right_about_a_gpu_too(tables, name, tmp_path):
-    usual = {**USUAL, "device": "cuda", "memory_limit": 2**31}
+    usual = {**USUAL, "device": "cuda", "memory_limit": 2**31, "activation_bits": 16}
     changes_bits = tables["loading"][name]["changes_bits"]
     assert_effect(TINY_MODELS / "fp8-blocks", usual, name, changes_bits, tables, tmp_path)
 

@@ -39,6 +39,16 @@ std::string cuda_obstacle([[maybe_unused]] std::optional<int> gpu) {
 #endif
 }
 
+bool has_fp8_tensor_cores([[maybe_unused]] const BackendOptions& options) {
+#ifdef LOCKSTEP_WITH_CUDA
+  if (options.device == Device::kCpu || options.device == Device::kReference) return false;
+  if (options.instruction_set == InstructionSet::kPortable) return false;
+  return cuda_obstacle(options.gpu).empty() && cuda::multiplies_fp8(options.gpu);
+#else
+  return false;
+#endif
+}
+
 std::unique_ptr<Backend> make_backend(const BackendOptions& options) {
   if (options.threads < 0) fail<UsageError>("the number of threads cannot be {}", options.threads);
   const int bits = options.activation_bits;

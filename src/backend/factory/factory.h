@@ -14,4 +14,7 @@ std::unique_ptr<Backend> make_backend(const BackendOptions& options);
 // Why the CUDA back end cannot run here; empty when it can.
 std::string cuda_obstacle(std::optional<int> gpu = {});
 
+// Whether the back end of these options would multiply FP8 activations on FP8 tensor cores.
+bool has_fp8_tensor_cores(const BackendOptions& options);
+
 }  // namespace lockstep

@@ -45,7 +45,7 @@ void check_quantization_config(const Field& settings) {
   // Which matrices are quantised, and how.
   settings.ignore({"format", "group_size", "scale_fmt", "quantized_layers", "ignore", "ignored_layers",
                    "exclude_modules", "modules_to_convert", "modules_to_not_convert"});
-  // Activations and the cache, which are the user's to quantise.
+  // Activations and the cache, whose scales are computed and never read.
   settings.ignore({"activation_scheme", "kv_cache_*"});
   // Records, and a hint for transformers' loader.
   settings.ignore(

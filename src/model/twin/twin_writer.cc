@@ -118,7 +118,7 @@ void add_safetensors_matrix(const std::string& name, const MatrixView& view, con
   }
 }
 
-void write_folder(const Model& model, const std::filesystem::path& folder, bool dequantize) {
+void write_folder(const Model& model, const TwinFormat& format, const std::filesystem::path& folder, bool dequantize) {
   const std::vector<TensorSpec> specs = tensor_specs(model.description, Layout::kSafetensors);
   TensorList tensors(model, dequantize);
   for (const TensorSpec& spec : specs) {
@@ -130,6 +130,12 @@ void write_folder(const Model& model, const std::filesystem::path& folder, bool 
   }
   Json config = model.config->json();
   for (const char* key : {"quantization_config", "bos_token_id", "pad_token_id"}) config.erase(key);
+  if (format.recipe.type == DType::kFp8 && !dequantize) {
+    // So that the folder gets the twin's own default of --activations.
+    config["quantization_config"] = {{"quant_method", "fp8"}, {"activation_scheme", "dynamic"}};
+    if (format.scale_rows > 1)
+      config["quantization_config"]["weight_block_size"] = {format.scale_rows, format.scale_rows};
+  }
   config["architectures"] = {model.description.family->transformers_class};
   config["eos_token_id"] = kTwinEndOfTurn;
 
@@ -157,7 +163,7 @@ void write_twin(const std::string& config_path, const TwinOptions& options, cons
   if (is_gguf) {
     write_gguf(model, format.recipe, output, dequantize);
   } else {
-    write_folder(model, output, dequantize);
+    write_folder(model, format, output, dequantize);
   }
 }
 

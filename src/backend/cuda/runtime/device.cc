@@ -63,6 +63,12 @@ std::string device_obstacle(std::optional<int> device) {
   return {};
 }
 
+bool multiplies_fp8(std::optional<int> device) {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, device ? *device : current_device()), "describing itself");
+  return (generation_of(10 * properties.major + properties.minor, properties.name).instructions & kFp8Wgmma) != 0;
+}
+
 // Destructors open scopes too, so a lost device is left for the next checked call to report.
 DeviceScope::DeviceScope(int device) {
   context_calls().get(&previous_);

@@ -14,6 +14,9 @@ int current_device();
 // Why that GPU, or else the current one, cannot be used; empty when it can.
 std::string device_obstacle(std::optional<int> device);
 
+// Whether a usable GPU has FP8 tensor cores that the kernels use.
+bool multiplies_fp8(std::optional<int> device);
+
 // Selects a GPU for the calling thread, and afterwards restores the host program's choice. The runtime keeps that
 // choice for each thread, and a back end is loaded, run and destroyed on different ones.
 class DeviceScope {
