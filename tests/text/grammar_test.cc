@@ -67,6 +67,24 @@ TEST(Grammar, WhitespaceHasALimitAndControlTokensAreNoText) {
   EXPECT_FALSE(allows(*of_schema(R"({"type": "string"})"), R"("<|im_start|>")"));
 }
 
+TEST(Grammar, NoPlaceInACallTakesWhitespaceWithoutEnd) {
+  const TokenId space = test_tokenizer().encode(" ")[0];
+  for (const ToolSyntax syntax : kSyntaxes) {
+    const auto grammar = compile({Kind::kToolCall}, format_with_tools(syntax, R"({"f": {"properties": {
+        "a": {"enum": [[], {}, [1, {"b": null}]]}, "c": {"const": {"d": [], "e": {}}}}}})"));
+    for (unsigned seed = 0; seed < 4; ++seed) {
+      const auto constraint = grammar->start();
+      for (const TokenId token : random_reply(*grammar, seed)) {
+        int spaces = 0;
+        while (spaces < 100 && constraint->accept(space)) ++spaces;
+        ASSERT_LE(spaces, 32);
+        constraint->roll_back(spaces);
+        ASSERT_TRUE(constraint->accept(token));
+      }
+    }
+  }
+}
+
 TEST(Grammar, ATextAnswerKeepsEveryByte) {
   ReplyFormat format = in_open_reasoning({});
   format.after_reasoning = "\n\n";
@@ -101,12 +119,15 @@ TEST(Grammar, EveryForcedCallParsesToArgumentsThatFitTheSchema) {
     const ReplyFormat format = format_with_tools(syntax, std::string(R"({"now": null, "save": )") + kRecord + "}");
     const auto any = compile({Kind::kToolCall}, format);
     const auto named = compile({.kind = Kind::kToolCall, .tool_name = "now"}, format);
+    const auto read_calls = [&](const std::string& text) {
+      return parse_reply(format, text, {}, false, {.form = ReplyRules::Form::kCalls});
+    };
     int saves = 0;
     for (unsigned seed = 0; seed < 20; ++seed) {
-      EXPECT_EQ(parse_reply(format, text_of(random_reply(*named, seed))), (Reply{"", "", {"now{}"}}));
+      EXPECT_EQ(read_calls(text_of(random_reply(*named, seed))), (Reply{"", "", {"now{}"}}));
       const std::string text = text_of(random_reply(*any, seed));
       SCOPED_TRACE(text);
-      const Reply reply = parse_reply(format, text);
+      const Reply reply = read_calls(text);
       EXPECT_TRUE(reply.content.empty() && !reply.calls.empty());
       for (const std::string& call : reply.calls) {
         if (call == "now{}") continue;
@@ -171,6 +192,17 @@ TEST(Grammar, ABareStringIsNeverOneThatWouldBeReadAsAnotherValue) {
   };
   for (const char* value : {"\n3\n", "\n5x\n", "ab", "\na\n\n"}) EXPECT_TRUE(allows(*grammar, call(value))) << value;
   for (const char* value : {"\n55\n", "\n 5\n", "\na\n", "a\n"}) EXPECT_FALSE(allows(*grammar, call(value))) << value;
+}
+
+TEST(Grammar, AForcedCallMayLeaveOutTheTagsThatCloseItsValues) {
+  const ReplyFormat format = format_with_tools(ToolSyntax::kTaggedXml, R"({"f": {"properties": {
+      "a": {"type": "string"}, "e": {"type": "string"}, "n": {"type": "integer"}}}})");
+  const std::string text =
+      "<tool_call>\n<function=f>\n<parameter=e>\n<parameter=n>\n5\n<parameter=a>\n"
+      "see <parameter=x>\n</function>\n</tool_call>";
+  EXPECT_TRUE(allows(*compile({Kind::kToolCall}, format), text));
+  EXPECT_EQ(parse_reply(format, text, {}, false, {.form = ReplyRules::Form::kCalls}),
+            (Reply{"", "", {R"(f{"e":"","n":5,"a":"see <parameter=x>"})"}}));
 }
 
 TEST(Grammar, AStrictCallIsEnforcedOnceItOpens) {

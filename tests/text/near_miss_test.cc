@@ -235,8 +235,9 @@ TEST(CanonicalCalls, AreReadBackExactlyWhateverAStringHolds) {
   for (int round = 0; round < 300; ++round) {
     const std::string path = random_markup(random, 10);
     for (const ToolSyntax syntax : kSyntaxes) {
-      const auto holds = [&](std::string_view ender) { return path.find(ender) != std::string::npos; };
+      const auto holds = [&](std::string_view ender) { return ("\n" + path).find(ender) != std::string::npos; };
       if (std::ranges::any_of(value_enders(syntax), holds)) continue;
+      if (syntax == ToolSyntax::kTaggedXml && std::ranges::any_of(kQwenTags.followers, holds)) continue;
       ReplyFormat format = format_with_tools(syntax, R"({"read": {"additionalProperties": {"type": "string"}}})");
       const std::string call = canonical_call(syntax, "read", path);
       const std::string read = R"(read{"path":)" + dump_json(path) + "}";

@@ -120,6 +120,14 @@ TEST(Schema, AStrictFormatHasOnlyTheNamesThatItLists) {
   EXPECT_FALSE(allows(*grammar, R"({"x": 1})"));
 }
 
+TEST(Schema, IntegersAreWrittenInDigits) {
+  for (const char* schema : {R"({"type": "integer"})", R"({"enum": [7, "a"]})"}) {
+    EXPECT_TRUE(allows(*of_schema(schema), "7"));
+    EXPECT_FALSE(allows(*of_schema(schema), "7.0") || allows(*of_schema(schema), "7e0"));
+  }
+  EXPECT_TRUE(allows(*of_schema(R"({"const": 7.0})"), "7.0"));
+}
+
 TEST(Schema, Arrays) {
   expect_schemas({
       {R"({"type": "array", "minItems": 1, "maxItems": 2})", {"[1]", "[ {}, [] ]"}, {"[]", "[1,2,3]", "[1,]"}},
@@ -135,7 +143,7 @@ TEST(Schema, Arrays) {
       {R"({"type": "array", "allOf": [{"prefixItems": [true]}], "unevaluatedItems": {"type": "null"}})",
        {"[1, null]"},
        {"[1, 2]"}},
-      {R"({"const": [1, {"a": [], "b": null}]})", {R"([1.0, {"b": null, "a": []}])"}, {R"([1, {"a": []}])", "[1]"}},
+      {R"({"const": [1, {"a": [], "b": null}]})", {R"([1, {"b": null, "a": []}])"}, {R"([1, {"a": []}])", "[1]"}},
   });
 }
 

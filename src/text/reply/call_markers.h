@@ -36,9 +36,12 @@ struct ArgumentTags {
   std::string_view value_open;
   std::string_view value_close;
   std::string_view framing;  // Stands at each end of a value without being part of it.
+  // Each begins with the framing, and ends a value whose closing tag the model has left out.
+  std::span<const std::string_view> followers;
 };
 
-inline constexpr ArgumentTags kQwenTags = {"<parameter=", ">", "", "</parameter>", "\n"};
+inline constexpr std::string_view kQwenFollowers[] = {"\n<parameter=", "\n</function>"};
+inline constexpr ArgumentTags kQwenTags = {"<parameter=", ">", "", "</parameter>", "\n", kQwenFollowers};
 inline constexpr ArgumentTags kGlmTags = {"<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>", ""};
 
 }  // namespace lockstep

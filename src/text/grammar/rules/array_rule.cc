@@ -87,8 +87,8 @@ void ArrayRule::expand(const Frame& frame, Moves& moves) const {
     moves.finish({.text = canonical(*frame.notes)});
   } else {
     if (can_close(frame)) {
-      frame.notes->records ? moves.call({punctuation_.close}, in_phase(frame, kClosed))
-                           : moves.go({punctuation_.close});
+      const Frame close{frame.phase == kOpened ? punctuation_.close_empty : punctuation_.close};
+      frame.notes->records ? moves.call(close, in_phase(frame, kClosed)) : moves.go(close);
     }
     if (!can_add(frame)) return;
     const Frame next = in_phase(frame, kBeforeItem);

@@ -13,6 +13,7 @@ struct Punctuation {
   const Rule* open = nullptr;
   const Rule* separator = nullptr;
   const Rule* close = nullptr;
+  const Rule* close_empty = nullptr;   // takes no whitespace, since `open` has taken its share
   const Rule* before_value = nullptr;  // in an object, after the name
 };
 

@@ -180,16 +180,21 @@ class Builder {
 
   const Rule* tagged_value(Term term, const SchemaTypes& types, const TagSyntax& tags) {
     const Values& values = graph_[term];
-    auto* choice = rules_.make<ChoiceRule>();
+    auto* closed = rules_.make<ChoiceRule>();
+    auto* whole = rules_.make<ChoiceRule>();
+    whole->add(rules_.make<SequenceRule>(std::vector<const Rule*>{closed, tags.space}));
     for (const StringShape& shape : values.strings) {
       const SharedDfa allowed = term == kAnything ? tags.strings.allowed : read_as_strings(types, tags.strings.allowed);
-      choice->add(text(shape, {tags.strings.spelling, allowed}));
+      closed->add(text(shape, {tags.strings.spelling, allowed}));
+      if (tags.line_break != nullptr) whole->add(text(shape, {{.close = "\n", .is_framed = true}, allowed}));
     }
     if (values.keywords != 0 || !values.numbers.empty() || !values.arrays.empty() || !values.objects.empty()) {
-      choice->add(
-          rules_.make<SequenceRule>(std::vector{tags.space, value(term, kAllTypes & ~kString), tags.after_json}));
+      const Rule* json = value(term, kAllTypes & ~kString);
+      closed->add(rules_.make<SequenceRule>(std::vector{tags.space, json, tags.after_json}));
+      if (tags.line_break != nullptr)
+        whole->add(rules_.make<SequenceRule>(std::vector{tags.space, json, tags.line_break}));
     }
-    return rules_.make<SequenceRule>(std::vector<const Rule*>{choice, tags.space});
+    return whole;
   }
 
   const Json& document_;

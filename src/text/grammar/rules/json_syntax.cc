@@ -10,8 +10,8 @@
 namespace lockstep::grammar {
 namespace {
 
-SharedDfa texts_without(std::string_view marker, Budget& budget) {
-  const Dfa with = Dfa::of_pattern(parse_pattern(Regex::escape(marker), budget), Dfa::Match::kAnywhere, budget);
+SharedDfa texts_without(std::string_view pattern, Budget& budget) {
+  const Dfa with = Dfa::of_pattern(parse_pattern(pattern, budget), Dfa::Match::kAnywhere, budget);
   return std::make_shared<const Dfa>(difference(*any_text(), with, budget));
 }
 
@@ -27,20 +27,22 @@ JsonSyntax plain_json(Rules& rules) {
   };
   const Rule* comma = mark(",", LiteralRule::kAround);
   return {.strings = {Spelling::json()},
-          .arrays = {mark("[", LiteralRule::kAfter), comma, mark("]", LiteralRule::kBefore)},
-          .objects = {
-              {mark("{", LiteralRule::kAfter), comma, mark("}", LiteralRule::kBefore), mark(":", LiteralRule::kAround)},
-              {{Spelling::json()}}}};
+          .arrays = {mark("[", LiteralRule::kAfter), comma, mark("]", LiteralRule::kBefore),
+                     mark("]", LiteralRule::kTight)},
+          .objects = {{mark("{", LiteralRule::kAfter), comma, mark("}", LiteralRule::kBefore),
+                       mark("}", LiteralRule::kTight), mark(":", LiteralRule::kAround)},
+                      {{Spelling::json()}}}};
 }
 
 CallSyntax call_syntax(ToolSyntax syntax, Rules& rules, Budget& budget) {
   CallSyntax call{plain_json(rules)};
   if (value_enders(syntax).empty()) return call;
   const std::string ender(value_enders(syntax)[0]);
-  const SharedDfa allowed = texts_without(ender, budget);
+  const SharedDfa allowed = texts_without(Regex::escape(ender), budget);
   if (syntax == ToolSyntax::kGemma) {
     call.values.strings = {{ender, ender}, allowed};
-    call.values.objects.names = {{{}, texts_matching(R"([^\s\x00-\x1f:{}[\],"'<]+)", budget)}, call.values.strings};
+    call.values.objects.names = {{{}, texts_matching(R"([^\s\x00-\x1f:{}[\](),="'`\u2018-\u201f<]+)", budget)},
+                                 call.values.strings};
     call.values.objects.punctuation.before_value = rules.make<LiteralRule>(":", LiteralRule::kAfter);
     return call;
   }
@@ -52,7 +54,10 @@ CallSyntax call_syntax(ToolSyntax syntax, Rules& rules, Budget& budget) {
   if (syntax == ToolSyntax::kTaggedXml) {
     tags.arguments = {{.open = tags.space, .close = rules.make<LiteralRule>("</function>")},
                       {{{"<parameter=", ">"}, names}}};
-    tags.strings = {{.close = "\n" + ender, .is_framed = true}, allowed};
+    std::string enders = Regex::escape(ender);
+    for (const std::string_view follower : kQwenTags.followers) enders += "|(^|\n)" + Regex::escape(follower.substr(1));
+    tags.strings = {{.close = "\n" + ender, .is_framed = true}, texts_without(enders, budget)};
+    tags.line_break = rules.make<LiteralRule>("\n");
   } else {
     tags.arguments = {{.open = tags.space,
                        .close = rules.make<LiteralRule>("</tool_call>"),
@@ -60,6 +65,7 @@ CallSyntax call_syntax(ToolSyntax syntax, Rules& rules, Budget& budget) {
                       {{{"<arg_key>", "</arg_key>"}, names}}};
     tags.strings = {{.close = ender}, allowed};
   }
+  tags.arguments.punctuation.close_empty = tags.arguments.punctuation.close;
   return call;
 }
 

@@ -33,6 +33,8 @@ struct TagSyntax {
   TextSyntax strings;
   const Rule* space = nullptr;
   const Rule* after_json = nullptr;
+  const Rule* line_break =
+      nullptr;  // If there is one, it may stand for a closing tag where the next tag follows at once.
 };
 
 struct CallSyntax {

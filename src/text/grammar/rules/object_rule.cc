@@ -94,7 +94,8 @@ void ObjectRule::expand(const Frame& frame, Moves& moves) const {
       break;
   }
   if (can_close(frame)) {
-    frame.notes->records ? moves.call({punctuation_.close}, in_phase(frame, kClosed)) : moves.go({punctuation_.close});
+    const Frame close{frame.phase == kOpened ? punctuation_.close_empty : punctuation_.close};
+    frame.notes->records ? moves.call(close, in_phase(frame, kClosed)) : moves.go(close);
   }
   if (can_add(frame))
     call_if_any(frame.phase == kOpened ? nullptr : punctuation_.separator, in_phase(frame, kBeforeName), moves);

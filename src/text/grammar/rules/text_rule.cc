@@ -78,7 +78,7 @@ void TextRule::expand(const Frame& frame, Moves& moves) const {
   moves.go(closing);
   // `bits` says that the text ends in a line break, which would be taken for the frame's.
   closing.index = 1;
-  if (spelling_.is_framed && frame.bits == 0) moves.go(closing);
+  if (spelling_.is_framed && spelling_.close.size() > 1 && frame.bits == 0) moves.go(closing);
 }
 
 int TextRule::next_length(const Frame& frame) const {

@@ -179,17 +179,23 @@ class Reader {
     Types types = 0;
     std::vector<std::string_view> texts;
     std::vector<Decimal> numbers;
+    bool has_floats = false;
     std::vector<Term> options;
     for (const Json* value : values) {
       if (value->is_string()) texts.push_back(text_of(*value));
       if (value->is_number()) numbers.push_back(number_of(*value));
+      has_floats |= value->is_number_float();
       if (value->is_structured()) options.push_back(equal_to(*value));
       types |= value->is_null() ? kNull : !value->is_boolean() ? 0 : value->get<bool>() ? kTrue : kFalse;
     }
     std::sort(numbers.begin(), numbers.end());
     if (!texts.empty()) options.push_back(all({is(kString), text_in(share(Dfa::of_words(texts, budget_)))}));
-    if (!numbers.empty())
-      options.push_back(all({is(kNumber), add({.kind = Kind::kAmong, .types = kNumber, .numbers = numbers})}));
+    if (!numbers.empty()) {
+      // A typed client takes 7e0 for no member of an enum of integers.
+      const Term spelling = has_floats ? kAnything : add({Kind::kInteger, kNumber});
+      options.push_back(
+          all({is(kNumber), spelling, add({.kind = Kind::kAmong, .types = kNumber, .numbers = numbers})}));
+    }
     if (types != 0) options.push_back(is(types));
     return any(std::move(options));
   }
