@@ -280,7 +280,7 @@ class CpuOperations final : public Operations {
     }
   }
 
-  // Shares the outputs among threads, or the vocabulary when there is only one output.
+  // Shares the outputs among threads, or the vocabulary when there are too few outputs for that.
   void sample(const Rows& logits, const Rows* counts, int first) override {
     const FloatRows rows = input(logits, kFloat);
     const Step& step = steps_.step();
@@ -290,17 +290,17 @@ class CpuOperations final : public Operations {
     if (step.keep_logits) result.logits.resize(step.outputs.size() * rows.width);
     const int64_t pieces = std::min<int64_t>(pool_.threads(), ceil_div(rows.width, kLeastPieceLogits));
     const auto spread = [&](const auto& work) { pool_.for_each(pieces, 1, [&](int64_t piece, int) { work(piece); }); };
+    const bool is_few = rows.count == 1 || 2 * rows.count <= pieces;
     const auto sample_row = [&](int64_t index, int thread) {
       const std::span<const float> row(rows.row(index), rows.width);
       std::span<const float> counted;
       if (wanted[index].counts >= 0) counted = std::span(input(*counts, kFloat).row(wanted[index].counts), rows.width);
-      result.samples[first + index] = rows.count == 1
-                                          ? shared_sampler_.sample(wanted[index], step, row, counted, pieces, spread)
-                                          : samplers_[thread].sample(wanted[index], step, row, counted);
+      result.samples[first + index] = is_few ? shared_sampler_.sample(wanted[index], step, row, counted, pieces, spread)
+                                             : samplers_[thread].sample(wanted[index], step, row, counted);
       if (step.keep_logits) std::ranges::copy(row, &result.logits[(first + index) * rows.width]);
     };
-    // A loop of one item stays on this thread, which leaves the pool free for `spread`.
-    profile_.time([&] { pool_.for_each(rows.count, row_grain(rows.width), sample_row); },
+    // A loop no longer than its grain stays on this thread, which leaves the pool free for `spread`.
+    profile_.time([&] { pool_.for_each(rows.count, is_few ? rows.count : row_grain(rows.width), sample_row); },
                   [&] { return row_cost("sample", rows); });
   }
 

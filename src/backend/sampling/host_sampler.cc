@@ -61,6 +61,20 @@ uint64_t total_mass(std::span<const float> logits, float best) {
   });
 }
 
+// Most words of a mask allow all of their tokens or none. `candidates` start at token `first`.
+void apply_mask(const uint32_t* mask, TokenId first, std::span<float> candidates) {
+  const auto last = static_cast<TokenId>(first + candidates.size());
+  for (TokenId begin = first, end = 0; begin < last; begin = end) {
+    end = std::min(last, begin / 32 * 32 + 32);
+    const uint32_t word = mask[begin / 32];
+    if (word == 0) std::ranges::fill(candidates.subspan(begin - first, end - begin), candidate_logit(0, false));
+    if (word == 0 || word == ~0U) continue;
+    for (TokenId token = begin; token < end; ++token) {
+      candidates[token - first] = candidate_logit(candidates[token - first], mask_allows(mask, token));
+    }
+  }
+}
+
 // Leaves logits, not yet logprobs, in `top`.
 void find_top(std::span<const float> logits, std::span<TokenLogprob> top) {
   size_t held = 0;
@@ -195,12 +209,7 @@ void HostSampler::Piece::edit(const StepOutput& output, const Step& step, std::s
     if (at < 0 || at >= std::ssize(logits)) continue;
     edited[at] = candidate_logit(apply_edit(logits[at], counts.empty() ? 0 : counts[edit.token], edit, output), true);
   }
-  if (output.first_mask_word >= 0) {
-    const uint32_t* mask = &step.masks[output.first_mask_word];
-    for (TokenId at = 0; at < std::ssize(edited); ++at) {
-      edited[at] = candidate_logit(edited[at], mask_allows(mask, first + at));
-    }
-  }
+  if (output.first_mask_word >= 0) apply_mask(&step.masks[output.first_mask_word], first, edited);
   best_edited = best_logit(edited, std::identity());
 }
 

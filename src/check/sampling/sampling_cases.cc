@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "backend/sampling/host_sampler.h"
@@ -195,7 +196,7 @@ void check_sampling(Tester& tester, int vocabulary) {
   expect_logprobs(tester, draws, all);
   if (!same_bits(all.logits, draws.logits.values)) tester.report("keep_logits", "the logits came back changed");
   for (int first = 0; first < count; first += 5) {
-    const int rows = first % 4 == 1 ? std::min(5, count - first) : 1;
+    const int rows = std::min(std::array{1, 5, 2, 1}.at(first % 4), count - first);
     expect_host_samples(tester, draws, first, launch(tester, draws, first, rows, rows));
   }
 
