@@ -94,18 +94,17 @@ def mixed_load(port: int, streams: int, options: argparse.Namespace) -> Figures:
 
 
 @contextmanager
-def neighbour(port: int, schema: Figures, options: argparse.Namespace) -> Iterator[None]:
-    """Keeps one request under the schema running, from its compiling on, and drops it at the end."""
+def neighbour(port: int, fields: Figures, options: argparse.Namespace) -> Iterator[None]:
+    """Keeps one request running, from the compiling of its schema on, and drops it at the end."""
     connections: list[socket.socket] = []
     refusals: list[bytes] = []
     stopping = threading.Event()
 
     def keep_asking() -> None:
         while not stopping.is_set() and not refusals:
-            fields = {"seed": len(connections), **SAMPLED, **with_schema(schema)}
             with socket.create_connection(("127.0.0.1", port)) as connection, suppress(OSError):
                 connections.append(connection)
-                connection.sendall(completion_request(0, 1, options.tokens, **fields))
+                connection.sendall(completion_request(0, 1, options.tokens, seed=len(connections), **SAMPLED, **fields))
                 while not stopping.is_set() and (data := connection.recv(65536)):
                     if b'{"error"' in data:
                         refusals.append(data)
@@ -130,8 +129,9 @@ def isolation(port: int, options: argparse.Namespace) -> Figures:
     timed_rate(port, [{}], options)
     alone = [timed_rate(port, [{}], options) for _ in range(options.rounds)]
     beside = {}
-    for name, schema in schemas.items():
-        with neighbour(port, schema, options):
+    # Any neighbour costs its row in the batch, which the plain one shows.
+    for name, fields in ({"no schema": {}} | {name: with_schema(schema) for name, schema in schemas.items()}).items():
+        with neighbour(port, fields, options):
             beside[name] = statistics.median(timed_rate(port, [{}], options) for _ in range(options.rounds))
     rate = statistics.median(alone)
     return {
