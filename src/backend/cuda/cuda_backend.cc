@@ -75,7 +75,9 @@ class CudaBackend final : public Backend, public DeviceClock {
     return DeviceMatrix::bytes_for(source, input_rule(gpu_));
   }
   int64_t grouped_bytes(const GroupShape& shape) const override { return DeviceGroups::bytes_for(shape); }
-  int64_t experts_bytes(const ExpertsSource& source) const override { return DeviceExperts::bytes_for(source); }
+  int64_t experts_bytes(const ExpertsSource& source) const override {
+    return DeviceExperts::bytes_for(source, input_rule(gpu_));
+  }
   int64_t rows_bytes(RowsKind kind, int capacity, int width) const override {
     return DeviceRows::bytes_for(kind, capacity, width);
   }
@@ -85,7 +87,7 @@ class CudaBackend final : public Backend, public DeviceClock {
     return mixer_workspace_bytes(shape, step_rows) + kDriverBytes;
   }
   int64_t experts_workspace_bytes(const ExpertsSource& source, int step_rows) const override {
-    return DeviceExperts::workspace_bytes(source, step_rows);
+    return DeviceExperts::workspace_bytes(source, input_rule(gpu_), step_rows);
   }
 
   // ---- Allocator ----

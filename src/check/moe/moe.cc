@@ -4,12 +4,26 @@
 #include <cmath>
 #include <numeric>
 
+#include "formats/scalars.h"
+
 namespace lockstep::check {
 namespace oracle {
 namespace {
 
-Table run_expert(const Table& in, const ExpertSource& expert, const Gating& gating) {
-  return project(gate(project(in, {{expert.gate, expert.up}}), gating), {{expert.down}});
+void round_groups_to_fp8(std::span<float> row) {
+  constexpr size_t kGroup = 128;
+  for (size_t first = 0; first < row.size(); first += kGroup) {
+    const std::span<float> values = row.subspan(first, std::min(kGroup, row.size() - first));
+    Table group(1, static_cast<int>(values.size()));
+    std::ranges::transform(values, group.values.begin(), round_to_bf16);
+    std::ranges::copy(quantize_inputs(group, DType::kFp8).values, values.begin());
+  }
+}
+
+Table run_expert(const Table& in, const ExpertSource& expert, const Gating& gating, bool fp8_inner) {
+  Table inner = gate(project(in, {{expert.gate, expert.up}}), gating);
+  for (int i = 0; i < inner.rows() && fp8_inner; ++i) round_groups_to_fp8(inner.row(i));
+  return project(inner, {{expert.down}});
 }
 
 // The weight of every expert for one token; 0 for those not chosen.
@@ -44,7 +58,7 @@ Doubles selection_scores(std::span<const float> logits, const ExpertsSource& sou
   return scores;
 }
 
-Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& source) {
+Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& source, bool fp8_inner) {
   const ExpertShape& shape = source.shape;
   const Table logits = project(routed_by, {{source.router}});
   std::vector<Doubles> weights(in.rows());
@@ -56,11 +70,11 @@ Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& 
       if (weights[token][expert] != 0) tokens.push_back(token);
     }
     if (tokens.empty()) continue;
-    const Table results = run_expert(in.gather(tokens), source.routed[expert], shape.gating);
+    const Table results = run_expert(in.gather(tokens), source.routed[expert], shape.gating, fp8_inner);
     for (int i = 0; i < results.rows(); ++i) add_weighted(sums[tokens[i]], weights[tokens[i]][expert], results.row(i));
   }
   if (shape.shared_width > 0) {
-    const Table results = run_expert(in, source.shared, shape.gating);
+    const Table results = run_expert(in, source.shared, shape.gating, fp8_inner);
     const Table gates = shape.shared_gated ? project(routed_by, {{source.shared_router}}) : Table();
     for (int i = 0; i < in.rows(); ++i) {
       add_weighted(sums[i], shape.shared_gated ? sigmoid(gates.values[i]) : 1, results.row(i));

@@ -13,7 +13,8 @@ namespace oracle {
 
 // The figures by which a token with these router logits chooses its experts.
 std::vector<double> selection_scores(std::span<const float> logits, const ExpertsSource& source);
-Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& source);
+// With `fp8_inner`, each 128 values of an expert's inner row are rounded to FP8, under a scale of their own.
+Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& source, bool fp8_inner = false);
 
 }  // namespace oracle
 

@@ -5,6 +5,7 @@
 
 #include "check/harness/row_rules.h"
 #include "check/moe/moe.h"
+#include "formats/scalars.h"
 
 namespace lockstep::check {
 namespace {
@@ -16,14 +17,16 @@ enum class Ending : uint8_t { kResidual, kBranch };
 struct ExpertCase {
   std::string name() const {
     const ExpertShape& shape = setup.shape;
-    return fmt::format("{}{}{}{}{}", ending == Ending::kBranch ? "mix_" : "", setup.name(),
+    return fmt::format("{}{}{}{}{}{}", ending == Ending::kBranch ? "mix_" : "", setup.name(),
                        shape.scoring == Scoring::kSigmoid ? " sigmoid" : "",
                        shape.gating.activation == Activation::kGelu ? " gelu" : "",
-                       shape.gating.limit > 0 ? fmt::format(" limit {}", shape.gating.limit) : "");
+                       shape.gating.limit > 0 ? fmt::format(" limit {}", shape.gating.limit) : "",
+                       activation_bits < 16 ? fmt::format(" a{}", activation_bits) : "");
   }
 
   ExpertSetup setup;
   Ending ending = Ending::kResidual;
+  int activation_bits = 16;
 };
 
 // A sixth of the up values, and half as many gates, then lie beyond the limit.
@@ -63,9 +66,34 @@ Table decisive_rows(Random& random, const ExpertsSource& source, const NormWeigh
   return pool;
 }
 
-// On a GPU this is 5e-3 for weights that BF16 holds exactly.
+bool has_fp8_inputs(const Tester& tester, const ExpertsSource& source) {
+  const ExpertSource& expert = source.routed[0];
+  return tester.precision.has_fp8_cores && tester.precision.activation_bits <= 8 && expert.up.type == DType::kFp8 &&
+         expert.down.type == DType::kFp8;
+}
+
+// On a GPU this is 5e-3 for weights that BF16 holds exactly. With FP8 inputs, the slightest error takes some inner
+// values to the next code, a tenth away. The limit still tells that from not quantising, which would differ by 4e-2.
 double error_limit(const Tester& tester, const ExpertsSource& source) {
-  return 2 * std::hypot(tester.precision.gemm(source.routed[0].up), tester.precision.activation);
+  if (has_fp8_inputs(tester, source)) return 2.5e-2;
+  Precision precision = tester.precision;
+  precision.activation_bits = 16;
+  return 2 * std::hypot(precision.gemm(source.routed[0].up), precision.activation);
+}
+
+Table expected_mix(const Tester& tester, const ExpertsSource& source, const Table& raw, const NormWeights& norm,
+                   const Table& routed_by) {
+  if (!has_fp8_inputs(tester, source)) return oracle::mix_experts(norm.apply(raw), routed_by, source);
+  Table in(0, raw.width);
+  for (int i = 0; i < raw.rows(); ++i) {
+    const oracle::Doubles row = oracle::widen(raw.row(i));
+    const auto rms = static_cast<float>(std::sqrt(oracle::dot(row, row) / raw.width + kEpsilon));
+    // The rows hold x * weight, so that is what is quantised.
+    Table stored(1, raw.width);
+    for (int j = 0; j < raw.width; ++j) stored.values[j] = round_to_bf16(raw.row(i)[j] * norm.values[j]);
+    for (const float value : oracle::quantize_inputs(stored, DType::kFp8).values) in.values.push_back(value / rms);
+  }
+  return oracle::mix_experts(in, routed_by, source, true);
 }
 
 void check_added_to_residual(Tester& tester, const ExpertsSource& source, const Experts& experts) {
@@ -78,7 +106,7 @@ void check_added_to_residual(Tester& tester, const ExpertsSource& source, const 
   const Rows& raw = operation.input(kFloat, pool);
   Rows& in = operation.rows(kNormalized, hidden);
   Rows& residual = operation.input(kFloat, before);
-  const Table sum = oracle::add(oracle::mix_experts(norm.apply(pool), norm.apply(pool), source), before);
+  const Table sum = oracle::add(expected_mix(tester, source, pool, norm, norm.apply(pool)), before);
   const double limit = error_limit(tester, source);
   operation.expect_residual(residual, sum, limit, norm, std::hypot(limit, tester.precision.activation));
   operation.check([&](Operations& ops) {
@@ -94,7 +122,7 @@ void check_branch(Tester& tester, const ExpertsSource& source, const Experts& ex
   const NormWeights router_norm = tester.make_norm(hidden);
   const Table pool = tester.random.uneven_table(kPoolRows, hidden);
   const Table router_pool = decisive_rows(tester.random, source, router_norm);
-  const Table expected = oracle::mix_experts(norm.apply(pool), router_norm.apply(router_pool), source);
+  const Table expected = expected_mix(tester, source, pool, norm, router_norm.apply(router_pool));
   RowOperation operation(tester, most_rows(tester, hidden));
   const Rows& raw = operation.input(kFloat, pool);
   Rows& in = operation.rows(kNormalized, hidden);
@@ -176,6 +204,11 @@ std::vector<ExpertCase> small_cases() {
       {{"BF16", "BF16", 128, unnormalized}, Ending::kBranch},
       {{"BF16", "BF16", 128, gelu_shape(20, 192)}, Ending::kBranch},
       {{"BF16", "BF16", 128, {.experts = 5, .active = 2, .width = 40}}},
+      {{"FP8_BLOCK", "FP8_BLOCK", 192, {.experts = 12, .active = 4, .width = 192, .shared_width = 320}},
+       Ending::kResidual,
+       8},
+      {{"FP8_ROW", "FP8", 384, sigmoid_shape(40, 64, 7)}, Ending::kBranch, 8},
+      {{"FP8_BLOCK", "Q8_0", 256, {.experts = 6, .active = 2, .width = 128}}, Ending::kResidual, 8},
   };
 }
 
@@ -188,6 +221,10 @@ std::vector<ExpertCase> full_cases() {
       {{"NVFP4_PLANES", "NVFP4_PLANES", 2304, sigmoid_shape(16, 1024, 0)}},
       {{"Q4_0", "Q4_0", 2816, gelu_shape(16, 704)}, Ending::kBranch},
       {{"Q4_K", "Q5_K", 2048, {.experts = 64, .active = 8, .width = 512, .shared_width = 512}}},
+      {{"FP8_BLOCK", "FP8_BLOCK", 2048, {.experts = 64, .active = 8, .width = 512, .shared_width = 512}},
+       Ending::kResidual,
+       8},
+      {{"FP8_BLOCK", "FP8_BLOCK", 2816, gelu_shape(16, 704)}, Ending::kBranch, 8},
   };
 }
 
@@ -197,7 +234,8 @@ void add_moe_cases(Cases& cases, bool is_full) {
   const auto add = [&](const ExpertCase& test, bool is_quick) {
     // On a small GPU, the widest layers take several launches for a few tokens.
     const bool across_variants = test.setup.hidden == 192 || test.setup.hidden == 4096;
-    cases.push_back({test.name(), [=](Tester& tester) { check_experts(tester, test); }, across_variants, is_quick});
+    cases.push_back({test.name(), [=](Tester& tester) { check_experts(tester, test); }, across_variants, is_quick,
+                     test.activation_bits});
   };
   for (const ExpertCase& test : small_cases()) add(test, true);
   const ExpertCase cached{{"NVFP4", "Q8_0", 128, sigmoid_shape(300, 64, 0), 20}};
@@ -205,6 +243,9 @@ void add_moe_cases(Cases& cases, bool is_full) {
     cases.push_back({cached.name() + (from_disk ? " on disk" : " in host memory"),
                      [=](Tester& tester) { check_placement(tester, cached, from_disk); }, false, true});
   }
+  const ExpertCase cached_fp8{{"FP8_BLOCK", "FP8_BLOCK", 256, sigmoid_shape(100, 128, 0), 20}, Ending::kBranch, 8};
+  cases.push_back({cached_fp8.name() + " in host memory",
+                   [=](Tester& tester) { check_placement(tester, cached_fp8, false); }, false, true, 8});
   if (!is_full) return;
   for (const ExpertCase& test : full_cases()) add(test, false);
 }

@@ -117,4 +117,13 @@ CUtensorMap outputs_map(const GemmArgs& args) {
       {{args.outputs, 0, gated ? 32 : 64}, {args.tokens, int64_t{2} * args.out_stride, args.plan.store_tokens}});
 }
 
+CUtensorMap experts_map(const uint8_t* weights, const GemmShape& shape, int piece_bytes, int row_tiles) {
+  const int row_tile_bytes = shape.k_tiles * weight_tile_bytes(shape.packing);
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, weights, CU_TENSOR_MAP_SWIZZLE_NONE,
+                {{piece_bytes / 8, 0, piece_bytes / 8},
+                 {shape.row_tiles, row_tile_bytes, row_tiles},
+                 {ceil_div(row_tile_bytes, piece_bytes), piece_bytes, 1},
+                 {kPlaceLimit, kPlaceBytes, 1}});
+}
+
 }  // namespace lockstep::cuda

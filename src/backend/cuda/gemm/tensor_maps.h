@@ -11,5 +11,8 @@ CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape
 CUtensorMap outputs_map(const GemmArgs& args);
 // [page, row, column] in BF16. A box is 64 columns of so many rows, swizzled.
 CUtensorMap paged_rows_map(const uint8_t* first, int width, int page_rows, int pages, int64_t page_bytes, int box_rows);
+// [place, piece, row tile, bytes] of an MoE layer's experts. A box is one piece of so many row tiles. A row tile's last
+// piece may reach past its end.
+CUtensorMap experts_map(const uint8_t* weights, const GemmShape& shape, int piece_bytes, int row_tiles);
 
 }  // namespace lockstep::cuda

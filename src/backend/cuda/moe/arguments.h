@@ -75,18 +75,34 @@ struct ExpertCache {
   // NOLINTEND(modernize-avoid-c-arrays)
 };
 
+// What the routing kernel prepares for the kernels of grouped_arguments.h, which read tokens where they lie.
+struct GroupedInputs {
+  int32_t* lists = nullptr;
+  int32_t* progress = nullptr;
+  int shared_tiles = 0;
+  TokenScales token_scales;
+  float* ready_scales = nullptr;
+  // Only for native FP8. The rows' own scales become part of the ready ones.
+  const Bf16* rows = nullptr;
+  int hidden = 0;
+  uint8_t* quantized = nullptr;
+};
+
 struct RouteArgs {
   uint64_t* stamp = nullptr;
   Routing routing;
   const float* logits = nullptr;
   int logit_stride = 0;
   int tokens = 0;
+  int block_tokens = 0;
   int tile_tokens = 0;
+  int tile_unit = 0;
   int places_per_expert = 0;
   ExpertChoice* choices = nullptr;
   ExpertDirectory* directory = nullptr;
   ExpertTile* tiles = nullptr;
   int32_t* counters = nullptr;  // zero between launches
+  GroupedInputs grouped;        // without lists, tiles count the rows that the gather kernel sorts
 
   // Only for a layer in host memory. Experts that find no slot pass through an area that all layers share.
   ExpertCache* cache = nullptr;
@@ -97,7 +113,8 @@ struct RouteArgs {
   int first_passing_place = 0;
 };
 
-// A warp for each token, in blocks of kMaxExperts threads.
+// Blocks of kMaxExperts threads, with a warp for each of `block_tokens`. With lists, a second row of blocks prepares
+// the inputs.
 Kernel<RouteArgs> route_kernel();
 
 struct FetchArgs {

@@ -133,8 +133,7 @@ ExpertSchedule plan_moe_decode(const MoeDecodeWork& work, int tokens, int reside
 
 void check_shape(const ExpertsSource& source, int resident_blocks, const GpuFeatures& features) {
   const ExpertLayout routed = plan_routed_experts(source);
-  const ExpertLayout shared =
-      source.shape.shared_width > 0 ? plan_expert(source.shared, source.shape.gating) : ExpertLayout{};
+  const ExpertLayout shared = plan_shared_expert(source);
   std::vector<GemmShape> router;
   for (const Submatrix& sub : plan_submatrices(router_of(source))) router.push_back(sub.shape);
   // If one token fits, any number runs, in several launches if need be.

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backend/common/validation.h"
+#include "backend/cuda/moe/grouped.h"
 #include "backend/cuda/moe/weights.h"
 #include "backend/cuda/operations.h"
 
@@ -20,10 +21,10 @@ class ExpertLayer {
   ExpertLayer(Gpu& gpu, Gemms& gemms, const DeviceExperts& experts, const DeviceRows& in, const DeviceRows& routed_by,
               ExpertTraffic* traffic);
 
-  bool is_decode() const { return in_.count <= kGemvTokens; }
+  bool is_decode() const { return in_.count <= kGemvTokens && !experts_.is_native(); }
   // One launch, which also adds to the residual. With no norm in `ending`, it overwrites it.
   void run_decode(const NormalizeArgs& ending, float* square_sums);
-  // Route, gather and grouped GEMMs. A later kernel adds the experts' outputs.
+  // Routing and grouped GEMMs. A later kernel adds the experts' outputs.
   ExpertOutputs run_grouped();
 
  private:
@@ -33,10 +34,13 @@ class ExpertLayer {
   }
   double reached_experts() const;
   Label grouped_label(const char* name, const PackedSubmatrix& sub) const;
+  Label experts_label(const char* kernel) const;
   Label decode_label() const;
 
-  void route();
+  void route(int tile_tokens = kMmaMaxTokens, int tile_unit = kSortedRowUnit, const GroupedInputs& grouped = {});
   void fetch_misses();
+  void run_wgmma();
+  void run_mma();
 
   Gpu& gpu_;
   Gemms& gemms_;
@@ -46,7 +50,6 @@ class ExpertLayer {
   ExpertTraffic* const traffic_;
   const ExpertShape shape_;
   const ExpertWorkspace offsets_;
-  const int tile_tokens_;
 };
 
 ExpertLayer::ExpertLayer(Gpu& gpu, Gemms& gemms, const DeviceExperts& experts, const DeviceRows& in,
@@ -58,8 +61,7 @@ ExpertLayer::ExpertLayer(Gpu& gpu, Gemms& gemms, const DeviceExperts& experts, c
       routed_by_(routed_by),
       traffic_(traffic),
       shape_(experts.shape),
-      offsets_(plan_expert_workspace(shape_, in.width, in.count)),
-      tile_tokens_(choose_expert_tile(shape_, in.count, gpu.features())) {}
+      offsets_(plan_expert_workspace(shape_, in.width, in.count)) {}
 
 // How many different experts the tokens are expected to choose if routing is uniform. It serves only the profile.
 double ExpertLayer::reached_experts() const {
@@ -67,17 +69,16 @@ double ExpertLayer::reached_experts() const {
 }
 
 Label ExpertLayer::grouped_label(const char* name, const PackedSubmatrix& sub) const {
-  return {fmt::format("experts {} {} grouped{}", name, packing_name(sub.shape.packing), tile_tokens_),
+  return {fmt::format("experts {} {} grouped", name, packing_name(sub.shape.packing)),
           reached_experts() * static_cast<double>(sub.weight_bytes()), 2 * weights_of(sub) * in_.count * shape_.active};
 }
 
-Label ExpertLayer::decode_label() const {
-  Label label{fmt::format("experts {} decode", packing_name(experts_.routed.gate_up.shape.packing))};
+Label ExpertLayer::experts_label(const char* kernel) const {
+  Label label{fmt::format("experts {} {}", packing_name(experts_.routed.gate_up.shape.packing), kernel)};
   const auto count = [&](const Submatrix& sub, double reached, int uses) {
     label.bytes += reached * static_cast<double>(sub.weight_bytes());
     label.flops += 2 * weights_of(sub) * in_.count * uses;
   };
-  for (const Submatrix& sub : experts_.router.submatrices) count(sub, 1, 1);
   for (const Submatrix& sub : {experts_.routed.gate_up, experts_.routed.down})
     count(sub, reached_experts(), shape_.active);
   if (!experts_.shared) return label;
@@ -85,20 +86,34 @@ Label ExpertLayer::decode_label() const {
   return label;
 }
 
-void ExpertLayer::route() {
+Label ExpertLayer::decode_label() const {
+  Label label = experts_label("decode");
+  for (const Submatrix& sub : experts_.router.submatrices) {
+    label.bytes += static_cast<double>(sub.weight_bytes());
+    label.flops += 2 * weights_of(sub) * in_.count;
+  }
+  return label;
+}
+
+void ExpertLayer::route(int tile_tokens, int tile_unit, const GroupedInputs& grouped) {
   gemms_.multiply_matrix(GemmInput(routed_by_), experts_.router,
                          {Epilogue::kFloat, at<uint8_t>(offsets_.logits), offsets_.logit_stride});
   RouteArgs args = experts_.route_args();
   args.logits = at<float>(offsets_.logits);
   args.logit_stride = offsets_.logit_stride;
   args.tokens = in_.count;
-  args.tile_tokens = tile_tokens_;
+  args.tile_tokens = tile_tokens;
+  args.tile_unit = tile_unit;
+  args.grouped = grouped;
   args.choices = at<ExpertChoice>(offsets_.choices);
   args.directory = at<ExpertDirectory>(offsets_.directory);
   args.tiles = at<ExpertTile>(offsets_.tiles);
   args.counters = gpu_.counters();
   args.traffic = traffic_;
-  gpu_.launch(route_kernel(), {ceil_div(32 * in_.count, kMaxExperts), 1, kMaxExperts}, args, {"route"});
+  // Four warps do not slow one another. More share a block only when half of the SMs have one.
+  args.block_tokens = std::clamp(ceil_div(2 * in_.count, gpu_.features().sms), 4, kMaxExperts / 32);
+  const Grid grid{ceil_div(in_.count, args.block_tokens), grouped.lists != nullptr ? 2 : 1, kMaxExperts};
+  gpu_.launch(route_kernel(), grid, args, {"route"});
   if (experts_.is_cached()) fetch_misses();
 }
 
@@ -139,6 +154,29 @@ void ExpertLayer::run_decode(const NormalizeArgs& ending, float* square_sums) {
 }
 
 ExpertOutputs ExpertLayer::run_grouped() {
+  gpu_.features().has(kWgmma) ? run_wgmma() : run_mma();
+  return {at<ExpertChoice>(offsets_.choices), shape_.active, at<Bf16>(offsets_.sorted),
+          experts_.shared ? at<Bf16>(offsets_.shared_out) : nullptr};
+}
+
+void ExpertLayer::run_wgmma() {
+  const PackedExpert shared = experts_.shared.value_or(PackedExpert{});
+  const GroupedPlan plan = plan_grouped_experts(shape_, {experts_.routed.gate_up, experts_.routed.down},
+                                                {shared.gate_up, shared.down}, in_.count, gpu_.features());
+  route(plan.tile_tokens, plan.tile_unit,
+        {.lists = at<int32_t>(offsets_.lists),
+         .progress = at<int32_t>(offsets_.progress),
+         .shared_tiles = plan.shared_tiles,
+         .token_scales = in_.token_scales,
+         .ready_scales = at<float>(offsets_.token_scales),
+         .rows = in_.normalized(),
+         .hidden = in_.width,
+         .quantized = experts_.is_native() ? at<uint8_t>(offsets_.quantized) : nullptr});
+  launch_grouped_experts(gpu_, experts_, plan, offsets_, in_, experts_label("grouped"));
+}
+
+// A gather, and then a launch for each of the four matrices.
+void ExpertLayer::run_mma() {
   route();
   const auto* directory = at<ExpertDirectory>(offsets_.directory);
   auto* choices = at<ExpertChoice>(offsets_.choices);
@@ -153,17 +191,16 @@ ExpertOutputs ExpertLayer::run_grouped() {
               {"gather", 2.0 * in_.count * hidden * (shape_.active + 1)});
   const GemmGroups groups{at<ExpertTile>(offsets_.tiles), &directory->tiles};
   gemms_.multiply_groups({sorted, hidden, rows, {.ready = scales}}, experts_.routed.gate_up,
-                         {Epilogue::kGated, at<uint8_t>(offsets_.inner), shape_.width}, groups, tile_tokens_,
+                         {Epilogue::kGated, at<uint8_t>(offsets_.inner), shape_.width}, groups, kMmaMaxTokens,
                          grouped_label("up", experts_.routed.gate_up));
   gemms_.multiply_groups({inner, shape_.width, rows}, experts_.routed.down,
-                         {Epilogue::kActivation, at<uint8_t>(offsets_.sorted), hidden}, groups, tile_tokens_,
+                         {Epilogue::kActivation, at<uint8_t>(offsets_.sorted), hidden}, groups, kMmaMaxTokens,
                          grouped_label("down", experts_.routed.down));
-  if (!experts_.shared) return {choices, shape_.active, sorted};
+  if (!experts_.shared) return;
   gemms_.multiply(GemmInput(in_), experts_.shared->gate_up,
-                  {Epilogue::kGated, at<uint8_t>(offsets_.inner), shape_.shared_width});
-  gemms_.multiply({inner, shape_.shared_width, in_.count}, experts_.shared->down,
+                  {Epilogue::kGated, at<uint8_t>(offsets_.shared_inner), shape_.shared_width});
+  gemms_.multiply({at<Bf16>(offsets_.shared_inner), shape_.shared_width, in_.count}, experts_.shared->down,
                   {Epilogue::kActivation, at<uint8_t>(offsets_.shared_out), hidden});
-  return {choices, shape_.active, sorted, at<Bf16>(offsets_.shared_out)};
 }
 
 const DeviceExperts& checked_experts(const Experts& experts, const Rows& in, const Rows& routed_by) {

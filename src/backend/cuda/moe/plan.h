@@ -16,6 +16,7 @@ struct ExpertLayout {
   Submatrix down;
 
   int64_t bytes() const { return gate_up.bytes() + down.bytes(); }
+  bool is_native() const { return gate_up.shape.packing == Packing::kNativeFp8; }
 };
 
 MatrixSource gate_up_of(const ExpertSource& expert, const Gating& gating);
@@ -23,9 +24,10 @@ MatrixSource gate_up_of(const ExpertSource& expert, const Gating& gating);
 MatrixSource router_of(const ExpertsSource& source);
 // Routing keys keep only the leading bits of score + bias. Subtracting the median bias spends them on the differences.
 std::vector<float> centred_bias(const ExpertsSource& source);
-// Both fail on a shape that cannot run.
-ExpertLayout plan_expert(const ExpertSource& expert, const Gating& gating);
-ExpertLayout plan_routed_experts(const ExpertsSource& source);
+// Both fail on a shape that cannot run. A layer is native FP8 as a whole, where the rule and all its experts allow it,
+// and otherwise keeps BF16 inputs. Without a shared expert, that layout has no rows.
+ExpertLayout plan_routed_experts(const ExpertsSource& source, const InputRule& rule = {});
+ExpertLayout plan_shared_expert(const ExpertsSource& source, const InputRule& rule = {});
 
 // Offsets into the workspace. No size falls as `tokens` grows.
 struct ExpertWorkspace {
@@ -35,16 +37,20 @@ struct ExpertWorkspace {
   int64_t directory = 0;
   int64_t choices = 0;
   int64_t tiles = 0;
-  int64_t sorted = 0;  // the experts' inputs, and later their outputs
+  int64_t lists = 0;  // [expert][tokens]
+  int64_t progress = 0;
+  int64_t token_scales = 0;
+  int64_t quantized = 0;
+  int64_t sorted = 0;  // the routed experts' outputs and, without wgmma, before that their inputs
   int64_t sorted_scales = 0;
   int64_t inner = 0;
+  int64_t inner_scales = 0;
+  int64_t shared_inner = 0;
+  int64_t shared_inner_scales = 0;
   int64_t shared_out = 0;
   int64_t bytes = 0;
 };
 
 ExpertWorkspace plan_expert_workspace(const ExpertShape& shape, int hidden, int tokens);
-
-// Large enough that most experts' tokens fill one tile.
-int choose_expert_tile(const ExpertShape& shape, int tokens, const GpuFeatures& features);
 
 }  // namespace lockstep::cuda

@@ -1,8 +1,10 @@
-// The kernels around MoE's grouped GEMMs. In `route`, a warp chooses one token's experts and takes a row of each with
-// an atomic add; the last block to finish lays out the sorted rows and tiles, and updates the cache of offloaded
-// experts. `fetch_experts` copies the missing ones from the host, and `gather` copies each token to its sorted rows.
+// The kernels around MoE's grouped GEMMs. In `route`, a warp chooses one token's experts and takes an entry in the list
+// of each with an atomic add; the last block to finish cuts the lists into tiles, and updates the cache of offloaded
+// experts. Other blocks meanwhile scale or quantise the inputs. `fetch_experts` copies the missing experts from the
+// host. For the mma.sync GEMM, which reads only adjacent rows, `gather` copies each token to its sorted rows.
 //
 // The order of an expert's tokens varies from launch to launch. No result does, since a GEMM's rows are independent.
+#include "backend/cuda/gemm/native/quantize.cuh"
 #include "backend/cuda/moe/routing.cuh"
 
 namespace lockstep::cuda {
@@ -79,40 +81,100 @@ __device__ int place_in_cache(const RouteArgs& args, bool needed) {
   return place;
 }
 
-__global__ void __launch_bounds__(kMaxExperts) route(const __grid_constant__ RouteArgs args) {
-  const int active = args.routing.shape.active;
-  const int token = (blockIdx.x * kMaxExperts + threadIdx.x) / 32;
-  const int lane = threadIdx.x % 32;
-  wait_then_allow_next(args.stamp);
-  if (token < args.tokens) {
-    const Routing& routing = args.routing;
-    const float* logits = args.logits + int64_t{token} * args.logit_stride;
-    const auto key = [&](int index) {
-      const int present = min(index, routing.shape.experts - 1);
-      const uint32_t key =
-          routing_key(routing, logits[present], routing.bias != nullptr ? routing.bias[present] : 0.0F, index);
-      return index == present ? key : 0;
-    };
-    const int expert = choose_experts(routing.shape.experts, active, lane, [&](int first) {
-      return uint4{key(first), key(first + 1), key(first + 2), key(first + 3)};
-    });
-    const int row = lane < active ? atomicAdd(args.counters + expert, 1) : 0;
-    const float weight = weigh_experts(routing.shape, logits, expert, lane);
-    if (lane <= active) args.choices[token * (active + 1) + lane] = {expert, row, weight};
+// Called by a whole warp. The arithmetic is that of the quantize kernel.
+__device__ float quantize_row(const GroupedInputs& inputs, int token, int lane) {
+  const int columns = round_up(inputs.hidden, kFp8BlockCols);
+  const Bf16* row = inputs.rows + int64_t{token} * inputs.hidden;
+  uint32_t peak = 0;
+#pragma unroll 4
+  for (int column = lane * Sixteen::kCols; column < inputs.hidden; column += 32 * Sixteen::kCols) {
+    Sixteen values;
+    values.load(row + column);
+    peak = max(peak, values.peak());
   }
-  if (!last_to_arrive(args.counters + kMaxExperts, gridDim.x)) return;
+  const float scale = row_scale(__reduce_max_sync(kFullWarp, peak), kE4m3Max);
+  const float factor = 1 / scale;
+#pragma unroll 4
+  for (int column = lane * Sixteen::kCols; column < columns; column += 32 * Sixteen::kCols) {
+    Sixteen values;
+    if (column < inputs.hidden) values.load(row + column);
+    *reinterpret_cast<uint4*>(inputs.quantized + int64_t{token} * columns + column) = values.to_fp8(factor);
+  }
+  return scale;
+}
 
+__device__ void prepare_input(const GroupedInputs& inputs, int token, int lane) {
+  const float own_scale = inputs.quantized != nullptr ? quantize_row(inputs, token, lane) : 1.0F;
+  const float scale = token_scale(inputs.token_scales, token, lane) * own_scale;
+  if (lane == 0) inputs.ready_scales[token] = scale;
+}
+
+// A thread for each expert, in the last block to finish.
+__device__ void lay_out_tiles(const RouteArgs& args) {
+  const GroupedInputs& grouped = args.grouped;
   const int expert = threadIdx.x;
   const int rows = atomicExch(args.counters + expert, 0);
   const int place = args.cache != nullptr ? place_in_cache(args, rows > 0) : expert * args.places_per_expert;
-  const int first_row = prefix_sum(round_up(rows, kSortedRowUnit)).before;
-  const Prefix tiles = prefix_sum(ceil_div(rows, args.tile_tokens));
+  const int first_row =
+      grouped.lists != nullptr ? expert * args.tokens : prefix_sum(round_up(rows, kSortedRowUnit)).before;
+  const int own_tiles = ceil_div(rows, args.tile_tokens);
+  const Prefix tiles = prefix_sum(own_tiles);
   args.directory->first_row[expert] = first_row;
   args.directory->place[expert] = place;
   if (expert == 0) args.directory->tiles = tiles.total;
-  for (int first = 0, tile = tiles.before; first < rows; first += args.tile_tokens, ++tile) {
-    args.tiles[tile] = {place, first_row + first, first_row + min(rows, first + args.tile_tokens)};
+  for (int tile = 0, first = 0; tile < own_tiles; ++tile) {
+    const int end = min(rows, first + round_up(ceil_div(rows - first, own_tiles - tile), args.tile_unit));
+    args.tiles[tiles.before + tile] = {place, first_row + first, first_row + end};
+    first = end;
   }
+  if (grouped.lists == nullptr) return;
+  for (int i = threadIdx.x; i <= grouped.shared_tiles + tiles.total; i += kMaxExperts) grouped.progress[i] = 0;
+}
+
+// Called by a whole warp. Lane r gets choice r.
+__device__ int choose_for_token(const Routing& routing, const float* logits, int lane) {
+  const auto key = [&](int index) {
+    const int present = min(index, routing.shape.experts - 1);
+    const uint32_t key =
+        routing_key(routing, logits[present], routing.bias != nullptr ? routing.bias[present] : 0.0F, index);
+    return index == present ? key : 0;
+  };
+  return choose_experts(routing.shape.experts, routing.shape.active, lane, [&](int first) {
+    return uint4{key(first), key(first + 1), key(first + 2), key(first + 3)};
+  });
+}
+
+__global__ void __launch_bounds__(kMaxExperts) route(const __grid_constant__ RouteArgs args) {
+  // How many of the block's tokens choose each expert, and then where their entries begin. One atomic add for each
+  // choice would queue at the few cache lines that hold the counters.
+  __shared__ int entries[kMaxExperts];
+  const int active = args.routing.shape.active;
+  const int token = blockIdx.x * args.block_tokens + threadIdx.x / 32;
+  const int lane = threadIdx.x % 32;
+  const bool is_live = threadIdx.x / 32 < args.block_tokens && token < args.tokens;
+  entries[threadIdx.x] = 0;
+  __syncthreads();
+  wait_then_allow_next(args.stamp);
+  if (blockIdx.y > 0) {
+    if (is_live) prepare_input(args.grouped, token, lane);
+    return;
+  }
+  const float* logits = args.logits + int64_t{token} * args.logit_stride;
+  const int expert = is_live ? choose_for_token(args.routing, logits, lane) : 0;
+  int row = is_live && lane < active ? atomicAdd(entries + expert, 1) : 0;
+  __syncthreads();
+  const int count = entries[threadIdx.x];
+  const int first = count > 0 ? atomicAdd(args.counters + threadIdx.x, count) : 0;
+  const float weight = is_live ? weigh_experts(args.routing.shape, logits, expert, lane) : 0.0F;
+  entries[threadIdx.x] = first;
+  __syncthreads();
+  row += entries[expert];
+  if (args.grouped.lists != nullptr && is_live && lane < active) {
+    args.grouped.lists[expert * args.tokens + row] = token * kMaxActiveExperts + lane;
+    row = lane * args.tokens + token;
+  }
+  if (is_live && lane <= active) args.choices[token * (active + 1) + lane] = {expert, row, weight};
+  if (last_to_arrive(args.counters + kMaxExperts, gridDim.x)) lay_out_tiles(args);
 }
 
 __global__ void fetch_experts(const __grid_constant__ FetchArgs args) {

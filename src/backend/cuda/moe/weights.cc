@@ -38,13 +38,13 @@ int64_t exchange_bytes(const ExpertsSource& source) {
   return kTicketBytes + int64_t{2} * kGemvTokens * token_exchange_bytes(source.shape);
 }
 
-int64_t passing_bytes(const ExpertsSource& source) {
-  return slots_of(source) < source.shape.experts ? source.shape.experts * plan_routed_experts(source).bytes() : 0;
+int64_t passing_bytes(const ExpertsSource& source, const ExpertLayout& layout) {
+  return slots_of(source) < source.shape.experts ? source.shape.experts * layout.bytes() : 0;
 }
 
-int64_t stage_bytes(const ExpertsSource& source) {
+int64_t stage_bytes(const ExpertsSource& source, const ExpertLayout& layout) {
   if (!source.from_disk || slots_of(source) == source.shape.experts) return 0;
-  return ExpertFile::stage_bytes(source.shape.experts, plan_routed_experts(source).bytes());
+  return ExpertFile::stage_bytes(source.shape.experts, layout.bytes());
 }
 
 std::shared_ptr<Buffer> shared_buffer(std::weak_ptr<Buffer>& latest, int64_t bytes,
@@ -61,11 +61,11 @@ DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& sour
     : shape(source.shape), router(gpu, packer, router_of(source)), slots_(slots_of(source)), layout_(source) {
   validate_weights(source);
   check_shape(source, gpu.resident_blocks(), gpu.features());
+  const ExpertLayout layout = plan_routed_experts(source, input_rule(gpu));
   buffers_ = {
       shared_buffer(latest.exchange, exchange_bytes(source), [&](int64_t bytes) { return gpu.allocate(bytes); }),
-      shared_buffer(latest.passing, passing_bytes(source), Buffer::on_device),
-      shared_buffer(latest.stage, stage_bytes(source), Buffer::pinned)};
-  const ExpertLayout layout = plan_routed_experts(source);
+      shared_buffer(latest.passing, passing_bytes(source, layout), Buffer::on_device),
+      shared_buffer(latest.stage, stage_bytes(source, layout), Buffer::pinned)};
   places_per_expert = static_cast<int>(layout.bytes() / kPlaceBytes);
   device_ = Buffer::on_device(slots_ * layout.bytes());
   bias_ = Buffer::on_device(shape.scoring == Scoring::kSigmoid ? int64_t{4} * shape.experts : 0);
@@ -75,7 +75,7 @@ DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& sour
   if (is_cached() && source.from_disk) file.emplace(gpu, shape.experts, layout.bytes(), buffers_.stage);
   if (is_cached() && !source.from_disk) host_ = Buffer::pinned(shape.experts * layout.bytes());
   if (shape.shared_width > 0) {
-    const ExpertLayout shared_layout = plan_expert(source.shared, shape.gating);
+    const ExpertLayout shared_layout = plan_shared_expert(source, input_rule(gpu));
     shared_ = Buffer::on_device(shared_layout.bytes());
     shared = expert_at(shared_layout, shared_.as());
   }
@@ -104,16 +104,14 @@ void DeviceExperts::fill(Gpu& gpu, Packer& packer, const ExpertsSource& source) 
   if (is_cached()) gpu.synchronize();
 }
 
-int64_t DeviceExperts::bytes_for(const ExpertsSource& source) {
-  const int64_t shared_bytes =
-      source.shape.shared_width > 0 ? plan_expert(source.shared, source.shape.gating).bytes() : 0;
-  return allocated_bytes(slots_of(source) * plan_routed_experts(source).bytes()) + allocated_bytes(shared_bytes) +
-         DeviceMatrix::bytes_for(router_of(source));
+int64_t DeviceExperts::bytes_for(const ExpertsSource& source, const InputRule& rule) {
+  return allocated_bytes(slots_of(source) * plan_routed_experts(source, rule).bytes()) +
+         allocated_bytes(plan_shared_expert(source, rule).bytes()) + DeviceMatrix::bytes_for(router_of(source));
 }
 
-int64_t DeviceExperts::workspace_bytes(const ExpertsSource& source, int step_rows) {
+int64_t DeviceExperts::workspace_bytes(const ExpertsSource& source, const InputRule& rule, int step_rows) {
   return plan_expert_workspace(source.shape, source.router.cols, step_rows).bytes + exchange_bytes(source) +
-         passing_bytes(source);
+         passing_bytes(source, plan_routed_experts(source, rule));
 }
 
 int DeviceExperts::place_of(const Buffer& buffer) const {

@@ -27,11 +27,12 @@ struct ExpertBuffers {
 class DeviceExperts final : public Experts {
  public:
   DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source, ExpertBuffers<std::weak_ptr>& latest);
-  static int64_t bytes_for(const ExpertsSource& source);
-  static int64_t workspace_bytes(const ExpertsSource& source, int step_rows);
+  static int64_t bytes_for(const ExpertsSource& source, const InputRule& rule);
+  static int64_t workspace_bytes(const ExpertsSource& source, const InputRule& rule, int step_rows);
   void refill(Gpu& gpu, Packer& packer, const ExpertsSource& source);
 
   bool is_cached() const { return slots_ < shape.experts; }
+  bool is_native() const { return routed.gate_up.shape.packing == Packing::kNativeFp8; }
   // These three fill in what concerns the weights.
   MoeDecodeArgs decode_args(int tokens, const Gpu& gpu) const;
   RouteArgs route_args() const;
