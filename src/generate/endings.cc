@@ -22,11 +22,12 @@ Form form_of(const GenerationRequest& request) {
 }
 
 // A grammar guards only the calls that open in the family's own way, and the parser accepts more.
-void match_strict_tools(const ServedModel& model, const ReplyFormat& format, ReplyRules& rules,
+void match_strict_tools(const ServedModel& model, const Chat& chat, const ReplyFormat& format, ReplyRules& rules,
                         const std::stop_token& stop) {
   if (format.strict_tools.empty()) return;
   for (const auto& [name, schema] : format.tools->get_ref<const Json::object_t&>()) {
     if (schema.empty() || !std::ranges::binary_search(format.strict_tools, name)) continue;
+    if (chat.tool_use == ToolUse::kNamed && name != chat.named_tool) continue;
     const GrammarSpec spec{.kind = GrammarSpec::Kind::kJsonSchema, .text = dump_json(schema)};
     rules.match_arguments.emplace(name, model.grammars.compile_matcher(spec, stop));
   }
@@ -60,7 +61,8 @@ void set_endings(const ServedModel& model, const GenerationRequest& request, Pre
   if (rules.has_answer() && (rules.form != Form::kText || text_needs_matching(request, prepared))) {
     rules.match_answer = model.grammars.compile_matcher(*request.response_format, stop);
   }
-  match_strict_tools(model, prepared.format, rules, stop);
+  if (const Chat* chat = std::get_if<Chat>(&request.input))
+    match_strict_tools(model, *chat, prepared.format, rules, stop);
   prepared.rules = std::make_shared<const ReplyRules>(std::move(rules));
 }
 

@@ -68,6 +68,8 @@ TEST(NearMisses, WrappedJsonIsACallInEverySyntax) {
                           "<function_call>$</function_call>",
                           "<|python_tag|>$",
                           "<tool_call>$</tool_call>",
+                          R"(<function name="read" arguments='{"path": "a.c"}'/>)",
+                          R"(<function><name>read</name><arguments>{"path": "a.c"}</arguments></function>)",
                           "[TOOL_CALLS][$]",
                           R"({"type": "function", "function": $})",
                           R"({"tool_calls": [{"id": "1", "function": $}]})",
@@ -165,6 +167,16 @@ TEST(NearMisses, InGemmasAndKimisSyntaxes) {
                 R"(<|tool_call_begin|> read:12 <|tool_call_argument_begin|> {"path": "a.c"<|tool_call_end|>)",
                 "<|tool_call_begin|>functions.read<|tool_call_argument_begin|>```json\n{\"path\": \"a.c\"}\n```",
                 R"(<|tool_call_begin|>functions.read:0<|tool_call_argument_begin|>{"path": "a.c}<|tool_call_end|>)"});
+}
+
+TEST(NearMisses, QuotesComeOrGoWhereOnlyThatFitsTheSchema) {
+  expect_calls(ToolSyntax::kGemma,
+               {"<|tool_call>call:read{path:10115,lines:@2@,(a)b):@3@}",
+                R"x({"name": "read", "arguments": {"path": 10115, "lines": "2", "(a)b)": "3"}})x"},
+               {R"x(read{"path":"10115","lines":2,"(a)b)":"3"})x"});
+  expect_calls(ToolSyntax::kBareJson,
+               {R"({"name": "read", "parameters": {"path": [1, {"lines": "2"}], "lines": "2,}"}})"},
+               {R"(read{"path":[1,{"lines":"2"}],"lines":"2,}"})"});
 }
 
 TEST(NearMisses, AfterProseAnUnmarkedCallMustEndTheReply) {

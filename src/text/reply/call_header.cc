@@ -6,6 +6,7 @@
 #include "base/json.h"
 #include "base/strings.h"
 #include "text/reply/call_markers.h"
+#include "text/reply/json_repair.h"
 #include "text/reply/lookahead.h"
 
 namespace lockstep {
@@ -36,6 +37,7 @@ class HeaderReader {
     const bool is_wrapped = look_.position() > 0;
     if (look_.skip("{")) return read_envelope();
     if (look_.at_any({"<function=", "<function ", "<invoke "})) return read_function_tag();
+    if (is_wrapped && look_.skip("<name>")) look_.skip_spaces();
     const bool is_prefixed = !(syntax_ == ToolSyntax::kGlm && at_tool()) && look_.skip_any({"call:", "functions."});
     return (is_wrapped || is_prefixed) && read_bare_name(is_prefixed);
   }
@@ -84,7 +86,7 @@ class HeaderReader {
       }
       const std::string text(look_.since(begin));
       look_.skip(close);
-      return text.find('\\') == std::string::npos ? text : string_member("{\"s\":\"" + text + "\"}", "s");
+      return text.find('\\') == std::string::npos ? text : unquote_json('"' + text + '"');
     }
     const std::string_view word = look_.take_while(is_name_byte);
     return word.empty() ? std::nullopt : std::optional(std::string(word));
@@ -95,7 +97,7 @@ class HeaderReader {
     return !header_.name.empty();
   }
 
-  // <function=NAME>, or <function name="NAME">
+  // <function=NAME>, <function name="NAME">, or the latter with its arguments as an attribute
   bool read_function_tag() {
     look_.skip_any({"<function", "<invoke"});
     look_.skip_spaces();
@@ -105,7 +107,7 @@ class HeaderReader {
     header_.name = tools_.take_name(look_);
     if (header_.name.empty() && !adopt(take_word().value_or(""), header_.is_marked)) return false;
     look_.take_while([](char byte) { return byte == ' '; });
-    look_.skip_any({">", "/>"});
+    look_.skip_any({">", "/>", "arguments='", "arguments=\""});
     find_body();
     // Prose may quote the tag.
     const bool is_call =
@@ -127,7 +129,7 @@ class HeaderReader {
       if (!adopt(word, header_.is_marked && (is_prefixed || syntax_ == ToolSyntax::kGlm))) return false;
     }
     if (look_.skip(":")) look_.take_while([](char byte) { return byte >= '0' && byte <= '9'; });
-    look_.skip(">");
+    look_.skip_any({">", "</name>"});
     const bool ends_line = look_.at("\n");
     find_body();
     if (!header_.is_marked) return header_.body == Body::kMembers && starts_members();

@@ -25,6 +25,9 @@ class CallReader {
 // For any body but tags.
 std::unique_ptr<CallReader> make_object_reader(const CallHeader& header);
 
+// Adds quotes to an argument of `inner`, or takes them off, where only that gives it a type that its schema allows.
+std::unique_ptr<CallReader> make_retyping_reader(std::unique_ptr<CallReader> inner, const ParameterTypes& types);
+
 // For tags that a grammar has had the model write. `types` must outlive the reader.
 std::unique_ptr<CallReader> make_exact_tags_reader(const ArgumentTags& tags, const ParameterTypes& types);
 

@@ -139,6 +139,8 @@ bool ContentReader::begin_call() {
     reader_ = is_exact_ ? make_exact_tags_reader(tags, types) : make_lenient_tags_reader(tags, types, searches_left_);
   } else {
     reader_ = make_object_reader(header_);
+    if (!is_exact_ && !header_.name.empty())
+      reader_ = make_retyping_reader(std::move(reader_), tools().parameters(header_.name));
   }
   take_markup(header_.size);
   if (is_held_) {
@@ -180,7 +182,7 @@ bool ContentReader::read_after_call() {
   const bool is_tag = look.skip_any(wrapper_closers()) ||
                       look.skip_any({kQwenTags.value_close, kGlmTags.value_close, "</arguments>", "</parameters>"});
   const bool is_fence = !is_tag && is_fence_open_ && look.skip(kCodeFence);
-  bool is_markup = is_tag || is_fence || look.skip_one_of("}]);,");
+  bool is_markup = is_tag || is_fence || look.skip_one_of("}]);,") || look.skip_any({"'/>", "' />", "\"/>", "\" />"});
   // An opening tag that nothing follows stands for the closing one.
   if (!is_markup && look.skip_any(markers_.openers)) {
     look.skip_spaces();

@@ -2,10 +2,13 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
+#include <nlohmann/json.hpp>
 #include <optional>
 
+#include "base/error.h"
 #include "base/json.h"
 #include "base/strings.h"
 #include "text/reply/lookahead.h"
@@ -89,6 +92,19 @@ std::string quote_json(std::string_view text) {
   return json + '"';
 }
 
+std::optional<std::string> unquote_json(std::string_view json) {
+  return string_member(fmt::format("{{\"text\":{}}}", json), "text");
+}
+
+bool is_valid_json(std::string_view text) {
+  try {
+    parse_json(text, "an argument", kMaxJsonNesting - 1);
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
 bool is_json_number(std::string_view text) {
   const std::string_view digits = text.substr(text.starts_with('-') ? 1 : 0);
   const auto is_digit_at = [&](size_t i) { return i < digits.size() && digits[i] >= '0' && digits[i] <= '9'; };
@@ -131,7 +147,7 @@ bool JsonRepair::read_structure(ReplyInput& input, std::string& json) {
   const std::string_view quote = skip_opening_quote(look);
   const bool is_markup = quote.empty() && look.at_any({"<", kCodeFence});
   if (look.answer(true) == Answer::kNotYet) return false;
-  const bool opens = c == '{' || c == '[' || c == '(';
+  const bool opens = c == '{' || c == '[' || (c == '(' && !expects_key());
   const bool closes = c == '}' || c == ']' || c == ')';
   if (!quote.empty()) {
     quote_ = quote;
@@ -222,14 +238,14 @@ bool JsonRepair::read_string(ReplyInput& input, std::string& json) {
 }
 
 bool JsonRepair::read_word(ReplyInput& input, std::string& json) {
-  word_ += input.take(input.rest().find_first_of(expects_key() ? ":=,}])<\n" : ",}]()<\n"));
+  word_ += input.take(input.rest().find_first_of(expects_key() ? ":=,}]()<\n" : ",}]()<\n"));
   if (input.rest().empty()) return true;
   const char c = input.rest()[0];
   Lookahead look(input);
   // The word is a string whose opening quote is missing.
   const bool is_string = look.skip(kGemmaQuote) && (expects_key() || look.at_one_of(",}])"));
   look.move_to(0);
-  bool ends = c != '(' && (c != ')' || word_depth_ == 0);
+  bool ends = c != '(' && (c != ')' || (word_depth_ == 0 && (has_keywords_ || !expects_key())));
   if (c == '<') ends = look.at_any({"</", "<|", "<tool"});
   if (c == '=') ends = has_keywords_ || (look.skip("=") && (look.at_one_of("\"'") || look.at(kGemmaQuote)));
   if (look.answer(true) == Answer::kNotYet) return false;
@@ -237,7 +253,7 @@ bool JsonRepair::read_word(ReplyInput& input, std::string& json) {
   if (ends) {
     end_word(json, is_string);
   } else {
-    word_depth_ += c == '(' ? 1 : c == ')' ? -1 : 0;
+    word_depth_ = std::max(0, word_depth_ + (c == '(' ? 1 : c == ')' ? -1 : 0));
     word_ += input.take(1);
   }
   return true;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -12,6 +13,9 @@ namespace lockstep {
 // Appends `text` as the inside of a JSON string.
 void append_json_escaped(std::string& json, std::string_view text);
 std::string quote_json(std::string_view text);
+// Nothing unless `json` is a JSON string.
+std::optional<std::string> unquote_json(std::string_view json);
+bool is_valid_json(std::string_view text);
 bool is_json_number(std::string_view text);
 
 // Turns one value, as a model writes it, into compact and valid JSON while it arrives. It accepts other quotes and

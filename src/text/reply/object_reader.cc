@@ -4,7 +4,6 @@
 #include <string>
 #include <utility>
 
-#include "base/json.h"
 #include "text/reply/call_reader.h"
 #include "text/reply/json_repair.h"
 #include "text/reply/lookahead.h"
@@ -66,7 +65,7 @@ class EnvelopeReader : public CallReader {
 
   // OpenAI's API has the arguments as a string, and some models put them in a list.
   static std::string object_in(const std::string& value) {
-    const std::string text = string_member("{\"s\":" + value + "}", "s").value_or(value);
+    const std::string text = unquote_json(value).value_or(value);
     const size_t begin = text.find('{');
     return begin == std::string::npos ? "{}" : repair_json(text.substr(begin));
   }

@@ -3,11 +3,8 @@
 #include <algorithm>
 #include <charconv>
 #include <cmath>
-#include <nlohmann/json.hpp>
 #include <utility>
 
-#include "base/error.h"
-#include "base/json.h"
 #include "base/strings.h"
 #include "text/reply/call_markers.h"
 
@@ -17,15 +14,6 @@ namespace {
 constexpr size_t kLongestLiteral = std::string_view("false").size();
 // A longer value is not taken for what selects a branch of a schema.
 constexpr size_t kMaxSelectorBytes = 256;
-
-bool is_valid_json(std::string_view text) {
-  try {
-    parse_json(text, "an argument", kMaxJsonNesting - 1);
-    return true;
-  } catch (const Error&) {
-    return false;
-  }
-}
 
 // `text` is a JSON number.
 bool is_whole_number(std::string_view text) {
@@ -47,7 +35,7 @@ std::string unwrapped(std::string_view text) {
   }
   const bool is_quoted = text.size() >= 2 && (text[0] == '"' || text[0] == '\'') && text.back() == text[0];
   if (!is_quoted) return std::string(text);
-  return string_member("{\"s\":" + std::string(text) + "}", "s").value_or(std::string(text.substr(1, text.size() - 2)));
+  return unquote_json(text).value_or(std::string(text.substr(1, text.size() - 2)));
 }
 
 }  // namespace

@@ -129,4 +129,4 @@ def test_a_reply_that_ends_is_valid(start_scripted, pytestconfig, tmp_path, fami
     print(outcomes)
     assert not failures, "\n".join(failures)
     assert outcomes["stop"] > 0.15 * count and outcomes["tool_calls"] > 0.35 * count, outcomes
-    assert outcomes["error"] <= 0.02 * count and outcomes["impossible"] < 0.15 * count, outcomes
+    assert outcomes["error"] <= 0.005 * count and outcomes["impossible"] < 0.15 * count, outcomes
