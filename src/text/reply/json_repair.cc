@@ -106,13 +106,7 @@ bool is_valid_json(std::string_view text) {
 }
 
 bool is_json_number(std::string_view text) {
-  const std::string_view digits = text.substr(text.starts_with('-') ? 1 : 0);
-  const auto is_digit_at = [&](size_t i) { return i < digits.size() && digits[i] >= '0' && digits[i] <= '9'; };
-  const size_t point = digits.find('.');
-  if (!is_digit_at(0) || (digits[0] == '0' && is_digit_at(1))) return false;
-  if (point != std::string_view::npos && !is_digit_at(point + 1)) return false;
-  double value = 0;
-  return std::from_chars(text.begin(), text.end(), value).ptr == text.end();
+  return text.find_first_not_of("0123456789+-.eE") == std::string_view::npos && Json::accept(text);
 }
 
 std::string repair_json(std::string_view text) {

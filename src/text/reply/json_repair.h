@@ -16,6 +16,7 @@ std::string quote_json(std::string_view text);
 // Nothing unless `json` is a JSON string.
 std::optional<std::string> unquote_json(std::string_view json);
 bool is_valid_json(std::string_view text);
+// One beyond a double's range is none, since clients could not parse it.
 bool is_json_number(std::string_view text);
 
 // Turns one value, as a model writes it, into compact and valid JSON while it arrives. It accepts other quotes and
