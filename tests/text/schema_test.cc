@@ -100,6 +100,7 @@ TEST(Schema, ABoundLeavesEveryNumberInsideItAsItIs) {
 TEST(Schema, ANumberIsInRangeAlsoOnceAClientHasRoundedIt) {
   EXPECT_FALSE(allows(*of_schema(R"({"type": "number", "exclusiveMaximum": 1})"), "0.99999999999999999999"));
   EXPECT_FALSE(allows(*of_schema(R"({"type": "number", "exclusiveMinimum": 0})"), "1e-400"));
+  EXPECT_FALSE(allows(*of_schema(R"({"multipleOf": 3})"), "1271005011e10"));
   EXPECT_TRUE(allows(*of_schema(R"({"type": "number", "exclusiveMaximum": 1})"), "0.9999999999999998"));
 }
 
@@ -159,6 +160,10 @@ TEST(Schema, ItemsOfASetDifferAndItNeverRunsOutOfThem) {
       {set_of(R"({"type": "string", "maxLength": 1})"),
        {R"(["", "a", "b"])"},
        {R"(["a", "b", "\u0061"])", R"(["", ""])"}},
+      {set_of(R"({"enum": ["an", "bn"]})"), {R"(["bn","an"])"}, {R"(["an","an"])"}},
+      {set_of(R"({"type": "string", "pattern": "^[ab]+$", "minLength": 2, "maxLength": 2})"),
+       {R"(["ba","\u0062b","ab"])"},
+       {R"(["ba","ba"])"}},
       {set_of("true"),
        {R"([1, "1", [1], {"1": 1}, {"1": 1, "a": 1}, true, [[1]]])"},
        {"[1, 1.0]", R"([{"a": "n", "b": [2]}, { "b": [2e0], "a": "n"}])", "[[], []]"}},

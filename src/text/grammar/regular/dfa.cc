@@ -105,10 +105,11 @@ void Dfa::add_state(int label) {
 void Dfa::add_edge(Edge edge) {
   if (!edges(size() - 1).empty() && edges_.back().target == edge.target && edges_.back().last + 1 == edge.first) {
     edges_.back().last = edge.last;
-    return;
+  } else {
+    edges_.push_back(edge);
+    ++edge_ends_.back();
   }
-  edges_.push_back(edge);
-  ++edge_ends_.back();
+  is_list_ &= edges_.back().first == edges_.back().last;
 }
 
 std::vector<std::vector<int>> Dfa::sources() const {

@@ -41,6 +41,8 @@ class Dfa {
 
   int size() const { return static_cast<int>(labels_.size()); }
   bool empty() const { return labels_.empty(); }
+  // Whether no edge has more than one character, as in a list of words.
+  bool is_list() const { return is_list_; }
   size_t edge_count() const { return edges_.size(); }
   int label(int state) const { return state == kDead ? 0 : labels_[state]; }
   std::span<const Edge> edges(int state) const;
@@ -58,6 +60,7 @@ class Dfa {
   std::vector<int> labels_;
   std::vector<uint32_t> edge_ends_;
   std::vector<Edge> edges_;
+  bool is_list_ = true;
 };
 
 using SharedDfa = std::shared_ptr<const Dfa>;

@@ -12,6 +12,7 @@ namespace {
 
 constexpr std::string_view kEscapeLetters = "\"\\/bfnrt";
 constexpr std::string_view kEscapedChars = "\"\\/\b\f\n\r\t";
+constexpr int kFewTexts = 100'000;
 constexpr CharRange kHighSurrogates{0xD800, 0xDBFF};
 constexpr CharRange kLowSurrogates{0xDC00, 0xDFFF};
 
@@ -36,20 +37,23 @@ bool starts_plain(std::string_view text) {
 
 }  // namespace
 
-// A model whose word is not in an enum would otherwise go on with a backslash, and spell another in \u escapes.
 TextRule::TextRule(SharedLanguage language, Spelling spelling)
     : language_(std::move(language)),
       spelling_(std::move(spelling)),
-      escapes_ascii_(language_->empty() || language_->endings(0, 0) == kUnlimited) {}
+      escapes_ascii_(!dfa().is_list()),
+      may_forget_(!language_->empty() && language_->endings(0, 0) > kFewTexts) {}
 
 bool TextRule::can_end(int state, int length, const std::string& text, const TextSet& excluded) const {
   if (!language_->can_end(state, length)) return false;
+  const int least = language_->lengths().least;
+  const int most = language_->lengths().most;
   const auto rivals = excluded.starting_with(text);
   const int endings = language_->endings(state, length);
   return endings > std::ssize(rivals) ||
          endings > std::count_if(rivals.begin(), rivals.end(), [&](const auto& rival) {
            const std::string_view rest = std::string_view(*rival).substr(text.size(), rival->size() - text.size() - 1);
-           return dfa().label(dfa().after(state, rest)) != 0 && (rest.empty() || length < language_->lengths().most);
+           const int64_t whole = length + static_cast<int64_t>(count_code_points(rest));
+           return dfa().label(dfa().after(state, rest)) != 0 && whole >= least && whole <= most;
          });
 }
 
@@ -237,7 +241,7 @@ void TextRule::coarsen(Frame& frame, int horizon) const {
   const auto [least, most] = language_->lengths();
   if (frame.count > least && most - frame.count > horizon + dfa().size()) frame.count = least;
   const Notes& notes = *frame.notes;
-  if (!notes.records || frame.phase == kOpening) return;
+  if (!notes.records || !may_forget_ || frame.phase == kOpening) return;
   for (const TextSet* set : {&notes.excluded, &notes.rivals}) {
     if (set->has_forgotten() || !set->starting_with(notes.text).empty()) return;
   }

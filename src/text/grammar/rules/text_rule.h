@@ -64,7 +64,8 @@ class TextRule : public Rule {
 
   SharedLanguage language_;
   Spelling spelling_;
-  bool escapes_ascii_;
+  bool escapes_ascii_;  // A model whose word is not in a list should not go on to spell another in \u escapes.
+  bool may_forget_;     // Among few texts, which one was written decides what the same token may begin next.
 };
 
 }  // namespace lockstep::grammar

@@ -67,6 +67,8 @@ bool NumberSet::contains(const Decimal& number) const {
 
 bool NumberSet::survives_rounding(const Decimal& number) const {
   using Limits = std::numeric_limits<double>;
+  // So large a double is a multiple of other things than the number was.
+  if (step && step->digits != "1" && number.exponent > Limits::digits10) return false;
   if (number.digits.size() <= Limits::digits10 && number.exponent > Limits::min_exponent10) return true;
   return !is_ruled_out(Decimal::of(number.to_double()));
 }

@@ -7,6 +7,9 @@
 namespace lockstep::grammar {
 namespace {
 
+// Up to this length, endings are counted with regard to it. A set hardly uses up the texts that a longer one allows.
+constexpr int kShortText = 8;
+
 // Each state's distance to the nearest one that starts at 0, along `sources` backwards.
 void spread_distances(std::vector<int>& distances, const std::vector<std::vector<int>>& sources) {
   std::vector<int> order;
@@ -28,7 +31,7 @@ TextLanguage::TextLanguage(StringShape shape, Budget& budget) : dfa_(std::move(s
   budget.spend(16 + 8 * dfa_->size() + dfa_->edge_count());
   const auto sources = dfa_->sources();
   if (dfa_ != any_text()) find_shortest(sources, budget);
-  count_endings(sources);
+  lengths_.most <= kShortText ? count_short_endings(budget) : count_endings(sources);
   find_plain_runs();
 }
 
@@ -73,6 +76,25 @@ void TextLanguage::count_endings(const std::vector<std::vector<int>>& sources) {
       if (--open_targets[source] == 0) ready.push_back(source);
     }
   }
+}
+
+void TextLanguage::count_short_endings(Budget& budget) {
+  for (int room = 0; room <= lengths_.most; ++room) {
+    budget.spend(dfa_->size() + dfa_->edge_count() / 2);
+    const int length = lengths_.most - room;
+    for (int state = 0; state < dfa_->size(); ++state) {
+      int64_t ways = dfa_->label(state) != 0 && length >= lengths_.least ? 1 : 0;
+      for (const Dfa::Edge& edge : dfa_->edges(room == 0 ? Dfa::kDead : state)) {
+        ways += int64_t{edge.last - edge.first + 1} * endings(edge.target, length + 1);
+      }
+      endings_.push_back(static_cast<int>(std::min<int64_t>(ways, kUnlimited)));
+    }
+  }
+}
+
+int TextLanguage::endings(int state, int length) const {
+  if (lengths_.most <= kShortText) return endings_[(lengths_.most - length) * dfa_->size() + state];
+  return length == lengths_.most ? 1 : endings_[state];
 }
 
 void TextLanguage::find_plain_runs() {
