@@ -362,6 +362,8 @@ std::vector<KernelGroup> kernel_groups(const Backend& backend, const NameFilter&
   list.add(many.name(), expert_runs, many, list.choose({1, 4, 64, 2048}, {1, 64}));
   const StepOutput filtered{.temperature = 0.7F, .top_k = 20, .top_p = 0.8F};
   list.add("sample 248320 greedy", sampling_runs, StepOutput{}, 248320, list.choose({1, 64}, {1}));
+  list.add("sample 248320 temperature", sampling_runs, StepOutput{.temperature = 1}, 248320,
+           list.choose({1, 256}, {1}));
   list.add("sample 248320 top_k top_p", sampling_runs, filtered, 248320, list.choose({1, 64}, {1}));
   std::erase_if(list.groups, [&](const KernelGroup& group) { return !filter.admits(group.name); });
   if (list.groups.empty()) fail<UsageError>("no kernel matches; names look like 'project NVFP4' and 'attend'");

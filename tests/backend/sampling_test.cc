@@ -196,5 +196,18 @@ TEST(Sampling, RefusesOutputsThatReachOutsideTheStep) {
   EXPECT_THROW(draw({.first_mask_word = 0}, kLogits), Error);
 }
 
+// The GPU scores only the tokens that this bound lets win.
+TEST(SamplingMath, TheNoiseNeverExceedsItsCeiling) {
+  for (int shift = 0; shift < 64; ++shift) {
+    for (TokenId token = 0; token < 2000; ++token) {
+      for (const uint64_t bits : {sampling::noise_bits(shift, token) >> shift, (uint64_t{1} << shift) - token % 2}) {
+        ASSERT_LT(sampling::gumbel(bits), sampling::gumbel_ceiling(bits)) << "for " << bits;
+      }
+    }
+  }
+  constexpr uint64_t kOneInAThousand = UINT64_MAX / 1000;
+  EXPECT_NEAR(sampling::gumbel_ceiling(kOneInAThousand), sampling::gumbel(kOneInAThousand), 0.1);
+}
+
 }  // namespace
 }  // namespace lockstep

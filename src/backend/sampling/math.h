@@ -169,6 +169,14 @@ LOCKSTEP_HOST_DEVICE inline float gumbel(uint64_t bits) {
   return -log_positive(v < 0.25F ? log_ratio(v / (2 - v)) : -log_positive(1 - v));
 }
 
+// Above gumbel(bits), and far cheaper. gumbel is below -log(v), and a float's bits read as a fixed-point number are
+// below its binary logarithm.
+LOCKSTEP_HOST_DEVICE inline float gumbel_ceiling(uint64_t bits) {
+  constexpr float kRoomForRounding = 0.01F;
+  const auto scaled_log = same_bits<int32_t>(static_cast<float>(static_cast<uint32_t>(bits >> 32)));
+  return fmaf(static_cast<float>(scaled_log), -kLn2 * 0x1p-23F, (127 + 32) * kLn2 + kRoomForRounding);
+}
+
 // The kept token with the highest score is drawn.
 LOCKSTEP_HOST_DEVICE inline float draw_score(uint64_t stream, TokenId token, float gap) {
   return gumbel(noise_bits(stream, token)) - gap;

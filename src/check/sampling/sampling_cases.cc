@@ -52,12 +52,16 @@ const std::vector<Setting>& settings() {
   return list;
 }
 
-constexpr std::array kDistributions = {"spread", "peaked", "tied", "flat"};
+constexpr std::array kDistributions = {"spread", "peaked", "tied", "flat", "adjacent"};
 
 void fill_logits(Random& random, std::string_view distribution, std::span<float> logits) {
   for (float& logit : logits) logit = distribution == "flat" ? -1.5F : 3 * random.normal();
   if (distribution == "tied") {
     for (float& logit : logits) logit = std::round(logit);
+  }
+  if (distribution == "adjacent") {
+    // One thread of the GPU holds all four.
+    for (float& logit : logits.subspan(40, 4)) logit = random.uniform(29, 31);
   }
   if (distribution == "peaked") {
     for (int i = 0; i < 8; ++i) logits[random.below(static_cast<int>(logits.size()))] = random.uniform(22, 25);

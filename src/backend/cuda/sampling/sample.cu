@@ -57,7 +57,10 @@ class RowSampler {
     for_each_logit([&](TokenId, float logit) { own_mass += mass(gap_below(value_of(best), clean_logit(logit))); });
     const uint64_t total_mass = reduce(own_mass, Sum{});
     const bool plain_greedy = !(output_.temperature > 0) && !is_modified() && value_of(best) > -FLT_MAX;
-    const TokenId token = output_.forced >= 0 ? output_.forced : plain_greedy ? token_of(best) : draw();
+    const bool as_they_are = !is_modified() && value_of(best) <= FLT_MAX;
+    const TokenId token = output_.forced >= 0 ? output_.forced
+                          : plain_greedy      ? token_of(best)
+                                              : draw(as_they_are, own_best);
 
     const bool writes = blockIdx.x == 0 && threadIdx.x == 0;
     const double log_of_total = writes ? log_total(total_mass) : 0;
@@ -293,9 +296,12 @@ class RowSampler {
     return reduce(own, Larger{});
   }
 
-  __device__ TokenId draw() {
-    uint64_t own = 0;
-    for_each_candidate([&](TokenId token, float candidate) { own = Larger{}(own, ranked(candidate, token)); });
+  // Finite logits without edits or a mask are the candidates `as_they_are`, so this thread's best is known.
+  __device__ TokenId draw(bool as_they_are, uint64_t own_best_logit) {
+    uint64_t own = as_they_are ? own_best_logit : 0;
+    if (!as_they_are) {
+      for_each_candidate([&](TokenId token, float candidate) { own = Larger{}(own, ranked(candidate, token)); });
+    }
     const uint64_t best = reduce(own, Larger{});
     if (!(output_.temperature > 0)) return token_of(best);
     best_candidate_ = value_of(best);
@@ -307,13 +313,34 @@ class RowSampler {
     for (int by_mass = 0; by_mass < 2; ++by_mass) {
       if (by_mass != 0 ? output_.top_p < 1 : output_.top_k > 0) cut(by_mass != 0);
     }
+    return token_of(best_score());
+  }
+
+  // Scores are costly, so a thread scores only its token with the highest ceiling. It goes back to the others only if
+  // one of their ceilings reaches the best score of the cluster.
+  __device__ uint64_t best_score() {
     const uint64_t stream = noise_stream(output_.seed, output_.choice, output_.position);
     const float largest_gap = min_p_gap(output_.min_p);
-    own = 0;
+    const auto ceiling_of = [&](TokenId token, float gap) {
+      return gap <= largest_gap ? gumbel_ceiling(noise_bits(stream, token)) - gap : -INFINITY;
+    };
+    float highest = -INFINITY;
+    float second = -INFINITY;
+    Shortlist::Entry favourite{};
     for_each_kept([&](TokenId token, float gap) {
-      if (gap <= largest_gap) own = Larger{}(own, ranked(score(stream, token, gap), token));
+      const float ceiling = ceiling_of(token, gap);
+      if (ceiling > highest) favourite = {token, gap};
+      second = fmaxf(second, fminf(highest, ceiling));
+      highest = fmaxf(highest, ceiling);
     });
-    return token_of(reduce(own, Larger{}));
+    uint64_t own = highest > -INFINITY ? scored(favourite.token, favourite.gap) : 0;
+    const float to_beat = value_of(reduce(own, Larger{}));
+    if (second >= to_beat) {
+      for_each_kept([&](TokenId token, float gap) {
+        if (ceiling_of(token, gap) >= to_beat) own = Larger{}(own, scored(token, gap));
+      });
+    }
+    return reduce(own, Larger{});
   }
 
   __device__ __noinline__ static float score(uint64_t stream, TokenId token, float gap) {
