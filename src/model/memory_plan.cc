@@ -19,7 +19,6 @@ constexpr int kMostSequences = 256;
 // A GPU runs more, where each has room for kLeastTokensEach.
 constexpr int kMostSequencesOnDevice = 1024;
 constexpr int kLeastTokensEach = 1024;
-constexpr int kMostStepGrowth = 4;  // over the back end's preferred rows
 constexpr int kLeastContext = 256;
 constexpr int kLeastStepRows = 64;
 constexpr int kSpareSlots = 16;  // for checkpoints, beyond one for each sequence
@@ -189,11 +188,13 @@ class Planner {
     if (info_.has_own_memory && plan_.resident_experts == 0) enlarge_steps();
   }
 
-  // Larger steps read the weights less often, which matters most for experts. They may take a sixteenth of the
-  // cache's room, if there are enough sequences or a long enough context to fill them.
+  // Larger steps read the weights less often. They may take a sixteenth of the cache's room, if there are enough
+  // sequences or a long enough context to fill them. A dense model gains about 1% from a second doubling, which
+  // would not be worth the wait between tokens.
   void enlarge_steps() {
     const int64_t useful = std::max<int64_t>(wanted_context() / 2, int64_t{2} * kPageTokens * wanted_sequences());
-    const int64_t most = std::min(useful, int64_t{kMostStepGrowth} * info_.preferred_step_rows);
+    const int64_t growth = expert_layers_.empty() ? 2 : 4;
+    const int64_t most = std::min(useful, growth * info_.preferred_step_rows);
     const int64_t least_room = std::max(least_cache_bytes(), room() - room() / 16);
     while (2 * plan_.step_rows <= most) {
       set_step_rows(2 * plan_.step_rows);

@@ -103,7 +103,8 @@ TEST(MemoryPlan, ADeviceWithRoomTakesLargeStepsAndManySequences) {
   const RoomyDevice device;
   const MemoryPlan roomy = plan_memory(model, device, {.kv_type = KvType::k8Bit});
   EXPECT_EQ(roomy.max_sequences, 1024);
-  EXPECT_GT(roomy.step_rows, device.info().preferred_step_rows);
+  EXPECT_EQ(roomy.step_rows, 2 * device.info().preferred_step_rows);
+  EXPECT_EQ(plan_memory(planned_twin("Qwen3-30B-A3B"), device, {}).step_rows, 2 * roomy.step_rows);
 
   const MemoryPlan tight = plan_memory(model, device, {.memory_limit = 12'000 * kMegabyte});
   EXPECT_EQ(tight.max_sequences, 256) << "more would not have 1,024 tokens each";
