@@ -80,7 +80,8 @@ std::vector<WorkloadRequest> draw_requests(const Workload& workload, RandomToken
     const std::vector<TokenId> start = index % 2 == 0 ? shared : std::vector<TokenId>();
     const int own = up_to(workload.prompt_tokens - static_cast<int>(start.size()), kPromptRange);
     requests.push_back({arrival, tokens.extend(start, own), up_to(workload.reply_tokens, kReplyRange)});
-    if (workload.rate > 0) arrival -= std::log(uniform()) / workload.rate;
+    const double pause = -std::log(uniform());  // drawn at any rate, so that the lengths stay the same
+    if (workload.rate > 0) arrival += pause / workload.rate;
   }
   return requests;
 }
