@@ -137,19 +137,31 @@ Runs attention_runs(Workbench& bench, const AttentionShape& shape, int length, b
   return {{1, static_cast<double>(bytes), flops, bench.calls_for(layers, 1), {decode}, attend_over(1)}};
 }
 
-// A count is of sequences when decoding, and otherwise of one sequence's rows.
-Runs delta_runs(Workbench& bench, const DeltaShape& shape, bool decodes, const Counts& counts) {
+// A count is of tokens: `decoding` sequences have one each, and the rest are prompts of at most `prompt_rows`.
+Runs delta_runs(Workbench& bench, const DeltaShape& shape, int decoding, int prompt_rows, const Counts& counts) {
   const auto layer = std::make_shared<check::TestDelta>(bench.backend, bench.random, shape, 0.15F, 0);
   Runs runs;
   for (const int tokens : counts) {
-    const int sequences = decodes ? tokens : 1;
-    const int rows = tokens / sequences;
+    Step step{.tokens = std::vector<TokenId>(tokens)};
+    for (int row = 0; row < tokens; row += step.sequences.back().rows) {
+      // Decoding sequences have a state to read, and are spread over the positions of a GPU's chunk.
+      const int slot = static_cast<int>(step.sequences.size());
+      step.sequences.push_back({.first_row = row,
+                                .rows = row < decoding ? 1 : std::min(prompt_rows, tokens - row),
+                                .position = row < decoding ? 16 + slot % 16 : 0,
+                                .state_slot = slot});
+    }
+    const int sequences = static_cast<int>(step.sequences.size());
+    const bool decodes = tokens <= decoding;
     const int64_t values = int64_t{sequences} * shape.output_width() * shape.head_size;
-    const int layers = decodes ? copies_for(values, bench.on_gpu ? 256 : 64) : bench.on_gpu ? 16 : 1;
+    const int layers = decodes ? std::max(copies_for(values, bench.on_gpu ? 256 : 64), 8) : bench.on_gpu ? 8 : 1;
     const std::shared_ptr<Cache> cache =
         bench.backend.make_cache({.delta_layers = std::vector(layers, shape)}, {.slots = sequences});
-    const auto in = bench.input(kActivation, tokens, shape.projected_width());
-    const auto gates = shape.has_channel_decay() ? bench.input(kActivation, tokens, 2 * shape.output_width()) : nullptr;
+    constexpr int kDifferentRows = 64;
+    const auto in = bench.input(kActivation, tokens, shape.projected_width(), kDifferentRows);
+    const auto gates = shape.has_channel_decay()
+                           ? bench.input(kActivation, tokens, 2 * shape.output_width(), kDifferentRows)
+                           : nullptr;
     const auto out = bench.output(tokens, shape.output_width());
     const auto call = [=](Operations& ops, int number) {
       layer->weights.layer = number;
@@ -157,9 +169,9 @@ Runs delta_runs(Workbench& bench, const DeltaShape& shape, bool decodes, const C
       ops.delta_rule(*in, layer->weights, *cache, *out);
     };
     // The run advances, because a step replaces the state that it starts from.
-    const Step step = sequences_step(sequences, 0, rows, ceil_div(bench.rounds * rows, kPageTokens));
-    const auto size = static_cast<double>(values);
-    runs.push_back({tokens, sizeof(float) * size, 6 * rows * size, layers, {step}, call, true});
+    const double bytes = bench.on_gpu ? 2 + 6.0 / 16 : 4;  // A GPU reads half of each value, and seldom the rest.
+    const double flops = 6.0 * tokens * shape.output_width() * shape.head_size;
+    runs.push_back({tokens, bytes * static_cast<double>(values), flops, layers, {step}, call, true});
   }
   return runs;
 }
@@ -323,16 +335,20 @@ void add_mixer_groups(GroupList& list) {
       list.add(fmt::format("{} decode at {}", name, length), attention_runs, shape, length, true);
     }
   }
-  for (const bool decodes : {false, true}) {
-    const Counts counts = decodes ? list.choose({1, 64}, {1}) : list.choose({512, 2048}, {512});
-    const auto add = [&](const char* name, const DeltaShape& shape) {
-      list.add(fmt::format("delta_rule {} {}", name, decodes ? "decode" : "prefill"), delta_runs, shape, decodes,
-               counts);
+  const auto add_delta = [&](const char* name, const DeltaShape& shape) {
+    const auto add = [&](const char* work, int decoding, int prompt_rows, const Counts& counts) {
+      list.add(fmt::format("delta_rule {} {}", name, work), delta_runs, shape, decoding, prompt_rows, counts);
     };
-    add("32/16x128", {16, 32, 128});
-    add("KDA 32x128", {32, 32, 128, false, 128});
-    if (list.on_gpu) add("KDA 64x128 bounded", {64, 64, 128, false, 128, -5});
-  }
+    add("prefill", 0, INT_MAX, list.choose({512, 2048, 8192}, {512}));
+    add("decode", INT_MAX, 0, list.choose({1, 4, 8, 16, 64, 256}, {1}));
+    if (!list.on_gpu || shape.has_channel_decay()) return;
+    add("prompts of 128", 0, 128, {4096});
+    add("prompts of 1024", 0, 1024, {4096});
+    add("256 and a prompt", 256, INT_MAX, {256 + 2048});
+  };
+  add_delta("32/16x128", {16, 32, 128});
+  add_delta("KDA 32x128", {32, 32, 128, false, 128});
+  if (list.on_gpu) add_delta("KDA 64x128 bounded", {64, 64, 128, false, 128, -5});
   constexpr LatentShape kKimiLinear{32, 512, 128, 64, 128, 0.072F};
   constexpr LatentShape kGlmFlash{64, 512, 256, 0, 256, 0.0625F, {32, 128, 4, 512}};
   for (const LatentShape& shape : {kKimiLinear, kGlmFlash}) {

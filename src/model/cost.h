@@ -12,7 +12,7 @@ int64_t parameter_count(const Model& model);
 int64_t stored_weight_bytes(const Model& model);
 
 // What one decode step must move for `sequences` sequences of `depth` tokens each: the weights it uses as the file
-// stores them, the keys and values that it reads, and each recurrent state read and written once.
+// stores them, the keys and values that it reads, and what it reads and writes of each recurrent state.
 int64_t decode_step_bytes(const Model& model, KvType kv_type, int sequences, int depth);
 
 // Of the layers' GEMMs for one token. The head and attention scores are left out.

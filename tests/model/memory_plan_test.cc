@@ -177,13 +177,13 @@ TEST(Cost, ADecodeStepReadsOneEmbeddingRowAndTheChosenExperts) {
             4 * (parameter_count(model) - unused) + 100 * keys_and_values);
 }
 
-TEST(Cost, ARecurrentStateIsReadAtEveryStepAndWrittenAtEverySixteenth) {
+TEST(Cost, HalfOfARecurrentStateIsReadAtEveryStepAndTheRestMovesAtEverySixteenth) {
   const Model model = planned_twin("Qwen3.5-9B", "f32");
   const int64_t state = int64_t{24} * 32 * 128 * 128 * 4;
   const int64_t keys_and_values = int64_t{8} * 2 * 4 * 256 * 2;
   const int64_t embedding = int64_t{4096} * 4;
   EXPECT_EQ(decode_step_bytes(model, KvType::k16Bit, 2, 0) - decode_step_bytes(model, KvType::k16Bit, 1, 0),
-            state + state / 16 + keys_and_values + embedding);
+            state / 2 + 3 * state / 2 / 16 + keys_and_values + embedding);
 }
 
 }  // namespace

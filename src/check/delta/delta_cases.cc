@@ -1,6 +1,8 @@
 // Whole delta-rule layers under the rules for sequences.
 #include <fmt/core.h>
 
+#include <cmath>
+
 #include "check/delta/delta.h"
 #include "check/harness/sequence_rules.h"
 #include "formats/scalars.h"
@@ -8,7 +10,7 @@
 namespace lockstep::check {
 namespace {
 
-// What the inputs do to the state. Queries and keys have unit length and values are of order 1 in all of them.
+// What the inputs do to the state. Queries and keys have unit length and most values are of order 1 in all of them.
 struct Regime {
   const char* name;
   float highest_rate;  // see TestDelta
@@ -17,6 +19,7 @@ struct Regime {
   float highest_bias = 1;
   float write_centre = 0;   // the mean of b
   float key_variation = 1;  // how much of a key's input changes from token to token
+  int value_octaves = 1;    // value channel i is scaled by 2^-(i % value_octaves)
 };
 
 constexpr Regime kMild{"mild", 0.15F, 0.3F};
@@ -24,6 +27,8 @@ constexpr Regime kCorrelatedKeys{"correlated-keys", 1.5F, 1, -9, -7, 3, 0.2F};
 constexpr Regime kStrongDecay{"strong-decay", 3, 3};               // logs of decays from -20 to nearly 0
 constexpr Regime kUnevenChannels{"uneven-channels", 3, 1, -9, 7};  // some keep everything, and some nothing
 constexpr Regime kExtremeDecay{"extreme-decay", 16, 40, -60, 0};   // logs below -1000 between others of 0
+// A GPU stores a state in two halves, which must not change it even where it is too small for FP16.
+constexpr Regime kTinyValues{"tiny-values", 1.5F, 1, -6, -3, 0, 1, 24};
 
 constexpr float kGlmFloor = -5;
 
@@ -60,6 +65,10 @@ Table make_input(Random& random, const DeltaShape& shape, const Regime& regime, 
     for (int i = 0; i < key_width; ++i) {
       float& key = row[key_width + i];
       key = round_to_bf16(regime.key_variation * key + (1 - regime.key_variation) * common_key.values[i]);
+    }
+    for (int i = 0; i < shape.output_width(); ++i) {
+      float& value = row[2 * key_width + i];
+      value = std::ldexp(value, -(i % regime.value_octaves));
     }
     for (float& a : row.subspan(layout.first_a, layout.decays)) a = round_to_bf16(a * regime.decay_spread);
     for (float& b : row.subspan(layout.first_b, shape.value_heads)) b = round_to_bf16(b + regime.write_centre);
@@ -137,6 +146,7 @@ void add_delta_cases(Cases& cases, bool is_full) {
       {{1, 2, 128}, kCorrelatedKeys, is_full ? 2100 : 300, 1, true},
       {{1, 3, 128}, kStrongDecay, length},
       {{1, 2, 128}, kExtremeDecay, length},
+      {{2, 12, 128, true}, kTinyValues, length},
       {{1, 2, 48}, kMild, 100},
       {kda(1, 0, 64), kMild, length, 3},
       {kda(1), kCorrelatedKeys, is_full ? 2100 : 300},

@@ -51,10 +51,12 @@ std::vector<int> tiled_order(const DeltaShape& shape, int size, int head_width) 
 
 int add_state(Builder& builder, DeltaShape shape) {
   shape.tiled_heads = builder.model.layout == Layout::kGguf;
-  // Each token reads the FP32 state. It has to be written only once in a chunk of tokens.
+  // The least that any back end moves, which is a GPU's: each token reads 16 bits of each value of the state, and once
+  // in a chunk of tokens the other 16 are read and all 32 written.
   constexpr int kChunkTokens = 16;
-  const int64_t state = int64_t{4} * shape.output_width() * shape.head_size;
-  return builder.cache(&CacheShape::delta_layers, shape, [=](KvType, int64_t) { return state + state / kChunkTokens; });
+  const int64_t half = int64_t{2} * shape.output_width() * shape.head_size;
+  return builder.cache(&CacheShape::delta_layers, shape,
+                       [=](KvType, int64_t) { return half + 3 * half / kChunkTokens; });
 }
 
 Branch build_gated_deltanet(const DeltaShape& shape, Builder& builder) {

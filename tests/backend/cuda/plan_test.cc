@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "backend/cuda/attention/plan.h"
-#include "backend/cuda/delta/plan.h"
 #include "backend/cuda/gemm/gemv_plan.h"
 #include "backend/cuda/gpus.h"
 #include "backend/cuda/moe/plan.h"
@@ -145,23 +144,6 @@ TEST(AttentionPlan, GivesEachTokenItsKeysOnceAndCutsOnlyAtKvSplits) {
     EXPECT_GT(split_items, 0);
     for (const StepSequence& sequence : step.sequences) {
       for (int i = 0; i < sequence.rows; ++i) EXPECT_EQ(keys[sequence.first_row + i], sequence.position + i + 1);
-    }
-  }
-}
-
-TEST(DeltaPlan, KeepsNoStateThatADraftMayTakeBack) {
-  for (int position = 0; position < 3 * kDeltaChunk; ++position) {
-    for (int tentative = 0; tentative <= kMaxTentative; ++tentative) {
-      Step first = step_of({{position, 1 + tentative}});
-      first.sequences[0].tentative = tentative;
-      const DeltaRun run = plan_delta(first).runs.at(0);
-      EXPECT_LE(run.new_boundary, position + 1);
-      EXPECT_LE(run.end - run.new_boundary + kConvTaps - 1, kDeltaRingRows);
-      for (int kept = 0; kept <= tentative; ++kept) {
-        Step second = step_of({{position + 1 + kept, 1}});
-        second.sequences[0].kept = kept;
-        EXPECT_EQ(plan_delta(second).runs.at(0).old_boundary, run.new_boundary);
-      }
     }
   }
 }

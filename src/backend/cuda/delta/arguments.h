@@ -6,10 +6,6 @@
 
 namespace lockstep::cuda {
 
-inline constexpr int kDeltaBlocksPerSm = 2;
-// The blocks of a cluster, which share out one head's value columns in a scan.
-inline constexpr int kDeltaScanBlocks = 2;
-
 // Some columns of the step's rows.
 struct DeltaColumns {
   const Bf16* first = nullptr;
@@ -19,6 +15,8 @@ struct DeltaColumns {
 struct DeltaArgs {
   uint64_t* stamp = nullptr;
   DeltaShape shape;
+  int group = 0;                // the value heads of a key head
+  uint32_t key_reciprocal = 0;  // 2^31 over the divisor that gives a value head its key head, rounded up
   const float* conv = nullptr;
   const float* decay_rate = nullptr;
   const float* decay_bias = nullptr;
@@ -33,18 +31,19 @@ struct DeltaArgs {
   int64_t slot_bytes = 0;
   const DeltaRun* runs = nullptr;
   const DeltaRecord* records = nullptr;
-  uint8_t* prepared = nullptr;  // [record][value head]
-  int stages = 0;               // the records that a scan holds in shared memory
-  int runs_at_once = 0;
-  bool beside_gemv = false;  // all blocks fit on the SMs beside a fused GEMV, so all start early
+  uint8_t* recorded_rows = nullptr;   // [record][key head]
+  uint8_t* recorded_terms = nullptr;  // [record][value head]
+  int stages = 0;                     // the records that a scan holds in shared memory
+  int output_buffers = 0;
+  DecodeStart start = DecodeStart::kAfterGemm;
 };
 
-// The grid is (value heads, records).
+// The grid is (key heads * blocks for each, records).
 KernelShape<DeltaArgs> delta_records_kernel(bool per_channel);
 // For the runs with records. The grid is (kDeltaScanBlocks * value heads, runs).
-KernelShape<DeltaArgs> delta_scan_kernel(bool per_channel, int stages);
-int delta_scan_stages(bool per_channel, int shared_bytes);
+KernelShape<DeltaArgs> delta_mma_scan_kernel(bool per_channel, int stages);
+KernelShape<DeltaArgs> delta_wgmma_scan_kernel(bool per_channel, int stages);
 // For the other runs. The grid is (value heads, runs).
-KernelShape<DeltaArgs> delta_decode_kernel(bool per_channel);
+KernelShape<DeltaArgs> delta_decode_kernel(bool per_channel, bool is_wide);
 
 }  // namespace lockstep::cuda

@@ -3,7 +3,7 @@
 // at (j, i) for j < i. The other entries are unspecified.
 #pragma once
 
-#include "backend/cuda/delta/inputs.cuh"
+#include "backend/cuda/delta/chunk.cuh"
 
 namespace lockstep::cuda {
 
@@ -24,42 +24,20 @@ __device__ void to_decays(float (&values)[kCount], float rate, float floor) {
   }
 }
 
-// sums += left * right^T, where `right` is laid out as load_tile leaves it.
-__device__ inline void multiply_tiles(TileSums& sums, const uint32_t (&left)[4], const uint32_t (&right)[4]) {
-  mma_f16(sums[0], left, right[0], right[1]);
-  mma_f16(sums[1], left, right[2], right[3]);
-}
-
-__device__ inline void load_tile(uint32_t (&tile)[4], const HeadRows& rows, int index) {
-  load_matrices(tile, shared_address(&rows[0][16 * index] + tile_lane_offset(threadIdx.x % 32, kHeadStride)));
-}
-
-// Where a lane points to load or store 16 columns as a left operand.
-template <class Row>
-__device__ uint32_t left_operand_address(const Row* rows, int first_column) {
-  return shared_address(&rows[threadIdx.x % 16][first_column + threadIdx.x % 32 / 16 * 8]);
-}
-
 class HeadProducts {
  public:
   // [i][j] is D(j, i). A further column has the decays from the start.
   using Workspace = float[kDeltaChunk][kDeltaChunk + 4];
 
-  __device__ HeadProducts(const DeltaHead<false>& head, Workspace& between)
-      : between_(between),
-        rate_(head.args.decay_rate[head.index]),
-        bias_(head.args.decay_bias[head.index]),
-        floor_(head.args.shape.decay_floor) {}
+  __device__ explicit HeadProducts(Workspace& between) : between_(between) {}
 
-  // Called by one warp, in which lane i passes the `a` of token i.
-  __device__ void multiply_decays(float a, bool is_live, HeadDecays& decays) const {
-    float decay[1] = {a + bias_};
-    to_decays(decay, rate_, floor_);
+  // Called by one warp, in which lane i passes the decay of token i.
+  __device__ void multiply_decays(float decay, HeadDecays& decays) const {
     const int since = lane_ < kDeltaChunk ? lane_ : -1;
     float product = 1;
 #pragma unroll
     for (int i = 0; i < kDeltaChunk; ++i) {
-      const float factor = __shfl_sync(kFullWarp, is_live ? decay[0] : 1, i);
+      const float factor = __shfl_sync(kFullWarp, decay, i);
       product *= i > since ? factor : 1;
       if (lane_ <= kDeltaChunk) between_[i][lane_] = product;
     }
@@ -70,28 +48,27 @@ class HeadProducts {
   }
 
   template <bool kOfKeys>
-  __device__ void gather(const PreparedChunk<false>& chunk, TileSums& sums) const {
+  __device__ void gather(const ChunkRows& rows, TileSums& sums) const {
+    TileSums parts[2] = {};  // Two chains of MMAs take half as long as one.
 #pragma unroll
     for (int tile = 0; tile < kHeadTiles; ++tile) {
       uint32_t keys[4];
-      load_tile(keys, chunk.heads[1], tile);
+      load_tile(keys, rows.keys, tile);
       uint32_t left[4];
-      load_matrices(left, left_operand_address(chunk.heads[kOfKeys ? 1 : 0], 16 * tile));
-      multiply_tiles(sums, left, keys);
+      load_matrices(left, left_operand_address(kOfKeys ? rows.keys : rows.queries, 16 * tile));
+      multiply_tiles(parts[tile % 2], left, keys);
     }
 #pragma unroll
     for (int entry = 0; entry < 8; ++entry) {
       const int row = lane_ / 4 + entry / 2 % 2 * 8;
       const int column = entry / 4 * 8 + lane_ % 4 * 2 + entry % 2;
-      sums[entry / 4][entry % 4] *= kOfKeys ? between_[column][row] : between_[row][column];
+      const float sum = parts[0][entry / 4][entry % 4] + parts[1][entry / 4][entry % 4];
+      sums[entry / 4][entry % 4] = sum * (kOfKeys ? between_[column][row] : between_[row][column]);
     }
   }
 
  private:
   Workspace& between_;
-  const float rate_;
-  const float bias_;
-  const float floor_;
   const int lane_ = threadIdx.x % 32;
 };
 
@@ -100,21 +77,21 @@ class HeadProducts {
 // the later block from its start. No factor exceeds 1, and one matrix product serves every pair that a round joins.
 class ChannelProducts {
  public:
-  // What each warp sums over its 16 channels.
-  using Workspace = float4[kDeltaWarps][2][32];
+  // The sums over each tile of channels.
+  using Workspace = float4[kHeadTiles][2][32];
 
-  __device__ ChannelProducts(const DeltaHead<true>& head, Workspace& parts)
-      : parts_(parts), rate_(head.args.decay_rate[head.index]), floor_(head.args.shape.decay_floor) {
-    const float* bias = head.args.decay_bias + head.index * kDeltaHeadSize + 16 * warp_ + lane_ % 4 * 2;
+  __device__ explicit ChannelProducts(Workspace& parts) : parts_(parts) {}
+
+  // Called by a warp for each tile of 16 channels, with their decays laid out as in Spans. Leaves q and k decayed.
+  __device__ void multiply_channels(int tile, const float (&decays)[8], PreparedChunk<true>& chunk) const {
+    Spans spans;
 #pragma unroll
-    for (int half = 0; half < 2; ++half) bias_[half] = *reinterpret_cast<const float2*>(bias + 8 * half);
-  }
-
-  // Called by every warp. Leaves q and k decayed.
-  __device__ void multiply_channels(const InputWindow<true>& window, int live, PreparedChunk<true>& chunk) const {
-    Spans spans = single_tokens(window, live);
-    const uint32_t query_address = left_operand_address(chunk.heads[0], 16 * warp_);
-    const uint32_t key_address = left_operand_address(chunk.heads[1], 16 * warp_);
+    for (int e = 0; e < 8; ++e) {
+      spans.from_start[e] = decays[e];
+      spans.to_end[e] = 1;
+    }
+    const uint32_t query_address = left_operand_address(chunk.rows.queries, 16 * tile);
+    const uint32_t key_address = left_operand_address(chunk.rows.keys, 16 * tile);
     uint32_t queries[4];
     uint32_t keys[4];
     load_matrices(queries, query_address);
@@ -136,19 +113,20 @@ class ChannelProducts {
     }
     store_four_matrices(query_address, queries);
     store_four_matrices(key_address, keys);
-    store_four_matrices(left_operand_address(chunk.decays.keys_to_end, 16 * warp_), keys_to_end);
-    if (lane_ < 4) chunk.decays.whole[warp_][lane_] = {spans.whole(0), spans.whole(1), spans.whole(4), spans.whole(5)};
+    store_four_matrices(left_operand_address(chunk.keys_to_end, 16 * tile), keys_to_end);
+    if (lane_ < 4)
+      chunk.terms.decays.whole[tile][lane_] = {spans.whole(0), spans.whole(1), spans.whole(4), spans.whole(5)};
 #pragma unroll
-    for (int n = 0; n < 2; ++n) parts_[warp_][n][lane_] = {sums[n][0], sums[n][1], sums[n][2], sums[n][3]};
+    for (int n = 0; n < 2; ++n) parts_[tile][n][lane_] = {sums[n][0], sums[n][1], sums[n][2], sums[n][3]};
   }
 
   template <bool kOfKeys>
-  __device__ void gather(const PreparedChunk<true>& /*chunk*/, TileSums& sums) const {
+  __device__ void gather(const ChunkRows& /*rows*/, TileSums& sums) const {
 #pragma unroll
     for (int n = 0; n < 2; ++n) {
       float4 sum = parts_[0][n][lane_];
 #pragma unroll
-      for (int warp = 1; warp < kDeltaWarps; ++warp) sum = sum + parts_[warp][n][lane_];
+      for (int tile = 1; tile < kHeadTiles; ++tile) sum = sum + parts_[tile][n][lane_];
       sums[n][0] = sum.x;
       sums[n][1] = sum.y;
       sums[n][2] = sum.z;
@@ -165,28 +143,8 @@ class ChannelProducts {
     float to_end[8];
   };
 
-  __device__ int token_of(int value) const { return lane_ / 4 + value / 2 % 2 * 8; }
   __device__ bool is_later(int value, int size) const {
     return size == 8 ? value / 2 % 2 != 0 : (lane_ / 4 & size) != 0;
-  }
-
-  __device__ Spans single_tokens(const InputWindow<true>& window, int live) const {
-    uint32_t a[4];
-    load_matrices(a, left_operand_address(window + kEarlierRows, 3 * kDeltaHeadSize + 16 * warp_));
-    float decays[8];
-#pragma unroll
-    for (int r = 0; r < 4; ++r) {
-      decays[2 * r] = low_bf16(a[r]) + bias_[r / 2].x;
-      decays[2 * r + 1] = high_bf16(a[r]) + bias_[r / 2].y;
-    }
-    to_decays(decays, rate_, floor_);
-    Spans spans;
-#pragma unroll
-    for (int e = 0; e < 8; ++e) {
-      spans.from_start[e] = token_of(e) < live ? decays[e] : 1;
-      spans.to_end[e] = 1;
-    }
-    return spans;
   }
 
   // Sets the entries of `sums` whose tokens lie in two blocks of `size` that are about to be joined.
@@ -228,11 +186,7 @@ class ChannelProducts {
   }
 
   Workspace& parts_;
-  const float rate_;
-  const float floor_;
-  const int warp_ = threadIdx.x / 32;
   const int lane_ = threadIdx.x % 32;
-  float2 bias_[2];
 };
 
 template <bool kPerChannel>

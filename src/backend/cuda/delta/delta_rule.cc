@@ -1,4 +1,3 @@
-
 #include "backend/cuda/delta/arguments.h"
 #include "backend/cuda/operations.h"
 
@@ -11,7 +10,10 @@ DeltaArgs layer_args(const DeltaShape& shape, const DeviceRows& projected, const
                      const DeltaWeights& weights) {
   const DeviceRows& gate_rows = gates != nullptr ? *gates : projected;
   const int first_z = gates != nullptr ? 0 : shape.conv_width();
+  const int group = shape.value_heads / shape.key_heads;
   return {.shape = shape,
+          .group = group,
+          .key_reciprocal = INT32_MAX / static_cast<uint32_t>(shape.tiled_heads ? shape.key_heads : group) + 1,
           .conv = values_of(weights.conv, int64_t{shape.conv_width()} * kConvTaps),
           .decay_rate = values_of(weights.decay_rate, shape.value_heads),
           .decay_bias = values_of(weights.decay_bias, gates != nullptr ? shape.output_width() : shape.value_heads),
@@ -22,15 +24,20 @@ DeltaArgs layer_args(const DeltaShape& shape, const DeviceRows& projected, const
           .b = columns_of(projected, shape.projected_width() - shape.value_heads)};
 }
 
-void launch_prefill(Gpu& gpu, const StepDescriptor& descriptor, int tokens, DeltaArgs args) {
-  const int heads = args.shape.value_heads;
-  const bool per_channel = args.shape.has_channel_decay();
-  const double record_bytes = 1.0 * heads * descriptor.delta_records.count * delta_record_bytes(per_channel);
-  gpu.launch(delta_records_kernel(per_channel), heads, descriptor.delta_records.count, args,
-             {"delta records", record_bytes + 2.0 * tokens * heads * delta_ring_width(per_channel)});
-  args.stages = delta_scan_stages(per_channel, gpu.features().shared_bytes);
-  gpu.launch(delta_scan_kernel(per_channel, args.stages), kDeltaScanBlocks * heads, descriptor.delta_runs.count, args,
-             {"delta scan", record_bytes + 4.0 * tokens * args.shape.output_width()});
+void launch_prefill(Gpu& gpu, int runs, int records, DeltaArgs args) {
+  const DeltaShape& shape = args.shape;
+  const bool per_channel = shape.has_channel_decay();
+  args.recorded_rows = gpu.workspace().as();
+  args.recorded_terms = args.recorded_rows + int64_t{records} * shape.key_heads * delta_rows_bytes(per_channel);
+  const double recorded = 1.0 * records * record_bytes(shape);
+  const double head_bytes = 2.0 * records * kDeltaChunk * kDeltaHeadSize;  // one head's rows of q, k, v, z or output
+  gpu.launch(delta_records_kernel(per_channel), shape.key_heads * ceil_div(args.group, kDeltaRecordHeads), records,
+             args, {"delta records", recorded + head_bytes * shape.key_heads * (per_channel ? 3 : 2)});
+  args.stages = plan_delta_stages(shape, runs, gpu.features());
+  args.output_buffers = delta_output_buffers(args.stages);
+  const auto scan = gpu.features().has(kWgmma) ? delta_wgmma_scan_kernel : delta_mma_scan_kernel;
+  gpu.launch(scan(per_channel, args.stages), kDeltaScanBlocks * shape.value_heads, runs, args,
+             {"delta scan", recorded + 3 * head_bytes * shape.value_heads});
 }
 
 // `gates` is null except for KDA.
@@ -43,7 +50,6 @@ void launch_delta_rule(Gpu& gpu, StepRunner& runner, const DeviceRows& projected
   if (per_channel) runner.require_token_rows(*gates, 2 * shape.output_width());
   runner.require_slots(cache);
   const StepDescriptor& descriptor = runner.descriptor();
-  const int sms = gpu.features().sms;
   DeltaArgs args = layer_args(shape, projected, gates, weights);
   args.out = out.activations();
   args.out_stride = out.stride();
@@ -51,16 +57,17 @@ void launch_delta_rule(Gpu& gpu, StepRunner& runner, const DeviceRows& projected
   args.slot_bytes = cache.slots().entry_bytes;
   args.runs = runner.on_device<DeltaRun>(descriptor.delta_runs);
   args.records = runner.on_device<DeltaRecord>(descriptor.delta_records);
-  args.prepared = gpu.workspace().as();
-  args.runs_at_once = ceil_div(kDeltaBlocksPerSm * sms, shape.value_heads);
-  args.beside_gemv = projected.count <= kGemvTokens && descriptor.delta_runs.count * shape.value_heads <= sms;
   runner.will_write(out, projected.count, shape.output_width());
 
-  if (descriptor.delta_records.count > 0) launch_prefill(gpu, descriptor, projected.count, args);
-  if (descriptor.decode_delta_runs > 0) {
-    gpu.launch(delta_decode_kernel(per_channel), shape.value_heads, descriptor.delta_runs.count, args,
-               {"delta decode", 1.0 * shape.value_heads * descriptor.decode_delta_runs * kDeltaStateBytes});
-  }
+  const int decoded = descriptor.decode_delta_runs;
+  const int scanned = descriptor.delta_runs.count - decoded;
+  if (scanned > 0) launch_prefill(gpu, scanned, descriptor.delta_records.count, args);
+  if (decoded == 0) return;
+  args.runs += scanned;
+  const DeltaDecodePlan plan = plan_delta_decode(shape, decoded, scanned > 0, gpu.features());
+  args.start = plan.start;
+  gpu.launch(delta_decode_kernel(per_channel, plan.is_wide), shape.value_heads, decoded, args,
+             {"delta decode", 1.0 * decoded * shape.value_heads * delta_decode_bytes(per_channel)});
 }
 
 }  // namespace

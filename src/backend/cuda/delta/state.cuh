@@ -1,197 +1,181 @@
-// A value head's recurrent state in registers, the steps that advance it by a chunk, and the output norm and gate.
+// A value head's recurrent state: the steps that advance it by a chunk, and the form in which a slot stores it.
+//
+// A warp works on S^T for 16 value columns, as tiles of 16 key channels in FP32 accumulators. Outputs read the state
+// only as an FP16 operand, and the rest of its bits matter only when a complete chunk is absorbed. So a slot stores the
+// operand and a 16-bit remainder in separate planes, and 15 of 16 decode steps read just the first.
+//
+// A remainder counts units of 2^-25 of the operand's binade. That is exact unless the value is below 2^-16, and there
+// it is rounded to odd, which changes no later rounding to a grid of four units or more. Both uses of the state are
+// such roundings: to FP16, and the addition of kStateGrain. So a state that has been stored acts as one that has not.
 #pragma once
 
-#include "backend/cuda/delta/decays.cuh"
+#include "backend/cuda/delta/chunk.cuh"
 
 namespace lockstep::cuda {
 
+// Adding this rounds any value to a multiple of 2^-37.
+inline constexpr float kStateGrain = 0x1p-13F;
+
+// An overflow is not saturated: it becomes a NaN in the outputs, whether or not the state was stored on the way.
 __device__ inline void to_operand(const TileSums& sums, uint32_t (&operand)[4]) {
 #pragma unroll
-  for (int r = 0; r < 4; ++r) operand[r] = pack_f16(sums[r / 2][r % 2 * 2], sums[r / 2][r % 2 * 2 + 1]);
+  for (int r = 0; r < 4; ++r) {
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;"
+        : "=r"(operand[r])
+        : "f"(sums[r / 2][r % 2 * 2]), "f"(sums[r / 2][r % 2 * 2 + 1]));
+  }
 }
 
-// Transposed: rows are 16 value columns, and columns are the chunk's tokens.
-struct ChunkSums {
-  TileSums updates = {};
-  TileSums outputs = {};
-};
-
-// The FP16 outputs of eight tokens, as lanes hold them: [pair of tokens][8 * tile + lane / 4].
-using StagedOutputs = uint2[4][8 * kHeadTiles + 4];
-inline constexpr int kStagedBytes = 8 * kDeltaHeadSize * 2;
-
-__device__ inline uint2* staged_place(StagedOutputs& staged, int tile) {
-  return &staged[threadIdx.x % 4][8 * tile + threadIdx.x % 32 / 4];
+// The power of two at or below an FP16 value, and for a subnormal one the least normal value.
+__device__ inline float binade_of(float rounded) {
+  return fmaxf(__uint_as_float(__float_as_uint(rounded) & 0x7f800000), 0x1p-14F);
 }
 
-// A warp keeps S^T for 16 value columns in FP32 accumulators. The slot stores those registers as they are.
-template <bool kPerChannel>
-class DeltaState {
- public:
-  using Chunk = PreparedChunk<kPerChannel>;
-
-  __device__ DeltaState(const DeltaHead<kPerChannel>& head, int tile) : head_(head), tile_(tile) {
-    const bool is_stored = head.run.old_boundary > 0;
+// A lane's part of a tile of the state, as the slot stores it.
+struct StoredTile {
+  __device__ static StoredTile of(const TileSums& state) {
+    uint32_t operand[4];
+    to_operand(state, operand);
+    uint32_t pairs[4];
 #pragma unroll
-    for (int f = 0; f < 2 * kHeadTiles; ++f) {
-      const float4 four = is_stored ? __ldcs(stored(f)) : float4{};
-      float(&values)[4] = state_[f / 2][f % 2];
-      values[0] = four.x;
-      values[1] = four.y;
-      values[2] = four.z;
-      values[3] = four.w;
+    for (int r = 0; r < 4; ++r) {
+      const float2 rounded = unpack_f16(operand[r]);
+      const float* values = &state[r / 2][r % 2 * 2];
+      pairs[r] = __byte_perm(remainder(values[0], rounded.x), remainder(values[1], rounded.y), 0x5410);
+    }
+    return {{operand[0], operand[1], operand[2], operand[3]}, {pairs[0], pairs[1], pairs[2], pairs[3]}};
+  }
+
+  __device__ void expand(TileSums& state) const {
+    const uint32_t operand[4] = {rounded.x, rounded.y, rounded.z, rounded.w};
+    const uint32_t pairs[4] = {remainders.x, remainders.y, remainders.z, remainders.w};
+#pragma unroll
+    for (int r = 0; r < 4; ++r) {
+      const float2 values = unpack_f16(operand[r]);
+      state[r / 2][r % 2 * 2] = joined(values.x, pairs[r] << 16);
+      state[r / 2][r % 2 * 2 + 1] = joined(values.y, pairs[r] & 0xffff0000);
     }
   }
 
-  // V - K S and Q S, which need neither triangular matrix.
-  __device__ ChunkSums recall(const Chunk& chunk) const {
-    ChunkSums sums;
+  uint4 rounded;
+  uint4 remainders;
+
+ private:
+  // In the low 16 bits. Rounding half of it down and up, and adding the two, rounds it to odd.
+  __device__ static uint32_t remainder(float value, float rounded) {
+    constexpr float kToInteger = 0x1.8p23F;
+    const float half_units = __uint_as_float(((2 * 127U + 24) << 23) - __float_as_uint(binade_of(rounded)));
+    const float rest = value - rounded;
+    return __float_as_uint(__fmaf_rd(rest, half_units, kToInteger)) +
+           __float_as_uint(__fmaf_ru(rest, half_units, kToInteger));
+  }
+  // The remainder is in the high 16 bits.
+  __device__ static float joined(float rounded, int32_t remainder) {
+    return fmaf(static_cast<float>(remainder), binade_of(rounded) * 0x1p-41F, rounded);
+  }
+};
+
+// A warp's work on one chunk for 16 value columns, whose steps are called in this order. Its sums are transposed: rows
+// are the value columns, and columns are the chunk's tokens.
+template <bool kPerChannel>
+class ChunkStep {
+ public:
+  using Terms = ChunkTerms<kPerChannel>;
+
+  // K S and Q S, for each tile of key channels in turn. The rows are laid out as load_tile leaves them.
+  __device__ void recall(const uint32_t (&state)[4], const uint32_t (&keys)[4], const uint32_t (&queries)[4]) {
+    multiply_tiles(updates_, state, keys);
+    multiply_tiles(outputs_, state, queries);
+  }
+  // The same, where wgmma has made them.
+  __device__ void take_recalled(const float (&sums)[16]) {
 #pragma unroll
-    for (int tile = 0; tile < kHeadTiles; ++tile) {
-      uint32_t state[4];
-      uint32_t rows[4];
-      to_operand(state_[tile], state);
-      load_tile(rows, chunk.heads[1], tile);
-      multiply_tiles(sums.updates, state, rows);
-      load_tile(rows, chunk.heads[0], tile);
-      multiply_tiles(sums.outputs, state, rows);
+    for (int entry = 0; entry < 8; ++entry) {
+      updates_[entry / 4][entry % 4] = sums[entry];
+      outputs_[entry / 4][entry % 4] = sums[8 + entry];
     }
-    uint32_t values[4];
-    load_matrices_transposed(values,
-                             shared_address(&chunk.heads[2][0][16 * tile_] + tile_lane_offset(lane_, kHeadStride)));
+  }
+
+  // V - K S, with the decays. Up to here, neither triangular matrix is needed.
+  __device__ void subtract_from(const Terms& terms, const TileSums& values) {
 #pragma unroll
     for (int entry = 0; entry < 8; ++entry) {
       float decay = 1;
-      if constexpr (!kPerChannel) decay = of_token(chunk.decays.from_start, entry);
-      const float2 pair = unpack_f16(values[entry / 2]);
-      float& sum = sums.updates[entry / 4][entry % 4];
-      sum = fmaf(-decay, sum, entry % 2 == 0 ? pair.x : pair.y);
-      sums.outputs[entry / 4][entry % 4] *= decay;
+      if constexpr (!kPerChannel) decay = of_token(terms.decays.from_start, entry);
+      float& sum = updates_[entry / 4][entry % 4];
+      sum = fmaf(-decay, sum, values[entry / 4][entry % 4]);
+      outputs_[entry / 4][entry % 4] *= decay;
     }
-    return sums;
   }
 
-  // Turns those into U and O. `outputs` gets O in FP16, for the first and the last eight tokens.
-  __device__ void solve(const Chunk& chunk, ChunkSums& sums, uint2 (&outputs)[2]) const {
-    uint32_t operand[4];
-    to_operand(sums.updates, operand);
+  // U.
+  __device__ void solve(const Terms& terms) {
+    to_operand(updates_, rounded_updates_);
 #pragma unroll
-    for (int entry = 0; entry < 8; ++entry) sums.updates[entry / 4][entry % 4] = 0;
-    add_triangle(sums.updates, operand, chunk.solve[lane_]);
-    to_operand(sums.updates, operand);
-    add_triangle(sums.outputs, operand, chunk.mix[lane_]);
-    to_operand(sums.outputs, operand);
-    outputs[0] = {operand[0], operand[1]};
-    outputs[1] = {operand[2], operand[3]};
+    for (int entry = 0; entry < 8; ++entry) updates_[entry / 4][entry % 4] = 0;
+    add_triangle(updates_, rounded_updates_, terms.solve[lane_]);
+    to_operand(updates_, rounded_updates_);
   }
 
-  // S' = D(0, n) S + [k_j D(j, n)]^T U, for a complete chunk.
-  __device__ void absorb(const Chunk& chunk, TileSums& updates) {
-    if constexpr (!kPerChannel) {
-#pragma unroll
-      for (int entry = 0; entry < 8; ++entry) updates[entry / 4][entry % 4] *= of_token(chunk.decays.to_end, entry);
-    }
+  // O.
+  __device__ void mix(const Terms& terms) { add_triangle(outputs_, rounded_updates_, terms.mix[lane_]); }
+  // A word that depends on both of its MMAs.
+  __device__ uint32_t output_bits() const { return __float_as_uint(outputs_[0][0]) | __float_as_uint(outputs_[1][0]); }
+  // Lane 4 g + t gets four FP16 outputs of tokens g and 8 + g: columns 2 t and 2 t + 1, and those 8 further on.
+  __device__ void round_outputs(uint2 (&outputs)[2]) const {
     uint32_t operand[4];
+    to_operand(outputs_, operand);
+    outputs[0] = {transposed_matrix(operand[0]), transposed_matrix(operand[1])};
+    outputs[1] = {transposed_matrix(operand[2]), transposed_matrix(operand[3])};
+  }
+
+  // To absorb a complete chunk, S' = D(0, n) S + [k_j D(j, n)]^T U, is to decay each tile of the state and then to add
+  // the product of this operand and the chunk's absorbed keys.
+  __device__ void absorbed_updates(const Terms& terms, uint32_t (&operand)[4]) const {
+    TileSums updates;
+#pragma unroll
+    for (int entry = 0; entry < 8; ++entry) {
+      updates[entry / 4][entry % 4] = updates_[entry / 4][entry % 4];
+      if constexpr (!kPerChannel) updates[entry / 4][entry % 4] *= of_token(terms.decays.to_end, entry);
+    }
     to_operand(updates, operand);
-#pragma unroll
-    for (int tile = 0; tile < kHeadTiles; ++tile) {
-      uint32_t keys[4];
-      float4 decay;
-      if constexpr (kPerChannel) {
-        load_matrices_transposed(keys, left_operand_address(chunk.decays.keys_to_end, 16 * tile));
-        decay = chunk.decays.whole[tile][lane_ % 4];
-      } else {
-        load_matrices_transposed(keys, left_operand_address(chunk.heads[1], 16 * tile));
-        decay.x = decay.y = decay.z = decay.w = chunk.decays.from_start[kDeltaChunk - 1];
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        state_[tile][0][i] *= i % 2 == 0 ? decay.x : decay.y;
-        state_[tile][1][i] *= i % 2 == 0 ? decay.z : decay.w;
-      }
-      multiply_tiles(state_[tile], operand, keys);
-    }
-  }
-
-  __device__ void store() const {
-#pragma unroll
-    for (int f = 0; f < 2 * kHeadTiles; ++f) {
-      const float(&values)[4] = state_[f / 2][f % 2];
-      *stored(f) = {values[0], values[1], values[2], values[3]};
-    }
   }
 
  private:
-  __device__ float4* stored(int fragment) const {
-    return reinterpret_cast<float4*>(head_.state()) + (fragment * kHeadTiles + tile_) * 32 + lane_;
-  }
   __device__ static void add_triangle(TileSums& sums, const uint32_t (&operand)[4], uint4 matrix) {
     multiply_tiles(sums, operand, {matrix.x, matrix.y, matrix.z, matrix.w});
   }
   __device__ float of_token(const float* values, int entry) const {
-    return values[entry / 4 * 8 + lane_ % 4 * 2 + entry % 2];
+    const float2 pair = reinterpret_cast<const float2*>(values)[entry / 4 * 4 + lane_ % 4];
+    return entry % 2 == 0 ? pair.x : pair.y;
   }
 
-  const DeltaHead<kPerChannel>& head_;
-  const int tile_;
   const int lane_ = threadIdx.x % 32;
-  TileSums state_[kHeadTiles];
+  TileSums updates_ = {};
+  TileSums outputs_ = {};
+  uint32_t rounded_updates_[4];
 };
 
-using PairGates = Bf16[2][kDeltaHeadSize];
+__device__ inline void add_grain(TileSums& state) {
+#pragma unroll
+  for (int entry = 0; entry < 8; ++entry) state[entry / 4][entry % 4] += kStateGrain;
+}
 
-// A warp normalises, gates and writes a pair of tokens. A lane has two columns of a tile, and those 8 further on.
-// Tokens that are not among the step's rows, or not before `end`, are left out.
+// D(0, n) S, for one tile of key channels after add_grain. Takes the grain out again.
 template <bool kPerChannel>
-class DeltaOutputs {
- public:
-  __device__ DeltaOutputs(const DeltaHead<kPerChannel>& head, const float* norm_weight)
-      : head_(head), norm_weight_(norm_weight) {}
-
-  __device__ void request_gates(PairGates& gates, int position, int end) const {
-    const int lane = threadIdx.x % 32;
-    if (const int at = position + lane / 16; at >= head_.run.position && at < end) {
-      async_copy(shared_address(gates) + 16 * lane,
-                 head_.at(head_.args.z, at) + head_.index * kDeltaHeadSize + lane % 16 * 8);
-    }
+__device__ void decay_state(const ChunkTerms<kPerChannel>& terms, int tile, TileSums& state) {
+  float4 decay;
+  if constexpr (kPerChannel) {
+    decay = terms.decays.whole[tile][threadIdx.x % 4];
+  } else {
+    decay.x = decay.y = decay.z = decay.w = terms.decays.from_start[kDeltaChunk - 1];
   }
-
-  __device__ void write(const uint2* staged_pair, const PairGates& gates, int position, int end) const {
-    constexpr float kQueryScale = 0.08838834764831845F;  // 1 / sqrt(128)
-    const DeltaArgs& args = head_.args;
-    const uint4 pairs = reinterpret_cast<const uint4*>(staged_pair)[threadIdx.x % 32];
-    const float2 sums[4] = {unpack_f16(pairs.x), unpack_f16(pairs.z), unpack_f16(pairs.y), unpack_f16(pairs.w)};
-    const float4 tokens[2] = {{sums[0].x, sums[1].x, sums[2].x, sums[3].x},
-                              {sums[0].y, sums[1].y, sums[2].y, sums[3].y}};
-    const auto* weights = reinterpret_cast<const float2*>(norm_weight_ + column_);
-    const float4 weight{weights[0].x, weights[0].y, weights[4].x, weights[4].y};
-    uint2 results[2];
+  const auto decayed = [](float value, float by) { return fmaf(value, by, -kStateGrain * by); };
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float4 x = tokens[i] * kQueryScale;
-      const float scale = inverse_rms(warp_sum(sum_of_squares(x)), kDeltaHeadSize, args.output_norm.epsilon);
-      const auto* z = reinterpret_cast<const uint32_t*>(&gates[i][column_]);
-      results[i] = narrow(x * weight * activated(widen(uint2{z[0], z[4]})) * scale);
-      // Otherwise the compiler moves each token's work under its own branch, and their latencies add up.
-      asm volatile("" : "+r"(results[i].x), "+r"(results[i].y));
-    }
-    Bf16* out = args.out + head_.row(position) * args.out_stride + head_.index * kDeltaHeadSize + column_;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (position + i < head_.run.position || position + i >= end) continue;
-      *reinterpret_cast<uint32_t*>(out + i * args.out_stride) = results[i].x;
-      *reinterpret_cast<uint32_t*>(out + i * args.out_stride + 8) = results[i].y;
-    }
+  for (int i = 0; i < 4; ++i) {
+    state[0][i] = decayed(state[0][i], i % 2 == 0 ? decay.x : decay.y);
+    state[1][i] = decayed(state[1][i], i % 2 == 0 ? decay.z : decay.w);
   }
-
- private:
-  __device__ static float4 activated(float4 z) {
-    return kPerChannel ? float4{sigmoid(z.x), sigmoid(z.y), sigmoid(z.z), sigmoid(z.w)} : silu(z);
-  }
-
-  const DeltaHead<kPerChannel>& head_;
-  const float* norm_weight_;
-  const int column_ = threadIdx.x % 32 / 4 * 16 + threadIdx.x % 4 * 2;
-};
+}
 
 }  // namespace lockstep::cuda
