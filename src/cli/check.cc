@@ -60,6 +60,7 @@ class CheckCommand : public Command {
 
   int run() override {
     options_.backend = device_.backend;
+    options_.backend.activation_bits = 16;  // there is no checkpoint to follow, and each case names its own
     options_.size = kSizes.at(size_);
     const std::vector<CaseResult> results = run_checks(options_, observer());
     const auto count = [&](std::string_view wanted) {
