@@ -61,7 +61,7 @@ def test_settings_without_fp8_matrices_ask_for_nothing(tmp_path):
     assert not wants_8_bits(copy_folder("qwen3", tmp_path, quantization_config={"quant_method": "fp8"}))
 
 
-@pytest.mark.parametrize(("weights", "expected"), [("fp8", True), ("fp8_row", True), ("nvfp4", False), ("bf16", False)])
+@pytest.mark.parametrize(("weights", "expected"), [("fp8", True), ("fp8_row", True), ("bf16", False)])
 def test_a_twin_and_its_folder_agree(tmp_path, weights, expected):
     twin = [FP8 / "config.json", "--format", weights]
     run_lockstep("twin", *twin, "-o", tmp_path / "twin")

@@ -11,6 +11,9 @@ namespace {
 
 using enum RowsKind;
 
+// More tokens than the wgmma GEMMs take through all rows at a time.
+constexpr int kSeveralBands = 4500;
+
 struct Part {
   std::string format;
   int rows;
@@ -150,6 +153,27 @@ void check_add_normalize(Tester& tester, const Gemm& gemm) {
       [&](Operations& ops) { ops.project_add_normalize(in, *weights.matrix, residual, norm.norm(), normalized); });
 }
 
+// An RMSNorm may quantise its rows for the FP8 GEMM that follows. Where the residual has an error, some codes fall on
+// the other side of a step, so the reference can only bound the whole quantisation. Row identity is the sharp test.
+void check_add_normalize_and_project(Tester& tester, const Gemm& gemm) {
+  constexpr double kFp8Rounding = 0x1p-4;
+  const TestMatrix first(tester, gemm);
+  const TestMatrix next(tester, {{{"FP8_BLOCK", 256}}, first.rows});
+  const NormWeights norm = tester.make_norm(first.rows);
+  const Table pool = tester.random.wide_table(kPoolRows, gemm.cols);
+  const Table before = tester.random.wide_table(kPoolRows, first.rows);
+  const Table sum = oracle::add(expected_gemm(tester, pool, first.source), before);
+  RowOperation operation(tester, capacity_of(tester, gemm));
+  const Rows& in = operation.input(kActivation, pool);
+  Rows& residual = operation.input(kFloat, before);
+  Rows& normalized = operation.rows(kNormalized, first.rows);
+  Rows& out = operation.output(kFloat, oracle::project(norm.apply(sum), next.source), kFp8Rounding);
+  operation.check([&](Operations& ops) {
+    ops.project_add_normalize(in, *first.matrix, residual, norm.norm(), normalized);
+    ops.project(normalized, *next.matrix, out);
+  });
+}
+
 struct Operation {
   const char* name;
   void (*check)(Tester&, const Gemm&);
@@ -160,6 +184,7 @@ constexpr Operation kToActivation{"project_to_activation", check_project<kActiva
 constexpr Operation kAfterNorm{"normalize+project", check_after_norm<false>};
 constexpr Operation kGated{"normalize+project_gated", check_after_norm<true>};
 constexpr Operation kAddNormalize{"project_add_normalize", check_add_normalize};
+constexpr Operation kAddAndProject{"project_add_normalize+project", check_add_normalize_and_project};
 
 Case& add(Cases& cases, const Operation& operation, const Gemm& gemm) {
   std::string formats;
@@ -234,6 +259,7 @@ void add_large_gemms(Cases& cases) {
   add(cases, kToFloat, {{{"FP8_ROW", 1024}}, 2048});
   for (const int rows : {128, 32}) add(cases, kToFloat, {{{"F32", rows}}, 4096});
   add(cases, kToFloat, {{{"F32", 24}}, 8192, false, 2048});
+  add(cases, kToActivation, {{{"NVFP4", 1024}}, 256, false, kSeveralBands});
   add(cases, kToFloat, {{{"NVFP4", 256}}, 256});
   add(cases, kToFloat, {{{"NVFP4", 1024}}, 2048});
 }
@@ -248,10 +274,12 @@ void add_quantized_inputs(Cases& cases, int bits, std::initializer_list<const ch
     add_case(kToFloat, {{{name, 133}}, 576}).is_quick = true;
     add_case(kAfterNorm, {{{name, 136}, {name, 37}, {name, 200}, {"BF16", 4}}, 384, true});
     add_case(kToActivation, {{{"Q8_0", 4}, {name, 200}}, 256, true});
+    add_case(kAfterNorm, {{{name, 384}, {"BF16", 32}, {"Q8_0", 32}}, 320}).is_quick = true;
     add_case(kGated, {{{name, 192}, {name, 192}}, 256}).is_quick = true;
     add_case(kAddNormalize, {{{name, 192}}, 512}).is_quick = true;
   }
   add_case(kGated, {{{"NVFP4", 64}, {"FP8_ROW", 64}}, 192});
+  for (const char* name : {"FP8_BLOCK", "BF16"}) add_case(kAddAndProject, {{{name, 320}}, 1024}).is_quick = true;
 }
 
 void add_large_fp8_inputs(Cases& cases) {
@@ -266,8 +294,14 @@ void add_large_fp8_inputs(Cases& cases) {
   add_case(kToActivation, {{"FP8", 8192}}, 4096, 2048);
   add_case(kGated, {{"FP8_BLOCK", 12288}, {"FP8_BLOCK", 12288}}, 4096);
   add_case(kAddNormalize, {{"FP8_BLOCK", 4096}}, 12288).across_variants = true;
-  // More inputs than the persistent fused GEMV holds of one token, or than the quantiser holds of all.
-  add_case(kToFloat, {{"FP8_BLOCK", 64}}, 33024, 2048);
+  add_case(kAfterNorm, {{"FP8_BLOCK", 12288}, {"BF16", 64}}, 4096);
+  add_case(kToActivation, {{"FP8_BLOCK", 1024}, {"BF16", 64}}, 256, kSeveralBands);
+  add_case(kAddAndProject, {{"FP8_BLOCK", 5120}}, 256);
+  // A row too wide for the RMSNorm to quantise.
+  add_case(kAddAndProject, {{"FP8_BLOCK", 16512}}, 128, 129);
+  // More inputs than the persistent fused GEMV holds of one token, and more tokens than the quantiser holds.
+  add_case(kToFloat, {{"FP8_BLOCK", 64}}, 33024);
+  add_case(kToFloat, {{"FP8_BLOCK", 64}}, 128, 16500);
   add_case(kToFloat, {{"FP8_BLOCK", 4352}}, 16896);
 }
 

@@ -117,6 +117,7 @@ void RowOperation::check(const StepProgram& body) {
   for (const int count : tester_.is_quick ? std::span<const int>(kQuickLaunchRows) : kLaunchRows) {
     if (count <= capacity_) check_launch(tester_, *this, alone, count);
   }
+  if (capacity_ > kLaunchRows.back()) check_launch(tester_, *this, alone, capacity_);
   if (!tester_.is_quick) check_repeat_and_control(tester_, *this, 7);
   if (tester_.is_full) check_repeat_and_control(tester_, *this, std::min(capacity_, 70));
 }

@@ -89,7 +89,7 @@ TEST(NativeNvfp4, FragmentsMatchTheBlockScaledInstructionForEveryScale) {
   EXPECT_EQ(wrong_sums(swapped, Operand<8>(random, 40)), 16);
 }
 
-TEST(NativeFp8, GemvsAndTilesFitSharedMemory) {
+TEST(NativeFp8, GemvsFitSharedMemory) {
   for (const auto& [row_tiles, k_tiles] : {std::pair{1, 2}, {9, 10}, {256, 192}, {336, 336}, {1536, 64}, {15520, 64}}) {
     const GemmShape shape{Packing::kNativeFp8, row_tiles, k_tiles};
     for (int tokens = 1; tokens <= kGemvTokens; ++tokens) {
@@ -103,13 +103,6 @@ TEST(NativeFp8, GemvsAndTilesFitSharedMemory) {
       EXPECT_LE((matrix.chunk_columns << matrix.token_bits) + 8 * 16, 2 * memory.chunk_bytes);
       EXPECT_EQ((memory.ring_offset | memory.slot_bytes) % 1024, 0);
       EXPECT_LE(memory.shared_bytes, kHopper.shared_bytes - kMixerSharedBytes);
-    }
-    for (const int tokens : {9, 17, 64, 129, 2048}) {
-      const GemmPlan plan = plan_fp8_gemm(shape, tokens, Epilogue::kActivation, true, kHopper);
-      EXPECT_GE(plan.stages, 2);
-      EXPECT_LE(plan.shared_bytes, kHopper.shared_bytes);
-      EXPECT_GE(plan.token_tiles * plan.tile_tokens, tokens);
-      EXPECT_GE(plan.row_blocks * plan.block_row_tiles, row_tiles);
     }
   }
 }

@@ -25,25 +25,16 @@ void expect_launchable(const GemmPlan& plan, const GpuFeatures& features) {
   EXPECT_LE(plan.stages, kMaxStages);
   EXPECT_LE(plan.shared_bytes, features.shared_bytes);
   EXPECT_GT(plan.blocks, 0);
-  EXPECT_TRUE(features.has(kWgmma) || plan.kernel == GemmKernel::kMma);
 }
 
 void expect_covered(const GemmShape& shape, int tokens, const GpuFeatures& features) {
   SCOPED_TRACE(testing::Message() << packing_name(shape.packing) << " " << shape.row_tiles << "x" << shape.k_tiles
                                   << " m=" << tokens << " sms=" << features.sms);
-  const GemmPlan plan = plan_gemm(shape, tokens, Epilogue::kActivation, features);
+  const GemmPlan plan = plan_mma_gemm(shape, tokens, features);
   expect_launchable(plan, features);
   EXPECT_GE(plan.token_tiles * plan.tile_tokens, tokens);
   EXPECT_GE(plan.row_blocks * plan.block_row_tiles, shape.row_tiles);
-  EXPECT_EQ(plan.items, plan.token_tiles * plan.row_blocks * plan.splits);
-  // A kernel may sum split-K parts side by side or in turn, but never cut them elsewhere.
-  EXPECT_TRUE(plan.splits == 1 || plan.splits == shape.k_parts);
-  if (plan.kernel == GemmKernel::kWgmma && plan.splits < shape.k_parts) {
-    EXPECT_TRUE(wgmma_tile_reduces(plan.tile_tokens));
-  }
-  if (plan.splits > 1) {
-    EXPECT_LE(int64_t{4} * plan.splits * tokens * shape.row_tiles * kTileRows, kPartialsBytes);
-  }
+  EXPECT_EQ(plan.items, plan.token_tiles * plan.row_blocks);
 }
 
 void expect_gemv_fits(const GemmShape& shape, int tokens, const GpuFeatures& features) {
@@ -103,8 +94,7 @@ TEST(ExpertPlan, GroupedGemmsFitAndTheWorkspaceGrowsWithTokens) {
     for (const GpuFeatures& features : kGpus) {
       if (features.has(kWgmma)) continue;
       for (const Packing packing : all_packings()) {
-        expect_launchable(plan_grouped_gemm({packing, 64, 32}, kMmaMaxTokens, Epilogue::kActivation, features),
-                          features);
+        expect_launchable(plan_grouped_gemm({packing, 64, 32}, kMmaMaxTokens, features), features);
       }
     }
   }

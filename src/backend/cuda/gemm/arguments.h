@@ -60,7 +60,6 @@ struct GemmArgs : GemmTask {
   GemmPlan plan;
   CUtensorMap weights;
   CUtensorMap inputs;
-  CUtensorMap staged_out;  // the wgmma kernel's BF16 output
 };
 
 // For a gated matrix whose parts differ in packing. The result replaces the gate.
@@ -74,7 +73,6 @@ struct GatePairArgs {
 
 Kernel<GatePairArgs> gate_pair_kernel();
 Kernel<GemmArgs> mma_gemm_kernel(Packing packing);
-Kernel<GemmArgs> wgmma_gemm_kernel(Packing packing, int tile_tokens);
 
 // The raw split-K sums of a GEMM, [plane][token][stride], and the scales and biases that finish them.
 struct Partials {

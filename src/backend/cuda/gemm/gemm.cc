@@ -4,15 +4,17 @@
 #include <bit>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "backend/cuda/gemm/native/arguments.h"
 #include "backend/cuda/gemm/tensor_maps.h"
+#include "backend/cuda/gemm/wgmma/arguments.h"
 
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kQuantizedBytes = 64 << 20;
-constexpr int kMostQuantizedTokens = 4096;
+constexpr int kQuantizedBytes = 128 << 20;
+constexpr int kMostQuantizedTokens = 16384;
 
 Label label_of(const GemmTask& task, const std::string& kernel) {
   const GemmShape& shape = task.shape;
@@ -20,12 +22,6 @@ Label label_of(const GemmTask& task, const std::string& kernel) {
   return {fmt::format("{} {}x{} {}", packing_name(shape.packing), shape.row_tiles * kTileRows,
                       shape.k_tiles * kTileCols, kernel),
           tiles * weight_tile_bytes(shape.packing), 2 * tiles * kTileRows * kTileCols * task.tokens};
-}
-
-Label label_of(const GemmArgs& args) {
-  const GemmPlan& plan = args.plan;
-  return label_of(args, plan.kernel == GemmKernel::kMma ? fmt::format("mma{}", plan.tile_tokens)
-                                                        : fmt::format("wgmma{}/{}", plan.tile_tokens, plan.splits));
 }
 
 GemmTask gemm_task(const GemmInput& in, const PackedSubmatrix& sub, const Gemms::Target& target) {
@@ -41,7 +37,7 @@ GemmTask gemm_task(const GemmInput& in, const PackedSubmatrix& sub, const Gemms:
           .shape = sub.shape};
 }
 
-GemmArgs gemm_args(const GemmInput& in, const PackedSubmatrix& sub, const Gemms::Target& target, const GemmPlan& plan) {
+GemmArgs mma_args(const GemmInput& in, const PackedSubmatrix& sub, const Gemms::Target& target, const GemmPlan& plan) {
   GemmArgs args{gemm_task(in, sub, target)};
   args.plan = plan;
   args.weights = weights_map(sub.weight_tiles, sub.shape, plan);
@@ -73,6 +69,14 @@ int most_tokens(const Submatrix& sub, const Gemms::Target& target) {
   return static_cast<int>(std::max<int64_t>(most, kGemvTokens));
 }
 
+Gemms::Target part_of(const Gemms::Target& target, const Submatrix& sub) {
+  return {target.epilogue, target.rows + int64_t{sub.first_output} * output_bytes(target.epilogue), target.stride};
+}
+
+WgmmaProblem problem_of(const Submatrix& sub, int tokens, const Gemms::Target& target) {
+  return {sub.shape, tokens, target.epilogue, !is_ragged(target)};
+}
+
 }  // namespace
 
 Gemms::Gemms(Gpu& gpu) : gpu_(gpu) {
@@ -81,35 +85,32 @@ Gemms::Gemms(Gpu& gpu) : gpu_(gpu) {
   quantized_scales_ = gpu.allocate(int64_t{kMostQuantizedTokens} * sizeof(float));
 }
 
-GemmInput Gemms::quantize(const GemmInput& in, const Submatrix& sub) {
+GemmInput Gemms::ready_inputs(const GemmInput& in, const PackedSubmatrix& sub) {
+  if (sub.input == InputType::kBf16) return in;
   const int stride = sub.shape.k_tiles * kTileCols;
   const QuantizeArgs args{nullptr,   in.rows,         in.stride, sub.inputs,
                           in.scales, quantized_.as(), stride,    quantized_scales_.as<float>()};
-  gpu_.launch(quantize_kernel(sub.input, is_native(sub.shape.packing)), in.tokens, 1, args,
-              {"quantize", 3.0 * in.tokens * sub.inputs});
+  const Fp8Rows wanted{args.out, stride, args.out_scales};
+  const bool is_quantized =
+      sub.shape.packing == Packing::kNativeFp8 && norm_.release_quantizing(in.rows, in.tokens, wanted);
+  if (!is_quantized) {
+    gpu_.launch(quantize_kernel(sub.input, is_native(sub.shape.packing), sub.inputs), in.tokens, 1, args,
+                {fmt::format("quantize {}", sub.inputs), 3.0 * in.tokens * sub.inputs});
+  }
   return {quantized_.as<Bf16>(), stride, in.tokens, {.ready = args.out_scales}};
-}
-
-GemmArgs Gemms::prepare(const GemmInput& in, const PackedSubmatrix& sub, const Target& target) const {
-  return gemm_args(in, sub, target, plan_gemm(sub.shape, in.tokens, target.epilogue, gpu_.features()));
 }
 
 void Gemms::multiply_groups(const GemmInput& in, const PackedSubmatrix& sub, const Target& target, GemmGroups groups,
                             int tile_tokens, Label label) {
-  GemmArgs args =
-      gemm_args(in, sub, target, plan_grouped_gemm(sub.shape, tile_tokens, target.epilogue, gpu_.features()));
+  GemmArgs args = mma_args(in, sub, target, plan_grouped_gemm(sub.shape, tile_tokens, gpu_.features()));
   args.groups = groups;
-  launch(args, std::move(label));
+  launch_mma(args, std::move(label));
 }
 
-void Gemms::launch(GemmArgs args, Label label) {
+void Gemms::launch_mma(const GemmArgs& args, Label label) {
   const GemmPlan& plan = args.plan;
-  const bool is_mma = plan.kernel == GemmKernel::kMma;
-  if (!is_mma && (args.epilogue == Epilogue::kActivation || args.epilogue == Epilogue::kGated))
-    args.staged_out = outputs_map(args);
-  const Packing packing = args.shape.packing;
-  gpu_.launch(is_mma ? mma_gemm_kernel(packing) : wgmma_gemm_kernel(packing, plan.tile_tokens),
-              {plan.blocks, 1, plan.threads, plan.shared_bytes}, args, std::move(label));
+  gpu_.launch(mma_gemm_kernel(args.shape.packing), {plan.blocks, 1, plan.threads, plan.shared_bytes}, args,
+              std::move(label));
 }
 
 void Gemms::add_to_gemv(const GemmTask& task, const GemmInput& in, const PackedSubmatrix& sub, bool dependent) {
@@ -123,23 +124,24 @@ void Gemms::add_to_gemv(const GemmTask& task, const GemmInput& in, const PackedS
   gemv_.add(matrix, dependent, label_of(task, fmt::format("gemv/{}", sub.shape.k_parts)));
 }
 
-Partials Gemms::launch_partials(GemmArgs args) {
-  const int stride = args.shape.row_tiles * kTileRows;
-  args.epilogue = Epilogue::kPartials;
-  args.out = gpu_.partials();
-  args.out_stride = stride;
-  args.outputs = stride;
-  launch(args, label_of(args));
-  return {gpu_.partials(), args.plan.splits, args.tokens, stride, args.row_terms, args.token_scales.ready};
+void Gemms::launch_wgmma(const GemmTask& task, const GemmInput& in, const PackedSubmatrix& sub, const WgmmaPlan& plan,
+                         bool runs_beside) {
+  const WgmmaTile& tile = plan.tile;
+  const Packing packing = sub.shape.packing;
+  WgmmaArgs args{task, plan, runs_beside, weights_map(sub.weight_tiles, sub.shape, tile),
+                 inputs_map(in.rows, in.stride, in.tokens, sub.shape, tile)};
+  if (plan.staged_bytes > 0) args.staged_out = outputs_map(task, tile.tokens);
+  gpu_.launch(packing == Packing::kNativeFp8 ? fp8_gemm_kernel(tile) : expanding_gemm_kernel(packing, tile),
+              {plan.blocks, 1, plan.threads, plan.shared_bytes, tile.cluster()}, args,
+              label_of(task, fmt::format("wgmma{}x{}/{}", tile.groups * kGroupRows, tile.tokens, plan.splits)));
 }
 
-void Gemms::launch_fp8(const GemmInput& in, const PackedSubmatrix& sub, const Target& target) {
-  const bool can_stage = target.epilogue != Epilogue::kFloat && !is_ragged(target);
-  const GemmPlan plan = plan_fp8_gemm(sub.shape, in.tokens, target.epilogue, can_stage, gpu_.features());
-  GemmArgs args = gemm_args(in, sub, target, plan);
-  if (can_stage && plan.tile_tokens > kWgmmaSmallTokens) args.staged_out = outputs_map(args);
-  gpu_.launch(fp8_gemm_kernel(plan.tile_tokens), {plan.blocks, 1, plan.threads, plan.shared_bytes}, args,
-              label_of(args));
+Partials Gemms::launch_partials(const GemmInput& in, const PackedSubmatrix& sub, const WgmmaPlan& plan) {
+  const int stride = sub.shape.row_tiles * kTileRows;
+  GemmTask task = gemm_task(in, sub, {Epilogue::kPartials, reinterpret_cast<uint8_t*>(gpu_.partials()), stride});
+  task.outputs = stride;
+  launch_wgmma(task, in, sub, plan);
+  return {gpu_.partials(), plan.splits, in.tokens, stride, sub.row_terms, in.scales.ready};
 }
 
 void Gemms::launch_block_scaled(const GemmInput& in, const PackedSubmatrix& sub, const Target& target) {
@@ -157,36 +159,60 @@ void Gemms::multiply(const GemmInput& in, const PackedSubmatrix& sub, const Targ
     GemmInput piece(in.rows + first * in.stride, in.stride, std::min<int>(most, in.tokens - first), in.scales);
     if (piece.scales.ready != nullptr) piece.scales.ready += first;
     multiply_ready(
-        sub.input == InputType::kBf16 ? piece : quantize(piece, sub), sub,
+        ready_inputs(piece, sub), sub,
         {target.epilogue, target.rows + first * target.stride * output_bytes(target.epilogue), target.stride});
   }
 }
 
 void Gemms::multiply_ready(const GemmInput& in, const PackedSubmatrix& sub, const Target& target) {
-  if (sub.shape.packing == Packing::kNativeFp8) return launch_fp8(in, sub, target);
+  const bool is_fp8 = sub.shape.packing == Packing::kNativeFp8;
+  const GemmTask task = gemm_task(in, sub, target);
   if (sub.shape.packing == Packing::kNativeNvfp4) return launch_block_scaled(in, sub, target);
-  if (in.tokens <= kGemvTokens) return add_to_gemv(gemm_task(in, sub, target), in, sub, true);
-  const GemmArgs args = prepare(in, sub, target);
-  if (args.plan.kernel == GemmKernel::kMma) return launch(args, label_of(args));
-  if (args.plan.splits == 1 && !is_ragged(target)) return launch(args, label_of(args));
-  const Partials partials = launch_partials(args);
+  if (!is_fp8 && in.tokens <= kGemvTokens) return add_to_gemv(task, in, sub, true);
+  if (!gpu_.features().has(kWgmma)) {
+    const GemmPlan plan = plan_mma_gemm(sub.shape, in.tokens, gpu_.features());
+    return launch_mma(mma_args(in, sub, target, plan), label_of(task, fmt::format("mma{}", plan.tile_tokens)));
+  }
+  const WgmmaPlan plan = plan_wgmma_gemm(problem_of(sub, in.tokens, target), gpu_.features());
+  if (is_fp8 || (plan.splits == 1 && !is_ragged(target))) return launch_wgmma(task, in, sub, plan);
+  const Partials partials = launch_partials(in, sub, plan);
   gpu_.launch(split_k_reduce_kernel(), {in.tokens, ceil_div(sub.outputs, 4 * 256)},
               ReduceArgs{nullptr, partials, target.epilogue, target.rows, target.stride, sub.outputs},
               {"split-K reduce"});
 }
 
-void Gemms::multiply_matrix(const GemmInput& in, const DeviceMatrix& matrix, const Target& target) {
-  for (const PackedSubmatrix& sub : matrix.submatrices) {
-    const int64_t offset = int64_t{sub.first_output} * output_bytes(target.epilogue);
-    multiply(in, sub, {target.epilogue, target.rows + offset, target.stride}, sub.first_output == 0);
+bool Gemms::multiply_side_by_side(const GemmInput& in, const DeviceMatrix& matrix, const Target& target) {
+  const std::vector<PackedSubmatrix>& subs = matrix.submatrices;
+  if (subs.size() == 1 || !gpu_.features().has(kWgmma) || in.scales.square_sums != nullptr) return false;
+  if (runs_as_gemv(subs[0], in.tokens) || in.tokens > most_tokens(subs[0], target)) return false;
+  std::vector<WgmmaPlan> plans = {plan_wgmma_gemm(problem_of(subs[0], in.tokens, target), gpu_.features())};
+  if (plans[0].splits > 1) return false;
+  for (size_t i = 1; i < subs.size(); ++i) {
+    const WgmmaProblem problem = problem_of(subs[i], in.tokens, part_of(target, subs[i]));
+    if (subs[i].input != InputType::kBf16 || !problem.is_aligned) return false;
+    const std::optional<WgmmaPlan> plan = plan_beside(problem, plans[0], gpu_.features());
+    if (!plan) return false;
+    plans.push_back(*plan);
   }
+  for (size_t i = 0; i < subs.size(); ++i) {
+    if (i + 1 < subs.size()) plans[i].lead_stages = -1;
+    const GemmInput ready = ready_inputs(in, subs[i]);
+    launch_wgmma(gemm_task(ready, subs[i], part_of(target, subs[i])), ready, subs[i], plans[i], i > 0);
+  }
+  return true;
+}
+
+void Gemms::multiply_matrix(const GemmInput& in, const DeviceMatrix& matrix, const Target& target) {
+  if (multiply_side_by_side(in, matrix, target)) return;
+  for (const PackedSubmatrix& sub : matrix.submatrices) multiply(in, sub, part_of(target, sub), sub.first_output == 0);
 }
 
 bool Gemms::fuses_rms_norm(const DeviceMatrix& matrix, int tokens) {
   return matrix.submatrices.size() == 1 && runs_as_gemv(matrix.submatrices[0], tokens);
 }
 
-void Gemms::multiply_add(const GemmInput& in, const DeviceMatrix& matrix, NormalizeArgs& ending, float* square_sums) {
+void Gemms::multiply_add_normalize(const GemmInput& in, const DeviceMatrix& matrix, NormalizeArgs ending,
+                                   float* square_sums) {
   const Target update{Epilogue::kActivation, reinterpret_cast<uint8_t*>(ending.normalized), ending.width};
   const PackedSubmatrix& first = matrix.submatrices[0];
   if (fuses_rms_norm(matrix, in.tokens)) {
@@ -195,14 +221,22 @@ void Gemms::multiply_add(const GemmInput& in, const DeviceMatrix& matrix, Normal
     task.residual = ending.residual;
     task.norm_weight = ending.weight;
     task.square_sums = square_sums;
-    add_to_gemv(task, in, first, true);
-  } else if (matrix.submatrices.size() == 1 && first.input == InputType::kBf16 &&
-             plan_gemm(first.shape, in.tokens, update.epilogue, gpu_.features()).splits > 1) {
-    ending.partials = launch_partials(prepare(in, first, update));
+    return add_to_gemv(task, in, first, true);
+  }
+  const bool is_one_launch = matrix.submatrices.size() == 1 && in.tokens <= most_tokens(first, update);
+  if (is_one_launch && gpu_.features().has(kWgmma) && in.tokens > kGemvTokens) {
+    const WgmmaPlan plan = plan_wgmma_gemm({first.shape, in.tokens, Epilogue::kAddToResidual}, gpu_.features());
+    const GemmInput ready = ready_inputs(in, first);
+    if (plan.splits > 1) {
+      ending.partials = launch_partials(ready, first, plan);
+    } else {
+      launch_wgmma(gemm_task(ready, first, update), ready, first, plan);
+    }
   } else {
     multiply_matrix(in, matrix, update);
-    ending.update = ending.normalized;
   }
+  if (ending.partials.sums == nullptr) ending.update = ending.normalized;
+  norm_.hold(ending, in.tokens);
 }
 
 }  // namespace lockstep::cuda

@@ -2,10 +2,13 @@
 
 #include "backend/cuda/gemm/arguments.h"
 #include "backend/cuda/gemm/gemv.h"
+#include "backend/cuda/gemm/held_norm.h"
 #include "backend/cuda/residual/arguments.h"
 #include "backend/cuda/weights/matrix.h"
 
 namespace lockstep::cuda {
+
+struct WgmmaPlan;
 
 struct GemmInput {
   GemmInput(const Bf16* rows, int stride, int tokens, const TokenScales& scales = {})
@@ -34,26 +37,30 @@ class Gemms {
   void multiply_matrix(const GemmInput& in, const DeviceMatrix& matrix, const Target& target);
   void multiply_groups(const GemmInput& in, const PackedSubmatrix& sub, const Target& target, GemmGroups groups,
                        int tile_tokens, Label label);
-  // Starts the residual add of `ending`. If fuses_rms_norm, the GEMV's epilogue does all of it and fills `square_sums`.
-  // Otherwise this sets where the RMSNorm kernel, which the caller launches, finds the result.
+  // If fuses_rms_norm, the GEMV's epilogue does all of `ending` but the scales, and fills `square_sums`.
   static bool fuses_rms_norm(const DeviceMatrix& matrix, int tokens);
-  void multiply_add(const GemmInput& in, const DeviceMatrix& matrix, NormalizeArgs& ending, float* square_sums);
+  void multiply_add_normalize(const GemmInput& in, const DeviceMatrix& matrix, NormalizeArgs ending,
+                              float* square_sums);
+  void normalize(const NormalizeArgs& args, int tokens) { norm_.hold(args, tokens); }
 
  private:
-  // The result lasts until the next call. For a native packing its rows are not BF16.
-  GemmInput quantize(const GemmInput& in, const Submatrix& sub);
-  // `in` already has the type that the submatrix's kernels read.
+  // Returns the inputs in the type that the submatrix's kernels read, which for a native packing is not BF16. They
+  // last until the next call.
+  GemmInput ready_inputs(const GemmInput& in, const PackedSubmatrix& sub);
   void multiply_ready(const GemmInput& in, const PackedSubmatrix& sub, const Target& target);
-  void launch_fp8(const GemmInput& in, const PackedSubmatrix& sub, const Target& target);
-  void launch_block_scaled(const GemmInput& in, const PackedSubmatrix& sub, const Target& target);
-  GemmArgs prepare(const GemmInput& in, const PackedSubmatrix& sub, const Target& target) const;
+  // Launches the submatrices so that they overlap, or returns false if they cannot or should not.
+  bool multiply_side_by_side(const GemmInput& in, const DeviceMatrix& matrix, const Target& target);
   void add_to_gemv(const GemmTask& task, const GemmInput& in, const PackedSubmatrix& sub, bool dependent);
-  void launch(GemmArgs args, Label label);
-  Partials launch_partials(GemmArgs args);
+  void launch_mma(const GemmArgs& args, Label label);
+  void launch_wgmma(const GemmTask& task, const GemmInput& in, const PackedSubmatrix& sub, const WgmmaPlan& plan,
+                    bool runs_beside = false);
+  Partials launch_partials(const GemmInput& in, const PackedSubmatrix& sub, const WgmmaPlan& plan);
+  void launch_block_scaled(const GemmInput& in, const PackedSubmatrix& sub, const Target& target);
 
   Gpu& gpu_;
 
   FusedGemv gemv_{gpu_};
+  HeldNorm norm_{gpu_};
   Buffer quantized_;
   Buffer quantized_scales_;
 };

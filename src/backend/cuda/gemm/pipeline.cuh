@@ -1,4 +1,4 @@
-// The producer-consumer ring of the persistent GEMM kernels. One thread fills stages by TMA, each with some columns of
+// The producer-consumer ring of the mma.sync GEMM. One thread fills stages by TMA, each with some columns of
 // the weights and of the inputs. Consumer warps wait at a stage's "full" barrier and arrive at its "empty" one.
 #pragma once
 
@@ -7,12 +7,11 @@
 
 namespace lockstep::cuda {
 
-// One work item: a tile of weight rows and tokens, with its split-K part or, in a grouped GEMM, its expert's place.
+// One work item: a tile of weight rows and tokens, and in a grouped GEMM its expert's place.
 struct GemmItem {
   int first_row_tile;
   int first_token;
   int end_token;
-  int split = 0;
   int place = 0;
 
   // For a grouped GEMM, routing decides the count, so call this only after the wait for the previous kernel.
@@ -30,10 +29,9 @@ struct GemmItem {
       place = tile.place;
     } else {
       // Neighbouring blocks take the same weights, so that they come from memory once.
-      first_row_tile = index / plan.token_tiles / plan.splits * plan.block_row_tiles;
+      first_row_tile = index / plan.token_tiles * plan.block_row_tiles;
       first_token = index % plan.token_tiles * plan.tile_tokens;
       end_token = min(args.tokens, first_token + plan.tile_tokens);
-      split = index / plan.token_tiles % plan.splits;
     }
   }
 };
@@ -63,7 +61,6 @@ class GemmPipeline {
   }
 
   __device__ int stage() const { return stage_; }
-  __device__ uint32_t parity() const { return parity_; }
   __device__ uint32_t inputs() const { return shared_address(shared_) + stage_ * plan_.input_stage_bytes; }
   __device__ const uint8_t* weights() const { return shared_ + weights_ + stage_ * plan_.weight_stage_bytes; }
   __device__ uint32_t full() const { return full_ + 8 * stage_; }
@@ -78,25 +75,16 @@ class GemmPipeline {
     }
   }
 
-  __device__ void produce(int steps, int stage_tiles, int weight_tile_bytes) {
-    const bool grouped = args_.groups.tiles != nullptr;
-    produce_at(steps, stage_tiles, [=](const GemmItem& item, int k_tile) {
-      return int3{k_tile * (weight_tile_bytes / 8), grouped ? item.first_row_tile : 0,
-                  grouped ? item.place : item.first_row_tile};
-    });
-  }
-
   // The producer thread's whole job: `steps` stages of `stage_tiles` for each item. The first stages' weights are
-  // requested before the previous kernel has ended. `weights_at(item, k_tile)` gives their TMA coordinates.
-  template <class Coordinates>
-  __device__ void produce_at(int steps, int stage_tiles, Coordinates weights_at) {
+  // requested before the previous kernel has ended.
+  __device__ void produce(int steps, int stage_tiles, int weight_tile_bytes) {
     prefetch_tensor_map(args_.inputs);
     const bool grouped = args_.groups.tiles != nullptr;
     const uint64_t policy = l2_policy(plan_.token_tiles == 1 && !grouped);
     const auto load_weights = [&](const GemmItem& item, int step) {
       barrier_expect(full(), plan_.stage_transfer_bytes);
-      const int3 at = weights_at(item, (item.split * steps + step) * stage_tiles);
-      tma_load(shared_address(weights()), args_.weights, full(), policy, at.x, at.y, at.z);
+      tma_load(shared_address(weights()), args_.weights, full(), policy, step * stage_tiles * (weight_tile_bytes / 8),
+               grouped ? item.first_row_tile : 0, grouped ? item.place : item.first_row_tile);
     };
     int early = 0;
     for (int index = blockIdx.x; index < plan_.items && early < plan_.stages; index += gridDim.x) {
@@ -121,7 +109,7 @@ class GemmPipeline {
           barrier_wait(empty(stage_), parity_ ^ 1);
           load_weights(item, step);
         }
-        tma_load(inputs(), args_.inputs, full(), 0, item.first_token, (item.split * steps + step) * stage_tiles, 0);
+        tma_load(inputs(), args_.inputs, full(), 0, item.first_token, step * stage_tiles, 0);
         if (--until_next_kernel == 0) allow_next_kernel();
       }
     }

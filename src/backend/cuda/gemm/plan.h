@@ -1,3 +1,4 @@
+// The order of summation of a GEMM, and the plan of the mma.sync kernel.
 #pragma once
 
 #include <cstdint>
@@ -32,36 +33,24 @@ enum class Epilogue : uint8_t {
   kPartials,       // wgmma kernel only: one raw FP32 plane per split-K part, for a later kernel to add up
 };
 
-enum class GemmKernel : uint8_t {
-  kMma,    // mma.sync; a warp owns one split-K part of one row tile
-  kWgmma,  // wgmma; a block owns 8 row tiles
-};
-
 inline constexpr int kGemvTokens = 8;  // up to here, a GEMM joins a fused GEMV
 inline constexpr int kMmaMaxTokens = 32;
 inline constexpr int kMmaWarps = 12;
-inline constexpr int kWgmmaRowTiles = 8;
-inline constexpr int kWgmmaSmallTokens = 64;  // up to here, two blocks share an SM
+inline constexpr int kWgmmaRowTiles = 8;  // of two warpgroups, and of a block of the grouped GEMM
 inline constexpr int kMaxStages = 16;
-// Each expert's tokens begin at a multiple of this in the sorted rows, so that TMA can store them in such pieces.
+// Each expert's tokens begin at a multiple of this in the sorted rows.
 inline constexpr int kSortedRowUnit = 8;
 
 // Keeps the stages of different packings about the same size.
 LOCKSTEP_HOST_DEVICE constexpr int mma_stage_tiles(Packing packing) {
   return weight_tile_bytes(packing) <= 768 ? 2 : 1;
 }
-// Only these tiles have the registers for a second accumulator, to add split-K parts in place.
-LOCKSTEP_HOST_DEVICE constexpr bool wgmma_tile_reduces(int tile_tokens) {
-  return tile_tokens > kWgmmaSmallTokens && tile_tokens < 256;
-}
 
+// A warp owns one split-K part of one row tile.
 struct GemmPlan {
-  GemmKernel kernel = GemmKernel::kMma;
   int tile_tokens = 0;
-  int store_tokens = 0;  // that the wgmma kernel stores at a time
   int block_row_tiles = 0;
   int token_tiles = 0;
-  int splits = 1;  // work items for each tile: 1, or k_parts with Epilogue::kPartials
   int row_blocks = 0;
   int items = 0;  // 0 in a grouped GEMM, which learns its work on the GPU
   int blocks = 0;
@@ -81,8 +70,8 @@ struct GemmPlan {
 inline constexpr int kTokenScaleBytes = 2 * 256 * 4;
 inline constexpr int kBarrierBytes = 2 * kMaxStages * 8;
 
-GemmPlan plan_gemm(const GemmShape& shape, int tokens, Epilogue epilogue, const GpuFeatures& features);
+GemmPlan plan_mma_gemm(const GemmShape& shape, int tokens, const GpuFeatures& features);
 // `shape` is one expert's, and has one split-K part.
-GemmPlan plan_grouped_gemm(const GemmShape& shape, int tile_tokens, Epilogue epilogue, const GpuFeatures& features);
+GemmPlan plan_grouped_gemm(const GemmShape& shape, int tile_tokens, const GpuFeatures& features);
 
 }  // namespace lockstep::cuda

@@ -52,11 +52,10 @@ void CudaOperations::project_add_normalize(const Rows& in, const Matrix& matrix,
   const GemmInput input = checked_input(in, weights, false);
   check_rows(residual, in.count, weights.outputs);
   require_distinct(in, normalized);
-  NormalizeArgs ending = prepare_normalize(residual, norm, normalized);
+  const NormalizeArgs ending = prepare_normalize(residual, norm, normalized);
   if (in.count == 0) return;
-  const bool is_fused = Gemms::fuses_rms_norm(weights, in.count);
-  gemms_.multiply_add(input, weights, ending, is_fused ? defer_scales(normalized, norm) : nullptr);
-  if (!is_fused) launch_normalize(ending, in.count);
+  const bool is_gemv = Gemms::fuses_rms_norm(weights, in.count);
+  gemms_.multiply_add_normalize(input, weights, ending, is_gemv ? defer_scales(normalized, norm) : nullptr);
 }
 
 }  // namespace lockstep::cuda

@@ -3,6 +3,7 @@
 #include <array>
 #include <initializer_list>
 
+#include "backend/cuda/gemm/wgmma/plan.h"
 #include "backend/cuda/runtime/handles.h"
 #include "base/error.h"
 
@@ -36,72 +37,73 @@ CUtensorMap encode(CUtensorMapDataType type, const void* data, CUtensorMapSwizzl
   return map;
 }
 
-// The mma.sync kernel loads all split-K parts side by side. The wgmma kernel walks them one after another.
-int parallel_k_parts(const GemmShape& shape, const GemmPlan& plan) {
-  return plan.kernel == GemmKernel::kMma ? shape.k_parts : 1;
-}
-
-int stage_tiles(const GemmShape& shape, const GemmPlan& plan) {
-  return plan.kernel == GemmKernel::kMma ? mma_stage_tiles(shape.packing) : 1;
-}
-
-CUtensorMap k_parts_map(const uint8_t* weights, const GemmShape& shape, int k_parts, int stage_tiles, int row_tiles) {
+// mma.sync kernels load all split-K parts side by side.
+CUtensorMap k_parts_map(const uint8_t* weights, const GemmShape& shape, int row_tiles) {
+  const int k_parts = shape.k_parts;
   const int bytes = weight_tile_bytes(shape.packing);
   const int64_t row_tile_bytes = int64_t{shape.k_tiles} * bytes;
   return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, weights, CU_TENSOR_MAP_SWIZZLE_NONE,
-                {{row_tile_bytes / k_parts / 8, 0, stage_tiles * bytes / 8},
+                {{row_tile_bytes / k_parts / 8, 0, mma_stage_tiles(shape.packing) * bytes / 8},
                  {k_parts, row_tile_bytes / k_parts, k_parts},
                  {shape.row_tiles, row_tile_bytes, row_tiles}});
 }
 
-// A stage is [block of 128 columns][row tile], so that wgmma finds each eight rows at one stride.
-CUtensorMap fp8_blocks_map(const uint8_t* weights, const GemmShape& shape, int row_tiles, int stage_blocks) {
-  const int blocks = shape.k_tiles / 2;
+// A stage is [k-slice][row tile], so that wgmma finds each eight rows of native FP8 at one stride.
+CUtensorMap k_slices_map(const uint8_t* weights, const GemmShape& shape, int row_tiles, int stage_slices) {
+  const int tiles = shape.packing == Packing::kNativeFp8 ? 2 : 1;
+  const int slices = shape.k_tiles / tiles;
+  const int bytes = tiles * weight_tile_bytes(shape.packing);
   return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, weights, CU_TENSOR_MAP_SWIZZLE_NONE,
-                {{kFp8BlockBytes / 8, 0, kFp8BlockBytes / 8},
-                 {shape.row_tiles, int64_t{blocks} * kFp8BlockBytes, row_tiles},
-                 {blocks, kFp8BlockBytes, stage_blocks}});
+                {{bytes / 8, 0, bytes / 8},
+                 {shape.row_tiles, int64_t{slices} * bytes, row_tiles},
+                 {slices, bytes, stage_slices}});
 }
 
 }  // namespace
 
 CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const GemvPlan& plan) {
   if (shape.packing == Packing::kNativeFp8)
-    return fp8_blocks_map(weights, shape, plan.block_row_tiles, plan.stage_blocks);
-  return k_parts_map(weights, shape, shape.k_parts, mma_stage_tiles(shape.packing), plan.block_row_tiles);
+    return k_slices_map(weights, shape, plan.block_row_tiles, plan.stage_blocks);
+  return k_parts_map(weights, shape, plan.block_row_tiles);
 }
 
 CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const GemmPlan& plan) {
-  if (shape.packing == Packing::kNativeFp8) {
-    return fp8_blocks_map(weights, shape, plan.block_row_tiles, fp8_stage_blocks(plan.tile_tokens));
-  }
-  if (plan.items > 0) {
-    return k_parts_map(weights, shape, parallel_k_parts(shape, plan), stage_tiles(shape, plan), plan.block_row_tiles);
-  }
+  if (plan.items > 0) return k_parts_map(weights, shape, plan.block_row_tiles);
   // In a grouped GEMM the last axis is the expert's place.
   const int bytes = weight_tile_bytes(shape.packing);
   const int64_t row_tile_bytes = int64_t{shape.k_tiles} * bytes;
   return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, weights, CU_TENSOR_MAP_SWIZZLE_NONE,
-                {{row_tile_bytes / 8, 0, stage_tiles(shape, plan) * bytes / 8},
+                {{row_tile_bytes / 8, 0, mma_stage_tiles(shape.packing) * bytes / 8},
                  {shape.row_tiles, row_tile_bytes, plan.block_row_tiles},
                  {kPlaceLimit, kPlaceBytes, 1}});
 }
 
 CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape& shape, const GemmPlan& plan) {
-  if (shape.packing == Packing::kNativeFp8) {
-    return encode(CU_TENSOR_MAP_DATA_TYPE_UINT8, rows, CU_TENSOR_MAP_SWIZZLE_128B,
-                  {{kFp8BlockCols, 0, kFp8BlockCols},
-                   {tokens, stride, plan.tile_tokens},
-                   {shape.k_tiles / 2, kFp8BlockCols, fp8_stage_blocks(plan.tile_tokens)},
-                   {1, stride, 1}});
-  }
   constexpr int64_t kTileRowBytes = kTileCols * sizeof(Bf16);
-  const int k_parts = parallel_k_parts(shape, plan);
+  const int k_parts = shape.k_parts;
   return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rows, CU_TENSOR_MAP_SWIZZLE_128B,
                 {{kTileCols, 0, kTileCols},
                  {tokens, int64_t{2} * stride, plan.tile_tokens},
-                 {shape.k_tiles / k_parts, kTileRowBytes, stage_tiles(shape, plan)},
+                 {shape.k_tiles / k_parts, kTileRowBytes, mma_stage_tiles(shape.packing)},
                  {k_parts, shape.k_tiles / k_parts * kTileRowBytes, k_parts}});
+}
+
+// A box is what load_operand asks for: a stage, or half of one that is shared.
+CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const WgmmaTile& tile) {
+  const int slices = stage_slices(shape.packing == Packing::kNativeFp8, tile.groups, tile.tokens);
+  const int row_tiles = tile.groups * kGroupRowTiles;
+  if (slices > 1) return k_slices_map(weights, shape, row_tiles, slices / tile.cluster_tokens());
+  return k_slices_map(weights, shape, row_tiles / tile.cluster_tokens(), 1);
+}
+
+CUtensorMap inputs_map(const void* rows, int stride, int tokens, const GemmShape& shape, const WgmmaTile& tile) {
+  const bool is_fp8 = shape.packing == Packing::kNativeFp8;
+  const int slices = stage_slices(is_fp8, tile.groups, tile.tokens);
+  return encode(
+      CU_TENSOR_MAP_DATA_TYPE_UINT8, rows, CU_TENSOR_MAP_SWIZZLE_128B,
+      {{kSliceBytes, 0, kSliceBytes},
+       {tokens, is_fp8 ? stride : int64_t{2} * stride, slices > 1 ? tile.tokens : tile.tokens / tile.cluster_rows()},
+       {shape.k_tiles / (is_fp8 ? 2 : 1), kSliceBytes, slices > 1 ? slices / tile.cluster_rows() : 1}});
 }
 
 CUtensorMap paged_rows_map(const uint8_t* first, int width, int page_rows, int pages, int64_t page_bytes,
@@ -110,11 +112,11 @@ CUtensorMap paged_rows_map(const uint8_t* first, int width, int page_rows, int p
                 {{width, 0, 64}, {page_rows, int64_t{2} * width, box_rows}, {pages, page_bytes, 1}});
 }
 
-CUtensorMap outputs_map(const GemmArgs& args) {
+CUtensorMap outputs_map(const GemmTask& args, int box_tokens) {
   const bool gated = args.epilogue == Epilogue::kGated;
-  return encode(
-      CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, args.out, gated ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
-      {{args.outputs, 0, gated ? 32 : 64}, {args.tokens, int64_t{2} * args.out_stride, args.plan.store_tokens}});
+  return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, args.out,
+                gated ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+                {{args.outputs, 0, gated ? 32 : 64}, {args.tokens, int64_t{2} * args.out_stride, box_tokens}});
 }
 
 CUtensorMap experts_map(const uint8_t* weights, const GemmShape& shape, int piece_bytes, int row_tiles) {

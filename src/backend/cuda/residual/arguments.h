@@ -66,8 +66,6 @@ struct NormalizeArgs {
   float* scales = nullptr;
 };
 
-Kernel<NormalizeArgs> normalize_kernel();
-
 struct JoinArgs {
   uint64_t* stamp = nullptr;
   const float* embedded = nullptr;

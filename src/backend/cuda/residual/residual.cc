@@ -1,6 +1,4 @@
 // The operations that fill the residual or normalise it.
-#include <algorithm>
-
 #include "backend/common/validation.h"
 #include "backend/cuda/operations.h"
 
@@ -106,10 +104,6 @@ float* CudaOperations::defer_scales(Rows& normalized, const Norm& norm) {
   return sums;
 }
 
-void CudaOperations::launch_normalize(const NormalizeArgs& args, int tokens) {
-  const int threads = std::min(round_up(args.width / 4, 32), tokens <= gpu_.features().sms ? 1024 : 256);
-  gpu_.launch(normalize_kernel(), {tokens, 1, threads, args.width / kNormGroup * 4}, args,
-              {"normalize", 12.0 * tokens * args.width});
-}
+void CudaOperations::launch_normalize(const NormalizeArgs& args, int tokens) { gemms_.normalize(args, tokens); }
 
 }  // namespace lockstep::cuda

@@ -1,6 +1,7 @@
 #include "backend/cuda/runtime/gpu.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -99,15 +100,22 @@ void Gpu::launch_erased(const void* kernel, FeatureSet needs, const Grid& grid, 
           "configuring a kernel");
     configured_.insert(kernel);
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  unsigned count = 0;
+  if (std::exchange(may_overlap_, features_.has(kDependentLaunch))) {
+    attributes.at(count).id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes.at(count++).val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > 1) {
+    attributes.at(count).id = cudaLaunchAttributeClusterDimension;
+    attributes.at(count++).val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(grid.x, grid.y),
                                   .blockDim = dim3(grid.threads),
                                   .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
                                   .stream = stream(),
-                                  .attrs = &overlap,
-                                  .numAttrs = std::exchange(may_overlap_, features_.has(kDependentLaunch)) ? 1U : 0U};
+                                  .attrs = attributes.data(),
+                                  .numAttrs = count};
   if (grid.x > 0 && grid.y > 0) check(cudaLaunchKernelExC(&config, kernel, &args), "launching a kernel");
 }
 

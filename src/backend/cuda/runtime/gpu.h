@@ -19,6 +19,7 @@ struct Grid {
   int y = 1;
   int threads = 256;
   int shared_bytes = 0;
+  int cluster = 1;  // blocks along x, for a kernel that does not fix it
 };
 
 // What a launch is, for profiles.

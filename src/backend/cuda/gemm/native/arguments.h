@@ -18,11 +18,10 @@ struct QuantizeArgs {
 };
 
 // Native rows are FP8 bytes or tiles of Nvfp4Inputs. The others are expanded again to BF16, which is exact.
-KernelShape<QuantizeArgs> quantize_kernel(InputType type, bool native);
+KernelShape<QuantizeArgs> quantize_kernel(InputType type, bool native, int columns);
 
 // As gemv_kernel, and also runs native FP8 matrices.
 Kernel<GemvArgs> fp8_gemv_kernel();
-Kernel<GemmArgs> fp8_gemm_kernel(int tile_tokens);
 
 struct BlockScaledArgs : GemmTask {
   GemmPlan plan;

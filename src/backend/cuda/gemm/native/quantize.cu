@@ -52,7 +52,8 @@ __device__ void store_nvfp4(const QuantizeArgs& args, int column, const Sixteen&
   }
 }
 
-template <InputType kType, bool kNative>
+// The first rounds of a row stay in registers, and later ones are read again.
+template <InputType kType, bool kNative, int kKeptRounds>
 __global__ void __launch_bounds__(kThreads) quantize(const __grid_constant__ QuantizeArgs args) {
   __shared__ uint32_t peaks[kThreads / 32];
   // The GEMM may request its weights while the kernel before this one ends.
@@ -60,38 +61,49 @@ __global__ void __launch_bounds__(kThreads) quantize(const __grid_constant__ Qua
   wait_for_previous_kernel(args.stamp);
   const int lane = threadIdx.x % 32;
   const Bf16* row = args.rows + int64_t{blockIdx.x} * args.stride;
-  Sixteen values;
+  const auto column_of = [](int round) -> int { return (round * kThreads + threadIdx.x) * Sixteen::kCols; };
+  const auto load = [&](int round) {
+    Sixteen values;
+    if (column_of(round) < args.columns) values.load(row + column_of(round));
+    return values;
+  };
+  Sixteen kept[kKeptRounds];
+#pragma unroll
+  for (int round = 0; round < kKeptRounds; ++round) kept[round] = load(round);
+  const float token = threadIdx.x < 32 ? token_scale(args.token_scales, blockIdx.x, lane) : 0;
   uint32_t peak = 0;
-#pragma unroll 3
-  for (int column = threadIdx.x * Sixteen::kCols; column < args.columns; column += kThreads * Sixteen::kCols) {
-    values.load(row + column);
-    peak = max(peak, values.peak());
-  }
+#pragma unroll
+  for (const Sixteen& values : kept) peak = max(peak, values.peak());
+#pragma unroll 1
+  for (int round = kKeptRounds; column_of(round) < args.columns; ++round) peak = max(peak, load(round).peak());
   peaks[threadIdx.x / 32] = __reduce_max_sync(kFullWarp, peak);
   __syncthreads();
   const float scale = row_scale(__reduce_max_sync(kFullWarp, peaks[lane % (kThreads / 32)]),
                                 kType == InputType::kFp8 ? kE4m3Max : kE4m3Max * kE2m1Max);
   const float factor = 1 / scale;
-  for (int column = threadIdx.x * Sixteen::kCols; column < args.out_columns; column += kThreads * Sixteen::kCols) {
-    values = {};
-    if (column < args.columns) values.load(row + column);
+  const auto store = [&](int round, const Sixteen& values) {
     if constexpr (kType == InputType::kFp8) {
-      store_fp8<kNative>(args, column, values, factor);
+      store_fp8<kNative>(args, column_of(round), values, factor);
     } else {
-      store_nvfp4<kNative>(args, column, values, factor);
+      store_nvfp4<kNative>(args, column_of(round), values, factor);
     }
+  };
+#pragma unroll
+  for (int round = 0; round < kKeptRounds; ++round) {
+    if (column_of(round) < args.out_columns) store(round, kept[round]);
   }
-  if (threadIdx.x >= 32) return;
-  const float token = token_scale(args.token_scales, blockIdx.x, lane);
-  if (lane == 0) args.out_scales[blockIdx.x] = token * scale;
+#pragma unroll 1
+  for (int round = kKeptRounds; column_of(round) < args.out_columns; ++round) store(round, load(round));
+  if (threadIdx.x == 0) args.out_scales[blockIdx.x] = token * scale;
 }
 
 }  // namespace
 
-KernelShape<QuantizeArgs> quantize_kernel(InputType type, bool native) {
+KernelShape<QuantizeArgs> quantize_kernel(InputType type, bool native, int columns) {
   using enum InputType;
-  if (type == kFp8) return {native ? quantize<kFp8, true> : quantize<kFp8, false>, kThreads};
-  return {native ? quantize<kNvfp4, true> : quantize<kNvfp4, false>, kThreads};
+  if (type == kNvfp4) return {native ? quantize<kNvfp4, true, 1> : quantize<kNvfp4, false, 1>, kThreads};
+  if (!native) return {quantize<kFp8, false, 1>, kThreads};
+  return {columns > kThreads * Sixteen::kCols ? quantize<kFp8, true, 4> : quantize<kFp8, true, 1>, kThreads};
 }
 
 }  // namespace lockstep::cuda

@@ -6,6 +6,26 @@
 
 namespace lockstep::cuda {
 
+// The largest magnitude of so many pairs of BF16, as the bits of a float. A NaN is larger than any.
+template <int kCount>
+__device__ uint32_t peak_of(const uint32_t (&pairs)[kCount]) {
+  uint32_t both = 0;
+#pragma unroll
+  for (const uint32_t pair : pairs) both = __vmaxu2(both, pair & 0x7fff7fff);
+  return max(both << 16, both & 0xffff0000);
+}
+
+// The E4M3 codes of four BF16 values times `factor`.
+__device__ inline uint32_t fp8_codes(uint2 four, float factor) {
+  const float4 x = widen(four) * factor;
+  uint32_t word;
+  asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
+      "mov.b32 %0, {low, high};}"
+      : "=r"(word)
+      : "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
+  return word;
+}
+
 // Sixteen neighbouring activations.
 struct Sixteen {
   static constexpr int kCols = 16;
@@ -17,24 +37,12 @@ struct Sixteen {
     *this = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
   }
 
-  // The largest magnitude, as the bits of a float. A NaN is larger than any.
-  __device__ uint32_t peak() const {
-    uint32_t both = 0;
-#pragma unroll
-    for (const uint32_t pair : pairs) both = __vmaxu2(both, pair & 0x7fff7fff);
-    return max(both << 16, both & 0xffff0000);
-  }
+  __device__ uint32_t peak() const { return peak_of(pairs); }
 
   __device__ uint4 to_fp8(float factor) const {
     uint32_t words[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float4 x = widen(uint2{pairs[2 * i], pairs[2 * i + 1]}) * factor;
-      asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
-          "mov.b32 %0, {low, high};}"
-          : "=r"(words[i])
-          : "f"(x.x), "f"(x.y), "f"(x.z), "f"(x.w));
-    }
+    for (int i = 0; i < 4; ++i) words[i] = fp8_codes({pairs[2 * i], pairs[2 * i + 1]}, factor);
     return {words[0], words[1], words[2], words[3]};
   }
 };
