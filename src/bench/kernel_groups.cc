@@ -137,6 +137,37 @@ Runs attention_runs(Workbench& bench, const AttentionShape& shape, int length, b
   return {{1, static_cast<double>(bytes), flops, bench.calls_for(layers, 1), {decode}, attend_over(1)}};
 }
 
+// A count is of sequences, each with `rows` after `context` tokens.
+Runs attention_batch_runs(Workbench& bench, const AttentionShape& shape, int context, int rows, const Counts& counts) {
+  constexpr int kRandomPages = 7;
+  const auto layer = std::make_shared<check::TestAttention>(bench.backend, bench.random, shape, true, 0);
+  const int pages_each = ceil_div(context + rows, kPageTokens);
+  const int64_t bytes = bench.backend.page_bytes({{shape}}) * (context + rows) / kPageTokens;
+  const double flops = 4.0 * shape.output_width() * (context + (rows + 1) / 2.0);
+  Runs runs;
+  for (const int sequences : counts) {
+    const int layers = copies_for(sequences * bytes, 32);
+    const int pages = std::max(sequences * pages_each, kRandomPages);
+    const std::shared_ptr<Cache> cache = bench.backend.make_cache({std::vector(layers, shape)}, {.pages = pages});
+    const auto attend_over = [&](int tokens) -> KernelCall {
+      const auto in = bench.input(kActivation, tokens, shape.projected_width(), 128);
+      const auto out = bench.output(tokens, shape.output_width());
+      return [=](Operations& ops, int call) {
+        layer->weights.layer = call % layers;
+        ops.attend(*in, layer->weights, *cache, *out);
+      };
+    };
+    // Copies of a few pages stand for a prefill of the whole context.
+    const int filled = kRandomPages * kPageTokens;
+    run_calls(bench.backend, sequences_step(1, 0, filled, kRandomPages), layers, attend_over(filled));
+    for (int page = kRandomPages; page < pages; ++page) cache->copy_page(page % kRandomPages, page);
+    const int tokens = sequences * rows;
+    const Step step = sequences_step(sequences, context, rows, pages_each);
+    runs.push_back({tokens, static_cast<double>(sequences * bytes), tokens * flops, 32, {step}, attend_over(tokens)});
+  }
+  return runs;
+}
+
 // A count is of tokens: `decoding` sequences have one each, and the rest are prompts of at most `prompt_rows`.
 Runs delta_runs(Workbench& bench, const DeltaShape& shape, int decoding, int prompt_rows, const Counts& counts) {
   const auto layer = std::make_shared<check::TestDelta>(bench.backend, bench.random, shape, 0.15F, 0);
@@ -334,6 +365,10 @@ void add_mixer_groups(GroupList& list) {
     for (const int length : list.choose({2048, 32768}, {1024})) {
       list.add(fmt::format("{} decode at {}", name, length), attention_runs, shape, length, true);
     }
+  }
+  if (list.on_gpu) {
+    list.add("attend 16/4x256 prompts of 1024", attention_batch_runs, shapes[0], 0, 1024, Counts{8});
+    list.add("attend 16/4x256 batch at 600", attention_batch_runs, shapes[0], 600, 1, Counts{16, 64, 256, 1024});
   }
   const auto add_delta = [&](const char* name, const DeltaShape& shape) {
     const auto add = [&](const char* work, int decoding, int prompt_rows, const Counts& counts) {

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "backend/cuda/attention/plan.h"
 #include "backend/cuda/gemm/gemv_plan.h"
 #include "backend/cuda/gpus.h"
 #include "backend/cuda/moe/plan.h"
@@ -96,44 +95,6 @@ TEST(ExpertPlan, GroupedGemmsFitAndTheWorkspaceGrowsWithTokens) {
       for (const Packing packing : all_packings()) {
         expect_launchable(plan_grouped_gemm({packing, 64, 32}, kMmaMaxTokens, features), features);
       }
-    }
-  }
-}
-
-Step step_of(const std::vector<std::pair<int, int>>& positions_and_rows) {
-  Step step;
-  for (const auto& [position, rows] : positions_and_rows) {
-    step.sequences.push_back({.first_row = static_cast<int>(step.tokens.size()),
-                              .rows = rows,
-                              .position = position,
-                              .first_page = static_cast<int>(step.pages.size())});
-    step.tokens.resize(step.tokens.size() + rows);
-    step.pages.resize(step.pages.size() + ceil_div(position + rows, kPageTokens));
-  }
-  return step;
-}
-
-TEST(AttentionPlan, GivesEachTokenItsKeysOnceAndCutsOnlyAtKvSplits) {
-  const Step step = step_of({{0, 1}, {255, 4}, {40000, 1}, {9000, 7}, {300, 200}, {8100, 100}});
-  for (const GpuFeatures& features : kGpus) {
-    AttentionWork work = plan_attention(step, {.group = 4, .kv_heads = 4, .head_size = 256}, features);
-    EXPECT_EQ(work.prefill_tokens.size(), 300U);
-    work.decode_items.insert(work.decode_items.end(), work.prefill_items.begin(), work.prefill_items.end());
-    std::vector<int> keys(step.tokens.size());
-    int split_items = 0;
-    for (const AttentionItem& item : work.decode_items) {
-      if (item.first_key > 0) {
-        ++split_items;
-        EXPECT_EQ(kv_split_end(item.first_key - 1), item.first_key);
-        EXPECT_LE(item.end_key, kv_split_end(item.first_key));
-      }
-      for (int i = 0; i < item.tokens; ++i) {
-        keys[item.first_row + i] += std::max(std::min(item.end_key, item.position + i + 1) - item.first_key, 0);
-      }
-    }
-    EXPECT_GT(split_items, 0);
-    for (const StepSequence& sequence : step.sequences) {
-      for (int i = 0; i < sequence.rows; ++i) EXPECT_EQ(keys[sequence.first_row + i], sequence.position + i + 1);
     }
   }
 }

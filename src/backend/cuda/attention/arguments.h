@@ -29,10 +29,11 @@ struct AttentionArgs {
   float* partials = nullptr;
 };
 
-// The grid is (items * KV heads * column blocks). Decode has one column block.
+// The grid is (items * KV heads * column blocks). decode_attention has one column block.
 KernelShape<AttentionArgs> decode_attention_kernel(int head_size);
+KernelShape<AttentionArgs> value_pass_kernel(int head_size, int columns);
 KernelShape<AttentionArgs> mma_prefill_kernel(int head_size);
-KernelShape<AttentionArgs> wgmma_prefill_kernel(int head_size);
+KernelShape<AttentionArgs> wgmma_prefill_kernel(int head_size, KvType type);
 // The grid is (split tiles * KV heads, rows of a tile).
 KernelShape<AttentionArgs> attention_reduce_kernel(int head_size);
 // The grid is (tokens).

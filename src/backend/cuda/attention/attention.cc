@@ -24,13 +24,18 @@ class AttentionLauncher {
     }
     if (work.kept_tokens.count > 0) prepare_tokens(work.kept_tokens, 0, "attention ring");
     if (work.decode_tiles.items.count > 0) {
-      const int64_t bytes = work.decode_tiles.keys * block_bytes(shape_, args_.kv_type) / kPageTokens;
-      attend_tiles(work.decode_tiles, kDecodeTileRows, {name("decode"), static_cast<double>(bytes)});
+      const TileSections& tiles = work.decode_tiles;
+      attend_tiles(tiles, kDecodeTileRows,
+                   {name("decode"), bytes_of(tiles.keys) - bytes_of(tiles.value_pass_keys) / 2});
     }
   }
 
  private:
   std::string name(const char* kind) const { return std::string(shape_.window > 0 ? "window " : "attention ") + kind; }
+
+  double bytes_of(int64_t keys) const {
+    return static_cast<double>(keys * block_bytes(shape_, args_.kv_type)) / kPageTokens;
+  }
 
   void prepare_tokens(Section tokens, int query_heads, const char* label) {
     args_.tokens = runner_.on_device<AttentionToken>(tokens);
@@ -41,10 +46,17 @@ class AttentionLauncher {
   void attend_tiles(const TileSections& tiles, int tile_rows, Label label) {
     args_.items = runner_.on_device<AttentionItem>(tiles.items);
     const int blocks = tiles.items.count * shape_.kv_heads * (tile_rows == kDecodeTileRows ? 1 : column_blocks(shape_));
-    const auto kernel = tile_rows == kDecodeTileRows  ? decode_attention_kernel
-                        : tile_rows == kWgmmaTileRows ? wgmma_prefill_kernel
-                                                      : mma_prefill_kernel;
-    gpu_.launch(kernel(shape_.head_size), blocks, 1, args_, std::move(label));
+    const auto kernel = tile_rows == kDecodeTileRows  ? decode_attention_kernel(shape_.head_size)
+                        : tile_rows == kWgmmaTileRows ? wgmma_prefill_kernel(shape_.head_size, args_.kv_type)
+                                                      : mma_prefill_kernel(shape_.head_size);
+    gpu_.launch(kernel, blocks, 1, args_, std::move(label));
+    if (tiles.value_items.count > 0) {
+      args_.items = runner_.on_device<AttentionItem>(tiles.value_items);
+      const int columns = value_pass_columns(tiles.value_items.count, shape_, gpu_.features());
+      gpu_.launch(value_pass_kernel(shape_.head_size, columns),
+                  tiles.value_items.count * shape_.kv_heads * (shape_.head_size / columns), 1, args_,
+                  {name("values"), bytes_of(tiles.value_pass_keys) / 2});
+    }
     if (tiles.reductions.count == 0) return;
     args_.items = runner_.on_device<AttentionItem>(tiles.reductions);
     gpu_.launch(attention_reduce_kernel(shape_.head_size), tiles.reductions.count * shape_.kv_heads,

@@ -1,9 +1,11 @@
 // Decode attention through mma.sync, fused with the norms, RoPE and the cache write. A block takes one item and KV
 // head: up to 16 query rows, against all their keys or one KV split. It keeps the order of summation of softmax.cuh.
+// As the first of two passes it takes fewer keys and no values, and leaves its softmax weights for value_pass.cu.
 //
 // Warps 4-7 fetch 64-column pieces of K and V into a ring. Warps 0-3 each score 16 of a block's 64 keys, swap scores
 // through shared memory, and each weigh a quarter of the value columns. Neither cut divides a dot product. Latency
 // matters most here, so the keys of earlier steps are fetched before the previous kernel has ended.
+#include "backend/cuda/attention/records.cuh"
 #include "backend/cuda/attention/tile.cuh"
 
 namespace lockstep::cuda {
@@ -12,7 +14,6 @@ namespace {
 constexpr int kRoleWarps = 4;
 constexpr int kWarps = 2 * kRoleWarps;
 constexpr int kScoresBarrier = 1;
-constexpr int kPrefetchedBlocks = 4;
 
 template <int kSize>
 using DecodeTile = AttentionTile<kSize, kSize, kPanelColumns, kRoleWarps>;
@@ -32,6 +33,25 @@ struct DecodeShared {
   uint64_t empty[kRing];
 };
 
+// Like bulk_load, for bytes that should not push activations out of L2.
+__device__ inline void bulk_load_once(uint32_t to, const void* from, int bytes, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
+          to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(l2_policy(true))
+      : "memory");
+}
+
+__device__ inline bool is_first_pass(const AttentionItem& item) { return item.first_record_byte != 0; }
+
+// Whether the ring takes all of the item's pieces at the start. The step's own keys are then written straight into it,
+// and need no trip through the cache.
+template <int kSize>
+__device__ bool patches_ring(const DecodeTile<kSize>& tile) {
+  return is_first_pass(tile.item) && tile.args.kv_type == KvType::k16Bit &&
+         tile.blocks() * DecodeTile<kSize>::kKeyPieces <= DecodeShared<kSize>::kRing;
+}
+
 // Each fetching warp takes every fourth piece.
 template <int kSize>
 class Fetcher {
@@ -39,64 +59,80 @@ class Fetcher {
   __device__ Fetcher(const DecodeTile<kSize>& tile, DecodeShared<kSize>& shared, int warp)
       : tile_(tile), shared_(shared), index_(warp) {}
 
-  // Before the wait for the previous kernel: fills the ring with keys of earlier steps, and prefetches more into L2.
+  // Before the wait for the previous kernel: fills the ring with keys of earlier steps.
   __device__ void fetch_early() {
-    if (index_ < min(tile_.blocks(), kPrefetchedBlocks) && lane_ == 0) {
-      prefetch_to_l2(tile_.key_tile_of(index_), 2 * kv_tile_bytes(kSize, tile_.args.kv_type));
-    }
-    fetch_until(min(old_pieces(), kRing));
+    const bool prefetches = index_ == 0 && tile_.item.prefetches != 0 && lane_ < tile_.blocks();
+    fetch_until(min(old_pieces_, kRing));
+    if (prefetches) prefetch_to_l2(own_keys_, 2 * kv_tile_bytes(kSize, tile_.args.kv_type));
   }
 
   // The block's own threads have cached the step's tokens by now.
-  __device__ void fetch_rest() { fetch_until(tile_.blocks() * kBlockPieces); }
+  __device__ void fetch_rest() {
+    fetch_until(tile_.blocks() << block_shift_);
+    wait_for_all_async_copies();
+  }
 
  private:
   static constexpr int kRing = DecodeShared<kSize>::kRing;
-  static constexpr int kBlockPieces = DecodeTile<kSize>::kBlockPieces;
   static_assert(kRing >= kRoleWarps, "a warp must not wait for a slot's phase after next");
 
-  __device__ int old_pieces() const {
-    return min(max(tile_.item.run_position - tile_.item.first_key, 0) / kPageTokens, tile_.blocks()) * kBlockPieces;
+  __device__ int count_old_blocks() const {
+    if (patches_ring(tile_)) return tile_.blocks();
+    return min(max(tile_.item.run_position - tile_.item.first_key, 0) / kPageTokens, tile_.blocks());
+  }
+
+  // Each lane finds one of the next 32 blocks, so that a piece seldom waits for the page table.
+  __device__ const uint8_t* find_blocks() const {
+    return tile_.key_tile_of(min(found_from_ + lane_, tile_.blocks() - 1));
   }
 
   __device__ void fetch_until(int end) {
 #pragma unroll 1
-    for (const uint8_t* keys = nullptr; index_ < end; index_ += kRoleWarps) {
-      const int part = static_cast<uint32_t>(index_) % kBlockPieces;
-      if (keys == nullptr || part < kRoleWarps) keys = tile_.key_tile_of(index_ / kBlockPieces);
-      const auto piece = tile_.piece_of(keys, part);
+    for (; index_ < end; index_ += kRoleWarps) {
+      const int block = index_ >> block_shift_;
+      if (block >= found_from_ + 32) {
+        found_from_ += 32;
+        own_keys_ = find_blocks();
+      }
+      const auto* keys =
+          reinterpret_cast<const uint8_t*>(__shfl_sync(kFullWarp, reinterpret_cast<uintptr_t>(own_keys_), block));
       const int slot = index_ % kRing;
       barrier_wait(shared_address(&shared_.empty[slot]), (index_ / kRing + 1) % 2);
-      fetch(piece, shared_.ring[slot], shared_address(&shared_.full[slot]));
+      fetch(tile_.piece_of(keys, index_ - (block << block_shift_)), shared_.ring[slot],
+            shared_address(&shared_.full[slot]), tile_.item.end_key - tile_.item.first_key - block * kPageTokens);
     }
   }
 
-  __device__ void fetch(typename DecodeTile<kSize>::Piece piece, uint8_t* to, uint32_t full) const {
+  __device__ void fetch(typename DecodeTile<kSize>::Piece piece, uint8_t* to, uint32_t full, int live_keys) const {
     if (tile_.args.kv_type == KvType::k8Bit) {
       piece.template widen<32, 16>(to, lane_);
-    } else if (index_ < old_pieces()) {
+    } else if (index_ < old_pieces_) {
       if (lane_ == 0) {
         barrier_expect(full, kPanelBytes);
-        bulk_load(shared_address(to), piece.in_16_bits(), kPanelBytes, full);
+        bulk_load_once(shared_address(to), piece.in_16_bits(), kPanelBytes, full);
       }
       return __syncwarp();
     } else {
       // This piece holds the step's own tokens. TMA would see those writes only after a slow fence, so use cp.async.
+      // Zeros stand for the rows after the last key.
 #pragma unroll
       for (int at = 0; at < kPanelBytes; at += 16 * 32) {
-        async_copy(shared_address(to) + at + 16 * lane_, piece.in_16_bits() + at + 16 * lane_);
+        async_copy(shared_address(to) + at + 16 * lane_, piece.in_16_bits() + at + 16 * lane_,
+                   (at + 16 * lane_) / 128 < live_keys);
       }
-      commit_async_copies();
-      wait_for_async_copies();
     }
-    __syncwarp();
-    if (lane_ == 0) barrier_arrive(full);
+    barrier_arrive_after_copies(full);
   }
 
   const DecodeTile<kSize>& tile_;
   DecodeShared<kSize>& shared_;
   int index_;
   const int lane_ = threadIdx.x % 32;
+  const int block_shift_ =
+      __ffs(DecodeTile<kSize>::kKeyPieces) - (is_first_pass(tile_.item) ? 1 : 0);  // log2 of its pieces
+  const int old_pieces_ = count_old_blocks() << block_shift_;
+  int found_from_ = 0;
+  const uint8_t* own_keys_ = find_blocks();
 };
 
 template <int kSize>
@@ -106,9 +142,17 @@ class Multiplier {
       : tile_(tile), shared_(shared), warp_(warp) {}
 
   __device__ void run() {
+    if (is_first_pass(tile_.item)) return leave_records();
     Sums sums;
-    tile_.walk_kv_splits(sums, [&](int key) { add_block(key, sums); });
-    tile_.write(sums);
+    tile_.walk_blocks(sums, [&](int key) {
+      score(key);
+      BlockWeights block = weigh(key);
+      sums.admit(block);
+      multiply_values(block.weights, sums);
+    });
+    auto output = tile_.output();
+    output.load_gates();
+    tile_.write(sums, output);
   }
 
  private:
@@ -181,7 +225,8 @@ class Multiplier {
     }
   }
 
-  __device__ void add_block(int key, Sums& sums) {
+  // Leaves the scores of all four warps in shared memory.
+  __device__ void score(int key) {
     float own[2][4] = {};
     multiply_keys(own);
     tile_.mask(key + 16 * warp_, own);
@@ -189,12 +234,33 @@ class Multiplier {
 #pragma unroll
     for (int j = 0; j < 2; ++j) exchange[2 * warp_ + j][lane_] = {own[j][0], own[j][1], own[j][2], own[j][3]};
     sync_threads(kScoresBarrier, 32 * kRoleWarps);
+  }
+
+  __device__ BlockWeights weigh(int key) const {
     float scores[8][4];
 #pragma unroll
-    for (int j = 0; j < 8; ++j) reinterpret_cast<float4&>(scores[j]) = exchange[j][lane_];
-    uint32_t weights[4][4] = {};
-    sums.weigh(scores, tile_.score_scale(), weights, tile_.live_rows() > 8);
-    multiply_values(weights, sums);
+    for (int j = 0; j < 8; ++j) reinterpret_cast<float4&>(scores[j]) = shared_.scores[key / kPageTokens % 2][j][lane_];
+    BlockWeights block;
+    block.exponentiate(scores, tile_.score_scale(), tile_.live_rows() > 8);
+    block.round(scores);
+    return block;
+  }
+
+  // Scores two blocks at a time, so that two warps can weigh them side by side.
+  __device__ void leave_records() {
+    const WeightRecords records(tile_.live_rows());
+#pragma unroll 1
+    for (int first = 0; first < tile_.blocks(); first += 2) {
+      const int count = min(tile_.blocks() - first, 2);
+      const int key = tile_.item.first_key + first * kPageTokens;
+#pragma unroll 1
+      for (int i = 0; i < count; ++i) score(key + i * kPageTokens);
+      if (warp_ < count) {
+        records.store(weigh(key + warp_ * kPageTokens),
+                      records.find(tile_.args, tile_.item, first + warp_, tile_.kv_head));
+      }
+      sync_threads(kScoresBarrier, 32 * kRoleWarps);
+    }
   }
 
   const Tile& tile_;
@@ -205,19 +271,21 @@ class Multiplier {
   uint32_t parity_ = 0;
 };
 
-// The prologue, one head to a warp at a time: rotates the tile's queries into shared memory, then writes to the cache
-// the keys and values of the step's own tokens that the tile reads. Blocks that share such a token write the same bits.
+// The prologue, one head to a warp at a time: writes to the cache the keys and values of the step's own tokens that
+// the tile reads, then rotates its queries into shared memory. Blocks that share such a token write the same bits.
 template <int kSize>
 class HeadTasks {
  public:
   __device__ explicit HeadTasks(const DecodeTile<kSize>& tile)
-      : tile_(tile), first_fresh_(max(tile.item.first_key, tile.item.run_position)) {}
+      : tile_(tile),
+        first_fresh_(max(tile.item.first_key, tile.item.run_position)),
+        fresh_heads_(2 * max(tile.item.end_key - first_fresh_, 0)) {}
 
   // Waits for the previous kernel once the first task is worked out.
   __device__ void run(DecodeShared<kSize>& shared, int warp) const {
     const AttentionArgs& args = tile_.args;
     const int lane = threadIdx.x % 32;
-    const int count = tile_.live_rows() + 2 * max(tile_.item.end_key - first_fresh_, 0);
+    const int count = fresh_heads_ + tile_.live_rows();
     Rotation<kSize> rotation(args, lane);
     if (warp >= count) wait_then_allow_next(nullptr);
 #pragma unroll 1
@@ -225,7 +293,12 @@ class HeadTasks {
       const HeadTask task = task_at(index, shared.queries);
       if (task.norm.weight != nullptr && 32 * lane < kSize) prefetch_line(task.norm.weight + 32 * lane);
       rotation.turn_to(tile_.item.first_row + task.position - tile_.item.position, task.position);
-      if (index == warp) wait_then_allow_next(args.stamp);
+      if (index == warp) {
+        // A warp's second head should not cost a second trip to L2.
+        const Bf16* next = index + kWarps < count ? task_at(index + kWarps, shared.queries).from : nullptr;
+        wait_then_allow_next(args.stamp);
+        if (next != nullptr && 64 * lane < kSize) prefetch_line(next + 64 * lane);
+      }
       Head<kSize> head(task.from, lane);
       head.normalize(task.norm, lane);
       if (task.is_value) {
@@ -234,6 +307,7 @@ class HeadTasks {
         rotation.apply(head, shared.heads[warp]);
       }
       head.store(task.to, lane);
+      if (index < fresh_heads_ && !task.is_value && patches_ring(tile_)) patch_ring(shared, head, task.position);
     }
   }
 
@@ -246,26 +320,35 @@ class HeadTasks {
     TileRow to;
   };
 
+  __device__ void patch_ring(DecodeShared<kSize>& shared, const Head<kSize>& key, int position) const {
+    constexpr int kPieces = DecodeTile<kSize>::kKeyPieces;
+    const int first_slot = (position - tile_.item.first_key) / kPageTokens * kPieces;
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) barrier_wait(shared_address(&shared.full[first_slot + i]), 0);
+    key.store({shared.ring[first_slot], kPageTokens, position % kPageTokens, KvType::k16Bit}, threadIdx.x % 32);
+  }
+
   __device__ HeadTask task_at(int index, uint8_t* queries) const {
     const AttentionArgs& args = tile_.args;
     const AttentionItem& item = tile_.item;
-    const int fresh = index - tile_.live_rows();
-    const int position = fresh < 0 ? item.position + index / tile_.group : first_fresh_ + fresh / 2;
+    const int query = index - fresh_heads_;
+    const int position = query >= 0 ? item.position + query / tile_.group : first_fresh_ + index / 2;
     const ProjectedRow row(args, item.first_row + position - item.position);
-    if (fresh < 0) {
-      return {row.query(tile_.head_of(index)),
+    if (query >= 0) {
+      return {row.query(tile_.head_of(query)),
               args.query_norm,
               position,
               false,
-              {queries, kDecodeTileRows, index, KvType::k16Bit}};
+              {queries, kDecodeTileRows, query, KvType::k16Bit}};
     }
-    const bool is_value = fresh % 2 == 1;
+    const bool is_value = index % 2 == 1;
     return {is_value ? row.value(tile_.kv_head) : row.key(tile_.kv_head), is_value ? args.value_norm : args.key_norm,
             position, is_value, cache_row(args, item.home, position, tile_.kv_head, is_value)};
   }
 
   const DecodeTile<kSize>& tile_;
   const int first_fresh_;
+  const int fresh_heads_;
 };
 
 // The bounds leave a thread 128 registers, so that a block fits on an SM beside a fused GEMV.

@@ -18,10 +18,10 @@ __global__ void __launch_bounds__(32 * kWarps) attention_inputs(const __grid_con
   Rotation<kSize> rotation(args, lane);
   rotation.turn_to(token.row, token.position);
   wait_then_allow_next(args.stamp);
-  // A warp loads one head at a time, too little to keep memory busy, so prefetch the whole row.
-  if (threadIdx.x == 0) {
-    const Bf16* first = row.query(args.shape.heads - queries);
-    prefetch_to_l2(first, 2 * static_cast<int>(row.value(args.shape.kv_heads) - first));
+  // A warp loads one head at a time, too little to keep memory busy, so prefetch all but the gates.
+  if (warp == 0) {
+    for (int head = lane; head < queries; head += 32) prefetch_to_l2(row.query(head), 2 * kSize);
+    if (lane == 0) prefetch_to_l2(row.key(0), 4 * args.shape.kv_heads * kSize);
   }
   for (int head = warp; head < queries; head += kWarps) {
     Head<kSize> query(row.query(head), lane);

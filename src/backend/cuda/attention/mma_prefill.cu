@@ -26,7 +26,7 @@ class PrefillBlock {
 #pragma unroll
     for (int piece = 0; piece < kRing - 1; ++piece) request_piece(piece % Tile::kBlockPieces, piece);
     Sums sums;
-    tile_.walk_kv_splits(sums, [&](int key) { add_block(key, sums); });
+    tile_.walk_blocks(sums, [&](int key) { add_block(key, sums); });
     tile_.write_through(sums, queries(), kMmaTileRows);
   }
 
@@ -107,9 +107,11 @@ class PrefillBlock {
     float scores[8][4] = {};
     multiply_keys(scores);
     tile_.mask(key, scores);
-    uint32_t weights[4][4];
-    sums.weigh(scores, tile_.score_scale(), weights);
-    multiply_values(weights, sums);
+    BlockWeights block;
+    block.exponentiate(scores, tile_.score_scale());
+    block.round(scores);
+    sums.admit(block);
+    multiply_values(block.weights, sums);
   }
 
   uint8_t* const shared_;

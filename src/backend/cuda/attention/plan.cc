@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
+#include <iterator>
 
 #include "base/error.h"
 
@@ -12,11 +14,15 @@ constexpr int kLongestWindow = 1 << 24;
 
 int keys_of(const AttentionItem& item) { return item.end_key - item.first_key; }
 
-void add_tiles(const StepSequence& sequence, KeyHome home, int window, int tile_tokens,
+// All tokens of a tile have the same KV splits.
+void add_tiles(const StepSequence& sequence, KeyHome home, const AttentionGeometry& geometry, int tile_tokens,
                std::vector<AttentionItem>& tiles) {
-  for (int first = 0; first < sequence.rows; first += tile_tokens) {
-    const int tokens = std::min(tile_tokens, sequence.rows - first);
+  const int window = geometry.window;
+  for (int first = 0, tokens = 0; first < sequence.rows; first += tokens) {
     const int position = sequence.position + first;
+    const int split_keys = kv_split_keys(geometry, position);
+    tokens = std::min(tile_tokens, sequence.rows - first);
+    while (kv_split_keys(geometry, position + tokens - 1) != split_keys) --tokens;
     const int first_seen = window > 0 ? std::max(position - window + 1, 0) : 0;
     tiles.push_back({.tokens = tokens,
                      .first_row = sequence.first_row + first,
@@ -24,7 +30,8 @@ void add_tiles(const StepSequence& sequence, KeyHome home, int window, int tile_
                      .run_position = sequence.position,
                      .home = home,
                      .first_key = first_seen / kPageTokens * kPageTokens,
-                     .end_key = position + tokens});
+                     .end_key = position + tokens,
+                     .split_keys = split_keys});
   }
 }
 
@@ -54,91 +61,202 @@ void add_prefill_tokens(const StepSequence& sequence, KeyHome home, int window, 
   }
 }
 
-int count_kv_splits(const AttentionItem& tile, int window) {
-  int splits = 0;
-  for (int key = tile.first_key; key < tile.end_key; key = kv_split_end(key, window)) ++splits;
-  return splits;
+int blocks_of(const AttentionItem& item) { return ceil_div(keys_of(item), kPageTokens); }
+
+// Blocks start in the order of their items, so the short ones fill the gaps at the end.
+void sort_longest_first(std::vector<AttentionItem>& items) { std::ranges::stable_sort(items, std::greater(), keys_of); }
+
+// The keys that each SM would read, if all had the same number.
+double fair_share(const std::vector<AttentionItem>& items, int item_blocks, const GpuFeatures& features) {
+  int64_t keys = 0;
+  for (const AttentionItem& item : items) keys += keys_of(item);
+  return static_cast<double>(keys) * item_blocks / features.sms;
 }
 
-// Gives a block to each KV split of the tiles that would hold up the rest, as long as the partials buffer lasts.
-// A tile stays whole up to `tolerance` times an SM's fair share of the keys.
-std::vector<AttentionItem> split_longest(std::vector<AttentionItem> tiles, const AttentionGeometry& geometry,
-                                         const GpuFeatures& features, double tolerance) {
-  const auto longer = [](const AttentionItem& a, const AttentionItem& b) { return keys_of(a) > keys_of(b); };
-  std::stable_sort(tiles.begin(), tiles.end(), longer);
-  int64_t all_keys = 0;
-  for (const AttentionItem& tile : tiles) all_keys += keys_of(tile);
-  const double tolerable_keys = tolerance * static_cast<double>(all_keys) * geometry.kv_heads / features.sms;
+// Gives an item to each KV split of the tiles that would hold up the rest, as long as the partials buffer lasts. Those
+// are the tiles of more than `tolerable_keys`, and the last `stragglers`.
+std::vector<AttentionItem> split_tiles(std::vector<AttentionItem> tiles, const AttentionGeometry& geometry,
+                                       double tolerable_keys, int stragglers, int64_t partials_bytes) {
+  sort_longest_first(tiles);
   const int64_t row_capacity =
-      kPartialsBytes / (int64_t{4} * geometry.kv_heads * partial_row_floats(geometry.head_size));
-
+      partials_bytes / (int64_t{4} * geometry.kv_heads * partial_row_floats(geometry.head_size));
   std::vector<AttentionItem> items;
   int partial_rows = 0;
+  int64_t left = std::ssize(tiles);
   for (AttentionItem item : tiles) {
+    const bool holds_up = left-- <= stragglers || keys_of(item) > tolerable_keys;
     const int end_key = item.end_key;
-    const int parts = count_kv_splits(item, geometry.window);
+    const int parts = (end_key - 1) / item.split_keys - item.first_key / item.split_keys + 1;
     const int rows = parts * item.tokens * geometry.group;
-    if (parts == 1 || keys_of(item) <= tolerable_keys || partial_rows + rows > row_capacity) {
+    if (parts == 1 || !holds_up || partial_rows + rows > row_capacity) {
       items.push_back(item);
       continue;
     }
     item.parts = parts;
     item.first_partial_row = partial_rows;
     for (; item.part < parts; ++item.part, item.first_key = item.end_key) {
-      item.end_key = std::min(end_key, kv_split_end(item.first_key, geometry.window));
+      item.end_key = std::min(end_key, item.split_end(item.first_key));
       items.push_back(item);
     }
     partial_rows += rows;
   }
-  std::stable_sort(items.begin(), items.end(), longer);
+  if (partial_rows > 0) sort_longest_first(items);
   return items;
 }
 
-// Lists are padded to a few lengths, so that few CUDA graphs have to be recorded.
-size_t padded_length(size_t items) { return round_up(items, std::max<size_t>(16, std::bit_floor(items) / 2)); }
+int record_bytes_of_block(const AttentionItem& item, const AttentionGeometry& geometry) {
+  return geometry.kv_heads * weight_record_bytes(item.tokens * geometry.group);
+}
 
-TileSections append_tiles(std::vector<int32_t>& words, const std::vector<AttentionItem>& items) {
-  const std::vector<AttentionItem> reductions = tiles_to_reduce(items);
-  TileSections sections{append(words, items), append(words, reductions)};
+// Cuts the keys of the second pass's items into those of the first. A few blocks of keys are all on chip before the
+// queries are known, so while there are few, each SM gets one item, and the step's own keys get their own.
+void add_first_pass(const AttentionGeometry& geometry, const GpuFeatures& features, AttentionWork& work) {
+  constexpr int kMostBlocks = 16;
+  constexpr int64_t kMostPrefetchedBytes = 12 << 20;
+  int blocks = 0;
+  for (const AttentionItem& item : work.value_items) blocks += blocks_of(item) * geometry.kv_heads;
+  const bool are_few = blocks <= 2 * features.sms;
+  const int wanted = std::min(ceil_div(blocks, (are_few ? 1 : 2) * features.sms), kMostBlocks);
+  const bool prefetches = int64_t{4} * blocks * kPageTokens * geometry.head_size <= kMostPrefetchedBytes;
+  for (const AttentionItem& whole : work.value_items) {
+    const auto add = [&](int first, int end) {
+      AttentionItem& item = work.decode_items.emplace_back(whole);
+      item.first_key += first * kPageTokens;
+      item.end_key = std::min(whole.end_key, whole.first_key + end * kPageTokens);
+      item.parts = 1;
+      item.part = 0;
+      item.first_record_byte += first * record_bytes_of_block(whole, geometry);
+      item.prefetches = prefetches ? 1 : 0;
+    };
+    const bool last_is_apart = are_few && whole.end_key > whole.run_position;
+    const int shared = blocks_of(whole) - (last_is_apart ? 1 : 0);
+    if (last_is_apart) add(shared, shared + 1);
+    const int pieces = ceil_div(shared, wanted);
+    for (int i = 0; i < pieces; ++i) add(shared * i / pieces, shared * (i + 1) / pieces);
+  }
+}
+
+// Lists are padded to a few lengths, so that few CUDA graphs have to be recorded.
+void pad_by_halves(std::vector<AttentionItem>& items) {
+  items.resize(round_up(items.size(), std::max<size_t>(16, std::bit_floor(items.size()) / 2)));
+}
+
+void pad_to_power_of_two(std::vector<AttentionItem>& items) {
+  if (!items.empty()) items.resize(std::bit_ceil(items.size()));
+}
+
+// A tile that would hold up the rest is cut into its KV splits, and a split that still would takes two passes.
+void plan_decode(std::vector<AttentionItem> tiles, const AttentionGeometry& geometry, const GpuFeatures& features,
+                 AttentionWork& work) {
+  // One block reads this much of keys and values in the time that a second pass would add.
+  constexpr double kQuickBytes = 128 << 10;
+  const double tolerable_keys =
+      std::max(1.5 * fair_share(tiles, geometry.kv_heads, features), kQuickBytes / (4 * geometry.head_size));
+  int64_t record_byte = kFirstRecordByte;
+  for (AttentionItem& item : split_tiles(std::move(tiles), geometry, tolerable_keys, 0, kFirstRecordByte)) {
+    const int64_t bytes = int64_t{blocks_of(item)} * record_bytes_of_block(item, geometry);
+    // A tile's short last split follows the others, since one pass over it would outlast their first.
+    const int keys = item.parts > 1 ? item.split_keys : keys_of(item);
+    if (keys <= tolerable_keys || record_byte + bytes > kPartialsBytes) {
+      work.decode_items.push_back(item);
+      continue;
+    }
+    item.first_record_byte = static_cast<int32_t>(record_byte);
+    work.value_items.push_back(item);
+    record_byte += bytes;
+  }
+  add_first_pass(geometry, features, work);
+  pad_by_halves(work.decode_items);
+  pad_to_power_of_two(work.value_items);
+}
+
+// A prefill tile keeps all of a KV split on one SM. Early in a sequence, that is too slow for a run of a few tokens.
+bool takes_decode_tiles(const StepSequence& sequence, const AttentionGeometry& geometry) {
+  const int most_tokens = sequence.position < 2 * kLongestKvSplit ? 2 * kDecodeRunTokens : kDecodeRunTokens;
+  return sequence.rows <= most_tokens && geometry.group <= kDecodeTileRows;
+}
+
+int blocks_per_prefill_tile(const AttentionGeometry& geometry) {
+  return geometry.kv_heads * geometry.head_size / prefill_tile_columns(geometry.head_size);
+}
+
+// While SMs would be idle, a wgmma tile gets rows for only one of its two warpgroups.
+int prefill_tile_tokens(const Step& step, const AttentionGeometry& geometry, const GpuFeatures& features) {
+  const int fewest_tokens = kMmaTileRows / geometry.group;
+  int tiles = 0;
+  for (const StepSequence& sequence : step.sequences) {
+    if (!takes_decode_tiles(sequence, geometry)) tiles += ceil_div(sequence.rows, fewest_tokens);
+  }
+  const bool are_few = tiles * blocks_per_prefill_tile(geometry) <= features.sms;
+  return are_few ? fewest_tokens : prefill_tile_rows(features) / geometry.group;
+}
+
+std::vector<AttentionItem> plan_prefill(std::vector<AttentionItem> tiles, const AttentionGeometry& geometry,
+                                        const GpuFeatures& features) {
+  const int tile_blocks = blocks_per_prefill_tile(geometry);
+  // A prefill tile has many partial rows to write, so it is split less readily than one of decode.
+  const double tolerable_keys = 1.5 * fair_share(tiles, tile_blocks, features);
+  const int last_wave = static_cast<int>(tiles.size()) * tile_blocks % features.sms;
+  const int stragglers = 3 * last_wave < 2 * features.sms ? ceil_div(last_wave, tile_blocks) : 0;
+  return split_tiles(std::move(tiles), geometry, tolerable_keys, stragglers, kPartialsBytes);
+}
+
+TileSections append_tiles(std::vector<int32_t>& words, const std::vector<AttentionItem>& items,
+                          const std::vector<AttentionItem>& value_items) {
+  std::vector<AttentionItem> reductions;
+  const auto is_first_of_several = [](const AttentionItem& item) { return item.parts > 1 && item.part == 0; };
+  std::ranges::copy_if(items, std::back_inserter(reductions), is_first_of_several);
+  std::ranges::copy_if(value_items, std::back_inserter(reductions), is_first_of_several);
+  pad_to_power_of_two(reductions);
+  TileSections sections{append(words, items), append(words, value_items), append(words, reductions)};
   for (const AttentionItem& tile : reductions) sections.reduce_tokens = std::max(sections.reduce_tokens, tile.tokens);
   for (const AttentionItem& item : items) sections.keys += keys_of(item);
+  for (const AttentionItem& item : value_items) sections.value_pass_keys += keys_of(item);
   return sections;
 }
 
 }  // namespace
 
+// Short splits make decode quicker, but cost prefill a merge each. Up to heads of 128 that happens in registers. Wider
+// heads merge through memory, which takes as long as 130 keys.
+int kv_split_keys(const AttentionGeometry& geometry, int position) {
+  const int reach = geometry.window > 0 ? std::min(position, geometry.window - 1) : position;
+  if (geometry.head_size <= 128) return reach < 4096 ? 256 : reach < 8192 ? 512 : reach < 32768 ? 1024 : 2048;
+  // Most prompts are this short, and need no merge.
+  if (reach < 2048) return 2048;
+  // With few KV heads, it takes more splits to occupy the GPU.
+  if (reach < 4096) return geometry.kv_heads <= 2 ? 512 : 1024;
+  return reach < 8192 ? 2048 : kLongestKvSplit;
+}
+
 AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry, const GpuFeatures& features) {
   AttentionWork work;
+  std::vector<AttentionItem> decode_tiles;
+  std::vector<AttentionItem> prefill_tiles;
+  const int prefill_tokens = prefill_tile_tokens(step, geometry, features);
   int staged_blocks = 0;
   for (const StepSequence& sequence : step.sequences) {
     const KeyHome home = find_home(sequence, geometry.window, staged_blocks);
-    if (sequence.rows <= kDecodeRunTokens && geometry.group <= kDecodeTileRows) {
-      add_tiles(sequence, home, geometry.window, kDecodeTileRows / geometry.group, work.decode_items);
+    if (takes_decode_tiles(sequence, geometry)) {
+      add_tiles(sequence, home, geometry, kDecodeTileRows / geometry.group, decode_tiles);
       continue;
     }
-    add_tiles(sequence, home, geometry.window, prefill_tile_rows(features) / geometry.group, work.prefill_items);
+    add_tiles(sequence, home, geometry, prefill_tokens, prefill_tiles);
     add_prefill_tokens(sequence, home, geometry.window, work);
   }
-  work.decode_items = split_longest(std::move(work.decode_items), geometry, features, 0.75);
-  work.decode_items.resize(padded_length(work.decode_items.size()));
-  // A prefill tile has many partial rows to write, so it is split less readily.
-  work.prefill_items = split_longest(std::move(work.prefill_items), geometry, features,
-                                     2.5 * geometry.head_size / prefill_tile_columns(geometry.head_size));
+  plan_decode(std::move(decode_tiles), geometry, features, work);
+  work.prefill_items = plan_prefill(std::move(prefill_tiles), geometry, features);
   return work;
 }
 
-std::vector<AttentionItem> tiles_to_reduce(const std::vector<AttentionItem>& items) {
-  std::vector<AttentionItem> tiles;
-  for (const AttentionItem& item : items) {
-    if (item.parts > 1 && item.part == 0) tiles.push_back(item);
-  }
-  if (!tiles.empty()) tiles.resize(std::bit_ceil(tiles.size()));
-  return tiles;
+int value_pass_columns(int items, const AttentionShape& shape, const GpuFeatures& features) {
+  return items * shape.kv_heads * shape.head_size / 16 <= features.sms ? 16 : 32;
 }
 
 void AttentionSections::add_layout(std::vector<int>& layout) const {
   for (const TileSections& tiles : {decode_tiles, prefill_tiles}) {
-    layout.insert(layout.end(), {tiles.items.count, tiles.reductions.count, tiles.reduce_tokens});
+    layout.insert(layout.end(),
+                  {tiles.items.count, tiles.value_items.count, tiles.reductions.count, tiles.reduce_tokens});
   }
   layout.insert(layout.end(), {prefill_tokens.count, kept_tokens.count});
 }
@@ -146,7 +264,7 @@ void AttentionSections::add_layout(std::vector<int>& layout) const {
 AttentionSections append_attention(std::vector<int32_t>& words, const Step& step, const AttentionGeometry& geometry,
                                    const GpuFeatures& features) {
   const AttentionWork work = plan_attention(step, geometry, features);
-  return {append_tiles(words, work.decode_items), append_tiles(words, work.prefill_items),
+  return {append_tiles(words, work.decode_items, work.value_items), append_tiles(words, work.prefill_items, {}),
           append(words, work.prefill_tokens), append(words, work.kept_tokens)};
 }
 

@@ -1,5 +1,5 @@
-// How a step's attention is divided among blocks. A run is one sequence's tokens in the step: decode if it has up to
-// kDecodeRunTokens, and otherwise prefill. No choice made here changes a bit.
+// How a step's attention is divided among blocks. A run is one sequence's tokens in the step: decode if it has few,
+// and otherwise prefill. Apart from kv_split_keys, no choice made here changes a bit.
 #pragma once
 
 #include <compare>
@@ -13,15 +13,6 @@
 #include "backend/step.h"
 
 namespace lockstep::cuda {
-
-// The end of the KV split that holds `key`. Splits depend on position alone: each is summed from zero, and they are
-// merged first to last, whether one block does them all or each has its own. Short splits spread a decode step over
-// more SMs, but cost prefill a merge each. With a window, all splits have one length.
-LOCKSTEP_HOST_DEVICE constexpr int kv_split_end(int key, int window = 0) {
-  const int reach = window > 0 ? window : key;
-  const int length = reach < 4096 ? 256 : reach < 8192 ? 512 : reach < 32768 ? 1024 : 2048;
-  return (key | (length - 1)) + 1;
-}
 
 // A tile's rows are (token, query head) pairs, over the query heads that share one KV head.
 inline constexpr int kDecodeTileRows = 16;
@@ -52,10 +43,28 @@ inline AttentionGeometry geometry_of(const AttentionShape& shape) {
   return {shape.heads / shape.kv_heads, shape.kv_heads, shape.head_size, shape.window};
 }
 
+inline constexpr int kLongestKvSplit = 4096;
+
+// The length of a query's KV splits, which lie at its multiples. Each split is summed from zero, and they are merged
+// first to last, whether one block does them all or each has its own. So the length may depend on nothing but the layer
+// and the query's position.
+int kv_split_keys(const AttentionGeometry& geometry, int position);
+
 // What a block leaves of one KV split: [unnormalised weighted values | softmax base | sum of weights | padding].
 LOCKSTEP_HOST_DEVICE constexpr int partial_row_floats(int head_size) { return head_size + 4; }
 
-// One block's work for each key head: a tile of one sequence's tokens against all its keys, or against one KV split.
+// Decode in two passes spreads one KV split over many SMs. In the first, blocks share the keys, and leave a record of
+// the softmax weights of each KV block and head. In the second they share the value columns.
+LOCKSTEP_HOST_DEVICE constexpr int weight_record_bytes(int rows) { return rows * (2 * kPageTokens + 32); }
+
+// The value columns of a block of the second pass. Narrow blocks hold more keys on chip, and wide ones read memory
+// better.
+int value_pass_columns(int items, const AttentionShape& shape, const GpuFeatures& features);
+
+// Records take the end of the partials buffer.
+inline constexpr int kFirstRecordByte = kPartialsBytes / 2;
+
+// One block's work for each key head: a tile of one sequence's tokens against all its keys or some of them.
 struct alignas(16) AttentionItem {
   int32_t tokens = 0;  // 0 pads a list
   int32_t first_row = 0;
@@ -64,9 +73,14 @@ struct alignas(16) AttentionItem {
   KeyHome home;
   int32_t first_key = 0;  // a multiple of kPageTokens
   int32_t end_key = 0;
+  int32_t split_keys = 0;
   int32_t parts = 1;  // items that share the tile; a later kernel merges their partial rows
   int32_t part = 0;
   int32_t first_partial_row = 0;
+  int32_t first_record_byte = 0;  // in the partials buffer; 0 unless the item is part of a decode in two passes
+  int32_t prefetches = 0;         // whether its keys and values are to be fetched into L2 ahead of time
+
+  LOCKSTEP_HOST_DEVICE int split_end(int key) const { return (key | (split_keys - 1)) + 1; }
 };
 
 // A token of a prefill run, whose key and value a kernel of their own writes to the cache.
@@ -78,7 +92,8 @@ struct AttentionToken {
 };
 
 struct AttentionWork {
-  std::vector<AttentionItem> decode_items;
+  std::vector<AttentionItem> decode_items;  // with those of the first pass
+  std::vector<AttentionItem> value_items;   // the second pass
   std::vector<AttentionItem> prefill_items;
   std::vector<AttentionToken> prefill_tokens;
   std::vector<AttentionToken> kept_tokens;  // staged, and written to their ring after attention
@@ -87,14 +102,13 @@ struct AttentionWork {
 // Without a window, the step must list every sequence's pages.
 AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry, const GpuFeatures& features);
 
-// The first item of each tile that several share, padded to a power of two.
-std::vector<AttentionItem> tiles_to_reduce(const std::vector<AttentionItem>& items);
-
 struct TileSections {
   Section items;
-  Section reductions;
+  Section value_items;
+  Section reductions;     // the first item of each tile that several share
   int reduce_tokens = 0;  // the most tokens in one of the reductions
   int64_t keys = 0;       // summed over the items
+  int64_t value_pass_keys = 0;
 };
 
 struct AttentionSections {

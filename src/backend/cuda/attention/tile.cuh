@@ -6,12 +6,27 @@
 
 namespace lockstep::cuda {
 
+// Called by a whole warp, and counts as one arrival: made once the warp's stores and cp.async copies so far have
+// landed.
+__device__ inline void barrier_arrive_after_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) barrier_arrive(barrier);
+}
+
+__device__ inline void wait_for_all_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Dequantises bytes `first` and `first` + 1 of `codes`. Placing a byte in the mantissa of 2^23 is quicker than I2F.
 __device__ inline uint32_t widen_pair(uint32_t codes, int first, float step) {
   const auto value = [&](int byte) {
     return (__uint_as_float(__byte_perm(codes ^ 0x80808080, 0x4b000000, 0x7440 + byte)) - (0x1p23F + 128)) * step;
   };
   return pack_bf16(value(first), value(first + 1));
+}
+
+__device__ inline uint4 widen_unit(uint2 codes, float step) {
+  return {widen_pair(codes.x, 0, step), widen_pair(codes.x, 2, step), widen_pair(codes.y, 0, step),
+          widen_pair(codes.y, 2, step)};
 }
 
 // Some columns of a key or value tile, which go to shared memory together.
@@ -36,11 +51,8 @@ struct TilePiece {
         steps[b] = __ldcg(all_steps + static_cast<uint32_t>(first + b * kThreads) / 8 % kPageTokens);
       }
 #pragma unroll
-      for (int b = 0; b < kBatch; ++b) {
-        reinterpret_cast<uint4*>(to)[first + b * kThreads] = {
-            widen_pair(codes[b].x, 0, steps[b]), widen_pair(codes[b].x, 2, steps[b]),
-            widen_pair(codes[b].y, 0, steps[b]), widen_pair(codes[b].y, 2, steps[b])};
-      }
+      for (int b = 0; b < kBatch; ++b)
+        reinterpret_cast<uint4*>(to)[first + b * kThreads] = widen_unit(codes[b], steps[b]);
     }
   }
 
@@ -72,6 +84,7 @@ class AttentionTile {
 
   __device__ int live_rows() const { return item.tokens * group; }
   __device__ int head_of(int row) const { return kv_head * group + row % group; }
+  __device__ static int block_column() { return blockIdx.x % kColumnBlocks * kColumns; }
   __device__ int blocks() const { return ceil_div(item.end_key - item.first_key, kPageTokens); }
   __device__ const uint8_t* key_tile_of(int block) const {
     return key_tile(args, item.home, item.first_key + block * kPageTokens, kv_head);
@@ -90,24 +103,32 @@ class AttentionTile {
         [&](const Bf16* unit, int offset, bool /*is_live*/) { async_copy(shared_address(to) + offset, unit); });
   }
 
-  // `add_block(key)` adds 64 keys to `sums`.
-  template <class AddBlock>
-  __device__ void walk_kv_splits(Sums& sums, AddBlock add_block) const {
-    float4 weighted_totals[kFragments];
-    AttentionTotals<kFragments, (kColumns >= 256)> totals(weighted_totals);
+  // `add_keys(first, end)` adds the item's keys in one KV split to `sums`.
+  template <class AddKeys>
+  __device__ void walk_kv_splits(Sums& sums, AddKeys add_keys) const {
+    float4 kept[kFragments + 1];
+    AttentionTotals<kFragments, (kColumns >= 256)> totals(kept);
 #pragma unroll 1
     for (int key = item.first_key;;) {
       const bool first = key == item.first_key;
+      const int end = min(item.split_end(key), item.end_key);
       sums.clear();
-#pragma unroll 1
-      for (const int end = min(kv_split_end(key, args.shape.window), item.end_key); key < end; key += kPageTokens) {
-        add_block(key);
-      }
+      add_keys(key, end);
+      key = end;
       sums.end_split();
       if (!first) totals.merge_into(sums);
       if (key >= item.end_key) return;
       totals.keep(sums);
     }
+  }
+
+  // `add_block(key)` adds 64 keys to `sums`.
+  template <class AddBlock>
+  __device__ void walk_blocks(Sums& sums, AddBlock add_block) const {
+    walk_kv_splits(sums, [&](int first, int end) {
+#pragma unroll 1
+      for (int key = first; key < end; key += kPageTokens) add_block(key);
+    });
   }
 
   // Applies the causal mask and the window to the scores of the keys from `key` on.
@@ -126,17 +147,43 @@ class AttentionTile {
     }
   }
 
-  // Stores straight from the accumulators, which is quickest for few rows.
-  __device__ void write(const Sums& sums) const {
-    if (item.parts > 1) return write_partials(sums);
+  // Where a lane's two rows of results go, and their gates. A kernel with time to spare finds these early.
+  struct Output {
+    uint32_t* pairs[2];  // null for a row beyond the last
+    const uint32_t* gate_pairs[2];
+    uint32_t gates[2][kFragments];
+
+    __device__ void load_gates() {
+#pragma unroll
+      for (int i = 0; i < 2 * kFragments; ++i) {
+        const uint32_t* from = gate_pairs[i / kFragments];
+        gates[i / kFragments][i % kFragments] = from != nullptr ? from[pair_of(i % kFragments)] : 0;
+      }
+    }
+  };
+
+  __device__ Output output() const {
+    Output output = {};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane_ / 4 + 8 * half;
-      if (row >= live_rows()) continue;
-      if (args.shape.gated) {
-        write_result<true>(sums, row, half);
-      } else {
-        write_result<false>(sums, row, half);
+      if (row >= live_rows()) break;
+      output.pairs[half] = reinterpret_cast<uint32_t*>(args.out + offset_of(row) + lane_column());
+      if (args.shape.gated) output.gate_pairs[half] = reinterpret_cast<const uint32_t*>(gate_of(row) + lane_column());
+    }
+    return output;
+  }
+
+  // Stores straight from the accumulators, which is quickest for few rows.
+  __device__ void write(const Sums& sums, const Output& output) const {
+    if (item.parts > 1) return write_partials(sums);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (output.pairs[half] == nullptr) break;
+#pragma unroll
+      for (int f = 0; f < kFragments; ++f) {
+        output.pairs[half][pair_of(f)] = finish_pair({sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]},
+                                                     sums.weight_sum[half], args.shape.gated, output.gates[half][f]);
       }
     }
   }
@@ -174,7 +221,6 @@ class AttentionTile {
  private:
   static constexpr int kColumnBlocks = kSize / kColumns;
 
-  __device__ static int block_column() { return blockIdx.x % kColumnBlocks * kColumns; }
   __device__ int lane_column() const { return block_column() + column_in_piece + lane_ % 4 * 2; }
   // How many pairs of columns a fragment lies after the first.
   __device__ static constexpr int pair_of(int fragment) {
@@ -226,22 +272,6 @@ class AttentionTile {
     for (int half = 0; half < 2; ++half) {
       const int row = first_row + lane_ / 4 + 8 * half;
       if (row < live_rows()) write_partial(sums, row, half);
-    }
-  }
-
-  template <bool kGated>
-  __device__ void write_result(const Sums& sums, int row, int half) const {
-    const int column = lane_column();
-    const Bf16* gate = gate_of(row) + column;
-    // All loads come before the first store, which might otherwise alias them.
-    uint32_t pairs[kFragments];
-#pragma unroll
-    for (int f = 0; f < kFragments; ++f) pairs[f] = kGated ? reinterpret_cast<const uint32_t*>(gate)[pair_of(f)] : 0;
-    auto* out = reinterpret_cast<uint32_t*>(args.out + offset_of(row) + column);
-#pragma unroll
-    for (int f = 0; f < kFragments; ++f) {
-      out[pair_of(f)] = finish_pair({sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]}, sums.weight_sum[half],
-                                    kGated, pairs[f]);
     }
   }
 
