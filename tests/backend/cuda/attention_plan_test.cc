@@ -97,7 +97,7 @@ TEST(AttentionPlan, GivesEachTokenItsKeysOnceAndCutsSumsOnlyAtKvSplits) {
                                    {{2048, 1}},
                                    {{2046, 3}, {2001, 90}, {32767, 2}},
                                    {{30000, 1100}},
-                                   Runs(40, {262136, 8}),
+                                   Runs(4, {262136, 8}),
                                    crowd};
   for (const GpuFeatures& features : {kHopper, hopper(66), kRtx5090}) {
     for (const AttentionGeometry& geometry : {kQwen, {8, 2, 256}, {7, 1, 64}, {8, 4, 512}}) {

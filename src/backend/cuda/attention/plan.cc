@@ -157,7 +157,8 @@ void plan_decode(std::vector<AttentionItem> tiles, const AttentionGeometry& geom
     const int64_t bytes = int64_t{blocks_of(item)} * record_bytes_of_block(item, geometry);
     // A tile's short last split follows the others, since one pass over it would outlast their first.
     const int keys = item.parts > 1 ? item.split_keys : keys_of(item);
-    if (keys <= tolerable_keys || record_byte + bytes > kPartialsBytes) {
+    const bool is_one_split = item.end_key <= item.split_end(item.first_key);
+    if (keys <= tolerable_keys || !is_one_split || record_byte + bytes > kPartialsBytes) {
       work.decode_items.push_back(item);
       continue;
     }
