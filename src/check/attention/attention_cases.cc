@@ -182,7 +182,7 @@ void add_attention_cases(Cases& cases, bool is_full) {
       sharp(normed(2, 1, 256, 300, 900)),
       sharp(normed(8, 1, 512, 0, 300)),
       sharp(normed(9, 1, 128, 0, 4400)),
-      sharp({{.heads = 12, .kv_heads = 3, .head_size = 256, .rotary_size = 64, .gated = true}, true, 2300}),
+      sharp({{.heads = 12, .kv_heads = 3, .head_size = 256, .rotary_size = 64, .gated = true}, true, 3200}),
       normed(32, 16, 256, 1024, 2400),
       normed(32, 4, 512, 0, 530),
       normed(2, 1, 512, 0, 4400),

@@ -95,7 +95,7 @@ TEST(AttentionPlan, GivesEachTokenItsKeysOnceAndCutsSumsOnlyAtKvSplits) {
   crowd.emplace_back(262143, 1);
   const std::vector<Runs> steps = {{{0, 1}, {255, 4}, {40000, 1}, {9000, 7}, {4090, 12}, {300, 200}, {8100, 100}},
                                    {{2048, 1}},
-                                   {{2046, 3}, {2001, 90}, {32767, 2}},
+                                   {{3070, 3}, {3001, 90}, {32767, 2}},
                                    {{30000, 1100}},
                                    Runs(4, {262136, 8}),
                                    crowd};

@@ -223,11 +223,8 @@ TileSections append_tiles(std::vector<int32_t>& words, const std::vector<Attenti
 int kv_split_keys(const AttentionGeometry& geometry, int position) {
   const int reach = geometry.window > 0 ? std::min(position, geometry.window - 1) : position;
   if (geometry.head_size <= 128) return reach < 4096 ? 256 : reach < 8192 ? 512 : reach < 32768 ? 1024 : 2048;
-  // Most prompts are this short, and need no merge.
-  if (reach < 2048) return 2048;
-  // With few KV heads, it takes more splits to occupy the GPU.
-  if (reach < 4096) return geometry.kv_heads <= 2 ? 512 : 1024;
-  return reach < 8192 ? 2048 : kLongestKvSplit;
+  // Early on, a reduction would cost decode more than a second split saves it.
+  return reach >= 3072 && reach < 8192 ? 2048 : kLongestKvSplit;
 }
 
 AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry, const GpuFeatures& features) {
