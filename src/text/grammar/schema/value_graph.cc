@@ -11,7 +11,7 @@ ValueGraph::ValueGraph(Formulas& formulas, Term root, Budget& budget) : budget_(
   // A schema may need itself, and then has no finite value. So a term has one only once that has been shown.
   std::reverse(open.begin(), open.end());
   const auto has_any = [this](const auto& layouts) {
-    return std::any_of(layouts.begin(), layouts.end(), [this](const auto& layout) { return has_value(layout); });
+    return std::any_of(layouts.begin(), layouts.end(), [this](const auto& layout) { return this->has_value(layout); });
   };
   const auto settle = [&](Term term) {
     budget_.spend(4);
