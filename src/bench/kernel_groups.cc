@@ -410,7 +410,10 @@ std::vector<KernelGroup> kernel_groups(const Backend& backend, const NameFilter&
   const check::ExpertSetup wide{"NVFP4", "NVFP4", 4096, {64, 8, 2048}};
   const check::ExpertSetup many{"NVFP4", "NVFP4", 2048, {256, 8, 512, 512}};
   if (list.on_gpu) list.add(wide.name(), expert_runs, wide, Counts{1, 4});
-  list.add(many.name(), expert_runs, many, list.choose({1, 4, 64, 2048}, {1, 64}));
+  const Counts counts = list.choose({1, 4, 16, 64, 256, 2048, 8192}, {1, 64});
+  list.add(many.name(), expert_runs, many, counts);
+  const check::ExpertSetup fp8{"FP8_BLOCK", "FP8_BLOCK", many.hidden, many.shape};
+  if (list.on_gpu) list.add(fp8.name() + " a8", expert_runs, fp8, counts).activation_bits = 8;
   const StepOutput filtered{.temperature = 0.7F, .top_k = 20, .top_p = 0.8F};
   list.add("sample 248320 greedy", sampling_runs, StepOutput{}, 248320, list.choose({1, 64}, {1}));
   list.add("sample 248320 temperature", sampling_runs, StepOutput{.temperature = 1}, 248320,
