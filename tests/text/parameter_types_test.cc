@@ -37,10 +37,8 @@ TEST(ParameterTypes, ComeFromTheWholeSchema) {
            "{'dependentSchemas': {'n': &}}",
            "{'additionalProperties': @}",
            "{'unevaluatedProperties': @, 'properties': {'n': {'type': 'integer'}}}",
-           "{'patternProperties': {'^n': {'type': 'integer'}, '^[u-w]$': @}, 'additionalProperties': {'type': "
-           "'number'}}",
-           "{'properties': {'v': {'allOf': [{'$ref': '#/$defs/A'}]}}, '$defs': {'A': {'anyOf': [@, {'type': "
-           "'null'}]}}}",
+           "{'patternProperties':{'^n':{'type':'integer'},'^[u-w]$':@},'additionalProperties':{'type':'number'}}",
+           "{'properties':{'v':{'allOf':[{'$ref':'#/$defs/A'}]}},'$defs':{'A':{'anyOf':[@,{'type':'null'}]}}}",
            "{'properties': {'v': {'anyOf': [{'$ref': '#/properties/v'}, @]}}}",
            "{'properties': {'v': {'type': ['string', 'integer'], 'enum': ['1', '2']}}}",
            "{'properties': {'v': {'anyOf': [{'const': '10115'}, {'type': 'integer'}]}}}",
