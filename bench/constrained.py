@@ -130,7 +130,7 @@ def isolation(port: int, options: argparse.Namespace) -> Figures:
     alone = [timed_rate(port, [{}], options) for _ in range(options.rounds)]
     beside = {}
     # Any neighbour costs its row in the batch, which the plain one shows.
-    neighbours: dict[str, dict[str, Any]] = {"no schema": {}}
+    neighbours: dict[str, Figures] = {"no schema": {}}
     neighbours |= {name: with_schema(schema) for name, schema in schemas.items()}
     for name, fields in neighbours.items():
         with neighbour(port, fields, options):
