@@ -68,6 +68,11 @@ def test_few_bit_activations_change_the_bits_and_keep_the_promise(weights, bits,
     assert "all together" in verified(*model, "--activations", bits, "--one-load")
 
 
+def test_fp8_experts_keep_the_promise_with_8_bit_activations():
+    model = [CONFIGS / "Qwen3.5-35B-A3B.json", "--device", "cuda", "--format", "fp8", "--layers", 8]
+    assert "all together" in verified(*model, "--activations", 8, "--one-load")
+
+
 @pytest.mark.parametrize(("flags", "place"), [([], "in host memory"), (["--pinned-limit", "100MB"], "on disk")])
 def test_experts_off_the_gpu_give_the_same_bits(flags, place):
     model = [*EXPERTS, "--layers", 8]
