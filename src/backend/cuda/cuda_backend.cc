@@ -7,6 +7,7 @@
 
 #include "backend/common/validation.h"
 #include "backend/cuda/gemm/block_diagonal/block_diagonal.h"
+#include "backend/cuda/moe/decode_plan.h"
 #include "backend/cuda/moe/weights.h"
 #include "backend/cuda/operations.h"
 #include "backend/cuda/runtime/inspection.h"
@@ -58,7 +59,7 @@ class CudaBackend final : public Backend, public DeviceClock {
     check_hidden_size(needs.hidden);
     check_vocabulary(needs.vocabulary);
     if (needs.hyper_connections) check_hyper_connections(needs.hidden, gpu_.features());
-    for (const ExpertsSource* layer : needs.experts) check_shape(*layer, gpu_.resident_blocks(), gpu_.features());
+    for (const ExpertsSource* layer : needs.experts) check_shape(*layer, gpu_.resident_blocks(), input_rule(gpu_));
     return {};
   } catch (const Error& refusal) {
     return {refusal.what()};

@@ -79,7 +79,7 @@ TEST(Limits, AnMoeLayerIsJudgedBeforeItsWeightsAreRead) {
     const ExpertsSource source{.shape = {.experts = 32, .active = active, .width = width},
                                .router = {DType::kBF16, 32, 1024},
                                .routed = std::vector(32, ExpertSource{up, up, {DType::kBF16, 1024, width}})};
-    return refusal([&] { check_shape(source, kRtx5090.sms, kRtx5090); });
+    return refusal([&] { check_shape(source, kRtx5090.sms, {16, kRtx5090}); });
   };
   EXPECT_EQ(judge(8, 2048), "accepted");
   EXPECT_THAT(judge(17, 2048), HasSubstr("not 17 of 32"));

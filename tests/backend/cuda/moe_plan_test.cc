@@ -4,6 +4,7 @@
 
 #include "backend/cuda/gpus.h"
 #include "backend/cuda/moe/decode_plan.h"
+#include "backend/cuda/weights/native_layout.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -25,7 +26,10 @@ constexpr std::array kLayers = {kQwen,
 
 ExpertLayout layout_of(Packing packing, int hidden, int width) {
   if (width == 0) return {};
-  return {{{packing, width / 8, hidden / kTileCols}}, {{packing, hidden / kTileRows, width / kTileCols}}};
+  const auto k_tiles = [&](int columns) {
+    return round_up(columns / kTileCols, packing == Packing::kNativeFp8 ? 2 : 1);
+  };
+  return {{{packing, width / 8, k_tiles(hidden)}}, {{packing, hidden / kTileRows, k_tiles(width)}}};
 }
 
 ExpertSchedule plan(const Layer& layer, Packing packing, int tokens, const GpuFeatures& features) {
@@ -67,8 +71,10 @@ void expect_covered(const Layer& layer, Packing packing, int tokens, const GpuFe
   expect_inside(made.router, made.inputs_offset + 4 * layer.hidden, made.shared_bytes,
                 weight_tile_bytes(Packing::kBf16));
   expect_inside(made.up, made.inputs_offset + 2 * layer.hidden, made.shared_bytes, weight_tile_bytes(packing));
-  expect_inside(made.down, made.inputs_offset + 2 * made.choices * made.inner_stride, made.shared_bytes,
-                weight_tile_bytes(packing));
+  const int inner_bytes = packing == Packing::kNativeFp8
+                              ? round_up(made.down.warps, 4) * made.inner_blocks * kFp8BlockCols
+                              : 2 * made.choices * made.inner_stride;
+  expect_inside(made.down, made.inputs_offset + inner_bytes, made.shared_bytes, weight_tile_bytes(packing));
 }
 
 TEST(MoeDecodePlan, CoversEveryTileWithinSharedMemory) {
@@ -77,6 +83,22 @@ TEST(MoeDecodePlan, CoversEveryTileWithinSharedMemory) {
       for (const Packing packing :
            {Packing::kInt2FineOffset, Packing::kNvfp4, Packing::kInt6Fine, Packing::kFp8, Packing::kBf16}) {
         for (int tokens = 1; tokens <= kGemvTokens; ++tokens) expect_covered(layer, packing, tokens, features);
+      }
+    }
+  }
+}
+
+TEST(MoeDecodePlan, NativeFp8HasWholeWarpgroupsAndAWarpToSpare) {
+  for (const GpuFeatures& features : {kHopper, hopper(20)}) {
+    for (const Layer& layer : kLayers) {
+      for (int tokens = 1; tokens <= kGemvTokens; ++tokens) {
+        expect_covered(layer, Packing::kNativeFp8, tokens, features);
+        const ExpertSchedule made = plan(layer, Packing::kNativeFp8, tokens, features);
+        EXPECT_LT(round_up(made.up.warps, 4), made.warps);
+        EXPECT_LE(round_up(made.down.warps, 4), made.warps);
+        EXPECT_GE(made.inner_blocks * kFp8BlockCols, made.inner_stride);
+        EXPECT_LE(made.inner_scales_offset + 4 * made.down.warps * made.inner_blocks, made.inputs_offset);
+        EXPECT_GE(made.up.offset, made.inputs_offset + 2 * layer.hidden + round_up(layer.hidden, kFp8BlockCols));
       }
     }
   }

@@ -6,6 +6,7 @@
 #include <random>
 #include <vector>
 
+#include "backend/cuda/gemm/gemv.h"
 #include "backend/cuda/gemm/gemv_plan.h"
 #include "backend/cuda/gpus.h"
 #include "backend/cuda/weights/matrix_plan.h"
@@ -92,15 +93,15 @@ TEST(NativeNvfp4, FragmentsMatchTheBlockScaledInstructionForEveryScale) {
 TEST(NativeFp8, GemvsFitSharedMemory) {
   for (const auto& [row_tiles, k_tiles] : {std::pair{1, 2}, {9, 10}, {256, 192}, {336, 336}, {1536, 64}, {15520, 64}}) {
     const GemmShape shape{Packing::kNativeFp8, row_tiles, k_tiles};
-    for (int tokens = 1; tokens <= kGemvTokens; ++tokens) {
-      const GemvPlan matrix = plan_gemv(shape, tokens, kHopper);
-      const GemvMemory memory = plan_gemv_memory(tokens, matrix.stage_bytes, true, kHopper);
+    for (int tokens = 1; tokens <= kFp8GemvTokens; ++tokens) {
+      const auto [memory, matrices] = plan_fused_gemv({&shape, 1}, tokens, kHopper.sms, kHopper);
+      const GemvPlan& matrix = matrices[0];
       EXPECT_GE(1 << matrix.token_bits, tokens);
       // Stages and chunks end where the kernel fetches the next 32 scales.
       EXPECT_EQ(32 % matrix.stage_blocks, 0);
       EXPECT_TRUE(matrix.chunk_steps == matrix.steps || matrix.chunk_steps * matrix.stage_blocks % 32 == 0);
       // The wgmma of the last columns reads eight tokens' worth.
-      EXPECT_LE((matrix.chunk_columns << matrix.token_bits) + 8 * 16, 2 * memory.chunk_bytes);
+      EXPECT_LE((matrix.chunk_columns << matrix.token_bits) + 8 * 16, memory.ring_offset - memory.inputs_offset);
       EXPECT_EQ((memory.ring_offset | memory.slot_bytes) % 1024, 0);
       EXPECT_LE(memory.shared_bytes, kHopper.shared_bytes - kMixerSharedBytes);
     }

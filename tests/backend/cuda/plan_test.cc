@@ -36,16 +36,38 @@ void expect_covered(const GemmShape& shape, int tokens, const GpuFeatures& featu
   EXPECT_EQ(plan.items, plan.token_tiles * plan.row_blocks);
 }
 
-void expect_gemv_fits(const GemmShape& shape, int tokens, const GpuFeatures& features) {
-  const GemvPlan matrix = plan_gemv(shape, tokens, features);
-  const GemvMemory memory = plan_gemv_memory(tokens, matrix.stage_bytes, false, features);
-  EXPECT_GE(matrix.items * matrix.block_row_tiles, shape.row_tiles);
-  EXPECT_GE(matrix.idle_warps, 0);
-  EXPECT_GE(matrix.chunk_steps, 1);
-  EXPECT_LE(tokens * matrix.chunk_row_bytes, memory.chunk_bytes);
-  for (int warp = 0; warp < kMmaWarps; ++warp) EXPECT_EQ(warp * matrix.warp_to_tile >> 8, warp / shape.k_parts);
+FusedGemvPlan plan_gemv(const std::vector<GemmShape>& shapes, int tokens, const GpuFeatures& features) {
+  return plan_fused_gemv(shapes, tokens, features.sms, features);
+}
+
+void expect_chunks_fit(const GemvPlan& matrix, const GemvMemory& memory, int tokens) {
+  EXPECT_GE(matrix.chunks * matrix.chunk_steps, matrix.steps);
+  EXPECT_GE(matrix.chunk_slots, 1);
+  EXPECT_LE(matrix.chunk_slots, kMaxChunks);
+  EXPECT_LE(memory.inputs_offset + matrix.chunk_slots * matrix.chunk_slot_bytes, memory.ring_offset);
+  EXPECT_EQ((memory.inputs_offset | matrix.chunk_slot_bytes) % 128, 0);
+  // A row is one side of a TMA box, and the rows of an ldmatrix lie in different banks.
+  EXPECT_LE(matrix.chunk_row_bytes, 2048);
+  EXPECT_TRUE(tokens == 1 || matrix.chunk_row_bytes % 32 == 16);
+}
+
+void expect_gemv_fits(const std::vector<GemmShape>& shapes, int tokens, const GpuFeatures& features) {
+  const auto [memory, matrices] = plan_gemv(shapes, tokens, features);
+  for (size_t index = 0; index < shapes.size(); ++index) {
+    const GemvPlan& matrix = matrices[index];
+    EXPECT_GE(matrix.items * matrix.block_row_tiles, shapes[index].row_tiles);
+    EXPECT_GE(matrix.idle_warps, 0);
+    for (int warp = 0; warp < kMmaWarps; ++warp)
+      EXPECT_EQ(warp * matrix.warp_to_tile >> 8, warp / shapes[index].k_parts);
+    EXPECT_LE(matrix.stage_bytes, memory.slot_bytes);
+    EXPECT_GE(matrix.in_flight, 1);
+    EXPECT_LE(matrix.in_flight, memory.slots);
+    expect_chunks_fit(matrix, memory, tokens);
+    EXPECT_EQ(matrix.traders * matrix.block_parts, shapes[index].k_parts);
+    EXPECT_EQ(matrix.items % matrix.traders, 0);
+    EXPECT_TRUE(matrix.traders == 1 || matrix.items <= features.sms);
+  }
   EXPECT_GE(memory.slots, 2);
-  EXPECT_GE(matrix.in_flight, 1);
   EXPECT_GT(memory.shared_bytes, features.shared_bytes / 2);
   EXPECT_LE(memory.shared_bytes, features.shared_bytes - (features.has(kWgmma) ? kMixerSharedBytes : 0));
 }
@@ -56,11 +78,32 @@ TEST(GemmPlan, CoversEveryOutputAndKeepsTheSplitKParts) {
       const GemmShape shape{packing, row_tiles, k_tiles, choose_k_parts(row_tiles, k_tiles, false)};
       ASSERT_EQ(k_tiles % shape.k_parts, 0);
       for (const GpuFeatures& features : kGpus) {
-        for (int tokens = 1; tokens <= kGemvTokens; ++tokens) expect_gemv_fits(shape, tokens, features);
+        for (int tokens = 1; tokens <= kGemvTokens; ++tokens) expect_gemv_fits({shape}, tokens, features);
         for (const int tokens : {9, 33, 64, 177, 2048, 8192}) expect_covered(shape, tokens, features);
       }
     }
   }
+}
+
+TEST(GemvPlan, FitsTheLargestStagesAndTheLargestChunksInOneLaunch) {
+  for (const Packing packing : all_packings()) {
+    for (const GpuFeatures& features : kGpus) {
+      for (int tokens = 1; tokens <= kGemvTokens; ++tokens) {
+        expect_gemv_fits({{Packing::kBf16, 1536, 64, 1}, {packing, 128, 64, kMaxKParts}}, tokens, features);
+      }
+    }
+  }
+}
+
+TEST(GemvPlan, KeepsEverySchedulerEquallyBusyInALongMatrix) {
+  EXPECT_EQ(plan_gemv({{Packing::kNvfp4, 15520, 64, 1}}, 1, kHopper).matrices[0].block_row_tiles, kMmaWarps);
+}
+
+TEST(GemvPlan, TradesSumsForManyTokensIfEveryBlockIsResident) {
+  const std::vector<GemmShape> down = {{Packing::kNvfp4, 256, 192, 6}};
+  EXPECT_EQ(plan_gemv(down, 1, kHopper).matrices[0].traders, 1);
+  EXPECT_EQ(plan_gemv(down, kGemvTokens, kHopper).matrices[0].traders, 6);
+  EXPECT_EQ(plan_fused_gemv(down, kGemvTokens, kHopper.sms - 1, kHopper).matrices[0].traders, 1);
 }
 
 TEST(GemmPlan, SplitsOnlyMatricesTooShortToFillTheCard) {
@@ -75,8 +118,8 @@ TEST(GemmPlan, RunsTheShortMatricesOfGemmaInOneRound) {
     const int k_tiles = columns / kTileCols;
     const GemmShape shape{Packing::kInt4, row_tiles, k_tiles, choose_k_parts(row_tiles, k_tiles, false)};
     EXPECT_GE(shape.k_parts, 3);
-    EXPECT_LE(plan_gemv(shape, 1, kHopper).items, kHopper.sms);
-    for (const GpuFeatures& features : kGpus) expect_gemv_fits(shape, kGemvTokens, features);
+    EXPECT_LE(plan_gemv({shape}, 1, kHopper).matrices[0].items, kHopper.sms);
+    for (const GpuFeatures& features : kGpus) expect_gemv_fits({shape}, kGemvTokens, features);
   }
 }
 

@@ -3,7 +3,6 @@
 
 #include <cuda.h>
 
-#include "backend/cuda/gemm/gemv_plan.h"
 #include "backend/cuda/gemm/native/plan.h"
 #include "backend/cuda/moe/tables.h"
 #include "backend/cuda/runtime/arguments.h"
@@ -32,28 +31,6 @@ struct GemmTask {
   int tokens = 0;
   GemmShape shape;
 };
-
-struct GemvMatrix : GemmTask {
-  const Bf16* in = nullptr;
-  int in_stride = 0;
-  int in_columns = 0;
-  int part_columns = 0;
-  GemvPlan plan;
-  int first_block = 0;   // the block that takes item 0; independent matrices continue where the last one stopped
-  int grid_barrier = 0;  // the number, from 1, of the grid barrier before this matrix; 0 for none
-  CUtensorMap weights;
-};
-
-struct GemvArgs {
-  int32_t* counter = nullptr;  // zero between launches
-  GemvMemory memory;
-  int matrix_count = 0;
-  int grid_barriers = 0;
-  GemvMatrix matrices[kMaxGemvMatrices];  // NOLINT(modernize-avoid-c-arrays): device code cannot call std::array
-};
-
-// Every block of the grid must be resident at once.
-Kernel<GemvArgs> gemv_kernel();
 
 struct GemmArgs : GemmTask {
   GemmGroups groups;

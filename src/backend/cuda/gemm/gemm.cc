@@ -45,9 +45,7 @@ GemmArgs mma_args(const GemmInput& in, const PackedSubmatrix& sub, const Gemms::
   return args;
 }
 
-// In an FP8 GEMV every block quantises all inputs for itself. Above four tokens, a separate launch is quicker.
 bool runs_as_gemv(const Submatrix& sub, int tokens) {
-  constexpr int kFp8GemvTokens = 4;
   if (sub.shape.packing == Packing::kNativeFp8) return tokens <= kFp8GemvTokens;
   return tokens <= kGemvTokens && sub.input == InputType::kBf16;
 }
@@ -114,14 +112,8 @@ void Gemms::launch_mma(const GemmArgs& args, Label label) {
 }
 
 void Gemms::add_to_gemv(const GemmTask& task, const GemmInput& in, const PackedSubmatrix& sub, bool dependent) {
-  GemvMatrix matrix{task};
-  matrix.in = in.rows;
-  matrix.in_stride = in.stride;
-  matrix.in_columns = sub.inputs;
-  matrix.part_columns = sub.shape.k_tiles / sub.shape.k_parts * kTileCols;
-  matrix.plan = plan_gemv(sub.shape, in.tokens, gpu_.features());
-  matrix.weights = weights_map(sub.weight_tiles, sub.shape, matrix.plan);
-  gemv_.add(matrix, dependent, label_of(task, fmt::format("gemv/{}", sub.shape.k_parts)));
+  gemv_.add({task, sub.weight_tiles, in.rows, in.stride, sub.inputs, dependent},
+            label_of(task, fmt::format("gemv/{}", sub.shape.k_parts)));
 }
 
 void Gemms::launch_wgmma(const GemmTask& task, const GemmInput& in, const PackedSubmatrix& sub, const WgmmaPlan& plan,

@@ -1,238 +1,178 @@
 // One warp's share of one matrix in a fused GEMV: one split-K part of one row tile for each work item, through
-// mma.sync. Weights are the A operand and the tokens the B operand. The parts of a row tile then pass through shared
-// memory and are added first to last.
+// mma.sync. Weights are the A operand and the tokens the B operand.
 //
-// A lone warp takes several cycles for each instruction, and the whole GPU waits for those before and after the main
-// loop. So the constructor works out all that it can while the blocks are still at the grid barrier.
+// With 4-bit weights the main loop is bound by the instructions that a scheduler can issue: a k16 step takes 24 cycles
+// to expand and multiply, and memory delivers one in 43. Only that margin makes up for the time lost at barriers, so
+// every other instruction in the loop counts.
 #pragma once
 
 #include <type_traits>
 
-#include "backend/cuda/gemm/gemv_ring.cuh"
+#include "backend/cuda/gemm/gemv_epilogue.cuh"
 #include "backend/cuda/weights/tiles.cuh"
 
 namespace lockstep::cuda {
 
-enum GemvBarrier : uint8_t { kMatrixMayStart = 1, kChunkArrived, kSumsReady, kMatrixDone };
+enum GemvBarrier : uint8_t { kMatrixMayStart = 1, kMmaWarpsMeet, kSumsReady, kMatrixDone };
 
 inline constexpr int kMmaThreads = 32 * kMmaWarps;
 inline constexpr int kScaleThreads = 32 * kGemvScaleWarps;
 
+// The shuffle keeps the compiler from computing the value again in every round of a loop.
+__device__ inline int computed_once(int value) { return __shfl_sync(kFullWarp, value, 0); }
+
+// How far a warp has read the two rings.
+struct GemvCursors {
+  RingCursor stage;
+  Chunk chunk;
+};
+
 // A NativeGemv, unless it is void, multiplies the matrices whose inputs are quantised.
-template <class NativeGemv>
+template <int kTokenTiles, class NativeGemv>
 class GemvWarp {
  public:
-  __device__ GemvWarp(const GemvArgs& args, const GemvMatrix& matrix, uint8_t* shared, RingCursor& cursor, int warp)
+  __device__ GemvWarp(const GemvArgs& args, const GemvMatrix& matrix, uint8_t* shared, GemvCursors& cursors, int warp)
       : memory_(args.memory),
         matrix_(matrix),
         plan_(matrix.plan),
         shared_(shared),
-        cursor_(cursor),
+        stage_(cursors.stage),
+        chunk_(cursors.chunk),
         warp_(warp),
         block_tile_(warp * plan_.warp_to_tile >> 8),
         k_part_(warp - block_tile_ * matrix.shape.k_parts),
         item_(first_item(matrix)) {
-    column_ = 8 * (32 * block_tile_ + lane_);
-    if (!is_working()) column_ = plan_.chunk_columns;
-    source_ = matrix.in + k_part_ * matrix.part_columns + column_;
-    chunk_ = shared_address(shared) + kGemvHeaderBytes + kGemvSumBytes + 2 * k_part_ * plan_.chunk_columns;
+#pragma unroll
+    for (int tile = 0; tile < kTokenTiles; ++tile) {
+      // Lanes past the last token read it again; their sums are dropped.
+      const int row = (trades() ? 0 : k_part_) * matrix.tokens + min(tile * kTokenTile + lane_ % 8, matrix.tokens - 1);
+      inputs_[tile] = shared_address(shared) + memory_.inputs_offset + row * plan_.chunk_row_bytes + lane_ / 8 * 16;
+    }
     prepare_item();
   }
 
   __device__ void run() {
     if (item_ >= plan_.items) return;
-    if (!is_native()) request_chunk(0, 0);
+    // Otherwise a warp reads only its own sums, and goes from item to item at its own pace.
+    const bool meets = is_native() || matrix_.shape.k_parts > 1;
     for (int round = 0;; ++round) {
-      const float residual =
-          matrix_.epilogue == Epilogue::kAddToResidual && first_token() < tokens_ ? matrix_.residual[at_] : 0.0F;
-      float sums[4] = {};
+      epilogue_.load_residual(matrix_, k_part_);
+      float sums[kTokenTiles][4] = {};
       if (!is_native()) {
-        multiply(sums, round > 0 && keeps_inputs());
+        multiply(sums);
       } else if constexpr (kHasNative) {
-        NativeGemv(memory_, matrix_, shared_, cursor_, warp_).multiply(row_tile(), round, sums);
+        NativeGemv(memory_, matrix_, shared_, stage_, warp_).multiply(row_tile(), round, sums[0]);
       }
-      // As [token / 2][row % 8][row / 8][token % 2].
-      reinterpret_cast<float4*>(sums_of(warp_))[lane_ % 4 * 8 + lane_ / 4] = {sums[0], sums[1], sums[2], sums[3]};
-      sync_threads(kSumsReady, kMmaThreads + (round == 0 ? kScaleThreads : 0));
-      finish(residual);
+      if (trades() && is_working()) epilogue_.trade_sums(matrix_, traded_to(), epilogue_.traded_at(item_, warp_), sums);
+      epilogue_.leave_sums(shared_, warp_, sums);
+      if (round == 0 || meets) sync_threads(kSumsReady, kMmaThreads + (round == 0 ? kScaleThreads : 0));
+      if (is_working()) epilogue_.finish(matrix_, shared_, warp_, k_part_, is_native());
       item_ += gridDim.x;
       if (item_ >= plan_.items) return;
-      if (!is_native() && !keeps_inputs()) request_chunk(0, 0);
       prepare_item();
-      sync_threads(kChunkArrived, kMmaThreads);
+      if (meets) sync_threads(kMmaWarpsMeet, kMmaThreads);
     }
   }
 
  private:
   static constexpr bool kHasNative = !std::is_void_v<NativeGemv>;
 
-  __device__ bool is_native() const { return kHasNative && matrix_.shape.packing == Packing::kNativeFp8; }
+  __device__ bool is_native() const { return kHasNative && plan_.is_native(); }
+  __device__ bool trades() const { return !kHasNative && plan_.traders > 1; }
   __device__ bool is_working() const { return block_tile_ < plan_.block_row_tiles; }
-  __device__ bool keeps_inputs() const { return plan_.steps <= 2 * plan_.chunk_steps; }
   __device__ int row_tile() const { return item_ * plan_.block_row_tiles + block_tile_; }
-  __device__ int first_token() const { return 2 * k_part_ + lane_ / 16; }
   __device__ GemvHeader& header() const { return *reinterpret_cast<GemvHeader*>(shared_); }
-  __device__ float* sums_of(int warp) const {
-    return reinterpret_cast<float*>(shared_ + kGemvHeaderBytes) + warp * kTileRows * kGemvTokens;
-  }
-
-  // Prepares the epilogue, where a row tile's warps share out the tokens, two at a time, with a lane for each row.
   __device__ void prepare_item() {
-    const bool has_rows = is_working() && row_tile() < matrix_.shape.row_tiles;
-    const bool gated = matrix_.epilogue == Epilogue::kGated;
-    const int row = (has_rows ? row_tile() : 0) * kTileRows + lane_ % 16;
-    const int column = gated ? row_tile() * 8 + lane_ % 16 : row;
-    terms_ = matrix_.row_terms[row];
-    norm_weight_ = matrix_.epilogue == Epilogue::kAddToResidual ? matrix_.norm_weight[row] : 0.0F;
-    tokens_ = has_rows && column < matrix_.outputs && !(gated && lane_ % 16 >= 8) ? matrix_.tokens : 0;
-    at_ = first_token() * matrix_.out_stride + column;
+    epilogue_.prepare(matrix_, header().rows[warp_], is_working() ? row_tile() : matrix_.shape.row_tiles);
   }
 
-  // A chunk is [token][split-K part][columns]. A part that ends in half a stage is padded with zeros, like its weights.
-  __device__ void request_chunk(int buffer, int first_column) const {
-    const int live_columns = matrix_.part_columns - first_column;
-    const int columns = min(plan_.chunk_columns, live_columns + kTileCols);
-    const int stride = 256 * plan_.block_row_tiles;
-#pragma unroll 1
-    for (int column = column_; column < columns; column += stride) {
-      const bool live = column < live_columns;
-      const Bf16* from = live ? source_ + (first_column + column - column_) : matrix_.in;
-      uint32_t to = chunk_ + buffer * memory_.chunk_bytes + 2 * column;
-#pragma unroll 1
-      for (int token = 0; token < matrix_.tokens; ++token, from += matrix_.in_stride, to += plan_.chunk_row_bytes) {
-        async_copy(to, from, live);
-      }
-    }
-    commit_async_copies();
+  // A warp that trades multiplies row tile `warp_` of the pool, for the warp of another block that stands for its part.
+  __device__ int traded_to() const {
+    const int k_part = first_part(plan_, item_);
+    const int owner = warp_ / plan_.block_row_tiles;
+    return epilogue_.traded_at(item_ - k_part + owner,
+                               (warp_ - owner * plan_.block_row_tiles) * plan_.traders + k_part);
   }
 
-  __device__ void multiply(float (&sums)[4], bool has_inputs) {
-    // Lanes past the last token read it again; their sums are dropped.
-    const uint32_t inputs = chunk_ + min(lane_ % 8, matrix_.tokens - 1) * plan_.chunk_row_bytes + lane_ / 8 * 16;
-    if (!is_working()) return sit_out(has_inputs);
+  __device__ void multiply(float (&sums)[kTokenTiles][4]) {
+    if (!is_working()) return sit_out();
+    // A barrier counts all twelve warps, so warp 0 also arrives for those with no work in this matrix.
+    const int arrivals = threadIdx.x == 0 ? 1 + plan_.idle_warps : 1;
     visit_weight_tile(matrix_.shape.packing, [&]<class WeightTile>(WeightTile) {
       constexpr int kTiles = mma_stage_tiles(WeightTile::kPacking);
-      WeightTile tiles[kTiles];
-#pragma unroll
-      for (int s = 0; s < kTiles; ++s) load(tiles, s);
+      const uint8_t* weights = shared_ + computed_once(memory_.ring_offset + warp_ * kTiles * WeightTile::kBytes);
+      int left = plan_.steps;
 #pragma unroll 1
-      for (int step = 0, buffer = 0; step < plan_.steps; buffer ^= 1) {
-        const int end = min(step + plan_.chunk_steps, plan_.steps);
-        if (!has_inputs) next_chunk(buffer ^ 1, end * kTiles * kTileCols);
-        multiply_chunk(tiles, inputs + buffer * memory_.chunk_bytes, step, end, sums);
-        step = end;
-      }
+      do {
+        multiply_chunk<WeightTile, kTiles>(weights, min(left, plan_.chunk_steps), arrivals, sums);
+        left -= plan_.chunk_steps;
+      } while (left > 0);
     });
   }
 
-  __device__ void sit_out(bool has_inputs) {
+  __device__ void sit_out() {
 #pragma unroll 1
-    for (int step = 0; step < plan_.steps; ++step) cursor_.advance(memory_.slots);
-#pragma unroll 1
-    for (int step = 0; step < plan_.steps && !has_inputs; step += plan_.chunk_steps)
-      sync_threads(kChunkArrived, kMmaThreads);
-  }
-
-  __device__ void next_chunk(int spare_buffer, int next_column) const {
-    wait_for_async_copies();
-    sync_threads(kChunkArrived, kMmaThreads);
-    if (next_column < matrix_.part_columns) request_chunk(spare_buffer, next_column);
+    for (int step = 0; step < plan_.steps; ++step) stage_.advance(memory_.slots);
+    chunk_.number += plan_.chunks;
   }
 
   template <class WeightTile, int kTiles>
-  __device__ void load(WeightTile (&tiles)[kTiles], int s) {
-    if (s == 0) barrier_wait(shared_address(&header().full[cursor_.slot]), cursor_.parity);
-    const int offset =
-        memory_.ring_offset + cursor_.slot * memory_.slot_bytes + (warp_ * kTiles + s) * WeightTile::kBytes;
-    tiles[s].load(shared_ + offset, lane_);
-  }
-
-  // Frees a stage. The barrier counts all twelve warps, so warp 0 also arrives for those with no work in this matrix.
-  __device__ void release(uint32_t dependency) {
-    barrier_arrive_after(dependency, shared_address(&header().empty[cursor_.slot]),
-                         warp_ == 0 ? 1 + plan_.idle_warps : 1);
-    cursor_.advance(memory_.slots);
-  }
-
-  // Software-pipelined: a tile's registers are reloaded from the next stage as soon as its MMAs have been issued.
-  template <class WeightTile, int kTiles>
-  __device__ void multiply_chunk(WeightTile (&tiles)[kTiles], uint32_t inputs, int step, int end, float (&sums)[4]) {
+  __device__ void multiply_chunk(const uint8_t* weights, int steps, int arrivals, float (&sums)[kTokenTiles][4]) {
+    constexpr int kInputBytes = 2 * kTileCols;
+    int offset = chunk_slot_ * plan_.chunk_slot_bytes;
+    const int end = computed_once(offset + steps * kTiles * kInputBytes);
+    barrier_wait(chunk_.full(header()), chunk_.parity());
 #pragma unroll 1
-    for (; step < end; ++step) {
+    do {
+      WeightTile tiles[kTiles];
+      barrier_wait(shared_address(&header().full[stage_.slot]), stage_.parity);
 #pragma unroll
-      for (int s = 0; s < kTiles; ++s, inputs += 2 * kTileCols) {
-        tiles[s].multiply(inputs, sums);
-        if (s == 0) release(tiles[0].dependency() | tiles[kTiles - 1].dependency());
-        if (step + 1 < plan_.steps) load(tiles, s);
+      for (int i = 0; i < kTiles; ++i) {
+        tiles[i].load(weights + stage_.slot * memory_.slot_bytes + i * WeightTile::kBytes, lane_);
       }
-    }
-  }
-
-  __device__ void finish(float residual) const {
-    const int k_parts = matrix_.shape.k_parts;
-    const float* sums = sums_of(warp_ - k_part_) + 32 * k_part_ + lane_ % 8 * 4 + lane_ / 8 % 2 * 2 + lane_ / 16;
-    if (!is_working()) return;
-    int at = at_;
-#pragma unroll 1
-    for (int pair = k_part_; 2 * pair < matrix_.tokens; pair += k_parts, sums += 32 * k_parts) {
-      const int token = 2 * pair + lane_ / 16;
-      float sum = sums[0];
 #pragma unroll
-      for (int s = 1; s < kMaxKParts; ++s) {
-        if (s < k_parts) sum += sums[s * kTileRows * kGemvTokens];
-      }
-      float scale = header().token_scales[token];
-      if (is_native()) scale *= header().input_scales[token];
-      const float value = scale_and_bias(sum, terms_, scale);
-      const bool live = token < tokens_;
-      if (matrix_.epilogue == Epilogue::kAddToResidual) {
-        if (pair > k_part_ && live) residual = matrix_.residual[at];
-        add_to_residual(residual + widen(round_to_bf16(value)), at, token, live);
-      } else {
-        store(value, at, live);
-      }
-      at += 2 * k_parts * matrix_.out_stride;
-    }
+      for (int i = 0; i < kTiles; ++i, offset += kInputBytes) add_tile(tiles[i], offset, sums);
+      barrier_arrive_after(tiles[0].dependency() | tiles[kTiles - 1].dependency(),
+                           shared_address(&header().empty[stage_.slot]), arrivals);
+      stage_.advance(memory_.slots);
+    } while (offset != end);
+    barrier_arrive_after(__float_as_uint(sums[0][0]) | __float_as_uint(sums[kTokenTiles - 1][0]),
+                         chunk_.empty(header()), arrivals);
+    ++chunk_.number;
+    chunk_slot_ = chunk_slot_ + 1 == plan_.chunk_slots ? 0 : chunk_slot_ + 1;
   }
 
-  // The first half of RMSNorm, with the bits of the normalize kernel. The reader adds up the groups' squares.
-  __device__ void add_to_residual(float sum, int at, int token, bool live) const {
-    static_assert(kNormGroup == kTileRows);
-    if (live) {
-      matrix_.residual[at] = sum;
-      static_cast<Bf16*>(matrix_.out)[at] = round_to_bf16(sum * norm_weight_);
+  template <class WeightTile>
+  __device__ void add_tile(const WeightTile& tile, int offset, float (&sums)[kTokenTiles][4]) const {
+#pragma unroll
+    for (int pair = 0; pair < 2; ++pair) {
+      uint32_t tokens[kTokenTiles][4];
+#pragma unroll
+      for (int t = 0; t < kTokenTiles; ++t) load_matrices(tokens[t], inputs_[t] + offset + 64 * pair);
+#pragma unroll
+      for (int step = 0; step < 2; ++step) {
+        uint32_t weights[4];
+        tile.expand(2 * pair + step, weights);
+#pragma unroll
+        for (int t = 0; t < kTokenTiles; ++t) mma_bf16(sums[t], weights, tokens[t][2 * step], tokens[t][2 * step + 1]);
+      }
     }
-    const float squares = warp_sum<1, kNormGroup / 2>(sum * sum);
-    if (live && lane_ % 16 == 0) matrix_.square_sums[token * matrix_.shape.row_tiles + row_tile()] = squares;
-  }
-
-  __device__ void store(float value, int at, bool live) const {
-    const float up = __shfl_xor_sync(kFullWarp, value, 8);
-    const Bf16 activation =
-        round_to_bf16(matrix_.epilogue == Epilogue::kGated ? apply_gate(value, up, matrix_.gate) : value);
-    if (live && matrix_.epilogue == Epilogue::kFloat) static_cast<float*>(matrix_.out)[at] = value;
-    if (live && matrix_.epilogue != Epilogue::kFloat) static_cast<Bf16*>(matrix_.out)[at] = activation;
   }
 
   const GemvMemory& memory_;
   const GemvMatrix& matrix_;
   const GemvPlan& plan_;
   uint8_t* const shared_;
-  RingCursor& cursor_;
+  RingCursor& stage_;
+  Chunk& chunk_;
   const int lane_ = threadIdx.x % 32;
   const int warp_;
   const int block_tile_;
   const int k_part_;
   int item_;
-
-  int column_;  // the first that this lane fetches of each chunk
-  const Bf16* source_;
-  uint32_t chunk_;
-
-  RowTerms terms_;
-  float norm_weight_;
-  int tokens_;  // 0 if this lane writes nothing
-  int at_;
+  int chunk_slot_ = 0;
+  uint32_t inputs_[kTokenTiles];  // what this lane passes to ldmatrix, in the first slot
+  GemvEpilogue<kTokenTiles> epilogue_;
 };
 
 }  // namespace lockstep::cuda

@@ -33,7 +33,7 @@ enum class Epilogue : uint8_t {
   kPartials,       // wgmma kernel only: one raw FP32 plane per split-K part, for a later kernel to add up
 };
 
-inline constexpr int kGemvTokens = 8;  // up to here, a GEMM joins a fused GEMV
+inline constexpr int kGemvTokens = 16;  // up to here, a GEMM joins a fused GEMV
 inline constexpr int kMmaMaxTokens = 32;
 inline constexpr int kMmaWarps = 12;
 inline constexpr int kWgmmaRowTiles = 8;  // of two warpgroups, and of a block of the grouped GEMM

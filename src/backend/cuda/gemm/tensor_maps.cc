@@ -3,6 +3,7 @@
 #include <array>
 #include <initializer_list>
 
+#include "backend/cuda/gemm/gemv_plan.h"
 #include "backend/cuda/gemm/wgmma/plan.h"
 #include "backend/cuda/runtime/handles.h"
 #include "base/error.h"
@@ -64,7 +65,21 @@ CUtensorMap k_slices_map(const uint8_t* weights, const GemmShape& shape, int row
 CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const GemvPlan& plan) {
   if (shape.packing == Packing::kNativeFp8)
     return k_slices_map(weights, shape, plan.block_row_tiles, plan.stage_blocks);
-  return k_parts_map(weights, shape, plan.block_row_tiles);
+  const int bytes = weight_tile_bytes(shape.packing);
+  const int64_t row_tile_bytes = int64_t{shape.k_tiles} * bytes;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, weights, CU_TENSOR_MAP_SWIZZLE_NONE,
+                {{row_tile_bytes / shape.k_parts / 8, 0, plan.step_units},
+                 {shape.k_parts, row_tile_bytes / shape.k_parts, plan.block_parts},
+                 {shape.row_tiles, row_tile_bytes, plan.block_row_tiles * plan.traders}});
+}
+
+// A box is a chunk. A part that ends in half a stage is padded with zeros, like its weights.
+CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape& shape, const GemvPlan& plan) {
+  const int64_t part_bytes = int64_t{2} * shape.k_tiles / shape.k_parts * kTileCols;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, rows, CU_TENSOR_MAP_SWIZZLE_NONE,
+                {{part_bytes / 8, 0, plan.chunk_row_bytes / 8},
+                 {tokens, int64_t{2} * stride, tokens},
+                 {shape.k_parts, part_bytes, plan.block_parts}});
 }
 
 CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const GemmPlan& plan) {

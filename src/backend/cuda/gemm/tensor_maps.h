@@ -5,9 +5,11 @@
 
 namespace lockstep::cuda {
 
+struct GemvPlan;
 struct WgmmaTile;
 
 CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const GemvPlan& plan);
+CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape& shape, const GemvPlan& plan);
 CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const GemmPlan& plan);
 CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape& shape, const GemmPlan& plan);
 CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const WgmmaTile& tile);

@@ -1,8 +1,7 @@
-// The arguments of the MoE kernels.
+// The arguments of the kernels that route tokens, fetch experts and sort tokens by expert.
 #pragma once
 
 #include "backend/cuda/gemm/plan.h"
-#include "backend/cuda/moe/decode_plan.h"
 #include "backend/cuda/moe/tables.h"
 #include "backend/cuda/runtime/arguments.h"
 #include "backend/diagnostics.h"
@@ -14,56 +13,6 @@ struct Routing {
   ExpertShape shape;
   const float* bias = nullptr;  // under sigmoid scoring
 };
-
-// ---- Decode: one launch ----
-
-struct ExpertMatrix {
-  const uint8_t* weight_tiles = nullptr;  // at place 0
-  const RowTerms* row_terms = nullptr;
-  GemmShape shape;
-  int row_tile_bytes = 0;
-  int part_tiles = 0;
-  int outputs = 0;
-};
-
-// The buffer of exchange.cuh. It starts as zeros, and all layers may share it.
-struct ExpertExchange {
-  uint32_t* tickets = nullptr;
-  uint8_t* halves = nullptr;
-  int half_bytes = 0;
-};
-
-struct MoeDecodeArgs {
-  uint64_t* stamp = nullptr;
-  Routing routing;
-  // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
-  ExpertMatrix router[2];  // its submatrices
-  ExpertMatrix up[2];      // routed, then shared; one that is absent has no rows
-  ExpertMatrix down[2];
-  // NOLINTEND(modernize-avoid-c-arrays)
-  const int32_t* places = nullptr;  // null where expert e lies at e * places_per_expert
-  int places_per_expert = 0;
-  GateCurve gate;
-  ExpertExchange exchange;
-  ExpertSchedule plan;
-
-  int first_token = 0;
-  int hidden = 0;
-  const Bf16* in = nullptr;
-  TokenScales token_scales;
-  const Bf16* routed_by = nullptr;
-  TokenScales routed_by_scales;
-  // The weighted sum is added to `residual` or, without a norm, replaces it.
-  float* residual = nullptr;
-  const float* norm_weight = nullptr;
-  Bf16* normalized = nullptr;
-  float* square_sums = nullptr;
-};
-
-// The grid is (plan.blocks, tokens), and all of a token's blocks must be resident at once.
-Kernel<MoeDecodeArgs> moe_decode_kernel();
-
-// ---- Prefill: tokens are sorted by expert, for a grouped GEMM ----
 
 // Which experts of a layer are on the GPU. Slots and experts count from 1 here, so that zeros mean an empty cache.
 struct ExpertCache {

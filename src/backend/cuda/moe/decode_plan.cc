@@ -17,10 +17,18 @@ constexpr int kShortRunTiles = 32;
 // What memory delivers between the last request for gate and up and the first for down.
 constexpr int kPrefetchBytes = 10 << 20;
 constexpr int kLeastRingBytes = 56 << 10;
+// A warp whose expert ranks lower starts later. Its first pieces should not queue behind deep rings.
+constexpr int kWarpRingBytes = 10 << 10;
 
 int choices_of(const ExpertShape& shape) { return shape.active + (shape.shared_width > 0 ? 1 : 0); }
 int logits_of(const ExpertShape& shape) { return round_up(shape.experts + 1, 32); }
 int inner_stride_of(const ExpertShape& shape) { return std::max(shape.width, shape.shared_width); }
+int token_exchange_bytes(const ExpertShape& shape) {
+  return 4 * logits_of(shape) + 2 * choices_of(shape) * inner_stride_of(shape);
+}
+
+// The warps that take part in a phase in which so many have work.
+int taking_part(const MoeDecodeWork& work, int warps) { return work.routed.is_native() ? round_up(warps, 4) : warps; }
 
 int largest_piece(const Submatrix& routed, const Submatrix& shared) {
   const int shared_bytes = shared.shape.row_tiles > 0 ? ring_piece_bytes(shared.shape.packing) : 0;
@@ -28,7 +36,8 @@ int largest_piece(const Submatrix& routed, const Submatrix& shared) {
 }
 
 bool fit_ring(ExpertRing& ring, int end) {
-  ring.pieces = std::min(kMaxRingPieces, (end - ring.offset) / ring.warps / ring.piece_bytes);
+  const int wanted = std::clamp(kWarpRingBytes / ring.piece_bytes, 2, kMaxRingPieces);
+  ring.pieces = std::min(wanted, (end - ring.offset) / ring.warps / ring.piece_bytes);
   return ring.pieces > 0;
 }
 
@@ -39,7 +48,7 @@ int deal_runs(const MoeDecodeWork& work, ExpertSchedule& plan) {
   for (plan.run_tiles = 1;; ++plan.run_tiles) {
     plan.expert_runs = ceil_div(routed_tiles, plan.run_tiles);
     plan.runs = work.shape.active * plan.expert_runs + ceil_div(shared_tiles, plan.run_tiles);
-    if (const int warps = ceil_div(plan.runs, plan.blocks); warps < plan.warps) return warps;
+    if (const int warps = ceil_div(plan.runs, plan.blocks); taking_part(work, warps) < plan.warps) return warps;
   }
 }
 
@@ -60,7 +69,7 @@ int shared_budget(const ExpertSchedule& plan, const GpuFeatures& features) {
   return features.shared_bytes;
 }
 
-void lay_out_shared_memory(ExpertSchedule& plan, int hidden) {
+void lay_out_shared_memory(ExpertSchedule& plan, int hidden, int inner_bytes) {
   int end = sizeof(MoeDecodeHeader);
   for (ExpertRing* ring : {&plan.router, &plan.up, &plan.down}) {
     ring->barriers_offset = end + 8 * plan.barriers;
@@ -70,11 +79,13 @@ void lay_out_shared_memory(ExpertSchedule& plan, int hidden) {
   take(8 * plan.barriers);
   plan.logits_offset = take(4 * plan.logits);
   plan.keys_offset = take(4 * plan.keys);
-  plan.outputs_offset = take(2 * plan.choices * plan.down_tiles * kTileRows);
-  plan.inputs_offset = take(2 * 2 * hidden);
+  plan.outputs_offset = take(2 * plan.output_stride * plan.down_tiles * kTileRows);
+  plan.inner_scales_offset = take(4 * plan.down.warps * plan.inner_blocks);
+  // The second row later takes the first one in FP8, which the last wgmma reads 128 bytes beyond its padded end.
+  plan.inputs_offset = take(2 * hidden + std::max(2 * hidden, hidden + 2 * kFp8BlockCols));
   plan.router.offset = end;
   plan.up.offset = end;
-  plan.down.offset = std::max(end, plan.inputs_offset + 2 * plan.choices * plan.inner_stride);
+  plan.down.offset = std::max(end, plan.inputs_offset + inner_bytes);
 }
 
 ExpertSchedule share_out(const MoeDecodeWork& work, int tokens, int blocks, int most_warps) {
@@ -90,6 +101,7 @@ ExpertSchedule share_out(const MoeDecodeWork& work, int tokens, int blocks, int 
                       .exchange_bytes = token_exchange_bytes(shape)};
   plan.up.warps = deal_runs(work, plan);
   plan.first_router_block = plan.runs % plan.blocks;
+  plan.output_stride = round_up(plan.choices, 2);
   plan.down_tiles = ceil_div(down.row_tiles, plan.blocks);
   const int down_runs = tokens * ceil_div(down.row_tiles, plan.down_tiles) * plan.choices;
   plan.prefetch_bytes = kPrefetchBytes / down_runs / 128 * 128;
@@ -105,21 +117,28 @@ ExpertSchedule share_out(const MoeDecodeWork& work, int tokens, int blocks, int 
   const int teams = ceil_div(plan.down_tiles, plan.team_tiles);
   plan.team_units = ceil_div(plan.inner_stride / 8, teams);
   plan.down = {.warps = plan.choices * teams, .piece_bytes = largest_piece(work.routed.down, work.shared.down)};
-  plan.warps = std::max({kUsualWarps, plan.up.warps + 1, plan.down.warps});
-  lay_out_shared_memory(plan, down.row_tiles * kTileRows);
+  plan.warps = std::max({kUsualWarps, taking_part(work, plan.up.warps) + 1, taking_part(work, plan.down.warps)});
+  int inner_bytes = 2 * plan.choices * plan.inner_stride;
+  if (work.routed.is_native()) {
+    plan.inner_blocks = ceil_div(plan.inner_stride, kFp8BlockCols);
+    inner_bytes = (taking_part(work, plan.down.warps) * plan.inner_blocks + 1) * kFp8BlockCols;
+  }
+  lay_out_shared_memory(plan, down.row_tiles * kTileRows, inner_bytes);
   return plan;
 }
 
 }  // namespace
 
-int token_exchange_bytes(const ExpertShape& shape) {
-  return 4 * logits_of(shape) + 2 * choices_of(shape) * inner_stride_of(shape);
+int64_t exchange_bytes(const ExpertShape& shape) {
+  return kTicketBytes + int64_t{2} * kGemvTokens * token_exchange_bytes(shape);
 }
 
 ExpertSchedule plan_moe_decode(const MoeDecodeWork& work, int tokens, int resident_blocks,
                                const GpuFeatures& features) {
   const int blocks = std::max(resident_blocks / tokens, 1);
-  ExpertSchedule plan = share_out(work, tokens, blocks, kUsualWarps);
+  // However long the runs, each choice needs one of its own.
+  const bool has_many_choices = taking_part(work, ceil_div(choices_of(work.shape), blocks)) >= kUsualWarps;
+  ExpertSchedule plan = share_out(work, tokens, blocks, has_many_choices ? kMostExpertWarps : kUsualWarps);
   if (plan.run_tiles * work.routed.gate_up.shape.k_tiles > kShortRunTiles) {
     const ExpertSchedule crowded = share_out(work, tokens, blocks, kMostExpertWarps);
     if (deep_rings_end(crowded) <= features.shared_bytes) plan = crowded;
@@ -131,13 +150,13 @@ ExpertSchedule plan_moe_decode(const MoeDecodeWork& work, int tokens, int reside
   return plan_moe_decode(work, ceil_div(tokens, 2), resident_blocks, features);
 }
 
-void check_shape(const ExpertsSource& source, int resident_blocks, const GpuFeatures& features) {
-  const ExpertLayout routed = plan_routed_experts(source);
-  const ExpertLayout shared = plan_shared_expert(source);
+void check_shape(const ExpertsSource& source, int resident_blocks, const InputRule& rule) {
+  const ExpertLayout routed = plan_routed_experts(source, rule);
+  const ExpertLayout shared = plan_shared_expert(source, rule);
   std::vector<GemmShape> router;
   for (const Submatrix& sub : plan_submatrices(router_of(source))) router.push_back(sub.shape);
   // If one token fits, any number runs, in several launches if need be.
-  plan_moe_decode({source.shape, router, routed, shared}, 1, resident_blocks, features);
+  plan_moe_decode({source.shape, router, routed, shared}, 1, resident_blocks, rule.features);
 }
 
 }  // namespace lockstep::cuda

@@ -1,4 +1,5 @@
-// How the blocks and warps of decode.cu share out an MoE layer. A run is adjacent row tiles that one warp multiplies.
+// How the blocks and warps of decode_layer.cuh share out an MoE layer. A run is adjacent row tiles that one warp
+// multiplies.
 #pragma once
 
 #include <span>
@@ -10,6 +11,8 @@ namespace lockstep::cuda {
 
 inline constexpr int kMaxRingPieces = 6;
 inline constexpr int kMostExpertWarps = 24;
+// The exchange buffer begins with the counter of exchange.cuh.
+inline constexpr int kTicketBytes = 256;
 
 // A piece is the weight tiles in one slot of a warp's ring.
 LOCKSTEP_HOST_DEVICE constexpr int ring_piece_tiles(Packing packing) {
@@ -33,8 +36,11 @@ struct alignas(8) MoeDecodeHeader {
   float sums[kMaxKParts][kTileRows];  // of the router's split-K parts
   int places[kMaxActiveExperts + 1];
   float weights[kMaxActiveExperts + 1];
+  float residuals[32];  // of the block's first columns, like the next
+  float norm_weights[32];
   // NOLINTEND(modernize-avoid-c-arrays)
   int exchange_half;
+  float token_scale;
 };
 
 struct ExpertSchedule {
@@ -52,12 +58,18 @@ struct ExpertSchedule {
   int run_tiles = 0;           // of gate and up, which one warp takes
   int expert_runs = 0;         // in a routed expert
   int runs = 0;
+  int output_stride = 0;   // of the choices' outputs for one column
   int down_tiles = 0;      // that a block takes of every choice
   int team_tiles = 0;      // of those, what one team takes, with a warp for each choice
   int team_units = 0;      // of 16 bytes, that a team receives of each inner row
   int prefetch_bytes = 0;  // of each choice's, while gate and up finish
 
-  // Shared memory is [header | barriers | logits | keys | down's outputs | the phase's inputs | its rings].
+  // Only for native FP8, whose warps multiply in whole warpgroups and each quantise their own inner row.
+  int inner_blocks = 0;  // in the widest inner row
+  int inner_scales_offset = 0;
+
+  // Shared memory is [header | barriers | logits | keys | down's outputs | inner scales | the phase's inputs | its
+  // rings].
   int barriers = 0;
   int logits_offset = 0;
   int keys_offset = 0;
@@ -77,14 +89,14 @@ struct MoeDecodeWork {
   ExpertLayout shared;
 };
 
-// A token's logits and then its inner rows.
-int token_exchange_bytes(const ExpertShape& shape);
+// The tickets and two halves, in which each token has its logits and then its inner rows.
+int64_t exchange_bytes(const ExpertShape& shape);
 
 // No more than `resident_blocks` run, unless there are more tokens. A block's shared memory grows with its share of a
 // token, so on a small GPU a launch may take fewer than `tokens`. Fails if even one token does not fit.
 ExpertSchedule plan_moe_decode(const MoeDecodeWork& work, int tokens, int resident_blocks, const GpuFeatures& features);
 
 // Fails on a layer that this GPU cannot run.
-void check_shape(const ExpertsSource& source, int resident_blocks, const GpuFeatures& features);
+void check_shape(const ExpertsSource& source, int resident_blocks, const InputRule& rule);
 
 }  // namespace lockstep::cuda

@@ -32,6 +32,12 @@ __device__ inline void send_word(void* to, uint32_t word) {
   asm volatile("st.relaxed.gpu.global.u32 [%0], %1;" ::"l"(to), "r"(~word) : "memory");
 }
 
+__device__ inline void send_unit(uint4* to, const float (&four)[4]) {
+  asm volatile("st.relaxed.gpu.global.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(to), "r"(~__float_as_uint(four[0])),
+               "r"(~__float_as_uint(four[1])), "r"(~__float_as_uint(four[2])), "r"(~__float_as_uint(four[3]))
+               : "memory");
+}
+
 __device__ inline uint32_t receive_word(const void* from) {
   uint32_t word = 0;
   for (int polls = 0; word == 0; ++polls) {
@@ -48,6 +54,21 @@ __device__ inline void poll_unit(uint4& unit, const uint4* from) {
                : "=r"(unit.x), "=r"(unit.y), "=r"(unit.z), "=r"(unit.w)
                : "l"(from)
                : "memory");
+}
+
+// Two adjacent units.
+__device__ inline void receive_words(uint32_t (&words)[8], const void* from) {
+  uint4 low = {};
+  uint4 high = {};
+#pragma unroll 1
+  for (int polls = 0; !has_arrived(low) || !has_arrived(high); ++polls) {
+    if (polls == kMostPolls) __trap();
+    poll_unit(low, static_cast<const uint4*>(from));
+    poll_unit(high, static_cast<const uint4*>(from) + 1);
+  }
+  const uint32_t sent[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+#pragma unroll
+  for (int i = 0; i < 8; ++i) words[i] = ~sent[i];
 }
 
 // Called by a whole warp. A lane asks for several units at once, and again only for those that were missing.

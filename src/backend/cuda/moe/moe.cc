@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backend/common/validation.h"
+#include "backend/cuda/moe/decode.h"
 #include "backend/cuda/moe/grouped.h"
 #include "backend/cuda/moe/weights.h"
 #include "backend/cuda/operations.h"
@@ -21,7 +22,7 @@ class ExpertLayer {
   ExpertLayer(Gpu& gpu, Gemms& gemms, const DeviceExperts& experts, const DeviceRows& in, const DeviceRows& routed_by,
               ExpertTraffic* traffic);
 
-  bool is_decode() const { return in_.count <= kGemvTokens && !experts_.is_native(); }
+  bool is_decode() const { return in_.count <= kGemvTokens; }
   // One launch, which also adds to the residual. With no norm in `ending`, it overwrites it.
   void run_decode(const NormalizeArgs& ending, float* square_sums);
   // Routing and grouped GEMMs. A later kernel adds the experts' outputs.
@@ -132,25 +133,19 @@ void ExpertLayer::fetch_misses() {
 }
 
 void ExpertLayer::run_decode(const NormalizeArgs& ending, float* square_sums) {
-  MoeDecodeArgs args = experts_.decode_args(in_.count, gpu_);
-  if (experts_.is_cached()) {
-    // Routing runs first only to fetch missing experts. The decode kernel then makes the same choices by itself.
-    route();
-    args.places = at<ExpertDirectory>(offsets_.directory)->place;
-  }
-  args.in = in_.normalized();
-  args.token_scales = in_.token_scales;
-  args.routed_by = routed_by_.normalized();
-  args.routed_by_scales = routed_by_.token_scales;
-  args.residual = ending.residual;
-  args.norm_weight = ending.weight;
-  args.normalized = ending.normalized;
-  args.square_sums = square_sums;
-  const ExpertSchedule& plan = args.plan;
-  for (; args.first_token < in_.count; args.first_token += plan.tokens) {
-    const int tokens = std::min(plan.tokens, in_.count - args.first_token);
-    gpu_.launch(moe_decode_kernel(), {plan.blocks, tokens, 32 * plan.warps, plan.shared_bytes}, args, decode_label());
-  }
+  // Routing runs first only to fetch missing experts. The decode kernel then makes the same choices by itself.
+  if (experts_.is_cached()) route();
+  launch_moe_decode(gpu_, experts_,
+                    {.places = experts_.is_cached() ? at<ExpertDirectory>(offsets_.directory)->place : nullptr,
+                     .in = in_.normalized(),
+                     .token_scales = in_.token_scales,
+                     .routed_by = routed_by_.normalized(),
+                     .routed_by_scales = routed_by_.token_scales,
+                     .residual = ending.residual,
+                     .norm_weight = ending.weight,
+                     .normalized = ending.normalized,
+                     .square_sums = square_sums},
+                    in_.count, decode_label());
 }
 
 ExpertOutputs ExpertLayer::run_grouped() {

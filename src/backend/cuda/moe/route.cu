@@ -6,6 +6,7 @@
 // The order of an expert's tokens varies from launch to launch. No result does, since a GEMM's rows are independent.
 #include "backend/cuda/gemm/native/quantize.cuh"
 #include "backend/cuda/moe/routing.cuh"
+#include "backend/cuda/weights/native_layout.h"
 
 namespace lockstep::cuda {
 namespace {

@@ -10,8 +10,6 @@
 namespace lockstep::cuda {
 namespace {
 
-constexpr int kTicketBytes = 256;
-
 int slots_of(const ExpertsSource& source) {
   return source.resident > 0 ? std::min(source.resident, source.shape.experts) : source.shape.experts;
 }
@@ -23,19 +21,6 @@ PackedExpert expert_at(const ExpertLayout& layout, uint8_t* address) {
 void pack_expert(Packer& packer, const ExpertSource& source, const PackedExpert& expert) {
   packer.pack(gate_up_of(source, expert.gate_up.gating), expert.gate_up);
   packer.pack({.parts = {source.down}}, expert.down);
-}
-
-ExpertMatrix matrix_of(const PackedSubmatrix& sub) {
-  return {sub.weight_tiles,
-          sub.row_terms,
-          sub.shape,
-          sub.shape.k_tiles * weight_tile_bytes(sub.shape.packing),
-          sub.shape.k_tiles / sub.shape.k_parts,
-          sub.outputs};
-}
-
-int64_t exchange_bytes(const ExpertsSource& source) {
-  return kTicketBytes + int64_t{2} * kGemvTokens * token_exchange_bytes(source.shape);
 }
 
 int64_t passing_bytes(const ExpertsSource& source, const ExpertLayout& layout) {
@@ -60,12 +45,11 @@ DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& sour
                              ExpertBuffers<std::weak_ptr>& latest)
     : shape(source.shape), router(gpu, packer, router_of(source)), slots_(slots_of(source)), layout_(source) {
   validate_weights(source);
-  check_shape(source, gpu.resident_blocks(), gpu.features());
+  check_shape(source, gpu.resident_blocks(), input_rule(gpu));
   const ExpertLayout layout = plan_routed_experts(source, input_rule(gpu));
-  buffers_ = {
-      shared_buffer(latest.exchange, exchange_bytes(source), [&](int64_t bytes) { return gpu.allocate(bytes); }),
-      shared_buffer(latest.passing, passing_bytes(source, layout), Buffer::on_device),
-      shared_buffer(latest.stage, stage_bytes(source, layout), Buffer::pinned)};
+  buffers_ = {shared_buffer(latest.exchange, exchange_bytes(shape), [&](int64_t bytes) { return gpu.allocate(bytes); }),
+              shared_buffer(latest.passing, passing_bytes(source, layout), Buffer::on_device),
+              shared_buffer(latest.stage, stage_bytes(source, layout), Buffer::pinned)};
   places_per_expert = static_cast<int>(layout.bytes() / kPlaceBytes);
   device_ = Buffer::on_device(slots_ * layout.bytes());
   bias_ = Buffer::on_device(shape.scoring == Scoring::kSigmoid ? int64_t{4} * shape.experts : 0);
@@ -110,7 +94,7 @@ int64_t DeviceExperts::bytes_for(const ExpertsSource& source, const InputRule& r
 }
 
 int64_t DeviceExperts::workspace_bytes(const ExpertsSource& source, const InputRule& rule, int step_rows) {
-  return plan_expert_workspace(source.shape, source.router.cols, step_rows).bytes + exchange_bytes(source) +
+  return plan_expert_workspace(source.shape, source.router.cols, step_rows).bytes + exchange_bytes(source.shape) +
          passing_bytes(source, plan_routed_experts(source, rule));
 }
 
@@ -122,31 +106,9 @@ int DeviceExperts::place_of(const Buffer& buffer) const {
   return static_cast<int>(distance / kPlaceBytes);
 }
 
-MoeDecodeArgs DeviceExperts::decode_args(int tokens, const Gpu& gpu) const {
-  const PackedExpert extra = shared.value_or(PackedExpert{});
-  const Buffer& buffer = *buffers_.exchange;
-  MoeDecodeArgs args{.routing = {shape, bias_.as<float>()},
-                     .up = {matrix_of(routed.gate_up), matrix_of(extra.gate_up)},
-                     .down = {matrix_of(routed.down), matrix_of(extra.down)},
-                     .places_per_expert = places_per_expert,
-                     .gate = gate_curve(shape.gating),
-                     .exchange = {buffer.as<uint32_t>(), buffer.as() + kTicketBytes,
-                                  static_cast<int>(buffer.bytes() - kTicketBytes) / 2},
-                     .hidden = router.inputs};
-  std::vector<GemmShape> router_shapes;
-  for (const PackedSubmatrix& sub : router.submatrices) {
-    args.router[router_shapes.size()] = matrix_of(sub);
-    router_shapes.push_back(sub.shape);
-  }
-  args.plan = plan_moe_decode({shape, router_shapes, {routed.gate_up, routed.down}, {extra.gate_up, extra.down}},
-                              tokens, gpu.resident_blocks(), gpu.features());
-  return args;
-}
-
 RouteArgs DeviceExperts::route_args() const {
-  const Routing routing{shape, bias_.as<float>()};
-  if (!is_cached()) return {.routing = routing, .places_per_expert = places_per_expert};
-  return {.routing = routing,
+  if (!is_cached()) return {.routing = routing(), .places_per_expert = places_per_expert};
+  return {.routing = routing(),
           .places_per_expert = places_per_expert,
           .cache = cache_.as<ExpertCache>(),
           .wanted = file ? file->wanted() : nullptr,

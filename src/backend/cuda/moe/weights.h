@@ -33,8 +33,9 @@ class DeviceExperts final : public Experts {
 
   bool is_cached() const { return slots_ < shape.experts; }
   bool is_native() const { return routed.gate_up.shape.packing == Packing::kNativeFp8; }
-  // These three fill in what concerns the weights.
-  MoeDecodeArgs decode_args(int tokens, const Gpu& gpu) const;
+  Routing routing() const { return {shape, bias_.as<float>()}; }
+  const Buffer& exchange() const { return *buffers_.exchange; }
+  // These two fill in what concerns the weights.
   RouteArgs route_args() const;
   FetchArgs fetch_args() const;
 

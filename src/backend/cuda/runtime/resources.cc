@@ -9,10 +9,11 @@
 namespace lockstep::cuda {
 namespace {
 
-// A ready scale for each row, then the sums of squares of as many rows as a fused GEMV takes.
+// A ready scale for each row, then the sums of squares of as many rows as a fused GEMV takes, aligned for
+// loads of four.
 int64_t scale_bytes(RowsKind kind, int capacity, int width) {
   if (kind != RowsKind::kNormalized) return 0;
-  return (int64_t{capacity} + int64_t{kGemvTokens} * ceil_div(width, kNormGroup)) * int64_t{sizeof(float)};
+  return (round_up(capacity, 4) + int64_t{kGemvTokens} * ceil_div(width, kNormGroup)) * int64_t{sizeof(float)};
 }
 
 template <class Shape, class Bytes>

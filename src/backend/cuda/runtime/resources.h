@@ -49,7 +49,7 @@ class DeviceRows final : public Rows {
   Bf16* normalized() const;
   Bf16* gemm_input() const;  // activations or normalised rows
   float* ready_scales() const { return scales_.as<float>(); }
-  float* square_sums() const { return scales_.as<float>() + capacity; }
+  float* square_sums() const { return scales_.as<float>() + round_up(capacity, 4); }
 
   TokenScales token_scales;
 

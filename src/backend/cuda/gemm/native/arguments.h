@@ -20,9 +20,6 @@ struct QuantizeArgs {
 // Native rows are FP8 bytes or tiles of Nvfp4Inputs. The others are expanded again to BF16, which is exact.
 KernelShape<QuantizeArgs> quantize_kernel(InputType type, bool native, int columns);
 
-// As gemv_kernel, and also runs native FP8 matrices.
-Kernel<GemvArgs> fp8_gemv_kernel();
-
 struct BlockScaledArgs : GemmTask {
   GemmPlan plan;
   const uint8_t* weights = nullptr;

@@ -2,7 +2,6 @@
 // takes a whole row tile, as a quarter of a wgmma. Each block quantises the inputs for itself, which is quicker than
 // doing it once behind another grid barrier.
 #include "backend/cuda/gemm/gemv_block.cuh"
-#include "backend/cuda/gemm/native/arguments.h"
 #include "backend/cuda/gemm/native/fp8_blocks.cuh"
 #include "backend/cuda/gemm/native/quantize.cuh"
 
@@ -26,7 +25,7 @@ class Fp8Gemv {
     for (int first = 0; first < blocks(); first += BlockScales::kRun) {
       if (first == chunk_start + chunk_blocks) {
         chunk_start = first;
-        if (first > 0) sync_threads(kChunkArrived, kMmaThreads);
+        if (first > 0) sync_threads(kMmaWarpsMeet, kMmaThreads);
         if (round == 0 || plan_.chunk_steps < plan_.steps) fill_chunk(first * kFp8BlockCols, scale);
       }
       const int count = min(BlockScales::kRun, blocks() - first);
@@ -45,7 +44,7 @@ class Fp8Gemv {
 
  private:
   __device__ GemvHeader& header() const { return *reinterpret_cast<GemvHeader*>(shared_); }
-  __device__ uint8_t* chunk() const { return shared_ + kGemvHeaderBytes + kGemvSumBytes; }
+  __device__ uint8_t* chunk() const { return shared_ + memory_.inputs_offset; }
   __device__ int blocks() const { return matrix_.shape.k_tiles / 2; }
   // A chunk is [16 columns][token], and a thread fills every kMmaThreads-th place, so it has one token.
   __device__ int token() const { return threadIdx.x & (1 << plan_.token_bits) - 1; }
@@ -53,7 +52,7 @@ class Fp8Gemv {
   // Calls visit(place, values) for this thread's share of the columns, with zeros past the row's end.
   template <class Visit>
   __device__ void visit_inputs(int first_column, int columns, Visit visit) const {
-    constexpr int kBatch = 3;
+    constexpr int kBatch = 2;
     const Bf16* row = matrix_.in + token() * matrix_.in_stride + first_column;
     const int places = columns / Sixteen::kCols << plan_.token_bits;
     const int live_columns = token() < matrix_.tokens ? min(columns, matrix_.in_columns - first_column) : 0;
@@ -83,7 +82,7 @@ class Fp8Gemv {
       for (int bit = 1 << plan_.token_bits; bit < 32; bit *= 2) peak = max(peak, __shfl_xor_sync(kFullWarp, peak, bit));
     }
     if (threadIdx.x % 32 == token()) peaks[warp_] = peak;
-    sync_threads(kChunkArrived, kMmaThreads);
+    sync_threads(kMmaWarpsMeet, kMmaThreads);
 #pragma unroll
     for (int i = 0; i < kMmaWarps / 4; ++i) {
       const uint4 four = reinterpret_cast<const uint4*>(peaks)[i];
@@ -101,7 +100,7 @@ class Fp8Gemv {
       reinterpret_cast<uint4*>(chunk())[place] = values.to_fp8(factor);
     });
     fence_async_proxy();
-    sync_threads(kChunkArrived, kMmaThreads);
+    sync_threads(kMmaWarpsMeet, kMmaThreads);
   }
 
   // With fewer than eight tokens the wgmma reads later columns as further tokens; their sums are dropped.
@@ -145,7 +144,9 @@ class Fp8Gemv {
   const int warp_;
 };
 
-__global__ void __maxnreg__(kGemvRegisters) fp8_gemv(const __grid_constant__ GemvArgs args) { run_gemv<Fp8Gemv>(args); }
+__global__ void __maxnreg__(kGemvRegisters) fp8_gemv(const __grid_constant__ GemvArgs args) {
+  run_gemv<1, Fp8Gemv>(args);
+}
 
 }  // namespace
 

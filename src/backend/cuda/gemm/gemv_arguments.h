@@ -1,0 +1,38 @@
+// The arguments of the persistent fused GEMV.
+#pragma once
+
+#include <vector_types.h>
+
+#include "backend/cuda/gemm/arguments.h"
+#include "backend/cuda/gemm/gemv_plan.h"
+
+namespace lockstep::cuda {
+
+struct GemvMatrix : GemmTask {
+  const Bf16* in = nullptr;
+  int in_stride = 0;
+  int in_columns = 0;
+  GemvPlan plan;
+  uint4* traded_sums = nullptr;  // kTradeBytes for each item; zero between launches
+  int first_block = 0;   // the block that takes item 0; independent matrices continue where the last one stopped
+  int grid_barrier = 0;  // the number, from 1, of the grid barrier before this matrix; 0 for none
+  CUtensorMap weights;
+  CUtensorMap inputs;  // not for native FP8
+};
+
+struct GemvArgs {
+  int32_t* counter = nullptr;  // zero between launches
+  GemvMemory memory;
+  int matrix_count = 0;
+  int grid_barriers = 0;
+  GemvMatrix matrices[kMaxGemvMatrices];  // NOLINT(modernize-avoid-c-arrays): device code cannot call std::array
+};
+static_assert(sizeof(GemvArgs) <= 4096, "the most that a kernel's arguments may usually take");
+
+// Every block of the grid must be resident at once. The first kernel takes one token tile, and the second two. The
+// third takes one, and also runs native FP8 matrices.
+Kernel<GemvArgs> gemv_kernel();
+Kernel<GemvArgs> wide_gemv_kernel();
+Kernel<GemvArgs> fp8_gemv_kernel();
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,16 @@
+// The fused GEMV for two token tiles, and matrices whose weights are all expanded to BF16.
+// gemv_block.cuh describes it.
+#include "backend/cuda/gemm/gemv_block.cuh"
+
+namespace lockstep::cuda {
+namespace {
+
+__global__ void __maxnreg__(kGemvRegisters) wide_fused_gemv(const __grid_constant__ GemvArgs args) {
+  run_gemv<2, void>(args);
+}
+
+}  // namespace
+
+Kernel<GemvArgs> wide_gemv_kernel() { return {wide_fused_gemv, kTma}; }
+
+}  // namespace lockstep::cuda
