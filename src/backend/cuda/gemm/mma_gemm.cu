@@ -1,4 +1,4 @@
-// The GEMM for more than 8 tokens on GPUs without wgmma. A work item is up to 32 tokens by a few row tiles, and each
+// The GEMM for more than 16 tokens on GPUs without wgmma. A work item is up to 32 tokens by a few row tiles, and each
 // warp runs one split-K part of one row tile through mma.sync. The warp of part 0 then adds the other parts in order,
 // from shared memory. One more warp is the TMA producer of pipeline.cuh.
 #include "backend/cuda/gemm/epilogue.cuh"
