@@ -42,11 +42,12 @@ WORKLOADS = {
 
 def through_http(port: int) -> Generate:
     """For a Lockstep server, whose times then include HTTP and JSON."""
+    # Making it may load every certificate, which takes as long as a short prompt.
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
     def generate(prompts: list[list[int]], reply_tokens: int) -> int:
         sampling = {"temperature": 1, "top_k": 0, "top_p": 1, "ignore_eos": True}
         body = json.dumps({"prompt": prompts, "max_tokens": reply_tokens, **sampling}).encode()
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         with direct.open(f"http://127.0.0.1:{port}/v1/completions", body) as response:
             return int(json.load(response)["usage"]["completion_tokens"])
 
