@@ -9,6 +9,8 @@ namespace {
 
 // Each draft needs a mask of its own, so drafts make a late reply later still.
 constexpr int kTokensWithoutDrafts = 16;
+// A reply that is alone holds up nobody by waiting, and keeps its drafts that way. A new request ends the wait.
+constexpr double kLoneWaitSeconds = 0.05;
 
 }  // namespace
 
@@ -95,7 +97,10 @@ void Scheduler::await_masks(const StepRecord& record) {
   for (double left = deadline - clock_(); left > 0 && lacks_masks(); left = deadline - clock_()) take_masks(left);
   if (!lacks_masks()) return;
   collect_layers();
-  take_masks(0);
+  // A request that has just ended is still waiting to be told.
+  const auto is_its_own = [&](const auto& event) { return event.first == unfinished_.begin()->second->job; };
+  const bool is_alone = unfinished_.size() == 1 && std::ranges::all_of(events_, is_its_own);
+  take_masks(is_alone ? kLoneWaitSeconds : 0);
 }
 
 void Scheduler::launch_outputs() {

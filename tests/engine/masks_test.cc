@@ -62,6 +62,14 @@ TEST(Masks, ALoneConstrainedReplyRunsAtThePlainRate) {
   }
 }
 
+TEST(Masks, ALoneReplyWaitsForAMaskThatIsOnlyALittleLate) {
+  for (const auto& [mask_seconds, late] : {std::pair(0.02, 0), std::pair(1.0, 10)}) {
+    Timed timed(kNoDrafts, mask_seconds);
+    timed.seconds_until_ended(timed.driver.add(constrained(10)));
+    EXPECT_EQ(timed.driver.statistics().late_masks, late);
+  }
+}
+
 TEST(Masks, NobodyWaitsForALateMaskAndItsRowRunsOnce) {
   FakeModel sound;
   const double alone = seconds_alone(kNoDrafts, plain(300));
@@ -75,7 +83,8 @@ TEST(Masks, NobodyWaitsForALateMaskAndItsRowRunsOnce) {
     // The slow one is held up by its masks, and by the steps that they end in.
     EXPECT_LT(timed.seconds_until_ended(0), std::max(alone * 1.04, 41 * (mask_seconds + 3 * alone / 300)));
     for (int id = 0; id < 3; ++id) EXPECT_EQ(difference(driver[id], run_alone(sound, requests[id])), "");
-    EXPECT_EQ(driver.statistics().late_masks, 40);
+    // At 20 ms it outlives the others, and from then on is waited for.
+    EXPECT_EQ(driver.statistics().late_masks, mask_seconds == 0.02 ? 31 : 40);
     EXPECT_EQ(driver.statistics().computed_tokens, (2 + 39) + (3 + 299) + (2 + 299));
   }
 }
