@@ -98,10 +98,9 @@ PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest&
   resolved.checkpoint_hints = turn_boundaries(model.tokenizer, resolved.prompt);
 
   const bool withholds = withhold_tools(chat, prepared.format);
-  const bool must_call = chat.tool_use == ToolUse::kRequired || chat.tool_use == ToolUse::kNamed;
   const std::optional<GrammarSpec> spec =
-      must_call ? GrammarSpec{.kind = GrammarSpec::Kind::kToolCall, .tool_name = chat.named_tool}
-                : request.response_format;
+      chat.must_call() ? GrammarSpec{.kind = GrammarSpec::Kind::kToolCall, .tool_name = chat.named_tool}
+                       : request.response_format;
   SharedGrammar guard;
   if (!spec && (withholds || !prepared.format.strict_tools.empty())) {
     guard = model.grammars.guard_calls(prepared.format, withholds, stop);

@@ -95,7 +95,9 @@ class GrammarCompiler::Impl {
     std::call_once(indexed_, [this] { vocabulary_ = std::make_shared<const grammar::Vocabulary>(tokenizer_); });
     made->vocabulary = vocabulary_;
     for (const TokenId token : vocabulary_->control_tokens()) {
-      if (is_marker(token, format)) made->markers.push_back(token);
+      const std::string_view text = tokenizer_.token_bytes(token);
+      if (!text.empty() && !tokenizer_.ends_turn(token) && is_reply_marker(text, format))
+        made->markers.push_back(token);
     }
     remember({std::move(key), made, budget.spent_in_all()});
     return made;
@@ -107,14 +109,6 @@ class GrammarCompiler::Impl {
     std::shared_ptr<const TokenGrammar> grammar;
     int64_t work;
   };
-
-  // A reply's parser reads these control tokens as text, and passes over all others.
-  bool is_marker(TokenId token, const ReplyFormat& format) const {
-    const std::string_view text = tokenizer_.token_bytes(token);
-    return !text.empty() && !tokenizer_.ends_turn(token) &&
-           (format.reasoning_open.starts_with(text) || text == format.reasoning_close ||
-            is_call_marker(text, format.tool_syntax));
-  }
 
   std::shared_ptr<const TokenGrammar> recall(const std::string& key) {
     const std::lock_guard lock(mutex_);

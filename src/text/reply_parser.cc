@@ -34,10 +34,7 @@ class ReplyParser::Impl {
     output_.end_prefill(input_.rest().size() + (content_ ? content_->held_bytes() : 0));
   }
 
-  bool is_text(std::string_view control) const {
-    return format_.reasoning_open.starts_with(control) || format_.reasoning_close == control ||
-           is_call_marker(control, format_.tool_syntax);
-  }
+  bool is_text(std::string_view control) const { return is_reply_marker(control, format_); }
 
   std::vector<ReplyEvent> push(std::string_view bytes) {
     if (matched_stop()) return {};

@@ -60,6 +60,11 @@ bool is_call_marker(std::string_view text, ToolSyntax syntax) {
   return syntax != ToolSyntax::kNone && (is_among(openers) || is_among(closers) || is_among(kInnerTags));
 }
 
+bool is_reply_marker(std::string_view text, const ReplyFormat& format) {
+  return format.reasoning_open.starts_with(text) || format.reasoning_close == text ||
+         is_call_marker(text, format.tool_syntax);
+}
+
 std::span<const std::string_view> wrapper_openers() {
   static constexpr std::string_view kOpeners[] = {
       "<tool_call>",    "<|tool_call>",     "<|tool_call|>",   "<|tool_call_begin|>", "<|tool_calls_section_begin|>",

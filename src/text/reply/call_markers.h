@@ -25,6 +25,9 @@ std::vector<std::string_view> call_tags(ToolSyntax syntax);
 // Whether a control token with this text is part of a call in that syntax.
 bool is_call_marker(std::string_view text, ToolSyntax syntax);
 
+// Whether a reply's parser and its grammar read a control token with this text as text. They pass over all others.
+bool is_reply_marker(std::string_view text, const ReplyFormat& format);
+
 // The tags that models put around a call, whatever their own syntax is.
 std::span<const std::string_view> wrapper_openers();
 std::span<const std::string_view> wrapper_closers();

@@ -1,25 +1,10 @@
 #include "text/reply/schema_links.h"
 
 #include <algorithm>
-#include <charconv>
 #include <nlohmann/json.hpp>
-
-#include "base/strings.h"
 
 namespace lockstep {
 namespace {
-
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t i = 0; i < text.size(); ++i) {
-    unsigned byte = 0;
-    const bool is_escape = text[i] == '%' && i + 2 < text.size() &&
-                           std::from_chars(&text[i + 1], text.data() + i + 3, byte, 16).ptr == text.data() + i + 3;
-    decoded += is_escape ? static_cast<char>(byte) : text[i];
-    if (is_escape) i += 2;
-  }
-  return decoded;
-}
 
 // Identifiers are told apart by their last segment, so a relative one needs no base.
 std::string last_segment(std::string_view uri) {
@@ -65,25 +50,7 @@ const Json* SchemaLinks::resolve(std::string_view reference) {
   const std::string fragment = percent_decoded(reference.substr(std::min(hash + 1, reference.size())));
   if (!fragment.empty() && fragment[0] != '/') return by_name("#" + fragment);
   const Json* place = hash == 0 ? &root_ : by_name(last_segment(reference.substr(0, hash)));
-  if (fragment.empty()) return place;
-  for (const std::string_view step : split(std::string_view(fragment).substr(1), '/')) {
-    if (place != nullptr) place = child(*place, replace_all(replace_all(step, "~1", "/"), "~0", "~"));
-  }
-  return place;
-}
-
-const Json* SchemaLinks::child(const Json& parent, const std::string& step) {
-  if (parent.is_array()) {
-    const auto index = static_cast<size_t>(whole_number(step).value_or(-1));
-    return index < parent.size() ? &parent[index] : nullptr;
-  }
-  if (!parent.is_object()) return nullptr;
-  const auto [members, is_new] = members_.try_emplace(&parent);
-  if (is_new) {
-    for (const auto& [key, value] : parent.get_ref<const Json::object_t&>()) members->second.emplace(key, &value);
-  }
-  const auto found = members->second.find(step);
-  return found == members->second.end() ? nullptr : found->second;
+  return pointers_.follow(place, fragment);
 }
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 #include <unordered_map>
 
 #include "base/json.h"
+#include "text/json_pointers.h"
 
 namespace lockstep {
 
@@ -19,11 +20,10 @@ class SchemaLinks {
  private:
   void visit(const Json& value);
   const Json* resolve(std::string_view reference);
-  const Json* child(const Json& parent, const std::string& step);
 
   const Json& root_;
   std::unordered_map<std::string, const Json*> named_;  // by identifier, or by # and the anchor
-  std::unordered_map<const Json*, std::unordered_map<std::string_view, const Json*>> members_;
+  JsonPointers pointers_;
   std::unordered_map<const Json*, const Json*> targets_;
 };
 

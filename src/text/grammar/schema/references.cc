@@ -1,7 +1,6 @@
 #include "text/grammar/schema/references.h"
 
 #include <algorithm>
-#include <charconv>
 #include <nlohmann/json.hpp>
 #include <utility>
 #include <vector>
@@ -36,18 +35,6 @@ std::string absolute(const std::string& base, std::string_view reference) {
     }
   }
   return origin + "/" + join(steps, "/") + (path.ends_with('/') && !steps.empty() ? "/" : "");
-}
-
-std::string percent_decoded(std::string_view text) {
-  std::string decoded;
-  for (size_t i = 0; i < text.size(); ++i) {
-    uint8_t byte = text[i];
-    if (byte == '%' && i + 2 < text.size() &&
-        std::from_chars(&text[i + 1], &text[i + 1] + 2, byte, 16).ec == std::errc())
-      i += 2;
-    decoded += static_cast<char>(byte);
-  }
-  return decoded;
 }
 
 std::pair<std::string_view, std::string_view> split_fragment(std::string_view reference) {
@@ -99,28 +86,6 @@ void References::index(const Json& value, Place place, const std::string* base) 
   }
 }
 
-const Json* References::follow(const Json* value, std::string_view pointer) {
-  if (pointer.empty()) return value;
-  for (const std::string_view escaped : split(pointer.substr(1), '/')) {
-    const std::string step = replace_all(replace_all(escaped, "~1", "/"), "~0", "~");
-    if (value->is_array()) {
-      const size_t place = whole_number(step).value_or(value->size());
-      if (place >= value->size()) return nullptr;
-      value = &(*value)[place];
-      continue;
-    }
-    if (!value->is_object()) return nullptr;
-    const auto [members, is_new] = members_.try_emplace(value);
-    if (is_new) {
-      for (const auto& [key, member] : value->get_ref<const Json::object_t&>()) members->second.emplace(key, &member);
-    }
-    const auto found = members->second.find(step);
-    if (found == members->second.end()) return nullptr;
-    value = found->second;
-  }
-  return value;
-}
-
 const Json& References::resolve(const Json& holder, std::string_view reference) {
   const auto [relative, escaped] = split_fragment(reference);
   const std::string uri = absolute(*bases_.at(&holder), relative);
@@ -128,9 +93,10 @@ const Json& References::resolve(const Json& holder, std::string_view reference) 
   budget_.spend(16 + uri.size() + fragment.size());
   const bool is_pointer = fragment.empty() || fragment[0] == '/';
   const auto resource = named_.find(is_pointer ? uri : uri + "#" + fragment);
-  const Json* target = resource == named_.end() ? nullptr : follow(resource->second, is_pointer ? fragment : "");
+  const Json* target =
+      resource == named_.end() ? nullptr : pointers_.follow(resource->second, is_pointer ? fragment : "");
   // Generators put an id on each subschema, and still mean the document's root by "#".
-  if (target == nullptr && relative.empty() && is_pointer) target = follow(&root_, fragment);
+  if (target == nullptr && relative.empty() && is_pointer) target = pointers_.follow(&root_, fragment);
   if (target == nullptr) fail<UsageError>("the '$ref' to '{:.200}' names nothing in this schema", reference);
   return *target;
 }

@@ -8,6 +8,7 @@
 
 #include "base/json.h"
 #include "text/grammar/budget.h"
+#include "text/json_pointers.h"
 
 namespace lockstep::grammar {
 
@@ -27,7 +28,6 @@ class References {
   enum class Place : uint8_t { kSchema, kSchemasByName, kElsewhere };
 
   void index(const Json& value, Place place, const std::string* base);
-  const Json* follow(const Json* value, std::string_view pointer);
 
   const Json& root_;
   Budget& budget_;
@@ -35,7 +35,7 @@ class References {
   int dynamic_anchors_ = 0;
   std::map<std::string, const Json*> named_;                   // by URI, with the anchor if there is one
   std::unordered_map<const Json*, const std::string*> bases_;  // the URI against which each object's references count
-  std::map<const Json*, std::map<std::string_view, const Json*>> members_;  // since a Json's own search is linear
+  JsonPointers pointers_;
 };
 
 }  // namespace lockstep::grammar
