@@ -56,27 +56,34 @@ class Result(Structure):
     ]
 
 
-SIGNATURES: dict[str, tuple[Any, ...]] = {
-    "version": (c_char_p,),
-    "last_error": (c_char_p,),
-    "set_quiet": (None, c_int),
-    "open": (c_int, c_char_p, c_char_p, c_void_p),
-    "close": (None, c_void_p),
-    "context": (c_int, c_void_p),
-    "fingerprint": (c_char_p, c_void_p),
-    "submit": (c_int, c_void_p, c_char_p, c_void_p),
-    "next": (c_int, c_void_p, c_int, c_void_p),
-    "wait": (c_int, c_void_p, c_int, c_void_p),
-    "job_free": (None, c_void_p),
-    "tokenize": (c_int, c_void_p, c_char_p, c_size_t, c_int, c_void_p, c_void_p),
-    "detokenize": (c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p),
-    "free": (None, c_void_p),
-}
-
 library = ctypes.CDLL(str(Path(__file__).with_name("liblockstep.so")))
-for name, (returned, *taken) in SIGNATURES.items():
-    function = getattr(library, f"lockstep_{name}")
-    function.restype, function.argtypes = returned, taken
+
+
+def declare(signatures: Mapping[str, tuple[Any, ...]]) -> None:
+    """Gives each function, named without `lockstep_`, the type of its result and then those of its arguments."""
+    for name, (returned, *taken) in signatures.items():
+        function = getattr(library, f"lockstep_{name}")
+        function.restype, function.argtypes = returned, taken
+
+
+declare(
+    {
+        "version": (c_char_p,),
+        "last_error": (c_char_p,),
+        "set_quiet": (None, c_int),
+        "open": (c_int, c_char_p, c_char_p, c_void_p),
+        "close": (None, c_void_p),
+        "context": (c_int, c_void_p),
+        "fingerprint": (c_char_p, c_void_p),
+        "submit": (c_int, c_void_p, c_char_p, c_void_p),
+        "next": (c_int, c_void_p, c_int, c_void_p),
+        "wait": (c_int, c_void_p, c_int, c_void_p),
+        "job_free": (None, c_void_p),
+        "tokenize": (c_int, c_void_p, c_char_p, c_size_t, c_int, c_void_p, c_void_p),
+        "detokenize": (c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p),
+        "free": (None, c_void_p),
+    }
+)
 
 
 def checked(status: int) -> int:

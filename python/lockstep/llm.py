@@ -1,15 +1,11 @@
 """The LLM class."""
 
 import os
-import threading
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import contextmanager
-from typing import Any, Literal, TypeVar
-
-from tqdm import tqdm
+from collections.abc import Generator, Mapping, Sequence
+from typing import Any, Literal
 
 from lockstep import _native
+from lockstep.loaded import LoadedModel, interruptible
 from lockstep.outputs import RequestOutput, Score, StreamOutput, read_output, read_result, read_score
 from lockstep.prompts import (
     Conversation,
@@ -24,27 +20,11 @@ from lockstep.prompts import (
 )
 from lockstep.sampling import SamplingParams
 
-T = TypeVar("T")
-
 # The parameters of LLM that follow vLLM, and their names in the engine's option table. The others have the same name.
 VLLM_NAMES = {"max_model_len": "context", "max_num_seqs": "max_sequences", "enable_prefix_caching": "prefix_cache"}
 
 
-def interruptible(work: Callable[[], T]) -> T:
-    """Runs `work` on another thread, so that Ctrl-C reaches this one. Interrupted work ends in the background."""
-    outcome: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return outcome.result()
-
-
-class LLM:
+class LLM(LoadedModel):
     """A loaded model. All requests, from any thread, share its batch, and none changes another's result.
 
     `model` is a GGUF file, a Hugging Face folder or "hf:owner/repo[:quant]". Sizes left at None are fitted to the
@@ -84,18 +64,23 @@ class LLM:
         }
         _native.library.lockstep_set_quiet(quiet)
         self._quiet = quiet
-        self._model: _native.Model | None = interruptible(lambda: _native.Model(model, options))
+        self._model = interruptible(lambda: _native.Model(model, options))
         self._token_texts: dict[int, str] = {}
         self.max_model_len: int = _native.library.lockstep_context(self._model.handle)
         # Under equal fingerprints, a seeded request that fits the context gets the same reply.
         self.fingerprint: str = _native.library.lockstep_fingerprint(self._model.handle).decode()
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Any = None,
     ) -> list[RequestOutput]:
         """Continues each prompt as it stands, with no chat template. The results are in the prompts' order."""
         requests = [completion_request(*pair) for pair in paired(as_list(prompts), sampling_params)]
-        return self._run(requests, self._read_result, use_tqdm)
+        return self._run(self._with_adapters(requests, lora_request), self._read_result, use_tqdm)
 
     def chat(
         self,
@@ -108,6 +93,7 @@ class LLM:
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         use_tqdm: bool = True,
+        lora_request: Any = None,
     ) -> list[RequestOutput]:
         """Answers each conversation. Reasoning and tool calls are kept apart from the text."""
         options = {
@@ -118,7 +104,7 @@ class LLM:
             "continue_final_message": continue_final_message,
         }
         requests = [chat_request(*pair, options) for pair in paired(as_list(messages), sampling_params)]
-        return self._run(requests, self._read_result, use_tqdm)
+        return self._run(self._with_adapters(requests, lora_request), self._read_result, use_tqdm)
 
     def stream(
         self,
@@ -128,6 +114,7 @@ class LLM:
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: Any = None,
     ) -> Generator[StreamOutput, None, None]:
         """Yields pieces of the replies to prompts or conversations as they come. Leaving the loop cancels the rest."""
         options = {"tools": tools, "tool_choice": tool_choice, "chat_template_kwargs": chat_template_kwargs}
@@ -135,7 +122,7 @@ class LLM:
             chat_request(item, params, options) if is_conversation(item) else completion_request(item, params)
             for item, params in paired(as_list(prompts), sampling_params)
         ]
-        with self._started(requests) as jobs:
+        with self._started(self._with_adapters(requests, lora_request)) as jobs:
             running = dict(enumerate(jobs))
             while running:
                 # Only the oldest job is waited for: the others' tokens come in the same steps.
@@ -149,11 +136,13 @@ class LLM:
                     if job.ended:
                         running.pop(index).close()
 
-    def score(self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True) -> list[Score]:
+    def score(
+        self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True, lora_request: Any = None
+    ) -> list[Score]:
         """The logprob of each token after those before it: the same bits as when it was generated."""
         params = SamplingParams(max_tokens=0, prompt_logprobs=0)
         requests = [completion_request(prompt, params) for prompt in as_list(prompts)]
-        return self._run(requests, lambda result, _: read_score(result), use_tqdm)
+        return self._run(self._with_adapters(requests, lora_request), lambda job, _: read_score(job.wait()), use_tqdm)
 
     def tokenize(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         return self._loaded().tokenize(text, add_special_tokens)
@@ -171,40 +160,10 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _loaded(self) -> _native.Model:
-        if (model := self._model) is None:
-            raise RuntimeError("this LLM has been closed")
-        return model
-
     def _token_text(self, token: int) -> str:
         if token not in self._token_texts:
             self._token_texts[token] = self.detokenize([token])
         return self._token_texts[token]
 
-    def _read_result(self, result: _native.Result, request: Request) -> RequestOutput:
-        return read_result(result, request.text, request.params, self._token_text)
-
-    @contextmanager
-    def _started(self, requests: list[Request]) -> Iterator[list[_native.Job]]:
-        """Submits them all first, so that a bad one is reported before any time is spent."""
-        jobs: list[_native.Job] = []
-        try:
-            for index, request in enumerate(requests):
-                jobs.append(_native.Job())  # first, so that Ctrl-C during the call cancels this one too
-                try:
-                    jobs[-1].submit(self._loaded(), request.body)
-                except ValueError as error:
-                    raise ValueError(f"prompt {index}: {error}" if len(requests) > 1 else str(error)) from None
-            yield jobs
-        finally:
-            for job in reversed(jobs):
-                job.close()
-
-    def _run(self, requests: list[Request], read: Callable[[_native.Result, Request], T], use_tqdm: bool) -> list[T]:
-        results = []
-        hidden = True if self._quiet or not use_tqdm else None  # None: shown on a terminal only
-        with self._started(requests) as jobs:
-            for index, job in enumerate(tqdm(jobs, unit="prompt", disable=hidden, delay=1)):
-                results.append(read(job.wait(), requests[index]))
-                job.close()
-        return results
+    def _read_result(self, job: _native.Job, request: Request) -> RequestOutput:
+        return read_result(job.wait(), request.text, request.params, self._token_text)

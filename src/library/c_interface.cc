@@ -1,42 +1,15 @@
+#include "library/c_interface.h"
+
 #include <cstdlib>
 #include <deque>
 #include <stdexcept>
 
 #include "generate/options.h"
-#include "lockstep/llm.h"
-#include "lockstep/lockstep.h"
 
 namespace lockstep {
 namespace {
 
 thread_local std::string last_error;
-
-// No exception may cross into C.
-template <class Action>
-lockstep_status guarded(std::initializer_list<const void*> pointers, Action action) {
-  try {
-    for (const void* pointer : pointers) {
-      if (pointer == nullptr) throw std::invalid_argument("a required argument is NULL");
-    }
-    return action();
-  } catch (const std::invalid_argument& error) {
-    last_error = error.what();
-    return LOCKSTEP_INVALID;
-  } catch (const std::exception& error) {
-    last_error = error.what();
-    return LOCKSTEP_FAILED;
-  }
-}
-
-// A copy for lockstep_free(), with a zero after its last item.
-template <class Items>
-auto* copy_for_c(const Items& items) {
-  using Item = typename Items::value_type;
-  auto* copy = static_cast<Item*>(std::calloc(items.size() + 1, sizeof(Item)));
-  if (copy == nullptr) throw std::bad_alloc();
-  std::copy(items.begin(), items.end(), copy);
-  return copy;
-}
 
 // Owns the arrays that C structures point to. Their strings stay in the C++ objects.
 class CViews {
@@ -90,13 +63,12 @@ class CViews {
 };
 
 }  // namespace
+
+void set_last_error(const char* message) { last_error = message; }
+
 }  // namespace lockstep
 
 using lockstep::guarded;
-
-struct lockstep_llm {
-  lockstep::Llm llm;
-};
 
 struct lockstep_job {
   lockstep::Job job;

@@ -10,31 +10,10 @@
 #include "generate/options.h"
 #include "generate/request.h"
 #include "library/job.h"
+#include "library/state.h"
 #include "protocols/routes.h"
 
 namespace lockstep {
-
-struct Llm::State {
-  explicit State(const SessionOptions& options) : session(options) {}
-
-  Session session;
-  const ServedModel served = served_model(session);
-  Generator generator{served};
-};
-
-namespace {
-
-// Runs `action`, and reports the caller's mistakes as std::invalid_argument.
-template <class Action>
-auto with_public_errors(Action action) {
-  try {
-    return action();
-  } catch (const UsageError& error) {
-    throw std::invalid_argument(error.what());
-  } catch (const ContextOverflow& error) {
-    throw std::invalid_argument(error.what());
-  }
-}
 
 Json parse_argument(std::string_view text, std::string_view name) {
   try {
@@ -43,6 +22,8 @@ Json parse_argument(std::string_view text, std::string_view name) {
     throw std::invalid_argument(error.what());
   }
 }
+
+namespace {
 
 std::optional<GrammarSpec> response_format(const Sampling& sampling) {
   using Kind = GrammarSpec::Kind;

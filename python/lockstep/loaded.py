@@ -1,0 +1,70 @@
+"""What all of LLM's methods share: the model's handle, and the running of requests."""
+
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from lockstep import _native
+from lockstep.prompts import Request
+
+T = TypeVar("T")
+
+
+def interruptible(work: Callable[[], T]) -> T:
+    """Runs `work` on another thread, so that Ctrl-C reaches this one. Interrupted work ends in the background."""
+    outcome: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return outcome.result()
+
+
+class LoadedModel:
+    """The base of LLM, and of each class that gives it a group of methods."""
+
+    _model: _native.Model | None
+    _quiet: bool
+
+    def _loaded(self) -> _native.Model:
+        if (model := self._model) is None:
+            raise RuntimeError("this LLM has been closed")
+        return model
+
+    def _with_adapters(self, requests: list[Request], lora_request: Any) -> list[Request]:
+        if lora_request is not None:
+            raise ValueError("lora_request is not supported")
+        return requests
+
+    @contextmanager
+    def _started(self, requests: list[Request]) -> Iterator[list[_native.Job]]:
+        """Submits them all first, so that a bad one is reported before any time is spent."""
+        jobs: list[_native.Job] = []
+        try:
+            for index, request in enumerate(requests):
+                jobs.append(_native.Job())  # first, so that Ctrl-C during the call cancels this one too
+                try:
+                    jobs[-1].submit(self._loaded(), request.body)
+                except ValueError as error:
+                    raise ValueError(f"prompt {index}: {error}" if len(requests) > 1 else str(error)) from None
+            yield jobs
+        finally:
+            for job in reversed(jobs):
+                job.close()
+
+    def _run(self, requests: list[Request], read: Callable[[_native.Job, Request], T], use_tqdm: object) -> list[T]:
+        results = []
+        hidden = True if self._quiet or not use_tqdm else None  # None: shown on a terminal only
+        with self._started(requests) as jobs:
+            for index, job in enumerate(tqdm(jobs, unit="prompt", disable=hidden, delay=1)):
+                results.append(read(job, requests[index]))
+                job.close()
+        return results

@@ -1,0 +1,38 @@
+// What the files that define Llm's methods share.
+#pragma once
+
+#include <stdexcept>
+#include <string_view>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "generate/generation.h"
+#include "generate/options.h"
+#include "lockstep/llm.h"
+
+namespace lockstep {
+
+struct Llm::State {
+  explicit State(const SessionOptions& options) : session(options) {}
+
+  Session session;
+  const ServedModel served = served_model(session);
+  Generator generator{served};
+};
+
+// Runs `action`, and reports the caller's mistakes as std::invalid_argument.
+template <class Action>
+auto with_public_errors(Action action) {
+  try {
+    return action();
+  } catch (const UsageError& error) {
+    throw std::invalid_argument(error.what());
+  } catch (const ContextOverflow& error) {
+    throw std::invalid_argument(error.what());
+  }
+}
+
+// Throws std::invalid_argument, in which `name` stands for the text.
+Json parse_argument(std::string_view text, std::string_view name);
+
+}  // namespace lockstep
