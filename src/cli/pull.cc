@@ -8,9 +8,7 @@ namespace {
 
 class Pull : public Command {
  public:
-  void declare(Flags& flags) override {
-    flags.option("MODEL", reference_, "hf:owner/repo[@revision][:quant]").required();
-  }
+  void declare(Flags& flags) override { flags.option("MODEL", reference_, "owner/repo[@revision][:quant]").required(); }
 
   int run() override {
     write_stdout(pull_model(reference_, loader_checks()) + "\n");

@@ -54,7 +54,8 @@ void add_flag(Flags& flags, const Option& option) {
 }  // namespace
 
 Flag& add_model_argument(Flags& flags, std::string& model) {
-  return flags.option("MODEL", model, "A GGUF file, a Hugging Face folder, or hf:owner/repo[:quant]").required();
+  return flags.option("MODEL", model, "A GGUF file, a Hugging Face folder, or owner/repo[:quant] on the hub")
+      .required();
 }
 
 void add_option_flags(Flags& flags, SessionOptions& options, std::initializer_list<std::string_view> wanted) {

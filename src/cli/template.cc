@@ -12,7 +12,7 @@ namespace {
 class RenderTemplate : public Command {
  public:
   void declare(Flags& flags) override {
-    flags.option("MODEL", source_, "A GGUF file, a Hugging Face folder, hf:owner/repo[:quant] or a .jinja file")
+    flags.option("MODEL", source_, "A GGUF file, a Hugging Face folder, owner/repo[:quant] or a .jinja file")
         .required()
         .value("FILE");
     flags

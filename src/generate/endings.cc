@@ -55,6 +55,7 @@ bool text_needs_matching(const GenerationRequest& request, const PreparedRequest
 void set_endings(const ServedModel& model, const GenerationRequest& request, PreparedRequest& prepared,
                  const std::stop_token& stop) {
   prepared.stop_strings = request.stop_strings;
+  prepared.include_stop = request.include_stop;
   if (!request.needs_compiling()) return;
   ReplyRules rules{.form = form_of(request)};
   prepared.optional_stops = take_optional_stops(model.tokenizer, prepared.prompts);

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <iterator>
+#include <string_view>
 #include <utility>
 #include <vector>
 
+#include "base/utf8.h"
 #include "text/reply_parser.h"
 
 namespace lockstep {
@@ -50,6 +52,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     ReplyParser parser;
     bool has_begun = false;
     bool in_call = false;
+    std::string_view stop_text;  // of the stop token that ended the reply, if it shows
   };
 
   template <class Action>
@@ -125,7 +128,11 @@ class Generation : public std::enable_shared_from_this<Generation> {
       if (reader.parser.in_reasoning()) ++transcript_.usage.reasoning_tokens;
       has_stopped = (event.finish == FinishReason::kStop && progress.tokens == std::ssize(event.tokens)) ||
                     (std::ranges::count(request_.optional_stops, token.id) > 0 && reader.parser.may_end());
-      if (!has_stopped) add_parts(reader.parser.push(model_.tokenizer, token.id), progress);
+      if (!has_stopped) {
+        add_parts(reader.parser.push(model_.tokenizer, token.id), progress);
+      } else if (request_.format.shows_control_tokens || !model_.tokenizer.is_special(token.id)) {
+        reader.stop_text = model_.tokenizer.token_bytes(token.id);
+      }
       has_stopped |= reader.parser.matched_stop().has_value();
       if (kept_ != KeptTokens::kNone) keep(std::move(token), record);
     }
@@ -173,6 +180,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
     add_parts(reader.parser.finish(ran_out), progress);
     const std::optional<std::string>& stop = reader.parser.matched_stop();
     record.stop_string = stop.value_or("");
+    // The parser is passed by, since a stop is no part of an answer that a constraint holds, nor of a call.
+    if (request_.include_stop && (stop || !reader.stop_text.empty())) {
+      add_parts({{ReplyEvent::Kind::kContent, stop ? *stop : repair_utf8(reader.stop_text)}}, progress);
+    }
     if (ran_out && !stop) {
       record.ending = Ending::kLength;
       const Request& request = request_.prompts[record.prompt];

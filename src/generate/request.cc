@@ -121,6 +121,7 @@ PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest&
 PreparedRequest prepare(const ServedModel& model, const GenerationRequest& request, const std::stop_token& stop) {
   PreparedRequest prepared =
       std::visit([&](const auto& input) { return prepare_input(model, request, input, stop); }, request.input);
+  prepared.format.shows_control_tokens = !request.skip_special;
   set_endings(model, request, prepared, stop);
   return prepared;
 }

@@ -52,6 +52,9 @@ struct GenerationRequest {
   std::vector<TokenId> stop_tokens;  // beside the model's own
   bool ignore_eos = false;           // the model's own stop tokens end nothing
 
+  bool skip_special = true;   // control tokens add nothing to the text
+  bool include_stop = false;  // the text ends with the stop string or stop token that ended it
+
   int top_logprobs = 0;
   bool score_prompt = false;
 
@@ -70,6 +73,7 @@ struct PreparedRequest {
   StopStrings stop_strings;
   std::shared_ptr<const ReplyRules> rules;  // null for a free reply
   std::vector<TokenId> optional_stops;      // stop tokens that count only where the reply meets its rules
+  bool include_stop = false;
 };
 
 // May take long, so a server calls it away from its streams. Throws UsageError or ContextOverflow, and Cancelled

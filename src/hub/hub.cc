@@ -242,7 +242,7 @@ bool is_plain_path(std::string_view name) {
   return std::all_of(name.begin(), name.end(), is_plain) && stays_inside_folder(name);
 }
 
-// Reads hf:owner/repo[@revision][:quant], or throws a UsageError. Every part is safe in a path.
+// Reads [hf:]owner/repo[@revision][:quant], or throws a UsageError. Every part is safe in a path.
 HubReference parse_hub_reference(std::string_view text) {
   HubReference reference;
   std::string_view rest = text.substr(text.starts_with(kHubPrefix) ? kHubPrefix.size() : 0);
@@ -257,7 +257,7 @@ HubReference parse_hub_reference(std::string_view text) {
   take_suffix('@', reference.revision);
   reference.repository = rest;
   if (std::count(rest.begin(), rest.end(), '/') != 1 || !is_plain_path(rest) || !is_plain_path(reference.revision)) {
-    fail<UsageError>("'{}' is not of the form hf:owner/repo[@revision][:quant]", text);
+    fail<UsageError>("'{}' is not of the form [hf:]owner/repo[@revision][:quant]", text);
   }
   return reference;
 }
@@ -276,10 +276,23 @@ fs::path locate(const std::string& model, HubFiles files, const DownloadChecks& 
   return from_hub(settings, reference, files, checks);
 }
 
+// What could be a mistyped path is never sent to the hub, where anybody may have taken that name.
+bool is_bare_repository(const std::string& model) {
+  const fs::path name = model.substr(0, model.find_first_of("@:"));
+  if (std::ranges::count(name.native(), '/') != 1 || model.starts_with('.') || !is_plain_path(name.native())) {
+    return false;
+  }
+  const std::set<fs::path> file_types = {".gguf", ".json", ".safetensors", ".model"};
+  std::error_code error;
+  return name.has_filename() && !file_types.contains(name.extension()) &&
+         fs::symlink_status(name.parent_path(), error).type() == fs::file_type::not_found;
+}
+
 }  // namespace
 
 std::string resolve_model(const std::string& model, HubFiles files, const DownloadChecks& checks) {
-  return model.starts_with(kHubPrefix) ? locate(model, files, checks, false).string() : model;
+  const bool is_on_hub = model.starts_with(kHubPrefix) || is_bare_repository(model);
+  return is_on_hub ? locate(model, files, checks, false).string() : model;
 }
 
 std::string pull_model(const std::string& reference, const DownloadChecks& checks) {

@@ -27,7 +27,8 @@ struct DownloadChecks {
 };
 
 // The local path of a MODEL argument. hf:owner/repo[@revision][:quant] is downloaded into the Hugging Face cache
-// unless it is all there, in which case the network is not needed. Any other argument comes back as it is.
+// unless it is all there, in which case the network is not needed. So is the same without hf:, unless `owner` exists
+// here or `repo` ends like a model's file. Any other argument comes back as it is.
 std::string resolve_model(const std::string& model, HubFiles files, const DownloadChecks& checks = {});
 
 // Downloads whatever has changed on the hub since the model was cached, and returns its path.

@@ -101,6 +101,9 @@ GenerationRequest read_settings(const ApiCall& call) {
     request.stop_tokens = stops.token_ids(vocabulary);
   }
   request.stop_strings = read_stop_strings(body);
+  request.include_stop =
+      Field::one_of_aliases({body["include_stop_str_in_output"], body["no_stop_trim"]}).boolean_or(false);
+  request.skip_special = body["skip_special_tokens"].boolean_or(true);
   request.cache_salt = read_cache_salt(body);
   return request;
 }

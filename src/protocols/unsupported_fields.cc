@@ -93,10 +93,8 @@ constexpr UnsupportedField kUnsupported[] = {
     {"output_format", kGenerating & ~kMessage, kPlainText, kUseFormat},
 
     // Where a reply ends
-    {"include_stop_str_in_output"},
     {"min_new_tokens"},
     {"min_tokens"},
-    {"no_stop_trim"},
     {"output_config.task_budget"},
     {"prompt_cache_options.prewarm", kGenerating, kEmpty, "set the token limit to 0"},
     {"repetition_detection"},
@@ -148,7 +146,6 @@ constexpr UnsupportedField kUnsupported[] = {
     {"return_token_strs", kText | bit(RequestKind::kChatTokens)},
     {"return_tokens", kGenerating, kEmpty, kUseTokenIds},
     {"sampling_logprobs_mode"},
-    {"skip_special_tokens", kGenerating, kTrue, kUseTokenIds},
     {"token_ids_logprob"},
     {"top_logprobs", kGenerating & ~kChat, kEmpty, kUseLogprobs},
     {"top_logprobs_num", kGenerating, kEmpty, kUseLogprobs},

@@ -24,9 +24,10 @@ struct ReplyFormat {
   // What the template puts between reasoning_close and the content. Before an answer that is not JSON, a grammar has
   // the model write exactly this, so that every byte after it is the answer's.
   std::string after_reasoning;
-  bool starts_in_reasoning = false;  // The prompt ends inside an open reasoning block.
-  bool continues_reasoning = false;  // That block has text already, so whitespace at the reply's start belongs to it.
-  bool drops_leading_space = false;  // The reply begins a text, before which SentencePiece puts a space.
+  bool starts_in_reasoning = false;   // The prompt ends inside an open reasoning block.
+  bool continues_reasoning = false;   // That block has text already, so whitespace at the reply's start belongs to it.
+  bool drops_leading_space = false;   // The reply begins a text, before which SentencePiece puts a space.
+  bool shows_control_tokens = false;  // They are text like any other, except inside a tool call.
   ToolSyntax tool_syntax = ToolSyntax::kNone;
   // An object from each callable tool's name to its parameter schema; null with ToolSyntax::kNone.
   std::shared_ptr<const nlohmann::ordered_json> tools;

@@ -34,7 +34,9 @@ class ReplyParser::Impl {
     output_.end_prefill(input_.rest().size() + (content_ ? content_->held_bytes() : 0));
   }
 
-  bool is_text(std::string_view control) const { return is_reply_marker(control, format_); }
+  bool is_text(std::string_view control) const {
+    return is_reply_marker(control, format_) || (format_.shows_control_tokens && !(content_ && content_->in_call()));
+  }
 
   std::vector<ReplyEvent> push(std::string_view bytes) {
     if (matched_stop()) return {};

@@ -42,7 +42,7 @@ class ReplyParser {
   ReplyParser& operator=(ReplyParser&&) noexcept;
   ~ReplyParser();
 
-  // Control tokens add no text unless they are markers of the format, but a stop string can spell one.
+  // Control tokens add no text unless the format shows them or has them as markers, but a stop string can spell one.
   std::vector<ReplyEvent> push(const Tokenizer& tokenizer, TokenId token);
   std::vector<ReplyEvent> push(std::string_view bytes);
   // Releases what was held back. `cut_off` says that a length limit ended the reply, not the model.

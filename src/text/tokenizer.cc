@@ -260,6 +260,14 @@ std::optional<TokenId> Tokenizer::find_added(std::string_view text) const {
   return found == impl_->added.end() ? std::nullopt : std::optional(found->second);
 }
 
+std::vector<std::string> Tokenizer::spellings() const {
+  std::vector<std::string> all(size());
+  const StringTable& pieces = impl_->model.pieces();
+  for (size_t id = 0; id < pieces.size(); ++id) all[id] = pieces[id];
+  for (const auto& [text, id] : impl_->added) all[id] = text;
+  return all;
+}
+
 int Tokenizer::size() const { return static_cast<int>(impl_->bytes.size()); }
 
 const TokenizerInfo& Tokenizer::info() const { return impl_->info; }

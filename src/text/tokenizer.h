@@ -65,6 +65,9 @@ class Tokenizer {
   // The added or control token spelt `text`.
   std::optional<TokenId> find_added(std::string_view text) const;
 
+  // Each token as the model's files spell it, such as "Ġthe".
+  std::vector<std::string> spellings() const;
+
   int size() const;
   const TokenizerInfo& info() const;
   // Tokenizers with equal hashes encode and decode alike, and have the same templates.

@@ -244,3 +244,18 @@ def test_an_unsupported_folder_is_refused_before_its_weights(hub, command, name,
 def test_no_supported_model_is_refused(hub, model):
     hub.files = files_of(model) if model.is_dir() else {model.name: model.read_bytes()}
     assert pull().exists()
+
+
+def test_a_repository_needs_no_prefix_unless_its_name_could_be_a_path(hub, tmp_path):
+    hub.files = files_of(TINY_MODELS / "qwen3")
+    folder = tmp_path / "here"
+    (folder / "models").mkdir(parents=True)
+    for path in ["models/typo", "nowhere/m.gguf", "./owner", "/owner", "a/b/c", "owner/"]:
+        assert path in error_message("info", path, cwd=folder)
+    assert hub.requests == []
+    for name in [REPOSITORY, f"{REPOSITORY}@main"]:
+        assert json.loads(run_lockstep("info", name, "--json", cwd=folder).stdout)["name"] == REPOSITORY
+    assert "owner/other was not found" in error_message("info", "owner/other", cwd=folder)
+    (folder / REPOSITORY).parent.mkdir()
+    (folder / REPOSITORY).symlink_to(TINY_MODELS / "llama")
+    assert json.loads(run_lockstep("info", REPOSITORY, "--json", cwd=folder).stdout)["name"] == "llama"

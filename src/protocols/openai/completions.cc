@@ -21,7 +21,8 @@ class CompletionWriter : public ChoicesWriter {
   CompletionWriter(const ApiCall& call, const PreparedRequest& request, std::vector<std::string> echoes, bool logprobs)
       : ChoicesWriter(call, request, {"cmpl", "text_completion", "text_completion"}, logprobs),
         echoes_(std::move(echoes)),
-        offsets_(request.sequences()) {}
+        offsets_(request.sequences()),
+        shows_control_tokens_(request.format.shows_control_tokens) {}
 
  private:
   struct Entry {
@@ -53,7 +54,8 @@ class CompletionWriter : public ChoicesWriter {
     }
     for (const OutputToken& token : record.tokens) {
       entries.push_back({token.id, &token, offsets_[choice]});
-      if (!tokenizer().is_special(token.id)) offsets_[choice] += count_characters(tokenizer().token_bytes(token.id));
+      if (tokenizer().is_special(token.id) && !shows_control_tokens_) continue;
+      offsets_[choice] += count_characters(tokenizer().token_bytes(token.id));
     }
     write_logprobs(json, entries);
   }
@@ -104,6 +106,7 @@ class CompletionWriter : public ChoicesWriter {
 
   std::vector<std::string> echoes_;
   std::vector<size_t> offsets_;  // per choice, of its next token
+  bool shows_control_tokens_;
 };
 
 Prompt read_prompt(const ApiCall& call, const Field& field, bool add_special) {
