@@ -53,8 +53,8 @@ test: test-build .venv/installed
 test-gpu: test-build .venv/installed
 	PATH="$(CURDIR)/.venv/bin:$$PATH" tools/test-gpu
 
-# Too slow for every change: the packages, Ray and the deployment files.
-test-release: package .venv/installed
+# Too slow for every change: the packages, Ray, the trainers and the deployment files.
+test-release: package .venv/installed .venv-trainers/installed
 	.venv/bin/pip install --quiet --no-compile --disable-pip-version-check --requirement tests/release/requirements.txt
 	.venv/bin/pytest tests/release
 
@@ -68,10 +68,16 @@ format: .venv/installed
 	.venv/bin/python tools/lint.py --format
 
 clean:
-	rm -rf build build-wheel dist .venv
+	rm -rf build build-wheel dist .venv .venv-trainers
 
 .venv/installed: tools/requirements.txt
 	@tools/install-packages build
 	python3 -m venv .venv
 	.venv/bin/pip install --quiet --no-compile --disable-pip-version-check --requirement $<
+	@touch $@
+
+.venv-trainers/installed: tests/release/trainers.txt
+	@tools/install-packages build
+	python3 -m venv .venv-trainers
+	.venv-trainers/bin/pip install --quiet --no-compile --disable-pip-version-check --requirement $<
 	@touch $@
