@@ -1,6 +1,7 @@
 #include "engine/checkpoint_store.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -11,6 +12,8 @@ namespace {
 constexpr int kBranchGain = 32;
 constexpr int kTailGain = 2048;
 constexpr int kTailTokens = 32;  // room for a timestamp or a question and the template's closing tokens
+// A scored prompt's next choice may come later, and nothing says where it will branch off.
+constexpr std::array kChoiceTokens = {512, 128, 32};
 // The copy of a state this long takes a hundredth of the time that computing it did, so it needs no budget.
 constexpr int kAlwaysWorthOffloading = 8192;
 
@@ -55,8 +58,10 @@ std::vector<int> plan_checkpoints(const PromptOutlook& prompt) {
     };
     if (std::none_of(pauses.begin(), pauses.end(), makes_needless)) pauses.push_back(at);
   };
-  consider(prompt.matched, kBranchGain);
-  consider(prompt.queued, kTokensWorthAStep);
+  // A scored prompt computes the last shared token again, whose row scores the first that differs.
+  const int again = prompt.scored ? 1 : 0;
+  consider(prompt.matched - again, kBranchGain);
+  consider(prompt.queued - again, kTokensWorthAStep);
   if (!prompt.hints.empty()) {
     const auto [first, last] = std::minmax_element(prompt.hints.begin(), prompt.hints.end());
     consider(std::max(0, *first), kTokensWorthAStep);
@@ -65,7 +70,11 @@ std::vector<int> plan_checkpoints(const PromptOutlook& prompt) {
   // Once a branch has been seen, the next request is more likely to branch there too.
   const bool branch_near_end =
       prompt.matched - prompt.resumed >= kBranchGain && prompt.tokens - prompt.matched < kTokensWorthAStep;
-  if (!branch_near_end) consider((prompt.tokens - kTailTokens) / kPageTokens * kPageTokens, kTailGain);
+  if (prompt.scored) {
+    for (const int choice : kChoiceTokens) consider(prompt.tokens - choice, kPageTokens);
+  } else if (!branch_near_end) {
+    consider((prompt.tokens - kTailTokens) / kPageTokens * kPageTokens, kTailGain);
+  }
   std::sort(pauses.begin(), pauses.end());
   return pauses;
 }

@@ -25,10 +25,11 @@ struct PromptOutlook {
   int matched = 0;  // leading tokens that the cache knows
   int queued = 0;   // leading tokens that the next prompt in the queue shares
   std::span<const int> hints;
+  bool scored = false;
 };
 
 // The lengths, ascending, at which a recurrent model's prefill should pause for a checkpoint. Each pause costs a step,
-// so there are at most five.
+// so there are at most five, or seven for a scored prompt.
 std::vector<int> plan_checkpoints(const PromptOutlook& prompt);
 
 // A saved recurrent state. Its slot carries tentative rows, so it can resume at any length from `committed` to the

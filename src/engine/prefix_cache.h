@@ -6,6 +6,7 @@
 
 #include "engine/checkpoint_store.h"
 #include "engine/page_tree.h"
+#include "engine/record_cache.h"
 #include "engine/statistics.h"
 
 namespace lockstep {
@@ -53,6 +54,8 @@ class PrefixCache {
   void share_state(Holding& holding, const PrefixKey& key);
   void release(Holding& holding, const PrefixKey& key);
 
+  RecordCache& records() { return records_; }
+
   // On a steady clock. Time renews the budget for copies to the host tier.
   void set_time(double seconds);
 
@@ -67,6 +70,7 @@ class PrefixCache {
   double time_ = 0;
   PageTree tree_;
   CheckpointStore checkpoints_;
+  RecordCache records_;
 };
 
 }  // namespace lockstep

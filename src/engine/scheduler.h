@@ -101,6 +101,12 @@ class Scheduler {
   void enqueue(const SequencePtr& sequence);
   void dequeue(const SequencePtr& sequence);
 
+  std::optional<RecordKind> score_records(const Sequence& sequence) const;
+  int first_row_to_score(const Sequence& sequence) const;
+  void report_recorded_scores(Sequence& sequence);
+  void record_scores(const Sequence& sequence, const std::vector<OutputToken>& scores);
+  bool follows_scored_prompt(const Sequence& follower);
+
   void begin_masking(const SequencePtr& sequence);
   void post_masks();
   void take_masks(double seconds);

@@ -31,8 +31,6 @@ bool is_worth_waiting_for(const Sequence& reader, const Sequence& follower, int 
   return std::any_of(reader.pauses.begin(), reader.pauses.end(), serves) || serves(reader.prompt_tokens() - 1);
 }
 
-bool is_scoring(const Sequence& sequence) { return sequence.next_score < sequence.prompt_tokens() - 1; }
-
 }  // namespace
 
 void Scheduler::enqueue(const SequencePtr& sequence) {
@@ -84,7 +82,8 @@ Scheduler::Admission Scheduler::admit_next(int tenant, Applicant& applicant, int
   const bool alone = applicant.running == length(running_);
   if (claim.lacks_place && (alone || !shares().victim_for(claim))) return Admission::kRefused;
   const std::deque<SequencePtr>& queue = waiting_.at(tenant).sequences;
-  while (applicant.next < length(queue) && queue[applicant.next]->job->prompt_reader != nullptr) ++applicant.next;
+  const auto waits = [&](const Sequence& next) { return next.job->prompt_reader || follows_scored_prompt(next); };
+  while (applicant.next < length(queue) && waits(*queue[applicant.next])) ++applicant.next;
   if (applicant.next == length(queue)) return Admission::kRefused;
 
   // A prompt is admitted only once a step has rows for it, so it finds in the cache all that was computed before it.
@@ -115,14 +114,13 @@ Scheduler::Admission Scheduler::admit_next(int tenant, Applicant& applicant, int
 
 PrefixCache::Hit Scheduler::find_prefix(const Sequence& sequence) const {
   if (!sequence.job->scope || sequence.rechecked) return {};
-  const int limit = is_scoring(sequence) ? sequence.next_score : length(sequence.text()) - 1;
+  const int limit = sequence.scoring() ? first_row_to_score(sequence) : length(sequence.text()) - 1;
   return cache_->find(*sequence.job->scope, sequence.key(), limit);
 }
 
 bool Scheduler::should_wait_for_prefix(const Sequence& sequence, const PrefixCache::Hit& hit) const {
   const auto is_ahead = [&](const SequencePtr& other) { return is_worth_waiting_for(*other, sequence, hit.tokens); };
-  return executor_.facts().has_slots && !is_scoring(sequence) &&
-         std::any_of(running_.begin(), running_.end(), is_ahead);
+  return executor_.facts().has_slots && !sequence.scoring() && std::any_of(running_.begin(), running_.end(), is_ahead);
 }
 
 const FairShares& Scheduler::shares() {
@@ -154,22 +152,24 @@ void Scheduler::start(const SequencePtr& sequence, const PrefixCache::Hit& hit) 
   begin_masking(sequence);
   sequence->last_checkpoint = sequence->head_rows = hit.tokens;
   sequence->pauses.clear();
-  if (options_.prefix_cache && executor_.facts().has_slots && !job.request.score_prompt) {
+  if (options_.prefix_cache && executor_.facts().has_slots) {
     const auto queue = waiting_.find(sequence->tenant());
     const int queued = queue == waiting_.end() ? 0 : shared_tokens(*sequence, *queue->second.sequences.front());
     sequence->pauses = plan_checkpoints({.tokens = prompt_tokens,
                                          .resumed = hit.tokens,
                                          .matched = hit.pages.tokens,
                                          .queued = queued,
-                                         .hints = job.request.checkpoint_hints});
+                                         .hints = job.request.checkpoint_hints,
+                                         .scored = job.request.score_prompt});
   }
   if (job.unfinished_choices > 1 && hit.tokens < prompt_tokens - 1) job.prompt_reader = sequence.get();
-  if (job.started) return;
-  job.started = true;
-  job.cached_tokens = hit.tokens;
-  waiting_requests_.add(job.request.tenant, -1);
-  statistics_.prompt_tokens += prompt_tokens;
-  statistics_.cached_prompt_tokens += hit.tokens;
+  if (!std::exchange(job.started, true)) {
+    job.cached_tokens = hit.tokens;
+    waiting_requests_.add(job.request.tenant, -1);
+    statistics_.prompt_tokens += prompt_tokens;
+    statistics_.cached_prompt_tokens += hit.tokens;
+  }
+  report_recorded_scores(*sequence);
 }
 
 void Scheduler::preempt(SequencePtr sequence) {

@@ -81,7 +81,8 @@ void Scheduler::launch(StepRecord record) {
 void Scheduler::share_progress(Sequence& sequence) {
   Holding& memory = sequence.memory;
   cache_->share_full_pages(memory, sequence.key());
-  const bool others_may_start = sequence.job->prompt_reader == &sequence && memory.computed >= sequence.prompt_tokens();
+  const bool others_may_start = sequence.job->prompt_reader == &sequence &&
+                                memory.computed >= sequence.prompt_tokens() && !sequence.owes_scores();
   if (others_may_start) sequence.job->prompt_reader = nullptr;
   // A checkpoint is of no use without the page that it lies in.
   if (others_may_start || sequence.checkpoint_due) cache_->share_open_page(memory, sequence.key());

@@ -61,10 +61,10 @@ void Scheduler::apply(const StepEntry& entry, const StepResult& result) {
   if (std::string error = take_prompt_outputs(entry, result, event); !error.empty()) {
     // The step behind may have read the drawn token, and the cache must be told all that the pages hold.
     if (entry.draws) sequence.tokens.push_back(result.samples[entry.first_output + entry.scores].drawn.token);
-    if (!sequence.rechecked && !sequence.request().score_prompt)
-      return recheck(entry.sequence, sequence.prompt_tokens());
+    if (!sequence.rechecked) return recheck(entry.sequence, sequence.prompt_tokens());
     return end_request(sequence.job->id, {}, {.finish = FinishReason::kError, .error = std::move(error)});
   }
+  record_scores(sequence, event.prompt_scores);
   if (entry.hidden >= 0) sequence.hidden_due = false;
   if (entry.draws) {
     event.finish = take_draws(entry, result, event);
@@ -158,6 +158,7 @@ void Scheduler::recheck(const SequencePtr& sequence, int sound_tokens) {
   sequence->job = again->job;
   again->rechecked = true;
   again->tokens.resize(sound_tokens);
+  if (again->owes_scores()) again->next_score = again->job->reported_scores;
   again->draws_in_flight = 0;
   again->verifying = false;
   find_unfinished(sequence)->second = again;

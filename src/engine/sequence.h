@@ -48,6 +48,10 @@ struct AcceptedRequest {
   int cached_tokens = 0;
   const Sequence* prompt_reader = nullptr;  // the choice whose prefill the others are waiting for
   std::shared_ptr<const NgramIndex> prompt_ngrams;
+  int reported_scores = 0;
+  // Another request's scored prompt, whose first `followed_rows` rows this one waits for.
+  std::weak_ptr<Sequence> followed;
+  int followed_rows = 0;
 };
 
 // Where a constrained reply stands. It outlasts preemption.
@@ -102,6 +106,10 @@ struct Sequence {
   TokenSpan text() const { return tokens.empty() ? request().prompt : tokens; }
   PrefixKey key() const { return {text(), job->span_keys}; }
   int prompt_tokens() const { return length(request().prompt); }
+  bool scoring() const { return next_score < prompt_tokens() - 1; }
+  bool owes_scores() const {
+    return request().score_prompt && choice == 0 && job->reported_scores < prompt_tokens() - 1;
+  }
   bool lacks_mask() const { return masking && !masking->ready; }
   bool may_draft() const { return decoding() && !rechecked && !(masking && length(tokens) < masking->drafts_from); }
   int unread() const { return length(tokens) - memory.computed; }

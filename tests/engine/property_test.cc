@@ -15,12 +15,13 @@ constexpr int kVocabulary = 48;
 
 class Scenario {
  public:
-  Scenario(int seed, int tenants, int constrained_one_in)
+  Scenario(int seed, int tenants, int constrained_one_in, int scored_one_in)
       : random_(seed, kVocabulary),
         model_(draw_machine()),
         options_(draw_options()),
         tenants_(tenants),
-        constrained_one_in_(constrained_one_in) {}
+        constrained_one_in_(constrained_one_in),
+        scored_one_in_(scored_one_in) {}
 
   void run(EngineStatistics& seen) {
     Driver driver(
@@ -117,7 +118,7 @@ class Scenario {
                     .choices = one_in(5) ? 3 : 1,
                     .max_tokens = any_of({0, 1, 2, 10, 70, 200}),
                     .top_logprobs = any_of({0, 3}),
-                    .score_prompt = one_in(8),
+                    .score_prompt = one_in(scored_one_in_),
                     .keep_logits_every = any_of({0, 0, 5}),
                     .cache_salt = one_in(6) ? "other" : "",
                     .spans = input.spans,
@@ -173,6 +174,7 @@ class Scenario {
   EngineOptions options_;
   int tenants_;
   int constrained_one_in_;
+  int scored_one_in_;
   // A step takes a few milliseconds.
   TimedMasks masks_{model_, [this](const MaskJob&) { return any_of({0.0, 1e-4, 1e-4, 2e-3, 4e-3, 0.03}); }};
   std::vector<Request> requests_;
@@ -181,13 +183,13 @@ class Scenario {
   int calls_without_a_step_ = 0;
 };
 
-void run_scenarios(int tenants, int constrained_one_in = 6) {
+void run_scenarios(int tenants, int constrained_one_in = 6, int scored_one_in = 8) {
   std::map<std::string, int> seeds_with;
   for (int seed = 0; seed < kSeeds; ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     EngineStatistics seen;
     try {
-      Scenario(seed, tenants, constrained_one_in).run(seen);
+      Scenario(seed, tenants, constrained_one_in, scored_one_in).run(seen);
     } catch (const std::exception& failure) {
       ADD_FAILURE() << failure.what();
     }
@@ -208,6 +210,7 @@ void run_scenarios(int tenants, int constrained_one_in = 6) {
 TEST(Properties, NothingLeaksNothingStallsAndEveryOutputIsAsIfAlone) { run_scenarios(1); }
 TEST(Properties, TheSameHoldsWhenTenantsPreemptOneAnother) { run_scenarios(5); }
 TEST(Properties, TheSameHoldsWhenEveryReplyWaitsForMasks) { run_scenarios(2, 1); }
+TEST(Properties, TheSameHoldsWhenEveryPromptIsScored) { run_scenarios(2, 6, 1); }
 
 TEST(Properties, AReplyAloneFollowsTheModelsLogits) {
   FakeModel model;
