@@ -65,6 +65,8 @@ void SamplingState::add_outputs(Step& step, int row, int position, TokenSpan tex
 void SamplingState::add_guess(Step& step, int row, int position, TokenSpan text) const {
   add_output(step, row, position, text.subspan(counted_), banned_after(text, {}));
   step.outputs.back().top_logprobs = 0;
+  // A resumed reply may be drafted for before it draws, while its place still has another's counts.
+  if (counted_ == 0) step.outputs.back().counts = -1;
 }
 
 void SamplingState::add_output(Step& step, int row, int position, TokenSpan uncounted, TokenSpan banned) const {
