@@ -24,7 +24,8 @@ class Allocator {
 
   // Replaces values, scales and biases. Memory does not move, recorded steps stay valid, and later results have the
   // bits that a fresh make_* would give. Fails, and changes nothing, if a shape, a type or the gating differs, or if a
-  // step is outstanding.
+  // step is outstanding. The source's memory is not needed afterwards, except that device memory is read in stream
+  // order. A part that is not plain floats is kept only with all other parts of its matrix, and their biases.
   virtual void refill(Matrix& matrix, const MatrixSource& source) = 0;
   virtual void refill(Experts& experts, const ExpertsSource& source) = 0;
   virtual void refill(GroupedMatrix& matrix, std::span<const float> values) = 0;

@@ -122,7 +122,7 @@ class BatchRunner {
       : model_(model),
         input_(input),
         date_(settings.date),
-        batch_{input.record_ids(fmt::format("{} {}", model.fingerprint, settings.date)), model.fingerprint,
+        batch_{input.record_ids(fmt::format("{} {}", model.fingerprint(), settings.date)), model.fingerprint(),
                model.engine.context()},
         most_running_(2 * model.engine.max_sequences()),
         generator_(model) {}

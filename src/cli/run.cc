@@ -247,7 +247,7 @@ class Run : public Command {
       const Json result{{"prompt_ids", request.prompt}, {"ids", ids},
                         {"logprobs", logprobs},         {"text", text},
                         {"reasoning", reasoning},       {"finish_reason", finish},
-                        {"seed", request.seed},         {"fingerprint", model.fingerprint}};
+                        {"seed", request.seed},         {"fingerprint", model.fingerprint()}};
       write_stdout(dump_json(result) + "\n");
     } else if (!text.ends_with('\n')) {
       write_stdout("\n");

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <optional>
+#include <utility>
 
 #include "base/files.h"
 #include "cli/command.h"
@@ -45,19 +46,27 @@ class Serve : public Command {
         .value("ORIGIN");
     flags.option("--allow-host", options_.allowed_hosts, "With no key, also answer under this name; * allows all")
         .value("NAME");
+    flags.heading("Training");
+    flags.option("--weights-folder", weights_folder_, "Add the admin routes, which read weights in this folder alone")
+        .value("DIR");
+    flags.option("--admin-key", admin_keys_, "Require this key for the admin routes; may be repeated").value("KEY");
+    flags.option("--admin-key-file", admin_key_files_, "Require one of these keys for them, one per line")
+        .value("FILE");
     flags.heading();
     add_session_flags(flags, session_options_);
   }
 
   int run() override {
     read_keys();
+    std::optional<ConfinedFolder> weights_folder = open_weights_folder();
     allow_all_descriptors();
     // The server listens first, so that probes are answered during the load, yet must stop before the model goes.
     std::optional<Session> session;
-    std::unique_ptr<const ServedModel> model;
+    std::unique_ptr<ServedModel> model;
     Server server(options_);
     session.emplace(session_options_);
     model.reset(new ServedModel(served_model(*session, name_)));
+    model->weights_folder = std::move(weights_folder);
     serve_until_stopped(server, *model, std::chrono::seconds(drain_seconds_));
     return 0;
   }
@@ -71,11 +80,30 @@ class Serve : public Command {
     if (rate_limit_ > 0 && options_.keys.empty()) fail<UsageError>("--rate-limit counts per key: add --api-key");
   }
 
+  std::optional<ConfinedFolder> open_weights_folder() {
+    for (const std::string& file : admin_key_files_) {
+      for (const ApiKey& key : parse_api_keys(read_text_file(file), file, 0)) options_.admin_keys.push_back(key);
+    }
+    for (const std::string& key : admin_keys_) options_.admin_keys.push_back({key});
+    options_.has_admin_routes = !weights_folder_.empty();
+    if (!options_.has_admin_routes) {
+      if (!options_.admin_keys.empty()) fail<UsageError>("an admin key is for the routes that --weights-folder adds");
+      return std::nullopt;
+    }
+    if (!options_.keys.empty() && options_.admin_keys.empty()) {
+      fail<UsageError>("with API keys, --weights-folder needs --admin-key or --admin-key-file");
+    }
+    return ConfinedFolder(weights_folder_);
+  }
+
   SessionOptions session_options_;
   ServerOptions options_;
   std::string name_;
   std::vector<std::string> keys_;
   std::vector<std::string> key_files_;
+  std::string weights_folder_;
+  std::vector<std::string> admin_keys_;
+  std::vector<std::string> admin_key_files_;
   int rate_limit_ = 0;
   int drain_seconds_ = 120;
 };

@@ -7,11 +7,12 @@
 
 namespace lockstep {
 
-Engine::Engine(Executor& executor, const EngineOptions& options)
+Engine::Engine(Executor& executor, const EngineOptions& options, std::string fingerprint)
     : mask_threads_(std::make_unique<MaskThreads>(options.mask_threads_per_request)),
       scheduler_(std::make_unique<Scheduler>(executor, options, make_drafters(options.speculation, executor),
                                              steady_seconds, mask_threads_.get())),
       queue_limit_(options.queue_limit),
+      versions_{{.fingerprint = std::move(fingerprint)}},
       statistics_(scheduler_->statistics()),
       thread_([this] { serve(); }) {}
 
@@ -28,6 +29,11 @@ int Engine::context() const { return scheduler_->context(); }
 int Engine::vocabulary() const { return scheduler_->vocabulary(); }
 int Engine::max_sequences() const { return scheduler_->max_sequences(); }
 void Engine::validate(const Request& request) const { scheduler_->validate(request); }
+
+const WeightsVersion& Engine::weights() const {
+  const std::lock_guard lock(mutex_);
+  return versions_.back();
+}
 
 RequestId Engine::submit(Request request, EventSink sink, Queueing queueing) {
   validate(request);

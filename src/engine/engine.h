@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <future>
 #include <memory>
@@ -27,7 +28,7 @@ class Scheduler;
 class Engine {
  public:
   // The executor must outlive the engine, and nothing else may drive it while the engine has work.
-  Engine(Executor& executor, const EngineOptions& options);
+  Engine(Executor& executor, const EngineOptions& options, std::string fingerprint = {});
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();  // cancels whatever is unfinished, and then waits for any call into a constraint that has begun
@@ -36,6 +37,9 @@ class Engine {
   int vocabulary() const;
   int max_sequences() const;
   int queue_limit() const { return queue_limit_; }
+
+  // The weights that serve now. The reference lives as long as the engine.
+  const WeightsVersion& weights() const;
 
   // Throws UsageError, naming the field, or ContextOverflow.
   void validate(const Request& request) const;
@@ -80,6 +84,7 @@ class Engine {
   std::vector<Arrival> arrivals_;
   std::vector<std::pair<RequestId, std::optional<int>>> cancellations_;
   std::vector<std::packaged_task<void()>> changes_;
+  std::deque<WeightsVersion> versions_;  // the last serves
   EngineStatistics statistics_;
   RequestId last_id_ = 0;
   TenantUsage waiting_;  // requests in the scheduler's queues and in `arrivals_`

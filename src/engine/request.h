@@ -81,11 +81,18 @@ struct Request {
   bool keep_hidden = false;         // asks for the final hidden state of the prompt's last token
 };
 
+// The weights between two updates.
+struct WeightsVersion {
+  std::string name = "default";  // the trainer's label
+  std::string fingerprint;
+};
+
 struct OutputToken {
   TokenId id = 0;
   float logprob = 0;
-  std::vector<TokenLogprob> top;  // best first
-  std::vector<float> logits;      // those it was drawn from or scored by, when the request keeps them
+  std::vector<TokenLogprob> top;            // best first
+  std::vector<float> logits;                // those it was drawn from or scored by, when the request keeps them
+  const WeightsVersion* weights = nullptr;  // that computed it; lives as long as the engine
 };
 
 enum class FinishReason : uint8_t {
@@ -94,6 +101,7 @@ enum class FinishReason : uint8_t {
   kLength,     // max_tokens or the context ran out
   kCancelled,  // by Engine::cancel, or because the engine is being destroyed
   kError,
+  kAborted,  // by a pause; its tokens so far stand
 };
 
 // News of one choice. Every choice ends with exactly one event that has a finish reason.
@@ -117,6 +125,12 @@ using EventSink = std::function<void(Event&&)>;
 class EngineBusy : public Error {
  public:
   using Error::Error;
+};
+
+// The engine is paused or asleep, and takes no new request until it is told to go on.
+class EnginePaused : public EngineBusy {
+ public:
+  using EngineBusy::EngineBusy;
 };
 
 // Throws UsageError, naming the field, or ContextOverflow.

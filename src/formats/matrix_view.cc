@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <tuple>
 
 #include "base/integers.h"
 #include "formats/traits.h"
@@ -91,6 +92,15 @@ bool is_finite(DType type, std::span<const uint8_t> bytes) {
 }
 
 }  // namespace
+
+bool have_same_layout(const MatrixView& a, const MatrixView& b) {
+  const auto layout = [](const MatrixView& view) {
+    const ScalePlane plane = view.scales.data != nullptr ? view.scales : ScalePlane();
+    return std::tuple(view.type, view.rows, view.cols, plane.data != nullptr, plane.type, plane.block_rows,
+                      plane.block_cols);
+  };
+  return layout(a) == layout(b);
+}
 
 int64_t stored_bytes(const MatrixView& matrix) { return value_bytes(matrix) + scale_bytes(matrix); }
 

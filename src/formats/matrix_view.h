@@ -17,6 +17,13 @@ struct ScalePlane {
   int block_cols = 1;
 };
 
+// Where a matrix's values are. Only a back end's `refill` takes the last two.
+enum class Residence : uint8_t {
+  kHost,
+  kDevice,  // plain floats in the back end's own memory
+  kKept,    // nowhere: the back end keeps those that it has
+};
+
 // A row-major weight matrix [outputs, inputs] as it lies in a file. It owns nothing, and `data` may be unaligned.
 // value = stored value * plane scale * tensor_scale.
 struct MatrixView {
@@ -27,7 +34,12 @@ struct MatrixView {
   ScalePlane scales;
   float tensor_scale = 1;
   bool file_backed = false;  // its pages can be dropped once a back end has packed them
+  Residence residence = Residence::kHost;
+  DType device_type = DType::kF32;  // of values on the device, which stand for their roundings to `type`
 };
+
+// Whether the types, the shapes and the grids of scales agree, so that one matrix can take the other's place.
+bool have_same_layout(const MatrixView& a, const MatrixView& b);
 
 // Values and scales together.
 int64_t stored_bytes(const MatrixView& matrix);

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
+#include "base/confined_folder.h"
 #include "engine/engine.h"
 #include "session/session.h"
 #include "text/chat_template.h"
@@ -16,9 +18,14 @@ struct ServedModel {
   Tokenizer tokenizer;
   const ChatTemplate& chat_template;
   std::string name;
-  std::string fingerprint;
   Request defaults;  // the publisher's sampling settings and the tokens that end a turn
+  // Where clients may name weights and adapters. A server that has one answers the admin routes.
+  std::optional<ConfinedFolder> weights_folder;
+  Session* session = nullptr;  // that owns the weights; null for a stand-in
   GrammarCompiler grammars{tokenizer};
+
+  // Of the weights that serve now.
+  const std::string& fingerprint() const { return engine.weights().fingerprint; }
 };
 
 // An empty `name` takes the model's own.
@@ -27,8 +34,8 @@ inline ServedModel served_model(Session& session, const std::string& name = {}) 
           .tokenizer = session.tokenizer(),
           .chat_template = session.chat_template(),
           .name = name.empty() ? session.name() : name,
-          .fingerprint = session.fingerprint(),
-          .defaults = session.default_request()};
+          .defaults = session.default_request(),
+          .session = &session};
 }
 
 }  // namespace lockstep

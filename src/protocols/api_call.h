@@ -19,6 +19,7 @@ struct RequestMetadata {
   int64_t created = 0;           // Unix time, and the date for a chat template that prints one
   std::optional<uint64_t> seed;  // for a request that names none; unset draws one
   int tenant = 0;
+  std::string query;  // the URL's, after its question mark
 };
 
 // One request to a route.

@@ -11,7 +11,7 @@ void write_model(JsonWriter& json, const ServedModel& model) {
   json.object().field("id", model.name).field("object", "model").field("created", 0).field("owned_by", "lockstep");
   json.field("type", "model").field("display_name", model.name).field("created_at", "1970-01-01T00:00:00Z");
   json.field("max_model_len", model.engine.context()).field("max_input_tokens", model.engine.context());
-  json.field("lifecycle", "active").field("system_fingerprint", model.fingerprint).end();
+  json.field("lifecycle", "active").field("system_fingerprint", model.fingerprint()).end();
 }
 
 // llama.cpp calls the text `content`, and adds no special tokens unless it is asked to.

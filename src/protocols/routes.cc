@@ -5,7 +5,7 @@
 namespace lockstep {
 namespace {
 
-constexpr std::array<ApiRoute, 10> kRoutes{{
+constexpr auto kRoutes = std::to_array<ApiRoute>({
     {"POST", "/v1/chat/completions", Dialect::kOpenAi, create_chat_completion, true},
     {"POST", "/v1/completions", Dialect::kOpenAi, create_completion, true},
     {"POST", "/v1/responses", Dialect::kOpenAi, create_response, true},
@@ -13,10 +13,11 @@ constexpr std::array<ApiRoute, 10> kRoutes{{
     {"POST", "/v1/messages/count_tokens", Dialect::kAnthropic, count_message_tokens},
     {"GET", "/v1/models", Dialect::kOpenAi, list_models},
     {"GET", "/v1/models/", Dialect::kOpenAi, describe_model},
+    {"GET", "/server_info", Dialect::kOpenAi, describe_server},
     {"GET", "/tokenizer_info", Dialect::kOpenAi, describe_tokenizer},
     {"POST", "/tokenize", Dialect::kOpenAi, tokenize_text},
     {"POST", "/detokenize", Dialect::kOpenAi, detokenize_ids},
-}};
+});
 
 }  // namespace
 

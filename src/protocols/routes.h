@@ -43,6 +43,7 @@ struct ApiRoute {
   Dialect dialect;
   ApiAnswer (*answer)(const ApiCall& call);  // throws what to_api_error() understands
   bool generates = false;                    // only these count towards a rate limit
+  bool is_admin = false;                     // see admin/routes.h
 };
 
 // Null if no route has this path.
@@ -57,6 +58,7 @@ std::unique_ptr<ReplyWriter> make_messages_writer(const ApiCall& call, const Pre
 
 ApiAnswer list_models(const ApiCall& call);
 ApiAnswer describe_model(const ApiCall& call);
+ApiAnswer describe_server(const ApiCall& call);
 ApiAnswer describe_tokenizer(const ApiCall& call);
 ApiAnswer tokenize_text(const ApiCall& call);
 ApiAnswer detokenize_ids(const ApiCall& call);

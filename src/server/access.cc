@@ -24,6 +24,25 @@ std::string_view bearer_token(std::string_view authorization) {
   return to_lower(authorization.substr(0, kScheme.size())) == kScheme ? trim(authorization.substr(kScheme.size())) : "";
 }
 
+std::optional<int> find_key(const HttpRequest& request, const std::vector<ApiKey>& keys) {
+  std::optional<int> found;
+  for (const std::string_view offered : {request.header("x-api-key"), bearer_token(request.header("authorization"))}) {
+    for (int index = 0; index < std::ssize(keys); ++index) {
+      if (equal_in_constant_time(offered, keys[index].secret)) found = index;
+    }
+  }
+  return found;
+}
+
+void check_spelling(const std::vector<ApiKey>& keys) {
+  for (const ApiKey& key : keys) {
+    const auto visible = [](char letter) { return letter > ' ' && letter <= '~'; };
+    if (key.secret.empty() || !std::all_of(key.secret.begin(), key.secret.end(), visible)) {
+      fail<UsageError>("an API key must be one or more visible ASCII characters, without spaces");
+    }
+  }
+}
+
 }  // namespace
 
 std::vector<ApiKey> parse_api_keys(std::string_view text, std::string_view source, int default_rate) {
@@ -45,24 +64,25 @@ std::vector<ApiKey> parse_api_keys(std::string_view text, std::string_view sourc
   return keys;
 }
 
-KeyRing::KeyRing(std::vector<ApiKey> keys) : keys_(std::move(keys)), allowances_(keys_.size()) {
-  for (const ApiKey& key : keys_) {
-    const auto visible = [](char letter) { return letter > ' ' && letter <= '~'; };
-    if (key.secret.empty() || !std::all_of(key.secret.begin(), key.secret.end(), visible)) {
-      fail<UsageError>("an API key must be one or more visible ASCII characters, without spaces");
+KeyRing::KeyRing(std::vector<ApiKey> keys, std::vector<ApiKey> admin_keys)
+    : keys_(std::move(keys)), admin_keys_(std::move(admin_keys)) {
+  check_spelling(keys_);
+  check_spelling(admin_keys_);
+  for (const ApiKey& key : admin_keys_) {
+    if (std::ranges::count(keys_, key.secret, &ApiKey::secret) > 0) {
+      fail<UsageError>("an admin key must differ from every API key");
     }
   }
+  if (!keys_.empty()) keys_.insert(keys_.end(), admin_keys_.begin(), admin_keys_.end());
+  allowances_.resize(keys_.size());
 }
 
 std::optional<int> KeyRing::identify(const HttpRequest& request) const {
-  if (keys_.empty()) return 0;
-  std::optional<int> found;
-  for (const std::string_view offered : {request.header("x-api-key"), bearer_token(request.header("authorization"))}) {
-    for (int index = 0; index < std::ssize(keys_); ++index) {
-      if (equal_in_constant_time(offered, keys_[index].secret)) found = index;
-    }
-  }
-  return found;
+  return keys_.empty() ? 0 : find_key(request, keys_);
+}
+
+bool KeyRing::is_admin(const HttpRequest& request) const {
+  return admin_keys_.empty() ? keys_.empty() : find_key(request, admin_keys_).has_value();
 }
 
 int KeyRing::charge(int key, int sequences, int counted, Clock::time_point now) {

@@ -24,9 +24,12 @@ class KeyRing {
  public:
   using Clock = std::chrono::steady_clock;
 
-  explicit KeyRing(std::vector<ApiKey> keys);
+  // Beside `keys`, an admin key also counts as one more of them.
+  explicit KeyRing(std::vector<ApiKey> keys, std::vector<ApiKey> admin_keys = {});
 
   bool empty() const { return keys_.empty(); }
+  // Whether the request may use the admin routes. With no key of either kind, any may.
+  bool is_admin(const HttpRequest& request) const;
   // The index of the request's key, 0 if there are no keys, or nothing if it has no valid one.
   std::optional<int> identify(const HttpRequest& request) const;
   // Sequences per minute; 0 sets no limit.
@@ -43,6 +46,7 @@ class KeyRing {
   };
 
   std::vector<ApiKey> keys_;
+  std::vector<ApiKey> admin_keys_;
   std::mutex mutex_;
   std::vector<Allowance> allowances_;
 };

@@ -36,7 +36,7 @@ void finish_requests(Server& server, std::chrono::seconds limit) {
 void serve_until_stopped(Server& server, const ServedModel& model, std::chrono::seconds drain) {
   count_stop_signals();
   server.serve(model);
-  log_info("serving {} ({}); the chat page and the API are at", model.name, model.fingerprint);
+  log_info("serving {} ({}); the chat page and the API are at", model.name, model.fingerprint());
   write_stdout(server.url() + "\n");
   while (stop_signals == 0 && !model.engine.device_failure()) std::this_thread::sleep_for(kPoll);
   if (stop_signals > 0) {

@@ -10,6 +10,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/strings.h"
+#include "protocols/admin/routes.h"
 #include "protocols/json_writer.h"
 #include "protocols/routes.h"
 #include "server/chat_page.h"
@@ -24,6 +25,8 @@ namespace {
 // or a grammar to compile move on to a second one, so that they hold up no other kind of request.
 constexpr int kPreparingThreads = 8;
 constexpr int kSparePreparingThreads = 8;
+// Admin requests may wait for the engine, and the one that would let it go on must still find a thread.
+constexpr int kAdminThreads = 8;
 constexpr int kNoTenant = -1;
 constexpr size_t kMaxRequestIdBytes = 128;
 constexpr std::chrono::seconds kFlushGrace{2};
@@ -47,7 +50,8 @@ bool is_probe_path(std::string_view path) { return path == "/health" || path == 
 class Server::Impl : public HttpHandler {
  public:
   explicit Impl(const ServerOptions& options)
-      : keys_(options.keys),
+      : keys_(options.keys, options.admin_keys),
+        has_admin_routes_(options.has_admin_routes),
         host_(options.host),
         public_metrics_(options.public_metrics),
         limits_(options.limits),
@@ -60,6 +64,9 @@ class Server::Impl : public HttpHandler {
     if (keys_.empty() && !http_.loopback_only()) {
       log_warning("listening on {} with no API key: anyone who can reach this machine can use the model; see --api-key",
                   options.host);
+    }
+    if (has_admin_routes_ && options.admin_keys.empty() && !http_.loopback_only()) {
+      log_warning("with no admin key they can also replace its weights, or pause it; see --admin-key");
     }
     http_.start(*this);
   }
@@ -105,6 +112,10 @@ class Server::Impl : public HttpHandler {
       return refusal(info_of(head), {401, "a valid API key is required, as `Authorization: Bearer KEY` or `x-api-key`",
                                      "invalid_api_key"});
     }
+    if (const ApiRoute* route = find_route(head.path);
+        route != nullptr && route->is_admin && head.method != "OPTIONS" && !keys_.is_admin(head)) {
+      return refusal(info_of(head), {keys_.empty() ? 401 : 403, "this route needs the server's admin key"});
+    }
     if (head.method == "POST" && body_encoding(head) == BodyEncoding::kUnsupported) {
       const ApiError error(415,
                            "the request body's encoding is not supported: Content-Encoding may be gzip or deflate, "
@@ -120,7 +131,7 @@ class Server::Impl : public HttpHandler {
 
   void handle(HttpRequest request, std::shared_ptr<HttpExchange> exchange) override {
     RequestInfo info = info_of(request);
-    const ApiRoute* route = find_api_route(request.path);
+    const ApiRoute* route = find_route(request.path);
     if (request.method == "OPTIONS") return exchange->respond(with_headers(preflight(request), info));
     if (route == nullptr) return exchange->respond(answer_locally(request, info));
     if (route->method != (request.method == "HEAD" ? "GET" : request.method)) {
@@ -136,10 +147,15 @@ class Server::Impl : public HttpHandler {
     auto task = [this, route, tenant, context = std::move(context), request = std::move(request)]() mutable {
       read_request(*route, request, tenant, context);
     };
-    preparers_.post(tenant, std::move(task));
+    (route->is_admin ? administrators_ : preparers_).post(tenant, std::move(task));
   }
 
  private:
+  const ApiRoute* find_route(std::string_view path) const {
+    const ApiRoute* route = find_api_route(path);
+    return route == nullptr && has_admin_routes_ ? find_admin_route(path) : route;
+  }
+
   void end_loading() {
     loading_ = false;
     loading_.notify_all();
@@ -177,7 +193,7 @@ class Server::Impl : public HttpHandler {
   }
 
   RequestInfo info_of(const HttpRequest& request) const {
-    const ApiRoute* route = find_api_route(request.path);
+    const ApiRoute* route = find_route(request.path);
     const bool anthropic =
         route != nullptr && route->method == "POST"
             ? route->dialect == Dialect::kAnthropic
@@ -218,6 +234,9 @@ class Server::Impl : public HttpHandler {
   HttpReply answer_locally(const HttpRequest& request, const RequestInfo& info) {
     const PageFile* file = find_page_file(request.path);
     if (file == nullptr && !is_probe_path(request.path) && request.path != "/metrics") {
+      if (find_admin_route(request.path) != nullptr) {
+        return refusal(info, {404, fmt::format("{} exists only on a server with --weights-folder", request.path)});
+      }
       const bool lacks_prefix = find_api_route("/v1" + request.path) != nullptr;
       return refusal(info, {404, fmt::format("there is no route {:.200}{}", request.path,
                                              lacks_prefix ? "; the base URL must end in /v1" : "")});
@@ -280,8 +299,9 @@ class Server::Impl : public HttpHandler {
     try {
       const ServedModel* model = model_;
       if (model == nullptr) throw shutting_down();
-      const RequestMetadata metadata{.id = random_id(), .created = std::time(nullptr), .tenant = tenant};
-      const bool has_body = route.method == "POST";
+      const RequestMetadata metadata{
+          .id = random_id(), .created = std::time(nullptr), .tenant = tenant, .query = request.query};
+      const bool has_body = route.method == "POST" && !(route.is_admin && request.body.empty());
       const auto body =
           std::make_shared<const Json>(has_body ? parse_request_body(take_body(request, context->exchange())) : Json());
       ApiAnswer answer = route.answer({*model, has_body ? Field(*body) : Field(), metadata});
@@ -310,6 +330,7 @@ class Server::Impl : public HttpHandler {
   }
 
   KeyRing keys_;
+  bool has_admin_routes_;
   std::string host_;
   bool public_metrics_;
   HttpLimits limits_;
@@ -321,6 +342,7 @@ class Server::Impl : public HttpHandler {
   std::atomic<bool> loading_ = true;
   std::atomic<bool> draining_ = false;
   HttpServer http_;
+  FairPool administrators_{kAdminThreads, 0};
   FairPool compilers_{kPreparingThreads, kSparePreparingThreads};
   FairPool preparers_{kPreparingThreads, kSparePreparingThreads};
 };

@@ -19,6 +19,8 @@ struct ServerOptions {
   bool public_metrics = false;               // /metrics needs no key
   std::vector<std::string> allowed_hosts;    // beside local names, when there are no keys and `host` is loopback
   HttpLimits limits;
+  bool has_admin_routes = false;  // the model that is served must then have a weights folder
+  std::vector<ApiKey> admin_keys;
 };
 
 // The HTTP front of one model.

@@ -27,8 +27,8 @@ Session::Session(Model model, const SessionOptions& options)
     : tokenizer_(load_tokenizer(model)),
       chat_template_(tokenizer_, options.chat_template),
       loaded_(std::move(model), options.backend, load_options(options)),
-      fingerprint_(lockstep::fingerprint(loaded_.hash, tokenizer_, options.chat_template)),
-      engine_(*loaded_.executor, loaded_.suit(options.engine)) {}
+      engine_(*loaded_.executor, loaded_.suit(options.engine),
+              lockstep::fingerprint(loaded_.hash, tokenizer_, options.chat_template)) {}
 
 Request Session::default_request() const {
   const GenerationDefaults& published = loaded_.model.generation;

@@ -31,7 +31,7 @@ class Session {
   const ChatTemplate& chat_template() const { return chat_template_; }
   const LoadedModel& loaded() const { return loaded_; }
   const std::string& name() const { return loaded_.model.name; }
-  const std::string& fingerprint() const { return fingerprint_; }
+  const std::string& fingerprint() const { return engine_.weights().fingerprint; }
 
   // A request with the publisher's sampling settings and every token that ends a turn, and no prompt yet.
   Request default_request() const;
@@ -40,7 +40,6 @@ class Session {
   Tokenizer tokenizer_;
   ChatTemplate chat_template_;
   LoadedModel loaded_;
-  std::string fingerprint_;
   Engine engine_;
 };
 

@@ -42,13 +42,12 @@ void serve(const std::filesystem::path& folder) {
   EngineOptions options{.queue_limit = settings["queue"].count_or(0)};
   options.speculation = settings["speculation"].boolean_or(true) ? Speculation::kAuto : Speculation::kOff;
   options.draft_length = settings["draft_length"].count_or(0);
-  Engine engine(executor, options);
+  Engine engine(executor, options, "fp_scripted");
   const ServedModel model{
       .engine = engine,
       .tokenizer = tokenizer,
       .chat_template = chat_template,
       .name = "scripted",
-      .fingerprint = "fp_scripted",
       .defaults = {.stop_tokens = tokenizer.info().end_of_turn},
   };
   if (settings["batch"]) {

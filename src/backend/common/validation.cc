@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 #include <functional>
-#include <tuple>
 
 #include "base/error.h"
 
@@ -102,14 +101,9 @@ void validate_layer(const LatentShape& layer) {
 }
 
 void validate_same_layouts(std::span<const MatrixView> held, std::span<const MatrixView> given) {
-  const auto layout = [](const MatrixView& view) {
-    const ScalePlane plane = view.scales.data != nullptr ? view.scales : ScalePlane();
-    return std::tuple(view.type, view.rows, view.cols, plane.data != nullptr, plane.type, plane.block_rows,
-                      plane.block_cols);
-  };
   if (held.size() != given.size()) fail("{} matrices cannot refill {}", given.size(), held.size());
   for (size_t i = 0; i < held.size(); ++i) {
-    if (layout(held[i]) == layout(given[i])) continue;
+    if (have_same_layout(held[i], given[i])) continue;
     fail("a {} matrix of {} x {} cannot refill a {} one of {} x {}: the type, shape and layout of scales must stay",
          dtype_name(given[i].type), given[i].rows, given[i].cols, dtype_name(held[i].type), held[i].rows, held[i].cols);
   }

@@ -155,6 +155,7 @@ class Connection : public Closable, public std::enable_shared_from_this<Connecti
     const std::string target(message.target());
     head_.method = std::string(message.method_string());
     head_.path = target.substr(0, target.find('?'));
+    head_.query = target.substr(std::min(head_.path.size() + 1, target.size()));
     head_.headers.clear();
     for (const auto& field : message) {
       head_.headers.emplace_back(to_lower(std::string(field.name_string())), std::string(field.value()));

@@ -14,6 +14,7 @@ struct HttpRequest {
   std::string path;     // without the query
   HttpHeaders headers;  // names in lower case
   std::string body;
+  std::string query;  // after the question mark
 
   // Empty when the header is absent.
   std::string_view header(std::string_view name) const {

@@ -1,0 +1,36 @@
+#include "protocols/admin/routes.h"
+
+#include <array>
+#include <string>
+
+namespace lockstep {
+namespace {
+
+constexpr ApiRoute admin(std::string_view method, std::string_view path, ApiAnswer (*answer)(const ApiCall&)) {
+  return {.method = method, .path = path, .dialect = Dialect::kOpenAi, .answer = answer, .is_admin = true};
+}
+
+constexpr std::array kRoutes{
+    admin("POST", "/reset_prefix_cache", reset_prefix_cache),
+};
+
+}  // namespace
+
+const ApiRoute* find_admin_route(std::string_view path) {
+  if (path.ends_with('/')) path.remove_suffix(1);
+  for (const ApiRoute& route : kRoutes) {
+    if (path == route.path) return &route;
+  }
+  return nullptr;
+}
+
+std::filesystem::path read_folder(const ApiCall& call, const Field& field) {
+  const std::string& name = field.string();
+  try {
+    return call.model.weights_folder->resolve(name);
+  } catch (const UsageError& error) {
+    field.refuse("must lie in the server's --weights-folder: {}", error.what());
+  }
+}
+
+}  // namespace lockstep

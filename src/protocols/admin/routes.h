@@ -1,0 +1,19 @@
+// The routes that change what a server serves. They exist only with a weights folder, and need the admin key.
+#pragma once
+
+#include <filesystem>
+#include <string_view>
+
+#include "protocols/routes.h"
+
+namespace lockstep {
+
+// Null if no such route has this path. Its answer may block: it runs on a thread that no other kind of request needs.
+const ApiRoute* find_admin_route(std::string_view path);
+
+// The subfolder of the weights folder that a field names. Throws InvalidField.
+std::filesystem::path read_folder(const ApiCall& call, const Field& field);
+
+ApiAnswer reset_prefix_cache(const ApiCall& call);
+
+}  // namespace lockstep
