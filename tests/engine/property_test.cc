@@ -147,8 +147,12 @@ class Scenario {
   void disturb(Driver& driver) {
     if (requests_.empty()) return;
     const int recent = random_.between(std::max(0, length(requests_) - 8), length(requests_) - 1);
-    if (one_in(100)) driver.scheduler().cancel(recent);
-    if (one_in(100)) driver.scheduler().cancel(recent, random_.between(0, 2));
+    const auto cancel = [&](std::optional<int> choice) {
+      driver.scheduler().cancel(recent, choice);
+      --calls_without_a_step_;  // The next call delivers the ending before it waits for a mask.
+    };
+    if (one_in(100)) cancel({});
+    if (one_in(100)) cancel(random_.between(0, 2));
     // Without a cache to resume from, endless preemption would starve any scheduler.
     if (one_in(40) && forced_preemptions_++ < 12) driver.scheduler().preempt_youngest();
     if (one_in(400) && forced_preemptions_++ < 12)
