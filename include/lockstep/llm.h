@@ -24,16 +24,19 @@ struct [[gnu::abi_tag("v2")]] LlmOptions {
   int64_t memory_limit = 0;          // in bytes
   std::string speculation = "auto";  // auto, off, ngram or mtp
   bool prefix_cache = true;
-  std::string chat_template;             // Jinja source that replaces the model's own
-  int activation_bits = 0;               // 16, on a GPU 8 or 4; 0 follows the checkpoint; changes the results
-  std::string instruction_set = "best";  // best, portable, avx2 or avx512
-  int64_t pinned_limit = 0;              // bytes of host memory for experts; if they need more, they go to disk
-  int draft_length = 0;                  // draft tokens per step
-  int step_rows = 0;                     // most tokens in a step
-  std::optional<int64_t> host_cache;     // bytes for prefixes that leave the GPU; unset is fitted, and 0 is none
-  bool graphs = true;                    // replays CUDA graphs
-  std::string twin_format;               // with a config.json as the model, makes random weights of this format
-  int twin_layers = 0;                   // keeps only the first layers of such a twin
+  std::string chat_template;                   // Jinja source that replaces the model's own
+  int activation_bits = 0;                     // 16, on a GPU 8 or 4; 0 follows the checkpoint; changes the results
+  std::string instruction_set = "best";        // best, portable, avx2 or avx512
+  int64_t pinned_limit = 0;                    // bytes of host memory for experts; if they need more, they go to disk
+  int draft_length = 0;                        // draft tokens per step
+  int step_rows = 0;                           // most tokens in a step
+  std::optional<int64_t> host_cache;           // bytes for prefixes that leave the GPU; unset is fitted, and 0 is none
+  bool graphs = true;                          // replays CUDA graphs
+  std::string twin_format;                     // with a config.json as the model, makes random weights of this format
+  int twin_layers = 0;                         // keeps only the first layers of such a twin
+  std::string logprobs_mode = "raw_logprobs";  // or processed_logprobs; changes the results
+  bool return_sampling_mask = false;           // with each token, those that top-k, top-p and min-p left
+  bool enable_return_routed_experts = false;   // with each reply, the experts that its tokens went to
 };
 
 // What is unset comes from the model's generation config.

@@ -54,6 +54,9 @@ class LLM(LoadedModel):
         graphs: bool = True,
         twin_format: str | None = None,
         twin_layers: int | None = None,
+        logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs",
+        return_sampling_mask: bool = False,
+        enable_return_routed_experts: bool = False,
         quiet: bool = False,
     ) -> None:
         arguments = dict(locals())

@@ -62,7 +62,7 @@ class Operations {
   virtual void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache,
                                   Rows& out) = 0;
 
-  // ---- MoE. `in` is kNormalized. ----
+  // ---- MoE. `in` is kNormalized. If the step asks, each call fills the next columns of result.routed_experts. ----
 
   // branch = the weighted outputs of the chosen experts, added best first, and then the shared expert's. The router
   // reads `routed_by`, which may be `in`.

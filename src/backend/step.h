@@ -10,7 +10,7 @@ namespace lockstep {
 
 inline constexpr int kPageTokens = 64;
 inline constexpr int kMaxTentative = 6;
-inline constexpr int kMaxTopLogprobs = 20;
+inline constexpr int kMaxTopLogprobs = 128;
 
 // One sequence's consecutive tokens in a step. A sequence appears at most once.
 struct StepSequence {
@@ -74,6 +74,10 @@ struct StepOutput {
   int32_t first_edit = 0;  // into Step::edits; sorted by token, each token once
   int32_t edits = 0;
   int32_t first_mask_word = -1;  // into Step::masks, ceil(vocabulary / 32) words whose set bits allow a token
+  // Logprobs and ranks are those of the distribution that the token is drawn from. A forced token's never are.
+  bool processed_logprobs = false;
+  bool keep_rank = false;
+  int32_t sampling_mask_words = 0;  // ceil(vocabulary / 32) keeps the sampling mask; a forced token has none
 };
 
 // Stands in Step::tokens for the token that output `index` of the previous step drew, which the host has not seen yet.
@@ -102,6 +106,7 @@ struct Step {
   std::vector<CountUpdate> count_updates;
   std::vector<TokenId> counted_tokens;  // those of a reply may be drawn_token()
   std::vector<RowHold> holds;
+  int32_t routed_experts = 0;  // when not 0, each row's are kept: this is their number over all the MoE layers
 };
 
 // Of a sequence's row `index` in this step.
@@ -111,7 +116,7 @@ inline RopePosition rope_position(const Step& step, const StepSequence& sequence
   return step.rope_positions[sequence.first_row + index];
 }
 
-// Logprobs are those of the unmodified logits. They are NaN if any of those is not finite.
+// Logprobs are NaN if any of the unmodified logits is not finite.
 struct TokenLogprob {
   TokenId token = 0;
   float logprob = 0;
@@ -119,13 +124,18 @@ struct TokenLogprob {
 
 struct Sample {
   TokenLogprob drawn;
-  std::array<TokenLogprob, kMaxTopLogprobs> top;  // the first `top_logprobs`, best first, ties to the lower id
+  // The first `top_logprobs`, best first, ties to the lower id. Processed ones leave out tokens with no probability.
+  std::vector<TokenLogprob> top;
+  int32_t rank = 0;                    // of the drawn token in that order, from 1; 0 unless it is kept
+  std::vector<TokenId> sampling_mask;  // ascending: the tokens that could have been drawn
 };
 
 struct StepResult {
   std::vector<Sample> samples;  // one per output
   std::vector<float> logits;    // [outputs, vocabulary] when the step asked to keep them
   std::vector<float> hidden;    // [hidden_rows, hidden]
+  // [rows, step.routed_experts]: for each MoE layer in turn, the experts that the row went to, best first
+  std::vector<uint16_t> routed_experts;
 };
 
 }  // namespace lockstep

@@ -63,6 +63,13 @@ void normalise_line_ends(std::string& text) {
   text.resize(kept);
 }
 
+std::string encode_base64(std::string_view bytes) {
+  std::string text((bytes.size() + 2) / 3 * 4, '\0');
+  EVP_EncodeBlock(reinterpret_cast<unsigned char*>(text.data()), reinterpret_cast<const unsigned char*>(bytes.data()),
+                  static_cast<int>(bytes.size()));
+  return text;
+}
+
 std::optional<std::string> decode_base64(std::string_view text) {
   std::string digits(text.substr(0, text.find_last_not_of("=\r\n") + 1));
   std::erase_if(digits, [](char c) { return c == '\r' || c == '\n'; });

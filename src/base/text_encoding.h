@@ -13,6 +13,7 @@ std::string decode_text(std::string bytes, std::string_view source);
 // Turns CRLF and CR into LF.
 void normalise_line_ends(std::string& text);
 
+std::string encode_base64(std::string_view bytes);
 // Line breaks are skipped, and padding is optional. Gives nothing if `text` is not Base64.
 std::optional<std::string> decode_base64(std::string_view text);
 

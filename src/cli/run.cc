@@ -116,7 +116,8 @@ class ReplyPrinter : public Listener {
 class Run : public Command {
  public:
   void declare(Flags& flags) override {
-    add_session_flags(flags, options_);
+    add_model_flags(flags, options_);
+    add_option_flags(flags, options_, {option_group::kScheduling, option_group::kChat, "logprobs_mode"});
     flags.option("PROMPT", prompt_, "What to ask; without it, a chat starts").may_be_empty();
     flags.option("-f,--file", file_, "Read the prompt from a file; - is standard input").value("FILE");
     flags.option("--ids", ids_, "The prompt as token ids, separated by commas").range(0);

@@ -33,7 +33,7 @@ void add_flag(Flags& flags, const Option& option) {
   };
   switch (option.target.type) {
     case Type::kSwitch:
-      add("", [](const std::string& /*text*/) { return false; });
+      add("", [on = !std::string_view(option.flag).starts_with("--no-")](const std::string& /*text*/) { return on; });
       break;
     case Type::kCount:
       add("N", parse_number<int64_t>).range(0, option.target.highest);
@@ -74,7 +74,7 @@ Flag& add_model_flags(Flags& flags, SessionOptions& options) {
 
 void add_session_flags(Flags& flags, SessionOptions& options) {
   add_model_flags(flags, options);
-  add_option_flags(flags, options, {option_group::kScheduling, option_group::kChat});
+  add_option_flags(flags, options, {option_group::kScheduling, option_group::kChat, option_group::kReplies});
 }
 
 void add_sampling_flags(Flags& flags, SamplingOverrides& sampling) {

@@ -28,6 +28,7 @@ Engine::~Engine() {
 int Engine::context() const { return scheduler_->context(); }
 int Engine::vocabulary() const { return scheduler_->vocabulary(); }
 int Engine::max_sequences() const { return scheduler_->max_sequences(); }
+const RoutingShape& Engine::routing() const { return scheduler_->routing(); }
 void Engine::validate(const Request& request) const { scheduler_->validate(request); }
 
 const WeightsVersion& Engine::weights() const {

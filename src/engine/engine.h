@@ -17,10 +17,10 @@
 #include "engine/request.h"
 #include "engine/statistics.h"
 #include "engine/tenant_usage.h"
+#include "model/executor.h"
 
 namespace lockstep {
 
-class Executor;
 class MaskThreads;
 class Scheduler;
 
@@ -36,6 +36,7 @@ class Engine {
   int context() const;  // the most tokens that a prompt and its reply may have together
   int vocabulary() const;
   int max_sequences() const;
+  const RoutingShape& routing() const;
   int queue_limit() const { return queue_limit_; }
 
   // The weights that serve now. The reference lives as long as the engine.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "engine/token_bans.h"
 
 namespace lockstep {
 namespace {
@@ -25,7 +26,9 @@ class InlineMaskRunner final : public MaskRunner {
 std::unique_ptr<MaskRunner> make_inline_mask_runner() { return std::make_unique<InlineMaskRunner>(); }
 
 MaskJob::MaskJob(RequestId id, const Request& request, int choice, int vocabulary)
-    : request_(id), choice_(choice), mask_words_(ceil_div(vocabulary, 32)), make_constraint_(request.make_constraint) {}
+    : request_(id), choice_(choice), mask_words_(ceil_div(vocabulary, 32)), make_constraint_(request.make_constraint) {
+  if (request.allowed_tokens) allowed_ = token_mask(*request.allowed_tokens, vocabulary);
+}
 
 void MaskJob::prepare(TokenSpan reply, TokenSpan drafts, bool goes_on) {
   reply_.insert(reply_.end(), reply.begin() + length(reply_), reply.end());
@@ -40,7 +43,8 @@ void MaskJob::run() {
     accept_reply();
     if (abandoned_ || finished_ || !goes_on_) return;
     if (!add_mask()) {
-      fail<UsageError>("the schema or grammar allows no token after the reply's first {}", reply_.size());
+      fail<UsageError>("the schema or grammar allows no token{} after the reply's first {}",
+                       allowed_.empty() ? "" : " of allowed_token_ids", reply_.size());
     }
     if (takes_drafts_) add_draft_masks();
   } catch (const UsageError& refusal) {
@@ -70,6 +74,7 @@ bool MaskJob::add_mask() {
   words_.resize(std::max(words_.size(), first + mask_words_));
   const std::span mask = std::span(words_).subspan(first, mask_words_);
   const bool restricts = constraint_->fill_mask(mask);
+  for (size_t word = 0; restricts && word < allowed_.size(); ++word) mask[word] &= allowed_[word];
   if (restricts && std::ranges::all_of(mask, [](uint32_t word) { return word == 0; })) return false;
   restricts_.push_back(restricts);
   return true;

@@ -53,6 +53,7 @@ class MaskJob {
   const int choice_;
   const int mask_words_;
   const std::function<std::unique_ptr<TokenConstraint>()> make_constraint_;
+  std::vector<uint32_t> allowed_;  // the mask of the request's allowed tokens, or empty
   std::atomic<bool> hurried_ = false;
   std::atomic<bool> abandoned_ = false;
 

@@ -13,7 +13,7 @@
 
 namespace lockstep {
 
-enum class RecordedOutput : uint8_t { kScores, kExperts };
+enum class RecordedOutput : uint8_t { kScores, kRankedScores, kExperts };
 
 // Records are shared only where all of this is equal.
 struct RecordKind {

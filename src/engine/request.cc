@@ -1,5 +1,6 @@
 #include "engine/request.h"
 
+#include <algorithm>
 #include <string_view>
 
 #include "engine/token_span.h"
@@ -30,6 +31,24 @@ void validate_sampling(const SamplingSettings& settings, int vocabulary) {
   }
 }
 
+void validate_token_rules(const Request& request, int vocabulary) {
+  require_range("min_tokens", request.min_tokens, 0, request.max_tokens);
+  if (!request.allowed_tokens) return;
+  const std::vector<TokenId>& allowed = *request.allowed_tokens;
+  if (allowed.empty()) fail<UsageError>("allowed_token_ids must not be empty");
+  for (const TokenId token : allowed) require_token("allowed_token_ids", token, vocabulary);
+  const auto stops = [&](TokenId token) { return std::ranges::count(request.stop_tokens, token) > 0; };
+  if (request.min_tokens > 0 && std::ranges::all_of(allowed, stops)) {
+    fail<UsageError>("allowed_token_ids holds only tokens that end the reply, so min_tokens cannot be met");
+  }
+}
+
+void validate_routed_experts(const Request& request, const RoutingShape& routing) {
+  if (!request.routed_experts_from) return;
+  if (routing.expert_layers.empty()) fail<UsageError>("the model has no routed experts to return");
+  require_range("routed_experts_prompt_start", *request.routed_experts_from, 0, length(request.prompt) - 1);
+}
+
 void validate_spans(const Request& request, int hidden) {
   int end = 0;
   for (const EmbeddedSpan& span : request.spans) {
@@ -58,8 +77,11 @@ void validate(const Request& request, const ExecutorFacts& facts, int context) {
   require_range("n", request.choices, 1, kMaxChoices);
   require_range("max_tokens", request.max_tokens, 0, std::numeric_limits<int>::max());
   require_range("top_logprobs", request.top_logprobs, 0, kMaxTopLogprobs);
+  require_range("prompt_logprobs", request.prompt_top(), 0, kMaxTopLogprobs);
   require_range("keep_logits_every", request.keep_logits_every, 0, std::numeric_limits<int>::max());
   validate_sampling(request.sampling, facts.vocabulary);
+  validate_token_rules(request, facts.vocabulary);
+  validate_routed_experts(request, facts.routing);
   validate_spans(request, facts.hidden);
   if (request.adapter < 0 || request.adapter > facts.adapters)
     fail<UsageError>("adapter {} is not loaded", request.adapter);

@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <limits>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -60,6 +61,8 @@ struct EmbeddedSpan {
 inline constexpr int kMaxChoices = 128;
 
 struct Request {
+  int prompt_top() const { return prompt_top_logprobs.value_or(top_logprobs); }
+
   std::vector<TokenId> prompt;
   SamplingSettings sampling;
   uint64_t seed = 0;
@@ -79,6 +82,16 @@ struct Request {
   std::vector<EmbeddedSpan> spans;  // in order
   int adapter = 0;                  // 0 is none
   bool keep_hidden = false;         // asks for the final hidden state of the prompt's last token
+
+  int min_tokens = 0;  // stop tokens are banned until the reply has this many; a constraint may still end it
+  std::shared_ptr<const std::vector<TokenId>> allowed_tokens;  // null allows all
+  std::shared_ptr<const TokenBans> bad_words;                  // unlike `bans`, they look at the reply alone
+
+  std::optional<int> prompt_top_logprobs;  // replaces `top_logprobs` for a scored prompt
+  bool processed_logprobs = false;         // the reply's are those after penalties, masks, temperature and truncation
+  bool keep_ranks = false;
+  bool keep_sampling_mask = false;
+  std::optional<int> routed_experts_from;  // asks for those of this row of the prompt, and of all later rows
 };
 
 // The weights between two updates.
@@ -93,6 +106,10 @@ struct OutputToken {
   std::vector<TokenLogprob> top;            // best first
   std::vector<float> logits;                // those it was drawn from or scored by, when the request keeps them
   const WeightsVersion* weights = nullptr;  // that computed it; lives as long as the engine
+  // These three are set if the request keeps them.
+  int rank = 0;                          // among all tokens, from 1
+  std::vector<TokenId> sampling_mask;    // ascending: those that could have been drawn in its place
+  std::vector<uint16_t> routed_experts;  // of the row that it was drawn from, as RoutingShape lays them out
 };
 
 enum class FinishReason : uint8_t {
@@ -116,6 +133,8 @@ struct Event {
   std::string error;            // with kError
   std::vector<float> hidden;    // once, with choice 0, if the request keeps it
   bool is_usage_error = false;  // the error lies in the request, such as a constraint that leaves no token
+  // Those of the next rows of the prompt, short of its last. They arrive as `prompt_scores` do.
+  std::vector<uint16_t> prompt_routed_experts;
 };
 
 // Runs on the engine's thread between steps, so it must be quick and must not throw. It may submit and cancel.

@@ -18,7 +18,7 @@ class SamplingState {
 
   int place() const { return place_; }
   // Whether an output can be described only once the token before it is known, as under a ban on a run of tokens.
-  bool depends_on_reply() const { return request_.bans && request_.bans->context() > 0; }
+  bool depends_on_reply() const { return has_runs(request_.bans.get()) || has_runs(request_.bad_words.get()); }
 
   // Has the step count the tokens that are not counted yet, and then `drawn`, the next one, which is on the device.
   void add_counts(Step& step, TokenSpan text, std::optional<TokenId> drawn);
@@ -30,13 +30,16 @@ class SamplingState {
   // Cuts the drafts at the first that would end the reply.
   void trim(std::vector<TokenId>& drafts) const;
   bool stops_at(TokenId token) const;
-  // Whether the last token was banned. Such a token is drawn only when a mask leaves no other.
-  bool ends_in_ban(TokenSpan text) const;
+  // What bans the last token, or null. Such a token is drawn only when a mask leaves no other.
+  const char* broken_ban(TokenSpan text) const;
 
  private:
+  static bool has_runs(const TokenBans* bans) { return bans != nullptr && bans->context() > 0; }
   void add_prompt_tokens(std::vector<TokenId>& tokens) const;
   // `uncounted` are the tokens in front of the output that the token counts lack.
-  void add_output(Step& step, int row, int position, TokenSpan uncounted, TokenSpan banned) const;
+  StepOutput& add_output(Step& step, int row, int position, TokenSpan uncounted, TokenSpan banned) const;
+  // Returns where the mask of the allowed tokens begins, or -1 if all are allowed.
+  int add_allowed_tokens(Step& step) const;
   // The last tokens of the banned runs that `text` and `drafts` have begun.
   std::vector<TokenId> banned_after(TokenSpan text, TokenSpan drafts) const;
 
@@ -45,8 +48,9 @@ class SamplingState {
   int place_;
   int vocabulary_;
   bool penalized_;
-  int counted_ = 0;               // tokens of the text
-  std::vector<LogitEdit> edits_;  // biases and single banned tokens, sorted
+  int counted_ = 0;                // tokens of the text
+  std::vector<LogitEdit> edits_;   // biases and single banned tokens, sorted
+  std::vector<uint32_t> allowed_;  // a mask, or empty
 };
 
 }  // namespace lockstep

@@ -30,6 +30,7 @@ Scheduler::Scheduler(Executor& executor, const EngineOptions& options, Drafters 
       clock_(std::move(clock)),
       cache_(std::make_unique<PrefixCache>(executor)),
       speculator_(std::move(drafters), options.draft_length, clock_),
+      builder_(executor.facts().routing.computed_width()),
       mask_runner_(mask_runner != nullptr ? *mask_runner : *inline_mask_runner_),
       context_(std::min(executor.facts().context, cache_->token_capacity())),
       step_rows_(options.step_rows > 0 ? std::min(options.step_rows, executor.facts().max_step_rows)
@@ -60,6 +61,9 @@ void Scheduler::add(RequestId id, Request request, EventSink sink) {
     sequence->end = prompt_tokens + std::min(job->request.max_tokens, context_ - prompt_tokens);
     sequence->next_score = job->request.score_prompt && choice == 0 ? 0 : prompt_tokens - 1;
     sequence->hidden_due = job->request.keep_hidden && choice == 0;
+    if (const std::optional<int> from = job->request.routed_experts_from) {
+      sequence->routed = RoutedExperts{.next_row = choice == 0 ? *from : prompt_tokens - 1};
+    }
     unfinished_.emplace(id, sequence);
     enqueue(sequence);
   }
@@ -157,6 +161,7 @@ void Scheduler::give_up_place(Sequence& sequence) {
 
 void Scheduler::stop_running(Sequence& sequence) {
   if (const auto queue = waiting_.find(sequence.tenant()); queue != waiting_.end()) queue->second.since = ++ticks_;
+  record_routed_experts(sequence);
   cache_->release(sequence.memory, sequence.key());
   give_up_place(sequence);
   sequence.drafts.clear();

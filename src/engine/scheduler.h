@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -35,6 +36,7 @@ class Scheduler {
   int context() const { return context_; }
   int vocabulary() const { return executor_.facts().vocabulary; }
   int max_sequences() const { return max_running_; }
+  const RoutingShape& routing() const { return executor_.facts().routing; }
 
   void validate(const Request& request) const { lockstep::validate(request, executor_.facts(), context_); }
   // The request must be valid.
@@ -125,6 +127,14 @@ class Scheduler {
   void consult_constraint(const SequencePtr& sequence, Event& event);
   void report(const SequencePtr& sequence, Event event);
   void recheck(const SequencePtr& sequence, int sound_tokens);
+
+  std::optional<RecordKind> expert_records(const Sequence& sequence) const;
+  int first_row_to_route(const Sequence& sequence) const;
+  void report_prompt_experts(Sequence& sequence, int first_row, std::span<const uint16_t> rows);
+  void report_recorded_experts(Sequence& sequence);
+  void take_routed_experts(const StepEntry& entry, const StepResult& result);
+  std::vector<uint16_t> experts_of_draw(Sequence& sequence, int accepted_drafts) const;
+  void record_routed_experts(Sequence& sequence);
 
   std::multimap<RequestId, SequencePtr>::iterator find_unfinished(const SequencePtr& sequence);
   void end_request(RequestId id, std::optional<int> choice, const Event& ending);

@@ -115,7 +115,7 @@ Scheduler::Admission Scheduler::admit_next(int tenant, Applicant& applicant, int
 PrefixCache::Hit Scheduler::find_prefix(const Sequence& sequence) const {
   if (!sequence.job->scope || sequence.rechecked) return {};
   const int limit = sequence.scoring() ? first_row_to_score(sequence) : length(sequence.text()) - 1;
-  return cache_->find(*sequence.job->scope, sequence.key(), limit);
+  return cache_->find(*sequence.job->scope, sequence.key(), std::min(limit, first_row_to_route(sequence)));
 }
 
 bool Scheduler::should_wait_for_prefix(const Sequence& sequence, const PrefixCache::Hit& hit) const {
@@ -170,6 +170,7 @@ void Scheduler::start(const SequencePtr& sequence, const PrefixCache::Hit& hit) 
     statistics_.cached_prompt_tokens += hit.tokens;
   }
   report_recorded_scores(*sequence);
+  report_recorded_experts(*sequence);
 }
 
 void Scheduler::preempt(SequencePtr sequence) {

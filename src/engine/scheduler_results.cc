@@ -10,8 +10,11 @@ namespace {
 
 OutputToken read_output(const StepResult& result, int output, const Request& request, int position, int vocabulary) {
   const Sample& sample = result.samples[output];
-  OutputToken token{.id = sample.drawn.token, .logprob = sample.drawn.logprob};
-  token.top.assign(sample.top.begin(), sample.top.begin() + std::min(request.top_logprobs, vocabulary));
+  OutputToken token{.id = sample.drawn.token,
+                    .logprob = sample.drawn.logprob,
+                    .top = sample.top,
+                    .rank = sample.rank,
+                    .sampling_mask = sample.sampling_mask};
   if (request.keep_logits_every > 0 && position % request.keep_logits_every == 0) {
     const auto first = result.logits.begin() + int64_t{output} * vocabulary;
     token.logits.assign(first, first + vocabulary);
@@ -30,7 +33,7 @@ std::string not_numbers(const char* what, int position) {
 // Put off until the next launch needs the room, so that the host plans that step while these layers run.
 void Scheduler::collect_layers() {
   if (in_flight_.empty() || !std::exchange(in_flight_.front().layers_outstanding, false)) return;
-  in_flight_.front().hidden = executor_.collect().hidden;
+  in_flight_.front().layers = executor_.collect();
 }
 
 void Scheduler::collect_step() {
@@ -39,13 +42,15 @@ void Scheduler::collect_step() {
   StepRecord record = std::move(in_flight_.front());
   in_flight_.pop_front();
   StepResult result = record.outputs_outstanding ? executor_.collect() : StepResult{};
-  if (!record.hidden.empty()) result.hidden = std::move(record.hidden);
+  if (!record.layers.hidden.empty()) result.hidden = std::move(record.layers.hidden);
+  if (!record.layers.routed_experts.empty()) result.routed_experts = std::move(record.layers.routed_experts);
   const double now = clock_();
   const double seconds = now - std::max(record.launched_at, collected_at_);
   speculator_.observe(record, seconds);
   if (record.decoding > 0 && record.prefill_rows == 0) decode_seconds_ = {decode_seconds_[1], seconds};
   collected_at_ = now;
   for (const StepEntry& entry : record.entries) {
+    take_routed_experts(entry, result);
     if (!entry.sequence->finished) apply(entry, result);
   }
   if (in_flight_.empty() && !running_.empty()) {
@@ -125,11 +130,13 @@ FinishReason Scheduler::take_draws(const StepEntry& entry, const StepResult& res
     }
     if (!drawn) {
       event.error = not_numbers("logits", length(sequence.tokens) - 1);
-    } else if (sequence.masking && sequence.sampling->ends_in_ban(sequence.tokens)) {
-      event.error = "the schema or grammar allows only tokens that the model's generation config bans";
+    } else if (const char* ban = sequence.sampling->broken_ban(sequence.tokens)) {
+      event.error = fmt::format("{} allows only tokens that {} bans",
+                                sequence.masking ? "the schema or grammar" : "allowed_token_ids", ban);
       event.is_usage_error = true;
     }
     if (!event.error.empty()) return FinishReason::kError;
+    token.routed_experts = experts_of_draw(sequence, accepted);
     event.tokens.push_back(std::move(token));
     if (sequence.sampling->stops_at(id)) {
       reason = FinishReason::kStop;

@@ -15,10 +15,11 @@ constexpr int kTokensWorthAPause = 32;
 // A token's record is this and then its top logprobs.
 struct StoredScore {
   float logprob = 0;
+  int rank = 0;
 };
 
 void pack(const OutputToken& score, std::byte* record) {
-  const StoredScore stored{.logprob = score.logprob};
+  const StoredScore stored{.logprob = score.logprob, .rank = score.rank};
   std::memcpy(record, &stored, sizeof stored);
   std::ranges::copy(std::as_bytes(std::span(score.top)), record + sizeof stored);
 }
@@ -27,7 +28,7 @@ OutputToken unpack(TokenId id, std::span<const std::byte> record) {
   StoredScore stored;
   std::memcpy(&stored, record.data(), sizeof stored);
   const std::span top = record.subspan(sizeof stored);
-  OutputToken score{.id = id, .logprob = stored.logprob};
+  OutputToken score{.id = id, .logprob = stored.logprob, .rank = stored.rank};
   score.top.resize(top.size() / sizeof(TokenLogprob));
   std::ranges::copy(top, std::as_writable_bytes(std::span(score.top)).begin());
   return score;
@@ -56,8 +57,9 @@ void ask_for_checkpoint(Sequence& reader, int at) {
 std::optional<RecordKind> Scheduler::score_records(const Sequence& sequence) const {
   const Request& request = sequence.request();
   if (!options_.prefix_cache || !request.score_prompt || sequence.choice != 0 || sequence.rechecked) return {};
-  const size_t bytes = sizeof(StoredScore) + std::min(request.top_logprobs, vocabulary()) * sizeof(TokenLogprob);
-  return RecordKind{*sequence.job->scope, RecordedOutput::kScores, static_cast<int>(bytes)};
+  const size_t bytes = sizeof(StoredScore) + std::min(request.prompt_top(), vocabulary()) * sizeof(TokenLogprob);
+  return RecordKind{*sequence.job->scope, request.keep_ranks ? RecordedOutput::kRankedScores : RecordedOutput::kScores,
+                    static_cast<int>(bytes)};
 }
 
 int Scheduler::first_row_to_score(const Sequence& sequence) const {

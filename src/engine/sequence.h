@@ -64,6 +64,14 @@ struct Masking {
   int drafts_from = 0;  // the length below which it gets no drafts, because a mask was late
 };
 
+// A sequence's routed experts on their way to events and to the prefix cache's records.
+struct RoutedExperts {
+  int next_row = 0;               // the first row of the prompt that is still to be reported, or the prompt's last
+  std::vector<uint16_t> drawing;  // of the rows that its next tokens are drawn from: one, and then its drafts'
+  std::vector<uint16_t> unrecorded;
+  int unrecorded_from = 0;
+};
+
 // One choice of a request, waiting or running.
 struct Sequence {
   std::shared_ptr<AcceptedRequest> job;
@@ -74,6 +82,7 @@ struct Sequence {
   int next_score = 0;                     // the first prompt row that has still to be scored, or the prompt's last row
   std::optional<SamplingState> sampling;  // while it runs
   std::optional<Masking> masking;         // from its first admission, if it has a constraint
+  std::optional<RoutedExperts> routed;    // if the request wants them
   bool hidden_due = false;
   bool finished = false;
   bool rechecked = false;  // it met a NaN once, and goes on without the prefix cache and drafts

@@ -87,6 +87,7 @@ void StepBuilder::drop_rows() {
 StepEntry& StepBuilder::add_entry(const SequencePtr& sequence, int rows, int tentative) {
   Holding& memory = sequence->memory;
   StepSequence& listed = add_sequence(step_, *sequence, memory.computed, rows);
+  if (sequence->routed) step_.routed_experts = routed_experts_;
   listed.tentative = tentative;
   listed.kept = memory.computed - memory.committed;
   memory.committed = memory.computed + rows - tentative;
@@ -180,8 +181,9 @@ void StepBuilder::add_outputs(StepRecord& record) {
     for (int position = entry.first_scored; position < entry.first_scored + entry.scores; ++position) {
       step_.outputs.push_back({.row = row_before(position),
                                .forced = sequence.tokens[position],
-                               .top_logprobs = request.top_logprobs,
-                               .position = position});
+                               .top_logprobs = request.prompt_top(),
+                               .position = position,
+                               .keep_rank = request.keep_ranks});
     }
     if (entry.draws) add_draw_outputs(entry);
     step_.keep_logits |= request.keep_logits_every > 0 && length(step_.outputs) > entry.first_output;

@@ -33,12 +33,15 @@ struct StepRecord {
   bool outputs_due = false;
   bool layers_outstanding = false;
   bool outputs_outstanding = false;  // also of a step that is launched whole
-  std::vector<float> hidden;         // from the layers, if they were collected apart
+  StepResult layers;                 // if they were collected apart
 };
 
 // Lays sequences out as a step, rows first and then outputs, and moves each past the rows that it is given.
 class StepBuilder {
  public:
+  // A step that keeps routed experts has `routed_experts` for each row.
+  explicit StepBuilder(int routed_experts) : routed_experts_(routed_experts) {}
+
   // Starts another step in the same buffers, which masks make megabytes long.
   void clear();
   // One token, perhaps not yet seen by the host, and then the sequence's drafts.
@@ -61,6 +64,7 @@ class StepBuilder {
   void add_draw(StepEntry& entry);
   void add_draw_outputs(StepEntry& entry);
 
+  int routed_experts_;
   Step step_;
   StepRecord record_;
 };

@@ -10,6 +10,12 @@ TokenId last_but_one(const std::vector<TokenId>& sequence) { return sequence[seq
 
 }  // namespace
 
+std::vector<uint32_t> token_mask(TokenSpan tokens, int vocabulary) {
+  std::vector<uint32_t> mask(ceil_div(vocabulary, 32));
+  for (const TokenId token : tokens) mask[token / 32] |= 1U << token % 32;
+  return mask;
+}
+
 TokenBans::TokenBans(std::vector<TokenId> tokens, std::vector<std::vector<TokenId>> sequences)
     : tokens_(std::move(tokens)), sequences_(std::move(sequences)) {
   std::ranges::sort(tokens_);

@@ -1,12 +1,16 @@
 #pragma once
 
+#include <cstdint>
 #include <vector>
 
 #include "engine/token_span.h"
 
 namespace lockstep {
 
-// Tokens that are never drawn, and sequences of tokens that are never completed, not even from a start in the prompt.
+// A bit for each token of the vocabulary, set for those given.
+std::vector<uint32_t> token_mask(TokenSpan tokens, int vocabulary);
+
+// Tokens that are never drawn, and sequences of tokens that are never completed.
 class TokenBans {
  public:
   // Each sequence has at least two tokens.

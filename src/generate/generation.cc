@@ -52,6 +52,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     ReplyParser parser;
     bool has_begun = false;
     bool in_call = false;
+    int tokens = 0;
     std::string_view stop_text;  // of the stop token that ended the reply, if it shows
   };
 
@@ -90,12 +91,14 @@ class Generation : public std::enable_shared_from_this<Generation> {
       }
       choices_in_engine_ += choices_per_prompt_;
       cached_tokens_.push_back(0);
+      prompt_experts_.emplace_back();
     }
   }
 
   void receive(size_t prompt, Event& event) {
     auto& scores = transcript_.prompts[prompt].scores;
     std::move(event.prompt_scores.begin(), event.prompt_scores.end(), std::back_inserter(scores));
+    keep_routed_experts(event.prompt_routed_experts, prompt_experts_[prompt]);
     if (event.cached_tokens > cached_tokens_[prompt]) {
       transcript_.usage.cached_tokens += event.cached_tokens - cached_tokens_[prompt];
       cached_tokens_[prompt] = event.cached_tokens;
@@ -121,18 +124,23 @@ class Generation : public std::enable_shared_from_this<Generation> {
     ChoiceRecord& record = transcript_.choices[choice];
     Reader& reader = readers_[choice];
     Progress progress{.choice = choice, .first = !std::exchange(reader.has_begun, true)};
+    if (progress.first) keep_routed_experts(prompt_experts_[record.prompt], record.routed_experts);
     bool has_stopped = false;
     for (OutputToken& token : event.tokens) {
       if (has_stopped) break;
       ++progress.tokens;
       if (reader.parser.in_reasoning()) ++transcript_.usage.reasoning_tokens;
+      const bool may_stop = ++reader.tokens > request_.prompts[record.prompt].min_tokens;
+      reader.parser.pause_stops(!may_stop);
       has_stopped = (event.finish == FinishReason::kStop && progress.tokens == std::ssize(event.tokens)) ||
-                    (std::ranges::count(request_.optional_stops, token.id) > 0 && reader.parser.may_end());
+                    (may_stop && std::ranges::count(request_.optional_stops, token.id) > 0 && reader.parser.may_end());
       if (!has_stopped) {
         add_parts(reader.parser.push(model_.tokenizer, token.id), progress);
       } else if (request_.format.shows_control_tokens || !model_.tokenizer.is_special(token.id)) {
         reader.stop_text = model_.tokenizer.token_bytes(token.id);
       }
+      if (has_stopped && is_own_stop(token.id, record.prompt)) record.stop_token = token.id;
+      keep_routed_experts(std::exchange(token.routed_experts, {}), record.routed_experts);
       has_stopped |= reader.parser.matched_stop().has_value();
       if (kept_ != KeptTokens::kNone) keep(std::move(token), record);
     }
@@ -144,11 +152,27 @@ class Generation : public std::enable_shared_from_this<Generation> {
 
   // Counted as they come, since most replies end long before their limit.
   void keep(OutputToken token, ChoiceRecord& record) {
-    kept_entries_ += 1 + token.top.size();
+    kept_entries_ += 1 + token.top.size() + token.sampling_mask.size();
     if (kept_ == KeptTokens::kAll && kept_entries_ > kMaxTokenEntries) {
       fail<UsageError>("the reply has more than {} tokens and logprobs; stream it, or ask for fewer", kMaxTokenEntries);
     }
     record.tokens.push_back(std::move(token));
+  }
+
+  void keep_routed_experts(const std::vector<uint16_t>& experts, std::vector<uint16_t>& kept) {
+    kept_experts_ += experts.size();
+    if (kept_experts_ > kMaxRoutedExperts) {
+      fail<UsageError>("the reply has more than {} routed experts; lower n, or set routed_experts_prompt_start",
+                       kMaxRoutedExperts);
+    }
+    kept.insert(kept.end(), experts.begin(), experts.end());
+  }
+
+  // One of the request's stop tokens, and not of the model's.
+  bool is_own_stop(TokenId token, int prompt) const {
+    const auto has = [token](const std::vector<TokenId>& tokens) { return std::ranges::count(tokens, token) > 0; };
+    return (has(request_.prompts[prompt].stop_tokens) || has(request_.optional_stops)) &&
+           !has(model_.defaults.stop_tokens);
   }
 
   void add_parts(std::vector<ReplyEvent> events, Progress& progress) {
@@ -216,10 +240,12 @@ class Generation : public std::enable_shared_from_this<Generation> {
   Transcript transcript_;
   std::vector<Reader> readers_;
   std::vector<RequestId> submitted_;
-  std::vector<int> cached_tokens_;  // per submitted prompt
+  std::vector<int> cached_tokens_;                     // per submitted prompt
+  std::vector<std::vector<uint16_t>> prompt_experts_;  // likewise
   int choices_in_engine_ = 0;
   size_t ended_choices_ = 0;
   size_t kept_entries_ = 0;
+  size_t kept_experts_ = 0;
   bool done_ = false;
 };
 

@@ -24,6 +24,8 @@ enum class KeptTokens : uint8_t {
 
 // Of ids and logprobs held for one response. Without a limit a small request could ask for gigabytes.
 inline constexpr size_t kMaxTokenEntries = size_t{4} << 20;
+// Of routed experts: 700,000 tokens of a model with 48 layers that choose 8.
+inline constexpr size_t kMaxRoutedExperts = size_t{256} << 20;
 
 // Hears how one request goes. Calls come one at a time, and never on the engine's thread. The last one is either
 // on_finished() or on_failed(), and what another call throws goes to on_failed().

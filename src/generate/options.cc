@@ -125,6 +125,14 @@ std::vector<Option> option_table(SessionOptions& session) {
 
       {LOCKSTEP_NAME(chat_template), "--chat-template", kChat, text(session.chat_template, Type::kText),
        "A Jinja template to use in place of the model's", ChangesBits::kYes},
+
+      {LOCKSTEP_NAME(logprobs_mode), "--logprobs-mode", kReplies,
+       choice(session.processed_logprobs, {{"raw_logprobs", false}, {"processed_logprobs", true}}),
+       "A reply's logprobs before or after penalties, temperature and truncation", ChangesBits::kYes},
+      {LOCKSTEP_NAME(return_sampling_mask), "--return-sampling-mask", kReplies, on_or_off(session.sampling_masks),
+       "With each token, those that top-k, top-p and min-p left"},
+      {LOCKSTEP_NAME(enable_return_routed_experts), "--enable-return-routed-experts", kReplies,
+       on_or_off(session.routed_experts), "With each reply, the experts that its tokens went to"},
   };
 #undef LOCKSTEP_NAME
 }

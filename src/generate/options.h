@@ -25,6 +25,7 @@ inline constexpr std::string_view kMemory = "Memory";
 inline constexpr std::string_view kTwin = "Random weights, when MODEL is a config.json";
 inline constexpr std::string_view kScheduling = "Scheduling";
 inline constexpr std::string_view kChat = "Chat";
+inline constexpr std::string_view kReplies = "What replies report";
 }  // namespace option_group
 
 // Whether an option can change a bit of a reply, and so the fingerprint.
@@ -35,7 +36,7 @@ using OptionValue = std::variant<bool, int64_t, std::string>;
 // The values that an option takes, and where in a SessionOptions they land.
 struct OptionTarget {
   enum class Type : uint8_t {
-    kSwitch,  // a bool; its flag turns it off
+    kSwitch,  // a bool; its flag turns it off if it starts with --no-, and else on
     kCount,
     kBytes,   // a count that the command line writes as 12GB
     kChoice,  // a string or a number that `choices` lists

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/field.h"
 #include "base/random.h"
+#include "engine/token_bans.h"
 #include "generate/endings.h"
 #include "session/session.h"
 #include "text/grammar.h"
@@ -16,6 +17,46 @@ namespace lockstep {
 namespace {
 
 using SharedGrammar = std::shared_ptr<const Grammar>;
+
+constexpr size_t kMaxBadWords = 1024;
+constexpr size_t kMaxBadWordBytes = 1024;
+
+// A word has other tokens at the start of a text than after a space.
+std::shared_ptr<const TokenBans> ban_words(const ServedModel& model, const std::vector<std::string>& words) {
+  if (words.empty()) return nullptr;
+  if (words.size() > kMaxBadWords)
+    throw InvalidField(fmt::format("bad_words has over {} words", kMaxBadWords), "bad_words");
+  std::vector<TokenId> tokens;
+  std::vector<std::vector<TokenId>> sequences;
+  for (const std::string& word : words) {
+    if (word.empty() || word.size() > kMaxBadWordBytes) {
+      throw InvalidField(fmt::format("each of bad_words must have from 1 to {} bytes", kMaxBadWordBytes), "bad_words");
+    }
+    const size_t start = word.find_first_not_of(' ');
+    const std::string bare = start == std::string::npos ? word : word.substr(start);
+    for (const std::string& form : {bare, " " + bare}) {
+      std::vector<TokenId> ids = model.tokenizer.encode(form, {.add_special = false});
+      if (ids.empty() || std::ranges::max(ids) >= model.engine.vocabulary()) continue;
+      if (ids.size() == 1) {
+        tokens.push_back(ids.front());
+      } else {
+        sequences.push_back(std::move(ids));
+      }
+    }
+  }
+  return std::make_shared<const TokenBans>(std::move(tokens), std::move(sequences));
+}
+
+void resolve_outputs(const GenerationRequest& request, Request& resolved) {
+  resolved.top_logprobs = request.top_logprobs;
+  resolved.score_prompt = request.score_prompt;
+  resolved.prompt_top_logprobs = request.prompt_top_logprobs;
+  resolved.keep_ranks = request.ranks;
+  const SamplingSettings& sampling = resolved.sampling;
+  const bool truncates = sampling.temperature > 0 && (sampling.top_k > 0 || sampling.top_p < 1 || sampling.min_p > 0);
+  resolved.keep_sampling_mask &= request.sampling_mask && truncates;
+  if (resolved.routed_experts_from) resolved.routed_experts_from = request.routed_experts_from;
+}
 
 // The request's settings laid over the model's defaults, with no prompt yet.
 Request resolve_settings(const ServedModel& model, const GenerationRequest& request) {
@@ -32,8 +73,12 @@ Request resolve_settings(const ServedModel& model, const GenerationRequest& requ
   if (request.ignore_eos) resolved.stop_tokens.clear();
   resolved.stop_tokens.insert(resolved.stop_tokens.end(), request.stop_tokens.begin(), request.stop_tokens.end());
 
-  resolved.top_logprobs = request.top_logprobs;
-  resolved.score_prompt = request.score_prompt;
+  resolved.min_tokens = request.min_tokens;
+  if (request.allowed_tokens)
+    resolved.allowed_tokens = std::make_shared<const std::vector<TokenId>>(*request.allowed_tokens);
+  resolved.bad_words = ban_words(model, request.bad_words);
+
+  resolve_outputs(request, resolved);
   resolved.tenant = request.tenant;
   resolved.cache_salt = fmt::format("{}:{}", request.tenant, request.cache_salt);
   return resolved;

@@ -55,8 +55,17 @@ struct GenerationRequest {
   bool skip_special = true;   // control tokens add nothing to the text
   bool include_stop = false;  // the text ends with the stop string or stop token that ended it
 
+  int min_tokens = 0;  // no stop token or stop string ends a reply within this many
+  std::optional<std::vector<TokenId>> allowed_tokens;
+  std::vector<std::string> bad_words;  // banned as they are tokenized, with and without a space in front
+
   int top_logprobs = 0;
   bool score_prompt = false;
+  std::optional<int> prompt_top_logprobs;  // replaces `top_logprobs` for the prompt's scores
+  bool ranks = false;
+  // A front that can show these two asks for them. It gets them if the model was loaded to return them.
+  bool sampling_mask = false;              // only where top-k, top-p or min-p truncates
+  std::optional<int> routed_experts_from;  // the first of the prompt's rows that is wanted
 
   int tenant = 0;
   std::string cache_salt;  // requests share cached prefixes only if their tenants and their salts are equal

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,6 +35,9 @@ struct ChoiceRecord {
   std::vector<OutputToken> tokens;  // as the listener's KeptTokens says
   Ending ending = Ending::kNone;
   std::string stop_string;
+  std::optional<TokenId> stop_token;  // the last token, if it ended the reply and is not one of the model's own ends
+  // If they are kept: those of the prompt's rows and the reply's, all but the last, as RoutingShape lays them out.
+  std::vector<uint16_t> routed_experts;
 
   std::string joined(ReplyPart::Kind kind) const {
     std::string text;

@@ -1,11 +1,23 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "backend/shapes.h"
 #include "backend/step.h"
 
 namespace lockstep {
+
+// How routed experts are reported: for each token, `active` numbers for each of `layers`.
+struct RoutingShape {
+  int layers = 0;  // all of the trunk's; those without experts report zeros
+  int experts = 0;
+  int active = 0;
+  std::vector<int> expert_layers;  // none in a dense model
+
+  int width() const { return layers * active; }
+  int computed_width() const { return static_cast<int>(expert_layers.size()) * active; }  // as a step keeps them
+};
 
 struct ExecutorFacts {
   int vocabulary = 0;
@@ -18,6 +30,7 @@ struct ExecutorFacts {
   int context = 0;        // most tokens in one sequence
   int max_sequences = 0;  // most sequences in one step, and the number of places
   int max_step_rows = 0;  // most tokens in one step; any of them may be an output
+  RoutingShape routing;
 };
 
 // What a step runs through.

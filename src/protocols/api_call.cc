@@ -68,6 +68,14 @@ std::vector<std::string> read_stop_strings(const Field& body) {
   return strings;
 }
 
+void read_token_rules(const Field& body, int vocabulary, GenerationRequest& request) {
+  const Field least = Field::one_of_aliases({body["min_tokens"], body["min_new_tokens"]});
+  if (least.is_set()) request.min_tokens = least.count_or(0);
+  if (const Field allowed = body["allowed_token_ids"]; allowed.is_set())
+    request.allowed_tokens = allowed.token_ids(vocabulary);
+  if (const Field words = body["bad_words"]; words.is_set()) request.bad_words = words.strings();
+}
+
 // Each part comes with its name and length, so that no two requests make one salt out of different parts.
 std::string read_cache_salt(const Field& body) {
   std::string salt;
@@ -81,8 +89,9 @@ std::string read_cache_salt(const Field& body) {
 
 }  // namespace
 
-GenerationRequest read_settings(const ApiCall& call) {
-  const Field& body = call.body;
+GenerationRequest read_settings(const ApiCall& call) { return read_settings(call, call.body); }
+
+GenerationRequest read_settings(const ApiCall& call, const Field& body) {
   const int vocabulary = call.model.engine.vocabulary();
   GenerationRequest request{.tenant = call.metadata.tenant};
   read_sampling(body, request.sampling);
@@ -100,11 +109,12 @@ GenerationRequest read_settings(const ApiCall& call) {
   if (const Field stops = body["stop_token_ids"]; !stops.items(kMaxStops).empty()) {
     request.stop_tokens = stops.token_ids(vocabulary);
   }
+  read_token_rules(body, vocabulary, request);
   request.stop_strings = read_stop_strings(body);
   request.include_stop =
       Field::one_of_aliases({body["include_stop_str_in_output"], body["no_stop_trim"]}).boolean_or(false);
   request.skip_special = body["skip_special_tokens"].boolean_or(true);
-  request.cache_salt = read_cache_salt(body);
+  request.cache_salt = read_cache_salt(call.body);
   return request;
 }
 

@@ -35,7 +35,16 @@ Json parse_request_json(std::string text, std::string_view source);
 // The same for bytes that may start with a byte-order mark. Throws a UsageError.
 Json parse_request_body(std::string bytes);
 
-enum class RequestKind : uint8_t { kCompletion, kChat, kResponse, kMessage, kChatTokens, kMessageTokens, kTextTokens };
+enum class RequestKind : uint8_t {
+  kCompletion,
+  kChat,
+  kResponse,
+  kMessage,
+  kTokenCompletion,
+  kChatTokens,
+  kMessageTokens,
+  kTextTokens
+};
 
 // Refuses a body that turns on what OpenAI, Anthropic, vLLM, SGLang or llama.cpp would act on and this kind of request
 // does not: ignoring it would give a result that was not asked for.
@@ -43,6 +52,8 @@ void refuse_unsupported(const Field& body, RequestKind kind);
 
 // The fields that every generating route reads alike: sampling, seed, stops, length and cache salt.
 GenerationRequest read_settings(const ApiCall& call);
+// The same where `body` is a part of the call's. The cache salt is still read from the whole.
+GenerationRequest read_settings(const ApiCall& call, const Field& body);
 
 // The route's own response format, in which `format` has the type and `holder` the schema, or else the body's
 // `structured_outputs`. Nothing for plain text.

@@ -8,6 +8,7 @@ namespace {
 constexpr auto kRoutes = std::to_array<ApiRoute>({
     {"POST", "/v1/chat/completions", Dialect::kOpenAi, create_chat_completion, true},
     {"POST", "/v1/completions", Dialect::kOpenAi, create_completion, true},
+    {"POST", "/inference/v1/generate", Dialect::kOpenAi, create_token_completion, true},
     {"POST", "/v1/responses", Dialect::kOpenAi, create_response, true},
     {"POST", "/v1/messages", Dialect::kAnthropic, create_message, true},
     {"POST", "/v1/messages/count_tokens", Dialect::kAnthropic, count_message_tokens},

@@ -51,6 +51,7 @@ const ApiRoute* find_api_route(std::string_view path);
 
 ApiAnswer create_chat_completion(const ApiCall& call);
 ApiAnswer create_completion(const ApiCall& call);
+ApiAnswer create_token_completion(const ApiCall& call);
 ApiAnswer create_response(const ApiCall& call);
 ApiAnswer create_message(const ApiCall& call);
 ApiAnswer count_message_tokens(const ApiCall& call);

@@ -9,7 +9,10 @@ ApiAnswer describe_server(const ApiCall& call) {
   JsonWriter json;
   json.object().object("vllm_config");
   json.object("model_config").field("served_model_name", model.name).field("max_model_len", model.engine.context());
-  json.field("logprobs_mode", "raw_logprobs").field("return_sampling_mask", false).end();
+  json.field("logprobs_mode", model.defaults.processed_logprobs ? "processed_logprobs" : "raw_logprobs");
+  json.field("return_sampling_mask", model.defaults.keep_sampling_mask);
+  json.field("enable_return_routed_experts", model.defaults.routed_experts_from.has_value());
+  json.field("max_logprobs", kMaxTopLogprobs).end();
   json.null("lora_config");
   json.object("parallel_config").field("data_parallel_size", 1).field("tensor_parallel_size", 1).end();
   json.object("scheduler_config").field("max_num_seqs", model.engine.max_sequences()).end();

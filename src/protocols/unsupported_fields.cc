@@ -9,7 +9,9 @@ namespace {
 
 constexpr unsigned bit(RequestKind kind) { return 1U << static_cast<unsigned>(kind); }
 
-constexpr unsigned kCompletion = bit(RequestKind::kCompletion);
+constexpr unsigned kTokenCompletion = bit(RequestKind::kTokenCompletion);
+constexpr unsigned kTextCompletion = bit(RequestKind::kCompletion);
+constexpr unsigned kCompletion = kTextCompletion | kTokenCompletion;
 constexpr unsigned kChat = bit(RequestKind::kChat);
 constexpr unsigned kResponse = bit(RequestKind::kResponse);
 constexpr unsigned kMessage = bit(RequestKind::kMessage);
@@ -32,7 +34,6 @@ constexpr std::string_view kUseFormat = "for JSON, use this route's own response
 constexpr std::string_view kUseStructuredOutputs = "use structured_outputs";
 constexpr std::string_view kUseTokenIds = "use return_token_ids on /v1/chat/completions or /v1/completions";
 constexpr std::string_view kUseLogprobs = "use logprobs on /v1/chat/completions or /v1/completions";
-constexpr std::string_view kUseEcho = "use echo with logprobs on /v1/completions";
 constexpr std::string_view kUseChat = "use /v1/chat/completions";
 constexpr std::string_view kStateless = "nothing is stored, so send the whole input";
 constexpr std::string_view kOwnSummary = "ask the model for a summary instead";
@@ -55,16 +56,18 @@ constexpr UnsupportedField kUnsupported[] = {
     {"custom_params"},
     {"dry_multiplier"},
     {"dynatemp_range"},
+    {"extra_args", kTokenCompletion},
     {"length_penalty", kGenerating, kOne},
     {"logits_processors"},
     {"min_keep", kGenerating, "[0, 1]"},
     {"mirostat"},
     {"no_repeat_ngram_size"},
     {"samplers"},
-    {"sampling_params", kGenerating, kEmpty, "put its fields in the body itself"},
+    {"sampling_params", kGenerating & ~kTokenCompletion, kEmpty, "put its fields in the body itself"},
     {"tfs_z", kGenerating, kOne},
     {"top_a"},
     {"top_n_sigma", kGenerating, kZeroOrLess},
+    {"trace_decode_token_ids"},
     {"typical_p", kGenerating, kOne},
     {"use_beam_search"},
     {"vllm_xargs"},
@@ -73,8 +76,6 @@ constexpr UnsupportedField kUnsupported[] = {
     {"xtc_probability"},
 
     // Constraints
-    {"allowed_token_ids"},
-    {"bad_words"},
     {"ebnf", kGenerating, kEmpty, kUseStructuredOutputs},
     {"grammar", kGenerating, kEmpty, kUseStructuredOutputs},
     {"grammar_triggers"},
@@ -88,13 +89,12 @@ constexpr UnsupportedField kUnsupported[] = {
     {"regex", kGenerating, kEmpty, kUseStructuredOutputs},
     {"structural_tag"},
     {"response_format", kResponse | kMessage, kPlainText, kUseFormat},
+    {"response_format", kTokenCompletion, kPlainText, kUseStructuredOutputs},
     {"text.format", kGenerating & ~kResponse, kPlainText, kUseFormat},
     {"output_config.format", kGenerating & ~kMessage, kPlainText, kUseFormat},
     {"output_format", kGenerating & ~kMessage, kPlainText, kUseFormat},
 
     // Where a reply ends
-    {"min_new_tokens"},
-    {"min_tokens"},
     {"output_config.task_budget"},
     {"prompt_cache_options.prewarm", kGenerating, kEmpty, "set the token limit to 0"},
     {"repetition_detection"},
@@ -121,7 +121,7 @@ constexpr UnsupportedField kUnsupported[] = {
     {"n_cmpl", kResponse | kMessage, kOne, kUseChat},
     {"chat_format"},
     {"chat_parser"},
-    {"echo", kGenerating & ~kCompletion},
+    {"echo", kGenerating & ~kTextCompletion},
     {"enable_response_messages"},
     {"logprob_token_ids"},
     {"logprobs", kResponse | kMessage, kEmpty, kUseChat},
@@ -129,7 +129,8 @@ constexpr UnsupportedField kUnsupported[] = {
     {"parse_tool_calls", kGenerating & ~kCompletion, kTrue},
     {"post_sampling_probs"},
     {"preserved_tokens"},
-    {"prompt_logprobs", kGenerating, kNever, kUseEcho},
+    {"prompt_logprob_token_ids"},
+    {"prompt_logprobs", kResponse | kMessage, kNever, kUseChat},
     {"response_fields"},
     {"return_assistant_tokens_mask", kPrompt},
     {"return_flat_raw_output_top_logprobs"},
@@ -140,12 +141,12 @@ constexpr UnsupportedField kUnsupported[] = {
     {"return_output_ids_in_sglext", kGenerating, kEmpty, kUseTokenIds},
     {"return_prompt_text"},
     {"return_prompt_token_ids", kGenerating, kEmpty, kUseTokenIds},
-    {"return_routed_experts"},
-    {"return_sampling_mask"},
+    {"return_routed_experts", kGenerating, kEmpty, "start the server with --enable-return-routed-experts"},
+    {"return_sampling_mask", kGenerating, kEmpty, "use /inference/v1/generate, and --return-sampling-mask"},
     {"return_token_ids", kResponse | kMessage, kEmpty, kUseChat},
     {"return_token_strs", kText | bit(RequestKind::kChatTokens)},
     {"return_tokens", kGenerating, kEmpty, kUseTokenIds},
-    {"sampling_logprobs_mode"},
+    {"sampling_logprobs_mode", kGenerating, kEmpty, "start the server with --logprobs-mode"},
     {"token_ids_logprob"},
     {"top_logprobs", kGenerating & ~kChat, kEmpty, kUseLogprobs},
     {"top_logprobs_num", kGenerating, kEmpty, kUseLogprobs},
@@ -181,6 +182,8 @@ constexpr UnsupportedField kUnsupported[] = {
     // Other media
     {"audio", kGenerating, kEmpty, kTextOnly},
     {"audio_data", kPrompt, kEmpty, kTextOnly},
+    {"content_parts", kTokenCompletion, kEmpty, kTextOnly},
+    {"features", kTokenCompletion, kEmpty, kTextOnly},
     {"image_data", kPrompt, kEmpty, kTextOnly},
     {"messages[].audio", kChatPrompt, kEmpty, kTextOnly},
     {"modalities", kGenerating, R"([[], ["text"]])", kTextOnly},

@@ -14,7 +14,9 @@ std::string spell(const Parts&... parts) {
 
 }  // namespace
 
-std::string fingerprint(uint64_t model_hash, const Tokenizer& tokenizer, std::string_view chat_template) {
+std::string fingerprint(uint64_t model_hash, const Tokenizer& tokenizer, std::string_view chat_template,
+                        bool processed_logprobs) {
+  if (processed_logprobs) return spell(model_hash, tokenizer.hash(), chat_template, "processed_logprobs");
   return spell(model_hash, tokenizer.hash(), chat_template);
 }
 

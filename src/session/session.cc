@@ -15,6 +15,14 @@ LoadOptions load_options(const SessionOptions& options) {
   return load;
 }
 
+Request reporting_request(const SessionOptions& options, const ExecutorFacts& facts) {
+  Request request{.processed_logprobs = options.processed_logprobs, .keep_sampling_mask = options.sampling_masks};
+  if (!options.routed_experts) return request;
+  if (facts.routing.expert_layers.empty()) fail<UsageError>("routed experts cannot be returned: the model has none");
+  request.routed_experts_from = 0;
+  return request;
+}
+
 }  // namespace
 
 Tokenizer load_tokenizer(const Model& model) {
@@ -27,12 +35,13 @@ Session::Session(Model model, const SessionOptions& options)
     : tokenizer_(load_tokenizer(model)),
       chat_template_(tokenizer_, options.chat_template),
       loaded_(std::move(model), options.backend, load_options(options)),
+      reporting_(reporting_request(options, loaded_.executor->facts())),
       engine_(*loaded_.executor, loaded_.suit(options.engine),
-              lockstep::fingerprint(loaded_.hash, tokenizer_, options.chat_template)) {}
+              lockstep::fingerprint(loaded_.hash, tokenizer_, options.chat_template, options.processed_logprobs)) {}
 
 Request Session::default_request() const {
   const GenerationDefaults& published = loaded_.model.generation;
-  Request request;
+  Request request = reporting_;
   published.sampling.apply(request.sampling);
   request.max_tokens = published.max_tokens.value_or(request.max_tokens);
   if (!published.suppressed_tokens.empty() || !published.bad_words.empty()) {

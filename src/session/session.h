@@ -14,6 +14,10 @@ namespace lockstep {
 struct SessionOptions : ModelOptions {
   EngineOptions engine;       // its `speculation` decides `load.draft_head`
   std::string chat_template;  // Jinja source that replaces the model's own
+  // What replies report. These become part of the default request.
+  bool processed_logprobs = false;
+  bool sampling_masks = false;
+  bool routed_experts = false;
 };
 
 // A twin gets one token per byte.
@@ -40,6 +44,7 @@ class Session {
   Tokenizer tokenizer_;
   ChatTemplate chat_template_;
   LoadedModel loaded_;
+  Request reporting_;  // sets only what replies report
   Engine engine_;
 };
 

@@ -93,6 +93,7 @@ class ReplyParser::Impl {
   }
 
   const std::optional<std::string>& matched_stop() const { return output_.stops().matched(); }
+  void pause_stops(bool paused) { output_.pause_stops(paused); }
   bool in_reasoning() const { return in_reasoning_; }
   int call_count() const { return output_.call_count(); }
 
@@ -263,6 +264,7 @@ std::vector<ReplyEvent> ReplyParser::push(const Tokenizer& tokenizer, TokenId to
 std::vector<ReplyEvent> ReplyParser::push(std::string_view bytes) { return impl_->push(bytes); }
 std::vector<ReplyEvent> ReplyParser::finish(bool cut_off) { return impl_->finish(cut_off); }
 bool ReplyParser::may_end() const { return impl_->may_end(); }
+void ReplyParser::pause_stops(bool paused) { impl_->pause_stops(paused); }
 const std::optional<std::string>& ReplyParser::matched_stop() const { return impl_->matched_stop(); }
 bool ReplyParser::in_reasoning() const { return impl_->in_reasoning(); }
 int ReplyParser::call_count() const { return impl_->call_count(); }

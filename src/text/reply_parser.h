@@ -48,6 +48,8 @@ class ReplyParser {
   // Releases what was held back. `cut_off` says that a length limit ended the reply, not the model.
   std::vector<ReplyEvent> finish(bool cut_off);
 
+  // While they are paused, stop strings are text like any other.
+  void pause_stops(bool paused);
   // Whether the reply would meet the rules if it ended here. Always false inside JSON, which ends by itself.
   bool may_end() const;
   // The stop string that ended the reply. Once set, further input is ignored.

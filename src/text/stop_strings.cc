@@ -44,7 +44,7 @@ std::string StopFilter::push(std::string_view text) {
     for (size_t i = 0; i < patterns.size(); ++i) {
       matches_[i].size = patterns[i].advance(matches_[i].size, c);
       if (matches_[i].size < patterns[i].text.size()) continue;
-      if (!allows_ || allows_(start_of(matches_[i]))) return stop_at(i);
+      if (!paused_ && (!allows_ || allows_(start_of(matches_[i])))) return stop_at(i);
       matches_[i].size = patterns[i].fallback.back();
     }
   }
@@ -65,7 +65,9 @@ std::string StopFilter::push_control(std::string_view token) {
     for (const char c : token) {
       ++match.controls.back().size;
       match.size = patterns[i].advance(match.size, c);
-      if (match.size == patterns[i].text.size()) return stop_at(i);
+      if (match.size < patterns[i].text.size()) continue;
+      if (!paused_) return stop_at(i);
+      match.size = patterns[i].fallback.back();
     }
   }
   return release_decided();
@@ -73,7 +75,7 @@ std::string StopFilter::push_control(std::string_view token) {
 
 std::string StopFilter::push_marker(std::string_view marker) {
   for (const StopStrings::Pattern& pattern : stops_.patterns()) {
-    if (matched_ || trim(pattern.text) != marker) continue;
+    if (matched_ || paused_ || trim(pattern.text) != marker) continue;
     matched_ = pattern.text;
     return flush();
   }

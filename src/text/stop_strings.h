@@ -42,6 +42,8 @@ class StopFilter {
 
   // From now on a stop string in text counts only if `allows` the length of the text before it.
   void stop_only_where(std::function<bool(size_t)> allows) { allows_ = std::move(allows); }
+  // While it is paused, a stop string that ends is text like any other.
+  void pause(bool paused) { paused_ = paused; }
 
   std::string push(std::string_view text);
   // A control token is never passed on, and only the stop strings that hold its whole text see it.
@@ -72,6 +74,7 @@ class StopFilter {
   StopStrings stops_;
   std::function<bool(size_t)> allows_;
   std::vector<Match> matches_;  // One for each pattern.
+  bool paused_ = false;
   size_t released_ = 0;
   std::string held_;
   std::optional<std::string> matched_;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numeric>
 #include <set>
+#include <tuple>
 
 #include "backend/sampling/host_sampler.h"
 #include "backend/sampling/math.h"
@@ -179,13 +180,47 @@ TEST(Sampling, PiecesOfTheVocabularyChangeNothing) {
       const auto backwards = [pieces](const auto& work) {
         for (int64_t piece = pieces - 1; piece >= 0; --piece) work(piece);
       };
-      const TokenLogprob whole = sampler.sample(output, step, logits).drawn;
-      const TokenLogprob cut = sampler.sample(output, step, logits, {}, pieces, backwards).drawn;
-      EXPECT_EQ(std::pair(cut.token, cut.logprob), std::pair(whole.token, whole.logprob));
-      seen.insert(cut.token);
+      output.processed_logprobs = output.position % 2 == 0;
+      output.keep_rank = true;
+      output.sampling_mask_words = 32;
+      const Sample whole = sampler.sample(output, step, logits);
+      const Sample cut = sampler.sample(output, step, logits, {}, pieces, backwards);
+      EXPECT_EQ(std::tie(cut.drawn.token, cut.drawn.logprob, cut.rank, cut.sampling_mask),
+                std::tie(whole.drawn.token, whole.drawn.logprob, whole.rank, whole.sampling_mask));
+      seen.insert(cut.drawn.token);
     }
   }
   EXPECT_GT(seen.size(), 30);
+}
+
+TEST(Sampling, ProcessedLogprobsAreThoseOfTheTokensThatAreLeft) {
+  const StepOutput output{.temperature = 0.5F,
+                          .top_k = 3,
+                          .top_logprobs = 5,
+                          .processed_logprobs = true,
+                          .keep_rank = true,
+                          .sampling_mask_words = 1};
+  const Sample sample = HostSampler().sample(output, {}, kLogits);
+  EXPECT_EQ(sample.sampling_mask, (std::vector<TokenId>{1, 3, 4}));
+  ASSERT_EQ(sample.top.size(), 3);
+  const std::array squares = {0.16, 0.09, 0.0225};
+  for (int rank = 0; rank < 3; ++rank) EXPECT_NEAR(sample.top[rank].logprob, std::log(squares.at(rank) / 0.2725), 1e-6);
+  EXPECT_EQ(sample.top.at(sample.rank - 1).token, sample.drawn.token);
+  EXPECT_EQ(sample.top.at(sample.rank - 1).logprob, sample.drawn.logprob);
+}
+
+TEST(Sampling, WithNothingSetProcessedLogprobsHaveTheRawBits) {
+  std::vector<float> logits = check::Random(3).normal_table(1, 20000).values;
+  for (float& logit : logits) logit *= 6;
+  for (const float temperature : {0.0F, 1.0F}) {
+    StepOutput output{.temperature = temperature, .top_logprobs = kMaxTopLogprobs};
+    const Sample raw = HostSampler().sample(output, {}, logits);
+    output.processed_logprobs = true;
+    const Sample processed = HostSampler().sample(output, {}, logits);
+    EXPECT_EQ(processed.drawn.logprob, raw.drawn.logprob);
+    ASSERT_EQ(processed.top.size(), kMaxTopLogprobs);
+    for (int rank = 0; rank < kMaxTopLogprobs; ++rank) EXPECT_EQ(processed.top[rank].logprob, raw.top[rank].logprob);
+  }
 }
 
 TEST(Sampling, RefusesOutputsThatReachOutsideTheStep) {

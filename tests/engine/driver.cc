@@ -21,7 +21,8 @@ std::string difference(const std::vector<OutputToken>& seen, const std::vector<O
     const OutputToken& a = seen[index];
     const OutputToken& b = alone[index];
     if (a.id != b.id || std::memcmp(&a.logprob, &b.logprob, sizeof(float)) != 0 || !same_bits(a.top, b.top) ||
-        !same_bits(a.logits, b.logits)) {
+        !same_bits(a.logits, b.logits) || a.rank != b.rank || a.sampling_mask != b.sampling_mask ||
+        a.routed_experts != b.routed_experts) {
       return fmt::format("token {} is {} ({}), and alone {} ({})", index, a.id, a.logprob, b.id, b.logprob);
     }
   }
@@ -90,6 +91,11 @@ class TrappedParity final : public AlternatingParity {
 void Completion::add(Event&& event) {
   cached_tokens = event.cached_tokens;
   std::ranges::move(event.prompt_scores, std::back_inserter(prompt_scores));
+  const auto has_begun = [](const Reply& reply) { return !reply.tokens.empty(); };
+  if (!event.prompt_routed_experts.empty() && std::ranges::any_of(replies, has_begun)) {
+    fail("the prompt's routed experts came after a reply's first token");
+  }
+  std::ranges::copy(event.prompt_routed_experts, std::back_inserter(prompt_routed_experts));
   if (!event.hidden.empty()) hidden = std::move(event.hidden);
   if (length(replies) <= event.choice) replies.resize(event.choice + 1);
   std::ranges::move(event.tokens, std::back_inserter(replies[event.choice].tokens));
@@ -178,6 +184,10 @@ std::string difference(const Completion& seen, const Completion& alone) {
     return "the prompt's scores: " + found;
   }
   if (!same_bits(seen.hidden, alone.hidden) && !(cancelled(0) && seen.hidden.empty())) return "the hidden state";
+  const auto [ours, theirs] = std::ranges::mismatch(seen.prompt_routed_experts, alone.prompt_routed_experts);
+  if (ours != seen.prompt_routed_experts.end() || (theirs != alone.prompt_routed_experts.end() && !cancelled(0))) {
+    return "the prompt's routed experts";
+  }
   for (int choice = 0; choice < length(alone.replies); ++choice) {
     std::string found = difference(seen.replies.at(choice).tokens, alone.replies[choice].tokens, cancelled(choice));
     if (found.empty() && !cancelled(choice) && seen.replies[choice].finish != alone.replies[choice].finish) {

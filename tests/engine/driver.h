@@ -23,6 +23,7 @@ struct Completion {
   std::vector<OutputToken> prompt_scores;
   std::vector<Reply> replies;  // one per choice
   std::vector<float> hidden;
+  std::vector<uint16_t> prompt_routed_experts;
 
   void add(Event&& event);
 };

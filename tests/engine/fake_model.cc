@@ -228,6 +228,12 @@ void FakeModel::conclude(const Step& step, const std::vector<Row>& rows, bool he
                                   : static_cast<float>(uniform(row.hash, -3 - channel)));
     }
   }
+  require(!head || step.routed_experts == 0, "a draft head keeps no routed experts");
+  for (int row = 0; row < length(step.tokens); ++row) {
+    for (int column = 0; column < step.routed_experts; ++column) {
+      result.routed_experts.push_back(mix(rows.at(row).hash, column) % facts().routing.experts);
+    }
+  }
   latest_samples_ = result.samples;
   busy_until_ = std::max(busy_until_, now_) + seconds;
   outstanding_.emplace_back(busy_until_, std::move(result));

@@ -24,7 +24,8 @@ struct FakeOptions {
                       .capacity = {.pages = 256, .slots = 48},
                       .context = 8192,
                       .max_sequences = 32,
-                      .max_step_rows = 256};
+                      .max_step_rows = 256,
+                      .routing = {.layers = 3, .experts = 1000, .active = 2, .expert_layers = {0, 2}}};
   int weights = 0;              // every row depends on it
   double predictability = 0.7;  // how often the likeliest token is the successor of the one before
   double head_accuracy = 0.8;   // how often a draft row has the logits that the trunk will have

@@ -141,7 +141,22 @@ class Scenario {
                                           : alternating_parity(kVocabulary, tokens);
     }
     if (one_in(3)) request.checkpoint_hints = {random_.between(0, length(request.prompt))};
+    draw_trainers_options(request);
     return request;
+  }
+
+  void draw_trainers_options(Request& request) {
+    request.processed_logprobs = one_in(3);
+    request.keep_ranks = one_in(3);
+    request.keep_sampling_mask = one_in(3);
+    if (one_in(2)) request.routed_experts_from = one_in(3) ? random_.between(0, length(request.prompt) - 1) : 0;
+    if (one_in(4)) request.min_tokens = random_.between(0, request.max_tokens);
+    if (one_in(6)) request.allowed_tokens = std::make_shared<std::vector<TokenId>>(random_.draw(40));
+    if (one_in(6)) {
+      std::vector<std::vector<TokenId>> runs;
+      for (TokenId token = 0; token + 2 < kVocabulary; token += 5) runs.push_back({token, token + 1, token + 2});
+      request.bad_words = std::make_shared<TokenBans>(random_.draw(1), runs);
+    }
   }
 
   void disturb(Driver& driver) {

@@ -51,7 +51,7 @@ uint64_t digest_of(const Model& model, Backend& backend, KvType kv_type, const W
     const StepResult result = executor->collect();
     digest = XXH64(result.logits.data(), result.logits.size() * sizeof(float), digest);
     for (const Sample& sample : result.samples) {
-      const std::array reported = {sample.drawn, sample.top[0], sample.top[1]};
+      const std::array reported = {sample.drawn, sample.top.at(0), sample.top.at(1)};
       digest = XXH64(reported.data(), sizeof(reported), digest);
     }
   }

@@ -36,7 +36,12 @@ CHANGES = {
     "prefix_cache": False,
     "graphs": False,
     "chat_template": "{{ messages[0].content }}",
+    "logprobs_mode": "processed_logprobs",
+    "return_sampling_mask": True,
+    "enable_return_routed_experts": True,
 }
+# `run` has nowhere to show what these return.
+SERVING_ONLY = ("return_sampling_mask", "enable_return_routed_experts")
 SAMPLING_CHANGES = {
     "temperature": 0.25,
     "top_k": 2,
@@ -86,7 +91,7 @@ def test_the_manual_lists_every_option_under_all_its_names(tables):
 
 def library_outcome(model, options):
     with LLM(model, quiet=True, **{PYTHON_NAMES.get(name, name): value for name, value in options.items()}) as llm:
-        params = SamplingParams(max_tokens=8, seed=1, ignore_eos=True)
+        params = SamplingParams(max_tokens=8, seed=1, temperature=0.9, ignore_eos=True)
         reply = llm.chat([{"role": "user", "content": "Why is the sky blue?"}], params)[0].outputs[0]
         return llm.fingerprint, reply.token_logprobs
 
@@ -105,12 +110,14 @@ def assert_effect(model, usual, name, changes_bits, tables, folder):
     changed = {**usual, name: CHANGES[name]}
     (old_fingerprint, old_reply), (fingerprint, reply) = library_outcome(model, usual), library_outcome(model, changed)
     assert (fingerprint != old_fingerprint, reply != old_reply) == (changes_bits, changes_bits)
-    assert command_line_fingerprint(model, changed, tables, folder) == fingerprint
+    assert name in SERVING_ONLY or command_line_fingerprint(model, changed, tables, folder) == fingerprint
 
 
 @pytest.mark.parametrize("name", [name for name in CHANGES if name != "activation_bits"])
 def test_an_option_changes_the_fingerprint_and_the_reply_only_if_the_table_says_so(tables, name, tmp_path):
     model, usual = MODEL, USUAL
+    if name == "enable_return_routed_experts":
+        model = TINY_MODELS / "qwen3.5-moe"
     if name.startswith("twin_"):
         model = TINY_MODELS / "qwen3" / "config.json"
         usual = {**USUAL, "twin_format": "bf16", "chat_template": CHANGES["chat_template"]}

@@ -23,10 +23,22 @@ void HostSteps::launch(const Step& step, int program_id, const StepProgram& prog
   counted_tokens_ = with_drawn(step.counted_tokens);
   step_ = &step;
   result_ = {.samples = std::vector<Sample>(step.outputs.size())};
+  result_.routed_experts.resize(step.tokens.size() * step.routed_experts);
+  routed_experts_ = 0;
   program(operations);
   drawn_.clear();
   for (const Sample& sample : result_.samples) drawn_.push_back(sample.drawn.token);
   finished_.push_back(std::move(result_));
+}
+
+void HostSteps::keep_routed_experts(int rows, int active, const std::function<int(int, int)>& expert_of) {
+  if (step_->routed_experts == 0) return;
+  validate_routed_experts(*step_, rows, routed_experts_ + active);
+  for (int row = 0; row < rows; ++row) {
+    uint16_t* kept = &result_.routed_experts[int64_t{row} * step_->routed_experts + routed_experts_];
+    for (int rank = 0; rank < active; ++rank) kept[rank] = static_cast<uint16_t>(expert_of(row, rank));
+  }
+  routed_experts_ += active;
 }
 
 StepResult HostSteps::collect() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <span>
 #include <vector>
 
@@ -21,6 +22,8 @@ class HostSteps {
   std::span<const TokenId> tokens() const { return tokens_; }  // both with the drawn ones filled in
   std::span<const TokenId> counted_tokens() const { return counted_tokens_; }
   StepResult& result() { return result_; }
+  // For each MoE layer in turn. `expert_of(row, rank)` is asked only if the step keeps the routed experts.
+  void keep_routed_experts(int rows, int active, const std::function<int(int, int)>& expert_of);
 
  private:
   std::vector<TokenId> with_drawn(std::vector<TokenId> tokens) const;
@@ -30,6 +33,7 @@ class HostSteps {
   std::vector<TokenId> counted_tokens_;
   std::vector<TokenId> drawn_;  // by the previous step
   StepResult result_;
+  int routed_experts_ = 0;  // columns filled so far
   std::deque<StepResult> finished_;
 };
 

@@ -115,6 +115,7 @@ void validate(const Step& step, int program_id) {
   const int64_t tokens = std::ssize(step.tokens);
   if (tokens == 0 && program_id != 0) fail("a step with no tokens cannot be recorded");
   validate_sequences(step);
+  if (step.routed_experts < 0) fail("a step cannot keep {} routed experts", step.routed_experts);
   if (!step.rope_positions.empty() && std::ssize(step.rope_positions) != tokens) {
     fail("a step has {} RoPE positions for its {} tokens", step.rope_positions.size(), tokens);
   }
@@ -123,6 +124,12 @@ void validate(const Step& step, int program_id) {
   if (std::ranges::adjacent_find(step.embedded_rows, std::greater_equal()) != step.embedded_rows.end()) {
     fail("a step's embedded rows do not ascend");
   }
+}
+
+void validate_routed_experts(const Step& step, int rows, int columns) {
+  if (rows == std::ssize(step.tokens) && columns <= step.routed_experts) return;
+  fail("{} routed experts of {} rows do not fit a step that keeps {} of {}", columns, rows, step.routed_experts,
+       step.tokens.size());
 }
 
 std::span<const int32_t> pages_of(const Step& step, const StepSequence& sequence) {

@@ -12,6 +12,8 @@ namespace lockstep {
 
 // All that can be known about a step without its resources.
 void validate(const Step& step, int program_id);
+// Fails unless the step keeps at least `columns` routed experts, and has just these rows.
+void validate_routed_experts(const Step& step, int rows, int columns);
 // A sequence's pages, from position 0 to its last row.
 std::span<const int32_t> pages_of(const Step& step, const StepSequence& sequence);
 std::span<const StepOutput> outputs_of(const Step& step, int first, int64_t count);

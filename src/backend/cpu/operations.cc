@@ -160,8 +160,7 @@ class CpuOperations final : public Operations {
     const FloatRows from = input(in, kNormalized, in.count, layer.hidden());
     const FloatRows routing = input(routed_by, kNormalized, from.count, from.width);
     const FloatRows to = output(branch, kFloat, from.count, from.width);
-    profile_.time([&] { moe_runner_.run(from, routing, layer, to, false); },
-                  [&] { return moe_runner_.latest_cost(layer); });
+    run_experts(from, routing, layer, to, false);
   }
 
   void experts_add_normalize(const Rows& in, const Experts& experts, Rows& residual, const Norm& norm,
@@ -169,8 +168,7 @@ class CpuOperations final : public Operations {
     const auto& layer = static_cast<const CpuExperts&>(experts);
     const FloatRows from = input(in, kNormalized, in.count, layer.hidden());
     const FloatRows sums = sum_rows(in, residual, in.width, norm, normalized);
-    profile_.time([&] { moe_runner_.run(from, from, layer, sums, true); },
-                  [&] { return moe_runner_.latest_cost(layer); });
+    run_experts(from, from, layer, sums, true);
     normalize(residual, norm, normalized);
   }
 
@@ -305,6 +303,14 @@ class CpuOperations final : public Operations {
   }
 
  private:
+  void run_experts(const FloatRows& in, const FloatRows& routed_by, const CpuExperts& layer, const FloatRows& out,
+                   bool accumulate) {
+    profile_.time([&] { moe_runner_.run(in, routed_by, layer, out, accumulate); },
+                  [&] { return moe_runner_.latest_cost(layer); });
+    steps_.keep_routed_experts(static_cast<int>(in.count), layer.shape().active,
+                               [&](int row, int rank) { return moe_runner_.latest_choice(layer, row, rank); });
+  }
+
   template <class Body>
   void for_rows(const char* name, const FloatRows& rows, const Body& body) {
     profile_.time([&] { pool_.for_each(rows.count, row_grain(rows.width), [&](int64_t row, int) { body(row); }); },

@@ -10,8 +10,9 @@ Table delta_rule(const Table& projected, const Table* gates, const DeltaWeights&
                  HostCache& cache, int threads);
 Table attend_latent(const Table& queries, const Table& absorbed, const Table& keys, const LatentWeights& weights,
                     const Step& step, HostCache& cache, int threads);
-// The weighted sum of each row's experts.
-Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& source, int threads);
+// The weighted sum of each row's experts. `chosen` gets those experts, as [rows, active].
+Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& source, int threads,
+                  std::vector<int>& chosen);
 
 // Hyper-connections, as Operations defines them. Null stands for no weights and no mixing.
 Table mixing_from(const Table& logits, const Table& streams, const MixingWeights& weights);

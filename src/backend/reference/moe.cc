@@ -53,15 +53,20 @@ Table run_expert(const Table& in, const ExpertSource& expert, const Gating& gati
 
 }  // namespace
 
-Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& source, int threads) {
+Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& source, int threads,
+                  std::vector<int>& chosen) {
   const ExpertShape& shape = source.shape;
+  chosen.resize(static_cast<size_t>(in.rows()) * shape.active);
   const auto routes = route(multiply(routed_by, {&source.router, 1}, threads), source);
   std::vector<Table> by_rank(shape.active, Table(in.rows(), in.width));
   for (int expert = 0; expert < shape.experts; ++expert) {
     const std::vector<Route>& arriving = routes[expert];
     if (arriving.empty()) continue;
     Table gathered(0, in.width);
-    for (const Route& one : arriving) gathered.append(in.row(one.token));
+    for (const Route& one : arriving) {
+      gathered.append(in.row(one.token));
+      chosen[one.token * shape.active + one.rank] = expert;
+    }
     const Table results = run_expert(gathered, source.routed[expert], shape.gating, threads);
     for (int i = 0; i < results.rows(); ++i) {
       add_scaled(by_rank[arriving[i].rank].row(arriving[i].token), arriving[i].weight, results.row(i));

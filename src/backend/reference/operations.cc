@@ -253,8 +253,13 @@ class ReferenceOperations final : public Operations {
 
   Table moe(const Rows& in, const Rows& routed_by, const Experts& experts) const {
     if (routed_by.count != in.count) fail("{} rows cannot route {}", routed_by.count, in.count);
-    return reference::mix_experts(table_of(in, kNormalized), table_of(routed_by, kNormalized),
-                                  static_cast<const HostExperts&>(experts).source, threads_);
+    const ExpertsSource& source = static_cast<const HostExperts&>(experts).source;
+    const int active = source.shape.active;
+    std::vector<int> chosen;
+    Table sum =
+        reference::mix_experts(table_of(in, kNormalized), table_of(routed_by, kNormalized), source, threads_, chosen);
+    steps_.keep_routed_experts(in.count, active, [&](int row, int rank) { return chosen[row * active + rank]; });
+    return sum;
   }
 
   HostSteps& steps_;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <functional>
 
 #include "backend/sampling/math.h"
 #include "base/error.h"
@@ -42,15 +43,16 @@ float best_logit(std::span<const float> logits, Read read) {
 }
 
 // The sum of mass(), in two halves of 20 bits because AVX2 cannot convert a float to 64 bits.
-uint64_t total_mass(std::span<const float> logits, float best) {
-  return vectorized([logits, best] {
+template <class Gap>
+uint64_t total_mass(std::span<const float> logits, Gap gap_of) {
+  return vectorized([logits, gap_of] {
     constexpr size_t kRun = 1024;
     uint64_t total = 0;
     for (size_t first = 0; first < logits.size(); first += kRun) {
       int32_t high_sum = 0;
       int32_t low_sum = 0;
       for (const float logit : logits.subspan(first, std::min(kRun, logits.size() - first))) {
-        const float scaled = exp_negative(std::min(gap_below(best, clean_logit(logit)), kMasslessGap)) * 0x1p20F;
+        const float scaled = exp_negative(std::min(gap_of(logit), kMasslessGap)) * 0x1p20F;
         const auto high = static_cast<int32_t>(scaled);
         high_sum += high;
         low_sum += static_cast<int32_t>((scaled - static_cast<float>(high)) * 0x1p20F);
@@ -75,17 +77,28 @@ void apply_mask(const uint32_t* mask, TokenId first, std::span<float> candidates
   }
 }
 
-// Leaves logits, not yet logprobs, in `top`.
-void find_top(std::span<const float> logits, std::span<TokenLogprob> top) {
-  size_t held = 0;
-  for (size_t token = 0; token < logits.size(); ++token) {
-    if (held == top.size() && !(logits[token] > top.back().logprob)) continue;
-    const float logit = clean_logit(logits[token]);
-    held = std::min(held + 1, top.size());
-    size_t place = held - 1;
-    for (; place > 0 && top[place - 1].logprob < logit; --place) top[place] = top[place - 1];
-    top[place] = {static_cast<TokenId>(token), logit};
+// The drawn token and the top ones, among the tokens whose logits are above -infinity.
+template <class Logprob>
+Sample describe(const StepOutput& output, TokenId drawn, std::span<const float> logits, Logprob logprob_of) {
+  Sample sample{.drawn = {drawn, logprob_of(logits[drawn])}};
+  std::vector<TokenLogprob>& top = sample.top;
+  float to_beat = -INFINITY;
+  for (TokenId token = 0; output.top_logprobs > 0 && token < std::ssize(logits); ++token) {
+    if (!(logits[token] > to_beat)) continue;
+    if (std::ssize(top) == output.top_logprobs) top.pop_back();
+    top.insert(std::ranges::upper_bound(top, logits[token], std::greater(), &TokenLogprob::logprob),
+               {token, logits[token]});
+    if (std::ssize(top) == output.top_logprobs) to_beat = top.back().logprob;
   }
+  for (TokenLogprob& entry : top) entry.logprob = logprob_of(entry.logprob);
+  if (!output.keep_rank) return sample;
+  sample.rank = vectorized([logits, drawn, own = logits[drawn]] {
+    int32_t rank = 1;
+    for (const float logit : logits.first(drawn)) rank += logit >= own ? 1 : 0;
+    for (const float logit : logits.subspan(drawn)) rank += logit > own ? 1 : 0;
+    return rank;
+  });
+  return sample;
 }
 
 // Keeps the candidates up to the smallest key at which the weights so far reach `target`, found digit by digit.
@@ -146,6 +159,9 @@ void check_output(const StepOutput& output, const Step& step, int vocabulary) {
   if (output.top_logprobs < 0 || output.top_logprobs > kMaxTopLogprobs) {
     fail("{} top logprobs were asked for; the limit is {}", output.top_logprobs, kMaxTopLogprobs);
   }
+  if (output.sampling_mask_words != 0 && output.sampling_mask_words != ceil_div(vocabulary, 32)) {
+    fail("a sampling mask of {} words does not fit the vocabulary of {}", output.sampling_mask_words, vocabulary);
+  }
   if (output.first_edit < 0 || output.edits < 0 || output.first_edit + output.edits > std::ssize(step.edits)) {
     fail("an output's logit edits lie outside the step");
   }
@@ -179,21 +195,56 @@ Sample HostSampler::sample(const StepOutput& output, const Step& step, std::span
   });
   const float best = std::ranges::max_element(pieces_, {}, &Piece::best)->best;
   const float best_edited = std::ranges::max_element(pieces_, {}, &Piece::best_edited)->best_edited;
+  const bool is_processed = draws && output.processed_logprobs && best <= FLT_MAX;
   spread([&](int64_t index) {
     Piece& piece = pieces_[index];
-    piece.mass = total_mass(piece.logits, best);
+    const auto raw_gap = [best](float logit) { return gap_below(best, clean_logit(logit)); };
+    if (!is_processed) piece.mass = total_mass(piece.logits, raw_gap);
     if (draws && output.temperature > 0) piece.find_candidates(output, best_edited);
   });
+  const TokenId token = draws ? draw(output, best_edited) : output.forced;
+  const auto raw_sample = [&] {
+    return describe(output, token, logits,
+                    [best, total = log_of_mass()](float logit) { return logprob(clean_logit(logit), best, total); });
+  };
+  Sample result = is_processed ? processed_sample(output, token, best_edited, spread) : raw_sample();
+  if (draws && output.sampling_mask_words > 0) result.sampling_mask = sampling_mask(output, token);
+  return result;
+}
+
+double HostSampler::log_of_mass() const {
   uint64_t total = 0;
   for (const Piece& piece : pieces_) total += piece.mass;
-  const double log_of_total = log_total(total);
-  Sample result{};
-  const TokenId token = draws ? draw(output, best_edited) : output.forced;
-  result.drawn = {token, logprob(clean_logit(logits[token]), best, log_of_total)};
-  const std::span top = std::span(result.top).first(std::min<size_t>(output.top_logprobs, logits.size()));
-  if (!top.empty()) find_top(logits, top);
-  for (TokenLogprob& entry : top) entry.logprob = logprob(entry.logprob, best, log_of_total);
-  return result;
+  return log_total(total);
+}
+
+Sample HostSampler::processed_sample(const StepOutput& output, TokenId drawn, float best_edited, const Spread& spread) {
+  uint32_t key_limit = truncates(output) ? 0 : UINT32_MAX;
+  if (truncates(output)) {
+    for (const Candidate& kept : pieces_.front().candidates) key_limit = std::max(key_limit, gap_key(kept.gap));
+  }
+  const Distribution distribution(output, best_edited, key_limit);
+  processed_.resize(pieces_.back().first + pieces_.back().logits.size());
+  spread([&](int64_t index) {
+    Piece& piece = pieces_[index];
+    const std::span values = std::span(processed_).subspan(piece.first, piece.edited.size());
+    std::ranges::transform(piece.edited, values.begin(), [distribution](float candidate) {
+      return distribution.has_logprob(candidate) ? candidate : -INFINITY;
+    });
+    piece.mass = total_mass(values, [distribution](float value) { return distribution.gap(value); });
+  });
+  return describe(output, drawn, processed_,
+                  [distribution, total = log_of_mass()](float value) { return distribution.logprob(value, total); });
+}
+
+std::vector<TokenId> HostSampler::sampling_mask(const StepOutput& output, TokenId drawn) const {
+  if (!(output.temperature > 0)) return {drawn};
+  const float largest_gap = min_p_gap(output.min_p);
+  std::vector<TokenId> tokens;
+  for (const auto& [token, gap] : pieces_.front().candidates) {
+    if (gap <= largest_gap) tokens.push_back(token);
+  }
+  return tokens;
 }
 
 void HostSampler::Piece::edit(const StepOutput& output, const Step& step, std::span<const float> counts) {

@@ -42,9 +42,15 @@ class HostSampler {
     std::vector<Candidate> undecided;
   };
 
+  // Above temperature 0, it leaves the tokens that top-k and top-p keep in the first piece.
   TokenId draw(const StepOutput& output, float best_edited);
+  // These two follow `draw`.
+  std::vector<TokenId> sampling_mask(const StepOutput& output, TokenId drawn) const;
+  Sample processed_sample(const StepOutput& output, TokenId drawn, float best_edited, const Spread& spread);
+  double log_of_mass() const;  // of all pieces
 
   std::vector<Piece> pieces_;
+  std::vector<float> processed_;  // the candidate logits, with -infinity for tokens that have no logprob
 };
 
 // Applies the update to its place's row. `tokens` are the step's counted tokens, with the drawn ones filled in.

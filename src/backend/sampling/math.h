@@ -61,7 +61,7 @@ LOCKSTEP_HOST_DEVICE inline float log_positive(float x) {
   return fmaf(static_cast<float>(power), kLn2, log_ratio((mantissa - 1) / (mantissa + 1)));
 }
 
-// ---- Logprobs, from the unmodified logits ----
+// ---- Raw logprobs, from the unmodified logits ----
 
 // A logit that is not finite becomes the best of its row, which is how logprob() learns of it.
 LOCKSTEP_HOST_DEVICE inline float clean_logit(float logit) { return fabsf(logit) <= FLT_MAX ? logit : INFINITY; }
@@ -141,6 +141,44 @@ LOCKSTEP_HOST_DEVICE inline float min_p_gap(float min_p) {
   if (!(min_p >= FLT_MIN)) return kMaxGap;
   return min_p < 1 ? -log_positive(min_p) : 0.0F;
 }
+
+// Whether top-k, top-p or min-p has a say in the draw.
+LOCKSTEP_HOST_DEVICE inline bool truncates(const StepOutput& output) {
+  return output.temperature > 0 && (output.top_k > 0 || output.top_p < 1 || output.min_p >= FLT_MIN);
+}
+
+// The distribution that a token was drawn from, over the candidate logits. It defines processed logprobs and the
+// sampling mask. A greedy draw's logprobs are those at temperature 1.
+struct Distribution {
+  // `key_limit` is the largest key that top-k and top-p kept.
+  LOCKSTEP_HOST_DEVICE Distribution(const StepOutput& output, float best, uint32_t key_limit)
+      : best(best),
+        inverse_temperature(output.temperature > 0 ? 1.0F / output.temperature : 1.0F),
+        largest_gap(min_p_gap(output.min_p)),
+        key_limit(key_limit),
+        is_truncated(truncates(output)) {}
+
+  LOCKSTEP_HOST_DEVICE float gap(float candidate) const { return tempered_gap(best, candidate, inverse_temperature); }
+  // Whether a draw at a temperature above 0 can give it.
+  LOCKSTEP_HOST_DEVICE bool can_draw(float candidate) const {
+    return gap(candidate) < kMaxGap && gap(candidate) <= largest_gap && gap_key(gap(candidate)) <= key_limit;
+  }
+  // Without truncation even tokens beyond kMaxGap count. So with nothing set, processed logprobs have the raw bits.
+  LOCKSTEP_HOST_DEVICE bool has_logprob(float candidate) const {
+    if (is_truncated) return can_draw(candidate);
+    return gap(candidate) < kMaxGap || (candidate > -FLT_MAX && gap(candidate) <= FLT_MAX);
+  }
+  // The total is the mass of all the tokens that have a logprob.
+  LOCKSTEP_HOST_DEVICE float logprob(float candidate, double log_of_total) const {
+    return static_cast<float>(0.0 - static_cast<double>(gap(candidate)) - log_of_total);
+  }
+
+  float best;
+  float inverse_temperature;
+  float largest_gap;
+  uint32_t key_limit;
+  bool is_truncated;
+};
 
 LOCKSTEP_HOST_DEVICE inline uint64_t scramble(uint64_t bits) {
   bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9ULL;

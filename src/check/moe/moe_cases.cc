@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 #include "check/harness/row_rules.h"
@@ -136,6 +137,60 @@ void check_branch(Tester& tester, const ExpertsSource& source, const Experts& ex
   });
 }
 
+// Rounding may swap two that score nearly alike.
+bool are_best_first(std::span<const uint16_t> chosen, const std::vector<double>& scores) {
+  constexpr double kRounding = 0.03;
+  const auto beats_a_chosen = [&](double score) {
+    return std::ranges::any_of(chosen, [&](int expert) { return score >= scores.at(expert); });
+  };
+  const auto out_of_order = [&](int a, int b) { return a == b || scores[a] + kRounding < scores[b]; };
+  return std::ranges::count_if(scores, beats_a_chosen) == std::ssize(chosen) &&
+         std::ranges::adjacent_find(chosen, out_of_order) == chosen.end();
+}
+
+// Two layers in a step, as a graph too. Keeping the experts changes no bit of the result.
+void check_routed_experts(Tester& tester, const ExpertCase& test) {
+  const TestExperts layer = make_layer(tester.random, test);
+  const auto experts = tester.backend.make_experts(layer.source);
+  const int hidden = test.setup.hidden;
+  const int active = test.setup.shape.active;
+  const NormWeights norm = tester.make_norm(hidden);
+  const Table pool = decisive_rows(tester.random, layer.source, norm);
+  const Table logits = oracle::project(norm.apply(pool), {{layer.source.router}});
+  const auto make_rows = [&](RowsKind kind) {
+    return tester.backend.make_rows(kind, most_rows(tester, hidden), hidden);
+  };
+  const std::array raw = {make_rows(kFloat), make_rows(kFloat)};
+  const auto in = make_rows(kNormalized);
+  const auto out = make_rows(kFloat);
+  const auto run = [&](int count, int kept) {
+    Step step = plain_step(count);
+    step.routed_experts = kept;
+    tester.backend.launch(step, 1, [&](Operations& ops) {
+      for (const auto& rows : raw) {
+        ops.normalize(*rows, norm.norm(), *in);
+        ops.mix_experts(*in, *in, *experts, *out);
+      }
+    });
+    return tester.backend.collect().routed_experts;
+  };
+  for (const int count : {1, 1, 1, 1, 1, 1, 5, 16, 17, 129}) {
+    const std::array picks = {tester.random.indices(count, kPoolRows), tester.random.indices(count, kPoolRows)};
+    for (const int call : {0, 1}) tester.backend.write_rows(pool.gather(picks.at(call)).values, *raw.at(call));
+    if (!run(count, 0).empty()) tester.report("routed experts", "a step that keeps none returned some");
+    const Table plain = tester.read(*out, count);
+    const std::vector<uint16_t> kept = run(count, 2 * active);
+    tester.expect_same(fmt::format("bits while experts are kept, m={}", count), tester.read(*out, count), plain);
+    for (int at = 0; at < 2 * count; ++at) {
+      const std::vector<double> scores = oracle::selection_scores(logits.row(picks.at(at % 2)[at / 2]), layer.source);
+      if (kept.size() != 2U * count * active ||
+          !are_best_first(std::span(kept).subspan(1U * at * active, active), scores)) {
+        return tester.report(fmt::format("routed experts, m={}", count), fmt::format("row {} has others", at / 2));
+      }
+    }
+  }
+}
+
 void check_experts(Tester& tester, const ExpertCase& test) {
   const TestExperts layer = make_layer(tester.random, test);
   if (!tester.is_supported(layer.needs(), test.setup.shape.width % 64 != 0)) return;
@@ -246,6 +301,11 @@ void add_moe_cases(Cases& cases, bool is_full) {
   const ExpertCase cached_fp8{{"FP8_BLOCK", "FP8_BLOCK", 256, sigmoid_shape(100, 128, 0), 20}, Ending::kBranch, 8};
   cases.push_back({cached_fp8.name() + " in host memory",
                    [=](Tester& tester) { check_placement(tester, cached_fp8, false); }, false, true, 8});
+  const ExpertCase plain{{"BF16", "BF16", 128, gelu_shape(20, 64)}};
+  for (const ExpertCase& test : {plain, cached, cached_fp8}) {
+    cases.push_back({"routed " + test.name(), [=](Tester& tester) { check_routed_experts(tester, test); }, false, true,
+                     test.activation_bits});
+  }
   if (!is_full) return;
   for (const ExpertCase& test : full_cases()) add(test, false);
 }

@@ -48,11 +48,55 @@ const std::vector<Setting>& settings() {
        200,
        2,
        500},
+      {"forced, rank", {.forced = 7, .top_logprobs = 100, .processed_logprobs = true, .keep_rank = true}},
+      {"hot, rank and sampling mask", {.temperature = 3, .keep_rank = true, .sampling_mask_words = 1}},
+      {"processed, greedy",
+       {.top_logprobs = 4, .processed_logprobs = true, .keep_rank = true, .sampling_mask_words = 1}},
+      {"processed", {.temperature = 0.7F, .processed_logprobs = true}},
+      {"processed top_k",
+       {.temperature = 1.5F,
+        .top_k = 20,
+        .top_logprobs = 50,
+        .processed_logprobs = true,
+        .keep_rank = true,
+        .sampling_mask_words = 1}},
+      {"processed top_p",
+       {.temperature = 1,
+        .top_p = 0.9F,
+        .top_logprobs = kMaxTopLogprobs,
+        .processed_logprobs = true,
+        .sampling_mask_words = 1}},
+      {"processed, all filters",
+       {.temperature = 0.9F,
+        .top_k = 300,
+        .top_p = 0.95F,
+        .min_p = 0.01F,
+        .processed_logprobs = true,
+        .keep_rank = true,
+        .sampling_mask_words = 1}},
+      {"processed, sparse mask", {.temperature = 1, .top_logprobs = 20, .processed_logprobs = true}, 0, 20000},
+      {"processed, greedy, counts, edits and mask",
+       {.repetition_penalty = 1.3F, .top_logprobs = 3, .processed_logprobs = true, .keep_rank = true},
+       200,
+       2,
+       500},
+      {"processed, counts, edits and mask",
+       {.temperature = 1,
+        .top_k = 40,
+        .top_p = 0.9F,
+        .presence_penalty = -3.3F,
+        .top_logprobs = 9,
+        .processed_logprobs = true,
+        .keep_rank = true,
+        .sampling_mask_words = 1},
+       200,
+       2,
+       500},
   };
   return list;
 }
 
-constexpr std::array kDistributions = {"spread", "peaked", "tied", "flat", "adjacent"};
+constexpr std::array kDistributions = {"spread", "peaked", "tied", "flat", "adjacent", "falling"};
 
 void fill_logits(Random& random, std::string_view distribution, std::span<float> logits) {
   for (float& logit : logits) logit = distribution == "flat" ? -1.5F : 3 * random.normal();
@@ -62,6 +106,10 @@ void fill_logits(Random& random, std::string_view distribution, std::span<float>
   if (distribution == "adjacent") {
     // One thread of the GPU holds all four.
     for (float& logit : logits.subspan(40, 4)) logit = random.uniform(29, 31);
+  }
+  if (distribution == "falling") {
+    // As in real vocabularies, the likely tokens come first. They overflow the GPU's lists.
+    for (size_t token = 0; token < logits.size(); ++token) logits[token] -= 4 * std::log1p(static_cast<float>(token));
   }
   if (distribution == "peaked") {
     for (int i = 0; i < 8; ++i) logits[random.below(static_cast<int>(logits.size()))] = random.uniform(22, 25);
@@ -110,6 +158,7 @@ struct Draws {
       for (const Setting& setting : settings()) {
         StepOutput output = setting.output;
         output.row = static_cast<int>(step.outputs.size());
+        output.sampling_mask_words *= ceil_div(vocabulary, 32);
         output.seed = random.bits();
         output.choice = random.below(4);
         output.position = random.below(100000);
@@ -137,12 +186,14 @@ struct Draws {
   std::vector<Sample> expected;
 };
 
-// Token and logprob of the draw, then of each top entry. A float holds any token id exactly.
-std::vector<float> flatten(const Sample& sample, int top_count) {
-  std::vector<float> values = {static_cast<float>(sample.drawn.token), sample.drawn.logprob};
-  for (const TokenLogprob& entry : std::span(sample.top).first(top_count)) {
+// Token, logprob and rank of the draw, then each top entry, padded. A float holds any token id exactly.
+std::vector<float> flatten(const Sample& sample) {
+  std::vector<float> values = {static_cast<float>(sample.drawn.token), sample.drawn.logprob,
+                               static_cast<float>(sample.rank)};
+  for (const TokenLogprob& entry : sample.top) {
     values.insert(values.end(), {static_cast<float>(entry.token), entry.logprob});
   }
+  values.resize(3 + 2 * kMaxTopLogprobs, -1);
   return values;
 }
 
@@ -168,10 +219,12 @@ StepResult launch(Tester& tester, const Draws& draws, int first, int count, int 
 
 void expect_host_samples(Tester& tester, const Draws& draws, int first, const StepResult& result) {
   for (int i = 0; i < std::ssize(result.samples); ++i) {
-    const int top_count = draws.step.outputs[first + i].top_logprobs;
+    if (result.samples[i].sampling_mask != draws.expected[first + i].sampling_mask) {
+      tester.report(draws.names[first + i], "the sampling mask is not the host sampler's");
+    }
     BitComparison comparison;
-    comparison.add(i, flatten(result.samples[i], top_count), flatten(draws.expected[first + i], top_count));
-    tester.expect(fmt::format("host sampler, m={}, {} (columns: token, logprob, then the top ones)",
+    comparison.add(i, flatten(result.samples[i]), flatten(draws.expected[first + i]));
+    tester.expect(fmt::format("host sampler, m={}, {} (columns: token, logprob, rank, then the top ones)",
                               result.samples.size(), draws.names[first + i]),
                   comparison);
   }
@@ -181,6 +234,7 @@ void expect_logprobs(Tester& tester, const Draws& draws, const StepResult& resul
   Table got(draws.logits.rows(), 1);
   Table expected = got;
   parallel_for(got.rows(), [&](int64_t i) {
+    if (draws.step.outputs[i].processed_logprobs) return;
     const std::span<const float> logits = draws.logits.row(static_cast<int>(i));
     double total = 0;
     for (const double logit : logits) total += std::exp(logit);
@@ -203,6 +257,17 @@ void check_sampling(Tester& tester, int vocabulary) {
     const int rows = std::min(std::array{1, 5, 2, 1}.at(first % 4), count - first);
     expect_host_samples(tester, draws, first, launch(tester, draws, first, rows, rows));
   }
+
+  // A step in which no output asks for more than its token may take another kernel.
+  for (int i = 0; i < count; ++i) {
+    StepOutput& output = draws.step.outputs[i];
+    if (output.processed_logprobs)
+      draws.expected[i] = HostSampler().sample({.forced = draws.expected[i].drawn.token}, {}, draws.logits.row(i));
+    draws.expected[i] = {.drawn = draws.expected[i].drawn};
+    output.top_logprobs = output.sampling_mask_words = 0;
+    output.processed_logprobs = output.keep_rank = false;
+  }
+  expect_host_samples(tester, draws, 0, launch(tester, draws, 0, count, count));
 
   const int winner = (draws.expected[0].drawn.token + vocabulary / 2) % vocabulary;
   draws.logits.row(0)[winner] = 100;

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "model/description.h"
+#include "model/executor.h"
 #include "model/weights/weights.h"
 
 namespace lockstep {
@@ -70,6 +71,7 @@ struct Blueprint {
   std::map<std::string_view, std::vector<float>> gguf_settings;  // that GGUF stores as tensors
   std::map<Place, std::map<std::string, int>> summaries;         // with the number of layers that have each
   bool hyper_connections = false;
+  RoutingShape routing;
 };
 
 // What a back end made of a blueprint's weights and rows, in their order.

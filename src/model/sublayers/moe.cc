@@ -47,7 +47,17 @@ ExpertsSource gather_experts(const ModelWeights& weights, const ExpertShape& sha
   return source;
 }
 
+void declare_routing(const ExpertShape& shape, Builder& builder) {
+  if (builder.layer == builder.model.draft_index()) return;
+  RoutingShape& routing = builder.blueprint.routing;
+  routing.layers = builder.model.layers;
+  routing.experts = shape.experts;
+  routing.active = shape.active;
+  routing.expert_layers.push_back(builder.layer);
+}
+
 const Experts* build_experts(const ExpertShape& shape, Builder& builder) {
+  declare_routing(shape, builder);
   builder.tensor(kRouter, shape.experts, builder.model.hidden);
   if (shape.scoring == Scoring::kSigmoid) builder.tensor(kSelectionBias, shape.experts);
   const auto routed = declare_mlp(builder, kRouted, shape.width);

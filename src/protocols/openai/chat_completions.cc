@@ -80,7 +80,7 @@ class ChatWriter : public ChoicesWriter {
     } else {
       write_delta(json, record, *progress);
     }
-    write_logprobs(json, record);
+    write_chat_logprobs(json, record);
   }
 
   void write_message(JsonWriter& json, const ChoiceRecord& record, int choice) const {
@@ -131,26 +131,6 @@ class ChatWriter : public ChoicesWriter {
     json.field("id", call_id("call", choice, call)).field("type", "function");
     return json.object("function").field("name", call.tool);
   }
-
-  void write_logprobs(JsonWriter& json, const ChoiceRecord& record) const {
-    if (!writes_logprobs()) {
-      json.null("logprobs");
-      return;
-    }
-    json.object("logprobs").array("content");
-    for (const OutputToken& token : record.tokens) {
-      open_token(json, {token.id, token.logprob}).array("top_logprobs");
-      for (const TokenLogprob& rival : token.top) open_token(json, rival).end();
-      json.end().end();
-    }
-    json.end().end();
-  }
-
-  JsonWriter& open_token(JsonWriter& json, TokenLogprob token) const {
-    json.object().field("token", token_label(token.token)).field("logprob", token.logprob).array("bytes");
-    for (const char byte : tokenizer().token_bytes(token.token)) json.value(static_cast<unsigned char>(byte));
-    return json.end();
-  }
 };
 
 }  // namespace
@@ -177,9 +157,11 @@ ApiAnswer create_chat_completion(const ApiCall& call) {
   request.choices = read_choice_count(body);
   request.top_logprobs = static_cast<int>(body["top_logprobs"].integer_or(0, 0, kMaxTopLogprobs));
   const bool logprobs = body["logprobs"].boolean_or(false) || request.top_logprobs > 0;
+  read_prompt_outputs(call, body, request);
   read_chat_completion(call, request);
 
   const auto make_writer = [logprobs](const PlannedReply& plan, const PreparedRequest& prepared) {
+    if (plan.request.score_prompt) check_listed_prompts(plan.call.body["messages"], prepared, 1);
     return std::make_unique<ChatWriter>(plan.call, prepared, logprobs);
   };
   return PlannedReply{call, std::move(request), make_writer};

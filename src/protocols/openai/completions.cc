@@ -1,5 +1,6 @@
 // POST /v1/completions
 #include <algorithm>
+#include <unordered_set>
 #include <utility>
 
 #include "generate/generation.h"
@@ -91,12 +92,10 @@ class CompletionWriter : public ChoicesWriter {
 
   // The best tokens and the chosen one. Of two tokens with one spelling, the likelier has the key.
   JsonWriter& write_rivals(JsonWriter& json, const OutputToken& token) const {
-    std::vector<std::string> labels;
+    std::unordered_set<std::string> labels;
     const auto add = [&](TokenLogprob rival) {
-      std::string label = token_label(rival.token);
-      if (std::find(labels.begin(), labels.end(), label) != labels.end()) return;
-      json.field(label, rival.logprob);
-      labels.push_back(std::move(label));
+      const auto [label, is_new] = labels.insert(token_label(rival.token));
+      if (is_new) json.field(*label, rival.logprob);
     };
     json.object();
     for (const TokenLogprob& rival : token.top) add(rival);
@@ -129,13 +128,6 @@ std::vector<Prompt> read_prompts(const ApiCall& call, int choices) {
   return prompts;
 }
 
-void check_echo_size(const Field& prompt, const PreparedRequest& request) {
-  size_t entries = 0;
-  for (const Request& each : request.prompts) entries += each.prompt.size() * each.choices * (1 + each.top_logprobs);
-  if (entries <= kMaxTokenEntries) return;
-  prompt.refuse("is too long to echo: the limit for tokens x n x (logprobs + 1) is {}", kMaxTokenEntries);
-}
-
 std::vector<std::string> texts_of(const std::vector<Prompt>& prompts, const Tokenizer& tokenizer) {
   std::vector<std::string> texts;
   for (const Prompt& prompt : prompts) {
@@ -157,12 +149,15 @@ ApiAnswer create_completion(const ApiCall& call) {
   request.max_tokens = request.max_tokens.value_or(kDefaultCompletionTokens);
   request.top_logprobs = static_cast<int>(logprobs.integer_or(0, 0, kMaxTopLogprobs));
   request.score_prompt = echo && logprobs;
+  read_prompt_outputs(call, body, request);
   request.response_format = read_response_format(body, body["response_format"], body["response_format"]["json_schema"]);
   request.input = read_prompts(call, request.choices);
 
   const auto make_writer = [echo, logprobs](const PlannedReply& plan, const PreparedRequest& prepared) {
     const Field& fields = plan.call.body;
-    if (fields["return_token_ids"].boolean_or(false) || echo) check_echo_size(fields["prompt"], prepared);
+    if (fields["return_token_ids"].boolean_or(false) || echo || plan.request.score_prompt) {
+      check_listed_prompts(fields["prompt"], prepared, prepared.choices_per_prompt());
+    }
     const auto& prompts = std::get<std::vector<Prompt>>(plan.request.input);
     std::vector<std::string> echoes = echo ? texts_of(prompts, plan.call.model.tokenizer) : std::vector<std::string>();
     return std::make_unique<CompletionWriter>(plan.call, prepared, std::move(echoes), static_cast<bool>(logprobs));

@@ -33,6 +33,7 @@ class ReplyOutput {
   void add_control(std::string_view token);
   // Whether a stop string ends the reply at this marker.
   bool stops_at(std::string_view marker);
+  void pause_stops(bool paused) { stops_.pause(paused); }
   // Releases the content that is held back.
   void flush();
 

@@ -146,6 +146,10 @@ void MoeRunner::run(const FloatRows& in, const FloatRows& routed_by, const CpuEx
   });
 }
 
+int MoeRunner::latest_choice(const CpuExperts& layer, int token, int rank) const {
+  return static_cast<int>(choices_[token * choices_per_token(layer.shape()) + rank].expert);
+}
+
 OperationTime MoeRunner::latest_cost(const CpuExperts& layer) const {
   OperationTime cost{.name = "experts"};
   for (int64_t index = 0; index < layer.experts(); ++index) {

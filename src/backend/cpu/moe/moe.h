@@ -48,6 +48,7 @@ class MoeRunner {
            bool accumulate);
   // Of the experts that the latest call used.
   OperationTime latest_cost(const CpuExperts& layer) const;
+  int latest_choice(const CpuExperts& layer, int token, int rank) const;
 
  private:
   void route(const FloatRows& in, const CpuExperts& layer);

@@ -37,6 +37,12 @@ struct GroupedInputs {
   uint8_t* quantized = nullptr;
 };
 
+// Where a step keeps a layer's routed experts, in pinned host memory.
+struct KeptExperts {
+  uint16_t* first = nullptr;  // null if it does not
+  int stride = 0;
+};
+
 struct RouteArgs {
   uint64_t* stamp = nullptr;
   Routing routing;
@@ -52,6 +58,7 @@ struct RouteArgs {
   ExpertTile* tiles = nullptr;
   int32_t* counters = nullptr;  // zero between launches
   GroupedInputs grouped;        // without lists, tiles count the rows that the gather kernel sorts
+  KeptExperts kept;
 
   // Only for a layer in host memory. Experts that find no slot pass through an area that all layers share.
   ExpertCache* cache = nullptr;

@@ -22,6 +22,9 @@ class ExpertLayer {
   ExpertLayer(Gpu& gpu, Gemms& gemms, const DeviceExperts& experts, const DeviceRows& in, const DeviceRows& routed_by,
               ExpertTraffic* traffic);
 
+  void keep_experts(StepRunner& runner) {
+    kept_ = {runner.next_routed_experts(in_.count, shape_.active), runner.step().routed_experts};
+  }
   bool is_decode() const { return in_.count <= kGemvTokens; }
   // One launch, which also adds to the residual. With no norm in `ending`, it overwrites it.
   void run_decode(const NormalizeArgs& ending, float* square_sums);
@@ -51,6 +54,7 @@ class ExpertLayer {
   ExpertTraffic* const traffic_;
   const ExpertShape shape_;
   const ExpertWorkspace offsets_;
+  KeptExperts kept_;
 };
 
 ExpertLayer::ExpertLayer(Gpu& gpu, Gemms& gemms, const DeviceExperts& experts, const DeviceRows& in,
@@ -111,6 +115,7 @@ void ExpertLayer::route(int tile_tokens, int tile_unit, const GroupedInputs& gro
   args.tiles = at<ExpertTile>(offsets_.tiles);
   args.counters = gpu_.counters();
   args.traffic = traffic_;
+  args.kept = kept_;
   // Four warps do not slow one another. More share a block only when half of the SMs have one.
   args.block_tokens = std::clamp(ceil_div(2 * in_.count, gpu_.features().sms), 4, kMaxExperts / 32);
   const Grid grid{ceil_div(in_.count, args.block_tokens), grouped.lists != nullptr ? 2 : 1, kMaxExperts};
@@ -133,8 +138,8 @@ void ExpertLayer::fetch_misses() {
 }
 
 void ExpertLayer::run_decode(const NormalizeArgs& ending, float* square_sums) {
-  // Routing runs first only to fetch missing experts. The decode kernel then makes the same choices by itself.
-  if (experts_.is_cached()) route();
+  // Routing runs first only to fetch missing experts or to report them. The decode kernel makes the same choices.
+  if (experts_.is_cached() || kept_.first != nullptr) route();
   launch_moe_decode(gpu_, experts_,
                     {.places = experts_.is_cached() ? at<ExpertDirectory>(offsets_.directory)->place : nullptr,
                      .in = in_.normalized(),
@@ -217,6 +222,7 @@ void CudaOperations::experts_add_normalize(const Rows& in, const Experts& expert
   require_distinct(in, normalized);
   NormalizeArgs ending = prepare_normalize(residual, norm, normalized);
   if (in.count == 0) return;
+  layer.keep_experts(runner_);
   if (layer.is_decode()) return layer.run_decode(ending, defer_scales(normalized, norm));
   ending.experts = layer.run_grouped();
   launch_normalize(ending, in.count);
@@ -228,6 +234,7 @@ void CudaOperations::mix_experts(const Rows& in, const Rows& routed_by, const Ex
   float* out = device_rows(branch).floats();
   runner_.will_write(branch, in.count, in.width);
   if (in.count == 0) return;
+  layer.keep_experts(runner_);
   if (layer.is_decode()) return layer.run_decode({.residual = out}, nullptr);
   const MixArgs args{.experts = layer.run_grouped(), .branch = out, .width = in.width};
   gpu_.launch(mix_kernel(), {in.count}, args, {"mix experts", 2.0 * in.count * in.width * (weights.shape.active + 3)});

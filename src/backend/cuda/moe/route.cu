@@ -175,6 +175,7 @@ __global__ void __launch_bounds__(kMaxExperts) route(const __grid_constant__ Rou
     row = lane * args.tokens + token;
   }
   if (is_live && lane <= active) args.choices[token * (active + 1) + lane] = {expert, row, weight};
+  if (args.kept.first != nullptr && is_live && lane < active) args.kept.first[token * args.kept.stride + lane] = expert;
   if (last_to_arrive(args.counters + kMaxExperts, gridDim.x)) lay_out_tiles(args);
 }
 

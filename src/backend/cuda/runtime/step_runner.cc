@@ -17,6 +17,8 @@ constexpr int64_t kLeastBufferBytes = 1 << 20;
 // Allocated at the start, so that no request can run the device out of memory.
 constexpr int64_t kDeviceDescriptorWords = 8 << 20;
 
+int64_t power_of_two(int64_t least) { return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(least))); }
+
 void check_limit(int limit, const DeviceCache::Pool& pool) {
   if (limit > pool.count) fail("a step names a {} outside a cache of {}", pool.noun, pool.count);
 }
@@ -64,14 +66,18 @@ void StepRunner::fill_in_flight(const Step& step) {
     fail("a step names {} pages, too many for the GPU; lower --max-sequences or --context", descriptor_.pool.count);
   }
   reserve_pinned(next.descriptor, descriptor_bytes);
-  reserve_pinned(next.samples, next.outputs * int64_t{sizeof(Sample)});
   reserve_pinned(next.embeddings, std::ssize(step.embeddings) * 4);
   std::ranges::copy(step.embeddings, next.embeddings.as<float>());
   // Growth waits for the GPU, so it must be rare.
-  if (!step.masks.empty()) reserve_pinned(next.masks, static_cast<int64_t>(std::bit_ceil(step.masks.size())) * 4);
+  if (!step.masks.empty()) reserve_pinned(next.masks, power_of_two(std::ssize(step.masks) * 4));
   std::ranges::copy(step.masks, next.masks.as<uint32_t>());
   std::memcpy(next.descriptor.as(), descriptor_.words.data(), descriptor_bytes);
-  std::fill_n(next.samples.as<Sample>(), next.outputs, Sample{});
+  has_reports_ = std::ranges::any_of(step.outputs, has_report);
+  next.sample_layout = SampleLayout(step.outputs);
+  reserve_pinned(next.samples, power_of_two(next.sample_layout.bytes()));
+  next.sample_layout.prepare(next.samples.as<SampleRecord>());
+  next.routed_values = std::ssize(step.tokens) * step.routed_experts;
+  if (next.routed_values > 0) reserve_pinned(next.routed_experts, power_of_two(2 * next.routed_values));
 }
 
 void StepRunner::launch(const Step& step, int program_id, const std::function<void()>& program) {
@@ -106,6 +112,7 @@ void StepRunner::dispatch(int program_id, const std::function<void()>& program) 
 
   std::vector<int> key = descriptor_.layout();
   key.insert(key.end(), {program_id, static_cast<int>(launched_ % 2), step_->keep_logits ? 1 : 0, profiling_ ? 1 : 0});
+  key.insert(key.end(), {has_reports_ ? 1 : 0, step_->routed_experts});
   Recording& recording = find_recording(std::move(key));
   // A layout's first run loads kernels and sizes buffers.
   if (recording.graph == nullptr && ++recording.sightings < kSightingsToRecord) return enqueue(program);
@@ -128,6 +135,7 @@ StepRunner::Recording& StepRunner::find_recording(std::vector<int> key) {
 
 void StepRunner::enqueue(const std::function<void()>& program) {
   host_work_.clear();
+  routed_experts_ = 0;
   if (profiling_) gpu_.begin_labels(in_flight().stamps.as<uint64_t>());
   const int64_t units = std::min(std::ssize(descriptor_.words), kDeviceDescriptorWords) / 4;
   gpu_.serialize_next_launch();
@@ -168,12 +176,13 @@ StepResult StepRunner::collect() {
   const InFlight& oldest = in_flight_.at(collected_++ % 2);
   check(cudaEventSynchronize(oldest.done.get()), "running a step");
   if (profiling_) add_to_profile(oldest);
-  const Sample* samples = oldest.samples.as<Sample>();
+  const uint16_t* routed = oldest.routed_experts.as<uint16_t>();
   const float* logits = oldest.logits.as<float>();
   const float* hidden = oldest.hidden.as<float>();
-  return {{samples, samples + oldest.outputs},
+  return {oldest.sample_layout.read(oldest.samples.as<SampleRecord>()),
           {logits, logits + int64_t{oldest.outputs} * oldest.kept_vocabulary},
-          {hidden, hidden + oldest.hidden_values}};
+          {hidden, hidden + oldest.hidden_values},
+          {routed, routed + oldest.routed_values}};
 }
 
 float* StepRunner::kept_logits(int vocabulary) {
@@ -188,6 +197,13 @@ float* StepRunner::kept_hidden(int width) {
   reserve_pinned(in_flight().hidden, values * 4);
   require([this, values] { in_flight().hidden_values = values; });
   return in_flight().hidden.as<float>();
+}
+
+uint16_t* StepRunner::next_routed_experts(int rows, int active) {
+  if (step().routed_experts == 0) return nullptr;
+  const int first = std::exchange(routed_experts_, routed_experts_ + active);
+  validate_routed_experts(step(), rows, routed_experts_);
+  return in_flight().routed_experts.as<uint16_t>() + first;
 }
 
 void StepRunner::require(const std::function<void()>& check) {

@@ -7,6 +7,7 @@
 
 #include "backend/cuda/runtime/resources.h"
 #include "backend/cuda/runtime/step_descriptor.h"
+#include "backend/cuda/sampling/records.h"
 #include "backend/diagnostics.h"
 
 namespace lockstep::cuda {
@@ -36,7 +37,10 @@ class StepRunner {
   // The pool, with the edits and counted tokens. Where those outgrow the device's copy, they are read from the host.
   const int32_t* sampling_pool() const;
   TokenId* drawn() const { return drawn_.as<TokenId>(); }
-  Sample* samples() const { return in_flight().samples.as<Sample>(); }
+  SampleRecord* samples() const { return in_flight().samples.as<SampleRecord>(); }
+  bool has_reports() const { return has_reports_; }
+  // Null unless the step keeps its routed experts; else where the next MoE layer's begin, in the first row.
+  uint16_t* next_routed_experts(int rows, int active);
   // Null unless the step keeps its logits.
   float* kept_logits(int vocabulary);
   // These are in pinned host memory, so that no request takes device memory.
@@ -62,11 +66,14 @@ class StepRunner {
     Buffer embeddings;
     Buffer masks;
     Buffer hidden;
+    Buffer routed_experts;
     Buffer stamps;
     Event done;
     int outputs = 0;
     int kept_vocabulary = 0;
     int64_t hidden_values = 0;
+    int64_t routed_values = 0;
+    SampleLayout sample_layout;
     std::vector<Label> labels;
   };
 
@@ -99,6 +106,8 @@ class StepRunner {
 
   const Step* step_ = nullptr;
   StepDescriptor descriptor_;
+  bool has_reports_ = false;
+  int routed_experts_ = 0;  // columns handed out so far
   std::vector<std::function<void()>> host_work_;
   std::map<std::vector<int>, Recording> recordings_;
   int recorded_generation_ = 0;

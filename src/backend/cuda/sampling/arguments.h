@@ -3,6 +3,7 @@
 
 #include "backend/cuda/runtime/arguments.h"
 #include "backend/step.h"
+#include "base/host_device.h"
 
 namespace lockstep::cuda {
 
@@ -57,6 +58,21 @@ KernelShape<CountArgs> count_kernel();
 inline constexpr int kSampleBlocks = 8;  // one cluster for each row
 inline constexpr int kMaxVocabulary = 1 << 20;
 
+// What the kernel leaves for one output, in pinned host memory.
+struct SampleRecord {
+  TokenLogprob drawn;
+  int32_t rank = 0;
+  int32_t top_count = 0;
+  // Set by the host: how many bytes after this record its top logprobs lie, and after them its sampling mask, with a
+  // bit for each token.
+  int64_t report_offset = 0;
+};
+
+// Whether an output asks for more than a token and its raw logprob.
+LOCKSTEP_HOST_DEVICE inline bool has_report(const StepOutput& output) {
+  return output.top_logprobs > 0 || output.processed_logprobs || output.keep_rank || output.sampling_mask_words > 0;
+}
+
 struct SampleArgs {
   uint64_t* stamp = nullptr;
   const float* logits = nullptr;
@@ -66,12 +82,14 @@ struct SampleArgs {
   const StepOutput* outputs = nullptr;
   const int32_t* pool = nullptr;    // first_edit counts its words
   const uint32_t* masks = nullptr;  // in pinned host memory
-  Sample* samples = nullptr;
+  SampleRecord* samples = nullptr;
   TokenId* drawn = nullptr;
   float* kept_logits = nullptr;  // [row][vocabulary], or null
 };
 
 KernelShape<SampleArgs> sample_kernel(int vocabulary);
+// The same, for a step in which some output has a report.
+KernelShape<SampleArgs> reporting_sample_kernel(int vocabulary);
 
 // Fails on a size that the kernel does not run.
 void check_vocabulary(int vocabulary);

@@ -86,8 +86,8 @@ void CudaOperations::sample(const Rows& logits, const Rows* counts, int first) {
                         .samples = runner_.samples() + first,
                         .drawn = runner_.drawn() + first,
                         .kept_logits = kept == nullptr ? nullptr : kept + int64_t{first} * vocabulary};
-  gpu_.launch(sample_kernel(vocabulary), kSampleBlocks, logits.count, args,
-              {"sample", 4.0 * logits.count * vocabulary});
+  gpu_.launch(runner_.has_reports() ? reporting_sample_kernel(vocabulary) : sample_kernel(vocabulary), kSampleBlocks,
+              logits.count, args, {"sample", 4.0 * logits.count * vocabulary});
 }
 
 }  // namespace lockstep::cuda

@@ -27,6 +27,20 @@ struct Sum {
 
 inline constexpr int kMaxShortlistTopK = kSampleClusterWarps / 2;
 
+// Called by a whole block. Returns the k-th largest rank, or 0 if too few warps have a token. `result` is shared
+// memory that starts as 0.
+__device__ inline uint64_t kth_largest_of_warps(const uint64_t* warp_ranks, int k, uint64_t& result) {
+  constexpr int kSharers = kSampleThreads / kSampleClusterWarps;
+  const uint64_t own = warp_ranks[threadIdx.x / kSharers];
+  int larger = 0;
+#pragma unroll 8
+  for (int i = threadIdx.x % kSharers; i < kSampleClusterWarps; i += kSharers) larger += warp_ranks[i] > own ? 1 : 0;
+  for (int bit = 1; bit < kSharers; bit *= 2) larger += __shfl_xor_sync(kFullWarp, larger, bit);
+  if (larger == k - 1 && own != 0 && threadIdx.x % kSharers == 0) result = own;
+  __syncthreads();
+  return result;
+}
+
 // Its functions are called by whole blocks.
 struct Shortlist {
   static constexpr int kCapacity = kSampleThreads;
@@ -40,19 +54,6 @@ struct Shortlist {
     count = 0;
     bound = 0;
     limits[0] = limits[1] = UINT32_MAX;
-  }
-
-  // Returns the k-th largest rank, or 0 if too few warps have a token.
-  __device__ uint64_t kth_largest(const uint64_t* warp_ranks, int k) {
-    constexpr int kSharers = kSampleThreads / kSampleClusterWarps;
-    const uint64_t own = warp_ranks[threadIdx.x / kSharers];
-    int larger = 0;
-#pragma unroll 8
-    for (int i = threadIdx.x % kSharers; i < kSampleClusterWarps; i += kSharers) larger += warp_ranks[i] > own ? 1 : 0;
-    for (int bit = 1; bit < kSharers; bit *= 2) larger += __shfl_xor_sync(kFullWarp, larger, bit);
-    if (larger == k - 1 && own != 0 && threadIdx.x % kSharers == 0) bound = own;
-    __syncthreads();
-    return bound;
   }
 
   // Called by any thread of the cluster.
