@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -13,8 +14,8 @@
 namespace lockstep {
 
 // The options of the command line; the manual lists each beside its flag. A zero is fitted to the machine.
-// New members go last, so that initialisers keep their meaning. The tag here and on Sampling rises with each release
-// that adds one, so that a program compiled for a shorter struct fails to link and is never misread.
+// New members go last, so that initialisers keep their meaning. The tag here and on other structs rises with each
+// release that adds one, so that a program compiled for a shorter struct fails to link and is never misread.
 struct [[gnu::abi_tag("v2")]] LlmOptions {
   std::string device = "auto";  // auto, cpu, cuda, cuda:N or reference
   int threads = 0;
@@ -60,6 +61,17 @@ struct [[gnu::abi_tag("v2")]] Sampling {
   std::vector<std::string> choice;  // it must be one of these
   std::string grammar;              // it must follow this EBNF grammar
   bool strict = false;              // a list of properties in json_schema is complete unless the schema says otherwise
+
+  // These mean what the fields of the same names do in the HTTP API.
+  int min_tokens = 0;
+  std::vector<int32_t> stop_token_ids;
+  bool ignore_eos = false;
+  std::optional<std::vector<int32_t>> allowed_token_ids;
+  std::vector<std::string> bad_words;
+  bool skip_special_tokens = true;
+  bool include_stop_str_in_output = false;
+  std::optional<int> prompt_logprobs;
+  int routed_experts_prompt_start = 0;
 };
 
 struct ChatMessage {
@@ -72,10 +84,12 @@ struct Candidate {
   float logprob = 0;
 };
 
-struct ScoredToken {
+struct [[gnu::abi_tag("v2")]] ScoredToken {
   int32_t id = 0;
-  float logprob = 0;           // NaN in a prompt that was not scored, and for a prompt's first token
-  std::vector<Candidate> top;  // best first
+  float logprob = 0;                   // NaN in a prompt that was not scored, and for a prompt's first token
+  std::vector<Candidate> top;          // best first
+  int rank = 0;                        // from 1, if the request asks for top logprobs or prompt logprobs; else 0
+  std::vector<int32_t> sampling_mask;  // with return_sampling_mask, the tokens that it was drawn from, if any were cut
 };
 
 struct FunctionCall {
@@ -84,22 +98,37 @@ struct FunctionCall {
   std::string arguments;  // JSON text
 };
 
+// The experts that each token but the last was routed to, from routed_experts_prompt_start on.
+struct RoutedExperts {
+  std::vector<uint16_t> ids;  // [tokens, layers, per_layer]
+  int layers = 0;             // those without experts report zeros; 0 without enable_return_routed_experts
+  int per_layer = 0;
+  int experts = 0;  // in each layer that has any
+};
+
 // One choice's whole reply, or what a stream adds to it. The strings are valid UTF-8.
-struct Output {
+struct [[gnu::abi_tag("v2")]] Output {
   int choice = 0;
   std::string text;
   std::string reasoning;
   std::vector<FunctionCall> tool_calls;
   std::vector<ScoredToken> tokens;
-  std::string finish_reason;  // stop, length or tool_calls; empty while more will follow
-  std::string stop_string;    // the one that ended the reply, if any did
+  std::string finish_reason;          // stop, length or tool_calls; empty while more will follow
+  std::string stop_string;            // the one that ended the reply, if any did
+  std::optional<int32_t> stop_token;  // the one of stop_token_ids that ended the reply
+  RoutedExperts routed_experts;       // once the choice has ended
 };
 
-struct JobResult {
+struct [[gnu::abi_tag("v2")]] JobResult {
   std::vector<ScoredToken> prompt;
   std::vector<Output> outputs;  // one per choice
   int cached_tokens = 0;
   uint64_t seed = 0;
+};
+
+struct RenderedChat {
+  std::string text;
+  std::vector<int32_t> tokens;
 };
 
 // A request that is running, in one batch with all others of its model. Destroying it cancels it. It keeps the model
@@ -120,6 +149,14 @@ class Job {
   bool wait_for_next(std::chrono::milliseconds limit);
   bool wait_for_result(std::chrono::milliseconds limit);
 
+  // For event loops. Each calls `wake` once, as soon as next() or result() would return at once: on this thread or on
+  // the engine's, so `wake` must be quick and not throw. It replaces an earlier one that has not been called.
+  void notify_next(std::function<void()> wake);
+  void notify_result(std::function<void()> wake);
+
+  const std::vector<int32_t>& prompt() const;
+  uint64_t seed() const;
+
   struct State;
   explicit Job(std::unique_ptr<State> state);
 
@@ -131,7 +168,7 @@ class Job {
 // that is too long, throws std::invalid_argument; every other failure throws std::runtime_error.
 class Llm {
  public:
-  // `model` is a GGUF file, a Hugging Face folder or hf:owner/repo[:quant].
+  // `model` is a GGUF file, a Hugging Face folder or owner/repo[:quant] on the hub.
   explicit Llm(const std::string& model, const LlmOptions& options = {});
 
   // These four return once the prompt is tokenized and a schema or grammar is compiled.
@@ -146,6 +183,16 @@ class Llm {
 
   std::vector<int32_t> tokenize(std::string_view text, bool add_special = true) const;
   std::string detokenize(const std::vector<int32_t>& tokens) const;
+  // Each token as the model's files spell it.
+  std::vector<std::string> vocabulary() const;
+  // The prompt that submit() would make of this body of /v1/chat/completions.
+  RenderedChat render(std::string_view request) const;
+
+  // A JSON object: name, generation (the default sampling settings), tokens (their number), special_ids, bos_id,
+  // eos_id, pad_id, unknown_id and chat_template.
+  std::string describe() const;
+  // The type of most of a model's matrices, such as BF16 or Q4_K. It downloads the model, but does not load it.
+  static std::string stored_type(const std::string& model);
 
   int context() const;
   // Under equal fingerprints, a seeded request that fits the context gets the same reply.

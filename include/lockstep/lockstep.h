@@ -13,6 +13,7 @@ extern "C" {
 // Any number of threads may use one model. One thread at a time may use a job.
 typedef struct lockstep_llm lockstep_llm;
 typedef struct lockstep_job lockstep_job;
+typedef struct lockstep_watcher lockstep_watcher;
 
 // After a negative status, lockstep_last_error() names the cause.
 typedef enum lockstep_status {
@@ -69,6 +70,27 @@ typedef struct lockstep_result {
   uint64_t seed;
 } lockstep_result;
 
+typedef struct lockstep_ids {
+  const int32_t* data;
+  size_t count;
+} lockstep_ids;
+
+// More about one output, or about the prompt. The structures above lie in arrays and so never grow; this one grows at
+// its end.
+typedef struct lockstep_details {
+  const int32_t* ranks;                // of each token, from 1, if the request asks for logprobs; else zeros
+  const lockstep_ids* sampling_masks;  // of each token: with return_sampling_mask, those that it was drawn from
+  int32_t stop_token;                  // the one of stop_token_ids that ended the reply, or -1
+  int experts;                         // in each layer that has any
+  // With enable_return_routed_experts, once the choice has ended: [routed_tokens, routed_layers, routed_per_layer].
+  const uint16_t* routed_experts;
+  size_t routed_tokens;
+  size_t routed_layers;
+  size_t routed_per_layer;
+} lockstep_details;
+
+enum { LOCKSTEP_PROMPT = -1 };
+
 const char* lockstep_version(void);
 
 // The calling thread's latest error. Valid until its next one.
@@ -77,8 +99,8 @@ const char* lockstep_last_error(void);
 // Turns progress and notes on stderr off or on, for the whole process. Warnings stay.
 void lockstep_set_quiet(int quiet);
 
-// `model` is a GGUF file, a Hugging Face folder or hf:owner/repo[:quant]. `options` is NULL or a JSON object with
-// fields of LlmOptions in llm.h, such as {"device": "cpu", "context": 4096}.
+// `model` is a GGUF file, a Hugging Face folder or owner/repo[:quant] on the hub. `options` is NULL or a JSON
+// object with fields of LlmOptions in llm.h, such as {"device": "cpu", "context": 4096}.
 lockstep_status lockstep_open(const char* model, const char* options, lockstep_llm** llm);
 // The model stays loaded until its jobs have been freed too. NULL is ignored.
 void lockstep_close(lockstep_llm* llm);
@@ -96,14 +118,31 @@ lockstep_status lockstep_submit(const lockstep_llm* llm, const char* request, lo
 lockstep_status lockstep_next(lockstep_job* job, int timeout_ms, const lockstep_output** piece);
 // Waits likewise for the end. `*result` is valid until the next call with this job.
 lockstep_status lockstep_wait(lockstep_job* job, int timeout_ms, const lockstep_result** result);
+// `output` is an index into the outputs of the latest result, or LOCKSTEP_PROMPT; for a piece it is 0. Neither of
+// these two counts as a call that ends the life of a piece or a result, and `*details` lives as long as they do.
+lockstep_status lockstep_details_of(lockstep_job* job, int output, const lockstep_details** details);
+lockstep_status lockstep_prompt(const lockstep_job* job, lockstep_ids* prompt, uint64_t* seed);
 // Cancels the request if it is still running. NULL is ignored.
 void lockstep_job_free(lockstep_job* job);
 
-// Release `*tokens` and `*text` with lockstep_free().
+// For event loops: `*descriptor` is readable while the watcher has tags to take. It is closed with the watcher.
+lockstep_status lockstep_watcher_open(lockstep_watcher** watcher, int* descriptor);
+void lockstep_watcher_close(lockstep_watcher* watcher);
+// Gives the watcher `tag` once, as soon as lockstep_next(), or with `whole` lockstep_wait(), would return at once.
+lockstep_status lockstep_watch(lockstep_watcher* watcher, lockstep_job* job, int whole, uint64_t tag);
+// Returns how many it took. It never waits.
+size_t lockstep_take_ready(lockstep_watcher* watcher, uint64_t* tags, size_t capacity);
+
+// Release `*tokens`, `*text` and `*json` with lockstep_free().
 lockstep_status lockstep_tokenize(const lockstep_llm* llm, const char* text, size_t size, int add_special,
                                   int32_t** tokens, size_t* count);
 lockstep_status lockstep_detokenize(const lockstep_llm* llm, const int32_t* tokens, size_t count, char** text,
                                     size_t* size);
+// As the methods of Llm in llm.h. The vocabulary is a list of strings, and a rendered chat {"text", "tokens"}.
+lockstep_status lockstep_vocabulary(const lockstep_llm* llm, char** json);
+lockstep_status lockstep_render(const lockstep_llm* llm, const char* request, char** json);
+lockstep_status lockstep_describe(const lockstep_llm* llm, char** json);
+lockstep_status lockstep_stored_type(const char* model, char** text);
 void lockstep_free(void* memory);
 
 #pragma GCC visibility pop

@@ -1,20 +1,33 @@
 """Lockstep: an LLM inference engine that gives the same bits always."""
 
 from lockstep._native import library as _library
+from lockstep.async_llm import AsyncLLM, AsyncLLMEngine
 from lockstep.llm import LLM
-from lockstep.outputs import CompletionOutput, Logprob, RequestOutput, Score, StreamOutput, ToolCall
-from lockstep.sampling import SamplingParams, StructuredOutputsParams
+from lockstep.outputs import CompletionOutput, Logprob, RequestOutput, SamplingMask, Score, StreamOutput, ToolCall
+from lockstep.prompts import TextPrompt, TokensPrompt
+from lockstep.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from lockstep.tokenizer import Tokenizer
+from lockstep.vllm_arguments import AsyncEngineArgs, EngineArgs
 
 __version__: str = _library.lockstep_version().decode()
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
+    "AsyncLLMEngine",
     "CompletionOutput",
+    "EngineArgs",
     "Logprob",
     "RequestOutput",
+    "RequestOutputKind",
+    "SamplingMask",
     "SamplingParams",
     "Score",
     "StreamOutput",
     "StructuredOutputsParams",
+    "TextPrompt",
+    "Tokenizer",
+    "TokensPrompt",
     "ToolCall",
 ]

@@ -4,12 +4,14 @@ import ctypes
 import json
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import POINTER, Structure, byref, c_char_p, c_float, c_int, c_int32, c_size_t, c_uint64, c_void_p
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 INVALID, OK, TIMEOUT, END = -1, 0, 1, 2
+PROMPT = -1
 
 
 class Text(Structure):
@@ -56,6 +58,23 @@ class Result(Structure):
     ]
 
 
+class Ids(Structure):
+    _fields_ = [("data", POINTER(c_int32)), ("count", c_size_t)]
+
+
+class Details(Structure):
+    _fields_ = [
+        ("ranks", POINTER(c_int32)),
+        ("sampling_masks", POINTER(Ids)),
+        ("stop_token", c_int32),
+        ("experts", c_int),
+        ("routed_experts", c_void_p),
+        ("routed_tokens", c_size_t),
+        ("routed_layers", c_size_t),
+        ("routed_per_layer", c_size_t),
+    ]
+
+
 library = ctypes.CDLL(str(Path(__file__).with_name("liblockstep.so")))
 
 
@@ -78,6 +97,12 @@ declare(
         "submit": (c_int, c_void_p, c_char_p, c_void_p),
         "next": (c_int, c_void_p, c_int, c_void_p),
         "wait": (c_int, c_void_p, c_int, c_void_p),
+        "details_of": (c_int, c_void_p, c_int, c_void_p),
+        "prompt": (c_int, c_void_p, c_void_p, c_void_p),
+        "stored_type": (c_int, c_char_p, c_void_p),
+        "describe": (c_int, c_void_p, c_void_p),
+        "vocabulary": (c_int, c_void_p, c_void_p),
+        "render": (c_int, c_void_p, c_char_p, c_void_p),
         "job_free": (None, c_void_p),
         "tokenize": (c_int, c_void_p, c_char_p, c_size_t, c_int, c_void_p, c_void_p),
         "detokenize": (c_int, c_void_p, c_void_p, c_size_t, c_void_p, c_void_p),
@@ -106,6 +131,20 @@ def to_json(value: Mapping[str, Any]) -> bytes:
     return json.dumps(value, default=plain_value, allow_nan=False).encode()
 
 
+def returned_text(function: Callable[..., int], *arguments: Any) -> str:
+    """Calls a function whose last argument receives a string to be freed."""
+    text = c_void_p()
+    checked(function(*arguments, byref(text)))
+    try:
+        return ctypes.string_at(text).decode()
+    finally:
+        library.lockstep_free(text)
+
+
+def stored_type(model: str) -> str:
+    return returned_text(library.lockstep_stored_type, os.fsencode(model))
+
+
 class Model:
     """Calls in progress refer to it, so it is never closed under them."""
 
@@ -114,6 +153,24 @@ class Model:
         checked(library.lockstep_open(os.fsencode(model), to_json(options), byref(self.handle)))
         # At exit a daemon thread may still be using the model, and the system frees it anyway.
         weakref.finalize(self, library.lockstep_close, self.handle).atexit = False
+        self.description: dict[str, Any] = json.loads(returned_text(library.lockstep_describe, self.handle))
+        self._token_texts: dict[int, str] = {}
+
+    @cached_property
+    def spellings(self) -> list[str]:
+        return json.loads(returned_text(library.lockstep_vocabulary, self.handle))
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {spelling: token for token, spelling in enumerate(self.spellings) if spelling}
+
+    def render(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        return json.loads(returned_text(library.lockstep_render, self.handle, to_json(request)))
+
+    def token_text(self, token: int) -> str:
+        if token not in self._token_texts:
+            self._token_texts[token] = self.detokenize([token])
+        return self._token_texts[token]
 
     def tokenize(self, text: str, add_special: bool) -> list[int]:
         data, tokens, count = text.encode(), POINTER(c_int32)(), c_size_t()
@@ -135,7 +192,7 @@ class Model:
 
 
 class Job:
-    """What next() and wait() return is valid until the next call."""
+    """What next() and wait() return is valid until the next call of either."""
 
     def __init__(self) -> None:
         self.handle = c_void_p()
@@ -144,6 +201,7 @@ class Job:
         self.ended = False
 
     def submit(self, model: Model, request: Mapping[str, Any]) -> None:
+        self.model = model  # to read the replies with, even once the LLM is closed
         checked(library.lockstep_submit(model.handle, to_json(request), byref(self.handle)))
 
     def next(self, timeout_ms: int) -> Output | None:
@@ -151,6 +209,17 @@ class Job:
         status = checked(library.lockstep_next(self.handle, timeout_ms, byref(piece)))
         self.ended = status == END
         return piece.contents if status == OK else None
+
+    def prompt(self) -> tuple[list[int], int]:
+        """Its token ids, and the seed."""
+        ids, seed = Ids(), c_uint64()
+        checked(library.lockstep_prompt(self.handle, byref(ids), byref(seed)))
+        return ids.data[: ids.count], seed.value
+
+    def details(self, place: int) -> Details:
+        details = POINTER(Details)()
+        checked(library.lockstep_details_of(self.handle, place, byref(details)))
+        return details.contents
 
     def wait(self) -> Result:
         result = POINTER(Result)()

@@ -1,9 +1,11 @@
 """What all of LLM's methods share: the model's handle, and the running of requests."""
 
+import random
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -33,11 +35,23 @@ class LoadedModel:
 
     _model: _native.Model | None
     _quiet: bool
+    _defaults: dict[str, Any]  # request fields that replace the generation config's
+    _seeds: random.Random | None  # for requests that have none
 
     def _loaded(self) -> _native.Model:
         if (model := self._model) is None:
             raise RuntimeError("this LLM has been closed")
         return model
+
+    def _completed(self, requests: list[Request], lora_request: Any) -> list[Request]:
+        """Fills in what the requests leave to this LLM, and their adapters."""
+        for request in requests:
+            request.body.update({name: value for name, value in self._defaults.items() if request.body[name] is None})
+            if self._seeds is not None and request.body["seed"] is None:
+                request.body["seed"] = self._seeds.getrandbits(63)
+        requests = self._with_adapters(requests, lora_request)
+        adapters = lora_request if isinstance(lora_request, Sequence) else [lora_request] * len(requests)
+        return [replace(request, lora_request=adapter) for request, adapter in zip(requests, adapters, strict=True)]
 
     def _with_adapters(self, requests: list[Request], lora_request: Any) -> list[Request]:
         if lora_request is not None:

@@ -1,8 +1,9 @@
 #include "library/c_interface.h"
 
 #include <cstdlib>
-#include <deque>
+#include <iterator>
 #include <stdexcept>
+#include <string>
 
 #include "generate/options.h"
 
@@ -11,57 +12,6 @@ namespace {
 
 thread_local std::string last_error;
 
-// Owns the arrays that C structures point to. Their strings stay in the C++ objects.
-class CViews {
- public:
-  lockstep_result view(const JobResult& result) {
-    return {.prompt = view_all(result.prompt, tokens_),
-            .prompt_count = result.prompt.size(),
-            .outputs = view_all(result.outputs, outputs_),
-            .output_count = result.outputs.size(),
-            .cached_tokens = result.cached_tokens,
-            .seed = result.seed};
-  }
-
-  lockstep_output view(const Output& output) {
-    return {.choice = output.choice,
-            .text = view(output.text),
-            .reasoning = view(output.reasoning),
-            .tool_calls = view_all(output.tool_calls, calls_),
-            .tool_call_count = output.tool_calls.size(),
-            .tokens = view_all(output.tokens, tokens_),
-            .token_count = output.tokens.size(),
-            .finish_reason = view(output.finish_reason),
-            .stop_string = view(output.stop_string)};
-  }
-
- private:
-  template <class View>
-  using Arrays = std::deque<std::vector<View>>;
-
-  static lockstep_text view(const std::string& text) { return {text.c_str(), text.size()}; }
-  static lockstep_candidate view(Candidate candidate) { return {candidate.id, candidate.logprob}; }
-  static lockstep_tool_call view(const FunctionCall& call) {
-    return {call.index, view(call.name), view(call.arguments)};
-  }
-  lockstep_token view(const ScoredToken& token) {
-    return {token.id, token.logprob, view_all(token.top, candidates_), token.top.size()};
-  }
-
-  template <class Item, class View>
-  const View* view_all(const std::vector<Item>& items, Arrays<View>& arrays) {
-    if (items.empty()) return nullptr;
-    std::vector<View>& array = arrays.emplace_back();
-    for (const Item& item : items) array.push_back(view(item));
-    return array.data();
-  }
-
-  Arrays<lockstep_candidate> candidates_;
-  Arrays<lockstep_token> tokens_;
-  Arrays<lockstep_tool_call> calls_;
-  Arrays<lockstep_output> outputs_;
-};
-
 }  // namespace
 
 void set_last_error(const char* message) { last_error = message; }
@@ -69,14 +19,6 @@ void set_last_error(const char* message) { last_error = message; }
 }  // namespace lockstep
 
 using lockstep::guarded;
-
-struct lockstep_job {
-  lockstep::Job job;
-  std::optional<lockstep::Output> piece;
-  std::optional<lockstep::CViews> views;
-  lockstep_output piece_view;
-  lockstep_result result_view;
-};
 
 const char* lockstep_version(void) { return lockstep::version(); }
 
@@ -109,6 +51,7 @@ lockstep_status lockstep_submit(const lockstep_llm* llm, const char* request, lo
 lockstep_status lockstep_next(lockstep_job* job, int timeout_ms, const lockstep_output** piece) {
   return guarded({job, piece}, [&] {
     if (timeout_ms >= 0 && !job->job.wait_for_next(std::chrono::milliseconds(timeout_ms))) return LOCKSTEP_TIMEOUT;
+    job->result = nullptr;
     job->piece = job->job.next();
     if (!job->piece) return LOCKSTEP_END;
     job->piece_view = job->views.emplace().view(*job->piece);
@@ -120,8 +63,33 @@ lockstep_status lockstep_next(lockstep_job* job, int timeout_ms, const lockstep_
 lockstep_status lockstep_wait(lockstep_job* job, int timeout_ms, const lockstep_result** result) {
   return guarded({job, result}, [&] {
     if (timeout_ms >= 0 && !job->job.wait_for_result(std::chrono::milliseconds(timeout_ms))) return LOCKSTEP_TIMEOUT;
-    job->result_view = job->views.emplace().view(job->job.result());
+    job->result = &job->job.result();
+    job->result_view = job->views.emplace().view(*job->result);
     *result = &job->result_view;
+    return LOCKSTEP_OK;
+  });
+}
+
+lockstep_status lockstep_details_of(lockstep_job* job, int output, const lockstep_details** details) {
+  return guarded({job, details}, [&] {
+    const lockstep::JobResult* result = job->result;
+    if (result != nullptr && output == LOCKSTEP_PROMPT) {
+      *details = job->views->details(result->prompt);
+    } else if (result != nullptr && output >= 0 && output < std::ssize(result->outputs)) {
+      *details = job->views->details(result->outputs[output]);
+    } else if (result == nullptr && job->piece && output == 0) {
+      *details = job->views->details(*job->piece);
+    } else {
+      throw std::invalid_argument("what the job last returned has no output " + std::to_string(output));
+    }
+    return LOCKSTEP_OK;
+  });
+}
+
+lockstep_status lockstep_prompt(const lockstep_job* job, lockstep_ids* prompt, uint64_t* seed) {
+  return guarded({job, prompt, seed}, [&] {
+    *prompt = {job->job.prompt().data(), job->job.prompt().size()};
+    *seed = job->job.seed();
     return LOCKSTEP_OK;
   });
 }

@@ -5,13 +5,24 @@
 #include <cstdlib>
 #include <initializer_list>
 #include <new>
+#include <optional>
 #include <stdexcept>
 
+#include "library/c_views.h"
 #include "lockstep/llm.h"
 #include "lockstep/lockstep.h"
 
 struct lockstep_llm {
   lockstep::Llm llm;
+};
+
+struct lockstep_job {
+  lockstep::Job job;
+  std::optional<lockstep::Output> piece;
+  const lockstep::JobResult* result = nullptr;  // unless a piece has been asked for since
+  std::optional<lockstep::CViews> views;
+  lockstep_output piece_view;
+  lockstep_result result_view;
 };
 
 namespace lockstep {

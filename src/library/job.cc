@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <deque>
 #include <exception>
+#include <functional>
 #include <limits>
 #include <mutex>
 #include <stdexcept>
@@ -12,7 +13,8 @@ namespace lockstep {
 namespace {
 
 ScoredToken scored_token(const OutputToken& token) {
-  ScoredToken scored{.id = token.id, .logprob = token.logprob};
+  ScoredToken scored{
+      .id = token.id, .logprob = token.logprob, .rank = token.rank, .sampling_mask = token.sampling_mask};
   for (const TokenLogprob& candidate : token.top) scored.top.push_back({candidate.token, candidate.logprob});
   return scored;
 }
@@ -25,9 +27,13 @@ void append_part(Output& output, const ReplyPart& part, const std::string& text,
   }
 }
 
-Output output_from(const ChoiceRecord& record, int choice) {
+Output output_from(const ChoiceRecord& record, int choice, const RoutingShape& routing) {
   Output output{.choice = choice, .finish_reason = std::string(finish_reason(record.ending))};
   output.stop_string = record.stop_string;
+  output.stop_token = record.stop_token;
+  if (record.ending != Ending::kNone) {
+    output.routed_experts = {record.routed_experts, routing.layers, routing.active, routing.experts};
+  }
   for (const OutputToken& token : record.tokens) output.tokens.push_back(scored_token(token));
   return output;
 }
@@ -35,7 +41,14 @@ Output output_from(const ChoiceRecord& record, int choice) {
 // Queues a job's output for its owner, who may read it on any thread.
 class JobListener : public Listener {
  public:
-  explicit JobListener(const PreparedRequest& request) : seed_(request.seed()), tokens_(request.sequences()) {}
+  JobListener(const PreparedRequest& request, const RoutingShape& routing)
+      : routing_(request.prompts.front().routed_experts_from ? routing : RoutingShape()),
+        prompt_(request.prompts.front().prompt),
+        seed_(request.seed()),
+        tokens_(request.sequences()) {}
+
+  const std::vector<TokenId>& prompt() const { return prompt_; }
+  uint64_t seed() const { return seed_; }
 
   std::optional<Output> next() {
     std::unique_lock lock(mutex_);
@@ -66,13 +79,20 @@ class JobListener : public Listener {
     return changed_.wait_for(lock, limit, [this] { return has_ended(); });
   }
 
+  void notify(std::function<void()> wake, bool awaits_end) {
+    publish([&] {
+      wake_ = std::move(wake);
+      awaits_end_ = awaits_end;
+    });
+  }
+
  private:
   // The tokens are gathered here, where no limit on their number applies.
   KeptTokens kept_tokens() const override { return KeptTokens::kLatest; }
 
   void on_progress(const Transcript& transcript, const Progress& progress) override {
     const ChoiceRecord& record = transcript.choices[progress.choice];
-    Output piece = output_from(record, progress.choice);
+    Output piece = output_from(record, progress.choice, routing_);
     std::vector<ScoredToken>& kept = tokens_[progress.choice];
     kept.insert(kept.end(), piece.tokens.begin(), piece.tokens.end());
     for (const Progress::Piece& added : progress.pieces) {
@@ -87,7 +107,7 @@ class JobListener : public Listener {
     for (const TokenId id : prompt.tokens) result.prompt.push_back({id, std::numeric_limits<float>::quiet_NaN()});
     for (size_t i = 0; i < prompt.scores.size(); ++i) result.prompt[i + 1] = scored_token(prompt.scores[i]);
     for (const ChoiceRecord& record : transcript.choices) {
-      Output output = output_from(record, static_cast<int>(result.outputs.size()));
+      Output output = output_from(record, static_cast<int>(result.outputs.size()), routing_);
       output.tokens = std::move(tokens_[output.choice]);
       for (const ReplyPart& part : record.parts) append_part(output, part, part.text, true);
       result.outputs.push_back(std::move(output));
@@ -107,14 +127,21 @@ class JobListener : public Listener {
 
   template <class Change>
   void publish(Change change) {
-    const std::lock_guard lock(mutex_);
-    change();
-    changed_.notify_all();
+    std::function<void()> wake;
+    {
+      const std::lock_guard lock(mutex_);
+      change();
+      changed_.notify_all();
+      if (awaits_end_ ? has_ended() : has_news()) wake = std::exchange(wake_, nullptr);
+    }
+    if (wake) wake();
   }
 
   bool has_ended() const { return result_ || failure_; }
   bool has_news() const { return has_ended() || !pieces_.empty(); }
 
+  const RoutingShape routing_;  // empty unless routed experts are kept
+  const std::vector<TokenId> prompt_;
   const uint64_t seed_;
   std::vector<std::vector<ScoredToken>> tokens_;  // per choice
 
@@ -123,6 +150,8 @@ class JobListener : public Listener {
   std::deque<Output> pieces_;
   std::optional<JobResult> result_;
   std::exception_ptr failure_;
+  std::function<void()> wake_;
+  bool awaits_end_ = false;
 };
 
 }  // namespace
@@ -135,8 +164,9 @@ struct Job::State {
   Canceller cancel;
 };
 
-Job start_job(Generator& generator, PreparedRequest request, std::shared_ptr<const void> owner) {
-  const auto listener = std::make_shared<JobListener>(request);
+Job start_job(Generator& generator, const RoutingShape& routing, PreparedRequest request,
+              std::shared_ptr<const void> owner) {
+  const auto listener = std::make_shared<JobListener>(request, routing);
   Canceller cancel = generator.start(std::move(request), listener);
   return Job(std::unique_ptr<Job::State>(new Job::State{std::move(owner), listener, std::move(cancel)}));
 }
@@ -150,5 +180,9 @@ std::optional<Output> Job::next() { return state_->listener->next(); }
 const JobResult& Job::result() { return state_->listener->result(); }
 bool Job::wait_for_next(std::chrono::milliseconds limit) { return state_->listener->wait_for_next(limit); }
 bool Job::wait_for_result(std::chrono::milliseconds limit) { return state_->listener->wait_for_result(limit); }
+void Job::notify_next(std::function<void()> wake) { state_->listener->notify(std::move(wake), false); }
+void Job::notify_result(std::function<void()> wake) { state_->listener->notify(std::move(wake), true); }
+const std::vector<int32_t>& Job::prompt() const { return state_->listener->prompt(); }
+uint64_t Job::seed() const { return state_->listener->seed(); }
 
 }  // namespace lockstep

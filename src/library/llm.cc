@@ -51,6 +51,18 @@ GenerationRequest request_with(const Sampling& sampling) {
   const auto copy = [](const SamplingOption& /*option*/, const auto& given, auto& value) { value = given; };
   for_each_sampling_option(copy, sampling, request.sampling);
   request.response_format = response_format(sampling);
+  request.min_tokens = sampling.min_tokens;
+  request.stop_tokens = sampling.stop_token_ids;
+  request.ignore_eos = sampling.ignore_eos;
+  request.allowed_tokens = sampling.allowed_token_ids;
+  request.bad_words = sampling.bad_words;
+  request.skip_special = sampling.skip_special_tokens;
+  request.include_stop = sampling.include_stop_str_in_output;
+  request.score_prompt = sampling.prompt_logprobs.has_value();
+  request.prompt_top_logprobs = sampling.prompt_logprobs;
+  request.ranks = sampling.top_logprobs > 0 || request.score_prompt;
+  request.sampling_mask = true;
+  request.routed_experts_from = sampling.routed_experts_prompt_start;
   return request;
 }
 
@@ -61,15 +73,23 @@ GenerationRequest completion_request(Prompt prompt, const Sampling& sampling) {
   return request;
 }
 
+Job start(const std::shared_ptr<Llm::State>& llm, PreparedRequest request) {
+  return start_job(llm->generator, llm->served.engine.routing(), std::move(request), llm);
+}
+
 Job start(const std::shared_ptr<Llm::State>& llm, const GenerationRequest& request) {
-  return start_job(llm->generator, with_public_errors([&] { return prepare(llm->served, request); }), llm);
+  return start(llm, with_public_errors([&] { return prepare(llm->served, request); }));
 }
 
 PreparedRequest prepare_body(const ServedModel& model, const Json& body) {
   if (!body.is_object()) fail<UsageError>("a request must be a JSON object");
   const ApiCall call{model, Field(body), {.created = std::time(nullptr)}};
-  const ApiAnswer answer = call.body["messages"] ? create_chat_completion(call) : create_completion(call);
-  PreparedRequest request = std::get<PlannedReply>(answer).prepare().request;
+  ApiAnswer answer = call.body["messages"] ? create_chat_completion(call) : create_completion(call);
+  auto& plan = std::get<PlannedReply>(answer);
+  const Field logprobs = call.body["logprobs"];
+  plan.request.ranks |= logprobs && !logprobs.is_among("[false]") && plan.request.max_tokens != 0;
+  plan.request.sampling_mask = true;
+  PreparedRequest request = plan.prepare().request;
   if (request.prompts.size() > 1) fail<UsageError>("a request has one prompt here; submit one for each");
   return request;
 }
@@ -96,7 +116,7 @@ Job Llm::chat(const std::vector<ChatMessage>& messages, const Sampling& sampling
 
 Job Llm::submit(std::string_view request) const {
   const Json body = parse_argument(request, "the request");
-  return start_job(state_->generator, with_public_errors([&] { return prepare_body(state_->served, body); }), state_);
+  return start(state_, with_public_errors([&] { return prepare_body(state_->served, body); }));
 }
 
 std::vector<ScoredToken> Llm::score(const std::vector<int32_t>& tokens, int top_logprobs) const {

@@ -1,6 +1,8 @@
 // The C++ library's typed calls against the same requests in JSON, which is what Python sends.
 #include <gmock/gmock.h>
 
+#include <future>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <tuple>
@@ -56,6 +58,39 @@ TEST(TypedCalls, GiveWhatTheirJsonGives) {
   Job scored = llm().submit(R"({"prompt": [5, 6, 7], "max_tokens": 0, "echo": true, "logprobs": 1})");
   EXPECT_EQ(summary(llm().score({5, 6, 7}, 1), 1), summary(scored.result().prompt, 1));
   EXPECT_NE(summary(llm().generate("The otter", {.seed = 3})), summary(llm().generate("The owl", {.seed = 3})));
+}
+
+TEST(TypedCalls, HaveTokenRulesAndRanks) {
+  const int32_t a = llm().tokenize("a", false).front();
+  const int32_t b = llm().tokenize("b", false).front();
+  Job typed = llm().generate("The otter", {.seed = 3,
+                                           .top_logprobs = 1,
+                                           .min_tokens = 4,
+                                           .stop_token_ids = {b},
+                                           .allowed_token_ids = std::vector{a, b},
+                                           .include_stop_str_in_output = true,
+                                           .prompt_logprobs = 2});
+  const JobResult& result = typed.result();
+  const Output& output = result.outputs.front();
+  EXPECT_THAT(output.text, testing::MatchesRegex("aaaa+b"));
+  EXPECT_EQ(output.stop_token, b);
+  EXPECT_GT(output.tokens.front().rank, 1);
+  EXPECT_GT(result.prompt.back().rank, 0);
+  EXPECT_EQ(result.prompt.back().top.size(), 2);
+  EXPECT_EQ(typed.prompt(), llm().tokenize("The otter"));
+}
+
+TEST(TypedCalls, AJobNotifiesOnceOfItsEnd) {
+  Job job = llm().generate("The otter", {.seed = 3});
+  const auto ended = std::make_shared<std::promise<void>>();
+  job.notify_result([ended] { ended->set_value(); });
+  ended->get_future().wait();
+  EXPECT_TRUE(job.wait_for_result({}));
+  int calls = 0;
+  job.notify_next([&] { ++calls; });
+  while (job.next()) {
+  }
+  EXPECT_EQ(calls, 1);
 }
 
 TEST(TypedCalls, AMistakeIsAnInvalidArgumentThatNamesIt) {

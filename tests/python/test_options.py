@@ -69,7 +69,7 @@ def test_the_cpp_header_has_no_option_that_the_table_lacks(tables):
 
 def test_python_has_the_tables_names_choices_and_defaults(tables):
     parameters = {VLLM_NAMES.get(name, name): one for name, one in inspect.signature(LLM).parameters.items()}
-    assert set(parameters) == {"model", "quiet", *tables["loading"]}
+    assert set(parameters) == {"model", "quiet", "seed", "vllm_arguments", *tables["loading"]}
     for name, row in tables["loading"].items():
         default, annotation = parameters[name].default, parameters[name].annotation
         assert default is None or default == row["default"], name

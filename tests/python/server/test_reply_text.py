@@ -2,7 +2,7 @@
 
 import pytest
 
-from .harness import CHAT, COMPLETIONS, question
+from .harness import CHAT, COMPLETIONS
 from .replies import ROUTES, read_reply, tool, xml_call
 
 SHOW = {"skip_special_tokens": False}
@@ -11,7 +11,7 @@ INCLUDE = {"include_stop_str_in_output": True}
 
 def reply(server, path, script, **fields):
     """The same whether it is streamed or not."""
-    fields = {**question(path), "thinking": None, **fields}
+    script = script if path == COMPLETIONS else "</think>" + script
     whole, streamed = (read_reply(path, server.say(path, script, **fields, stream=stream)) for stream in (False, True))
     assert whole == streamed
     return whole
