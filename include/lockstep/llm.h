@@ -99,7 +99,7 @@ struct FunctionCall {
 };
 
 // The experts that each token but the last was routed to, from routed_experts_prompt_start on.
-struct RoutedExperts {
+struct ExpertChoices {
   std::vector<uint16_t> ids;  // [tokens, layers, per_layer]
   int layers = 0;             // those without experts report zeros; 0 without enable_return_routed_experts
   int per_layer = 0;
@@ -116,7 +116,7 @@ struct [[gnu::abi_tag("v2")]] Output {
   std::string finish_reason;          // stop, length or tool_calls; empty while more will follow
   std::string stop_string;            // the one that ended the reply, if any did
   std::optional<int32_t> stop_token;  // the one of stop_token_ids that ended the reply
-  RoutedExperts routed_experts;       // once the choice has ended
+  ExpertChoices routed_experts;       // once the choice has ended
 };
 
 struct [[gnu::abi_tag("v2")]] JobResult {

@@ -38,7 +38,7 @@ class CViews {
 
   const lockstep_details* details(const Output& output) {
     lockstep_details& details = token_details(output.tokens);
-    const RoutedExperts& routed = output.routed_experts;
+    const ExpertChoices& routed = output.routed_experts;
     details.stop_token = output.stop_token.value_or(-1);
     details.experts = routed.experts;
     details.routed_experts = routed.ids.data();

@@ -77,3 +77,13 @@ def test_the_diagram_draws_the_includes():
     ):
         drawn[folder] |= set(uses.split(" & "))
     assert drawn == without_shortcuts(included())
+
+
+def test_no_type_of_the_public_header_is_defined_again_inside():
+    """They share a namespace, and the linker would merge the two types' inline members without a word."""
+    definition = re.compile(r"^(?:struct|class|enum class) (?:\[\[.*?\]\] )?(\w+) [:{]", re.MULTILINE)
+    public = set(definition.findall((ROOT / "include/lockstep/llm.h").read_text()))
+    files = [file for file in (ROOT / "src").rglob("*") if file.suffix in (".h", ".cc", ".cu", ".cuh")]
+    in_namespace = [text for file in files if "namespace lockstep {" in (text := file.read_text())]
+    assert {"Llm", "Output"} <= public
+    assert public & {name for text in in_namespace for name in definition.findall(text)} == set()
