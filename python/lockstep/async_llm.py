@@ -18,7 +18,7 @@ from lockstep.watcher import running_watcher
 
 
 class Running:
-    """One request of an AsyncLLM. Only its event loop touches it."""
+    """One request of an AsyncLLM. Once it is submitted, only its event loop touches it."""
 
     def __init__(self, llm: LLM, request: Request) -> None:
         self.llm, self.request = llm, request
@@ -30,8 +30,8 @@ class Running:
     async def outputs(self, request_id: str) -> AsyncGenerator[RequestOutput, None]:
         params = self.request.params
         kind = params.output_kind
-        # Tokenizing and compiling a grammar may take long. If this task is cancelled meanwhile, the job is dropped,
-        # which cancels it.
+        # Loading an adapter, tokenizing and compiling a grammar may take long. If this task is cancelled meanwhile,
+        # the job is dropped, which cancels it.
         job, start = await asyncio.to_thread(self._submit, request_id)
         self.job = job
         if self.aborted:
@@ -74,6 +74,7 @@ class Running:
             self.job.close()
 
     def _submit(self, request_id: str) -> tuple[_native.Job, RequestOutput]:
+        [self.request] = self.llm._completed([self.request], self.request.lora_request)
         job = _native.Job()
         job.submit(self.llm._loaded(), self.request.body)
         return job, read_start(job, self.request, request_id)
@@ -121,8 +122,8 @@ class AsyncLLM:
         request_id = uuid.uuid4().hex if request_id is None else request_id
         if request_id in self._running:
             raise ValueError(f"request {request_id!r} is running already")
-        [request] = self.llm._completed([request], lora_request)
-        running = self._running[request_id] = Running(self.llm, request)
+        self.llm._fill_defaults(request)  # here, so that seeds are drawn in the order of the calls
+        running = self._running[request_id] = Running(self.llm, replace(request, lora_request=lora_request))
         try:
             async for output in running.outputs(request_id):
                 if output.finished:  # A reader that stops here need not close the generator.

@@ -43,12 +43,15 @@ class LoadedModel:
             raise RuntimeError("this LLM has been closed")
         return model
 
+    def _fill_defaults(self, request: Request) -> None:
+        request.body.update({name: value for name, value in self._defaults.items() if request.body[name] is None})
+        if self._seeds is not None and request.body["seed"] is None:
+            request.body["seed"] = self._seeds.getrandbits(63)
+
     def _completed(self, requests: list[Request], lora_request: Any) -> list[Request]:
-        """Fills in what the requests leave to this LLM, and their adapters."""
+        """Fills in what the requests leave to this LLM, and their adapters, which it may have to load."""
         for request in requests:
-            request.body.update({name: value for name, value in self._defaults.items() if request.body[name] is None})
-            if self._seeds is not None and request.body["seed"] is None:
-                request.body["seed"] = self._seeds.getrandbits(63)
+            self._fill_defaults(request)
         requests = self._with_adapters(requests, lora_request)
         adapters = lora_request if isinstance(lora_request, Sequence) else [lora_request] * len(requests)
         return [replace(request, lora_request=adapter) for request, adapter in zip(requests, adapters, strict=True)]
