@@ -56,9 +56,15 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return self._llm._loaded().tokenize(text, add_special_tokens)
 
-    def decode(self, token_ids: int | Sequence[int], skip_special_tokens: bool = False) -> str:
+    def decode(
+        self, token_ids: int | Sequence[int] | Sequence[Sequence[int]], skip_special_tokens: bool = False
+    ) -> Any:
+        """A text, or for a batch a list of them."""
+        ids = as_ids(token_ids)
+        if ids and isinstance(ids[0], Iterable):
+            return self.batch_decode(ids, skip_special_tokens)
         skipped = self._special if skip_special_tokens else ()
-        return self._llm._loaded().detokenize([token for token in as_ids(token_ids) if token not in skipped])
+        return self._llm._loaded().detokenize([token for token in ids if token not in skipped])
 
     def batch_decode(self, sequences: Iterable[int | Sequence[int]], skip_special_tokens: bool = False) -> list[str]:
         return [self.decode(each, skip_special_tokens) for each in sequences]

@@ -252,7 +252,7 @@ def test_the_tokenizer_agrees_with_hugging_faces(name):
             and ours.eos_token in ours.all_special_tokens
         )
         for skip in (False, True):
-            assert ours.batch_decode(numpy.array([ids]), skip) == [theirs.decode(ids, skip)]
+            assert ours.batch_decode(numpy.array([ids]), skip) == ours.decode([ids], skip) == [theirs.decode(ids, skip)]
     with pytest.raises(RuntimeError, match="closed"):
         ours.encode("a")
 
