@@ -124,6 +124,7 @@ struct [[gnu::abi_tag("v2")]] JobResult {
   std::vector<Output> outputs;  // one per choice
   int cached_tokens = 0;
   uint64_t seed = 0;
+  std::vector<std::vector<float>> pooled;  // for each input of submit_pooling()
 };
 
 struct RenderedChat {
@@ -180,6 +181,17 @@ class Llm {
 
   // The logprob of each token after those before it: the same bits as when it was generated.
   std::vector<ScoredToken> score(const std::vector<int32_t>& tokens, int top_logprobs = 0) const;
+
+  // For each text, an embedding model's vector or a classifier's value for each label. They wait for the result.
+  std::vector<std::vector<float>> embed(const std::vector<std::string>& texts, int dimensions = 0) const;
+  std::vector<std::vector<float>> classify(const std::vector<std::string>& texts, bool use_activation = true) const;
+  // Each document's relevance, in the documents' order.
+  std::vector<float> rerank(std::string_view query, const std::vector<std::string>& documents,
+                            std::optional<std::string> instruction = {}) const;
+  // `task` is embed, classify or rerank, and `request` the JSON body of its route.
+  Job submit_pooling(std::string_view task, std::string_view request) const;
+  // A classifier's; empty for other models.
+  const std::vector<std::string>& labels() const;
 
   std::vector<int32_t> tokenize(std::string_view text, bool add_special = true) const;
   std::string detokenize(const std::vector<int32_t>& tokens) const;

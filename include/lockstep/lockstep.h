@@ -122,6 +122,12 @@ lockstep_status lockstep_wait(lockstep_job* job, int timeout_ms, const lockstep_
 // these two counts as a call that ends the life of a piece or a result, and `*details` lives as long as they do.
 lockstep_status lockstep_details_of(lockstep_job* job, int output, const lockstep_details** details);
 lockstep_status lockstep_prompt(const lockstep_job* job, lockstep_ids* prompt, uint64_t* seed);
+// Starts a request whose `task` is embed, classify or rerank. `request` is the JSON body of that task's route.
+lockstep_status lockstep_submit_pooling(const lockstep_llm* llm, const char* task, const char* request,
+                                        lockstep_job** job);
+// Waits for the end of such a request, and gives the values of its input number `index`, or LOCKSTEP_END if there are
+// fewer inputs. `*values` is valid until the job is freed.
+lockstep_status lockstep_pooled(lockstep_job* job, size_t index, const float** values, size_t* count);
 // Cancels the request if it is still running. NULL is ignored.
 void lockstep_job_free(lockstep_job* job);
 

@@ -4,6 +4,7 @@ from lockstep._native import library as _library
 from lockstep.async_llm import AsyncLLM, AsyncLLMEngine
 from lockstep.llm import LLM
 from lockstep.outputs import CompletionOutput, Logprob, RequestOutput, SamplingMask, Score, StreamOutput, ToolCall
+from lockstep.pooling import ClassificationOutput, EmbeddingOutput, PoolingParams, PoolingRequestOutput
 from lockstep.prompts import TextPrompt, TokensPrompt
 from lockstep.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from lockstep.tokenizer import Tokenizer
@@ -16,9 +17,13 @@ __all__ = [
     "AsyncEngineArgs",
     "AsyncLLM",
     "AsyncLLMEngine",
+    "ClassificationOutput",
     "CompletionOutput",
+    "EmbeddingOutput",
     "EngineArgs",
     "Logprob",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestOutput",
     "RequestOutputKind",
     "SamplingMask",

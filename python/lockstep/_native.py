@@ -95,6 +95,7 @@ declare(
         "context": (c_int, c_void_p),
         "fingerprint": (c_char_p, c_void_p),
         "submit": (c_int, c_void_p, c_char_p, c_void_p),
+        "submit_pooling": (c_int, c_void_p, c_char_p, c_char_p, c_void_p),
         "next": (c_int, c_void_p, c_int, c_void_p),
         "wait": (c_int, c_void_p, c_int, c_void_p),
         "details_of": (c_int, c_void_p, c_int, c_void_p),
@@ -200,9 +201,12 @@ class Job:
         self.close.atexit = False
         self.ended = False
 
-    def submit(self, model: Model, request: Mapping[str, Any]) -> None:
+    def submit(self, model: Model, request: Mapping[str, Any], task: str | None = None) -> None:
         self.model = model  # to read the replies with, even once the LLM is closed
-        checked(library.lockstep_submit(model.handle, to_json(request), byref(self.handle)))
+        if task is None:
+            checked(library.lockstep_submit(model.handle, to_json(request), byref(self.handle)))
+        else:
+            checked(library.lockstep_submit_pooling(model.handle, task.encode(), to_json(request), byref(self.handle)))
 
     def next(self, timeout_ms: int) -> Output | None:
         piece = POINTER(Output)()

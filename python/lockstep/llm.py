@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from lockstep import _native
-from lockstep.loaded import LoadedModel, interruptible
+from lockstep.loaded import interruptible
 from lockstep.outputs import RequestOutput, Score, StreamOutput, read_output, read_result, read_score
+from lockstep.pooling import PoolingMethods
 from lockstep.prompts import (
     Conversation,
     Params,
@@ -29,7 +30,7 @@ from lockstep.vllm_arguments import EngineArgs, translate
 VLLM_NAMES = {"max_model_len": "context", "max_num_seqs": "max_sequences", "enable_prefix_caching": "prefix_cache"}
 
 
-class LLM(LoadedModel):
+class LLM(PoolingMethods):
     """A loaded model. All requests, from any thread, share its batch, and none changes another's result.
 
     `model` is a GGUF file, a Hugging Face folder or "owner/repo[:quant]". Sizes left at None are fitted to the

@@ -69,7 +69,7 @@ class LoadedModel:
             for index, request in enumerate(requests):
                 jobs.append(_native.Job())  # first, so that Ctrl-C during the call cancels this one too
                 try:
-                    jobs[-1].submit(self._loaded(), request.body)
+                    jobs[-1].submit(self._loaded(), request.body, request.task)
                 except ValueError as error:
                     raise ValueError(f"prompt {index}: {error}" if len(requests) > 1 else str(error)) from None
             yield jobs

@@ -34,6 +34,7 @@ class Request:
     params: SamplingParams
     text: str | None = None  # of the prompt, if it was given
     lora_request: Any = None
+    task: str | None = None  # embed, classify or rerank, for a request that generates nothing
 
 
 def is_conversation(value: Any) -> bool:

@@ -66,10 +66,12 @@ HARMLESS = {
 }
 
 ONE_GPU = "a model runs on one GPU; load one LLM on each"
+OWN_HEAD = "the model's files say whether it generates, embeds or classifies"
 OWN_TOKENIZER = "the tokenizer is the model's own"
 # The values that ask for nothing, beside None, and what to do otherwise.
 REFUSED: dict[str, tuple[list[Any], str]] = {
     "config_format": (["auto", "hf"], "the model's config.json is read"),
+    "convert": (["auto", "none", "embed", "classify"], OWN_HEAD),
     "data_parallel_size": ([1], ONE_GPU),
     "disable_sliding_window": ([False], "attention is as the model's config says"),
     "download_dir": ([], "set HF_HUB_CACHE"),

@@ -26,7 +26,7 @@ struct Call {
 };
 
 // A line is OpenAI's envelope around a body, or a body by itself.
-Call read_call(const Json& line) {
+Call read_call(const Json& line, const Pooling& pooling) {
   if (!line.is_object()) fail("a request must be a JSON object");
   const Json& body = line.contains("body") ? line.at("body") : line;
   if (!body.is_object()) fail("\"body\" must be a JSON object");
@@ -37,6 +37,8 @@ Call read_call(const Json& line) {
     if (!url.is_string()) fail("\"url\" must be a string such as /v1/chat/completions");
     return {url.get<std::string>(), &body};
   }
+  if (body.contains("query") && body.contains("documents")) return {"/v1/rerank", &body};
+  if (!pooling.generates()) return {pooling.labels.empty() ? "/v1/embeddings" : "/classify", &body};
   if (body.contains("messages")) return {"/v1/chat/completions", &body};
   if (body.contains("prompt")) return {"/v1/completions", &body};
   if (body.contains("input")) return {"/v1/responses", &body};
@@ -167,7 +169,7 @@ class BatchRunner {
     try {
       const Json request = parse_request_json(std::string(line.text), "not JSON");
       if (request.contains("custom_id")) records.custom_id = dump_json(request.at("custom_id"));
-      start(index, read_call(request), records);
+      start(index, read_call(request, model_.pooling), records);
     } catch (const Error& error) {
       deliver(index, records.refusal(error.what()));
     }

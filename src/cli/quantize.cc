@@ -44,7 +44,8 @@ class Quantize : public Command {
     const GgufRecipe recipe = find_twin_format(format_).recipe;
     GgufMetadata metadata = gguf_settings(model);
     metadata.set_integer("general.file_type", gguf_file_type(recipe));
-    add_gguf_vocabulary(model.path, model.description.vocabulary, model.generation.stop_tokens, metadata);
+    add_gguf_vocabulary(model.path, model.description.vocabulary, model.generation.stop_tokens, metadata,
+                        model.pooling.generates());
     write_gguf_generation_settings(model.generation, metadata);
     log_info("{} ({}) to {}", model.name, model.format, format_);
     if (recipe.type == DType::kNvfp4 && has_mla(model.description)) {

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <optional>
 
 #include "base/files.h"
@@ -29,6 +31,7 @@ class Score : public Command {
     add_model_flags(flags, options_);
     flags.option("--ids", ids_, "Token ids, separated by commas").range(0);
     flags.option("-f,--file", file_, "A text to tokenize and score; - is standard input").value("FILE");
+    flags.option("--choice", choices_, "Also score TEXT as what follows the file; may be repeated").value("TEXT");
     flags.option("--window", window_, "Score pieces of N tokens, each without the ones before it").range(2);
     flags.option("--logits", logits_path_, "Write the logits that follow each token as a .npy matrix").value("FILE");
     flags.option("--logits-every", logits_every_, "Write only those that follow every Nth token").range(1);
@@ -39,9 +42,14 @@ class Score : public Command {
   int run() override {
     if (ids_.empty() == file_.empty()) fail<UsageError>("give either --ids or --file");
     if (window_ > 0 && !logits_path_.empty()) fail<UsageError>("--logits cannot be combined with --window");
+    if (!choices_.empty() && (file_.empty() || window_ > 0 || !logits_path_.empty())) {
+      fail<UsageError>("--choice needs --file, and cannot be combined with --window or --logits");
+    }
+    if (std::ranges::count(choices_, "") > 0) fail<UsageError>("a --choice is empty");
     const std::string text = file_.empty() ? "" : read_text_file(file_);
     if (ids_.empty() && text.empty()) fail("{} is empty", file_);
     Model model = find_model(options_);
+    model.pooling.require_lm_head();
     std::optional<Tokenizer> tokenizer;
     if (ids_.empty()) ids_ = tokenizer.emplace(load_tokenizer(model)).encode(text);
     const int window = window_ > 0 ? std::min(window_, length(ids_)) : length(ids_);
@@ -51,7 +59,13 @@ class Score : public Command {
     }
     options_.load.max_sequences = 1;
     const LoadedModel loaded(std::move(model), options_.backend, options_.load);
-    score_windows(loaded, window);
+    // It drives the scheduler itself: ids need no tokenizer, and a slow disk must hold the logits back.
+    Scheduler scheduler(*loaded.executor,
+                        loaded.suit({.prefix_cache = !choices_.empty(), .speculation = Speculation::kOff}));
+    score_windows(scheduler, window);
+    for (const std::string& choice : choices_)
+      score_choice(scheduler, tokenizer->encode(choice, {.add_special = false}));
+    computed_tokens_ = scheduler.statistics().computed_tokens;
     if (logits_) logits_->commit();
     if (json_) {
       write_stdout(
@@ -63,9 +77,27 @@ class Score : public Command {
   }
 
  private:
-  // Drives the scheduler itself: ids need no tokenizer, and a slow disk must hold the logits back.
-  void score_windows(const LoadedModel& loaded, int window) {
-    Scheduler scheduler(*loaded.executor, loaded.suit({.prefix_cache = false, .speculation = Speculation::kOff}));
+  struct ScoredChoice {
+    std::vector<TokenId> ids;
+    std::vector<float> logprobs;
+
+    double total() const { return std::accumulate(logprobs.begin(), logprobs.end(), 0.0); }
+  };
+
+  void score_choice(Scheduler& scheduler, const std::vector<TokenId>& ids) {
+    Request request{.prompt = ids_, .max_tokens = 0, .score_prompt = true};
+    request.prompt.insert(request.prompt.end(), ids.begin(), ids.end());
+    scheduler.validate(request);
+    std::vector<float> logprobs;
+    scheduler.add(0, std::move(request), [&](const Event& event) {
+      if (event.finish == FinishReason::kError) throw Error(event.error);
+      for (const OutputToken& token : event.prompt_scores) logprobs.push_back(token.logprob);
+    });
+    scheduler.run_until([] { return false; });
+    scored_choices_.push_back({ids, {logprobs.end() - length(ids), logprobs.end()}});
+  }
+
+  void score_windows(Scheduler& scheduler, int window) {
     ProgressBar progress("Scoring", ids_.size());
     for (int first = 0; first < length(ids_); first += window) {
       // The logits after the last token come with a reply of one token.
@@ -107,8 +139,11 @@ class Score : public Command {
   std::string as_json(const std::string& fingerprint) const {
     Json logprobs = Json::array();
     for (const auto& logprob : logprobs_) logprobs.push_back(logprob ? Json(*logprob) : Json());
-    const Json result{
-        {"ids", ids_}, {"logprobs", logprobs}, {"perplexity", perplexity()}, {"fingerprint", fingerprint}};
+    Json result{{"ids", ids_}, {"logprobs", logprobs}, {"perplexity", perplexity()}, {"fingerprint", fingerprint}};
+    for (const ScoredChoice& choice : scored_choices_) {
+      result["choices"].push_back({{"ids", choice.ids}, {"logprobs", choice.logprobs}, {"logprob", choice.total()}});
+    }
+    if (!choices_.empty()) result["computed_tokens"] = computed_tokens_;
     return dump_json(result) + "\n";
   }
 
@@ -118,12 +153,17 @@ class Score : public Command {
       const auto& logprob = logprobs_[index];
       text += fmt::format("{}\t{}\n", ids_[index], logprob ? fmt::format("{}", *logprob) : "null");
     }
-    return ids_.size() > 1 ? text + fmt::format("perplexity\t{:.6g}\n", perplexity()) : text;
+    if (ids_.size() > 1) text += fmt::format("perplexity\t{:.6g}\n", perplexity());
+    for (size_t index = 0; index < choices_.size(); ++index) {
+      text += fmt::format("choice {}\t{:.6g}\n", index + 1, scored_choices_[index].total());
+    }
+    return text;
   }
 
   SessionOptions options_;
   std::vector<TokenId> ids_;
   std::string file_;
+  std::vector<std::string> choices_;
   int window_ = 0;
   std::string logits_path_;
   int logits_every_ = 1;
@@ -131,6 +171,8 @@ class Score : public Command {
 
   std::optional<AtomicFileWriter> logits_;
   std::vector<std::optional<float>> logprobs_;
+  std::vector<ScoredChoice> scored_choices_;
+  int64_t computed_tokens_ = 0;
 };
 
 const RegisterCommand<Score> kRegistration("score", "Print each token's logprob, and the perplexity",

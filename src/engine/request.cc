@@ -83,6 +83,10 @@ void validate(const Request& request, const ExecutorFacts& facts, int context) {
   validate_token_rules(request, facts.vocabulary);
   validate_routed_experts(request, facts.routing);
   validate_spans(request, facts.hidden);
+  for (const TokenId token : request.candidates) require_token("the candidates", token, facts.vocabulary);
+  if (!request.candidates.empty() && (request.max_tokens > 0 || request.score_prompt || request.choices > 1)) {
+    fail<UsageError>("candidates cannot be scored beside a reply or the prompt's own tokens");
+  }
   if (request.adapter < 0 || request.adapter > facts.adapters)
     fail<UsageError>("adapter {} is not loaded", request.adapter);
   if (length(request.prompt) + (request.max_tokens > 0 ? 1 : 0) > context) {

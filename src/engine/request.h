@@ -70,7 +70,7 @@ struct Request {
   int max_tokens = std::numeric_limits<int>::max();  // the context ends a reply too; 0 only reads the prompt
   std::vector<TokenId> stop_tokens;                  // nothing else stops a reply: pass the model's own here
   int top_logprobs = 0;                              // for the reply and for a scored prompt
-  bool score_prompt = false;                         // a scored prompt is always computed, never read from the cache
+  bool score_prompt = false;                         // see Event::prompt_scores
   int keep_logits_every = 0;  // tokens whose position is a multiple of this carry their logits; 0 keeps none
   std::string cache_salt;     // requests share cached prefixes only when their salts are equal
   int tenant = 0;             // tenants get equal shares of the queue and the batch
@@ -81,7 +81,9 @@ struct Request {
   std::function<std::unique_ptr<TokenConstraint>()> make_constraint;
   std::vector<EmbeddedSpan> spans;  // in order
   int adapter = 0;                  // 0 is none
-  bool keep_hidden = false;         // asks for the final hidden state of the prompt's last token
+  bool keep_hidden = false;         // asks for Executor::pool of the prompt's last token
+  // Tokens to score, each as the one after the prompt. Only with no reply and no other scores.
+  std::vector<TokenId> candidates;
 
   int min_tokens = 0;  // stop tokens are banned until the reply has this many; a constraint may still end it
   std::shared_ptr<const std::vector<TokenId>> allowed_tokens;  // null allows all
@@ -126,7 +128,7 @@ struct Event {
   int choice = 0;
   int cached_tokens = 0;  // prompt tokens that were read from the prefix cache
   // The next scores of prompt tokens 1, 2, ... (token 0 has none). They come with choice 0, and all of them
-  // arrive no later than the first reply token of any choice.
+  // arrive no later than the first reply token of any choice. Or else the scores of the candidates.
   std::vector<OutputToken> prompt_scores;
   std::vector<OutputToken> tokens;  // the next tokens of the reply; a stop token is included
   FinishReason finish = FinishReason::kNone;

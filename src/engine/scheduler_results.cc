@@ -99,14 +99,13 @@ void Scheduler::report(const SequencePtr& sequence, Event event) {
 std::string Scheduler::take_prompt_outputs(const StepEntry& entry, const StepResult& result, Event& event) const {
   const Request& request = entry.sequence->request();
   for (int score = 0; score < entry.scores; ++score) {
-    const int position = entry.first_scored + score;
+    const int position = entry.scored_position(score);
     event.prompt_scores.push_back(read_output(result, entry.first_output + score, request, position, vocabulary()));
     if (std::isnan(event.prompt_scores.back().logprob)) return not_numbers("logits", position);
   }
   if (entry.hidden < 0) return {};
   const int width = executor_.facts().hidden;
-  const auto first = result.hidden.begin() + int64_t{entry.hidden} * width;
-  event.hidden.assign(first, first + width);
+  event.hidden = executor_.pool(std::span(result.hidden).subspan(int64_t{entry.hidden} * width, width));
   const bool finite = std::ranges::all_of(event.hidden, [](float value) { return std::isfinite(value); });
   return finite ? std::string() : not_numbers("hidden values", length(request.prompt) - 1);
 }

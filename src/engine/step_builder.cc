@@ -131,6 +131,7 @@ void StepBuilder::add_prefill(const SequencePtr& sequence, int rows, int tentati
   sequence->next_score += entry.scores;
   if (sequence->unread() > 0) return;
   entry.ends_prompt = true;
+  entry.scores += length(sequence->request().candidates);
   if (sequence->hidden_due) {
     entry.hidden = length(step_.hidden_rows);
     step_.hidden_rows.push_back(entry.first_row + rows - 1);
@@ -178,12 +179,14 @@ void StepBuilder::add_outputs(StepRecord& record) {
     const Request& request = sequence.request();
     const auto row_before = [&](int position) { return entry.first_row + position - 1 - entry.position; };
     entry.first_output = length(step_.outputs);
-    for (int position = entry.first_scored; position < entry.first_scored + entry.scores; ++position) {
-      step_.outputs.push_back({.row = row_before(position),
-                               .forced = sequence.tokens[position],
-                               .top_logprobs = request.prompt_top(),
-                               .position = position,
-                               .keep_rank = request.keep_ranks});
+    for (int score = 0; score < entry.scores; ++score) {
+      const int position = entry.scored_position(score);
+      step_.outputs.push_back(
+          {.row = row_before(position),
+           .forced = request.candidates.empty() ? sequence.tokens[position] : request.candidates[score],
+           .top_logprobs = request.prompt_top(),
+           .position = position,
+           .keep_rank = request.keep_ranks});
     }
     if (entry.draws) add_draw_outputs(entry);
     step_.keep_logits |= request.keep_logits_every > 0 && length(step_.outputs) > entry.first_output;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "engine/sequence.h"
@@ -13,13 +14,16 @@ struct StepEntry {
   int position = 0;
   int rows = 0;  // none if it draws from a held row
   int first_output = 0;
-  int scores = 0;           // outputs that score prompt tokens; they come first
+  int scores = 0;           // outputs that score prompt tokens or candidates; they come first
   int first_scored = 0;     // the position of the token that the first of them scores
   bool draws = false;       // one more output draws a token
   int verified_drafts = 0;  // and so does one for each of the first drafts: all but those that lack a mask
   bool ends_prompt = false;
   int hidden = -1;  // into the step's hidden rows
   std::vector<TokenId> drafts;
+
+  // Candidates all have the position after the prompt.
+  int scored_position(int score) const { return std::min(first_scored + score, sequence->prompt_tokens()); }
 };
 
 // What must be remembered of a launched step to make sense of its result.

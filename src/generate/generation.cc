@@ -99,6 +99,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     auto& scores = transcript_.prompts[prompt].scores;
     std::move(event.prompt_scores.begin(), event.prompt_scores.end(), std::back_inserter(scores));
     keep_routed_experts(event.prompt_routed_experts, prompt_experts_[prompt]);
+    if (!event.hidden.empty()) transcript_.prompts[prompt].hidden = std::move(event.hidden);
     if (event.cached_tokens > cached_tokens_[prompt]) {
       transcript_.usage.cached_tokens += event.cached_tokens - cached_tokens_[prompt];
       cached_tokens_[prompt] = event.cached_tokens;

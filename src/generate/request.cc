@@ -50,6 +50,8 @@ std::shared_ptr<const TokenBans> ban_words(const ServedModel& model, const std::
 void resolve_outputs(const GenerationRequest& request, Request& resolved) {
   resolved.top_logprobs = request.top_logprobs;
   resolved.score_prompt = request.score_prompt;
+  resolved.keep_hidden = request.keep_hidden;
+  resolved.candidates = request.candidates;
   resolved.prompt_top_logprobs = request.prompt_top_logprobs;
   resolved.keep_ranks = request.ranks;
   const SamplingSettings& sampling = resolved.sampling;
@@ -164,6 +166,7 @@ PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest&
 }  // namespace
 
 PreparedRequest prepare(const ServedModel& model, const GenerationRequest& request, const std::stop_token& stop) {
+  if (!request.keep_hidden) model.pooling.require_lm_head();
   PreparedRequest prepared =
       std::visit([&](const auto& input) { return prepare_input(model, request, input, stop); }, request.input);
   prepared.format.shows_control_tokens = !request.skip_special;

@@ -66,6 +66,9 @@ struct GenerationRequest {
   // A front that can show these two asks for them. It gets them if the model was loaded to return them.
   bool sampling_mask = false;              // only where top-k, top-p or min-p truncates
   std::optional<int> routed_experts_from;  // the first of the prompt's rows that is wanted
+  // As in Request. pooling.h sets these two.
+  bool keep_hidden = false;
+  std::vector<TokenId> candidates;
 
   int tenant = 0;
   std::string cache_salt;  // requests share cached prefixes only if their tenants and their salts are equal

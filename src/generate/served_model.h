@@ -22,6 +22,8 @@ struct ServedModel {
   // Where clients may name weights and adapters. A server that has one answers the admin routes.
   std::optional<ConfinedFolder> weights_folder;
   Session* session = nullptr;  // that owns the weights; null for a stand-in
+  Pooling pooling;
+  int hidden = 0;  // the width of an embedding
   GrammarCompiler grammars{tokenizer};
 
   // Of the weights that serve now.
@@ -35,7 +37,9 @@ inline ServedModel served_model(Session& session, const std::string& name = {}) 
           .chat_template = session.chat_template(),
           .name = name.empty() ? session.name() : name,
           .defaults = session.default_request(),
-          .session = &session};
+          .session = &session,
+          .pooling = session.loaded().model.pooling,
+          .hidden = session.loaded().model.description.hidden};
 }
 
 }  // namespace lockstep

@@ -50,7 +50,8 @@ struct ChoiceRecord {
 
 struct PromptRecord {
   std::vector<TokenId> tokens;
-  std::vector<OutputToken> scores;  // of tokens 1, 2, ...
+  std::vector<OutputToken> scores;  // of tokens 1, 2, ..., or of the request's candidates
+  std::vector<float> hidden;
 };
 
 struct Usage {

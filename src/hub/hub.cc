@@ -110,6 +110,10 @@ class Snapshot {
   Names optional_texts() const {
     Names names = {"generation_config.json",  "hf_quant_config.json", "modules.json",      "tokenizer_config.json",
                    "special_tokens_map.json", "chat_template.jinja",  "chat_template.json"};
+    if (listing_.contains("modules.json")) {
+      names.insert(names.end(), {"sentence_bert_config.json", "config_sentence_transformers.json",
+                                 "1_Pooling/config.json", "1_LogitScore/config.json"});
+    }
     std::erase_if(names, [&](const std::string& name) { return !listing_.contains(name); });
     return names;
   }

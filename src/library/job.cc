@@ -41,10 +41,11 @@ Output output_from(const ChoiceRecord& record, int choice, const RoutingShape& r
 // Queues a job's output for its owner, who may read it on any thread.
 class JobListener : public Listener {
  public:
-  JobListener(const PreparedRequest& request, const RoutingShape& routing)
+  JobListener(const PreparedRequest& request, const RoutingShape& routing, Pooler pool)
       : routing_(request.prompts.front().routed_experts_from ? routing : RoutingShape()),
         prompt_(request.prompts.front().prompt),
         seed_(request.seed()),
+        pool_(std::move(pool)),
         tokens_(request.sequences()) {}
 
   const std::vector<TokenId>& prompt() const { return prompt_; }
@@ -105,6 +106,10 @@ class JobListener : public Listener {
     JobResult result{.cached_tokens = static_cast<int>(transcript.usage.cached_tokens), .seed = seed_};
     const PromptRecord& prompt = transcript.prompts.front();
     for (const TokenId id : prompt.tokens) result.prompt.push_back({id, std::numeric_limits<float>::quiet_NaN()});
+    if (pool_) {
+      result.pooled = pool_(transcript);
+      return publish([&] { result_ = std::move(result); });
+    }
     for (size_t i = 0; i < prompt.scores.size(); ++i) result.prompt[i + 1] = scored_token(prompt.scores[i]);
     for (const ChoiceRecord& record : transcript.choices) {
       Output output = output_from(record, static_cast<int>(result.outputs.size()), routing_);
@@ -143,6 +148,7 @@ class JobListener : public Listener {
   const RoutingShape routing_;  // empty unless routed experts are kept
   const std::vector<TokenId> prompt_;
   const uint64_t seed_;
+  const Pooler pool_;
   std::vector<std::vector<ScoredToken>> tokens_;  // per choice
 
   std::mutex mutex_;  // guards all below
@@ -165,8 +171,8 @@ struct Job::State {
 };
 
 Job start_job(Generator& generator, const RoutingShape& routing, PreparedRequest request,
-              std::shared_ptr<const void> owner) {
-  const auto listener = std::make_shared<JobListener>(request, routing);
+              std::shared_ptr<const void> owner, Pooler pool) {
+  const auto listener = std::make_shared<JobListener>(request, routing, std::move(pool));
   Canceller cancel = generator.start(std::move(request), listener);
   return Job(std::unique_ptr<Job::State>(new Job::State{std::move(owner), listener, std::move(cancel)}));
 }

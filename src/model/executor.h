@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "backend/shapes.h"
@@ -59,6 +60,8 @@ class Executor {
   virtual void launch(Program program, const Step& step) = 0;
   // Waits for the oldest step not yet collected.
   virtual StepResult collect() = 0;
+  // What a request gets for a final hidden state: the state itself, or a classifier's logits.
+  virtual std::vector<float> pool(std::span<const float> hidden) const { return {hidden.begin(), hidden.end()}; }
   // Whether a back end may replay recorded steps, as it does at first. It changes no bit.
   virtual void allow_replay(bool allowed) = 0;
 

@@ -18,6 +18,7 @@ LOCKSTEP_HASH_MEMBERS(DraftHead, prefix, has_embedding, has_head)
 LOCKSTEP_HASH_MEMBERS(ModelDescription, family, layout, vocabulary, hidden, layers, trained_context, norm_epsilon,
                       tied_embeddings, embedding_scale, logit_cap, sublayers, draft)
 LOCKSTEP_HASH_MEMBERS(GenerationDefaults, sampling, max_tokens, suppressed_tokens, bad_words, stop_tokens)
+LOCKSTEP_HASH_MEMBERS(Pooling, head, normalize, dimensions, labels, activation, pad_token, yes_no, default_prompt)
 
 std::string numerics_revision(const BackendInfo& backend) {
   // Raised when the forward pass, a loader or a twin's generator changes the bits on every back end.
@@ -36,9 +37,10 @@ uint64_t description_hash(const ModelDescription& description) {
 uint64_t model_hash(const Model& model, uint64_t weights_hash, KvType kv_type, const BackendInfo& backend) {
   ModelDescription trunk = model.description;
   trunk.drop_draft();  // Drafts never change a reply.
-  return Hasher()
-      .add(numerics_revision(backend), kv_type, description_hash(trunk), model.generation, weights_hash)
-      .value();
+  Hasher hasher;
+  hasher.add(numerics_revision(backend), kv_type, description_hash(trunk), model.generation, weights_hash);
+  if (model.pooling != Pooling{}) hasher.add(model.pooling);
+  return hasher.value();
 }
 
 }  // namespace lockstep

@@ -39,6 +39,7 @@ class LoadedExecutor final : public ModelExecutor {
                .max_step_rows = plan.step_rows,
                .routing = blueprint.routing},
         backend_(backend),
+        pooling_(model.pooling),
         description_hash_(description_hash(model.description)),
         storage_hash_(storage_hash(*model.weights)),
         weights_(std::move(blueprint.weights), backend, plan) {
@@ -66,12 +67,15 @@ class LoadedExecutor final : public ModelExecutor {
   }
 
   StepResult collect() override { return backend_.collect(); }
+  std::vector<float> pool(std::span<const float> hidden) const override {
+    return classifier_.empty() ? Executor::pool(hidden) : classifier_logits(classifier_, hidden);
+  }
   void allow_replay(bool allowed) override { may_replay_ = allowed; }
   void copy_page(int from, int to) override { cache_->copy_page(from, to); }
   void copy_slot(int from, int to) override { cache_->copy_slot(from, to); }
 
   void refill(const Model& model) override {
-    if (description_hash(model.description) != description_hash_) {
+    if (description_hash(model.description) != description_hash_ || model.pooling != pooling_) {
       fail("{} has other shapes or settings than the loaded model", model.name);
     }
     if (storage_hash(*model.weights) != storage_hash_) {
@@ -85,6 +89,7 @@ class LoadedExecutor final : public ModelExecutor {
     model.source->prepare();
     if (weights_.fill(*model.weights) && source_) first_program_id_ += kProgramIds;
     source_ = model.source;
+    if (!pooling_.labels.empty()) classifier_ = model.weights->vector({kClassifier.name});
   }
 
   void check_inputs(const Step& step) const {
@@ -102,6 +107,8 @@ class LoadedExecutor final : public ModelExecutor {
 
   ExecutorFacts facts_;
   Backend& backend_;
+  Pooling pooling_;
+  std::vector<float> classifier_;
   uint64_t description_hash_;
   uint64_t storage_hash_;
   std::shared_ptr<WeightSource> source_;  // a back end may compute straight from its memory

@@ -9,6 +9,7 @@
 
 #include "base/integers.h"
 #include "model/description.h"
+#include "model/pooling.h"
 #include "model/sampling_options.h"
 
 namespace lockstep {
@@ -41,6 +42,7 @@ struct Model {
   std::string format;  // for people, such as "GGUF, mostly Q4_K"
   ModelDescription description;
   GenerationDefaults generation;
+  Pooling pooling;
   std::shared_ptr<const Field> config;   // for a GGUF file, its metadata under the keys of a config.json
   std::shared_ptr<WeightSource> source;  // owns the memory that `weights` points into
   std::shared_ptr<const ModelWeights> weights;

@@ -54,6 +54,8 @@ Json report_json(const Model& model, const MemoryPlan& plan, const BackendInfo& 
           {"vocabulary", description.vocabulary},
           {"trained_context", description.trained_context},
           {"tied_embeddings", description.tied_embeddings},
+          {"kind", model.pooling.summary()},
+          {"labels", model.pooling.labels},
           {"draft_head", description.draft.has_value()},
           {"generation", generation_json(model.generation)},
           {"decode_step_bytes", decode_step_bytes(model, plan.shape.kv_type, 1, 0)},
@@ -94,8 +96,9 @@ std::string report_text(const Model& model) {
   for (const auto& [place, summaries] : make_blueprint(description, false).summaries) {
     for (const auto& [summary, layers] : summaries) line("", fmt::format("{} x {}", layers, summary));
   }
-  line("Vocabulary",
-       fmt::format("{}{}", description.vocabulary, description.tied_embeddings ? ", tied to the head" : ""));
+  line("Vocabulary", fmt::format("{}{}", description.vocabulary,
+                                 description.tied_embeddings && model.pooling.generates() ? ", tied to the head" : ""));
+  if (!model.pooling.generates()) line("Head", fmt::format("none for tokens: {}", model.pooling.summary()));
   line("Trained for", fmt::format("{} tokens of context", description.trained_context));
   std::vector<std::string> defaults;
   const Json generation = generation_json(model.generation);

@@ -43,7 +43,10 @@ enum class RequestKind : uint8_t {
   kTokenCompletion,
   kChatTokens,
   kMessageTokens,
-  kTextTokens
+  kTextTokens,
+  kTextPooling,
+  kChatPooling,
+  kRerank
 };
 
 // Refuses a body that turns on what OpenAI, Anthropic, vLLM, SGLang or llama.cpp would act on and this kind of request

@@ -37,7 +37,11 @@ class ReplyWriter {
 
   // Writes what it takes to repeat the reply: the model, its fingerprint and the seed.
   void write_origin(JsonWriter& json) const {
-    json.field("model", model_.name).field("system_fingerprint", model_.fingerprint()).field("seed", seed_);
+    write_model(json);
+    json.field("seed", seed_);
+  }
+  void write_model(JsonWriter& json) const {
+    json.field("model", model_.name).field("system_fingerprint", model_.fingerprint());
   }
 
   std::string call_id(std::string_view prefix, int choice, const ReplyPart& call) const {

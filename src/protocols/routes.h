@@ -57,6 +57,10 @@ ApiAnswer create_message(const ApiCall& call);
 ApiAnswer count_message_tokens(const ApiCall& call);
 std::unique_ptr<ReplyWriter> make_messages_writer(const ApiCall& call, const PreparedRequest& request);
 
+ApiAnswer create_embeddings(const ApiCall& call);
+ApiAnswer classify_inputs(const ApiCall& call);
+ApiAnswer rerank_documents(const ApiCall& call);
+
 ApiAnswer list_models(const ApiCall& call);
 ApiAnswer describe_model(const ApiCall& call);
 ApiAnswer describe_server(const ApiCall& call);

@@ -22,6 +22,9 @@ constexpr unsigned kChatPrompt = kChat | bit(RequestKind::kChatTokens);
 constexpr unsigned kMessagePrompt = kMessage | bit(RequestKind::kMessageTokens);
 constexpr unsigned kConversation = kChatPrompt | kResponse | kMessagePrompt;
 constexpr unsigned kPrompt = kCompletion | kConversation;
+constexpr unsigned kChatPooling = bit(RequestKind::kChatPooling);
+constexpr unsigned kRerank = bit(RequestKind::kRerank);
+constexpr unsigned kPooling = bit(RequestKind::kTextPooling) | kChatPooling | kRerank;
 
 constexpr std::string_view kEmpty = R"([false, 0, "", [], {}])";
 constexpr std::string_view kNever = "[false]";
@@ -178,6 +181,20 @@ constexpr UnsupportedField kUnsupported[] = {
     {"tool_choice", kCompletion, R"(["none", "auto"])", kUseChat},
     {"tools", kCompletion, kEmpty, kUseChat},
     {"web_search_options", kPrompt, kNever},
+
+    // Embeddings, classes and relevance
+    {"add_special_tokens", kChatPooling, kEmpty, "the chat template adds them"},
+    {"add_special_tokens", kRerank, kTrue},
+    {"chat_template", kPooling, kEmpty, "start the server with --chat-template"},
+    {"embd_normalize", kPooling, "[2]", "use use_activation"},
+    {"embed_dtype", kPooling, R"(["float32"])"},
+    {"endianness", kPooling, R"(["native", "little"])"},
+    {"max_chunks_per_doc", kRerank},
+    {"output_dimension", kPooling, kEmpty, "use dimensions"},
+    {"padding", kPooling, R"([false, "do_not_pad"])"},
+    {"prompt_name", kPooling, kEmpty, "put the prompt before the text"},
+    {"rank_fields", kRerank},
+    {"stream", kPooling},
 
     // Other media
     {"audio", kGenerating, kEmpty, kTextOnly},

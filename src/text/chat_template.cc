@@ -83,17 +83,25 @@ void place_reasoning(const TemplateTraits& traits, const MarkedText& prompt, Rep
   format.starts_in_reasoning = prompt.find_marker_before(prompt.size(), traits.reasoning_open).has_value();
 }
 
+bool names_role(std::string_view source, std::string_view role) {
+  return source.find(fmt::format("'{}'", role)) != std::string_view::npos ||
+         source.find(fmt::format("\"{}\"", role)) != std::string_view::npos;
+}
+
 }  // namespace
 
 struct ChatTemplate::StudiedTemplate {
   StudiedTemplate(std::string_view source, const Tokenizer& tokenizer) try
-      : renderer(source, &tokenizer), traits(study_template(source, renderer, tokenizer)) {
+      : renderer(source, &tokenizer),
+        traits(study_template(source, renderer, tokenizer)),
+        takes_pairs(names_role(source, "query") && names_role(source, "document")) {
   } catch (const Error& error) {
     fail("the chat template is not valid: {}", error.what());
   }
 
   PromptRenderer renderer;
   TemplateTraits traits;
+  bool takes_pairs;
 };
 
 ChatTemplate::ChatTemplate(Tokenizer tokenizer, const std::string& source) : tokenizer_(std::move(tokenizer)) {
@@ -105,7 +113,7 @@ ChatTemplate::ChatTemplate(Tokenizer tokenizer, const std::string& source) : tok
 ChatPrompt ChatTemplate::render(const ChatRequest& request, std::optional<int> context) const {
   Json schemas = read_tool_schemas(request.tools);
   const bool has_tools = !schemas.empty();
-  const auto& [renderer, traits] = has_tools ? *for_tools_ : *standard_;
+  const auto& [renderer, traits, takes_pairs] = has_tools ? *for_tools_ : *standard_;
 
   Conversation conversation{mark_messages(request.messages), has_tools ? request.tools : Json()};
   std::optional<Prefill> prefill;
@@ -128,6 +136,21 @@ ChatPrompt ChatTemplate::render(const ChatRequest& request, std::optional<int> c
     prompt.reply_format.parallel_tool_calls = request.parallel_tool_calls;
   }
   return prompt;
+}
+
+bool ChatTemplate::takes_pairs() const { return standard_->takes_pairs; }
+
+std::vector<TokenId> ChatTemplate::render_pair(const std::string& instruction, const std::string& query,
+                                               const std::string& document, std::optional<int> context) const {
+  Conversation pair;
+  Json variables = Json::object();
+  if (!instruction.empty()) {
+    pair.messages.push_back({.role = "system", .content = MarkedText(instruction, true)});
+    variables["instruction"] = instruction;
+  }
+  pair.messages.push_back({.role = "query", .content = MarkedText(query, true)});
+  pair.messages.push_back({.role = "document", .content = MarkedText(document, true)});
+  return tokenizer_.encode(standard_->renderer.render({.variables = &variables}, &pair), context);
 }
 
 }  // namespace lockstep

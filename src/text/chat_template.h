@@ -42,6 +42,12 @@ class ChatTemplate {
   // ContextOverflow for one that is far longer than `context`.
   ChatPrompt render(const ChatRequest& request, std::optional<int> context = std::nullopt) const;
 
+  // Whether it is a reranker's, which reads messages with the roles `query` and `document`.
+  bool takes_pairs() const;
+  // An instruction that is not empty is the system message, and the variable `instruction`.
+  std::vector<TokenId> render_pair(const std::string& instruction, const std::string& query,
+                                   const std::string& document, std::optional<int> context) const;
+
  private:
   struct StudiedTemplate;
 

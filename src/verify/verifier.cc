@@ -90,6 +90,8 @@ void Verifier::check_all(Executor& executor, const std::function<int64_t()>& rep
   for (const bool prefix_cache : {false, true}) check_preemption(executor, prefix_cache);
   for (const bool replay : {true, false}) check_graphs(executor, replayed_steps, replay);
   check_scoring(executor);
+  check_cached_scores(executor);
+  check_hidden_states(executor);
   check_load(executor, true);
 }
 

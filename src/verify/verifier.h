@@ -80,6 +80,8 @@ class Verifier {
   void check_preemption(Executor& executor, bool prefix_cache);
   void check_graphs(Executor& executor, const std::function<int64_t()>& replayed_steps, bool replay);
   void check_scoring(Executor& executor);
+  void check_cached_scores(Executor& executor);
+  void check_hidden_states(Executor& executor);
 
   VerifyOptions options_;
   Listener listener_;

@@ -45,7 +45,7 @@ def change_tensors(folder, change):
 @pytest.mark.parametrize(
     ("name", "settings", "cause"),
     [
-        ("qwen3", {"architectures": ["Qwen3ForSequenceClassification"]}, "Qwen3ForSequenceClassification"),
+        ("qwen3", {"architectures": ["Qwen3ForTokenClassification"]}, "Qwen3ForTokenClassification"),
         ("qwen2", {"architectures": ["Qwen2ForRewardModel"]}, "Qwen2ForRewardModel"),
         ("llama", {"architectures": ["LlamaForCausalLMEagle3"]}, "LlamaForCausalLMEagle3"),
         ("qwen3", {"is_causal": False}, '"is_causal" is false'),
@@ -114,7 +114,7 @@ def test_stop_tokens_come_from_both_levels_of_a_config(tmp_path):
 @pytest.mark.parametrize(
     ("file", "content", "cause"),
     [
-        ("modules.json", [{"type": "sentence_transformers.models.Pooling"}], "embedding model"),
+        ("modules.json", [{"type": "sentence_transformers.models.Dense"}], "models.Dense"),
         ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4", "pre_quant_scale": True}}, "pre_quant_scale"),
     ],
 )
@@ -227,7 +227,7 @@ def test_a_stored_copy_of_the_embedding_takes_no_memory(tmp_path, widened):
 @pytest.mark.parametrize(
     ("name", "key", "value"),
     [
-        ("qwen3", "qwen3.pooling_type", 3),
+        ("qwen3", "qwen3.pooling_type", 1),
         ("qwen3", "qwen3.attention.causal", False),
         ("qwen3", "qwen3.classifier.output_labels", ["yes", "no"]),
         ("qwen3", "general.type", "adapter"),

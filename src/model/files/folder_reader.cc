@@ -54,7 +54,7 @@ bool have_equal_values(const MatrixView& a, const MatrixView& b) {
 class FolderSource final : public WeightSource {
  public:
   explicit FolderSource(const std::string& path) : tensors_(open_safetensors(path)), reader_(tensors_, path) {
-    for (const char* prefix : {"model.language_model.", "language_model.model."}) {
+    for (const char* prefix : {"", "language_model.", "model.language_model.", "language_model.model."}) {
       if (reader_.has(prefix + std::string("norm.weight"))) trunk_prefix_ = prefix;
     }
   }
@@ -90,14 +90,15 @@ class FolderSource final : public WeightSource {
     return values;
   }
 
-  void refuse_leftovers(std::string_view family) const {
+  void refuse_leftovers(const Model& model) const {
     const auto matters = [&](std::string_view name) {
+      if (!model.pooling.generates() && name.ends_with(kHead.safetensors)) return false;
       const auto matches = [name = std::string(name)](const char* pattern) {
         return fnmatch(pattern, name.c_str(), 0) == 0;
       };
       return !(draft_prefix_ && name.starts_with(*draft_prefix_)) && std::ranges::none_of(kIgnoredTensors, matches);
     };
-    reader_.refuse_leftovers(matters, family);
+    reader_.refuse_leftovers(matters, model.description.family->name);
   }
 
  private:
@@ -135,7 +136,7 @@ class FolderSource final : public WeightSource {
 
   bool holds(const std::string& name) const { return reader_.has(name) || reader_.has(name + "_packed"); }
 
-  // A multimodal save nests the text model.
+  // A multimodal save nests the text model, and a save without a head leaves "model." out.
   std::string in_files(const std::string& name) const {
     if (name.starts_with("model.")) return trunk_prefix_ + name.substr(name.find('.') + 1);
     return reader_.has("language_model." + name) ? "language_model." + name : name;
@@ -230,9 +231,14 @@ Model open_folder_model(const std::string& path) {
   Model model = describe_folder(path);
   model.name = folder_name(path);
   const auto source = std::make_shared<FolderSource>(path);
-  source->complete(model.description);
-  model.weights = std::make_shared<ModelWeights>(tensor_specs(model.description, Layout::kSafetensors), *source);
-  source->refuse_leftovers(model.description.family->name);
+  if (model.pooling.generates()) source->complete(model.description);
+  std::vector<TensorSpec> specs = tensor_specs(model.description, Layout::kSafetensors);
+  if (const auto labels = static_cast<int>(model.pooling.labels.size()); labels > 0) {
+    specs.push_back({kClassifier, kNoLayer, labels, model.description.hidden});
+    specs.back().safetensors_shape = {labels, model.description.hidden};
+  }
+  model.weights = std::make_shared<ModelWeights>(std::move(specs), *source);
+  source->refuse_leftovers(model);
   model.source = source;
   model.format = describe_format("safetensors", *model.weights);
   return model;

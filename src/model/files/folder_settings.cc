@@ -2,10 +2,10 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/strings.h"
 #include "formats/untrusted.h"
 #include "model/family.h"
 #include "model/files/generation_settings.h"
+#include "model/files/pooling_settings.h"
 
 namespace lockstep {
 namespace {
@@ -22,7 +22,8 @@ void ignore_harmless_keys(const Field& config) {
                  "use_flash_attn", "chunk_size_feed_forward", "torchscript", "tf_legacy_loss", "return_dict",
                  "output_attentions", "output_hidden_states", "output_router_logits", "is_decoder",
                  "tie_encoder_decoder"});
-  // The labels of a classifier, which "architectures" has ruled out.
+  // Labels count only on a classifier, and any embedding may be cut short.
+  config.ignore({"is_matryoshka", "matryoshka_dimensions"});
   config.ignore({"id2label", "label2id", "num_labels", "problem_type", "task_specific_params"});
   // The tokenizer's business, and other names for the context.
   config.ignore({"tokenizer_class", "tokenizer_padding_side", "tokenizer_model_max_length", "model_max_length",
@@ -33,19 +34,6 @@ void ignore_harmless_keys(const Field& config) {
                  "eoa_token_*", "language_model_only"});
   // An MTP head only drafts.
   config.ignore({"num_nextn_predict_layers", "mtp_*"});
-}
-
-// The same layers under another head, such as a classifier's, have the family's `model_type` too.
-void check_architectures(const Field& config, const Family& family) {
-  const std::string stem = to_lower(family.transformers_class.substr(0, family.transformers_class.rfind("For")));
-  for (const std::string& name : config["architectures"].strings()) {
-    const std::string plain =
-        to_lower(name.starts_with("FSDP") ? name.substr(4) : name);  // as sharded training saves it
-    if (plain != stem + "forcausallm" && plain != stem + "forconditionalgeneration") {
-      config.refuse("\"architectures\" names {}, which is not supported; of this family, only {} is", quote(name),
-                    family.transformers_class);
-    }
-  }
 }
 
 void refuse_what_the_family_left(const Field& config) {
@@ -80,8 +68,8 @@ Field read_text_config(const std::filesystem::path& path) {
     if (whole.has(key)) text[key] = whole.json().at(key);
     whole.ignore({key});
   };
-  for (const char* key :
-       {"tie_word_embeddings", "quantization_config", "quantization", "architectures", "auto_map", "is_causal"})
+  for (const char* key : {"tie_word_embeddings", "quantization_config", "quantization", "architectures", "auto_map",
+                          "is_causal", "id2label", "num_labels", "problem_type", "sentence_transformers"})
     raise(key);
   for (const char* key : {"model_type", "dtype", "torch_dtype"}) {
     if (!inner.has(key)) raise(key);
@@ -100,8 +88,8 @@ Field read_text_config(const std::filesystem::path& path) {
 
 void apply_config(Model& model) {
   const Field& config = *model.config;
-  check_architectures(config, config_family(config));
   model.description = describe_model(config);
+  read_head(config, model);
   if (config.has("quantization") && !config["quantization"].is_known()) {
     config.refuse(
         "\"quantization\" marks weights in MLX's formats, which are not supported; FP8, NVFP4 and GGUF files are");
@@ -116,9 +104,7 @@ Model describe_folder(const std::string& path) {
   if (!exists(folder / "config.json")) fail("{} has no config.json; for a GGUF model, name the file itself", path);
   Model model{.path = path, .config = std::make_shared<Field>(read_text_config(folder / "config.json"))};
   apply_config(model);
-  if (exists(folder / "modules.json")) {
-    fail("{}: modules.json makes this a sentence-transformers embedding model, which is not supported", path);
-  }
+  if (exists(folder / "modules.json")) read_sentence_transformers(folder, model);
   if (const auto file = folder / "hf_quant_config.json"; exists(file)) check_modelopt_config(Field::read(file));
   if (const auto file = folder / "generation_config.json"; exists(file))
     read_generation_config(Field::read(file), model);

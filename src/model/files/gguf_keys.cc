@@ -30,7 +30,6 @@ constexpr std::array kHarmlessKeys = {
 // With this value, a key that the family does not read says what the family does anyway.
 constexpr std::array kNeutralValues = std::to_array<std::pair<std::string_view, double>>({
     {"attention.causal", 1},
-    {"pooling_type", 0},
     {"attention.clamp_kqv", 0},
     {"attention.max_alibi_bias", 0},
     {"attention.recurrent_layers", 0},
@@ -80,9 +79,6 @@ GgufKeyReader::GgufKeyReader(const GgufMetadata& header, std::string_view archit
     : metadata(header), prefix_(std::string(architecture) + "."), source_(std::move(source)) {
   if (const std::string type = metadata.find_string("general.type").value_or("model"); type != "model") {
     fail("{}: general.type is {}, so the file is not a whole model", source_, quote(type));
-  }
-  if (metadata.find_integer(name("pooling_type")).value_or(0) != 0) {
-    fail("{}: {} makes this an embedding or reranking model, which is not supported", source_, name("pooling_type"));
   }
   if (!metadata.find_bool(name("attention.causal")).value_or(true)) {
     fail("{}: {} is false, but attention must be causal", source_, name("attention.causal"));

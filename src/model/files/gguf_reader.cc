@@ -7,6 +7,7 @@
 #include "model/files/generation_settings.h"
 #include "model/files/gguf.h"
 #include "model/files/gguf_keys.h"
+#include "model/files/pooling_settings.h"
 #include "model/files/tensor_reader.h"
 #include "model/programs.h"
 
@@ -72,8 +73,10 @@ class GgufSource final : public WeightSource {
     return {first, first + spec.values()};
   }
 
-  void refuse_leftovers(const ModelDescription& description, int draft_blocks) const {
+  void refuse_leftovers(const Model& model, int draft_blocks) const {
+    const ModelDescription& description = model.description;
     const auto matters = [&](std::string_view name) {
+      if (!model.pooling.generates() && name == kHead.name) return false;
       const int past_trunk = number_after("blk.", name) - description.draft_index();
       return !name.ends_with(".input_scale") && !(past_trunk >= 0 && past_trunk < draft_blocks);
     };
@@ -121,6 +124,7 @@ Model describe_gguf(const GgufMetadata& metadata, int vocabulary, const std::str
   Model model{.path = path, .config = std::make_shared<Field>(std::move(config), path)};
   model.description = describe_model(*model.config);
   model.description.layout = Layout::kGguf;
+  read_gguf_pooling(header, model);
   header.refuse_unused_keys();
   read_gguf_generation_settings(metadata, model);
   return model;
@@ -132,8 +136,9 @@ Model open_gguf_model(const std::string& path) {
   Model model = describe_gguf(source->metadata(), source->vocabulary().value_or(kMaxVocabulary), path);
   model.name = file_name(path);
   source->complete(model.description);
+  if (!model.pooling.generates()) drop_lm_head(model.pooling.head, model);
   model.weights = std::make_shared<ModelWeights>(tensor_specs(model.description, Layout::kGguf), *source);
-  source->refuse_leftovers(model.description, (*model.config)["mtp_num_hidden_layers"].integer_or(0));
+  source->refuse_leftovers(model, (*model.config)["mtp_num_hidden_layers"].integer_or(0));
   model.source = source;
   model.format = describe_format("GGUF", *model.weights);
   return model;

@@ -8,6 +8,7 @@
 #include "model/family.h"
 #include "model/files/gguf.h"
 #include "model/files/gguf_keys.h"
+#include "model/files/pooling_settings.h"
 #include "model/files/relayout.h"
 #include "model/programs.h"
 
@@ -177,6 +178,7 @@ GgufMetadata gguf_settings(const Model& model) {
   header.integer("vocab_size", description.vocabulary);
   header.real("attention.layer_norm_rms_epsilon", description.norm_epsilon);
   family.write_gguf(description, header);
+  write_gguf_pooling(model.pooling, header);
   if (!metadata.contains(header.name("attention.key_length"))) {
     fail("GGUF cannot hold a model with no attention layer over all tokens");
   }

@@ -162,6 +162,8 @@ Model open_twin(const std::string& config_path, const TwinOptions& options) {
   model.config = std::make_shared<Field>(options.layers == 0 ? whole : first_layers(whole, options.layers));
   model.config->ignore({"quantization_config", "quantization"});  // `format` replaces them
   apply_config(model);
+  if (!model.pooling.generates())
+    fail<UsageError>("a twin is made of a language model, not of {}", model.pooling.summary());
   model.generation = {};  // They concern another vocabulary.
   if (!format.fits_safetensors()) model.description.layout = Layout::kGguf;
   const std::vector<TensorSpec> specs = tensor_specs(model.description, model.description.layout);

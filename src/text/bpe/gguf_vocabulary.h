@@ -15,8 +15,9 @@ enum GgufTokenType : int64_t { kNormal = 1, kUnknown, kControl, kUserDefined, kU
 
 // Adds the tokenizer and chat templates of a folder or GGUF file under GGUF's keys, padded to `size` tokens. GGUF can
 // only name a way of splitting words, so a tokenizer that splits like none of the named ones is an Error.
+// `has_replies` is false for a model that never generates.
 void add_gguf_vocabulary(const std::filesystem::path& model, int size, std::span<const TokenId> stop_tokens,
-                         GgufMetadata& metadata);
+                         GgufMetadata& metadata, bool has_replies = true);
 
 // What a folder's tokenizer can say and GGUF has no key for is stored under tokenizer.lockstep, which other programs
 // pass over, so that a converted file means the same as its folder.

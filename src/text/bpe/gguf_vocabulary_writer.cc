@@ -146,7 +146,7 @@ void write_templates(const TokenizerInfo& info, GgufMetadata& metadata) {
 }  // namespace
 
 void add_gguf_vocabulary(const std::filesystem::path& model, int size, std::span<const TokenId> stop_tokens,
-                         GgufMetadata& metadata) {
+                         GgufMetadata& metadata, bool has_replies) {
   if (!is_directory(model)) {
     const GgufMetadata source = read_gguf_metadata(model);
     for (const auto& [key, value] : source.entries()) {
@@ -154,7 +154,10 @@ void add_gguf_vocabulary(const std::filesystem::path& model, int size, std::span
     }
     return carry_gguf_extensions(source, metadata);
   }
-  const TokenizerSpec spec = read_tokenizer_files(model);
+  TokenizerSpec spec = read_tokenizer_files(model);
+  // GGUF can put only the EOS after a text. Qwen3-Embedding puts another token there, and has no other use for an EOS.
+  const bool uses_eos = has_replies || spec.info.chat_template.find("eos_token") != std::string::npos;
+  if (!uses_eos && spec.suffix.size() == 1) spec.info.eos = spec.suffix.front();
   try {
     write_tokens(spec, size, metadata);
     (spec.byte_level ? write_byte_level : write_sentencepiece)(spec, metadata);

@@ -1,0 +1,66 @@
+"""embed, classify and rerank in the Python package, and through it the C interface."""
+
+import math
+
+import pytest
+from conftest import TINY_MODELS
+from lockstep import LLM, PoolingParams, SamplingParams
+from pooling_models import FOLDER, expected
+
+OPTIONS = {"device": "cpu", "threads": 1, "max_model_len": 512, "max_num_seqs": 8, "quiet": True}
+RAW = PoolingParams(use_activation=False)
+
+
+def assert_near_transformers(name, rows):
+    exact = [value for case in expected(name)["cases"] for value in case["values"]]
+    error = math.dist([value for row in rows for value in row], exact) / math.hypot(*exact)
+    assert error < 1.25 * expected(name)["bf16_error"]
+
+
+def test_embed_takes_texts_and_ids_together_or_alone():
+    cases = expected("embedding")["cases"]
+    with LLM(FOLDER / "embedding", runner="pooling", **OPTIONS) as llm:
+        results = llm.embed([case["body"]["input"] for case in cases], pooling_params=RAW)
+        assert [result.prompt_token_ids for result in results] == [case["ids"] for case in cases]
+        assert_near_transformers("embedding", [result.outputs.embedding for result in results])
+        assert llm.embed({"prompt_token_ids": cases[5]["ids"]}, pooling_params=RAW)[0].outputs == results[5].outputs
+        short, whole = llm.embed(["owl", "owl"], pooling_params=[PoolingParams(dimensions=3), PoolingParams()])
+        assert (len(short.outputs.embedding), len(whole.outputs.embedding)) == (3, 64)
+        assert math.hypot(*short.outputs.embedding) == pytest.approx(1)
+        assert len(llm.embed("?" * 900, tokenization_kwargs={"truncate_prompt_tokens": 4})[0].prompt_token_ids) == 4
+        with pytest.raises(ValueError, match="no LM head"):
+            llm.generate("owl")
+        with pytest.raises(ValueError, match="ForSequenceClassification"):
+            llm.classify("owl")
+
+
+def test_classify_gives_a_chat_its_reward():
+    cases = expected("reward")["cases"]
+    with LLM(FOLDER / "reward", **OPTIONS) as llm:
+        results = llm.classify([case["body"]["messages"] for case in cases], pooling_params=RAW)
+        assert [result.prompt_token_ids for result in results] == [case["ids"] for case in cases]
+        assert_near_transformers("reward", [result.outputs.probs for result in results])
+        [alone] = llm.classify(cases[0]["body"]["messages"])
+        assert alone.outputs.probs == [pytest.approx(1 / (1 + math.exp(-results[0].outputs.probs[0])))]
+
+
+def test_rerank_keeps_the_documents_order():
+    bodies = [case["body"] for case in expected("reranker")["cases"]]
+    with LLM(FOLDER / "reranker", **OPTIONS) as llm:
+        alone = [llm.rerank(body["query"], body["documents"], pooling_params=RAW) for body in bodies]
+        assert_near_transformers("reranker", alone)
+        scores = llm.rerank(bodies[0]["query"], [body["documents"][0] for body in bodies], pooling_params=RAW)
+        assert scores[::6] == [score for [score] in alone[::6]]
+        assert llm.rerank("owl", []) == []
+
+
+def test_prompt_logprobs_and_scores_share_a_prefix_with_the_same_bits():
+    prompts = [[*range(300), *range(first, first + 9)] for first in range(4)]
+    params = SamplingParams(max_tokens=1, prompt_logprobs=3, temperature=0)
+    with LLM(TINY_MODELS / "qwen3.5", enable_prefix_caching=False, **OPTIONS) as llm:
+        alone, scores = llm.generate(prompts, params), llm.score(prompts)
+    with LLM(TINY_MODELS / "qwen3.5", **OPTIONS) as llm:
+        cached = llm.generate(prompts, params)
+        assert [result.prompt_logprobs for result in cached] == [result.prompt_logprobs for result in alone]
+        assert sum(309 - result.num_cached_tokens for result in cached) <= 309 + 3 * 65
+        assert llm.score(prompts) == scores
