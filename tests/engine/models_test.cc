@@ -334,6 +334,8 @@ TEST_P(PlantedFault, AStalePageIsFound) {
   PageCopiesLost faulty(load(256, 8));
   const auto failures = failures_in_verify(faulty);
   EXPECT_THAT(failures, Contains(Key("partial cache")));
+  EXPECT_THAT(failures, Contains(Key("choices at once")));
+  EXPECT_THAT(failures, Contains(Key("hidden states")));
   EXPECT_THAT(failures, Not(Contains(Key("staggered load"))));
 }
 

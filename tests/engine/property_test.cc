@@ -140,6 +140,7 @@ class Scenario {
       request.make_constraint = one_in(3) ? trapped_parity(kVocabulary, tokens, random_.draw(1)[0], mishap)
                                           : alternating_parity(kVocabulary, tokens);
     }
+    if (request.max_tokens == 0 && request.choices == 1 && !request.score_prompt) request.candidates = random_.draw(2);
     if (one_in(3)) request.checkpoint_hints = {random_.between(0, length(request.prompt))};
     draw_trainers_options(request);
     return request;

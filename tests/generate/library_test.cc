@@ -105,5 +105,28 @@ TEST(TypedCalls, AMistakeIsAnInvalidArgumentThatNamesIt) {
   EXPECT_THAT([] { llm().generate("a", {.json_object = true, .regex = "a"}); }, names("only one"));
 }
 
+TEST(TypedCalls, EmbedClassifyAndRerankAsTheirJsonDoes) {
+  const auto load = [](const std::string& name) {
+    return Llm("tests/fixtures/pooling/" + name, {.device = "cpu", .threads = 1, .context = 512});
+  };
+  const auto pooled = [](const Llm& model, const char* task, const char* body) {
+    return model.submit_pooling(task, body).result().pooled;
+  };
+  const Llm embedding = load("embedding");
+  const auto vectors = embedding.embed({"owl", "a fox"}, 8);
+  ASSERT_THAT(vectors, testing::ElementsAre(testing::SizeIs(8), testing::SizeIs(8)));
+  EXPECT_EQ(vectors, pooled(embedding, "embed", R"({"input": ["owl", "a fox"], "dimensions": 8})"));
+  EXPECT_THAT([&] { embedding.embed({"owl"}, 65); }, ThrowsMessage<std::invalid_argument>(HasSubstr("dimensions")));
+
+  const Llm classifier = load("classifier");
+  EXPECT_THAT(classifier.labels(), testing::ElementsAre("calm", "tense", "sad"));
+  EXPECT_EQ(classifier.classify({"owl"}, false),
+            pooled(classifier, "classify", R"({"input": "owl", "use_activation": false})"));
+
+  const Llm reranker = load("reranker");
+  const auto scores = pooled(reranker, "rerank", R"({"query": "q", "documents": ["a", "b"], "instruction": "i"})");
+  EXPECT_THAT(reranker.rerank("q", {"a", "b"}, "i"), testing::ElementsAre(scores.at(0).at(0), scores.at(1).at(0)));
+}
+
 }  // namespace
 }  // namespace lockstep
