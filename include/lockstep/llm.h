@@ -106,6 +106,14 @@ struct ExpertChoices {
   int experts = 0;  // in each layer that has any
 };
 
+// The tokens of a reply from `start` up to `end`, and the weights that wrote them.
+struct WeightVersionSpan {
+  std::string version;
+  int start = 0;
+  int end = 0;
+  std::string fingerprint;
+};
+
 // One choice's whole reply, or what a stream adds to it. The strings are valid UTF-8.
 struct [[gnu::abi_tag("v2")]] Output {
   int choice = 0;
@@ -113,10 +121,11 @@ struct [[gnu::abi_tag("v2")]] Output {
   std::string reasoning;
   std::vector<FunctionCall> tool_calls;
   std::vector<ScoredToken> tokens;
-  std::string finish_reason;          // stop, length or tool_calls; empty while more will follow
-  std::string stop_string;            // the one that ended the reply, if any did
-  std::optional<int32_t> stop_token;  // the one of stop_token_ids that ended the reply
-  ExpertChoices routed_experts;       // once the choice has ended
+  std::string finish_reason;                       // stop, length, tool_calls or abort; empty while more will follow
+  std::string stop_string;                         // the one that ended the reply, if any did
+  std::optional<int32_t> stop_token;               // the one of stop_token_ids that ended the reply
+  ExpertChoices routed_experts;                    // once the choice has ended
+  std::vector<WeightVersionSpan> weight_versions;  // likewise
 };
 
 struct [[gnu::abi_tag("v2")]] JobResult {
@@ -130,6 +139,15 @@ struct [[gnu::abi_tag("v2")]] JobResult {
 struct RenderedChat {
   std::string text;
   std::vector<int32_t> tokens;
+};
+
+// A trainer's tensor: contiguous, and under its name in a Hugging Face folder.
+struct NamedTensor {
+  std::string name;
+  std::string dtype;  // F32, F16, BF16, F8_E4M3 or U8
+  std::vector<int64_t> shape;
+  const void* data = nullptr;
+  int gpu = -1;  // CUDA's number for the GPU that holds it, or -1 for the host
 };
 
 // A request that is running, in one batch with all others of its model. Destroying it cancels it. It keeps the model
@@ -209,6 +227,27 @@ class Llm {
   int context() const;
   // Under equal fingerprints, a seeded request that fits the context gets the same reply.
   const std::string& fingerprint() const;
+
+  // These two replace weights in place: all of them from a folder or a GGUF file, or any of them from tensors. A
+  // refused update changes nothing. Work that writes a tensor on a GPU must have ended, or be on the default stream.
+  // With an empty `version` the new weights go by their fingerprint.
+  void update_weights(const std::string& path, const std::string& version = {}) const;
+  void update_weights(const std::vector<NamedTensor>& tensors, const std::string& version = {}) const;
+  // Reads them again from where the model was loaded.
+  void reload_weights() const;
+  const std::string& weight_version() const;
+  void set_weight_version(const std::string& version) const;
+
+  // Unfinished jobs end ("abort"), finish first ("wait") or stand still ("keep").
+  void pause(std::string_view mode = "abort") const;
+  void resume() const;
+  bool is_paused() const;
+  void reset_prefix_cache() const;
+  // Level 0 only pauses, 1 frees the cache and parks the weights on the host, and 2 drops the weights too.
+  void sleep(int level = 1, std::string_view mode = "abort") const;
+  // The tags are "weights" and "kv_cache"; none means both. Returns whether nothing sleeps any more.
+  bool wake_up(const std::vector<std::string>& tags = {}) const;
+  bool is_sleeping() const;
 
   struct State;
 

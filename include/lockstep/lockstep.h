@@ -75,6 +75,14 @@ typedef struct lockstep_ids {
   size_t count;
 } lockstep_ids;
 
+// The tokens of a reply from `start` up to `end`, and the weights that wrote them.
+typedef struct lockstep_weight_span {
+  lockstep_text version;
+  int start;
+  int end;
+  lockstep_text fingerprint;
+} lockstep_weight_span;
+
 // More about one output, or about the prompt. The structures above lie in arrays and so never grow; this one grows at
 // its end.
 typedef struct lockstep_details {
@@ -87,6 +95,8 @@ typedef struct lockstep_details {
   size_t routed_tokens;
   size_t routed_layers;
   size_t routed_per_layer;
+  const lockstep_weight_span* weight_versions;  // once the choice has ended
+  size_t weight_version_count;
 } lockstep_details;
 
 enum { LOCKSTEP_PROMPT = -1 };
@@ -109,6 +119,31 @@ int lockstep_context(const lockstep_llm* llm);
 // Under equal fingerprints, a seeded request that fits the context gets the same reply.
 // Valid until the model is closed.
 const char* lockstep_fingerprint(const lockstep_llm* llm);
+
+// As NamedTensor in llm.h.
+typedef struct lockstep_tensor {
+  const char* name;
+  const char* dtype;
+  const int64_t* shape;
+  size_t rank;
+  const void* data;
+  int gpu;
+} lockstep_tensor;
+
+// As the methods of Llm in llm.h. NULL stands for the default of a `version`, a `mode` or a `tag`.
+lockstep_status lockstep_update_weights(const lockstep_llm* llm, const char* path, const char* version);
+lockstep_status lockstep_update_tensors(const lockstep_llm* llm, const lockstep_tensor* tensors, size_t count,
+                                        const char* version);
+lockstep_status lockstep_reload_weights(const lockstep_llm* llm);
+const char* lockstep_weight_version(const lockstep_llm* llm);
+lockstep_status lockstep_set_weight_version(const lockstep_llm* llm, const char* version);
+lockstep_status lockstep_pause(const lockstep_llm* llm, const char* mode);
+void lockstep_resume(const lockstep_llm* llm);
+int lockstep_is_paused(const lockstep_llm* llm);
+lockstep_status lockstep_reset_prefix_cache(const lockstep_llm* llm);
+lockstep_status lockstep_sleep(const lockstep_llm* llm, int level, const char* mode);
+lockstep_status lockstep_wake_up(const lockstep_llm* llm, const char* tag);
+int lockstep_is_sleeping(const lockstep_llm* llm);
 
 // Starts a request and returns without waiting for a token. `request` is the JSON body of /v1/chat/completions, or of
 // /v1/completions with one prompt.

@@ -3,7 +3,16 @@
 from lockstep._native import library as _library
 from lockstep.async_llm import AsyncLLM, AsyncLLMEngine
 from lockstep.llm import LLM
-from lockstep.outputs import CompletionOutput, Logprob, RequestOutput, SamplingMask, Score, StreamOutput, ToolCall
+from lockstep.outputs import (
+    CompletionOutput,
+    Logprob,
+    RequestOutput,
+    SamplingMask,
+    Score,
+    StreamOutput,
+    ToolCall,
+    WeightVersionSpan,
+)
 from lockstep.pooling import ClassificationOutput, EmbeddingOutput, PoolingParams, PoolingRequestOutput
 from lockstep.prompts import TextPrompt, TokensPrompt
 from lockstep.sampling import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -35,4 +44,5 @@ __all__ = [
     "Tokenizer",
     "TokensPrompt",
     "ToolCall",
+    "WeightVersionSpan",
 ]

@@ -62,6 +62,10 @@ class Ids(Structure):
     _fields_ = [("data", POINTER(c_int32)), ("count", c_size_t)]
 
 
+class WeightSpan(Structure):
+    _fields_ = [("version", Text), ("start", c_int), ("end", c_int), ("fingerprint", Text)]
+
+
 class Details(Structure):
     _fields_ = [
         ("ranks", POINTER(c_int32)),
@@ -72,6 +76,8 @@ class Details(Structure):
         ("routed_tokens", c_size_t),
         ("routed_layers", c_size_t),
         ("routed_per_layer", c_size_t),
+        ("weight_versions", POINTER(WeightSpan)),
+        ("weight_version_count", c_size_t),
     ]
 
 

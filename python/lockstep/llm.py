@@ -25,12 +25,13 @@ from lockstep.prompts import (
 from lockstep.sampling import SamplingParams
 from lockstep.tokenizer import Tokenizer
 from lockstep.vllm_arguments import EngineArgs, translate
+from lockstep.weights import WeightMethods
 
 # The parameters of LLM that follow vLLM, and their names in the engine's option table. The others have the same name.
 VLLM_NAMES = {"max_model_len": "context", "max_num_seqs": "max_sequences", "enable_prefix_caching": "prefix_cache"}
 
 
-class LLM(PoolingMethods):
+class LLM(PoolingMethods, WeightMethods):
     """A loaded model. All requests, from any thread, share its batch, and none changes another's result.
 
     `model` is a GGUF file, a Hugging Face folder or "owner/repo[:quant]". Sizes left at None are fitted to the

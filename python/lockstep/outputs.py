@@ -30,6 +30,16 @@ class SamplingMask:
     token_ids: list[list[int]]  # for each token, those that it was drawn from
 
 
+@dataclass(frozen=True)
+class WeightVersionSpan:
+    """The tokens of a reply from `start` up to `end`, and the weights that wrote them."""
+
+    version: str
+    start: int
+    end: int
+    fingerprint: str
+
+
 @dataclass
 class CompletionOutput:
     index: int  # of the choice
@@ -44,6 +54,8 @@ class CompletionOutput:
     # With enable_return_routed_experts, once the choice has ended: a NumPy array of [tokens - 1, layers, experts used].
     routed_experts: Any = field(default=None, kw_only=True, compare=False)
     sampling_mask: SamplingMask | None = field(default=None, kw_only=True)  # with return_sampling_mask
+    # Once the choice has ended.
+    weight_versions: list[WeightVersionSpan] | None = field(default=None, kw_only=True, compare=False)
     lora_request: Any = field(default=None, kw_only=True, compare=False)
 
     def finished(self) -> bool:
@@ -105,6 +117,11 @@ def read_routed_experts(details: _native.Details) -> Any:
     return experts.reshape(shape).astype(numpy.uint8 if details.experts <= 256 else numpy.uint16)
 
 
+def read_weight_versions(details: _native.Details) -> list[WeightVersionSpan]:
+    spans = details.weight_versions[: details.weight_version_count]
+    return [WeightVersionSpan(str(span.version), span.start, span.end, str(span.fingerprint)) for span in spans]
+
+
 def read_output(job: _native.Job, place: int, output: _native.Output, request: Request) -> CompletionOutput:
     """`output` is at `place` among those that the job has just returned."""
     tokens = output.tokens[: output.token_count]
@@ -125,6 +142,7 @@ def read_output(job: _native.Job, place: int, output: _native.Output, request: R
         stop_reason=details.stop_token if details.stop_token >= 0 else str(output.stop_string) or None,
         routed_experts=read_routed_experts(details),
         sampling_mask=SamplingMask(masks) if any(masks) else None,
+        weight_versions=read_weight_versions(details) if output.finish_reason.size else None,
         lora_request=request.lora_request,
     )
 

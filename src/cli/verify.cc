@@ -65,6 +65,7 @@ class Verify : public Command {
     std::function<int64_t()> replayed_steps;
     if (backend.name == "cuda") replayed_steps = [&] { return loaded->backend->replayed_steps(); };
     verifier.check_all(*loaded->executor, replayed_steps);
+    verifier.check_weights(*loaded->executor, *loaded->weights, model);
     loaded.reset();
     if (reload_) check_variants(verifier, model, backend.name);
     return conclude(fingerprint, verifier.digest());

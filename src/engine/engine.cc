@@ -7,6 +7,13 @@
 
 namespace lockstep {
 
+PauseMode pause_mode(std::string_view name) {
+  if (name == "abort") return PauseMode::kAbort;
+  if (name == "wait") return PauseMode::kWait;
+  if (name != "keep") fail<UsageError>("the mode must be abort, wait or keep, not \"{:.100}\"", name);
+  return PauseMode::kKeep;
+}
+
 Engine::Engine(Executor& executor, const EngineOptions& options, std::string fingerprint)
     : mask_threads_(std::make_unique<MaskThreads>(options.mask_threads_per_request)),
       scheduler_(std::make_unique<Scheduler>(executor, options, make_drafters(options.speculation, executor),
@@ -41,6 +48,10 @@ RequestId Engine::submit(Request request, EventSink sink, Queueing queueing) {
   const std::lock_guard lock(mutex_);
   if (device_failure_) throw Error(*device_failure_);
   if (draining_) fail<EngineBusy>("the engine is shutting down");
+  if (queueing == Queueing::kWithinLimit) {
+    if (!obstacle_.empty()) throw EnginePaused(obstacle_);
+    if (pause_ && pause_ != PauseMode::kKeep) throw EnginePaused("generation is paused; resume it");
+  }
   // Requests that a free place is about to take are not queueing.
   const int free_places = max_sequences() - statistics_.running_sequences;
   const bool limited = queue_limit_ > 0 && queueing == Queueing::kWithinLimit;
@@ -62,9 +73,64 @@ void Engine::cancel_choice(RequestId id, std::optional<int> choice) {
 }
 
 void Engine::change_weights(const std::function<void()>& change) {
+  call([&] { scheduler_->change_weights(change); });
+}
+
+void Engine::set_weights(WeightsVersion version) {
+  const std::lock_guard lock(mutex_);
+  const WeightsVersion& latest = versions_.back();
+  if (version.name == latest.name && version.fingerprint == latest.fingerprint) return;
+  scheduler_->set_weights(versions_.emplace_back(std::move(version)));
+}
+
+void Engine::set_obstacle(std::string obstacle) {
+  const std::lock_guard lock(mutex_);
+  obstacle_ = std::move(obstacle);
+}
+
+void Engine::pause(PauseMode mode) {
+  {
+    std::unique_lock lock(mutex_);
+    pause_ = mode;
+    if (mode == PauseMode::kWait) {
+      // Requests that an earlier pause has kept must run to finish.
+      frozen_ = false;
+      wake();
+      quiet_.wait(lock, [&] { return !busy_ || pause_ != mode || is_frozen(); });
+      if (pause_ != mode) return;
+    }
+  }
+  call([&] {
+    scheduler_->collect_all();
+    if (mode == PauseMode::kAbort) scheduler_->cancel_all(FinishReason::kAborted);
+    const std::lock_guard lock(mutex_);
+    frozen_ = pause_.has_value();
+  });
+}
+
+void Engine::resume() {
+  const std::lock_guard lock(mutex_);
+  pause_.reset();
+  frozen_ = false;
+  quiet_.notify_all();
+  wake();
+}
+
+bool Engine::is_paused() const {
+  const std::lock_guard lock(mutex_);
+  return pause_.has_value();
+}
+
+bool Engine::stands_still() const {
+  const std::lock_guard lock(mutex_);
+  return is_frozen();
+}
+
+// Runs `work` on the engine's thread, between two calls of advance().
+void Engine::call(const std::function<void()>& work) {
   std::unique_lock lock(mutex_);
   if (stopping_) fail<EngineBusy>("the engine is shutting down");
-  std::future<void> done = changes_.emplace_back([&] { scheduler_->change_weights(change); }).get_future();
+  std::future<void> done = changes_.emplace_back(work).get_future();
   busy_ = true;
   wake();
   lock.unlock();
@@ -96,12 +162,18 @@ void Engine::wake() {
 }
 
 void Engine::serve() {
+  scheduler_->set_weights(weights());
   for (bool stopping = false; !stopping;) {
     std::unique_lock lock(mutex_);
     if (scheduler_->idle() && arrivals_.empty() && changes_.empty()) {
       busy_ = false;
       quiet_.notify_all();
       wake_.wait(lock, [&] { return busy_ || stopping_; });
+    } else if (is_frozen()) {
+      quiet_.notify_all();
+      wake_.wait(lock, [&] {
+        return !is_frozen() || stopping_ || !arrivals_.empty() || !cancellations_.empty() || !changes_.empty();
+      });
     }
     stopping = stopping_;
     auto arrivals = std::exchange(arrivals_, {});
@@ -114,7 +186,7 @@ void Engine::serve() {
     if (stopping) scheduler_->cancel_all();
     for (std::packaged_task<void()>& change : changes) change();
     if (!arrivals.empty() || !cancellations.empty()) publish();
-    scheduler_->advance();
+    if (!stands_still()) scheduler_->advance();
     publish();
   }
 }

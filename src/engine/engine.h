@@ -9,6 +9,7 @@
 #include <mutex>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -23,6 +24,16 @@ namespace lockstep {
 
 class MaskThreads;
 class Scheduler;
+
+// What a pause does with unfinished requests.
+enum class PauseMode : uint8_t {
+  kAbort,  // they end with kAborted
+  kWait,   // they finish first
+  kKeep,   // they stand still, and new ones queue behind them; in the other modes those are refused
+};
+
+// "abort", "wait" or "keep". Throws UsageError.
+PauseMode pause_mode(std::string_view name);
 
 // Serves requests together on a thread of its own. Any thread may call any method.
 class Engine {
@@ -47,7 +58,8 @@ class Engine {
 
   // Work that has been accepted once, such as the rest of a list of prompts, is not turned away by a full queue.
   enum class Queueing : uint8_t { kWithinLimit, kAlways };
-  // Throws UsageError, ContextOverflow, EngineBusy or the device's failure, and then never calls the sink.
+  // Throws UsageError, ContextOverflow, EngineBusy, EnginePaused or the device's failure, and then never calls the
+  // sink.
   RequestId submit(Request request, EventSink sink, Queueing queueing = Queueing::kWithinLimit);
   // A choice that has not ended yet ends with kCancelled; a few tokens may arrive first. Unknown ids are ignored.
   void cancel(RequestId id) { cancel_choice(id, std::nullopt); }
@@ -57,6 +69,19 @@ class Engine {
   // whatever alters the weights or the meaning of an adapter's number: nothing computed before is used again, and
   // unfinished replies go on from their tokens. Not to be called from a sink.
   void change_weights(const std::function<void()>& change);
+
+  // These two are for a function that change_weights() runs.
+  // Names the weights of the tokens that follow. Prompts that were partly scored are scored again from their start.
+  void set_weights(WeightsVersion version);
+  // While it is not empty no step runs, and new requests are refused with it.
+  void set_obstacle(std::string obstacle);
+
+  // Returns once no step is outstanding, and none follows until resume(). Not to be called from a sink.
+  void pause(PauseMode mode);
+  void resume();
+  bool is_paused() const;
+  // Whether no step can run until somebody resumes the engine or removes an obstacle.
+  bool stands_still() const;
 
   // Refuses new requests from now on and returns when the others have ended. Not to be called from a sink.
   void drain();
@@ -71,6 +96,8 @@ class Engine {
     EventSink sink;
   };
 
+  void call(const std::function<void()>& work);
+  bool is_frozen() const { return frozen_ || !obstacle_.empty(); }
   void wake();
   void serve();
   void publish();
@@ -90,6 +117,9 @@ class Engine {
   RequestId last_id_ = 0;
   TenantUsage waiting_;  // requests in the scheduler's queues and in `arrivals_`
   std::optional<std::string> device_failure_;
+  std::string obstacle_;
+  std::optional<PauseMode> pause_;
+  bool frozen_ = false;  // the pause has taken hold
   bool busy_ = false;
   bool draining_ = false;
   bool stopping_ = false;

@@ -137,6 +137,7 @@ struct Event {
   bool is_usage_error = false;  // the error lies in the request, such as a constraint that leaves no token
   // Those of the next rows of the prompt, short of its last. They arrive as `prompt_scores` do.
   std::vector<uint16_t> prompt_routed_experts;
+  const WeightsVersion* hidden_weights = nullptr;  // that computed `hidden`
 };
 
 // Runs on the engine's thread between steps, so it must be quick and must not throw. It may submit and cancel.

@@ -89,8 +89,12 @@ void Scheduler::end_request(RequestId id, std::optional<int> choice, const Event
   }
 }
 
-void Scheduler::cancel_all() {
-  for (const SequencePtr& sequence : all_sequences()) finish(sequence, {.finish = FinishReason::kCancelled});
+void Scheduler::cancel_all(FinishReason reason) {
+  for (const SequencePtr& sequence : all_sequences()) finish(sequence, {.finish = reason});
+}
+
+void Scheduler::collect_all() {
+  while (!in_flight_.empty()) recovering([&] { collect_step(); });
 }
 
 void Scheduler::preempt_youngest() {
@@ -100,7 +104,7 @@ void Scheduler::preempt_youngest() {
 }
 
 void Scheduler::change_weights(const std::function<void()>& change) {
-  while (!in_flight_.empty()) recovering([&] { collect_step(); });
+  collect_all();
   collected_.reset();
   while (!running_.empty()) preempt(running_.back());
   ++weights_version_;
@@ -108,6 +112,16 @@ void Scheduler::change_weights(const std::function<void()>& change) {
     if (auto& scope = sequence->job->scope) scope->weights_version = weights_version_;
   }
   change();
+}
+
+void Scheduler::set_weights(const WeightsVersion& weights) {
+  weights_ = &weights;
+  for (const auto& [id, sequence] : unfinished_) {
+    const bool has_replied = length(sequence->tokens) > sequence->prompt_tokens();
+    if (sequence->request().score_prompt && sequence->choice == 0 && !has_replied) {
+      sequence->next_score = sequence->job->reported_scores = 0;
+    }
+  }
 }
 
 void Scheduler::advance() {

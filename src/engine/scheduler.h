@@ -43,12 +43,16 @@ class Scheduler {
   void add(RequestId id, Request request, EventSink sink);
   // With no choice, cancels them all.
   void cancel(RequestId id, std::optional<int> choice = {});
-  void cancel_all();
+  void cancel_all(FinishReason reason = FinishReason::kCancelled);
+  // Waits for the steps in flight.
+  void collect_all();
   // Waits for the step in flight, then sends the youngest running sequence back to the queue, as a lack of memory does.
   void preempt_youngest();
   // Calls `change` with no step outstanding. Nothing that was computed before is used again, even if it throws:
   // running sequences go back to the queue, and start over from their tokens.
   void change_weights(const std::function<void()>& change);
+  // Marks the tokens that follow. No sequence may be running: a prompt that is being scored starts over.
+  void set_weights(const WeightsVersion& weights);
 
   bool idle() const { return unfinished_.empty() && in_flight_.empty(); }
   // Launches a step or its outputs, collects one, or both. With nothing to do but wait for a mask, it does that.
@@ -174,6 +178,7 @@ class Scheduler {
   std::array<double, 2> decode_seconds_{};  // of the latest steps that had replies and no prompts
   uint64_t ticks_ = 0;                      // orders arrivals, admissions and the starts of waits
   int64_t weights_version_ = 0;
+  const WeightsVersion* weights_ = nullptr;
   std::optional<std::string> device_failure_;
   std::vector<std::pair<std::shared_ptr<AcceptedRequest>, Event>> events_;
   EngineStatistics statistics_;

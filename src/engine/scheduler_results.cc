@@ -101,11 +101,13 @@ std::string Scheduler::take_prompt_outputs(const StepEntry& entry, const StepRes
   for (int score = 0; score < entry.scores; ++score) {
     const int position = entry.scored_position(score);
     event.prompt_scores.push_back(read_output(result, entry.first_output + score, request, position, vocabulary()));
+    event.prompt_scores.back().weights = weights_;
     if (std::isnan(event.prompt_scores.back().logprob)) return not_numbers("logits", position);
   }
   if (entry.hidden < 0) return {};
   const int width = executor_.facts().hidden;
   event.hidden = executor_.pool(std::span(result.hidden).subspan(int64_t{entry.hidden} * width, width));
+  event.hidden_weights = weights_;
   const bool finite = std::ranges::all_of(event.hidden, [](float value) { return std::isfinite(value); });
   return finite ? std::string() : not_numbers("hidden values", length(request.prompt) - 1);
 }
@@ -120,6 +122,7 @@ FinishReason Scheduler::take_draws(const StepEntry& entry, const StepResult& res
   for (;; ++accepted, ++sequence.memory.computed) {
     OutputToken token = read_output(result, entry.first_output + entry.scores + accepted, sequence.request(),
                                     length(sequence.tokens), vocabulary);
+    token.weights = weights_;
     const TokenId id = token.id;
     sequence.tokens.push_back(id);
     const bool drawn = !std::isnan(token.logprob) && id >= 0 && id < vocabulary;

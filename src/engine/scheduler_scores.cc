@@ -79,6 +79,7 @@ void Scheduler::report_recorded_scores(Sequence& sequence) {
   event.prompt_scores.reserve(end - from);
   for (std::span rest = records; !rest.empty(); rest = rest.subspan(kind->bytes)) {
     event.prompt_scores.push_back(unpack(sequence.tokens[from + length(event.prompt_scores)], rest.first(kind->bytes)));
+    event.prompt_scores.back().weights = weights_;
   }
   sequence.next_score = sequence.job->reported_scores = end - 1;
   events_.emplace_back(sequence.job, std::move(event));

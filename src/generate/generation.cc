@@ -95,11 +95,29 @@ class Generation : public std::enable_shared_from_this<Generation> {
     }
   }
 
+  void abort_waiting_prompts() {
+    prompt_experts_.resize(request_.prompts.size());
+    for (; submitted_.size() < request_.prompts.size(); submitted_.push_back(0)) {
+      for (int choice = 0; choice < choices_per_prompt_; ++choice) {
+        Event event{.choice = choice, .finish = FinishReason::kAborted};
+        advance(static_cast<int>(submitted_.size()) * choices_per_prompt_ + choice, event);
+      }
+    }
+  }
+
   void receive(size_t prompt, Event& event) {
     auto& scores = transcript_.prompts[prompt].scores;
+    if (!event.prompt_scores.empty()) {
+      transcript_.weights = event.prompt_scores.back().weights;
+      // The engine starts over when the weights change in the middle of a prompt.
+      if (!scores.empty() && scores.front().weights != transcript_.weights) scores.clear();
+    }
     std::move(event.prompt_scores.begin(), event.prompt_scores.end(), std::back_inserter(scores));
     keep_routed_experts(event.prompt_routed_experts, prompt_experts_[prompt]);
-    if (!event.hidden.empty()) transcript_.prompts[prompt].hidden = std::move(event.hidden);
+    if (!event.hidden.empty()) {
+      transcript_.prompts[prompt].hidden = std::move(event.hidden);
+      transcript_.weights = event.hidden_weights;
+    }
     if (event.cached_tokens > cached_tokens_[prompt]) {
       transcript_.usage.cached_tokens += event.cached_tokens - cached_tokens_[prompt];
       cached_tokens_[prompt] = event.cached_tokens;
@@ -109,6 +127,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     // The engine runs on for a step or two after a stop that only the parser sees. Those tokens are dropped, as they
     // depend on timing.
     if (transcript_.choices[choice].ending == Ending::kNone && (ends || !event.tokens.empty())) advance(choice, event);
+    if (event.finish == FinishReason::kAborted) abort_waiting_prompts();
     if (ended_choices_ == transcript_.choices.size()) {
       listener_->on_finished(transcript_);
       done_ = true;
@@ -123,6 +142,12 @@ class Generation : public std::enable_shared_from_this<Generation> {
     if (event.finish == FinishReason::kError) throw Error(event.error);
     if (event.finish == FinishReason::kCancelled) throw Cancelled();
     ChoiceRecord& record = transcript_.choices[choice];
+    if (const Request& request = request_.prompts[record.prompt];
+        event.finish == FinishReason::kAborted &&
+        (request.max_tokens == 0 ||
+         (request.score_prompt && transcript_.prompts[record.prompt].scores.size() + 1 < request.prompt.size()))) {
+      throw EnginePaused("generation was paused before the prompt had been read");
+    }
     Reader& reader = readers_[choice];
     Progress progress{.choice = choice, .first = !std::exchange(reader.has_begun, true)};
     if (progress.first) keep_routed_experts(prompt_experts_[record.prompt], record.routed_experts);
@@ -130,6 +155,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     for (OutputToken& token : event.tokens) {
       if (has_stopped) break;
       ++progress.tokens;
+      note_weights(token.weights, record.weight_versions);
       if (reader.parser.in_reasoning()) ++transcript_.usage.reasoning_tokens;
       const bool may_stop = ++reader.tokens > request_.prompts[record.prompt].min_tokens;
       reader.parser.pause_stops(!may_stop);
@@ -149,6 +175,13 @@ class Generation : public std::enable_shared_from_this<Generation> {
     if (has_stopped || event.finish != FinishReason::kNone) end_choice(event, has_stopped, progress);
     listener_->on_progress(transcript_, progress);
     if (kept_ == KeptTokens::kLatest) record.tokens.clear();
+  }
+
+  void note_weights(const WeightsVersion* weights, std::vector<WeightsSpan>& spans) {
+    const int position = spans.empty() ? 0 : spans.back().end;
+    if (spans.empty() || spans.back().weights != weights) spans.push_back({weights, position});
+    spans.back().end = position + 1;
+    transcript_.weights = weights;
   }
 
   // Counted as they come, since most replies end long before their limit.
@@ -201,7 +234,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
   void end_choice(const Event& event, bool has_stopped, Progress& progress) {
     ChoiceRecord& record = transcript_.choices[progress.choice];
     Reader& reader = readers_[progress.choice];
-    const bool ran_out = event.finish == FinishReason::kLength && !has_stopped;
+    const bool is_aborted = event.finish == FinishReason::kAborted;
+    const bool ran_out = (event.finish == FinishReason::kLength || is_aborted) && !has_stopped;
     add_parts(reader.parser.finish(ran_out), progress);
     const std::optional<std::string>& stop = reader.parser.matched_stop();
     record.stop_string = stop.value_or("");
@@ -210,9 +244,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
       add_parts({{ReplyEvent::Kind::kContent, stop ? *stop : repair_utf8(reader.stop_text)}}, progress);
     }
     if (ran_out && !stop) {
-      record.ending = Ending::kLength;
+      record.ending = is_aborted ? Ending::kAborted : Ending::kLength;
       const Request& request = request_.prompts[record.prompt];
-      transcript_.usage.reached_context |= request.max_tokens > model_.engine.context() - std::ssize(request.prompt);
+      transcript_.usage.reached_context |=
+          !is_aborted && request.max_tokens > model_.engine.context() - std::ssize(request.prompt);
       if (!record.parts.empty()) {
         record.parts.back().cut_off = record.parts.back().kind != ReplyPart::Kind::kCall || reader.in_call;
       }

@@ -20,14 +20,22 @@ struct ReplyPart {
   bool cut_off = false;  // the reply ran out of tokens inside this part
 };
 
-enum class Ending : uint8_t { kNone, kEndOfTurn, kStopString, kToolCalls, kLength };
+enum class Ending : uint8_t { kNone, kEndOfTurn, kStopString, kToolCalls, kLength, kAborted };
 
 // In OpenAI's words.
 inline std::string_view finish_reason(Ending ending) {
   if (ending == Ending::kNone) return "";
   if (ending == Ending::kLength) return "length";
+  if (ending == Ending::kAborted) return "abort";
   return ending == Ending::kToolCalls ? "tool_calls" : "stop";
 }
+
+// The tokens of a reply from `start` up to `end`, which these weights wrote.
+struct WeightsSpan {
+  const WeightsVersion* weights = nullptr;
+  int start = 0;
+  int end = 0;
+};
 
 struct ChoiceRecord {
   int prompt = 0;  // into Transcript::prompts
@@ -38,6 +46,7 @@ struct ChoiceRecord {
   std::optional<TokenId> stop_token;  // the last token, if it ended the reply and is not one of the model's own ends
   // If they are kept: those of the prompt's rows and the reply's, all but the last, as RoutingShape lays them out.
   std::vector<uint16_t> routed_experts;
+  std::vector<WeightsSpan> weight_versions;
 
   std::string joined(ReplyPart::Kind kind) const {
     std::string text;
@@ -67,6 +76,7 @@ struct Transcript {
   std::vector<PromptRecord> prompts;
   std::vector<ChoiceRecord> choices;
   Usage usage;
+  const WeightsVersion* weights = nullptr;  // of the latest token or score, if there is one
 };
 
 // What one step added to one choice. The choice has ended if its record says so.

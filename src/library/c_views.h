@@ -45,6 +45,8 @@ class CViews {
     details.routed_layers = routed.layers;
     details.routed_per_layer = routed.per_layer;
     if (routed.layers > 0) details.routed_tokens = routed.ids.size() / routed.layers / routed.per_layer;
+    details.weight_versions = view_all(output.weight_versions, spans_);
+    details.weight_version_count = output.weight_versions.size();
     return &details;
   }
 
@@ -56,6 +58,9 @@ class CViews {
   static lockstep_candidate view(Candidate candidate) { return {candidate.id, candidate.logprob}; }
   static lockstep_tool_call view(const FunctionCall& call) {
     return {call.index, view(call.name), view(call.arguments)};
+  }
+  static lockstep_weight_span view(const WeightVersionSpan& span) {
+    return {view(span.version), span.start, span.end, view(span.fingerprint)};
   }
   lockstep_token view(const ScoredToken& token) {
     return {token.id, token.logprob, view_all(token.top, candidates_), token.top.size()};
@@ -84,6 +89,7 @@ class CViews {
   Arrays<lockstep_token> tokens_;
   Arrays<lockstep_tool_call> calls_;
   Arrays<lockstep_output> outputs_;
+  Arrays<lockstep_weight_span> spans_;
   Arrays<int32_t> ranks_;
   Arrays<lockstep_ids> masks_;
   std::deque<lockstep_details> details_;

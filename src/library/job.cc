@@ -33,6 +33,9 @@ Output output_from(const ChoiceRecord& record, int choice, const RoutingShape& r
   output.stop_token = record.stop_token;
   if (record.ending != Ending::kNone) {
     output.routed_experts = {record.routed_experts, routing.layers, routing.active, routing.experts};
+    for (const WeightsSpan& span : record.weight_versions) {
+      output.weight_versions.push_back({span.weights->name, span.start, span.end, span.weights->fingerprint});
+    }
   }
   for (const OutputToken& token : record.tokens) output.tokens.push_back(scored_token(token));
   return output;

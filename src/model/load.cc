@@ -3,7 +3,6 @@
 #include <utility>
 #include <vector>
 
-#include "model/fingerprint.h"
 #include "model/programs.h"
 #include "model/weights/weight_table.h"
 
@@ -12,22 +11,9 @@ namespace {
 
 constexpr int kProgramIds = 8;  // more than there are Programs
 
-// What a back end's layout of a matrix follows from, besides its shape.
-uint64_t storage_hash(const ModelWeights& weights) {
-  Hasher hasher;
-  for (const TensorSpec& spec : weights.specs()) {
-    for (int expert = 0; spec.is_matrix() && expert < spec.copies(); ++expert) {
-      const MatrixView& view = weights.matrix(spec.key(), expert);
-      hasher.add(view.type, view.scales.data != nullptr, view.scales.type, view.scales.block_rows,
-                 view.scales.block_cols);
-    }
-  }
-  return hasher.value();
-}
-
 class LoadedExecutor final : public ModelExecutor {
  public:
-  LoadedExecutor(const Model& model, Backend& backend, const MemoryPlan& plan, Blueprint blueprint)
+  LoadedExecutor(const Model& model, Backend& backend, const MemoryPlan& plan, const Blueprint& blueprint)
       : facts_{.vocabulary = model.description.vocabulary,
                .hidden = model.description.hidden,
                .has_pages = plan.shape.has_pages(),
@@ -40,16 +26,18 @@ class LoadedExecutor final : public ModelExecutor {
                .routing = blueprint.routing},
         backend_(backend),
         pooling_(model.pooling),
-        description_hash_(description_hash(model.description)),
-        storage_hash_(storage_hash(*model.weights)),
-        weights_(std::move(blueprint.weights), backend, plan) {
+        draft_layer_(model.description.draft_index()),
+        source_(model.source),
+        weights_(blueprint, backend, plan) {
     Loaded loaded;
     for (const RowsSpec& spec : blueprint.rows) {
       const int count = spec.count(plan.step_rows, plan.head_tile, plan.max_sequences);
       rows_.push_back(backend.make_rows(spec.kind, count, spec.width));
       loaded.rows.push_back(rows_.back().get());
     }
-    fill(model);
+    source_->prepare();
+    weights_.make(*model.weights);
+    take_classifier(*model.weights);
     loaded.weights = weights_.resources();
     cache_ = backend.make_cache(plan.shape, plan.capacity);
     programs_ = make_programs(model.description, plan.draft_head, loaded);
@@ -74,22 +62,24 @@ class LoadedExecutor final : public ModelExecutor {
   void copy_page(int from, int to) override { cache_->copy_page(from, to); }
   void copy_slot(int from, int to) override { cache_->copy_slot(from, to); }
 
-  void refill(const Model& model) override {
-    if (description_hash(model.description) != description_hash_ || model.pooling != pooling_) {
-      fail("{} has other shapes or settings than the loaded model", model.name);
+  void refill(const ModelWeights& weights, const std::set<int>& layers) override {
+    if (weights_.refill(weights, layers)) first_program_id_ += kProgramIds;
+    take_classifier(weights);
+  }
+
+  Holdings holdings() const override {
+    Holdings all{.working_memory = {cache_.get()}};
+    for (const auto& rows : rows_) all.working_memory.push_back(rows.get());
+    const std::vector<Resource*> weights = weights_.resources();
+    for (size_t index = 0; index < weights.size(); ++index) {
+      (weights_.layer_of(index) == draft_layer_ ? all.draft_weights : all.trunk_weights).push_back(weights[index]);
     }
-    if (storage_hash(*model.weights) != storage_hash_) {
-      fail("{} stores its matrices in other formats than the loaded model", model.name);
-    }
-    fill(model);
+    return all;
   }
 
  private:
-  void fill(const Model& model) {
-    model.source->prepare();
-    if (weights_.fill(*model.weights) && source_) first_program_id_ += kProgramIds;
-    source_ = model.source;
-    if (!pooling_.labels.empty()) classifier_ = model.weights->vector({kClassifier.name});
+  void take_classifier(const ModelWeights& weights) {
+    if (!pooling_.labels.empty()) classifier_ = weights.vector({kClassifier.name});
   }
 
   void check_inputs(const Step& step) const {
@@ -109,8 +99,7 @@ class LoadedExecutor final : public ModelExecutor {
   Backend& backend_;
   Pooling pooling_;
   std::vector<float> classifier_;
-  uint64_t description_hash_;
-  uint64_t storage_hash_;
+  int draft_layer_;
   std::shared_ptr<WeightSource> source_;  // a back end may compute straight from its memory
   std::vector<std::unique_ptr<Rows>> rows_;
   WeightTable weights_;

@@ -1,6 +1,8 @@
 #pragma once
 
 #include <memory>
+#include <set>
+#include <vector>
 
 #include "backend/backend.h"
 #include "model/executor.h"
@@ -11,10 +13,16 @@ namespace lockstep {
 
 class ModelExecutor : public Executor {
  public:
-  // Takes the weights of a model with the same description and types, in place, with no step outstanding. Afterwards
-  // the bits are those of a fresh load, but the cache still holds what the old weights computed. Any other model is
-  // an Error, and changes nothing.
-  virtual void refill(const Model& model) = 0;
+  // What it holds on its back end.
+  struct Holdings {
+    std::vector<Resource*> trunk_weights;
+    std::vector<Resource*> draft_weights;
+    std::vector<Resource*> working_memory;  // the cache and the rows
+  };
+
+  // Replaces the weights of some layers in place, with no step outstanding. LiveWeights checks that they fit.
+  virtual void refill(const ModelWeights& weights, const std::set<int>& layers) = 0;
+  virtual Holdings holdings() const = 0;
 };
 
 // Puts the weights and the planned cache on the back end, which must outlive the executor. `model` need not.

@@ -47,6 +47,8 @@ ApiError to_api_error(const std::exception_ptr& cause, Dialect dialect) {
     return error;
   } catch (const ContextOverflow& overflow) {
     return overflow_error(overflow, dialect);
+  } catch (const EnginePaused& error) {
+    return {503, error.what(), "paused"};
   } catch (const EngineBusy& error) {
     return {429, error.what(), "queue_full"};
   } catch (const Cancelled&) {

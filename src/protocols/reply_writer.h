@@ -17,7 +17,10 @@ namespace lockstep {
 class ReplyWriter {
  public:
   ReplyWriter(const ApiCall& call, const PreparedRequest& request)
-      : metadata_(call.metadata), model_(call.model), seed_(request.seed()) {}
+      : metadata_(call.metadata),
+        model_(call.model),
+        seed_(request.seed()),
+        lists_weights_(call.body["return_weight_versions"].boolean_or(call.model.weights_folder.has_value())) {}
   virtual ~ReplyWriter() = default;
 
   // Which ids and logprobs it needs the transcript to hold.
@@ -35,13 +38,25 @@ class ReplyWriter {
   const RequestMetadata& metadata() const { return metadata_; }
   const Tokenizer& tokenizer() const { return model_.tokenizer; }
 
-  // Writes what it takes to repeat the reply: the model, its fingerprint and the seed.
-  void write_origin(JsonWriter& json) const {
-    write_model(json);
+  // Writes what it takes to repeat the reply: the model, its fingerprint and the seed. The weights that serve by now
+  // may be newer than those that wrote it.
+  void write_origin(JsonWriter& json, const WeightsVersion* weights) const {
+    write_model(json, weights);
     json.field("seed", seed_);
   }
-  void write_model(JsonWriter& json) const {
-    json.field("model", model_.name).field("system_fingerprint", model_.fingerprint());
+  void write_model(JsonWriter& json, const WeightsVersion* weights) const {
+    if (weights == nullptr) weights = &model_.engine.weights();
+    json.field("model", model_.name).field("system_fingerprint", weights->fingerprint);
+  }
+
+  void write_weight_versions(JsonWriter& json, const ChoiceRecord& record) const {
+    if (!lists_weights_ || record.ending == Ending::kNone) return;
+    json.array("weight_versions");
+    for (const WeightsSpan& span : record.weight_versions) {
+      json.object().field("version", span.weights->name).field("start", span.start).field("end", span.end);
+      json.field("system_fingerprint", span.weights->fingerprint).end();
+    }
+    json.end();
   }
 
   std::string call_id(std::string_view prefix, int choice, const ReplyPart& call) const {
@@ -52,6 +67,7 @@ class ReplyWriter {
   RequestMetadata metadata_;
   const ServedModel& model_;
   uint64_t seed_;
+  bool lists_weights_;
 };
 
 inline std::string server_event(const std::string& data) { return "data: " + data + "\n\n"; }

@@ -42,7 +42,9 @@ void serve_until_stopped(Server& server, const ServedModel& model, std::chrono::
   if (stop_signals > 0) {
     log_info("finishing the requests in progress, for up to {} s; a second signal ends them now", drain.count());
   }
-  finish_requests(server, stop_signals > 0 ? drain : kTimeToReportFailure);
+  // Nobody can resume or wake the model any more.
+  model.engine.resume();
+  finish_requests(server, stop_signals > 0 && !model.engine.stands_still() ? drain : kTimeToReportFailure);
   if (const std::optional<std::string> failure = model.engine.device_failure()) throw Error(*failure);
 }
 

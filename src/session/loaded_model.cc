@@ -12,7 +12,7 @@
 #include "engine/device_check.h"
 #include "hub/hub.h"
 #include "model/fingerprint.h"
-#include "model/load.h"
+#include "model/updates/live_weights.h"
 #include "session/download_checks.h"
 
 namespace lockstep {
@@ -39,15 +39,18 @@ LoadedModel::LoadedModel(Model opened, const BackendOptions& backend_options, co
     : model(std::move(opened)),
       backend(make_backend(with_activations_for(model, backend_options))),
       plan(announce_plan(model, *backend, load_options)) {
-  std::packaged_task<uint64_t(std::stop_token)> scan(
-      [&](const std::stop_token& stop) { return scan_weights(model, backend_options.threads, stop); });
-  std::future<uint64_t> weights_hash = scan.get_future();
+  std::packaged_task<MatrixHashes(std::stop_token)> scan(
+      [&](const std::stop_token& stop) { return scan_matrices(model, ScanFor::kLoad, backend_options.threads, stop); });
+  std::future<MatrixHashes> hashes = scan.get_future();
   const std::jthread scanner(std::move(scan));
   executor = load_executor(model, *backend, plan);
   // Loads the GPU's kernels, so that a fault of the card or its driver does not wait for the first request.
   if (backend->info().has_own_memory) run_one_token(*executor);
-  hash = model_hash(model, weights_hash.get(), load_options.kv_type, backend->info());
+  weights = std::make_unique<LiveWeights>(model, hashes.get(), *executor, *backend, backend_options.threads);
+  hash = model_hash(model, weights->hash(), load_options.kv_type, backend->info());
 }
+
+LoadedModel::~LoadedModel() = default;
 
 EngineOptions LoadedModel::suit(EngineOptions options) const {
   options.overlap_steps = options.overlap_steps && backend->info().is_asynchronous;

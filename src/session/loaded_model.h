@@ -5,12 +5,14 @@
 
 #include "backend/devices.h"
 #include "engine/engine_options.h"
-#include "model/executor.h"
+#include "model/load.h"
 #include "model/memory_plan.h"
 #include "model/model.h"
 #include "session/activations.h"
 
 namespace lockstep {
+
+class LiveWeights;
 
 struct ModelOptions {
   // A GGUF file, a Hugging Face folder or hf:owner/repo[:quant]; with `twin.format`, a config.json.
@@ -30,6 +32,7 @@ int64_t serving_host_cache_bytes();
 struct LoadedModel {
   // Logs the memory plan before it reads any weight. What the back end cannot run is refused here.
   LoadedModel(Model opened, const BackendOptions& backend_options, const LoadOptions& load_options);
+  ~LoadedModel();
 
   // Leaves out what does not pay on this back end.
   EngineOptions suit(EngineOptions options) const;
@@ -37,8 +40,9 @@ struct LoadedModel {
   const Model model;
   const std::unique_ptr<Backend> backend;
   const MemoryPlan plan;
-  std::unique_ptr<Executor> executor;
-  uint64_t hash = 0;  // for fingerprint()
+  std::unique_ptr<ModelExecutor> executor;
+  std::unique_ptr<LiveWeights> weights;
+  uint64_t hash = 0;  // of the model as it was loaded, for fingerprint()
 };
 
 }  // namespace lockstep

@@ -36,8 +36,10 @@ Session::Session(Model model, const SessionOptions& options)
       chat_template_(tokenizer_, options.chat_template),
       loaded_(std::move(model), options.backend, load_options(options)),
       reporting_(reporting_request(options, loaded_.executor->facts())),
-      engine_(*loaded_.executor, loaded_.suit(options.engine),
-              lockstep::fingerprint(loaded_.hash, tokenizer_, options.chat_template, options.processed_logprobs)) {}
+      fingerprint_of_([this, options](uint64_t hash) {
+        return lockstep::fingerprint(hash, tokenizer_, options.chat_template, options.processed_logprobs);
+      }),
+      engine_(*loaded_.executor, loaded_.suit(options.engine), fingerprint_of_(loaded_.hash)) {}
 
 Request Session::default_request() const {
   const GenerationDefaults& published = loaded_.model.generation;

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
 
 #include "engine/engine.h"
 #include "session/loaded_model.h"
+#include "session/weight_control.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
@@ -31,6 +33,7 @@ class Session {
   Session(Model model, const SessionOptions& options);
 
   Engine& engine() { return engine_; }
+  WeightControl& weights() { return weights_; }
   const Tokenizer& tokenizer() const { return tokenizer_; }
   const ChatTemplate& chat_template() const { return chat_template_; }
   const LoadedModel& loaded() const { return loaded_; }
@@ -44,8 +47,10 @@ class Session {
   Tokenizer tokenizer_;
   ChatTemplate chat_template_;
   LoadedModel loaded_;
-  Request reporting_;  // sets only what replies report
+  Request reporting_;                                    // sets only what replies report
+  std::function<std::string(uint64_t)> fingerprint_of_;  // takes a result of model_hash()
   Engine engine_;
+  WeightControl weights_{loaded_, engine_, fingerprint_of_};
 };
 
 // The lengths of `prompt` at which the next request of a conversation may branch off, for Request::checkpoint_hints.

@@ -1,1 +1,1 @@
-lockstep_library(verify LINK lockstep_engine lockstep_model)
+lockstep_library(verify LINK lockstep_engine lockstep_model lockstep_base)

@@ -11,6 +11,10 @@
 
 namespace lockstep {
 
+class LiveWeights;
+struct Model;
+struct WeightUpdate;
+
 struct VerifyOptions {
   uint64_t seed = 0;
   int sequences = 8;         // in the loaded condition; at least 2
@@ -48,6 +52,8 @@ class Verifier {
 
   // `replayed_steps` counts the steps replayed from a recording; leave it empty for a back end that records none.
   void check_all(Executor& executor, const std::function<int64_t()>& replayed_steps = {});
+  // Afterwards: updates and sleep. `weights` are the executor's, and were loaded from `model`.
+  void check_weights(Executor& executor, LiveWeights& weights, const Model& model);
   // Afterwards: another load of the same model, whose options must not matter.
   // A `slow` one gets only two short requests.
   void check_variant(Executor& executor, const std::string& name, const std::string& evidence, bool slow);
@@ -82,6 +88,8 @@ class Verifier {
   void check_scoring(Executor& executor);
   void check_cached_scores(Executor& executor);
   void check_hidden_states(Executor& executor);
+  void check_update(Executor& executor, LiveWeights& weights, const Model& model, const WeightUpdate& own);
+  void check_sleep(Executor& executor, LiveWeights& weights, const WeightUpdate* own);
 
   VerifyOptions options_;
   Listener listener_;

@@ -2,6 +2,7 @@
 #include <gmock/gmock.h>
 
 #include "model/fixtures.h"
+#include "model/updates/live_weights.h"
 
 namespace lockstep {
 namespace {
@@ -18,6 +19,11 @@ class Refill : public FixtureTest {
                      {.format = format.empty() ? fixture().substr(colon + 1) : format, .seed = seed});
   }
   RunnableModel run(Model model) const { return {std::move(model), {.device = device(), .threads = 1}}; }
+
+  static void update(const RunnableModel& runnable, const Model& loaded, const Model& model) {
+    LiveWeights weights(loaded, {}, *runnable.executor, *runnable.backend, 1);
+    weights.apply(weights.check(model));
+  }
 
   // One token at a time, so that a GPU records its steps and replays them.
   static std::vector<float> logits(const RunnableModel& runnable) {
@@ -37,9 +43,9 @@ TEST_P(Refill, GivesTheBitsOfAFreshLoad) {
   ASSERT_EQ(differing_rows(first, second, width), std::ssize(first) / width);
 
   runnable.model = {};  // The executor keeps what it needs.
-  runnable.executor->refill(twin(2));
+  update(runnable, twin(1), twin(2));
   EXPECT_EQ(differing_rows(logits(runnable), second, width), 0);
-  runnable.executor->refill(twin(1));
+  update(runnable, twin(2), twin(1));
   EXPECT_EQ(differing_rows(logits(runnable), first, width), 0);
 }
 
@@ -48,9 +54,10 @@ TEST_P(Refill, RefusesAnotherModelAndKeepsTheOldWeights) {
   const std::vector<float> before = logits(runnable);
   Model other = twin(2);
   other.description.norm_epsilon *= 2;
-  EXPECT_THAT([&] { runnable.executor->refill(other); }, ThrowsMessage<Error>(HasSubstr("other shapes or settings")));
+  EXPECT_THAT([&] { update(runnable, runnable.model, other); },
+              ThrowsMessage<Error>(HasSubstr("other shapes or settings")));
   const bool is_gguf = runnable.model.description.layout == Layout::kGguf;
-  EXPECT_THAT([&] { runnable.executor->refill(twin(2, is_gguf ? "q5_0" : "f16")); },
+  EXPECT_THAT([&] { update(runnable, runnable.model, twin(2, is_gguf ? "q5_0" : "f16")); },
               ThrowsMessage<Error>(HasSubstr("other formats")));
   EXPECT_EQ(differing_rows(logits(runnable), before, runnable.model.description.vocabulary), 0);
 }

@@ -12,6 +12,7 @@
 #include "backend/cpu/moe/moe.h"
 #include "backend/cpu/operations.h"
 #include "backend/cpu/runtime/cache.h"
+#include "backend/sleeper.h"
 #include "base/host_limits.h"
 #include "base/parallel.h"
 
@@ -64,7 +65,17 @@ double measure_read_speed(Processor processor) {
   return best;
 }
 
-class CpuBackend final : public Backend {
+int64_t discard(const Resource* resource) {
+  if (const auto* cache = dynamic_cast<const CpuCache*>(resource)) return cache->discard();
+  std::span<const PackedMatrix> matrices;
+  if (const auto* matrix = dynamic_cast<const CpuMatrix*>(resource)) matrices = matrix->parts();
+  if (const auto* experts = dynamic_cast<const CpuExperts*>(resource)) matrices = experts->matrices();
+  int64_t bytes = 0;
+  for (const PackedMatrix& matrix : matrices) bytes += matrix.discard();
+  return bytes;
+}
+
+class CpuBackend final : public Backend, public Sleeper {
  public:
   CpuBackend(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads) {}
 
@@ -126,6 +137,14 @@ class CpuBackend final : public Backend {
     steps_.require_idle();
     static_cast<CpuVector&>(vector).refill(values);
   }
+
+  int64_t sleep(Resources /*parked*/, Resources dropped) override {
+    steps_.require_idle();
+    int64_t bytes = 0;
+    for (const Resource* resource : dropped) bytes += discard(resource);
+    return bytes;
+  }
+  void wake(Resources /*resources*/) override {}  // Pages come back when they are touched.
 
   void launch(const Step& step, int program_id, const StepProgram& program) override {
     const DefaultArithmetic arithmetic;

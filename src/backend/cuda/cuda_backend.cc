@@ -1,6 +1,7 @@
 #include "backend/cuda/cuda_backend.h"
 
 #include <algorithm>
+#include <iterator>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -11,8 +12,11 @@
 #include "backend/cuda/moe/weights.h"
 #include "backend/cuda/operations.h"
 #include "backend/cuda/runtime/inspection.h"
+#include "backend/cuda/runtime/parking.h"
 #include "backend/cuda/sampling/arguments.h"
+#include "backend/cuda/weights/foreign_tensors.h"
 #include "backend/device_clock.h"
+#include "backend/sleeper.h"
 
 namespace lockstep {
 namespace cuda {
@@ -34,9 +38,9 @@ int64_t mixer_workspace_bytes(const CacheShape& shape, int step_rows) {
 }
 
 // Each method that reaches the GPU selects it first. Operations run inside launch(), which has done so.
-class CudaBackend final : public Backend, public DeviceClock {
+class CudaBackend final : public Backend, public DeviceClock, public Sleeper, public ForeignTensors {
  public:
-  CudaBackend(int device, const BackendOptions& options) : gpu_(device, options) {}
+  CudaBackend(int device, const BackendOptions& options) : ForeignTensors(gpu_), gpu_(device, options) {}
   ~CudaBackend() override {
     teardown_.emplace(gpu_.device());
     cudaStreamSynchronize(gpu_.stream());
@@ -151,6 +155,28 @@ class CudaBackend final : public Backend, public DeviceClock {
     gpu_.copy(held.as(), values.data(), held.bytes());
   }
 
+  // ---- Sleeper ----
+
+  int64_t sleep(Resources parked, Resources dropped) override {
+    const DeviceScope scope(idle_device());
+    Parking::Buffers lost = buffers_of(dropped);
+    Parking::Buffers saved;
+    for (Resource* resource : parked) {
+      const auto* experts = dynamic_cast<const DeviceExperts*>(resource);
+      for (const Buffer* buffer : buffers_of({&resource, 1})) {
+        (experts != nullptr && experts->holds_only_copies(*buffer) ? lost : saved).push_back(buffer);
+      }
+    }
+    return parking_.release(saved, lost);
+  }
+  void wake(Resources resources) override {
+    const DeviceScope scope(idle_device());
+    parking_.restore(buffers_of(resources));
+    for (const Resource* resource : resources) {
+      if (const auto* experts = dynamic_cast<const DeviceExperts*>(resource)) experts->empty_slots(gpu_);
+    }
+  }
+
   // ---- StepQueue ----
 
   void launch(const Step& step, int program_id, const StepProgram& program) override {
@@ -210,6 +236,22 @@ class CudaBackend final : public Backend, public DeviceClock {
     return gpu_.device();
   }
 
+  // The workspace comes and goes with the cache.
+  Parking::Buffers buffers_of(Resources resources) const {
+    Parking::Buffers all;
+    for (const Resource* resource : resources) {
+      if (const auto* matrix = dynamic_cast<const DeviceMatrix*>(resource)) all.push_back(&matrix->memory());
+      if (const auto* rows = dynamic_cast<const DeviceRows*>(resource)) all.push_back(&rows->memory());
+      if (const auto* experts = dynamic_cast<const DeviceExperts*>(resource)) {
+        std::ranges::copy(experts->memory(), std::back_inserter(all));
+      }
+      if (const auto* cache = dynamic_cast<const DeviceCache*>(resource)) {
+        all.insert(all.end(), {&cache->pages().device, &cache->slots().device, &gpu_.workspace()});
+      }
+    }
+    return all;
+  }
+
   // Whatever order resources are made in, the workspace serves every one of them at the largest number of rows.
   void reserve_workspace() {
     int64_t bytes = most_rows_ * workspace_row_bytes_;
@@ -223,6 +265,7 @@ class CudaBackend final : public Backend, public DeviceClock {
   std::optional<DeviceScope> teardown_;  // first, so that it outlasts the other members
   Gpu gpu_;
   Packer packer_{gpu_};
+  Parking parking_{gpu_};
   StepRunner runner_{gpu_};
   CudaOperations operations_{gpu_, runner_};
   ExpertBuffers<std::weak_ptr> expert_buffers_;

@@ -8,9 +8,13 @@
 
 namespace lockstep::reference {
 
+// The values and scales of each matrix that a refill brought. Until then a back end reads the model's own memory.
+using Copies = std::vector<std::vector<uint8_t>>;
+
 struct HostMatrix final : Matrix {
   explicit HostMatrix(const MatrixSource& source) : source(source) {}
   MatrixSource source;
+  Copies copies;
 };
 
 struct HostGroups final : GroupedMatrix {
@@ -22,6 +26,7 @@ struct HostGroups final : GroupedMatrix {
 struct HostExperts final : Experts {
   explicit HostExperts(const ExpertsSource& source) : source(source) {}
   ExpertsSource source;
+  Copies copies;
 };
 
 // Rows of every kind are FP32.

@@ -14,6 +14,34 @@ namespace lockstep {
 namespace reference {
 namespace {
 
+std::vector<MatrixView*> views_of(MatrixSource& source) {
+  std::vector<MatrixView*> views;
+  for (MatrixView& part : source.parts) views.push_back(&part);
+  return views;
+}
+
+std::vector<MatrixView*> views_of(ExpertsSource& source) {
+  std::vector<MatrixView*> views{&source.router, &source.shared_router, &source.shared.gate, &source.shared.up,
+                                 &source.shared.down};
+  for (ExpertSource& one : source.routed) views.insert(views.end(), {&one.gate, &one.up, &one.down});
+  return views;
+}
+
+// Points `view` to the values of `held` if it keeps them, and otherwise to a copy of its own.
+void take_over(MatrixView& view, const MatrixView& held, std::vector<uint8_t>& copy) {
+  view.file_backed = false;
+  if (std::exchange(view.residence, Residence::kHost) == Residence::kKept) {
+    view.data = held.data;
+    view.scales = held.scales;
+    return;
+  }
+  const auto [values, scales] = stored_spans(view);
+  copy.assign(values.begin(), values.end());
+  copy.insert(copy.end(), scales.begin(), scales.end());
+  view.data = copy.data();
+  if (!scales.empty()) view.scales.data = copy.data() + values.size();
+}
+
 class ReferenceBackend final : public Backend {
  public:
   explicit ReferenceBackend(int threads) : threads_(threads) {}
@@ -66,10 +94,10 @@ class ReferenceBackend final : public Backend {
   }
 
   void refill(Matrix& matrix, const MatrixSource& source) override {
-    replace(static_cast<HostMatrix&>(matrix).source, source);
+    replace(static_cast<HostMatrix&>(matrix), source);
   }
   void refill(Experts& experts, const ExpertsSource& source) override {
-    replace(static_cast<HostExperts&>(experts).source, source);
+    replace(static_cast<HostExperts&>(experts), source);
   }
   void refill(GroupedMatrix& matrix, std::span<const float> values) override {
     replace_values(static_cast<HostGroups&>(matrix).values, values);
@@ -97,11 +125,15 @@ class ReferenceBackend final : public Backend {
   }
 
  private:
-  template <class Source>
-  void replace(Source& held, const Source& source) const {
+  template <class Held, class Source>
+  void replace(Held& held, Source source) const {
     steps_.require_idle();
-    validate_refill(held, source);
-    held = source;
+    validate_refill(held.source, source);
+    const std::vector<MatrixView*> before = views_of(held.source);
+    const std::vector<MatrixView*> after = views_of(source);
+    held.copies.resize(after.size());
+    for (size_t i = 0; i < after.size(); ++i) take_over(*after[i], *before[i], held.copies[i]);
+    held.source = std::move(source);
   }
 
   void replace_values(Floats held, ConstFloats values) const {

@@ -11,6 +11,7 @@
 #include "formats/safetensors.h"
 #include "model/family.h"
 #include "model/files/folder.h"
+#include "model/files/named_tensors.h"
 #include "model/files/tensor_reader.h"
 #include "model/programs.h"
 
@@ -51,11 +52,16 @@ bool have_equal_values(const MatrixView& a, const MatrixView& b) {
 }
 
 // Each matrix's format follows from its type and its sibling tensors, because the lists in real configs mislead.
-class FolderSource final : public WeightSource {
+class FolderSource final : public NamedTensors {
  public:
-  explicit FolderSource(const std::string& path) : tensors_(open_safetensors(path)), reader_(tensors_, path) {
-    for (const char* prefix : {"", "language_model.", "model.language_model.", "language_model.model."}) {
-      if (reader_.has(prefix + std::string("norm.weight"))) trunk_prefix_ = prefix;
+  FolderSource(TensorTable tensors, std::string source)
+      : tensors_(std::move(tensors)), reader_(tensors_, std::move(source)) {
+    for (const std::string prefix : {"", "language_model.", "model.language_model.", "language_model.model."}) {
+      // An update may bring any one part of the trunk.
+      for (const char* part : {"norm.weight", "embed_tokens.", "layers."}) {
+        const auto is_part = [start = prefix + part](const Tensor& tensor) { return tensor.name.starts_with(start); };
+        if (std::ranges::any_of(tensors_.all(), is_part)) trunk_prefix_ = prefix;
+      }
     }
   }
 
@@ -74,11 +80,26 @@ class FolderSource final : public WeightSource {
 
   MatrixView matrix(const TensorSpec& spec, int expert) override {
     MatrixView view = stored_matrix(spec, expert);
-    if (spec.expert_scales.empty()) return view;
-    const std::string scales = in_files(spec.in_folder(spec.expert_scales));
-    if (reader_.has(scales)) view.tensor_scale *= reader_.take_vector(scales, spec.experts)[expert];
+    view.tensor_scale *= expert_scale(spec, expert);
     return view;
   }
+
+  const Tensor* find(const TensorSpec& spec, int expert) const override {
+    const std::string name = name_of(spec, expert);
+    if (spec.experts > 0 && !holds(name)) return tensors_.find(fused_name(name, spec));
+    return tensors_.find(reader_.has(name + "_packed") ? name + "_packed" : name);
+  }
+
+  const Tensor* find_expert_scales(const TensorSpec& spec) const override {
+    return spec.expert_scales.empty() ? nullptr : tensors_.find(in_files(spec.in_folder(spec.expert_scales)));
+  }
+
+  float expert_scale(const TensorSpec& spec, int expert) override {
+    const Tensor* scales = find_expert_scales(spec);
+    return scales == nullptr ? 1 : reader_.take_vector(scales->name, spec.experts)[expert];
+  }
+
+  DType vector_type(const TensorSpec& spec) override { return reader_.take(name_of(spec)).type; }
 
   std::vector<float> vector(const TensorSpec& spec) override {
     if (spec.use == Use::kConvolution) refuse_mlx_layout(name_of(spec));
@@ -90,7 +111,7 @@ class FolderSource final : public WeightSource {
     return values;
   }
 
-  void refuse_leftovers(const Model& model) const {
+  void refuse_leftovers(const Model& model) const override {
     const auto matters = [&](std::string_view name) {
       if (!model.pooling.generates() && name.ends_with(kHead.safetensors)) return false;
       const auto matches = [name = std::string(name)](const char* pattern) {
@@ -113,9 +134,8 @@ class FolderSource final : public WeightSource {
 
   MatrixView stored_matrix(const TensorSpec& spec, int expert) {
     const std::string name = name_of(spec, expert);
-    if (spec.experts > 0 && !holds(name)) {
-      const std::string experts = name.substr(0, name.rfind(".experts.")) + ".experts.";
-      if (reader_.has(experts + "down_proj")) return fused_expert(experts, spec, expert);
+    if (spec.experts > 0 && !holds(name) && reader_.has(fused_name(name, spec))) {
+      return fused_expert(fused_name(name, spec), spec, expert);
     }
     if (reader_.has(name + "_packed")) {
       MatrixView view = nvfp4(name + "_packed", name + "_scale", spec);
@@ -132,6 +152,11 @@ class FolderSource final : public WeightSource {
     view.cols = spec.cols;
     if (view.type == DType::kFp8) add_fp8_scales(name + (reader_.has(name + "_scale") ? "_scale" : "_scale_inv"), view);
     return view;
+  }
+
+  static std::string fused_name(const std::string& name, const TensorSpec& spec) {
+    return name.substr(0, name.rfind(".experts.")) + ".experts." +
+           (spec.use == Use::kDown ? "down_proj" : "gate_up_proj");
   }
 
   bool holds(const std::string& name) const { return reader_.has(name) || reader_.has(name + "_packed"); }
@@ -166,7 +191,7 @@ class FolderSource final : public WeightSource {
             .cols = spec.cols,
             .data = codes.data,
             .scales = {scales.data, DType::kFp8, 1, kNvfp4Group},
-            .file_backed = true};
+            .file_backed = codes.file_backed};
   }
 
   void add_fp8_scales(const std::string& name, MatrixView& view) {
@@ -187,11 +212,11 @@ class FolderSource final : public WeightSource {
   }
 
   // [experts, gate rows then up rows, hidden], stacked as in GGUF, and [experts, hidden, width]
-  MatrixView fused_expert(const std::string& prefix, const TensorSpec& spec, int expert) {
+  MatrixView fused_expert(const std::string& name, const TensorSpec& spec, int expert) {
     const bool is_down = spec.use == Use::kDown;
     const int rows = is_down ? spec.rows : 2 * spec.rows;
     const int experts = spec.experts;
-    const Tensor& tensor = reader_.take(prefix + (is_down ? "down_proj" : "gate_up_proj"), {experts, rows, spec.cols});
+    const Tensor& tensor = reader_.take(name, {experts, rows, spec.cols});
     MatrixView view = as_matrix(tensor);
     view.rows = rows;
     view.cols = spec.cols;
@@ -227,10 +252,14 @@ std::string folder_name(const std::string& path) {
 
 }  // namespace
 
+std::unique_ptr<NamedTensors> read_named_tensors(TensorTable tensors, std::string source) {
+  return std::make_unique<FolderSource>(std::move(tensors), std::move(source));
+}
+
 Model open_folder_model(const std::string& path) {
   Model model = describe_folder(path);
   model.name = folder_name(path);
-  const auto source = std::make_shared<FolderSource>(path);
+  const auto source = std::make_shared<FolderSource>(open_safetensors(path), path);
   if (model.pooling.generates()) source->complete(model.description);
   std::vector<TensorSpec> specs = tensor_specs(model.description, Layout::kSafetensors);
   if (const auto labels = static_cast<int>(model.pooling.labels.size()); labels > 0) {

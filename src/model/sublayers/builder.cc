@@ -44,6 +44,7 @@ const Made* Builder::weight(int index) const {
 template <class Made, class Kind>
 const Made* Builder::add(Kind recipe) {
   blueprint.weights.emplace_back(std::move(recipe));
+  blueprint.weight_layers.push_back(layer);
   return weight<Made>(static_cast<int>(blueprint.weights.size()) - 1);
 }
 

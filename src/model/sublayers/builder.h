@@ -64,6 +64,7 @@ using CacheTraffic = std::function<int64_t(KvType, int64_t tokens)>;
 struct Blueprint {
   std::deque<TensorSpec> tensors;
   std::vector<WeightRecipe> weights;
+  std::vector<int> weight_layers;  // of each of those
   std::vector<RowsSpec> rows;
   CacheShape cache;
   std::vector<CacheTraffic> cache_traffic;

@@ -6,43 +6,60 @@
 
 namespace lockstep {
 
-WeightTable::WeightTable(std::vector<WeightRecipe> recipes, Allocator& allocator, const MemoryPlan& plan)
-    : recipes_(std::move(recipes)),
+WeightTable::WeightTable(const Blueprint& blueprint, Allocator& allocator, const MemoryPlan& plan)
+    : recipes_(blueprint.weights),
+      layers_(blueprint.weight_layers),
       allocator_(allocator),
       resident_experts_(plan.resident_experts),
       experts_from_disk_(plan.experts_from_disk),
       resources_(recipes_.size()) {}
 
-bool WeightTable::fill(const ModelWeights& weights) {
+void WeightTable::make(const ModelWeights& weights) {
   ProgressBar progress("Loading weights", recipes_.size());
+  for (size_t index = 0; index < recipes_.size(); ++index, progress.advance()) fill(weights, index);
+}
+
+bool WeightTable::refill(const ModelWeights& weights, const std::set<int>& layers) {
+  // The parts of a layer's block-diagonal matrices are new or kept together.
+  std::set<int> keep_grouped;
+  for (const TensorSpec& spec : weights.specs()) {
+    if (spec.use == Use::kGrouped && weights.matrix(spec.key()).residence == Residence::kKept)
+      keep_grouped.insert(spec.layer);
+  }
   bool arguments_changed = false;
-  for (size_t index = 0; index < recipes_.size(); ++index, progress.advance()) {
-    std::unique_ptr<Resource>& place = resources_[index];
-    const auto put = [&](const auto& source, const auto& make) {
-      using Made = typename decltype(make(source))::element_type;
-      if (place) return allocator_.refill(static_cast<Made&>(*place), source);
-      place = make(source);
-    };
-    const WeightRecipe& recipe = recipes_[index];
-    if (const auto* matrix = std::get_if<Recipe<MatrixSource>>(&recipe)) {
-      put((*matrix)(weights), [&](const auto& source) { return allocator_.make_matrix(source); });
-    } else if (const auto* vector = std::get_if<VectorRecipe>(&recipe)) {
-      put(vector->values(weights), [&](const auto& values) { return allocator_.make_vector(values); });
-    } else if (const auto* grouped = std::get_if<GroupedRecipe>(&recipe)) {
-      put(grouped->values(weights),
-          [&](const auto& values) { return allocator_.make_grouped(grouped->shape, values); });
-    } else if (const auto* experts = std::get_if<Recipe<ExpertsSource>>(&recipe)) {
-      ExpertsSource placed = (*experts)(weights);
-      placed.resident = resident_experts_;
-      placed.from_disk = experts_from_disk_;
-      put(placed, [&](const auto& source) { return allocator_.make_experts(source); });
-    } else {
-      if (!place) place = std::make_unique<Arguments>();
-      const std::vector<float>& values = weights.vector(std::get<TensorKey>(recipe));
-      arguments_changed |= std::exchange(static_cast<Arguments&>(*place).values, values) != values;
-    }
+  for (size_t index = 0; index < recipes_.size(); ++index) {
+    const bool is_kept =
+        std::holds_alternative<GroupedRecipe>(recipes_[index]) && keep_grouped.contains(layers_[index]);
+    if (layers.contains(layers_[index]) && !is_kept) arguments_changed |= fill(weights, index);
   }
   return arguments_changed;
+}
+
+bool WeightTable::fill(const ModelWeights& weights, size_t index) {
+  std::unique_ptr<Resource>& place = resources_[index];
+  const auto put = [&](const auto& source, const auto& make) {
+    using Made = typename decltype(make(source))::element_type;
+    if (place) return allocator_.refill(static_cast<Made&>(*place), source);
+    place = make(source);
+  };
+  const WeightRecipe& recipe = recipes_[index];
+  if (const auto* matrix = std::get_if<Recipe<MatrixSource>>(&recipe)) {
+    put((*matrix)(weights), [&](const auto& source) { return allocator_.make_matrix(source); });
+  } else if (const auto* vector = std::get_if<VectorRecipe>(&recipe)) {
+    put(vector->values(weights), [&](const auto& values) { return allocator_.make_vector(values); });
+  } else if (const auto* grouped = std::get_if<GroupedRecipe>(&recipe)) {
+    put(grouped->values(weights), [&](const auto& values) { return allocator_.make_grouped(grouped->shape, values); });
+  } else if (const auto* experts = std::get_if<Recipe<ExpertsSource>>(&recipe)) {
+    ExpertsSource placed = (*experts)(weights);
+    placed.resident = resident_experts_;
+    placed.from_disk = experts_from_disk_;
+    put(placed, [&](const auto& source) { return allocator_.make_experts(source); });
+  } else {
+    if (!place) place = std::make_unique<Arguments>();
+    const std::vector<float>& values = weights.vector(std::get<TensorKey>(recipe));
+    return std::exchange(static_cast<Arguments&>(*place).values, values) != values;
+  }
+  return false;
 }
 
 std::vector<Resource*> WeightTable::resources() const {

@@ -21,6 +21,7 @@ ModelWeights::ModelWeights(std::vector<TensorSpec> specs, WeightSource& source) 
   for (const TensorSpec& spec : specs_) {
     if (!spec.is_matrix()) {
       vectors_.emplace(spec.key(), source.vector(spec));
+      vector_types_.emplace(spec.key(), source.vector_type(spec));
       continue;
     }
     std::vector<MatrixView>& views = matrices_[spec.key()];

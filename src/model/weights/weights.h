@@ -15,6 +15,8 @@ class WeightSource {
   virtual MatrixView matrix(const TensorSpec& spec, int expert) = 0;
   // As the operations want it, with the file's encoding undone.
   virtual std::vector<float> vector(const TensorSpec& spec) = 0;
+  // What an update from tensors rounds the vector to.
+  virtual DType vector_type(const TensorSpec& /*spec*/) { return DType::kBF16; }
   // Must be called before any matrix is read.
   virtual void prepare() {}
 };
@@ -28,6 +30,7 @@ class ModelWeights {
   bool has_matrix(const TensorKey& key) const { return matrices_.contains(key); }
   const MatrixView& matrix(const TensorKey& key, int expert = 0) const { return matrices_.at(key).at(expert); }
   const std::vector<float>& vector(const TensorKey& key) const { return vectors_.at(key); }
+  DType vector_type(const TensorKey& key) const { return vector_types_.at(key); }
   // The tensors' values one after another, matrices dequantised.
   std::vector<float> floats(const std::vector<TensorKey>& keys) const;
 
@@ -35,6 +38,7 @@ class ModelWeights {
   std::vector<TensorSpec> specs_;
   std::map<TensorKey, std::vector<MatrixView>> matrices_;
   std::map<TensorKey, std::vector<float>> vectors_;
+  std::map<TensorKey, DType> vector_types_;
 };
 
 // Consecutive rows of a matrix. `first` must start a block of its scales.

@@ -11,7 +11,16 @@ constexpr ApiRoute admin(std::string_view method, std::string_view path, ApiAnsw
 }
 
 constexpr std::array kRoutes{
+    admin("POST", "/update_weights", update_weights),
+    admin("POST", "/update_weight_version", update_weight_version),
+    admin("GET", "/weight_info", describe_weights),
     admin("POST", "/reset_prefix_cache", reset_prefix_cache),
+    admin("POST", "/pause", pause_generation),
+    admin("POST", "/resume", resume_generation),
+    admin("GET", "/is_paused", tell_if_paused),
+    admin("POST", "/sleep", go_to_sleep),
+    admin("POST", "/wake_up", wake_up),
+    admin("GET", "/is_sleeping", tell_if_sleeping),
 };
 
 }  // namespace

@@ -16,6 +16,8 @@ std::string_view stop_reason(Ending ending) {
       return "tool_use";
     case Ending::kLength:
       return "max_tokens";
+    case Ending::kAborted:
+      return "pause_turn";
     default:
       return "";
   }
@@ -104,7 +106,7 @@ class MessageWriter : public ReplyWriter {
 
   void write_message(JsonWriter& json, const ChoiceRecord& record, const Usage& usage) const {
     json.object().field("id", "msg_" + metadata().id).field("type", "message").field("role", "assistant");
-    write_origin(json);
+    write_origin(json, record.weight_versions.empty() ? nullptr : record.weight_versions.back().weights);
     json.array("content");
     for (const ReplyPart& part : record.parts) write_block(json, part);
     write_ending(json.end(), record);
@@ -112,7 +114,8 @@ class MessageWriter : public ReplyWriter {
     json.end();
   }
 
-  static void write_ending(JsonWriter& json, const ChoiceRecord& record) {
+  void write_ending(JsonWriter& json, const ChoiceRecord& record) const {
+    write_weight_versions(json, record);
     json.text_or_null("stop_reason", stop_reason(record.ending));
     json.text_or_null("stop_sequence", record.ending == Ending::kStopString ? record.stop_string : "");
   }

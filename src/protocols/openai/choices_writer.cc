@@ -33,11 +33,11 @@ KeptTokens ChoicesWriter::kept_tokens(bool stream) const {
   return stream ? KeptTokens::kLatest : KeptTokens::kAll;
 }
 
-JsonWriter ChoicesWriter::open_envelope(std::string_view object) const {
+JsonWriter ChoicesWriter::open_envelope(std::string_view object, const Transcript& transcript) const {
   JsonWriter json;
   json.object().field("id", fmt::format("{}-{}", names_.id_prefix, metadata().id));
   json.field("object", object).field("created", metadata().created);
-  write_origin(json);
+  write_origin(json, transcript.weights);
   write_envelope(json);
   return json;
 }
@@ -57,11 +57,12 @@ void ChoicesWriter::write_entry(JsonWriter& json, const Transcript& transcript, 
     for (const OutputToken& token : record.tokens) json.value(token.id);
     json.end();
   }
+  write_weight_versions(json, record);
   json.text_or_null("finish_reason", finish_reason(record.ending)).end();
 }
 
 std::string ChoicesWriter::whole(const Transcript& transcript) {
-  JsonWriter json = open_envelope(names_.whole_object);
+  JsonWriter json = open_envelope(names_.whole_object, transcript);
   if (!lists_prompt_ids_per_choice()) write_prompt(json, transcript.prompts.front());
   json.array("choices");
   for (int choice = 0; choice < std::ssize(transcript.choices); ++choice)
@@ -74,7 +75,7 @@ std::string ChoicesWriter::advance(const Transcript& transcript, const Progress&
   const ChoiceRecord& record = transcript.choices[progress.choice];
   // The first token always makes a chunk, even with no text yet: benchmarks time it.
   if (!progress.first && progress.pieces.empty() && record.tokens.empty() && record.ending == Ending::kNone) return {};
-  JsonWriter json = open_envelope(names_.chunk_object);
+  JsonWriter json = open_envelope(names_.chunk_object, transcript);
   if (!lists_prompt_ids_per_choice() && progress.first && progress.choice == 0) {
     write_prompt(json, transcript.prompts.front());
   }
@@ -85,7 +86,7 @@ std::string ChoicesWriter::advance(const Transcript& transcript, const Progress&
 
 std::string ChoicesWriter::end(const Transcript& transcript) {
   if (!include_usage_) return std::string(kDone);
-  JsonWriter json = open_envelope(names_.chunk_object);
+  JsonWriter json = open_envelope(names_.chunk_object, transcript);
   write_usage(json.array("choices").end(), transcript.usage);
   return server_event(json.finish()).append(kDone);
 }

@@ -41,7 +41,7 @@ class ChoicesWriter : public ReplyWriter {
  private:
   JsonWriter& open_token(JsonWriter& json, TokenLogprob token) const;
   void write_prompt(JsonWriter& json, const PromptRecord& prompt) const;
-  JsonWriter open_envelope(std::string_view object) const;
+  JsonWriter open_envelope(std::string_view object, const Transcript& transcript) const;
   void write_entry(JsonWriter& json, const Transcript& transcript, int choice, const Progress* progress);
 
   Names names_;

@@ -72,7 +72,8 @@ class ResponsesWriter : public ReplyWriter {
 
  private:
   static std::string final_status(const Transcript& transcript) {
-    return transcript.choices.front().ending == Ending::kLength ? "incomplete" : "completed";
+    const Ending ending = transcript.choices.front().ending;
+    return ending == Ending::kLength || ending == Ending::kAborted ? "incomplete" : "completed";
   }
 
   ClientTool tool_of(const ReplyPart& call) const {
@@ -200,7 +201,8 @@ class ResponsesWriter : public ReplyWriter {
         .field("id", "resp_" + metadata().id)
         .field("object", "response")
         .field("created_at", metadata().created);
-    write_origin(json);
+    write_origin(json, transcript == nullptr ? nullptr : transcript->weights);
+    if (transcript != nullptr) write_weight_versions(json, transcript->choices.front());
     json.field("status", status).raw(settings_).key("error");
     if (error == nullptr) {
       json.null();
@@ -209,7 +211,13 @@ class ResponsesWriter : public ReplyWriter {
       const std::string_view code = error->status == 400 ? "invalid_prompt" : "server_error";
       json.object().field("code", code).field("message", error->what()).end();
     }
-    json.key("incomplete_details").raw(status == "incomplete" ? R"({"reason":"max_output_tokens"})" : "null");
+    json.key("incomplete_details");
+    if (transcript != nullptr && status == "incomplete") {
+      const bool is_aborted = transcript->choices.front().ending == Ending::kAborted;
+      json.object().field("reason", is_aborted ? "abort" : "max_output_tokens").end();
+    } else {
+      json.null();
+    }
     json.array("output");
     if (transcript == nullptr) {
       json.end().null("usage").end();

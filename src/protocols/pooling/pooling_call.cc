@@ -65,7 +65,7 @@ class PoolingWriter : public ReplyWriter {
   std::string whole(const Transcript& transcript) override {
     JsonWriter json;
     json.object().field("id", fmt::format("{}-{}", id_prefix_, metadata().id)).field("created", metadata().created);
-    write_model(json);
+    write_model(json, transcript.weights);
     write_values_(json, pooled_values(served_, output_, transcript));
     const Usage& usage = transcript.usage;
     json.object("usage").field("prompt_tokens", usage.prompt_tokens).field("total_tokens", usage.prompt_tokens);

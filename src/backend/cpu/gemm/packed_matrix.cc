@@ -130,7 +130,10 @@ void PackedMatrix::pack_panel(const MatrixView& source, std::span<const float> b
   uint8_t* panel = memory_.data() + index * panel_bytes_;
   const auto first_row = static_cast<int>(index * kPanelRows);
   const auto rows = static_cast<int>(std::min(kPanelRows, rows_ - first_row));
-  if (is_quantized()) {
+  if (source.residence == Residence::kKept) {
+    // Only plain floats can get a new scale or bias by themselves.
+    if (is_quantized() || source.scales.data != nullptr) return;
+  } else if (is_quantized()) {
     pack_quantized_panel(source, first_row, rows, panel);
   } else {
     pack_float_panel(source, format_, first_row, rows, panel);

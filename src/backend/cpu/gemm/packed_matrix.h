@@ -18,6 +18,7 @@ class PackedMatrix {
   static int64_t bytes_for(const MatrixView& source);
   // Packs other values of the same shape and type into the same memory.
   void fill(const MatrixView& source, std::span<const float> bias, ThreadPool& pool);
+  int64_t discard() const { return memory_.discard(); }
 
   const PanelFormat& format() const { return format_; }
   bool is_quantized() const { return is_block_type(format_.type); }

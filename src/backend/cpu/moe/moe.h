@@ -18,6 +18,7 @@ class CpuExperts final : public Experts {
   int64_t hidden() const { return source_.router.cols; }
   // The routed experts and then the shared one.
   int64_t experts() const { return shape().experts + (shape().shared_width > 0 ? 1 : 0); }
+  std::span<const PackedMatrix> matrices() const { return packed_; }
   // The routed experts' router, then the shared one's if it has one.
   std::span<const PackedMatrix> routers() const { return std::span(packed_).first(packed_.size() - 3 * experts()); }
   const PackedMatrix& gate(int64_t expert) const { return packed_[routers().size() + 3 * expert]; }

@@ -44,6 +44,8 @@ class CpuCache final : public Cache {
   void copy_page(int from, int to) override;
   void copy_slot(int from, int to) override;
 
+  int64_t discard() const { return pages_.memory.discard() + slots_.memory.discard(); }
+
   const CacheShape& shape() const { return shape_; }
   // These fail for a page or slot that does not exist.
   uint8_t* page(int index, int layer) const { return pages_.at(index) + page_offsets_[layer]; }

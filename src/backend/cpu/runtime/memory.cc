@@ -1,8 +1,10 @@
 #include "backend/cpu/runtime/memory.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <vector>
 
 #include "backend/cpu/gemm/layout.h"
 #include "base/error.h"
@@ -28,6 +30,17 @@ Mapping::Mapping(int64_t bytes, PageSize page_size) : bytes_(bytes) {
   size_t space = length;
   std::align(kHugePage, bytes, start_, space);
   madvise(start_, bytes, MADV_HUGEPAGE);
+}
+
+int64_t Mapping::discard() const {
+  const int64_t page = sysconf(_SC_PAGESIZE);
+  void* first = start_;
+  size_t space = bytes_;
+  if (std::align(page, page, first, space) == nullptr) return 0;
+  std::vector<unsigned char> states(space / page);
+  mincore(first, states.size() * page, states.data());
+  madvise(first, states.size() * page, MADV_DONTNEED);
+  return std::ranges::count_if(states, [](unsigned char state) { return (state & 1) != 0; }) * page;
 }
 
 Mapping Arena::take(int64_t bytes) {

@@ -18,6 +18,8 @@ class Mapping {
     return static_cast<T*>(start_);
   }
   int64_t bytes() const { return bytes_; }
+  // Gives back the pages that lie wholly inside, which then read as zeros. Returns how many bytes were resident.
+  int64_t discard() const;
 
  private:
   std::shared_ptr<void> owner_;

@@ -37,6 +37,15 @@ void ExpertFile::write(const uint8_t* packed) {
   file_ = std::move(file);
 }
 
+void ExpertFile::read_all(uint8_t* packed) const {
+  for (int first = 0; first < experts_; first += round_experts_) {
+    const int64_t bytes = std::min(round_experts_, experts_ - first) * expert_bytes_;
+    file_->read(first * expert_bytes_, {staged(), static_cast<size_t>(bytes)});
+    gpu_.copy(packed + first * expert_bytes_, staged(), bytes);
+    gpu_.synchronize();
+  }
+}
+
 int64_t ExpertFile::stage_bytes(int experts, int64_t expert_bytes) {
   return kListBytes + experts_in_round(experts, expert_bytes) * expert_bytes;
 }

@@ -22,6 +22,8 @@ class ExpertFile {
 
   // Replaces the file, unless that fails. `packed` lies on the device.
   void write(const uint8_t* packed);
+  // Brings back what was written.
+  void read_all(uint8_t* packed) const;
 
   // Where routing must list its misses.
   ExpertMisses* wanted() const { return stage_->as<ExpertMisses>(); }

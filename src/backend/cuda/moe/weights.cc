@@ -47,11 +47,15 @@ DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& sour
   validate_weights(source);
   check_shape(source, gpu.resident_blocks(), input_rule(gpu));
   const ExpertLayout layout = plan_routed_experts(source, input_rule(gpu));
+  // Both buffers in which an expert can lie are of one kind, so that their addresses are near each other.
+  const auto for_experts = [&](int64_t bytes) {
+    return is_cached() ? Buffer::releasable(bytes, gpu.stream()) : gpu.reserve(bytes);
+  };
   buffers_ = {shared_buffer(latest.exchange, exchange_bytes(shape), [&](int64_t bytes) { return gpu.allocate(bytes); }),
-              shared_buffer(latest.passing, passing_bytes(source, layout), Buffer::on_device),
+              shared_buffer(latest.passing, passing_bytes(source, layout), for_experts),
               shared_buffer(latest.stage, stage_bytes(source, layout), Buffer::pinned)};
   places_per_expert = static_cast<int>(layout.bytes() / kPlaceBytes);
-  device_ = Buffer::on_device(slots_ * layout.bytes());
+  device_ = for_experts(slots_ * layout.bytes());
   bias_ = Buffer::on_device(shape.scoring == Scoring::kSigmoid ? int64_t{4} * shape.experts : 0);
   // Places are not negative, so place 0 is the lower of the two buffers in which an expert can lie.
   routed = expert_at(layout, is_cached() ? std::min(buffers_.passing->as(), device_.as(), std::less()) : device_.as());
@@ -60,7 +64,7 @@ DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& sour
   if (is_cached() && !source.from_disk) host_ = Buffer::pinned(shape.experts * layout.bytes());
   if (shape.shared_width > 0) {
     const ExpertLayout shared_layout = plan_shared_expert(source, input_rule(gpu));
-    shared_ = Buffer::on_device(shared_layout.bytes());
+    shared_ = gpu.reserve(shared_layout.bytes());
     shared = expert_at(shared_layout, shared_.as());
   }
   fill(gpu, packer, source);
@@ -77,6 +81,10 @@ void DeviceExperts::refill(Gpu& gpu, Packer& packer, const ExpertsSource& source
 void DeviceExperts::fill(Gpu& gpu, Packer& packer, const ExpertsSource& source) {
   const ExpertLayout layout{routed.gate_up, routed.down};
   uint8_t* packed = is_cached() ? buffers_.passing->as() : device_.as();
+  if (is_cached() && std::ranges::count(matrices_of(source), Residence::kKept, &MatrixView::residence) > 0) {
+    if (file) file->read_all(packed);
+    gpu.copy(packed, host_.as(), host_.bytes());
+  }
   for (int index = 0; index < shape.experts; ++index) {
     pack_expert(packer, source.routed[index], expert_at(layout, packed + index * layout.bytes()));
   }

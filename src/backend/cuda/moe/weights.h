@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <memory>
 #include <optional>
 
@@ -30,6 +31,11 @@ class DeviceExperts final : public Experts {
   static int64_t bytes_for(const ExpertsSource& source, const InputRule& rule);
   static int64_t workspace_bytes(const ExpertsSource& source, const InputRule& rule, int step_rows);
   void refill(Gpu& gpu, Packer& packer, const ExpertsSource& source);
+
+  // For sleep. The slots of offloaded experts need not be parked, if they are emptied afterwards.
+  std::array<const Buffer*, 3> memory() const { return {&device_, &shared_, &router.memory()}; }
+  bool holds_only_copies(const Buffer& buffer) const { return is_cached() && &buffer == &device_; }
+  void empty_slots(Gpu& gpu) const { gpu.clear(cache_); }
 
   bool is_cached() const { return slots_ < shape.experts; }
   bool is_native() const { return routed.gate_up.shape.packing == Packing::kNativeFp8; }

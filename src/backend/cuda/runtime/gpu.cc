@@ -44,8 +44,13 @@ Gpu::Gpu(int device, const BackendOptions& options) : device_(device), activatio
 
 void Gpu::synchronize() const { check(cudaStreamSynchronize(stream()), "finishing its work"); }
 
+Buffer Gpu::reserve(int64_t bytes) const {
+  constexpr int64_t kLargestShared = int64_t{1} << 20;  // The driver packs smaller buffers into shared pages.
+  return bytes > kLargestShared ? Buffer::releasable(bytes, stream_->get()) : Buffer::on_device(bytes);
+}
+
 Buffer Gpu::allocate(int64_t bytes) const {
-  Buffer buffer = Buffer::on_device(bytes);
+  Buffer buffer = reserve(bytes);
   clear(buffer);
   return buffer;
 }

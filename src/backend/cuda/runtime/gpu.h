@@ -50,6 +50,8 @@ class Gpu {
   void set_recording(bool recording) { recording_ = recording; }
   void synchronize() const;
 
+  // Memory that is not cleared. Unless it is small, sleep can give it back.
+  Buffer reserve(int64_t bytes) const;
   // All three are in stream order. New memory is zeroed.
   Buffer allocate(int64_t bytes) const;
   void clear(const Buffer& buffer) const;

@@ -4,8 +4,10 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "backend/cuda/runtime/device.h"
+#include "backend/cuda/runtime/virtual_memory.h"
 #include "base/error.h"
 #include "base/integers.h"
 #include "base/parallel.h"
@@ -50,6 +52,15 @@ Buffer Buffer::on_device(int64_t bytes) {
   void* memory = nullptr;
   if (bytes > 0) check(cudaMalloc(&memory, bytes), "allocating " + format_bytes(bytes));
   return {memory, bytes, cudaFree};
+}
+
+Buffer Buffer::releasable(int64_t bytes, cudaStream_t stream) {
+  if (bytes == 0 || !VirtualMemory::is_supported()) return on_device(bytes);
+  auto memory = std::make_shared<VirtualMemory>(bytes, stream);
+  memory->map();
+  Buffer buffer(memory->address(), bytes, [](void* /*address*/) { return cudaSuccess; });
+  buffer.virtual_memory_ = std::move(memory);
+  return buffer;
 }
 
 // Under WSL2, kernels cannot reach registered memory at its host address.

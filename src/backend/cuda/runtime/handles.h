@@ -39,11 +39,15 @@ Event make_event();
 // What a buffer on the device really takes.
 int64_t allocated_bytes(int64_t bytes);
 
+class VirtualMemory;
+
 // Memory that kernels can address: on the current device, or pinned on the host.
 class Buffer {
  public:
   Buffer() = default;
   static Buffer on_device(int64_t bytes);
+  // On the device too, and where the driver allows it as virtual memory, for work on `stream` alone.
+  static Buffer releasable(int64_t bytes, cudaStream_t stream);
   static Buffer pinned(int64_t bytes);  // zeroed; its owner sees to it that the GPU is done with it
 
   template <class T = uint8_t>
@@ -51,6 +55,7 @@ class Buffer {
     return static_cast<T*>(memory_.get());
   }
   int64_t bytes() const { return bytes_; }
+  VirtualMemory* virtual_memory() const { return virtual_memory_.get(); }  // null for any other kind
 
  private:
   struct Free {
@@ -63,6 +68,7 @@ class Buffer {
 
   std::unique_ptr<void, Free> memory_{nullptr, Free{}};
   int64_t bytes_ = 0;
+  std::shared_ptr<VirtualMemory> virtual_memory_;
 };
 
 }  // namespace lockstep::cuda

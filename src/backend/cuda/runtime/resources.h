@@ -51,6 +51,8 @@ class DeviceRows final : public Rows {
   float* ready_scales() const { return scales_.as<float>(); }
   float* square_sums() const { return scales_.as<float>() + round_up(capacity, 4); }
 
+  const Buffer& memory() const { return values_; }
+
   TokenScales token_scales;
 
  private:

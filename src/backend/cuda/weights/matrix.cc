@@ -74,13 +74,18 @@ Packer::Packer(Gpu& gpu) : gpu_(gpu), device_(Buffer::on_device(kStageBytes)) {
 
 void Packer::pack(const MatrixSource& source, const PackedSubmatrix& sub) {
   const std::span parts = std::span(source.parts).subspan(sub.first_part, sub.parts);
+  const auto resides = [](Residence where) { return [=](const MatrixView& part) { return part.residence == where; }; };
+  const bool keeps_all = std::ranges::all_of(parts, resides(Residence::kKept));
+  if (keeps_all && sub.shape.packing != Packing::kBf16) return;
   int64_t most_row_bytes = 0;
   for (const MatrixView& part : parts) {
     most_row_bytes = std::max(most_row_bytes, row_bytes(part.type, part.cols) + plane_row_bytes(part));
   }
   const int64_t fitting_tiles = (kStageBytes - 2 * kMaxPackSources * kAlignment) / (most_row_bytes * kTileRows) - 1;
-  const int step = static_cast<int>(std::min<int64_t>(fitting_tiles, 1 << 15));
-  for (int first = 0; first < sub.shape.row_tiles; first += step) {
+  constexpr int kMostTiles = 1 << 15;
+  const bool stages = std::ranges::any_of(parts, resides(Residence::kHost));
+  const int step = stages ? static_cast<int>(std::min<int64_t>(fitting_tiles, kMostTiles)) : kMostTiles;
+  for (int first = 0; !keeps_all && first < sub.shape.row_tiles; first += step) {
     pack_tiles(parts, sub, first, std::min(step, sub.shape.row_tiles - first));
   }
   const std::vector<RowTerms> terms = row_terms_of(source, sub);
@@ -122,6 +127,8 @@ void Packer::pack_tiles(std::span<const MatrixView> parts, const PackedSubmatrix
 PackSource Packer::stage_rows(const MatrixView& part, int first, int count) {
   PackSource source{.view = part};
   source.view.rows = count;
+  if (part.residence == Residence::kDevice) source.view.data += first * row_bytes(part.device_type, part.cols);
+  if (part.residence != Residence::kHost) return source;
   source.view.data =
       stage_bytes(part.data + first * row_bytes(part.type, part.cols), count * row_bytes(part.type, part.cols));
   source.view.scales.data = nullptr;
@@ -155,7 +162,7 @@ DeviceMatrix::DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source,
   outputs = gated ? planned[0].outputs : planned.back().first_output + planned.back().outputs;
   int64_t bytes = 0;
   for (const Submatrix& sub : planned) bytes += sub.bytes();
-  memory_ = Buffer::on_device(bytes);
+  memory_ = gpu.reserve(bytes);
   uint8_t* next = memory_.as();
   for (const Submatrix& sub : planned) {
     submatrices.push_back(submatrix_at(sub, next));

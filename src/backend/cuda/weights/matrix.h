@@ -50,6 +50,7 @@ class DeviceMatrix final : public Matrix {
   DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source, const InputRule& rule = {});
   static int64_t bytes_for(const MatrixSource& source, const InputRule& rule = {});
   void refill(Packer& packer, const MatrixSource& source) const;
+  const Buffer& memory() const { return memory_; }
 
   std::vector<PackedSubmatrix> submatrices;
   int inputs = 0;

@@ -3,6 +3,7 @@
 #include "backend/cuda/weights/block_packing.h"
 #include "backend/cuda/weights/native_layout.h"
 #include "backend/cuda/weights/pack_arguments.h"
+#include "backend/cuda/weights/resident.cuh"
 #include "backend/cuda/weights/tiles.cuh"
 
 namespace lockstep::cuda {
@@ -58,6 +59,17 @@ __device__ __noinline__ Element read_element(const PackSource& source, int row, 
   return visit_format(source.view.type, [&](auto format) { return element_of(format, place); });
 }
 
+// The code that a BF16 tile holds now. The lane that reads it is the one that writes it again.
+__device__ Element kept_element(const uint8_t* tile, int row, int column) {
+  const int pair = column / 8 * 2 + row / 8;
+  const int word = Words<16>::index(row % 8 * 4 + column % 8 / 2, 32, pair);
+  return {reinterpret_cast<const uint32_t*>(tile)[word] >> column % 2 * 16 & 0xFFFF, 0, 0};
+}
+
+__device__ Element resident_element(const MatrixView& view, int row, int column) {
+  return {round_to_bf16(widen_word(view.type, stored_word(view, int64_t{row} * view.cols + column))), 0, 0};
+}
+
 struct NativeFp8Tile {
   static constexpr int kBytes = weight_tile_bytes(Packing::kNativeFp8);
 
@@ -105,6 +117,10 @@ __global__ void __launch_bounds__(32 * kPackWarps) pack(const __grid_constant__ 
     while (!args.gated && index + 1 < args.source_count && row >= args.sources[index + 1].first_row) ++index;
     const PackSource& source = args.sources[index];
     if (row - source.first_row >= source.view.rows || k_tile * kTileCols >= source.view.cols) return Element{};
+    if (source.view.residence == Residence::kKept) return kept_element(target, tile_row, column);
+    if (source.view.residence == Residence::kDevice) {
+      return resident_element(source.view, row - source.first_row, k_tile * kTileCols + column);
+    }
     Element element = read_element(source, row - source.first_row, k_tile * kTileCols + column);
     if (args.saturates && element.code % 128 == 127) --element.code;
     return element;

@@ -1,0 +1,76 @@
+#include "model/updates/live_weights.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "backend/sleeper.h"
+
+namespace lockstep {
+
+LiveWeights::LiveWeights(Model model, MatrixHashes hashes, ModelExecutor& executor, Backend& backend, int threads)
+    : held_(std::move(model)), hashes_(std::move(hashes)), executor_(executor), backend_(backend), threads_(threads) {
+  held_.weights = without_matrices(*held_.weights);
+  held_.source.reset();
+}
+
+WeightUpdate LiveWeights::check(std::span<const GivenTensor> tensors) const {
+  return update_from_tensors(held_, tensors, dynamic_cast<DeviceTensors*>(&backend_), threads_);
+}
+
+void LiveWeights::apply(const WeightUpdate& update) {
+  wake_weights();
+  for (const auto& [key, hash] : update.hashes) missing_.insert(key);
+  executor_.refill(*update.weights, update.layers);
+  if (auto* device = dynamic_cast<DeviceTensors*>(&backend_)) device->finish_refills();
+  for (const auto& [key, hash] : update.hashes) {
+    missing_.erase(key);
+    hashes_[key] = hash;
+  }
+  held_.weights = without_matrices(*update.weights);
+}
+
+int64_t LiveWeights::sleep(SleepLevel level) {
+  const ModelExecutor::Holdings holdings = executor_.holdings();
+  std::vector<Resource*> parked = holdings.draft_weights;
+  std::vector<Resource*> dropped = holdings.working_memory;
+  std::vector<Resource*>& trunk = level == SleepLevel::kDropWeights ? dropped : parked;
+  trunk.insert(trunk.end(), holdings.trunk_weights.begin(), holdings.trunk_weights.end());
+  auto* sleeper = dynamic_cast<Sleeper*>(&backend_);
+  const int64_t bytes = sleeper == nullptr ? 0 : sleeper->sleep(parked, dropped);
+  weights_sleep_ = cache_sleeps_ = true;
+  if (level != SleepLevel::kDropWeights) return bytes;
+  for (const auto& [key, hash] : hashes_) {
+    if (key.first.layer != held_.description.draft_index()) missing_.insert(key);
+  }
+  return bytes;
+}
+
+void LiveWeights::wake(std::span<Resource* const> resources) {
+  if (auto* sleeper = dynamic_cast<Sleeper*>(&backend_)) sleeper->wake(resources);
+}
+
+void LiveWeights::wake_weights() {
+  if (!weights_sleep_) return;
+  ModelExecutor::Holdings holdings = executor_.holdings();
+  std::vector<Resource*>& weights = holdings.trunk_weights;
+  weights.insert(weights.end(), holdings.draft_weights.begin(), holdings.draft_weights.end());
+  wake(weights);
+  weights_sleep_ = false;
+}
+
+void LiveWeights::wake_cache() {
+  if (cache_sleeps_) wake(executor_.holdings().working_memory);
+  cache_sleeps_ = false;
+}
+
+std::string LiveWeights::obstacle() const {
+  if (is_asleep()) return fmt::format("the model's {} asleep; wake it up", weights_sleep_ ? "weights are" : "cache is");
+  if (missing_.empty()) return {};
+  const auto& [key, expert] = *missing_.begin();
+  const auto spec = std::ranges::find(held_.weights->specs(), key, &TensorSpec::key);
+  return fmt::format("{} of the model's matrices were dropped and need an update, such as {}", missing_.size(),
+                     tensor_name(held_.description.layout, *spec, expert));
+}
+
+}  // namespace lockstep
