@@ -66,7 +66,7 @@ def test_a_bad_line_gets_an_error_record_with_its_line_number_and_the_rest_go_on
         b'{"prompt": "caf\xe9"}': "not JSON",
         b"[1, 2]": "object",
         b'{"custom_id": "x", "body": {}}': "messages",
-        b'{"url": "/v1/embeddings", "body": {"input": "a"}}': "/v1/embeddings",
+        b'{"url": "/v1/moderations", "body": {"input": "a"}}': "/v1/moderations",
         json.dumps(chat("hot", temperature=-1)).encode(): "temperature",
         json.dumps({"prompt": [7] * 600}).encode(): "512",
     }
