@@ -419,6 +419,10 @@ std::vector<KernelGroup> kernel_groups(const Backend& backend, const NameFilter&
   list.add("sample 248320 temperature", sampling_runs, StepOutput{.temperature = 1}, 248320,
            list.choose({1, 256}, {1}));
   list.add("sample 248320 top_k top_p", sampling_runs, filtered, 248320, list.choose({1, 64}, {1}));
+  const StepOutput processed{.temperature = 0.8F, .processed_logprobs = true};
+  list.add("sample 248320 processed", sampling_runs, processed, 248320, list.choose({1, 64}, {1}));
+  const StepOutput scored{.forced = 0, .top_logprobs = kMaxTopLogprobs, .keep_rank = true};
+  list.add("sample 248320 top 128 ranked", sampling_runs, scored, 248320, list.choose({1, 64}, {1}));
   std::erase_if(list.groups, [&](const KernelGroup& group) { return !filter.admits(group.name); });
   if (list.groups.empty()) fail<UsageError>("no kernel matches; names look like 'project NVFP4' and 'attend'");
   return list.groups;

@@ -19,7 +19,7 @@ namespace {
 using SharedGrammar = std::shared_ptr<const Grammar>;
 
 constexpr size_t kMaxBadWords = 1024;
-constexpr size_t kMaxBadWordBytes = 1024;
+constexpr size_t kMaxBadWordBytes = 256;
 
 // A word has other tokens at the start of a text than after a space.
 std::shared_ptr<const TokenBans> ban_words(const ServedModel& model, const std::vector<std::string>& words) {
@@ -45,6 +45,13 @@ std::shared_ptr<const TokenBans> ban_words(const ServedModel& model, const std::
     }
   }
   return std::make_shared<const TokenBans>(std::move(tokens), std::move(sequences));
+}
+
+// Each once, since the engine's thread goes through them for every choice.
+std::shared_ptr<const std::vector<TokenId>> distinct(std::vector<TokenId> tokens) {
+  std::ranges::sort(tokens);
+  tokens.erase(std::unique(tokens.begin(), tokens.end()), tokens.end());
+  return std::make_shared<const std::vector<TokenId>>(std::move(tokens));
 }
 
 void resolve_outputs(const GenerationRequest& request, Request& resolved) {
@@ -76,8 +83,7 @@ Request resolve_settings(const ServedModel& model, const GenerationRequest& requ
   resolved.stop_tokens.insert(resolved.stop_tokens.end(), request.stop_tokens.begin(), request.stop_tokens.end());
 
   resolved.min_tokens = request.min_tokens;
-  if (request.allowed_tokens)
-    resolved.allowed_tokens = std::make_shared<const std::vector<TokenId>>(*request.allowed_tokens);
+  if (request.allowed_tokens) resolved.allowed_tokens = distinct(*request.allowed_tokens);
   resolved.bad_words = ban_words(model, request.bad_words);
 
   resolve_outputs(request, resolved);

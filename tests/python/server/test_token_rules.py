@@ -70,7 +70,7 @@ def test_bad_words_are_never_completed_within_the_reply(server):
         ({"allowed_token_ids": [99999]}, "allowed_token_ids must hold token ids"),
         ({"allowed_token_ids": [5], "stop_token_ids": [5], "min_tokens": 1}, "min_tokens cannot be met"),
         ({"allowed_token_ids": [ord("a") - ord("!")], "bad_words": ["a"]}, "only tokens that bad_words bans"),
-        ({"bad_words": [""]}, "from 1 to 1024 bytes"),
+        ({"bad_words": [""]}, "from 1 to 256 bytes"),
         ({"bad_words": [1]}, "list of strings"),
         ({"bad_words": ["a"] * 1025}, "over 1024 words"),
         ({"logprobs": 129}, "logprobs"),
