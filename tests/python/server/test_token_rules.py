@@ -9,7 +9,8 @@ GENERATE = "/inference/v1/generate"
 
 
 def complete(server, script, **body):
-    return server.say(COMPLETIONS, script, **{"max_tokens": 12, "return_token_ids": True, **body})["choices"][0]
+    usual = {"max_tokens": 12, "temperature": 0, "return_token_ids": True}
+    return server.say(COMPLETIONS, script, **{**usual, **body})["choices"][0]
 
 
 def generate(server, script, body=None, **params):
@@ -44,7 +45,7 @@ def test_a_complete_constraint_ends_a_reply_before_min_tokens(server):
 
 @pytest.mark.parametrize("path", [COMPLETIONS, CHAT, RESPONSES, MESSAGES])
 def test_only_allowed_tokens_are_drawn(server, path):
-    reply = reply_to(server, path, "axbxc", allowed_token_ids=ids(server, "abc"), max_tokens=5)
+    reply = reply_to(server, path, "axbxc", allowed_token_ids=ids(server, "abc"), max_tokens=5, temperature=0)
     text = reply.reasoning + reply.content
     assert (text[::2], set(text), reply.ending) == ("abc", set("abc"), "length")
 
