@@ -241,6 +241,21 @@ TEST(PlantedFaults, ASamplerWithOtherNoiseOrFilters) {
   expect_finding("sample 300", spoil_outputs([](StepOutput& output) { output.counts = -1; }), "counts");
 }
 
+TEST(PlantedFaults, ASamplerThatReportsLess) {
+  const auto spoil_outputs = [](auto change) {
+    return Fault{.spoil_step = [=](Step& step, int) { std::ranges::for_each(step.outputs, change); }};
+  };
+  expect_finding("sample 300", spoil_outputs([](StepOutput& one) { one.processed_logprobs = false; }), "processed");
+  expect_finding("sample 300", spoil_outputs([](StepOutput& one) { one.keep_rank = false; }), "rank");
+  expect_finding("sample 300", spoil_outputs([](StepOutput& one) { one.sampling_mask_words = 0; }), "sampling mask");
+}
+
+TEST(PlantedFaults, AStepThatLosesItsRoutedExperts) {
+  const Fault keeps_none{.spoil_step = [](Step& step, int) { step.routed_experts = 0; }};
+  EXPECT_EQ(findings("routed experts BF16", {}), "");
+  expect_finding("routed experts BF16", keeps_none, "has others");
+}
+
 TEST(PlantedFaults, PlacesThatKeepWhatTheyHeld) {
   const auto never_restart = [](Step& step, int) {
     for (CountUpdate& update : step.count_updates) {
