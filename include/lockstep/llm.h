@@ -38,6 +38,9 @@ struct [[gnu::abi_tag("v2")]] LlmOptions {
   std::string logprobs_mode = "raw_logprobs";  // or processed_logprobs; changes the results
   bool return_sampling_mask = false;           // with each token, those that top-k, top-p and min-p left
   bool enable_return_routed_experts = false;   // with each reply, the experts that its tokens went to
+  bool enable_lora = false;                    // makes room for the adapters of load_lora()
+  int max_loras = 0;                           // in one batch, while others wait; 0 is 4
+  int max_lora_rank = 0;                       // 0 is 16
 };
 
 // What is unset comes from the model's generation config.
@@ -72,6 +75,8 @@ struct [[gnu::abi_tag("v2")]] Sampling {
   bool include_stop_str_in_output = false;
   std::optional<int> prompt_logprobs;
   int routed_experts_prompt_start = 0;
+
+  std::string lora;  // the name of a loaded adapter; empty for the base model
 };
 
 struct ChatMessage {
@@ -199,6 +204,12 @@ class Llm {
 
   // The logprob of each token after those before it: the same bits as when it was generated.
   std::vector<ScoredToken> score(const std::vector<int32_t>& tokens, int top_logprobs = 0) const;
+  std::vector<ScoredToken> score(const std::vector<int32_t>& tokens, int top_logprobs, const std::string& lora) const;
+
+  // With enable_lora: reads a PEFT folder, which Sampling::lora or a body's `model` then chooses by name. Running jobs
+  // keep the adapter that they began with, whatever becomes of its name.
+  void load_lora(const std::string& name, const std::string& folder, bool replace = false) const;
+  void unload_lora(const std::string& name) const;
 
   // For each text, an embedding model's vector or a classifier's value for each label. They wait for the result.
   std::vector<std::vector<float>> embed(const std::vector<std::string>& texts, int dimensions = 0) const;
@@ -227,6 +238,7 @@ class Llm {
   int context() const;
   // Under equal fingerprints, a seeded request that fits the context gets the same reply.
   const std::string& fingerprint() const;
+  std::string fingerprint(const std::string& lora) const;
 
   // These two replace weights in place: all of them from a folder or a GGUF file, or any of them from tensors. A
   // refused update changes nothing. Work that writes a tensor on a GPU must have ended, or be on the default stream.

@@ -145,6 +145,13 @@ lockstep_status lockstep_sleep(const lockstep_llm* llm, int level, const char* m
 lockstep_status lockstep_wake_up(const lockstep_llm* llm, const char* tag);
 int lockstep_is_sleeping(const lockstep_llm* llm);
 
+// With the option enable_lora: reads a PEFT folder, which a request's `model` then chooses by name. Running jobs keep
+// the adapter that they began with, whatever becomes of its name.
+lockstep_status lockstep_load_lora(const lockstep_llm* llm, const char* name, const char* folder, int replace);
+lockstep_status lockstep_unload_lora(const lockstep_llm* llm, const char* name);
+// Of the model with that adapter. Release `*text` with lockstep_free().
+lockstep_status lockstep_lora_fingerprint(const lockstep_llm* llm, const char* name, char** text);
+
 // Starts a request and returns without waiting for a token. `request` is the JSON body of /v1/chat/completions, or of
 // /v1/completions with one prompt.
 lockstep_status lockstep_submit(const lockstep_llm* llm, const char* request, lockstep_job** job);

@@ -3,6 +3,7 @@
 from lockstep._native import library as _library
 from lockstep.async_llm import AsyncLLM, AsyncLLMEngine
 from lockstep.llm import LLM
+from lockstep.lora import LoRARequest
 from lockstep.outputs import (
     CompletionOutput,
     Logprob,
@@ -30,6 +31,7 @@ __all__ = [
     "CompletionOutput",
     "EmbeddingOutput",
     "EngineArgs",
+    "LoRARequest",
     "Logprob",
     "PoolingParams",
     "PoolingRequestOutput",

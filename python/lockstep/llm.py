@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from lockstep import _native
 from lockstep.loaded import interruptible
+from lockstep.lora import USUAL_CPU_LORAS, AdapterCache, LoRAMethods, LoRARequests
 from lockstep.outputs import RequestOutput, Score, StreamOutput, read_output, read_result, read_score
 from lockstep.pooling import PoolingMethods
 from lockstep.prompts import (
@@ -31,7 +32,7 @@ from lockstep.weights import WeightMethods
 VLLM_NAMES = {"max_model_len": "context", "max_num_seqs": "max_sequences", "enable_prefix_caching": "prefix_cache"}
 
 
-class LLM(PoolingMethods, WeightMethods):
+class LLM(LoRAMethods, PoolingMethods, WeightMethods):
     """A loaded model. All requests, from any thread, share its batch, and none changes another's result.
 
     `model` is a GGUF file, a Hugging Face folder or "owner/repo[:quant]". Sizes left at None are fitted to the
@@ -65,6 +66,9 @@ class LLM(PoolingMethods, WeightMethods):
         logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = "raw_logprobs",
         return_sampling_mask: bool = False,
         enable_return_routed_experts: bool = False,
+        enable_lora: bool = False,
+        max_loras: int | None = None,
+        max_lora_rank: int | None = None,
         quiet: bool = False,
         seed: int | None = None,
         **vllm_arguments: Any,
@@ -83,6 +87,7 @@ class LLM(PoolingMethods, WeightMethods):
         self._defaults = plan.defaults
         self._seeds = None if seed is None else random.Random(int(seed))
         self._request_ids = itertools.count()
+        self._adapters = AdapterCache(max(vllm_arguments.get("max_cpu_loras") or USUAL_CPU_LORAS, max_loras or 1))
         self._model = interruptible(lambda: _native.Model(plan.model, plan.options))
         self.max_model_len: int = _native.library.lockstep_context(self._model.handle)
         # Under equal fingerprints, a seeded request that fits the context gets the same reply.
@@ -98,7 +103,7 @@ class LLM(PoolingMethods, WeightMethods):
         sampling_params: Params = None,
         *,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: Any = None,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,  # requests run in order, which changes no result
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
@@ -118,7 +123,7 @@ class LLM(PoolingMethods, WeightMethods):
         add_generation_prompt: bool | None = None,
         continue_final_message: bool = False,
         use_tqdm: bool | Callable[..., Any] = True,
-        lora_request: Any = None,
+        lora_request: LoRARequests = None,
         priority: Sequence[int] | None = None,  # requests run in order, which changes no result
         tokenization_kwargs: Mapping[str, Any] | None = None,
         chat_template: str | None = None,
@@ -153,7 +158,7 @@ class LLM(PoolingMethods, WeightMethods):
         tools: Sequence[Mapping[str, Any]] | None = None,
         tool_choice: str | Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        lora_request: Any = None,
+        lora_request: LoRARequests = None,
     ) -> Generator[StreamOutput, None, None]:
         """Yields pieces of the replies to prompts or conversations as they come. Leaving the loop cancels the rest."""
         options = {"tools": tools, "tool_choice": tool_choice, "chat_template_kwargs": chat_template_kwargs}
@@ -179,7 +184,7 @@ class LLM(PoolingMethods, WeightMethods):
                         running.pop(index).close()
 
     def score(
-        self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True, lora_request: Any = None
+        self, prompts: Prompt | Sequence[Prompt], *, use_tqdm: bool = True, lora_request: LoRARequests = None
     ) -> list[Score]:
         """The logprob of each token after those before it: the same bits as when it was generated."""
         params = SamplingParams(max_tokens=0, logprobs=0, seed=0)

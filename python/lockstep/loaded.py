@@ -57,9 +57,7 @@ class LoadedModel:
         return [replace(request, lora_request=adapter) for request, adapter in zip(requests, adapters, strict=True)]
 
     def _with_adapters(self, requests: list[Request], lora_request: Any) -> list[Request]:
-        if lora_request is not None:
-            raise ValueError("lora_request is not supported")
-        return requests
+        raise NotImplementedError
 
     @contextmanager
     def _started(self, requests: list[Request]) -> Iterator[list[_native.Job]]:

@@ -19,6 +19,7 @@ class Allocator {
   // `values` is [groups, outputs, inputs]. A fast back end may round them to BF16.
   virtual std::unique_ptr<GroupedMatrix> make_grouped(const GroupShape& shape, std::span<const float> values) = 0;
   virtual std::unique_ptr<Vector> make_vector(std::span<const float> values) = 0;
+  virtual std::unique_ptr<Adapters> make_adapters(const AdapterShape& shape) = 0;
   virtual std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) = 0;
   virtual std::unique_ptr<Cache> make_cache(const CacheShape& shape, const CacheCapacity& capacity) = 0;
 
@@ -30,6 +31,9 @@ class Allocator {
   virtual void refill(Experts& experts, const ExpertsSource& source) = 0;
   virtual void refill(GroupedMatrix& matrix, std::span<const float> values) = 0;
   virtual void refill(Vector& vector, std::span<const float> values) = 0;
+  // Replaces all that one slot holds by a copy of the updates, one for each part. A fast back end may round them to
+  // BF16. The same rules hold, but the ranks may change.
+  virtual void refill(Adapters& adapters, int slot, std::span<const LowRankUpdate> updates) = 0;
 };
 
 }  // namespace lockstep

@@ -50,12 +50,15 @@ class Capabilities {
   virtual int64_t matrix_bytes(const MatrixSource& source) const = 0;
   virtual int64_t grouped_bytes(const GroupShape& shape) const = 0;
   virtual int64_t experts_bytes(const ExpertsSource& source) const = 0;
+  virtual int64_t adapters_bytes(const AdapterShape& shape) const = 0;
   virtual int64_t rows_bytes(RowsKind kind, int capacity, int width) const = 0;
   virtual int64_t page_bytes(const CacheShape& shape) const = 0;
   virtual int64_t slot_bytes(const CacheShape& shape) const = 0;
   virtual int64_t workspace_bytes(const CacheShape& shape, int step_rows) const = 0;
   // All MoE layers share the workspace of the largest.
   virtual int64_t experts_workspace_bytes(const ExpertsSource& source, int step_rows) const = 0;
+  // So do all matrices that have adapters.
+  virtual int64_t adapters_workspace_bytes(const AdapterShape& shape, int step_rows) const = 0;
 };
 
 }  // namespace lockstep

@@ -31,6 +31,10 @@ class Operations {
                                 const Norm& source_norm, const Norm& hidden_norm, Rows& out) = 0;
 
   // ---- GEMMs. In the first three, `in` is kActivation or kNormalized. ----
+  //
+  // LoRA: if the matrix has adapters and a sequence of the step names one, `in` has a row for every token of the step.
+  // Each row's `in * matrix^T + bias` then gains the updates in the slot that its sequence names, before any gating.
+  // Outputs that no update covers have the bits that they would have without adapters.
 
   // out = in * matrix^T + bias. `out` is kActivation or kFloat.
   virtual void project(const Rows& in, const Matrix& matrix, Rows& out) = 0;

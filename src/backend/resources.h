@@ -3,6 +3,8 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "backend/shapes.h"
@@ -19,7 +21,35 @@ class Resource {
   virtual ~Resource() = default;
 };
 
-class Matrix : public Resource {};
+// Room for the LoRA adapters of one matrix. It changes no bit.
+struct AdapterShape {
+  int slots = 0;  // numbered from 1
+  int rank = 0;   // the largest
+  int inputs = 0;
+  std::vector<int> part_rows;  // of the matrix's parts
+  bool gated = false;
+};
+
+// What one adapter does to one part of a matrix: the part's outputs gain scale * (in * a^T) * b^T.
+struct LowRankUpdate {
+  int rank = 0;  // 0 leaves the part alone
+  float scale = 1;
+  std::span<const float> a;  // [rank, inputs]
+  std::span<const float> b;  // [rows, rank]
+};
+
+// Each slot holds an update for every part of a matrix. A slot that was never filled changes nothing.
+class Adapters : public Resource {
+ public:
+  explicit Adapters(AdapterShape shape) : shape(std::move(shape)) {}
+  const AdapterShape shape;
+};
+
+class Matrix : public Resource {
+ public:
+  const Adapters* adapters = nullptr;  // its owner sets this before the first step that uses the matrix
+};
+
 class GroupedMatrix : public Resource {};
 class Vector : public Resource {};
 class Experts : public Resource {};

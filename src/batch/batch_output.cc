@@ -4,6 +4,7 @@
 #include <sys/file.h>
 #include <sys/stat.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <charconv>
 #include <utility>
@@ -29,18 +30,19 @@ bool is_good(std::string_view rest, int context) {
 }
 
 // `rest` is the file from the foreign record on.
-std::string why_foreign(std::string_view rest, const std::string& fingerprint) {
+std::string why_foreign(std::string_view rest, const BatchIdentity& batch) {
   constexpr std::string_view kKey = R"("system_fingerprint":")";
   if (const size_t at = rest.find(kKey); at != rest.npos) {
     const std::string_view value = rest.substr(at + kKey.size());
-    if (const std::string_view other = value.substr(0, value.find('"')); other != fingerprint) {
+    const std::string_view other = value.substr(0, value.find('"'));
+    if (other != batch.fingerprint && std::ranges::count(batch.adapter_fingerprints, other) == 0) {
       return fmt::format(
-          "was written under the fingerprint {:.40}, and this run has {}: the model, its template, a numerics option, "
-          "the device or the release of Lockstep has changed, so the results could differ",
-          other, fingerprint);
+          "was written under the fingerprint {:.40}, and this run has {}: the model, an adapter, the template, a "
+          "numerics option, the device or the release of Lockstep has changed, so the results could differ",
+          other, batch.fingerprint);
     }
   }
-  return "is not the result of this input, model and --date";
+  return "is not the result of this input, model, --lora and --date";
 }
 
 }  // namespace
@@ -83,7 +85,7 @@ std::vector<size_t> BatchOutput::resume(const BatchIdentity& batch) {
       const bool is_torn = end == text.size();
       if (opening.empty() || !(record.starts_with(opening) || (is_torn && opening.starts_with(record)))) {
         fail("line {} of {} {}. The file is left as it is; choose another, or pass --overwrite", line + 1,
-             path_.string(), why_foreign(text.substr(start), batch.fingerprint));
+             path_.string(), why_foreign(text.substr(start), batch));
       }
       if (is_torn) break;
       if (!is_good(record.substr(opening.size()), batch.context)) lines.push_back(line);

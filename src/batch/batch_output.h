@@ -26,6 +26,7 @@ struct BatchIdentity {
   std::vector<uint64_t> ids;  // one per line
   std::string fingerprint;
   int context = 0;
+  std::vector<std::string> adapter_fingerprints;
 };
 
 // The results file, locked against other runs. "-" is standard output.

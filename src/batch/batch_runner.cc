@@ -11,6 +11,7 @@
 #include "base/json.h"
 #include "base/log.h"
 #include "base/progress.h"
+#include "generate/adapters.h"
 #include "generate/generation.h"
 #include "protocols/routes.h"
 
@@ -118,14 +119,26 @@ class LineListener : public Listener {
   std::function<void(Record)> deliver_;
 };
 
+BatchIdentity identify(const ServedModel& model, const BatchInput& input, int64_t date) {
+  BatchIdentity batch{.fingerprint = model.fingerprint(), .context = model.engine.context()};
+  std::string setup = fmt::format("{} {}", batch.fingerprint, date);
+  // With room for adapters, what a line's `model` means depends on all their names.
+  if (adapters_of(model) != nullptr) setup += "\n" + model.name;
+  for (const NamedAdapter& one : loaded_adapters(model)) {
+    batch.adapter_fingerprints.push_back(fingerprint_with(batch.fingerprint, one.adapter));
+    setup += fmt::format("\n{} {}", one.name, batch.adapter_fingerprints.back());
+  }
+  batch.ids = input.record_ids(setup);
+  return batch;
+}
+
 class BatchRunner {
  public:
   BatchRunner(const ServedModel& model, const BatchInput& input, const BatchSettings& settings)
       : model_(model),
         input_(input),
         date_(settings.date),
-        batch_{input.record_ids(fmt::format("{} {}", model.fingerprint(), settings.date)), model.fingerprint(),
-               model.engine.context()},
+        batch_(identify(model, input, settings.date)),
         most_running_(2 * model.engine.max_sequences()),
         generator_(model) {}
 

@@ -40,12 +40,15 @@ class Load {
     }
   }
 
+  void use_adapters(std::span<const std::shared_ptr<const Adapter>> adapters) { adapters_ = adapters; }
+
   // Returns once each prompt has its first token.
   void start(const std::vector<std::vector<TokenId>>& prompts, int max_tokens = std::numeric_limits<int>::max()) {
     replies_.assign(prompts.size(), 0);
     silent_ = length(prompts);
     for (size_t index = 0; index < prompts.size(); ++index) {
       Request request{.prompt = prompts[index], .sampling = sampling_, .seed = seed_++, .max_tokens = max_tokens};
+      if (!adapters_.empty()) request.adapter = adapters_[index % adapters_.size()];
       scheduler_.validate(request);
       scheduler_.add(index, std::move(request), [this, index](Event&& event) {
         if (event.finish == FinishReason::kError) throw Error(event.error);
@@ -95,6 +98,7 @@ class Load {
   Backend& backend_;
   SamplingSettings sampling_;
   Scheduler scheduler_;
+  std::span<const std::shared_ptr<const Adapter>> adapters_;
   std::vector<int> replies_;
   int silent_ = 0;
   int64_t generated_ = 0;
@@ -125,6 +129,12 @@ std::string add_expert_traffic(Load& load, Backend& backend, double step_seconds
   row["expert_cache"] = {{"hit_rate", hits}, {"step_bytes", bytes}};
   return fmt::format("  {:.1f}% of experts were on the GPU; the others took {:.1f} MB a step, {:.1f} GB/s\n",
                      100 * hits, bytes / 1e6, bytes / step_seconds / 1e9);
+}
+
+std::string add_adapter_rate(int adapters, int rank, double rate, double base_rate, Json& row) {
+  row["adapters"] = {{"count", adapters}, {"rank", rank}, {"tok_s", rate}, {"ratio", rate / base_rate}};
+  return fmt::format("  {:<25} {:>10.1f} tok/s {:>9.3f} x\n", fmt::format("with {} LoRA of rank {}", adapters, rank),
+                     rate, rate / base_rate);
 }
 
 // Drafts arbitrary tokens while it is switched on.
@@ -184,9 +194,16 @@ std::string ModelBench::prefill(int tokens) {
   if (json_["prefill_tok_s"].is_null()) json_["prefill_tok_s"] = rate;
   Json& row = json_["prefill"].emplace_back(
       Json{{"tokens", tokens}, {"tok_s", rate}, {"seconds", seconds}, {"tflop_s", teraflops}});
-  return fmt::format("prefill {:>12} tokens {:>10.1f} tok/s {:>9.2f} ms       {:.4g} TFLOP/s in GEMMs\n", tokens, rate,
-                     seconds * 1e3, teraflops) +
-         add_profile(profile, read_ceiling_, row);
+  std::string text = fmt::format("prefill {:>12} tokens {:>10.1f} tok/s {:>9.2f} ms       {:.4g} TFLOP/s in GEMMs\n",
+                                 tokens, rate, seconds * 1e3, teraflops);
+  if (!settings_.adapters.empty()) {
+    load.use_adapters(settings_.adapters);
+    load.seconds_to_first_token(random.draw(std::min(tokens, short_prompt)));
+    for (double& time : times) time = load.seconds_to_first_token(random.draw(tokens));
+    text += add_adapter_rate(1, loaded_.plan.adapter_rank, tokens / median(times), rate, row);
+    if (settings_.profile) profile = load.profile([&] { load.seconds_to_first_token(random.draw(tokens)); });
+  }
+  return text + add_profile(profile, read_ceiling_, row);
 }
 
 std::string ModelBench::decode(int sequences, int depth, int tokens) {
@@ -208,6 +225,11 @@ std::string ModelBench::decode(int sequences, int depth, int tokens) {
                   depth, rate, step_seconds * 1e3, 100 * share);
 
   if (loaded_.plan.resident_experts > 0) text += add_expert_traffic(*load, *loaded_.backend, step_seconds, row);
+  if (!settings_.adapters.empty()) {
+    load->use_adapters(settings_.adapters);
+    text += add_adapter_rate(std::min(sequences, length(settings_.adapters)), loaded_.plan.adapter_rank,
+                             decode_rate(*load, prompts, tokens, settings_.repetitions), rate, row);
+  }
   Profile profile;
   if (settings_.profile) profile = load->profile([&] { load->generate(kProfiledTokens); });
   if (const Speculation speculation = settings_.engine.speculation; speculation != Speculation::kOff) {

@@ -21,6 +21,7 @@ struct BenchSettings {
   SamplingSettings workload_sampling{.temperature = 1};
   std::vector<TokenId> prompt;  // for decoding, in place of random tokens
   int repetitions = 3;
+  std::vector<std::shared_ptr<const Adapter>> adapters;  // prefill and decode are timed again with these, dealt in turn
   bool profile = false;
   bool timeline = false;
 };

@@ -22,6 +22,7 @@ class Timeline final : public Executor {
   void allow_replay(bool allowed) override { executor_.allow_replay(allowed); }
   void copy_page(int from, int to) override;
   void copy_slot(int from, int to) override;
+  void load_adapter(int slot, const Adapter& adapter) override { executor_.load_adapter(slot, adapter); }
 
   // Nothing is timed outside these two calls, and no step may be outstanding at either.
   void start();

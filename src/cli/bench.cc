@@ -11,6 +11,7 @@
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "engine/clock.h"
+#include "model/adapters/targets.h"
 
 namespace lockstep {
 namespace {
@@ -39,6 +40,9 @@ class Bench : public Command {
     flags.toggle("--verify-step", verify_step_, "Time a step that checks three drafts against a plain one");
     flags.option("--second-turn", conversations_, "Time the second turn of conversations this long")
         .range(1, kMostTokens);
+    flags.option("--adapters", adapters_, "Time prefill and decode again over this many random LoRA adapters")
+        .range(1, kMaxAdapterSlots);
+    flags.option("--adapter-rank", adapter_rank_, "The rank of those adapters").range(1, kMaxAdapterRank);
     const auto add_workload = [this](const std::string& name) { workloads_.push_back(find_workload(name)); };
     flags
         .custom("-w,--workload", "NAME", add_workload, "Time a whole run, named or such as 64x512x256; may be repeated")
@@ -62,6 +66,9 @@ class Bench : public Command {
     const double start = steady_seconds();
     const LoadedModel loaded(find_model(options_), options_.backend, options_.load);
     ModelBench bench(loaded, settings_, steady_seconds() - start);
+    for (int seed = 0; seed < adapters_; ++seed) {
+      settings_.adapters.push_back(random_adapter(loaded.model, adapter_rank_, seed));
+    }
     show(bench.heading());
 
     for (const int prompt : prefills_) {
@@ -118,6 +125,9 @@ class Bench : public Command {
     sampling_.apply(settings_.workload_sampling);
     LoadOptions& load = options_.load;
     load.draft_head = uses_draft_head(settings_.engine.speculation);
+    load.enable_lora = adapters_ > 0;
+    load.max_loras = adapters_;
+    load.max_lora_rank = adapter_rank_;
     int sequences = largest(batches_);
     int context = std::max({largest(prefills_), largest(depths_) + tokens_, largest(conversations_)});
     for (Workload& workload : workloads_) {
@@ -155,6 +165,8 @@ class Bench : public Command {
   std::optional<int> rate_;
   std::optional<int> asked_tokens_;
   int tokens_ = 0;
+  int adapters_ = 0;
+  int adapter_rank_ = kUsualAdapterRank;
   NameFilter kernel_filter_;
   bool kernels_ = false;
   bool verify_step_ = false;

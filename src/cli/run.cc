@@ -20,6 +20,7 @@
 #include "cli/command.h"
 #include "cli/constraint_flags.h"
 #include "cli/shared_flags.h"
+#include "generate/adapters.h"
 #include "generate/generation.h"
 #include "generate/request.h"
 
@@ -118,6 +119,8 @@ class Run : public Command {
   void declare(Flags& flags) override {
     add_model_flags(flags, options_);
     add_option_flags(flags, options_, {option_group::kScheduling, option_group::kChat, "logprobs_mode"});
+    add_lora_flag(flags, options_);
+    add_option_flags(flags, options_, {option_group::kAdapters});
     flags.option("PROMPT", prompt_, "What to ask; without it, a chat starts").may_be_empty();
     flags.option("-f,--file", file_, "Read the prompt from a file; - is standard input").value("FILE");
     flags.option("--ids", ids_, "The prompt as token ids, separated by commas").range(0);
@@ -147,9 +150,11 @@ class Run : public Command {
     request_.response_format = constraint_.read();
     if (!request_.seed) request_.seed = random_seed();  // one for all turns of a chat
     if (options_.load.max_sequences == 0) options_.load.max_sequences = 1;
+    require_one_lora(options_);
 
     Session session(options_);
     const ServedModel model = served_model(session);
+    for (const NamedAdapter& only : loaded_adapters(model)) request_.adapter = only.adapter;
     forget();
     if (!prompt_ && ids_.empty()) return chat(model);
     return take_turn(model, prompt_.value_or("")) ? 0 : kInterruptedExit;
@@ -245,10 +250,11 @@ class Run : public Command {
         logprobs.push_back(token.logprob);
       }
       const std::string reasoning = reply.joined(ReplyPart::Kind::kReasoning);
-      const Json result{{"prompt_ids", request.prompt}, {"ids", ids},
-                        {"logprobs", logprobs},         {"text", text},
-                        {"reasoning", reasoning},       {"finish_reason", finish},
-                        {"seed", request.seed},         {"fingerprint", model.fingerprint()}};
+      const Json result{
+          {"prompt_ids", request.prompt}, {"ids", ids},
+          {"logprobs", logprobs},         {"text", text},
+          {"reasoning", reasoning},       {"finish_reason", finish},
+          {"seed", request.seed},         {"fingerprint", fingerprint_with(model.fingerprint(), request.adapter)}};
       write_stdout(dump_json(result) + "\n");
     } else if (!text.ends_with('\n')) {
       write_stdout("\n");

@@ -36,6 +36,7 @@ class Score : public Command {
     flags.option("--logits", logits_path_, "Write the logits that follow each token as a .npy matrix").value("FILE");
     flags.option("--logits-every", logits_every_, "Write only those that follow every Nth token").range(1);
     add_option_flags(flags, options_, {"step_rows"});
+    add_lora_flag(flags, options_);
     add_json_flag(flags, json_);
   }
 
@@ -46,6 +47,7 @@ class Score : public Command {
       fail<UsageError>("--choice needs --file, and cannot be combined with --window or --logits");
     }
     if (std::ranges::count(choices_, "") > 0) fail<UsageError>("a --choice is empty");
+    require_one_lora(options_);
     const std::string text = file_.empty() ? "" : read_text_file(file_);
     if (ids_.empty() && text.empty()) fail("{} is empty", file_);
     Model model = find_model(options_);
@@ -58,7 +60,9 @@ class Score : public Command {
       logits_->write(npy_header(length(ids_) / logits_every_, model.description.vocabulary));
     }
     options_.load.max_sequences = 1;
-    const LoadedModel loaded(std::move(model), options_.backend, options_.load);
+    const AdapterRegistry adapters(model, options_.load, options_.adapters);
+    for (const NamedAdapter& only : adapters.list()) adapter_ = only.adapter;
+    const LoadedModel loaded(std::move(model), options_.backend, adapters.load_options());
     // It drives the scheduler itself: ids need no tokenizer, and a slow disk must hold the logits back.
     Scheduler scheduler(*loaded.executor,
                         loaded.suit({.prefix_cache = !choices_.empty(), .speculation = Speculation::kOff}));
@@ -68,8 +72,9 @@ class Score : public Command {
     computed_tokens_ = scheduler.statistics().computed_tokens;
     if (logits_) logits_->commit();
     if (json_) {
-      write_stdout(
-          as_json(tokenizer ? fingerprint(loaded.hash, *tokenizer, {}) : fingerprint(loaded.hash, loaded.model)));
+      const std::string base =
+          tokenizer ? fingerprint(loaded.hash, *tokenizer, {}) : fingerprint(loaded.hash, loaded.model);
+      write_stdout(as_json(adapter_ ? fingerprint(base, *adapter_) : base));
     } else {
       write_stdout(as_text());
     }
@@ -85,7 +90,7 @@ class Score : public Command {
   };
 
   void score_choice(Scheduler& scheduler, const std::vector<TokenId>& ids) {
-    Request request{.prompt = ids_, .max_tokens = 0, .score_prompt = true};
+    Request request{.prompt = ids_, .max_tokens = 0, .score_prompt = true, .adapter = adapter_};
     request.prompt.insert(request.prompt.end(), ids.begin(), ids.end());
     scheduler.validate(request);
     std::vector<float> logprobs;
@@ -105,6 +110,7 @@ class Score : public Command {
                       .max_tokens = logits_ ? 1 : 0,
                       .score_prompt = true,
                       .keep_logits_every = logits_ ? logits_every_ : 0};
+      request.adapter = adapter_;
       scheduler.validate(request);
       logprobs_.emplace_back();
       scheduler.add(first, std::move(request), [&](Event&& event) {
@@ -169,6 +175,7 @@ class Score : public Command {
   int logits_every_ = 1;
   bool json_ = false;
 
+  std::shared_ptr<const Adapter> adapter_;
   std::optional<AtomicFileWriter> logits_;
   std::vector<std::optional<float>> logprobs_;
   std::vector<ScoredChoice> scored_choices_;

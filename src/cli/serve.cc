@@ -32,7 +32,7 @@ class Serve : public Command {
   void declare(Flags& flags) override {
     flags.option("--host", options_.host, "The address to listen on; 0.0.0.0 is every interface").value("ADDRESS");
     flags.option("--port", options_.port, "The port to listen on; 0 picks a free one").range(0, 65535);
-    flags.option("--served-name", name_, "The model's name in responses; requests may give any").value("NAME");
+    flags.option("--served-name", name_, "The model's name; without adapters, requests may give any").value("NAME");
     flags.option("--queue-limit", session_options_.engine.queue_limit, "Waiting requests beyond these get a 429")
         .range(1);
     flags.option("--drain-seconds", drain_seconds_, "How long replies may go on after SIGTERM").range(0);
@@ -93,6 +93,7 @@ class Serve : public Command {
     if (!options_.keys.empty() && options_.admin_keys.empty()) {
       fail<UsageError>("with API keys, --weights-folder needs --admin-key or --admin-key-file");
     }
+    session_options_.load.enable_lora = true;
     return ConfinedFolder(weights_folder_);
   }
 

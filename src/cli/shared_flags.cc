@@ -1,6 +1,7 @@
 #include "cli/shared_flags.h"
 
 #include <algorithm>
+#include <filesystem>
 
 #include "base/files.h"
 #include "base/strings.h"
@@ -72,9 +73,32 @@ Flag& add_model_flags(Flags& flags, SessionOptions& options) {
   return model;
 }
 
+void add_lora_flag(Flags& flags, SessionOptions& options) {
+  const auto store = [&options](const std::string& text) {
+    const size_t equals = text.find('=');
+    // A folder may have such a sign in its own name.
+    std::error_code unreadable;
+    if (equals == std::string::npos || std::filesystem::is_directory(text, unreadable)) {
+      options.adapters.push_back({std::filesystem::weakly_canonical(text, unreadable).filename(), text});
+    } else {
+      options.adapters.push_back({text.substr(0, equals), text.substr(equals + 1)});
+    }
+  };
+  flags.heading(std::string(option_group::kAdapters));
+  flags.custom("--lora", "[NAME=]DIR", store, "A PEFT adapter, which requests choose by name; changes the results");
+  flags.heading();
+}
+
+void require_one_lora(SessionOptions& options) {
+  if (options.adapters.size() > 1) fail<UsageError>("this command applies one --lora, not {}", options.adapters.size());
+  options.load.max_loras = 1;
+}
+
 void add_session_flags(Flags& flags, SessionOptions& options) {
   add_model_flags(flags, options);
   add_option_flags(flags, options, {option_group::kScheduling, option_group::kChat, option_group::kReplies});
+  add_lora_flag(flags, options);
+  add_option_flags(flags, options, {option_group::kAdapters});
 }
 
 void add_sampling_flags(Flags& flags, SamplingOverrides& sampling) {

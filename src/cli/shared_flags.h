@@ -23,6 +23,10 @@ Flag& add_model_flags(Flags& flags, SessionOptions& options);
 // Every group.
 void add_session_flags(Flags& flags, SessionOptions& options);
 
+void add_lora_flag(Flags& flags, SessionOptions& options);
+// For a command whose requests name no model, and all get the adapter if there is one.
+void require_one_lora(SessionOptions& options);
+
 void add_sampling_flags(Flags& flags, SamplingOverrides& sampling);
 void add_json_flag(Flags& flags, bool& json);
 

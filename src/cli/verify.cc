@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "cli/command.h"
 #include "cli/shared_flags.h"
+#include "model/adapters/targets.h"
 #include "session/fingerprint.h"
 #include "session/loaded_model.h"
 #include "verify/verifier.h"
@@ -18,6 +19,8 @@ namespace {
 constexpr int kLongestPromptOnGpu = 4500;
 constexpr int kSequencesOnGpu = 64;
 constexpr int64_t kHostTierBytes = int64_t{1} << 30;
+// Of random adapters, which take turns in one slot fewer.
+constexpr std::array kAdapterRanks = {17, 8, 1};
 
 const char* verdict_name(Verdict verdict) {
   constexpr std::array kNames{"ok", "DIFFERS", "DID NOT OCCUR", "n/a"};
@@ -85,11 +88,16 @@ class Verify : public Command {
     if (load.max_sequences == 0) load.max_sequences = checks_.sequences;
     load.draft_head = true;
     load.host_cache_bytes = kHostTierBytes;
+    for (const int rank : kAdapterRanks) checks_.adapters.push_back(random_adapter(model, rank, checks_.seed + rank));
+    load.enable_lora = true;
+    load.max_loras = length(kAdapterRanks) - 1;
+    load.max_lora_rank = std::ranges::max(kAdapterRanks);
   }
 
   void check_variants(Verifier& verifier, const Model& model, const std::string& backend) {
     LoadOptions load = options_.load;
     load.host_cache_bytes = 0;
+    load.enable_lora = false;
     for (const auto& [name, variant] : backend_variants(backend, with_activations_for(model, options_.backend))) {
       try {
         make_backend(variant);

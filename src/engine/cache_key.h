@@ -2,6 +2,7 @@
 
 #include <compare>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -14,7 +15,7 @@ namespace lockstep {
 struct CacheScope {
   std::string salt;
   int64_t weights_version = 0;
-  int adapter = 0;
+  std::optional<uint64_t> adapter;  // the hash of its content
 
   auto operator<=>(const CacheScope&) const = default;
 };

@@ -66,7 +66,7 @@ class Engine {
   void cancel_choice(RequestId id, std::optional<int> choice);
 
   // Runs `change` on the engine's thread with no step outstanding, waits for it and throws what it throws. It is for
-  // whatever alters the weights or the meaning of an adapter's number: nothing computed before is used again, and
+  // whatever alters the weights: nothing computed before is used again, and
   // unfinished replies go on from their tokens. Not to be called from a sink.
   void change_weights(const std::function<void()>& change);
 

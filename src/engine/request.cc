@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "engine/token_span.h"
+#include "model/adapters/adapter.h"
 #include "model/executor.h"
 
 namespace lockstep {
@@ -87,8 +88,10 @@ void validate(const Request& request, const ExecutorFacts& facts, int context) {
   if (!request.candidates.empty() && (request.max_tokens > 0 || request.score_prompt || request.choices > 1)) {
     fail<UsageError>("candidates cannot be scored beside a reply or the prompt's own tokens");
   }
-  if (request.adapter < 0 || request.adapter > facts.adapters)
-    fail<UsageError>("adapter {} is not loaded", request.adapter);
+  if (request.adapter && (facts.adapters == 0 || request.adapter->rank > facts.adapter_rank)) {
+    fail<UsageError>("an adapter of rank {} does not fit a model with room for rank {}", request.adapter->rank,
+                     facts.adapter_rank);
+  }
   if (length(request.prompt) + (request.max_tokens > 0 ? 1 : 0) > context) {
     throw ContextOverflow(length(request.prompt), context);
   }

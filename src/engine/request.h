@@ -19,6 +19,7 @@ namespace lockstep {
 
 class TokenBans;
 class TokenConstraint;
+struct Adapter;
 struct ExecutorFacts;
 
 using RequestId = uint64_t;
@@ -79,9 +80,9 @@ struct Request {
   std::shared_ptr<const TokenBans> bans;  // the model's own, which no setting lifts; null bans nothing
   // Called for each choice, on any thread and perhaps on several at once. Empty leaves the reply free.
   std::function<std::unique_ptr<TokenConstraint>()> make_constraint;
-  std::vector<EmbeddedSpan> spans;  // in order
-  int adapter = 0;                  // 0 is none
-  bool keep_hidden = false;         // asks for Executor::pool of the prompt's last token
+  std::vector<EmbeddedSpan> spans;         // in order
+  std::shared_ptr<const Adapter> adapter;  // null is none
+  bool keep_hidden = false;                // asks for Executor::pool of the prompt's last token
   // Tokens to score, each as the one after the prompt. Only with no reply and no other scores.
   std::vector<TokenId> candidates;
 

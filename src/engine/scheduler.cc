@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "engine/device_check.h"
+#include "model/adapters/adapter.h"
 
 namespace lockstep {
 namespace {
@@ -15,7 +16,8 @@ namespace {
 std::optional<CacheScope> cache_scope(RequestId id, const Request& request, bool prefix_cache,
                                       int64_t weights_version) {
   if (!prefix_cache && request.choices == 1) return std::nullopt;
-  return CacheScope{prefix_cache ? request.cache_salt : std::to_string(id), weights_version, request.adapter};
+  return CacheScope{prefix_cache ? request.cache_salt : std::to_string(id), weights_version,
+                    request.adapter ? std::optional(request.adapter->hash) : std::nullopt};
 }
 
 }  // namespace
@@ -107,6 +109,7 @@ void Scheduler::change_weights(const std::function<void()>& change) {
   collect_all();
   collected_.reset();
   while (!running_.empty()) preempt(running_.back());
+  adapter_slots_.forget();
   ++weights_version_;
   for (const auto& [id, sequence] : unfinished_) {
     if (auto& scope = sequence->job->scope) scope->weights_version = weights_version_;
@@ -171,6 +174,7 @@ void Scheduler::give_up_place(Sequence& sequence) {
   free_places_.push_back(sequence.sampling->place());
   sequence.sampling.reset();
   sequence.held = false;
+  if (sequence.adapter_slot > 0) adapter_slots_.release(std::exchange(sequence.adapter_slot, 0), ticks_);
 }
 
 void Scheduler::stop_running(Sequence& sequence) {
@@ -250,6 +254,7 @@ EngineStatistics Scheduler::statistics() const {
   EngineStatistics statistics = statistics_;
   statistics.waiting_requests = static_cast<int>(waiting_requests_.total());
   statistics.running_sequences = length(running_);
+  statistics.adapter_loads = adapter_slots_.loads();
   cache_->report(statistics);
   return statistics;
 }
@@ -265,6 +270,8 @@ void Scheduler::check_memory() const {
   if (length(places) != places_ || std::ranges::adjacent_find(places) != places.end()) {
     fail("a place is lost or has two owners");
   }
+  const auto has_adapter = [](const SequencePtr& sequence) { return sequence->request().adapter != nullptr; };
+  if (adapter_slots_.holders() != std::ranges::count_if(running_, has_adapter)) fail("an adapter's slot is lost");
 }
 
 }  // namespace lockstep

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "engine/adapter_slots.h"
 #include "engine/engine_options.h"
 #include "engine/fair_shares.h"
 #include "engine/mask_job.h"
@@ -99,6 +100,7 @@ class Scheduler {
 
   bool admit_waiting(int prefill_rows);
   Admission admit_next(int tenant, Applicant& applicant, int prefill_rows);
+  AdapterSlots::Room room_for_adapter(const Sequence& sequence);
   PrefixCache::Hit find_prefix(const Sequence& sequence) const;
   bool should_wait_for_prefix(const Sequence& sequence, const PrefixCache::Hit& hit) const;
   const FairShares& shares();
@@ -155,6 +157,7 @@ class Scheduler {
   EngineOptions options_;
   SecondsClock clock_;
   std::unique_ptr<PrefixCache> cache_;
+  AdapterSlots adapter_slots_{executor_};
   Speculator speculator_;
   StepBuilder builder_;
   std::unique_ptr<MaskRunner> inline_mask_runner_ = make_inline_mask_runner();

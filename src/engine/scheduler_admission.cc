@@ -50,7 +50,10 @@ void Scheduler::dequeue(const SequencePtr& sequence) {
 
 // The tenant that runs the fewest sequences goes first. False if one must be preempted but a step is in flight.
 bool Scheduler::admit_waiting(int prefill_rows) {
-  if (waiting_.empty()) return true;
+  if (waiting_.empty()) {
+    adapter_slots_.reopen();
+    return true;
+  }
   std::map<int, Applicant> applicants;
   for (const auto& [tenant, queue] : waiting_) applicants[tenant].overtaking_rows = prefill_rows / 2;
   for (const SequencePtr& sequence : running_) {
@@ -82,7 +85,10 @@ Scheduler::Admission Scheduler::admit_next(int tenant, Applicant& applicant, int
   const bool alone = applicant.running == length(running_);
   if (claim.lacks_place && (alone || !shares().victim_for(claim))) return Admission::kRefused;
   const std::deque<SequencePtr>& queue = waiting_.at(tenant).sequences;
-  const auto waits = [&](const Sequence& next) { return next.job->prompt_reader || follows_scored_prompt(next); };
+  const auto waits = [&](const Sequence& next) {
+    return next.job->prompt_reader || follows_scored_prompt(next) ||
+           room_for_adapter(next) == AdapterSlots::Room::kNone;
+  };
   while (applicant.next < length(queue) && waits(*queue[applicant.next])) ++applicant.next;
   if (applicant.next == length(queue)) return Admission::kRefused;
 
@@ -106,10 +112,18 @@ Scheduler::Admission Scheduler::admit_next(int tenant, Applicant& applicant, int
     if (!in_flight_.empty()) return Admission::kAfterCollecting;
     preempt(victim);
   }
+  if (!in_flight_.empty() && room_for_adapter(*sequence) == AdapterSlots::Room::kAfterLoading) {
+    return Admission::kAfterCollecting;
+  }
   ++applicant.running;
   applicant.backlog += tokens - hit.tokens;
   start(sequence, hit);
   return Admission::kAdmitted;
+}
+
+AdapterSlots::Room Scheduler::room_for_adapter(const Sequence& sequence) {
+  const Adapter* adapter = sequence.request().adapter.get();
+  return adapter == nullptr ? AdapterSlots::Room::kLoaded : adapter_slots_.find(*adapter, sequence.arrival, ticks_);
 }
 
 PrefixCache::Hit Scheduler::find_prefix(const Sequence& sequence) const {
@@ -143,6 +157,7 @@ void Scheduler::start(const SequencePtr& sequence, const PrefixCache::Hit& hit) 
   shares_.reset();
   sequence->sampling.emplace(job.request, sequence->choice, free_places_.back(), vocabulary());
   free_places_.pop_back();
+  if (job.request.adapter) sequence->adapter_slot = adapter_slots_.hold(*job.request.adapter, ticks_);
   if (sequence->tokens.empty()) {
     sequence->tokens.reserve(std::min(sequence->end, prompt_tokens + kReplyRoom));
     sequence->tokens.assign(job.request.prompt.begin(), job.request.prompt.end());

@@ -55,6 +55,7 @@ bool Scheduler::launch_step() {
   statistics_.mixed_steps += record.decoding > 0 && record.prefill_rows > 0 ? 1 : 0;
   statistics_.computed_tokens += builder_.rows();
   statistics_.most_sequences_in_step = std::max(statistics_.most_sequences_in_step, length(record.entries));
+  statistics_.most_adapters_running = std::max(statistics_.most_adapters_running, adapter_slots_.held_slots());
   statistics_.most_rows_in_step = std::max(statistics_.most_rows_in_step, builder_.rows());
   for (const StepEntry& entry : record.entries) {
     statistics_.longest_draft = std::max(statistics_.longest_draft, length(entry.drafts));

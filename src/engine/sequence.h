@@ -93,6 +93,7 @@ struct Sequence {
   int furthest = 0;           // the most tokens that it had computed when it was preempted
 
   Holding memory;
+  int adapter_slot = 0;     // while it runs with an adapter
   std::vector<int> pauses;  // lengths at which prefill stops for a checkpoint
   int last_checkpoint = 0;
   bool checkpoint_due = false;

@@ -66,7 +66,7 @@ StepSequence& add_sequence(Step& step, const Sequence& sequence, int position, i
                             .position = position,
                             .first_page = length(step.pages),
                             .state_slot = memory.slot,
-                            .adapter = sequence.request().adapter});
+                            .adapter = sequence.adapter_slot});
   step.pages.insert(step.pages.end(), memory.pages.begin(),
                     memory.pages.begin() + ceil_div(position + rows, kPageTokens));
   return step.sequences.back();

@@ -133,6 +133,13 @@ std::vector<Option> option_table(SessionOptions& session) {
        "With each token, those that top-k, top-p and min-p left"},
       {LOCKSTEP_NAME(enable_return_routed_experts), "--enable-return-routed-experts", kReplies,
        on_or_off(session.routed_experts), "With each reply, the experts that its tokens went to"},
+
+      {LOCKSTEP_NAME(enable_lora), "--enable-lora", kAdapters, on_or_off(load.enable_lora),
+       "Make room for adapters; --lora and --weights-folder do so too"},
+      {LOCKSTEP_NAME(max_loras), "--max-loras", kAdapters, count(load.max_loras, kMaxAdapterSlots),
+       "Most adapters in one batch; more take turns (default: 4, or one for each --lora up to 16)"},
+      {LOCKSTEP_NAME(max_lora_rank), "--max-lora-rank", kAdapters, count(load.max_lora_rank, kMaxAdapterRank),
+       "Largest rank (default: 16, or the largest of any --lora)"},
   };
 #undef LOCKSTEP_NAME
 }

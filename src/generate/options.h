@@ -26,6 +26,7 @@ inline constexpr std::string_view kTwin = "Random weights, when MODEL is a confi
 inline constexpr std::string_view kScheduling = "Scheduling";
 inline constexpr std::string_view kChat = "Chat";
 inline constexpr std::string_view kReplies = "What replies report";
+inline constexpr std::string_view kAdapters = "LoRA adapters";
 }  // namespace option_group
 
 // Whether an option can change a bit of a reply, and so the fingerprint.

@@ -87,6 +87,7 @@ Request resolve_settings(const ServedModel& model, const GenerationRequest& requ
   resolved.bad_words = ban_words(model, request.bad_words);
 
   resolve_outputs(request, resolved);
+  resolved.adapter = request.adapter;
   resolved.tenant = request.tenant;
   resolved.cache_salt = fmt::format("{}:{}", request.tenant, request.cache_salt);
   return resolved;

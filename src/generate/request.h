@@ -70,6 +70,7 @@ struct GenerationRequest {
   bool keep_hidden = false;
   std::vector<TokenId> candidates;
 
+  std::shared_ptr<const Adapter> adapter;  // null for the base model
   int tenant = 0;
   std::string cache_salt;  // requests share cached prefixes only if their tenants and their salts are equal
 };

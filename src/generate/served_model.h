@@ -32,6 +32,8 @@ struct ServedModel {
 
 // An empty `name` takes the model's own.
 inline ServedModel served_model(Session& session, const std::string& name = {}) {
+  for (const NamedAdapter& one : session.adapters().list())
+    refuse_base_name(one.name, name.empty() ? session.name() : name);
   return {.engine = session.engine(),
           .tokenizer = session.tokenizer(),
           .chat_template = session.chat_template(),

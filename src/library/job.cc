@@ -9,6 +9,8 @@
 #include <stdexcept>
 #include <utility>
 
+#include "generate/adapters.h"
+
 namespace lockstep {
 namespace {
 
@@ -27,14 +29,16 @@ void append_part(Output& output, const ReplyPart& part, const std::string& text,
   }
 }
 
-Output output_from(const ChoiceRecord& record, int choice, const RoutingShape& routing) {
+Output output_from(const ChoiceRecord& record, int choice, const RoutingShape& routing,
+                   const std::shared_ptr<const Adapter>& adapter) {
   Output output{.choice = choice, .finish_reason = std::string(finish_reason(record.ending))};
   output.stop_string = record.stop_string;
   output.stop_token = record.stop_token;
   if (record.ending != Ending::kNone) {
     output.routed_experts = {record.routed_experts, routing.layers, routing.active, routing.experts};
     for (const WeightsSpan& span : record.weight_versions) {
-      output.weight_versions.push_back({span.weights->name, span.start, span.end, span.weights->fingerprint});
+      output.weight_versions.push_back(
+          {span.weights->name, span.start, span.end, fingerprint_with(span.weights->fingerprint, adapter)});
     }
   }
   for (const OutputToken& token : record.tokens) output.tokens.push_back(scored_token(token));
@@ -46,6 +50,7 @@ class JobListener : public Listener {
  public:
   JobListener(const PreparedRequest& request, const RoutingShape& routing, Pooler pool)
       : routing_(request.prompts.front().routed_experts_from ? routing : RoutingShape()),
+        adapter_(request.prompts.front().adapter),
         prompt_(request.prompts.front().prompt),
         seed_(request.seed()),
         pool_(std::move(pool)),
@@ -96,7 +101,7 @@ class JobListener : public Listener {
 
   void on_progress(const Transcript& transcript, const Progress& progress) override {
     const ChoiceRecord& record = transcript.choices[progress.choice];
-    Output piece = output_from(record, progress.choice, routing_);
+    Output piece = output_from(record, progress.choice, routing_, adapter_);
     std::vector<ScoredToken>& kept = tokens_[progress.choice];
     kept.insert(kept.end(), piece.tokens.begin(), piece.tokens.end());
     for (const Progress::Piece& added : progress.pieces) {
@@ -115,7 +120,7 @@ class JobListener : public Listener {
     }
     for (size_t i = 0; i < prompt.scores.size(); ++i) result.prompt[i + 1] = scored_token(prompt.scores[i]);
     for (const ChoiceRecord& record : transcript.choices) {
-      Output output = output_from(record, static_cast<int>(result.outputs.size()), routing_);
+      Output output = output_from(record, static_cast<int>(result.outputs.size()), routing_, adapter_);
       output.tokens = std::move(tokens_[output.choice]);
       for (const ReplyPart& part : record.parts) append_part(output, part, part.text, true);
       result.outputs.push_back(std::move(output));
@@ -149,6 +154,7 @@ class JobListener : public Listener {
   bool has_news() const { return has_ended() || !pieces_.empty(); }
 
   const RoutingShape routing_;  // empty unless routed experts are kept
+  const std::shared_ptr<const Adapter> adapter_;
   const std::vector<TokenId> prompt_;
   const uint64_t seed_;
   const Pooler pool_;

@@ -42,7 +42,7 @@ std::optional<GrammarSpec> response_format(const Sampling& sampling) {
   return given.empty() ? std::nullopt : std::optional(std::move(given.front()));
 }
 
-GenerationRequest request_with(const Sampling& sampling) {
+GenerationRequest request_with(const Llm::State& llm, const Sampling& sampling) {
   GenerationRequest request{.seed = sampling.seed,
                             .choices = sampling.choices,
                             .max_tokens = sampling.max_tokens,
@@ -63,11 +63,12 @@ GenerationRequest request_with(const Sampling& sampling) {
   request.ranks = sampling.top_logprobs > 0 || request.score_prompt;
   request.sampling_mask = true;
   request.routed_experts_from = sampling.routed_experts_prompt_start;
+  request.adapter = find_lora(llm, sampling.lora);
   return request;
 }
 
-GenerationRequest completion_request(Prompt prompt, const Sampling& sampling) {
-  GenerationRequest request = request_with(sampling);
+GenerationRequest completion_request(const Llm::State& llm, Prompt prompt, const Sampling& sampling) {
+  GenerationRequest request = request_with(llm, sampling);
   request.input = std::vector{std::move(prompt)};
   request.max_tokens = sampling.max_tokens.value_or(kDefaultCompletionTokens);
   return request;
@@ -100,15 +101,15 @@ Llm::Llm(const std::string& model, const LlmOptions& options)
     : state_(with_public_errors([&] { return std::make_shared<State>(session_options(model, options)); })) {}
 
 Job Llm::generate(std::string_view prompt, const Sampling& sampling) const {
-  return start(state_, completion_request(TextPrompt{std::string(prompt)}, sampling));
+  return start(state_, completion_request(*state_, TextPrompt{std::string(prompt)}, sampling));
 }
 
 Job Llm::generate(const std::vector<int32_t>& prompt, const Sampling& sampling) const {
-  return start(state_, completion_request(prompt, sampling));
+  return start(state_, completion_request(*state_, prompt, sampling));
 }
 
 Job Llm::chat(const std::vector<ChatMessage>& messages, const Sampling& sampling) const {
-  GenerationRequest request = request_with(sampling);
+  GenerationRequest request = request_with(*state_, sampling);
   Chat& chat = request.input.emplace<Chat>();
   for (const ChatMessage& message : messages) chat.messages.push_back({.role = message.role, .text = message.content});
   return start(state_, request);
@@ -120,7 +121,13 @@ Job Llm::submit(std::string_view request) const {
 }
 
 std::vector<ScoredToken> Llm::score(const std::vector<int32_t>& tokens, int top_logprobs) const {
-  GenerationRequest request = completion_request(tokens, {.max_tokens = 0, .top_logprobs = top_logprobs});
+  return score(tokens, top_logprobs, {});
+}
+
+std::vector<ScoredToken> Llm::score(const std::vector<int32_t>& tokens, int top_logprobs,
+                                    const std::string& lora) const {
+  GenerationRequest request =
+      completion_request(*state_, tokens, {.max_tokens = 0, .top_logprobs = top_logprobs, .lora = lora});
   request.score_prompt = true;
   return start(state_, request).result().prompt;
 }

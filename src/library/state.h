@@ -1,7 +1,9 @@
 // What the files that define Llm's methods share.
 #pragma once
 
+#include <memory>
 #include <stdexcept>
+#include <string>
 #include <string_view>
 
 #include "base/error.h"
@@ -31,6 +33,9 @@ auto with_public_errors(Action action) {
     throw std::invalid_argument(error.what());
   }
 }
+
+// Null for an empty name. Throws std::invalid_argument unless such an adapter is loaded.
+std::shared_ptr<const Adapter> find_lora(const Llm::State& llm, const std::string& name);
 
 // Throws std::invalid_argument, in which `name` stands for the text.
 Json parse_argument(std::string_view text, std::string_view name);

@@ -6,8 +6,11 @@
 
 #include "backend/shapes.h"
 #include "backend/step.h"
+#include "base/error.h"
 
 namespace lockstep {
+
+struct Adapter;
 
 // How routed experts are reported: for each token, `active` numbers for each of `layers`.
 struct RoutingShape {
@@ -23,7 +26,8 @@ struct RoutingShape {
 struct ExecutorFacts {
   int vocabulary = 0;
   int hidden = 0;               // the width of an embedding or a hidden state
-  int adapters = 0;             // loaded, numbered from 1
+  int adapters = 0;             // slots for LoRA adapters, numbered from 1
+  int adapter_rank = 0;         // the largest that a slot takes
   bool has_pages = false;       // some layer attends, so sequences need pages
   bool has_slots = false;       // some layer is recurrent, so sequences need a state slot
   bool has_draft_head = false;  // the draft programs may be launched
@@ -68,6 +72,9 @@ class Executor {
   // Copies take effect after the steps launched so far and before later ones.
   virtual void copy_page(int from, int to) = 0;
   virtual void copy_slot(int from, int to) = 0;
+
+  // Puts an adapter into the slot that sequences then name, with no step outstanding. The adapter need not stay.
+  virtual void load_adapter(int /*slot*/, const Adapter& /*adapter*/) { fail("this model has no slots for adapters"); }
 };
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 #include <utility>
 #include <vector>
 
+#include "model/adapters/adapter_table.h"
 #include "model/programs.h"
 #include "model/weights/weight_table.h"
 
@@ -16,6 +17,8 @@ class LoadedExecutor final : public ModelExecutor {
   LoadedExecutor(const Model& model, Backend& backend, const MemoryPlan& plan, const Blueprint& blueprint)
       : facts_{.vocabulary = model.description.vocabulary,
                .hidden = model.description.hidden,
+               .adapters = plan.adapters,
+               .adapter_rank = plan.adapter_rank,
                .has_pages = plan.shape.has_pages(),
                .has_slots = plan.shape.has_slots(),
                .has_draft_head = plan.draft_head,
@@ -39,6 +42,7 @@ class LoadedExecutor final : public ModelExecutor {
     weights_.make(*model.weights);
     take_classifier(*model.weights);
     loaded.weights = weights_.resources();
+    adapters_ = AdapterTable(std::move(blueprint.adaptable), loaded.weights, backend, plan.adapters, plan.adapter_rank);
     cache_ = backend.make_cache(plan.shape, plan.capacity);
     programs_ = make_programs(model.description, plan.draft_head, loaded);
   }
@@ -61,6 +65,7 @@ class LoadedExecutor final : public ModelExecutor {
   void allow_replay(bool allowed) override { may_replay_ = allowed; }
   void copy_page(int from, int to) override { cache_->copy_page(from, to); }
   void copy_slot(int from, int to) override { cache_->copy_slot(from, to); }
+  void load_adapter(int slot, const Adapter& adapter) override { adapters_.fill(slot, adapter); }
 
   void refill(const ModelWeights& weights, const std::set<int>& layers) override {
     if (weights_.refill(weights, layers)) first_program_id_ += kProgramIds;
@@ -70,6 +75,7 @@ class LoadedExecutor final : public ModelExecutor {
   Holdings holdings() const override {
     Holdings all{.working_memory = {cache_.get()}};
     for (const auto& rows : rows_) all.working_memory.push_back(rows.get());
+    for (const auto& slots : adapters_.resources()) all.working_memory.push_back(slots.get());
     const std::vector<Resource*> weights = weights_.resources();
     for (size_t index = 0; index < weights.size(); ++index) {
       (weights_.layer_of(index) == draft_layer_ ? all.draft_weights : all.trunk_weights).push_back(weights[index]);
@@ -103,6 +109,7 @@ class LoadedExecutor final : public ModelExecutor {
   std::shared_ptr<WeightSource> source_;  // a back end may compute straight from its memory
   std::vector<std::unique_ptr<Rows>> rows_;
   WeightTable weights_;
+  AdapterTable adapters_;
   std::unique_ptr<Cache> cache_;
   Programs programs_;
   int first_program_id_ = 1;  // new ids leave the steps recorded so far behind

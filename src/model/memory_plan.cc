@@ -43,6 +43,7 @@ class Planner {
                        description_.family->name);
     }
     measure_weights();
+    if (options_.enable_lora) measure_adapters();
     plan_.page_bytes = plan_.shape.has_pages() ? backend_.page_bytes(plan_.shape) : 0;
     plan_.slot_bytes = plan_.shape.has_slots() ? backend_.slot_bytes(plan_.shape) : 0;
     measure_free_memory();
@@ -86,6 +87,15 @@ class Planner {
     for (const ExpertsSource& layer : expert_layers_) plan_.weight_bytes += backend_.experts_bytes(layer);
   }
 
+  void measure_adapters() {
+    plan_.adapters = options_.max_loras > 0 ? options_.max_loras : kUsualAdapters;
+    plan_.adapter_rank = options_.max_lora_rank > 0 ? options_.max_lora_rank : kUsualAdapterRank;
+    for (const AdaptableMatrix& matrix : blueprint_.adaptable) {
+      adapter_shapes_.push_back(matrix.shape(plan_.adapters, plan_.adapter_rank));
+      plan_.adapter_bytes += backend_.adapters_bytes(adapter_shapes_.back());
+    }
+  }
+
   void measure_free_memory() {
     int64_t free = backend_.free_bytes();
     free -= std::min(free / 16, kMostReserve);
@@ -103,7 +113,11 @@ class Planner {
     for (const ExpertsSource& layer : expert_layers_) {
       experts = std::max(experts, backend_.experts_workspace_bytes(layer, rows));
     }
-    plan_.working_bytes = backend_.workspace_bytes(plan_.shape, rows) + experts;
+    int64_t adapters = 0;
+    for (const AdapterShape& shape : adapter_shapes_) {
+      adapters = std::max(adapters, backend_.adapters_workspace_bytes(shape, rows));
+    }
+    plan_.working_bytes = backend_.workspace_bytes(plan_.shape, rows) + experts + adapters;
     plan_.head_tile = std::min(rows, info_.head_tile);
     for (const RowsSpec& spec : blueprint_.rows) {
       plan_.working_bytes += backend_.rows_bytes(spec.kind, spec.count(rows, plan_.head_tile, places_), spec.width);
@@ -202,7 +216,9 @@ class Planner {
     }
   }
 
-  int64_t room() const { return plan_.free_bytes - plan_.twin_bytes - plan_.weight_bytes - plan_.working_bytes; }
+  int64_t room() const {
+    return plan_.free_bytes - plan_.twin_bytes - plan_.weight_bytes - plan_.adapter_bytes - plan_.working_bytes;
+  }
   int wanted_context() const { return options_.context > 0 ? options_.context : description_.trained_context; }
   int wanted_sequences() const {
     if (options_.max_sequences > 0) return options_.max_sequences;
@@ -233,20 +249,23 @@ class Planner {
       if (options_.context > kLeastContext && plan_.page_bytes > 0) remedies.emplace_back("lower --context");
       if (options_.max_sequences > 1) remedies.emplace_back("lower --max-sequences");
     }
+    if (room() + plan_.adapter_bytes >= least_cache_bytes())
+      remedies.emplace_back("lower --max-loras or --max-lora-rank");
     if (is_limited_) remedies.emplace_back("raise --memory-limit");
     if (remedies.empty()) {
       remedies.emplace_back(info_.has_own_memory ? "use --device cpu" : "use a GPU with --device cuda");
       remedies.emplace_back("choose a smaller quantisation");
     }
-    const std::string twin =
+    std::string others =
         plan_.twin_bytes > 0 ? format_bytes(plan_.twin_bytes) + " for the twin's generated copy, " : "";
+    if (plan_.adapters > 0) others += format_bytes(plan_.adapter_bytes) + " for adapters, ";
     const std::string message = fmt::format(
         "{} does not fit: it needs {} bytes ({} of weights, {}{} of working memory, and {} of cache for a context of "
         "{} "
         "and {} at once), but {} bytes ({}) are free on the {} back end; {}",
-        model_.name, smallest.total_bytes(), format_bytes(plan_.weight_bytes), twin, format_bytes(plan_.working_bytes),
-        format_bytes(least_cache_bytes()), least_context(), least_sequences(), plan_.free_bytes,
-        format_bytes(plan_.free_bytes), info_.name, join(remedies, " or "));
+        model_.name, smallest.total_bytes(), format_bytes(plan_.weight_bytes), others,
+        format_bytes(plan_.working_bytes), format_bytes(least_cache_bytes()), least_context(), least_sequences(),
+        plan_.free_bytes, format_bytes(plan_.free_bytes), info_.name, join(remedies, " or "));
     throw DoesNotFit(message, std::move(smallest));
   }
 
@@ -317,6 +336,7 @@ class Planner {
   const BackendInfo info_;
   Blueprint blueprint_;
   std::vector<ExpertsSource> expert_layers_;
+  std::vector<AdapterShape> adapter_shapes_;
   bool is_limited_ = false;
   int places_ = least_sequences();  // the sequences that the working memory is sized for
   MemoryPlan plan_;
@@ -353,6 +373,10 @@ std::string summarize(const MemoryPlan& plan) {
   }
   if (plan.twin_bytes > 0)
     weights += fmt::format(" (and {} for the twin's generated copy)", format_bytes(plan.twin_bytes));
+  if (plan.adapters > 0) {
+    weights += fmt::format(", adapters {} ({} at once, up to rank {})", format_bytes(plan.adapter_bytes), plan.adapters,
+                           plan.adapter_rank);
+  }
   return fmt::format("context {} tokens, up to {} at once; weights {}, cache {} ({}), working memory {}; {} was free",
                      plan.context,
                      plan.max_sequences == 1 ? "1 sequence" : fmt::format("{} sequences", plan.max_sequences), weights,

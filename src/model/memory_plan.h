@@ -10,6 +10,9 @@
 
 namespace lockstep {
 
+inline constexpr int kUsualAdapters = 4;
+inline constexpr int kUsualAdapterRank = 16;
+
 // A zero is fitted to free memory. Only `kv_type` can change a bit of the results.
 struct LoadOptions {
   KvType kv_type = KvType::k16Bit;
@@ -22,6 +25,9 @@ struct LoadOptions {
   int64_t memory_limit = 0;      // --memory-limit: bytes to use at most on the back end's device
   int64_t host_cache_bytes = 0;  // for the host tier, on a back end that has one; 0 is none
   int64_t pinned_limit = 0;      // --pinned-limit: experts that need more host memory than this are read from disk
+  bool enable_lora = false;      // makes room for LoRA adapters
+  int max_loras = 0;             // --max-loras: adapters in one step; 0 is kUsualAdapters
+  int max_lora_rank = 0;         // --max-lora-rank; 0 is kUsualAdapterRank
 };
 
 struct MemoryPlan {
@@ -34,7 +40,10 @@ struct MemoryPlan {
   int head_tile = 0;               // outputs whose logits are held at once
   int resident_experts = 0;        // of each layer, where the device cannot hold them all; otherwise 0
   bool experts_from_disk = false;  // the host's memory cannot hold them either
+  int adapters = 0;                // slots for LoRA adapters
+  int adapter_rank = 0;
   int64_t weight_bytes = 0;
+  int64_t adapter_bytes = 0;  // of all slots
   int64_t working_bytes = 0;  // rows and the back end's workspace
   int64_t page_bytes = 0;     // of one page
   int64_t slot_bytes = 0;     // of one slot
@@ -42,7 +51,7 @@ struct MemoryPlan {
   int64_t free_bytes = 0;
 
   int64_t cache_bytes() const { return capacity.pages * page_bytes + capacity.slots * slot_bytes; }
-  int64_t total_bytes() const { return weight_bytes + working_bytes + cache_bytes() + twin_bytes; }
+  int64_t total_bytes() const { return weight_bytes + adapter_bytes + working_bytes + cache_bytes() + twin_bytes; }
 };
 
 // The message gives the bytes needed, the bytes free and the flag to change.

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "base/strings.h"
+#include "generate/adapters.h"
 
 namespace lockstep {
 namespace {
@@ -89,11 +90,16 @@ std::string read_cache_salt(const Field& body) {
 
 }  // namespace
 
+std::shared_ptr<const Adapter> read_adapter(const ApiCall& call) {
+  return adapters_of(call.model) != nullptr ? choose_adapter(call.model, call.body["model"].string_or("")) : nullptr;
+}
+
 GenerationRequest read_settings(const ApiCall& call) { return read_settings(call, call.body); }
 
 GenerationRequest read_settings(const ApiCall& call, const Field& body) {
   const int vocabulary = call.model.engine.vocabulary();
   GenerationRequest request{.tenant = call.metadata.tenant};
+  request.adapter = read_adapter(call);
   read_sampling(body, request.sampling);
   request.logit_bias = read_logit_bias(body["logit_bias"], vocabulary);
   read_penalty_window(body["repeat_last_n"], call.model, request.sampling);

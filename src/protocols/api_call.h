@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -20,6 +21,7 @@ struct RequestMetadata {
   std::optional<uint64_t> seed;  // for a request that names none; unset draws one
   int tenant = 0;
   std::string query;  // the URL's, after its question mark
+  std::string path;   // the URL's, still percent-encoded
 };
 
 // One request to a route.
@@ -53,7 +55,10 @@ enum class RequestKind : uint8_t {
 // does not: ignoring it would give a result that was not asked for.
 void refuse_unsupported(const Field& body, RequestKind kind);
 
-// The fields that every generating route reads alike: sampling, seed, stops, length and cache salt.
+// The adapter that the body's `model` names, or null. Throws UnknownModel.
+std::shared_ptr<const Adapter> read_adapter(const ApiCall& call);
+
+// The fields that every generating route reads alike: adapter, sampling, seed, stops, length and cache salt.
 GenerationRequest read_settings(const ApiCall& call);
 // The same where `body` is a part of the call's. The cache salt is still read from the whole.
 GenerationRequest read_settings(const ApiCall& call, const Field& body);

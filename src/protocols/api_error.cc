@@ -4,6 +4,7 @@
 
 #include "base/field.h"
 #include "engine/request.h"
+#include "generate/adapters.h"
 #include "generate/generation.h"
 #include "protocols/json_writer.h"
 
@@ -53,6 +54,8 @@ ApiError to_api_error(const std::exception_ptr& cause, Dialect dialect) {
     return {429, error.what(), "queue_full"};
   } catch (const Cancelled&) {
     return shutting_down();
+  } catch (const UnknownModel& error) {
+    return {404, error.what(), "model_not_found"};
   } catch (const InvalidField& error) {
     return {400, error.what(), "", error.field};
   } catch (const UsageError& error) {

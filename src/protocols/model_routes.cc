@@ -1,4 +1,7 @@
-// The routes that describe the model and its tokenizer.
+// The routes that describe the model, its adapters and its tokenizer.
+#include <charconv>
+
+#include "generate/adapters.h"
 #include "protocols/chat_fields.h"
 #include "protocols/json_writer.h"
 #include "protocols/routes.h"
@@ -7,11 +10,26 @@ namespace lockstep {
 namespace {
 
 // Has the fields of OpenAI's model object and of Anthropic's, whose clients ask at the same path.
-void write_model(JsonWriter& json, const ServedModel& model) {
-  json.object().field("id", model.name).field("object", "model").field("created", 0).field("owned_by", "lockstep");
-  json.field("type", "model").field("display_name", model.name).field("created_at", "1970-01-01T00:00:00Z");
+void write_model(JsonWriter& json, const ServedModel& model, const std::string& name,
+                 const std::shared_ptr<const Adapter>& adapter = nullptr) {
+  json.object().field("id", name).field("object", "model").field("created", 0).field("owned_by", "lockstep");
+  json.field("type", "model").field("display_name", name).field("created_at", "1970-01-01T00:00:00Z");
   json.field("max_model_len", model.engine.context()).field("max_input_tokens", model.engine.context());
-  json.field("lifecycle", "active").field("system_fingerprint", model.fingerprint()).end();
+  json.field("lifecycle", "active").text_or_null("parent", adapter ? model.name : "");
+  json.field("system_fingerprint", fingerprint_with(model.fingerprint(), adapter)).end();
+}
+
+// A percent sign that starts no escape stays.
+std::string percent_decode(std::string_view text) {
+  std::string decoded;
+  while (!text.empty()) {
+    uint8_t byte = 0;
+    const bool is_escape = text.size() >= 3 && text[0] == '%' &&
+                           std::from_chars(text.data() + 1, text.data() + 3, byte, 16).ptr == text.data() + 3;
+    decoded += is_escape ? static_cast<char>(byte) : text[0];
+    text.remove_prefix(is_escape ? 3 : 1);
+  }
+  return decoded;
 }
 
 // llama.cpp calls the text `content`, and adds no special tokens unless it is asked to.
@@ -26,14 +44,19 @@ std::vector<TokenId> encode_text(const Field& body, const Tokenizer& tokenizer) 
 
 ApiAnswer list_models(const ApiCall& call) {
   JsonWriter json;
-  write_model(json.object().field("object", "list").array("data"), call.model);
-  json.end().field("has_more", false).field("first_id", call.model.name).field("last_id", call.model.name);
-  return json.finish();
+  write_model(json.object().field("object", "list").array("data"), call.model, call.model.name);
+  const std::vector<NamedAdapter> adapters = loaded_adapters(call.model);
+  for (const NamedAdapter& one : adapters) write_model(json, call.model, one.name, one.adapter);
+  json.end().field("has_more", false).field("first_id", call.model.name);
+  return json.field("last_id", adapters.empty() ? call.model.name : adapters.back().name).finish();
 }
 
 ApiAnswer describe_model(const ApiCall& call) {
+  constexpr std::string_view kPrefix = "/v1/models/";
+  const std::string name = percent_decode(std::string_view(call.metadata.path).substr(kPrefix.size()));
+  const std::shared_ptr<const Adapter> adapter = choose_adapter(call.model, name);
   JsonWriter json;
-  write_model(json, call.model);
+  write_model(json, call.model, adapter ? name : call.model.name, adapter);
   return json.finish();
 }
 
@@ -57,6 +80,7 @@ ApiAnswer tokenize_text(const ApiCall& call) {
   const Field& body = call.body;
   if (body["messages"] && body["prompt"]) body["prompt"].refuse("cannot be combined with messages");
   refuse_unsupported(body, body["messages"] ? RequestKind::kChatTokens : RequestKind::kTextTokens);
+  read_adapter(call);
   GenerationRequest request;
   const std::vector<TokenId> tokens = body["messages"]
                                           ? render_chat(call.model, read_chat_completion(call, request)).tokens
@@ -69,6 +93,7 @@ ApiAnswer tokenize_text(const ApiCall& call) {
 ApiAnswer detokenize_ids(const ApiCall& call) {
   // A token may stand for a hundred bytes and more.
   constexpr size_t kMaxTokens = size_t{2} << 20;
+  read_adapter(call);
   const std::vector<TokenId> tokens = call.body["tokens"].token_ids(call.model.engine.vocabulary());
   if (tokens.size() > kMaxTokens) call.body["tokens"].refuse("has more than {} items", kMaxTokens);
   const bool skip_special = call.body["skip_special_tokens"].boolean_or(false);

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
 
+#include "generate/adapters.h"
 #include "generate/generation.h"
 #include "generate/transcript.h"
 #include "protocols/api_call.h"
@@ -19,6 +21,8 @@ class ReplyWriter {
   ReplyWriter(const ApiCall& call, const PreparedRequest& request)
       : metadata_(call.metadata),
         model_(call.model),
+        adapter_(request.prompts.front().adapter),
+        name_(adapter_ ? call.body["model"].string() : model_.name),
         seed_(request.seed()),
         lists_weights_(call.body["return_weight_versions"].boolean_or(call.model.weights_folder.has_value())) {}
   virtual ~ReplyWriter() = default;
@@ -46,7 +50,7 @@ class ReplyWriter {
   }
   void write_model(JsonWriter& json, const WeightsVersion* weights) const {
     if (weights == nullptr) weights = &model_.engine.weights();
-    json.field("model", model_.name).field("system_fingerprint", weights->fingerprint);
+    json.field("model", name_).field("system_fingerprint", fingerprint_with(weights->fingerprint, adapter_));
   }
 
   void write_weight_versions(JsonWriter& json, const ChoiceRecord& record) const {
@@ -54,7 +58,7 @@ class ReplyWriter {
     json.array("weight_versions");
     for (const WeightsSpan& span : record.weight_versions) {
       json.object().field("version", span.weights->name).field("start", span.start).field("end", span.end);
-      json.field("system_fingerprint", span.weights->fingerprint).end();
+      json.field("system_fingerprint", fingerprint_with(span.weights->fingerprint, adapter_)).end();
     }
     json.end();
   }
@@ -66,6 +70,8 @@ class ReplyWriter {
  private:
   RequestMetadata metadata_;
   const ServedModel& model_;
+  std::shared_ptr<const Adapter> adapter_;
+  std::string name_;
   uint64_t seed_;
   bool lists_weights_;
 };

@@ -40,7 +40,7 @@ constexpr std::string_view kUseLogprobs = "use logprobs on /v1/chat/completions 
 constexpr std::string_view kUseChat = "use /v1/chat/completions";
 constexpr std::string_view kStateless = "nothing is stored, so send the whole input";
 constexpr std::string_view kOwnSummary = "ask the model for a summary instead";
-constexpr std::string_view kOneModel = "merge the adapter into the model";
+constexpr std::string_view kAdapterByName = "give the name of a loaded adapter as model";
 constexpr std::string_view kTextOnly = "this server reads and writes text only";
 
 struct UnsupportedField {
@@ -214,8 +214,8 @@ constexpr UnsupportedField kUnsupported[] = {
     {"conversation", kPrompt, kEmpty, kStateless},
     {"ec_transfer_params"},
     {"kv_transfer_params"},
-    {"lora[].scale", kGenerating, kEmpty, kOneModel},
-    {"lora_path", kGenerating, R"(["", [], [null]])", kOneModel},
+    {"lora[].scale", kGenerating, kEmpty, kAdapterByName},
+    {"lora_path", kGenerating, R"(["", [], [null]])", kAdapterByName},
     {"moderation"},
     {"previous_input_messages", kPrompt, kEmpty, kStateless},
     {"previous_response_id", kPrompt, kEmpty, kStateless},

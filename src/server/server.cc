@@ -299,8 +299,11 @@ class Server::Impl : public HttpHandler {
     try {
       const ServedModel* model = model_;
       if (model == nullptr) throw shutting_down();
-      const RequestMetadata metadata{
-          .id = random_id(), .created = std::time(nullptr), .tenant = tenant, .query = request.query};
+      const RequestMetadata metadata{.id = random_id(),
+                                     .created = std::time(nullptr),
+                                     .tenant = tenant,
+                                     .query = request.query,
+                                     .path = request.path};
       const bool has_body = route.method == "POST" && !(route.is_admin && request.body.empty());
       const auto body =
           std::make_shared<const Json>(has_body ? parse_request_body(take_body(request, context->exchange())) : Json());

@@ -28,4 +28,6 @@ std::string fingerprint(uint64_t model_hash, const Model& model) {
   }
 }
 
+std::string fingerprint(const std::string& base, const Adapter& adapter) { return spell(base, adapter.hash); }
+
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 #include <string>
 #include <string_view>
 
+#include "model/adapters/adapter.h"
 #include "model/model.h"
 #include "text/tokenizer.h"
 
@@ -16,5 +17,8 @@ std::string fingerprint(uint64_t model_hash, const Tokenizer& tokenizer, std::st
 
 // The same for a command that works on token ids, and so runs a model whose tokenizer cannot be read too.
 std::string fingerprint(uint64_t model_hash, const Model& model);
+
+// Of that model with an adapter, whose every value counts and whose name does not.
+std::string fingerprint(const std::string& base, const Adapter& adapter);
 
 }  // namespace lockstep

@@ -34,7 +34,8 @@ Session::Session(const SessionOptions& options) : Session(find_model(options), o
 Session::Session(Model model, const SessionOptions& options)
     : tokenizer_(load_tokenizer(model)),
       chat_template_(tokenizer_, options.chat_template),
-      loaded_(std::move(model), options.backend, load_options(options)),
+      adapters_(model, load_options(options), options.adapters),
+      loaded_(std::move(model), options.backend, adapters_.load_options()),
       reporting_(reporting_request(options, loaded_.executor->facts())),
       fingerprint_of_([this, options](uint64_t hash) {
         return lockstep::fingerprint(hash, tokenizer_, options.chat_template, options.processed_logprobs);

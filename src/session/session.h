@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "session/adapter_registry.h"
 #include "session/loaded_model.h"
 #include "session/weight_control.h"
 #include "text/chat_template.h"
@@ -20,6 +21,7 @@ struct SessionOptions : ModelOptions {
   bool processed_logprobs = false;
   bool sampling_masks = false;
   bool routed_experts = false;
+  std::vector<AdapterPath> adapters;  // --lora
 };
 
 // A twin gets one token per byte.
@@ -34,6 +36,7 @@ class Session {
 
   Engine& engine() { return engine_; }
   WeightControl& weights() { return weights_; }
+  AdapterRegistry& adapters() { return adapters_; }
   const Tokenizer& tokenizer() const { return tokenizer_; }
   const ChatTemplate& chat_template() const { return chat_template_; }
   const LoadedModel& loaded() const { return loaded_; }
@@ -46,6 +49,7 @@ class Session {
  private:
   Tokenizer tokenizer_;
   ChatTemplate chat_template_;
+  AdapterRegistry adapters_;
   LoadedModel loaded_;
   Request reporting_;                                    // sets only what replies report
   std::function<std::string(uint64_t)> fingerprint_of_;  // takes a result of model_hash()

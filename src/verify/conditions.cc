@@ -103,6 +103,7 @@ class CrampedExecutor final : public Executor {
   void launch(Program program, const Step& step) override { whole_.launch(program, step); }
   StepResult collect() override { return whole_.collect(); }
   void allow_replay(bool allowed) override { whole_.allow_replay(allowed); }
+  void load_adapter(int slot, const Adapter& adapter) override { whole_.load_adapter(slot, adapter); }
   void copy_page(int from, int to) override {
     whole_.copy_page(renumber(from, &CacheCapacity::pages), renumber(to, &CacheCapacity::pages));
   }

@@ -92,6 +92,7 @@ void Verifier::check_all(Executor& executor, const std::function<int64_t()>& rep
   check_scoring(executor);
   check_cached_scores(executor);
   check_hidden_states(executor);
+  if (!options_.adapters.empty()) check_adapters(executor);
   check_load(executor, true);
 }
 

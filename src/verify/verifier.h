@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <string>
 #include <vector>
 
@@ -20,6 +21,8 @@ struct VerifyOptions {
   int sequences = 8;         // in the loaded condition; at least 2
   int longest_prompt = 200;  // at least kShortestVerifiedPrompt
   int reply_tokens = 20;     // at least kShortestVerifiedReply
+  // More than the executor has slots, which are at least two. With none, their conditions are left out.
+  std::vector<std::shared_ptr<const Adapter>> adapters;
 };
 
 inline constexpr int kShortestVerifiedPrompt = 80;
@@ -88,6 +91,7 @@ class Verifier {
   void check_scoring(Executor& executor);
   void check_cached_scores(Executor& executor);
   void check_hidden_states(Executor& executor);
+  void check_adapters(Executor& executor);
   void check_update(Executor& executor, LiveWeights& weights, const Model& model, const WeightUpdate& own);
   void check_sleep(Executor& executor, LiveWeights& weights, const WeightUpdate* own);
 

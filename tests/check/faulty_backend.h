@@ -35,6 +35,7 @@ struct Fault {
   std::function<void(StepResult&)> spoil_result;
   std::string drops_refills_of;  // "matrix", "experts", "groups" or "vector"
   std::function<void(MatrixSource&)> misread_refill;
+  std::function<void(std::vector<LowRankUpdate>&)> misread_updates;
   std::optional<Support> support;  // for every question
 };
 
@@ -50,6 +51,7 @@ class FaultyBackend : public Backend, private Operations {
   int64_t matrix_bytes(const MatrixSource& source) const override { return inner_->matrix_bytes(source); }
   int64_t experts_bytes(const ExpertsSource& source) const override { return inner_->experts_bytes(source); }
   int64_t grouped_bytes(const GroupShape& shape) const override { return inner_->grouped_bytes(shape); }
+  int64_t adapters_bytes(const AdapterShape& shape) const override { return inner_->adapters_bytes(shape); }
   int64_t rows_bytes(RowsKind kind, int capacity, int width) const override {
     return inner_->rows_bytes(kind, capacity, width);
   }
@@ -59,6 +61,7 @@ class FaultyBackend : public Backend, private Operations {
     return inner_->workspace_bytes(shape, rows);
   }
   int64_t experts_workspace_bytes(const ExpertsSource& /*source*/, int /*rows*/) const override { return 0; }
+  int64_t adapters_workspace_bytes(const AdapterShape& /*shape*/, int /*rows*/) const override { return 0; }
 
   std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {
     return inner_->make_matrix(misread(source, fault_.misread_matrix));
@@ -70,6 +73,7 @@ class FaultyBackend : public Backend, private Operations {
     return inner_->make_grouped(misread(shape, fault_.misread_groups), values);
   }
   std::unique_ptr<Vector> make_vector(std::span<const float> values) override { return inner_->make_vector(values); }
+  std::unique_ptr<Adapters> make_adapters(const AdapterShape& shape) override { return inner_->make_adapters(shape); }
   std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) override {
     return inner_->make_rows(kind, capacity, width);
   }
@@ -89,6 +93,9 @@ class FaultyBackend : public Backend, private Operations {
   }
   void refill(Vector& vector, std::span<const float> values) override {
     refill_unless_dropped("vector", vector, values);
+  }
+  void refill(Adapters& adapters, int slot, std::span<const LowRankUpdate> updates) override {
+    inner_->refill(adapters, slot, misread(std::vector(updates.begin(), updates.end()), fault_.misread_updates));
   }
 
   void launch(const Step& step, int program_id, const StepProgram& program) override {

@@ -340,6 +340,17 @@ TEST(PlantedFaults, SupportThatDisagreesWithWhatRuns) {
   expect_finding("project BF16 24x40", {"project", scale_one_column}, "reference");
 }
 
+TEST(PlantedFaults, FindsAdaptersThatAreMisreadOrMixedUp) {
+  constexpr const char* kAdapted = "project_add_normalize Q4_K 192x512 lora";
+  EXPECT_EQ(findings(kAdapted, {}), "");
+  expect_finding(kAdapted, {.misread_updates = [](auto& updates) { updates[0].scale *= 1.01F; }}, "reference");
+  const auto follow_the_first = [](Step& step, int) {
+    for (StepSequence& sequence : step.sequences) sequence.adapter = step.sequences[0].adapter;
+  };
+  expect_finding(kAdapted, {.spoil_step = follow_the_first}, "row identity");
+  expect_finding("lora slots", {.misread_updates = [](auto& updates) { updates[0].scale = 0; }}, "changed nothing");
+}
+
 TEST(Check, GoesOnAfterAnError) {
   const Fault fault{"embed", [](Values&, const Launch&) { throw Error("illegal address"); }};
   const auto make = [&](const BackendOptions& options) { return std::make_unique<FaultyBackend>(options, fault); };

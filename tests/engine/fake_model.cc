@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "model/adapters/adapter.h"
 
 namespace lockstep {
 namespace {
@@ -30,12 +31,23 @@ void require(bool holds, const char* rule) {
 
 }  // namespace
 
+std::shared_ptr<const Adapter> fake_adapter(int number) {
+  if (number == 0) return nullptr;
+  return std::make_shared<Adapter>(std::map<TensorKey, Adapter::Update>{{{"fake"}, {1, static_cast<float>(number)}}});
+}
+
 FakeModel::FakeModel(const FakeOptions& options)
     : options_(options),
       pages_(facts().has_pages ? facts().capacity.pages + facts().capacity.host_pages : 0),
       slots_(facts().has_slots ? facts().capacity.slots + facts().capacity.host_slots : 0),
       held_rows_(facts().max_sequences),
       counts_(facts().max_sequences) {}
+
+void FakeModel::load_adapter(int slot, const Adapter& adapter) {
+  require(outstanding_.empty(), "an adapter is loaded between steps");
+  require(slot >= 1 && slot <= facts().adapters, "an adapter goes into a slot");
+  adapters_[slot] = static_cast<int>(adapter.updates.begin()->second.scale);
+}
 
 FakeModel::Row FakeModel::follow(const Row& previous, TokenId token, uint64_t extras) {
   return {token, previous.position + 1, mix(previous.hash, token + extras), extras};
@@ -45,7 +57,8 @@ FakeModel::Row FakeModel::compute(const Row& previous, TokenId token, const Rope
                                   std::span<const float> embedding) const {
   const int position = previous.position + 1;
   uint64_t extras = 0;
-  for (const int value : {rope[0] - position, rope[1] - position, rope[2] - position, adapter, options_.weights}) {
+  for (const int value :
+       {rope[0] - position, rope[1] - position, rope[2] - position, adapters_.at(adapter), options_.weights}) {
     extras = (extras + value) * 1'000'003;
   }
   for (const float value : embedding) extras = mix(extras, std::bit_cast<uint32_t>(value));
@@ -88,7 +101,7 @@ void FakeModel::check_layout(const Step& step) const {
     require(sequence.tentative < sequence.rows && sequence.tentative <= kMaxTentative, "few rows are tentative");
     require(!facts().has_slots || slots.insert(sequence.state_slot).second, "a slot serves one sequence");
     require(!facts().has_slots || sequence.state_slot < facts().capacity.slots, "a slot in use is on the device");
-    require(sequence.adapter <= facts().adapters, "an adapter is loaded");
+    require(adapters_.contains(sequence.adapter), "an adapter is loaded");
     next_row += sequence.rows;
   }
   require(next_row == length(step.tokens), "every row belongs to a sequence");

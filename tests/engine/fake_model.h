@@ -18,6 +18,7 @@ struct FakeOptions {
   ExecutorFacts facts{.vocabulary = 48,
                       .hidden = 4,
                       .adapters = 2,
+                      .adapter_rank = 1,
                       .has_pages = true,
                       .has_slots = true,
                       .has_draft_head = true,
@@ -39,6 +40,9 @@ struct FakeOptions {
   double host_seconds = 50e-6;  // from a step's end until the host has launched another
 };
 
+// Equal numbers give equal content, and 0 gives no adapter.
+std::shared_ptr<const Adapter> fake_adapter(int number);
+
 // A model whose logits are a hash of all the rows so far: tokens, embeddings, RoPE positions, adapter and weights.
 // It keeps that hash in pages and slots as a real model keeps its state, and throws when they do not hold what a step
 // says or the step breaks the executor's contract.
@@ -52,6 +56,7 @@ class FakeModel final : public Executor {
   void allow_replay(bool /*allowed*/) override {}
   void copy_page(int from, int to) override { pages_.at(to) = pages_.at(from); }
   void copy_slot(int from, int to) override { slots_.at(to) = slots_.at(from); }
+  void load_adapter(int slot, const Adapter& adapter) override;
 
   // Computed without pages or slots.
   std::vector<float> logits_after(TokenSpan tokens) const;
@@ -95,6 +100,7 @@ class FakeModel final : public Executor {
   FakeOptions options_;
   std::vector<std::array<Row, kPageTokens>> pages_;
   std::vector<Slot> slots_;
+  std::map<int, int> adapters_ = {{0, 0}};  // by slot, the number that fake_adapter was given
   std::vector<Row> trunk_rows_;
   std::vector<Row> draft_rows_;
   std::vector<Row> held_rows_;  // by place, like the counts

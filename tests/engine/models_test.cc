@@ -228,6 +228,7 @@ class Relay : public Executor {
   void allow_replay(bool allowed) override { inner_.allow_replay(allowed); }
   void copy_page(int from, int to) override { inner_.copy_page(from, to); }
   void copy_slot(int from, int to) override { inner_.copy_slot(from, to); }
+  void load_adapter(int slot, const Adapter& adapter) override { inner_.load_adapter(slot, adapter); }
 
  private:
   Executor& inner_;

@@ -122,7 +122,7 @@ class Scenario {
                     .keep_logits_every = any_of({0, 0, 5}),
                     .cache_salt = one_in(6) ? "other" : "",
                     .spans = input.spans,
-                    .adapter = one_in(5) ? random_.between(1, 2) : 0,
+                    .adapter = fake_adapter(one_in(4) ? random_.between(1, 4) : 0),
                     .keep_hidden = one_in(4)};
     if (tenants_ > 1 && one_in(2)) request.tenant = random_.between(1, tenants_ - 1);
     if (one_in(3)) request.stop_tokens = random_.draw(1);

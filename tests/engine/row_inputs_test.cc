@@ -99,13 +99,17 @@ TEST_F(RowInputs, AdaptersShareABatchButNoPrefix) {
   FakeModel idle_model(machine_);
   Driver driver(model);
   Request request = request_of(300, 20);
-  for (request.adapter = 0; request.adapter < 3; ++request.adapter) driver.add(request);
+  for (int adapter = 0; adapter < 3; ++adapter) {
+    request.adapter = fake_adapter(adapter);
+    driver.add(request);
+  }
   driver.finish();
   EXPECT_EQ(driver.statistics().most_sequences_in_step, 3);
   EXPECT_EQ(driver.statistics().cached_prompt_tokens, 0);
   EXPECT_NE(difference(driver[1], driver[2]), "");
-  for (request.adapter = 0; request.adapter < 3; ++request.adapter) {
-    EXPECT_EQ(difference(driver[request.adapter], run_alone(idle_model, request)), "");
+  for (int adapter = 0; adapter < 3; ++adapter) {
+    request.adapter = fake_adapter(adapter);
+    EXPECT_EQ(difference(driver[adapter], run_alone(idle_model, request)), "");
     EXPECT_EQ(driver.run(request).cached_tokens, 299);
   }
 }
@@ -192,8 +196,6 @@ TEST_F(RowInputs, WhatCannotBeComputedIsRefusedByName) {
     spoil(request);
     EXPECT_THAT([&] { driver.add(request); }, ThrowsMessage<UsageError>(HasSubstr(cause)));
   };
-  expect_refusal("adapter 3 is not loaded", [](Request& request) { request.adapter = 3; });
-  expect_refusal("adapter -1 is not loaded", [](Request& request) { request.adapter = -1; });
   expect_refusal("first token must be between 8 and 19, not 7", [](Request& request) { request.spans[1].first = 7; });
   expect_refusal("rows must be between 1 and 3, not 4", [](Request& request) { request.spans[1].first = 17; });
   expect_refusal("no hash", [](Request& request) { request.spans[0].hash.clear(); });

@@ -91,8 +91,9 @@ TEST(RecordedScores, ServeNoOtherSaltAdapterImageOrWidth) {
   FakeModel model(machine(true, false));
   const Request first = scored(RandomTokens(1, 48).draw(300));
   const std::vector<std::function<void(Request&)>> changes{
-      [](Request& request) { request.cache_salt = "other"; }, [](Request& request) { request.adapter = 1; },
-      [](Request& request) { request.top_logprobs = 5; }, [](Request& request) { request.keep_logits_every = 7; },
+      [](Request& request) { request.cache_salt = "other"; },
+      [](Request& request) { request.adapter = fake_adapter(1); }, [](Request& request) { request.top_logprobs = 5; },
+      [](Request& request) { request.keep_logits_every = 7; },
       [](Request& request) { request.spans = {made_up_image(0, 0, 2, 2, 4)}; }};
   for (const Arrival arrival : {Arrival::kTogether, Arrival::kInTurn}) {
     EXPECT_EQ(run_as_if_alone(model, {first, first}, arrival), 301);

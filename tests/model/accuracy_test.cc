@@ -1,9 +1,11 @@
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <numeric>
 
 #include "model/fixtures.h"
 #include "model/weights/weights.h"
+#include "session/peft_reader.h"
 
 namespace lockstep {
 namespace {
@@ -55,10 +57,12 @@ bool has_8_bit_activations(const Model& model, Device device) {
 
 class Accuracy : public FixtureTest {
  protected:
+  virtual std::string expected_name() const { return fixture(); }
+
   // The rows that `compute` gives for each of the fixture's sequences, joined.
   template <class Compute>
   std::vector<float> over_sequences(const Compute& compute) const {
-    const std::vector<TokenId> tokens = expected_tokens(fixture());
+    const std::vector<TokenId> tokens = expected_tokens(expected_name());
     std::vector<float> all;
     for (size_t first = 0; first < tokens.size(); first += kSequenceTokens) {
       const std::vector<float> rows = compute(std::span(tokens).subspan(first, kSequenceTokens));
@@ -69,7 +73,7 @@ class Accuracy : public FixtureTest {
 
   void expect_close(const Model& model, const std::vector<float>& logits, int depth) const {
     const int width = model.description.vocabulary;
-    const std::vector<float> exact = expected_values(fixture(), fmt::format("logits.{}", depth));
+    const std::vector<float> exact = expected_values(expected_name(), fmt::format("logits.{}", depth));
     const std::vector<float> errors = relative_errors(exact, logits, width);
     if (device() == Device::kReference) {
       EXPECT_LE(*std::max_element(errors.begin(), errors.end()), kReferenceBound) << "at depth " << depth;
@@ -78,7 +82,7 @@ class Accuracy : public FixtureTest {
     const bool is_8_bit = has_8_bit_activations(model, device());
     const std::string peer = is_8_bit ? "llama_cpp_divergence" : fmt::format("bf16_error.{}", depth);
     const std::vector<double> ours = mean_errors(is_8_bit ? divergences(exact, logits, width) : errors, model);
-    const std::vector<double> theirs = mean_errors(expected_values(fixture(), peer), model);
+    const std::vector<double> theirs = mean_errors(expected_values(expected_name(), peer), model);
     for (size_t part = 0; part < ours.size(); ++part) {
       const std::string name = peer + (part == 0 ? "" : ".worst_quarter");
       RecordProperty(name, fmt::format("{:.3f}", ours[part] / theirs[part]));
@@ -94,6 +98,40 @@ TEST_P(Accuracy, LogitsMatchTransformers) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Fixtures, Accuracy, testing::ValuesIn(on_every_device(random_fixtures())), test_name);
+
+// The adapters and their logits come from tools/fixtures/make_adapters.py.
+class AdapterAccuracy : public Accuracy {
+ protected:
+  std::string family() const { return fixture().substr(0, fixture().rfind(".gguf")); }
+  std::string expected_name() const override { return family() + ".lora"; }
+};
+
+TEST_P(AdapterAccuracy, LogitsMatchPeftAndTheBaseModelKeepsItsBits) {
+  const RunnableModel plain = load();
+  const Adapter adapter = read_peft_folder("tests/fixtures/adapters/" + family(), adapter_targets(plain.model));
+  RunnableModel runnable(plain.model, {.device = device(), .threads = 1}, KvType::k16Bit, adapter.rank);
+  runnable.executor->load_adapter(2, adapter);
+  const auto logits = [&](auto tokens) { return runnable.logits(tokens, RunnableModel::kContext, kRowStride); };
+  const int width = plain.model.description.vocabulary;
+  const std::vector<TokenId> prompt(9, 5);
+  const std::vector<float> base = plain.logits(prompt);
+  EXPECT_EQ(differing_rows(runnable.logits(prompt), base, width), 0);
+  runnable.adapter_slot = 2;
+  EXPECT_GT(relative_errors(base, runnable.logits(prompt), width).back(), 0.05);
+  EXPECT_EQ(differing_rows(runnable.logits(prompt, 1), runnable.logits(prompt), width), 0);
+  expect_close(runnable.model, over_sequences(logits), 0);
+}
+
+std::vector<std::string> fixtures_with_adapters() {
+  std::vector<std::string> names = random_fixtures();
+  std::erase_if(names, [](const std::string& name) {
+    return !std::filesystem::exists("tests/fixtures/adapters/" + name.substr(0, name.rfind(".gguf")));
+  });
+  return names;
+}
+
+INSTANTIATE_TEST_SUITE_P(Fixtures, AdapterAccuracy, testing::ValuesIn(on_every_device(fixtures_with_adapters())),
+                         test_name);
 
 class DraftAccuracy : public Accuracy {};
 

@@ -57,14 +57,16 @@ Step lone_sequence_step(std::span<const TokenId> tokens, int position, int strid
   return step;
 }
 
-RunnableModel::RunnableModel(Model opened, const BackendOptions& options, KvType kv_type)
+RunnableModel::RunnableModel(Model opened, const BackendOptions& options, KvType kv_type, int adapter_rank)
     : model(std::move(opened)), backend(make_backend(options)) {
   const LoadOptions load{.kv_type = kv_type,
                          .draft_head = true,
                          .context = kContext,
                          .max_sequences = 1,
                          .step_rows = kContext,
-                         .pages = kDraftDepth * kContext / kPageTokens};
+                         .pages = kDraftDepth * kContext / kPageTokens,
+                         .enable_lora = adapter_rank > 0,
+                         .max_lora_rank = adapter_rank};
   executor = load_executor(model, *backend, plan_memory(model, *backend, load));
 }
 
@@ -72,8 +74,9 @@ std::vector<float> RunnableModel::logits(std::span<const TokenId> tokens, int ch
   std::vector<float> all;
   const int length = static_cast<int>(tokens.size());
   for (int first = 0; first < length; first += chunk) {
-    executor->launch(Program::kTrunk,
-                     lone_sequence_step(tokens.subspan(first, std::min(chunk, length - first)), first, stride));
+    Step step = lone_sequence_step(tokens.subspan(first, std::min(chunk, length - first)), first, stride);
+    step.sequences[0].adapter = adapter_slot;
+    executor->launch(Program::kTrunk, step);
     const std::vector<float> rows = executor->collect().logits;
     all.insert(all.end(), rows.begin(), rows.end());
   }

@@ -35,7 +35,8 @@ Step lone_sequence_step(std::span<const TokenId> tokens, int position, int strid
 struct RunnableModel {
   static constexpr int kContext = 256;
 
-  RunnableModel(Model opened, const BackendOptions& options, KvType kv_type = KvType::k16Bit);
+  // With a rank, it has slots for adapters.
+  RunnableModel(Model opened, const BackendOptions& options, KvType kv_type = KvType::k16Bit, int adapter_rank = 0);
 
   std::vector<float> logits(std::span<const TokenId> tokens, int chunk = kContext, int stride = 1) const;
   // The trunk's, then the draft head's at each depth. Row t at depth d has seen the tokens up to t + d.
@@ -44,6 +45,7 @@ struct RunnableModel {
   Model model;
   std::unique_ptr<Backend> backend;
   std::unique_ptr<ModelExecutor> executor;
+  int adapter_slot = 0;  // for logits()
 };
 
 // Rows of equal width that differ in some bit.

@@ -54,6 +54,24 @@ TEST(MemoryPlan, RefusesWhatTheBackEndCannotRun) {
               ThrowsMessage<Error>(HasSubstr("qwen3-moe cannot run on the cpu back end: it has no MoE kernel")));
 }
 
+TEST(MemoryPlan, AdaptersTakeTheirRoomFromTheCache) {
+  const Model model = planned_twin("Qwen3-8B");
+  const RoomyDevice device;
+  LoadOptions options{.max_loras = 8, .max_lora_rank = 32};
+  const MemoryPlan plain = plan_memory(model, device, options);
+  EXPECT_EQ(plain.adapter_bytes, 0);
+  options.enable_lora = true;
+  const MemoryPlan plan = plan_memory(model, device, options);
+  // Such an adapter has 87,293,952 values, and this back end holds FP32.
+  EXPECT_NEAR(plan.adapter_bytes / (8 * 4.0 * 87'293'952), 1, 0.05);
+  EXPECT_LT(plan.cache_bytes(), plain.cache_bytes() - plan.adapter_bytes * 9 / 10);
+  EXPECT_LE(plan.total_bytes(), plan.free_bytes);
+  EXPECT_THAT(summarize(plan), HasSubstr("8 at once, up to rank 32"));
+  options.max_loras = 256;
+  EXPECT_THAT([&] { plan_memory(model, device, options); },
+              ThrowsMessage<DoesNotFit>(AllOf(HasSubstr("for adapters"), HasSubstr("lower --max-loras"))));
+}
+
 TEST(MemoryPlan, ExpertsGoToTheHostAndThenToDisk) {
   const Model model = open_model(fixture_path("qwen3.5-moe.gguf"));
   const RoomyDevice device;

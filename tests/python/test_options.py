@@ -36,6 +36,9 @@ CHANGES = {
     "prefix_cache": False,
     "graphs": False,
     "chat_template": "{{ messages[0].content }}",
+    "enable_lora": True,
+    "max_loras": 2,
+    "max_lora_rank": 8,
     "logprobs_mode": "processed_logprobs",
     "return_sampling_mask": True,
     "enable_return_routed_experts": True,
@@ -102,7 +105,7 @@ def command_line_fingerprint(model, options, tables, folder):
         if name == "chat_template":
             (folder / "chat.jinja").write_text(value)
             value = folder / "chat.jinja"
-        flags += [tables["loading"][name]["flag"]] + ([] if value is False else [value])
+        flags += [tables["loading"][name]["flag"]] + ([] if isinstance(value, bool) else [value])
     return json.loads(run_lockstep("run", model, "--ids", 5, "-n", 1, "--json", *flags).stdout)["fingerprint"]
 
 

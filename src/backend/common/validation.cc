@@ -15,7 +15,9 @@ void validate_sequences(const Step& step) {
     const bool drafts_fit = sequence.tentative >= 0 &&
                             sequence.tentative <= std::min(sequence.rows - 1, kMaxTentative) && sequence.kept >= 0 &&
                             sequence.kept <= std::min(sequence.position, kMaxTentative);
-    if (sequence.first_row != row || !drafts_fit) fail("the sequence at row {} of a step is malformed", row);
+    if (sequence.first_row != row || !drafts_fit || sequence.adapter < 0) {
+      fail("the sequence at row {} of a step is malformed", row);
+    }
     row += sequence.rows;
   }
   if (row != 0 && row != std::ssize(step.tokens)) {

@@ -9,6 +9,7 @@
 
 #include "backend/common/validation.h"
 #include "backend/cpu/gemm/matrix.h"
+#include "backend/cpu/lora/lora.h"
 #include "backend/cpu/moe/moe.h"
 #include "backend/cpu/operations.h"
 #include "backend/cpu/runtime/cache.h"
@@ -93,6 +94,7 @@ class CpuBackend final : public Backend, public Sleeper {
   int64_t matrix_bytes(const MatrixSource& source) const override { return CpuMatrix::bytes_for(source); }
   int64_t grouped_bytes(const GroupShape& shape) const override { return CpuGroupedMatrix::bytes_for(shape); }
   int64_t experts_bytes(const ExpertsSource& source) const override { return matrix_bytes({matrices_of(source)}); }
+  int64_t adapters_bytes(const AdapterShape& shape) const override { return CpuAdapters::bytes_for(shape); }
   int64_t rows_bytes(RowsKind /*kind*/, int capacity, int width) const override {
     return FloatRows::bytes_for(capacity, width);
   }
@@ -103,6 +105,9 @@ class CpuBackend final : public Backend, public Sleeper {
   }
   int64_t experts_workspace_bytes(const ExpertsSource& source, int step_rows) const override {
     return MoeRunner::scratch_bytes(source, step_rows);
+  }
+  int64_t adapters_workspace_bytes(const AdapterShape& shape, int step_rows) const override {
+    return LoraRunner::scratch_bytes(shape, step_rows);
   }
 
   std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {
@@ -120,6 +125,9 @@ class CpuBackend final : public Backend, public Sleeper {
   std::unique_ptr<Vector> make_vector(std::span<const float> values) override {
     return std::make_unique<CpuVector>(values);
   }
+  std::unique_ptr<Adapters> make_adapters(const AdapterShape& shape) override {
+    return std::make_unique<CpuAdapters>(shape);
+  }
   std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) override {
     if (capacity < 0 || width < 1) fail("cannot make {} rows of {} values", capacity, width);
     return std::make_unique<CpuRows>(kind, capacity, width);
@@ -136,6 +144,11 @@ class CpuBackend final : public Backend, public Sleeper {
   void refill(Vector& vector, std::span<const float> values) override {
     steps_.require_idle();
     static_cast<CpuVector&>(vector).refill(values);
+  }
+  void refill(Adapters& adapters, int slot, std::span<const LowRankUpdate> updates) override {
+    steps_.require_idle();
+    const DefaultArithmetic arithmetic;
+    static_cast<CpuAdapters&>(adapters).refill(slot, updates, pool_);
   }
 
   int64_t sleep(Resources /*parked*/, Resources dropped) override {

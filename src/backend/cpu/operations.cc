@@ -2,10 +2,12 @@
 
 #include <algorithm>
 
+#include "backend/common/adapters.h"
 #include "backend/common/validation.h"
 #include "backend/cpu/attention/attention.h"
 #include "backend/cpu/delta/delta_rule.h"
 #include "backend/cpu/gemm/matrix.h"
+#include "backend/cpu/lora/lora.h"
 #include "backend/cpu/mla/mla.h"
 #include "backend/cpu/moe/moe.h"
 #include "backend/cpu/residual/hyper_connections.h"
@@ -85,22 +87,32 @@ class CpuOperations final : public Operations {
     const auto& weights = static_cast<const CpuMatrix&>(matrix);
     const FloatRows from = gemm_input(in, weights);
     refuse_kind(out, kNormalized);
-    multiply("project", from, side_by_side(weights.parts(), output(out, out.kind, in.count, weights.rows())));
+    const Adapters* adapters = adapters_for(in, weights);
+    const FloatRows to = output(out, out.kind, in.count, weights.rows());
+    multiply("project", from, side_by_side(weights.parts(), to));
+    add_updates(adapters, from, to);
   }
 
   void project_gated(const Rows& in, const Matrix& matrix, Rows& out) override {
     const auto& weights = static_cast<const CpuMatrix&>(matrix);
     const FloatRows from = gemm_input(in, weights);
+    const Adapters* adapters = adapters_for(in, weights);
     const Gemm gemm = weights.gated_gemm(output(out, kActivation, in.count, weights.rows() / 2));
-    multiply("project_gated", from, {&gemm, 1});
+    if (adapters == nullptr) return multiply("project_gated", from, {&gemm, 1});
+    const FloatRows ungated = lora_runner_.ungated_rows(gemm.out);
+    multiply("project_gated", from, side_by_side(weights.parts(), ungated));
+    add_updates(adapters, from, ungated);
+    lora_runner_.gate(gemm.gating, ungated, gemm.out);
   }
 
   void project_add_normalize(const Rows& in, const Matrix& matrix, Rows& residual, const Norm& norm,
                              Rows& normalized) override {
     const auto& weights = static_cast<const CpuMatrix&>(matrix);
     const FloatRows from = gemm_input(in, weights);
-    multiply("project_add", from,
-             side_by_side(weights.parts(), sum_rows(in, residual, weights.rows(), norm, normalized), true));
+    const Adapters* adapters = adapters_for(in, weights);
+    const FloatRows sums = sum_rows(in, residual, weights.rows(), norm, normalized);
+    multiply("project_add", from, side_by_side(weights.parts(), sums, true));
+    add_updates(adapters, from, sums);
     normalize(residual, norm, normalized);
   }
 
@@ -348,6 +360,16 @@ class CpuOperations final : public Operations {
     profile_.time([&] { gemm_runner_.run(in, gemms); }, [&] { return gemm_cost(name, gemms); });
   }
 
+  const Adapters* adapters_for(const Rows& in, const CpuMatrix& matrix) const {
+    return adapters_to_apply(steps_.step(), matrix, in, matrix.rows());
+  }
+
+  void add_updates(const Adapters* adapters, const FloatRows& in, const FloatRows& out) {
+    if (adapters == nullptr) return;
+    profile_.time([&] { lora_runner_.add_updates(steps_.step(), *adapters, in, out); },
+                  [&] { return row_cost("lora", out); });
+  }
+
   // The residual that an operation adds to. It also checks the norm that follows, so that a refusal writes nothing.
   static FloatRows sum_rows(const Rows& in, const Rows& residual, int64_t width, const Norm& norm,
                             const Rows& normalized) {
@@ -373,6 +395,7 @@ class CpuOperations final : public Operations {
   std::vector<HostSampler> samplers_ = std::vector<HostSampler>(pool_.threads());
   HostSampler shared_sampler_;  // for a lone output
   GemmRunner gemm_runner_{processor_};
+  LoraRunner lora_runner_{processor_, gemm_runner_};
   TileRunner tile_runner_{processor_};
   Attention attention_{processor_, tile_runner_};
   LatentAttention latent_attention_{processor_, tile_runner_};

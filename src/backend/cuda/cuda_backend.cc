@@ -8,6 +8,7 @@
 
 #include "backend/common/validation.h"
 #include "backend/cuda/gemm/block_diagonal/block_diagonal.h"
+#include "backend/cuda/lora/lora.h"
 #include "backend/cuda/moe/decode_plan.h"
 #include "backend/cuda/moe/weights.h"
 #include "backend/cuda/operations.h"
@@ -83,6 +84,7 @@ class CudaBackend final : public Backend, public DeviceClock, public Sleeper, pu
   int64_t experts_bytes(const ExpertsSource& source) const override {
     return DeviceExperts::bytes_for(source, input_rule(gpu_));
   }
+  int64_t adapters_bytes(const AdapterShape& shape) const override { return DeviceAdapters::bytes_for(shape); }
   int64_t rows_bytes(RowsKind kind, int capacity, int width) const override {
     return DeviceRows::bytes_for(kind, capacity, width);
   }
@@ -93,6 +95,9 @@ class CudaBackend final : public Backend, public DeviceClock, public Sleeper, pu
   }
   int64_t experts_workspace_bytes(const ExpertsSource& source, int step_rows) const override {
     return DeviceExperts::workspace_bytes(source, input_rule(gpu_), step_rows);
+  }
+  int64_t adapters_workspace_bytes(const AdapterShape& shape, int step_rows) const override {
+    return plan_lora_workspace(shape, step_rows).bytes;
   }
 
   // ---- Allocator ----
@@ -113,6 +118,13 @@ class CudaBackend final : public Backend, public DeviceClock, public Sleeper, pu
   std::unique_ptr<Vector> make_vector(std::span<const float> values) override {
     const DeviceScope scope(gpu_.device());
     return std::make_unique<DeviceVector>(gpu_, values);
+  }
+  std::unique_ptr<Adapters> make_adapters(const AdapterShape& shape) override {
+    const DeviceScope scope(gpu_.device());
+    auto adapters = std::make_unique<DeviceAdapters>(gpu_, shape);
+    adapter_shapes_.push_back(shape);
+    reserve_workspace();
+    return adapters;
   }
   std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) override {
     const DeviceScope scope(gpu_.device());
@@ -153,6 +165,10 @@ class CudaBackend final : public Backend, public DeviceClock, public Sleeper, pu
     const Buffer& held = static_cast<DeviceVector&>(vector).values;
     validate_refill(held.bytes() / 4, values);
     gpu_.copy(held.as(), values.data(), held.bytes());
+  }
+  void refill(Adapters& adapters, int slot, std::span<const LowRankUpdate> updates) override {
+    const DeviceScope scope(idle_device());
+    static_cast<DeviceAdapters&>(adapters).refill(gpu_, slot, updates);
   }
 
   // ---- Sleeper ----
@@ -242,6 +258,7 @@ class CudaBackend final : public Backend, public DeviceClock, public Sleeper, pu
     for (const Resource* resource : resources) {
       if (const auto* matrix = dynamic_cast<const DeviceMatrix*>(resource)) all.push_back(&matrix->memory());
       if (const auto* rows = dynamic_cast<const DeviceRows*>(resource)) all.push_back(&rows->memory());
+      if (const auto* adapters = dynamic_cast<const DeviceAdapters*>(resource)) all.push_back(&adapters->memory());
       if (const auto* experts = dynamic_cast<const DeviceExperts*>(resource)) {
         std::ranges::copy(experts->memory(), std::back_inserter(all));
       }
@@ -259,6 +276,8 @@ class CudaBackend final : public Backend, public DeviceClock, public Sleeper, pu
       bytes = std::max(bytes, plan_expert_workspace(shape, hidden, most_rows_).bytes);
     }
     for (const CacheShape& shape : cache_shapes_) bytes = std::max(bytes, mixer_workspace_bytes(shape, most_rows_));
+    for (const AdapterShape& shape : adapter_shapes_)
+      bytes = std::max(bytes, adapters_workspace_bytes(shape, most_rows_));
     gpu_.reserve_workspace(bytes);
   }
 
@@ -271,6 +290,7 @@ class CudaBackend final : public Backend, public DeviceClock, public Sleeper, pu
   ExpertBuffers<std::weak_ptr> expert_buffers_;
   std::vector<std::pair<ExpertShape, int>> expert_shapes_;  // each with its hidden size
   std::vector<CacheShape> cache_shapes_;
+  std::vector<AdapterShape> adapter_shapes_;
   std::vector<Event> marks_;
   int most_rows_ = 0;
   int64_t workspace_row_bytes_ = 0;  // for the up half of a gated matrix whose halves run apart

@@ -4,8 +4,10 @@
 #include <cmath>
 #include <utility>
 
+#include "backend/common/adapters.h"
 #include "backend/common/validation.h"
 #include "backend/reference/layers.h"
+#include "backend/reference/lora.h"
 #include "backend/sampling/host_sampler.h"
 
 namespace lockstep::reference {
@@ -246,8 +248,10 @@ class ReferenceOperations final : public Operations {
     refuse_kind(in, kFloat);
     const MatrixSource& source = source_of(matrix);
     Table result = multiply(table_of(in, in.kind), source.parts, threads_);
-    if (source.bias.empty()) return result;
-    for (int i = 0; i < result.rows(); ++i) add_scaled(result.row(i), 1, source.bias);
+    for (int i = 0; i < result.rows() && !source.bias.empty(); ++i) add_scaled(result.row(i), 1, source.bias);
+    if (const Adapters* adapters = adapters_to_apply(step(), matrix, in, result.width)) {
+      static_cast<const HostAdapters*>(adapters)->apply(step(), table_of(in, in.kind), result);
+    }
     return result;
   }
 

@@ -4,8 +4,10 @@
 #include <chrono>
 #include <utility>
 
+#include "backend/common/adapters.h"
 #include "backend/common/validation.h"
 #include "backend/reference/cache.h"
+#include "backend/reference/lora.h"
 #include "backend/reference/operations.h"
 #include "base/host_limits.h"
 #include "base/parallel.h"
@@ -61,6 +63,9 @@ class ReferenceBackend final : public Backend {
   int64_t grouped_bytes(const GroupShape& shape) const override {
     return int64_t{sizeof(float)} * shape.groups * shape.outputs * shape.inputs;
   }
+  int64_t adapters_bytes(const AdapterShape& shape) const override {
+    return int64_t{sizeof(float)} * shape.slots * slot_values(shape);
+  }
   // An operation builds its result beside the rows that it replaces.
   int64_t rows_bytes(RowsKind /*kind*/, int capacity, int width) const override {
     return 2 * int64_t{sizeof(float)} * capacity * width;
@@ -69,6 +74,7 @@ class ReferenceBackend final : public Backend {
   int64_t slot_bytes(const CacheShape& shape) const override { return HostCache::slot_bytes(shape); }
   int64_t workspace_bytes(const CacheShape& /*shape*/, int /*step_rows*/) const override { return 0; }
   int64_t experts_workspace_bytes(const ExpertsSource& /*source*/, int /*step_rows*/) const override { return 0; }
+  int64_t adapters_workspace_bytes(const AdapterShape& /*shape*/, int /*step_rows*/) const override { return 0; }
 
   std::unique_ptr<Matrix> make_matrix(const MatrixSource& source) override {
     validate(source);
@@ -84,6 +90,9 @@ class ReferenceBackend final : public Backend {
   }
   std::unique_ptr<Vector> make_vector(std::span<const float> values) override {
     return std::make_unique<HostVector>(values);
+  }
+  std::unique_ptr<Adapters> make_adapters(const AdapterShape& shape) override {
+    return std::make_unique<HostAdapters>(shape);
   }
   std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) override {
     return std::make_unique<HostRows>(kind, capacity, width);
@@ -104,6 +113,10 @@ class ReferenceBackend final : public Backend {
   }
   void refill(Vector& vector, std::span<const float> values) override {
     replace_values(static_cast<HostVector&>(vector).values, values);
+  }
+  void refill(Adapters& adapters, int slot, std::span<const LowRankUpdate> updates) override {
+    steps_.require_idle();
+    static_cast<HostAdapters&>(adapters).refill(slot, updates);
   }
 
   void launch(const Step& step, int program_id, const StepProgram& program) override {

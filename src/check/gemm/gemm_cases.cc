@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
+#include "check/gemm/adapters.h"
 #include "check/harness/row_rules.h"
 #include "formats/scalars.h"
 
@@ -26,6 +28,7 @@ struct Gemm {
   int capacity = 0;  // of the rows; 0 for the usual
   Gating gating;
   int activation_bits = 16;
+  bool has_adapters = false;
 };
 
 // A random matrix on the host and on the back end.
@@ -40,22 +43,31 @@ struct TestMatrix {
     if (gemm.has_bias) source.bias = tester.random.uniform_vector(rows, -1, 1);
     tester.is_supported({.matrices = {&source}});
     matrix = tester.backend.make_matrix(source);
+    if (!gemm.has_adapters) return;
+    adapters.emplace(tester, source, *matrix);
+    // The first product's result is an activation.
+    limit = std::hypot(limit, tester.precision.activation);
   }
 
   std::vector<Weights> parts;
   MatrixSource source;
   std::unique_ptr<Matrix> matrix;
+  std::optional<TestAdapters> adapters;
   int rows = 0;
   double limit = 0;
 };
 
-int capacity_of(const Tester& tester, const Gemm& gemm) {
-  return gemm.capacity > 0 ? gemm.capacity : most_rows(tester, std::max(gemm.cols, gemm.parts.front().rows));
+RowOperation operation_for(Tester& tester, const Gemm& gemm) {
+  const int usual = most_rows(tester, std::max(gemm.cols, gemm.parts.front().rows));
+  RowOperation operation(tester, gemm.capacity > 0 ? gemm.capacity : usual);
+  if (gemm.has_adapters) operation.adapters = TestAdapters::kSlots;
+  return operation;
 }
 
 // `quantized(type)` gives the inputs of the parts that round them to their own type.
 template <class Quantized>
-Table expected_gemm(const Tester& tester, const Table& in, const MatrixSource& source, Quantized quantized) {
+Table expected_gemm(const Tester& tester, const Table& in, const TestMatrix& weights, Quantized quantized) {
+  const MatrixSource& source = weights.source;
   Table out = oracle::project(in, source);
   int first = 0;
   for (const MatrixView& part : source.parts) {
@@ -67,11 +79,12 @@ Table expected_gemm(const Tester& tester, const Table& in, const MatrixSource& s
     }
     first += part.rows;
   }
+  if (weights.adapters) weights.adapters->apply(in, out);
   return out;
 }
 
-Table expected_gemm(const Tester& tester, const Table& in, const MatrixSource& source) {
-  return expected_gemm(tester, in, source, [&](DType type) { return oracle::quantize_inputs(in, type); });
+Table expected_gemm(const Tester& tester, const Table& in, const TestMatrix& weights) {
+  return expected_gemm(tester, in, weights, [&](DType type) { return oracle::quantize_inputs(in, type); });
 }
 
 // What is quantised is x * weight as the rows hold it, and 1 / rms follows.
@@ -95,9 +108,9 @@ void check_project(Tester& tester, const Gemm& gemm) {
   const Table pool =
       gemm.has_bias ? tester.random.wide_table(kPoolRows, gemm.cols) : tester.random.uneven_table(kPoolRows, gemm.cols);
   const double limit = std::hypot(weights.limit, kOutput == kActivation ? tester.precision.activation : 0);
-  RowOperation operation(tester, capacity_of(tester, gemm));
+  RowOperation operation = operation_for(tester, gemm);
   const Rows& in = operation.input(kActivation, pool);
-  Rows& out = operation.output(kOutput, expected_gemm(tester, pool, weights.source), limit);
+  Rows& out = operation.output(kOutput, expected_gemm(tester, pool, weights), limit);
   operation.check([&](Operations& ops) { ops.project(in, *weights.matrix, out); });
 }
 
@@ -119,14 +132,14 @@ void check_after_norm(Tester& tester, const Gemm& gemm) {
   Table pool = tester.random.uneven_table(kPoolRows, gemm.cols);
   // One row is so small that epsilon matters.
   std::copy_n(tester.random.normal_table(1, pool.width, 1e-3F).values.begin(), pool.width, pool.values.begin());
-  Table expected = expected_gemm(tester, norm.apply(pool), weights.source,
+  Table expected = expected_gemm(tester, norm.apply(pool), weights,
                                  [&](DType type) { return quantize_normalized(pool, norm, type); });
   double limit = std::hypot(weights.limit, tester.precision.activation);
   if (kIsGated) {
     expected = oracle::gate(expected, gemm.gating);
     limit *= 2;
   }
-  RowOperation operation(tester, capacity_of(tester, gemm));
+  RowOperation operation = operation_for(tester, gemm);
   const Rows& residual = operation.input(kFloat, pool);
   Rows& normalized = operation.rows(kNormalized, gemm.cols);
   Rows& out = operation.output(kIsGated ? kActivation : kFloat, expected, limit);
@@ -138,7 +151,7 @@ void check_after_norm(Tester& tester, const Gemm& gemm) {
 
 void check_add_normalize(Tester& tester, const Gemm& gemm) {
   const TestMatrix weights(tester, gemm);
-  RowOperation operation(tester, capacity_of(tester, gemm));
+  RowOperation operation = operation_for(tester, gemm);
   Rows& normalized = operation.normalized_output(weights.rows);
   const NormWeights norm = tester.make_norm(weights.rows);
   const Table pool = tester.random.wide_table(kPoolRows, gemm.cols);
@@ -147,7 +160,7 @@ void check_add_normalize(Tester& tester, const Gemm& gemm) {
   Rows& residual = operation.input(kFloat, before);
   // A GEMM's result is an activation before it joins the residual.
   const double limit = std::hypot(weights.limit, tester.precision.activation);
-  operation.expect_residual(residual, oracle::add(expected_gemm(tester, pool, weights.source), before), limit, norm,
+  operation.expect_residual(residual, oracle::add(expected_gemm(tester, pool, weights), before), limit, norm,
                             std::hypot(limit, tester.precision.sums));
   operation.check(
       [&](Operations& ops) { ops.project_add_normalize(in, *weights.matrix, residual, norm.norm(), normalized); });
@@ -162,8 +175,8 @@ void check_add_normalize_and_project(Tester& tester, const Gemm& gemm) {
   const NormWeights norm = tester.make_norm(first.rows);
   const Table pool = tester.random.wide_table(kPoolRows, gemm.cols);
   const Table before = tester.random.wide_table(kPoolRows, first.rows);
-  const Table sum = oracle::add(expected_gemm(tester, pool, first.source), before);
-  RowOperation operation(tester, capacity_of(tester, gemm));
+  const Table sum = oracle::add(expected_gemm(tester, pool, first), before);
+  RowOperation operation = operation_for(tester, gemm);
   const Rows& in = operation.input(kActivation, pool);
   Rows& residual = operation.input(kFloat, before);
   Rows& normalized = operation.rows(kNormalized, first.rows);
@@ -197,6 +210,7 @@ Case& add(Cases& cases, const Operation& operation, const Gemm& gemm) {
   std::string extras = gemm.has_bias ? " bias" : "";
   if (gemm.gating.activation == Activation::kGelu) extras += " gelu";
   if (gemm.gating.limit > 0) extras += fmt::format(" limit {}", gemm.gating.limit);
+  if (gemm.has_adapters) extras += " lora";
   if (gemm.activation_bits < 16) extras += fmt::format(" a{}", gemm.activation_bits);
   return cases.emplace_back(Case{fmt::format("{} {} {}x{}{}", operation.name, formats, rows, gemm.cols, extras),
                                  [operation, gemm](Tester& tester) { operation.check(tester, gemm); }, false, false,
@@ -311,6 +325,35 @@ void add_large_nvfp4_inputs(Cases& cases) {
   }
 }
 
+// Rows without an adapter are launched alone as steps without any, so row identity holds them to the plain GEMM's bits.
+void add_gemms_with_adapters(Cases& cases, bool is_full) {
+  const auto add_case = [&](const Operation& operation, Gemm gemm, int activation_bits = 16) -> Case& {
+    gemm.has_adapters = true;
+    gemm.activation_bits = activation_bits;
+    return add(cases, operation, gemm);
+  };
+  for (const char* name : {"BF16", "Q4_K", "NVFP4"}) {
+    const bool is_plain = name == std::string_view("BF16");
+    Case& stacked = add_case(kToActivation, {{{name, 128}, {name, 64}, {name, 37}}, 1280, true});
+    stacked.is_quick = stacked.across_variants = is_plain;
+    add_case(kGated, {{{name, 200}, {name, 200}}, 256}).is_quick = is_plain;
+    add_case(kAddNormalize, {{{name, 192}}, 512, is_plain}).is_quick = is_plain;
+  }
+  add_case(kAfterNorm, {{{"Q8_0", 4}, {"FP8_BLOCK", 200}, {"F32", 4}, {"FP8_ROW", 37}, {"FP8", 1}}, 384, true});
+  add_case(kGated, {.parts = {{"Q4_0", 192}, {"Q5_0", 192}}, .cols = 256, .gating = {Activation::kGelu}});
+  for (const auto& [name, bits] : {std::pair{"FP8_BLOCK", 8}, {"NVFP4", 4}}) {
+    add_case(kAfterNorm, {{{name, 384}, {"BF16", 32}, {"Q8_0", 32}}, 320}, bits);
+    add_case(kGated, {{{name, 192}, {name, 192}}, 256}, bits);
+    add_case(kAddNormalize, {{{name, 192}}, 512}, bits);
+  }
+  add_adapter_slot_cases(cases);
+  if (!is_full) return;
+  add_case(kToActivation, {{{"BF16", 4096}, {"BF16", 1024}, {"BF16", 1024}}, 4096});
+  add_case(kAfterNorm, {{{"NVFP4", 1024}, {"NVFP4", 256}}, 4096, true});
+  add_case(kGated, {{{"BF16", 12288}, {"BF16", 12288}}, 4096});
+  add_case(kAddNormalize, {{{"BF16", 4096}}, 12288}).across_variants = true;
+}
+
 }  // namespace
 
 void add_gemm_cases(Cases& cases, bool is_full) {
@@ -324,6 +367,7 @@ void add_gemm_cases(Cases& cases, bool is_full) {
   if (is_full) add_large_fp8_inputs(cases);
   add_quantized_inputs(cases, 4, {"NVFP4", "NVFP4_PLANES"});
   if (is_full) add_large_nvfp4_inputs(cases);
+  add_gemms_with_adapters(cases, is_full);
 }
 
 }  // namespace lockstep::check

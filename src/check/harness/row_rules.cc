@@ -21,13 +21,24 @@ Tables gather_inputs(const RowOperation& operation, std::span<const int> picks) 
   return inputs;
 }
 
-Tables launch(Tester& tester, const RowOperation& operation, const Tables& inputs) {
+// With adapters, each row is a sequence of its own.
+Step step_of(const RowOperation& operation, std::span<const int> picks) {
+  Step step = plain_step(static_cast<int>(picks.size()));
+  if (operation.adapters == 0) return step;
+  step.sequences.clear();
+  for (int row = 0; row < std::ssize(picks); ++row) {
+    step.sequences.push_back({.first_row = row, .rows = 1, .adapter = picks[row] % (operation.adapters + 1)});
+  }
+  return step;
+}
+
+Tables launch(Tester& tester, const RowOperation& operation, std::span<const int> picks, const Tables& inputs) {
   const int count = inputs.front().rows();
   for (const RowOperation::Output& output : operation.outputs) {
     tester.poison(*output.rows, std::clamp(kMostPoisonedValues / output.rows->width, 1, count));
   }
   for (size_t i = 0; i < inputs.size(); ++i) tester.backend.write_rows(inputs[i].values, *operation.inputs[i].rows);
-  tester.run(plain_step(count), operation.program);
+  tester.run(step_of(operation, picks), operation.program);
   Tables outputs;
   for (const RowOperation::Output& output : operation.outputs) outputs.push_back(tester.read(*output.rows, count));
   return outputs;
@@ -41,7 +52,7 @@ Tables launch_each_alone(Tester& tester, const RowOperation& operation) {
   Tables alone;
   for (const RowOperation::Output& output : operation.outputs) alone.emplace_back(0, output.rows->width);
   for (int pick = 0; pick < kPoolRows; ++pick) {
-    const Tables outputs = launch(tester, operation, gather_inputs(operation, {&pick, 1}));
+    const Tables outputs = launch(tester, operation, {&pick, 1}, gather_inputs(operation, {&pick, 1}));
     for (size_t i = 0; i < alone.size(); ++i) alone[i].append(outputs[i].values);
   }
   for (size_t i = 0; i < alone.size(); ++i) {
@@ -53,7 +64,7 @@ Tables launch_each_alone(Tester& tester, const RowOperation& operation) {
 
 void check_launch(Tester& tester, const RowOperation& operation, const Tables& alone, int count) {
   const std::vector<int> picks = tester.random.indices(count, kPoolRows);
-  const Tables outputs = launch(tester, operation, gather_inputs(operation, picks));
+  const Tables outputs = launch(tester, operation, picks, gather_inputs(operation, picks));
   for (size_t i = 0; i < outputs.size(); ++i) {
     const RowOperation::Output& output = operation.outputs[i];
     BitComparison identity;
@@ -69,15 +80,15 @@ void check_launch(Tester& tester, const RowOperation& operation, const Tables& a
 void check_repeat_and_control(Tester& tester, const RowOperation& operation, int count) {
   const std::vector<int> picks = tester.random.indices(count, kPoolRows);
   Tables inputs = gather_inputs(operation, picks);
-  const Table first = launch(tester, operation, inputs).back();
+  const Table first = launch(tester, operation, picks, inputs).back();
   const RowOperation::Output& output = operation.outputs.back();
-  tester.expect_same(label("repeatable", count, output), launch(tester, operation, inputs).back(), first);
+  tester.expect_same(label("repeatable", count, output), launch(tester, operation, picks, inputs).back(), first);
 
   const int moved = tester.random.below(count);
   const std::span<float> row = inputs.front().row(moved);
   float& largest = *std::max_element(row.begin(), row.end());
   largest = -64 * largest;
-  Table changed = launch(tester, operation, inputs).back();
+  Table changed = launch(tester, operation, picks, inputs).back();
   ErrorComparison control(output.limit);
   control.add(moved, changed.row(moved), output.expected.row(picks[moved]));
   if (control.passes()) tester.report(label("can fail", count, output), "a changed input went unnoticed");

@@ -57,6 +57,7 @@ struct RowOperation {
   std::vector<Input> inputs;
   std::vector<Output> outputs;
   StepProgram program;
+  int adapters = 0;  // row i of the pool names the slot i % (adapters + 1)
 
  private:
   Tester& tester_;

@@ -49,6 +49,12 @@ const Made* Builder::add(Kind recipe) {
 }
 
 const Matrix* Builder::matrix(const Tensors& parts, const Tensors& biases, std::optional<Gating> gating) {
+  if (const int own = parts.front()->layer; own != kNoLayer && own != model.draft_index()) {
+    std::vector<int> rows;
+    for (const TensorSpec* part : parts) rows.push_back(part->rows);
+    blueprint.adaptable.push_back(
+        {static_cast<int>(blueprint.weights.size()), keys_of(parts), rows, parts.front()->cols, gating.has_value()});
+  }
   return add<Matrix, Recipe<MatrixSource>>(
       [keys = keys_of(parts), bias = values_of(biases), gating](const ModelWeights& weights) {
         MatrixSource source{.bias = bias(weights), .gated = gating.has_value(), .gating = gating.value_or(Gating{})};

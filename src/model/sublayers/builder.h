@@ -57,6 +57,17 @@ struct RowsSpec {
   bool operator==(const RowsSpec&) const = default;
 };
 
+// A matrix of the trunk's layers, which LoRA adapters may update.
+struct AdaptableMatrix {
+  int weight = 0;  // among the blueprint's
+  std::vector<TensorKey> parts;
+  std::vector<int> part_rows;
+  int inputs = 0;
+  bool gated = false;
+
+  AdapterShape shape(int slots, int rank) const { return {slots, rank, inputs, part_rows, gated}; }
+};
+
 // The bytes of cache that a layer reads to decode one token which sees `tokens`.
 using CacheTraffic = std::function<int64_t(KvType, int64_t tokens)>;
 
@@ -65,6 +76,7 @@ struct Blueprint {
   std::deque<TensorSpec> tensors;
   std::vector<WeightRecipe> weights;
   std::vector<int> weight_layers;  // of each of those
+  std::vector<AdaptableMatrix> adaptable;
   std::vector<RowsSpec> rows;
   CacheShape cache;
   std::vector<CacheTraffic> cache_traffic;

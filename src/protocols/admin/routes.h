@@ -25,4 +25,9 @@ ApiAnswer go_to_sleep(const ApiCall& call);
 ApiAnswer wake_up(const ApiCall& call);
 ApiAnswer tell_if_sleeping(const ApiCall& call);
 
+ApiAnswer load_lora_adapter(const ApiCall& call);
+// The same, but `load_inplace` is on unless the body turns it off.
+ApiAnswer replace_lora_adapter(const ApiCall& call);
+ApiAnswer unload_lora_adapter(const ApiCall& call);
+
 }  // namespace lockstep

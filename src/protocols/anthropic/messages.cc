@@ -191,6 +191,7 @@ ApiAnswer create_message(const ApiCall& call) {
 
 ApiAnswer count_message_tokens(const ApiCall& call) {
   refuse_unsupported(call.body, RequestKind::kMessageTokens);
+  read_adapter(call);
   GenerationRequest request;
   const size_t count = render_chat(call.model, read_chat(call, request)).tokens.size();
   return JsonWriter().object().field("input_tokens", count).finish();

@@ -14,7 +14,6 @@ namespace lockstep::cpu {
 namespace {
 
 constexpr int64_t kHugePage = int64_t{2} << 20;
-constexpr int64_t kChunkBytes = int64_t{256} << 20;
 
 }  // namespace
 
@@ -45,7 +44,7 @@ int64_t Mapping::discard() const {
 
 Mapping Arena::take(int64_t bytes) {
   if (used_ + bytes > chunk_.bytes()) {
-    chunk_ = Mapping(std::max(bytes, kChunkBytes), PageSize::kHuge);
+    chunk_ = Mapping(std::max(bytes, chunk_bytes_), PageSize::kHuge);
     used_ = 0;
   }
   Mapping piece = chunk_;

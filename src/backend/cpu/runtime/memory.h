@@ -32,9 +32,12 @@ class Mapping {
 // Hands out adjoining pieces, so that small matrices share huge pages. A chunk lives as long as any of its pieces.
 class Arena {
  public:
+  explicit Arena(int64_t chunk_bytes = int64_t{256} << 20) : chunk_bytes_(chunk_bytes) {}
+
   Mapping take(int64_t bytes);
 
  private:
+  int64_t chunk_bytes_;
   Mapping chunk_;
   int64_t used_ = 0;
 };

@@ -199,6 +199,12 @@ void Gemms::multiply_matrix(const GemmInput& in, const DeviceMatrix& matrix, con
   for (const PackedSubmatrix& sub : matrix.submatrices) multiply(in, sub, part_of(target, sub), sub.first_output == 0);
 }
 
+std::optional<Partials> Gemms::multiply_split(const GemmInput& in, const PackedSubmatrix& sub) {
+  if (!gpu_.features().has(kWgmma) || in.tokens <= kGemvTokens || sub.input != InputType::kBf16) return std::nullopt;
+  const WgmmaPlan plan = plan_wgmma_gemm({sub.shape, in.tokens, Epilogue::kAddToResidual}, gpu_.features());
+  return plan.splits > 1 ? std::optional(launch_partials(in, sub, plan)) : std::nullopt;
+}
+
 bool Gemms::fuses_rms_norm(const DeviceMatrix& matrix, int tokens) {
   return matrix.submatrices.size() == 1 && runs_as_gemv(matrix.submatrices[0], tokens);
 }

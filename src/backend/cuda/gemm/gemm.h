@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "backend/cuda/gemm/arguments.h"
 #include "backend/cuda/gemm/gemv.h"
 #include "backend/cuda/gemm/held_norm.h"
@@ -35,6 +37,8 @@ class Gemms {
   // A GEMM that is not `dependent` reads nothing that the one before it writes, so no grid barrier separates them.
   void multiply(const GemmInput& in, const PackedSubmatrix& sub, const Target& target, bool dependent = true);
   void multiply_matrix(const GemmInput& in, const DeviceMatrix& matrix, const Target& target);
+  // For a kernel that adds split-K parts at no cost: leaves them as planes, or does nothing if a split does not pay.
+  std::optional<Partials> multiply_split(const GemmInput& in, const PackedSubmatrix& sub);
   void multiply_groups(const GemmInput& in, const PackedSubmatrix& sub, const Target& target, GemmGroups groups,
                        int tile_tokens, Label label);
   // If fuses_rms_norm, the GEMV's epilogue does all of `ending` but the scales, and fills `square_sums`.

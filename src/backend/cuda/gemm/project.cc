@@ -1,5 +1,6 @@
 // The operations that multiply by a Matrix.
 #include "backend/common/validation.h"
+#include "backend/cuda/lora/lora.h"
 #include "backend/cuda/operations.h"
 
 namespace lockstep::cuda {
@@ -24,7 +25,9 @@ void CudaOperations::project(const Rows& in, const Matrix& matrix, Rows& out) {
   const Gemms::Target target =
       target_of(device_rows(out), out.kind == RowsKind::kFloat ? Epilogue::kFloat : Epilogue::kActivation);
   require_distinct(in, out);
+  const bool is_adapted = takes_adapters(runner_, in, weights);
   runner_.will_write(out, in.count, weights.outputs);
+  if (is_adapted) return multiply_with_adapters(gpu_, runner_, gemms_, input, weights, target);
   if (in.count > 0) gemms_.multiply_matrix(input, weights, target);
 }
 
@@ -33,7 +36,9 @@ void CudaOperations::project_gated(const Rows& in, const Matrix& matrix, Rows& o
   const GemmInput input = checked_input(in, weights, true);
   const Gemms::Target target = target_of(device_rows(out), Epilogue::kGated);
   require_distinct(in, out);
+  const bool is_adapted = takes_adapters(runner_, in, weights);
   runner_.will_write(out, in.count, weights.outputs);
+  if (is_adapted) return multiply_with_adapters(gpu_, runner_, gemms_, input, weights, target);
   if (in.count == 0) return;
   if (weights.submatrices.size() == 1) return gemms_.multiply_matrix(input, weights, target);
   // Gate and up differ in packing, so they run apart, and a third kernel combines them.
@@ -52,7 +57,14 @@ void CudaOperations::project_add_normalize(const Rows& in, const Matrix& matrix,
   const GemmInput input = checked_input(in, weights, false);
   check_rows(residual, in.count, weights.outputs);
   require_distinct(in, normalized);
-  const NormalizeArgs ending = prepare_normalize(residual, norm, normalized);
+  const bool is_adapted = takes_adapters(runner_, in, weights);
+  NormalizeArgs ending = prepare_normalize(residual, norm, normalized);
+  if (is_adapted) {
+    multiply_with_adapters(gpu_, runner_, gemms_, input, weights,
+                           {Epilogue::kActivation, reinterpret_cast<uint8_t*>(ending.normalized), ending.width});
+    ending.update = ending.normalized;
+    return launch_normalize(ending, in.count);
+  }
   if (in.count == 0) return;
   const bool is_gemv = Gemms::fuses_rms_norm(weights, in.count);
   gemms_.multiply_add_normalize(input, weights, ending, is_gemv ? defer_scales(normalized, norm) : nullptr);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "backend/common/adapters.h"
+#include "backend/cuda/lora/plan.h"
 #include "backend/cuda/sampling/arguments.h"
 #include "base/error.h"
 
@@ -32,6 +34,7 @@ void survey(const Step& step, StepDescriptor& descriptor) {
   for (const TokenId token : step.counted_tokens) descriptor.drawn_limit = std::max(descriptor.drawn_limit, -token);
   descriptor.page_limit = limit_of(step.pages);
   descriptor.source_row_limit = limit_of(step.source_rows);
+  descriptor.highest_adapter = highest_adapter(step);
 }
 
 std::vector<StepOutput> outputs_in_pool(const Step& step) {
@@ -60,6 +63,7 @@ std::vector<int> StepDescriptor::layout() const {
                              outputs.count,
                              holds.count,
                              count_lists.count,
+                             lora_tiles.count,
                              delta_runs.count,
                              delta_records.count};
   for (const auto& [geometry, sections] : attention) sections.add_layout(layout);
@@ -79,6 +83,7 @@ StepDescriptor make_step_descriptor(const Step& step, const Geometries& geometri
   descriptor.outputs = append(words, outputs_in_pool(step));
   descriptor.holds = append(words, step.holds);
   descriptor.count_lists = append(words, count_lists_in_pool(step));
+  descriptor.lora_tiles = append(words, plan_lora_tiles(step));
   const DeltaWork delta = plan_delta(step);
   descriptor.delta_runs = append(words, delta.runs);
   for (const DeltaRun& run : delta.runs) descriptor.decode_delta_runs += run.first_record < 0 ? 1 : 0;

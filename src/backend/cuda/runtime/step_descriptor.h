@@ -29,6 +29,7 @@ struct StepDescriptor {
   Section outputs;
   Section holds;
   Section count_lists;  // one CountLists, or none if the step counts nothing
+  Section lora_tiles;   // none if no sequence has an adapter
   Section delta_runs;
   Section delta_records;
   int decode_delta_runs = 0;  // those without records
@@ -45,6 +46,7 @@ struct StepDescriptor {
   int token_limit = 0;
   int drawn_limit = 0;
   int source_row_limit = 0;
+  int highest_adapter = 0;
 
   // Steps with equal layouts launch the same grids with the same arguments.
   std::vector<int> layout() const;

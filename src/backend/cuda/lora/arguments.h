@@ -1,0 +1,51 @@
+// The arguments of LoRA's two kernels, which run before and after the base GEMM.
+#pragma once
+
+#include "backend/cuda/gemm/arguments.h"
+#include "backend/cuda/lora/plan.h"
+
+namespace lockstep::cuda {
+
+struct LoraArgs {
+  uint64_t* stamp = nullptr;
+  const LoraTile* tiles = nullptr;
+  const uint8_t* slots = nullptr;
+  LoraLayout layout;
+  // scale * in * a^T, as A operands: [tile][part][rank tile][split-K part][token / 8][lane][4]
+  float* low = nullptr;
+};
+
+// The first weights that the base GEMM will read: the start of each of `runs` equal runs.
+struct WeightsAhead {
+  const uint8_t* weights = nullptr;
+  int runs = 0;
+  int run_bytes = 0;
+  int bytes = 0;  // of each
+};
+
+struct ShrinkArgs : LoraArgs {
+  const Bf16* in = nullptr;
+  int in_stride = 0;
+  TokenScales token_scales;
+  WeightsAhead ahead;
+};
+
+// The grid is [tile][part, rank tile, split-K part].
+Kernel<ShrinkArgs> lora_shrink_kernel();
+
+struct ExpandArgs : LoraArgs {
+  // The base GEMM's results. Without row terms, the one plane has its scales and biases already.
+  Partials base;
+  Epilogue epilogue = Epilogue::kActivation;
+  GateCurve gate;
+  // Where gate and up ran apart, up starts at this column, and both are rounded before the gating. Otherwise it is 0,
+  // and they alternate in eights.
+  int first_up = 0;
+  void* out = nullptr;
+  int out_stride = 0;
+};
+
+// The grid is [tile][kExpandWarps strips].
+Kernel<ExpandArgs> lora_expand_kernel(bool gated);
+
+}  // namespace lockstep::cuda
