@@ -3,18 +3,22 @@
 import asyncio
 import os
 import uuid
-from collections.abc import AsyncGenerator, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from lockstep import _native
 from lockstep.llm import LLM
+from lockstep.loaded import in_background
 from lockstep.outputs import CompletionOutput, RequestOutput, joined, no_output, read_output, read_result, read_start
 from lockstep.prompts import Conversation, Prompt, Request, chat_request, completion_request, is_conversation
 from lockstep.sampling import RequestOutputKind, SamplingParams
 from lockstep.tokenizer import Tokenizer
 from lockstep.vllm_arguments import EngineArgs
 from lockstep.watcher import running_watcher
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 class Running:
@@ -84,6 +88,18 @@ class Running:
             self.pieces.append(read_output(self.job, 0, piece, self.request))
 
 
+def awaitable(
+    method: Callable[Concatenate[LLM, P], T],
+) -> Callable[Concatenate["AsyncLLM", P], Coroutine[Any, Any, T]]:
+    """A method of LLM as a coroutine. If it is cancelled, the call still runs to its end."""
+
+    async def call(self: "AsyncLLM", /, *arguments: P.args, **options: P.kwargs) -> T:
+        return await asyncio.wrap_future(in_background(lambda: method(self.llm, *arguments, **options)))
+
+    call.__doc__ = method.__doc__
+    return call
+
+
 class AsyncLLM:
     """LLM for asyncio. It takes the same arguments, or an LLM whose batch it then shares."""
 
@@ -137,6 +153,25 @@ class AsyncLLM:
         for each in [request_id] if isinstance(request_id, str) else request_id:
             if each in self._running:
                 self._running[each].abort()
+
+    add_lora = awaitable(LLM.add_lora)
+    remove_lora = awaitable(LLM.remove_lora)
+    list_loras = awaitable(LLM.list_loras)
+    update_weights = awaitable(LLM.update_weights)
+    reload_weights = awaitable(LLM.reload_weights)
+    get_weight_version = awaitable(LLM.get_weight_version)
+    update_weight_version = awaitable(LLM.update_weight_version)
+    pause_generation = awaitable(LLM.pause_generation)
+    resume_generation = awaitable(LLM.resume_generation)
+    is_paused = awaitable(LLM.is_paused)
+    reset_prefix_cache = awaitable(LLM.reset_prefix_cache)
+    sleep = awaitable(LLM.sleep)
+    wake_up = awaitable(LLM.wake_up)
+    is_sleeping = awaitable(LLM.is_sleeping)
+    score = awaitable(LLM.score)
+    embed = awaitable(LLM.embed)
+    classify = awaitable(LLM.classify)
+    rerank = awaitable(LLM.rerank)
 
     def get_num_unfinished_requests(self) -> int:
         return len(self._running)

@@ -16,9 +16,10 @@ from lockstep.prompts import Request
 T = TypeVar("T")
 
 
-def interruptible(work: Callable[[], T]) -> T:
-    """Runs `work` on another thread, so that Ctrl-C reaches this one. Interrupted work ends in the background."""
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """On a thread of its own: a pool could fill with calls that wait for one still in its queue, such as a resume."""
     outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
@@ -27,7 +28,12 @@ def interruptible(work: Callable[[], T]) -> T:
             outcome.set_exception(error)
 
     threading.Thread(target=run, daemon=True).start()
-    return outcome.result()
+    return outcome
+
+
+def interruptible(work: Callable[[], T]) -> T:
+    """Runs `work` on another thread, so that Ctrl-C reaches this one. Interrupted work ends in the background."""
+    return in_background(work).result()
 
 
 class LoadedModel:

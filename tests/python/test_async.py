@@ -119,3 +119,32 @@ def test_a_bad_request_raises_and_frees_its_id(engine):
     with pytest.raises(TypeError, match="'tool'"):
         run(collect(engine.generate(QUESTION, seeded(), "r", tool=[])))
     assert run(collect(engine.generate("a", seeded(), "r")))[-1].finished
+
+
+def test_a_trainer_pauses_updates_and_resumes_while_others_wait(engine):
+    async def scenario():
+        await engine.pause_generation(mode="keep")
+        reply = asyncio.create_task(collect(engine.generate("a", seeded())))
+        # More than a pool has threads.
+        scores = [asyncio.create_task(engine.score([5, 6, 7])) for _ in range(40)]
+        await engine.update_weights(TINY_MODELS / "qwen3.5", weight_version="next")
+        assert await engine.is_paused() and not any(task.done() for task in [reply, *scores])
+        await engine.resume_generation()
+        await asyncio.gather(*scores)
+        return (await reply)[-1].outputs[0]
+
+    reply = run(scenario())
+    assert [(span.version, span.start, span.end) for span in reply.weight_versions] == [("next", 0, 12)]
+
+
+def test_a_pause_aborts_a_reply_and_sleep_keeps_the_bits(engine):
+    async def scenario():
+        before = await collect(engine.generate("a", seeded()))
+        outputs = engine.generate("a", endless())
+        await anext(outputs)
+        await engine.sleep()
+        assert {choice.finish_reason for choice in (await collect(outputs))[-1].outputs} == {"abort"}
+        assert await engine.is_sleeping() and await engine.wake_up()
+        assert (await collect(engine.generate("a", seeded())))[-1].outputs == before[-1].outputs
+
+    run(scenario())
