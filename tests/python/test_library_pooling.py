@@ -2,10 +2,12 @@
 
 import math
 
+import numpy
 import pytest
 from conftest import TINY_MODELS
 from lockstep import LLM, PoolingParams, SamplingParams
-from pooling_models import FOLDER, expected
+from pooling_models import FOLDER, edited, expected
+from tensor_edits import read_tensors, write_tensors
 
 OPTIONS = {"device": "cpu", "threads": 1, "max_model_len": 512, "max_num_seqs": 8, "quiet": True}
 RAW = PoolingParams(use_activation=False)
@@ -64,3 +66,32 @@ def test_prompt_logprobs_and_scores_share_a_prefix_with_the_same_bits():
         assert [result.prompt_logprobs for result in cached] == [result.prompt_logprobs for result in alone]
         assert sum(309 - result.num_cached_tokens for result in cached) <= 309 + 3 * 65
         assert llm.score(prompts) == scores
+
+
+@pytest.mark.parametrize(("name", "tensor"), [("reward", "score.weight"), ("embedding", "norm.weight")])
+def test_new_weights_give_the_values_of_a_fresh_load(tmp_path, name, tensor):
+    folder = edited(name, tmp_path, {})
+    tensors = read_tensors(folder / "model.safetensors")
+    dtype, shape, data = tensors[tensor]
+    reversed_bits = numpy.frombuffer(data, "<u2")[::-1]
+    write_tensors(folder / "model.safetensors", tensors | {tensor: (dtype, shape, reversed_bits.tobytes())})
+
+    def observe(llm):
+        return (llm.classify if name == "reward" else llm.embed)("An owl sat in the barn.")[0].outputs, llm.fingerprint
+
+    with LLM(folder, **OPTIONS) as fresh, LLM(FOLDER / name, **OPTIONS) as llm:
+        before = observe(llm)
+        llm.update_weights(folder)
+        assert observe(llm) == observe(fresh)
+        assert observe(llm)[0] != before[0]
+        llm.update_weights(FOLDER / name)
+        assert observe(llm) == before
+        llm.update_weights({tensor: (reversed_bits.astype("<u4") << 16).view("<f4").reshape(shape)})
+        llm.sleep()
+        llm.wake_up()
+        assert observe(llm) == observe(fresh)
+
+
+def test_an_update_with_other_pooling_is_refused(tmp_path):
+    with LLM(FOLDER / "reward", **OPTIONS) as llm, pytest.raises(ValueError, match="settings"):
+        llm.update_weights(edited("reward", tmp_path, {"config.json": {"pad_token_id": 1}}))
