@@ -15,7 +15,8 @@ GENERATE = "/inference/v1/generate"
 MODEL = TINY_MODELS / "qwen3.5-moe"
 PROMPT = [5, 6, 7, 9, 5, 6, 7, 9, 5, 6]
 FOR_TRAINERS = ["--logprobs-mode", "processed_logprobs", "--return-sampling-mask", "--enable-return-routed-experts"]
-SMALL = ["--context", 256, "--max-sequences", 16]
+FITTED = ["--context", 256, "--max-sequences", 16, "--memory-limit", "1GB"]
+SMALL = [*FITTED, "--host-cache", 0]
 PLAIN = {"temperature": 1, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1, "ignore_eos": True}
 SETTINGS = [
     {"temperature": 0.6},
@@ -46,7 +47,8 @@ def logits_after(device, tmp_path):
     """Row i follows token i."""
 
     def score(tokens):
-        run_lockstep("score", MODEL, "--ids", ",".join(map(str, tokens)), "--logits", tmp_path / "l.npy", *device)
+        ids = ",".join(map(str, tokens))
+        run_lockstep("score", MODEL, "--ids", ids, "--logits", tmp_path / "l.npy", *device, *FITTED)
         return np.load(tmp_path / "l.npy").astype(np.float64)
 
     return score
