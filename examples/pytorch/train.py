@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from lockstep import LLM, SamplingParams
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 PROMPTS = ["The answer is", "It happened in"]
 
@@ -23,12 +23,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", nargs="?", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--steps", type=int, default=6)
-    parser.add_argument("--learning-rate", type=float, default=3e-5)
-    parser.add_argument("--save", type=Path, help="a folder for the trained model")
+    parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--learning-rate", type=float, default=1e-4)
+    parser.add_argument("--save", type=Path, help="a folder for the trained weights")
     options = parser.parse_args()
 
-    llm = LLM(options.model, device=options.device, max_model_len=128, max_num_seqs=16, quiet=True)
+    llm = LLM(options.model, device=options.device, max_model_len=128, max_num_seqs=16, host_cache=0, quiet=True)
     # Small steps would vanish in BF16. Lockstep rounds these FP32 weights to the checkpoint's types.
     policy = AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32).to(options.device)
     optimizer = torch.optim.Adam(policy.parameters(), lr=options.learning_rate)
@@ -61,7 +61,6 @@ def main() -> None:
 
     if options.save:
         policy.to(torch.bfloat16).save_pretrained(options.save)
-        AutoTokenizer.from_pretrained(options.model).save_pretrained(options.save)
 
 
 if __name__ == "__main__":

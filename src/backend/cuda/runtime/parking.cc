@@ -1,12 +1,18 @@
 #include "backend/cuda/runtime/parking.h"
 
+#include <algorithm>
+#include <utility>
+
 #include "backend/cuda/runtime/virtual_memory.h"
 #include "base/error.h"
 #include "base/host_limits.h"
+#include "base/parallel.h"
 #include "base/units.h"
 
 namespace lockstep::cuda {
 namespace {
+
+constexpr int kBuffersAtOnce = 8;
 
 void keep_those(Parking::Buffers& buffers, bool mapped) {
   std::erase_if(buffers, [&](const Buffer* buffer) {
@@ -31,7 +37,7 @@ int64_t Parking::release(Buffers parked, Buffers dropped) {
   return bytes;
 }
 
-// Each copy runs while the memory for the next is pinned.
+// Faulting pages in, pinning them and copying overlap when several buffers are under way.
 void Parking::copy_out(const Buffers& buffers) {
   int64_t needed = 0;
   for (const Buffer* buffer : buffers) needed += copies_.contains(buffer) ? 0 : buffer->bytes();
@@ -39,10 +45,21 @@ void Parking::copy_out(const Buffers& buffers) {
     fail("parking the weights takes {} of host memory, and {} is free; sleep at level 2 to drop them instead",
          format_bytes(needed), format_bytes(available));
   }
-  for (const Buffer* buffer : buffers) {
-    if (!copies_.contains(buffer)) copies_.emplace(buffer, Buffer::pinned(buffer->bytes()));
-    gpu_.copy(copies_.at(buffer).as(), buffer->as(), buffer->bytes());
+  std::vector<Buffer> fresh(buffers.size());
+  const auto park = [&](int64_t index) {
+    const DeviceScope scope(gpu_.device());
+    const Buffer& buffer = *buffers[index];
+    const auto held = copies_.find(&buffer);
+    if (held == copies_.end()) fresh[index] = Buffer::pinned(buffer.bytes());
+    gpu_.copy((held == copies_.end() ? fresh[index] : held->second).as(), buffer.as(), buffer.bytes());
+  };
+  try {
+    parallel_for(std::ssize(buffers), park, std::min(kBuffersAtOnce, available_cores()));
+  } catch (const Error&) {
+    gpu_.synchronize();  // before the memory that it writes is freed
+    throw;
   }
+  for (size_t index = 0; index < buffers.size(); ++index) copies_.try_emplace(buffers[index], std::move(fresh[index]));
   gpu_.synchronize();
 }
 
