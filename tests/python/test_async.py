@@ -5,7 +5,16 @@ import os
 
 import pytest
 from conftest import TINY_MODELS
-from lockstep import AsyncEngineArgs, AsyncLLM, RequestOutputKind, SamplingParams
+from lockstep import (
+    AsyncEngineArgs,
+    AsyncLLM,
+    CompletionOutput,
+    LoRARequest,
+    RequestOutputKind,
+    SamplingParams,
+    ToolCall,
+)
+from lockstep.outputs import joined
 
 QUESTION = [{"role": "user", "content": "Why?"}]
 OPTIONS = {"device": "cpu", "threads": 1, "max_model_len": 30_000, "max_num_seqs": 2, "quiet": True}
@@ -148,3 +157,20 @@ def test_a_pause_aborts_a_reply_and_sleep_keeps_the_bits(engine):
         assert (await collect(engine.generate("a", seeded())))[-1].outputs == before[-1].outputs
 
     run(scenario())
+
+
+def test_a_request_chooses_its_adapter():
+    engine = AsyncLLM(TINY_MODELS / "qwen3.5", enable_lora=True, **OPTIONS)
+    adapter = LoRARequest("policy", 1, TINY_MODELS.with_name("adapters") / "qwen3.5")
+    last = run(collect(engine.generate("a", seeded(), lora_request=adapter)))[-1]
+    [adapted, plain] = engine.llm.generate(["a", "a"], seeded(), lora_request=[adapter, None])
+    assert last.outputs == adapted.outputs != plain.outputs and last.lora_request is adapter
+    assert run(engine.list_loras()) == {1}
+
+
+def test_the_pieces_of_tool_calls_are_joined():
+    def piece(*calls):
+        return CompletionOutput(0, "", "", [ToolCall(*call) for call in calls], [], [], None, None, None)
+
+    [whole] = joined([piece((0, "f", '{"a"')), piece((0, "", ": 1}"), (1, "g", "{")), piece((1, "", "}"))]).values()
+    assert whole.tool_calls == [ToolCall(0, "f", '{"a": 1}'), ToolCall(1, "g", "{}")]
