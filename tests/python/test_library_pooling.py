@@ -4,8 +4,9 @@ import math
 
 import numpy
 import pytest
+from adapter_files import ADAPTERS, copy_adapter
 from conftest import TINY_MODELS
-from lockstep import LLM, PoolingParams, SamplingParams
+from lockstep import LLM, LoRARequest, PoolingParams, SamplingParams
 from pooling_models import FOLDER, edited, expected
 from tensor_edits import read_tensors, write_tensors
 
@@ -95,3 +96,26 @@ def test_new_weights_give_the_values_of_a_fresh_load(tmp_path, name, tensor):
 def test_an_update_with_other_pooling_is_refused(tmp_path):
     with LLM(FOLDER / "reward", **OPTIONS) as llm, pytest.raises(ValueError, match="settings"):
         llm.update_weights(edited("reward", tmp_path, {"config.json": {"pad_token_id": 1}}))
+
+
+def test_an_adapter_applies_to_rewards_and_embeddings_and_has_a_cache_of_its_own(tmp_path):
+    def without_the_trunks_name(tensors):
+        for name in list(tensors):
+            tensors[name.replace("model.model.", "model.")] = tensors.pop(name)
+
+    base = edited("reward", tmp_path, {"config.json": {"architectures": ["LlamaModel"]}})
+    trunk = read_tensors(base / "model.safetensors").items()
+    write_tensors(base / "model.safetensors", {name[6:]: data for name, data in trunk if name.startswith("model.")})
+    runs = [
+        (FOLDER / "reward", LLM.classify, copy_adapter(tmp_path / "first", task_type="SEQ_CLS")),
+        (base, LLM.embed, copy_adapter(tmp_path / "second", edit_tensors=without_the_trunks_name)),
+        (TINY_MODELS / "llama", LLM.score, ADAPTERS / "llama"),
+    ]
+    for model, method, adapter in runs:
+
+        def observe(llm, adapter, method=method):
+            [result] = method(llm, list(range(1, 200)), lora_request=adapter and LoRARequest("tuned", 1, str(adapter)))
+            return result.logprobs if method is LLM.score else result.outputs
+
+        with LLM(model, enable_lora=True, **OPTIONS) as llm, LLM(model, enable_lora=True, **OPTIONS) as fresh:
+            assert observe(llm, None) != observe(llm, adapter) == observe(fresh, adapter)
