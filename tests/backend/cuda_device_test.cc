@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/factory/factory.h"
+#include "model/load.h"
 
 namespace lockstep {
 namespace {
@@ -86,33 +87,61 @@ TEST_F(CudaDevice, SamplesUnderVeryLongBiasListsWithoutTakingMemory) {
   EXPECT_LT(free - backend->free_bytes(), 16 << 20);
 }
 
-// The second part starts at an output that TMA cannot store to, and its sums for this step exceed the partials buffer.
-TEST_F(CudaDevice, RunsALargeStepThroughAnUnalignedPartOfAMatrix) {
-  constexpr int kTokens = 2048;
+constexpr int kFewInputs = 64;
+
+// Multiplies `tokens` rows that repeat five by a matrix of a BF16 and an FP8 part, and expects the bits of those five.
+void expect_large_step_to_match_small(int tokens, int bf16_rows, int fp8_rows, bool gated) {
   constexpr int kPeriod = 5;
-  constexpr int kInputs = 64;
-  constexpr int kOutputs = 3 + 16384;
-  std::vector<uint8_t> bytes(size_t{kOutputs} * kInputs);
+  const int outputs = gated ? fp8_rows : bf16_rows + fp8_rows;
+  std::vector<uint8_t> bytes(size_t{2} * outputs * kFewInputs);
   for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = i * i % 61;
-  std::vector<float> inputs(size_t{kTokens} * kInputs);
-  for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = static_cast<float>(i % (kPeriod * kInputs) % 23);
+  std::vector<float> inputs(size_t{kFewInputs} * tokens);
+  for (size_t i = 0; i < inputs.size(); ++i) inputs[i] = static_cast<float>(i % (kPeriod * kFewInputs) % 23);
   const std::unique_ptr<Backend> backend = make_backend({.device = Device::kCuda});
-  const auto matrix = backend->make_matrix(
-      {{{DType::kBF16, 3, kInputs, bytes.data()}, {DType::kFp8, kOutputs - 3, kInputs, bytes.data()}}});
-  const auto in = backend->make_rows(RowsKind::kActivation, kTokens, kInputs);
-  const auto out = backend->make_rows(RowsKind::kActivation, kTokens, kOutputs);
-  const auto project = [&](int tokens) {
-    backend->write_rows(std::span(inputs).first(size_t{kInputs} * tokens), *in);
-    backend->launch({}, 0, [&](Operations& ops) { ops.project(*in, *matrix, *out); });
+  const auto matrix = backend->make_matrix({.parts = {{DType::kBF16, bf16_rows, kFewInputs, bytes.data()},
+                                                      {DType::kFp8, fp8_rows, kFewInputs, bytes.data()}},
+                                            .gated = gated});
+  const auto in = backend->make_rows(RowsKind::kActivation, tokens, kFewInputs);
+  const auto out = backend->make_rows(RowsKind::kActivation, tokens, outputs);
+  const auto project = [&](int count) {
+    backend->write_rows(std::span(inputs).first(size_t{kFewInputs} * count), *in);
+    backend->launch({}, 0, [&](Operations& ops) {
+      gated ? ops.project_gated(*in, *matrix, *out) : ops.project(*in, *matrix, *out);
+    });
     backend->collect();
     return backend->read_rows(*out);
   };
-  const std::vector<float> all = project(kTokens);
+  const std::vector<float> all = project(tokens);
   const std::vector<float> few = project(kPeriod);
-  EXPECT_NE(few[kOutputs - 1], few[2 * kOutputs - 1]);
+  EXPECT_NE(few[outputs - 1], few[2 * outputs - 1]);
   int wrong = 0;
   for (size_t i = 0; i < all.size(); ++i) wrong += all[i] == few[i % few.size()] ? 0 : 1;
   EXPECT_EQ(wrong, 0);
+}
+
+// The second part starts at an output that TMA cannot store to, and its sums for this step exceed the partials buffer.
+TEST_F(CudaDevice, RunsALargeStepThroughAnUnalignedPartOfAMatrix) {
+  expect_large_step_to_match_small(2048, 3, 16384, false);
+}
+
+// The up half of this step exceeds the workspace, and its last piece is short enough for the GEMV.
+TEST_F(CudaDevice, RunsALargeStepThroughAGateAndUpOfTwoTypes) {
+  expect_large_step_to_match_small(2048 + 3, 16384, 16384, true);
+}
+
+// The first back end only makes the CUDA context, which a process has once and which no limit covers.
+TEST_F(CudaDevice, TakesNoMoreThanTheMemoryLimit) {
+  constexpr int64_t kLimit = int64_t{2} << 30;
+  constexpr int64_t kForGraphs = 128 << 20;
+  const std::unique_ptr<Backend> observer = make_backend({.device = Device::kCuda});
+  const Model model = open_twin("bench/configs/Qwen3-0.6B.json", {.format = "fp8", .layers = 2});
+  const int64_t free = observer->free_bytes();
+  const std::unique_ptr<Backend> backend = make_backend({.device = Device::kCuda, .activation_bits = 8});
+  const MemoryPlan plan = plan_memory(model, *backend, {.memory_limit = kLimit, .host_cache_bytes = 16 << 20});
+  const auto executor = load_executor(model, *backend, plan);
+  const int64_t taken = free - observer->free_bytes();
+  EXPECT_LE(taken, kLimit - kForGraphs);
+  EXPECT_GT(taken, kLimit * 3 / 4);
 }
 
 }  // namespace

@@ -25,6 +25,8 @@ namespace {
 
 constexpr int kPreferredStepRows = 2048;
 constexpr int kHeadTile = 256;
+// The up half of a gated matrix whose halves run apart takes so many tokens at a time as fit this.
+constexpr int64_t kGatePairBytes = int64_t{64} << 20;
 // Driver modules, graphs and local memory.
 constexpr int64_t kDriverBytes = int64_t{256} << 20;
 
@@ -36,6 +38,13 @@ int64_t mixer_workspace_bytes(const CacheShape& shape, int step_rows) {
   for (const auto& layer : shape.delta_layers) bytes = std::max(bytes, workspace_bytes(layer, step_rows));
   for (const auto& layer : shape.latent_layers) bytes = std::max(bytes, workspace_bytes(layer, step_rows));
   return bytes;
+}
+
+int64_t free_device_bytes() {
+  size_t free = 0;
+  size_t total = 0;
+  check(cudaMemGetInfo(&free, &total), "reporting its memory");
+  return static_cast<int64_t>(free);
 }
 
 // Each method that reaches the GPU selects it first. Operations run inside launch(), which has done so.
@@ -70,12 +79,10 @@ class CudaBackend final : public Backend, public DeviceClock, public Sleeper, pu
     return {refusal.what()};
   }
 
+  // The fixed buffers exist before any plan, which counts them as working memory.
   int64_t free_bytes() const override {
     const DeviceScope scope(gpu_.device());
-    size_t free = 0;
-    size_t total = 0;
-    check(cudaMemGetInfo(&free, &total), "reporting its memory");
-    return static_cast<int64_t>(free);
+    return free_device_bytes() + fixed_bytes_;
   }
   int64_t matrix_bytes(const MatrixSource& source) const override {
     return DeviceMatrix::bytes_for(source, input_rule(gpu_));
@@ -91,7 +98,8 @@ class CudaBackend final : public Backend, public DeviceClock, public Sleeper, pu
   int64_t page_bytes(const CacheShape& shape) const override { return DeviceCache::page_bytes(shape); }
   int64_t slot_bytes(const CacheShape& shape) const override { return DeviceCache::slot_bytes(shape); }
   int64_t workspace_bytes(const CacheShape& shape, int step_rows) const override {
-    return mixer_workspace_bytes(shape, step_rows) + kDriverBytes;
+    return std::max(mixer_workspace_bytes(shape, step_rows), kGatePairBytes) + fixed_bytes_ + HostCopies::kRingBytes +
+           kDriverBytes;
   }
   int64_t experts_workspace_bytes(const ExpertsSource& source, int step_rows) const override {
     return DeviceExperts::workspace_bytes(source, input_rule(gpu_), step_rows);
@@ -220,7 +228,7 @@ class CudaBackend final : public Backend, public DeviceClock, public Sleeper, pu
   }
   double measure_read_ceiling() override {
     const DeviceScope scope(gpu_.device());
-    return measure_read_rate(gpu_, free_bytes());
+    return measure_read_rate(gpu_, free_device_bytes());
   }
   int64_t replayed_steps() const override { return runner_.replayed(); }
   void start_profile() override { runner_.start_profile(); }
@@ -271,7 +279,7 @@ class CudaBackend final : public Backend, public DeviceClock, public Sleeper, pu
 
   // Whatever order resources are made in, the workspace serves every one of them at the largest number of rows.
   void reserve_workspace() {
-    int64_t bytes = most_rows_ * workspace_row_bytes_;
+    int64_t bytes = std::min(most_rows_ * workspace_row_bytes_, kGatePairBytes);
     for (const auto& [shape, hidden] : expert_shapes_) {
       bytes = std::max(bytes, plan_expert_workspace(shape, hidden, most_rows_).bytes);
     }
@@ -287,6 +295,7 @@ class CudaBackend final : public Backend, public DeviceClock, public Sleeper, pu
   Parking parking_{gpu_};
   StepRunner runner_{gpu_};
   CudaOperations operations_{gpu_, runner_};
+  int64_t fixed_bytes_ = gpu_.allocated();  // by the members above
   ExpertBuffers<std::weak_ptr> expert_buffers_;
   std::vector<std::pair<ExpertShape, int>> expert_shapes_;  // each with its hidden size
   std::vector<CacheShape> cache_shapes_;

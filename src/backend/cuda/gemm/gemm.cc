@@ -77,6 +77,12 @@ WgmmaProblem problem_of(const Submatrix& sub, int tokens, const Gemms::Target& t
 
 }  // namespace
 
+GemmInput GemmInput::piece(int first, int count) const {
+  GemmInput part(rows + int64_t{first} * stride, stride, std::min(count, tokens - first), scales);
+  if (scales.ready != nullptr) part.scales.ready += first;
+  return part;
+}
+
 Gemms::Gemms(Gpu& gpu) : gpu_(gpu) {
   if (gpu.activation_bits() == 16) return;
   quantized_ = gpu.allocate(kQuantizedBytes);
@@ -148,10 +154,8 @@ void Gemms::multiply(const GemmInput& in, const PackedSubmatrix& sub, const Targ
   if (runs_as_gemv(sub, in.tokens)) return add_to_gemv(gemm_task(in, sub, target), in, sub, dependent);
   const int most = most_tokens(sub, target);
   for (int64_t first = 0; first < in.tokens; first += most) {
-    GemmInput piece(in.rows + first * in.stride, in.stride, std::min<int>(most, in.tokens - first), in.scales);
-    if (piece.scales.ready != nullptr) piece.scales.ready += first;
     multiply_ready(
-        ready_inputs(piece, sub), sub,
+        ready_inputs(in.piece(static_cast<int>(first), most), sub), sub,
         {target.epilogue, target.rows + first * target.stride * output_bytes(target.epilogue), target.stride});
   }
 }

@@ -17,6 +17,9 @@ struct GemmInput {
       : rows(rows), stride(stride), tokens(tokens), scales(scales) {}
   explicit GemmInput(const DeviceRows& in) : GemmInput(in.gemm_input(), in.stride(), in.count, in.token_scales) {}
 
+  // At most `count` of the tokens.
+  GemmInput piece(int first, int count) const;
+
   const Bf16* rows;
   int stride;
   int tokens;

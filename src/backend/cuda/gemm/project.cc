@@ -1,4 +1,6 @@
 // The operations that multiply by a Matrix.
+#include <algorithm>
+
 #include "backend/common/validation.h"
 #include "backend/cuda/lora/lora.h"
 #include "backend/cuda/operations.h"
@@ -15,6 +17,18 @@ GemmInput checked_input(const Rows& in, const DeviceMatrix& matrix, bool gated) 
 Gemms::Target target_of(const DeviceRows& out, Epilogue epilogue) {
   void* rows = epilogue == Epilogue::kFloat ? static_cast<void*>(out.floats()) : out.activations();
   return {epilogue, static_cast<uint8_t*>(rows), out.stride()};
+}
+
+// Gate and up differ in packing, so they run apart, and a third kernel combines them.
+void multiply_gate_pair(Gpu& gpu, Gemms& gemms, const GemmInput& in, const DeviceMatrix& matrix, Bf16* out,
+                        int stride) {
+  gemms.multiply(in, matrix.submatrices[0], {Epilogue::kActivation, reinterpret_cast<uint8_t*>(out), stride});
+  gemms.multiply(in, matrix.submatrices[1], {Epilogue::kActivation, gpu.workspace().as(), stride});
+  const GatePairArgs args{.gate = out,
+                          .up = gpu.workspace().as<Bf16>(),
+                          .stride = stride,
+                          .curve = gate_curve(matrix.submatrices[0].gating)};
+  gpu.launch(gate_pair_kernel(), {in.tokens}, args, {"gate"});
 }
 
 }  // namespace
@@ -41,14 +55,11 @@ void CudaOperations::project_gated(const Rows& in, const Matrix& matrix, Rows& o
   if (is_adapted) return multiply_with_adapters(gpu_, runner_, gemms_, input, weights, target);
   if (in.count == 0) return;
   if (weights.submatrices.size() == 1) return gemms_.multiply_matrix(input, weights, target);
-  // Gate and up differ in packing, so they run apart, and a third kernel combines them.
-  gemms_.multiply(input, weights.submatrices[0], {Epilogue::kActivation, target.rows, target.stride});
-  gemms_.multiply(input, weights.submatrices[1], {Epilogue::kActivation, gpu_.workspace().as(), target.stride});
-  const GatePairArgs args{.gate = device_rows(out).activations(),
-                          .up = gpu_.workspace().as<Bf16>(),
-                          .stride = target.stride,
-                          .curve = gate_curve(weights.submatrices[0].gating)};
-  gpu_.launch(gate_pair_kernel(), {in.count}, args, {"gate"});
+  const int most = static_cast<int>(std::min<int64_t>(in.count, gpu_.workspace().bytes() / (2 * target.stride)));
+  for (int first = 0; first < in.count; first += most) {
+    multiply_gate_pair(gpu_, gemms_, input.piece(first, most), weights,
+                       device_rows(out).activations() + int64_t{first} * target.stride, target.stride);
+  }
 }
 
 void CudaOperations::project_add_normalize(const Rows& in, const Matrix& matrix, Rows& residual, const Norm& norm,

@@ -51,6 +51,7 @@ Buffer Gpu::reserve(int64_t bytes) const {
 
 Buffer Gpu::allocate(int64_t bytes) const {
   Buffer buffer = reserve(bytes);
+  allocated_ += allocated_bytes(bytes);
   clear(buffer);
   return buffer;
 }

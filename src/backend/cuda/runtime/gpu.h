@@ -56,6 +56,8 @@ class Gpu {
   Buffer allocate(int64_t bytes) const;
   void clear(const Buffer& buffer) const;
   void copy(void* to, const void* from, int64_t bytes) const;
+  // All that `allocate` has taken so far, freed or not.
+  int64_t allocated() const { return allocated_; }
 
   // kPartialsBytes, for split-K and KV splits.
   float* partials() const { return partials_.as<float>(); }
@@ -112,6 +114,7 @@ class Gpu {
   bool recording_ = false;
   std::function<void()> held_;
   const void* holder_ = nullptr;
+  mutable int64_t allocated_ = 0;
   Buffer partials_;
   Buffer counters_;
   Buffer workspace_;

@@ -100,6 +100,7 @@ DeviceCache::DeviceCache(Gpu& gpu, CacheShape shape, const CacheCapacity& capaci
     // Pinning is slow, and later it would hold up running sequences.
     pool->host = Buffer::pinned(pool->host_count * pool->entry_bytes);
   }
+  if (pages_.host.bytes() + slots_.host.bytes() > 0) host_copies_.emplace(gpu);
 }
 
 DeviceCache::~DeviceCache() {
@@ -125,7 +126,15 @@ uint8_t* DeviceCache::entry(Pool& pool, int index) {
 
 void DeviceCache::copy(Pool& pool, int from, int to) {
   const DeviceScope scope(gpu_.device());
-  if (pool.entry_bytes > 0 && from != to) gpu_.copy(entry(pool, to), entry(pool, from), pool.entry_bytes);
+  if (pool.entry_bytes == 0 || from == to) return;
+  const std::span source(entry(pool, from), pool.entry_bytes);
+  const std::span target(entry(pool, to), pool.entry_bytes);
+  if (host_copies_) {
+    if (from < pool.count && to >= pool.count) return host_copies_->start(target, source.data());
+    host_copies_->await(source);
+    host_copies_->await(target);
+  }
+  gpu_.copy(target.data(), source.data(), pool.entry_bytes);
 }
 
 }  // namespace lockstep::cuda

@@ -1,9 +1,11 @@
 // The back end's rows, vectors and cache.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "backend/cuda/runtime/gpu.h"
+#include "backend/cuda/runtime/host_copies.h"
 #include "backend/resources.h"
 #include "base/error.h"
 
@@ -109,6 +111,7 @@ class DeviceCache final : public Cache {
   CacheShape shape_;
   Pool pages_;
   Pool slots_;
+  std::optional<HostCopies> host_copies_;  // last, so that it ends before the pools are freed
 };
 
 inline const DeviceCache& device_cache(const Cache& cache) { return static_cast<const DeviceCache&>(cache); }

@@ -27,11 +27,11 @@ void check_limit(int limit, const DeviceCache::Pool& pool) {
 
 StepRunner::StepRunner(Gpu& gpu)
     : gpu_(gpu),
-      device_descriptor_(Buffer::on_device(4 * kDeviceDescriptorWords)),
+      device_descriptor_(gpu.allocate(4 * kDeviceDescriptorWords)),
       drawn_(gpu.allocate(kMaxOutputs * int64_t{sizeof(TokenId)})) {
   for (InFlight& in_flight : in_flight_) {
     in_flight.done = make_event();
-    in_flight.stamps = Buffer::on_device(Gpu::kMaxStamps * int64_t{sizeof(uint64_t)});
+    in_flight.stamps = gpu.allocate(Gpu::kMaxStamps * int64_t{sizeof(uint64_t)});
   }
 }
 

@@ -68,7 +68,7 @@ PackedSubmatrix submatrix_at(const Submatrix& sub, uint8_t* address) {
           reinterpret_cast<BlockScale*>(address + sub.block_scales_offset())};
 }
 
-Packer::Packer(Gpu& gpu) : gpu_(gpu), device_(Buffer::on_device(kStageBytes)) {
+Packer::Packer(Gpu& gpu) : gpu_(gpu), device_(gpu.allocate(kStageBytes)) {
   for (Stage& stage : stages_) stage = {Buffer::pinned(kStageBytes), make_event()};
 }
 
