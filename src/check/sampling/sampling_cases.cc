@@ -267,7 +267,13 @@ void check_sampling(Tester& tester, int vocabulary) {
     output.top_logprobs = output.sampling_mask_words = 0;
     output.processed_logprobs = output.keep_rank = false;
   }
-  expect_host_samples(tester, draws, 0, launch(tester, draws, 0, count, count));
+  // A GPU gives each row fewer blocks as the rows grow in number.
+  for (const int most_rows : {count, 24, 12}) {
+    for (int first = 0; first < count; first += most_rows) {
+      const int rows = std::min(most_rows, count - first);
+      expect_host_samples(tester, draws, first, launch(tester, draws, first, rows, rows));
+    }
+  }
 
   const int winner = (draws.expected[0].drawn.token + vocabulary / 2) % vocabulary;
   draws.logits.row(0)[winner] = 100;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cuda/runtime/arguments.h"
+#include "backend/cuda/sampling/plan.h"
 #include "backend/step.h"
 #include "base/host_device.h"
 
@@ -55,9 +56,6 @@ struct CountArgs {
 
 KernelShape<CountArgs> count_kernel();
 
-inline constexpr int kSampleBlocks = 8;  // one cluster for each row
-inline constexpr int kMaxVocabulary = 1 << 20;
-
 // What the kernel leaves for one output, in pinned host memory.
 struct SampleRecord {
   TokenLogprob drawn;
@@ -87,9 +85,9 @@ struct SampleArgs {
   float* kept_logits = nullptr;  // [row][vocabulary], or null
 };
 
-KernelShape<SampleArgs> sample_kernel(int vocabulary);
+Kernel<SampleArgs> sample_kernel();
 // The same, for a step in which some output has a report.
-KernelShape<SampleArgs> reporting_sample_kernel(int vocabulary);
+Kernel<SampleArgs> reporting_sample_kernel();
 
 // Fails on a size that the kernel does not run.
 void check_vocabulary(int vocabulary);

@@ -153,8 +153,7 @@ class RowReporter : RowSampler {
   bool is_processed_ = false;
 };
 
-__global__ void __cluster_dims__(kSampleBlocks) __launch_bounds__(kThreads)
-    sample_and_report(const __grid_constant__ SampleArgs args) {
+__global__ void __launch_bounds__(kThreads) sample_and_report(const __grid_constant__ SampleArgs args) {
   __shared__ SampleShared shared;
   __shared__ TopList list;
   extern __shared__ uint32_t sets[];
@@ -163,8 +162,6 @@ __global__ void __cluster_dims__(kSampleBlocks) __launch_bounds__(kThreads)
 
 }  // namespace
 
-KernelShape<SampleArgs> reporting_sample_kernel(int vocabulary) {
-  return {{sample_and_report, kClusters}, kThreads, kTokenSets * words_per_block(vocabulary) * 4};
-}
+Kernel<SampleArgs> reporting_sample_kernel() { return {sample_and_report, kClusters}; }
 
 }  // namespace lockstep::cuda

@@ -1,5 +1,5 @@
-// Sampling and logprobs as backend/sampling/math.h defines them, with the host sampler's bits. A cluster of eight
-// blocks takes one row of logits, each block an eighth of the vocabulary. Probability mass is summed as integers, so
+// Sampling and logprobs as backend/sampling/math.h defines them, with the host sampler's bits. A cluster of 2, 4 or 8
+// blocks takes one row of logits, each block a part of the vocabulary. Probability mass is summed as integers, so
 // the order does not matter. Top-k and top-p are radix selects on the gap below the best logit, 11 bits at a time, and
 // the draw is the best noisy score among the tokens that they keep.
 #pragma once
@@ -16,7 +16,6 @@ using namespace sampling;
 inline constexpr int kThreads = kSampleThreads;
 inline constexpr int kWarps = kThreads / 32;
 inline constexpr int kDigits = 2048;
-inline constexpr int kOwnDigits = kDigits / kSampleBlocks;
 
 struct SampleShared {
   uint64_t gathered[2][kSampleBlocks * kWarps];
@@ -27,11 +26,9 @@ struct SampleShared {
   };
 };
 
-// A block's part of the vocabulary, in words of 32 tokens.
-__host__ __device__ inline int words_per_block(int vocabulary) { return ceil_div(vocabulary, 32 * kSampleBlocks); }
-
 // The dynamic shared memory holds these sets of the block's tokens, a bit for each token.
 enum TokenSet { kAllowed, kChanged, kOnlyCounted, kTokenSets };
+static_assert(sample_set_bytes(32, 1) == 4 * kTokenSets);
 
 class RowSampler {
  public:
@@ -39,9 +36,10 @@ class RowSampler {
       : args_(args),
         shared_(shared),
         sets_(sets),
+        set_words_(sample_block_words(args.vocabulary, gridDim.x)),
         output_(args.outputs[blockIdx.y]),
         logits_(args.logits + int64_t{blockIdx.y} * args.stride) {
-    const int share = 32 * words_per_block(args.vocabulary);
+    const int share = 32 * set_words_;
     first_ = min(blockIdx.x * share, args.vocabulary);
     end_ = min(first_ + share, args.vocabulary);
   }
@@ -64,7 +62,8 @@ class RowSampler {
     const uint64_t own_best = own_best_logit();
     const uint64_t best = reduce(own_best, Larger{});
     uint64_t own_mass = 0;
-    for_each_logit([&](TokenId, float logit) { own_mass += mass(gap_below(value_of(best), clean_logit(logit))); });
+    // If a logit is not finite, no logprob uses the total.
+    for_each_logit([&, most = value_of(best)](TokenId, float logit) { own_mass += mass(most - logit); });
     const uint64_t total_mass = reduce(own_mass, Sum{});
     const bool plain_greedy = !(output_.temperature > 0) && !is_modified() && value_of(best) > -FLT_MAX;
     const bool as_they_are = !is_modified() && value_of(best) <= FLT_MAX;
@@ -85,10 +84,11 @@ class RowSampler {
 
  protected:
   __device__ static bool is_writer() { return blockIdx.x == 0 && threadIdx.x == 0; }
+  __device__ static int own_digits() { return kDigits / gridDim.x; }
   __device__ SampleRecord& record() const { return args_.samples[blockIdx.y]; }
   __device__ bool has_changes() const { return output_.edits > 0 || output_.counts >= 0; }
   __device__ bool is_modified() const { return has_changes() || output_.first_mask_word >= 0; }
-  __device__ uint32_t* set(TokenSet which) const { return sets_ + which * words_per_block(args_.vocabulary); }
+  __device__ uint32_t* set(TokenSet which) const { return sets_ + which * set_words_; }
   __device__ float count_of(TokenId token) const {
     return args_.counts[int64_t{output_.counts} * args_.stride + token];
   }
@@ -105,33 +105,39 @@ class RowSampler {
     };
     uint64_t* gathered = shared_.gathered[reductions_++ % 2];
     value = across_warp(value);
-    if (lane < kSampleBlocks) cluster.map_shared_rank(gathered, lane)[blockIdx.x * kWarps + threadIdx.x / 32] = value;
+    if (lane < gridDim.x) cluster.map_shared_rank(gathered, lane)[blockIdx.x * kWarps + threadIdx.x / 32] = value;
     cluster.sync();
     value = 0;
 #pragma unroll
-    for (int i = lane; i < kSampleBlocks * kWarps; i += 32) value = combine(value, gathered[i]);
+    for (int block = 0; block < kSampleBlocks; ++block) {
+      if (block < gridDim.x) value = combine(value, gathered[block * kWarps + lane]);
+    }
     return across_warp(value);
   }
 
   // What each warp of the cluster gave to the latest reduction.
   __device__ const uint64_t* warp_results() const { return shared_.gathered[(reductions_ - 1) % 2]; }
 
+  // A thread's tokens come in ascending order.
   template <class Visit>
   __device__ void for_each_logit(Visit visit) const {
     constexpr int kBatch = 4;
+    const int end_of_fours = end_ - (end_ - first_) % 4;
 #pragma unroll 1
-    for (int first = first_ + 4 * threadIdx.x; first < end_; first += 4 * kThreads * kBatch) {
+    for (int first = first_ + 4 * threadIdx.x; first < end_of_fours; first += 4 * kThreads * kBatch) {
       float4 fours[kBatch];
 #pragma unroll
       for (int b = 0; b < kBatch; ++b) {
-        if (first + 4 * kThreads * b < end_) fours[b] = load_four(logits_ + first + 4 * kThreads * b);
+        if (first + 4 * kThreads * b < end_of_fours) fours[b] = load_four(logits_ + first + 4 * kThreads * b);
       }
 #pragma unroll
-      for (int i = 0; i < 4 * kBatch; ++i) {
-        const TokenId token = first + 4 * kThreads * (i / 4) + i % 4;
-        if (token < end_) visit(token, (&fours[i / 4].x)[i % 4]);
+      for (int b = 0; b < kBatch; ++b) {
+        if (first + 4 * kThreads * b >= end_of_fours) break;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) visit(first + 4 * kThreads * b + i, (&fours[b].x)[i]);
       }
     }
+    if (const TokenId token = end_of_fours + threadIdx.x; token < end_) visit(token, logits_[token]);
   }
 
   template <class Visit>
@@ -211,9 +217,13 @@ class RowSampler {
   }
 
   __device__ uint64_t own_best_logit() const {
-    uint64_t best = 0;
-    for_each_logit([&](TokenId token, float logit) { best = Larger{}(best, ranked(clean_logit(logit), token)); });
-    return best;
+    float best = -INFINITY;
+    TokenId best_token = 0;
+    for_each_logit([&](TokenId token, float logit) {
+      best_token = clean_logit(logit) > best ? token : best_token;
+      best = fmaxf(best, clean_logit(logit));
+    });
+    return best > -INFINITY ? ranked(best, best_token) : 0;
   }
 
   // Shared memory adds only 32 bits natively, so the carry is passed on by hand.
@@ -229,9 +239,10 @@ class RowSampler {
     const auto cluster = cooperative_groups::this_cluster();
     cluster.sync();
     uint64_t weight = 0;
-    if (threadIdx.x < kOwnDigits) {
-      for (int block = 0; block < kSampleBlocks; ++block) {
-        const uint2 sum = cluster.map_shared_rank(shared_.digit_weights, block)[blockIdx.x * kOwnDigits + threadIdx.x];
+    if (threadIdx.x < own_digits()) {
+      for (int block = 0; block < gridDim.x; ++block) {
+        const uint2 sum =
+            cluster.map_shared_rank(shared_.digit_weights, block)[blockIdx.x * own_digits() + threadIdx.x];
         weight += uint64_t{sum.y} << 32 | sum.x;
       }
     }
@@ -266,7 +277,7 @@ class RowSampler {
       if (shift == 22) target = by_mass ? top_p_target(output_.top_p, total) : min(total, uint64_t(output_.top_k));
       const bool reaches = before < target && target <= before + weight;
       // The rest of the target needs up to 60 bits, so it and the digit take a reduction each.
-      prefix = prefix * kDigits + reduce(reaches ? blockIdx.x * kOwnDigits + threadIdx.x : 0, Larger{});
+      prefix = prefix * kDigits + reduce(reaches ? blockIdx.x * own_digits() + threadIdx.x : 0, Larger{});
       if (shift > 0) target = reduce(reaches ? target - before : 0, Larger{});
     }
     key_limit_ = prefix;
@@ -310,33 +321,41 @@ class RowSampler {
     if (!(output_.temperature > 0)) return token_of(best);
     best_candidate_ = value_of(best);
     inverse_temperature_ = 1.0F / output_.temperature;
-    if (output_.top_k > 0 && output_.top_k <= kMaxShortlistTopK) {
+    if (output_.top_k > 0 && output_.top_k <= min(kMaxShortlistTopK, cluster_warps())) {
       if (const uint64_t drawn = draw_from_shortlist(own); drawn != 0) return token_of(drawn);
     }
 #pragma unroll 1
     for (int by_mass = 0; by_mass < 2; ++by_mass) {
       if (by_mass != 0 ? output_.top_p < 1 : output_.top_k > 0) cut(by_mass != 0);
     }
-    return token_of(best_score());
+    return token_of(best_score(as_they_are));
   }
 
   // Scores are costly, so a thread scores only its token with the highest ceiling. It goes back to the others only if
   // one of their ceilings reaches the best score of the cluster.
-  __device__ uint64_t best_score() {
+  __device__ uint64_t best_score(bool as_they_are) {
     const uint64_t stream = noise_stream(output_.seed, output_.choice, output_.position);
-    const float largest_gap = min_p_gap(output_.min_p);
+    const float largest_gap = fminf(min_p_gap(output_.min_p), nextafterf(kMaxGap, 0));
     const auto ceiling_of = [&](TokenId token, float gap) {
-      return gap <= largest_gap ? gumbel_ceiling(noise_bits(stream, token)) - gap : -INFINITY;
+      return gumbel_ceiling(noise_bits(stream, token)) - (gap <= largest_gap ? gap : INFINITY);
     };
     float highest = -INFINITY;
     float second = -INFINITY;
     Shortlist::Entry favourite{};
-    for_each_kept([&](TokenId token, float gap) {
+    const auto consider = [&](TokenId token, float gap) {
       const float ceiling = ceiling_of(token, gap);
       if (ceiling > highest) favourite = {token, gap};
       second = fmaxf(second, fminf(highest, ceiling));
       highest = fmaxf(highest, ceiling);
-    });
+    };
+    // Many rows are bound by instructions, and the usual ones need no test of a token's edit, mask or key.
+    if (as_they_are && key_limit_ == UINT32_MAX) {
+      for_each_logit([&](TokenId token, float logit) {
+        consider(token, tempered_gap(best_candidate_, logit, inverse_temperature_));
+      });
+    } else {
+      for_each_kept(consider);
+    }
     uint64_t own = highest > -INFINITY ? scored(favourite.token, favourite.gap) : 0;
     const float to_beat = value_of(reduce(own, Larger{}));
     if (second >= to_beat) {
@@ -354,6 +373,7 @@ class RowSampler {
   const SampleArgs& args_;
   SampleShared& shared_;
   uint32_t* const sets_;
+  const int set_words_;
   const StepOutput output_;
   const float* const logits_;
   int first_;

@@ -6,8 +6,7 @@ namespace {
 
 using namespace row_sampler;
 
-__global__ void __cluster_dims__(kSampleBlocks) __launch_bounds__(kThreads)
-    sample(const __grid_constant__ SampleArgs args) {
+__global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ SampleArgs args) {
   __shared__ SampleShared shared;
   extern __shared__ uint32_t sets[];
   RowSampler(args, shared, sets).run();
@@ -15,8 +14,6 @@ __global__ void __cluster_dims__(kSampleBlocks) __launch_bounds__(kThreads)
 
 }  // namespace
 
-KernelShape<SampleArgs> sample_kernel(int vocabulary) {
-  return {{sample, kClusters}, kThreads, kTokenSets * words_per_block(vocabulary) * 4};
-}
+Kernel<SampleArgs> sample_kernel() { return {sample, kClusters}; }
 
 }  // namespace lockstep::cuda

@@ -86,8 +86,11 @@ void CudaOperations::sample(const Rows& logits, const Rows* counts, int first) {
                         .samples = runner_.samples() + first,
                         .drawn = runner_.drawn() + first,
                         .kept_logits = kept == nullptr ? nullptr : kept + int64_t{first} * vocabulary};
-  gpu_.launch(runner_.has_reports() ? reporting_sample_kernel(vocabulary) : sample_kernel(vocabulary), kSampleBlocks,
-              logits.count, args, {"sample", 4.0 * logits.count * vocabulary});
+  const int blocks =
+      runner_.has_reports() ? kSampleBlocks : plan_sample_blocks(logits.count, vocabulary, gpu_.features());
+  gpu_.launch(runner_.has_reports() ? reporting_sample_kernel() : sample_kernel(),
+              {blocks, logits.count, kSampleThreads, sample_set_bytes(vocabulary, blocks), blocks}, args,
+              {"sample", 4.0 * logits.count * vocabulary});
 }
 
 }  // namespace lockstep::cuda

@@ -8,8 +8,7 @@
 
 namespace lockstep::cuda {
 
-inline constexpr int kSampleThreads = 1024;
-inline constexpr int kSampleClusterWarps = kSampleBlocks * kSampleThreads / 32;
+__device__ inline int cluster_warps() { return gridDim.x * kSampleThreads / 32; }
 
 // A value and its token as one integer, [ordered value | ~token], which orders by value and then by lower id.
 __device__ inline uint64_t ranked(float value, TokenId token) {
@@ -25,18 +24,18 @@ struct Sum {
   __device__ uint64_t operator()(uint64_t a, uint64_t b) const { return a + b; }
 };
 
-inline constexpr int kMaxShortlistTopK = kSampleClusterWarps / 2;
+inline constexpr int kMaxShortlistTopK = kSampleBlocks * kSampleThreads / 32 / 2;
 
 // Called by a whole block. Returns the k-th largest rank, or 0 if too few warps have a token. `result` is shared
 // memory that starts as 0.
 __device__ inline uint64_t kth_largest_of_warps(const uint64_t* warp_ranks, int k, uint64_t& result) {
-  constexpr int kSharers = kSampleThreads / kSampleClusterWarps;
-  const uint64_t own = warp_ranks[threadIdx.x / kSharers];
+  const int sharers = kSampleThreads / cluster_warps();
+  const uint64_t own = warp_ranks[threadIdx.x / sharers];
   int larger = 0;
 #pragma unroll 8
-  for (int i = threadIdx.x % kSharers; i < kSampleClusterWarps; i += kSharers) larger += warp_ranks[i] > own ? 1 : 0;
-  for (int bit = 1; bit < kSharers; bit *= 2) larger += __shfl_xor_sync(kFullWarp, larger, bit);
-  if (larger == k - 1 && own != 0 && threadIdx.x % kSharers == 0) result = own;
+  for (int i = threadIdx.x % sharers; i < cluster_warps(); i += sharers) larger += warp_ranks[i] > own ? 1 : 0;
+  for (int bit = 1; bit < sharers; bit *= 2) larger += __shfl_xor_sync(kFullWarp, larger, bit);
+  if (larger == k - 1 && own != 0 && threadIdx.x % sharers == 0) result = own;
   __syncthreads();
   return result;
 }
