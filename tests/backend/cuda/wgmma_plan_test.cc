@@ -83,6 +83,15 @@ TEST(WgmmaPlan, LargeFp8StepsShareTheirLoads) {
   EXPECT_EQ(plan_wgmma_gemm({shape_of(Packing::kNativeFp8, 12288, 4096), 8192}, kHopper).tile.cluster(), 2);
 }
 
+TEST(WgmmaPlan, TheWidestFp8TileServesOnlyResultsThatItCanStage) {
+  const GemmShape shape = shape_of(Packing::kNativeFp8, 4096, 12288);
+  EXPECT_EQ(plan_wgmma_gemm({shape, 4096}, kHopper).tile.tokens, 256);
+  for (const WgmmaProblem& problem :
+       {WgmmaProblem{shape, 4096, Epilogue::kFloat}, WgmmaProblem{shape, 4096, Epilogue::kActivation, false}}) {
+    for (const WgmmaPlan& plan : wgmma_plans(problem, kHopper)) EXPECT_LT(plan.tile.tokens, 256);
+  }
+}
+
 TEST(WgmmaPlan, AThinSubmatrixRunsUnsplitBesideALargeOneButNotBesideASmallOne) {
   const auto beside = [](int rows, int columns, int tokens) {
     const WgmmaPlan other = plan_wgmma_gemm({shape_of(Packing::kNativeFp8, rows, columns), tokens}, kHopper);

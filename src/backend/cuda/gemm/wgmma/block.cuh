@@ -40,25 +40,25 @@ __device__ void consume(const WgmmaArgs& args, uint8_t* shared, int warp) {
   const bool stores = threadIdx.x % 128 == 0 && plan.staged_bytes > 0;
   const auto own_tile = [&](const TileCorner& corner) { return min(corner.row_tile + warp, args.shape.row_tiles - 1); };
   Loop loop(args, shared, warp);
-  TileWalk walk(plan);
-  TileCorner corner = walk.corner();
+  TileCorners corners(plan);
+  const int tiles = corners.count();
+  TileCorner corner = corners.at(0);
   loop.prepare(own_tile(corner));
   if (stores) prefetch_tensor_map(args.staged_out);
   // Without the wait, a fence drops what L1 holds of older token scales.
   args.runs_beside ? __threadfence() : wait_for_previous_kernel(args.stamp);
-  while (walk.is_live()) {
+#pragma unroll 1
+  for (int index = 0; index < tiles; ++index) {
     // The barrier that ended the previous tile makes the scales free to overwrite.
     request_token_scales<kTokens>(args, scales, corner.token);
-    prefetch_line(args.row_terms + own_tile(corner) * kTileRows + lane / 4);
+    const RowTerms* own_terms = args.row_terms + own_tile(corner) * kTileRows + lane / 4;
+    const RowTerms terms[2] = {own_terms[0], own_terms[8]};
     float sums[kTokens / 2];
     loop.multiply(sums);
 
     const TileCorner done = corner;
-    const RowTerms* own_terms = args.row_terms + own_tile(done) * kTileRows + lane / 4;
-    const RowTerms terms[2] = {own_terms[0], own_terms[8]};
-    walk.advance();
-    if (walk.is_live()) {
-      corner = walk.corner();
+    if (index + 1 < tiles) {
+      corner = corners.at(index + 1);
       loop.prepare(own_tile(corner));
     }
     wait_for_async_copies();
@@ -66,7 +66,7 @@ __device__ void consume(const WgmmaArgs& args, uint8_t* shared, int warp) {
     sync_threads(1 + group, 128);
     if (gated) {
       stage_activations<kTokens, true>(staged, sums, terms, scales, args.gate, warp % 4, lane);
-    } else if (plan.staged_bytes > 0) {
+    } else if (tile_only_stages(Loop::kIsFp8, kTokens) || plan.staged_bytes > 0) {
       stage_activations<kTokens, false>(staged, sums, terms, scales, args.gate, warp % 4, lane);
     } else if (Loop::kIsFp8 && args.epilogue == Epilogue::kActivation) {
       store_directly<kTokens, Bf16>(args, sums, terms, scales, done.row_tile + warp, done.token, 0);
@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(128 * Loop::kGroups + (kTradesRegisters<Loop> 
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
   const int producer = warp - 4 * args.plan.tile.groups;
   if (producer == 0) prefetch_tensor_map(args.weights);
-  initialize_ring(args.plan, shared_address(shared));
+  initialize_ring(args.plan, shared_address(shared), warp);
   if (producer >= 0) {
     if constexpr (kTradesRegisters<Loop>) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
     if (threadIdx.x % 32 != 0) return;

@@ -14,6 +14,9 @@ constexpr int kLeadBytes = 80 << 10;
 
 bool is_fp8(const GemmShape& shape) { return shape.packing == Packing::kNativeFp8; }
 
+// Whether results that are not split pass through shared memory.
+bool is_staged(const WgmmaProblem& problem) { return problem.is_aligned && problem.epilogue != Epilogue::kFloat; }
+
 // Of one row tile.
 int slice_weight_bytes(const GemmShape& shape) {
   return is_fp8(shape) ? kFp8BlockBytes : weight_tile_bytes(shape.packing);
@@ -92,7 +95,7 @@ void fit_stages(WgmmaPlan& plan, const WgmmaProblem& problem, const GpuFeatures&
   plan.input_stage_bytes = slices * tile.tokens * kSliceBytes;
   plan.weight_stage_bytes = slices * tile.groups * kGroupRowTiles * slice_weight_bytes(problem.shape);
   plan.stage_bytes = round_up(plan.input_stage_bytes + plan.weight_stage_bytes, kSwizzleBytes);
-  if (plan.splits == 1 && problem.is_aligned && problem.epilogue != Epilogue::kFloat) {
+  if (plan.splits == 1 && is_staged(problem)) {
     plan.staged_bytes = tile.tokens * kGroupRows * (problem.epilogue == Epilogue::kGated ? 1 : 2);
   }
   const int fixed = tile.groups * (plan.staged_bytes + tile.tokens * 4) + kRingBarrierBytes;
@@ -132,7 +135,8 @@ std::vector<WgmmaPlan> unsplit_plans(const WgmmaProblem& problem, int sms, const
   std::vector<WgmmaPlan> plans;
   for (const WgmmaTile& tile : tiles_of(problem.shape)) {
     const bool keeps_order = problem.shape.k_parts == 1 || tile_reduces(tile.groups, tile.tokens);
-    if (keeps_order && tile.cluster() <= sms) plans.push_back(plan_tile(problem, tile, 1, sms, features));
+    const bool can_store = is_staged(problem) || !tile_only_stages(is_fp8(problem.shape), tile.tokens);
+    if (keeps_order && can_store && tile.cluster() <= sms) plans.push_back(plan_tile(problem, tile, 1, sms, features));
   }
   return plans;
 }

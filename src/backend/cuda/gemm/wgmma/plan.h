@@ -46,6 +46,10 @@ LOCKSTEP_HOST_DEVICE constexpr bool trades_registers(bool is_fp8, int groups, in
 // Only these tiles of expanded weights have the registers for a second accumulator, to add split-K parts in place.
 LOCKSTEP_HOST_DEVICE constexpr bool tile_reduces(int groups, int tokens) { return tokens <= (groups > 2 ? 64 : 176); }
 
+// This tile's kernel has no code to store results directly. With that code, ptxas gives its main loop conflicts of
+// register banks, which cost it 6%.
+LOCKSTEP_HOST_DEVICE constexpr bool tile_only_stages(bool is_fp8, int tokens) { return is_fp8 && tokens == 256; }
+
 inline constexpr int kRingBarrierBytes = 3 * kMaxStages * 8;
 
 struct WgmmaPlan {

@@ -50,12 +50,16 @@ class TileWalk {
   __device__ bool is_last() const { return item_ + halved(gridDim.x) >= plan_.items(); }
   __device__ void advance() { item_ += halved(gridDim.x); }
 
-  // Neighbouring items take the same weights, which so come from memory once.
-  __device__ TileCorner corner() const {
+  // How many tiles are left, with this one.
+  __device__ int count() const { return ceil_div(plan_.items() - item_, halved(gridDim.x)); }
+
+  // Of the tile so many further on. Neighbouring items take the same weights, which so come from memory once.
+  __device__ TileCorner corner(int ahead = 0) const {
     const WgmmaTile& tile = plan_.tile;
-    const uint32_t first = item_ / uint32_t(plan_.band_items * plan_.row_items) * plan_.band_items;
+    const int item = min(item_ + ahead * halved(gridDim.x), plan_.items() - 1);
+    const uint32_t first = item / uint32_t(plan_.band_items * plan_.row_items) * plan_.band_items;
     const uint32_t width = min(plan_.band_items, plan_.token_items - first);
-    const uint32_t within = item_ - first * plan_.row_items;
+    const uint32_t within = item - first * plan_.row_items;
     const uint32_t row_item = within / width;
     const int row = row_item / plan_.splits;
     const int token = first + within % width;
@@ -71,6 +75,30 @@ class TileWalk {
   int item_;
 };
 
+// The same for a consumer warp. The tensor cores idle while it divides, so its lanes find 32 corners at once.
+class TileCorners {
+ public:
+  __device__ explicit TileCorners(const WgmmaPlan& plan) : walk_(plan) {}
+
+  __device__ int count() const { return __shfl_sync(kFullWarp, walk_.count(), 0); }
+
+  // Called for one index after another.
+  __device__ TileCorner at(int index) {
+    if (index % 32 == 0) {
+      const TileCorner own = walk_.corner(index + threadIdx.x % 32);
+      row_tile_and_split_ = own.row_tile * kMaxKParts + own.split;
+      token_ = own.token;
+    }
+    const uint32_t both = __shfl_sync(kFullWarp, row_tile_and_split_, index);
+    return {int(both / kMaxKParts), __shfl_sync(kFullWarp, token_, index), int(both % kMaxKParts)};
+  }
+
+ private:
+  const TileWalk walk_;
+  uint32_t row_tile_and_split_;
+  int token_;
+};
+
 // A stage's three barriers, from the first.
 inline constexpr int kInputsFull = 8 * kMaxStages;
 inline constexpr int kEmpty = 16 * kMaxStages;
@@ -79,13 +107,16 @@ __device__ inline uint32_t first_barrier(const WgmmaPlan& plan, uint32_t shared)
   return shared + plan.shared_bytes - kRingBarrierBytes;
 }
 
-// Called by the whole block.
-__device__ inline void initialize_ring(const WgmmaPlan& plan, uint32_t shared) {
-  if (threadIdx.x < plan.stages) {
-    const uint32_t first = first_barrier(plan, shared) + 8 * threadIdx.x;
-    barrier_init(first, 1);
-    barrier_init(first + kInputsFull, 1);
-    barrier_init(first + kEmpty, 4 * plan.tile.groups * plan.tile.cluster());
+// Called by the whole block. The lanes of one warp would initialise their barriers one after another.
+__device__ inline void initialize_ring(const WgmmaPlan& plan, uint32_t shared, int warp) {
+  if (threadIdx.x % 32 == 0) {
+#pragma unroll 1
+    for (int stage = warp; stage < plan.stages; stage += blockDim.x / 32) {
+      const uint32_t first = first_barrier(plan, shared) + 8 * stage;
+      barrier_init(first, 1);
+      barrier_init(first + kInputsFull, 1);
+      barrier_init(first + kEmpty, 4 * plan.tile.groups * plan.tile.cluster());
+    }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     fence_async_proxy();
   }

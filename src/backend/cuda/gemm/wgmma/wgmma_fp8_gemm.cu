@@ -55,10 +55,11 @@ struct TakingTurns : Fp8Loop {
   // The registers hold a second set of sums for no more tokens than this.
   static constexpr int kPart = kTokens == 256 ? 128 : kTokens;
 
-  // All else is done while its wgmma runs. Returns whether the next stage was full by then.
-  __device__ bool multiply_block(int block, float (&total)[kTokens / 2]) {
+  // All else is done while its wgmma runs. The first block of a tile needs no zeros to add to.
+  template <bool kIsFirst>
+  __device__ __forceinline__ void multiply_block(int block, float (&total)[kTokens / 2]) {
     BlockScale scale;
-    bool is_next_full;
+    bool may_go_on;
 #pragma unroll
     for (int token = 0; token < kTokens; token += kPart) {
       const bool is_last = token + kPart == kTokens;
@@ -69,29 +70,34 @@ struct TakingTurns : Fp8Loop {
       wgmma_commit();
       if (token == 0) scale = scales_.at(block);
       const uint32_t stage = is_last ? ring_.advance() : 0;
-      if (is_last) is_next_full = ring_.is_full();
+      if (is_last) may_go_on = ring_.is_full() || block + 1 == blocks_;
       wgmma_wait();
       if (is_last) ring_.release(stage);
+      auto& part = *reinterpret_cast<float(*)[kPart / 2]>(total + token / 2);
       pin(sums);
-      add_block(total + token / 2, sums, scale);
-      pin(total);
+      if constexpr (kIsFirst) {
+#pragma unroll
+        for (int i = 0; i < kPart / 2; ++i) part[i] = 0;
+      }
+      add_block(part, sums, scale);
+      pin(part);
     }
-    return is_next_full;
+    ring_.wait_unless(may_go_on);
   }
 
   __device__ void multiply(float (&total)[kTokens / 2]) {
-#pragma unroll
-    for (float& sum : total) sum = 0;
-    bool is_full = false;
+    scales_.reach(0);
+    ring_.wait_unless(false);
+    multiply_block<true>(0, total);
+    int block = 1;
 #pragma unroll 1
-    for (int first = 0; first < blocks_; first += BlockScales::kRun) {
-      scales_.reach(first);
-      int block = 0;
+    while (block < blocks_) {
+      const int end = min((block | BlockScales::kRun - 1) + 1, blocks_);
 #pragma unroll 1
-      for (int left = min(blocks_ - first, BlockScales::kRun); left > 0; --left) {
-        ring_.wait_unless(is_full);
-        is_full = multiply_block(block++, total);
-      }
+      do {
+        multiply_block<false>(block, total);
+      } while (++block < end);
+      if (block < blocks_) scales_.reach(block);
     }
   }
 };
