@@ -41,6 +41,8 @@ bool HeldNorm::release_quantizing(const Bf16* rows, int tokens, const Fp8Rows& q
 }
 
 void HeldNorm::launch() {
+  constexpr int64_t kMostCachedBytes = 16 << 20;
+  args_.streams_residual = int64_t{4} * tokens_ * args_.width > kMostCachedBytes;
   const bool quantizes = args_.quantized.columns > 0;
   // Many small blocks fill the SMs more evenly than a few large ones.
   const int most_threads = quantizes || tokens_ <= gpu_.features().sms ? kMostThreads : 256;

@@ -22,12 +22,14 @@ struct Pieces {
       : first(round + threadIdx.x / 32 * kCount * kStride + threadIdx.x % 32 * 4), left(width - first) {}
   __device__ bool has(int piece) const { return piece * kStride < left; }
   template <class Four, class Value>
-  __device__ Four load(const Value* row, int piece) const {
-    return has(piece) ? *reinterpret_cast<const Four*>(row + first + piece * kStride) : Four{};
+  __device__ Four load(const Value* row, int piece, bool streams = false) const {
+    const auto* from = reinterpret_cast<const Four*>(row + first + piece * kStride);
+    return !has(piece) ? Four{} : streams ? __ldcs(from) : *from;
   }
   template <class Four, class Value>
-  __device__ void store(Value* row, int piece, Four four) const {
-    if (has(piece)) __stwb(reinterpret_cast<Four*>(row + first + piece * kStride), four);
+  __device__ void store(Value* row, int piece, Four four, bool streams = false) const {
+    auto* to = reinterpret_cast<Four*>(row + first + piece * kStride);
+    if (has(piece)) streams ? __stcs(to, four) : __stwb(to, four);
   }
 
   int first;
@@ -79,18 +81,21 @@ __global__ void mix(const __grid_constant__ MixArgs args) {
   }
 }
 
+// Last row first: L2 still holds the rows written last, and will then hold those that the next GEMM reads first.
+__device__ int own_row() { return gridDim.x - 1 - blockIdx.x; }
+
 // What a sublayer adds to the residual. Returns false if there is nothing.
 template <Addend kAddend, int kCount>
 __device__ bool load_addend(const NormalizeArgs& args, Pieces<kCount> pieces, float4 (&addend)[kCount]) {
   if constexpr (kAddend == Addend::kExperts) {
-    mix_pieces(args.experts, blockIdx.x, args.width, pieces, addend);
+    mix_pieces(args.experts, own_row(), args.width, pieces, addend);
   } else if constexpr (kAddend == Addend::kPartials) {
-    addend[0] = pieces.has(0) ? widen(narrow(reduce_four(args.partials, blockIdx.x, pieces.first))) : float4{};
+    addend[0] = pieces.has(0) ? widen(narrow(reduce_four(args.partials, own_row(), pieces.first))) : float4{};
   } else {
     if (args.update == nullptr) return false;
 #pragma unroll
     for (int p = 0; p < kCount; ++p) {
-      addend[p] = widen(pieces.template load<uint2>(args.update + int64_t{blockIdx.x} * args.width, p));
+      addend[p] = widen(pieces.template load<uint2>(args.update + int64_t{own_row()} * args.width, p));
     }
   }
   return true;
@@ -106,7 +111,7 @@ __global__ void __launch_bounds__(1024) normalize(const __grid_constant__ Normal
   if (threadIdx.x < args.width / 32) prefetch_line(args.weight + 32 * threadIdx.x);
   wait_for_previous_kernel(args.stamp);
   const int lane = threadIdx.x % 32;
-  const int64_t row = int64_t{blockIdx.x} * args.width;
+  const int64_t row = int64_t{own_row()} * args.width;
   uint32_t pairs[2 * kCount];
   int round = 0;
 #pragma unroll 1
@@ -114,13 +119,13 @@ __global__ void __launch_bounds__(1024) normalize(const __grid_constant__ Normal
     const Pieces<kCount> pieces(round, args.width);
     float4 x[kCount];
 #pragma unroll
-    for (int p = 0; p < kCount; ++p) x[p] = pieces.template load<float4>(args.residual + row, p);
+    for (int p = 0; p < kCount; ++p) x[p] = pieces.template load<float4>(args.residual + row, p, args.streams_residual);
     float4 addend[kCount];
     if (load_addend<kAddend>(args, pieces, addend)) {
 #pragma unroll
       for (int p = 0; p < kCount; ++p) x[p] = x[p] + addend[p];
 #pragma unroll
-      for (int p = 0; p < kCount; ++p) pieces.store(args.residual + row, p, x[p]);
+      for (int p = 0; p < kCount; ++p) pieces.store(args.residual + row, p, x[p], args.streams_residual);
     }
 #pragma unroll
     for (int p = 0; p < kCount; ++p) {
@@ -142,14 +147,14 @@ __global__ void __launch_bounds__(1024) normalize(const __grid_constant__ Normal
   const float scale = row_scale(__reduce_max_sync(kFullWarp, lane < blockDim.x / 32 ? peaks[lane] : 0), kE4m3Max);
   const float factor = 1 / scale;
   const Pieces<kCount> pieces(0, quantized.columns);
-  uint8_t* codes = quantized.codes + int64_t{blockIdx.x} * quantized.columns;
+  uint8_t* codes = quantized.codes + int64_t{own_row()} * quantized.columns;
 #pragma unroll
   for (int p = 0; p < kCount; ++p) pieces.store(codes, p, fp8_codes({pairs[2 * p], pairs[2 * p + 1]}, factor));
   if (threadIdx.x >= 32) return;
   const float inverse = inverse_rms_of_groups(group_sums, args.width / kNormGroup, args.epsilon, lane);
   if (lane != 0) return;
-  args.scales[blockIdx.x] = inverse;
-  if (quantized.columns > 0) quantized.scales[blockIdx.x] = inverse * scale;
+  args.scales[own_row()] = inverse;
+  if (quantized.columns > 0) quantized.scales[own_row()] = inverse * scale;
 }
 
 // The inverse RMS of the row that `four(column)` gives. Called by a whole block of kRowNormThreads.

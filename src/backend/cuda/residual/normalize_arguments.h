@@ -21,7 +21,8 @@ struct Fp8Rows {
 };
 
 struct NormalizeRowsArgs : NormalizeArgs {
-  Fp8Rows quantized;  // only if the block's pieces cover a row in one round
+  Fp8Rows quantized;              // only if the block's pieces cover a row in one round
+  bool streams_residual = false;  // it will not stay in L2, so it should not push out the rows that do
 };
 
 Kernel<NormalizeRowsArgs> normalize_kernel(Addend addend);

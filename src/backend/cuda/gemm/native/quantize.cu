@@ -8,10 +8,13 @@ namespace {
 
 constexpr int kThreads = 256;
 
+// Last row first: L2 still holds the rows written last, and will then hold those that the GEMM reads first.
+__device__ int own_row() { return gridDim.x - 1 - blockIdx.x; }
+
 // `value(i)` gives each of the sixteen.
 template <class Value>
 __device__ void store_expanded(const QuantizeArgs& args, int column, Value value) {
-  Bf16* to = reinterpret_cast<Bf16*>(args.out) + int64_t{blockIdx.x} * args.out_columns + column;
+  Bf16* to = reinterpret_cast<Bf16*>(args.out) + int64_t{own_row()} * args.out_columns + column;
 #pragma unroll
   for (int i = 0; i < Sixteen::kCols; i += 4) store_four(to + i, {value(i), value(i + 1), value(i + 2), value(i + 3)});
 }
@@ -20,7 +23,7 @@ template <bool kNative>
 __device__ void store_fp8(const QuantizeArgs& args, int column, const Sixteen& values, float factor) {
   const uint4 codes = values.to_fp8(factor);
   if constexpr (kNative) {
-    *reinterpret_cast<uint4*>(args.out + int64_t{blockIdx.x} * args.out_columns + column) = codes;
+    *reinterpret_cast<uint4*>(args.out + int64_t{own_row()} * args.out_columns + column) = codes;
   } else {
     const uint32_t words[4] = {codes.x, codes.y, codes.z, codes.w};
     store_expanded(args, column, [&](int i) { return e4m3_to_float(words[i / 4] >> i % 4 * 8); });
@@ -36,8 +39,8 @@ __device__ void store_nvfp4(const QuantizeArgs& args, int column, const Sixteen&
     return float_to_e2m1((i % 2 == 0 ? low_bf16(values.pairs[i / 2]) : high_bf16(values.pairs[i / 2])) * to_code);
   };
   if constexpr (kNative) {
-    const int token = blockIdx.x % 8;
-    const int64_t index = int64_t{blockIdx.x / 8} * (args.columns / kTileCols) + column / kTileCols;
+    const int token = own_row() % 8;
+    const int64_t index = int64_t{own_row() / 8} * (args.columns / kTileCols) + column / kTileCols;
     uint8_t* tile = args.out + index * Nvfp4Inputs::kBytes;
     tile[Nvfp4Inputs::scale_offset(token, column % kTileCols)] = scale_code;
 #pragma unroll
@@ -60,17 +63,17 @@ __global__ void __launch_bounds__(kThreads) quantize(const __grid_constant__ Qua
   allow_next_kernel();
   wait_for_previous_kernel(args.stamp);
   const int lane = threadIdx.x % 32;
-  const Bf16* row = args.rows + int64_t{blockIdx.x} * args.stride;
+  const Bf16* row = args.rows + int64_t{own_row()} * args.stride;
   const auto column_of = [](int round) -> int { return (round * kThreads + threadIdx.x) * Sixteen::kCols; };
   const auto load = [&](int round) {
     Sixteen values;
-    if (column_of(round) < args.columns) values.load(row + column_of(round));
+    if (column_of(round) < args.columns) values.load_once(row + column_of(round));
     return values;
   };
   Sixteen kept[kKeptRounds];
 #pragma unroll
   for (int round = 0; round < kKeptRounds; ++round) kept[round] = load(round);
-  const float token = threadIdx.x < 32 ? token_scale(args.token_scales, blockIdx.x, lane) : 0;
+  const float token = threadIdx.x < 32 ? token_scale(args.token_scales, own_row(), lane) : 0;
   uint32_t peak = 0;
 #pragma unroll
   for (const Sixteen& values : kept) peak = max(peak, values.peak());
@@ -94,7 +97,7 @@ __global__ void __launch_bounds__(kThreads) quantize(const __grid_constant__ Qua
   }
 #pragma unroll 1
   for (int round = kKeptRounds; column_of(round) < args.out_columns; ++round) store(round, load(round));
-  if (threadIdx.x == 0) args.out_scales[blockIdx.x] = token * scale;
+  if (threadIdx.x == 0) args.out_scales[own_row()] = token * scale;
 }
 
 }  // namespace

@@ -37,6 +37,13 @@ struct Sixteen {
     *this = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
   }
 
+  // For values that need not stay in L2.
+  __device__ void load_once(const Bf16* from) {
+    const uint4 low = __ldcs(reinterpret_cast<const uint4*>(from));
+    const uint4 high = __ldcs(reinterpret_cast<const uint4*>(from) + 1);
+    *this = {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+  }
+
   __device__ uint32_t peak() const { return peak_of(pairs); }
 
   __device__ uint4 to_fp8(float factor) const {
