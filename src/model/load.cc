@@ -55,7 +55,7 @@ class LoadedExecutor final : public ModelExecutor {
     const bool has_tokens = program != Program::kTrunkOutputs;
     if (has_tokens) check_inputs(step);
     backend_.launch(step, may_replay_ && has_tokens ? first_program_id_ + static_cast<int>(program) : 0,
-                    [&](Operations& ops) { found->second(ops, *cache_, static_cast<int>(step.outputs.size())); });
+                    [&](Operations& ops) { found->second(ops, *cache_, step); });
   }
 
   StepResult collect() override { return backend_.collect(); }

@@ -22,6 +22,7 @@ struct Stack {
   const Matrix* embedding = nullptr;
   Rows* residual = nullptr;
   std::vector<std::pair<Branch, Joint>> sublayers;
+  size_t through_last_mixer = 0;  // so many sublayers fill the cache
   Entry head_entry;
   const Matrix* head = nullptr;
   float logit_cap = 0;
@@ -30,7 +31,7 @@ struct Stack {
   Rows* held = nullptr;
   Rows* counts = nullptr;
 
-  void run_sublayers(Operations& ops, Cache& cache) const {
+  void run_sublayers(Operations& ops, Cache& cache, size_t count) const {
     const Joint& first = sublayers.front().second;
     if (first.start) first.start(ops);
     if (first.entry.read) {
@@ -38,14 +39,15 @@ struct Stack {
     } else {
       ops.normalize(*residual, first.entry.norm, *first.entry.normalized);
     }
-    for (size_t index = 0; index < sublayers.size(); ++index) {
+    for (size_t index = 0; index < count; ++index) {
       const Entry& next = index + 1 < sublayers.size() ? sublayers[index + 1].second.entry : head_entry;
       sublayers[index].first.forward({ops, cache, *residual, sublayers[index].second, next});
     }
   }
 
   // A tile of outputs at a time, which bounds the memory for logits.
-  void run_head(Operations& ops, int outputs) const {
+  void run_head(Operations& ops, const Step& step) const {
+    const int outputs = static_cast<int>(step.outputs.size());
     for (int first = 0; first < outputs; first += logits->capacity) {
       ops.select_outputs(*head_entry.normalized, held, first, std::min(logits->capacity, outputs - first), *selected);
       ops.project(*selected, *head, *logits);
@@ -77,12 +79,13 @@ std::shared_ptr<Stack> build_stack(Builder& builder, bool is_draft) {
     const Branch branch = sublayer.branch.build(builder);
     builder.entry = make_entry(builder, norm, branch.input);
     stack->sublayers.emplace_back(branch, sublayer.residual.build(builder));
+    if (sublayer.place == Place::kMixer) stack->through_last_mixer = stack->sublayers.size();
     ++builder.blueprint.summaries[sublayer.place][branch.summary];
   }
   return stack;
 }
 
-std::shared_ptr<const Stack> build_trunk(Builder& builder, Programs& programs) {
+std::shared_ptr<const Stack> build_trunk(Builder& builder, bool feeds_draft, Programs& programs) {
   const ModelDescription& model = builder.model;
   TensorSpec& table = builder.tensor(kEmbedding, model.vocabulary, model.hidden);
   TensorSpec& head = model.tied_embeddings ? table : builder.tensor(kHead, model.vocabulary, model.hidden);
@@ -96,22 +99,25 @@ std::shared_ptr<const Stack> build_trunk(Builder& builder, Programs& programs) {
   trunk->head_entry = make_entry(builder, final_norm);
   trunk->head = model.tied_embeddings ? embedding : builder.matrix({&head});
 
-  const auto layers = [trunk, scale = model.embedding_scale](Operations& ops, Cache& cache, int /*outputs*/) {
+  const auto layers = [trunk, scale = model.embedding_scale](Operations& ops, Cache& cache, bool only_caches) {
     ops.count_tokens(*trunk->counts);
     ops.embed(*trunk->embedding, *trunk->residual);
     if (scale != 1) ops.scale(*trunk->residual, scale);
     ops.place_embeddings(*trunk->residual);
-    trunk->run_sublayers(ops, cache);
+    trunk->run_sublayers(ops, cache, only_caches ? trunk->through_last_mixer : trunk->sublayers.size());
     ops.keep_hidden(*trunk->residual, trunk->head_entry.norm);
   };
-  programs[Program::kTrunkLayers] = layers;
-  programs[Program::kTrunkOutputs] = [trunk](Operations& ops, Cache& /*cache*/, int outputs) {
-    ops.hold_rows(*trunk->head_entry.normalized, *trunk->held);
-    trunk->run_head(ops, outputs);
+  programs[Program::kTrunkLayers] = [layers](Operations& ops, Cache& cache, const Step& /*step*/) {
+    layers(ops, cache, false);
   };
-  programs[Program::kTrunk] = [trunk, layers](Operations& ops, Cache& cache, int outputs) {
-    layers(ops, cache, outputs);
-    trunk->run_head(ops, outputs);
+  programs[Program::kTrunkOutputs] = [trunk](Operations& ops, Cache& /*cache*/, const Step& step) {
+    ops.hold_rows(*trunk->head_entry.normalized, *trunk->held);
+    trunk->run_head(ops, step);
+  };
+  programs[Program::kTrunk] = [=](Operations& ops, Cache& cache, const Step& step) {
+    // Nothing reads the last MLP of a chunk in the middle of a prompt, unless a draft head does.
+    layers(ops, cache, !feeds_draft && step.outputs.empty() && step.hidden_rows.empty() && step.routed_experts == 0);
+    trunk->run_head(ops, step);
   };
   return trunk;
 }
@@ -134,13 +140,13 @@ void build_draft(Builder& builder, const DraftHead& own, const std::shared_ptr<c
   Rows* joined = builder.rows("draft joined", 2 * hidden);
 
   const auto after = [=](const std::shared_ptr<const Stack>& earlier) {
-    return [=](Operations& ops, Cache& cache, int outputs) {
+    return [=](Operations& ops, Cache& cache, const Step& step) {
       ops.embed(*draft->embedding, *embedded);
       ops.join_draft_input(*embedded, embedding_norm, *earlier->residual, earlier->head_entry.norm, hidden_norm,
                            *joined);
       ops.project(*joined, *join, *draft->residual);
-      draft->run_sublayers(ops, cache);
-      draft->run_head(ops, outputs);
+      draft->run_sublayers(ops, cache, draft->sublayers.size());
+      draft->run_head(ops, step);
     };
   };
   programs[Program::kFirstDraft] = after(trunk);
@@ -149,8 +155,9 @@ void build_draft(Builder& builder, const DraftHead& own, const std::shared_ptr<c
 
 Programs build(Builder& builder, bool with_draft_head) {
   Programs programs;
-  const auto trunk = build_trunk(builder, programs);
-  if (with_draft_head && builder.model.draft) build_draft(builder, *builder.model.draft, trunk, programs);
+  const bool has_draft = with_draft_head && builder.model.draft;
+  const auto trunk = build_trunk(builder, has_draft, programs);
+  if (has_draft) build_draft(builder, *builder.model.draft, trunk, programs);
   return programs;
 }
 

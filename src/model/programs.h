@@ -10,8 +10,9 @@
 
 namespace lockstep {
 
-// Each runs the operations of a step that has so many outputs.
-using Programs = std::map<Program, std::function<void(Operations&, Cache&, int outputs)>>;
+// Each runs the operations of a step. They may depend only on how many outputs, hidden rows and routed experts it
+// wants, since a back end replays them for other steps.
+using Programs = std::map<Program, std::function<void(Operations&, Cache&, const Step&)>>;
 
 Blueprint make_blueprint(const ModelDescription& description, bool with_draft_head);
 // `loaded` is made of the same blueprint.

@@ -26,6 +26,24 @@ std::vector<float> logits_of(const Model& model, Backend& backend) {
   return logits;
 }
 
+TEST(CpuModel, LeavesOutTheLastMlpOfAStepThatOnlyFillsTheCache) {
+  const Model model = open_model("tests/fixtures/models/qwen3");
+  const auto backend = make_backend({Device::kCpu, 1});
+  const auto executor = load_executor(model, *backend, plan_memory(model, *backend, {.context = 64}));
+  const auto operations_of = [&](Program program, std::vector<int32_t> hidden_rows) {
+    backend->start_profile();
+    executor->launch(
+        program, {.tokens = {1, 2}, .sequences = {{.rows = 2}}, .pages = {0}, .hidden_rows = std::move(hidden_rows)});
+    executor->collect();
+    int64_t calls = 0;
+    for (const OperationTime& operation : backend->finish_profile()) calls += operation.calls;
+    return calls;
+  };
+  const int64_t all_layers = operations_of(Program::kTrunkLayers, {});
+  EXPECT_LT(operations_of(Program::kTrunk, {}), all_layers);
+  EXPECT_GE(operations_of(Program::kTrunk, {1}), all_layers);
+}
+
 class CpuFamily : public testing::TestWithParam<const char*> {};
 
 // The control is the reference back end: the same mathematics with other roundings.
