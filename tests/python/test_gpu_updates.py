@@ -72,7 +72,7 @@ def test_a_value_that_is_not_finite_is_found_on_the_gpu(torch, value, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "offload", [{}, {"memory_limit": 900 << 20}, {"memory_limit": 900 << 20, "pinned_limit": 1 << 20}], ids=str
+    "offload", [{}, {"memory_limit": 1250 << 20}, {"memory_limit": 1250 << 20, "pinned_limit": 1 << 20}], ids=str
 )
 def test_sleep_and_partial_updates_of_experts_wherever_they_lie(torch, offload, tmp_path):
     (tmp_path / "moe.json").write_text(json.dumps(MOE))
