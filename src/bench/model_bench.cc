@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "bench/profile.h"
+#include "bench/step_timer.h"
 #include "bench/workload_bench.h"
 #include "engine/random_tokens.h"
 #include "engine/scheduler.h"
@@ -279,6 +280,22 @@ std::string ModelBench::verify_step(int depth) {
       {{"depth", depth}, {"plain_s", plain_seconds}, {"verify_s", seconds}, {"ratio", ratio}});
   return fmt::format("verify  {:>12} tokens {:>10.3f} x     {:>9.3f} ms for {} tokens, {:.3f} ms for 1\n", depth, ratio,
                      seconds * 1e3, kVerifyStepTokens, plain_seconds * 1e3);
+}
+
+std::string ModelBench::wide_step(int depth, int tokens) {
+  const auto seconds_of = [&](StepSize size) {
+    return median(time_steps(*loaded_.executor, size, depth, kTimedWideSteps));
+  };
+  const double plain = seconds_of({});
+  const double together = seconds_of({.tokens = tokens});
+  const double apart = seconds_of({.sequences = tokens});
+  json_["wide_step"].push_back(
+      {{"depth", depth}, {"tokens", tokens}, {"plain_s", plain}, {"one_sequence_s", together}, {"sequences_s", apart}});
+  const auto line = [&](double seconds, const char* where) {
+    return fmt::format("step    {:>12} tokens {:>10.3f} x     {:>9.3f} ms for {} tokens {}, {:.3f} ms for 1\n", depth,
+                       seconds / plain, seconds * 1e3, tokens, where, plain * 1e3);
+  };
+  return line(together, "of one sequence") + line(apart, "of a sequence each");
 }
 
 std::string ModelBench::workload(const Workload& workload) {

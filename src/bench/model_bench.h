@@ -28,6 +28,7 @@ struct BenchSettings {
 
 // Tokens beyond a measurement's nominal length that its sequences may reach.
 inline constexpr int kBenchSlack = 256;
+inline constexpr int kTimedWideSteps = 32;
 
 // Times a model by running requests through the scheduler, sampling included. Each measurement takes medians after a
 // warm-up, adds them to the JSON report and returns its lines for people. One that does not fit the cache is an Error.
@@ -44,6 +45,8 @@ class ModelBench {
   std::string decode(int sequences, int depth, int tokens);
   // Alternates steps of one token and of a token with three drafts, each waited for.
   std::string verify_step(int depth);
+  // Steps of `tokens` against steps of one: first all in one sequence, then each in its own.
+  std::string wide_step(int depth, int tokens);
   // A first turn of `tokens`, a short unrelated chat, then a second turn that replays the first without its reply's
   // opening, as chat templates do.
   std::string second_turn(int tokens);

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "bench/kernel_bench.h"
 #include "bench/model_bench.h"
+#include "bench/step_timer.h"
 #include "bench/workloads.h"
 #include "cli/command.h"
 #include "cli/shared_flags.h"
@@ -38,6 +39,8 @@ class Bench : public Command {
     flags.option("-r,--repetitions", settings_.repetitions, "Runs that each median is taken over").range(1, 1000);
     flags.option("--ids", settings_.prompt, "Decode after this prompt and not after random tokens").range(0);
     flags.toggle("--verify-step", verify_step_, "Time a step that checks three drafts against a plain one");
+    flags.option("--wide-step", wide_steps_, "Time steps of this many tokens against steps of one")
+        .range(2, kMostSequences);
     flags.option("--second-turn", conversations_, "Time the second turn of conversations this long")
         .range(1, kMostTokens);
     flags.option("--adapters", adapters_, "Time prefill and decode again over this many random LoRA adapters")
@@ -79,6 +82,9 @@ class Bench : public Command {
         if (tokens_ > 0) attempt([&] { return bench.decode(batch, depth, tokens_); });
       }
       if (verify_step_) attempt([&] { return bench.verify_step(depth); });
+      for (const int tokens : wide_steps_) {
+        attempt([&] { return bench.wide_step(depth, tokens); });
+      }
     }
     for (const int conversation : conversations_) {
       attempt([&] { return bench.second_turn(conversation); });
@@ -130,6 +136,10 @@ class Bench : public Command {
     load.max_lora_rank = adapter_rank_;
     int sequences = largest(batches_);
     int context = std::max({largest(prefills_), largest(depths_) + tokens_, largest(conversations_)});
+    for (const int tokens : wide_steps_) {
+      sequences = std::max(sequences, tokens);
+      context = std::max(context, context_of_steps({.tokens = tokens}, largest(depths_), kTimedWideSteps));
+    }
     for (Workload& workload : workloads_) {
       workload.rate = rate_.value_or(workload.rate);
       sequences = std::max(sequences, std::min(workload.requests, kMostSequences));
@@ -160,6 +170,7 @@ class Bench : public Command {
   std::vector<int> prefills_;
   std::vector<int> depths_;
   std::vector<int> batches_;
+  std::vector<int> wide_steps_;
   std::vector<int> conversations_;
   std::vector<Workload> workloads_;
   std::optional<int> rate_;

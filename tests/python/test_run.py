@@ -132,6 +132,15 @@ def test_bench_measures_every_kind_of_row(device):
     assert result["second_turn"][0]["cached_tokens"] >= 598
 
 
+def test_bench_times_wide_steps_and_refuses_those_that_do_not_fit(device):
+    rows = ["bench", TRAINED, *device, "-p", 0, "-n", 0, "-d", 200, "--wide-step", 9]
+    [row] = report(*rows)["wide_step"]
+    assert (row["depth"], row["tokens"]) == (200, 9)
+    assert min(row["plain_s"], row["one_sequence_s"], row["sequences_s"]) > 0
+    refused = run_lockstep(*rows, "--max-sequences", 8, check=False)
+    assert refused.returncode == 1 and "steps of 9 x 1 tokens" in refused.stderr
+
+
 def test_bench_accounts_for_every_row_and_moment_of_a_workload(device):
     result = report("bench", TRAINED, *device, "-w", "6x100x20", "-w", "2x300x1", "--timeline", "-r", 1)
     assert "prefill" not in result and "decode" not in result
