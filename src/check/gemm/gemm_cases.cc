@@ -187,6 +187,36 @@ void check_add_normalize_and_project(Tester& tester, const Gemm& gemm) {
   });
 }
 
+// All that lies between two mixers. A fused GEMV runs it in one launch, in which each matrix feeds the next. The parts
+// are those of the last matrix, and the MLP is three times as wide as its inputs.
+void check_chain(Tester& tester, const Gemm& gemm) {
+  const std::string& format = gemm.parts[0].format;
+  const int hidden = gemm.cols;
+  const TestMatrix output(tester, {{{format, hidden}}, hidden});
+  const TestMatrix gate_up(tester, {{{format, 3 * hidden}, {format, 3 * hidden}}, hidden}, true);
+  const TestMatrix down(tester, {{{format, hidden}}, 3 * hidden});
+  const TestMatrix next(tester, gemm);
+  const NormWeights norm = tester.make_norm(hidden);
+  const Table pool = tester.random.wide_table(kPoolRows, hidden);
+  const Table before = tester.random.wide_table(kPoolRows, hidden);
+  const Table mixed = oracle::add(oracle::project(pool, output.source), before);
+  const Table gated = oracle::gate(oracle::project(norm.apply(mixed), gate_up.source), {});
+  const Table after = oracle::add(oracle::project(gated, down.source), mixed);
+  RowOperation operation = operation_for(tester, gemm);
+  const Rows& in = operation.input(kActivation, pool);
+  Rows& residual = operation.input(kFloat, before);
+  Rows& normalized = operation.rows(kNormalized, hidden);
+  Rows& inner = operation.rows(kActivation, 3 * hidden);
+  const double limit = 4 * std::hypot(next.limit, tester.precision.activation);
+  Rows& out = operation.output(kFloat, oracle::project(norm.apply(after), next.source), limit);
+  operation.check([&](Operations& ops) {
+    ops.project_add_normalize(in, *output.matrix, residual, norm.norm(), normalized);
+    ops.project_gated(normalized, *gate_up.matrix, inner);
+    ops.project_add_normalize(inner, *down.matrix, residual, norm.norm(), normalized);
+    ops.project(normalized, *next.matrix, out);
+  });
+}
+
 struct Operation {
   const char* name;
   void (*check)(Tester&, const Gemm&);
@@ -198,6 +228,7 @@ constexpr Operation kAfterNorm{"normalize+project", check_after_norm<false>};
 constexpr Operation kGated{"normalize+project_gated", check_after_norm<true>};
 constexpr Operation kAddNormalize{"project_add_normalize", check_add_normalize};
 constexpr Operation kAddAndProject{"project_add_normalize+project", check_add_normalize_and_project};
+constexpr Operation kChain{"project chain", check_chain};
 
 Case& add(Cases& cases, const Operation& operation, const Gemm& gemm) {
   std::string formats;
@@ -238,6 +269,8 @@ void add_stacked_gemms(Cases& cases) {
     add(cases, operation, {{{"NVFP4", 133}, {"NVFP4", 64}, {"BF16", 4}, {"BF16", 4}}, 320});
     add(cases, operation, {{{"Q8_0", 4}, {"FP8_BLOCK", 200}, {"F32", 4}, {"FP8_ROW", 37}, {"FP8", 1}}, 384, true});
   }
+  add(cases, kChain, {{{"Q4_K", 128}, {"Q6_K", 64}}, 256}).is_quick = true;
+  add(cases, kChain, {{{"BF16", 133}}, 192}).across_variants = true;
   add(cases, kGated, {{{"Q4_K", 192}, {"Q6_K", 192}}, 512});
   add(cases, kGated, {{{"IQ4_XS", 128}, {"IQ3_S", 128}}, 256});
   add(cases, kGated, {{{"NVFP4_PLANES", 64}, {"FP8_ROW", 64}}, 192});
@@ -265,6 +298,7 @@ void add_large_gemms(Cases& cases) {
   add(cases, kAddNormalize, {{{"Q4_0", 5376}}, 21504});
   add(cases, kToFloat, {{{"NVFP4", 12288}}, 4096});
   add(cases, kToFloat, {{{"Q6_K", 4096}}, 12288});
+  add(cases, kChain, {{{"NVFP4", 8192}, {"Q8_0", 64}}, 4608, false, 33}).across_variants = true;
   add(cases, kAddNormalize, {{{"NVFP4", 2048}}, 4096}).across_variants = true;
   add(cases, kAfterNorm, {{{"Q5_K", 8192}, {"Q4_K", 4096}, {"Q8_0", 32}, {"Q8_0", 32}}, 4096});
   add(cases, kAfterNorm, {{{"Q6_K", 50257}}, 1024, false, 129});

@@ -94,7 +94,7 @@ TEST(NativeFp8, GemvsFitSharedMemory) {
   for (const auto& [row_tiles, k_tiles] : {std::pair{1, 2}, {9, 10}, {256, 192}, {336, 336}, {1536, 64}, {15520, 64}}) {
     const GemmShape shape{Packing::kNativeFp8, row_tiles, k_tiles};
     for (int tokens = 1; tokens <= kFp8GemvTokens; ++tokens) {
-      const auto [memory, matrices] = plan_fused_gemv({&shape, 1}, tokens, kHopper.sms, kHopper);
+      const auto [keeps_inputs, memory, matrices] = plan_fused_gemv({&shape, 1}, tokens, kHopper.sms, kHopper);
       const GemvPlan& matrix = matrices[0];
       EXPECT_GE(1 << matrix.token_bits, tokens);
       // Stages and chunks end where the kernel fetches the next 32 scales.

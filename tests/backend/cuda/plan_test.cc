@@ -40,19 +40,25 @@ FusedGemvPlan plan_gemv(const std::vector<GemmShape>& shapes, int tokens, const 
   return plan_fused_gemv(shapes, tokens, features.sms, features);
 }
 
-void expect_chunks_fit(const GemvPlan& matrix, const GemvMemory& memory, int tokens) {
-  EXPECT_GE(matrix.chunks * matrix.chunk_steps, matrix.steps);
-  EXPECT_GE(matrix.chunk_slots, 1);
-  EXPECT_LE(matrix.chunk_slots, kMaxChunks);
-  EXPECT_LE(memory.inputs_offset + matrix.chunk_slots * matrix.chunk_slot_bytes, memory.ring_offset);
-  EXPECT_EQ((memory.inputs_offset | matrix.chunk_slot_bytes) % 128, 0);
-  // A row is one side of a TMA box, and the rows of an ldmatrix lie in different banks.
-  EXPECT_LE(matrix.chunk_row_bytes, 2048);
-  EXPECT_TRUE(tokens == 1 || matrix.chunk_row_bytes % 32 == 16);
+void expect_inputs_fit(const GemvPlan& matrix, const GemvMemory& memory) {
+  EXPECT_LE(matrix.input_stage_bytes, memory.input_slot_bytes);
+  EXPECT_LE(memory.inputs_offset + memory.slots * memory.input_slot_bytes, memory.ring_offset);
+  // The swizzle is the same in every slot.
+  EXPECT_EQ((memory.inputs_offset | memory.input_slot_bytes) % 1024, 0);
+}
+
+void expect_whole_input_fits(const GemvPlan& matrix, const GemvMemory& memory, const GemmShape& shape, int tokens) {
+  const int row_bytes = 2 * shape.k_tiles * kTileCols;
+  EXPECT_EQ(matrix.traders, 1);
+  EXPECT_EQ(matrix.steps * matrix.stage_tiles * shape.k_parts, shape.k_tiles);
+  EXPECT_GE(matrix.input_row_bytes, row_bytes);
+  // The rows of an ldmatrix lie in different banks.
+  EXPECT_TRUE(tokens == 1 || matrix.input_row_bytes % 32 == 16);
+  EXPECT_LE(memory.inputs_offset + tokens * matrix.input_row_bytes, memory.ring_offset);
 }
 
 void expect_gemv_fits(const std::vector<GemmShape>& shapes, int tokens, const GpuFeatures& features) {
-  const auto [memory, matrices] = plan_gemv(shapes, tokens, features);
+  const auto [keeps_inputs, memory, matrices] = plan_gemv(shapes, tokens, features);
   for (size_t index = 0; index < shapes.size(); ++index) {
     const GemvPlan& matrix = matrices[index];
     EXPECT_GE(matrix.items * matrix.block_row_tiles, shapes[index].row_tiles);
@@ -62,12 +68,18 @@ void expect_gemv_fits(const std::vector<GemmShape>& shapes, int tokens, const Gp
     EXPECT_LE(matrix.stage_bytes, memory.slot_bytes);
     EXPECT_GE(matrix.in_flight, 1);
     EXPECT_LE(matrix.in_flight, memory.slots);
-    expect_chunks_fit(matrix, memory, tokens);
+    if (keeps_inputs) {
+      expect_whole_input_fits(matrix, memory, shapes[index], tokens);
+    } else {
+      expect_inputs_fit(matrix, memory);
+    }
     EXPECT_EQ(matrix.traders * matrix.block_parts, shapes[index].k_parts);
     EXPECT_EQ(matrix.items % matrix.traders, 0);
     EXPECT_TRUE(matrix.traders == 1 || matrix.items <= features.sms);
   }
-  EXPECT_GE(memory.slots, 2);
+  EXPECT_GE(memory.slots, features.has(kWgmma) ? 2 : 1);
+  EXPECT_EQ((memory.ring_offset | memory.slot_bytes) % 128, 0);
+  EXPECT_LE(memory.ring_offset + memory.slots * memory.slot_bytes, memory.shared_bytes);
   EXPECT_GT(memory.shared_bytes, features.shared_bytes / 2);
   EXPECT_LE(memory.shared_bytes, features.shared_bytes - (features.has(kWgmma) ? kMixerSharedBytes : 0));
 }
@@ -85,13 +97,24 @@ TEST(GemmPlan, CoversEveryOutputAndKeepsTheSplitKParts) {
   }
 }
 
-TEST(GemvPlan, FitsTheLargestStagesAndTheLargestChunksInOneLaunch) {
+TEST(GemvPlan, FitsTheLargestStagesAndTheLargestInputsInOneLaunch) {
   for (const Packing packing : all_packings()) {
     for (const GpuFeatures& features : kGpus) {
       for (int tokens = 1; tokens <= kGemvTokens; ++tokens) {
         expect_gemv_fits({{Packing::kBf16, 1536, 64, 1}, {packing, 128, 64, kMaxKParts}}, tokens, features);
       }
     }
+  }
+}
+
+TEST(GemvPlan, GivesFewTokensTheirOwnKernelIfEveryInputFitsInWholeStages) {
+  const GemmShape down{Packing::kNvfp4, 256, 192, 6};
+  EXPECT_TRUE(plan_gemv({down, {Packing::kInt4, 336, 336, 4}}, 1, kHopper).keeps_inputs);
+  EXPECT_TRUE(plan_gemv({down}, 2, kHopper).keeps_inputs);
+  EXPECT_FALSE(plan_gemv({{Packing::kNvfp4, 256, 16, 4}}, kFewTokens + 1, kHopper).keeps_inputs);
+  for (const GemmShape& other :
+       {GemmShape{Packing::kNvfp4, 256, 9, 1}, {Packing::kBf16, 256, 1024, 4}, {Packing::kNativeFp8, 256, 64, 1}}) {
+    EXPECT_FALSE(plan_gemv({down, other}, 1, kHopper).keeps_inputs);
   }
 }
 

@@ -31,6 +31,7 @@ class FusedGemv {
 
   Gpu& gpu_;
   Buffer traded_sums_;
+  Buffer handed_;
   std::vector<GemvTask> tasks_;
 };
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 #include <limits>
+#include <optional>
+#include <utility>
 
 #include "backend/cuda/gemm/native/plan.h"
 #include "base/integers.h"
@@ -11,31 +13,16 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr int kInFlightBytes = 40 << 10;
-constexpr int kLeastInputBytes = 16 << 10;
-// Enough chunks to cover a trip to L2.
-constexpr int kUsualChunks = 4;
-// A larger first chunk would delay the start.
-constexpr int kUsualChunkBytes = 13 << 10;
-// The longest row of a TMA box.
-constexpr int kMostChunkRowBytes = 2048;
+// What a whole input must leave the weights.
+constexpr int kLeastSlots = 4;
+constexpr int kFp8ChunkBytes = 16 << 10;
 constexpr int kTmaAlignment = 128;
+constexpr int kSwizzleBytes = 1024;
 // Trading sums costs a trip through L2. With several tokens, it pays when it saves a block so many rows of inputs.
 constexpr int kLeastTradedRows = 4;
 
-int chunk_row_padding(int tokens) { return tokens > 1 ? 16 : 0; }
-int step_columns(const GemmShape& shape) { return mma_stage_tiles(shape.packing) * kTileCols; }
-int fp8_chunk_bytes(int tokens) { return tokens == 1 ? kLeastInputBytes : 2 * kLeastInputBytes; }
+int fp8_chunk_bytes(int tokens) { return tokens == 1 ? kFp8ChunkBytes : 2 * kFp8ChunkBytes; }
 
-void set_chunks(GemvPlan& plan, const GemmShape& shape, int tokens, int chunk_steps) {
-  plan.chunk_steps = chunk_steps;
-  plan.chunks = ceil_div(plan.steps, chunk_steps);
-  plan.chunk_columns = chunk_steps * step_columns(shape);
-  plan.chunk_row_bytes = 2 * plan.chunk_columns + chunk_row_padding(tokens);
-  plan.chunk_bytes = plan.block_parts * tokens * plan.chunk_row_bytes;
-  plan.chunk_slot_bytes = round_up(plan.chunk_bytes, kTmaAlignment);
-}
-
-// Its chunks are the smallest that there can be.
 GemvPlan plan_expanded_gemv(const GemmShape& shape, int tokens, int resident_blocks, const GpuFeatures& features) {
   const int stage_tiles = mma_stage_tiles(shape.packing);
   GemvPlan plan;
@@ -62,16 +49,10 @@ GemvPlan plan_expanded_gemv(const GemmShape& shape, int tokens, int resident_blo
   plan.step_units = stage_tiles * weight_tile_bytes(shape.packing) / 8;
   plan.idle_warps = kMmaWarps - plan.block_row_tiles * shape.k_parts;
   plan.warp_to_tile = ceil_div(256, shape.k_parts);
-  set_chunks(plan, shape, tokens, 1);
+  plan.stage_tiles = stage_tiles;
+  plan.input_rows = tokens > kTokenTile ? kGemvTokens : tokens;
+  plan.input_stage_bytes = plan.block_parts * stage_tiles * plan.input_rows * 2 * kTileCols;
   return plan;
-}
-
-void widen_chunks(GemvPlan& plan, const GemmShape& shape, int tokens, int input_bytes) {
-  const int chunk_bytes = std::min(kUsualChunkBytes, input_bytes / kUsualChunks);
-  const int row_bytes = std::min(kMostChunkRowBytes, chunk_bytes / (plan.block_parts * tokens));
-  const int steps = (row_bytes - chunk_row_padding(tokens)) / (2 * step_columns(shape));
-  set_chunks(plan, shape, tokens, std::clamp(steps, 1, plan.steps));
-  plan.chunk_slots = std::min(kMaxChunks, input_bytes / plan.chunk_slot_bytes);
 }
 
 GemvPlan plan_fp8_gemv(const GemmShape& shape, int tokens, const GpuFeatures& features) {
@@ -96,37 +77,56 @@ GemvPlan plan_fp8_gemv(const GemmShape& shape, int tokens, const GpuFeatures& fe
   return plan;
 }
 
-GemvMemory plan_memory(std::span<const GemvPlan> matrices, int tokens, const GpuFeatures& features) {
-  const bool has_native = std::ranges::any_of(matrices, &GemvPlan::is_native);
-  const int alignment = has_native ? 1024 : kTmaAlignment;
-  GemvMemory memory{.inputs_offset = kGemvHeaderBytes + ceil_div(tokens, kTokenTile) * kGemvSumBytes};
-  // The wgmma of the last columns reads a whole token tile.
-  int least_inputs = has_native ? fp8_chunk_bytes(tokens) + 16 * kTokenTile : kLeastInputBytes;
-  int wanted_inputs = 0;
-  for (const GemvPlan& plan : matrices) {
-    memory.slot_bytes = std::max(memory.slot_bytes, round_up(plan.stage_bytes, alignment));
-    least_inputs = std::max(least_inputs, plan.chunk_slot_bytes);
-    const int two_steps = std::min(2 * plan.chunk_slot_bytes, kUsualChunkBytes);
-    wanted_inputs = std::max(wanted_inputs, kUsualChunks * std::max(plan.chunk_slot_bytes, two_steps));
-  }
+int shared_budget(const GpuFeatures& features) {
   const int beside_mixer = features.shared_bytes - kMixerSharedBytes - 2 * kReservedBytesPerBlock;
-  const int budget = beside_mixer > features.shared_bytes / 2 ? beside_mixer : features.shared_bytes;
-  const int overread = has_native ? kFp8OverreadBytes : 0;
-  // Inputs may not leave the weights fewer than four slots.
-  const int spare = budget - overread - memory.inputs_offset - 4 * memory.slot_bytes - alignment;
-  memory.ring_offset =
-      round_up(memory.inputs_offset + std::max(least_inputs, std::min(wanted_inputs, spare)), alignment);
-  const int fixed = memory.ring_offset + overread;
-  memory.slots = std::min(kMaxStages, (budget - fixed) / memory.slot_bytes);
-  // More than half, so that two blocks of a fused GEMV never share an SM while another stands idle.
-  memory.shared_bytes = std::max(fixed + memory.slots * memory.slot_bytes, features.shared_bytes / 2 + 1);
-  return memory;
+  return beside_mixer > features.shared_bytes / 2 ? beside_mixer : features.shared_bytes;
 }
 
-}  // namespace
+// More than half, so that two blocks of a fused GEMV never share an SM while another stands idle.
+int claimed_bytes(int needed, const GpuFeatures& features) { return std::max(needed, features.shared_bytes / 2 + 1); }
 
-FusedGemvPlan plan_fused_gemv(std::span<const GemmShape> shapes, int tokens, int resident_blocks,
-                              const GpuFeatures& features) {
+GemvMemory plan_memory(std::span<const GemvPlan> matrices, int tokens, const GpuFeatures& features) {
+  const bool has_native = std::ranges::any_of(matrices, &GemvPlan::is_native);
+  const int alignment = has_native ? kSwizzleBytes : kTmaAlignment;
+  GemvMemory memory{.inputs_offset = kGemvHeaderBytes + ceil_div(tokens, kTokenTile) * kGemvSumBytes};
+  for (const GemvPlan& plan : matrices) {
+    memory.slot_bytes = std::max(memory.slot_bytes, round_up(plan.stage_bytes, alignment));
+    memory.input_slot_bytes = std::max(memory.input_slot_bytes, round_up(plan.input_stage_bytes, kSwizzleBytes));
+  }
+  // The wgmma of the last columns reads a whole token tile.
+  const int chunk_bytes = has_native ? fp8_chunk_bytes(tokens) + 16 * kTokenTile : 0;
+  for (memory.slots = kMaxStages;; --memory.slots) {
+    const int input_bytes = std::max(chunk_bytes, memory.slots * memory.input_slot_bytes);
+    memory.ring_offset = round_up(memory.inputs_offset + input_bytes, alignment);
+    const int needed = memory.ring_offset + memory.slots * memory.slot_bytes + (has_native ? kFp8OverreadBytes : 0);
+    memory.shared_bytes = claimed_bytes(needed, features);
+    if (needed <= shared_budget(features) || memory.slots == 1) return memory;
+  }
+}
+
+// Empty unless the kernel for few tokens can run all the matrices. It has no zeros for a part that ends in half a
+// stage.
+std::optional<FusedGemvPlan> plan_for_few(std::span<const GemmShape> shapes, int tokens, const GpuFeatures& features) {
+  FusedGemvPlan fused{.keeps_inputs = true, .memory = {.inputs_offset = few_header_bytes(tokens)}};
+  GemvMemory& memory = fused.memory;
+  int input_bytes = 0;
+  for (const GemmShape& shape : shapes) {
+    const int part_tiles = shape.k_tiles / shape.k_parts;
+    if (shape.packing == Packing::kNativeFp8 || part_tiles % mma_stage_tiles(shape.packing) != 0) return {};
+    GemvPlan& plan = fused.matrices.emplace_back(plan_expanded_gemv(shape, tokens, 0, features));
+    plan.input_row_bytes = 2 * shape.k_tiles * kTileCols + (tokens > 1 ? 16 : 0);
+    input_bytes = std::max(input_bytes, tokens * plan.input_row_bytes);
+    memory.slot_bytes = std::max(memory.slot_bytes, round_up(plan.stage_bytes, kTmaAlignment));
+  }
+  memory.ring_offset = round_up(memory.inputs_offset + input_bytes, kTmaAlignment);
+  memory.slots = std::min(kMaxStages, (shared_budget(features) - memory.ring_offset) / memory.slot_bytes);
+  memory.shared_bytes = claimed_bytes(memory.ring_offset + memory.slots * memory.slot_bytes, features);
+  if (memory.slots < kLeastSlots) return {};
+  return fused;
+}
+
+FusedGemvPlan plan_for_many(std::span<const GemmShape> shapes, int tokens, int resident_blocks,
+                            const GpuFeatures& features) {
   FusedGemvPlan fused;
   // The kernel for native FP8 has no registers to spare for trading.
   if (std::ranges::count(shapes, Packing::kNativeFp8, &GemmShape::packing) > 0) resident_blocks = 0;
@@ -136,11 +136,17 @@ FusedGemvPlan plan_fused_gemv(std::span<const GemmShape> shapes, int tokens, int
                                  : plan_expanded_gemv(shape, tokens, resident_blocks, features));
   }
   fused.memory = plan_memory(fused.matrices, tokens, features);
-  for (size_t index = 0; index < shapes.size(); ++index) {
-    GemvPlan& plan = fused.matrices[index];
+  return fused;
+}
+
+}  // namespace
+
+FusedGemvPlan plan_fused_gemv(std::span<const GemmShape> shapes, int tokens, int resident_blocks,
+                              const GpuFeatures& features) {
+  std::optional<FusedGemvPlan> few = tokens <= kFewTokens ? plan_for_few(shapes, tokens, features) : std::nullopt;
+  FusedGemvPlan fused = few ? std::move(*few) : plan_for_many(shapes, tokens, resident_blocks, features);
+  for (GemvPlan& plan : fused.matrices) {
     plan.in_flight = std::min(ceil_div(kInFlightBytes, plan.stage_bytes), fused.memory.slots);
-    if (plan.is_native()) continue;
-    widen_chunks(plan, shapes[index], tokens, fused.memory.ring_offset - fused.memory.inputs_offset);
   }
   return fused;
 }

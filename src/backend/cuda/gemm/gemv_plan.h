@@ -1,5 +1,5 @@
 // The plan of the persistent fused GEMV, which gemv_block.cuh describes. A stage is what one TMA request brings into
-// one slot of the ring of weights. A chunk is the same for the inputs: the columns of one step or of several.
+// one slot of the ring of weights. Its columns of the inputs come in the same slot of a second ring.
 #pragma once
 
 #include <span>
@@ -11,14 +11,22 @@ namespace lockstep::cuda {
 
 inline constexpr int kMaxGemvMatrices = 6;
 inline constexpr int kGemvScaleWarps = 2;
+inline constexpr int kMmaThreads = 32 * kMmaWarps;
 inline constexpr int kGemvThreads = 32 * (kMmaWarps + kGemvScaleWarps + 2);
+// Half of an SM's registers, so that a block of attention, the delta rule or MoE fits beside this one.
+inline constexpr int kGemvRegisters = 64;
 // The tokens of one mma.sync.
 inline constexpr int kTokenTile = 8;
-inline constexpr int kMaxChunks = 8;
 
-inline constexpr int kGemvHeaderBytes = 2816;
+inline constexpr int kGemvHeaderBytes = 3072;
 // Of each token tile.
 inline constexpr int kGemvSumBytes = kMmaWarps * kTileRows * kTokenTile * 4;
+
+// The kernel for few tokens keeps a whole input in shared memory, behind its barriers and sums.
+inline constexpr int kFewTokens = 4;
+// The longest row that one matrix hands over to the next.
+inline constexpr int kHandedBytes = 64 << 10;
+LOCKSTEP_HOST_DEVICE constexpr int few_header_bytes(int tokens) { return tokens == 1 ? 2048 : 6656; }
 
 // Shared memory is [barriers, scales and biases | split-K part sums | ring of inputs | ring of weights].
 struct GemvMemory {
@@ -27,6 +35,7 @@ struct GemvMemory {
   int slot_bytes = 0;
   int slots = 0;
   int shared_bytes = 0;
+  int input_slot_bytes = 0;
 };
 
 // A work item is `block_row_tiles` row tiles, with a warp for each of their split-K parts. With several tokens a block
@@ -41,20 +50,23 @@ struct GemvPlan {
   // The most stages requested at once. More than memory needs to stay busy would only delay the loads of inputs.
   int in_flight = 0;
   int stage_blocks = 0;  // of native FP8; otherwise 0
-  int token_bits = 0;    // for native FP8: its one chunk has room for 2^token_bits tokens
 
-  // For expanded weights a chunk is [split-K part][token][columns], with rows padded against bank conflicts.
+  // Native FP8 quantises its inputs a chunk at a time, with room for 2^token_bits tokens.
+  int token_bits = 0;
   int chunk_steps = 0;
-  int chunk_row_bytes = 0;
-  int chunk_slots = 0;
+  int chunk_columns = 0;
+
+  // For expanded weights a stage's inputs are [split-K part][weight tile][token][64 columns], under the 128-byte
+  // swizzle. Rows that were padded instead would straddle lines of L2, which costs a tenth of the speed.
+  int input_rows = 0;  // the tokens, or two whole token tiles
+  // The kernel for few tokens has [token][all columns], with rows padded against bank conflicts.
+  int input_row_bytes = 0;
 
   // These follow from the others, and spare the kernel the arithmetic.
-  int step_units = 0;   // of 8 bytes, in one warp's share of a stage
-  int chunks = 0;       // in an item
+  int step_units = 0;  // of 8 bytes, in one warp's share of a stage
+  int stage_tiles = 0;
+  int input_stage_bytes = 0;
   int block_parts = 0;  // that one block multiplies
-  int chunk_columns = 0;
-  int chunk_bytes = 0;
-  int chunk_slot_bytes = 0;
   int idle_warps = 0;
   int warp_to_tile = 0;  // ceil(256 / k_parts), so that warp * this >> 8 is warp / k_parts
 
@@ -65,6 +77,7 @@ struct GemvPlan {
 inline constexpr int kTradeBytes = kGemvTokens / kTokenTile * kGemvSumBytes;
 
 struct FusedGemvPlan {
+  bool keeps_inputs = false;  // whether the kernel for few tokens runs it
   GemvMemory memory;
   std::vector<GemvPlan> matrices;
 };

@@ -1,27 +1,34 @@
 // The producers of the fused GEMV. One thread loads all matrices' weights by TMA, through one ring of stages. Another
-// loads their inputs, through a ring of chunks.
+// loads the inputs of several tokens, through a ring with as many slots.
 #pragma once
 
 #include "backend/cuda/gemm/gemv_arguments.h"
+#include "backend/cuda/runtime/named_barriers.cuh"
 #include "backend/cuda/runtime/ptx.cuh"
 
 namespace lockstep::cuda {
 
-struct alignas(16) GemvRows {
-  RowTerms terms[kTileRows];
-  float norm_weights[kTileRows];
+// Slot i of both rings is released at once.
+struct RingBarriers {
+  uint64_t full[kMaxStages];
+  uint64_t inputs_full[kMaxStages];
+  uint64_t empty[kMaxStages];
+
+  // One thread of each warp calls this, because a warp's lanes would take their turns, at 40 ns a barrier.
+  __device__ void init(int warp) {
+    static_assert(kMaxStages == kGemvThreads / 32);
+    barrier_init(shared_address(&full[warp]), 1);
+    barrier_init(shared_address(&inputs_full[warp]), 1);
+    barrier_init(shared_address(&empty[warp]), kMmaWarps);
+    fence_async_proxy();
+  }
 };
 
-struct GemvHeader {
-  uint64_t full[kMaxStages];
-  uint64_t empty[kMaxStages];
-  uint64_t chunk_full[kMaxChunks];
-  uint64_t chunk_empty[kMaxChunks];
-  float token_scales[2 * kTokenTile];
-  float input_scales[2 * kTokenTile];  // of quantised inputs
-  GemvRows rows[kMmaWarps];
-};
-static_assert(sizeof(GemvHeader) <= kGemvHeaderBytes);
+// A warp's row tile among those of an item, and its split-K part.
+__device__ inline int block_tile_of(const GemvPlan& plan, int warp) { return warp * plan.warp_to_tile >> 8; }
+__device__ inline int k_part_of(const GemvMatrix& matrix, int warp) {
+  return warp - block_tile_of(matrix.plan, warp) * matrix.shape.k_parts;
+}
 
 __device__ inline int first_item(const GemvMatrix& matrix) {
   const int item = static_cast<int>(blockIdx.x) - matrix.first_block;
@@ -40,20 +47,11 @@ struct RingCursor {
     slot = wraps ? 0 : slot + 1;
     parity ^= wraps ? 1 : 0;
   }
-};
 
-// Each matrix cuts the inputs' memory into slots of its own size. So barriers belong to no slot: the chunks of a whole
-// launch are numbered, and take them in turn.
-struct Chunk {
-  int number = 0;
-
-  __device__ uint32_t full(const GemvHeader& header) const {
-    return shared_address(&header.chunk_full[number & (kMaxChunks - 1)]);
+  __device__ void skip(int stages, int slots) {
+#pragma unroll 1
+    for (slot += stages; slot >= slots; slot -= slots) parity ^= 1;
   }
-  __device__ uint32_t empty(const GemvHeader& header) const {
-    return shared_address(&header.chunk_empty[number & (kMaxChunks - 1)]);
-  }
-  __device__ uint32_t parity() const { return static_cast<uint32_t>(number) / kMaxChunks % 2; }
 };
 
 // The TMA coordinates of an item's first stage. Later ones move along x or, for native FP8, along z.
@@ -64,7 +62,7 @@ __device__ inline int3 first_stage(const GemvPlan& plan, int item) {
 }
 
 // Weights depend on no kernel, so this never waits for one.
-__device__ inline void produce_weights(const GemvArgs& args, GemvHeader& header, uint32_t ring) {
+__device__ inline void produce_weights(const GemvArgs& args, RingBarriers& barriers, uint32_t ring) {
   const GemvMemory& memory = args.memory;
   const uint64_t policy = l2_policy(true);
   RingCursor cursor;
@@ -79,9 +77,9 @@ __device__ inline void produce_weights(const GemvArgs& args, GemvHeader& header,
       int3 at = first_stage(plan, item);
 #pragma unroll 1
       for (int step = 0; step < plan.steps; ++step, at.x += plan.step_units, at.z += plan.stage_blocks) {
-        const uint32_t full = shared_address(&header.full[cursor.slot]);
-        barrier_wait(shared_address(&header.full[oldest.slot]), oldest.parity);
-        barrier_wait(shared_address(&header.empty[cursor.slot]), cursor.parity ^ 1);
+        const uint32_t full = shared_address(&barriers.full[cursor.slot]);
+        barrier_wait(shared_address(&barriers.full[oldest.slot]), oldest.parity);
+        barrier_wait(shared_address(&barriers.empty[cursor.slot]), cursor.parity ^ 1);
         barrier_expect(full, plan.stage_bytes);
         tma_load(ring + cursor.slot * memory.slot_bytes, matrix.weights, full, policy, at.x, at.y, at.z);
         cursor.advance(memory.slots);
@@ -92,21 +90,23 @@ __device__ inline void produce_weights(const GemvArgs& args, GemvHeader& header,
 }
 
 // The inputs of one matrix, again for each item. The block must have finished the matrix before.
-__device__ inline void produce_inputs(const GemvMatrix& matrix, const GemvHeader& header, uint32_t ring, int k_part,
-                                      Chunk& chunk) {
-  const GemvPlan& plan = matrix.plan;
-  const uint64_t policy = l2_policy(false);
-  const int first = chunk.number;
-  RingCursor cursor;
+__device__ inline void produce_inputs(const GemvMemory& memory, const GemvMatrix& matrix, RingBarriers& barriers,
+                                      int k_part, RingCursor& cursor) {
+  const GemvPlan plan = matrix.plan;
+  const uint32_t ring = shared_address(&barriers) + memory.inputs_offset;
   for (int item = first_item(matrix); item < plan.items; item += gridDim.x) {
 #pragma unroll 1
-    for (int index = 0; index < plan.chunks; ++index, ++chunk.number) {
-      const Chunk replaced{chunk.number - plan.chunk_slots};
-      if (replaced.number >= first) barrier_wait(replaced.empty(header), replaced.parity());
-      barrier_expect(chunk.full(header), plan.chunk_bytes);
-      tma_load(ring + cursor.slot * plan.chunk_slot_bytes, matrix.inputs, chunk.full(header), policy,
-               index * plan.chunk_columns / 4, 0, k_part);
-      cursor.advance(plan.chunk_slots);
+    for (int step = 0; step < plan.steps; ++step, cursor.advance(memory.slots)) {
+      const uint32_t full = shared_address(&barriers.inputs_full[cursor.slot]);
+      // Nothing waits for a native matrix's phases, but they must keep step with those of the weights.
+      if (plan.is_native()) {
+        barrier_arrive(full);
+        continue;
+      }
+      barrier_wait(shared_address(&barriers.empty[cursor.slot]), cursor.parity ^ 1);
+      barrier_expect(full, plan.input_stage_bytes);
+      tma_load(ring + cursor.slot * memory.input_slot_bytes, matrix.inputs, full, 0, 0, step * plan.stage_tiles,
+               k_part);
     }
   }
 }

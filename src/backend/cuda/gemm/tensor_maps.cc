@@ -60,6 +60,18 @@ CUtensorMap k_slices_map(const uint8_t* weights, const GemmShape& shape, int row
                  {slices, bytes, stage_slices}});
 }
 
+// The inputs of an mma.sync kernel's stage. A part that ends in half a stage is padded with zeros, like its weights.
+CUtensorMap stage_inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape& shape, int box_tokens,
+                             int box_parts) {
+  constexpr int64_t kTileRowBytes = kTileCols * sizeof(Bf16);
+  const int part_tiles = shape.k_tiles / shape.k_parts;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rows, CU_TENSOR_MAP_SWIZZLE_128B,
+                {{kTileCols, 0, kTileCols},
+                 {tokens, int64_t{2} * stride, box_tokens},
+                 {part_tiles, kTileRowBytes, mma_stage_tiles(shape.packing)},
+                 {shape.k_parts, part_tiles * kTileRowBytes, box_parts}});
+}
+
 }  // namespace
 
 CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const GemvPlan& plan) {
@@ -73,13 +85,8 @@ CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const Ge
                  {shape.row_tiles, row_tile_bytes, plan.block_row_tiles * plan.traders}});
 }
 
-// A box is a chunk. A part that ends in half a stage is padded with zeros, like its weights.
 CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape& shape, const GemvPlan& plan) {
-  const int64_t part_bytes = int64_t{2} * shape.k_tiles / shape.k_parts * kTileCols;
-  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, rows, CU_TENSOR_MAP_SWIZZLE_NONE,
-                {{part_bytes / 8, 0, plan.chunk_row_bytes / 8},
-                 {tokens, int64_t{2} * stride, tokens},
-                 {shape.k_parts, part_bytes, plan.block_parts}});
+  return stage_inputs_map(rows, stride, tokens, shape, plan.input_rows, plan.block_parts);
 }
 
 CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const GemmPlan& plan) {
@@ -94,13 +101,7 @@ CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const Ge
 }
 
 CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape& shape, const GemmPlan& plan) {
-  constexpr int64_t kTileRowBytes = kTileCols * sizeof(Bf16);
-  const int k_parts = shape.k_parts;
-  return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rows, CU_TENSOR_MAP_SWIZZLE_128B,
-                {{kTileCols, 0, kTileCols},
-                 {tokens, int64_t{2} * stride, plan.tile_tokens},
-                 {shape.k_tiles / k_parts, kTileRowBytes, mma_stage_tiles(shape.packing)},
-                 {k_parts, shape.k_tiles / k_parts * kTileRowBytes, k_parts}});
+  return stage_inputs_map(rows, stride, tokens, shape, plan.tile_tokens, shape.k_parts);
 }
 
 // A box is what load_operand asks for: a stage, or half of one that is shared.

@@ -13,20 +13,20 @@ class Fp8Gemv {
   __device__ Fp8Gemv(const GemvMemory& memory, const GemvMatrix& matrix, uint8_t* shared, RingCursor& cursor, int warp)
       : memory_(memory), matrix_(matrix), plan_(matrix.plan), shared_(shared), cursor_(cursor), warp_(warp) {}
 
-  __device__ void multiply(int row_tile, int round, float (&sums)[4]) {
+  __device__ void multiply(int row_tile, bool is_first, float (&sums)[4]) {
     const int last_tile = matrix_.shape.row_tiles - 1;
     BlockScales scales(matrix_.block_scales, min(row_tile, last_tile), blocks());
     const int next_tile = row_tile + gridDim.x * plan_.block_row_tiles;
     if (next_tile <= last_tile) prefetch_line(matrix_.block_scales + int64_t{next_tile} * blocks() + threadIdx.x % 32);
-    const float scale = round == 0 ? find_scale() : header().input_scales[token()];
+    const float scale = is_first ? find_scale() : header().input_scales[token()];
     const int chunk_blocks = plan_.chunk_steps * plan_.stage_blocks;
     int chunk_start = -chunk_blocks;
 #pragma unroll 1
     for (int first = 0; first < blocks(); first += BlockScales::kRun) {
       if (first == chunk_start + chunk_blocks) {
         chunk_start = first;
-        if (first > 0) sync_threads(kMmaWarpsMeet, kMmaThreads);
-        if (round == 0 || plan_.chunk_steps < plan_.steps) fill_chunk(first * kFp8BlockCols, scale);
+        if (first > 0) sync_warps(kMmaWarpsMeet, kMmaThreads);
+        if (is_first || plan_.chunk_steps < plan_.steps) fill_chunk(first * kFp8BlockCols, scale);
       }
       const int count = min(BlockScales::kRun, blocks() - first);
       scales.reach(first);
@@ -82,7 +82,7 @@ class Fp8Gemv {
       for (int bit = 1 << plan_.token_bits; bit < 32; bit *= 2) peak = max(peak, __shfl_xor_sync(kFullWarp, peak, bit));
     }
     if (threadIdx.x % 32 == token()) peaks[warp_] = peak;
-    sync_threads(kMmaWarpsMeet, kMmaThreads);
+    sync_warps(kMmaWarpsMeet, kMmaThreads);
 #pragma unroll
     for (int i = 0; i < kMmaWarps / 4; ++i) {
       const uint4 four = reinterpret_cast<const uint4*>(peaks)[i];
@@ -100,7 +100,7 @@ class Fp8Gemv {
       reinterpret_cast<uint4*>(chunk())[place] = values.to_fp8(factor);
     });
     fence_async_proxy();
-    sync_threads(kMmaWarpsMeet, kMmaThreads);
+    sync_warps(kMmaWarpsMeet, kMmaThreads);
   }
 
   // With fewer than eight tokens the wgmma reads later columns as further tokens; their sums are dropped.
