@@ -120,6 +120,14 @@ TEST(AttentionPlan, SpreadsOneSequenceOverTheGpuInOneWave) {
   }
 }
 
+TEST(AttentionPlan, FitsTheFirstPassOfASmallBatchInOneWave) {
+  for (int sequences = 2; sequences <= 16; ++sequences) {
+    const AttentionWork work = plan_attention(step_of(Runs(sequences, {2050, 1})), kQwen, kHopper);
+    EXPECT_FALSE(work.value_items.empty());
+    EXPECT_LE(live_items(work.decode_items) * kQwen.kv_heads, 2 * kHopper.sms) << sequences;
+  }
+}
+
 TEST(AttentionPlan, DecodesALargeBatchInOnePass) {
   const AttentionWork work = plan_attention(step_of(Runs(1024, {1200, 1})), kQwen, kHopper);
   EXPECT_EQ(work.decode_items.size(), 1024U);

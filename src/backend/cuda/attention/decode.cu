@@ -7,6 +7,7 @@
 // matters most here, so the keys of earlier steps are fetched before the previous kernel has ended.
 #include "backend/cuda/attention/records.cuh"
 #include "backend/cuda/attention/tile.cuh"
+#include "backend/cuda/runtime/named_barriers.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -233,7 +234,7 @@ class Multiplier {
     auto& exchange = shared_.scores[key / kPageTokens % 2];
 #pragma unroll
     for (int j = 0; j < 2; ++j) exchange[2 * warp_ + j][lane_] = {own[j][0], own[j][1], own[j][2], own[j][3]};
-    sync_threads(kScoresBarrier, 32 * kRoleWarps);
+    sync_warps(kScoresBarrier, 32 * kRoleWarps);
   }
 
   __device__ BlockWeights weigh(int key) const {
@@ -259,7 +260,7 @@ class Multiplier {
         records.store(weigh(key + warp_ * kPageTokens),
                       records.find(tile_.args, tile_.item, first + warp_, tile_.kv_head));
       }
-      sync_threads(kScoresBarrier, 32 * kRoleWarps);
+      sync_warps(kScoresBarrier, 32 * kRoleWarps);
     }
   }
 
@@ -359,9 +360,10 @@ __global__ void __launch_bounds__(32 * kWarps, 2) decode_attention(const __grid_
   const int warp = __shfl_sync(kFullWarp, threadIdx.x / 32, 0);
   const DecodeTile<kSize> tile(args, 0, warp % kRoleWarps);
   if (tile.item.tokens == 0) return;
-  if (threadIdx.x < DecodeShared<kSize>::kRing) {
-    barrier_init(shared_address(&shared.full[threadIdx.x]), 1);
-    barrier_init(shared_address(&shared.empty[threadIdx.x]), kRoleWarps);
+  static_assert(DecodeShared<kSize>::kRing <= kWarps);
+  if (threadIdx.x % 32 == 0 && warp < DecodeShared<kSize>::kRing) {
+    barrier_init(shared_address(&shared.full[warp]), 1);
+    barrier_init(shared_address(&shared.empty[warp]), kRoleWarps);
     fence_async_proxy();
   }
   __syncthreads();

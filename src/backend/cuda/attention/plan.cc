@@ -108,16 +108,25 @@ int record_bytes_of_block(const AttentionItem& item, const AttentionGeometry& ge
   return geometry.kv_heads * weight_record_bytes(item.tokens * geometry.group);
 }
 
-// Cuts the keys of the second pass's items into those of the first. A few blocks of keys are all on chip before the
-// queries are known, so while there are few, each SM gets one item, and the step's own keys get their own.
+// Cuts the keys of the second pass's items into those of the first, so that they all run at once: two to an SM. A few
+// blocks of keys are all on chip before the queries are known, so while there are few, each SM gets one item, and the
+// step's own keys get their own.
 void add_first_pass(const AttentionGeometry& geometry, const GpuFeatures& features, AttentionWork& work) {
   constexpr int kMostBlocks = 16;
-  constexpr int64_t kMostPrefetchedBytes = 12 << 20;
   int blocks = 0;
   for (const AttentionItem& item : work.value_items) blocks += blocks_of(item) * geometry.kv_heads;
   const bool are_few = blocks <= 2 * features.sms;
-  const int wanted = std::min(ceil_div(blocks, (are_few ? 1 : 2) * features.sms), kMostBlocks);
-  const bool prefetches = int64_t{4} * blocks * kPageTokens * geometry.head_size <= kMostPrefetchedBytes;
+  const auto last_is_apart = [&](const AttentionItem& whole) { return are_few && whole.end_key > whole.run_position; };
+  const auto items_of = [&](int most_blocks) {
+    int items = 0;
+    for (const AttentionItem& whole : work.value_items) {
+      items += last_is_apart(whole) ? 1 + ceil_div(blocks_of(whole) - 1, most_blocks)
+                                    : ceil_div(blocks_of(whole), most_blocks);
+    }
+    return items;
+  };
+  int wanted = 1;
+  while (wanted < kMostBlocks && items_of(wanted) * geometry.kv_heads > (are_few ? 1 : 2) * features.sms) ++wanted;
   for (const AttentionItem& whole : work.value_items) {
     const auto add = [&](int first, int end) {
       AttentionItem& item = work.decode_items.emplace_back(whole);
@@ -126,14 +135,21 @@ void add_first_pass(const AttentionGeometry& geometry, const GpuFeatures& featur
       item.parts = 1;
       item.part = 0;
       item.first_record_byte += first * record_bytes_of_block(whole, geometry);
-      item.prefetches = prefetches ? 1 : 0;
     };
-    const bool last_is_apart = are_few && whole.end_key > whole.run_position;
-    const int shared = blocks_of(whole) - (last_is_apart ? 1 : 0);
-    if (last_is_apart) add(shared, shared + 1);
+    const int shared = blocks_of(whole) - (last_is_apart(whole) ? 1 : 0);
+    if (last_is_apart(whole)) add(shared, shared + 1);
     const int pieces = ceil_div(shared, wanted);
     for (int i = 0; i < pieces; ++i) add(shared * i / pieces, shared * (i + 1) / pieces);
   }
+}
+
+// While all keys and values fit L2 well, they are fetched there before the queries are known.
+void mark_prefetches(std::vector<AttentionItem>& items, const AttentionGeometry& geometry) {
+  constexpr int64_t kMostPrefetchedBytes = 16 << 20;
+  int64_t blocks = 0;
+  for (const AttentionItem& item : items) blocks += blocks_of(item);
+  if (4 * blocks * geometry.kv_heads * kPageTokens * geometry.head_size > kMostPrefetchedBytes) return;
+  for (AttentionItem& item : items) item.prefetches = 1;
 }
 
 // Lists are padded to a few lengths, so that few CUDA graphs have to be recorded.
@@ -167,6 +183,7 @@ void plan_decode(std::vector<AttentionItem> tiles, const AttentionGeometry& geom
     record_byte += bytes;
   }
   add_first_pass(geometry, features, work);
+  mark_prefetches(work.decode_items, geometry);
   pad_by_halves(work.decode_items);
   pad_to_power_of_two(work.value_items);
 }

@@ -11,6 +11,7 @@
 #include "backend/cuda/delta/outputs.cuh"
 #include "backend/cuda/delta/state.cuh"
 #include "backend/cuda/delta/triangles.cuh"
+#include "backend/cuda/runtime/named_barriers.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -64,7 +65,7 @@ class DecodeBlock {
   __device__ void wait_for_rows() const {
     if (head.args.start != DecodeStart::kBesideScan) wait_for_previous_kernel();
   }
-  __device__ static void meet() { sync_threads(kAllWarps, kThreads); }
+  __device__ static void meet() { sync_warps(kAllWarps, kThreads); }
   // The first meeting of a chunk. For KDA, the state warps then multiply its decays.
   __device__ static void wait_for_chunk() {
     meet();
@@ -358,7 +359,7 @@ class StateWarp {
 #pragma unroll
       for (int half = 0; half < 2; ++half) *staged_place(shared_.outputs[half], first_tile() + i) = halves[half];
     }
-    sync_threads(kAllStateWarps, 32 * Block::kStateWarps);
+    sync_warps(kAllStateWarps, 32 * Block::kStateWarps);
 #pragma unroll 1
     while (position < end) {
       const int next = position + Block::kStateWarps;
