@@ -269,7 +269,7 @@ void add_stacked_gemms(Cases& cases) {
     add(cases, operation, {{{"NVFP4", 133}, {"NVFP4", 64}, {"BF16", 4}, {"BF16", 4}}, 320});
     add(cases, operation, {{{"Q8_0", 4}, {"FP8_BLOCK", 200}, {"F32", 4}, {"FP8_ROW", 37}, {"FP8", 1}}, 384, true});
   }
-  add(cases, kChain, {{{"Q4_K", 128}, {"Q6_K", 64}}, 256}).is_quick = true;
+  add(cases, kChain, {{{"Q4_K", 128}, {"Q6_K", 64}}, 256});
   add(cases, kChain, {{{"BF16", 133}}, 192}).across_variants = true;
   add(cases, kGated, {{{"Q4_K", 192}, {"Q6_K", 192}}, 512});
   add(cases, kGated, {{{"IQ4_XS", 128}, {"IQ3_S", 128}}, 256});
