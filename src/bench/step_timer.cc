@@ -10,8 +10,8 @@
 namespace lockstep {
 namespace {
 
-// Enough for a GPU to record its graphs.
-constexpr int kWarmUpSteps = 6;
+// Enough for a GPU to record its graphs, and for its clock to recover from the prefill.
+constexpr int kWarmUpSteps = 32;
 
 int first_position(StepSize size, int depth, int steps) {
   return std::max(depth - size.tokens * (kWarmUpSteps + steps / 2), 0);

@@ -128,6 +128,23 @@ TEST(AttentionPlan, FitsTheFirstPassOfASmallBatchInOneWave) {
   }
 }
 
+TEST(AttentionPlan, ClearsEachHandedSplitOnceAndHandsOverOnlyInASmallGrid) {
+  const auto handed_parts = [](const std::vector<AttentionItem>& items) {
+    std::vector<int> parts;
+    for (const AttentionItem& item : items) {
+      if (item.hands_over != 0) parts.push_back(item.part);
+    }
+    std::ranges::sort(parts);
+    return parts;
+  };
+  const AttentionWork work = plan_attention(step_of({{7000, 1}}), kQwen, kHopper);
+  EXPECT_EQ(handed_parts(work.value_items), (std::vector{0, 1, 2, 3}));
+  EXPECT_EQ(handed_parts(work.decode_items), (std::vector{1, 2, 3}));
+  for (const Runs& runs : {Runs(2, {7000, 1}), Runs{{2048, 1}}, Runs{{20000, 1}}}) {
+    EXPECT_TRUE(handed_parts(plan_attention(step_of(runs), kQwen, kHopper).value_items).empty());
+  }
+}
+
 TEST(AttentionPlan, DecodesALargeBatchInOnePass) {
   const AttentionWork work = plan_attention(step_of(Runs(1024, {1200, 1})), kQwen, kHopper);
   EXPECT_EQ(work.decode_items.size(), 1024U);

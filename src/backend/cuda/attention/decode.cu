@@ -5,6 +5,7 @@
 // Warps 4-7 fetch 64-column pieces of K and V into a ring. Warps 0-3 each score 16 of a block's 64 keys, swap scores
 // through shared memory, and each weigh a quarter of the value columns. Neither cut divides a dot product. Latency
 // matters most here, so the keys of earlier steps are fetched before the previous kernel has ended.
+#include "backend/cuda/attention/handover.cuh"
 #include "backend/cuda/attention/records.cuh"
 #include "backend/cuda/attention/tile.cuh"
 #include "backend/cuda/runtime/named_barriers.cuh"
@@ -375,6 +376,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) decode_attention(const __grid_
     Multiplier<kSize>(tile, shared, warp).run();
   } else {
     fetcher.fetch_rest();
+    if (tile.item.hands_over != 0) clear_handed_rows(tile, warp - kRoleWarps, kRoleWarps);
   }
 }
 

@@ -11,6 +11,7 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr int kLongestWindow = 1 << 24;
+constexpr int kWideValueColumns = 32;
 
 int keys_of(const AttentionItem& item) { return item.end_key - item.first_key; }
 
@@ -133,7 +134,7 @@ void add_first_pass(const AttentionGeometry& geometry, const GpuFeatures& featur
       item.first_key += first * kPageTokens;
       item.end_key = std::min(whole.end_key, whole.first_key + end * kPageTokens);
       item.parts = 1;
-      item.part = 0;
+      item.hands_over = whole.hands_over != 0 && whole.part > 0 && first == 0 ? 1 : 0;
       item.first_record_byte += first * record_bytes_of_block(whole, geometry);
     };
     const int shared = blocks_of(whole) - (last_is_apart(whole) ? 1 : 0);
@@ -141,6 +142,15 @@ void add_first_pass(const AttentionGeometry& geometry, const GpuFeatures& featur
     const int pieces = ceil_div(shared, wanted);
     for (int i = 0; i < pieces; ++i) add(shared * i / pieces, shared * (i + 1) / pieces);
   }
+}
+
+// A kernel that merges splits costs more than waiting for them does. The blocks that wait must leave an SM free.
+void mark_handovers(const AttentionGeometry& geometry, const GpuFeatures& features, AttentionWork& work) {
+  const auto is_part = [](const AttentionItem& item) { return item.parts > 1; };
+  const int64_t blocks = std::ssize(work.value_items) * geometry.kv_heads * geometry.head_size / kWideValueColumns;
+  if (blocks >= features.sms || std::ranges::any_of(work.decode_items, is_part)) return;
+  for (AttentionItem& item : work.value_items)
+    item.hands_over = is_part(item) && item.parts <= kMostHandedParts ? 1 : 0;
 }
 
 // While all keys and values fit L2 well, they are fetched there before the queries are known.
@@ -182,6 +192,7 @@ void plan_decode(std::vector<AttentionItem> tiles, const AttentionGeometry& geom
     work.value_items.push_back(item);
     record_byte += bytes;
   }
+  mark_handovers(geometry, features, work);
   add_first_pass(geometry, features, work);
   mark_prefetches(work.decode_items, geometry);
   pad_by_halves(work.decode_items);
@@ -222,7 +233,9 @@ std::vector<AttentionItem> plan_prefill(std::vector<AttentionItem> tiles, const 
 TileSections append_tiles(std::vector<int32_t>& words, const std::vector<AttentionItem>& items,
                           const std::vector<AttentionItem>& value_items) {
   std::vector<AttentionItem> reductions;
-  const auto is_first_of_several = [](const AttentionItem& item) { return item.parts > 1 && item.part == 0; };
+  const auto is_first_of_several = [](const AttentionItem& item) {
+    return item.parts > 1 && item.part == 0 && item.hands_over == 0;
+  };
   std::ranges::copy_if(items, std::back_inserter(reductions), is_first_of_several);
   std::ranges::copy_if(value_items, std::back_inserter(reductions), is_first_of_several);
   pad_to_power_of_two(reductions);
@@ -265,7 +278,7 @@ AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry
 }
 
 int value_pass_columns(int items, const AttentionShape& shape, const GpuFeatures& features) {
-  return items * shape.kv_heads * shape.head_size / 16 <= features.sms ? 16 : 32;
+  return items * shape.kv_heads * shape.head_size / 16 <= 2 * features.sms ? 16 : kWideValueColumns;
 }
 
 void AttentionSections::add_layout(std::vector<int>& layout) const {

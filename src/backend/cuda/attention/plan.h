@@ -61,6 +61,9 @@ LOCKSTEP_HOST_DEVICE constexpr int weight_record_bytes(int rows) { return rows *
 // better.
 int value_pass_columns(int items, const AttentionShape& shape, const GpuFeatures& features);
 
+// The most KV splits of a tile that the second pass merges itself.
+inline constexpr int kMostHandedParts = 4;
+
 // Records take the end of the partials buffer.
 inline constexpr int kFirstRecordByte = kPartialsBytes / 2;
 
@@ -79,6 +82,9 @@ struct alignas(16) AttentionItem {
   int32_t first_partial_row = 0;
   int32_t first_record_byte = 0;  // in the partials buffer; 0 unless the item is part of a decode in two passes
   int32_t prefetches = 0;         // whether its keys and values are to be fetched into L2 ahead of time
+  // In the second pass, the tile's parts hand their partial rows to part 0, and no later kernel merges them. In the
+  // first, the item clears the rows of its `part` for that.
+  int32_t hands_over = 0;
 
   LOCKSTEP_HOST_DEVICE int split_end(int key) const { return (key | (split_keys - 1)) + 1; }
 };

@@ -5,6 +5,7 @@
 // kernel's time, so it takes a stage of four KV blocks at once. The last four warps each fetch one block of a stage.
 #include <cstddef>
 
+#include "backend/cuda/attention/handover.cuh"
 #include "backend/cuda/attention/records.cuh"
 #include "backend/cuda/attention/tile.cuh"
 
@@ -313,7 +314,10 @@ __global__ void __launch_bounds__(kThreads<kColumns>, kColumns == 32 ? 3 : 2)
   output.load_gates();
   multiplier.run(tile.blocks(), sums);
   sums.end_split();
-  tile.write(sums, output);
+  if (tile.item.hands_over == 0) return tile.write(sums, output);
+  const int column = tile.block_column() + tile.column_in_piece + threadIdx.x % 4 * 2;
+  if (tile.item.part > 0) return hand_over_split(tile, column, sums);
+  merge_handed_splits(tile, column, sums, output);
 }
 
 template <int kSize, int kColumns>
