@@ -8,7 +8,6 @@ It is written for vLLM 0.26.0, and has not been run. vLLM can take five minutes 
 import json
 import os
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -110,9 +109,11 @@ def main() -> None:
     # The worker is another process, which has to find this module.
     search_path = [str(Path(__file__).resolve().parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(ENVIRONMENT, PYTHONPATH=os.pathsep.join(search_path))
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(as_fp8_checkpoint(json.loads(config.read_text()))))
-        rates.write_text(json.dumps(measure(folder)))
+    # vLLM keys its compiled kernels on the model's path, so a second run starts sooner.
+    folder = rates.with_name(f"{config.stem}-fp8")
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(as_fp8_checkpoint(json.loads(config.read_text()))))
+    rates.write_text(json.dumps(measure(str(folder))))
 
 
 if __name__ == "__main__":
