@@ -31,6 +31,15 @@ def torch():
     return pytest.importorskip("torch")
 
 
+@pytest.fixture(scope="module")
+def twin(tmp_path_factory):
+    """811 MiB, nearly all of it experts."""
+    folder = tmp_path_factory.mktemp("moe")
+    (folder / "moe.json").write_text(json.dumps(MOE))
+    run_lockstep("twin", folder / "moe.json", "--format", "bf16", "-o", folder / "twin")
+    return folder / "twin"
+
+
 def on_gpu(torch, folder):
     types = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F8_E4M3": "float8_e4m3fn", "U8": "uint8"}
     return {
@@ -74,14 +83,10 @@ def test_a_value_that_is_not_finite_is_found_on_the_gpu(torch, value, tmp_path):
 @pytest.mark.parametrize(
     "offload", [{}, {"memory_limit": 1250 << 20}, {"memory_limit": 1250 << 20, "pinned_limit": 1 << 20}], ids=str
 )
-def test_sleep_and_partial_updates_of_experts_wherever_they_lie(torch, offload, tmp_path):
-    (tmp_path / "moe.json").write_text(json.dumps(MOE))
-    run_lockstep("twin", tmp_path / "moe.json", "--format", "bf16", "-o", tmp_path / "twin")
-    tensors = on_gpu(torch, tmp_path / "twin")
+def test_sleep_and_partial_updates_of_experts_wherever_they_lie(torch, offload, twin):
+    tensors = on_gpu(torch, twin)
     some = {name: tensor for name, tensor in tensors.items() if "up_proj" in name or "v_proj" in name}
-    with LLM(
-        tmp_path / "twin", device="cuda", max_model_len=256, max_num_seqs=4, host_cache=0, quiet=True, **offload
-    ) as llm:
+    with LLM(twin, device="cuda", max_model_len=256, max_num_seqs=4, host_cache=0, quiet=True, **offload) as llm:
         loaded = state(llm)
         llm.update_weights({name: -tensor for name, tensor in some.items()})
         assert state(llm)[2] != loaded[2]
@@ -94,3 +99,18 @@ def test_sleep_and_partial_updates_of_experts_wherever_they_lie(torch, offload, 
         llm.update_weights(tensors)
         llm.wake_up(["kv_cache"])
         assert state(llm) == loaded
+
+
+def test_the_driver_gets_the_memory_back_and_a_wake_without_room_can_be_tried_again(torch, twin):
+    with load(twin, "cuda") as llm:
+        loaded = state(llm)
+        awake = torch.cuda.mem_get_info()[0]
+        llm.sleep()
+        asleep = torch.cuda.mem_get_info()[0]
+        assert asleep - awake > 800 << 20
+        trainer = torch.empty(asleep - (400 << 20), dtype=torch.uint8, device="cuda")
+        with pytest.raises(RuntimeError, match="out of memory"):
+            llm.wake_up()
+        del trainer
+        torch.cuda.empty_cache()
+        assert llm.is_sleeping() and llm.wake_up() and state(llm) == loaded
