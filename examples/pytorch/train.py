@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from lockstep import LLM, SamplingParams
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 PROMPTS = ["The answer is", "It happened in"]
 
@@ -60,7 +60,7 @@ def main() -> None:
         )
 
     if options.save:
-        policy.to(torch.bfloat16).save_pretrained(options.save)
+        policy.to(AutoConfig.from_pretrained(options.model).dtype).save_pretrained(options.save)
 
 
 if __name__ == "__main__":
