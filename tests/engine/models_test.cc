@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "engine/driver.h"
 #include "engine/random_tokens.h"
+#include "model/adapters/targets.h"
 #include "model/fixtures.h"
 #include "session/session.h"
 #include "verify/verifier.h"
@@ -289,9 +290,25 @@ struct PageCopiesLost : Relay {
   void copy_page(int /*from*/, int /*to*/) override {}
 };
 
-std::map<std::string, std::string> failures_in_verify(Executor& executor) {
+struct AdaptersMixedUp : Relay {
+  using Relay::Relay;
+  void launch(Program program, const Step& step) override {
+    Step changed = step;
+    for (StepSequence& sequence : changed.sequences) sequence.adapter = step.sequences[0].adapter;
+    Relay::launch(program, changed);
+  }
+};
+
+struct AdaptersNeverLoaded : Relay {
+  using Relay::Relay;
+  void load_adapter(int /*slot*/, const Adapter& /*adapter*/) override {}
+};
+
+std::map<std::string, std::string> failures_in_verify(
+    Executor& executor, const std::vector<std::shared_ptr<const Adapter>>& adapters = {}) {
   std::map<std::string, std::string> failures;
-  const VerifyOptions options{.longest_prompt = kShortestVerifiedPrompt, .reply_tokens = kShortestVerifiedReply};
+  const VerifyOptions options{
+      .longest_prompt = kShortestVerifiedPrompt, .reply_tokens = kShortestVerifiedReply, .adapters = adapters};
   Verifier(options, [&](const ConditionResult& result) {
     if (result.failed()) failures[result.name] = result.difference;
   }).check_all(executor);
@@ -329,6 +346,17 @@ TEST_P(PlantedFault, OneBitThatDependsOnRollingBackIsFound) {
 TEST_P(PlantedFault, OneBitThatDependsOnSamplingApartIsFound) {
   BitFlipper faulty(load(256, 8), [](const Step& step) { return step.tokens.empty(); });
   EXPECT_THAT(failures_in_verify(faulty), testing::ElementsAre(Key("sampling apart")));
+}
+
+TEST_P(PlantedFault, AdaptersThatDoNothingOrReachANeighbourAreFound) {
+  const LoadOptions options{.context = 256, .max_sequences = 8, .enable_lora = true, .max_loras = 2};
+  const LoadedModel loaded(open_model(fixture_path(fixture())), {.device = device(), .threads = 1}, options);
+  std::vector<std::shared_ptr<const Adapter>> adapters;
+  for (const int seed : {1, 2, 3}) adapters.push_back(random_adapter(loaded.model, 2, seed));
+  AdaptersNeverLoaded idle(*loaded.executor);
+  EXPECT_THAT(failures_in_verify(idle, adapters), testing::ElementsAre(Key("adapter control")));
+  AdaptersMixedUp leaky(*loaded.executor);
+  EXPECT_THAT(failures_in_verify(leaky, adapters), testing::ElementsAre(Key("mixed adapters")));
 }
 
 TEST_P(PlantedFault, AStalePageIsFound) {

@@ -34,6 +34,25 @@ auto summary(Job job) {
   return all;
 }
 
+TEST(TypedCalls, ChooseAnAdapterByName) {
+  const Llm tuned("tests/fixtures/models/llama", {.device = "cpu", .threads = 1, .context = 256, .enable_lora = true});
+  tuned.load_lora("mine", "tests/fixtures/adapters/llama");
+  const std::vector<int32_t> prompt{5, 6, 7};
+  const auto reply = summary(tuned.generate(prompt, {.seed = 3, .lora = "mine"}));
+  EXPECT_EQ(reply, summary(tuned.submit(R"({"model": "mine", "prompt": [5, 6, 7], "seed": 3})")));
+  EXPECT_NE(reply, summary(tuned.generate(prompt, {.seed = 3})));
+  EXPECT_NE(summary(tuned.score(prompt, 0, "mine"), 1), summary(tuned.score(prompt), 1));
+  EXPECT_NE(tuned.fingerprint("mine"), tuned.fingerprint());
+
+  Job running = tuned.generate(prompt, {.seed = 3, .lora = "mine"});
+  tuned.unload_lora("mine");
+  EXPECT_EQ(summary(std::move(running)), reply);
+  const auto refused = ThrowsMessage<std::invalid_argument>(HasSubstr("mine"));
+  EXPECT_THAT([&] { tuned.generate(prompt, {.lora = "mine"}); }, refused);
+  EXPECT_THAT([&] { tuned.submit(R"({"model": "mine", "prompt": [5]})"); }, refused);
+  EXPECT_THAT([&] { llm().generate(prompt, {.lora = "mine"}); }, refused);
+}
+
 TEST(TypedCalls, GiveWhatTheirJsonGives) {
   EXPECT_EQ(summary(llm().generate("The otter", {.seed = 3, .choices = 2, .top_logprobs = 2})),
             summary(llm().submit(R"({"prompt": "The otter", "seed": 3, "n": 2, "logprobs": 2})")));

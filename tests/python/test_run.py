@@ -47,6 +47,7 @@ def test_verify_passes(device, family):
     result = report("verify", FIXTURES / family, *device, *(["--longest-prompt", 100] if "cpu" in device else []))
     verdicts = {condition["name"]: condition["result"] for condition in result["conditions"]}
     assert result["passed"] and verdicts["staggered load"] == verdicts["drafts of 6"] == "ok"
+    assert verdicts["adapter control"] == verdicts["mixed adapters"] == "ok"
     assert verdicts["MTP drafts"] == ("ok" if "3.5" in family or family == "glm5" else "n/a")
     on_gpu = ["graphs on", "graphs off", "host tier", "grids for 66 SMs", "grids for 114 SMs"]
     assert {verdicts[name] for name in (on_gpu if "cuda" in device else ["2 threads", "portable kernels"])} == {"ok"}
