@@ -25,7 +25,7 @@ SETTINGS = [
     {"top_p": 0.6, "frequency_penalty": 0.5, "presence_penalty": -1.5},
     {"temperature": 2, "min_p": 0.3, "logit_bias": {"11": 2.5}},
     {"temperature": 0.8, "top_k": 30, "top_p": 0.9, "min_p": 0.05, "allowed_token_ids": list(range(3, 200, 3))},
-    {"top_k": 5, "min_tokens": 12, "stop_token_ids": [12, 13], "logit_bias": {"12": 30}},
+    {"top_k": 5, "min_tokens": 12, "stop_token_ids": [12, 13], "logit_bias": {"12": 33}},
 ]
 ROUTED = json.loads((ROOT / "tests/fixtures/routed_experts.json").read_text())
 
@@ -81,6 +81,8 @@ def processed(logits, reply, settings):
     if settings["temperature"] == 0:
         return log_softmax(values)
     values /= settings["temperature"]
+    if settings["top_k"] or settings["top_p"] < 1 or settings["min_p"]:
+        values[values <= values.max() - 27] = -np.inf  # never drawn, so truncation cuts these too
     order = np.argsort(-values, kind="stable")
     values[order[settings["top_k"] or len(order) :]] = -np.inf
     shares = np.exp(log_softmax(values))[order]
@@ -119,8 +121,7 @@ def test_processed_logprobs_and_masks_are_those_of_the_distribution_that_is_draw
         assert (content["token_id"], content["logprob"], content["rank"]) == entries_of(content)[0]
         assert_ranked(entries_of(content), token, logprobs, 10)
     truncates = settings.get("temperature") != 0 and settings.keys() & {"top_k", "top_p", "min_p"}
-    # Tokens below e^-27 of the best are never drawn.
-    masks = [np.flatnonzero(logprobs > logprobs.max() - 27).tolist() for logprobs in expected]
+    masks = [np.flatnonzero(logprobs > -np.inf).tolist() for logprobs in expected]
     assert choice["sampling_mask"] == (masks if truncates else None)
 
 
