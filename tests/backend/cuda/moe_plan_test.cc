@@ -47,7 +47,24 @@ void expect_inside(const ExpertRing& ring, int inputs_end, int end, int tile_byt
   EXPECT_GE(ring.piece_bytes, tile_bytes);
   EXPECT_GE(ring.pieces, 1);
   EXPECT_LE(ring.pieces, kMaxRingPieces);
-  EXPECT_LE(ring.offset + ring.warps * ring.pieces * ring.piece_bytes, end);
+  EXPECT_LE(ring.offset + ring.bytes(), end);
+}
+
+// What is in use at the same time must not overlap.
+void expect_laid_out(const ExpertSchedule& made, int hidden, Packing packing) {
+  const bool is_native = packing == Packing::kNativeFp8;
+  const int end = made.shared_bytes;
+  const int input_end = made.inputs_offset + 2 * hidden + (is_native ? round_up(hidden, kFp8BlockCols) : 0);
+  const int up_end = made.up.offset + made.up.bytes();
+  EXPECT_GE(made.logits_offset, made.down.barriers_offset + 8 * kMaxRingPieces + (made.warps - 1) * kWarpBarrierBytes);
+  expect_inside(made.up, input_end, end, weight_tile_bytes(packing));
+  EXPECT_GE(made.router_inputs_offset, made.starts_shared_early ? up_end : input_end);
+  expect_inside(made.router, made.router_inputs_offset + made.router.warps * made.router_row_bytes, end,
+                weight_tile_bytes(Packing::kBf16));
+  EXPECT_GE(made.inner_offset, made.starts_down_early ? up_end : made.inputs_offset);
+  const int inner_bytes = is_native ? round_up(made.down.warps, 4) * made.inner_blocks * kFp8BlockCols
+                                    : 2 * made.choices * made.inner_stride;
+  expect_inside(made.down, made.inner_offset + inner_bytes, end, weight_tile_bytes(packing));
 }
 
 void expect_covered(const Layer& layer, Packing packing, int tokens, const GpuFeatures& features) {
@@ -66,15 +83,12 @@ void expect_covered(const Layer& layer, Packing packing, int tokens, const GpuFe
   const int teams = made.down.warps / made.choices;
   EXPECT_GE(teams * made.team_tiles, made.down_tiles);
   EXPECT_GE(teams * made.team_units * 8, made.inner_stride);
-  EXPECT_LE(made.down.warps, made.warps);
+  EXPECT_LE(made.down.first_warp + made.down.warps, made.warps);
   EXPECT_LE(made.warps, kMostExpertWarps);
-  expect_inside(made.router, made.inputs_offset + 4 * layer.hidden, made.shared_bytes,
-                weight_tile_bytes(Packing::kBf16));
-  expect_inside(made.up, made.inputs_offset + 2 * layer.hidden, made.shared_bytes, weight_tile_bytes(packing));
-  const int inner_bytes = packing == Packing::kNativeFp8
-                              ? round_up(made.down.warps, 4) * made.inner_blocks * kFp8BlockCols
-                              : 2 * made.choices * made.inner_stride;
-  expect_inside(made.down, made.inputs_offset + inner_bytes, made.shared_bytes, weight_tile_bytes(packing));
+  // Four warps that the router leaves free quantise the input.
+  EXPECT_GE(made.warps - made.router.warps, 4);
+  EXPECT_LE(kTicketBytes + 2 * made.tokens * made.copies * made.exchange_bytes, exchange_bytes(shape));
+  expect_laid_out(made, layer.hidden, packing);
 }
 
 TEST(MoeDecodePlan, CoversEveryTileWithinSharedMemory) {
@@ -95,10 +109,10 @@ TEST(MoeDecodePlan, NativeFp8HasWholeWarpgroupsAndAWarpToSpare) {
         expect_covered(layer, Packing::kNativeFp8, tokens, features);
         const ExpertSchedule made = plan(layer, Packing::kNativeFp8, tokens, features);
         EXPECT_LT(round_up(made.up.warps, 4), made.warps);
-        EXPECT_LE(round_up(made.down.warps, 4), made.warps);
+        EXPECT_EQ(made.down.first_warp % 4, 0);
+        EXPECT_LE(made.down.first_warp + round_up(made.down.warps, 4), made.warps);
         EXPECT_GE(made.inner_blocks * kFp8BlockCols, made.inner_stride);
         EXPECT_LE(made.inner_scales_offset + 4 * made.down.warps * made.inner_blocks, made.inputs_offset);
-        EXPECT_GE(made.up.offset, made.inputs_offset + 2 * layer.hidden + round_up(layer.hidden, kFp8BlockCols));
       }
     }
   }
@@ -110,10 +124,12 @@ TEST(MoeDecodePlan, ASmallGpuTakesAWideLayerInSeveralLaunches) {
   }
 }
 
-TEST(MoeDecodePlan, ASmallLayerFitsBesideAFusedGemvWithItsWholeRouter) {
+TEST(MoeDecodePlan, ASmallLayerFitsBesideAFusedGemvAndOverlapsItsPhases) {
   const ExpertSchedule made = plan(kQwen, Packing::kNvfp4, 1, kHopper);
   EXPECT_LE(made.shared_bytes, kMixerSharedBytes + kReservedBytesPerBlock);
-  EXPECT_EQ(made.router.warps * made.router.pieces * made.router.piece_bytes, kTileRows * kQwen.hidden * 2);
+  EXPECT_EQ(made.router.pieces * made.router.piece_bytes, kTileRows * made.router_row_bytes);
+  EXPECT_TRUE(made.starts_shared_early);
+  EXPECT_TRUE(made.starts_down_early);
 }
 
 TEST(MoeDecodePlan, AWideLayerGivesEachWarpOneTileOfEachPhase) {

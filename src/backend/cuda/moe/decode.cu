@@ -1,4 +1,6 @@
 // MoE decode for experts whose weights are expanded to BF16. decode_layer.cuh describes it.
+#include <algorithm>
+
 #include "backend/cuda/moe/decode_layer.cuh"
 
 namespace lockstep::cuda {
@@ -11,7 +13,12 @@ class ExpandedGemv {
       : block_(block), k_tiles_(matrix.shape.k_tiles), choice_(run.choice) {}
 
   __device__ float2 multiply_input(WarpRing& ring, bool /*is_live*/) const {
-    return multiply_row_tile<WeightTile>(ring, k_tiles_, block_.input_row());
+    return multiply_row_tile<WeightTile>(ring, k_tiles_, block_.input_row(), false, [] {});
+  }
+
+  __device__ float2 multiply_inner(WarpRing& ring, bool /*is_live*/, bool is_first, int team) const {
+    const uint32_t row = shared_address(dynamic_shared()) + inner_offset();
+    return multiply_row_tile<WeightTile>(ring, k_tiles_, row, is_first, [&] { receive_inner(team); });
   }
 
   // The teams share the receiving of each inner row.
@@ -19,43 +26,75 @@ class ExpandedGemv {
     const ExpertSchedule& plan = block_.plan;
     const int first = team * plan.team_units;
     receive_units(shared_at<uint4>(inner_offset()) + first,
-                  reinterpret_cast<const uint4*>(block_.sent_inner(choice_)) + first,
+                  reinterpret_cast<const uint4*>(block_.sent_inner(block_.own_copy(), choice_)) + first,
                   min(plan.team_units, k_tiles_ * kTileCols / 8 - first));
     if (plan.down.warps > plan.choices) sync_threads(kInnerRowsBarrier, 32 * plan.down.warps);
   }
 
-  __device__ float2 multiply_inner(WarpRing& ring, bool /*is_live*/) const {
-    return multiply_row_tile<WeightTile>(ring, k_tiles_, shared_address(dynamic_shared()) + inner_offset());
-  }
-
  private:
-  __device__ int inner_offset() const { return block_.plan.inputs_offset + 2 * choice_ * block_.plan.inner_stride; }
+  __device__ int inner_offset() const { return block_.plan.inner_offset + 2 * choice_ * block_.plan.inner_stride; }
 
   const ExpertBlock& block_;
   const int k_tiles_;
   const int choice_;
 };
 
+template <Packing kFirst, Packing... kOthers, class Work>
+__device__ __forceinline__ void visit_among(Packing packing, Work work) {
+  if constexpr (sizeof...(kOthers) > 0) {
+    if (packing != kFirst) return visit_among<kOthers...>(packing, work);
+  }
+  work(WeightTileOf<kFirst>{});
+}
+
+// With no kPackings it takes any.
+template <Packing... kPackings>
 struct ExpandedExperts {
   static constexpr bool kInWarpgroups = false;
 
-  __device__ static float ready_input(const ExpertBlock& /*block*/) { return 1; }
+  static bool takes(const MoeDecodeArgs& args) {
+    const auto is_known = [](const ExpertMatrix& matrix) {
+      return matrix.shape.row_tiles == 0 || ((matrix.shape.packing == kPackings) || ...);
+    };
+    return std::ranges::all_of(args.router, is_known) && std::ranges::all_of(args.up, is_known) &&
+           std::ranges::all_of(args.down, is_known);
+  }
+
+  __device__ static void ready_input(const ExpertBlock& /*block*/) {}
+
+  template <class Work>
+  __device__ __forceinline__ static void visit_router(Packing packing, Work work) {
+    if constexpr (sizeof...(kPackings) == 0) {
+      visit_weight_tile(packing, work);
+    } else {
+      visit_among<kPackings...>(packing, work);
+    }
+  }
 
   template <class Work>
   __device__ __forceinline__ static void visit(Packing packing, Work work) {
-    visit_weight_tile(
+    visit_router(
         packing, [&]<class WeightTile>(WeightTile)
                      __attribute__((always_inline)) { work(std::type_identity<ExpandedGemv<WeightTile>>{}); });
   }
 };
 
 // The bounds leave a thread 80 registers, with which twelve warps fit beside a fused GEMV.
+template <class Experts>
 __global__ void __launch_bounds__(32 * kMostExpertWarps, 1) moe_decode(const __grid_constant__ MoeDecodeArgs args) {
-  DecodeLayer<ExpandedExperts>(args).run();
+  DecodeLayer<Experts>(args).run();
 }
 
 }  // namespace
 
-Kernel<MoeDecodeArgs> moe_decode_kernel() { return {moe_decode, kTma}; }
+// The usual formats have small kernels of their own, which are quicker than the one for all.
+Kernel<MoeDecodeArgs> moe_decode_kernel(const MoeDecodeArgs& args) {
+  using enum Packing;
+  using Nvfp4 = ExpandedExperts<kNvfp4, kBf16>;
+  using Q4KM = ExpandedExperts<kInt4Offset, kInt6Fine, kBf16>;
+  if (Nvfp4::takes(args)) return {moe_decode<Nvfp4>, kTma};
+  if (Q4KM::takes(args)) return {moe_decode<Q4KM>, kTma};
+  return {moe_decode<ExpandedExperts<>>, kTma};
+}
 
 }  // namespace lockstep::cuda

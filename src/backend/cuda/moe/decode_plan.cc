@@ -14,17 +14,19 @@ namespace {
 constexpr int kUsualWarps = 12;
 // Twelve warps cannot multiply as fast as memory delivers. On longer runs than this, more are worth a later start.
 constexpr int kShortRunTiles = 32;
+constexpr int kMostRouterWarps = 8;
+constexpr int kMostCopies = 2;
 // What memory delivers between the last request for gate and up and the first for down.
 constexpr int kPrefetchBytes = 10 << 20;
-constexpr int kLeastRingBytes = 56 << 10;
-// A warp whose expert ranks lower starts later. Its first pieces should not queue behind deep rings.
-constexpr int kWarpRingBytes = 10 << 10;
+// Of all warps together. A warp whose expert ranks lower starts later, and its first pieces should not queue behind
+// deep rings.
+constexpr int kRingBytes = 44 << 10;
 
 int choices_of(const ExpertShape& shape) { return shape.active + (shape.shared_width > 0 ? 1 : 0); }
 int logits_of(const ExpertShape& shape) { return round_up(shape.experts + 1, 32); }
 int inner_stride_of(const ExpertShape& shape) { return std::max(shape.width, shape.shared_width); }
 int token_exchange_bytes(const ExpertShape& shape) {
-  return 4 * logits_of(shape) + 2 * choices_of(shape) * inner_stride_of(shape);
+  return 4 * kMaxKParts * logits_of(shape) + 2 * choices_of(shape) * inner_stride_of(shape);
 }
 
 // The warps that take part in a phase in which so many have work.
@@ -35,11 +37,12 @@ int largest_piece(const Submatrix& routed, const Submatrix& shared) {
   return std::max(ring_piece_bytes(routed.shape.packing), shared_bytes);
 }
 
-bool fit_ring(ExpertRing& ring, int end) {
-  const int wanted = std::clamp(kWarpRingBytes / ring.piece_bytes, 2, kMaxRingPieces);
-  ring.pieces = std::min(wanted, (end - ring.offset) / ring.warps / ring.piece_bytes);
+bool fit_ring(ExpertRing& ring, int wanted_pieces, int room) {
+  ring.pieces = std::min({wanted_pieces, kMaxRingPieces, room / ring.warps / ring.piece_bytes});
   return ring.pieces > 0;
 }
+
+int usual_pieces(const ExpertRing& ring) { return std::max(kRingBytes / ring.warps / ring.piece_bytes, 2); }
 
 // Finds the shortest runs that leave every block a warp to spare, and returns how many warps have one.
 int deal_runs(const MoeDecodeWork& work, ExpertSchedule& plan) {
@@ -52,11 +55,11 @@ int deal_runs(const MoeDecodeWork& work, ExpertSchedule& plan) {
   }
 }
 
+int router_inputs_bytes(const ExpertSchedule& plan) { return plan.router.warps * plan.router_row_bytes; }
+
 int deep_rings_end(const ExpertSchedule& plan) {
-  const auto end = [](const ExpertRing& ring) {
-    return ring.offset + std::max(kLeastRingBytes, 2 * ring.warps * ring.piece_bytes);
-  };
-  return std::max(end(plan.up), end(plan.down));
+  const auto two_pieces = [](const ExpertRing& ring) { return 2 * ring.warps * ring.piece_bytes; };
+  return std::max(plan.up.offset + two_pieces(plan.up), plan.inputs_offset + plan.inner_bytes + two_pieces(plan.down));
 }
 
 // The smallest budget that holds deep enough rings, from those that leave room for: a fused GEMV, a second block like
@@ -69,23 +72,48 @@ int shared_budget(const ExpertSchedule& plan, const GpuFeatures& features) {
   return features.shared_bytes;
 }
 
-void lay_out_shared_memory(ExpertSchedule& plan, int hidden, int inner_bytes) {
+void lay_out_fixed_memory(const MoeDecodeWork& work, ExpertSchedule& plan) {
   int end = sizeof(MoeDecodeHeader);
   for (ExpertRing* ring : {&plan.router, &plan.up, &plan.down}) {
-    ring->barriers_offset = end + 8 * plan.barriers;
-    plan.barriers += ring->warps * kMaxRingPieces;
+    ring->barriers_offset = std::exchange(end, end + 8 * kMaxRingPieces);
   }
+  end = round_up(static_cast<int>(sizeof(MoeDecodeHeader)) + plan.warps * kWarpBarrierBytes, 128);
   const auto take = [&end](int bytes) { return std::exchange(end, round_up(end + bytes, 128)); };
-  take(8 * plan.barriers);
-  plan.logits_offset = take(4 * plan.logits);
+  plan.logits_offset = take(4 * plan.keys);
   plan.keys_offset = take(4 * plan.keys);
   plan.outputs_offset = take(2 * plan.output_stride * plan.down_tiles * kTileRows);
   plan.inner_scales_offset = take(4 * plan.down.warps * plan.inner_blocks);
-  // The second row later takes the first one in FP8, which the last wgmma reads 128 bytes beyond its padded end.
-  plan.inputs_offset = take(2 * hidden + std::max(2 * hidden, hidden + 2 * kFp8BlockCols));
-  plan.router.offset = end;
+  // The row in FP8 follows the row, and the last wgmma reads 128 bytes beyond its padded end.
+  const int hidden = work.routed.down.shape.row_tiles * kTileRows;
+  plan.inputs_offset = take(2 * hidden + (work.routed.is_native() ? hidden + 2 * kFp8BlockCols : 0));
   plan.up.offset = end;
-  plan.down.offset = std::max(end, plan.inputs_offset + inner_bytes);
+}
+
+// False if a warp would have no ring.
+bool lay_out_rings(const MoeDecodeWork& work, ExpertSchedule& plan) {
+  const int end = plan.shared_bytes / 128 * 128;
+  const GemmShape& down = work.routed.down.shape;
+  const int down_pieces = plan.team_tiles * ceil_div(down.k_tiles, ring_piece_tiles(down.packing));
+  if (!fit_ring(plan.up, usual_pieces(plan.up), end - plan.up.offset)) return false;
+  const int up_end = plan.up.offset + plan.up.bytes();
+
+  const GemmShape& router = work.router[0];
+  const int router_pieces = ceil_div(router.k_tiles / router.k_parts, ring_piece_tiles(router.packing));
+  if (!fit_ring(plan.router, router_pieces, end - plan.up.offset - router_inputs_bytes(plan))) return false;
+  plan.router.offset = end - plan.router.bytes();
+  plan.router_inputs_offset = plan.router.offset - router_inputs_bytes(plan);
+  plan.starts_shared_early = !work.routed.is_native() && plan.router_inputs_offset >= up_end;
+
+  // An early warp holds one more piece in its registers.
+  plan.starts_down_early = !work.routed.is_native() &&
+                           fit_ring(plan.down, usual_pieces(plan.down), end - up_end - plan.inner_bytes) &&
+                           plan.down.pieces >= std::min(down_pieces - 1, 2);
+  if (!plan.starts_down_early &&
+      !fit_ring(plan.down, usual_pieces(plan.down), end - plan.inputs_offset - plan.inner_bytes))
+    return false;
+  plan.down.offset = end - plan.down.bytes();
+  plan.inner_offset = plan.down.offset - plan.inner_bytes;
+  return true;
 }
 
 ExpertSchedule share_out(const MoeDecodeWork& work, int tokens, int blocks, int most_warps) {
@@ -96,21 +124,23 @@ ExpertSchedule share_out(const MoeDecodeWork& work, int tokens, int blocks, int 
                       .warps = most_warps,
                       .choices = choices_of(shape),
                       .logits = logits_of(shape),
-                      .keys = round_up(shape.experts, 128),
+                      .keys = std::max(round_up(shape.experts, 128), logits_of(shape)),
                       .inner_stride = inner_stride_of(shape),
+                      .copies = std::max(kMostCopies / tokens, 1),
                       .exchange_bytes = token_exchange_bytes(shape)};
   plan.up.warps = deal_runs(work, plan);
-  plan.first_router_block = plan.runs % plan.blocks;
   plan.output_stride = round_up(plan.choices, 2);
   plan.down_tiles = ceil_div(down.row_tiles, plan.blocks);
   const int down_runs = tokens * ceil_div(down.row_tiles, plan.down_tiles) * plan.choices;
   plan.prefetch_bytes = kPrefetchBytes / down_runs / 128 * 128;
 
   for (const GemmShape& router : work.router) {
-    plan.router_tiles += router.row_tiles;
-    plan.router.warps = std::max(plan.router.warps, router.k_parts);
+    plan.router_items += router.row_tiles * router.k_parts;
+    plan.router_row_bytes = std::max(plan.router_row_bytes, 2 * router.k_tiles / router.k_parts * kTileCols);
     plan.router.piece_bytes = std::max(plan.router.piece_bytes, ring_piece_bytes(router.packing));
   }
+  plan.lone_gate_item = work.router[0].row_tiles * work.router[0].k_parts;
+  plan.router.warps = std::min(ceil_div(plan.router_items, blocks), kMostRouterWarps);
   plan.up.piece_bytes = largest_piece(work.routed.gate_up, work.shared.gate_up);
   const int most_teams = most_warps == kMostExpertWarps ? most_warps / plan.choices : 1;
   plan.team_tiles = ceil_div(plan.down_tiles, most_teams);
@@ -118,12 +148,15 @@ ExpertSchedule share_out(const MoeDecodeWork& work, int tokens, int blocks, int 
   plan.team_units = ceil_div(plan.inner_stride / 8, teams);
   plan.down = {.warps = plan.choices * teams, .piece_bytes = largest_piece(work.routed.down, work.shared.down)};
   plan.warps = std::max({kUsualWarps, taking_part(work, plan.up.warps) + 1, taking_part(work, plan.down.warps)});
-  int inner_bytes = 2 * plan.choices * plan.inner_stride;
+  // Down takes the highest warps, which have the least of gate and up.
+  const int spare = plan.warps - taking_part(work, plan.down.warps);
+  plan.down.first_warp = work.routed.is_native() ? spare / 4 * 4 : spare;
+  plan.inner_bytes = 2 * plan.choices * plan.inner_stride;
   if (work.routed.is_native()) {
     plan.inner_blocks = ceil_div(plan.inner_stride, kFp8BlockCols);
-    inner_bytes = (taking_part(work, plan.down.warps) * plan.inner_blocks + 1) * kFp8BlockCols;
+    plan.inner_bytes = (taking_part(work, plan.down.warps) * plan.inner_blocks + 1) * kFp8BlockCols;
   }
-  lay_out_shared_memory(plan, down.row_tiles * kTileRows, inner_bytes);
+  lay_out_fixed_memory(work, plan);
   return plan;
 }
 
@@ -144,8 +177,7 @@ ExpertSchedule plan_moe_decode(const MoeDecodeWork& work, int tokens, int reside
     if (deep_rings_end(crowded) <= features.shared_bytes) plan = crowded;
   }
   plan.shared_bytes = shared_budget(plan, features);
-  const int end = plan.shared_bytes;
-  if (fit_ring(plan.router, end) && fit_ring(plan.up, end) && fit_ring(plan.down, end)) return plan;
+  if (lay_out_rings(work, plan)) return plan;
   if (tokens == 1) fail("the CUDA back end has too little shared memory for experts this wide; use --device cpu");
   return plan_moe_decode(work, ceil_div(tokens, 2), resident_blocks, features);
 }

@@ -11,6 +11,8 @@ namespace lockstep::cuda {
 
 inline constexpr int kMaxRingPieces = 6;
 inline constexpr int kMostExpertWarps = 24;
+// A barrier for each slot of a warp's three rings.
+inline constexpr int kWarpBarrierBytes = 8 * 3 * kMaxRingPieces;
 // The exchange buffer begins with the counter of exchange.cuh.
 inline constexpr int kTicketBytes = 256;
 
@@ -26,21 +28,26 @@ LOCKSTEP_HOST_DEVICE constexpr int ring_piece_bytes(Packing packing) {
 struct ExpertRing {
   int offset = 0;
   int barriers_offset = 0;
+  int first_warp = 0;
   int warps = 0;
   int pieces = 0;
   int piece_bytes = 0;
+
+  int bytes() const { return warps * pieces * piece_bytes; }
 };
 
-struct alignas(8) MoeDecodeHeader {
+struct alignas(16) MoeDecodeHeader {
   // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
-  float sums[kMaxKParts][kTileRows];  // of the router's split-K parts
-  int places[kMaxActiveExperts + 1];
-  float weights[kMaxActiveExperts + 1];
   float residuals[32];  // of the block's first columns, like the next
   float norm_weights[32];
+  int unrequested[kMostExpertWarps];  // bytes of each warp's gate and up
+  int places[kMaxActiveExperts + 1];
+  float weights[kMaxActiveExperts + 1];
   // NOLINTEND(modernize-avoid-c-arrays)
+  uint64_t down_may_start;  // an mbarrier
   int exchange_half;
   float token_scale;
+  float routing_scale;
 };
 
 struct ExpertSchedule {
@@ -49,14 +56,17 @@ struct ExpertSchedule {
   int warps = 0;
   int choices = 0;  // the shared expert is the last
   int logits = 0;   // how many, padded
-  int keys = 0;     // routing keys, padded with zeros
+  int keys = 0;     // as many or more: the routing keys, padded with zeros
   int inner_stride = 0;
-  int exchange_bytes = 0;  // of one token
+  // Everything is sent to several places, and each block polls one. That spreads the polling over L2's slices.
+  int copies = 0;
+  int exchange_bytes = 0;  // of one copy for one token
 
-  int router_tiles = 0;        // a block takes one at a time
-  int first_router_block = 0;  // the first block with one run fewer, which has time for the router
-  int run_tiles = 0;           // of gate and up, which one warp takes
-  int expert_runs = 0;         // in a routed expert
+  int router_items = 0;      // each is one split-K part of a row tile
+  int lone_gate_item = 0;    // the first of the router's second submatrix
+  int router_row_bytes = 0;  // of a warp's inputs
+  int run_tiles = 0;         // of gate and up, which one warp takes
+  int expert_runs = 0;       // in a routed expert
   int runs = 0;
   int output_stride = 0;   // of the choices' outputs for one column
   int down_tiles = 0;      // that a block takes of every choice
@@ -68,13 +78,18 @@ struct ExpertSchedule {
   int inner_blocks = 0;  // in the widest inner row
   int inner_scales_offset = 0;
 
-  // Shared memory is [header | barriers | logits | keys | down's outputs | inner scales | the phase's inputs | its
-  // rings].
-  int barriers = 0;
+  // Shared memory is [header | barriers | logits | keys | down's outputs | inner scales | input | gate and up's rings].
+  // The router's inputs and rings, and later down's, lie at its end. Where they do not overlap gate and up's, the
+  // shared expert starts before the router has ended, and down loads its weights before gate and up have ended.
+  bool starts_shared_early = false;
+  bool starts_down_early = false;
   int logits_offset = 0;
   int keys_offset = 0;
   int outputs_offset = 0;
   int inputs_offset = 0;
+  int router_inputs_offset = 0;
+  int inner_offset = 0;
+  int inner_bytes = 0;
   ExpertRing router;
   ExpertRing up;
   ExpertRing down;

@@ -1,118 +1,121 @@
-// The first phase of MoE decode. Blocks share out the router's row tiles, with a warp for each split-K part as in any
-// GEMM, and one more that adds the parts and sends the logits to all blocks. Any warp can then repeat the top-k.
+// The first phase of MoE decode. A warp multiplies one split-K part of one of the router's row tiles, and sends its raw
+// sums to all blocks. Each block adds the parts for itself, and any of its warps can then repeat the top-k.
 #pragma once
 
-#include "backend/cuda/gemm/token_scales.cuh"
 #include "backend/cuda/moe/decode_block.cuh"
 #include "backend/cuda/moe/decode_gemv.cuh"
 #include "backend/cuda/moe/routing.cuh"
 
 namespace lockstep::cuda {
 
-class DecodeRouter : ExpertBlock {
+class RouterSender : ExpertBlock {
  public:
-  __device__ explicit DecodeRouter(const ExpertBlock& block) : ExpertBlock(block) {}
+  __device__ explicit RouterSender(const ExpertBlock& block) : ExpertBlock(block), ring_(plan.router, warp) {
+    // From the last block down, because those have the fewest runs of gate and up.
+    item_ = warp < plan.router.warps ? (warp + 1) * gridDim.x - 1 - blockIdx.x : plan.router_items;
+    if (item_ < plan.router_items) request();
+  }
 
-  __device__ void load_bias() const {
+  template <class Experts>
+  __device__ __forceinline__ void run() {
 #pragma unroll 1
-    for (int i = threadIdx.x; i < plan.keys; i += blockDim.x) {
-      shared_at<float>(plan.keys_offset)[i] =
-          args.routing.bias != nullptr && i < shape.experts ? args.routing.bias[i] : 0;
+    while (item_ < plan.router_items) {
+      multiply<Experts>();
+      item_ += plan.router.warps * gridDim.x;
+      if (item_ < plan.router_items) request();
     }
-  }
-
-  // Each warp waits for the previous kernel as late as it can.
-  __device__ __forceinline__ void send_logits() const {
-    if (warp > kMaxKParts) return;
-    WarpRing ring(plan.router, warp);
-#pragma unroll 1
-    for (int index = first_tile(); index < plan.router_tiles; index += gridDim.x) {
-      // The shared expert's gate is a matrix of its own if its type differs.
-      const bool is_lone_gate = index == args.router[0].shape.row_tiles;
-      const ExpertMatrix& router = args.router[is_lone_gate ? 1 : 0];
-      const int tile = is_lone_gate ? 0 : index;
-      if (index != first_tile()) sync_threads(kRouterBarrier, kThreads);
-      if (warp == kMaxKParts) {
-        finish_tile(router, tile, is_lone_gate ? shape.experts : 0);
-      } else {
-        if (warp < router.shape.k_parts) multiply_part(ring, router, tile);
-        arrive_threads(kPartsBarrier, kThreads);
-      }
-    }
-  }
-
-  // Stores each logit, and replaces its expert's bias in shared memory by the routing key.
-  __device__ void receive_logits(int thread, int threads) const {
-    const int count = args.router[0].outputs + args.router[1].outputs;
-#pragma unroll 1
-    for (int i = thread; i < count; i += threads) {
-      const bool is_routed = i < shape.experts;
-      const float bias = is_routed ? shared_at<float>(plan.keys_offset)[i] : 0.0F;
-      const float logit = __uint_as_float(receive_word(sent_logits() + i));
-      shared_at<float>(plan.logits_offset)[i] = logit;
-      if (is_routed) shared_at<uint32_t>(plan.keys_offset)[i] = routing_key(args.routing, logit, bias, i);
-    }
-    sync_threads(kLogitsBarrier, threads);
-  }
-
-  __device__ int choose(int rounds) const {
-    const uint32_t* keys = shared_at<uint32_t>(plan.keys_offset);
-    return choose_experts(shape.experts, rounds, lane,
-                          [=](int first) { return *reinterpret_cast<const uint4*>(keys + first); });
-  }
-
-  __device__ int place_of(int expert) const {
-    return args.places != nullptr ? __ldcg(args.places + expert) : expert * args.places_per_expert;
   }
 
  private:
-  static constexpr int kThreads = 32 * (kMaxKParts + 1);
+  // The shared expert's gate is a matrix of its own if its type differs.
+  __device__ bool is_lone_gate() const { return item_ >= plan.lone_gate_item; }
+  __device__ const ExpertMatrix& router() const { return args.router[is_lone_gate() ? 1 : 0]; }
+  __device__ int own_item() const { return item_ - (is_lone_gate() ? plan.lone_gate_item : 0); }
 
-  __device__ int first_tile() const {
-    const int tile = static_cast<int>(blockIdx.x) - plan.first_router_block;
-    return tile < 0 ? tile + plan.blocks : tile;
+  __device__ void request() {
+    ring_.describe(router().piece_bytes, router().part_bytes, 1);
+    ring_.start(router().weight_tiles + own_item() * router().part_bytes);
+    ring_.prefetch_rest();
   }
 
   // A warp fetches the columns of its own part, so it waits for no other.
-  __device__ __forceinline__ void multiply_part(WarpRing& ring, const ExpertMatrix& router, int tile) const {
-    ring.describe(router.piece_bytes, router.part_bytes, 1);
-    ring.start(router.weight_tiles + (tile * router.row_tile_bytes + warp * router.part_bytes));
-    ring.prefetch_rest();
-    const int k_tiles = router.part_tiles;
+  template <class Experts>
+  __device__ __forceinline__ void multiply() {
+    const ExpertMatrix& matrix = router();
+    const int tile = own_item() / matrix.shape.k_parts;
+    const int k_part = own_item() - tile * matrix.shape.k_parts;
+    const int k_tiles = matrix.part_tiles;
     const int columns = k_tiles * kTileCols;
-    const Bf16* row = settled(args.routed_by + (token * args.hidden + warp * columns + 8 * lane));
-    const uint32_t inputs = input_row() + 2 * (args.hidden + warp * columns);
-    float* sum = &header().sums[warp][lane / 4 + lane % 2 * 8];
-    visit_weight_tile(
-        router.shape.packing, [&]<class WeightTile>(WeightTile) __attribute__((always_inline)) {
-          wait_for_previous_kernel();
+    const int row = tile * kTileRows + lane / 4;
+    const int rows_left = lane % 4 < plan.copies ? matrix.outputs - row : 0;
+    float* sums = settled(sent_sums(lane % 4) + k_part * plan.logits + (is_lone_gate() ? shape.experts : 0) + row);
+    const Bf16* from = settled(args.routed_by + (token * args.hidden + k_part * columns + 8 * lane));
+    const uint32_t inputs = shared_address(dynamic_shared()) + plan.router_inputs_offset + warp * plan.router_row_bytes;
+    // The shuffle keeps this arithmetic ahead of the wait.
+    const uint32_t to = __shfl_sync(kFullWarp, inputs + 16 * lane, lane);
+    Experts::visit_router(
+        matrix.shape.packing, [&]<class WeightTile>(WeightTile) __attribute__((always_inline)) {
+          const float2 raw = multiply_row_tile<WeightTile>(ring_, k_tiles, inputs, true, [&] {
+            wait_for_previous_kernel();
+            if (8 * lane < columns) async_copy(to, from);
 #pragma unroll 1
-          for (int column = 8 * lane; column < columns; column += 256, row += 256) async_copy(inputs + 2 * column, row);
-          commit_async_copies();
-          wait_for_async_copies();
-          __syncwarp();
-          const float2 sums = multiply_row_tile<WeightTile>(ring, k_tiles, inputs);
-          if (lane % 4 < 2) *sum = lane % 2 == 0 ? sums.x : sums.y;
+            for (int first = 256; first < columns; first += 256) {
+              if (first + 8 * lane < columns) async_copy(to + 2 * first, from + first);
+            }
+            commit_async_copies();
+            wait_for_async_copies();
+            __syncwarp();
+          });
+          if (rows_left > 0) send_word(sums, __float_as_uint(raw.x));
+          if (rows_left > 8) send_word(sums + 8, __float_as_uint(raw.y));
         });
   }
 
-  __device__ void finish_tile(const ExpertMatrix& router, int tile, int first_logit) const {
-    const int row = tile * kTileRows + lane % kTileRows;
-    const bool sends = lane < kTileRows && row < router.outputs;
-    const RowTerms terms = router.row_terms[row];
-    const int k_parts = router.shape.k_parts;
-    float* logit = settled(sent_logits() + first_logit + row);
-    wait_for_previous_kernel();
-    const float scale = token_scale_by_eight(args.routed_by_scales, token);
-    sync_threads(kPartsBarrier, kThreads);
-    float parts[kMaxKParts];
-#pragma unroll
-    for (int k_part = 0; k_part < kMaxKParts; ++k_part) parts[k_part] = header().sums[k_part][lane % kTileRows];
-    float sum = parts[0];
-#pragma unroll
-    for (int k_part = 1; k_part < kMaxKParts; ++k_part) sum = k_part < k_parts ? sum + parts[k_part] : sum;
-    if (sends) send_word(logit, __float_as_uint(scale_and_bias(sum, terms, scale)));
+  WarpRing ring_;
+  int item_;
+};
+
+// A thread for each logit. It stores the logit and its expert's routing key in shared memory.
+class RouterReceiver : ExpertBlock {
+ public:
+  __device__ RouterReceiver(const ExpertBlock& block, int first_logit) : ExpertBlock(block), first_(first_logit) {
+    prepare();
   }
+
+  __device__ void run(int threads, float scale) {
+#pragma unroll 1
+    while (first_ < plan.keys) {
+      uint32_t words[kMaxKParts];
+      receive_strided(words, from_, plan.logits, k_parts_);
+      float sum = __uint_as_float(words[0]);
+#pragma unroll
+      for (int part = 1; part < kMaxKParts; ++part) sum = part < k_parts_ ? sum + __uint_as_float(words[part]) : sum;
+      const float logit = scale_and_bias(sum, terms_, scale);
+      const int index = first_ + lane;
+      shared_at<float>(plan.logits_offset)[index] = logit;
+      shared_at<uint32_t>(plan.keys_offset)[index] =
+          index < shape.experts ? routing_key(args.routing, logit, bias_, index) : 0;
+      first_ += threads;
+      if (first_ < plan.keys) prepare();
+    }
+  }
+
+ private:
+  __device__ void prepare() {
+    const int index = first_ + lane;
+    const int lone = index - args.router[0].outputs;
+    const bool is_live = lone < args.router[1].outputs;
+    k_parts_ = lone < 0 ? args.router[0].shape.k_parts : is_live ? args.router[1].shape.k_parts : 0;
+    if (is_live) terms_ = *(lone < 0 ? args.router[0].row_terms + index : args.router[1].row_terms + lone);
+    if (args.routing.bias != nullptr && index < shape.experts) bias_ = args.routing.bias[index];
+    from_ = settled(sent_sums(own_copy()) + index);
+  }
+
+  int first_;
+  int k_parts_ = 0;
+  RowTerms terms_;
+  float bias_ = 0;
+  const float* from_ = nullptr;
 };
 
 }  // namespace lockstep::cuda

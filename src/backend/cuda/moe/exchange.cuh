@@ -38,13 +38,26 @@ __device__ inline void send_unit(uint4* to, const float (&four)[4]) {
                : "memory");
 }
 
-__device__ inline uint32_t receive_word(const void* from) {
-  uint32_t word = 0;
-  for (int polls = 0; word == 0; ++polls) {
+// Called by a whole warp. A lane receives the first `count` of kWords words that lie `stride` apart.
+template <int kWords>
+__device__ void receive_strided(uint32_t (&words)[kWords], const float* from, int stride, int count) {
+#pragma unroll
+  for (uint32_t& word : words) word = 1;
+#pragma unroll 1
+  for (int polls = 0;; ++polls) {
+    uint32_t least = 1;
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) {
+      if (i < count)
+        asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(words[i]) : "l"(from + i * stride) : "memory");
+    }
+#pragma unroll
+    for (const uint32_t word : words) least = min(least, word);
+    if (__all_sync(kFullWarp, least != 0)) break;
     if (polls == kMostPolls) __trap();
-    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(word) : "l"(from) : "memory");
   }
-  return ~word;
+#pragma unroll
+  for (uint32_t& word : words) word = ~word;
 }
 
 __device__ inline bool has_arrived(uint4 unit) { return min(min(unit.x, unit.y), min(unit.z, unit.w)) != 0; }
@@ -71,27 +84,25 @@ __device__ inline void receive_words(uint32_t (&words)[8], const void* from) {
   for (int i = 0; i < 8; ++i) words[i] = ~sent[i];
 }
 
-// Called by a whole warp. A lane asks for several units at once, and again only for those that were missing.
+// Called by a whole warp, which asks for several units a lane at once.
 __device__ inline void receive_units(uint4* to, const uint4* from, int count) {
-  constexpr int kAtOnce = 4;
+  constexpr int kAtOnce = 2;
+  const int lane = threadIdx.x % 32;
 #pragma unroll 1
-  for (int first = threadIdx.x % 32; first < count; first += 32 * kAtOnce) {
-    uint4 units[kAtOnce] = {};
-    uint32_t missing = (1 << min(kAtOnce, ceil_div(count - first, 32))) - 1;
+  for (int first = 0; first < count; first += 32 * kAtOnce) {
+    uint4 units[kAtOnce];
+    int at[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) at[i] = min(first + 32 * i + lane, count - 1);
 #pragma unroll 1
-    for (int polls = 0; missing != 0; ++polls) {
+    for (int polls = 0;; ++polls) {
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) poll_unit(units[i], from + at[i]);
+      if (__all_sync(kFullWarp, has_arrived(units[0]) && has_arrived(units[kAtOnce - 1]))) break;
       if (polls == kMostPolls) __trap();
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if ((missing >> i & 1) != 0) poll_unit(units[i], from + first + 32 * i);
-      }
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if ((missing >> i & 1) == 0 || !has_arrived(units[i])) continue;
-        to[first + 32 * i] = {~units[i].x, ~units[i].y, ~units[i].z, ~units[i].w};
-        missing ^= 1 << i;
-      }
     }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) to[at[i]] = {~units[i].x, ~units[i].y, ~units[i].z, ~units[i].w};
   }
   __syncwarp();
 }

@@ -56,8 +56,16 @@ class Fp8Gemv {
     work(std::type_identity<Fp8Gemv>{});
   }
 
-  // Called by the warpgroups of gate and up, while their weights are on the way. Returns the input's scale.
-  __device__ static float ready_input(const ExpertBlock& block) {
+  template <class Work>
+  __device__ __forceinline__ static void visit_router(Packing packing, Work work) {
+    visit_weight_tile(packing, work);
+  }
+
+  // The first four warps that fetched the input quantise it, while the router's sums are on the way.
+  __device__ static void ready_input(const ExpertBlock& block) {
+    constexpr int kThreads = 128;
+    if (block.warp >= block.plan.router.warps + kThreads / 32) return;
+    const int thread = threadIdx.x - 32 * block.plan.router.warps;
     const Bf16* row = shared_at<Bf16>(block.plan.inputs_offset);
     const int hidden = block.args.hidden;
     Sixteen values;
@@ -68,17 +76,15 @@ class Fp8Gemv {
       peak = max(peak, values.peak());
     }
     const float scale = row_scale(__reduce_max_sync(kFullWarp, peak), kE4m3Max);
-    const int threads = 32 * round_up(block.plan.up.warps, 4);
     const int padded = round_up(hidden, kFp8BlockCols);
 #pragma unroll 1
-    for (int column = threadIdx.x * Sixteen::kCols; column < padded; column += threads * Sixteen::kCols) {
+    for (int column = thread * Sixteen::kCols; column < padded; column += kThreads * Sixteen::kCols) {
       values = {};
       if (column < hidden) values.load(row + column);
       *shared_at<uint4>(block.plan.inputs_offset + 2 * hidden + column) = values.to_fp8(1 / scale);
     }
     fence_async_proxy();
-    sync_threads(kInputBarrier, threads);
-    return scale;
+    if (thread == 0) block.header().token_scale *= scale;
   }
 
   __device__ Fp8Gemv(const ExpertBlock& block, const ExpertMatrix& matrix, int place, const TileRun& run)
@@ -95,7 +101,7 @@ class Fp8Gemv {
 
   // Eight lanes take a block.
   __device__ void receive_inner(int /*team*/) const {
-    const Bf16* row = block_.sent_inner(choice_);
+    const Bf16* row = block_.sent_inner(block_.own_copy(), choice_);
     uint4* codes = shared_at<uint4>(inner_offset()) + block_.warp % 4;
 #pragma unroll 1
     for (int unit = block_.lane; (unit - block_.lane) * Sixteen::kCols < columns_; unit += 32) {
@@ -114,16 +120,18 @@ class Fp8Gemv {
     sync_threads(kInnerRowsBarrier + block_.warp / 4, 128);
   }
 
-  __device__ float2 multiply_inner(WarpRing& ring, bool is_live) {
+  __device__ float2 multiply_inner(WarpRing& ring, bool is_live, bool is_first, int team) {
+    if (is_first) receive_inner(team);
     return multiply<true>(ring, is_live, block_.plan.inner_blocks, shared_address(dynamic_shared()) + inner_offset());
   }
 
  private:
+  __device__ int down_warp() const { return block_.warp - block_.plan.down.first_warp; }
   __device__ int inner_offset() const {
-    return block_.plan.inputs_offset + block_.warp / 4 * 4 * block_.plan.inner_blocks * kFp8BlockCols;
+    return block_.plan.inner_offset + down_warp() / 4 * 4 * block_.plan.inner_blocks * kFp8BlockCols;
   }
   __device__ float* inner_scales() const {
-    return shared_at<float>(block_.plan.inner_scales_offset) + block_.warp * block_.plan.inner_blocks;
+    return shared_at<float>(block_.plan.inner_scales_offset) + down_warp() * block_.plan.inner_blocks;
   }
 
   // The wgmma reads later columns as further rows, up to eight. Their sums are dropped.
@@ -134,17 +142,19 @@ class Fp8Gemv {
     const int own_row = block_.warp % kRows;
     uint32_t inputs = descriptor_at(rows, kRows);
     float2 total = {};
+    const int own_blocks = is_live ? blocks_ : 0;
+    // A warp with nothing of its own multiplies whatever shared memory begins with.
+    uint32_t piece = shared_address(dynamic_shared());
+    float2 next_scale = {};
+    const auto fetch = [&](int block) {
+      if (block >= own_blocks) return;
+      next_scale = scales_.next();
+      if (kIsInner) next_scale = {next_scale.x * inner_scales()[block], next_scale.y * inner_scales()[block]};
+      piece = ring.wait_for_piece();
+    };
+    fetch(0);
 #pragma unroll 1
     for (int block = 0; block < group_blocks; ++block, inputs += 8 * kRows) {
-      const bool is_own = is_live && block < blocks_;
-      float2 scale = {};
-      // A warp with nothing of its own multiplies whatever shared memory begins with.
-      uint32_t piece = shared_address(dynamic_shared());
-      if (is_own) {
-        scale = scales_.next();
-        if (kIsInner) scale = {scale.x * inner_scales()[block], scale.y * inner_scales()[block]};
-        piece = shared_address(ring.wait_for_piece());
-      }
       uint32_t weights[4][4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) load_matrices(weights[i], piece + fp8_offset(lane % 16, 32 * i + lane / 16 * 16));
@@ -153,10 +163,16 @@ class Fp8Gemv {
 #pragma unroll
       for (int i = 0; i < 4; ++i) wgmma_fp8(sums, weights[i], inputs + 2 * kRows * i, i > 0);
       wgmma_commit();
+      const float2 scale = next_scale;
+      // The wgmma has been issued, so the loads from the piece have ended.
+      if (block < own_blocks) {
+        ring.refill(0);
+        ring.advance();
+      }
+      fetch(block + 1);
       wgmma_wait();
       pin(sums);
-      if (!is_own) continue;
-      ring.release_piece(0);
+      if (block >= own_blocks) continue;
       total = {fmaf(own_row % 2 == 0 ? sums[0] : sums[1], scale.x, total.x),
                fmaf(own_row % 2 == 0 ? sums[2] : sums[3], scale.y, total.y)};
     }
