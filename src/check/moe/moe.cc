@@ -100,7 +100,7 @@ TestExperts::TestExperts(Random& random, const ExpertSetup& setup)
     return ExpertSource{matrix(setup.format, width, setup.hidden), matrix(setup.format, width, setup.hidden),
                         matrix(setup.down_format, setup.hidden, width)};
   };
-  source.router = matrix("F32", setup.shape.experts, setup.hidden);
+  source.router = matrix(setup.router_format, setup.shape.experts, setup.hidden);
   for (int i = 0; i < setup.shape.experts; ++i) source.routed.push_back(expert(setup.shape.width));
   if (setup.shape.shared_width == 0) return;
   source.shared = expert(setup.shape.shared_width);

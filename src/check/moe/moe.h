@@ -26,6 +26,7 @@ struct ExpertSetup {
   int hidden;
   ExpertShape shape;
   int resident = 0;
+  const char* router_format = "F32";  // the shared expert's gate is always F32
 };
 
 // A random layer, on the host only, because a back end may refuse it.

@@ -6,15 +6,16 @@
 //   4. The weighted sum of those rows (decode_ending.cuh).
 // The lowest warps take the router, and gate and up. The highest receive the router's sums and take down, so in a small
 // layer they hold its weights by the time that the inner rows arrive.
+//
 // The sums are those of prefill: the router keeps its split-K parts, experts have none, and each expert's output is
 // rounded to BF16 and added best first.
 //
-// `Experts::visit_router` names the router's weight tile.
-// `Experts::visit` names the type that multiplies one warp's run; decode.cu and wgmma_fp8_decode.cu each have theirs.
-// If it works in warpgroups, all four warps go through the same number of tiles, whatever their own runs hold.
+// decode.cu and wgmma_fp8_decode.cu each have their `Experts`. Its `visit_router` names the router's weight tile, and
+// its `visit` the type that multiplies one warp's run. If that works in warpgroups, all four warps go through the same
+// number of tiles, whatever their own runs hold.
 //
 // Code that runs once takes a lone warp about ten cycles for each instruction, and the whole GPU waits for it. So each
-// phase works out what it can before it waits for the one ahead, and nothing is called or spilled.
+// phase works out what it can before it waits for the one ahead.
 #pragma once
 
 #include <climits>
@@ -114,8 +115,8 @@ class DecodeLayer : ExpertBlock {
       if (first + column < args.hidden) async_copy(input_row() + 2 * (first + column), from + first);
     }
     commit_async_copies();
-    if (finds_scale)
-      *(is_last_warp() ? &header().token_scale : &header().routing_scale) = token_scale_by_eight(scales, token);
+    float& scale = is_last_warp() ? header().token_scale : header().routing_scale;
+    if (finds_scale) scale = token_scale_by_eight(scales, token);
     leave_stamp(args.stamp, 32 * plan.router.warps);
     wait_for_async_copies();
     sync_threads(kInputBarrier, threads);

@@ -15,6 +15,7 @@ constexpr int kUsualWarps = 12;
 // Twelve warps cannot multiply as fast as memory delivers. On longer runs than this, more are worth a later start.
 constexpr int kShortRunTiles = 32;
 constexpr int kMostRouterWarps = 8;
+// For one token. Two tokens and more have a single copy each.
 constexpr int kMostCopies = 2;
 // What memory delivers between the last request for gate and up and the first for down.
 constexpr int kPrefetchBytes = 10 << 20;
@@ -108,9 +109,8 @@ bool lay_out_rings(const MoeDecodeWork& work, ExpertSchedule& plan) {
   plan.starts_down_early = !work.routed.is_native() &&
                            fit_ring(plan.down, usual_pieces(plan.down), end - up_end - plan.inner_bytes) &&
                            plan.down.pieces >= std::min(down_pieces - 1, 2);
-  if (!plan.starts_down_early &&
-      !fit_ring(plan.down, usual_pieces(plan.down), end - plan.inputs_offset - plan.inner_bytes))
-    return false;
+  const int late_room = end - plan.inputs_offset - plan.inner_bytes;
+  if (!plan.starts_down_early && !fit_ring(plan.down, usual_pieces(plan.down), late_room)) return false;
   plan.down.offset = end - plan.down.bytes();
   plan.inner_offset = plan.down.offset - plan.inner_bytes;
   return true;
