@@ -50,7 +50,7 @@ void launch_moe_decode(Gpu& gpu, const DeviceExperts& experts, const MoeDecodeRo
   args.plan = plan_moe_decode({experts.shape, router, {routed.gate_up, routed.down}, {shared.gate_up, shared.down}},
                               tokens, gpu.resident_blocks(), gpu.features());
   const ExpertSchedule& plan = args.plan;
-  const Kernel<MoeDecodeArgs> kernel = experts.is_native() ? fp8_moe_decode_kernel() : moe_decode_kernel(args);
+  const Kernel<MoeDecodeArgs> kernel = experts.is_native() ? fp8_moe_decode_kernel() : moe_decode_kernel();
   for (; args.first_token < tokens; args.first_token += plan.tokens) {
     const Grid grid{plan.blocks, std::min(plan.tokens, tokens - args.first_token), 32 * plan.warps, plan.shared_bytes};
     gpu.launch(kernel, grid, args, label);

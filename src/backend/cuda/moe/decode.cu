@@ -1,6 +1,4 @@
 // MoE decode for experts whose weights are expanded to BF16. decode_layer.cuh describes it.
-#include <algorithm>
-
 #include "backend/cuda/moe/decode_layer.cuh"
 
 namespace lockstep::cuda {
@@ -39,62 +37,26 @@ class ExpandedGemv {
   const int choice_;
 };
 
-template <Packing kFirst, Packing... kOthers, class Work>
-__device__ __forceinline__ void visit_among(Packing packing, Work work) {
-  if constexpr (sizeof...(kOthers) > 0) {
-    if (packing != kFirst) return visit_among<kOthers...>(packing, work);
-  }
-  work(WeightTileOf<kFirst>{});
-}
-
-// With no kPackings it takes any.
-template <Packing... kPackings>
 struct ExpandedExperts {
   static constexpr bool kInWarpgroups = false;
-
-  static bool takes(const MoeDecodeArgs& args) {
-    const auto is_known = [](const ExpertMatrix& matrix) {
-      return matrix.shape.row_tiles == 0 || ((matrix.shape.packing == kPackings) || ...);
-    };
-    return std::ranges::all_of(args.router, is_known) && std::ranges::all_of(args.up, is_known) &&
-           std::ranges::all_of(args.down, is_known);
-  }
 
   __device__ static void ready_input(const ExpertBlock& /*block*/) {}
 
   template <class Work>
-  __device__ __forceinline__ static void visit_router(Packing packing, Work work) {
-    if constexpr (sizeof...(kPackings) == 0) {
-      visit_weight_tile(packing, work);
-    } else {
-      visit_among<kPackings...>(packing, work);
-    }
-  }
-
-  template <class Work>
   __device__ __forceinline__ static void visit(Packing packing, Work work) {
-    visit_router(
+    visit_weight_tile(
         packing, [&]<class WeightTile>(WeightTile)
                      __attribute__((always_inline)) { work(std::type_identity<ExpandedGemv<WeightTile>>{}); });
   }
 };
 
 // The bounds leave a thread 80 registers, with which twelve warps fit beside a fused GEMV.
-template <class Experts>
 __global__ void __launch_bounds__(32 * kMostExpertWarps, 1) moe_decode(const __grid_constant__ MoeDecodeArgs args) {
-  DecodeLayer<Experts>(args).run();
+  DecodeLayer<ExpandedExperts>(args).run();
 }
 
 }  // namespace
 
-// The usual formats have small kernels of their own, which are quicker than the one for all.
-Kernel<MoeDecodeArgs> moe_decode_kernel(const MoeDecodeArgs& args) {
-  using enum Packing;
-  using Nvfp4 = ExpandedExperts<kNvfp4, kBf16>;
-  using Q4KM = ExpandedExperts<kInt4Offset, kInt6Fine, kBf16>;
-  if (Nvfp4::takes(args)) return {moe_decode<Nvfp4>, kTma};
-  if (Q4KM::takes(args)) return {moe_decode<Q4KM>, kTma};
-  return {moe_decode<ExpandedExperts<>>, kTma};
-}
+Kernel<MoeDecodeArgs> moe_decode_kernel() { return {moe_decode, kTma}; }
 
 }  // namespace lockstep::cuda

@@ -10,9 +10,8 @@
 // The sums are those of prefill: the router keeps its split-K parts, experts have none, and each expert's output is
 // rounded to BF16 and added best first.
 //
-// decode.cu and wgmma_fp8_decode.cu each have their `Experts`. Its `visit_router` names the router's weight tile, and
-// its `visit` the type that multiplies one warp's run. If that works in warpgroups, all four warps go through the same
-// number of tiles, whatever their own runs hold.
+// `Experts::visit` names the type that multiplies one warp's run; decode.cu and wgmma_fp8_decode.cu each have theirs.
+// If it works in warpgroups, all four warps go through the same number of tiles, whatever their own runs hold.
 //
 // Code that runs once takes a lone warp about ten cycles for each instruction, and the whole GPU waits for it. So each
 // phase works out what it can before it waits for the one ahead.
@@ -54,7 +53,7 @@ class DecodeLayer : ExpertBlock {
     const bool is_shared = up.tiles > 0 && up.choice == shape.active;
     const bool is_early = is_shared && plan.starts_shared_early && warp >= plan.router.warps;
     const int early_threads = __syncthreads_count(is_early);
-    sender.run<Experts>();
+    sender.run();
     PlannedRun run(*this, up, up_of(up.choice), plan.up);
     if (is_early) run.ring.start(run.weights);
     if (is_shared && lane == 0) prefetch_to_l2(run.weights, up.tiles * run.matrix.row_tile_bytes);

@@ -16,11 +16,10 @@ class RouterSender : ExpertBlock {
     if (item_ < plan.router_items) request();
   }
 
-  template <class Experts>
   __device__ __forceinline__ void run() {
 #pragma unroll 1
     while (item_ < plan.router_items) {
-      multiply<Experts>();
+      multiply();
       item_ += plan.router.warps * gridDim.x;
       if (item_ < plan.router_items) request();
     }
@@ -39,7 +38,6 @@ class RouterSender : ExpertBlock {
   }
 
   // A warp fetches the columns of its own part, so it waits for no other.
-  template <class Experts>
   __device__ __forceinline__ void multiply() {
     const ExpertMatrix& matrix = router();
     const int tile = own_item() / matrix.shape.k_parts;
@@ -53,7 +51,7 @@ class RouterSender : ExpertBlock {
     const uint32_t inputs = shared_address(dynamic_shared()) + plan.router_inputs_offset + warp * plan.router_row_bytes;
     // The shuffle keeps this arithmetic ahead of the wait.
     const uint32_t to = __shfl_sync(kFullWarp, inputs + 16 * lane, lane);
-    Experts::visit_router(
+    visit_weight_tile(
         matrix.shape.packing, [&]<class WeightTile>(WeightTile) __attribute__((always_inline)) {
           const float2 raw = multiply_row_tile<WeightTile>(ring_, k_tiles, inputs, true, [&] {
             wait_for_previous_kernel();

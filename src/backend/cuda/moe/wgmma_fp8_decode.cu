@@ -56,11 +56,6 @@ class Fp8Gemv {
     work(std::type_identity<Fp8Gemv>{});
   }
 
-  template <class Work>
-  __device__ __forceinline__ static void visit_router(Packing packing, Work work) {
-    visit_weight_tile(packing, work);
-  }
-
   // The first four warps that fetched the input quantise it, while the router's sums are on the way.
   __device__ static void ready_input(const ExpertBlock& block) {
     constexpr int kThreads = 128;
@@ -142,19 +137,17 @@ class Fp8Gemv {
     const int own_row = block_.warp % kRows;
     uint32_t inputs = descriptor_at(rows, kRows);
     float2 total = {};
-    const int own_blocks = is_live ? blocks_ : 0;
-    // A warp with nothing of its own multiplies whatever shared memory begins with.
-    uint32_t piece = shared_address(dynamic_shared());
-    float2 next_scale = {};
-    const auto fetch = [&](int block) {
-      if (block >= own_blocks) return;
-      next_scale = scales_.next();
-      if (kIsInner) next_scale = {next_scale.x * inner_scales()[block], next_scale.y * inner_scales()[block]};
-      piece = ring.wait_for_piece();
-    };
-    fetch(0);
 #pragma unroll 1
     for (int block = 0; block < group_blocks; ++block, inputs += 8 * kRows) {
+      const bool is_own = is_live && block < blocks_;
+      float2 scale = {};
+      // A warp with nothing of its own multiplies whatever shared memory begins with.
+      uint32_t piece = shared_address(dynamic_shared());
+      if (is_own) {
+        scale = scales_.next();
+        if (kIsInner) scale = {scale.x * inner_scales()[block], scale.y * inner_scales()[block]};
+        piece = ring.wait_for_piece();
+      }
       uint32_t weights[4][4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) load_matrices(weights[i], piece + fp8_offset(lane % 16, 32 * i + lane / 16 * 16));
@@ -163,16 +156,11 @@ class Fp8Gemv {
 #pragma unroll
       for (int i = 0; i < 4; ++i) wgmma_fp8(sums, weights[i], inputs + 2 * kRows * i, i > 0);
       wgmma_commit();
-      const float2 scale = next_scale;
-      // The wgmma has been issued, so the loads from the piece have ended.
-      if (block < own_blocks) {
-        ring.refill(0);
-        ring.advance();
-      }
-      fetch(block + 1);
       wgmma_wait();
       pin(sums);
-      if (block >= own_blocks) continue;
+      if (!is_own) continue;
+      ring.refill(0);
+      ring.advance();
       total = {fmaf(own_row % 2 == 0 ? sums[0] : sums[1], scale.x, total.x),
                fmaf(own_row % 2 == 0 ? sums[2] : sums[3], scale.y, total.y)};
     }
