@@ -71,7 +71,6 @@ class Multiplier {
       if (waits_for_input(matrix)) sync_warps(kGridBarrierPassed, kMmaThreads + kEpilogueThreads);
       fetch_row<kAtOnce>(to, from, units, thread, threads);
     }
-    __syncwarp();
     sync_warps(kInputFetched, kMmaThreads);
   }
 

@@ -32,6 +32,7 @@ __device__ void fetch_row(uint4* to, const uint4* from, int units, int thread, i
       if (first + i * threads < units) to[first + i * threads] = values[i];
     }
   }
+  __syncwarp();
 }
 
 // Called by all multiplying warps. A thread asks for several units at a time, and again only for the missing ones.
@@ -61,6 +62,7 @@ __device__ inline void receive_row(uint4* to, const uint4* from, int units) {
       }
     } while (is_missing[0] | is_missing[1] | is_missing[2] | is_missing[3]);
   }
+  __syncwarp();
 }
 
 // Called by one warp of every block, once that has all its rows. The last clears the buffer for the next launch.

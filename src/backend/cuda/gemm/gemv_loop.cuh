@@ -54,9 +54,9 @@ class GemvLoop {
   // The weight tiles of a stage whose inputs the swizzle may place differently.
   static constexpr int kPlacedTiles = kStreamsInputs && kTokenTiles == 1 ? 2 : 1;
 
-  // What this lane passes to ldmatrix for 32 columns of a stage, in the first slot.
-  __device__ uint32_t input_address(int weight_tile, int half) const {
-    if constexpr (!kStreamsInputs) return inputs_[0] + weight_tile * kTileInputBytes + 64 * half;
+  // What this lane adds to a stage's place, for the ldmatrix of 32 columns.
+  __device__ uint32_t input_offset(int weight_tile, int half) const {
+    if constexpr (!kStreamsInputs) return weight_tile * kTileInputBytes + 64 * half;
     if constexpr (kPlacedTiles == 2) return inputs_[weight_tile] ^ 64 * half;
     return (inputs_[0] ^ 64 * half) + weight_tile * kGemvTokens * kTileInputBytes;
   }
@@ -73,7 +73,8 @@ class GemvLoop {
           shared_ + memory_.ring_offset + stage.slot * memory_.slot_bytes + warp_ * kTiles * WeightTile::kBytes;
       uint32_t full = shared_address(shared_) + offsetof(RingBarriers, full) + stage.slot * sizeof(uint64_t);
       const uint32_t end = full + run * sizeof(uint64_t);
-      uint32_t inputs = (kStreamsInputs ? stage.slot : steps_ - left) * input_stride<kTiles>();
+      uint32_t inputs =
+          kStreamsInputs ? stage.slot * input_stride<kTiles>() : inputs_[0] + (steps_ - left) * input_stride<kTiles>();
 #pragma unroll 1
       do {
         multiply_stage<WeightTile, kTiles>(full, stage.parity, weights, inputs, sums);
@@ -105,7 +106,7 @@ class GemvLoop {
     for (int step = 0; step < 4 * kTiles; ++step) {
 #pragma unroll
       for (int t = 0; t < kTokenTiles; ++t) {
-        const uint32_t address = inputs + input_address(step / 4, step / 2 % 2) + t * kTokenTile * kTileInputBytes;
+        const uint32_t address = inputs + input_offset(step / 4, step / 2 % 2) + t * kTokenTile * kTileInputBytes;
         if (step % 2 == 0) load_matrices(tokens[t], address);
       }
       uint32_t expanded[4];
