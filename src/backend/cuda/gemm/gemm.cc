@@ -203,10 +203,23 @@ void Gemms::multiply_matrix(const GemmInput& in, const DeviceMatrix& matrix, con
   for (const PackedSubmatrix& sub : matrix.submatrices) multiply(in, sub, part_of(target, sub), sub.first_output == 0);
 }
 
-std::optional<Partials> Gemms::multiply_split(const GemmInput& in, const PackedSubmatrix& sub) {
-  if (!gpu_.features().has(kWgmma) || in.tokens <= kGemvTokens || sub.input != InputType::kBf16) return std::nullopt;
-  const WgmmaPlan plan = plan_wgmma_gemm({sub.shape, in.tokens, Epilogue::kAddToResidual}, gpu_.features());
-  return plan.splits > 1 ? std::optional(launch_partials(in, sub, plan)) : std::nullopt;
+bool Gemms::is_one_wgmma(const GemmInput& in, const PackedSubmatrix& sub, const Target& floats) const {
+  return gpu_.features().has(kWgmma) && in.tokens > kGemvTokens && in.tokens <= most_tokens(sub, floats);
+}
+
+std::optional<Partials> Gemms::multiply_unfinished(const GemmInput& in, const PackedSubmatrix& sub,
+                                                   const Target& floats) {
+  const GemmInput ready = ready_inputs(in, sub);
+  WgmmaPlan plan = plan_wgmma_gemm({sub.shape, in.tokens, Epilogue::kAddToResidual}, gpu_.features());
+  if (plan.splits == 1) {
+    std::vector<WgmmaPlan> whole = wgmma_plans(problem_of(sub, in.tokens, floats), gpu_.features());
+    std::erase_if(whole, [](const WgmmaPlan& one) { return one.splits > 1; });
+    plan = std::ranges::min(whole, {}, &WgmmaPlan::cycles);
+  }
+  plan.lead_stages = -1;
+  if (plan.splits > 1) return launch_partials(ready, sub, plan);
+  launch_wgmma(gemm_task(ready, sub, floats), ready, sub, plan);
+  return std::nullopt;
 }
 
 bool Gemms::fuses_rms_norm(const DeviceMatrix& matrix, int tokens) {

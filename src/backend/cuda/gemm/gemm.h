@@ -40,8 +40,11 @@ class Gemms {
   // A GEMM that is not `dependent` reads nothing that the one before it writes, so no grid barrier separates them.
   void multiply(const GemmInput& in, const PackedSubmatrix& sub, const Target& target, bool dependent = true);
   void multiply_matrix(const GemmInput& in, const DeviceMatrix& matrix, const Target& target);
-  // For a kernel that adds split-K parts at no cost: leaves them as planes, or does nothing if a split does not pay.
-  std::optional<Partials> multiply_split(const GemmInput& in, const PackedSubmatrix& sub);
+  // Whether multiply_unfinished can take it, which is one wgmma launch.
+  bool is_one_wgmma(const GemmInput& in, const PackedSubmatrix& sub, const Target& floats) const;
+  // For a kernel that finishes the results, and adds split-K parts at no cost. Returns those, or nothing if the results
+  // went whole to `floats`. The next kernel may start once the inputs are ready, and no sooner.
+  std::optional<Partials> multiply_unfinished(const GemmInput& in, const PackedSubmatrix& sub, const Target& floats);
   void multiply_groups(const GemmInput& in, const PackedSubmatrix& sub, const Target& target, GemmGroups groups,
                        int tile_tokens, Label label);
   // If fuses_rms_norm, the GEMV's epilogue does all of `ending` but the scales, and fills `square_sums`.

@@ -1,4 +1,4 @@
-// The arguments of LoRA's two kernels, which run before and after the base GEMM.
+// The arguments of LoRA's two kernels, which run before or beside the base GEMM, and after it.
 #pragma once
 
 #include "backend/cuda/gemm/arguments.h"
@@ -15,19 +15,13 @@ struct LoraArgs {
   float* low = nullptr;
 };
 
-// The first weights that the base GEMM will read: the start of each of `runs` equal runs.
-struct WeightsAhead {
-  const uint8_t* weights = nullptr;
-  int runs = 0;
-  int run_bytes = 0;
-  int bytes = 0;  // of each
-};
-
 struct ShrinkArgs : LoraArgs {
   const Bf16* in = nullptr;
   int in_stride = 0;
   TokenScales token_scales;
-  WeightsAhead ahead;
+  // It follows the base GEMM, which lets it start only once the inputs are ready, and takes the SMs that it leaves
+  // free.
+  bool runs_beside = false;
 };
 
 // The grid is [tile][part, rank tile, split-K part].
@@ -45,7 +39,12 @@ struct ExpandArgs : LoraArgs {
   int out_stride = 0;
 };
 
-// The grid is [tile][kExpandWarps strips].
-Kernel<ExpandArgs> lora_expand_kernel(bool gated);
+// The grid is [tile][kExpandWarps warps]. Where a step `is_small`, each warp has less to do, and so ends sooner.
+struct ExpandKernel {
+  Kernel<ExpandArgs> kernel;
+  int warp_units = 0;
+};
+
+ExpandKernel lora_expand_kernel(bool is_gated, bool is_split, bool is_small);
 
 }  // namespace lockstep::cuda

@@ -1,9 +1,9 @@
 // LoRA, on tiles of 16 tokens that have one adapter. Tokens are the A operand of mma.sync, so each has sums of its own
 // whatever shares its tile, and the first product's results are already laid out as the second's operand.
 //
-// `shrink` computes in * a^T before the base GEMM. A block has one rank tile of one part, and one split-K part.
-// `expand` is the base GEMM's epilogue. A warp has a strip of outputs. It adds the split-K parts first to last, rounds
-// them to BF16, multiplies by b one rank tile after another, and adds that to the base GEMM's FP32 result.
+// `shrink` computes in * a^T before or beside the base GEMM. A block has one rank tile of one part, and one split-K
+// part. `expand` is the base GEMM's epilogue. A warp has a few units of outputs. It adds the split-K parts first to
+// last, rounds them to BF16, multiplies by b one rank tile after another, and adds that to the base GEMM's FP32 result.
 #include "backend/cuda/gemm/epilogue.cuh"
 #include "backend/cuda/lora/arguments.h"
 
@@ -31,26 +31,10 @@ __device__ uint4 load_eight(const Bf16* from, bool is_live) {
   return is_live ? *reinterpret_cast<const uint4*>(from) : uint4{};
 }
 
-// Memory would idle until the base GEMM starts, so what that and `expand` read first is sent for now.
-__device__ void fetch_ahead(const WeightsAhead& ahead) {
-  const int blocks = gridDim.x * gridDim.y;
-  for (int run = blockIdx.y * gridDim.x + blockIdx.x + threadIdx.x * blocks; run < ahead.runs;
-       run += blocks * blockDim.x) {
-    prefetch_to_l2(ahead.weights + int64_t{run} * ahead.run_bytes, ahead.bytes);
-  }
-}
-
-__device__ void fetch_operands(const uint8_t* slot, const UpdatePlace& place, int rank_tile, int k_part, int k_parts) {
-  for (int strip = k_part + threadIdx.x * k_parts; strip < place.strips; strip += k_parts * blockDim.x) {
-    prefetch_to_l2(slot + place.b + (int64_t{rank_tile} * place.strips + strip) * kStripBytes, kStripBytes);
-  }
-}
-
-__global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constant__ ShrinkArgs args) {
+__device__ void shrink_tile(const ShrinkArgs& args) {
   constexpr int kLoads = kShrinkWarpCols / 32;
   __shared__ float4 warp_sums[kShrinkWarps][32];
   __shared__ float token_scales[kLoraTokens];
-  allow_next_kernel();
   const LoraLayout& layout = args.layout;
   const int warp = threadIdx.x / 32;
   const int lane = threadIdx.x % 32;
@@ -60,10 +44,7 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
   const LoraTile& tile = args.tiles[blockIdx.x];
   const uint8_t* slot = slot_of(args, tile);
   const UpdateHeader header = header_of(slot, part);
-  if (rank_tile >= header.rank_tiles) {
-    fetch_ahead(args.ahead);
-    return wait_for_previous_kernel(args.stamp);
-  }
+  if (rank_tile >= header.rank_tiles) return;
 
   // A lane loads eight neighbouring columns, which serve two MMAs. Both operands then have them in the same order.
   const int column = k_part * kShrinkPartCols + warp * kShrinkWarpCols + lane % 4 * 8;
@@ -75,23 +56,15 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
     weights[i / 2][i % 2] = load_eight(a + i % 2 * 8 * layout.inputs + i / 2 * 32, column + i / 2 * 32 < layout.inputs);
   }
   const int rows[2] = {tile.rows[lane / 4], tile.rows[lane / 4 + 8]};
-  const int scaled_rows[2] = {tile.rows[warp], tile.rows[warp + 8]};
-  const bool has_lower = tile.rows[8] >= 0;
-  fetch_ahead(args.ahead);
-  if (gridDim.x <= kLoraTokens) fetch_operands(slot, layout.places[part], rank_tile, k_part, layout.k_parts);
-  wait_for_previous_kernel(args.stamp);
+  // Without the wait, a fence drops what L1 holds of older inputs.
+  args.runs_beside ? __threadfence() : wait_for_previous_kernel();
 
+  if (args.token_scales.ready != nullptr && rows[0] >= 0) prefetch_line(args.token_scales.ready + rows[0]);
   uint4 inputs[kLoads][2];
 #pragma unroll
   for (int i = 0; i < 2 * kLoads; ++i) {
     inputs[i / 2][i % 2] = load_eight(args.in + int64_t{rows[i % 2]} * args.in_stride + column + i / 2 * 32,
                                       rows[i % 2] >= 0 && column + i / 2 * 32 < layout.inputs);
-  }
-  static_assert(2 * kShrinkWarps == kLoraTokens);
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const float scale = scaled_rows[half] >= 0 ? token_scale(args.token_scales, scaled_rows[half], lane) : 0;
-    if (lane == 0) token_scales[warp + 8 * half] = scale * header.scale;
   }
   float sums[2][4] = {};
 #pragma unroll
@@ -103,12 +76,19 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
       mma_bf16(sums[n], {in[0].z, in[1].z, in[0].w, in[1].w}, weights[i][n].z, weights[i][n].w);
     }
   }
+  static_assert(2 * kShrinkWarps == kLoraTokens);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = tile.rows[warp + 8 * half];
+    const float scale = row >= 0 ? token_scale(args.token_scales, row, lane) : 0;
+    if (lane == 0) token_scales[warp + 8 * half] = scale * header.scale;
+  }
 
   // Eight tokens at a time, to stay within the shared memory that a GEMM leaves free.
   float4* low = low_of(args, part, rank_tile) + k_part * kLowFours + lane;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    if (half == 1 && !has_lower) return;
+    if (half == 1 && tile.rows[8] < 0) return;
     if (half == 1) __syncthreads();
     warp_sums[warp][lane] = {sums[0][2 * half], sums[0][2 * half + 1], sums[1][2 * half], sums[1][2 * half + 1]};
     __syncthreads();
@@ -120,9 +100,16 @@ __global__ void __launch_bounds__(32 * kShrinkWarps) shrink(const __grid_constan
   }
 }
 
+__global__ void __launch_bounds__(32 * kShrinkWarps, 3) shrink(const __grid_constant__ ShrinkArgs args) {
+  allow_next_kernel();
+  shrink_tile(args);
+  // One block waits on behalf of the kernels that follow. The others leave their SM to the next block.
+  if (blockIdx.x == 0 && blockIdx.y == 0) wait_for_previous_kernel(args.stamp);
+}
+
 // Adds the split-K parts of one lane's four values.
 __device__ uint2 reduce_low(const float4* low, int k_parts) {
-  constexpr int kAtOnce = 6;
+  constexpr int kAtOnce = 4;
   float4 total = {};
 #pragma unroll 1
   for (int first = 0; first < k_parts; first += kAtOnce) {
@@ -135,28 +122,40 @@ __device__ uint2 reduce_low(const float4* low, int k_parts) {
   return narrow(total);
 }
 
-// What a lane adds to its outputs: [unit][token / 8].
-struct Deltas {
-  float sums[kStripUnits][2][4] = {};  // [unit][j][as mma.sync leaves them]
-
-  __device__ void add(const ExpandArgs& args, const uint8_t* slot, int part, int strip, bool has_lower) {
+// What a lane adds to the outputs of its warp's units. The whole GPU waits for each trip to L2 that follows the base
+// GEMM, so `prepare` makes those that it can before.
+template <int kUnits>
+class Deltas {
+ public:
+  __device__ void prepare(const ExpandArgs& args, const uint8_t* slot, int part, int first_unit) {
     const UpdatePlace& place = args.layout.places[part];
-    const int lane = threadIdx.x % 32;
-    const int rank_tiles = header_of(slot, part).rank_tiles;
-    const uint4* b =
-        reinterpret_cast<const uint4*>(slot + place.b + (strip - place.first_strip) * int64_t{kStripBytes});
+    rank_tiles_ = header_of(slot, part).rank_tiles;
+    low_ = low_of(args, part, 0);
+    b_ = reinterpret_cast<const uint4*>(slot + place.b) + (first_unit - place.first_strip * kStripUnits) * 32 + lane();
+    b_step_ = place.strips * kStripUnits * 32;
+    if (rank_tiles_ > 0) load_weights();
+  }
+
+  // Sends for what `add` reads first.
+  __device__ void request(int k_parts, bool has_lower) const {
+    constexpr int kLineFours = 8;
+    if (rank_tiles_ == 0) return;
 #pragma unroll 1
-    for (int rank_tile = 0; rank_tile < rank_tiles; ++rank_tile, b += place.strips * (kStripBytes / sizeof(uint4))) {
-      uint4 weights[kStripUnits];
+    for (int at = lane() * kLineFours; at < k_parts * kLowFours; at += 32 * kLineFours) {
+      if (has_lower || at % kLowFours < 32) prefetch_line(low_ + at);
+    }
+  }
+
+  __device__ void add(int k_parts, bool has_lower) {
+#pragma unroll 1
+    for (int rank_tile = 0; rank_tile < rank_tiles_; ++rank_tile, b_ += b_step_, low_ += k_parts * kLowFours) {
+      if (rank_tile > 0) load_weights();
+      const uint2 upper = reduce_low(low_ + lane(), k_parts);
+      const uint2 lower = has_lower ? reduce_low(low_ + 32 + lane(), k_parts) : uint2{};
 #pragma unroll
-      for (int unit = 0; unit < kStripUnits; ++unit) weights[unit] = b[32 * unit + lane];
-      const float4* low = low_of(args, part, rank_tile) + lane;
-      const uint2 upper = reduce_low(low, args.layout.k_parts);
-      const uint2 lower = has_lower ? reduce_low(low + 32, args.layout.k_parts) : uint2{};
-#pragma unroll
-      for (int unit = 0; unit < kStripUnits; ++unit) {
-        mma_bf16(sums[unit][0], {upper.x, lower.x, upper.y, lower.y}, weights[unit].x, weights[unit].y);
-        mma_bf16(sums[unit][1], {upper.x, lower.x, upper.y, lower.y}, weights[unit].z, weights[unit].w);
+      for (int unit = 0; unit < kUnits; ++unit) {
+        mma_bf16(sums_[unit][0], {upper.x, lower.x, upper.y, lower.y}, weights_[unit].x, weights_[unit].y);
+        mma_bf16(sums_[unit][1], {upper.x, lower.x, upper.y, lower.y}, weights_[unit].z, weights_[unit].w);
       }
     }
   }
@@ -164,9 +163,23 @@ struct Deltas {
   // A delta of zero changes no bit, not even the sign of a zero.
   __device__ float4 added_to(float4 base, int unit, int half) const {
     const auto plus = [](float value, float delta) { return delta == 0 ? value : value + delta; };
-    return {plus(base.x, sums[unit][0][2 * half]), plus(base.y, sums[unit][0][2 * half + 1]),
-            plus(base.z, sums[unit][1][2 * half]), plus(base.w, sums[unit][1][2 * half + 1])};
+    return {plus(base.x, sums_[unit][0][2 * half]), plus(base.y, sums_[unit][0][2 * half + 1]),
+            plus(base.z, sums_[unit][1][2 * half]), plus(base.w, sums_[unit][1][2 * half + 1])};
   }
+
+ private:
+  __device__ static int lane() { return threadIdx.x % 32; }
+  __device__ void load_weights() {
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) weights_[unit] = b_[32 * unit];
+  }
+
+  int rank_tiles_;
+  const float4* low_;
+  const uint4* b_;
+  int b_step_;
+  uint4 weights_[kUnits];
+  float sums_[kUnits][2][4] = {};  // [unit][j][as mma.sync leaves them]
 };
 
 __device__ void store_outputs(const ExpandArgs& args, int row, int column, float4 four) {
@@ -183,108 +196,142 @@ __device__ void store_outputs(const ExpandArgs& args, int row, int column, float
   }
 }
 
-// A lane's outputs of the base GEMM for one token, with the sums and roundings of reduce_four.
-__device__ void load_base(const Partials& base, int row, const int (&columns)[kStripUnits],
-                          float4 (&fours)[kStripUnits]) {
-  constexpr int kAtOnce = 4;
-  const float* sums = base.sums + int64_t{row} * base.stride;
-  const int64_t plane = int64_t{base.tokens} * base.stride;
-#pragma unroll
-  for (int unit = 0; unit < kStripUnits; ++unit) fours[unit] = load_four(sums + columns[unit]);
-  if (base.row_terms == nullptr) return;
-  const float scale = base.token_scales != nullptr ? base.token_scales[row] : 1.0F;
-#pragma unroll 1
-  for (int first = 1; first < base.planes; first += kAtOnce) {
-    float4 later[kAtOnce][kStripUnits];
-#pragma unroll
-    for (int i = 0; i < kAtOnce * kStripUnits; ++i) {
-      const int index = min(first + i / kStripUnits, base.planes - 1);
-      later[i / kStripUnits][i % kStripUnits] = load_four(sums + index * plane + columns[i % kStripUnits]);
-    }
-#pragma unroll
-    for (int i = 0; i < kAtOnce * kStripUnits; ++i) {
-      float4& four = fours[i % kStripUnits];
-      if (first + i / kStripUnits < base.planes) four = four + later[i / kStripUnits][i % kStripUnits];
-    }
-  }
-#pragma unroll
-  for (int unit = 0; unit < kStripUnits; ++unit) {
-    const float4 low = load_four(&base.row_terms[columns[unit]].scale);
-    const float4 high = load_four(&base.row_terms[columns[unit] + 2].scale);
-    float4& x = fours[unit];
-    x = {scale_and_bias(x.x, {low.x, low.y}, scale), scale_and_bias(x.y, {low.z, low.w}, scale),
-         scale_and_bias(x.z, {high.x, high.y}, scale), scale_and_bias(x.w, {high.z, high.w}, scale)};
-  }
-}
+// The three ways in which the base GEMM leaves its results. Each loads a lane's outputs of one token, whose first is
+// `output`, and finishes them with their deltas. Units past the last output read the first again.
 
-template <bool kGated>
-__global__ void __launch_bounds__(32 * kExpandWarps) expand(const __grid_constant__ ExpandArgs args) {
-  constexpr int kSides = kGated ? 2 : 1;
+template <int kCount>
+struct PlainBase {
+  static constexpr int kUnits = kCount;
+  static constexpr int kSides = 1;
+
+  __device__ PlainBase(const ExpandArgs& args, int output) : args(args), output(output) {}
+  __device__ void load(int row) {
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const int column = output + unit * kUnitOutputs;
+      fours[unit] =
+          load_four(args.base.sums + int64_t{row} * args.base.stride + (column < args.layout.outputs ? column : 0));
+    }
+  }
+  __device__ float4 finish(const Deltas<kUnits> (&deltas)[1], int unit, int half) const {
+    return deltas[0].added_to(fours[unit], unit, half);
+  }
+
+  const ExpandArgs& args;
+  int output;
+  float4 fours[kUnits];
+};
+
+struct GatedBase {
+  static constexpr int kUnits = kStripUnits;
+  static constexpr int kSides = 2;
+
+  __device__ GatedBase(const ExpandArgs& args, int output) : args(args), output(output) {}
+  __device__ void load(int row) {
+    const float* sums = args.base.sums + int64_t{row} * args.base.stride;
+#pragma unroll
+    for (int unit = 0; unit < kUnits; ++unit) {
+      const int own = output + unit * kUnitOutputs < args.layout.outputs ? output + unit * kUnitOutputs : 0;
+      const int column = args.first_up == 0 ? own / 8 * 16 + own % 8 : own;
+      gates[unit] = load_four(sums + column);
+      ups[unit] = load_four(sums + column + (args.first_up == 0 ? 8 : args.first_up));
+    }
+  }
+  __device__ float4 finish(const Deltas<kUnits> (&deltas)[2], int unit, int half) const {
+    float4 gate = deltas[0].added_to(gates[unit], unit, half);
+    float4 up = deltas[1].added_to(ups[unit], unit, half);
+    if (args.first_up != 0) {
+      gate = widen(narrow(gate));
+      up = widen(narrow(up));
+    }
+    return {apply_gate(gate.x, up.x, args.gate), apply_gate(gate.y, up.y, args.gate),
+            apply_gate(gate.z, up.z, args.gate), apply_gate(gate.w, up.w, args.gate)};
+  }
+
+  const ExpandArgs& args;
+  int output;
+  float4 gates[kUnits];
+  float4 ups[kUnits];
+};
+
+// With the sums and roundings of reduce_four.
+struct SplitBase {
+  static constexpr int kUnits = 1;
+  static constexpr int kSides = 1;
+
+  __device__ SplitBase(const ExpandArgs& args, int output)
+      : base(args.base), column(output < args.layout.outputs ? output : 0) {
+    prefetch_line(base.row_terms + column);
+  }
+  __device__ void load(int row) {
+    const float* first = base.sums + int64_t{row} * base.stride + column;
+    float4 planes[kMaxKParts];
+#pragma unroll
+    for (int plane = 0; plane < kMaxKParts; ++plane) {
+      if (plane < base.planes) planes[plane] = load_four(first + plane * base.tokens * base.stride);
+    }
+    scale = base.token_scales != nullptr ? base.token_scales[row] : 1.0F;
+    sum = planes[0];
+#pragma unroll
+    for (int plane = 1; plane < kMaxKParts; ++plane) {
+      if (plane < base.planes) sum = sum + planes[plane];
+    }
+  }
+  __device__ float4 finish(const Deltas<1> (&deltas)[1], int unit, int half) const {
+    const float4 low = load_four(&base.row_terms[column].scale);
+    const float4 high = load_four(&base.row_terms[column + 2].scale);
+    return deltas[0].added_to(
+        {scale_and_bias(sum.x, {low.x, low.y}, scale), scale_and_bias(sum.y, {low.z, low.w}, scale),
+         scale_and_bias(sum.z, {high.x, high.y}, scale), scale_and_bias(sum.w, {high.z, high.w}, scale)},
+        unit, half);
+  }
+
+  const Partials& base;
+  int column;
+  float4 sum;
+  float scale;
+};
+
+template <class Base>
+__global__ void __launch_bounds__(32 * kExpandWarps, Base::kUnits == 1 ? 6 : 5 - Base::kSides)
+    expand(const __grid_constant__ ExpandArgs args) {
   allow_next_kernel();
   const LoraLayout& layout = args.layout;
   const int lane = threadIdx.x % 32;
-  const int strip = blockIdx.y * kExpandWarps + threadIdx.x / 32;
+  const int first_unit = (blockIdx.y * kExpandWarps + threadIdx.x / 32) * Base::kUnits;
+  if (first_unit * kUnitOutputs >= layout.outputs) return;
   const LoraTile& tile = args.tiles[blockIdx.x];
   const uint8_t* slot = slot_of(args, tile);
   const int rows[2] = {tile.rows[lane / 4], tile.rows[lane / 4 + 8]};
   const bool has_lower = tile.rows[8] >= 0;
-  prefetch_line(slot);
-  // Of the base GEMM's results. Units past the last output read the first again.
-  int columns[kSides][kStripUnits];
-  const int first_output = strip * kStripOutputs + lane % 4 * 4;
+  const int strip = first_unit / kStripUnits;
+  int part = 0;
+  while (strip >= layout.places[part].first_strip + layout.places[part].strips) ++part;
+  const int first_output = first_unit * kUnitOutputs + lane % 4 * 4;
+  Base base(args, first_output);
+  Deltas<Base::kUnits> deltas[Base::kSides];
 #pragma unroll
-  for (int unit = 0; unit < kStripUnits; ++unit) {
-    const int output = first_output + unit * kUnitOutputs < layout.outputs ? first_output + unit * kUnitOutputs : 0;
-    columns[0][unit] = kGated && args.first_up == 0 ? output / 8 * 16 + output % 8 : output;
-    if constexpr (kGated) columns[1][unit] = columns[0][unit] + (args.first_up == 0 ? 8 : args.first_up);
-  }
+  for (int side = 0; side < Base::kSides; ++side) deltas[side].prepare(args, slot, part + side, first_unit);
   wait_for_previous_kernel(args.stamp);
-  if (strip * kStripOutputs >= layout.outputs) return;
 
-  // The first tokens' results are on their way while the updates are computed.
-  float4 base[kSides][kStripUnits];
-  const auto load_row = [&](int row) {
 #pragma unroll
-    for (int side = 0; side < kSides; ++side) {
-      if constexpr (kGated) {
+  for (const auto& side : deltas) side.request(layout.k_parts, has_lower);
+  base.load(max(rows[0], 0));
 #pragma unroll
-        for (int unit = 0; unit < kStripUnits; ++unit) {
-          base[side][unit] = load_four(args.base.sums + int64_t{max(row, 0)} * args.base.stride + columns[side][unit]);
-        }
-      } else {
-        load_base(args.base, max(row, 0), columns[side], base[side]);
-      }
-    }
-  };
-  load_row(rows[0]);
-  Deltas deltas[kSides];
-  if constexpr (kGated) {
-#pragma unroll
-    for (int side = 0; side < kSides; ++side) deltas[side].add(args, slot, side, strip, has_lower);
-  } else {
+  for (auto& side : deltas) side.add(layout.k_parts, has_lower);
+    // Further parts may begin within the strip.
 #pragma unroll 1
-    for (int part = 0; part < layout.parts; ++part) {
-      const int within = strip - layout.places[part].first_strip;
-      if (within >= 0 && within < layout.places[part].strips) deltas[0].add(args, slot, part, strip, has_lower);
-    }
+  for (part += Base::kSides; part < layout.parts && layout.places[part].first_strip == strip; ++part) {
+    deltas[0].prepare(args, slot, part, first_unit);
+    deltas[0].add(layout.k_parts, has_lower);
   }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (rows[half] < 0) return;
-    if (half == 1) load_row(rows[1]);
+    if (half == 1) base.load(rows[1]);
 #pragma unroll
-    for (int unit = 0; unit < kStripUnits; ++unit) {
-      float4 four = deltas[0].added_to(base[0][unit], unit, half);
-      if constexpr (kGated) {
-        float4 up = deltas[1].added_to(base[1][unit], unit, half);
-        if (args.first_up != 0) {
-          four = widen(narrow(four));
-          up = widen(narrow(up));
-        }
-        four = {apply_gate(four.x, up.x, args.gate), apply_gate(four.y, up.y, args.gate),
-                apply_gate(four.z, up.z, args.gate), apply_gate(four.w, up.w, args.gate)};
-      }
-      store_outputs(args, rows[half], first_output + unit * kUnitOutputs, four);
+    for (int unit = 0; unit < Base::kUnits; ++unit) {
+      store_outputs(args, rows[half], first_output + unit * kUnitOutputs, base.finish(deltas, unit, half));
     }
   }
 }
@@ -292,6 +339,11 @@ __global__ void __launch_bounds__(32 * kExpandWarps) expand(const __grid_constan
 }  // namespace
 
 Kernel<ShrinkArgs> lora_shrink_kernel() { return {shrink, kTma}; }
-Kernel<ExpandArgs> lora_expand_kernel(bool gated) { return gated ? expand<true> : expand<false>; }
+
+ExpandKernel lora_expand_kernel(bool is_gated, bool is_split, bool is_small) {
+  if (is_split) return {expand<SplitBase>, 1};
+  if (is_gated) return {expand<GatedBase>, GatedBase::kUnits};
+  return is_small ? ExpandKernel{expand<PlainBase<1>>, 1} : ExpandKernel{expand<PlainBase<4>>, 4};
+}
 
 }  // namespace lockstep::cuda

@@ -1,6 +1,5 @@
 #include "backend/cuda/lora/lora.h"
 
-#include <algorithm>
 #include <optional>
 #include <vector>
 
@@ -10,41 +9,27 @@
 namespace lockstep::cuda {
 namespace {
 
-// With more tokens, a GEMM does not wait for memory.
-constexpr int kMemoryBoundTokens = 256;
-constexpr int64_t kAheadBytes = 8 << 20;
+// Up to here, `expand` is bound by latency and not by memory.
+constexpr int kSmallStepTokens = 256;
 
-WeightsAhead first_weights(const PackedSubmatrix& sub, int tokens) {
-  if (tokens > kMemoryBoundTokens || is_native(sub.shape.packing)) return {};
-  const GemmShape& shape = sub.shape;
-  const int tile_bytes = weight_tile_bytes(shape.packing);
-  const int runs = shape.row_tiles * shape.k_parts;
-  const int run_tiles = shape.k_tiles / shape.k_parts;
-  const int tiles = static_cast<int>(std::min<int64_t>(kAheadBytes / runs / tile_bytes, run_tiles));
-  return {sub.weight_tiles, tiles > 0 ? runs : 0, run_tiles * tile_bytes, tiles * tile_bytes};
+// Its gate and up alternate in eights, as its rows do.
+PackedSubmatrix ungated(PackedSubmatrix sub) {
+  if (sub.gated) sub.outputs = sub.shape.row_tiles * kTileRows;
+  return sub;
 }
 
-// Runs the base GEMM without its epilogue's rounding and gating, and tells `args` where the results lie.
-void multiply_base(Gemms& gemms, const GemmInput& in, const DeviceMatrix& matrix, float* floats, int stride,
-                   ExpandArgs& args) {
-  const auto at = [&](int column) {
-    return Gemms::Target{Epilogue::kFloat, reinterpret_cast<uint8_t*>(floats + column), stride};
-  };
+// Runs the base GEMM into `floats`. Returns ExpandArgs::first_up.
+int multiply_base(Gemms& gemms, const GemmInput& in, const DeviceMatrix& matrix, const Gemms::Target& floats) {
   const std::vector<PackedSubmatrix>& subs = matrix.submatrices;
-  args.base = {.sums = floats, .planes = 1, .tokens = in.tokens, .stride = stride};
   if (!matrix.gated) {
-    const std::optional<Partials> planes = subs.size() == 1 ? gemms.multiply_split(in, subs[0]) : std::nullopt;
-    if (!planes) return gemms.multiply_matrix(in, matrix, at(0));
-    args.base = *planes;
-  } else if (subs.size() == 1) {
-    PackedSubmatrix both = subs[0];
-    both.outputs = both.shape.row_tiles * kTileRows;
-    gemms.multiply(in, both, at(0));
-  } else {
-    args.first_up = stride / 2;
-    gemms.multiply(in, subs[0], at(0));
-    gemms.multiply(in, subs[1], at(args.first_up), false);
+    gemms.multiply_matrix(in, matrix, floats);
+    return 0;
   }
+  gemms.multiply(in, ungated(subs[0]), floats);
+  if (subs.size() == 1) return 0;
+  const int first_up = floats.stride / 2;
+  gemms.multiply(in, subs[1], {floats.epilogue, floats.rows + first_up * sizeof(float), floats.stride}, false);
+  return first_up;
 }
 
 }  // namespace
@@ -81,18 +66,32 @@ void multiply_with_adapters(Gpu& gpu, const StepRunner& runner, Gemms& gemms, co
                         .layout = layout,
                         .low = reinterpret_cast<float*>(gpu.workspace().as() + workspace.low)};
   const PackedSubmatrix& first = matrix.submatrices[0];
-  gpu.launch(lora_shrink_kernel(), {tiles.count, layout.parts * layout.rank_tiles * layout.k_parts, 32 * kShrinkWarps},
-             ShrinkArgs{shared, in.rows, in.stride, in.scales, first_weights(first, in.tokens)},
-             {fmt::format("LoRA shrink {}x{}", layout.parts, layout.inputs)});
-  ExpandArgs args{shared};
-  multiply_base(gemms, in, matrix, gpu.workspace().as<float>(), workspace.stride, args);
-  args.epilogue = target.epilogue;
-  args.gate = gate_curve(first.gating);
-  args.out = target.rows;
-  args.out_stride = target.stride;
-  gpu.launch(lora_expand_kernel(matrix.gated),
-             {tiles.count, ceil_div(layout.outputs, kExpandWarps * kStripOutputs), 32 * kExpandWarps}, args,
-             {fmt::format("LoRA expand {}x{}", layout.outputs, layout.inputs)});
+  const auto shrink = [&](bool runs_beside) {
+    gpu.launch(lora_shrink_kernel(),
+               {tiles.count, layout.parts * layout.rank_tiles * layout.k_parts, 32 * kShrinkWarps},
+               ShrinkArgs{shared, in.rows, in.stride, in.scales, runs_beside},
+               {fmt::format("LoRA shrink {}x{}", layout.parts, layout.inputs)});
+  };
+  const Gemms::Target floats{Epilogue::kFloat, gpu.workspace().as(), workspace.stride};
+  ExpandArgs args{shared,
+                  {gpu.workspace().as<float>(), 1, in.tokens, workspace.stride},
+                  target.epilogue,
+                  gate_curve(first.gating),
+                  0,
+                  target.rows,
+                  target.stride};
+  if (matrix.submatrices.size() == 1 && gemms.is_one_wgmma(in, first, floats)) {
+    args.base = gemms.multiply_unfinished(in, ungated(first), floats).value_or(args.base);
+    shrink(true);
+  } else {
+    shrink(false);
+    args.first_up = multiply_base(gemms, in, matrix, floats);
+  }
+  const ExpandKernel expand = lora_expand_kernel(matrix.gated, args.base.planes > 1, in.tokens <= kSmallStepTokens);
+  gpu.launch(
+      expand.kernel,
+      {tiles.count, ceil_div(layout.outputs, kExpandWarps * expand.warp_units * kUnitOutputs), 32 * kExpandWarps}, args,
+      {fmt::format("LoRA expand {}x{}", layout.outputs, layout.inputs)});
 }
 
 }  // namespace lockstep::cuda

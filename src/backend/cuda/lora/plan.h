@@ -21,7 +21,7 @@ inline constexpr int kShrinkWarps = 8;
 inline constexpr int kShrinkWarpCols = 128;
 inline constexpr int kShrinkPartCols = kShrinkWarps * kShrinkWarpCols;
 
-// A warp of the second product has a strip of outputs, in units of which each lane has four outputs.
+// A warp of the second product has up to a strip of outputs, in units of which each lane has four.
 inline constexpr int kUnitOutputs = 16;
 inline constexpr int kStripUnits = 4;
 inline constexpr int kStripOutputs = kStripUnits * kUnitOutputs;
