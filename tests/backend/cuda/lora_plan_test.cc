@@ -29,7 +29,8 @@ TEST(LoraPlan, EveryRowLiesInOneTileOfItsAdapterAndTheWorkspaceHoldsThem) {
     // The kernels skip the second half of a tile if its first row is padding.
     EXPECT_TRUE(std::ranges::is_partitioned(tile.rows, [](int row) { return row >= 0; }));
     for (const int row : tile.rows) {
-      if (row >= 0) EXPECT_EQ(std::exchange(adapters.at(row), tile.adapter), -1);
+      if (row < 0) continue;
+      EXPECT_EQ(std::exchange(adapters.at(row), tile.adapter), -1);
     }
   }
   for (const StepSequence& sequence : step.sequences) {

@@ -6,6 +6,7 @@
 
 #include "backend/common/validation.h"
 #include "backend/cuda/moe/decode_plan.h"
+#include "backend/cuda/runtime/virtual_memory.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -39,6 +40,18 @@ std::shared_ptr<Buffer> shared_buffer(std::weak_ptr<Buffer>& latest, int64_t byt
   return buffer;
 }
 
+// A place must reach both buffers in which an expert can lie, so the slots share the passing buffer's addresses.
+Buffer make_passing_buffer(Gpu& gpu, int64_t bytes) {
+  constexpr int64_t kRangeBytes = int64_t{kPlaceLimit} * kPlaceBytes / 4 * 3;
+  if (bytes == 0 || !VirtualMemory::is_supported()) return Buffer::on_device(bytes);
+  return Buffer::releasable(bytes, gpu.stream(), std::make_shared<AddressRange>(kRangeBytes));
+}
+
+Buffer make_slots(Gpu& gpu, int64_t bytes, const Buffer& passing) {
+  const VirtualMemory* memory = passing.virtual_memory();
+  return memory == nullptr ? Buffer::on_device(bytes) : Buffer::releasable(bytes, gpu.stream(), memory->range());
+}
+
 }  // namespace
 
 DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& source,
@@ -47,15 +60,13 @@ DeviceExperts::DeviceExperts(Gpu& gpu, Packer& packer, const ExpertsSource& sour
   validate_weights(source);
   check_shape(source, gpu.resident_blocks(), input_rule(gpu));
   const ExpertLayout layout = plan_routed_experts(source, input_rule(gpu));
-  // Both buffers in which an expert can lie are of one kind, so that their addresses are near each other.
-  const auto for_experts = [&](int64_t bytes) {
-    return is_cached() ? Buffer::releasable(bytes, gpu.stream()) : gpu.reserve(bytes);
-  };
+  const auto passing = [&](int64_t bytes) { return make_passing_buffer(gpu, bytes); };
   buffers_ = {shared_buffer(latest.exchange, exchange_bytes(shape), [&](int64_t bytes) { return gpu.allocate(bytes); }),
-              shared_buffer(latest.passing, passing_bytes(source, layout), for_experts),
+              shared_buffer(latest.passing, passing_bytes(source, layout), passing),
               shared_buffer(latest.stage, stage_bytes(source, layout), Buffer::pinned)};
   places_per_expert = static_cast<int>(layout.bytes() / kPlaceBytes);
-  device_ = for_experts(slots_ * layout.bytes());
+  device_ =
+      is_cached() ? make_slots(gpu, slots_ * layout.bytes(), *buffers_.passing) : gpu.reserve(slots_ * layout.bytes());
   bias_ = Buffer::on_device(shape.scoring == Scoring::kSigmoid ? int64_t{4} * shape.experts : 0);
   // Places are not negative, so place 0 is the lower of the two buffers in which an expert can lie.
   routed = expert_at(layout, is_cached() ? std::min(buffers_.passing->as(), device_.as(), std::less()) : device_.as());

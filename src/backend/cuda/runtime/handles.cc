@@ -54,9 +54,9 @@ Buffer Buffer::on_device(int64_t bytes) {
   return {memory, bytes, cudaFree};
 }
 
-Buffer Buffer::releasable(int64_t bytes, cudaStream_t stream) {
+Buffer Buffer::releasable(int64_t bytes, cudaStream_t stream, std::shared_ptr<AddressRange> range) {
   if (bytes == 0 || !VirtualMemory::is_supported()) return on_device(bytes);
-  auto memory = std::make_shared<VirtualMemory>(bytes, stream);
+  auto memory = std::make_shared<VirtualMemory>(bytes, stream, std::move(range));
   memory->map();
   Buffer buffer(memory->address(), bytes, [](void* /*address*/) { return cudaSuccess; });
   buffer.virtual_memory_ = std::move(memory);

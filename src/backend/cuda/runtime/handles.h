@@ -39,6 +39,7 @@ Event make_event();
 // What a buffer on the device really takes.
 int64_t allocated_bytes(int64_t bytes);
 
+class AddressRange;
 class VirtualMemory;
 
 // Memory that kernels can address: on the current device, or pinned on the host.
@@ -47,7 +48,7 @@ class Buffer {
   Buffer() = default;
   static Buffer on_device(int64_t bytes);
   // On the device too, and where the driver allows it as virtual memory, for work on `stream` alone.
-  static Buffer releasable(int64_t bytes, cudaStream_t stream);
+  static Buffer releasable(int64_t bytes, cudaStream_t stream, std::shared_ptr<AddressRange> range = nullptr);
   static Buffer pinned(int64_t bytes);  // zeroed; its owner sees to it that the GPU is done with it
 
   template <class T = uint8_t>

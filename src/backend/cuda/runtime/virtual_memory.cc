@@ -1,5 +1,7 @@
 #include "backend/cuda/runtime/virtual_memory.h"
 
+#include <utility>
+
 #include "backend/cuda/runtime/device.h"
 #include "base/error.h"
 #include "base/integers.h"
@@ -39,7 +41,28 @@ CUmemAllocationProp memory_of(int device) {
   return properties;
 }
 
+int64_t whole_granules(int64_t bytes, int device) {
+  const CUmemAllocationProp properties = memory_of(device);
+  size_t granule = 0;
+  check_allocation(driver().granularity(&granule, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM), bytes);
+  return round_up(bytes, static_cast<int64_t>(granule));
+}
+
 }  // namespace
+
+AddressRange::AddressRange(int64_t bytes) : device_(current_device()), bytes_(whole_granules(bytes, device_)) {
+  check_allocation(driver().reserve(&first_, bytes_, 0, 0, 0), bytes);
+}
+
+AddressRange::~AddressRange() {
+  const DeviceScope scope(device_);
+  driver().unreserve(first_, bytes_);
+}
+
+CUdeviceptr AddressRange::take(int64_t bytes) {
+  if (bytes > bytes_ - taken_) check_allocation(CUDA_ERROR_OUT_OF_MEMORY, bytes);
+  return first_ + std::exchange(taken_, taken_ + bytes);
+}
 
 bool VirtualMemory::is_supported() {
   int supported = 0;
@@ -47,18 +70,16 @@ bool VirtualMemory::is_supported() {
   return supported != 0;
 }
 
-VirtualMemory::VirtualMemory(int64_t bytes, cudaStream_t stream) : device_(current_device()), stream_(stream) {
-  const CUmemAllocationProp properties = memory_of(device_);
-  size_t granule = 0;
-  check_allocation(driver().granularity(&granule, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM), bytes);
-  bytes_ = round_up(bytes, static_cast<int64_t>(granule));
-  check_allocation(driver().reserve(&address_, bytes_, 0, 0, 0), bytes);
-}
+VirtualMemory::VirtualMemory(int64_t bytes, cudaStream_t stream, std::shared_ptr<AddressRange> range)
+    : device_(current_device()),
+      stream_(stream),
+      bytes_(whole_granules(bytes, device_)),
+      range_(range != nullptr ? std::move(range) : std::make_shared<AddressRange>(bytes_)),
+      address_(range_->take(bytes_)) {}
 
 VirtualMemory::~VirtualMemory() {
   const DeviceScope scope(device_);
   unmap();
-  driver().unreserve(address_, bytes_);
 }
 
 void VirtualMemory::map() {
