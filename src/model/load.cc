@@ -42,7 +42,7 @@ class LoadedExecutor final : public ModelExecutor {
     weights_.make(*model.weights);
     take_classifier(*model.weights);
     loaded.weights = weights_.resources();
-    adapters_ = AdapterTable(std::move(blueprint.adaptable), loaded.weights, backend, plan.adapters, plan.adapter_rank);
+    adapters_ = AdapterTable(blueprint.adaptable, loaded.weights, backend, plan.adapters, plan.adapter_rank);
     cache_ = backend.make_cache(plan.shape, plan.capacity);
     programs_ = make_programs(model.description, plan.draft_head, loaded);
   }
