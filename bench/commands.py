@@ -34,7 +34,8 @@ def run(*command: object) -> Finished:
         output.seek(0)
         errors.seek(0)
         if process.returncode != 0:
-            raise CommandError(f"{' '.join(words[:3])} failed: {errors.read()[-2000:].strip()}")
+            ending = f"signal {-process.returncode}" if process.returncode < 0 else f"status {process.returncode}"
+            raise CommandError(f"{' '.join(words[:3])} ended with {ending}: {errors.read()[-2000:].strip()}")
         return Finished(output.read(), errors.read(), usage.ru_maxrss * 1024)
 
 
