@@ -2,7 +2,7 @@
 
 Usage: VLLM_PYTHON bench/vllm_rates.py CONFIG.json RATES.json
 
-It is written for vLLM 0.26.0, and has not been run. vLLM can take five minutes to start on a fresh machine.
+It starts vLLM 0.26.0, which takes over five minutes on a fresh machine, but has not yet completed a timing.
 """
 
 import json
