@@ -12,6 +12,8 @@
 namespace lockstep {
 namespace {
 
+constexpr int kMaxRereadings = 3;
+
 ReplyPart::Kind part_kind(ReplyEvent::Kind kind) {
   if (kind == ReplyEvent::Kind::kReasoning) return ReplyPart::Kind::kReasoning;
   return kind == ReplyEvent::Kind::kContent ? ReplyPart::Kind::kContent : ReplyPart::Kind::kCall;
@@ -29,7 +31,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
     for (const Request& each : request_.prompts) {
       for (int i = 0; i < choices_per_prompt_; ++i) {
         transcript_.choices.push_back({.prompt = static_cast<int>(transcript_.prompts.size())});
-        readers_.push_back({.parser = ReplyParser(request_.format, request_.stop_strings, request_.rules)});
+        readers_.push_back(new_reader());
       }
       transcript_.prompts.push_back({.tokens = kept_ == KeptTokens::kNone ? std::vector<TokenId>() : each.prompt});
       transcript_.usage.prompt_tokens += std::ssize(each.prompt);
@@ -55,6 +57,8 @@ class Generation : public std::enable_shared_from_this<Generation> {
     int tokens = 0;
     std::string_view stop_text;  // of the stop token that ended the reply, if it shows
   };
+
+  Reader new_reader() const { return {.parser = ReplyParser(request_.format, request_.stop_strings, request_.rules)}; }
 
   template <class Action>
   void post(Action action) {
@@ -106,17 +110,18 @@ class Generation : public std::enable_shared_from_this<Generation> {
   }
 
   void receive(size_t prompt, Event& event) {
-    auto& scores = transcript_.prompts[prompt].scores;
+    PromptRecord& record = transcript_.prompts[prompt];
+    auto& scores = record.scores;
     if (!event.prompt_scores.empty()) {
-      transcript_.weights = event.prompt_scores.back().weights;
+      transcript_.weights = record.weights = event.prompt_scores.back().weights;
       // The engine starts over when the weights change in the middle of a prompt.
       if (!scores.empty() && scores.front().weights != transcript_.weights) scores.clear();
     }
     std::move(event.prompt_scores.begin(), event.prompt_scores.end(), std::back_inserter(scores));
     keep_routed_experts(event.prompt_routed_experts, prompt_experts_[prompt]);
     if (!event.hidden.empty()) {
-      transcript_.prompts[prompt].hidden = std::move(event.hidden);
-      transcript_.weights = event.hidden_weights;
+      record.hidden = std::move(event.hidden);
+      transcript_.weights = record.weights = event.hidden_weights;
     }
     if (event.cached_tokens > cached_tokens_[prompt]) {
       transcript_.usage.cached_tokens += event.cached_tokens - cached_tokens_[prompt];
@@ -128,13 +133,40 @@ class Generation : public std::enable_shared_from_this<Generation> {
     // depend on timing.
     if (transcript_.choices[choice].ending == Ending::kNone && (ends || !event.tokens.empty())) advance(choice, event);
     if (event.finish == FinishReason::kAborted) abort_waiting_prompts();
-    if (ended_choices_ == transcript_.choices.size()) {
+    if (ended_choices_ == transcript_.choices.size() && pools_several_versions()) {
+      read_again();
+    } else if (ended_choices_ == transcript_.choices.size()) {
       listener_->on_finished(transcript_);
       done_ = true;
     } else if (ends) {
       --choices_in_engine_;
       submit_waiting_prompts();
     }
+  }
+
+  // Embeddings and rewards are compared with one another, which means nothing across an update.
+  bool pools_several_versions() const {
+    const Request& first = request_.prompts.front();
+    if (!first.keep_hidden && first.candidates.empty()) return false;
+    return std::ranges::any_of(transcript_.prompts, [&](const PromptRecord& record) {
+      return record.weights != nullptr && record.weights->fingerprint != transcript_.weights->fingerprint;
+    });
+  }
+
+  void read_again() {
+    if (++rereadings_ > kMaxRereadings) {
+      fail<EngineBusy>("the weights changed during each of {} readings of the list; send a shorter one", rereadings_);
+    }
+    for (PromptRecord& record : transcript_.prompts) record.scores.clear();
+    for (ChoiceRecord& record : transcript_.choices) record = {.prompt = record.prompt};
+    for (Reader& reader : readers_) reader = new_reader();
+    submitted_.clear();
+    cached_tokens_.clear();
+    prompt_experts_.clear();
+    transcript_.usage.cached_tokens = 0;
+    choices_in_engine_ = 0;
+    ended_choices_ = 0;
+    submit_waiting_prompts();
   }
 
   void advance(int choice, Event& event) {
@@ -151,6 +183,10 @@ class Generation : public std::enable_shared_from_this<Generation> {
     Reader& reader = readers_[choice];
     Progress progress{.choice = choice, .first = !std::exchange(reader.has_begun, true)};
     if (progress.first) keep_routed_experts(prompt_experts_[record.prompt], record.routed_experts);
+    if (const WeightsVersion* scorer = transcript_.prompts[record.prompt].weights;
+        progress.first && scorer != nullptr) {
+      record.weight_versions.push_back({scorer});
+    }
     bool has_stopped = false;
     for (OutputToken& token : event.tokens) {
       if (has_stopped) break;
@@ -279,6 +315,7 @@ class Generation : public std::enable_shared_from_this<Generation> {
   std::vector<int> cached_tokens_;                     // per submitted prompt
   std::vector<std::vector<uint16_t>> prompt_experts_;  // likewise
   int choices_in_engine_ = 0;
+  int rereadings_ = 0;
   size_t ended_choices_ = 0;
   size_t kept_entries_ = 0;
   size_t kept_experts_ = 0;

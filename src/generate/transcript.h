@@ -30,7 +30,8 @@ inline std::string_view finish_reason(Ending ending) {
   return ending == Ending::kToolCalls ? "tool_calls" : "stop";
 }
 
-// The tokens of a reply from `start` up to `end`, which these weights wrote.
+// The tokens of a reply from `start` up to `end`, which these weights wrote. The first span is also
+// that of the prompt's scores, and so may be empty.
 struct WeightsSpan {
   const WeightsVersion* weights = nullptr;
   int start = 0;
@@ -61,6 +62,7 @@ struct PromptRecord {
   std::vector<TokenId> tokens;
   std::vector<OutputToken> scores;  // of tokens 1, 2, ..., or of the request's candidates
   std::vector<float> hidden;
+  const WeightsVersion* weights = nullptr;  // that computed the scores or the hidden state
 };
 
 struct Usage {
