@@ -2,10 +2,9 @@
 
 import random
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -58,9 +57,7 @@ class LoadedModel:
         """Fills in what the requests leave to this LLM, and their adapters, which it may have to load."""
         for request in requests:
             self._fill_defaults(request)
-        requests = self._with_adapters(requests, lora_request)
-        adapters = lora_request if isinstance(lora_request, Sequence) else [lora_request] * len(requests)
-        return [replace(request, lora_request=adapter) for request, adapter in zip(requests, adapters, strict=True)]
+        return self._with_adapters(requests, lora_request)
 
     def _with_adapters(self, requests: list[Request], lora_request: Any) -> list[Request]:
         raise NotImplementedError

@@ -7,7 +7,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
 from ctypes import c_char_p, c_int, c_void_p
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lockstep import _native
 from lockstep.loaded import LoadedModel, interruptible
@@ -129,4 +129,4 @@ class LoRAMethods(LoadedModel):
         for request, one in zip(requests, wanted, strict=True):
             if one is not None:
                 request.body["model"] = names[one]
-        return requests
+        return [replace(request, lora_request=one) for request, one in zip(requests, wanted, strict=True)]

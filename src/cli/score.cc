@@ -10,6 +10,7 @@
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "engine/scheduler.h"
+#include "generate/adapters.h"
 #include "session/fingerprint.h"
 #include "session/session.h"
 
@@ -74,7 +75,7 @@ class Score : public Command {
     if (json_) {
       const std::string base =
           tokenizer ? fingerprint(loaded.hash, *tokenizer, {}) : fingerprint(loaded.hash, loaded.model);
-      write_stdout(as_json(adapter_ ? fingerprint(base, *adapter_) : base));
+      write_stdout(as_json(fingerprint_with(base, adapter_)));
     } else {
       write_stdout(as_text());
     }

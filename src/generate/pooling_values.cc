@@ -44,7 +44,6 @@ std::vector<std::vector<float>> pooled_values(const ServedModel& model, const Po
       output.use_activation.value_or(true) ? pooling.activation : Pooling::Activation::kNone;
   std::vector<std::vector<float>> values;
   for (const PromptRecord& prompt : transcript.prompts) {
-    if (prompt.hidden.empty() && prompt.scores.empty()) throw EngineBusy("the request was aborted by a pause");
     if (pooling.generates()) {
       values.push_back(activated({prompt.scores.at(0).logprob - prompt.scores.at(1).logprob}, activation));
     } else if (pooling.head == Pooling::Head::kClassifier) {

@@ -15,9 +15,8 @@ namespace lockstep {
 std::vector<std::string> Llm::vocabulary() const { return state_->session.tokenizer().spellings(); }
 
 RenderedChat Llm::render(std::string_view request) const {
-  const Json body = parse_argument(request, "the request");
+  const Json body = parse_request(request);
   return with_public_errors([&] {
-    if (!body.is_object()) fail<UsageError>("a request must be a JSON object");
     const ApiCall call{state_->served, Field(body), {.created = std::time(nullptr)}};
     refuse_unsupported(call.body, RequestKind::kChatTokens);
     GenerationRequest unused;

@@ -14,6 +14,7 @@
 #include "protocols/routes.h"
 
 namespace lockstep {
+namespace {
 
 Json parse_argument(std::string_view text, std::string_view name) {
   try {
@@ -22,8 +23,6 @@ Json parse_argument(std::string_view text, std::string_view name) {
     throw std::invalid_argument(error.what());
   }
 }
-
-namespace {
 
 std::optional<GrammarSpec> response_format(const Sampling& sampling) {
   using Kind = GrammarSpec::Kind;
@@ -83,7 +82,6 @@ Job start(const std::shared_ptr<Llm::State>& llm, const GenerationRequest& reque
 }
 
 PreparedRequest prepare_body(const ServedModel& model, const Json& body) {
-  if (!body.is_object()) fail<UsageError>("a request must be a JSON object");
   const ApiCall call{model, Field(body), {.created = std::time(nullptr)}};
   ApiAnswer answer = call.body["messages"] ? create_chat_completion(call) : create_completion(call);
   auto& plan = std::get<PlannedReply>(answer);
@@ -96,6 +94,12 @@ PreparedRequest prepare_body(const ServedModel& model, const Json& body) {
 }
 
 }  // namespace
+
+Json parse_request(std::string_view text) {
+  Json body = parse_argument(text, "the request");
+  if (!body.is_object()) throw std::invalid_argument("a request must be a JSON object");
+  return body;
+}
 
 Llm::Llm(const std::string& model, const LlmOptions& options)
     : state_(with_public_errors([&] { return std::make_shared<State>(session_options(model, options)); })) {}
@@ -116,7 +120,7 @@ Job Llm::chat(const std::vector<ChatMessage>& messages, const Sampling& sampling
 }
 
 Job Llm::submit(std::string_view request) const {
-  const Json body = parse_argument(request, "the request");
+  const Json body = parse_request(request);
   return start(state_, with_public_errors([&] { return prepare_body(state_->served, body); }));
 }
 

@@ -55,9 +55,8 @@ std::vector<float> Llm::rerank(std::string_view query, const std::vector<std::st
 }
 
 Job Llm::submit_pooling(std::string_view task, std::string_view request) const {
-  const Json body = parse_argument(request, "the request");
+  const Json body = parse_request(request);
   return with_public_errors([&] {
-    if (!body.is_object()) fail<UsageError>("a request must be a JSON object");
     const PoolingCall call =
         read_pooling_call({state_->served, Field(body), {.created = std::time(nullptr)}}, task_named(task));
     return start(state_, call.request, call.output);

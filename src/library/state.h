@@ -37,7 +37,7 @@ auto with_public_errors(Action action) {
 // Null for an empty name. Throws std::invalid_argument unless such an adapter is loaded.
 std::shared_ptr<const Adapter> find_lora(const Llm::State& llm, const std::string& name);
 
-// Throws std::invalid_argument, in which `name` stands for the text.
-Json parse_argument(std::string_view text, std::string_view name);
+// Throws std::invalid_argument unless the text is a JSON object.
+Json parse_request(std::string_view text);
 
 }  // namespace lockstep
