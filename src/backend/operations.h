@@ -4,6 +4,8 @@
 
 namespace lockstep {
 
+class VisionOperations;
+
 // What a forward pass is made of. These comments are the definitions, and backend/reference has them as plain loops.
 //
 // Operations are batch-invariant: the bits of an output row depend on that row's inputs, and for attention on its own
@@ -18,12 +20,15 @@ class Operations {
  public:
   virtual ~Operations() = default;
 
+  // Those for images. Null on a back end that has none.
+  virtual VisionOperations* vision() { return nullptr; }
+
   // ---- Inputs ----
 
   // residual[i] = table[step.tokens[i]], dequantised.
   virtual void embed(const Matrix& table, Rows& residual) = 0;
-  // residual[step.embedded_rows[i]] = step.embeddings[i], bit for bit. The other rows stay. With no such rows it costs
-  // nothing, so a program calls it in every step.
+  // residual[step.embedded_rows[i]] = step.embeddings[i][0], bit for bit. The other rows stay. With no such rows it
+  // costs nothing, so a program calls it in every step.
   virtual void place_embeddings(Rows& residual) = 0;
   // A draft (MTP) head's input: out[i] = [embedding_norm(embedded[i]) | hidden_norm(source_norm(source[j]))], where
   // j = step.source_rows[i].

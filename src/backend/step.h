@@ -86,6 +86,12 @@ constexpr TokenId drawn_token(int index) { return -1 - index; }
 // Time, height and width. A text token has the same position on all three axes.
 using RopePosition = std::array<int32_t, 3>;
 
+// Rows of one sequence that, in layers with a window, also see those of them that come later: an image's, in Gemma.
+struct TwoWayRows {
+  int32_t first_row = 0;
+  int32_t rows = 0;
+};
+
 // A flat list of tokens over the paged cache. Prefill, decode and verification are all this one call.
 // A step may have outputs and no tokens. Its outputs and holds then name the rows that the step before it left.
 struct Step {
@@ -101,12 +107,14 @@ struct Step {
   // The causal mask and the window always go by cache index.
   std::vector<RopePosition> rope_positions;
   std::vector<int32_t> embedded_rows;  // ascending: the rows that bring an embedding in place of their token's
-  std::vector<float> embeddings;       // [embedded_rows, hidden]
+  std::vector<float> embeddings;       // [embedded_rows, embedding_parts, hidden]
   std::vector<int32_t> hidden_rows;    // in any order: the rows whose final hidden state is wanted
   std::vector<CountUpdate> count_updates;
   std::vector<TokenId> counted_tokens;  // those of a reply may be drawn_token()
   std::vector<RowHold> holds;
-  int32_t routed_experts = 0;  // when not 0, each row's are kept: this is their number over all the MoE layers
+  int32_t routed_experts = 0;       // when not 0, each row's are kept: this is their number over all the MoE layers
+  int32_t embedding_parts = 1;      // the parts after the first are added to the residual after the first layers
+  std::vector<TwoWayRows> two_way;  // ascending
 };
 
 // Of a sequence's row `index` in this step.

@@ -21,6 +21,7 @@ class TokenBans;
 class TokenConstraint;
 struct Adapter;
 struct ExecutorFacts;
+struct Image;
 
 using RequestId = uint64_t;
 
@@ -53,10 +54,12 @@ struct EmbeddedSpan {
   int first = 0;
   int rows = 0;
   std::string hash;  // the prefix cache takes spans with equal hashes to have equal embeddings and offsets
-  std::shared_ptr<const std::vector<float>> embeddings;  // [rows, hidden]
+  std::shared_ptr<const std::vector<float>> embeddings;  // [rows, embedding parts, hidden]
   // For each row, its M-RoPE position less the one that text would have at `first`. The text after the span goes on
   // one above the largest. Empty gives the rows the positions of text.
   std::vector<RopePosition> rope_offsets;
+  std::shared_ptr<const Image> picture;  // in place of `embeddings`: the executor's image encoder makes them of this
+  bool two_way = false;                  // see TwoWayRows; no step ends inside such a span
 };
 
 inline constexpr int kMaxChoices = 128;

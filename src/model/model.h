@@ -16,6 +16,7 @@ namespace lockstep {
 
 class Field;
 class ModelWeights;
+struct Tower;
 class WeightSource;
 
 // What the model's publisher recommends; unset where the files are silent.
@@ -35,6 +36,12 @@ struct TwinOptions {
   uint64_t seed = 0;
 };
 
+struct TowerOptions {
+  bool images = true;  // false leaves the vision tower out
+  std::string mmproj;  // the GGUF file that holds it; empty looks beside the model
+  int max_tokens = 0;  // for one image; 0 is the model's own number, up to kUsualImageTokens
+};
+
 // An opened model. Opening reads headers and small tensors; a back end reads the matrices when it loads them.
 struct Model {
   std::string path;  // the GGUF file or folder that also holds the tokenizer; empty for a twin
@@ -46,6 +53,8 @@ struct Model {
   std::shared_ptr<const Field> config;   // for a GGUF file, its metadata under the keys of a config.json
   std::shared_ptr<WeightSource> source;  // owns the memory that `weights` points into
   std::shared_ptr<const ModelWeights> weights;
+  std::shared_ptr<const Tower> tower;  // its vision tower, once add_tower has found one
+  std::string tower_obstacle;          // for users: why it has none
 
   bool is_twin() const { return path.empty(); }
 };
