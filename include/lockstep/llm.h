@@ -41,6 +41,8 @@ struct [[gnu::abi_tag("v2")]] LlmOptions {
   bool enable_lora = false;                    // makes room for the adapters of load_lora()
   int max_loras = 0;                           // in one batch, while others wait; 0 is 4
   int max_lora_rank = 0;                       // 0 is 16
+  std::string cache_folder;                    // where the prefix cache outlives the process
+  int64_t cache_folder_limit = 0;              // in bytes; 0 is 20 GB
 };
 
 // What is unset comes from the model's generation config.
@@ -79,9 +81,10 @@ struct [[gnu::abi_tag("v2")]] Sampling {
   std::string lora;  // the name of a loaded adapter; empty for the base model
 };
 
-struct ChatMessage {
+struct [[gnu::abi_tag("v2")]] ChatMessage {
   std::string role;
   std::string content;
+  std::vector<std::string> images = {};  // the bytes of PNG, JPEG or WebP files, which come before the content
 };
 
 struct Candidate {

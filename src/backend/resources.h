@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -59,6 +60,12 @@ class Cache : public Resource {
   // Copies take effect after the steps launched so far and before later ones.
   virtual void copy_page(int from, int to) = 0;
   virtual void copy_slot(int from, int to) = 0;
+
+  // Names how the bytes below are arranged, and changes whenever that does. Empty if they cannot be read.
+  virtual std::string layout() const { return {}; }
+  // A whole page or slot, in the same order as copies. The span is not needed afterwards.
+  virtual void read(CacheUnit /*unit*/, int /*index*/, std::span<uint8_t> /*to*/) {}
+  virtual void write(CacheUnit /*unit*/, int /*index*/, std::span<const uint8_t> /*from*/) {}
 };
 
 enum class RowsKind : uint8_t {

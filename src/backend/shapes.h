@@ -157,6 +157,8 @@ struct CacheShape {
   }
 };
 
+enum class CacheUnit : uint8_t { kPage, kSlot };
+
 // Host pages and slots are numbered after the others and serve only as the source or target of a copy.
 struct CacheCapacity {
   int pages = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 
 namespace lockstep {
 
@@ -15,6 +16,8 @@ constexpr bool uses_draft_head(Speculation speculation) {
   return speculation == Speculation::kAuto || speculation == Speculation::kMtp;
 }
 
+inline constexpr int64_t kUsualCacheFolderBytes = 20'000'000'000;
+
 // None of these can change a bit of any result.
 struct EngineOptions {
   int queue_limit = 0;  // requests that may wait for admission, shared among tenants; 0 sets no limit
@@ -27,6 +30,8 @@ struct EngineOptions {
   // Launches a step before the one in front is collected. It only delays tokens where the host does the computing.
   bool overlap_steps = true;
   int mask_threads_per_request = 1;  // that the constraints of its choices may keep busy at once
+  std::string cache_folder;          // where the prefix cache outlives the process; empty is nowhere
+  int64_t cache_folder_limit = 0;    // in bytes; 0 is kUsualCacheFolderBytes
 };
 
 }  // namespace lockstep

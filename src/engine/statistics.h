@@ -16,6 +16,7 @@ struct EngineStatistics {
   int cached_slots = 0;
   int cached_host_pages = 0;
   int cached_host_slots = 0;
+  int64_t disk_cache_bytes = 0;
 
   // Totals since the engine started.
   int64_t finished_requests = 0;
@@ -32,8 +33,10 @@ struct EngineStatistics {
   int64_t accepted_draft_tokens = 0;
   int64_t adapter_loads = 0;  // into a slot
   int64_t preemptions = 0;
-  int64_t encoded_pictures = 0;  // by the vision tower; an image may be cut into several
-  int64_t host_tier_loads = 0;   // pages and checkpoints copied back from host memory
+  int64_t encoded_pictures = 0;   // by the vision tower; an image may be cut into several
+  int64_t host_tier_loads = 0;    // pages and checkpoints copied back from host memory
+  int64_t host_tier_loads = 0;    // pages and checkpoints copied back from host memory
+  int64_t disk_cache_tokens = 0;  // that prompts took from the cache folder
   int most_adapters_running = 0;
   int most_sequences_in_step = 0;
   int most_rows_in_step = 0;

@@ -34,6 +34,7 @@ struct Chat : ChatRequest {
   ToolUse tool_use = ToolUse::kAuto;
   std::string named_tool;               // with kNamed
   std::optional<int> reasoning_budget;  // in tokens
+  bool takes_images = false;            // for those who read its messages: whether the model sees
 };
 
 // The most messages of a conversation, and the most tool calls in them together.

@@ -89,7 +89,8 @@ Request resolve_settings(const ServedModel& model, const GenerationRequest& requ
   resolve_outputs(request, resolved);
   resolved.adapter = request.adapter;
   resolved.tenant = request.tenant;
-  resolved.cache_salt = fmt::format("{}:{}", request.tenant, request.cache_salt);
+  resolved.cache_salt = fmt::format(
+      "{}:{}", request.tenant_id.empty() ? std::to_string(request.tenant) : request.tenant_id, request.cache_salt);
   return resolved;
 }
 

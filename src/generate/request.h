@@ -72,6 +72,7 @@ struct GenerationRequest {
 
   std::shared_ptr<const Adapter> adapter;  // null for the base model
   int tenant = 0;
+  std::string tenant_id;   // stands for `tenant` in the prefix cache, which may outlive its number
   std::string cache_salt;  // requests share cached prefixes only if their tenants and their salts are equal
 };
 

@@ -2,6 +2,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "base/confined_folder.h"
 #include "engine/engine.h"
@@ -11,6 +12,13 @@
 #include "text/tokenizer.h"
 
 namespace lockstep {
+
+// Where requests may name images, besides holding them.
+struct ImageAccess {
+  std::vector<std::string> hosts;  // in lower case
+  std::optional<ConfinedFolder> folder;
+  bool is_unconfined = false;  // the requests are the user's own: any host, and any file
+};
 
 // All that requests need of a loaded model. Tests put one together around a stand-in executor.
 struct ServedModel {
@@ -24,6 +32,7 @@ struct ServedModel {
   Session* session = nullptr;  // that owns the weights; null for a stand-in
   Pooling pooling;
   int hidden = 0;  // the width of an embedding
+  ImageAccess image_access;
   GrammarCompiler grammars{tokenizer};
 
   // Of the weights that serve now.

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "backend/shapes.h"
@@ -11,6 +12,7 @@
 namespace lockstep {
 
 struct Adapter;
+class ImageEncoder;
 
 // How routed experts are reported: for each token, `active` numbers for each of `layers`.
 struct RoutingShape {
@@ -36,6 +38,12 @@ struct ExecutorFacts {
   int max_sequences = 0;  // most sequences in one step, and the number of places
   int max_step_rows = 0;  // most tokens in one step; any of them may be an output
   RoutingShape routing;
+  // For read_cache and write_cache, which a model with no layout lacks.
+  std::string cache_layout;
+  int64_t page_bytes = 0;
+  int64_t slot_bytes = 0;
+  bool sees_images = false;  // it has an image encoder
+  int embedding_parts = 1;   // see Step::embedding_parts
 };
 
 // What a step runs through.
@@ -72,6 +80,11 @@ class Executor {
   // Copies take effect after the steps launched so far and before later ones.
   virtual void copy_page(int from, int to) = 0;
   virtual void copy_slot(int from, int to) = 0;
+  // So do these, which move a whole page or slot to and from the host.
+  virtual void read_cache(CacheUnit /*unit*/, int /*index*/, std::span<uint8_t> /*to*/) {}
+  virtual void write_cache(CacheUnit /*unit*/, int /*index*/, std::span<const uint8_t> /*from*/) {}
+
+  virtual ImageEncoder* image_encoder() { return nullptr; }
 
   // Puts an adapter into the slot that sequences then name, with no step outstanding. The adapter need not stay.
   virtual void load_adapter(int /*slot*/, const Adapter& /*adapter*/) { fail("this model has no slots for adapters"); }

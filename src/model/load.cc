@@ -26,7 +26,9 @@ class LoadedExecutor final : public ModelExecutor {
                .context = plan.context,
                .max_sequences = plan.max_sequences,
                .max_step_rows = plan.step_rows,
-               .routing = blueprint.routing},
+               .routing = blueprint.routing,
+               .page_bytes = plan.page_bytes,
+               .slot_bytes = plan.slot_bytes},
         backend_(backend),
         pooling_(model.pooling),
         draft_layer_(model.description.draft_index()),
@@ -44,6 +46,7 @@ class LoadedExecutor final : public ModelExecutor {
     loaded.weights = weights_.resources();
     adapters_ = AdapterTable(blueprint.adaptable, loaded.weights, backend, plan.adapters, plan.adapter_rank);
     cache_ = backend.make_cache(plan.shape, plan.capacity);
+    facts_.cache_layout = cache_->layout();
     programs_ = make_programs(model.description, plan.draft_head, loaded);
   }
 
@@ -65,6 +68,10 @@ class LoadedExecutor final : public ModelExecutor {
   void allow_replay(bool allowed) override { may_replay_ = allowed; }
   void copy_page(int from, int to) override { cache_->copy_page(from, to); }
   void copy_slot(int from, int to) override { cache_->copy_slot(from, to); }
+  void read_cache(CacheUnit unit, int index, std::span<uint8_t> to) override { cache_->read(unit, index, to); }
+  void write_cache(CacheUnit unit, int index, std::span<const uint8_t> from) override {
+    cache_->write(unit, index, from);
+  }
   void load_adapter(int slot, const Adapter& adapter) override { adapters_.fill(slot, adapter); }
 
   void refill(const ModelWeights& weights, const std::set<int>& layers) override {

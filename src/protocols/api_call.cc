@@ -98,7 +98,7 @@ GenerationRequest read_settings(const ApiCall& call) { return read_settings(call
 
 GenerationRequest read_settings(const ApiCall& call, const Field& body) {
   const int vocabulary = call.model.engine.vocabulary();
-  GenerationRequest request{.tenant = call.metadata.tenant};
+  GenerationRequest request{.tenant = call.metadata.tenant, .tenant_id = call.metadata.tenant_id};
   request.adapter = read_adapter(call);
   read_sampling(body, request.sampling);
   request.logit_bias = read_logit_bias(body["logit_bias"], vocabulary);

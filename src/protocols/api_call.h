@@ -14,6 +14,8 @@
 
 namespace lockstep {
 
+class ResponseStore;
+
 // What a response depends on besides the model and the request's body.
 struct RequestMetadata {
   std::string id;                // the ids of the response, its items and its tool calls derive from this
@@ -22,6 +24,8 @@ struct RequestMetadata {
   int tenant = 0;
   std::string query;  // the URL's, after its question mark
   std::string path;   // the URL's, still percent-encoded
+  std::string tenant_id;
+  ResponseStore* responses = nullptr;  // only a server has one
 };
 
 // One request to a route.

@@ -9,9 +9,9 @@
 namespace lockstep {
 namespace {
 
-constexpr EngineOptions kPlain{.prefix_cache = false, .speculation = Speculation::kOff, .overlap_steps = false};
-constexpr EngineOptions kCaching{.prefix_cache = true, .speculation = Speculation::kOff, .overlap_steps = false};
-constexpr EngineOptions kOverlapping{.prefix_cache = false, .speculation = Speculation::kOff, .overlap_steps = true};
+const EngineOptions kPlain{.prefix_cache = false, .speculation = Speculation::kOff, .overlap_steps = false};
+const EngineOptions kCaching{.prefix_cache = true, .speculation = Speculation::kOff, .overlap_steps = false};
+const EngineOptions kOverlapping{.prefix_cache = false, .speculation = Speculation::kOff, .overlap_steps = true};
 constexpr int kArrivalSteps = 6;
 constexpr int kMostChunks = 700;  // of one prompt; more would take long and show nothing new
 

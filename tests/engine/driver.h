@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-inline constexpr EngineOptions kNothingShared{
+inline const EngineOptions kNothingShared{
     .prefix_cache = false, .speculation = Speculation::kOff, .overlap_steps = false};
 
 struct Reply {

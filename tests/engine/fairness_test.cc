@@ -10,7 +10,7 @@
 namespace lockstep {
 namespace {
 
-constexpr EngineOptions kNoDrafts{.speculation = Speculation::kOff};
+const EngineOptions kNoDrafts{.speculation = Speculation::kOff};
 
 class Fairness : public testing::Test {
  protected:

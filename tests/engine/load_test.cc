@@ -16,7 +16,7 @@ namespace lockstep {
 namespace {
 
 constexpr int kVocabulary = 100'000;
-constexpr EngineOptions kNoDrafts{.speculation = Speculation::kOff};
+const EngineOptions kNoDrafts{.speculation = Speculation::kOff};
 
 // The times are about those of a 35B mixture of experts on an H200.
 class TimedModel final : public Executor {

@@ -20,7 +20,7 @@ namespace {
 using testing::HasSubstr;
 
 constexpr int kVocabulary = 48;
-constexpr EngineOptions kNoDrafts{.speculation = Speculation::kOff};
+const EngineOptions kNoDrafts{.speculation = Speculation::kOff};
 
 Request plain(int tokens) { return {.prompt = {5, 9, 2}, .seed = 1, .max_tokens = tokens}; }
 

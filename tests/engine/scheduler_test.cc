@@ -15,7 +15,7 @@ namespace {
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-constexpr EngineOptions kNoDrafts{.speculation = Speculation::kOff};
+const EngineOptions kNoDrafts{.speculation = Speculation::kOff};
 
 class OnFakeModel : public testing::Test {
  protected:

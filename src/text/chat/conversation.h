@@ -1,11 +1,13 @@
 #pragma once
 
+#include <cstddef>
+#include <memory>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include <cstddef>
+#include "base/image.h"
 #include "base/json.h"
 #include "text/marked_text.h"
 
@@ -20,6 +22,11 @@ struct ToolCall {
 // Clients replay calls that were cut off, and templates need an object: text that is none goes under "arguments".
 Json parse_call_arguments(std::string_view text);
 
+struct PlacedImage {
+  size_t offset = 0;  // in its message's text
+  std::shared_ptr<const ImageSource> source;
+};
+
 // A message as its client sent it, in whichever API.
 struct ClientMessage {
   std::string role;  // system, developer, user, assistant or tool
@@ -28,6 +35,7 @@ struct ClientMessage {
   std::vector<ToolCall> calls;
   std::string call_id;  // Of the call that a tool message answers.
   std::string name;
+  std::vector<PlacedImage> images;  // In order.
 };
 
 // The copy that is adapted to a template. Its content also holds markup of ours, which is marked apart from users'

@@ -75,4 +75,18 @@ void CpuCache::copy_slot(int from, int to) {
   if (slots_.bytes > 0) memmove(slots_.at(to), slots_.at(from), slots_.bytes);
 }
 
+uint8_t* CpuCache::whole(CacheUnit unit, int index, size_t bytes) const {
+  const Store& store = unit == CacheUnit::kPage ? pages_ : slots_;
+  if (static_cast<int64_t>(bytes) != store.bytes) fail("a {} has {} bytes, not {}", store.unit, store.bytes, bytes);
+  return store.at(index);
+}
+
+void CpuCache::read(CacheUnit unit, int index, std::span<uint8_t> to) {
+  memcpy(to.data(), whole(unit, index, to.size()), to.size());
+}
+
+void CpuCache::write(CacheUnit unit, int index, std::span<const uint8_t> from) {
+  memcpy(whole(unit, index, from.size()), from.data(), from.size());
+}
+
 }  // namespace lockstep::cpu

@@ -43,6 +43,9 @@ class CpuCache final : public Cache {
 
   void copy_page(int from, int to) override;
   void copy_slot(int from, int to) override;
+  std::string layout() const override { return "cpu-1"; }
+  void read(CacheUnit unit, int index, std::span<uint8_t> to) override;
+  void write(CacheUnit unit, int index, std::span<const uint8_t> from) override;
 
   int64_t discard() const { return pages_.memory.discard() + slots_.memory.discard(); }
 
@@ -66,6 +69,7 @@ class CpuCache final : public Cache {
     Mapping memory;
   };
 
+  uint8_t* whole(CacheUnit unit, int index, size_t bytes) const;
   size_t after_attention(int layer) const { return shape_.attention_layers.size() + layer; }
 
   CacheShape shape_;

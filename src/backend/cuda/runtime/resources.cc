@@ -137,4 +137,26 @@ void DeviceCache::copy(Pool& pool, int from, int to) {
   gpu_.copy(target.data(), source.data(), pool.entry_bytes);
 }
 
+uint8_t* DeviceCache::settled_entry(CacheUnit unit, int index, size_t bytes) {
+  Pool& pool = unit == CacheUnit::kPage ? pages_ : slots_;
+  if (static_cast<int64_t>(bytes) != pool.entry_bytes) {
+    fail("a {} has {} bytes, not {}", pool.noun, pool.entry_bytes, bytes);
+  }
+  uint8_t* memory = entry(pool, index);
+  if (host_copies_) host_copies_->await({memory, bytes});
+  return memory;
+}
+
+void DeviceCache::read(CacheUnit unit, int index, std::span<uint8_t> to) {
+  const DeviceScope scope(gpu_.device());
+  gpu_.copy(to.data(), settled_entry(unit, index, to.size()), std::ssize(to));
+  gpu_.synchronize();
+}
+
+void DeviceCache::write(CacheUnit unit, int index, std::span<const uint8_t> from) {
+  const DeviceScope scope(gpu_.device());
+  gpu_.copy(settled_entry(unit, index, from.size()), from.data(), std::ssize(from));
+  gpu_.synchronize();
+}
+
 }  // namespace lockstep::cuda

@@ -77,6 +77,9 @@ class DeviceCache final : public Cache {
 
   void copy_page(int from, int to) override { copy(pages_, from, to); }
   void copy_slot(int from, int to) override { copy(slots_, from, to); }
+  std::string layout() const override { return "cuda-1"; }
+  void read(CacheUnit unit, int index, std::span<uint8_t> to) override;
+  void write(CacheUnit unit, int index, std::span<const uint8_t> from) override;
 
   // Equal-sized entries, each one run of bytes with a part for every layer, so that a copy is a single transfer.
   struct Pool {
@@ -105,6 +108,7 @@ class DeviceCache final : public Cache {
  private:
   static uint8_t* entry(Pool& pool, int index);
   void copy(Pool& pool, int from, int to);
+  uint8_t* settled_entry(CacheUnit unit, int index, size_t bytes);
 
   Gpu& gpu_;
   GraphDependency dependency_;
