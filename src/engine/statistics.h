@@ -35,7 +35,6 @@ struct EngineStatistics {
   int64_t preemptions = 0;
   int64_t encoded_pictures = 0;   // by the vision tower; an image may be cut into several
   int64_t host_tier_loads = 0;    // pages and checkpoints copied back from host memory
-  int64_t host_tier_loads = 0;    // pages and checkpoints copied back from host memory
   int64_t disk_cache_tokens = 0;  // that prompts took from the cache folder
   int most_adapters_running = 0;
   int most_sequences_in_step = 0;
