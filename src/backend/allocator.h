@@ -21,6 +21,10 @@ class Allocator {
   virtual std::unique_ptr<Vector> make_vector(std::span<const float> values) = 0;
   virtual std::unique_ptr<Adapters> make_adapters(const AdapterShape& shape) = 0;
   virtual std::unique_ptr<Rows> make_rows(RowsKind kind, int capacity, int width) = 0;
+  // For a vision tower. No token mixer or MoE layer will see so many rows, so the workspace does not grow for them.
+  virtual std::unique_ptr<Rows> make_patch_rows(RowsKind kind, int capacity, int width) {
+    return make_rows(kind, capacity, width);
+  }
   virtual std::unique_ptr<Cache> make_cache(const CacheShape& shape, const CacheCapacity& capacity) = 0;
 
   // Replaces values, scales and biases. Memory does not move, recorded steps stay valid, and later results have the

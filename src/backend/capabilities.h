@@ -28,6 +28,7 @@ struct Needs {
   std::vector<const ExpertsSource*> experts;
   bool draft_head = false;
   bool hyper_connections = false;
+  int patch_head_size = 0;  // of a vision tower's attention
 };
 
 struct Support {

@@ -60,6 +60,7 @@ struct EmbeddedSpan {
   std::vector<RopePosition> rope_offsets;
   std::shared_ptr<const Image> picture;  // in place of `embeddings`: the executor's image encoder makes them of this
   bool two_way = false;                  // see TwoWayRows; no step ends inside such a span
+  std::optional<TokenId> stand_in;       // the token that the model gets for each of its rows, if not the prompt's
 };
 
 inline constexpr int kMaxChoices = 128;

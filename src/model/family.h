@@ -35,6 +35,7 @@ struct Family {
   void (*adjust)(TensorSpec& spec) = nullptr;  // for tensors that its files shape or encode in their own way
   // For a twin of the first `layers`: takes the others out of the settings that name layers by number.
   void (*cut_config)(const Field& whole, int layers, Json& cut) = nullptr;
+  std::string_view text_model_type;  // of its `text_config`, where that names another family
 };
 
 // A family's file defines one of these, and nothing else need name it.

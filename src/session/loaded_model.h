@@ -20,6 +20,7 @@ struct ModelOptions {
   TwinOptions twin;
   BackendOptions backend{.activation_bits = kActivationsOfCheckpoint};
   LoadOptions load;
+  TowerOptions tower;
 };
 
 // Downloads the model if it must, and reads its headers.

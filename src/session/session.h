@@ -7,6 +7,7 @@
 
 #include "engine/engine.h"
 #include "session/adapter_registry.h"
+#include "session/image_prompts.h"
 #include "session/loaded_model.h"
 #include "session/weight_control.h"
 #include "text/chat_template.h"
@@ -39,6 +40,7 @@ class Session {
   AdapterRegistry& adapters() { return adapters_; }
   const Tokenizer& tokenizer() const { return tokenizer_; }
   const ChatTemplate& chat_template() const { return chat_template_; }
+  const ImagePrompts& images() const { return images_; }
   const LoadedModel& loaded() const { return loaded_; }
   const std::string& name() const { return loaded_.model.name; }
   const std::string& fingerprint() const { return engine_.weights().fingerprint; }
@@ -51,6 +53,7 @@ class Session {
   ChatTemplate chat_template_;
   AdapterRegistry adapters_;
   LoadedModel loaded_;
+  ImagePrompts images_{loaded_, tokenizer_};
   Request reporting_;                                    // sets only what replies report
   std::function<std::string(uint64_t)> fingerprint_of_;  // takes a result of model_hash()
   Engine engine_;
