@@ -38,6 +38,9 @@ std::vector<AdapterTarget> adapter_targets(const Model& model) {
     }
     if (is_gguf) target.row_order = spec.gguf_rows;
     if (is_gguf) target.column_order = spec.gguf_cols;
+    for (const auto [first, count] : spec.row_runs) {
+      for (int row = first; row < first + count; ++row) target.row_order.push_back(row);
+    }
   }
   return targets;
 }

@@ -14,6 +14,16 @@ std::vector<TensorKey> keys_of(const Builder::Tensors& specs) {
   return keys;
 }
 
+void append_runs(MatrixView whole, const std::vector<RowRun>& runs, std::vector<MatrixView>& parts) {
+  if (runs.empty()) return parts.push_back(whole);
+  // Values on the device may lie in another type than the one that they stand for.
+  const DType type = std::exchange(whole.type, whole.residence == Residence::kDevice ? whole.device_type : whole.type);
+  for (const auto [first, count] : runs) {
+    parts.push_back(slice_rows(whole, whole.residence == Residence::kKept ? 0 : first, count));
+    parts.back().type = type;
+  }
+}
+
 }  // namespace
 
 Recipe<std::vector<float>> values_of(const Builder::Tensors& parts) {
@@ -55,10 +65,12 @@ const Matrix* Builder::matrix(const Tensors& parts, const Tensors& biases, std::
     blueprint.adaptable.push_back(
         {static_cast<int>(blueprint.weights.size()), keys_of(parts), rows, parts.front()->cols, gating.has_value()});
   }
+  std::vector<std::vector<RowRun>> runs;
+  for (const TensorSpec* part : parts) runs.push_back(part->row_runs);
   return add<Matrix, Recipe<MatrixSource>>(
-      [keys = keys_of(parts), bias = values_of(biases), gating](const ModelWeights& weights) {
+      [keys = keys_of(parts), runs, bias = values_of(biases), gating](const ModelWeights& weights) {
         MatrixSource source{.bias = bias(weights), .gated = gating.has_value(), .gating = gating.value_or(Gating{})};
-        for (const TensorKey& key : keys) source.parts.push_back(weights.matrix(key));
+        for (size_t part = 0; part < keys.size(); ++part) append_runs(weights.matrix(keys[part]), runs[part], source.parts);
         return source;
       });
 }

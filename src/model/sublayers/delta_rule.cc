@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "model/files/tensor_reader.h"
 #include "model/sublayers/attention.h"
 #include "model/sublayers/builder.h"
 
@@ -19,6 +20,8 @@ constexpr TensorKind kOutputGate{"attn_gate.weight", "linear_attn.in_proj_z.weig
 constexpr TensorKind kDecay{"ssm_alpha.weight", "linear_attn.in_proj_a.weight", Use::kGate, 16};
 constexpr TensorKind kOutput{"ssm_out.weight", "linear_attn.out_proj.weight", Use::kOutput, 18};
 constexpr TensorKind kConvolution{"ssm_conv1d.weight", "linear_attn.conv1d.weight", Use::kConvolution, 19, kTwinTaps};
+constexpr TensorKind kInputByKeyHead{"ssm_in.weight", "linear_attn.in_proj_qkvz.weight", Use::kValues, 14};
+constexpr TensorKind kGatesByKeyHead{"ssm_ba.weight", "linear_attn.in_proj_ba.weight", Use::kGate, 16};
 // KDA
 constexpr std::array kConvolutions = std::to_array<TensorKind>({
     {"ssm_conv1d_q.weight", "self_attn.q_conv1d.weight", Use::kConvolution, 41, kTwinTaps},
@@ -49,8 +52,20 @@ std::vector<int> tiled_order(const DeltaShape& shape, int size, int head_width) 
   return order;
 }
 
-int add_state(Builder& builder, DeltaShape shape) {
-  shape.tiled_heads = builder.model.layout == Layout::kGguf;
+// A matrix that holds parts of these sizes for each key head in turn. The operation wants them part by part, in `order`.
+const TensorSpec* by_key_head(Builder& builder, const TensorKind& kind, int key_heads, const std::vector<int>& sizes,
+                              const std::vector<int>& order) {
+  const int head_rows = std::accumulate(sizes.begin(), sizes.end(), 0);
+  TensorSpec& spec = builder.tensor(kind, key_heads * head_rows, builder.model.hidden);
+  for (const int part : order) {
+    const int first = std::accumulate(sizes.begin(), sizes.begin() + part, 0);
+    for (int head = 0; head < key_heads; ++head) spec.row_runs.push_back({head * head_rows + first, sizes[part]});
+  }
+  return &spec;
+}
+
+int add_state(Builder& builder, DeltaShape shape, DeltaInputs inputs = DeltaInputs::kApart) {
+  shape.tiled_heads = builder.model.layout == Layout::kGguf && inputs == DeltaInputs::kApart;
   // The least that any back end moves, which is a GPU's: each token reads 16 bits of each value of the state, and once
   // in a chunk of tokens the other 16 are read and all 32 written.
   constexpr int kChunkTokens = 16;
@@ -59,28 +74,41 @@ int add_state(Builder& builder, DeltaShape shape) {
                        [=](KvType, int64_t) { return half + 3 * half / kChunkTokens; });
 }
 
-Branch build_gated_deltanet(const DeltaShape& shape, Builder& builder) {
+Branch build_gated_deltanet(const DeltaShape& shape, DeltaInputs inputs, Builder& builder) {
   const int hidden = builder.model.hidden;
   const int heads = shape.value_heads;
+  const int size = shape.head_size;
+  const int group = heads / shape.key_heads;
+  const bool is_apart = inputs == DeltaInputs::kApart;
   const auto by_head = [&](const TensorKind& kind, int rows, int cols, GgufStack stack = {}) {
     TensorSpec& spec = builder.tensor(kind, rows, cols);
-    spec.gguf_rows = tiled_order(shape, rows, rows == heads ? 1 : shape.head_size);
+    if (is_apart) spec.gguf_rows = tiled_order(shape, rows, rows == heads ? 1 : size);
     spec.gguf_stack = stack;
     return &spec;
   };
   const int qkvz = shape.conv_width() + shape.output_width();
-  const Matrix* input = builder.matrix(
-      {by_head(kInput, shape.conv_width(), hidden, {"attn_qkv_gate.weight", 0, qkvz}),
-       by_head(kOutputGate, shape.output_width(), hidden, {"attn_qkv_gate.weight", shape.conv_width(), qkvz}),
-       by_head(kDecay, heads, hidden, {"ssm_beta_alpha.weight", heads, 2 * heads}),
-       by_head(kBeta, heads, hidden, {"ssm_beta_alpha.weight", 0, 2 * heads})});
+  Builder::Tensors parts;
+  if (inputs == DeltaInputs::kByKeyHead) {
+    parts = {
+        by_key_head(builder, kInputByKeyHead, shape.key_heads, {size, size, group * size, group * size}, {0, 1, 2, 3})};
+  } else {
+    parts = {by_head(kInput, shape.conv_width(), hidden, {"attn_qkv_gate.weight", 0, qkvz}),
+             by_head(kOutputGate, shape.output_width(), hidden, {"attn_qkv_gate.weight", shape.conv_width(), qkvz})};
+  }
+  if (is_apart) {
+    parts.push_back(by_head(kDecay, heads, hidden, {"ssm_beta_alpha.weight", heads, 2 * heads}));
+    parts.push_back(by_head(kBeta, heads, hidden, {"ssm_beta_alpha.weight", 0, 2 * heads}));
+  } else {
+    parts.push_back(by_key_head(builder, kGatesByKeyHead, shape.key_heads, {group, group}, {1, 0}));
+  }
+  const Matrix* input = builder.matrix(parts);
   TensorSpec& output_spec = builder.tensor(kOutput, hidden, shape.output_width());
-  output_spec.gguf_cols = tiled_order(shape, output_spec.cols, shape.head_size);
+  if (is_apart) output_spec.gguf_cols = tiled_order(shape, output_spec.cols, size);
   TensorSpec* convolution = by_head(kConvolution, shape.conv_width(), kConvTaps);
   convolution->safetensors_shape = {convolution->rows, 1, kConvTaps};
   TensorSpec* rate = by_head(kDecayRate, heads, 1);
   rate->saved_as = SavedAs::kLogOfNegative;
-  const DeltaWeights weights{add_state(builder, shape), builder.vector({convolution}), builder.vector({rate}),
+  const DeltaWeights weights{add_state(builder, shape, inputs), builder.vector({convolution}), builder.vector({rate}),
                              builder.vector({by_head(kDecayBias, heads, 1)}),
                              builder.norm(kDeltaNorm, shape.head_size)};
   const Matrix* output = builder.matrix({&output_spec});
@@ -138,7 +166,12 @@ Branch build_kda(const DeltaShape& shape, Builder& builder) {
 }  // namespace
 
 Branch DeltaRule::build(Builder& builder) const {
-  return shape.has_channel_decay() ? build_kda(shape, builder) : build_gated_deltanet(shape, builder);
+  return shape.has_channel_decay() ? build_kda(shape, builder) : build_gated_deltanet(shape, inputs, builder);
+}
+
+// llama.cpp's converter now takes the first matrix apart, and still reads files in which it did not.
+void DeltaRule::fit_to_gguf(TensorReader& file, int layer) {
+  if (inputs == DeltaInputs::kByKeyHead && file.has(in_gguf(kInput.name, layer))) inputs = DeltaInputs::kGatesByKeyHead;
 }
 
 }  // namespace lockstep

@@ -73,6 +73,11 @@ struct GgufStack {
   int rows = 0;
 };
 
+struct RowRun {
+  int first = 0;
+  int count = 0;
+};
+
 // One tensor of a model, and all that sets it apart in files of either layout. A layer's routed experts are one spec.
 struct TensorSpec : TensorKind {
   int layer = kNoLayer;
@@ -82,6 +87,8 @@ struct TensorSpec : TensorKind {
   int experts = 0;
   int active_experts = 0;
   float twin_gain = 1;  // the standard deviation of a twin's outputs, for inputs of deviation 1
+  // The stored rows in the order in which their operation wants them. Empty where that is the stored one.
+  std::vector<RowRun> row_runs;
 
   std::string prefix;                  // of the safetensors names, unless they start with a slash
   std::string_view other_safetensors;  // a second spelling

@@ -56,6 +56,18 @@ std::vector<BlockScale> block_scales_of(const MatrixSource& source, const Submat
   return scales;
 }
 
+// The most row tiles from `first_tile` on whose rows come from no more parts than a launch takes.
+int tiles_of_one_launch(std::span<const MatrixView> parts, int first_tile) {
+  static_assert(kMaxPackSources >= kTileRows);
+  int start = 0;
+  int sources = 0;
+  for (const MatrixView& part : parts) {
+    if (start + part.rows > first_tile * kTileRows && ++sources > kMaxPackSources) return start / kTileRows - first_tile;
+    start += part.rows;
+  }
+  return INT32_MAX;
+}
+
 }  // namespace
 
 std::string numerics_suffix(const InputRule& rule) {
@@ -85,8 +97,9 @@ void Packer::pack(const MatrixSource& source, const PackedSubmatrix& sub) {
   constexpr int kMostTiles = 1 << 15;
   const bool stages = std::ranges::any_of(parts, resides(Residence::kHost));
   const int step = stages ? static_cast<int>(std::min<int64_t>(fitting_tiles, kMostTiles)) : kMostTiles;
-  for (int first = 0; !keeps_all && first < sub.shape.row_tiles; first += step) {
-    pack_tiles(parts, sub, first, std::min(step, sub.shape.row_tiles - first));
+  for (int first = 0, tiles = 0; !keeps_all && first < sub.shape.row_tiles; first += tiles) {
+    tiles = std::min({step, sub.shape.row_tiles - first, tiles_of_one_launch(parts, first)});
+    pack_tiles(parts, sub, first, tiles);
   }
   const std::vector<RowTerms> terms = row_terms_of(source, sub);
   gpu_.copy(sub.row_terms, terms.data(), std::ssize(terms) * int64_t{sizeof(RowTerms)});

@@ -46,8 +46,7 @@ Submatrix start_submatrix(const MatrixView& part, const InputRule& rule) {
 bool can_stack(const Submatrix& sub, const Submatrix& next, bool gated) {
   // Each eight rows of native FP8 share a block scale, so a part must not start in the middle of them.
   const bool splits_scales = sub.shape.packing == Packing::kNativeFp8 && !gated && sub.outputs % 8 != 0;
-  return sub.shape.packing == next.shape.packing && sub.input == next.input && sub.parts < kMaxPackSources &&
-         !splits_scales;
+  return sub.shape.packing == next.shape.packing && sub.input == next.input && !splits_scales;
 }
 
 }  // namespace

@@ -114,8 +114,8 @@ struct alignas(8) RowTerms {
   float bias = 0;
 };
 
-// The most parts of a file that one packed matrix stacks.
-inline constexpr int kMaxPackSources = 8;
+// The most parts of a file that one launch packs: enough for a tile whose rows each come from another.
+inline constexpr int kMaxPackSources = kTileRows;
 
 Packing packing_for(DType type);
 inline std::string_view packing_name(Packing packing) { return kPackingLayouts.at(static_cast<size_t>(packing)).name; }
