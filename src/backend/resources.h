@@ -94,11 +94,13 @@ struct MatrixSource {
   Gating gating;
 };
 
-// down * gating(gate * x, up * x)
+// down * gating(gate * x, up * x), where each product gains its bias if it has one.
 struct ExpertSource {
   MatrixView gate;
   MatrixView up;
   MatrixView down;
+  std::vector<float> gate_up_bias;  // gate's, then up's
+  std::vector<float> down_bias;
 };
 
 // Routed experts share the type of each projection, but each has its own scales.
@@ -112,6 +114,7 @@ struct ExpertsSource {
   int resident = 0;
   bool from_disk = false;             // the rest do not fit the host's memory either
   std::vector<float> selection_bias;  // one for each expert, under sigmoid scoring
+  std::vector<float> router_bias;     // one for each expert, when shape.biased
 };
 
 // RMSNorm: x * weight / sqrt(mean(x^2) + epsilon). Loaders fold any "1 +" into the weight.
@@ -126,6 +129,7 @@ struct AttentionWeights {
   Norm key_norm;                        //
   const Vector* frequencies = nullptr;  // rotary_size/2; the angle is float(position) * frequency, in FP32
   Norm value_norm;                      // per head; skipped when its weight is null
+  const Vector* sinks = nullptr;        // if there are any, each head's softmax has this score too, with no value
 };
 
 struct DeltaWeights {

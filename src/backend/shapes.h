@@ -94,13 +94,16 @@ struct GroupShape {
 
 enum class Activation : uint8_t {
   kSilu,
-  kGelu,  // the tanh form
+  kGelu,       // the tanh form
+  kQuickGelu,  // x * sigmoid(kQuickGeluSlope * x)
 };
+inline constexpr float kQuickGeluSlope = 1.702F;
 
-// SwiGLU or GeGLU: activation(min(gate, limit)) * clamp(up, -limit, limit)
+// SwiGLU or GeGLU: activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset)
 struct Gating {
   Activation activation = Activation::kSilu;
   float limit = 0;  // 0 is none
+  float up_offset = 0;
 
   bool operator==(const Gating&) const = default;
 };
@@ -121,6 +124,7 @@ struct ExpertShape {
   float routed_scale = 1;    // multiplies the weights of the chosen
   bool shared_gated = true;  // the shared expert has a router of its own, rather than the weight 1
   Gating gating;
+  bool biased = false;  // the router and the routed experts' projections have biases
 
   bool operator==(const ExpertShape&) const = default;
 };

@@ -46,22 +46,23 @@ double yarn_divisor(const YarnScaling& yarn, float base, int pair, int rotary_si
   const auto pair_with = [&](double turns) {
     return rotary_size * std::log(yarn.original_context / (turns * kTurn)) / (2 * std::log(double{base}));
   };
-  const double first = std::max(std::floor(pair_with(yarn.fast_turns)), 0.0);
-  const double last = std::min(std::ceil(pair_with(yarn.slow_turns)), rotary_size - 1.0);
+  const double fast = pair_with(yarn.fast_turns);
+  const double slow = pair_with(yarn.slow_turns);
+  const double first = std::max(yarn.truncates ? std::floor(fast) : fast, 0.0);
+  const double last = std::min(yarn.truncates ? std::ceil(slow) : slow, rotary_size - 1.0);
   return blended_divisor((pair - first) / std::max(last - first, 1e-3), yarn.factor);
 }
 
 YarnScaling describe_yarn(const Field& config, const Field& settings) {
-  if (settings.has("mscale_all_dim") || !settings["truncate"].boolean_or(true)) {
-    config.refuse("YaRN with \"mscale_all_dim\" or without \"truncate\" is not supported");
-  }
+  if (settings.has("mscale_all_dim")) config.refuse("YaRN with \"mscale_all_dim\" is not supported");
   settings["extrapolation_factor"].expect("1");
   // transformers reads "attention_factor", never "attn_factor", and "mscale" only beside "mscale_all_dim".
   settings.ignore({"attn_factor", "mscale", "finetuned"});
   return {.factor = static_cast<float>(settings["factor"].positive()),
           .original_context = original_context(config, settings),
           .slow_turns = static_cast<float>(settings["beta_slow"].positive(1)),
-          .fast_turns = static_cast<float>(settings["beta_fast"].positive(32))};
+          .fast_turns = static_cast<float>(settings["beta_fast"].positive(32)),
+          .truncates = settings["truncate"].boolean_or(true)};
 }
 
 }  // namespace

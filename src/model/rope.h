@@ -14,6 +14,7 @@ struct YarnScaling {
   int original_context = 0;
   float slow_turns = 1;
   float fast_turns = 32;
+  bool truncates = true;  // the blend between the two starts and ends at whole pairs of dimensions
 };
 
 // The divisor of a pair of dimensions that RoPE leaves alone, as GGUF files give it.

@@ -30,6 +30,7 @@ struct Fault {
   std::function<void(GroupShape&)> misread_groups;
   std::function<void(ExpertsSource&)> misread_experts;
   std::function<void(CacheShape&)> misread_cache;
+  std::function<void(AttentionWeights&)> misread_attention;
   std::function<void(LatentWeights&)> misread_latent;
   std::function<void(MixingWeights&)> misread_mixing;
   std::function<void(StepResult&)> spoil_result;
@@ -133,7 +134,9 @@ class FaultyBackend : public Backend, private Operations {
     run("experts", residual, [&] { ops_->experts_add_normalize(in, experts, residual, norm, out); });
   }
   void attend(const Rows& in, const AttentionWeights& weights, Cache& cache, Rows& out) override {
-    run("attend", out, [&] { ops_->attend(in, weights, *static_cast<FaultyCache&>(cache).inner, out); });
+    run("attend", out, [&] {
+      ops_->attend(in, misread(weights, fault_.misread_attention), *static_cast<FaultyCache&>(cache).inner, out);
+    });
   }
   void delta_rule(const Rows& in, const DeltaWeights& weights, Cache& cache, Rows& out) override {
     run("delta_rule", out, [&] { ops_->delta_rule(in, weights, *static_cast<FaultyCache&>(cache).inner, out); });

@@ -43,6 +43,7 @@ constexpr const char* kGemm = "project Q4_K 64x256";
 constexpr const char* kAttention = "attend kv16 6/2x64";
 constexpr const char* kDelta = "delta_rule 1/1x128";
 constexpr const char* kClampedExperts = "experts NVFP4 8/24";
+constexpr const char* kBiasedExperts = "mix_experts BF16 4/12";
 constexpr const char* kGeluExperts = "mix_experts BF16 8/20";
 constexpr const char* kWindow = "attend kv16 2/1x64 rope64 norms value-norm window40";
 constexpr const char* kKda = "delta_rule KDA 1x128 mild";
@@ -155,6 +156,14 @@ std::vector<Mistake> mistakes() {
       {"ExpertsWithoutTheBias", kClampedExperts, in_experts([](auto& e) { std::ranges::fill(e.selection_bias, 0); })},
       {"ExpertsWithoutTheRoutedScale", kClampedExperts, in_experts([](auto& e) { e.shape.routed_scale = 1; })},
       {"ExpertsWithSiluForGelu", kGeluExperts, in_experts([](auto& e) { e.shape.gating = {}; })},
+      {"ExpertsWithoutTheUpOffset", kBiasedExperts, in_experts([](auto& e) { e.shape.gating.up_offset = 0; })},
+      {"ExpertsWithSiluForQuickGelu", kBiasedExperts, in_experts([](auto& e) { e.shape.gating.activation = {}; })},
+      {"ARouterWithoutItsBias", kBiasedExperts, in_experts([](auto& e) { std::ranges::fill(e.router_bias, 0); })},
+      {"ExpertsWithOneDownBias", kBiasedExperts,
+       in_experts([](auto& e) { e.routed[1].down_bias = e.routed[0].down_bias; })},
+      {"AttentionWithoutSinks",
+       "window40 sinks",
+       {.misread_attention = [](AttentionWeights& w) { w.sinks = nullptr; }}},
       {"AWindowOneTooLong", kWindow, in_cache(widen_windows)},
       {"RopeByCacheIndex", "window50 positions", in_steps([](Step& step) { step.rope_positions.clear(); })},
       {"MropeWithSwappedAxes", kMrope, in_steps(swap_height_and_width)},

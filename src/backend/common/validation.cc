@@ -244,6 +244,7 @@ void validate(const ExpertsSource& source) {
   validate_matrix(source.router, shape.experts, hidden);
   for (const ExpertSource& expert : source.routed) validate_expert(expert, shape.width, hidden);
   if (shape.shared_width == 0) return;
+  if (shape.biased) fail("an MoE layer cannot have both biases and a shared expert");
   validate_expert(source.shared, shape.shared_width, hidden);
   if (shape.shared_gated) validate_matrix(source.shared_router, 1, hidden);
 }
@@ -265,6 +266,15 @@ void validate_weights(const ExpertsSource& source) {
   validate(source);
   if (source.shape.scoring == Scoring::kSigmoid && std::ssize(source.selection_bias) != source.shape.experts) {
     fail("{} experts cannot have {} selection biases", source.shape.experts, source.selection_bias.size());
+  }
+  const auto has_biases = [&](const std::vector<float>& biases, int rows) {
+    return std::ssize(biases) == (source.shape.biased ? rows : 0);
+  };
+  const auto is_whole = [&](const ExpertSource& expert) {
+    return has_biases(expert.gate_up_bias, 2 * expert.gate.rows) && has_biases(expert.down_bias, expert.down.rows);
+  };
+  if (!has_biases(source.router_bias, source.shape.experts) || !std::ranges::all_of(source.routed, is_whole)) {
+    fail("an MoE layer's biases do not match its shape");
   }
 }
 

@@ -17,7 +17,9 @@ float gated_value(float gate, float up, const Gating& gating) {
     gate = std::min(gate, gating.limit);
     up = std::clamp(up, -gating.limit, gating.limit);
   }
+  if (gating.up_offset != 0) up += gating.up_offset;
   if (gating.activation == Activation::kSilu) return silu(gate) * up;
+  if (gating.activation == Activation::kQuickGelu) return gate * sigmoid(kQuickGeluSlope * gate) * up;
   // (1 + tanh(y)) / 2 = sigmoid(2 y)
   return gate * sigmoid(1.5957691216F * (gate + 0.044715F * gate * gate * gate)) * up;
 }

@@ -68,10 +68,12 @@ class History {
   std::vector<Floats> pages_;
 };
 
-void attend_head(ConstFloats query, History& history, int kv_head, int position, float scale, Floats out) {
+void attend_head(ConstFloats query, History& history, int kv_head, int position, float scale, ConstFloats sink,
+                 Floats out) {
   const int first = history.first_seen_from(position);
   std::vector<float> scores;
   for (int i = first; i <= position; ++i) scores.push_back(dot(query, history.key(i, kv_head)) * scale);
+  scores.insert(scores.end(), sink.begin(), sink.end());
   softmax(scores);
   for (int i = first; i <= position; ++i) add_scaled(out, scores[i - first], history.value(i, kv_head));
 }
@@ -82,6 +84,9 @@ Table attend(const Table& projected, const AttentionWeights& weights, const Step
   const AttentionShape& shape = cache.shape().attention_layers.at(weights.layer);
   check_width(projected, shape.projected_width());
   const ConstFloats frequencies = shape.rotary_size > 0 ? values_of(weights.frequencies) : ConstFloats();
+  const ConstFloats sinks = weights.sinks != nullptr ? values_of(weights.sinks) : ConstFloats();
+  if (!sinks.empty() && std::ssize(sinks) != shape.heads)
+    fail("{} heads cannot have {} sinks", shape.heads, sinks.size());
   Table out(projected.rows(), shape.output_width());
   for (const StepSequence& sequence : step.sequences) {
     History history(sequence, step, cache, weights.layer);
@@ -107,7 +112,8 @@ Table attend(const Table& projected, const AttentionWeights& weights, const Step
       std::vector<float> query(inputs.begin(), inputs.begin() + shape.head_size);
       normalize_and_rotate(query, weights.query_norm, shape, frequencies, rope_position(step, sequence, i));
       const Floats result = run(out.row(sequence.first_row + i), head, shape.head_size);
-      attend_head(query, history, head / (shape.heads / shape.kv_heads), position, shape.score_scale, result);
+      const ConstFloats sink = sinks.empty() ? sinks : sinks.subspan(head, 1);
+      attend_head(query, history, head / (shape.heads / shape.kv_heads), position, shape.score_scale, sink, result);
       if (!shape.gated) return;
       for (int d = 0; d < shape.head_size; ++d) result[d] *= sigmoid(inputs[shape.head_size + d]);
     };

@@ -46,9 +46,14 @@ std::vector<std::vector<Route>> route(const Table& logits, const ExpertsSource& 
   return routes;
 }
 
+Table biased(Table table, ConstFloats bias) {
+  for (int i = 0; i < table.rows() && !bias.empty(); ++i) add_scaled(table.row(i), 1, bias);
+  return table;
+}
+
 Table run_expert(const Table& in, const ExpertSource& expert, const Gating& gating, int threads) {
-  const Table inner = gated(multiply(in, std::array{expert.gate, expert.up}, threads), gating);
-  return multiply(inner, {&expert.down, 1}, threads);
+  const Table both = biased(multiply(in, std::array{expert.gate, expert.up}, threads), expert.gate_up_bias);
+  return biased(multiply(gated(both, gating), {&expert.down, 1}, threads), expert.down_bias);
 }
 
 }  // namespace
@@ -57,7 +62,7 @@ Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& 
                   std::vector<int>& chosen) {
   const ExpertShape& shape = source.shape;
   chosen.resize(static_cast<size_t>(in.rows()) * shape.active);
-  const auto routes = route(multiply(routed_by, {&source.router, 1}, threads), source);
+  const auto routes = route(biased(multiply(routed_by, {&source.router, 1}, threads), source.router_bias), source);
   std::vector<Table> by_rank(shape.active, Table(in.rows(), in.width));
   for (int expert = 0; expert < shape.experts; ++expert) {
     const std::vector<Route>& arriving = routes[expert];

@@ -66,6 +66,11 @@ Table attend(const Table& projected, const AttentionLayer& layer, std::span<cons
       scores.push_back(dot(query, history.keys[seen]) * shape.score_scale);
       values.push_back(&history.values[seen]);
     }
+    const Doubles nothing(size);
+    if (!layer.sinks.empty()) {
+      scores.push_back(layer.sinks[head]);
+      values.push_back(&nothing);
+    }
     const Doubles result = weighted_mean(scores, values, size);
     for (int j = 0; j < size; ++j) {
       out.row(row)[head * size + j] = static_cast<float>(result[j] * (shape.gated ? sigmoid(inputs[size + j]) : 1));
@@ -94,7 +99,8 @@ void TestAttention::upload(Backend& backend, int layer) {
              {vectors.add(backend, host.query_norm), kEpsilon},
              {vectors.add(backend, host.key_norm), kEpsilon},
              vectors.add(backend, host.frequencies),
-             {vectors.add(backend, host.value_norm), kEpsilon}};
+             {vectors.add(backend, host.value_norm), kEpsilon},
+             vectors.add(backend, host.sinks)};
 }
 
 }  // namespace lockstep::check

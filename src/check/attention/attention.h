@@ -16,6 +16,7 @@ struct AttentionLayer {
   std::vector<float> frequencies;
   std::vector<float> value_norm;
   std::function<RopePosition(int cache_index)> rope_position;  // when it is not the cache index
+  std::vector<float> sinks;
 };
 
 // The outputs at `positions` of a sequence that starts at position 0. Keys and values are not rounded.

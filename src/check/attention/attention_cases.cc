@@ -21,6 +21,7 @@ struct AttentionCase {
   float sharpness = 1;    // multiplies the scores, and with them what rounding a query or key does
   bool has_positions = false;
   bool is_unusual = false;
+  bool has_sinks = false;
 };
 
 // Each axis goes its own way, as in and after an image, and none follows the cache index.
@@ -40,6 +41,8 @@ std::vector<TestAttention> make_layers(Tester& tester, const AttentionCase& setu
     if (setup.has_positions) layer.host.rope_position = scattered_position;
     if (setup.has_value_norm) layer.host.value_norm = tester.random.uniform_vector(shape.head_size, 0.5F, 1.5F);
     if (setup.turning_pairs > 0) std::ranges::fill(std::span(layer.host.frequencies).subspan(setup.turning_pairs), 0);
+    // Some outweigh thousands of keys, and some are next to nothing.
+    if (setup.has_sinks) layer.host.sinks = tester.random.uniform_vector(shape.heads, -2, 9);
     layer.upload(tester.backend, i);
   }
   return layers;
@@ -110,11 +113,11 @@ void check_text_positions(Tester& tester) {
 std::string name_of(const AttentionCase& setup, KvType kv_type) {
   const AttentionShape& shape = setup.shape;
   return fmt::format(
-      "attend {} {}/{}x{} rope{}{}{}{}{}{}{}{}{} T={}", kv_type == KvType::k8Bit ? "kv8" : "kv16", shape.heads,
+      "attend {} {}/{}x{} rope{}{}{}{}{}{}{}{}{}{} T={}", kv_type == KvType::k8Bit ? "kv8" : "kv16", shape.heads,
       shape.kv_heads, shape.head_size, shape.rotary_size, shape.adjacent_pairs ? " adjacent" : "",
       shape.gated ? " gated" : "", setup.has_norms ? " norms" : "", setup.has_value_norm ? " value-norm" : "",
       shape.window > 0 ? fmt::format(" window{}", shape.window) : "", setup.mixes_caches ? " mixed" : "",
-      setup.sharpness > 1 ? " sharp" : "",
+      setup.sharpness > 1 ? " sharp" : "", setup.has_sinks ? " sinks" : "",
       setup.has_positions ? fmt::format(" positions, {} spatial", shape.spatial_pairs) : "", setup.length);
 }
 
@@ -140,6 +143,14 @@ AttentionCase among_others(AttentionCase setup) {
 AttentionCase sharp(AttentionCase setup) {
   setup.sharpness = 6;
   return setup;
+}
+
+// As in gpt-oss.
+AttentionCase with_sinks(int kv_heads, int window, int length) {
+  return {.shape = {.heads = 8 * kv_heads, .kv_heads = kv_heads, .head_size = 64, .rotary_size = 64, .window = window},
+          .length = length,
+          .across_variants = true,
+          .has_sinks = true};
 }
 
 AttentionCase positioned(AttentionCase setup, int spatial_pairs) {
@@ -168,6 +179,8 @@ void add_attention_cases(Cases& cases, bool is_full) {
       {{.heads = 3, .kv_heads = 1, .head_size = 128, .rotary_size = 64, .gated = true, .window = 2}, false, 210},
       normed(2, 1, 256, 128, is_full ? 900 : 340),
       normed(8, 1, 512, 0, is_full ? 600 : 140),
+      with_sinks(1, 0, medium),
+      with_sinks(2, 40, 200),
   };
   const std::vector<AttentionCase> large = {
       {{.heads = 32, .kv_heads = 8, .head_size = 128, .rotary_size = 128}, true, 530},
@@ -186,6 +199,8 @@ void add_attention_cases(Cases& cases, bool is_full) {
       normed(32, 16, 256, 1024, 2400),
       normed(32, 4, 512, 0, 530),
       normed(2, 1, 512, 0, 4400),
+      with_sinks(8, 128, 700),
+      with_sinks(2, 0, 9100),
   };
   if (is_full) setups.insert(setups.end(), large.begin(), large.end());
   for (const AttentionCase& setup : setups) {

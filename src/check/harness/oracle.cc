@@ -16,6 +16,8 @@ namespace {
 
 double gelu(double x) { return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))); }
 
+double quick_gelu(double x) { return x * sigmoid(1.702 * x); }
+
 // Tokens go through a weight row in groups, which keeps several independent sums in flight.
 constexpr int kGroupTokens = 8;
 using TokenGroup = std::vector<std::array<double, kGroupTokens>>;
@@ -125,11 +127,13 @@ Table project_groups(const Table& in, const GroupShape& shape, std::span<const f
 
 Table gate(const Table& both, const Gating& gating) {
   const float limit = gating.limit > 0 ? gating.limit : std::numeric_limits<float>::infinity();
-  const auto activation = gating.activation == Activation::kGelu ? gelu : silu;
+  const auto activation = gating.activation == Activation::kGelu        ? gelu
+                          : gating.activation == Activation::kQuickGelu ? quick_gelu
+                                                                        : silu;
   Table out(both.rows(), both.width / 2);
   for (int i = 0; i < out.rows(); ++i) {
     for (int j = 0; j < out.width; ++j) {
-      const double up = std::clamp(both.row(i)[out.width + j], -limit, limit);
+      const double up = std::clamp(both.row(i)[out.width + j], -limit, limit) + double{gating.up_offset};
       out.row(i)[j] = static_cast<float>(activation(std::min(both.row(i)[j], limit)) * up);
     }
   }

@@ -21,9 +21,9 @@ void round_groups_to_fp8(std::span<float> row) {
 }
 
 Table run_expert(const Table& in, const ExpertSource& expert, const Gating& gating, bool fp8_inner) {
-  Table inner = gate(project(in, {{expert.gate, expert.up}}), gating);
+  Table inner = gate(project(in, {{expert.gate, expert.up}, expert.gate_up_bias}), gating);
   for (int i = 0; i < inner.rows() && fp8_inner; ++i) round_groups_to_fp8(inner.row(i));
-  return project(inner, {{expert.down}});
+  return project(inner, {{expert.down}, expert.down_bias});
 }
 
 // The weight of every expert for one token; 0 for those not chosen.
@@ -60,7 +60,7 @@ Doubles selection_scores(std::span<const float> logits, const ExpertsSource& sou
 
 Table mix_experts(const Table& in, const Table& routed_by, const ExpertsSource& source, bool fp8_inner) {
   const ExpertShape& shape = source.shape;
-  const Table logits = project(routed_by, {{source.router}});
+  const Table logits = project(routed_by, {{source.router}, source.router_bias});
   std::vector<Doubles> weights(in.rows());
   for (int token = 0; token < in.rows(); ++token) weights[token] = routing_weights(logits.row(token), source);
   std::vector<Doubles> sums(in.rows(), Doubles(in.width));
@@ -102,6 +102,13 @@ TestExperts::TestExperts(Random& random, const ExpertSetup& setup)
   };
   source.router = matrix(setup.router_format, setup.shape.experts, setup.hidden);
   for (int i = 0; i < setup.shape.experts; ++i) source.routed.push_back(expert(setup.shape.width));
+  if (setup.shape.biased) {
+    source.router_bias = random.uniform_vector(setup.shape.experts, -1, 1);
+    for (ExpertSource& one : source.routed) {
+      one.gate_up_bias = random.uniform_vector(2 * setup.shape.width, -1, 1);
+      one.down_bias = random.uniform_vector(setup.hidden, -4, 4);
+    }
+  }
   if (setup.shape.shared_width == 0) return;
   source.shared = expert(setup.shape.shared_width);
   source.shared_router = matrix("F32", 1, setup.hidden);

@@ -18,11 +18,11 @@ enum class Ending : uint8_t { kResidual, kBranch };
 struct ExpertCase {
   std::string name() const {
     const ExpertShape& shape = setup.shape;
-    return fmt::format("{}{}{}{}{}{}", ending == Ending::kBranch ? "mix_" : "", setup.name(),
+    return fmt::format("{}{}{}{}{}{}{}", ending == Ending::kBranch ? "mix_" : "", setup.name(),
                        shape.scoring == Scoring::kSigmoid ? " sigmoid" : "",
                        shape.gating.activation == Activation::kGelu ? " gelu" : "",
                        shape.gating.limit > 0 ? fmt::format(" limit {}", shape.gating.limit) : "",
-                       activation_bits < 16 ? fmt::format(" a{}", activation_bits) : "");
+                       shape.biased ? " biased" : "", activation_bits < 16 ? fmt::format(" a{}", activation_bits) : "");
   }
 
   ExpertSetup setup;
@@ -59,7 +59,7 @@ Table decisive_rows(Random& random, const ExpertsSource& source, const NormWeigh
   Table pool(0, source.router.cols);
   while (pool.rows() < kPoolRows) {
     const Table row = random.wide_table(1, pool.width);
-    const Table logits = oracle::project(norm.apply(row), {{source.router}});
+    const Table logits = oracle::project(norm.apply(row), {{source.router}, source.router_bias});
     std::vector<double> scores = oracle::selection_scores(logits.values, source);
     std::sort(scores.rbegin(), scores.rend());
     if (scores[source.shape.active - 1] - scores[source.shape.active] > margin) pool.append(row.values);
@@ -70,7 +70,7 @@ Table decisive_rows(Random& random, const ExpertsSource& source, const NormWeigh
 bool has_fp8_inputs(const Tester& tester, const ExpertsSource& source) {
   const ExpertSource& expert = source.routed[0];
   return tester.precision.has_fp8_cores && tester.precision.activation_bits <= 8 && expert.up.type == DType::kFp8 &&
-         expert.down.type == DType::kFp8;
+         expert.down.type == DType::kFp8 && !source.shape.biased;
 }
 
 // On a GPU this is 5e-3 for weights that BF16 holds exactly. With FP8 inputs, the slightest error takes some inner
@@ -156,7 +156,7 @@ void check_routed_experts(Tester& tester, const ExpertCase& test) {
   const int active = test.setup.shape.active;
   const NormWeights norm = tester.make_norm(hidden);
   const Table pool = decisive_rows(tester.random, layer.source, norm);
-  const Table logits = oracle::project(norm.apply(pool), {{layer.source.router}});
+  const Table logits = oracle::project(norm.apply(pool), {{layer.source.router}, layer.source.router_bias});
   const auto make_rows = [&](RowsKind kind) {
     return tester.backend.make_rows(kind, most_rows(tester, hidden), hidden);
   };
@@ -245,6 +245,11 @@ ExpertShape gelu_shape(int experts, int width) {
   return {.experts = experts, .active = 8, .width = width, .gating = {Activation::kGelu}};
 }
 
+// As in gpt-oss.
+ExpertShape biased_shape(int experts, int width) {
+  return {.experts = experts, .active = 4, .width = width, .gating = {Activation::kQuickGelu, 7, 1}, .biased = true};
+}
+
 std::vector<ExpertCase> small_cases() {
   const ExpertShape unnormalized{
       .experts = 10, .active = 3, .width = 64, .shared_width = 64, .renormalize = false, .scoring = Scoring::kSigmoid};
@@ -265,6 +270,9 @@ std::vector<ExpertCase> small_cases() {
        8},
       {{"FP8_ROW", "FP8", 384, sigmoid_shape(40, 64, 7)}, Ending::kBranch, 8},
       {{"FP8_BLOCK", "Q8_0", 256, {.experts = 6, .active = 2, .width = 128}}, Ending::kResidual, 8},
+      {{"NVFP4", "NVFP4", 192, biased_shape(32, 320), 0, "BF16"}},
+      {{"BF16", "BF16", 128, biased_shape(12, 64), 6}, Ending::kBranch},
+      {{"FP8_BLOCK", "FP8_BLOCK", 256, biased_shape(8, 128)}, Ending::kResidual, 8},
   };
 }
 
@@ -283,6 +291,7 @@ std::vector<ExpertCase> full_cases() {
        Ending::kResidual,
        8},
       {{"FP8_BLOCK", "FP8_BLOCK", 2816, gelu_shape(16, 704)}, Ending::kBranch, 8},
+      {{"NVFP4", "NVFP4", 2880, biased_shape(8, 2880), 0, "BF16"}},
   };
 }
 

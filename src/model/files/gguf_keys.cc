@@ -159,6 +159,7 @@ void GgufKeyWriter::rope(const RopeDescription& rope, const AttentionShape& shap
   integer("rope.scaling.original_context_length", rope.yarn->original_context);
   real("rope.scaling.yarn_beta_fast", rope.yarn->fast_turns);
   real("rope.scaling.yarn_beta_slow", rope.yarn->slow_turns);
+  if (!rope.yarn->truncates) metadata.set_bool(name("rope.scaling.yarn_truncate"), false);
   if (const float usual = default_yarn_scale(rope.yarn->factor); shape.rotary_scale != usual) {
     // We read the first. llama.cpp reads only the second, which multiplies YaRN's own scale.
     real("rope.scaling.yarn_attn_factor", shape.rotary_scale);

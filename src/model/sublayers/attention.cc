@@ -16,6 +16,7 @@ constexpr TensorKind kValueBias{"attn_v.bias", "self_attn.v_proj.bias", Use::kVe
 constexpr TensorKind kOutputBias{"attn_output.bias", "self_attn.o_proj.bias", Use::kVector, 11, kTwinBias};
 constexpr TensorKind kQueryNorm{"attn_q_norm.weight", "self_attn.q_norm.weight", Use::kNorm, 12};
 constexpr TensorKind kKeyNorm{"attn_k_norm.weight", "self_attn.k_norm.weight", Use::kNorm, 13};
+constexpr TensorKind kSinks{"attn_sinks.weight", "self_attn.sinks", Use::kVector, 140, {2, 8}};
 // One tensor for all the layers without a window.
 constexpr const char* kGgufDivisors = "rope_freqs.weight";
 
@@ -83,14 +84,16 @@ Branch Attention::build(Builder& builder) const {
   }
   if (value_norm)
     weights.value_norm = {builder.constant(std::vector(shape.head_size, 1.0F)), builder.model.norm_epsilon};
+  if (sinks) weights.sinks = builder.vector({&builder.tensor(kSinks, shape.heads)});
 
   const Matrix* input = builder.matrix({query, key, value}, input_biases);
   const Matrix* output = builder.matrix({&output_spec}, output_biases);
   Rows* projected = builder.rows("projected", shape.projected_width());
   Rows* mixed = builder.rows("mixed", shape.output_width());
-  return {.summary = fmt::format("{}attention with {} heads of {} and {} for keys and values{}",
+  return {.summary = fmt::format("{}attention with {} heads of {} and {} for keys and values{}{}",
                                  shape.gated ? "gated " : "", shape.heads, shape.head_size, shape.kv_heads,
-                                 shape.window > 0 ? fmt::format(", over a window of {}", shape.window) : ""),
+                                 shape.window > 0 ? fmt::format(", over a window of {}", shape.window) : "",
+                                 sinks ? ", with sinks" : ""),
           .forward = [=](const Pass& pass) {
             pass.ops.project(pass.input(), *input, *projected);
             pass.ops.attend(*projected, weights, pass.cache, *mixed);

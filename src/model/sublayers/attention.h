@@ -16,6 +16,7 @@ struct Attention {
   bool input_bias = false;        // on queries, keys and values
   bool output_bias = false;
   bool gguf_pairs_adjacent = false;  // llama.cpp's converter reorders the queries and keys so
+  bool sinks = false;                // each head's softmax has a learnt score that stands for no token
 
   Branch build(Builder& builder) const;
   void fit_to_gguf(TensorReader& file, int layer);
@@ -23,10 +24,10 @@ struct Attention {
 
 LOCKSTEP_HASH_MEMBERS(AttentionShape, heads, kv_heads, head_size, rotary_size, adjacent_pairs, gated, score_scale,
                       rotary_scale, window, spatial_pairs)
-LOCKSTEP_HASH_MEMBERS(YarnScaling, factor, original_context, slow_turns, fast_turns)
+LOCKSTEP_HASH_MEMBERS(YarnScaling, factor, original_context, slow_turns, fast_turns, truncates)
 LOCKSTEP_HASH_MEMBERS(RopeDescription, base, linear_factor, divisors, yarn)
 LOCKSTEP_HASH_MEMBERS(Attention, shape, rope, query_key_norms, value_norm, values_from_keys, input_bias, output_bias,
-                      gguf_pairs_adjacent)
+                      gguf_pairs_adjacent, sinks)
 
 // Other mixers have these too.
 inline constexpr TensorKind kQuery{"attn_q.weight", "self_attn.q_proj.weight", Use::kProjection, 4};

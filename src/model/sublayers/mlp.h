@@ -13,7 +13,7 @@ struct Mlp {
   Branch build(Builder& builder) const;
 };
 
-LOCKSTEP_HASH_MEMBERS(Gating, activation, limit)
+LOCKSTEP_HASH_MEMBERS(Gating, activation, limit, up_offset)
 LOCKSTEP_HASH_MEMBERS(Mlp, width, gating)
 
 // For a branch that has an MLP as one of its parts.

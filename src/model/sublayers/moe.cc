@@ -17,6 +17,11 @@ constexpr TensorKind kSelectionBias{
 constexpr MlpKinds kRouted = {{{"ffn_gate_exps.weight", "mlp.experts.{}.gate_proj.weight", Use::kProjection, 28},
                                {"ffn_up_exps.weight", "mlp.experts.{}.up_proj.weight", Use::kProjection, 29},
                                {"ffn_down_exps.weight", "mlp.experts.{}.down_proj.weight", Use::kDown, 30}}};
+constexpr TensorKind kRouterBias{"ffn_gate_inp.bias", "mlp.router.bias", Use::kVector, 141, kTwinBias};
+// Each has a row for each expert.
+constexpr MlpKinds kBiases = {{{"ffn_gate_exps.bias", "mlp.experts.gate_up_proj_bias", Use::kVector, 142, kTwinBias},
+                               {"ffn_up_exps.bias", "mlp.experts.gate_up_proj_bias", Use::kVector, 143, kTwinBias},
+                               {"ffn_down_exps.bias", "mlp.experts.down_proj_bias", Use::kVector, 144, kTwinBias}}};
 constexpr TensorKind kSharedRouter{"ffn_gate_inp_shexp.weight", "mlp.shared_expert_gate.weight", Use::kRouter, 31};
 constexpr MlpKinds kShared = {{{"ffn_gate_shexp.weight", "mlp.shared_expert.gate_proj.weight", Use::kProjection, 32},
                                {"ffn_up_shexp.weight", "mlp.shared_expert.up_proj.weight", Use::kProjection, 33},
@@ -34,6 +39,27 @@ std::array<TensorSpec*, 3> declare_mlp(Builder& builder, const MlpKinds& kinds, 
           &builder.tensor(kinds[2], hidden, width)};
 }
 
+void declare_biases(const ExpertShape& shape, Builder& builder) {
+  builder.tensor(kRouterBias, shape.experts);
+  builder.tensor(kBiases[0], shape.experts, shape.width);
+  builder.tensor(kBiases[1], shape.experts, shape.width);
+  builder.tensor(kBiases[2], shape.experts, builder.model.hidden);
+}
+
+void gather_biases(const ModelWeights& weights, int layer, ExpertsSource& source) {
+  source.router_bias = weights.vector({kRouterBias.name, layer});
+  for (const TensorKind& kind : kBiases) {
+    const std::vector<float>& all = weights.vector({kind.name, layer});
+    const int64_t count = std::ssize(all) / source.shape.experts;
+    auto next = all.begin();
+    for (ExpertSource& expert : source.routed) {
+      std::vector<float>& bias = &kind == &kBiases.back() ? expert.down_bias : expert.gate_up_bias;
+      bias.insert(bias.end(), next, next + count);
+      next += count;
+    }
+  }
+}
+
 ExpertsSource gather_experts(const ModelWeights& weights, const ExpertShape& shape, int layer) {
   const auto mlp = [&](const MlpKinds& kinds, int expert) -> ExpertSource {
     return {weights.matrix({kinds[0].name, layer}, expert), weights.matrix({kinds[1].name, layer}, expert),
@@ -44,6 +70,7 @@ ExpertsSource gather_experts(const ModelWeights& weights, const ExpertShape& sha
   if (shape.shared_width > 0) source.shared = mlp(kShared, 0);
   if (shape.shared_width > 0 && shape.shared_gated) source.shared_router = weights.matrix({kSharedRouter.name, layer});
   if (shape.scoring == Scoring::kSigmoid) source.selection_bias = weights.vector({kSelectionBias.name, layer});
+  if (shape.biased) gather_biases(weights, layer, source);
   return source;
 }
 
@@ -60,6 +87,7 @@ const Experts* build_experts(const ExpertShape& shape, Builder& builder) {
   declare_routing(shape, builder);
   builder.tensor(kRouter, shape.experts, builder.model.hidden);
   if (shape.scoring == Scoring::kSigmoid) builder.tensor(kSelectionBias, shape.experts);
+  if (shape.biased) declare_biases(shape, builder);
   const auto routed = declare_mlp(builder, kRouted, shape.width);
   for (TensorSpec* spec : routed) {
     spec->experts = shape.experts;

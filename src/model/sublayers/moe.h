@@ -20,7 +20,7 @@ struct MlpAndMoe {
 };
 
 LOCKSTEP_HASH_MEMBERS(ExpertShape, experts, active, width, shared_width, renormalize, scoring, routed_scale,
-                      shared_gated, gating)
+                      shared_gated, gating, biased)
 LOCKSTEP_HASH_MEMBERS(Moe, shape)
 LOCKSTEP_HASH_MEMBERS(MlpAndMoe, mlp, moe)
 

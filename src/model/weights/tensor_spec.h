@@ -3,6 +3,7 @@
 #include <compare>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -78,6 +79,12 @@ struct RowRun {
   int count = 0;
 };
 
+// How safetensors order one tensor that holds a projection, or its bias, for all of a layer's experts.
+struct FusedExperts {
+  std::optional<int> alternate;  // gate and up take turns, and this one is 0 or 1; otherwise all of gate comes first
+  bool transposed = false;       // plain floats are [experts, inputs, outputs]
+};
+
 // One tensor of a model, and all that sets it apart in files of either layout. A layer's routed experts are one spec.
 struct TensorSpec : TensorKind {
   int layer = kNoLayer;
@@ -93,6 +100,7 @@ struct TensorSpec : TensorKind {
   std::string prefix;                  // of the safetensors names, unless they start with a slash
   std::string_view other_safetensors;  // a second spelling
   std::string_view expert_scales;      // a vector that the folder may hold, with a factor for each expert
+  FusedExperts fused;
   SavedAs saved_as = SavedAs::kPlain;
   std::vector<int64_t> safetensors_shape;  // with the dimensions of 1 that other programs insist on
 

@@ -50,6 +50,7 @@ class Attention::Layer final : public TileWork {
         query_norm_(optional_norm(kernels_, weights.query_norm, size_)),
         key_norm_(optional_norm(kernels_, weights.key_norm, size_)),
         value_norm_(optional_norm(kernels_, weights.value_norm, size_)),
+        sinks_(weights.sinks != nullptr ? CpuVector::values(weights.sinks, shape.heads, "attention's sinks") : nullptr),
         projected_(projected),
         out_(out) {}
 
@@ -118,7 +119,7 @@ class Attention::Layer final : public TileWork {
   void finish(const Tile& tile, const float* merged) const override {
     for (int64_t i = 0; i < tile.rows; ++i, merged += layout.partial_floats()) {
       float* out = out_.row(tile.step_row(i)) + tile.head(i) * size_;
-      divide_by_weights(merged, size_, out);
+      divide_by_weights(merged, size_, out, sinks_ != nullptr ? sinks_ + tile.head(i) : nullptr);
       if (shape_.gated) kernels_.gate_by_sigmoid(raw_query(tile, i) + size_, out, out, size_);
     }
   }
@@ -147,6 +148,7 @@ class Attention::Layer final : public TileWork {
   const std::optional<RowNorm> query_norm_;
   const std::optional<RowNorm> key_norm_;
   const std::optional<RowNorm> value_norm_;
+  const float* const sinks_;
   const FloatRows projected_;
   const FloatRows out_;
 };

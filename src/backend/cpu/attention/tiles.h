@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/cpu/runtime/resources.h"
+#include "backend/cpu/simd/scalar_math.h"
 
 namespace lockstep::cpu {
 
@@ -54,8 +55,13 @@ class TileWork {
   const HeadLayout layout;
 
  protected:
-  void divide_by_weights(const float* merged, int64_t size, float* out) const {
-    const float scale = 1 / merged[layout.size + 1];
+  void divide_by_weights(const float* merged, int64_t size, float* out, const float* sink = nullptr) const {
+    float scale = 1 / merged[layout.size + 1];
+    if (sink != nullptr) {
+      const float gap = merged[layout.size] - *sink;
+      const float keys = exp_negative(std::max(-gap, 0.0F));
+      scale = keys / (keys * merged[layout.size + 1] + exp_negative(std::max(gap, 0.0F)));
+    }
     for (int64_t i = 0; i < size; ++i) out[i] = merged[i] * scale;
   }
 };

@@ -64,18 +64,31 @@ void choose(const CpuExperts& layer, const float* logits, float* scores, Choice*
   choices[shape.active] = {shape.experts, shape.shared_gated ? sigmoid(logits[shape.experts]) : 1, 0};
 }
 
+// In the order of matrices_of.
+std::vector<std::span<const float>> biases_of(const ExpertsSource& source) {
+  if (!source.shape.biased) return std::vector<std::span<const float>>(matrices_of(source).size());
+  std::vector<std::span<const float>> biases{source.router_bias};
+  for (const ExpertSource& expert : source.routed) {
+    const std::span<const float> both = expert.gate_up_bias;
+    biases.insert(biases.end(), {both.first(expert.gate.rows), both.last(expert.up.rows), expert.down_bias});
+  }
+  return biases;
+}
+
 }  // namespace
 
 CpuExperts::CpuExperts(const ExpertsSource& source, Arena& arena, ThreadPool& pool) : source_(source) {
   validate_weights(source);
-  for (const MatrixView& view : matrices_of(source)) packed_.emplace_back(view, std::span<const float>(), arena, pool);
+  const auto biases = biases_of(source);
+  for (const MatrixView& view : matrices_of(source)) packed_.emplace_back(view, biases[packed_.size()], arena, pool);
 }
 
 void CpuExperts::refill(const ExpertsSource& source, ThreadPool& pool) {
   validate_refill(source_, source);
   source_ = source;
   const std::vector<MatrixView> views = matrices_of(source);
-  for (size_t i = 0; i < views.size(); ++i) packed_[i].fill(views[i], {}, pool);
+  const auto biases = biases_of(source);
+  for (size_t i = 0; i < views.size(); ++i) packed_[i].fill(views[i], biases[i], pool);
 }
 
 int64_t MoeRunner::scratch_bytes(const ExpertsSource& source, int64_t step_rows) {

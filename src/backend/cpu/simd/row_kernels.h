@@ -41,12 +41,14 @@ struct RowKernels {
     const Floats limit = L::splat(gating.limit);
     const bool clamps = gating.limit > 0;
     const bool is_gelu = gating.activation == Activation::kGelu;
+    const float slope = gating.activation == Activation::kQuickGelu ? kQuickGeluSlope : 1;
+    const float offset = gating.up_offset != 0 ? gating.up_offset : -0.0F;  // which changes no bit, even of -0
     combine(gates, values, out, count, [=](Floats gate, Floats value) {
       if (clamps) {
         gate = gate > limit ? limit : gate;
         value = value > limit ? limit : L::kLarger(value, -limit);
       }
-      return (is_gelu ? L::gelu(gate) : L::silu(gate)) * value;
+      return (is_gelu ? L::gelu(gate) : gate * L::sigmoid(slope * gate)) * (value + offset);
     });
   }
   static void gate_by_sigmoid(const float* gates, const float* values, float* out, int64_t count) {

@@ -14,6 +14,7 @@ struct AttentionArgs {
   NormArgs key_norm;
   NormArgs value_norm;
   const float* frequencies = nullptr;
+  const float* sinks = nullptr;             // for each head, if there are any
   const int32_t* rope_positions = nullptr;  // [row][axis]; null when every row turns by its cache index
   const Bf16* projected = nullptr;
   int projected_stride = 0;

@@ -90,6 +90,7 @@ void CudaOperations::attend(const Rows& projected, const AttentionWeights& weigh
       .key_norm = optional_norm(weights.key_norm, shape.head_size),
       .value_norm = optional_norm(weights.value_norm, shape.head_size),
       .frequencies = shape.rotary_size > 0 ? values_of(weights.frequencies, shape.rotary_size / 2) : nullptr,
+      .sinks = weights.sinks != nullptr ? values_of(weights.sinks, shape.heads) : nullptr,
       .rope_positions =
           descriptor.rope_positions.count > 0 ? runner_.on_device<int32_t>(descriptor.rope_positions) : nullptr,
       .projected = device_rows(projected).activations(),

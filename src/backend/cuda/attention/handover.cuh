@@ -83,6 +83,7 @@ __device__ void merge_handed_splits(const Tile& tile, int column, const Attentio
     for (int i = 0; i < kOthers; ++i) {
       if (i < others) add(sent(weighted[i]), sent(scalars[i]));
     }
+    weight_sum = with_sink(weight_sum, largest, output.sinks[half]);
     output.pairs[half][0] = finish_pair(total, weight_sum, tile.args.shape.gated, output.gates[half][0]);
   }
 }

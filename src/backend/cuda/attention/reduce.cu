@@ -22,6 +22,7 @@ __global__ void __maxnreg__(64) attention_reduce(const __grid_constant__ Attenti
   const Bf16* gate = ProjectedRow(args, step_row).gate(head) + column;
   const float* partial = partial_row(args, item, kv_head, 0, row);
   const auto stride = static_cast<int>(partial_row(args, item, kv_head, 1, row) - partial);
+  const float sink = sink_of(args.sinks, head);
   wait_for_previous_kernel(args.stamp);
 
   const uint32_t gates = shape.gated ? *reinterpret_cast<const uint32_t*>(gate) : 0;
@@ -49,7 +50,7 @@ __global__ void __maxnreg__(64) attention_reduce(const __grid_constant__ Attenti
     }
   }
   *reinterpret_cast<uint32_t*>(args.out + int64_t{step_row} * args.out_stride + head * shape.head_size + column) =
-      finish_pair(total, weight_sum, shape.gated, gates);
+      finish_pair(total, with_sink(weight_sum, largest, sink), shape.gated, gates);
 }
 
 }  // namespace

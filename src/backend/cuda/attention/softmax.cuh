@@ -3,6 +3,7 @@
 //   2. Each block of 64 keys becomes weights on its own, relative to its own softmax base. They are rounded to BF16.
 //   3. Within a KV split, the blocks' weighted values are added in order, in k16 MMA steps, at the largest base so far.
 //   4. KV splits are merged first to last by merge_split.
+//   5. A sink's weight is added last.
 #pragma once
 
 #include "backend/cuda/runtime/arithmetic.cuh"
@@ -32,6 +33,14 @@ struct SplitMerge {
     return merge_split(total, total_factor, split, split_factor);
   }
 };
+
+// The sum of a row's weights, which are relative to the softmax base `largest`, with that of its head's sink.
+__device__ inline float with_sink(float weight_sum, float largest, float sink) {
+  return weight_sum + fast_exp2(fmaf(sink, kLog2E, -largest));
+}
+
+// A head without a sink has one that weighs nothing.
+__device__ inline float sink_of(const float* sinks, int head) { return sinks != nullptr ? sinks[head] : -INFINITY; }
 
 __device__ inline uint32_t finish_pair(float2 weighted, float weight_sum, bool gated, uint32_t gates) {
   const float scale = fast_reciprocal(weight_sum);

@@ -147,11 +147,12 @@ class AttentionTile {
     }
   }
 
-  // Where a lane's two rows of results go, and their gates. A kernel with time to spare finds these early.
+  // Where a lane's two rows of results go, and their gates and sinks. A kernel with time to spare finds these early.
   struct Output {
     uint32_t* pairs[2];  // null for a row beyond the last
     const uint32_t* gate_pairs[2];
     uint32_t gates[2][kFragments];
+    float sinks[2];
 
     __device__ void load_gates() {
 #pragma unroll
@@ -169,6 +170,7 @@ class AttentionTile {
       const int row = first_row + lane_ / 4 + 8 * half;
       if (row >= live_rows()) break;
       output.pairs[half] = reinterpret_cast<uint32_t*>(args.out + offset_of(row) + lane_column());
+      output.sinks[half] = sink_of(args.sinks, head_of(row));
       if (args.shape.gated) output.gate_pairs[half] = reinterpret_cast<const uint32_t*>(gate_of(row) + lane_column());
     }
     return output;
@@ -180,10 +182,11 @@ class AttentionTile {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       if (output.pairs[half] == nullptr) break;
+      const float weight_sum = with_sink(sums.weight_sum[half], sums.largest[half], output.sinks[half]);
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
         output.pairs[half][pair_of(f)] = finish_pair({sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]},
-                                                     sums.weight_sum[half], args.shape.gated, output.gates[half][f]);
+                                                     weight_sum, args.shape.gated, output.gates[half][f]);
       }
     }
   }
@@ -254,6 +257,10 @@ class AttentionTile {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint8_t* row = tile + (first_row + 8 * half) * 128 + lane_ % 4 * 4;
+      float weight_sum = sums.weight_sum[half];
+      if (args.sinks != nullptr) {
+        weight_sum = with_sink(weight_sum, sums.largest[half], args.sinks[head_of(first_row + 8 * half + lane_ / 4)]);
+      }
       uint32_t gates[kFragments] = {};
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
@@ -261,8 +268,8 @@ class AttentionTile {
       }
 #pragma unroll
       for (int f = 0; f < kFragments; ++f) {
-        *reinterpret_cast<uint32_t*>(row + tile_offset(tile_rows, lane_ / 4, f)) = finish_pair(
-            {sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]}, sums.weight_sum[half], kGated, gates[f]);
+        *reinterpret_cast<uint32_t*>(row + tile_offset(tile_rows, lane_ / 4, f)) =
+            finish_pair({sums.weighted[f][2 * half], sums.weighted[f][2 * half + 1]}, weight_sum, kGated, gates[f]);
       }
     }
   }

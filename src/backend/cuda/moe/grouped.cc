@@ -46,6 +46,7 @@ void launch_grouped_experts(Gpu& gpu, const DeviceExperts& experts, const Groupe
   GroupedArgs args{.plan = plan,
                    .tokens = in.count,
                    .gate = gate_curve(experts.shape.gating),
+                   .is_biased = experts.shape.biased,
                    .token_scales = floats(offsets.token_scales),
                    .tile_count = &reinterpret_cast<const ExpertDirectory*>(workspace + offsets.directory)->tiles,
                    .tiles = reinterpret_cast<const ExpertTile*>(workspace + offsets.tiles),

@@ -26,6 +26,7 @@ struct GroupedArgs {
   GroupedPlan plan;
   int tokens = 0;
   GateCurve gate;
+  bool is_biased = false;  // never with native FP8
   const float* token_scales = nullptr;
   // The routing kernel writes these. A tile's rows are entries of `lists`, each token * kMaxActiveExperts + rank.
   const int32_t* tile_count = nullptr;

@@ -34,7 +34,8 @@ InputRule layer_rule(const ExpertsSource& source, const InputRule& rule) {
   const auto suits = [](const ExpertSource& expert) {
     return suits_fp8_cores(expert.gate) && suits_fp8_cores(expert.up) && suits_fp8_cores(expert.down);
   };
-  const bool is_native = rule.features.has(kFp8Wgmma) && std::ranges::all_of(source.routed, suits) &&
+  const bool is_native = rule.features.has(kFp8Wgmma) && !source.shape.biased &&
+                         std::ranges::all_of(source.routed, suits) &&
                          (source.shape.shared_width == 0 || suits(source.shared));
   return is_native ? rule : InputRule{};
 }
@@ -42,11 +43,11 @@ InputRule layer_rule(const ExpertsSource& source, const InputRule& rule) {
 }  // namespace
 
 MatrixSource gate_up_of(const ExpertSource& expert, const Gating& gating) {
-  return {.parts = {expert.gate, expert.up}, .gated = true, .gating = gating};
+  return {.parts = {expert.gate, expert.up}, .bias = expert.gate_up_bias, .gated = true, .gating = gating};
 }
 
 MatrixSource router_of(const ExpertsSource& source) {
-  MatrixSource router{.parts = {source.router}};
+  MatrixSource router{.parts = {source.router}, .bias = source.router_bias};
   if (source.shape.shared_width > 0 && source.shape.shared_gated) router.parts.push_back(source.shared_router);
   return router;
 }

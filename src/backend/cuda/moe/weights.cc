@@ -21,7 +21,7 @@ PackedExpert expert_at(const ExpertLayout& layout, uint8_t* address) {
 
 void pack_expert(Packer& packer, const ExpertSource& source, const PackedExpert& expert) {
   packer.pack(gate_up_of(source, expert.gate_up.gating), expert.gate_up);
-  packer.pack({.parts = {source.down}}, expert.down);
+  packer.pack({.parts = {source.down}, .bias = source.down_bias}, expert.down);
 }
 
 int64_t passing_bytes(const ExpertsSource& source, const ExpertLayout& layout) {

@@ -1,6 +1,8 @@
 // The grouped GEMMs of an MoE layer with BF16 inputs, in the order of GemmShape with one split-K part. Each of sixteen
 // warps expands one row tile into registers as the A operand, and the item's tokens, rounded up to 16, are the B
 // operand. The four warpgroups drift apart, so some expand or store while another has the tensor cores.
+#include <type_traits>
+
 #include "backend/cuda/moe/grouped_producers.cuh"
 #include "backend/cuda/runtime/wgmma.cuh"
 #include "backend/cuda/weights/tiles.cuh"
@@ -122,7 +124,7 @@ __device__ __forceinline__ void multiply_few(const GroupedArgs& args, GroupedPip
 }
 
 // Turns the warp's sums into BF16, sixteen tokens at a time. A token gets 8 inner values, or 16 outputs of down.
-template <bool kGated>
+template <bool kGated, bool kBiased>
 __device__ __forceinline__ void store_item(const GroupedArgs& args, const GroupedPipeline& pipeline, int warp,
                                            const Sums& sums) {
   constexpr int kUnits = kGated ? 1 : 2;
@@ -132,8 +134,15 @@ __device__ __forceinline__ void store_item(const GroupedArgs& args, const Groupe
   const int tokens = item.tokens;
   const int row_tile = item.row_block * kItemRowTiles + warp;
   if (row_tile >= gemm.shape.row_tiles) return;
-  const RowTerms terms[2] = {{item.row_scales[warp * kTileRows + lane / 4]},
-                             {item.row_scales[warp * kTileRows + lane / 4 + 8]}};
+  RowTerms terms[2] = {{item.row_scales[warp * kTileRows + lane / 4]},
+                       {item.row_scales[warp * kTileRows + lane / 4 + 8]}};
+  if constexpr (kBiased) {
+    // Past L1, because an offloaded expert may have just been fetched.
+    const RowTerms* own = terms_at(gemm.row_terms, item.place) + row_tile * kTileRows + lane / 4;
+    terms[0].bias = __ldcg(&own[0].bias);
+    terms[1].bias = __ldcg(&own[8].bias);
+  }
+  const auto output = [](float sum, RowTerms row) { return kBiased ? scale_and_bias(sum, row, 1) : sum * row.scale; };
   auto* staging = reinterpret_cast<uint4*>(pipeline.scratch<ExpandedScratch>().staging[warp]);
   const int stride = gemm.out_stride;
   uint8_t* out = gemm.out + 16 * (row_tile * kUnits + lane % kUnits);
@@ -151,8 +160,8 @@ __device__ __forceinline__ void store_item(const GroupedArgs& args, const Groupe
             apply_gate(scale_and_bias(own[1], terms[0], scale.y), scale_and_bias(own[3], terms[1], scale.y),
                        args.gate));
       } else {
-        pairs[n][0] = pack_bf16(own[0] * terms[0].scale, own[1] * terms[0].scale);
-        pairs[n][1] = pack_bf16(own[2] * terms[1].scale, own[3] * terms[1].scale);
+        pairs[n][0] = pack_bf16(output(own[0], terms[0]), output(own[1], terms[0]));
+        pairs[n][1] = pack_bf16(output(own[2], terms[1]), output(own[3], terms[1]));
       }
     }
 #pragma unroll
@@ -179,7 +188,11 @@ __device__ __forceinline__ void consume_item(const GroupedArgs& args, GroupedPip
           multiply_item<WeightTile>(args, pipeline, panels, ceil_div(tokens, 16), warp, sums);
         }
       });
-  is_down(gemm) ? store_item<false>(args, pipeline, warp, sums) : store_item<true>(args, pipeline, warp, sums);
+  const auto store = [&]<bool kGated>(std::bool_constant<kGated>) __attribute__((always_inline)) {
+    if (args.is_biased) return store_item<kGated, true>(args, pipeline, warp, sums);
+    store_item<kGated, false>(args, pipeline, warp, sums);
+  };
+  is_down(gemm) ? store(std::false_type()) : store(std::true_type());
 }
 
 __global__ void __launch_bounds__(32 * ExpandedScratch::kWarps + 128, 1)

@@ -39,11 +39,12 @@ struct NormArgs {
 
 inline constexpr float kLog2E = 1.4426950408889634F;
 
-// SiLU and the tanh form of GELU are both g / (1 + 2^(g (linear + cubic g^2))), so kernels need no branch.
+// Every activation is g / (1 + 2^(g (linear + cubic g^2))), so kernels need no branch.
 struct GateCurve {
   float linear = -kLog2E;
   float cubic = 0;
   float limit = std::numeric_limits<float>::infinity();
+  float up_offset = -0.0F;  // which changes no bit, even of -0
 };
 
 inline GateCurve gate_curve(const Gating& gating) {
@@ -52,6 +53,8 @@ inline GateCurve gate_curve(const Gating& gating) {
     curve.linear *= 1.5957691216F;
     curve.cubic = 0.044715F * curve.linear;
   }
+  if (gating.activation == Activation::kQuickGelu) curve.linear *= kQuickGeluSlope;
+  if (gating.up_offset != 0) curve.up_offset = gating.up_offset;
   if (gating.limit > 0) curve.limit = gating.limit;
   return curve;
 }
