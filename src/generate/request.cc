@@ -157,7 +157,9 @@ PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest&
       chat.must_call() ? GrammarSpec{.kind = GrammarSpec::Kind::kToolCall, .tool_name = chat.named_tool}
                        : request.response_format;
   SharedGrammar guard;
-  if (!spec && (withholds || !prepared.format.strict_tools.empty())) {
+  // Without a guard, a model whose reasoning was closed for it could open the channel again.
+  const bool guards_budget = prepared.format.has_channels && chat.reasoning_budget;
+  if (!spec && (withholds || guards_budget || !prepared.format.strict_tools.empty())) {
     guard = model.grammars.guard_calls(prepared.format, withholds, stop);
   }
   if (!prepared.format.tools) prepared.format.tool_syntax = ToolSyntax::kNone;

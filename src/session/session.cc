@@ -1,10 +1,12 @@
 #include "session/session.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 
 #include "engine/token_bans.h"
 #include "session/fingerprint.h"
+#include "text/reply/harmony.h"
 
 namespace lockstep {
 namespace {
@@ -61,8 +63,10 @@ Request Session::default_request() const {
 
 std::vector<int> turn_boundaries(const Tokenizer& tokenizer, const std::vector<TokenId>& prompt) {
   std::vector<int> lengths;
+  const std::optional<TokenId> message_end = tokenizer.find_added(harmony::kEnd);
   for (size_t index = 0; index < prompt.size(); ++index) {
-    if (tokenizer.ends_turn(prompt[index])) lengths.push_back(static_cast<int>(index) + 1);
+    if (tokenizer.ends_turn(prompt[index]) || prompt[index] == message_end)
+      lengths.push_back(static_cast<int>(index) + 1);
   }
   return lengths;
 }

@@ -120,7 +120,8 @@ ChatPrompt ChatTemplate::render(const ChatRequest& request, std::optional<int> c
   if (request.continue_final_message) prefill.emplace(traits, conversation.messages.back(), has_tools);
   adapt_conversation(traits, conversation);
   const Json variables = template_variables(request, traits);
-  const PromptRenderer::Options options{&variables, traits.arguments_as_text, request.now.value_or(std::time(nullptr))};
+  PromptRenderer::Options options{&variables, traits.arguments_as_text, request.now.value_or(std::time(nullptr))};
+  if (traits.has_channels) options.reasoning_key = "thinking";
   if (context) check_length(conversation, renderer, options, tokenizer_, *context);
   MarkedText text = finish_prompt(renderer.render(options, &conversation), prefill.has_value());
   if (prefill) prefill->complete(text);
@@ -129,6 +130,7 @@ ChatPrompt ChatTemplate::render(const ChatRequest& request, std::optional<int> c
   prompt.text = text.str();
   add_missing_bos(tokenizer_, prompt);
   prompt.reply_format.drops_leading_space = tokenizer_.drops_leading_space();
+  prompt.reply_format.has_channels = traits.has_channels;
   prefill ? prefill->describe(prompt.reply_format) : place_reasoning(traits, text, prompt.reply_format);
   if (has_tools) {
     prompt.reply_format.tool_syntax = traits.tool_syntax;

@@ -11,6 +11,7 @@
 #include "base/utf8.h"
 #include "text/grammar/answer_matchers.h"
 #include "text/grammar/calls.h"
+#include "text/grammar/channels.h"
 #include "text/grammar/matcher/constraint.h"
 #include "text/grammar/reply_structure.h"
 #include "text/reply/call_reader.h"
@@ -59,7 +60,7 @@ auto naming_subject(GrammarSpec::Kind kind, const Compile& compile) {
 std::string cache_key(Json what, const ReplyFormat& format) {
   return dump_json({std::move(what), format.reasoning_open, format.reasoning_close, format.after_reasoning,
                     format.starts_in_reasoning, format.drops_leading_space, format.tool_syntax, format.strict_tools,
-                    format.parallel_tool_calls, format.prefill.empty()}) +
+                    format.parallel_tool_calls, format.prefill.empty(), format.has_channels}) +
          (format.tools ? dump_json(*format.tools) : "");
 }
 
@@ -156,6 +157,7 @@ std::shared_ptr<const Grammar> GrammarCompiler::guard_calls(const ReplyFormat& f
                                                             const std::stop_token& stop) const {
   const auto compiled = naming_subject(GrammarSpec::Kind::kToolCall, [&] {
     return impl_->find_or_compile(cache_key(withholds, format), format, true, stop, [&](auto& rules, Budget& budget) {
+      if (format.has_channels) return compile_channel_guard(format, rules, budget);
       return compile_call_guard(format, withholds, rules, budget);
     });
   });

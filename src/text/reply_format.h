@@ -8,13 +8,16 @@
 namespace lockstep {
 
 enum class ToolSyntax {
-  kNone,        // The reply holds no calls.
-  kTaggedJson,  // <tool_call>{"name": ..., "arguments": {...}}</tool_call>: Hermes, Qwen2.5, Qwen3.
-  kTaggedXml,   // <tool_call><function=f><parameter=p>...: Qwen3.5, Qwen3-Coder, Nemotron.
-  kBareJson,    // {"name": ..., "parameters": {...}} as the whole reply: Llama 3.1.
-  kGlm,         // <tool_call>f<arg_key>p</arg_key><arg_value>...
-  kKimi,        // <|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{...}
-  kGemma,       // <|tool_call>call:f{p:<|"|>...<|"|>}<tool_call|>
+  kNone,         // The reply holds no calls.
+  kTaggedJson,   // <tool_call>{"name": ..., "arguments": {...}}</tool_call>: Hermes, Qwen2.5, Qwen3.
+  kTaggedXml,    // <tool_call><function=f><parameter=p>...: Qwen3.5, Qwen3-Coder, Nemotron.
+  kBareJson,     // {"name": ..., "parameters": {...}} as the whole reply: Llama 3.1.
+  kGlm,          // <tool_call>f<arg_key>p</arg_key><arg_value>...
+  kKimi,         // <|tool_call_begin|>functions.f:0<|tool_call_argument_begin|>{...}
+  kGemma,        // <|tool_call>call:f{p:<|"|>...<|"|>}<tool_call|>
+  kMistralList,  // [TOOL_CALLS][{"name": ..., "arguments": {...}, "id": ...}]: Mistral 7B and Nemo.
+  kMistral,      // [TOOL_CALLS]f[CALL_ID]...[ARGS]{...}, perhaps without the id: Mistral's later models.
+  kHarmony,      // A message with the recipient functions.f, among channels: gpt-oss.
 };
 
 // How the reply to one prompt is laid out. The default is plain text, as for a raw completion.
@@ -28,6 +31,7 @@ struct ReplyFormat {
   bool continues_reasoning = false;   // That block has text already, so whitespace at the reply's start belongs to it.
   bool drops_leading_space = false;   // The reply begins a text, before which SentencePiece puts a space.
   bool shows_control_tokens = false;  // They are text like any other, except inside a tool call.
+  bool has_channels = false;          // It is a run of Harmony's messages, and a prefill lies inside the final one.
   ToolSyntax tool_syntax = ToolSyntax::kNone;
   // An object from each callable tool's name to its parameter schema; null with ToolSyntax::kNone.
   std::shared_ptr<const nlohmann::ordered_json> tools;

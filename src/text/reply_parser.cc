@@ -9,13 +9,15 @@
 #include "base/json.h"
 #include "base/strings.h"
 #include "base/utf8.h"
+#include "text/reply/channel_reader.h"
 #include "text/reply/content_reader.h"
 #include "text/reply/reply_output.h"
 #include "text/tokenizer.h"
 
 namespace lockstep {
 
-// Reads the reasoning, and tells an answer from calls. What is neither is left to a ContentReader.
+// Reads the reasoning, and tells an answer from calls. What is neither is left to a ContentReader. Where the reply has
+// channels, a ChannelReader takes all but the answer.
 class ReplyParser::Impl {
  public:
   Impl(ReplyFormat format, const StopStrings& stop_strings, std::shared_ptr<const ReplyRules> rules)
@@ -24,7 +26,12 @@ class ReplyParser::Impl {
         markers_(call_markers(format_.tools ? format_.tool_syntax : ToolSyntax::kNone)),
         output_(format_, *rules_, stop_strings),
         in_reasoning_(format_.starts_in_reasoning && !format_.reasoning_close.empty()) {
-    if (format_.tools && format_.tool_syntax != ToolSyntax::kNone) content_.emplace(format_, *rules_, input_, output_);
+    if (format_.has_channels) {
+      channels_.emplace(format_, *rules_, input_, output_);
+      step_ = &Impl::read_channels;
+    } else if (format_.tools && format_.tool_syntax != ToolSyntax::kNone) {
+      content_.emplace(format_, *rules_, input_, output_);
+    }
     reasoning_ends_.emplace_back(format_.reasoning_close);
     if (is_free()) reasoning_ends_.insert(reasoning_ends_.end(), markers_.openers.begin(), markers_.openers.end());
     if (!format_.prefill.empty()) {
@@ -35,7 +42,7 @@ class ReplyParser::Impl {
   }
 
   bool is_text(std::string_view control) const {
-    return is_reply_marker(control, format_) || (format_.shows_control_tokens && !(content_ && content_->in_call()));
+    return is_reply_marker(control, format_) || (format_.shows_control_tokens && !in_call());
   }
 
   std::vector<ReplyEvent> push(std::string_view bytes) {
@@ -51,7 +58,7 @@ class ReplyParser::Impl {
   }
 
   std::vector<ReplyEvent> push_control(std::string_view token) {
-    if (in_reasoning_ || (content_ && content_->in_call()) || !output_.stops().sees_control(token)) return {};
+    if (in_reasoning_ || in_call() || !output_.stops().sees_control(token)) return {};
     // What was held back as the possible start of a marker is text, and comes before the token.
     input_.append(utf8_.finish());
     input_.end();
@@ -70,7 +77,7 @@ class ReplyParser::Impl {
       advance();
     }
     // The end of input completes an open call, which a length limit must not do.
-    if (cut_off && step_ == &Impl::read_content && content_->is_in_markup()) {
+    if (cut_off && is_in_markup()) {
       output_.drop_spaces();
       output_.flush();
       return output_.take_events();
@@ -88,6 +95,7 @@ class ReplyParser::Impl {
 
   bool may_end() const {
     if (step_ == &Impl::read_content) return content_->may_end();
+    if (step_ == &Impl::read_channels) return channels_->may_end();
     return is_free() || (step_ == &Impl::read_answer && rules_->form == Form::kText && split_bytes_ == 0 &&
                          output_.answer_fault().empty());
   }
@@ -106,6 +114,13 @@ class ReplyParser::Impl {
   bool is_free() const { return rules_->form == Form::kFree; }
   bool stops_at(std::string_view marker) { return is_free() && output_.stops_at(marker); }
 
+  bool in_call() const { return channels_ ? is_in_markup() : content_ && content_->in_call(); }
+
+  bool is_in_markup() const {
+    if (step_ == &Impl::read_channels) return channels_->is_in_markup();
+    return step_ == &Impl::read_content && content_->is_in_markup();
+  }
+
   void advance() {
     while (!matched_stop() && (this->*step_)()) {
     }
@@ -118,9 +133,15 @@ class ReplyParser::Impl {
 
   // Masks may allow more than a schema does, and a text that starts like reasoning is read as reasoning.
   void check_answer() const {
-    if (is_free() || step_ == &Impl::read_content) return;
+    if (is_free() || step_ == &Impl::read_content || call_count() > 0) return;
     const std::string fault = in_reasoning_ ? "it ends inside its reasoning" : output_.answer_fault();
     if (!fault.empty()) fail<UsageError>("the model's reply does not fit its constraint: {}", fault);
+  }
+
+  bool read_channels() {
+    const bool is_answer = channels_->read();
+    in_reasoning_ = channels_->in_reasoning();
+    return is_answer && go(&Impl::read_answer);
   }
 
   bool read_start() {
@@ -242,6 +263,7 @@ class ReplyParser::Impl {
   ReplyInput input_;
   ReplyOutput output_;
   std::optional<ContentReader> content_;  // If there are tools.
+  std::optional<ChannelReader> channels_;
   Step step_ = &Impl::read_start;
   bool at_start_ = true;
   ptrdiff_t split_bytes_ = 0;  // Of a character that is not whole yet, in a reply that is valid UTF-8.

@@ -131,6 +131,9 @@ void Tokenizer::Impl::complete_end_of_turn() {
     if (const auto found = added.find(name); found != added.end()) ids.push_back(found->second);
   }
   std::erase_if(ids, [this](TokenId id) { return static_cast<size_t>(id) >= bytes.size(); });
+  // In Harmony it ends only one message of a reply, whatever a file says.
+  const auto end = added.find("<|end|>");
+  if (end != added.end() && added.contains("<|return|>")) std::erase(ids, end->second);
   std::sort(ids.begin(), ids.end());
   ids.erase(std::unique(ids.begin(), ids.end()), ids.end());
 }

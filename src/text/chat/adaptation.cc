@@ -1,12 +1,16 @@
 #include "text/chat/adaptation.h"
 
 #include <algorithm>
+#include <map>
+#include <span>
 #include <utility>
 
 #include "base/error.h"
 #include "base/strings.h"
+#include "text/chat/family_fitting.h"
 #include "text/jinja/printing.h"
 #include "text/reply/call_markers.h"
+#include "text/reply/harmony.h"
 
 namespace lockstep {
 namespace {
@@ -71,12 +75,26 @@ void write_calls_as_text(Message& message) {
   }
 }
 
+// Clients may send results as they come, and a template that shows no ids pairs them by their order.
+void sort_results(std::span<Message> following, const std::vector<ToolCall>& calls) {
+  std::map<std::string_view, size_t> places;
+  for (const ToolCall& call : calls) places.emplace(call.id, places.size());
+  const auto is_result = [&](const Message& message) {
+    return message.role == "tool" && places.contains(message.call_id);
+  };
+  const auto end = std::ranges::find_if_not(following, is_result);
+  if (places.size() < calls.size()) return;
+  std::ranges::stable_sort(following.begin(), end, {},
+                           [&](const Message& result) { return places.at(result.call_id); });
+}
+
 // Turns "calls a and b; result a; result b" into "call a; result a; call b; result b".
 std::vector<Message> one_call_per_turn(std::vector<Message> messages) {
   std::vector<Message> single;
   for (size_t next = 0; next < messages.size();) {
     const std::vector<ToolCall> calls = std::exchange(messages[next].calls, {});
     single.push_back(std::move(messages[next++]));
+    sort_results(std::span(messages).subspan(next), calls);
     for (size_t i = 0; i < calls.size(); ++i) {
       if (i > 0) single.push_back({"assistant"});
       single.back().calls = {calls[i]};
@@ -104,6 +122,7 @@ std::vector<Message> recast_roles(const TemplateTraits& traits, std::vector<Mess
     if (is_note && (previous == "user" || previous == "tool")) joins_previous = true;
     if (is_note || is_result) message = {"user", std::move(message.content)};
     if (message.role == "user" && previous == "user" && !traits.user_turns_in_a_row) joins_previous = true;
+    if (message.role == "user" && previous == "tool" && !traits.user_turn_after_result) joins_previous = true;
     if (joins_previous) {
       append_paragraph(recast.back().content, message.content);
     } else {
@@ -115,7 +134,8 @@ std::vector<Message> recast_roles(const TemplateTraits& traits, std::vector<Mess
 }
 
 std::string text_after_thought(const TemplateTraits& traits, const std::string& content) {
-  const size_t close = traits.reasoning_close.empty() ? std::string::npos : content.find(traits.reasoning_close);
+  const bool may_hold_one = !traits.reasoning_close.empty() && !traits.has_channels;
+  const size_t close = !may_hold_one ? std::string::npos : content.find(traits.reasoning_close);
   if (close == std::string::npos) return content;
   return content.substr(
       std::min(content.find_first_not_of("\r\n", close + traits.reasoning_close.size()), content.size()));
@@ -127,10 +147,14 @@ void adapt_conversation(const TemplateTraits& traits, Conversation& conversation
   if (!traits.lists_tools && !conversation.tools.is_null()) describe_tools(conversation);
   for (Message& message : conversation.messages) {
     if (message.role != "assistant") continue;
-    message.content = with_own_marker(std::move(message.content), traits.reasoning_open);
-    message.content = with_own_marker(std::move(message.content), traits.reasoning_close);
+    if (!traits.has_channels) {
+      message.content = with_own_marker(std::move(message.content), traits.reasoning_open);
+      message.content = with_own_marker(std::move(message.content), traits.reasoning_close);
+    }
     if (!traits.replays_calls) write_calls_as_text(message);
   }
+  if (traits.has_channels) fit_to_harmony(conversation);
+  if (is_call_marker(kMistralCalls, traits.tool_syntax)) shorten_call_ids(conversation);
   if (!traits.parallel_calls) conversation.messages = one_call_per_turn(std::move(conversation.messages));
   conversation.messages = recast_roles(traits, std::move(conversation.messages));
 }
@@ -150,10 +174,11 @@ Prefill::Prefill(const TemplateTraits& traits, Message& message, bool has_tools)
   for (const std::string_view tag : call_tags(has_tools ? traits.tool_syntax : ToolSyntax::kNone)) {
     message.content = with_own_marker(std::move(message.content), tag);
   }
+  if (traits.has_channels && !message.calls.empty()) fail<UsageError>("a message with tool calls cannot be continued");
   after_thought_ = text_after_thought(traits, message.content.str());
   const std::string& open = traits.reasoning_open;
   const std::string_view content = trim(message.content.str());
-  if (!open.empty() && content.starts_with(open)) {
+  if (!open.empty() && content.starts_with(open) && !traits.has_channels) {
     in_thought_ = content.find(traits.reasoning_close) == std::string_view::npos;
     const size_t after_open = message.content.str().find(open) + open.size();
     kept_.append(message.reasoning.empty() ? open : traits.thought_start);
@@ -169,6 +194,10 @@ Prefill::Prefill(const TemplateTraits& traits, Message& message, bool has_tools)
 }
 
 void Prefill::complete(MarkedText& prompt) const {
+  if (traits_.has_channels && (is_empty_ || in_thought_)) {
+    prompt.truncate(prompt.find_marker_before(prompt.size(), harmony::kFinalHeader).value_or(prompt.size()));
+    return prompt.append(kept_);
+  }
   if (kept_.size() == 0) return;
   const size_t end = prompt.find_marker_before(prompt.size(), traits_.reasoning_close).value_or(prompt.size());
   prompt.truncate(prompt.find_marker_before(end, traits_.reasoning_open).value_or(end));
@@ -177,15 +206,16 @@ void Prefill::complete(MarkedText& prompt) const {
 
 void Prefill::describe(ReplyFormat& format) const {
   format.drops_leading_space &= is_empty_;
-  if (!in_thought_) {
+  // Harmony's empty reply has not chosen its channel yet.
+  if (!in_thought_ && !(traits_.has_channels && is_empty_)) {
     format.prefill = after_thought_;
     return;
   }
   format.after_reasoning = traits_.after_reasoning;
   format.reasoning_open = traits_.reasoning_open;
   format.reasoning_close = traits_.reasoning_close;
-  format.starts_in_reasoning = true;
-  format.continues_reasoning = trim(kept_.str()) != traits_.reasoning_open;
+  format.starts_in_reasoning = in_thought_;
+  format.continues_reasoning = in_thought_ && trim(kept_.str()) != traits_.reasoning_open;
 }
 
 }  // namespace lockstep

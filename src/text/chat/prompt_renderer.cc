@@ -22,19 +22,19 @@ Value call_value(const ToolCall& call, bool arguments_as_text) {
   return value;
 }
 
-Value message_value(const Message& message, bool arguments_as_text) {
+Value message_value(const Message& message, const PromptRenderer::Options& options) {
   Value value = Value::dict();
   jinja::Dict& fields = value.as_dict();
   // Some templates build a control token from the role.
   const std::string& role = message.role;
   fields.set("role", MarkedText(role, role != "system" && role != "user" && role != "assistant" && role != "tool"));
   fields.set("content", message.content);
-  if (!message.reasoning.empty()) fields.set("reasoning_content", user_text(message.reasoning));
+  if (!message.reasoning.empty()) fields.set(options.reasoning_key, user_text(message.reasoning));
   if (!message.name.empty()) fields.set("name", user_text(message.name));
   if (role == "tool") fields.set("tool_call_id", user_text(message.call_id));
   if (message.calls.empty()) return value;
   const Value calls = Value::list();
-  for (const ToolCall& call : message.calls) calls.as_list().push_back(call_value(call, arguments_as_text));
+  for (const ToolCall& call : message.calls) calls.as_list().push_back(call_value(call, options.arguments_as_text));
   fields.set("tool_calls", calls);
   return value;
 }
@@ -65,7 +65,7 @@ MarkedText PromptRenderer::render(const Options& options, const Conversation* co
     if (conversation == nullptr) return;
     const Value messages = Value::list();
     for (const Message& message : conversation->messages) {
-      messages.as_list().push_back(message_value(message, options.arguments_as_text));
+      messages.as_list().push_back(message_value(message, options));
     }
     variables.set("messages", messages);
     variables.set("tools", Value::from_json(conversation->tools, true));

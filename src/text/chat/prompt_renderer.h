@@ -22,6 +22,7 @@ class PromptRenderer {
     bool arguments_as_text = false;
     std::time_t now = 0;
     jinja::Limits limits;
+    const char* reasoning_key = "reasoning_content";
   };
 
   // `tokenizer` supplies bos_token and the like, and may be null.

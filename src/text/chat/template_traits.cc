@@ -2,8 +2,11 @@
 
 #include <optional>
 
+#include "base/strings.h"
 #include "text/chat/conversation.h"
 #include "text/chat/prompt_renderer.h"
+#include "text/reply/call_markers.h"
+#include "text/reply/harmony.h"
 
 namespace lockstep {
 namespace {
@@ -12,12 +15,15 @@ bool contains(std::string_view text, std::string_view part) { return text.find(p
 
 ToolSyntax recognise_tool_syntax(std::string_view source) {
   constexpr std::pair<std::string_view, ToolSyntax> kSigns[] = {
+      {harmony::kFinalHeader, ToolSyntax::kHarmony},
       {"<parameter=", ToolSyntax::kTaggedXml},
       {"<arg_key>", ToolSyntax::kGlm},
       {"<|tool_call_argument_begin|>", ToolSyntax::kKimi},
       {"<|tool_call>", ToolSyntax::kGemma},
       {"<tool_call>", ToolSyntax::kTaggedJson},
       {"\"parameters\": dictionary", ToolSyntax::kBareJson},
+      {kMistralArguments, ToolSyntax::kMistral},
+      {kMistralCalls, ToolSyntax::kMistralList},
   };
   for (const auto& [sign, syntax] : kSigns) {
     if (contains(source, sign)) return syntax;
@@ -26,6 +32,12 @@ ToolSyntax recognise_tool_syntax(std::string_view source) {
 }
 
 void recognise_reasoning(std::string_view source, const Tokenizer& tokenizer, TemplateTraits& traits) {
+  traits.has_channels = contains(source, harmony::kFinalHeader);
+  if (traits.has_channels) {
+    traits.thought_start = traits.reasoning_open = harmony::kAnalysisHeader;
+    traits.reasoning_close = harmony::kEnd;
+    return;
+  }
   for (const auto& [open, close] : kReasoningMarkers) {
     if (!contains(source, open) && !contains(source, close) && !tokenizer.find_added(close)) continue;
     traits.reasoning_open = open;
@@ -89,6 +101,7 @@ void probe_tools(Prober prober, TemplateTraits& traits) {
     traits.replays_calls = traits.arguments_as_text = prober.shows({user, call}, {"@value"});
   }
   traits.replays_results = prober.shows({user, call, result}, {"@result"});
+  traits.user_turn_after_result = !traits.replays_results || prober.shows({user, call, result, user}, {});
   call.calls.push_back({"call00002", "probe", {{"p", "@second"}}});
   traits.parallel_calls = !traits.replays_calls || prober.shows({user, call}, {"@value", "@second"});
 }
@@ -115,6 +128,8 @@ TemplateTraits study_template(std::string_view source, const PromptRenderer& ren
   if (!traits.reasoning_close.empty()) traits.after_reasoning = spaces_after_reasoning(prober, traits.reasoning_close);
   traits.thinking_switch = contains(source, "enable_thinking");
   for (const std::string_view level : kEffortLevels) {
+    // Harmony's template prints any word, but the models know three.
+    if (traits.has_channels && !is_listed(level, "low medium high")) continue;
     prober.variables["reasoning_effort"] = level;
     if (contains(source, "reasoning_effort") && prober.shows({user}, {})) traits.effort_levels.push_back(level);
   }

@@ -35,8 +35,10 @@ struct TemplateTraits {
   bool replays_calls = false;
   bool replays_results = false;
   bool parallel_calls = true;
+  bool user_turn_after_result = true;
   bool arguments_as_text = false;
 
+  bool has_channels = false;  // It is Harmony's, which reads reasoning as `thinking`.
   std::string reasoning_open;
   std::string reasoning_close;
   std::string thought_start;                    // reasoning_open, and the line break that the template puts after it.

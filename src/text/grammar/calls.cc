@@ -27,6 +27,9 @@ std::string header(ToolSyntax syntax, const std::string& name) {
       return "<|tool_call>call:" + name;
     case ToolSyntax::kKimi:
       return "<|tool_call_begin|>functions." + name + ":";
+    case ToolSyntax::kMistral:
+      return std::string(kMistralCalls) + name;
+    case ToolSyntax::kMistralList:
     case ToolSyntax::kBareJson:
       return "{\"name\": " + quote_json(name);
     default:
@@ -39,15 +42,22 @@ class CallRules {
   CallRules(const ReplyFormat& format, Rules& rules, Budget& budget)
       : format_(format), rules_(rules), budget_(budget), values_(call_syntax(format.tool_syntax, rules, budget)) {}
 
-  const Rule* forced(std::string_view only_tool) {
-    auto* call = rules_.make<ChoiceRule>();
-    bool has_tool = false;
+  std::vector<NamedArguments> each_tool(std::string_view only_tool, const Rule* loose) {
+    std::vector<NamedArguments> found;
     for (const auto& [name, parameters] : tools()) {
       if (!only_tool.empty() && name != only_tool) continue;
-      has_tool = true;
-      call->add(sequence({literal(header(syntax(), name)), after_header(name, parameters)}));
+      found.push_back({name, loose != nullptr && !is_strict(name) ? loose : arguments(name, parameters)});
     }
-    if (!has_tool) fail<UsageError>("there is no tool '{:.100}'", only_tool);
+    return found;
+  }
+
+  const Rule* forced(std::string_view only_tool) {
+    const std::vector<NamedArguments> callable = each_tool(only_tool, nullptr);
+    if (callable.empty()) fail<UsageError>("there is no tool '{:.100}'", only_tool);
+    const Rule* call = any_call(callable);
+    if (syntax() == ToolSyntax::kMistralList) {
+      return sequence({literal(std::string(kMistralCalls)), list_of(call, only_tool.empty())});
+    }
     const Rule* calls = syntax() == ToolSyntax::kTaggedXml ? sequence({call, literal("\n</tool_call>")}) : call;
     if (only_tool.empty() && format_.parallel_tool_calls && syntax() != ToolSyntax::kBareJson) {
       auto* more = rules_.make<ChoiceRule>(std::vector{literal("")});
@@ -60,12 +70,14 @@ class CallRules {
   }
 
   const Rule* guard(bool withholds) {
+    if (syntax() == ToolSyntax::kMistralList) return list_guard();
     auto* start = rules_.make<ChoiceRule>();
     auto* later = rules_.make<ChoiceRule>();
     std::vector<std::pair<std::string, const Rule*>> calls;  // each header, and what follows it
     std::vector<FreeTextRule::Marker> first_markers;
     for (const auto& [name, parameters] : tools()) {
-      const Rule* rest = is_strict(name) ? sequence({after_header(name, parameters), start}) : after_free_header(later);
+      const Rule* rest =
+          is_strict(name) ? sequence({after_header(arguments(name, parameters)), start}) : after_free_header(later);
       calls.emplace_back(header(syntax(), name), rest);
       if (syntax() == ToolSyntax::kKimi) calls.emplace_back(kSectionStart + header(syntax(), name), rest);
       if (syntax() == ToolSyntax::kTaggedXml) calls.emplace_back("<function=" + name + ">", rest);
@@ -110,6 +122,30 @@ class CallRules {
   }
   const Rule* sequence(std::vector<const Rule*> parts) { return rules_.make<SequenceRule>(std::move(parts)); }
 
+  const Rule* optional(const Rule* rule) { return rules_.make<ChoiceRule>(std::vector{literal(""), rule}); }
+
+  const Rule* any_call(const std::vector<NamedArguments>& callable) {
+    auto* call = rules_.make<ChoiceRule>();
+    for (const auto& [name, values] : callable)
+      call->add(sequence({literal(header(syntax(), name)), after_header(values)}));
+    return call;
+  }
+
+  const Rule* list_of(const Rule* call, bool may_repeat) {
+    auto* rest = rules_.make<ChoiceRule>(std::vector{literal("]")});
+    if (may_repeat && format_.parallel_tool_calls) rest->add(sequence({literal(",", LiteralRule::kAfter), call, rest}));
+    return sequence({optional(literal(" ")), literal("["), call, rest});
+  }
+
+  // One marker opens all the calls, so the rules must follow the list to its end.
+  const Rule* list_guard() {
+    auto* text = rules_.make<ChoiceRule>();
+    const Rule* calls = tools().empty() ? rules_.make<ChoiceRule>()
+                                        : sequence({list_of(any_call(each_tool("", any_arguments())), true), text});
+    text->add(rules_.make<FreeTextRule>(std::vector<FreeTextRule::Marker>{{std::string(kMistralCalls), calls}}, true));
+    return text;
+  }
+
   const Rule* arguments(const std::string& name, const Json& parameters) {
     const Json none = {{"properties", Json::object()}};
     const Json& schema = parameters.empty() ? none : parameters;
@@ -120,14 +156,17 @@ class CallRules {
       if (is_strict(name)) fail<UsageError>("in the strict tool '{:.100}', {}", name, error.what());
     }
     // One odd tool among a client's hundred must not fail the request.
+    return any_arguments();
+  }
+
+  const Rule* any_arguments() {
     if (any_arguments_ == nullptr)
       any_arguments_ = compile_arguments(Json::object(), Unusable::kRefuse, values_, rules_, budget_);
     return any_arguments_;
   }
 
   // To the end of the call, but for the </tool_call> around a <function>.
-  const Rule* after_header(const std::string& name, const Json& parameters) {
-    const Rule* values = arguments(name, parameters);
+  const Rule* after_header(const Rule* values) {
     const auto in_object = [&](const char* key) {
       return sequence({literal(",", LiteralRule::kAfter), literal(key), literal(":", LiteralRule::kAfter), values,
                        literal("}", LiteralRule::kBefore)});
@@ -139,7 +178,13 @@ class CallRules {
       case ToolSyntax::kGemma:
         return sequence({values, literal("<tool_call|>")});
       case ToolSyntax::kKimi:
-        return sequence({call_number(), literal("<|tool_call_argument_begin|>"), values, literal("<|tool_call_end|>")});
+        return sequence({call_id(), literal("<|tool_call_argument_begin|>"), values, literal("<|tool_call_end|>")});
+      case ToolSyntax::kMistral:
+        return sequence({optional(sequence({literal(std::string(kMistralId)), call_id()})),
+                         literal(std::string(kMistralArguments)), values});
+      case ToolSyntax::kMistralList:
+        values = sequence({values, optional(sequence({literal(R"(, "id": ")"), call_id(), literal("\"")}))});
+        return in_object("\"arguments\"");
       case ToolSyntax::kBareJson:
         return in_object("\"parameters\"");
       default:
@@ -147,15 +192,17 @@ class CallRules {
     }
   }
 
-  const Rule* call_number() {
-    if (call_number_ != nullptr) return call_number_;
-    const StringShape digits{.dfa = texts_matching(R"(\d{1,6})", budget_)};
-    return call_number_ = rules_.make<TextRule>(std::make_shared<const TextLanguage>(digits, budget_), Spelling());
+  const Rule* call_id() {
+    if (call_id_ != nullptr) return call_id_;
+    const StringShape ids{.dfa =
+                              texts_matching(syntax() == ToolSyntax::kKimi ? R"(\d{1,6})" : "[0-9A-Za-z]{9}", budget_)};
+    return call_id_ = rules_.make<TextRule>(std::make_shared<const TextLanguage>(ids, budget_), Spelling());
   }
 
   // Where a header has no closing mark, the next byte must still end the name.
   const Rule* after_free_header(const Rule* text) {
     if (syntax() == ToolSyntax::kGemma) return sequence({literal("{"), text});
+    if (syntax() == ToolSyntax::kMistral) return sequence({literal("["), text});
     if (syntax() != ToolSyntax::kGlm) return text;
     return sequence({rules_.make<ChoiceRule>(std::vector{literal("<"), literal("\n")}), text});
   }
@@ -165,10 +212,15 @@ class CallRules {
   Budget& budget_;
   CallSyntax values_;
   const Rule* any_arguments_ = nullptr;
-  const Rule* call_number_ = nullptr;
+  const Rule* call_id_ = nullptr;
 };
 
 }  // namespace
+
+std::vector<NamedArguments> compile_tools(const ReplyFormat& format, std::string_view only_tool, const Rule* loose,
+                                          Rules& rules, Budget& budget) {
+  return CallRules(format, rules, budget).each_tool(only_tool, loose);
+}
 
 const Rule* compile_calls(const ReplyFormat& format, std::string_view only_tool, Rules& rules, Budget& budget) {
   if (format.tool_syntax == ToolSyntax::kNone) fail<UsageError>("there are no tools to call");

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "text/grammar/calls.h"
+#include "text/grammar/channels.h"
 #include "text/grammar/matcher/parser.h"
 #include "text/grammar/regular/pattern.h"
 #include "text/grammar/rules/basic_rules.h"
@@ -73,16 +74,15 @@ const Rule* compile_answer(const GrammarSpec& spec, Rules& rules, Budget& budget
 }
 
 const Rule* compile_reply(const GrammarSpec& spec, const ReplyFormat& format, Rules& rules, Budget& budget) {
-  ReplyRules reply(format, rules);
-  if (spec.kind != Kind::kToolCall) {
-    const Rule* answer = compile_answer(spec, rules, budget);
-    // A prefill may start with whitespace, as a file's text does.
-    if (spec.is_json() && !format.prefill.empty()) {
-      answer =
-          rules.make<SequenceRule>(std::vector<const Rule*>{rules.make<LiteralRule>("", LiteralRule::kAfter), answer});
-    }
-    reply.add_body(answer, !spec.is_json());
+  const Rule* answer = spec.kind != Kind::kToolCall ? compile_answer(spec, rules, budget) : nullptr;
+  // A prefill may start with whitespace, as a file's text does.
+  if (spec.is_json() && !format.prefill.empty()) {
+    answer =
+        rules.make<SequenceRule>(std::vector<const Rule*>{rules.make<LiteralRule>("", LiteralRule::kAfter), answer});
   }
+  if (format.has_channels) return compile_channels(answer, format, spec.tool_name, rules, budget);
+  ReplyRules reply(format, rules);
+  if (answer != nullptr) reply.add_body(answer, !spec.is_json());
   if (spec.kind == Kind::kToolCall || format.tool_syntax != ToolSyntax::kNone) {
     reply.add_body(compile_calls(format, spec.tool_name, rules, budget), false);
   }

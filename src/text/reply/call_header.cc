@@ -38,11 +38,13 @@ class HeaderReader {
     if (look_.skip("{")) return read_envelope();
     if (look_.at_any({"<function=", "<function ", "<invoke "})) return read_function_tag();
     if (is_wrapped && look_.skip("<name>")) look_.skip_spaces();
-    const bool is_prefixed = !(syntax_ == ToolSyntax::kGlm && at_tool()) && look_.skip_any({"call:", "functions."});
+    const bool is_prefixed = !(has_bare_names() && at_tool()) && look_.skip_any({"call:", "functions."});
     return (is_wrapped || is_prefixed) && read_bare_name(is_prefixed);
   }
 
  private:
+  bool has_bare_names() const { return syntax_ == ToolSyntax::kGlm || syntax_ == ToolSyntax::kMistral; }
+
   bool at_tool() {
     const size_t begin = look_.position();
     const bool is_tool = header_.is_marked && !tools_.take_name(look_).empty();
@@ -116,7 +118,7 @@ class HeaderReader {
     return is_call;
   }
 
-  // GLM's NAME, Gemma's call:NAME and Kimi's functions.NAME:0
+  // GLM's and Mistral's NAME, Gemma's call:NAME and Kimi's functions.NAME:0
   bool read_bare_name(bool is_prefixed) {
     header_.name = tools_.take_name(look_);
     if (header_.name.empty()) {
@@ -126,7 +128,7 @@ class HeaderReader {
       const size_t colon = word.rfind(':');
       if (colon != std::string_view::npos && whole_number(word.substr(colon + 1))) word = word.substr(0, colon);
       look_.move_to(begin + word.size());
-      if (!adopt(word, header_.is_marked && (is_prefixed || syntax_ == ToolSyntax::kGlm))) return false;
+      if (!adopt(word, header_.is_marked && (is_prefixed || has_bare_names()))) return false;
     }
     if (look_.skip(":")) look_.take_while([](char byte) { return byte >= '0' && byte <= '9'; });
     look_.skip_any({">", "</name>"});
@@ -148,7 +150,9 @@ class HeaderReader {
 
   void find_body() {
     look_.skip_spaces();
-    if (look_.skip_any({"<|tool_call_argument_begin|>", "<arguments>", "<parameters>"})) look_.skip_spaces();
+    if (look_.skip(kMistralId)) look_.take_until("[{");
+    if (look_.skip_any({kMistralArguments, "<|tool_call_argument_begin|>", "<arguments>", "<parameters>"}))
+      look_.skip_spaces();
     if (header_.is_marked && skip_fence()) look_.skip_spaces();
     if (look_.at("<parameter") || (syntax_ == ToolSyntax::kTaggedXml && at_tag_of_parameter())) {
       header_.body = Body::kQwenTags;

@@ -2,11 +2,19 @@
 
 #include <algorithm>
 
+#include "text/reply/harmony.h"
+
 namespace lockstep {
 namespace {
 
-constexpr std::string_view kInnerTags[] = {
-    "<|tool_call_argument_begin|>", kGemmaQuote, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"};
+constexpr std::string_view kInnerTags[] = {"<|tool_call_argument_begin|>",
+                                           kGemmaQuote,
+                                           "<arg_key>",
+                                           "</arg_key>",
+                                           "<arg_value>",
+                                           "</arg_value>",
+                                           kMistralId,
+                                           kMistralArguments};
 
 }  // namespace
 
@@ -22,7 +30,11 @@ CallMarkers call_markers(ToolSyntax syntax) {
   switch (syntax) {
     case ToolSyntax::kNone:
     case ToolSyntax::kBareJson:
+    case ToolSyntax::kHarmony:
       break;
+    case ToolSyntax::kMistralList:
+    case ToolSyntax::kMistral:
+      return {{&kMistralCalls, 1}, {}};
     case ToolSyntax::kTaggedJson:
     case ToolSyntax::kGlm:
       return {kTag, kTagEnd};
@@ -61,6 +73,7 @@ bool is_call_marker(std::string_view text, ToolSyntax syntax) {
 }
 
 bool is_reply_marker(std::string_view text, const ReplyFormat& format) {
+  if (format.has_channels) return std::ranges::count(harmony::kTokens, text) > 0;
   return format.reasoning_open.starts_with(text) || format.reasoning_close == text ||
          is_call_marker(text, format.tool_syntax);
 }

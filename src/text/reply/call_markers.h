@@ -9,6 +9,9 @@
 namespace lockstep {
 
 inline constexpr std::string_view kGemmaQuote = "<|\"|>";
+inline constexpr std::string_view kMistralCalls = "[TOOL_CALLS]";
+inline constexpr std::string_view kMistralId = "[CALL_ID]";
+inline constexpr std::string_view kMistralArguments = "[ARGS]";
 inline constexpr std::string_view kCodeFence = "```";
 
 // What a syntax looks like from outside a call.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <span>
 #include <utility>
 
 #include "base/utf8.h"
@@ -14,7 +15,7 @@ using Answer = ReplyInput::Answer;
 using Body = CallHeader::Body;
 
 constexpr int kMaxFailedSearches = 64;
-constexpr std::array<std::string_view, 3> kCandidateStarts = {"<", "\n", kCodeFence};
+constexpr std::array<std::string_view, 4> kCandidateStarts = {"<", "\n", kCodeFence, kMistralCalls};
 
 // Empty unless the input is at one.
 std::string_view next_marker(const ReplyInput& input, std::span<const std::string_view> markers) {
@@ -90,7 +91,8 @@ std::string_view ContentReader::take_markup(size_t size) {
 }
 
 bool ContentReader::read_text() {
-  add_text(input_.take_until(kCandidateStarts));
+  const bool is_mistral = std::ranges::count(markers_.openers, kMistralCalls) > 0;
+  add_text(input_.take_until(std::span(kCandidateStarts).first(kCandidateStarts.size() - (is_mistral ? 0 : 1))));
   if (input_.rest().empty()) return false;
   return go(input_.rest()[0] == '\n' ? &ContentReader::read_line_start : &ContentReader::read_candidate);
 }
