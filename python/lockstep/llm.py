@@ -69,6 +69,8 @@ class LLM(LoRAMethods, PoolingMethods, WeightMethods):
         enable_lora: bool = False,
         max_loras: int | None = None,
         max_lora_rank: int | None = None,
+        cache_folder: str | os.PathLike[str] | None = None,
+        cache_folder_limit: int | None = None,
         quiet: bool = False,
         seed: int | None = None,
         **vllm_arguments: Any,
@@ -81,6 +83,7 @@ class LLM(LoRAMethods, PoolingMethods, WeightMethods):
         }
         if chat_template is not None and (isinstance(chat_template, os.PathLike) or os.path.isfile(chat_template)):
             options["chat_template"] = Path(chat_template).read_text(encoding="utf-8-sig")
+        options["cache_folder"] = cache_folder and os.fspath(cache_folder)
         _native.library.lockstep_set_quiet(quiet)
         self._quiet = quiet
         plan = interruptible(lambda: translate(os.fspath(model), options, vllm_arguments))

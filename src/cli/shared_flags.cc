@@ -46,6 +46,9 @@ void add_flag(Flags& flags, const Option& option) {
     case Type::kName:
       add("NAME", std::identity()).only_choices = option.target.type == Type::kChoice;
       break;
+    case Type::kFolder:
+      add("DIR", std::identity());
+      break;
     case Type::kText:
       add("FILE", read_whole_text);
       break;

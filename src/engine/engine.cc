@@ -1,11 +1,18 @@
 #include "engine/engine.h"
 
+#include <chrono>
 #include <utility>
 
 #include "engine/mask_threads.h"
 #include "engine/scheduler.h"
 
 namespace lockstep {
+namespace {
+
+// Between two portions for the cache folder, when there is nothing else to do.
+constexpr std::chrono::milliseconds kSavingPause{1};
+
+}  // namespace
 
 PauseMode pause_mode(std::string_view name) {
   if (name == "abort") return PauseMode::kAbort;
@@ -168,7 +175,12 @@ void Engine::serve() {
     if (scheduler_->idle() && arrivals_.empty() && changes_.empty()) {
       busy_ = false;
       quiet_.notify_all();
-      wake_.wait(lock, [&] { return busy_ || stopping_; });
+      const auto has_work = [&] { return busy_ || stopping_; };
+      if (scheduler_->has_unsaved() && !is_frozen()) {
+        wake_.wait_for(lock, kSavingPause, has_work);
+      } else {
+        wake_.wait(lock, has_work);
+      }
     } else if (is_frozen()) {
       quiet_.notify_all();
       wake_.wait(lock, [&] {
@@ -189,6 +201,7 @@ void Engine::serve() {
     if (!stands_still()) scheduler_->advance();
     publish();
   }
+  scheduler_->save_all();
 }
 
 // Statistics come first, so that whoever sees a request end also sees its memory released.

@@ -7,6 +7,7 @@
 #include <limits>
 
 #include "engine/device_check.h"
+#include "engine/disk_cache.h"
 #include "model/adapters/adapter.h"
 
 namespace lockstep {
@@ -20,6 +21,13 @@ std::optional<CacheScope> cache_scope(RequestId id, const Request& request, bool
                     request.adapter ? std::optional(request.adapter->hash) : std::nullopt};
 }
 
+std::unique_ptr<DiskCache> open_disk_cache(Executor& executor, const EngineOptions& options) {
+  if (options.cache_folder.empty()) return nullptr;
+  if (!options.prefix_cache) fail<UsageError>("a cache folder needs the prefix cache, which is turned off");
+  const int64_t limit = options.cache_folder_limit > 0 ? options.cache_folder_limit : kUsualCacheFolderBytes;
+  return std::make_unique<DiskCache>(executor, options.cache_folder, limit);
+}
+
 }  // namespace
 
 Scheduler::Scheduler(Executor& executor, const EngineOptions& options)
@@ -31,6 +39,7 @@ Scheduler::Scheduler(Executor& executor, const EngineOptions& options, Drafters 
       options_(options),
       clock_(std::move(clock)),
       cache_(std::make_unique<PrefixCache>(executor)),
+      disk_(open_disk_cache(executor, options)),
       speculator_(std::move(drafters), options.draft_length, clock_),
       builder_(executor.facts().routing.computed_width()),
       mask_runner_(mask_runner != nullptr ? *mask_runner : *inline_mask_runner_),
@@ -110,6 +119,7 @@ void Scheduler::change_weights(const std::function<void()>& change) {
   collected_.reset();
   while (!running_.empty()) preempt(running_.back());
   adapter_slots_.forget();
+  if (disk_) disk_->forget_unsaved();
   ++weights_version_;
   for (const auto& [id, sequence] : unfinished_) {
     if (auto& scope = sequence->job->scope) scope->weights_version = weights_version_;
@@ -130,6 +140,7 @@ void Scheduler::set_weights(const WeightsVersion& weights) {
 void Scheduler::advance() {
   recovering([&] {
     take_masks(0);
+    if (has_unsaved() && !outputs_due()) disk_->save_some(*cache_);
     const bool completes = outputs_due();
     if (completes) launch_outputs();
     const bool launched = completes || ((in_flight_.empty() || may_overlap()) && launch_step());
@@ -137,7 +148,7 @@ void Scheduler::advance() {
     if (outputs_due() || (launched && in_flight_.size() == 1 && options_.overlap_steps)) return;
     if (!in_flight_.empty()) {
       collect_step();
-    } else if (events_.empty() && awaits_only_masks()) {
+    } else if (events_.empty() && awaits_only_masks() && !is_restoring()) {
       take_masks(std::numeric_limits<double>::infinity());
     }
   });
@@ -173,6 +184,7 @@ std::multimap<RequestId, SequencePtr>::iterator Scheduler::find_unfinished(const
 void Scheduler::give_up_place(Sequence& sequence) {
   free_places_.push_back(sequence.sampling->place());
   sequence.sampling.reset();
+  sequence.restoration.reset();
   sequence.held = false;
   if (sequence.adapter_slot > 0) adapter_slots_.release(std::exchange(sequence.adapter_slot, 0), ticks_);
 }
@@ -191,6 +203,9 @@ void Scheduler::finish(const SequencePtr& sequence, Event event) {
   sequence->finished = true;
   if (sequence->masking) sequence->masking->job->abandon();
   if (std::erase(running_, sequence) > 0) {
+    if (disk_ && !sequence->memory.shared.empty() && event.finish != FinishReason::kError) {
+      disk_->note_finished(fingerprint(), *sequence->job->scope, sequence->key());
+    }
     stop_running(*sequence);
   } else {
     dequeue(sequence);
@@ -256,6 +271,7 @@ EngineStatistics Scheduler::statistics() const {
   statistics.running_sequences = length(running_);
   statistics.adapter_loads = adapter_slots_.loads();
   cache_->report(statistics);
+  if (disk_) statistics.disk_cache_bytes = disk_->bytes();
   return statistics;
 }
 

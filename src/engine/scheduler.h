@@ -22,6 +22,8 @@
 
 namespace lockstep {
 
+class DiskCache;
+
 // Turns requests into steps and steps' results into events. It has no thread and no lock: Engine adds those, and
 // `verify` and the tests drive it directly to control what happens between which steps.
 class Scheduler {
@@ -68,6 +70,11 @@ class Scheduler {
   // Collects the steps in flight and delivers their events.
   void settle();
 
+  // Whether finished sequences are still to be saved to the cache folder, which advance() does even when idle.
+  bool has_unsaved() const;
+  // Does so now, for a few seconds at most.
+  void save_all();
+
   EngineStatistics statistics() const;
   const TenantUsage& waiting_requests() const { return waiting_requests_; }
   // Throws if a page, slot or place is lost or has two owners.
@@ -108,6 +115,11 @@ class Scheduler {
   void preempt(SequencePtr sequence);
   void enqueue(const SequencePtr& sequence);
   void dequeue(const SequencePtr& sequence);
+
+  std::string fingerprint() const { return weights_ == nullptr ? "" : weights_->fingerprint; }
+  void begin_restoring(Sequence& sequence);
+  void restore();
+  bool is_restoring() const;
 
   std::optional<RecordKind> score_records(const Sequence& sequence) const;
   int first_row_to_score(const Sequence& sequence) const;
@@ -157,6 +169,7 @@ class Scheduler {
   EngineOptions options_;
   SecondsClock clock_;
   std::unique_ptr<PrefixCache> cache_;
+  std::unique_ptr<DiskCache> disk_;  // null without a cache folder
   AdapterSlots adapter_slots_{executor_};
   Speculator speculator_;
   StepBuilder builder_;

@@ -186,6 +186,7 @@ void Scheduler::start(const SequencePtr& sequence, const PrefixCache::Hit& hit) 
   }
   report_recorded_scores(*sequence);
   report_recorded_experts(*sequence);
+  begin_restoring(*sequence);
 }
 
 void Scheduler::preempt(SequencePtr sequence) {

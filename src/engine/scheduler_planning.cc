@@ -32,6 +32,7 @@ bool Scheduler::launch_step() {
     collected_.reset();
   }
   cache_->set_time(clock_());
+  if (disk_) restore();
   for (const SequencePtr& sequence : running_) share_progress(*sequence);
   if (!reserve_decode_pages()) return false;
 
@@ -123,6 +124,7 @@ int Scheduler::rows_for_prefill(int decode_rows) const {
 void Scheduler::add_prefills(int rows) {
   std::map<int, std::vector<SequencePtr>> prompts;
   for (const SequencePtr& sequence : running_) {
+    if (sequence->restoration) continue;
     // A resumed sequence may have a single token left, which then counts as its prompt.
     if (sequence->draws_in_flight == 0 && sequence->unread() > 0) prompts[sequence->tenant()].push_back(sequence);
   }

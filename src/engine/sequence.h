@@ -14,6 +14,7 @@
 namespace lockstep {
 
 class Drafter;
+class Restoration;
 struct Sequence;
 
 // The share of a drafter's recent guesses that were right.
@@ -93,8 +94,9 @@ struct Sequence {
   int furthest = 0;           // the most tokens that it had computed when it was preempted
 
   Holding memory;
-  int adapter_slot = 0;     // while it runs with an adapter
-  std::vector<int> pauses;  // lengths at which prefill stops for a checkpoint
+  std::shared_ptr<Restoration> restoration;  // while its prefix is read from disk; it then takes no rows
+  int adapter_slot = 0;                      // while it runs with an adapter
+  std::vector<int> pauses;                   // lengths at which prefill stops for a checkpoint
   int last_checkpoint = 0;
   bool checkpoint_due = false;
 

@@ -42,6 +42,7 @@ struct OptionTarget {
     kBytes,   // a count that the command line writes as 12GB
     kChoice,  // a string or a number that `choices` lists
     kName,    // a string that `store` or the loader checks; `choices` are the common ones
+    kFolder,  // a path
     kText,    // a string that the command line reads from a file
   };
 

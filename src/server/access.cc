@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/sha256.h"
 #include "base/strings.h"
 
 namespace lockstep {
@@ -80,6 +81,8 @@ KeyRing::KeyRing(std::vector<ApiKey> keys, std::vector<ApiKey> admin_keys)
 std::optional<int> KeyRing::identify(const HttpRequest& request) const {
   return keys_.empty() ? 0 : find_key(request, keys_);
 }
+
+std::string KeyRing::lasting_id(int key) const { return keys_.empty() ? "" : sha256_hex(keys_[key].secret); }
 
 bool KeyRing::is_admin(const HttpRequest& request) const {
   return admin_keys_.empty() ? keys_.empty() : find_key(request, admin_keys_).has_value();

@@ -32,6 +32,8 @@ class KeyRing {
   bool is_admin(const HttpRequest& request) const;
   // The index of the request's key, 0 if there are no keys, or nothing if it has no valid one.
   std::optional<int> identify(const HttpRequest& request) const;
+  // The same for one key whatever its index, and no help in finding the key.
+  std::string lasting_id(int key) const;
   // Sequences per minute; 0 sets no limit.
   int rate(int key) const { return keys_.empty() ? 0 : keys_[key].sequences_per_minute; }
   // Charges a request's sequences, of which `counted` were charged earlier. Returns 0, or, if the key has too few

@@ -28,6 +28,8 @@ void write_engine(std::string& out, const EngineStatistics& engine) {
   write_value(out, "steps_total", "Steps through the model.", engine.steps);
   write_value(out, "prompt_tokens_total", "Prompt tokens, cached or not.", engine.prompt_tokens);
   write_value(out, "cached_prompt_tokens_total", "Prompt tokens read from the cache.", engine.cached_prompt_tokens);
+  write_value(out, "disk_cache_tokens_total", "Those of them that came from disk.", engine.disk_cache_tokens);
+  write_value(out, "disk_cache_bytes", "The size of the cache folder.", engine.disk_cache_bytes);
   write_value(out, "generated_tokens_total", "Tokens generated.", engine.generated_tokens);
   write_value(out, "draft_tokens_total", "Tokens proposed by speculation.", engine.drafted_tokens);
   write_value(out, "accepted_draft_tokens_total", "Proposed tokens that were kept.", engine.accepted_draft_tokens);

@@ -303,7 +303,8 @@ class Server::Impl : public HttpHandler {
                                      .created = std::time(nullptr),
                                      .tenant = tenant,
                                      .query = request.query,
-                                     .path = request.path};
+                                     .path = request.path,
+.tenant_id = keys_.lasting_id(tenant)};
       const bool has_body = route.method == "POST" && !(route.is_admin && request.body.empty());
       const auto body =
           std::make_shared<const Json>(has_body ? parse_request_body(take_body(request, context->exchange())) : Json());

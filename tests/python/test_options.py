@@ -33,6 +33,8 @@ CHANGES = {
     "draft_length": 2,
     "step_rows": 16,
     "host_cache": 0,
+    "cache_folder": "cache",
+    "cache_folder_limit": 1_000_000,
     "prefix_cache": False,
     "graphs": False,
     "chat_template": "{{ messages[0].content }}",
@@ -117,7 +119,8 @@ def assert_effect(model, usual, name, changes_bits, tables, folder):
 
 
 @pytest.mark.parametrize("name", [name for name in CHANGES if name != "activation_bits"])
-def test_an_option_changes_the_fingerprint_and_the_reply_only_if_the_table_says_so(tables, name, tmp_path):
+def test_an_option_changes_the_fingerprint_and_the_reply_only_if_the_table_says_so(tables, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     model, usual = MODEL, USUAL
     if name == "enable_return_routed_experts":
         model = TINY_MODELS / "qwen3.5-moe"

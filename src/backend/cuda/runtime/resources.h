@@ -77,6 +77,7 @@ class DeviceCache final : public Cache {
 
   void copy_page(int from, int to) override { copy(pages_, from, to); }
   void copy_slot(int from, int to) override { copy(slots_, from, to); }
+  // Cache folders hold these bytes: raise the number with any change to how a kernel arranges them.
   std::string layout() const override { return "cuda-1"; }
   void read(CacheUnit unit, int index, std::span<uint8_t> to) override;
   void write(CacheUnit unit, int index, std::span<const uint8_t> from) override;
