@@ -22,7 +22,7 @@ find_package(nlohmann_json 3.10 REQUIRED)
 include(cmake/Fmt.cmake)
 
 # Each folder uses only those before it; docs/architecture.md draws how.
-set(folders base formats hub text backend backend/common backend/sampling backend/reference backend/cpu backend/cuda
+set(folders base formats hub image text backend backend/common backend/sampling backend/reference backend/cpu backend/cuda
             backend/factory model engine check verify session bench generate protocols batch server library cli)
 if(NOT LOCKSTEP_CUDA)
   list(REMOVE_ITEM folders backend/cuda)

@@ -9,7 +9,8 @@ include(CMakePackageConfigHelpers)
 # The licences of what is compiled into our binaries.
 function(lockstep_install_licences folder)
   install(FILES ${PROJECT_SOURCE_DIR}/LICENSE DESTINATION ${folder})
-  foreach(package libboost-dev libboost1.81-dev libcli11-dev libfmt-dev libpcre2-dev libssl-dev libutf8proc-dev
+  foreach(package libboost-dev libboost1.81-dev libcli11-dev libfmt-dev libjpeg62-turbo-dev libjpeg-turbo8-dev
+                  libpcre2-dev libpng-dev libssl-dev libutf8proc-dev libwebp-dev
                   libxxhash-dev nlohmann-json3-dev zlib1g-dev)
     if(EXISTS /usr/share/doc/${package}/copyright)
       file(REAL_PATH /usr/share/doc/${package}/copyright licence)

@@ -6,6 +6,7 @@ from numbers import Integral
 from typing import Any, TypeAlias, TypedDict
 
 from lockstep import _native
+from lockstep.images import inline_images
 from lockstep.sampling import SamplingParams, request_fields
 
 
@@ -102,4 +103,9 @@ def chat_request(
     for name, value in (tokenization or {}).items():
         if value:
             raise ValueError(f"{name} is not supported in tokenization_kwargs for a conversation")
-    return Request({"messages": messages, **request_fields(params, chat=True), **options}, params)
+    body = {
+        "messages": [inline_images(message) for message in messages],
+        **request_fields(params, chat=True),
+        **options,
+    }
+    return Request(body, params)

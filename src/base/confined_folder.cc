@@ -34,13 +34,22 @@ bool ConfinedFolder::holds(const fs::path& real) const {
   return std::mismatch(root_.begin(), root_.end(), real.begin(), real.end()).first == root_.end();
 }
 
-fs::path ConfinedFolder::resolve(std::string_view name) const {
+fs::path ConfinedFolder::find(std::string_view name, fs::file_type type, const char* noun) const {
   // Dots are resolved as text first: a path that leaves and comes back would show which folders exist outside.
   fs::path real = real_path((root_ / name).lexically_normal());
   const bool is_name = !name.empty() && name.find('\0') == std::string_view::npos;
-  if (!is_name || !holds(real) || type_of(real) != fs::file_type::directory) {
-    fail<UsageError>("there is no folder \"{:.500}\" inside {}", name, root_.string());
+  if (!is_name || !holds(real) || type_of(real) != type) {
+    fail<UsageError>("there is no {} \"{:.500}\" inside {}", noun, name, root_.string());
   }
+  return real;
+}
+
+fs::path ConfinedFolder::resolve_file(std::string_view name) const {
+  return find(name, fs::file_type::regular, "file");
+}
+
+fs::path ConfinedFolder::resolve(std::string_view name) const {
+  fs::path real = find(name, fs::file_type::directory, "folder");
   check_contents(real);
   return real;
 }

@@ -17,8 +17,11 @@ class ConfinedFolder {
   // is a plain file or a folder inside the root. So a name that one of its files gives, such as a shard's, is safe once
   // it passes stays_inside_folder(). Throws UsageError, which tells nothing of what exists outside.
   std::filesystem::path resolve(std::string_view name) const;
+  // The same for a plain file.
+  std::filesystem::path resolve_file(std::string_view name) const;
 
  private:
+  std::filesystem::path find(std::string_view name, std::filesystem::file_type type, const char* noun) const;
   bool holds(const std::filesystem::path& real) const;
   void check_contents(const std::filesystem::path& folder) const;
 

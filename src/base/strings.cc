@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 #include <algorithm>
 #include <charconv>
+#include <cstdint>
 
 namespace lockstep {
 namespace {
@@ -62,6 +63,18 @@ std::string replace_all(std::string_view text, std::string_view from, std::strin
     text.remove_prefix(found + from.size());
   }
   return out.append(text);
+}
+
+std::string percent_decode(std::string_view text) {
+  std::string decoded;
+  while (!text.empty()) {
+    uint8_t byte = 0;
+    const bool is_escape = text.size() >= 3 && text[0] == '%' &&
+                           std::from_chars(text.data() + 1, text.data() + 3, byte, 16).ptr == text.data() + 3;
+    decoded += is_escape ? static_cast<char>(byte) : text[0];
+    text.remove_prefix(is_escape ? 3 : 1);
+  }
+  return decoded;
 }
 
 std::optional<int> whole_number(std::string_view text) {

@@ -20,6 +20,9 @@ bool is_listed(std::string_view word, std::string_view words, char separator = '
 
 std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
 
+// A percent sign that starts no escape stays.
+std::string percent_decode(std::string_view text);
+
 // The number, if `text` is decimal digits and nothing else.
 std::optional<int> whole_number(std::string_view text);
 

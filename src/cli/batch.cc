@@ -34,6 +34,7 @@ class Batch : public Command {
     flags.option("-o,--output", output_path_, "Where results go; a rerun goes on where it ends").value("FILE");
     flags.toggle("--overwrite", overwrite_, "Discard what the output file holds");
     flags.option("--date", date_, "The date that responses and chat templates show").value("YYYY-MM-DD");
+    add_image_access_flags(flags, image_access_);
   }
 
   int run() override {
@@ -46,7 +47,9 @@ class Batch : public Command {
     }
     BatchOutput output(output_path_);
     Session session(options_);
-    const BatchSummary summary = run_batch(served_model(session), input, output, settings);
+    ServedModel model = served_model(session);
+    model.image_access = image_access_;
+    const BatchSummary summary = run_batch(model, input, output, settings);
 
     log_info("{} answered, {} kept from an earlier run", summary.answered, summary.resumed);
     if (summary.refused > 0) log_warning("bad lines: {}; their records say what is wrong", summary.refused);
@@ -56,6 +59,7 @@ class Batch : public Command {
 
  private:
   SessionOptions options_;
+  ImageAccess image_access_;
   std::string input_path_;
   std::string output_path_ = "-";
   std::string date_ = "2026-01-01";  // Today's would make a rerun's results depend on when it happens.

@@ -124,6 +124,8 @@ class Run : public Command {
     flags.option("PROMPT", prompt_, "What to ask; without it, a chat starts").may_be_empty();
     flags.option("-f,--file", file_, "Read the prompt from a file; - is standard input").value("FILE");
     flags.option("--ids", ids_, "The prompt as token ids, separated by commas").range(0);
+    flags.option("--image", image_files_, "Show this PNG, JPEG or WebP file with the first message; may be repeated")
+        .value("FILE");
     flags.option("--system", system_, "A system message").may_be_empty();
     flags.toggle("--raw", raw_, "Continue the text as it is, without the chat template");
     flags.option("--reasoning", effort_, "How hard a reasoning model thinks")
@@ -142,8 +144,11 @@ class Run : public Command {
     if ((prompt_ ? 1 : 0) + (file_.empty() ? 0 : 1) + (ids_.empty() ? 0 : 1) > 1) {
       fail<UsageError>("give only one of PROMPT, --file and --ids");
     }
-    if ((raw_ || !ids_.empty()) && (system_ || !effort_.empty())) {
-      fail<UsageError>("--system and --reasoning need the chat template, which --raw and --ids leave out");
+    if ((raw_ || !ids_.empty()) && (system_ || !effort_.empty() || !image_files_.empty())) {
+      fail<UsageError>("--image, --system and --reasoning need the chat template, which --raw and --ids leave out");
+    }
+    for (const std::string& file : image_files_) {
+      images_.push_back({0, std::make_shared<const ImageSource>(ImageSource{file, read_file(file)})});
     }
     if (!file_.empty()) prompt_ = raw_ ? read_text_file(file_) : std::string(trim(read_text_file(file_)));
     if (prompt_ && prompt_->empty()) fail<UsageError>("the prompt is empty");
@@ -199,7 +204,7 @@ class Run : public Command {
   // False if Ctrl-C ended the reply.
   bool take_turn(const ServedModel& model, const std::string& message) {
     Chat chat{{.messages = messages_, .reasoning_effort = effort_}};
-    chat.messages.push_back({.role = "user", .text = message});
+    chat.messages.push_back({.role = "user", .text = message, .images = images_});
     if (!ids_.empty() || raw_) {
       request_.input = std::vector{ids_.empty() ? Prompt(TextPrompt{message}) : Prompt(ids_)};
     } else {
@@ -211,6 +216,7 @@ class Run : public Command {
     const ChoiceRecord& reply = answer.transcript.choices.front();
     report(model, prepared->prompts.front(), answer);
     messages_ = std::move(chat.messages);
+    images_.clear();
     messages_.push_back({.role = "assistant", .text = reply.joined(ReplyPart::Kind::kContent)});
     return reply.ending != Ending::kNone;
   }
@@ -275,12 +281,14 @@ class Run : public Command {
   std::optional<std::string> prompt_;
   std::string file_;
   std::vector<TokenId> ids_;
+  std::vector<std::string> image_files_;
   std::optional<std::string> system_;
   std::string effort_;
   bool raw_ = false;
   bool json_ = false;
 
   std::vector<ClientMessage> messages_;
+  std::vector<PlacedImage> images_;  // for the next message
 };
 
 const RegisterCommand<Run> kRegistration("run", "Answer a prompt, or chat",

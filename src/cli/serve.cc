@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "base/files.h"
+#include "base/units.h"
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "server/server.h"
@@ -36,6 +37,9 @@ class Serve : public Command {
     flags.option("--queue-limit", session_options_.engine.queue_limit, "Waiting requests beyond these get a 429")
         .range(1);
     flags.option("--drain-seconds", drain_seconds_, "How long replies may go on after SIGTERM").range(0);
+    const auto set_stored = [this](const std::string& text) { options_.stored_response_bytes = parse_bytes(text); };
+    flags.custom("--stored-responses", "SIZE", set_stored, "Memory for what /v1/responses stores; 0 stores nothing")
+        .shown_default = format_bytes(options_.stored_response_bytes);
     flags.heading("Access");
     flags.option("--api-key", keys_, "Require this key; may be repeated").value("KEY");
     flags.option("--api-key-file", key_files_, "Require one of these keys: one per line, with an optional rate limit")
@@ -46,6 +50,7 @@ class Serve : public Command {
         .value("ORIGIN");
     flags.option("--allow-host", options_.allowed_hosts, "With no key, also answer under this name; * allows all")
         .value("NAME");
+    add_image_access_flags(flags, image_access_);
     flags.heading("Training");
     flags.option("--weights-folder", weights_folder_, "Add the admin routes, which read weights in this folder alone")
         .value("DIR");
@@ -67,6 +72,7 @@ class Serve : public Command {
     session.emplace(session_options_);
     model.reset(new ServedModel(served_model(*session, name_)));
     model->weights_folder = std::move(weights_folder);
+    model->image_access = image_access_;
     serve_until_stopped(server, *model, std::chrono::seconds(drain_seconds_));
     return 0;
   }
@@ -99,6 +105,7 @@ class Serve : public Command {
 
   SessionOptions session_options_;
   ServerOptions options_;
+  ImageAccess image_access_;
   std::string name_;
   std::vector<std::string> keys_;
   std::vector<std::string> key_files_;

@@ -76,6 +76,16 @@ Flag& add_model_flags(Flags& flags, SessionOptions& options) {
   return model;
 }
 
+void add_image_access_flags(Flags& flags, ImageAccess& access) {
+  const auto add_host = [&access](const std::string& host) {
+    if (host.find_first_of("/*@") != std::string::npos) fail<UsageError>("give one host, as in example.org:8080");
+    access.hosts.push_back(to_lower(host));
+  };
+  const auto set_folder = [&access](const std::string& path) { access.folder.emplace(path); };
+  flags.custom("--image-host", "HOST", add_host, "Fetch the images that requests name on this host; may be repeated");
+  flags.custom("--image-folder", "DIR", set_folder, "Read the images that requests name in this folder");
+}
+
 void add_lora_flag(Flags& flags, SessionOptions& options) {
   const auto store = [&options](const std::string& text) {
     const size_t equals = text.find('=');

@@ -7,6 +7,7 @@
 
 #include "cli/flags.h"
 #include "generate/options.h"
+#include "generate/served_model.h"
 #include "model/sampling_options.h"
 
 namespace lockstep {
@@ -29,5 +30,8 @@ void require_one_lora(SessionOptions& options);
 
 void add_sampling_flags(Flags& flags, SamplingOverrides& sampling);
 void add_json_flag(Flags& flags, bool& json);
+
+// --image-host and --image-folder
+void add_image_access_flags(Flags& flags, ImageAccess& access);
 
 }  // namespace lockstep

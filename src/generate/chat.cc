@@ -6,9 +6,13 @@
 #include "base/context_overflow.h"
 #include "base/error.h"
 #include "base/field.h"
+#include "generate/images.h"
 
 namespace lockstep {
 namespace {
+
+// A prompt that is only counted may be longer than the context.
+constexpr int kMostCountedTokens = 1 << 20;
 
 void check_length(const Chat& chat) {
   size_t calls = 0;
@@ -52,11 +56,20 @@ std::vector<std::string> Chat::strict_tools() const {
   return names;
 }
 
-ChatPrompt render_chat(const ServedModel& model, const Chat& chat, std::optional<int> context) {
+ChatInput render_chat(const ServedModel& model, const Chat& chat, std::optional<int> context) {
   check_length(chat);
   check_tool_choice(chat);
-  ChatPrompt prompt = model.chat_template.render(chat, context);
+  const bool has_images = std::ranges::any_of(chat.messages, [](const auto& one) { return !one.images.empty(); });
+  if (has_images && !model.images.obstacle.empty())
+    fail<UsageError>("images cannot be read: {}", model.images.obstacle);
+  ChatInput prompt{model.chat_template.render(chat, context)};
   prompt.reply_format.strict_tools = chat.strict_tools();
+  if (has_images) {
+    Request expanded{.prompt = std::move(prompt.tokens)};
+    model.images.expand(load_images(chat.messages, model.image_access), context.value_or(kMostCountedTokens), expanded);
+    prompt.tokens = std::move(expanded.prompt);
+    prompt.spans = std::move(expanded.spans);
+  }
   return prompt;
 }
 

@@ -34,14 +34,19 @@ struct Chat : ChatRequest {
   ToolUse tool_use = ToolUse::kAuto;
   std::string named_tool;               // with kNamed
   std::optional<int> reasoning_budget;  // in tokens
-  bool takes_images = false;            // for those who read its messages: whether the model sees
+  std::string image_obstacle;           // for those who read its messages: why the model takes no images, if so
 };
 
 // The most messages of a conversation, and the most tool calls in them together.
 inline constexpr size_t kMaxMessages = 100'000;
 
+// `tokens` has all the rows of its images, and `text` a placeholder for each.
+struct ChatInput : ChatPrompt {
+  std::vector<EmbeddedSpan> spans;
+};
+
 // Throws UsageError, or ContextOverflow for a prompt that is far longer than `context`.
-ChatPrompt render_chat(const ServedModel& model, const Chat& chat, std::optional<int> context = std::nullopt);
+ChatInput render_chat(const ServedModel& model, const Chat& chat, std::optional<int> context = std::nullopt);
 
 // Tokenizes little more of the prompt than it takes to tell.
 bool is_longer(const ServedModel& model, const Chat& chat, int tokens);

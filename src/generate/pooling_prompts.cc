@@ -69,7 +69,9 @@ class PromptMaker {
 
   std::vector<Prompt> make() && {
     if (const Chat* chat = std::get_if<Chat>(&request_.input)) {
-      add(cut(render_chat(model_, *chat, guard()).tokens));
+      ChatInput prompt = render_chat(model_, *chat, guard());
+      if (!prompt.spans.empty()) fail<UsageError>("embeddings and classes are for text only, and not for images");
+      add(cut(std::move(prompt.tokens)));
     } else if (request_.output.task == PoolingTask::kRerank) {
       add_documents(std::get<std::vector<Prompt>>(request_.input));
     } else {

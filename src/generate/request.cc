@@ -145,10 +145,11 @@ bool withhold_tools(const Chat& chat, ReplyFormat& format) {
 PreparedRequest prepare_input(const ServedModel& model, const GenerationRequest& request, const Chat& chat,
                               const std::stop_token& stop) {
   const int context = model.engine.context();
-  ChatPrompt prompt = render_chat(model, chat, context);
+  ChatInput prompt = render_chat(model, chat, context);
   PreparedRequest prepared{.format = std::move(prompt.reply_format)};
   Request& resolved = prepared.prompts.emplace_back(resolve_settings(model, request));
   resolved.prompt = std::move(prompt.tokens);
+  resolved.spans = std::move(prompt.spans);
   model.engine.validate(resolved);  // before a grammar is compiled in vain
   resolved.checkpoint_hints = turn_boundaries(model.tokenizer, resolved.prompt);
 

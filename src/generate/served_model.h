@@ -1,6 +1,9 @@
 #pragma once
 
+#include <functional>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -17,7 +20,12 @@ namespace lockstep {
 struct ImageAccess {
   std::vector<std::string> hosts;  // in lower case
   std::optional<ConfinedFolder> folder;
-  bool is_unconfined = false;  // the requests are the user's own: any host, and any file
+};
+
+// How a model takes images; see ImagePrompts.
+struct ImageInput {
+  std::string obstacle = "this server reads text only";  // empty if it does take them
+  std::function<void(std::span<const std::shared_ptr<const Image>>, int context, Request&)> expand;
 };
 
 // All that requests need of a loaded model. Tests put one together around a stand-in executor.
@@ -32,6 +40,7 @@ struct ServedModel {
   Session* session = nullptr;  // that owns the weights; null for a stand-in
   Pooling pooling;
   int hidden = 0;  // the width of an embedding
+  ImageInput images;
   ImageAccess image_access;
   GrammarCompiler grammars{tokenizer};
 
@@ -50,7 +59,8 @@ inline ServedModel served_model(Session& session, const std::string& name = {}) 
           .defaults = session.default_request(),
           .session = &session,
           .pooling = session.loaded().model.pooling,
-          .hidden = session.loaded().model.description.hidden};
+          .hidden = session.loaded().model.description.hidden,
+          .images = {session.images().obstacle(), std::bind_front(&ImagePrompts::expand, &session.images())}};
 }
 
 }  // namespace lockstep

@@ -46,14 +46,6 @@ struct Curl {
   decltype(&curl_easy_getinfo) info = curl_function<decltype(curl_easy_getinfo)>("curl_easy_getinfo");
 };
 
-// Scheme, host and port. Messages show no more of an address, since the rest may hold a signature.
-std::string origin_of(const std::string& url) {
-  if (!url.starts_with("https://") && !url.starts_with("http://")) {
-    fail("'{}' is not an http or https address", url.substr(0, url.find('?')));
-  }
-  return to_lower(url.substr(0, url.find_first_of("/?#", url.find("//") + 2)));
-}
-
 // Faults of the network, unlike those of an address or a certificate.
 bool may_pass(CURLcode code) {
   constexpr std::array kCodes = {CURLE_COULDNT_RESOLVE_PROXY,
@@ -189,6 +181,13 @@ class Transfer {
 
 }  // namespace
 
+std::string origin_of(const std::string& url) {
+  if (!url.starts_with("https://") && !url.starts_with("http://")) {
+    fail("'{}' is not an http or https address", url.substr(0, url.find('?')));
+  }
+  return to_lower(url.substr(0, url.find_first_of("/?#", url.find("//") + 2)));
+}
+
 std::string HttpResponse::header(const std::string& name) const {
   const auto found = headers.find(name);
   return found == headers.end() ? "" : found->second;
@@ -203,6 +202,7 @@ std::string HttpResponse::explanation() const {
 HttpResponse http_get(const HubSettings& settings, HttpGet request, const BodySink& sink) {
   constexpr int kMaxRedirects = 10;
   for (int hop = 0; hop <= kMaxRedirects; ++hop) {
+    if (request.check_address) request.check_address(request.url);
     HttpResponse response = Transfer(sink).run(settings, request);
     const std::string target = response.header("location");
     if (target.empty()) return response;

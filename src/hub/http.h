@@ -36,9 +36,13 @@ using BodySink = std::function<void(const HttpResponse&, std::string_view bytes)
 
 struct HttpGet {
   std::string url;
-  std::string range;     // "FIRST-LAST" or "FIRST-"; empty asks for everything
-  std::stop_token stop;  // breaks the transfer off
+  std::string range;                                          // "FIRST-LAST" or "FIRST-"; empty asks for everything
+  std::stop_token stop;                                       // breaks the transfer off
+  std::function<void(const std::string& url)> check_address;  // may throw before it, or a redirect, is followed
 };
+
+// Scheme, host and port. Messages show no more of an address, since the rest may hold a signature.
+std::string origin_of(const std::string& url);
 
 // Follows redirects. `sink` sees only a successful response's body. A failure that may pass is a TransientError.
 // The token goes to the endpoint's own scheme, host and port and nowhere else.

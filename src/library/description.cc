@@ -20,7 +20,7 @@ RenderedChat Llm::render(std::string_view request) const {
     const ApiCall call{state_->served, Field(body), {.created = std::time(nullptr)}};
     refuse_unsupported(call.body, RequestKind::kChatTokens);
     GenerationRequest unused;
-    ChatPrompt prompt = render_chat(call.model, read_chat_completion(call, unused));
+    ChatInput prompt = render_chat(call.model, read_chat_completion(call, unused));
     return RenderedChat{std::move(prompt.text), std::move(prompt.tokens)};
   });
 }

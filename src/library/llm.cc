@@ -115,7 +115,13 @@ Job Llm::generate(const std::vector<int32_t>& prompt, const Sampling& sampling) 
 Job Llm::chat(const std::vector<ChatMessage>& messages, const Sampling& sampling) const {
   GenerationRequest request = request_with(*state_, sampling);
   Chat& chat = request.input.emplace<Chat>();
-  for (const ChatMessage& message : messages) chat.messages.push_back({.role = message.role, .text = message.content});
+  for (const ChatMessage& message : messages) {
+    ClientMessage& turn = chat.messages.emplace_back(ClientMessage{.role = message.role, .text = message.content});
+    for (const std::string& bytes : message.images) {
+      const std::string name = fmt::format("messages[{}].images[{}]", chat.messages.size() - 1, turn.images.size());
+      turn.images.push_back({0, std::make_shared<const ImageSource>(ImageSource{name, bytes})});
+    }
+  }
   return start(state_, request);
 }
 

@@ -1,1 +1,1 @@
-lockstep_library(protocols RECURSE LINK lockstep_generate lockstep_engine lockstep_base)
+lockstep_library(protocols RECURSE LINK lockstep_generate lockstep_engine lockstep_text lockstep_image lockstep_base)

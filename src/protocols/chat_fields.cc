@@ -38,6 +38,7 @@ std::optional<bool> read_thinking_switch(const Field& body, const Chat& chat) {
 Chat& begin_chat(const ApiCall& call, GenerationRequest& request) {
   Chat& chat = request.input.emplace<Chat>();
   chat.now = call.metadata.created;
+  chat.image_obstacle = call.model.images.obstacle;
   return chat;
 }
 

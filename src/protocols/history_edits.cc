@@ -49,7 +49,9 @@ void clear_tool_uses(const ServedModel& model, Chat& chat, const Field& edit) {
     if (all_inputs || named_inputs.contains(use->name)) use->arguments = Json::object();
   }
   for (ClientMessage& message : edited.messages) {
-    if (message.role == "tool" && cleared.contains(message.call_id)) message.text = "[This result was cleared.]";
+    if (message.role != "tool" || !cleared.contains(message.call_id)) continue;
+    message.text = "[This result was cleared.]";
+    message.images.clear();
   }
   const int least = edit["clear_at_least"]["value"].count_or(0);
   const auto tokens_of = [&](const Chat& version) { return std::ssize(render_chat(model, version).tokens); };

@@ -1,6 +1,5 @@
 // The routes that describe the model, its adapters and its tokenizer.
-#include <charconv>
-
+#include "base/strings.h"
 #include "generate/adapters.h"
 #include "protocols/chat_fields.h"
 #include "protocols/json_writer.h"
@@ -15,21 +14,10 @@ void write_model(JsonWriter& json, const ServedModel& model, const std::string& 
   json.object().field("id", name).field("object", "model").field("created", 0).field("owned_by", "lockstep");
   json.field("type", "model").field("display_name", name).field("created_at", "1970-01-01T00:00:00Z");
   json.field("max_model_len", model.engine.context()).field("max_input_tokens", model.engine.context());
-  json.field("lifecycle", "active").text_or_null("parent", adapter ? model.name : "");
+  json.array("input_modalities").value("text");
+  if (model.images.obstacle.empty()) json.value("image");
+  json.end().field("lifecycle", "active").text_or_null("parent", adapter ? model.name : "");
   json.field("system_fingerprint", fingerprint_with(model.fingerprint(), adapter)).end();
-}
-
-// A percent sign that starts no escape stays.
-std::string percent_decode(std::string_view text) {
-  std::string decoded;
-  while (!text.empty()) {
-    uint8_t byte = 0;
-    const bool is_escape = text.size() >= 3 && text[0] == '%' &&
-                           std::from_chars(text.data() + 1, text.data() + 3, byte, 16).ptr == text.data() + 3;
-    decoded += is_escape ? static_cast<char>(byte) : text[0];
-    text.remove_prefix(is_escape ? 3 : 1);
-  }
-  return decoded;
 }
 
 // llama.cpp calls the text `content`, and adds no special tokens unless it is asked to.

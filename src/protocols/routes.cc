@@ -10,6 +10,9 @@ constexpr auto kRoutes = std::to_array<ApiRoute>({
     {"POST", "/v1/completions", Dialect::kOpenAi, create_completion, true},
     {"POST", "/inference/v1/generate", Dialect::kOpenAi, create_token_completion, true},
     {"POST", "/v1/responses", Dialect::kOpenAi, create_response, true},
+    {"POST", "/v1/responses/input_tokens", Dialect::kOpenAi, count_response_tokens},
+    {"GET", "/v1/responses/", Dialect::kOpenAi, retrieve_response},
+    {"DELETE", "/v1/responses/", Dialect::kOpenAi, delete_response},
     {"POST", "/v1/messages", Dialect::kAnthropic, create_message, true},
     {"POST", "/v1/messages/count_tokens", Dialect::kAnthropic, count_message_tokens},
     {"POST", "/v1/embeddings", Dialect::kOpenAi, create_embeddings, true},
@@ -34,12 +37,15 @@ PendingReply PlannedReply::prepare(const std::stop_token& stop) const {
   return reply;
 }
 
-const ApiRoute* find_api_route(std::string_view path) {
+const ApiRoute* find_api_route(std::string_view path, std::string_view method) {
   if (path.ends_with('/')) path.remove_suffix(1);
+  const ApiRoute* found = nullptr;
   for (const ApiRoute& route : kRoutes) {
-    if (route.path.ends_with('/') ? path.starts_with(route.path) : path == route.path) return &route;
+    const bool has_name = route.path.ends_with('/') && path.starts_with(route.path);
+    const bool is_rival = found != nullptr && route.path == found->path && route.method == method;
+    if (is_rival || (found == nullptr && (has_name || path == route.path))) found = &route;
   }
-  return nullptr;
+  return found;
 }
 
 }  // namespace lockstep

@@ -46,13 +46,16 @@ struct ApiRoute {
   bool is_admin = false;                     // see admin/routes.h
 };
 
-// Null if no route has this path.
-const ApiRoute* find_api_route(std::string_view path);
+// Null if no route has this path. If none has the method too, it is the first that has the path.
+const ApiRoute* find_api_route(std::string_view path, std::string_view method = {});
 
 ApiAnswer create_chat_completion(const ApiCall& call);
 ApiAnswer create_completion(const ApiCall& call);
 ApiAnswer create_token_completion(const ApiCall& call);
 ApiAnswer create_response(const ApiCall& call);
+ApiAnswer count_response_tokens(const ApiCall& call);
+ApiAnswer retrieve_response(const ApiCall& call);
+ApiAnswer delete_response(const ApiCall& call);
 ApiAnswer create_message(const ApiCall& call);
 ApiAnswer count_message_tokens(const ApiCall& call);
 std::unique_ptr<ReplyWriter> make_messages_writer(const ApiCall& call, const PreparedRequest& request);

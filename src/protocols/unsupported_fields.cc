@@ -38,10 +38,11 @@ constexpr std::string_view kUseStructuredOutputs = "use structured_outputs";
 constexpr std::string_view kUseTokenIds = "use return_token_ids on /v1/chat/completions or /v1/completions";
 constexpr std::string_view kUseLogprobs = "use logprobs on /v1/chat/completions or /v1/completions";
 constexpr std::string_view kUseChat = "use /v1/chat/completions";
-constexpr std::string_view kStateless = "nothing is stored, so send the whole input";
+constexpr std::string_view kStateless = "send the whole input, or previous_response_id on /v1/responses";
 constexpr std::string_view kOwnSummary = "ask the model for a summary instead";
 constexpr std::string_view kAdapterByName = "give the name of a loaded adapter as model";
 constexpr std::string_view kTextOnly = "this server reads and writes text only";
+constexpr std::string_view kImagesAsParts = "send images as parts of a message";
 
 struct UnsupportedField {
   std::string_view path;  // "a[].b" is b in every item of a
@@ -167,7 +168,7 @@ constexpr UnsupportedField kUnsupported[] = {
     {"instructions", kPrompt & ~kResponse, kEmpty, "put them in the prompt"},
     {"prompt", kResponse},
     {"prompt_embeds", kPrompt},
-    {"suffix", kPrompt},
+    {"suffix", kPrompt & ~kTextCompletion},
     {"system", kPrompt & ~kMessagePrompt, kEmpty, "put it in the prompt"},
     {"truncate_prompt_tokens", kPrompt | kText},
     {"truncation", kPrompt & ~kResponse, R"([false, "disabled"])"},
@@ -199,9 +200,9 @@ constexpr UnsupportedField kUnsupported[] = {
     // Other media
     {"audio", kGenerating, kEmpty, kTextOnly},
     {"audio_data", kPrompt, kEmpty, kTextOnly},
-    {"content_parts", kTokenCompletion, kEmpty, kTextOnly},
-    {"features", kTokenCompletion, kEmpty, kTextOnly},
-    {"image_data", kPrompt, kEmpty, kTextOnly},
+    {"content_parts", kTokenCompletion, kEmpty, kImagesAsParts},
+    {"features", kTokenCompletion, kEmpty, kImagesAsParts},
+    {"image_data", kPrompt, kEmpty, kImagesAsParts},
     {"messages[].audio", kChatPrompt, kEmpty, kTextOnly},
     {"modalities", kGenerating, R"([[], ["text"]])", kTextOnly},
     {"video_data", kPrompt, kEmpty, kTextOnly},
@@ -218,7 +219,7 @@ constexpr UnsupportedField kUnsupported[] = {
     {"lora_path", kGenerating, R"(["", [], [null]])", kAdapterByName},
     {"moderation"},
     {"previous_input_messages", kPrompt, kEmpty, kStateless},
-    {"previous_response_id", kPrompt, kEmpty, kStateless},
+    {"previous_response_id", kPrompt & ~kResponse, kEmpty, kStateless},
     {"resumption", kGenerating, R"([{}, {"type": "disabled"}])", kStateless},
     {"session_params", kPrompt, kEmpty, kStateless},
     {"thread", kPrompt, kNever, kStateless},

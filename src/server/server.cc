@@ -12,6 +12,7 @@
 #include "base/strings.h"
 #include "protocols/admin/routes.h"
 #include "protocols/json_writer.h"
+#include "protocols/openai/response_store.h"
 #include "protocols/routes.h"
 #include "server/chat_page.h"
 #include "server/content_encoding.h"
@@ -55,6 +56,8 @@ class Server::Impl : public HttpHandler {
         host_(options.host),
         public_metrics_(options.public_metrics),
         limits_(options.limits),
+        responses_(options.stored_response_bytes > 0 ? std::make_unique<ResponseStore>(options.stored_response_bytes)
+                                                     : nullptr),
         http_(options.host, options.port, options.limits) {
     for (const std::string& origin : options.allowed_origins) {
       origins_.push_back(to_lower(origin.ends_with('/') ? origin.substr(0, origin.size() - 1) : origin));
@@ -131,7 +134,7 @@ class Server::Impl : public HttpHandler {
 
   void handle(HttpRequest request, std::shared_ptr<HttpExchange> exchange) override {
     RequestInfo info = info_of(request);
-    const ApiRoute* route = find_route(request.path);
+    const ApiRoute* route = find_route(request.path, request.method);
     if (request.method == "OPTIONS") return exchange->respond(with_headers(preflight(request), info));
     if (route == nullptr) return exchange->respond(answer_locally(request, info));
     if (route->method != (request.method == "HEAD" ? "GET" : request.method)) {
@@ -151,8 +154,8 @@ class Server::Impl : public HttpHandler {
   }
 
  private:
-  const ApiRoute* find_route(std::string_view path) const {
-    const ApiRoute* route = find_api_route(path);
+  const ApiRoute* find_route(std::string_view path, std::string_view method = {}) const {
+    const ApiRoute* route = find_api_route(path, method);
     return route == nullptr && has_admin_routes_ ? find_admin_route(path) : route;
   }
 
@@ -213,7 +216,7 @@ class Server::Impl : public HttpHandler {
 
   static HttpReply preflight(const HttpRequest& request) {
     return {.status = 204,
-            .headers = {{"Access-Control-Allow-Methods", "GET, POST"},
+            .headers = {{"Access-Control-Allow-Methods", "GET, POST, DELETE"},
                         {"Access-Control-Allow-Headers", std::string(request.header("access-control-request-headers"))},
                         {"Access-Control-Max-Age", "600"}}};
   }
@@ -304,7 +307,8 @@ class Server::Impl : public HttpHandler {
                                      .tenant = tenant,
                                      .query = request.query,
                                      .path = request.path,
-.tenant_id = keys_.lasting_id(tenant)};
+                                     .tenant_id = keys_.lasting_id(tenant),
+                                     .responses = responses_.get()};
       const bool has_body = route.method == "POST" && !(route.is_admin && request.body.empty());
       const auto body =
           std::make_shared<const Json>(has_body ? parse_request_body(take_body(request, context->exchange())) : Json());
@@ -338,6 +342,7 @@ class Server::Impl : public HttpHandler {
   std::string host_;
   bool public_metrics_;
   HttpLimits limits_;
+  std::unique_ptr<ResponseStore> responses_;
   std::vector<std::string> origins_;
   std::vector<std::string> host_names_;
   Metrics metrics_;

@@ -21,6 +21,7 @@ struct ServerOptions {
   HttpLimits limits;
   bool has_admin_routes = false;  // the model that is served must then have a weights folder
   std::vector<ApiKey> admin_keys;
+  size_t stored_response_bytes = size_t{256} << 20;  // for the Responses API; 0 stores none
 };
 
 // The HTTP front of one model.

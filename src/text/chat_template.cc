@@ -122,6 +122,7 @@ ChatPrompt ChatTemplate::render(const ChatRequest& request, std::optional<int> c
   const Json variables = template_variables(request, traits);
   PromptRenderer::Options options{&variables, traits.arguments_as_text, request.now.value_or(std::time(nullptr))};
   if (traits.has_channels) options.reasoning_key = "thinking";
+  options.content_as_parts = traits.content_as_parts;
   if (context) check_length(conversation, renderer, options, tokenizer_, *context);
   MarkedText text = finish_prompt(renderer.render(options, &conversation), prefill.has_value());
   if (prefill) prefill->complete(text);

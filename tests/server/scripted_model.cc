@@ -70,11 +70,16 @@ std::vector<ScriptedModel::Cell> ScriptedModel::text_of(int row) {
 
 const ScriptedModel::Script* ScriptedModel::find_script(const std::vector<Cell>& text, const StepOutput& output) {
   if (const auto known = scripts_.find(output.seed); known != scripts_.end()) return &known->second;
-  const std::filesystem::path reply = folder_ / fmt::format("{}.reply", output.seed);
-  if (folder_.empty() || !std::filesystem::exists(reply)) return nullptr;
+  const auto file = [&](uint64_t number, const char* kind) { return folder_ / fmt::format("{}.{}", number, kind); };
+  if (folder_.empty() || !(exists(file(output.seed, "reply")) || exists(file(0, "cue")))) return nullptr;
   std::string prompt;
   for (const Cell& one : text) prompt += tokenizer_.token_bytes(one.token);
-  write_file(folder_ / fmt::format("{}.prompt", output.seed), prompt);
+  uint64_t chosen = output.seed;
+  for (uint64_t cue = 0; exists(file(cue, "cue")); ++cue) {
+    if (prompt.find(read_file(file(cue, "cue"))) != std::string::npos) chosen = cue;
+  }
+  write_file(file(chosen, "prompt"), prompt);
+  const std::filesystem::path reply = file(chosen, "reply");
   return &(scripts_[output.seed] = {output.position, tokenizer_.encode(read_file(reply), {.add_special = false})});
 }
 

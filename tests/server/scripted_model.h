@@ -16,7 +16,8 @@ namespace lockstep {
 //
 // If `folder` holds SEED.reply, a request with that seed says that text and ends its turn, unless a mask forbids it,
 // and the prompt that it saw is written to SEED.prompt. Each BEL byte takes 10 ms to read, and a NAK fails the step.
-// A CAN fails that step and all later ones, and the logits that follow a SUB are not numbers.
+// For clients that send no seed, N.cue from 0 up holds a text: a prompt gets N.reply for the last such that it
+// contains. A CAN fails that step and all later ones, and the logits that follow a SUB are not numbers.
 class ScriptedModel : public Executor {
  public:
   ScriptedModel(Tokenizer tokenizer, std::filesystem::path folder, int context, int max_sequences);

@@ -104,7 +104,7 @@ class MessagesReader {
   }
 
   static bool is_empty(const ClientMessage& message) {
-    return message.text.empty() && message.reasoning.empty() && message.calls.empty();
+    return message.text.empty() && message.images.empty() && message.reasoning.empty() && message.calls.empty();
   }
 
   // Histories that began on Anthropic's service hold the calls and results of its own tools, too.
@@ -121,16 +121,17 @@ class MessagesReader {
     } else if (type == "compaction") {
       read_summary(block, message);
     } else if (type != "redacted_thinking" && type != "fallback" && type != "mcp_tool_listing") {
-      append_content(message.text, block, author_of_next(chat_, message.role));
+      append_content(message, block, author_of_next(chat_, message.role), chat_);
     }
   }
 
   void read_result(const Field& block) {
     const bool failed = block["is_error"].boolean_or(false) ||
                         (block["status"] && block["status"].one_of({"completed", "failed"}) == "failed");
-    std::string text = failed ? "Error: " : "";
-    append_content(text, block["content"], Author::kTool);
-    chat_.messages.push_back({.role = "tool", .text = std::move(text), .call_id = block["tool_use_id"].string_or("")});
+    ClientMessage result{
+        .role = "tool", .text = failed ? "Error: " : "", .call_id = block["tool_use_id"].string_or("")};
+    append_content(result, block["content"], Author::kTool, chat_);
+    chat_.messages.push_back(std::move(result));
   }
 
   void read_tool_change(const Field& tool, bool adds) {

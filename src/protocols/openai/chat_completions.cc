@@ -36,7 +36,7 @@ void read_message(const Field& field, Chat& chat) {
     if (part.is_object() && part["type"].string_or("") == "thinking") {
       append_content(message.reasoning, part["thinking"].otherwise(part["text"]), author);
     } else {
-      append_content(message.text, part, author);
+      append_content(message, part, author, chat);
     }
   }
   message.text += field["refusal"].string_or("");

@@ -6,6 +6,7 @@
 #include "generate/generation.h"
 #include "protocols/openai/choices_writer.h"
 #include "protocols/routes.h"
+#include "text/infill.h"
 
 namespace lockstep {
 namespace {
@@ -128,6 +129,22 @@ std::vector<Prompt> read_prompts(const ApiCall& call, int choices) {
   return prompts;
 }
 
+// Makes each prompt the text before a gap, and `suffix` the text after it.
+void frame_gap(const ApiCall& call, const Field& suffix, GenerationRequest& request) {
+  if (call.body["echo"].is_set()) suffix.refuse("cannot be combined with echo");
+  const std::optional<Infill> infill = Infill::of(call.model.tokenizer);
+  if (!infill) suffix.refuse("is not supported by this model, which has no tokens for fill-in-the-middle");
+  for (Prompt& prompt : std::get<std::vector<Prompt>>(request.input)) {
+    const auto* prefix = std::get_if<TextPrompt>(&prompt);
+    if (prefix == nullptr) suffix.refuse("needs a prompt of text, not of token ids");
+    prompt = infill->prompt(prefix->text, suffix.string(), call.model.engine.context());
+    // Before the next prompt takes another copy of the suffix.
+    call.model.engine.validate({.prompt = std::get<std::vector<TokenId>>(prompt)});
+  }
+  if (request.ignore_eos) return;
+  for (const TokenId token : infill->stop_tokens()) request.stop_tokens.push_back(token);
+}
+
 std::vector<std::string> texts_of(const std::vector<Prompt>& prompts, const Tokenizer& tokenizer) {
   std::vector<std::string> texts;
   for (const Prompt& prompt : prompts) {
@@ -152,6 +169,7 @@ ApiAnswer create_completion(const ApiCall& call) {
   read_prompt_outputs(call, body, request);
   request.response_format = read_response_format(body, body["response_format"], body["response_format"]["json_schema"]);
   request.input = read_prompts(call, request.choices);
+  if (body["suffix"].is_set()) frame_gap(call, body["suffix"], request);
 
   const auto make_writer = [echo, logprobs](const PlannedReply& plan, const PreparedRequest& prepared) {
     const Field& fields = plan.call.body;

@@ -1,10 +1,12 @@
-// POST /v1/responses
+// POST /v1/responses and /v1/responses/input_tokens
+#include <nlohmann/json.hpp>
 #include <utility>
 
 #include "base/log.h"
 #include "protocols/chat_fields.h"
 #include "protocols/json_writer.h"
 #include "protocols/openai/responses_writer.h"
+#include "protocols/openai/stored_responses.h"
 #include "protocols/routes.h"
 
 namespace lockstep {
@@ -13,22 +15,20 @@ namespace {
 constexpr std::string_view kFreeformSchema =
     R"({"type":"object","properties":{"input":{"type":"string"}},"required":["input"]})";
 constexpr std::string_view kSearchTool = "tool_search";
+constexpr std::string_view kReference = "item_reference";
 constexpr int kMaxLoggedTools = 16;
 
 class ResponseReader {
  public:
   ResponseReader(const ApiCall& call, GenerationRequest& request)
-      : chat_(begin_chat(call, request)), format_(call.body["text"]["format"]) {
+      : chat_(begin_chat(call, request)), earlier_(earlier_items(call)), format_(call.body["text"]["format"]) {
     const Field& body = call.body;
     read_tools(body["tools"]);
     chat_.parallel_tool_calls = body["parallel_tool_calls"].boolean_or(true);
 
     if (body["instructions"].is_set()) add_message("system", read_content(body["instructions"], Author::kClient));
-    const Field input = body["input"];
-    if (!input.is_string() && !(input.is_array() && input.is_set()))
-      input.refuse("must be a string or a list of items");
-    if (input.is_string()) add_message("user", input.string());
-    for (const Field& item : input.is_string() ? std::vector<Field>() : input.items()) read_item(item);
+    for (const Field& item : Field::at("previous_response_id", earlier_).items()) read_item(item);
+    read_input(call, body["input"]);
 
     read_tool_choice(body["tool_choice"]);
     request.response_format = read_response_format(body, format_, format_);
@@ -42,8 +42,30 @@ class ResponseReader {
 
   Chat& chat() { return chat_; }
   const ClientTools& tools() const { return tools_; }
+  // The request's own input as a list of items, none of which is a reference.
+  std::string take_input() { return input_.finish(); }
 
  private:
+  void read_input(const ApiCall& call, const Field& input) {
+    const bool is_kept = is_stored(call);
+    input_.array();
+    if (input.is_string()) {
+      add_message("user", input.string());
+      if (is_kept) input_.object().field("role", "user").field("content", input.string());
+      return;
+    }
+    if (input ? !input.is_array() || (!input.is_set() && earlier_.empty()) : earlier_.empty()) {
+      input.refuse("must be a string or a list of items");
+    }
+    for (const Field& item : input.items()) {
+      const bool refers = item["type"].string_or(item["role"] || !item["id"] ? "" : kReference) == kReference;
+      const Json referenced = refers ? referenced_item(call, item) : Json();
+      const Field whole = refers ? Field::at(item.path(), referenced) : item;
+      read_item(whole);
+      if (is_kept) input_.raw(whole.dump());
+    }
+  }
+
   // Returns the names under which the model knows them.
   std::vector<std::string> read_tools(const Field& list) {
     std::vector<std::string> names;
@@ -151,7 +173,9 @@ class ResponseReader {
   void read_message(const Field& item) {
     const std::string role = item["role"].one_of({"system", "developer", "user", "assistant"});
     if (role == "assistant") return append_content(assistant_turn().text, item["content"], Author::kClient);
-    add_message(role, read_content(item["content"], author_of_next(chat_, role)));
+    const Author author = author_of_next(chat_, role);
+    add_message(role, {});
+    append_content(chat_.messages.back(), item["content"], author, chat_);
   }
 
   void read_thoughts(const Field& parts) {
@@ -191,7 +215,8 @@ class ResponseReader {
     } else if (type == "custom_tool_call") {
       add_call(item, model_name(item), Json::object({{"input", item["input"].string()}}));
     } else if (type == "function_call_output" || type == "custom_tool_call_output") {
-      add_result(item, read_content(item["output"], Author::kTool));
+      add_result(item, {});
+      append_content(chat_.messages.back(), item["output"], Author::kTool, chat_);
     } else if (type == "additional_tools") {
       read_tools(item["tools"]);
     } else if (type == "tool_search_call") {
@@ -204,19 +229,25 @@ class ResponseReader {
       add_message("developer", "The time is " + item["current_time"].string());
     } else if (type == "configuration_update") {
       read_update(item);
-    } else if (type == "item_reference") {
-      item.refuse("refers to a stored item, but this server stores none: send the item itself (store: false)");
     } else if (type != "web_search_call") {  // A trace of a hosted tool, with no content of its own.
       item["type"].refuse("\"{:.64}\" is not supported", type);
     }
   }
 
   Chat& chat_;
+  const Json earlier_;
+  JsonWriter input_;
   ClientTools tools_;
   int skipped_tools_ = 0;
   Field format_;  // these two as the latest configuration_update has left them
   Field effort_;
 };
+
+bool truncate_if_asked(const ApiCall& call, const GenerationRequest& request, Chat& chat) {
+  const Field truncation = call.body["truncation"];
+  if (!truncation || truncation.one_of({"auto", "disabled"}) != "auto") return false;
+  return drop_oldest_turns(call.model, chat, request.max_tokens.value_or(call.model.defaults.max_tokens));
+}
 
 }  // namespace
 
@@ -228,14 +259,22 @@ ApiAnswer create_response(const ApiCall& call) {
   }
   GenerationRequest request = read_settings(call);
   ResponseReader reader(call, request);
-  const bool may_truncate = body["truncation"] && body["truncation"].one_of({"auto", "disabled"}) == "auto";
-  const int max_tokens = request.max_tokens.value_or(call.model.defaults.max_tokens);
-  const bool is_truncated = may_truncate && drop_oldest_turns(call.model, reader.chat(), max_tokens);
+  const bool is_truncated = truncate_if_asked(call, request, reader.chat());
 
-  const auto make_writer = [tools = reader.tools()](const PlannedReply& plan, const PreparedRequest& prepared) {
-    return make_responses_writer(plan.call, prepared, tools);
+  const auto make_writer = [tools = reader.tools(), input = reader.take_input()](const PlannedReply& plan,
+                                                                                 const PreparedRequest& prepared) {
+    return make_responses_writer(plan.call, prepared, tools, input);
   };
   return PlannedReply{call, std::move(request), make_writer, is_truncated};
+}
+
+ApiAnswer count_response_tokens(const ApiCall& call) {
+  refuse_unsupported(call.body, RequestKind::kResponse);
+  GenerationRequest request = read_settings(call);
+  ResponseReader reader(call, request);
+  truncate_if_asked(call, request, reader.chat());
+  const size_t count = render_chat(call.model, reader.chat()).tokens.size();
+  return JsonWriter().object().field("object", "response.input_tokens").field("input_tokens", count).finish();
 }
 
 }  // namespace lockstep

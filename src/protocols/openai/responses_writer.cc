@@ -1,6 +1,9 @@
 #include "protocols/openai/responses_writer.h"
 
+#include <optional>
 #include <utility>
+
+#include "protocols/openai/response_store.h"
 
 namespace lockstep {
 namespace {
@@ -8,15 +11,17 @@ namespace {
 using Kind = ReplyPart::Kind;
 
 // The request's settings, which a response repeats, as members of an object.
-std::string repeated_settings(const Field& body, const SamplingSettings& sampling) {
+std::string repeated_settings(const ApiCall& call, const SamplingSettings& sampling) {
+  const Field& body = call.body;
   JsonWriter json;
-  json.field("temperature", sampling.temperature).field("top_p", sampling.top_p).field("store", false);
+  json.field("temperature", sampling.temperature).field("top_p", sampling.top_p).field("store", is_stored(call));
   json.field("parallel_tool_calls", body["parallel_tool_calls"].boolean_or(true));
   json.key("tool_choice").raw(body["tool_choice"] ? body["tool_choice"].dump() : "\"auto\"");
   json.field("truncation", body["truncation"].string_or("disabled"));
   json.key("tools").raw(body["tools"] ? body["tools"].dump() : "[]");
   json.key("text").raw(body["text"] ? body["text"].dump() : R"({"format":{"type":"text"}})");
-  for (const std::string_view name : {"instructions", "max_output_tokens", "metadata", "reasoning"}) {
+  for (const std::string_view name :
+       {"instructions", "max_output_tokens", "metadata", "previous_response_id", "reasoning"}) {
     json.key(name).raw(body[name].dump());
   }
   return json.finish();
@@ -28,16 +33,24 @@ bool wants_summary(const Field& reasoning) {
 
 class ResponsesWriter : public ReplyWriter {
  public:
-  ResponsesWriter(const ApiCall& call, const PreparedRequest& request, ClientTools tools)
+  ResponsesWriter(const ApiCall& call, const PreparedRequest& request, ClientTools tools, std::string input)
       : ReplyWriter(call, request),
         tools_(std::move(tools)),
-        settings_(repeated_settings(call.body, request.prompts.front().sampling)),
-        summarize_(wants_summary(call.body["reasoning"])) {}
+        settings_(repeated_settings(call, request.prompts.front().sampling)),
+        summarize_(wants_summary(call.body["reasoning"])) {
+    if (!is_stored(call)) return;
+    kept_ = {"resp_" + call.metadata.id, call.body["previous_response_id"].string_or(""), std::move(input)};
+  }
 
   std::string whole(const Transcript& transcript) override {
     JsonWriter json;
     write_response(json, final_status(transcript), &transcript, nullptr);
-    return json.finish();
+    std::string response = json.finish();
+    if (kept_) {
+      kept_->response = response;
+      metadata().responses->add(metadata().tenant, *std::exchange(kept_, std::nullopt));
+    }
+    return response;
   }
 
   std::string begin() override {
@@ -60,8 +73,7 @@ class ResponsesWriter : public ReplyWriter {
   std::string end(const Transcript& transcript) override {
     const std::vector<ReplyPart>& parts = transcript.choices.front().parts;
     if (!parts.empty()) close_item(parts.back(), parts.size() - 1);
-    const std::string status = final_status(transcript);
-    write_response(add_event("response." + status).key("response"), status, &transcript, nullptr);
+    add_event("response." + final_status(transcript)).key("response").raw(whole(transcript));
     return events_.take();
   }
 
@@ -238,15 +250,20 @@ class ResponsesWriter : public ReplyWriter {
   ClientTools tools_;
   std::string settings_;
   bool summarize_;
+  std::optional<StoredResponse> kept_;  // until it is complete
   TypedEvents events_;
   int sequence_ = 0;
 };
 
 }  // namespace
 
+bool is_stored(const ApiCall& call) {
+  return call.body["store"].boolean_or(true) && call.metadata.responses != nullptr;
+}
+
 std::unique_ptr<ReplyWriter> make_responses_writer(const ApiCall& call, const PreparedRequest& request,
-                                                   ClientTools tools) {
-  return std::make_unique<ResponsesWriter>(call, request, std::move(tools));
+                                                   ClientTools tools, std::string input) {
+  return std::make_unique<ResponsesWriter>(call, request, std::move(tools), std::move(input));
 }
 
 }  // namespace lockstep

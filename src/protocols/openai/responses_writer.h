@@ -24,7 +24,11 @@ struct ClientTool {
 // By the name that the model sees.
 using ClientTools = std::map<std::string, ClientTool>;
 
+// Whether the response to this call will be kept.
+bool is_stored(const ApiCall& call);
+
+// `input` is stored with it.
 std::unique_ptr<ReplyWriter> make_responses_writer(const ApiCall& call, const PreparedRequest& request,
-                                                   ClientTools tools);
+                                                   ClientTools tools, std::string input);
 
 }  // namespace lockstep

@@ -7,6 +7,8 @@ const promptBox = byId("prompt");
 const settings = byId("settings");
 
 let turns = [];
+let attachments = [];  // data URLs, for the next message
+let seesImages = false;
 let running = null;  // the AbortController of the reply in progress
 
 function showSettings(shown) {
@@ -34,9 +36,85 @@ async function showModel() {
   try {
     const [model] = (await (await call("v1/models")).json()).data;
     byId("model").textContent = `${model.id} · ${model.max_model_len.toLocaleString("en")} tokens of context`;
+    seesImages = model.input_modalities.includes("image");
+    byId("attach").hidden = !seesImages;
   } catch (error) {
     byId("model").textContent = error.message;
   }
+}
+
+// The conversation is kept in IndexedDB, since images would not fit localStorage.
+const settled = (request) => new Promise((resolve, reject) => {
+  request.onsuccess = () => resolve(request.result);
+  request.onerror = () => reject(request.error);
+});
+const database = (async () => {
+  const request = indexedDB.open("lockstep");
+  request.onupgradeneeded = () => request.result.createObjectStore("chat");
+  return settled(request);
+})();
+const chatStore = async (mode) => (await database).transaction("chat", mode).objectStore("chat");
+
+async function saveTurns() {
+  try {
+    await settled((await chatStore("readwrite")).put(turns, "turns"));
+  } catch (error) {
+    showAttachments(`This browser does not keep the conversation: ${error.message}`);
+  }
+}
+
+async function restoreTurns() {
+  turns = (await settled((await chatStore("readonly")).get("turns"))) ?? [];
+  for (const message of turns) {
+    if (message.role === "user") showQuestion(message);
+    else new ReplyView(message).draw();
+  }
+  log.scrollTop = log.scrollHeight;
+}
+
+const picture = (src) => Object.assign(new Image(), {src, alt: "An attached image"});
+
+function showAttachments(problem) {
+  const buttons = attachments.map((url, index) => {
+    const button = Object.assign(document.createElement("button"), {type: "button", title: "Remove this image"});
+    button.append(picture(url));
+    button.addEventListener("click", () => {
+      attachments.splice(index, 1);
+      showAttachments();
+    });
+    return button;
+  });
+  byId("attachments").replaceChildren(...buttons, ...(problem ? [problem] : []));
+}
+
+async function attach(files) {
+  let problem;
+  for (const file of files) {
+    if (!seesImages) {
+      problem = "This model does not read images.";
+    } else if (!byId("files").accept.split(",").includes(file.type)) {
+      problem = `${file.name} is not a PNG, JPEG or WebP image.`;
+    } else {
+      const reader = new FileReader();
+      reader.readAsDataURL(file);
+      await new Promise((resolve) => reader.addEventListener("loadend", resolve));
+      if (reader.error) problem = `${file.name} could not be read.`;
+      else attachments.push(reader.result);
+    }
+  }
+  showAttachments(problem);
+}
+
+function questionOf(text, images) {
+  const parts = [...images.map((url) => ({type: "image_url", image_url: {url}})), {type: "text", text}];
+  return {role: "user", content: images.length ? parts : text};
+}
+
+function showQuestion({content}) {
+  const article = Object.assign(document.createElement("article"), {className: "user"});
+  const parts = Array.isArray(content) ? content : [{text: content}];
+  article.append(...parts.map((part) => part.text ?? picture(part.image_url.url)));
+  log.append(article);
 }
 
 function requestBody(messages) {
@@ -74,9 +152,9 @@ function withCodeBlocks(text) {
 }
 
 class ReplyView {
-  constructor() {
+  constructor(message = {role: "assistant", content: "", reasoning_content: ""}) {
     this.element = byId("reply").content.firstElementChild.cloneNode(true);
-    this.message = {role: "assistant", content: "", reasoning_content: ""};
+    this.message = message;
     this.footer = this.element.querySelector("footer");
     this.footer.textContent = "Waiting…";
     this.sent = performance.now();
@@ -136,11 +214,15 @@ function setRunning(controller) {
 }
 
 async function send() {
-  const question = {role: "user", content: promptBox.value};
-  if (running || !question.content.trim()) return;
+  await restored;
+  const [text, images] = [promptBox.value, attachments];
+  if (running || !(text.trim() || images.length)) return;
+  const question = questionOf(text, images);
   const conversation = turns;
   promptBox.value = "";
-  log.append(Object.assign(document.createElement("article"), {className: "user", textContent: question.content}));
+  attachments = [];
+  showAttachments();
+  showQuestion(question);
   const reply = new ReplyView();
   log.scrollTop = log.scrollHeight;
   setRunning(new AbortController());
@@ -150,12 +232,16 @@ async function send() {
   } catch (error) {
     reply.interrupt(error);
   }
-  reply.draw();
   if (reply.chunks) {
     conversation.push(question, reply.message);
+    await saveTurns();
   } else if (conversation === turns) {
-    promptBox.value ||= question.content;  // It was never answered, so it can be sent again.
+    // It was never answered, so it can be sent again.
+    promptBox.value ||= text;
+    attachments.unshift(...images);
+    showAttachments();
   }
+  reply.draw();
   setRunning(null);
   promptBox.focus();
 }
@@ -169,10 +255,27 @@ promptBox.addEventListener("keydown", (event) => {
   event.preventDefault();
   send();
 });
+byId("attach").addEventListener("click", () => byId("files").click());
+byId("files").addEventListener("change", ({target}) => {
+  attach([...target.files]);
+  target.value = "";
+});
+document.addEventListener("dragover", (event) => {
+  if (event.dataTransfer.types.includes("Files")) event.preventDefault();
+});
+for (const [type, source] of [["paste", "clipboardData"], ["drop", "dataTransfer"]]) {
+  document.addEventListener(type, (event) => {
+    // Office programs put a picture of the text beside the text itself.
+    if (!event[source].files.length || (type === "paste" && event[source].types.includes("text/rtf"))) return;
+    event.preventDefault();
+    attach([...event[source].files]);
+  });
+}
 byId("stop").addEventListener("click", () => running?.abort());
 byId("clear").addEventListener("click", () => {
   running?.abort();
   turns = [];
+  saveTurns();
   log.replaceChildren();
   promptBox.focus();
 });
@@ -185,3 +288,4 @@ settings.addEventListener("change", ({target}) => {
 
 for (const field of settings.elements) field.value = storageFor(field).getItem(`lockstep.${field.name}`) ?? "";
 showModel();
+const restored = restoreTurns().catch((error) => showAttachments(`The last conversation is lost: ${error.message}`));

@@ -133,6 +133,16 @@ std::vector<Message> recast_roles(const TemplateTraits& traits, std::vector<Mess
   return recast;
 }
 
+void place_images(const TemplateTraits& traits, Message& message) {
+  const std::vector<MarkedText> texts = split_at_images(message.content);
+  if (texts.size() == 1) return;
+  if (traits.image_text.empty()) fail<UsageError>("the chat template has no place for an image");
+  if (message.role != "tool" || traits.images_in_results) return;
+  message.content = texts.front();
+  for (auto text = texts.begin() + 1; text != texts.end(); ++text)
+    message.content.append(wrap(traits.image_text, *text, ""));
+}
+
 std::string text_after_thought(const TemplateTraits& traits, const std::string& content) {
   const bool may_hold_one = !traits.reasoning_close.empty() && !traits.has_channels;
   const size_t close = !may_hold_one ? std::string::npos : content.find(traits.reasoning_close);
@@ -157,6 +167,7 @@ void adapt_conversation(const TemplateTraits& traits, Conversation& conversation
   if (is_call_marker(kMistralCalls, traits.tool_syntax)) shorten_call_ids(conversation);
   if (!traits.parallel_calls) conversation.messages = one_call_per_turn(std::move(conversation.messages));
   conversation.messages = recast_roles(traits, std::move(conversation.messages));
+  for (Message& message : conversation.messages) place_images(traits, message);
 }
 
 MarkedText finish_prompt(MarkedText rendered, bool left_open) {

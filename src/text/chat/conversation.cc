@@ -16,9 +16,24 @@ void check_message(const ClientMessage& message, size_t index) {
     fail<UsageError>("messages[{}].role \"{:.64}\" is not supported; use system, developer, user, assistant or tool",
                      index, message.role);
   }
+  if (!message.images.empty() && message.role != "user" && message.role != "tool") {
+    fail<UsageError>("messages[{}] has an image, which only a user's message or a tool's result may", index);
+  }
   for (const ToolCall& call : message.calls) {
     if (call.name.empty()) fail<UsageError>("messages[{}]: a tool call has no name", index);
   }
+}
+
+MarkedText marked_content(const ClientMessage& message) {
+  MarkedText content;
+  size_t begin = 0;
+  for (const PlacedImage& image : message.images) {
+    content.append(std::string_view(message.text).substr(begin, image.offset - begin), true);
+    content.append(kImageMark);
+    begin = image.offset;
+  }
+  content.append(std::string_view(message.text).substr(begin), true);
+  return content;
 }
 
 constexpr size_t kTurnMarkupBytes = 16;
@@ -42,6 +57,18 @@ void append_paragraph(MarkedText& text, const MarkedText& paragraph) {
   text.append(paragraph);
 }
 
+std::vector<MarkedText> split_at_images(const MarkedText& content) {
+  std::vector<MarkedText> texts;
+  size_t begin = 0;
+  for (size_t at = 0; (at = content.str().find(kImageMark, at)) != std::string::npos; at += kImageMark.size()) {
+    if (content.touches_user_text(at, at + kImageMark.size())) continue;
+    texts.push_back(content.slice(begin, at));
+    begin = at + kImageMark.size();
+  }
+  texts.push_back(content.slice(begin, content.size()));
+  return texts;
+}
+
 Json parse_call_arguments(std::string_view text) {
   if (trim(text).empty()) return Json::object();
   try {
@@ -60,7 +87,7 @@ std::vector<Message> mark_messages(const std::vector<ClientMessage>& messages) {
     const ClientMessage& message = messages[i];
     check_message(message, i);
     marked.push_back({.role = message.role == "developer" ? "system" : message.role,
-                      .content = MarkedText(message.text, true),
+                      .content = marked_content(message),
                       .reasoning = message.reasoning,
                       .calls = message.calls,
                       .call_id = message.call_id,

@@ -49,6 +49,12 @@ struct Message {
   std::string name;
 };
 
+// Stands for an image in a Message's content, where it is not users' text. It is a noncharacter.
+inline constexpr std::string_view kImageMark = "\uFDD2";
+
+// The texts before, between and after its images.
+std::vector<MarkedText> split_at_images(const MarkedText& content);
+
 struct Conversation {
   std::vector<Message> messages;
   Json tools;  // Null or a list that is not empty.

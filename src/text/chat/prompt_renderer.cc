@@ -22,13 +22,30 @@ Value call_value(const ToolCall& call, bool arguments_as_text) {
   return value;
 }
 
+Value content_value(const MarkedText& content, bool as_parts) {
+  const std::vector<MarkedText> texts = split_at_images(content);
+  if (texts.size() == 1 && !as_parts) return content;
+  Value parts = Value::list();
+  const auto add_part = [&](const char* type) {
+    Value part = Value::dict();
+    part.as_dict().set("type", type);
+    parts.as_list().push_back(part);
+    return part;
+  };
+  for (const MarkedText& text : texts) {
+    if (&text != &texts.front()) add_part("image");
+    if (text.size() > 0 || texts.size() == 1) add_part("text").as_dict().set("text", text);
+  }
+  return parts;
+}
+
 Value message_value(const Message& message, const PromptRenderer::Options& options) {
   Value value = Value::dict();
   jinja::Dict& fields = value.as_dict();
   // Some templates build a control token from the role.
   const std::string& role = message.role;
   fields.set("role", MarkedText(role, role != "system" && role != "user" && role != "assistant" && role != "tool"));
-  fields.set("content", message.content);
+  fields.set("content", content_value(message.content, options.content_as_parts));
   if (!message.reasoning.empty()) fields.set(options.reasoning_key, user_text(message.reasoning));
   if (!message.name.empty()) fields.set("name", user_text(message.name));
   if (role == "tool") fields.set("tool_call_id", user_text(message.call_id));

@@ -22,6 +22,7 @@ class PromptRenderer {
     bool arguments_as_text = false;
     std::time_t now = 0;
     jinja::Limits limits;
+    bool content_as_parts = false;  // Even where it has no image.
     const char* reasoning_key = "reasoning_content";
   };
 

@@ -1,5 +1,6 @@
 #include "text/chat/template_traits.h"
 
+#include <algorithm>
 #include <optional>
 
 #include "base/strings.h"
@@ -55,7 +56,7 @@ struct Prober {
   std::optional<std::string> render(const std::vector<Message>& messages) const {
     try {
       const Conversation conversation{messages, tools};
-      return renderer.render({&variables, arguments_as_text, 0, {1'000'000}}, &conversation).str();
+      return renderer.render({&variables, arguments_as_text, 0, {1'000'000}, content_as_parts}, &conversation).str();
     } catch (const Error&) {
       return std::nullopt;
     }
@@ -74,7 +75,26 @@ struct Prober {
   Json tools;
   Json variables = {{"add_generation_prompt", true}};
   bool arguments_as_text = false;
+  bool content_as_parts = false;
 };
+
+void probe_images(Prober prober, const Tokenizer& tokenizer, TemplateTraits& traits) {
+  const MarkedText content(fmt::format("@before{}@after", kImageMark));
+  const std::string prompt = prober.render({{"user", content}}).value_or("");
+  const size_t begin = prompt.find("@before");
+  const size_t end = prompt.find("@after", begin);
+  if (end == std::string::npos) return;
+  const std::string printed = prompt.substr(begin, end - begin).substr(std::string_view("@before").size());
+  // A template for text alone prints the list itself.
+  const auto is_special = [&](TokenId token) { return tokenizer.is_special(token); };
+  if (std::ranges::none_of(tokenizer.encode(printed, {.add_special = false}), is_special)) return;
+  traits.image_text = printed;
+
+  prober.arguments_as_text = traits.arguments_as_text;
+  const Message call{.role = "assistant", .calls = {{"call00001", "probe", Json::object()}}};
+  const Message result{.role = "tool", .content = content, .call_id = "call00001"};
+  traits.images_in_results = prober.shows({says("user", "@user"), call, result}, {"@before", trim(printed)});
+}
 
 // Empty if the template shows no reasoning.
 std::string spaces_after_reasoning(Prober prober, std::string_view close) {
@@ -112,6 +132,10 @@ TemplateTraits study_template(std::string_view source, const PromptRenderer& ren
   TemplateTraits traits;
   Prober prober{renderer};
   const Message user = says("user", "@user");
+  if (!prober.shows({user}, {"@user"})) {
+    prober.content_as_parts = true;
+    traits.content_as_parts = prober.content_as_parts = prober.shows({user}, {"@user"});
+  }
   traits.system_turn = prober.shows({says("system", "@system"), user}, {"@system"});
   traits.late_system_turn = prober.shows(
       {user, says("assistant", "@reply"), says("user", "@again"), says("system", "@note")}, {"@again", "@note"});
@@ -124,6 +148,7 @@ TemplateTraits study_template(std::string_view source, const PromptRenderer& ren
     if (traits.tool_syntax != syntax) traits.replays_calls = false;
   }
 
+  probe_images(prober, tokenizer, traits);
   recognise_reasoning(source, tokenizer, traits);
   if (!traits.reasoning_close.empty()) traits.after_reasoning = spaces_after_reasoning(prober, traits.reasoning_close);
   traits.thinking_switch = contains(source, "enable_thinking");

@@ -29,6 +29,10 @@ struct TemplateTraits {
   bool late_system_turn = false;
   bool user_turns_in_a_row = false;
 
+  bool content_as_parts = false;   // It shows a text only as one of a list of parts.
+  std::string image_text;          // What it prints for an image; empty if nothing.
+  bool images_in_results = false;  // It does so in a tool's result too.
+
   // With kTaggedJson, whatever of the next three the template lacks is written into the messages' text.
   ToolSyntax tool_syntax = ToolSyntax::kTaggedJson;
   bool lists_tools = false;

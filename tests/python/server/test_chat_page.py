@@ -1,3 +1,4 @@
+import base64
 import shutil
 
 import pytest
@@ -6,6 +7,7 @@ from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 
 from .harness import PAUSE, wait_until
+from .pictures import SEES, described, noise, saved
 
 HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=2</script>'
 
@@ -13,6 +15,7 @@ HOSTILE = '<img src=x onerror="document.title=1"><script>document.title=2</scrip
 class Page:
     def __init__(self, browser, server):
         self.browser, self.server = browser, server
+        browser.execute_cdp_cmd("Storage.clearDataForOrigin", {"origin": server.url, "storageTypes": "indexeddb"})
         browser.get(server.url)
 
     def find(self, selector):
@@ -35,6 +38,19 @@ class Page:
         self.set("seed", seed)
         self.paste("#prompt", text, Keys.ENTER)
         return self.server.folder / f"{seed}.prompt"
+
+    def hand_over(self, event, data, media_type="image/png"):
+        """Pastes or drops a file."""
+        script = """
+            const [type, bytes, mediaType] = arguments;
+            const files = new DataTransfer();
+            files.items.add(new File([Uint8Array.from(atob(bytes), (c) => c.charCodeAt(0))], "f", {type: mediaType}));
+            document.dispatchEvent(type === "paste" ? new ClipboardEvent(type, {clipboardData: files})
+                                                    : new DragEvent(type, {dataTransfer: files}));"""
+        self.browser.execute_script(script, event, base64.b64encode(data).decode(), media_type)
+
+    def count(self, selector):
+        return len(self.browser.find_elements(By.CSS_SELECTOR, selector))
 
     def wait_for(self, selector, text):
         def is_shown():
@@ -103,3 +119,40 @@ def test_a_key_is_asked_for_and_an_error_loses_no_text(browser, start_scripted):
         page.send("x" * 64, "")
         page.wait_for("footer.error", "maximum context length")
         assert page.find("#prompt").get_property("value") == "x" * 64
+
+
+def test_images_are_pasted_or_dropped_and_outlast_a_reload(browser, start_scripted):
+    pasted, dropped, unwanted = (saved(noise(seed=seed)) for seed in range(3))
+    with start_scripted(**SEES) as server:
+        page = Page(browser, server)
+        page.wait_for("#model", "scripted")
+        for count, (event, data) in enumerate([("paste", pasted), ("drop", dropped), ("drop", unwanted)], 1):
+            page.hand_over(event, data)
+            wait_until(lambda count=count: page.count("#attachments img") == count)
+        page.find("#attachments button").click()
+        page.hand_over("drop", b"%PDF", "application/pdf")
+        page.wait_for("#attachments", "not a PNG")
+        page.send("What are these?", "Hm.</think>Noise, twice.")
+        page.wait_for("footer", "prompt tokens cached")
+
+        browser.refresh()
+        page.wait_for(".content", "Noise, twice.")
+        assert (page.count(".user img"), page.find(".user img").get_property("naturalWidth")) == (2, 37)
+        prompt = page.send("Sure?", "</think>Yes.")
+        page.wait_for(".content", "Yes.")
+        assert f"user\n{described(pasted)}{described(dropped)}What are these?" in prompt.read_text()
+
+        page.find("#clear").click()
+        page.send("Afresh", "</think>Hello.")
+        page.wait_for("footer", "prompt tokens cached")
+        browser.refresh()
+        page.wait_for(".content", "Hello.")
+        assert page.count("article") == 2
+
+
+def test_a_model_that_does_not_see_says_so(browser, server):
+    page = Page(browser, server)
+    page.wait_for("#model", "scripted")
+    page.hand_over("paste", saved(noise()))
+    page.wait_for("#attachments", "does not read images")
+    assert not page.find("#attach").is_displayed()

@@ -77,7 +77,7 @@ def test_max_tokens_beyond_the_context_is_served_until_it_is_full(small, path):
         (COMPLETIONS, {"suffix": "x"}, "suffix"),
         (COMPLETIONS, {"prompt": "x" * 9000, "n": 128, "echo": True, "logprobs": 20}, "too long to echo"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "send the whole input"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "stores none"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "not stored"),
         (MESSAGES, {"messages": [user([{"type": "image"}])]}, "messages[0].content[0].type"),
         (MESSAGES, {"thinking": {"type": "deep"}}, "thinking.type"),
     ],
