@@ -53,8 +53,9 @@ test: test-build .venv/installed
 test-gpu: test-build .venv/installed
 	PATH="$(CURDIR)/.venv/bin:$$PATH" tools/test-gpu
 
-# Too slow for every change: the packages, Ray, the trainers and the deployment files.
-test-release: package .venv/installed .venv-trainers/installed
+# Too slow for every change: the packages, Ray, the trainers, the coding agents and the deployment files.
+test-release: package test-build .venv/installed .venv-trainers/installed
+	@tools/install-packages release
 	.venv/bin/pip install --quiet --no-compile --disable-pip-version-check --requirement tests/release/requirements.txt
 	.venv/bin/pytest tests/release
 

@@ -18,6 +18,7 @@ class RepositoryCache {
  public:
   RepositoryCache(const std::filesystem::path& root, const std::string& repository);
 
+  const std::filesystem::path& folder() const { return folder_; }
   std::filesystem::path snapshot(const std::string& commit) const { return folder_ / "snapshots" / commit; }
   std::filesystem::path blob(const ListedFile& file) const { return folder_ / "blobs" / file.checksum(); }
 

@@ -153,6 +153,8 @@ GgufModel choose(const std::vector<GgufModel>& files, const HubReference& refere
 
 }  // namespace
 
+std::vector<std::string> gguf_names(const Listing& listing) { return names_of(without_drafters(list_models(listing))); }
+
 std::vector<std::string> choose_gguf(const Listing& listing, const HubReference& reference) {
   const std::vector<GgufModel> models = list_models(listing);
   if (models.empty() && reference.quant.empty()) {

@@ -1,7 +1,6 @@
 #include "hub/hub.h"
 
 #include <algorithm>
-#include <cctype>
 #include <set>
 
 #include "base/error.h"
@@ -11,6 +10,7 @@
 #include "base/units.h"
 #include "hub/cache.h"
 #include "hub/client.h"
+#include "hub/reference.h"
 
 namespace lockstep {
 namespace {
@@ -18,7 +18,6 @@ namespace {
 namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 
-constexpr std::string_view kHubPrefix = "hf:";
 constexpr const char* kSingleWeights = "model.safetensors";
 constexpr const char* kShardIndex = "model.safetensors.index.json";
 
@@ -239,33 +238,6 @@ fs::path from_hub(const HubSettings& settings, const HubReference& reference, Hu
   return path;
 }
 
-bool is_plain_path(std::string_view name) {
-  const auto is_plain = [](unsigned char letter) {
-    return std::isalnum(letter) != 0 || letter == '-' || letter == '_' || letter == '.' || letter == '/';
-  };
-  return std::all_of(name.begin(), name.end(), is_plain) && stays_inside_folder(name);
-}
-
-// Reads [hf:]owner/repo[@revision][:quant], or throws a UsageError. Every part is safe in a path.
-HubReference parse_hub_reference(std::string_view text) {
-  HubReference reference;
-  std::string_view rest = text.substr(text.starts_with(kHubPrefix) ? kHubPrefix.size() : 0);
-  if (rest.starts_with("//")) rest.remove_prefix(2);
-  const auto take_suffix = [&rest](char separator, std::string& part) {
-    const size_t position = rest.find(separator);
-    if (position == std::string_view::npos) return;
-    part = rest.substr(position + 1);
-    rest = rest.substr(0, position);
-  };
-  take_suffix(':', reference.quant);
-  take_suffix('@', reference.revision);
-  reference.repository = rest;
-  if (std::count(rest.begin(), rest.end(), '/') != 1 || !is_plain_path(rest) || !is_plain_path(reference.revision)) {
-    fail<UsageError>("'{}' is not of the form [hf:]owner/repo[@revision][:quant]", text);
-  }
-  return reference;
-}
-
 fs::path locate(const std::string& model, HubFiles files, const DownloadChecks& checks, bool wants_newest) {
   const HubReference reference = parse_hub_reference(model);
   const HubSettings settings = hub_settings_from_environment();
@@ -280,23 +252,10 @@ fs::path locate(const std::string& model, HubFiles files, const DownloadChecks& 
   return from_hub(settings, reference, files, checks);
 }
 
-// What could be a mistyped path is never sent to the hub, where anybody may have taken that name.
-bool is_bare_repository(const std::string& model) {
-  const fs::path name = model.substr(0, model.find_first_of("@:"));
-  if (std::ranges::count(name.native(), '/') != 1 || model.starts_with('.') || !is_plain_path(name.native())) {
-    return false;
-  }
-  const std::set<fs::path> file_types = {".gguf", ".json", ".safetensors", ".model"};
-  std::error_code error;
-  return name.has_filename() && !file_types.contains(name.extension()) &&
-         fs::symlink_status(name.parent_path(), error).type() == fs::file_type::not_found;
-}
-
 }  // namespace
 
 std::string resolve_model(const std::string& model, HubFiles files, const DownloadChecks& checks) {
-  const bool is_on_hub = model.starts_with(kHubPrefix) || is_bare_repository(model);
-  return is_on_hub ? locate(model, files, checks, false).string() : model;
+  return is_on_hub(model) ? locate(model, files, checks, false).string() : model;
 }
 
 std::string pull_model(const std::string& reference, const DownloadChecks& checks) {

@@ -37,4 +37,7 @@ void add_listed_file(const std::string& path, ListedFile file, std::string_view 
 // only model or the usual one. An Error lists what there is to choose from.
 std::vector<std::string> choose_gguf(const Listing& listing, const HubReference& reference);
 
+// What may follow the colon: a name for each GGUF model.
+std::vector<std::string> gguf_names(const Listing& listing);
+
 }  // namespace lockstep

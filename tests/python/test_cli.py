@@ -94,7 +94,7 @@ def test_text_that_means_something_to_a_parser_stays_text(text):
 
 
 def test_no_flag_takes_an_empty_value_for_none(helps):
-    required = {"batch": [MODEL, "-"], "check": [], "template": [MODEL, "--request", "-"]}
+    required = {"batch": [MODEL, "-"], "check": [], "connect": ["codex"], "template": [MODEL, "--request", "-"]}
     required |= {name: [MODEL, "--format", "q8_0"] for name in ("twin", "quantize")}
     tried = set()
     for command, text in helps.items():
