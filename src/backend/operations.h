@@ -34,6 +34,10 @@ class Operations {
   // j = step.source_rows[i].
   virtual void join_draft_input(const Rows& embedded, const Norm& embedding_norm, const Rows& source,
                                 const Norm& source_norm, const Norm& hidden_norm, Rows& out) = 0;
+  // Per-layer embeddings, in place: gate = gelu(gate) * (norm(context[part]) + factor * embedded[part]). A part of a
+  // row is a run of gate.width values.
+  virtual void gate_embeddings(const Rows& context, const Norm& norm, const Rows& embedded, float factor, int part,
+                               Rows& gate) = 0;
 
   // ---- GEMMs. In the first three, `in` is kActivation or kNormalized. ----
   //
@@ -58,6 +62,11 @@ class Operations {
   // GQA, in this order: the RMSNorms of queries, keys and values; RoPE at step.rope_positions; the cache write; causal
   // attention over keys and values as the cache stores them; and the output gate.
   virtual void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) = 0;
+  // The same for layers that share keys and values. All pass the same `projected`, cache layer, and key and value
+  // norms. Each has its own `queries`, which may be `projected` itself. Only the call that `is_last` in its step is
+  // sure to add the tokens to the cache, since a window may drop keys that the other calls need.
+  virtual void attend_shared(const Rows& queries, const Rows& projected, const AttentionWeights& weights, bool is_last,
+                             Cache& cache, Rows& out) = 0;
   // MLA, in this order: the latent's RMSNorm; the cache write; the indexer's choice of tokens; and causal attention.
   // A head's score is score_scale * (absorbed query . latent + the query's shared part . shared key). `absorbed` and
   // `out` have a latent for each head.

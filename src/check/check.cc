@@ -39,6 +39,8 @@ Cases all_cases(CheckSize size) {
   add_gemm_cases(cases, is_full);
   add_step_cases(cases);
   add_attention_cases(cases, is_full);
+  add_shared_attention_cases(cases, is_full);
+  add_embedding_cases(cases, is_full);
   add_delta_cases(cases, is_full);
   add_delta_scan_cases(cases, is_full);
   add_mla_cases(cases, is_full);

@@ -24,6 +24,7 @@ struct Fault {
   std::function<void(std::vector<float>& output, const Launch&)> spoil_output;
   std::function<void(Step&, int program_id)> spoil_step;
   bool drops_copies = false;
+  bool drops_shared_keys = false;  // a window moves on before its last reader
   bool hides_errors = false;
   // These make the back end compute something slightly different from what it was asked for.
   std::function<void(MatrixSource&)> misread_matrix;
@@ -137,6 +138,16 @@ class FaultyBackend : public Backend, private Operations {
     run("attend", out, [&] {
       ops_->attend(in, misread(weights, fault_.misread_attention), *static_cast<FaultyCache&>(cache).inner, out);
     });
+  }
+  void attend_shared(const Rows& queries, const Rows& in, const AttentionWeights& weights, bool is_last, Cache& cache,
+                     Rows& out) override {
+    Cache& inner = *static_cast<FaultyCache&>(cache).inner;
+    run("attend_shared", out,
+        [&] { ops_->attend_shared(queries, in, weights, is_last || fault_.drops_shared_keys, inner, out); });
+  }
+  void gate_embeddings(const Rows& context, const Norm& norm, const Rows& embedded, float factor, int part,
+                       Rows& gate) override {
+    run("gate_embeddings", gate, [&] { ops_->gate_embeddings(context, norm, embedded, factor, part, gate); });
   }
   void delta_rule(const Rows& in, const DeltaWeights& weights, Cache& cache, Rows& out) override {
     run("delta_rule", out, [&] { ops_->delta_rule(in, weights, *static_cast<FaultyCache&>(cache).inner, out); });

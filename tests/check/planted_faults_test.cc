@@ -46,6 +46,7 @@ constexpr const char* kClampedExperts = "experts NVFP4 8/24";
 constexpr const char* kBiasedExperts = "mix_experts BF16 4/12";
 constexpr const char* kGeluExperts = "mix_experts BF16 8/20";
 constexpr const char* kWindow = "attend kv16 2/1x64 rope64 norms value-norm window40";
+constexpr const char* kShared = "attend_shared kv16 2/1x64";
 constexpr const char* kKda = "delta_rule KDA 1x128 mild";
 constexpr const char* kSparseLatent = "latent 5x512+64 index9";
 constexpr const char* kGroups = "project_groups 2x192x64";
@@ -88,6 +89,7 @@ INSTANTIATE_TEST_SUITE_P(
                     Family{"scale", "scale 192"}, Family{"soft_cap", "soft_cap 1003"},
                     Family{"merge_branches", "merge_branches 64"}, Family{"add_branch", "add_branch 64"},
                     Family{"gather_streams", kGather}, Family{"scatter_streams", "scatter_streams 64"},
+                    Family{"attend_shared", kShared}, Family{"gate_embeddings", "gate_embeddings 3x64"},
                     Family{"place_embeddings", "place_embeddings 64"}, Family{"attend", kMrope},
                     Family{"join_draft_input", "join_draft_input 64"}, Family{"select_outputs", "select_outputs 64"}),
     [](const auto& info) { return info.param.operation + std::string("_") + std::to_string(info.index); });
@@ -165,6 +167,7 @@ std::vector<Mistake> mistakes() {
        "window40 sinks",
        {.misread_attention = [](AttentionWeights& w) { w.sinks = nullptr; }}},
       {"AWindowOneTooLong", kWindow, in_cache(widen_windows)},
+      {"AWindowThatMovesBeforeItsLastReader", kShared, {.drops_shared_keys = true}},
       {"RopeByCacheIndex", "window50 positions", in_steps([](Step& step) { step.rope_positions.clear(); })},
       {"MropeWithSwappedAxes", kMrope, in_steps(swap_height_and_width)},
       {"MropeOverOnePairTooMany", kMrope, in_cache(add_a_spatial_pair)},

@@ -163,6 +163,18 @@ void validate_hidden_rows(const Step& step, const Rows& residual) {
   validate_rows(step.hidden_rows, residual.count);
 }
 
+void validate_parts(const Rows& context, const Rows& embedded, int part, const Rows& gate) {
+  require_kind(context, RowsKind::kActivation);
+  require_kind(embedded, RowsKind::kFloat);
+  require_kind(gate, RowsKind::kActivation);
+  require_distinct(context, gate);
+  for (const Rows* whole : {&context, &embedded}) {
+    if (whole->count == gate.count && part >= 0 && part < whole->width / gate.width) continue;
+    fail("{} rows of {} values have no part {} for {} rows of {}", whole->count, whole->width, part, gate.count,
+         gate.width);
+  }
+}
+
 int validate_holds(const Step& step, const Rows& normalized, const Rows& held) {
   require_kind(normalized, RowsKind::kNormalized);
   require_room(held, RowsKind::kNormalized, 0, normalized.width);

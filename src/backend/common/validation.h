@@ -20,6 +20,8 @@ std::span<const StepOutput> outputs_of(const Step& step, int first, int64_t coun
 // The arguments of place_embeddings and keep_hidden.
 void validate_embeddings(const Step& step, const Rows& residual);
 void validate_hidden_rows(const Step& step, const Rows& residual);
+// The arguments of gate_embeddings.
+void validate_parts(const Rows& context, const Rows& embedded, int part, const Rows& gate);
 // The arguments of hold_rows and count_tokens. Each returns the number of rows that its last argument will then have.
 int validate_holds(const Step& step, const Rows& normalized, const Rows& held);
 int validate_count_updates(const Step& step, const Rows& counts);

@@ -83,6 +83,22 @@ class CpuOperations final : public Operations {
     });
   }
 
+  void gate_embeddings(const Rows& context, const Norm& norm, const Rows& embedded, float factor, int part,
+                       Rows& gate) override {
+    validate_parts(context, embedded, part, gate);
+    const RowNorm for_context(kernels_, norm, gate.width);
+    const FloatRows contexts = input(context, kActivation);
+    const FloatRows embeddings = input(embedded, kFloat);
+    const FloatRows gates = input(gate, kActivation);
+    const FloatRows sums = FloatRows::in(layer_inputs_, gates.count, gates.width);
+    for_rows("gate_embeddings", gates, [&](int64_t row) {
+      std::copy_n(embeddings.row(row) + part * gates.width, gates.width, sums.row(row));
+      scale_values(factor, sums.row(row), gates.width);
+      for_context.add(contexts.row(row) + part * gates.width, sums.row(row));
+      kernels_.gate({Activation::kGelu}, gates.row(row), sums.row(row), gates.row(row), gates.width);
+    });
+  }
+
   void project(const Rows& in, const Matrix& matrix, Rows& out) override {
     const auto& weights = static_cast<const CpuMatrix&>(matrix);
     const FloatRows from = gemm_input(in, weights);
@@ -138,11 +154,17 @@ class CpuOperations final : public Operations {
   }
 
   void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) override {
+    attend_shared(projected, projected, weights, true, cache, out);
+  }
+
+  void attend_shared(const Rows& queries, const Rows& projected, const AttentionWeights& weights, bool is_last,
+                     Cache& cache, Rows& out) override {
     const auto& pages = static_cast<const CpuCache&>(cache);
     const AttentionShape& shape = layer_shape(pages.shape().attention_layers, weights.layer);
     const FloatRows from = sequence_rows(projected, shape.projected_width());
+    const FloatRows asked = &queries == &projected ? from : sequence_rows(queries, shape.query_width());
     const FloatRows to = output(out, kActivation, from.count, shape.output_width());
-    profile_.time([&] { attention_.run(steps_.step(), from, weights, pages, to); },
+    profile_.time([&] { attention_.run(steps_.step(), asked, from, weights, is_last, pages, to); },
                   [&] { return attention_cost(steps_.step(), shape, pages.shape().kv_type); });
   }
 
@@ -394,6 +416,7 @@ class CpuOperations final : public Operations {
   Lookahead& lookahead_;
   std::vector<HostSampler> samplers_ = std::vector<HostSampler>(pool_.threads());
   HostSampler shared_sampler_;  // for a lone output
+  Scratch layer_inputs_;
   GemmRunner gemm_runner_{processor_};
   LoraRunner lora_runner_{processor_, gemm_runner_};
   TileRunner tile_runner_{processor_};

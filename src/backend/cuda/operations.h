@@ -26,6 +26,8 @@ class CudaOperations final : public Operations {
   void project_floats(const Rows& in, const Vector& matrix, Rows& out) override;
   // attention/, mla/ and delta/
   void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) override;
+  void attend_shared(const Rows& queries, const Rows& projected, const AttentionWeights& weights, bool is_last,
+                     Cache& cache, Rows& out) override;
   void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
                      Cache& cache, Rows& out) override;
   void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override;
@@ -41,6 +43,8 @@ class CudaOperations final : public Operations {
   void place_embeddings(Rows& residual) override;
   void join_draft_input(const Rows& embedded, const Norm& embedding_norm, const Rows& source, const Norm& source_norm,
                         const Norm& hidden_norm, Rows& out) override;
+  void gate_embeddings(const Rows& context, const Norm& norm, const Rows& embedded, float factor, int part,
+                       Rows& gate) override;
   void normalize(const Rows& residual, const Norm& norm, Rows& normalized) override;
   void keep_hidden(const Rows& residual, const Norm& norm) override;
   void scale(Rows& residual, float factor) override;

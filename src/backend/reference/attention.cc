@@ -80,9 +80,11 @@ void attend_head(ConstFloats query, History& history, int kv_head, int position,
 
 }  // namespace
 
-Table attend(const Table& projected, const AttentionWeights& weights, const Step& step, HostCache& cache, int threads) {
+Table attend(const Table& queries, const Table& projected, const AttentionWeights& weights, bool is_last,
+             const Step& step, HostCache& cache, int threads) {
   const AttentionShape& shape = cache.shape().attention_layers.at(weights.layer);
   check_width(projected, shape.projected_width());
+  if (&queries != &projected) check_width(queries, shape.query_width());
   const ConstFloats frequencies = shape.rotary_size > 0 ? values_of(weights.frequencies) : ConstFloats();
   const ConstFloats sinks = weights.sinks != nullptr ? values_of(weights.sinks) : ConstFloats();
   if (!sinks.empty() && std::ssize(sinks) != shape.heads)
@@ -108,7 +110,7 @@ Table attend(const Table& projected, const AttentionWeights& weights, const Step
       const int head = static_cast<int>(task / sequence.rows);
       const int i = static_cast<int>(task % sequence.rows);
       const int position = sequence.position + i;
-      const ConstFloats inputs = run(projected.row(sequence.first_row + i), head, shape.query_width() / shape.heads);
+      const ConstFloats inputs = run(queries.row(sequence.first_row + i), head, shape.query_width() / shape.heads);
       std::vector<float> query(inputs.begin(), inputs.begin() + shape.head_size);
       normalize_and_rotate(query, weights.query_norm, shape, frequencies, rope_position(step, sequence, i));
       const Floats result = run(out.row(sequence.first_row + i), head, shape.head_size);
@@ -119,7 +121,7 @@ Table attend(const Table& projected, const AttentionWeights& weights, const Step
     };
     const int64_t operations = int64_t{sequence.rows} * (sequence.position + sequence.rows) * shape.output_width();
     parallel_for(int64_t{sequence.rows} * shape.heads, attend_task, threads_for(operations, threads));
-    history.end_step();
+    if (is_last) history.end_step();
   }
   return out;
 }

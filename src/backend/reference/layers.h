@@ -4,7 +4,8 @@
 
 namespace lockstep::reference {
 
-Table attend(const Table& projected, const AttentionWeights& weights, const Step& step, HostCache& cache, int threads);
+Table attend(const Table& queries, const Table& projected, const AttentionWeights& weights, bool is_last,
+             const Step& step, HostCache& cache, int threads);
 // `gates` is null except for KDA.
 Table delta_rule(const Table& projected, const Table* gates, const DeltaWeights& weights, const Step& step,
                  HostCache& cache, int threads);

@@ -87,6 +87,18 @@ class ReferenceOperations final : public Operations {
     store(left.beside(right), out, kActivation);
   }
 
+  void gate_embeddings(const Rows& context, const Norm& norm, const Rows& embedded, float factor, int part,
+                       Rows& gate) override {
+    validate_parts(context, embedded, part, gate);
+    Table inputs(gate.count, gate.width);
+    for (int i = 0; i < gate.count; ++i) {
+      std::ranges::copy(run(table_of(context, kActivation).row(i), part, gate.width), inputs.row(i).begin());
+      rms_normalize(inputs.row(i), norm);
+      add_scaled(inputs.row(i), factor, run(table_of(embedded, kFloat).row(i), part, gate.width));
+    }
+    store(gated(table_of(gate, kActivation).beside(inputs), {Activation::kGelu}), gate, kActivation);
+  }
+
   void project(const Rows& in, const Matrix& matrix, Rows& out) override {
     refuse_kind(out, kNormalized);
     store(gemm(in, matrix), out, out.kind);
@@ -114,7 +126,14 @@ class ReferenceOperations final : public Operations {
   }
 
   void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) override {
-    store(reference::attend(token_rows(projected), weights, step(), cache_for(cache, out), threads_), out, kActivation);
+    attend_shared(projected, projected, weights, true, cache, out);
+  }
+
+  void attend_shared(const Rows& queries, const Rows& projected, const AttentionWeights& weights, bool is_last,
+                     Cache& cache, Rows& out) override {
+    store(reference::attend(token_rows(queries), token_rows(projected), weights, is_last, step(), cache_for(cache, out),
+                            threads_),
+          out, kActivation);
   }
 
   void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,

@@ -95,6 +95,8 @@ void add_weight_cases(Cases& cases);
 void add_gemm_cases(Cases& cases, bool is_full);
 void add_step_cases(Cases& cases);
 void add_attention_cases(Cases& cases, bool is_full);
+void add_shared_attention_cases(Cases& cases, bool is_full);
+void add_embedding_cases(Cases& cases, bool is_full);
 void add_delta_cases(Cases& cases, bool is_full);
 void add_delta_scan_cases(Cases& cases, bool is_full);
 void add_mla_cases(Cases& cases, bool is_full);

@@ -41,7 +41,7 @@ std::optional<RowNorm> optional_norm(const Kernels& kernels, const Norm& norm, i
 class Attention::Layer final : public TileWork {
  public:
   Layer(Attention& owner, const AttentionShape& shape, KvType type, const AttentionWeights& weights,
-        const FloatRows& projected, const FloatRows& out)
+        const FloatRows& queries, const FloatRows& projected, const FloatRows& out)
       : TileWork(head_layout(shape, type)),
         owner_(owner),
         kernels_(owner.processor_.kernels),
@@ -51,6 +51,7 @@ class Attention::Layer final : public TileWork {
         key_norm_(optional_norm(kernels_, weights.key_norm, size_)),
         value_norm_(optional_norm(kernels_, weights.value_norm, size_)),
         sinks_(weights.sinks != nullptr ? CpuVector::values(weights.sinks, shape.heads, "attention's sinks") : nullptr),
+        queries_(queries),
         projected_(projected),
         out_(out) {}
 
@@ -129,7 +130,7 @@ class Attention::Layer final : public TileWork {
  private:
   TileMemory& memory_of(int thread) const { return *owner_.scratch_[thread].get<TileMemory>(1); }
   const float* raw_query(const Tile& tile, int64_t i) const {
-    return projected_.row(tile.step_row(i)) + tile.head(i) * size_ * (shape_.gated ? 2 : 1);
+    return queries_.row(tile.step_row(i)) + tile.head(i) * size_ * (shape_.gated ? 2 : 1);
   }
 
   void load_head(const float* from, const std::optional<RowNorm>& norm, float* to) const {
@@ -149,6 +150,7 @@ class Attention::Layer final : public TileWork {
   const std::optional<RowNorm> key_norm_;
   const std::optional<RowNorm> value_norm_;
   const float* const sinks_;
+  const FloatRows queries_;
   const FloatRows projected_;
   const FloatRows out_;
 };
@@ -198,10 +200,10 @@ void Attention::store_rows(const Layer& layer, const std::vector<uint8_t*>& targ
   });
 }
 
-void Attention::run(const Step& step, const FloatRows& projected, const AttentionWeights& weights,
-                    const CpuCache& cache, const FloatRows& out) {
+void Attention::run(const Step& step, const FloatRows& queries, const FloatRows& projected,
+                    const AttentionWeights& weights, bool is_last, const CpuCache& cache, const FloatRows& out) {
   const AttentionShape& shape = cache.shape().attention_layers[weights.layer];
-  Layer layer(*this, shape, cache.shape().kv_type, weights, projected, out);
+  Layer layer(*this, shape, cache.shape().kv_type, weights, queries, projected, out);
   pages_.plan(step, cache, weights.layer);
   plan_tiles(step, shape);
   rope_.prepare(rope_positions_, shape, weights.frequencies, processor_.pool);
@@ -209,7 +211,7 @@ void Attention::run(const Step& step, const FloatRows& projected, const Attentio
   layer.tiles_store = step.sequences.size() == 1 && std::ssize(tiles_) == shape.kv_heads && !runner_.spreads(tiles_);
   if (!layer.tiles_store) store_rows(layer, pages_.early_targets(), shape.kv_heads);
   runner_.run(tiles_, layer);
-  store_rows(layer, pages_.late_targets(), shape.kv_heads);
+  if (is_last) store_rows(layer, pages_.late_targets(), shape.kv_heads);
 }
 
 }  // namespace lockstep::cpu

@@ -16,8 +16,9 @@ class Attention {
 
   static int64_t scratch_bytes(const CacheShape& shape, int64_t step_rows, int threads);
 
-  void run(const Step& step, const FloatRows& projected, const AttentionWeights& weights, const CpuCache& cache,
-           const FloatRows& out);
+  // As Operations::attend_shared.
+  void run(const Step& step, const FloatRows& queries, const FloatRows& projected, const AttentionWeights& weights,
+           bool is_last, const CpuCache& cache, const FloatRows& out);
 
  private:
   class Layer;

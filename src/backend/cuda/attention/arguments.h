@@ -16,8 +16,10 @@ struct AttentionArgs {
   const float* frequencies = nullptr;
   const float* sinks = nullptr;             // for each head, if there are any
   const int32_t* rope_positions = nullptr;  // [row][axis]; null when every row turns by its cache index
-  const Bf16* projected = nullptr;
-  int projected_stride = 0;
+  const Bf16* projected_queries = nullptr;
+  const Bf16* projected_keys = nullptr;  // with the values after them
+  int query_stride = 0;
+  int key_stride = 0;
   Bf16* out = nullptr;
   int out_stride = 0;
   Bf16* queries = nullptr;   // the rotated queries of prefill runs, laid out like `out`

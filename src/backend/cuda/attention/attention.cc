@@ -15,14 +15,14 @@ class AttentionLauncher {
   AttentionLauncher(Gpu& gpu, const StepRunner& runner, const AttentionArgs& args)
       : gpu_(gpu), runner_(runner), args_(args), shape_(args.shape) {}
 
-  void run(const AttentionSections& work) {
+  void run(const AttentionSections& work, bool is_last) {
     if (work.prefill_tokens.count > 0) {
       prepare_tokens(work.prefill_tokens, shape_.heads, "attention inputs");
       const int rows = prefill_tile_rows(gpu_.features());
       const double products = static_cast<double>(work.prefill_tiles.keys) * rows * shape_.kv_heads * shape_.head_size;
       attend_tiles(work.prefill_tiles, rows, {name("prefill"), 0, 4 * products});
     }
-    if (work.kept_tokens.count > 0) prepare_tokens(work.kept_tokens, 0, "attention ring");
+    if (is_last && work.kept_tokens.count > 0) prepare_tokens(work.kept_tokens, 0, "attention ring");
     if (work.decode_tiles.items.count > 0) {
       const TileSections& tiles = work.decode_tiles;
       attend_tiles(tiles, kDecodeTileRows,
@@ -72,11 +72,18 @@ class AttentionLauncher {
 }  // namespace
 
 void CudaOperations::attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) {
+  attend_shared(projected, projected, weights, true, cache, out);
+}
+
+// Every call writes the step's keys and values anew, with the same bits. So staged blocks need not outlive a call.
+void CudaOperations::attend_shared(const Rows& queries, const Rows& projected, const AttentionWeights& weights,
+                                   bool is_last, Cache& cache, Rows& out) {
   const DeviceCache& kv = device_cache(cache);
   const AttentionShape& shape = checked_layer(kv.shape().attention_layers, weights.layer);
   const StepDescriptor& descriptor = runner_.descriptor();
   const KvType kv_type = kv.shape().kv_type;
   runner_.require_token_rows(projected, shape.projected_width());
+  if (&queries != &projected) runner_.require_token_rows(queries, shape.query_width());
   if (shape.window > 0) {
     runner_.require_slots(kv);
   } else {
@@ -93,8 +100,10 @@ void CudaOperations::attend(const Rows& projected, const AttentionWeights& weigh
       .sinks = weights.sinks != nullptr ? values_of(weights.sinks, shape.heads) : nullptr,
       .rope_positions =
           descriptor.rope_positions.count > 0 ? runner_.on_device<int32_t>(descriptor.rope_positions) : nullptr,
-      .projected = device_rows(projected).activations(),
-      .projected_stride = device_rows(projected).stride(),
+      .projected_queries = device_rows(queries).activations(),
+      .projected_keys = device_rows(projected).activations() + shape.query_width(),
+      .query_stride = device_rows(queries).stride(),
+      .key_stride = device_rows(projected).stride(),
       .out = device_rows(out).activations(),
       .out_stride = device_rows(out).stride(),
       .queries = queries_in_workspace > 0 ? gpu_.workspace().as<Bf16>() : device_rows(out).activations(),
@@ -104,7 +113,7 @@ void CudaOperations::attend(const Rows& projected, const AttentionWeights& weigh
       .pages = runner_.on_device<int32_t>(descriptor.pool),
       .partials = gpu_.partials()};
   runner_.will_write(out, projected.count, shape.output_width());
-  AttentionLauncher(gpu_, runner_, args).run(descriptor.attention.at(geometry_of(shape)));
+  AttentionLauncher(gpu_, runner_, args).run(descriptor.attention.at(geometry_of(shape)), is_last);
 }
 
 }  // namespace lockstep::cuda

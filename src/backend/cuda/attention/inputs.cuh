@@ -189,14 +189,17 @@ class Rotation {
 // Where the heads of a projected row begin.
 struct ProjectedRow {
   __device__ ProjectedRow(const AttentionArgs& args, int row)
-      : shape(args.shape), first(args.projected + int64_t{row} * args.projected_stride) {}
-  __device__ const Bf16* query(int head) const { return first + head * shape.head_size * (shape.gated ? 2 : 1); }
+      : shape(args.shape),
+        queries(args.projected_queries + int64_t{row} * args.query_stride),
+        keys(args.projected_keys + int64_t{row} * args.key_stride) {}
+  __device__ const Bf16* query(int head) const { return queries + head * shape.head_size * (shape.gated ? 2 : 1); }
   __device__ const Bf16* gate(int head) const { return query(head) + shape.head_size; }
-  __device__ const Bf16* key(int kv_head) const { return query(shape.heads) + kv_head * shape.head_size; }
+  __device__ const Bf16* key(int kv_head) const { return keys + kv_head * shape.head_size; }
   __device__ const Bf16* value(int kv_head) const { return key(shape.kv_heads + kv_head); }
 
   const AttentionShape& shape;
-  const Bf16* first;
+  const Bf16* queries;
+  const Bf16* keys;
 };
 
 }  // namespace lockstep::cuda
