@@ -17,7 +17,7 @@ namespace lockstep {
 // New members go last, so that initialisers keep their meaning. The tag here and on other structs rises with each
 // release that adds one, so that a program compiled for a shorter struct fails to link and is never misread.
 struct [[gnu::abi_tag("v2")]] LlmOptions {
-  std::string device = "auto";  // auto, cpu, cuda, cuda:N or reference
+  std::string device = "auto";  // auto, cpu, cuda, cuda:N, a list such as cuda:0,1, or reference
   int threads = 0;
   int context = 0;
   int max_sequences = 0;
@@ -43,6 +43,7 @@ struct [[gnu::abi_tag("v2")]] LlmOptions {
   int max_lora_rank = 0;                       // 0 is 16
   std::string cache_folder;                    // where the prefix cache outlives the process
   int64_t cache_folder_limit = 0;              // in bytes; 0 is 20 GB
+  int pipeline_parallel_size = 0;              // devices that share the layers; 0 is as few as the model needs
 };
 
 // What is unset comes from the model's generation config.

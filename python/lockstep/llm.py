@@ -71,6 +71,7 @@ class LLM(LoRAMethods, PoolingMethods, WeightMethods):
         max_lora_rank: int | None = None,
         cache_folder: str | os.PathLike[str] | None = None,
         cache_folder_limit: int | None = None,
+        pipeline_parallel_size: int | None = None,
         quiet: bool = False,
         seed: int | None = None,
         **vllm_arguments: Any,

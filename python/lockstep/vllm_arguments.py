@@ -66,14 +66,13 @@ HARMLESS = {
     "use_tqdm_on_load",
 }
 
-ONE_GPU = "a model runs on one GPU; load one LLM on each"
 OWN_HEAD = "the model's files say whether it generates, embeds or classifies"
 OWN_TOKENIZER = "the tokenizer is the model's own"
 # The values that ask for nothing, beside None, and what to do otherwise.
 REFUSED: dict[str, tuple[list[Any], str]] = {
     "config_format": (["auto", "hf"], "the model's config.json is read"),
     "convert": (["auto", "none", "embed", "classify"], OWN_HEAD),
-    "data_parallel_size": ([1], ONE_GPU),
+    "data_parallel_size": ([1], "load one LLM on each GPU"),
     "disable_sliding_window": ([False], "attention is as the model's config says"),
     "download_dir": ([], "set HF_HUB_CACHE"),
     "enable_prompt_embeds": ([False], "a prompt is text or token ids"),
@@ -84,14 +83,13 @@ REFUSED: dict[str, tuple[list[Any], str]] = {
     "load_format": (["auto", "hf", "safetensors", "gguf"], "for random weights, use twin_format"),
     "logits_processors": ([[]], "use logit_bias, allowed_token_ids, bad_words or structured_outputs"),
     "lora_dtype": (["auto"], "adapters run in BF16 on a GPU and in FP32 on the CPU"),
-    "pipeline_parallel_size": ([1], ONE_GPU),
     "pooler_config": ([], "use PoolingParams in each call"),
     "quantization_config": ([], "use `lockstep quantize`"),
     "reasoning_parser": ([""], "chat() finds the reasoning from the chat template"),
     "runner": (["auto", "generate", "pooling"], OWN_HEAD),
     "structured_outputs_config": ([{}], "there is one grammar engine, and it has no options"),
     "task": (["auto", "generate", "embed", "classify", "score"], OWN_HEAD),
-    "tensor_parallel_size": ([1], ONE_GPU),
+    "tensor_parallel_size": ([1], "use pipeline_parallel_size, which splits the model by whole layers"),
     "tokenizer_mode": (["auto", "hf", "slow"], OWN_TOKENIZER),
     "worker_extension_cls": ([""], "there are no workers; call update_weights or load_weights"),
 }
@@ -174,8 +172,10 @@ def generation_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def gpu_memory(device: str) -> int:
-    """All of that GPU's bytes, or 0 if the model will not run on one."""
+    """All bytes of the smallest of those GPUs, or 0 if the model will not run on one."""
     kind, _, number = device.partition(":")
+    if "," in number:
+        return min(gpu_memory(f"{kind}:{one.strip().removeprefix('cuda:')}") for one in number.split(","))
     if kind not in ("auto", "cuda") or not (number or "0").isdigit():
         return 0
     try:

@@ -160,7 +160,7 @@ ModelBench::ModelBench(const LoadedModel& loaded, const BenchSettings& settings,
     : loaded_(loaded), settings_(settings), read_ceiling_(loaded.backend->measure_read_ceiling()) {
   json_ = {{"model", loaded.model.name},
            {"format", loaded.model.format},
-           {"hardware", loaded.backend->info().hardware},
+           {"hardware", loaded.deployment.hardware()},
            {"fingerprint", fingerprint(loaded.hash, loaded.model)},
            {"load_s", load_seconds},
            {"read_ceiling_gb_s", read_ceiling_ / 1e9},
@@ -173,7 +173,7 @@ ModelBench::~ModelBench() = default;
 
 std::string ModelBench::heading() const {
   return fmt::format("{} ({}) on {}\nloaded in {:.2f} s; read ceiling {:.1f} GB/s\n", loaded_.model.name,
-                     loaded_.model.format, loaded_.backend->info().hardware, json_["load_s"].get<double>(),
+                     loaded_.model.format, loaded_.deployment.hardware(), json_["load_s"].get<double>(),
                      read_ceiling_ / 1e9);
 }
 
@@ -225,7 +225,8 @@ std::string ModelBench::decode(int sequences, int depth, int tokens) {
       fmt::format("decode {:>4} x {:>6} tokens {:>10.1f} tok/s {:>9.3f} ms/step  {:.1f}% of the ceiling\n", sequences,
                   depth, rate, step_seconds * 1e3, 100 * share);
 
-  if (loaded_.plan.resident_experts > 0) text += add_expert_traffic(*load, *loaded_.backend, step_seconds, row);
+  if (loaded_.plan.resident_experts > 0 && !loaded_.deployment.is_split())
+    text += add_expert_traffic(*load, *loaded_.backend, step_seconds, row);
   if (!settings_.adapters.empty()) {
     load->use_adapters(settings_.adapters);
     text += add_adapter_rate(std::min(sequences, length(settings_.adapters)), loaded_.plan.adapter_rank,

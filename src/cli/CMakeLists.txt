@@ -9,4 +9,13 @@ target_link_libraries(lockstep PRIVATE lockstep_server lockstep_batch lockstep_g
 # CLI11 compiles slowly when optimised. But the whole program gets this file's copy of std::string's functions, so -O0
 # would slow all work on text.
 set_source_files_properties(flags.cc PROPERTIES COMPILE_OPTIONS -O1)
-set_source_files_properties(main.cc PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")
+set_source_files_properties(main.cc report.cc PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")
+
+foreach(name Qwen3-0.6B Qwen3-8B Qwen3.5-9B Qwen3.5-35B-A3B)
+  set(config ${PROJECT_SOURCE_DIR}/bench/configs/${name}.json)
+  file(READ ${config} text)
+  string(APPEND report_configs "{\"${name}\", R\"json(${text})json\"},")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${config})
+endforeach()
+configure_file(report_configs.cc.in report_configs.cc @ONLY)
+target_sources(lockstep PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/report_configs.cc)

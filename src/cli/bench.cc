@@ -68,6 +68,9 @@ class Bench : public Command {
     fill_in_defaults();
     const double start = steady_seconds();
     const LoadedModel loaded(find_model(options_), options_.backend, options_.load);
+    if (loaded.deployment.is_split() && (settings_.profile || settings_.timeline)) {
+      fail<UsageError>("--profile and --timeline follow one device, and this model is split; use --layers on one");
+    }
     ModelBench bench(loaded, settings_, steady_seconds() - start);
     for (int seed = 0; seed < adapters_; ++seed) {
       settings_.adapters.push_back(random_adapter(loaded.model, adapter_rank_, seed));
@@ -99,6 +102,7 @@ class Bench : public Command {
  private:
   int run_kernels() {
     if (!options_.model.empty()) fail<UsageError>("--kernels has shapes of its own and takes no MODEL");
+    if (!options_.backend.gpus.empty()) fail<UsageError>("--kernels times one GPU; name it as cuda:N");
     const int bits = std::exchange(options_.backend.activation_bits, 16);
     if (bits == 8 || bits == 4) fail<UsageError>("--kernels times every kind of activations by itself");
     std::unique_ptr<Backend> backend = make_backend(options_.backend);

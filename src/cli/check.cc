@@ -59,6 +59,7 @@ class CheckCommand : public Command {
   }
 
   int run() override {
+    if (!device_.backend.gpus.empty()) fail<UsageError>("check takes one GPU at a time; name it as cuda:N");
     options_.backend = device_.backend;
     options_.backend.activation_bits = 16;  // there is no checkpoint to follow, and each case names its own
     options_.size = kSizes.at(size_);

@@ -6,6 +6,7 @@
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "model/fingerprint.h"
+#include "model/pipeline/stage_plans.h"
 #include "model/report.h"
 #include "session/fingerprint.h"
 #include "session/loaded_model.h"
@@ -25,18 +26,27 @@ class InfoCommand : public Command {
     // The description is useful even when the model turns out not to fit.
     if (!json_) write_stdout(report_text(model));
     options_.backend = with_activations_for(model, options_.backend);
-    const std::unique_ptr<Backend> backend = make_backend(options_.backend);
-    const BackendInfo device = backend->info();
     options_.load.draft_head = true;
+    BackendInfo first_device;
+    const auto make = [&](const BackendOptions& options) {
+      std::unique_ptr<Backend> backend = make_backend(options);
+      if (first_device.name.empty()) first_device = backend->info();
+      return backend;
+    };
     try {
-      const MemoryPlan plan = plan_memory(model, *backend, options_.load);
+      const Deployment deployment = deploy(model, options_.backend, options_.load, {make});
+      BackendInfo device = first_device;
+      device.hardware = deployment.hardware();
+      const MemoryPlan plan = total_plan(model, deployment.stages);
       write_plan(model, plan, device);
       if (!json_) {
         write_stdout(fmt::format("Plan         {}\n", summarize(plan)));
+        for (const std::string& line : deployment.describe_stages(model))
+          write_stdout(fmt::format("{:13}{}\n", "", line));
         write_stdout(fmt::format("Fingerprint  {}\n", read_fingerprint(model, device)));
       }
     } catch (const DoesNotFit& error) {
-      write_plan(model, error.smallest, device);
+      write_plan(model, error.smallest, first_device);
       throw;
     }
     return 0;

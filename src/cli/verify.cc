@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
+#include <set>
 
 #include "backend/factory/factory.h"
 #include "base/files.h"
@@ -8,6 +9,7 @@
 #include "cli/command.h"
 #include "cli/shared_flags.h"
 #include "model/adapters/targets.h"
+#include "model/pipeline/stage_plans.h"
 #include "session/fingerprint.h"
 #include "session/loaded_model.h"
 #include "verify/verifier.h"
@@ -19,6 +21,9 @@ namespace {
 constexpr int kLongestPromptOnGpu = 4500;
 constexpr int kSequencesOnGpu = 64;
 constexpr int64_t kHostTierBytes = int64_t{1} << 30;
+// So few that a split model cuts even short steps.
+constexpr int kMicroBatchRows = 16;
+constexpr int kMostStages = 8;
 // Of random adapters, which take turns in one slot fewer.
 constexpr std::array kAdapterRanks = {17, 8, 1};
 
@@ -69,8 +74,15 @@ class Verify : public Command {
     if (backend.name == "cuda") replayed_steps = [&] { return loaded->backend->replayed_steps(); };
     verifier.check_all(*loaded->executor, replayed_steps);
     verifier.check_weights(*loaded->executor, *loaded->weights, model);
+    const auto stages = static_cast<int>(loaded->deployment.stages.size());
+    const std::vector<int> gpus = loaded->deployment.gpus;
     loaded.reset();
-    if (reload_) check_variants(verifier, model, backend.name);
+    options_.load.host_cache_bytes = 0;
+    options_.load.enable_lora = false;
+    if (reload_) {
+      check_variants(verifier, model, backend.name);
+      check_splits(verifier, model, stages, gpus);
+    }
     return conclude(fingerprint, verifier.digest());
   }
 
@@ -87,6 +99,7 @@ class Verify : public Command {
     if (load.context == 0) load.context = checks_.longest_prompt + beyond_prompt;
     if (load.max_sequences == 0) load.max_sequences = checks_.sequences;
     load.draft_head = true;
+    load.micro_batch_rows = kMicroBatchRows;
     load.host_cache_bytes = kHostTierBytes;
     for (const int rank : kAdapterRanks) checks_.adapters.push_back(random_adapter(model, rank, checks_.seed + rank));
     load.enable_lora = true;
@@ -95,9 +108,6 @@ class Verify : public Command {
   }
 
   void check_variants(Verifier& verifier, const Model& model, const std::string& backend) {
-    LoadOptions load = options_.load;
-    load.host_cache_bytes = 0;
-    load.enable_lora = false;
     for (const auto& [name, variant] : backend_variants(backend, with_activations_for(model, options_.backend))) {
       try {
         make_backend(variant);
@@ -106,10 +116,32 @@ class Verify : public Command {
         continue;
       }
       set_log_level(LogLevel::kWarning);
-      const LoadedModel other(model, variant, load);
+      const LoadedModel other(model, variant, options_.load);
       set_log_level(LogLevel::kInfo);
-      verifier.check_variant(*other.executor, name, "loaded again on " + other.backend->info().hardware,
+      verifier.check_variant(*other.executor, name, "loaded again on " + other.deployment.hardware(),
                              variant.instruction_set == InstructionSet::kPortable);
+    }
+  }
+
+  // A model on one device is split over logical ones there, and a split one is put on the first of its devices.
+  void check_splits(Verifier& verifier, const Model& model, int loaded_stages, const std::vector<int>& gpus) {
+    const int most = std::min(kMostStages, length(indivisible_stages(model.description)));
+    if (most == 1) {
+      return record({.name = "2 stages", .verdict = Verdict::kNotApplicable, .evidence = "the layers cannot be split"});
+    }
+    for (const int stages : loaded_stages > 1 ? std::set{1} : std::set{2, most}) {
+      const std::string name = stages == 1 ? "1 stage" : fmt::format("{} stages", stages);
+      BackendOptions variant = options_.backend;
+      variant.stages = stages;
+      variant.gpus.assign(gpus.empty() ? 0 : stages, gpus.empty() ? 0 : gpus.front());
+      set_log_level(LogLevel::kWarning);
+      try {
+        const LoadedModel other(model, variant, options_.load);
+        verifier.check_split(*other.executor, name);
+      } catch (const DoesNotFit&) {
+        record({.name = name, .verdict = Verdict::kNotApplicable, .evidence = "one device lacks the memory"});
+      }
+      set_log_level(LogLevel::kInfo);
     }
   }
 

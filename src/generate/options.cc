@@ -73,8 +73,8 @@ std::vector<Option> option_table(SessionOptions& session) {
   EngineOptions& engine = session.engine;
 #define LOCKSTEP_NAME(member) #member, &LlmOptions::member
   return {
-      {LOCKSTEP_NAME(device), "--device", kDevice, device_name(backend), "Where the model runs; cuda:N names a GPU",
-       ChangesBits::kYes},
+      {LOCKSTEP_NAME(device), "--device", kDevice, device_name(backend),
+       "Where the model runs; cuda:N names a GPU, and cuda:0,1 splits the model over two", ChangesBits::kYes},
       {LOCKSTEP_NAME(threads), "--threads", kDevice, count(backend.threads, 1024),
        "CPU threads (default: one per core)"},
       {LOCKSTEP_NAME(instruction_set), "--instruction-set", kDevice,
@@ -88,6 +88,8 @@ std::vector<Option> option_table(SessionOptions& session) {
        "Most tokens in a sequence (default: fitted to free memory)"},
       {LOCKSTEP_NAME(max_sequences), "--max-sequences", kMemory, count(load.max_sequences),
        "Most sequences at once (default: fitted to free memory)"},
+      {LOCKSTEP_NAME(pipeline_parallel_size), "--pipeline-parallel-size", kMemory, count(backend.stages, kMaxStages),
+       "Devices that share the layers (default: as few GPUs as the model needs)"},
       {LOCKSTEP_NAME(kv_cache_bits), "--kv-cache", kMemory,
        choice(load.kv_type, {{"16", KvType::k16Bit}, {"8", KvType::k8Bit}}), "Bits per cached key or value",
        ChangesBits::kYes},
@@ -97,7 +99,7 @@ std::vector<Option> option_table(SessionOptions& session) {
        "suit it, else 16)",
        ChangesBits::kYes},
       {LOCKSTEP_NAME(memory_limit), "--memory-limit", kMemory, bytes(load.memory_limit),
-       "Most memory to use on the device, such as 12GB"},
+       "Most memory to use on each device, such as 12GB"},
       {LOCKSTEP_NAME(pinned_limit), "--pinned-limit", kMemory, bytes(load.pinned_limit),
        "Most host memory for experts; if they need more, they go to disk"},
 

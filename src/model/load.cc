@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kProgramIds = 8;  // more than there are Programs
 
-class LoadedExecutor final : public ModelExecutor {
+class LoadedExecutor final : public StageExecutor {
  public:
   LoadedExecutor(const Model& model, Backend& backend, const MemoryPlan& plan, const Blueprint& blueprint)
       : facts_{.vocabulary = model.description.vocabulary,
@@ -30,6 +30,7 @@ class LoadedExecutor final : public ModelExecutor {
                .page_bytes = plan.page_bytes,
                .slot_bytes = plan.slot_bytes},
         backend_(backend),
+        stage_(plan.stage),
         pooling_(model.pooling),
         draft_layer_(model.description.draft_index()),
         source_(model.source),
@@ -47,7 +48,7 @@ class LoadedExecutor final : public ModelExecutor {
     adapters_ = AdapterTable(blueprint.adaptable, loaded.weights, backend, plan.adapters, plan.adapter_rank);
     cache_ = backend.make_cache(plan.shape, plan.capacity);
     facts_.cache_layout = cache_->layout();
-    programs_ = make_programs(model.description, plan.draft_head, loaded);
+    programs_ = make_programs(model.description, plan.draft_head, loaded, stage_, stage_rows_);
   }
 
   const ExecutorFacts& facts() const override { return facts_; }
@@ -72,22 +73,24 @@ class LoadedExecutor final : public ModelExecutor {
   void write_cache(CacheUnit unit, int index, std::span<const uint8_t> from) override {
     cache_->write(unit, index, from);
   }
-  void load_adapter(int slot, const Adapter& adapter) override { adapters_.fill(slot, adapter); }
+  void load_adapter(int slot, const Adapter& adapter) override { adapters_.fill(slot, adapter, stage_); }
+  const StageRows& rows() const override { return stage_rows_; }
+  RowTransfer& transfer() override { return dynamic_cast<RowTransfer&>(backend_); }
 
   void refill(const ModelWeights& weights, const std::set<int>& layers) override {
     if (weights_.refill(weights, layers)) first_program_id_ += kProgramIds;
     take_classifier(weights);
   }
 
-  Holdings holdings() const override {
-    Holdings all{.working_memory = {cache_.get()}};
+  std::vector<Holdings> holdings() override {
+    Holdings all{.backend = &backend_, .working_memory = {cache_.get()}};
     for (const auto& rows : rows_) all.working_memory.push_back(rows.get());
     for (const auto& slots : adapters_.resources()) all.working_memory.push_back(slots.get());
     const std::vector<Resource*> weights = weights_.resources();
     for (size_t index = 0; index < weights.size(); ++index) {
       (weights_.layer_of(index) == draft_layer_ ? all.draft_weights : all.trunk_weights).push_back(weights[index]);
     }
-    return all;
+    return {all};
   }
 
  private:
@@ -110,6 +113,7 @@ class LoadedExecutor final : public ModelExecutor {
 
   ExecutorFacts facts_;
   Backend& backend_;
+  Stage stage_;
   Pooling pooling_;
   std::vector<float> classifier_;
   int draft_layer_;
@@ -119,14 +123,16 @@ class LoadedExecutor final : public ModelExecutor {
   AdapterTable adapters_;
   std::unique_ptr<Cache> cache_;
   Programs programs_;
+  StageRows stage_rows_;
   int first_program_id_ = 1;  // new ids leave the steps recorded so far behind
   bool may_replay_ = true;
 };
 
 }  // namespace
 
-std::unique_ptr<ModelExecutor> load_executor(const Model& model, Backend& backend, const MemoryPlan& plan) {
-  return std::make_unique<LoadedExecutor>(model, backend, plan, make_blueprint(model.description, plan.draft_head));
+std::unique_ptr<StageExecutor> load_executor(const Model& model, Backend& backend, const MemoryPlan& plan) {
+  return std::make_unique<LoadedExecutor>(model, backend, plan,
+                                          make_blueprint(model.description, plan.draft_head, plan.stage));
 }
 
 }  // namespace lockstep

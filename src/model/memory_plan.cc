@@ -4,7 +4,6 @@
 #include <deque>
 
 #include "base/host_limits.h"
-#include "base/log.h"
 #include "base/scratch_file.h"
 #include "base/strings.h"
 #include "base/units.h"
@@ -30,12 +29,18 @@ constexpr int kUsualTokens = 4096;
 
 class Planner {
  public:
-  Planner(const Model& model, const Capabilities& backend, const LoadOptions& options)
-      : model_(model), description_(model.description), backend_(backend), options_(options), info_(backend.info()) {}
+  Planner(const Model& model, const Capabilities& backend, const LoadOptions& options, const Placement& placement)
+      : model_(model),
+        description_(model.description),
+        backend_(backend),
+        options_(options),
+        placement_(placement),
+        info_(backend.info()) {}
 
-  MemoryPlan plan() {
-    plan_.draft_head = options_.draft_head && description_.draft;
-    blueprint_ = make_blueprint(description_, plan_.draft_head);
+  MemoryPlan measure() {
+    plan_.stage = placement_.stage;
+    plan_.draft_head = options_.draft_head && description_.draft && plan_.stage.is_last();
+    blueprint_ = make_blueprint(description_, plan_.draft_head, plan_.stage);
     plan_.shape = blueprint_.cache;
     plan_.shape.kv_type = options_.kv_type;
     if (options_.kv_type != KvType::k16Bit && !plan_.shape.latent_layers.empty()) {
@@ -46,6 +51,11 @@ class Planner {
     if (options_.enable_lora) measure_adapters();
     plan_.page_bytes = plan_.shape.has_pages() ? backend_.page_bytes(plan_.shape) : 0;
     plan_.slot_bytes = plan_.shape.has_slots() ? backend_.slot_bytes(plan_.shape) : 0;
+    return plan_;
+  }
+
+  MemoryPlan plan() {
+    measure();
     measure_free_memory();
     if (info_.has_own_memory && !expert_layers_.empty()) fit_experts();
     choose_step_rows();
@@ -98,9 +108,10 @@ class Planner {
 
   void measure_free_memory() {
     int64_t free = backend_.free_bytes();
-    free -= std::min(free / 16, kMostReserve);
+    free = (free - std::min(free / 16, kMostReserve)) / placement_.on_device;
     // A twin's generated weights stay in host memory beside the back end's packing of them, outside --memory-limit.
-    const int64_t twin = model_.is_twin() && !info_.has_own_memory ? stored_weight_bytes(model_) : 0;
+    const int64_t twin =
+        model_.is_twin() && !info_.has_own_memory ? stored_weight_bytes(model_) / placement_.stages : 0;
     const int64_t limit = options_.memory_limit;
     is_limited_ = limit > 0 && limit < std::max(free - twin, std::min(free, plan_.weight_bytes));
     plan_.free_bytes = is_limited_ ? limit : free;
@@ -174,16 +185,20 @@ class Planner {
       layer.resident = 0;
       bytes += backend_.experts_bytes(layer);
     }
-    int64_t host = available_host_bytes() - options_.host_cache_bytes;
+    int64_t host = available_host_bytes();
     if (model_.is_twin()) host -= stored_weight_bytes(model_);
+    host = host / placement_.stages - options_.host_cache_bytes;
     host -= host / 8;
-    plan_.experts_from_disk = bytes > host || (options_.pinned_limit > 0 && bytes > options_.pinned_limit);
+    plan_.experts_from_disk =
+        bytes > host || (options_.pinned_limit > 0 && bytes > options_.pinned_limit / placement_.stages);
     if (!plan_.experts_from_disk) return;
     try {
       require_scratch_room(scratch_folder(), bytes);
     } catch (const Error& error) {
-      fail("the experts of {} fit neither the GPU nor pinned host memory, so they need a file: {}", model_.name,
-           error.what());
+      throw DoesNotFit(
+          fmt::format("the experts of {} fit neither the GPU nor pinned host memory, so they need a file: {}",
+                      model_.name, error.what()),
+          plan_);
     }
   }
 
@@ -333,6 +348,7 @@ class Planner {
   const ModelDescription& description_;
   const Capabilities& backend_;
   const LoadOptions& options_;
+  const Placement placement_;
   const BackendInfo info_;
   Blueprint blueprint_;
   std::vector<ExpertsSource> expert_layers_;
@@ -344,7 +360,8 @@ class Planner {
 
 }  // namespace
 
-MemoryPlan plan_memory(const Model& model, const Capabilities& backend, const LoadOptions& options) {
+MemoryPlan plan_memory(const Model& model, const Capabilities& backend, const LoadOptions& options,
+                       const Placement& placement) {
   constexpr int kMostOfAnything = 1 << 24;
   for (const int value : {options.context, options.max_sequences, options.step_rows, options.pages, options.slots}) {
     if (value < 0 || value > kMostOfAnything) {
@@ -352,11 +369,11 @@ MemoryPlan plan_memory(const Model& model, const Capabilities& backend, const Lo
                        kMostOfAnything, value);
     }
   }
-  if (options.context > model.description.trained_context) {
-    log_warning("--context {} is beyond the {} tokens that {} was trained for", options.context,
-                model.description.trained_context, model.name);
-  }
-  return Planner(model, backend, options).plan();
+  return Planner(model, backend, options, placement).plan();
+}
+
+MemoryPlan measure_stage(const Model& model, const Capabilities& backend, const LoadOptions& options, Stage stage) {
+  return Planner(model, backend, options, {stage}).measure();
 }
 
 std::string summarize(const MemoryPlan& plan) {

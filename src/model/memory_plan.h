@@ -7,6 +7,7 @@
 #include "backend/capabilities.h"
 #include "base/error.h"
 #include "model/model.h"
+#include "model/stage.h"
 
 namespace lockstep {
 
@@ -28,9 +29,18 @@ struct LoadOptions {
   bool enable_lora = false;      // makes room for LoRA adapters
   int max_loras = 0;             // --max-loras: adapters in one step; 0 is kUsualAdapters
   int max_lora_rank = 0;         // --max-lora-rank; 0 is kUsualAdapterRank
+  int micro_batch_rows = 256;    // of a split model: the fewest that are worth another pass over the weights
+};
+
+// The part of a model that one back end is to hold.
+struct Placement {
+  Stage stage;
+  int stages = 1;     // of the model, which all draw on the host's memory
+  int on_device = 1;  // those of them that draw on this back end's
 };
 
 struct MemoryPlan {
+  Stage stage;
   CacheShape shape;
   CacheCapacity capacity;
   bool draft_head = false;
@@ -62,7 +72,10 @@ class DoesNotFit : public Error {
 };
 
 // Reads no weight. Throws DoesNotFit, or an Error that names what the back end cannot run.
-MemoryPlan plan_memory(const Model& model, const Capabilities& backend, const LoadOptions& options);
+MemoryPlan plan_memory(const Model& model, const Capabilities& backend, const LoadOptions& options,
+                       const Placement& placement = {});
+// Only what does not depend on free memory: the shape, and the bytes of weights, adapters, a page and a slot.
+MemoryPlan measure_stage(const Model& model, const Capabilities& backend, const LoadOptions& options, Stage stage);
 
 // One line for the log: context, sequences and where the memory goes.
 std::string summarize(const MemoryPlan& plan);

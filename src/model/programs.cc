@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <memory>
+#include <utility>
 
 #include "model/family.h"
 
@@ -23,7 +24,8 @@ struct Stack {
   Rows* residual = nullptr;
   std::vector<std::pair<Branch, Joint>> sublayers;
   size_t through_last_mixer = 0;  // so many sublayers fill the cache
-  Entry head_entry;
+  Entry head_entry;               // or that of the next stage's first sublayer
+  std::vector<Rows*> lasting;     // all that later sublayers may read, beside their normalised input
   const Matrix* head = nullptr;
   float logit_cap = 0;
   Rows* selected = nullptr;
@@ -31,7 +33,7 @@ struct Stack {
   Rows* held = nullptr;
   Rows* counts = nullptr;
 
-  void run_sublayers(Operations& ops, Cache& cache, size_t count) const {
+  void enter(Operations& ops) const {
     const Joint& first = sublayers.front().second;
     if (first.start) first.start(ops);
     if (first.entry.read) {
@@ -39,6 +41,9 @@ struct Stack {
     } else {
       ops.normalize(*residual, first.entry.norm, *first.entry.normalized);
     }
+  }
+
+  void run_sublayers(Operations& ops, Cache& cache, size_t count) const {
     for (size_t index = 0; index < count; ++index) {
       const Entry& next = index + 1 < sublayers.size() ? sublayers[index + 1].second.entry : head_entry;
       sublayers[index].first.forward({ops, cache, *residual, sublayers[index].second, next});
@@ -61,8 +66,18 @@ Entry make_entry(Builder& builder, const Norm& norm, std::string_view rows = Bra
   return {norm, builder.rows(rows, builder.model.hidden, RowsKind::kNormalized)};
 }
 
+Branch build_branch(Builder& builder, const Sublayer& sublayer, bool is_here) {
+  const bool entry_is_here = std::exchange(builder.is_here, is_here);
+  builder.in_branch = true;
+  Branch branch = sublayer.branch.build(builder);
+  builder.in_branch = false;
+  builder.is_here = entry_is_here;
+  return branch;
+}
+
 std::shared_ptr<Stack> build_stack(Builder& builder, bool is_draft) {
   const ModelDescription& model = builder.model;
+  builder.is_here = builder.stage.is_last();
   builder.residual = builder.rows(is_draft ? "draft residual" : "residual", model.hidden, RowsKind::kFloat);
   auto stack = std::make_shared<Stack>(
       Stack{.residual = builder.residual,
@@ -75,13 +90,24 @@ std::shared_ptr<Stack> build_stack(Builder& builder, bool is_draft) {
     if ((sublayer.layer == model.draft_index()) != is_draft) continue;
     builder.layer = sublayer.layer;
     builder.place = sublayer.place;
+    const bool is_own = builder.stage.holds(sublayer.layer);
+    // A sublayer ends by entering the next, so a stage also holds the entry that follows its own sublayers.
+    const bool follows = sublayer.layer == builder.stage.end_layer && sublayer.place == Place::kMixer;
+    builder.is_here = is_own || follows;
     const Norm norm = builder.norm(sublayer.place == Place::kMixer ? kMixerNorm : kMlpNorm, model.hidden);
-    const Branch branch = sublayer.branch.build(builder);
+    const Branch branch = build_branch(builder, sublayer, is_own);
     builder.entry = make_entry(builder, norm, branch.input);
-    stack->sublayers.emplace_back(branch, sublayer.residual.build(builder));
+    const Joint joint = sublayer.residual.build(builder);
+    std::erase(builder.lasting_rows, joint.entry.normalized);
+    std::erase(builder.lasting_rows, joint.branch);
+    if (follows) stack->head_entry = joint.entry;
+    if (!is_own) continue;
+    stack->sublayers.emplace_back(branch, joint);
     if (sublayer.place == Place::kMixer) stack->through_last_mixer = stack->sublayers.size();
     ++builder.blueprint.summaries[sublayer.place][branch.summary];
   }
+  stack->lasting = builder.lasting_rows;
+  builder.is_here = builder.stage.is_last();
   return stack;
 }
 
@@ -91,25 +117,34 @@ std::shared_ptr<const Stack> build_trunk(Builder& builder, bool feeds_draft, Pro
   TensorSpec& head = model.tied_embeddings ? table : builder.tensor(kHead, model.vocabulary, model.hidden);
   table.twin_gain = std::sqrt(static_cast<float>(model.hidden));
   head.twin_gain = kTwinLogitGain;
+  const Stage stage = builder.stage;
+  const bool heads_read_table = model.tied_embeddings || (feeds_draft && !model.draft->has_embedding);
+  builder.is_here = stage.is_first() || (stage.is_last() && heads_read_table);
   const Matrix* embedding = builder.matrix({&table});
+  builder.is_here = stage.is_last();
   const Norm final_norm = builder.norm(kFinalNorm, model.hidden);
+  builder.is_here = stage.is_first();
   const std::shared_ptr<Stack> trunk = build_stack(builder, false);
   builder.layer = kNoLayer;
   trunk->embedding = embedding;
-  trunk->head_entry = make_entry(builder, final_norm);
+  if (stage.is_last()) trunk->head_entry = make_entry(builder, final_norm);
   trunk->head = model.tied_embeddings ? embedding : builder.matrix({&head});
 
-  const auto layers = [trunk, scale = model.embedding_scale](Operations& ops, Cache& cache, bool only_caches) {
-    ops.count_tokens(*trunk->counts);
-    ops.embed(*trunk->embedding, *trunk->residual);
-    if (scale != 1) ops.scale(*trunk->residual, scale);
-    ops.place_embeddings(*trunk->residual);
+  const auto layers = [trunk, stage, scale = model.embedding_scale](Operations& ops, Cache& cache, bool only_caches) {
+    if (stage.is_last()) ops.count_tokens(*trunk->counts);
+    if (stage.is_first()) {
+      ops.embed(*trunk->embedding, *trunk->residual);
+      if (scale != 1) ops.scale(*trunk->residual, scale);
+      ops.place_embeddings(*trunk->residual);
+      trunk->enter(ops);
+    }
     trunk->run_sublayers(ops, cache, only_caches ? trunk->through_last_mixer : trunk->sublayers.size());
-    ops.keep_hidden(*trunk->residual, trunk->head_entry.norm);
+    if (stage.is_last()) ops.keep_hidden(*trunk->residual, trunk->head_entry.norm);
   };
   programs[Program::kTrunkLayers] = [layers](Operations& ops, Cache& cache, const Step& /*step*/) {
     layers(ops, cache, false);
   };
+  if (!stage.is_last()) return trunk;
   programs[Program::kTrunkOutputs] = [trunk](Operations& ops, Cache& /*cache*/, const Step& step) {
     ops.hold_rows(*trunk->head_entry.normalized, *trunk->held);
     trunk->run_head(ops, step);
@@ -145,6 +180,7 @@ void build_draft(Builder& builder, const DraftHead& own, const std::shared_ptr<c
       ops.join_draft_input(*embedded, embedding_norm, *earlier->residual, earlier->head_entry.norm, hidden_norm,
                            *joined);
       ops.project(*joined, *join, *draft->residual);
+      draft->enter(ops);
       draft->run_sublayers(ops, cache, draft->sublayers.size());
       draft->run_head(ops, step);
     };
@@ -153,25 +189,30 @@ void build_draft(Builder& builder, const DraftHead& own, const std::shared_ptr<c
   programs[Program::kDeeperDraft] = after(draft);
 }
 
-Programs build(Builder& builder, bool with_draft_head) {
+Programs build(Builder& builder, bool with_draft_head, StageRows& rows) {
   Programs programs;
-  const bool has_draft = with_draft_head && builder.model.draft;
+  const bool has_draft = with_draft_head && builder.model.draft && builder.stage.is_last();
   const auto trunk = build_trunk(builder, has_draft, programs);
+  rows = {trunk->lasting, trunk->lasting};
+  rows.entering.push_back(trunk->sublayers.front().second.entry.normalized);
+  rows.leaving.push_back(trunk->head_entry.normalized);
   if (has_draft) build_draft(builder, *builder.model.draft, trunk, programs);
   return programs;
 }
 
 }  // namespace
 
-Blueprint make_blueprint(const ModelDescription& description, bool with_draft_head) {
-  Builder builder(description, nullptr);
-  build(builder, with_draft_head);
+Blueprint make_blueprint(const ModelDescription& description, bool with_draft_head, Stage stage) {
+  Builder builder(description, nullptr, stage);
+  StageRows unused;
+  build(builder, with_draft_head, unused);
   return std::move(builder.blueprint);
 }
 
-Programs make_programs(const ModelDescription& description, bool with_draft_head, const Loaded& loaded) {
-  Builder builder(description, &loaded);
-  return build(builder, with_draft_head);
+Programs make_programs(const ModelDescription& description, bool with_draft_head, const Loaded& loaded, Stage stage,
+                       StageRows& rows) {
+  Builder builder(description, &loaded, stage);
+  return build(builder, with_draft_head, rows);
 }
 
 std::vector<TensorSpec> tensor_specs(ModelDescription description, Layout layout) {

@@ -14,9 +14,17 @@ namespace lockstep {
 // wants, since a back end replays them for other steps.
 using Programs = std::map<Program, std::function<void(Operations&, Cache&, const Step&)>>;
 
-Blueprint make_blueprint(const ModelDescription& description, bool with_draft_head);
+// The rows that a stage's layers start from, and those that they leave for the next stage or the heads. One stage's
+// `leaving` and the next one's `entering` match, item by item.
+struct StageRows {
+  std::vector<Rows*> entering;
+  std::vector<Rows*> leaving;
+};
+
+Blueprint make_blueprint(const ModelDescription& description, bool with_draft_head, Stage stage = {});
 // `loaded` is made of the same blueprint.
-Programs make_programs(const ModelDescription& description, bool with_draft_head, const Loaded& loaded);
+Programs make_programs(const ModelDescription& description, bool with_draft_head, const Loaded& loaded, Stage stage,
+                       StageRows& rows);
 
 // Every tensor that a file of that layout holds for the model, under its family's names.
 std::vector<TensorSpec> tensor_specs(ModelDescription description, Layout layout);

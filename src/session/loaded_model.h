@@ -9,6 +9,7 @@
 #include "model/memory_plan.h"
 #include "model/model.h"
 #include "session/activations.h"
+#include "session/deployment.h"
 
 namespace lockstep {
 
@@ -29,7 +30,7 @@ Model find_model(const ModelOptions& options);
 // A modest LoadOptions::host_cache_bytes for a long-running front.
 int64_t serving_host_cache_bytes();
 
-// A model's weights and cache on a back end.
+// A model's weights and cache on one back end or several.
 struct LoadedModel {
   // Logs the memory plan before it reads any weight. What the back end cannot run is refused here.
   LoadedModel(Model opened, const BackendOptions& backend_options, const LoadOptions& load_options);
@@ -39,8 +40,9 @@ struct LoadedModel {
   EngineOptions suit(EngineOptions options) const;
 
   const Model model;
-  const std::unique_ptr<Backend> backend;
-  const MemoryPlan plan;
+  const Deployment deployment;
+  Backend* const backend;  // the first; all have its numerics
+  const MemoryPlan plan;   // of all together
   std::unique_ptr<ModelExecutor> executor;
   std::unique_ptr<LiveWeights> weights;
   uint64_t hash = 0;  // of the model as it was loaded, for fingerprint()

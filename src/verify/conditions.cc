@@ -4,6 +4,7 @@
 
 #include "engine/checkpoint_store.h"
 #include "engine/random_tokens.h"
+#include "model/pipeline/pipeline_executor.h"
 #include "verify/verifier.h"
 
 namespace lockstep {
@@ -368,6 +369,21 @@ void Verifier::check_scoring(Executor& executor) {
   const EngineStatistics seen = trial.statistics();
   conclude("scoring", trial, seen.generated_tokens == 0,
            fmt::format("the replies were read as prompts, in {} steps", seen.steps));
+}
+
+// Arrivals are staggered, so that micro-batches mix prompts with replies and their members change from step to step.
+void Verifier::check_split(Executor& executor, const std::string& name) {
+  Trial trial(executor, {.speculation = Speculation::kOff}, baseline_);
+  for (int index = 0; index < options_.sequences; ++index) {
+    trial.add(index, short_request(index));
+    if (index % ceil_div(options_.sequences, kArrivalSteps) == 0) trial.step();
+  }
+  trial.finish();
+  const auto* pipeline = dynamic_cast<const PipelineExecutor*>(&executor);
+  if (pipeline == nullptr) return conclude(name, trial, true, "loaded again, with all layers on one device");
+  const EngineStatistics seen = trial.statistics();
+  conclude(name, trial, pipeline->cut_steps() > 0 && seen.overlapped_steps > 0,
+           fmt::format("{} of {} steps passed through them as micro-batches", pipeline->cut_steps(), seen.steps));
 }
 
 void Verifier::check_variant(Executor& executor, const std::string& name, const std::string& evidence, bool slow) {

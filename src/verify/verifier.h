@@ -60,6 +60,8 @@ class Verifier {
   // Afterwards: another load of the same model, whose options must not matter.
   // A `slow` one gets only two short requests.
   void check_variant(Executor& executor, const std::string& name, const std::string& evidence, bool slow);
+  // Afterwards: the same model over another number of devices.
+  void check_split(Executor& executor, const std::string& name);
 
   // Of the logits computed alone. With equal options and fingerprints it is the same on every machine.
   std::string digest() const;

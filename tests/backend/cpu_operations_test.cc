@@ -14,7 +14,7 @@ using check::Random;
 using check::Table;
 using check::Weights;
 
-constexpr BackendOptions kCpu{Device::kCpu, 1};
+const BackendOptions kCpu{Device::kCpu, 1};
 
 std::vector<float> apply(Backend& backend, const Step& step, const Table& input, int out_width,
                          const std::function<void(Operations&, const Rows&, Rows&)>& operation) {

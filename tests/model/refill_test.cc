@@ -21,7 +21,7 @@ class Refill : public FixtureTest {
   RunnableModel run(Model model) const { return {std::move(model), {.device = device(), .threads = 1}}; }
 
   static void update(const RunnableModel& runnable, const Model& loaded, const Model& model) {
-    LiveWeights weights(loaded, {}, *runnable.executor, *runnable.backend, 1);
+    LiveWeights weights(loaded, {}, *runnable.executor, 1);
     weights.apply(weights.check(model));
   }
 

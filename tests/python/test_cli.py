@@ -135,7 +135,7 @@ def test_a_missing_gpu_is_explained():
 
 @pytest.mark.parametrize("name", ["cuda:", "cuda:-1", "cuda:0,1", "cuda:99999999999", "cpu:0"])
 def test_a_malformed_device_is_refused(name):
-    assert f"cuda:N, reference, not '{name}'" in error_message("run", MODEL, "Hi", "--device", name, exit_code=2)
+    assert f"cuda:N,M, reference, not '{name}'" in error_message("run", MODEL, "Hi", "--device", name, exit_code=2)
 
 
 def test_control_characters_in_a_name_cannot_forge_a_line():

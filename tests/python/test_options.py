@@ -27,6 +27,7 @@ CHANGES = {
     "activation_bits": 8,
     "memory_limit": 200_000_000,
     "pinned_limit": 1,
+    "pipeline_parallel_size": 3,
     "twin_format": "q8_0",
     "twin_layers": 1,
     "speculation": "off",

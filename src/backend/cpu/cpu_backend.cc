@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstring>
 
+#include "backend/common/host_row_transfer.h"
 #include "backend/common/validation.h"
 #include "backend/cpu/gemm/matrix.h"
 #include "backend/cpu/lora/lora.h"
@@ -76,9 +77,9 @@ int64_t discard(const Resource* resource) {
   return bytes;
 }
 
-class CpuBackend final : public Backend, public Sleeper {
+class CpuBackend final : public Backend, public Sleeper, public HostRowTransfer {
  public:
-  CpuBackend(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads) {}
+  CpuBackend(const Kernels& kernels, int threads) : HostRowTransfer(this), kernels_(kernels), pool_(threads) {}
 
   BackendInfo info() const override {
     const int threads = pool_.threads();

@@ -14,6 +14,7 @@
 #include "backend/cuda/operations.h"
 #include "backend/cuda/runtime/inspection.h"
 #include "backend/cuda/runtime/parking.h"
+#include "backend/cuda/runtime/row_transfer.h"
 #include "backend/cuda/sampling/arguments.h"
 #include "backend/cuda/weights/foreign_tensors.h"
 #include "backend/device_clock.h"
@@ -48,9 +49,14 @@ int64_t free_device_bytes() {
 }
 
 // Each method that reaches the GPU selects it first. Operations run inside launch(), which has done so.
-class CudaBackend final : public Backend, public DeviceClock, public Sleeper, public ForeignTensors {
+class CudaBackend final : public Backend,
+                          public DeviceClock,
+                          public Sleeper,
+                          public ForeignTensors,
+                          public PinnedRowTransfer {
  public:
-  CudaBackend(int device, const BackendOptions& options) : ForeignTensors(gpu_), gpu_(device, options) {}
+  CudaBackend(int device, const BackendOptions& options)
+      : ForeignTensors(gpu_), PinnedRowTransfer(gpu_), gpu_(device, options) {}
   ~CudaBackend() override {
     teardown_.emplace(gpu_.device());
     cudaStreamSynchronize(gpu_.stream());

@@ -11,6 +11,7 @@
 #ifdef LOCKSTEP_WITH_CUDA
 #include "backend/cuda/cuda_backend.h"
 #include "backend/cuda/runtime/device.h"
+#include "backend/cuda/runtime/inventory.h"
 #endif
 
 namespace lockstep {
@@ -36,6 +37,22 @@ std::string cuda_obstacle([[maybe_unused]] std::optional<int> gpu) {
   return cuda::device_obstacle(gpu);
 #else
   return "this program was built without CUDA";
+#endif
+}
+
+std::vector<int> usable_gpus() {
+  std::vector<int> gpus;
+  for (int gpu = 0; gpu < kMaxStages; ++gpu) {
+    if (cuda_obstacle(gpu).empty()) gpus.push_back(gpu);
+  }
+  return gpus;
+}
+
+std::vector<std::string> describe_gpus() {
+#ifdef LOCKSTEP_WITH_CUDA
+  return cuda::describe_devices();
+#else
+  return {"none: " + cuda_obstacle()};
 #endif
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "backend/common/adapters.h"
+#include "backend/common/host_row_transfer.h"
 #include "backend/common/validation.h"
 #include "backend/reference/cache.h"
 #include "backend/reference/lora.h"
@@ -44,9 +45,9 @@ void take_over(MatrixView& view, const MatrixView& held, std::vector<uint8_t>& c
   if (!scales.empty()) view.scales.data = copy.data() + values.size();
 }
 
-class ReferenceBackend final : public Backend {
+class ReferenceBackend final : public Backend, public HostRowTransfer {
  public:
-  explicit ReferenceBackend(int threads) : threads_(threads) {}
+  explicit ReferenceBackend(int threads) : HostRowTransfer(this), threads_(threads) {}
 
   BackendInfo info() const override {
     return {.name = "reference", .hardware = "plain C++", .numerics = "reference-1", .preferred_step_rows = 256};

@@ -17,7 +17,7 @@ AdapterTable::AdapterTable(std::vector<AdaptableMatrix> matrices, std::span<Reso
   }
 }
 
-void AdapterTable::fill(int slot, const Adapter& adapter) {
+void AdapterTable::fill(int slot, const Adapter& adapter, Stage stage) {
   std::set<TensorKey> applied;
   for (size_t index = 0; index < matrices_.size(); ++index) {
     std::vector<LowRankUpdate> updates;
@@ -30,7 +30,10 @@ void AdapterTable::fill(int slot, const Adapter& adapter) {
     }
     allocator_->refill(*resources_[index], slot, updates);
   }
-  if (applied.size() != adapter.updates.size()) fail("the adapter was read for another model");
+  for (const auto& [key, update] : adapter.updates) {
+    const bool is_own = key.layer == kNoLayer || stage.holds(key.layer);
+    if (is_own && !applied.contains(key)) fail("the adapter was read for another model");
+  }
 }
 
 }  // namespace lockstep

@@ -18,8 +18,8 @@ class AdapterTable {
   AdapterTable(std::vector<AdaptableMatrix> matrices, std::span<Resource* const> weights, Allocator& allocator,
                int slots, int rank);
 
-  // If it fails, the slot may hold parts of both adapters.
-  void fill(int slot, const Adapter& adapter);
+  // If it fails, the slot may hold parts of both adapters. The layers of other stages are passed over.
+  void fill(int slot, const Adapter& adapter, Stage stage);
   const std::vector<std::unique_ptr<Adapters>>& resources() const { return resources_; }
 
  private:

@@ -53,13 +53,14 @@ const Made* Builder::weight(int index) const {
 
 template <class Made, class Kind>
 const Made* Builder::add(Kind recipe) {
+  if (!is_here) return nullptr;
   blueprint.weights.emplace_back(std::move(recipe));
   blueprint.weight_layers.push_back(layer);
   return weight<Made>(static_cast<int>(blueprint.weights.size()) - 1);
 }
 
 const Matrix* Builder::matrix(const Tensors& parts, const Tensors& biases, std::optional<Gating> gating) {
-  if (const int own = parts.front()->layer; own != kNoLayer && own != model.draft_index()) {
+  if (const int own = parts.front()->layer; is_here && own != kNoLayer && own != model.draft_index()) {
     std::vector<int> rows;
     for (const TensorSpec* part : parts) rows.push_back(part->rows);
     blueprint.adaptable.push_back(
@@ -70,7 +71,8 @@ const Matrix* Builder::matrix(const Tensors& parts, const Tensors& biases, std::
   return add<Matrix, Recipe<MatrixSource>>(
       [keys = keys_of(parts), runs, bias = values_of(biases), gating](const ModelWeights& weights) {
         MatrixSource source{.bias = bias(weights), .gated = gating.has_value(), .gating = gating.value_or(Gating{})};
-        for (size_t part = 0; part < keys.size(); ++part) append_runs(weights.matrix(keys[part]), runs[part], source.parts);
+        for (size_t part = 0; part < keys.size(); ++part)
+          append_runs(weights.matrix(keys[part]), runs[part], source.parts);
         return source;
       });
 }
@@ -92,6 +94,7 @@ const Vector* Builder::vector(const Tensors& parts) {
 }
 
 const Vector* Builder::constant(const std::vector<float>& values) {
+  if (!is_here) return nullptr;
   const auto [place, is_new] = blueprint.constants.emplace(values, blueprint.weights.size());
   if (!is_new) return weight<Vector>(place->second);
   return vector(std::ssize(values), [values](const ModelWeights& /*weights*/) { return values; });
@@ -100,9 +103,18 @@ const Vector* Builder::constant(const std::vector<float>& values) {
 const Arguments* Builder::arguments(const TensorSpec& spec) { return add<Arguments>(spec.key()); }
 
 Rows* Builder::rows(const RowsSpec& spec) {
+  const bool lasts = !in_branch && spec.each_of == RowsFor::kTokens;
+  if (!is_here && !lasts) return nullptr;
   const auto index = std::ranges::find(blueprint.rows, spec) - blueprint.rows.begin();
   if (index == std::ssize(blueprint.rows)) blueprint.rows.push_back(spec);
-  return loaded_ == nullptr ? nullptr : loaded_->rows.at(index);
+  if (loaded_ == nullptr) return nullptr;
+  Rows* made = loaded_->rows.at(index);
+  if (lasts && std::ranges::count(lasting_rows, made) == 0) lasting_rows.push_back(made);
+  return made;
+}
+
+void Builder::reads_layer(int earlier) {
+  for (int bound = earlier + 1; bound <= layer; ++bound) blueprint.bound_layers.insert(bound);
 }
 
 }  // namespace lockstep

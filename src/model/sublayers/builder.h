@@ -5,6 +5,7 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <variant>
@@ -12,6 +13,7 @@
 
 #include "model/description.h"
 #include "model/executor.h"
+#include "model/stage.h"
 #include "model/weights/weights.h"
 
 namespace lockstep {
@@ -85,6 +87,7 @@ struct Blueprint {
   std::map<Place, std::map<std::string, int>> summaries;         // with the number of layers that have each
   bool hyper_connections = false;
   RoutingShape routing;
+  std::set<int> bound_layers;  // each of which must be on the device of the layer before it
 };
 
 // What a back end made of a blueprint's weights and rows, in their order.
@@ -95,9 +98,11 @@ struct Loaded {
 
 // What a sublayer's `build` declares things with. A model is built twice: first for its blueprint, when the weights and
 // rows that it gets back are null, and again once those are loaded, for its forward code.
+// Each stage of a split model builds all of it, and gets null for what lies on another device.
 class Builder {
  public:
-  Builder(const ModelDescription& description, const Loaded* loaded) : model(description), loaded_(loaded) {}
+  Builder(const ModelDescription& description, const Loaded* loaded, Stage stage = {})
+      : model(description), stage(stage), loaded_(loaded) {}
 
   // The spec may be changed until the model is built.
   TensorSpec& tensor(const TensorKind& kind, int rows, int cols = 1);
@@ -122,13 +127,21 @@ class Builder {
   // Gives the layer its part of each page or slot, and returns its number among those of its kind.
   template <class Shape>
   int cache(std::vector<Shape> CacheShape::*layers, const Shape& shape, CacheTraffic traffic) {
+    if (!is_here) return -1;
     blueprint.cache_traffic.push_back(std::move(traffic));
     (blueprint.cache.*layers).push_back(shape);
     return static_cast<int>((blueprint.cache.*layers).size()) - 1;
   }
 
+  // For a layer that reads the cache of an earlier one, or rows that its branch left. Both then stay on one device.
+  void reads_layer(int earlier);
+
   const ModelDescription& model;
+  const Stage stage;
   Blueprint blueprint;
+  bool is_here = true;              // what is being declared belongs to the stage
+  bool in_branch = false;           // so its rows are scratch
+  std::vector<Rows*> lasting_rows;  // the tokens' other rows, which pass from stage to stage
   // Of the sublayer in hand. Its entry is set once its branch is built.
   int layer = kNoLayer;
   Place place = Place::kMixer;

@@ -75,7 +75,7 @@ ExpertsSource gather_experts(const ModelWeights& weights, const ExpertShape& sha
 }
 
 void declare_routing(const ExpertShape& shape, Builder& builder) {
-  if (builder.layer == builder.model.draft_index()) return;
+  if (!builder.is_here || builder.layer == builder.model.draft_index()) return;
   RoutingShape& routing = builder.blueprint.routing;
   routing.layers = builder.model.layers;
   routing.experts = shape.experts;

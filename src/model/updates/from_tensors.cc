@@ -101,8 +101,8 @@ std::map<std::string, Wanted> wanted_floats(const ModelWeights& held, const Name
 }
 
 // Leaves on the GPU only what the back end packs from there, and gives the rest the model's types.
-void bring_to_host(std::vector<GivenTensor>& tensors, const ModelWeights& held, DeviceTensors* device, Copies& copies,
-                   int threads) {
+void bring_to_host(std::vector<GivenTensor>& tensors, const ModelWeights& held, DeviceTensors* device, bool is_split,
+                   Copies& copies, int threads) {
   const std::map<std::string, Wanted> wanted = wanted_floats(held, *named(tensors));
   std::set<int> awaited;
   for (GivenTensor& tensor : tensors) {
@@ -110,7 +110,7 @@ void bring_to_host(std::vector<GivenTensor>& tensors, const ModelWeights& held, 
     if (tensor.gpu) {
       if (device == nullptr) fail("{}: the tensor {} is on a GPU, but the model runs on the CPU", kSource, tensor.name);
       if (awaited.insert(*tensor.gpu).second) device->await_default_stream(*tensor.gpu);
-      if (want != wanted.end() && want->second.is_packed && *tensor.gpu == device->gpu()) continue;
+      if (!is_split && want != wanted.end() && want->second.is_packed && *tensor.gpu == device->gpu()) continue;
       const std::span<uint8_t> copy = add_copy(copies, tensor.bytes());
       device->download(tensor.data, copy);
       tensor.data = copy.data();
@@ -227,7 +227,7 @@ void tie_head(const Model& held, WeightUpdate& update) {
 }  // namespace
 
 WeightUpdate update_from_tensors(const Model& held, std::span<const GivenTensor> tensors, DeviceTensors* device,
-                                 int threads) try {
+                                 bool is_split, int threads) try {
   if (held.description.layout == Layout::kGguf) {
     fail("a GGUF model takes new weights only from another GGUF file; load the Hugging Face folder to give it tensors");
   }
@@ -237,7 +237,7 @@ WeightUpdate update_from_tensors(const Model& held, std::span<const GivenTensor>
   const std::shared_ptr<const ModelWeights> before = merged.weights;
   const auto copies = std::make_shared<Copies>();
   std::vector<GivenTensor> placed(tensors.begin(), tensors.end());
-  bring_to_host(placed, *before, device, *copies, threads);
+  bring_to_host(placed, *before, device, is_split, *copies, threads);
 
   TensorOverlay overlay(*before, placed);
   merged.weights = std::make_shared<ModelWeights>(before->specs(), overlay);

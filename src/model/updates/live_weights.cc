@@ -7,22 +7,44 @@
 #include "backend/sleeper.h"
 
 namespace lockstep {
+namespace {
 
-LiveWeights::LiveWeights(Model model, MatrixHashes hashes, ModelExecutor& executor, Backend& backend, int threads)
-    : held_(std::move(model)), hashes_(std::move(hashes)), executor_(executor), backend_(backend), threads_(threads) {
+using Holdings = ModelExecutor::Holdings;
+
+void wake(const Holdings& holdings, std::span<Resource* const> resources) {
+  if (auto* sleeper = dynamic_cast<Sleeper*>(holdings.backend)) sleeper->wake(resources);
+}
+
+int64_t put_to_sleep(const Holdings& holdings, SleepLevel level) {
+  std::vector<Resource*> parked = holdings.draft_weights;
+  std::vector<Resource*> dropped = holdings.working_memory;
+  std::vector<Resource*>& trunk = level == SleepLevel::kDropWeights ? dropped : parked;
+  trunk.insert(trunk.end(), holdings.trunk_weights.begin(), holdings.trunk_weights.end());
+  auto* sleeper = dynamic_cast<Sleeper*>(holdings.backend);
+  return sleeper == nullptr ? 0 : sleeper->sleep(parked, dropped);
+}
+
+}  // namespace
+
+LiveWeights::LiveWeights(Model model, MatrixHashes hashes, ModelExecutor& executor, int threads)
+    : held_(std::move(model)), hashes_(std::move(hashes)), executor_(executor), threads_(threads) {
   held_.weights = without_matrices(*held_.weights);
   held_.source.reset();
 }
 
 WeightUpdate LiveWeights::check(std::span<const GivenTensor> tensors) const {
-  return update_from_tensors(held_, tensors, dynamic_cast<DeviceTensors*>(&backend_), threads_);
+  const std::vector<Holdings> all = executor_.holdings();
+  return update_from_tensors(held_, tensors, dynamic_cast<DeviceTensors*>(all.front().backend), all.size() > 1,
+                             threads_);
 }
 
 void LiveWeights::apply(const WeightUpdate& update) {
   wake_weights();
   for (const auto& [key, hash] : update.hashes) missing_.insert(key);
   executor_.refill(*update.weights, update.layers);
-  if (auto* device = dynamic_cast<DeviceTensors*>(&backend_)) device->finish_refills();
+  for (const Holdings& holdings : executor_.holdings()) {
+    if (auto* device = dynamic_cast<DeviceTensors*>(holdings.backend)) device->finish_refills();
+  }
   for (const auto& [key, hash] : update.hashes) {
     missing_.erase(key);
     hashes_[key] = hash;
@@ -31,36 +53,32 @@ void LiveWeights::apply(const WeightUpdate& update) {
 }
 
 int64_t LiveWeights::sleep(SleepLevel level) {
-  const ModelExecutor::Holdings holdings = executor_.holdings();
-  std::vector<Resource*> parked = holdings.draft_weights;
-  std::vector<Resource*> dropped = holdings.working_memory;
-  std::vector<Resource*>& trunk = level == SleepLevel::kDropWeights ? dropped : parked;
-  trunk.insert(trunk.end(), holdings.trunk_weights.begin(), holdings.trunk_weights.end());
-  auto* sleeper = dynamic_cast<Sleeper*>(&backend_);
-  const int64_t bytes = sleeper == nullptr ? 0 : sleeper->sleep(parked, dropped);
-  weights_sleep_ = cache_sleeps_ = true;
-  if (level != SleepLevel::kDropWeights) return bytes;
-  for (const auto& [key, hash] : hashes_) {
-    if (key.first.layer != held_.description.draft_index()) missing_.insert(key);
+  int64_t bytes = 0;
+  for (const Holdings& holdings : executor_.holdings()) {
+    bytes += put_to_sleep(holdings, level);
+    // Should a later device fail, this one sleeps all the same.
+    weights_sleep_ = cache_sleeps_ = true;
+    if (level != SleepLevel::kDropWeights) continue;
+    for (const auto& [key, hash] : hashes_) {
+      if (key.first.layer != held_.description.draft_index()) missing_.insert(key);
+    }
   }
   return bytes;
 }
 
-void LiveWeights::wake(std::span<Resource* const> resources) {
-  if (auto* sleeper = dynamic_cast<Sleeper*>(&backend_)) sleeper->wake(resources);
-}
-
 void LiveWeights::wake_weights() {
   if (!weights_sleep_) return;
-  ModelExecutor::Holdings holdings = executor_.holdings();
-  std::vector<Resource*>& weights = holdings.trunk_weights;
-  weights.insert(weights.end(), holdings.draft_weights.begin(), holdings.draft_weights.end());
-  wake(weights);
+  for (Holdings& holdings : executor_.holdings()) {
+    std::vector<Resource*>& weights = holdings.trunk_weights;
+    weights.insert(weights.end(), holdings.draft_weights.begin(), holdings.draft_weights.end());
+    wake(holdings, weights);
+  }
   weights_sleep_ = false;
 }
 
 void LiveWeights::wake_cache() {
-  if (cache_sleeps_) wake(executor_.holdings().working_memory);
+  if (!cache_sleeps_) return;
+  for (const Holdings& holdings : executor_.holdings()) wake(holdings, holdings.working_memory);
   cache_sleeps_ = false;
 }
 

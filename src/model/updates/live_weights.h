@@ -19,8 +19,8 @@ enum class SleepLevel : uint8_t {
 // One thread uses it at a time. Whatever reaches the back end needs it idle, and leaves the cache's contents stale.
 class LiveWeights {
  public:
-  // `hashes` are the model's. The executor and its back end must outlive this; the model need not.
-  LiveWeights(Model model, MatrixHashes hashes, ModelExecutor& executor, Backend& backend, int threads);
+  // `hashes` are the model's. The executor must outlive this; the model need not.
+  LiveWeights(Model model, MatrixHashes hashes, ModelExecutor& executor, int threads);
 
   // What scan_weights() would give for a folder of these weights.
   uint64_t hash() const { return weights_hash(held_.description, *held_.weights, hashes_); }
@@ -42,13 +42,10 @@ class LiveWeights {
   std::string obstacle() const;
 
  private:
-  void wake(std::span<Resource* const> resources);
-
   Model held_;  // without its matrices
   MatrixHashes hashes_;
   std::set<MatrixKey> missing_;
   ModelExecutor& executor_;
-  Backend& backend_;
   int threads_;
   bool weights_sleep_ = false;
   bool cache_sleeps_ = false;

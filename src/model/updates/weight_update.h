@@ -35,7 +35,8 @@ std::shared_ptr<const ModelWeights> without_matrices(const ModelWeights& weights
 WeightUpdate update_from_model(const Model& held, const Model& given, int threads);
 
 // Any of the tensors. Floats are rounded to the types that the model was loaded in. `device` is null without a GPU.
+// Those of a model that `is_split` all pass through the host.
 WeightUpdate update_from_tensors(const Model& held, std::span<const GivenTensor> tensors, DeviceTensors* device,
-                                 int threads);
+                                 bool is_split, int threads);
 
 }  // namespace lockstep
