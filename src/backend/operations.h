@@ -13,8 +13,8 @@ class VisionOperations;
 // wrong kind, width or number are an Error before anything is written.
 //
 // Unless a comment says otherwise, a parameter's name gives its kind of rows:
-//   kFloat       residual, branch, other, logits, counts, streams, mixing, embedded, source
-//   kNormalized  normalized, selected, held, routed_by
+//   kFloat       residual, branch, other, logits, counts, streams, mixing, embedded, source, parts, common, blended
+//   kNormalized  normalized, selected, held, routed_by, input
 //   kActivation  all others
 class Operations {
  public:
@@ -72,6 +72,8 @@ class Operations {
   // `out` have a latent for each head.
   virtual void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
                              Cache& cache, Rows& out) = 0;
+  // The same as `attend`, over the tokens that the indexer of IndexedShape chooses.
+  virtual void attend_indexed(const Rows& projected, const IndexedWeights& weights, Cache& cache, Rows& out) = 0;
   // Gated DeltaNet. q, k and v pass through the causal convolution and SiLU; q and k are scaled to length 1, and q then
   // by head_size^-1/2. For each token and head, with the decay of DeltaShape and beta = sigmoid(b):
   //   S = decay * S;  S += k (beta (v - S^T k))^T;  out = output_norm(S^T q) * silu(z)
@@ -110,10 +112,36 @@ class Operations {
   // becomes the branch.
   virtual void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) = 0;
 
+  // ---- Gated streams. Their norm is an RMSNorm of each stream, with a weight for every value of the row. Whatever
+  // writes `streams` also sets normed = norm(streams). ----
+
+  // streams[s] = parts[s] + common, which may be null.
+  virtual void start_streams(const StreamParts& parts, const Rows* common, Rows& streams, const Norm& norm,
+                             Rows& normed) = 0;
+  // streams[s] += 2 sigmoid(logit[s] / kStreams) * branch, where the logits are the last columns of `low`.
+  virtual void add_to_streams(const Rows& branch, const Rows& low, Rows& streams, const Norm& norm, Rows& normed) = 0;
+  // input = the mean over the streams of sigmoid(silu(low / kStreams) * up^T) * normed. `up` is one group, which reads
+  // the first columns of `low`. `blended`, which may be null, gets the same in FP32.
+  virtual void blend_streams(const Rows& normed, const Rows& low, const GroupedMatrix& up, Rows* blended,
+                             Rows& input) = 0;
+  // For a draft head: left[i] = embedding_norm(embedded[i]), and right[i] is one stream of
+  // source_norm(source[step.source_rows[i]]). If the two are the same rows, they hold [left | right].
+  virtual void join_draft_stream(const Rows& embedded, const Norm& embedding_norm, const Rows& source,
+                                 const Norm& source_norm, int stream, Rows& left, Rows& right) = 0;
+  // out[i] = the table's rows for the n-grams that end at step.tokens[i], head after head, as NgramShape defines them.
+  // It adds the tokens to the cache, and the next operation adds the inputs of its convolution.
+  virtual void look_up_ngrams(const NgramWeights& weights, Cache& cache, Rows& out) = 0;
+  // With score = key_norm(keys)[s] . normed[s] / sqrt(width), and root = sign(score) sqrt(max(|score|,
+  // kLeastNgramScore)):
+  //   gated[s] = sigmoid(root) * value;  streams += gated + silu(convolution(conv_norm(gated)))
+  // The convolution is causal, and its taps lie `order` tokens apart.
+  virtual void add_ngrams(const Rows& projected, const NgramWeights& weights, Cache& cache, Rows& streams,
+                          const Norm& norm, Rows& normed) = 0;
+
   // ---- Outputs ----
 
   // result.hidden[i] = norm(residual[step.hidden_rows[i]]), in FP32 throughout. With no such rows it costs nothing, so
-  // a program calls it in every step.
+  // a program calls it in every step. A norm without weights changes nothing.
   virtual void keep_hidden(const Rows& residual, const Norm& norm) = 0;
   // held[hold.place] = normalized[hold.row] for each of step.holds, bit for bit. The other rows stay, and the count of
   // `held` only grows. With no holds it costs nothing.

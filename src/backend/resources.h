@@ -55,6 +55,11 @@ class GroupedMatrix : public Resource {};
 class Vector : public Resource {};
 class Experts : public Resource {};
 
+// A table that stays where it is stored, in shards of one shape. Its owner makes it, and no back end.
+struct HostTable : Resource {
+  std::vector<MatrixView> shards;
+};
+
 class Cache : public Resource {
  public:
   // Copies take effect after the steps launched so far and before later ones.
@@ -148,6 +153,25 @@ struct LatentWeights {
   const Vector* index_bias = nullptr;
   const Vector* pool_bias = nullptr;  // [pool_tokens, head_size]
 };
+
+struct IndexedWeights {
+  int layer = 0;  // among the cache's indexed layers
+  Norm query_norm;
+  Norm key_norm;
+  Norm index_query_norm;
+  Norm index_key_norm;
+  const Vector* frequencies = nullptr;
+};
+
+struct NgramWeights {
+  int layer = 0;  // among the cache's n-gram layers
+  const HostTable* table = nullptr;
+  Norm key_norm;                 // both are norms of the streams
+  Norm conv_norm;                //
+  const Vector* conv = nullptr;  // [kStreams * width, kConvTaps], the last tap for the current token
+};
+
+using StreamParts = std::array<const Rows*, kStreams>;
 
 // Hyper-connections. Turns a token's logits, m = logits / sqrt(mean(streams^2) + norm_epsilon), into its mixing.
 // Each of m's three parts is multiplied by its scale and added to its base. Then read = sigmoid(.) + epsilon and

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
@@ -40,6 +41,7 @@ struct DeltaShape {
   // With rate = -exp(A_log) and f = a + bias, the log of the decay is rate * softplus(f),
   // or decay_floor * sigmoid(-rate * f) where the floor is below 0.
   float decay_floor = 0;
+  bool sigmoid_gate = false;  // Gated DeltaNet gates its output as KDA does
 
   bool has_channel_decay() const { return gate_rank > 0; }
   int conv_width() const { return (2 * key_heads + value_heads) * head_size; }
@@ -80,6 +82,16 @@ struct LatentShape {
   int key_width() const { return latent_size + shared_size + indexer.key_width(); }
   int absorbed_width() const { return heads * latent_size; }
   int output_width() const { return heads * value_size; }
+};
+
+// GQA over the tokens that an indexer chooses. A projected row is attention's, then [the indexer's queries | its key].
+// This indexer is simpler than the one above. A pool's key is the RMSNorm of the mean of its tokens' keys, turned by
+// RoPE as its first token is. Queries are normed and turned too, and every head has the weight 1.
+struct IndexedShape {
+  AttentionShape attention;  // causal, with no window
+  IndexerShape indexer;
+
+  int projected_width() const { return attention.projected_width() + indexer.query_width() + indexer.head_size; }
 };
 
 // A grouped GEMM, whose matrix is block-diagonal. Group g reads `inputs` values from column first_input + g *
@@ -129,10 +141,32 @@ struct ExpertShape {
   bool operator==(const ExpertShape&) const = default;
 };
 
-// Hyper-connections keep this many copies of the residual side by side in one row.
+// Hyper-connections and gated streams keep this many copies of the residual side by side in one row.
 inline constexpr int kStreams = 4;
 // A sublayer's mixing of them: what it reads of each, what it adds to each, and a matrix that mixes them.
 inline constexpr int kMixingWidth = 2 * kStreams + kStreams * kStreams;
+
+// Hashed n-grams. For each length n from 2 to the order, the hash is the XOR over i below n of multipliers[i] times the
+// token i places back. Before the sequence's start, and from a `boundary` token backwards, every token counts as that
+// one. The heads are dealt evenly to the lengths, shortest first, and each names row first_rows + hash % head_rows of a
+// table. A projected row is [a key for each stream | one value].
+struct NgramShape {
+  int width = 0;  // of a stream
+  int32_t boundary = 0;
+  std::vector<uint64_t> multipliers;
+  std::vector<uint64_t> head_rows;
+  std::vector<uint64_t> first_rows;
+
+  int order() const { return static_cast<int>(multipliers.size()); }
+  int heads() const { return static_cast<int>(head_rows.size()); }
+  int projected_width() const { return (kStreams + 1) * width; }
+  uint64_t table_rows() const {
+    uint64_t rows = 0;
+    for (size_t head = 0; head < head_rows.size(); ++head) rows = std::max(rows, first_rows[head] + head_rows[head]);
+    return rows;
+  }
+};
+inline constexpr float kLeastNgramScore = 1e-6F;
 
 enum class KvType : uint8_t {
   k16Bit,
@@ -140,24 +174,27 @@ enum class KvType : uint8_t {
 };
 
 // The KV cache. A page holds kPageTokens of keys and values for every layer that sees all of the past.
-// A slot holds what stays bounded: every delta layer's state, and the recent keys and values of layers with a window.
+// A slot holds what stays bounded: the state of delta and n-gram layers, and the recent keys and values of layers with
+// a window.
 struct CacheShape {
   std::vector<AttentionShape> attention_layers;
   std::vector<DeltaShape> delta_layers;
   KvType kv_type = KvType::k16Bit;  // latents always have 16 bits
   std::vector<LatentShape> latent_layers;
+  std::vector<IndexedShape> indexed_layers;  // always in 16 bits too
+  std::vector<NgramShape> ngram_layers;
 
   bool has_pages() const {
     for (const AttentionShape& layer : attention_layers) {
       if (layer.window == 0) return true;
     }
-    return !latent_layers.empty();
+    return !latent_layers.empty() || !indexed_layers.empty();
   }
   bool has_slots() const {
     for (const AttentionShape& layer : attention_layers) {
       if (layer.window > 0) return true;
     }
-    return !delta_layers.empty();
+    return !delta_layers.empty() || !ngram_layers.empty();
   }
 };
 

@@ -46,6 +46,8 @@ Cases all_cases(CheckSize size) {
   add_mla_cases(cases, is_full);
   add_indexer_cases(cases, is_full);
   add_residual_cases(cases, is_full);
+  add_indexed_attention_cases(cases, is_full);
+  add_stream_cases(cases, is_full);
   add_sampling_cases(cases, is_full);
   add_program_cases(cases);
   add_moe_cases(cases, is_full);

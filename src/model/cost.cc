@@ -37,6 +37,7 @@ int64_t stored_weight_bytes(const Model& model) {
 
 int64_t decode_step_bytes(const Model& model, KvType kv_type, int sequences, int depth) {
   int64_t bytes = sum_over_trunk(model, [&](const TensorSpec& spec) {
+    if (spec.use == Use::kTable) return 0.0;  // a few rows, which the host reads
     const bool is_looked_up = spec.use == Use::kEmbedding && !model.description.tied_embeddings;
     const double share = is_looked_up ? static_cast<double>(sequences) / spec.rows : share_used(spec, sequences);
     return share * static_cast<double>(bytes_of(model, spec));
@@ -49,7 +50,7 @@ int64_t decode_step_bytes(const Model& model, KvType kv_type, int sequences, int
 
 int64_t prefill_flops_per_token(const Model& model) {
   return sum_over_trunk(model, [&](const TensorSpec& spec) {
-    const bool counts = spec.is_matrix() && spec.layer != kNoLayer;
+    const bool counts = spec.is_matrix() && spec.layer != kNoLayer && spec.use != Use::kTable;
     return counts ? 2 * share_used(spec, 1) * static_cast<double>(spec.values()) : 0;
   });
 }

@@ -88,6 +88,7 @@ struct ModelDescription {
   bool tied_embeddings = false;
   float embedding_scale = 1;
   float logit_cap = 0;              // 0 is none
+  int normed_streams = 1;           // each norm of the residual has weights for so many copies of it
   std::vector<Sublayer> sublayers;  // the trunk's in order, then the draft head's
   std::optional<DraftHead> draft;
 

@@ -1,7 +1,11 @@
 #pragma once
 
+#include <cstdint>
+#include <functional>
 #include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/field.h"
 #include "model/description.h"
@@ -17,6 +21,9 @@ struct TensorName {
   std::string_view safetensors;
   std::string_view gguf;
 };
+
+// Reads a folder's tensor of 64-bit integers, named as in a text-only save. It gives none if the folder lacks it.
+using FolderIntegers = std::function<std::vector<int64_t>(const std::string& name)>;
 
 // All that sets one architecture apart.
 struct Family {
@@ -35,6 +42,8 @@ struct Family {
   void (*adjust)(TensorSpec& spec) = nullptr;  // for tensors that its files shape or encode in their own way
   // For a twin of the first `layers`: takes the others out of the settings that name layers by number.
   void (*cut_config)(const Field& whole, int layers, Json& cut) = nullptr;
+  // For settings that a folder holds as tensors.
+  void (*fit_to_folder)(const FolderIntegers& integers, ModelDescription& model) = nullptr;
   std::string_view text_model_type;  // of its `text_config`, where that names another family
 };
 

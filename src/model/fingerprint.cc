@@ -16,7 +16,7 @@ static void hash_members(Hasher& hasher, const AnyKind<Built>& kind) {
 LOCKSTEP_HASH_MEMBERS(Sublayer, layer, place, branch, residual)
 LOCKSTEP_HASH_MEMBERS(DraftHead, prefix, has_embedding, has_head)
 LOCKSTEP_HASH_MEMBERS(ModelDescription, family, layout, vocabulary, hidden, layers, trained_context, norm_epsilon,
-                      tied_embeddings, embedding_scale, logit_cap, sublayers, draft)
+                      tied_embeddings, embedding_scale, logit_cap, normed_streams, sublayers, draft)
 LOCKSTEP_HASH_MEMBERS(GenerationDefaults, sampling, max_tokens, suppressed_tokens, bad_words, stop_tokens)
 LOCKSTEP_HASH_MEMBERS(Pooling, head, normalize, dimensions, labels, activation, pad_token, yes_no, default_prompt)
 

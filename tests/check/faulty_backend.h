@@ -205,6 +205,34 @@ class FaultyBackend : public Backend, private Operations {
   void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override {
     run("scatter_streams", streams, [&] { ops_->scatter_streams(branch, mixing, streams); });
   }
+  void attend_indexed(const Rows& in, const IndexedWeights& weights, Cache& cache, Rows& out) override {
+    run("attend_indexed", out,
+        [&] { ops_->attend_indexed(in, weights, *static_cast<FaultyCache&>(cache).inner, out); });
+  }
+  void start_streams(const StreamParts& parts, const Rows* common, Rows& streams, const Norm& norm,
+                     Rows& normed) override {
+    run("start_streams", normed, [&] { ops_->start_streams(parts, common, streams, norm, normed); });
+  }
+  void add_to_streams(const Rows& branch, const Rows& low, Rows& streams, const Norm& norm, Rows& normed) override {
+    run("add_to_streams", streams, [&] { ops_->add_to_streams(branch, low, streams, norm, normed); });
+  }
+  void blend_streams(const Rows& normed, const Rows& low, const GroupedMatrix& up, Rows* blended,
+                     Rows& input) override {
+    run("blend_streams", input, [&] { ops_->blend_streams(normed, low, up, blended, input); });
+  }
+  void join_draft_stream(const Rows& embedded, const Norm& embedding_norm, const Rows& source, const Norm& source_norm,
+                         int stream, Rows& left, Rows& right) override {
+    run("join_draft_stream", right,
+        [&] { ops_->join_draft_stream(embedded, embedding_norm, source, source_norm, stream, left, right); });
+  }
+  void look_up_ngrams(const NgramWeights& weights, Cache& cache, Rows& out) override {
+    run("look_up_ngrams", out, [&] { ops_->look_up_ngrams(weights, *static_cast<FaultyCache&>(cache).inner, out); });
+  }
+  void add_ngrams(const Rows& in, const NgramWeights& weights, Cache& cache, Rows& streams, const Norm& norm,
+                  Rows& normed) override {
+    run("add_ngrams", normed,
+        [&] { ops_->add_ngrams(in, weights, *static_cast<FaultyCache&>(cache).inner, streams, norm, normed); });
+  }
   void count_tokens(Rows& counts) override { ops_->count_tokens(counts); }
   void sample(const Rows& logits, const Rows* counts, int first) override { ops_->sample(logits, counts, first); }
 

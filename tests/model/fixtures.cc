@@ -31,7 +31,8 @@ std::vector<std::string> random_fixtures() {
 }
 
 bool caches_latents(const Model& model) {
-  return !make_blueprint(model.description, false).cache.latent_layers.empty();
+  const CacheShape cache = make_blueprint(model.description, false).cache;
+  return !cache.latent_layers.empty() || !cache.indexed_layers.empty();
 }
 
 std::vector<float> expected_values(const std::string& fixture, const std::string& tensor) {

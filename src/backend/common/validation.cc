@@ -102,6 +102,27 @@ void validate_layer(const LatentShape& layer) {
   }
 }
 
+void validate_layer(const IndexedShape& layer) {
+  validate_layer(layer.attention);
+  const IndexerShape& indexer = layer.indexer;
+  if (indexer.heads < 1 || indexer.head_size < std::max(layer.attention.rotary_size, 1) || indexer.chosen < 1 ||
+      indexer.pool_tokens < 1 || layer.attention.window != 0) {
+    fail(
+        "an indexer cannot choose {} pools of {} tokens with {} heads of {} values, {} of them rotary, in a window of "
+        "{}",
+        indexer.chosen, indexer.pool_tokens, indexer.heads, indexer.head_size, layer.attention.rotary_size,
+        layer.attention.window);
+  }
+}
+
+void validate_layer(const NgramShape& layer) {
+  if (layer.width < 1 || layer.order() < 2 || layer.heads() < 1 || layer.heads() % (layer.order() - 1) != 0 ||
+      layer.first_rows.size() != layer.head_rows.size() || std::ranges::count(layer.head_rows, 0U) > 0) {
+    fail("n-grams of up to {} tokens cannot have {} heads, each with rows of its own, for streams of {} values",
+         layer.order(), layer.heads(), layer.width);
+  }
+}
+
 void validate_same_layouts(std::span<const MatrixView> held, std::span<const MatrixView> given) {
   if (held.size() != given.size()) fail("{} matrices cannot refill {}", given.size(), held.size());
   for (size_t i = 0; i < held.size(); ++i) {
@@ -214,6 +235,29 @@ void validate_counts(std::span<const StepOutput> outputs, const Rows& logits, co
   }
 }
 
+void validate_blend(const Rows& normed, const Rows& low, const GroupShape& up, const Rows* blended, const Rows& input) {
+  require_room(normed, RowsKind::kActivation, 0, int64_t{kStreams} * input.width);
+  require_kind(low, RowsKind::kActivation);
+  if (up.groups != 1 || up.first_input != 0 || up.outputs != normed.width || up.inputs > low.width ||
+      low.count != normed.count) {
+    fail("{} groups of {} by {} cannot take {} rows of {} values to the gates of {} rows of {}", up.groups, up.outputs,
+         up.inputs, low.count, low.width, normed.count, normed.width);
+  }
+  require_room(input, RowsKind::kNormalized, normed.count, input.width);
+  if (blended != nullptr) require_room(*blended, RowsKind::kFloat, normed.count, input.width);
+}
+
+void validate_draft_stream(const Step& step, const Rows& embedded, const Rows& source, int stream, const Rows& left,
+                           const Rows& right) {
+  if (std::ssize(step.source_rows) != embedded.count) fail("a draft step needs one source row for each token");
+  if (stream < 0 || stream >= kStreams) fail("there is no stream {} among {}", stream, kStreams);
+  require_kind(embedded, RowsKind::kFloat);
+  require_room(source, RowsKind::kFloat, 0, int64_t{kStreams} * embedded.width);
+  for (const Rows* out : {&left, &right}) {
+    require_room(*out, RowsKind::kActivation, embedded.count, int64_t{&left == &right ? 2 : 1} * embedded.width);
+  }
+}
+
 void require_kind(const Rows& rows, RowsKind kind) {
   if (rows.kind != kind) fail("an operation needs {} and was given {}", name_of(kind), name_of(rows.kind));
 }
@@ -272,6 +316,8 @@ void validate(const CacheShape& shape) {
   for (const AttentionShape& layer : shape.attention_layers) validate_layer(layer);
   for (const DeltaShape& layer : shape.delta_layers) validate_layer(layer);
   for (const LatentShape& layer : shape.latent_layers) validate_layer(layer);
+  for (const IndexedShape& layer : shape.indexed_layers) validate_layer(layer);
+  for (const NgramShape& layer : shape.ngram_layers) validate_layer(layer);
 }
 
 void validate_weights(const ExpertsSource& source) {

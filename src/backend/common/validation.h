@@ -28,6 +28,10 @@ int validate_count_updates(const Step& step, const Rows& counts);
 // The arguments of select_outputs and sample.
 void validate_selection(std::span<const StepOutput> outputs, const Rows& normalized, const Rows* held);
 void validate_counts(std::span<const StepOutput> outputs, const Rows& logits, const Rows* counts);
+// The arguments of blend_streams and join_draft_stream.
+void validate_blend(const Rows& normed, const Rows& low, const GroupShape& up, const Rows* blended, const Rows& input);
+void validate_draft_stream(const Step& step, const Rows& embedded, const Rows& source, int stream, const Rows& left,
+                           const Rows& right);
 
 void require_kind(const Rows& rows, RowsKind kind);
 // For an argument that may be of either other kind.

@@ -1,15 +1,20 @@
 #include "backend/cpu/operations.h"
 
 #include <algorithm>
+#include <array>
+#include <optional>
 
 #include "backend/common/adapters.h"
+#include "backend/common/ngrams.h"
 #include "backend/common/validation.h"
 #include "backend/cpu/attention/attention.h"
+#include "backend/cpu/attention/indexed_attention.h"
 #include "backend/cpu/delta/delta_rule.h"
 #include "backend/cpu/gemm/matrix.h"
 #include "backend/cpu/lora/lora.h"
 #include "backend/cpu/mla/mla.h"
 #include "backend/cpu/moe/moe.h"
+#include "backend/cpu/residual/gated_streams.h"
 #include "backend/cpu/residual/hyper_connections.h"
 #include "backend/sampling/host_sampler.h"
 
@@ -180,6 +185,15 @@ class CpuOperations final : public Operations {
                   [&] { return latent_cost(steps_.step(), shape); });
   }
 
+  void attend_indexed(const Rows& projected, const IndexedWeights& weights, Cache& cache, Rows& out) override {
+    const auto& pages = static_cast<const CpuCache&>(cache);
+    const IndexedShape& shape = layer_shape(pages.shape().indexed_layers, weights.layer);
+    const FloatRows from = sequence_rows(projected, shape.projected_width());
+    const FloatRows to = output(out, kActivation, from.count, shape.attention.output_width());
+    profile_.time([&] { indexed_attention_.run(steps_.step(), from, weights, pages, to); },
+                  [&] { return indexed_cost(steps_.step(), shape); });
+  }
+
   void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override {
     run_delta_rule(projected, nullptr, weights, cache, out);
   }
@@ -267,16 +281,101 @@ class CpuOperations final : public Operations {
              [&](int64_t row) { scatter_to_streams(added.row(row), mixings.row(row), added.width, all.row(row)); });
   }
 
+  void start_streams(const StreamParts& parts, const Rows* common, Rows& streams, const Norm& norm,
+                     Rows& normed) override {
+    const int64_t count = parts[0]->count;
+    const int64_t width = parts[0]->width;
+    std::array<FloatRows, kStreams> from;
+    std::ranges::transform(parts, from.begin(), [&](const Rows* part) { return input(*part, kFloat, count, width); });
+    const FloatRows addend = common != nullptr ? input(*common, kFloat, count, width) : FloatRows();
+    write_streams("start_streams", count, width, streams, norm, normed, [&](int64_t row, float* all) {
+      for (const FloatRows& part : from) {
+        for (int64_t i = 0; i < width; ++i) *all++ = part.row(row)[i] + (common != nullptr ? addend.row(row)[i] : 0);
+      }
+    });
+  }
+
+  void add_to_streams(const Rows& branch, const Rows& low, Rows& streams, const Norm& norm, Rows& normed) override {
+    const FloatRows added = input(branch, kFloat);
+    const FloatRows logits = input(low, kActivation, added.count, std::max(low.width, kStreams));
+    input(streams, kFloat, added.count, kStreams * added.width);
+    write_streams("add_to_streams", added.count, added.width, streams, norm, normed, [&](int64_t row, float* all) {
+      cpu::add_to_streams(added.row(row), logits.row(row) + logits.width - kStreams, added.width, all);
+    });
+  }
+
+  void blend_streams(const Rows& normed, const Rows& low, const GroupedMatrix& up, Rows* blended,
+                     Rows& input) override {
+    const auto& matrix = static_cast<const CpuGroupedMatrix&>(up);
+    validate_blend(normed, low, matrix.shape(), blended, input);
+    const FloatRows all = cpu::input(normed, kActivation);
+    const FloatRows logits = cpu::input(low, kActivation);
+    const FloatRows activated = FloatRows::in(activated_, all.count, matrix.cols());
+    const FloatRows gates = FloatRows::in(gates_, all.count, all.width);
+    for_rows("blend_streams", activated,
+             [&](int64_t row) { activate_low(logits.row(row), activated.width, activated.row(row)); });
+    multiply("project_groups", activated, matrix.gemms(gates));
+    const FloatRows mean = output(input, kNormalized, all.count, input.width);
+    const FloatRows copy = blended != nullptr ? output(*blended, kFloat, all.count, input.width) : FloatRows();
+    for_rows("blend_streams", all, [&](int64_t row) {
+      cpu::blend_streams(kernels_, all.row(row), gates.row(row), mean.width, mean.row(row));
+      std::copy_n(mean.row(row), copy.width, copy.row(row));
+    });
+  }
+
+  void join_draft_stream(const Rows& embedded, const Norm& embedding_norm, const Rows& source, const Norm& source_norm,
+                         int stream, Rows& left, Rows& right) override {
+    validate_draft_stream(steps_.step(), embedded, source, stream, left, right);
+    const std::vector<int32_t>& source_rows = steps_.step().source_rows;
+    for (const int32_t row : source_rows) check_row(row, source);
+    const FloatRows own = input(embedded, kFloat);
+    const FloatRows earlier = input(source, kFloat);
+    const RowNorm for_embedding(kernels_, embedding_norm, own.width);
+    const StreamNorm for_source(kernels_, source_norm, own.width);
+    const FloatRows first = output(left, kActivation, own.count, left.width);
+    const FloatRows second = output(right, kActivation, own.count, right.width);
+    for_rows("join_draft_stream", own, [&](int64_t row) {
+      for_embedding.apply(own.row(row), first.row(row));
+      for_source.apply(stream, earlier.row(source_rows[row]) + stream * own.width,
+                       second.row(row) + second.width - own.width);
+    });
+  }
+
+  void look_up_ngrams(const NgramWeights& weights, Cache& cache, Rows& out) override {
+    const auto& slots = static_cast<const CpuCache&>(cache);
+    validate_lookup(layer_shape(slots.shape().ngram_layers, weights.layer), weights.table, out.width);
+    const FloatRows to = output(out, kActivation, std::ssize(steps_.tokens()), out.width);
+    profile_.time([&] { ngrams_.look_up(steps_.step(), steps_.tokens(), weights, slots, to); },
+                  [&] { return row_cost("look_up_ngrams", to); });
+  }
+
+  void add_ngrams(const Rows& projected, const NgramWeights& weights, Cache& cache, Rows& streams, const Norm& norm,
+                  Rows& normed) override {
+    const auto& slots = static_cast<const CpuCache&>(cache);
+    const NgramShape& shape = layer_shape(slots.shape().ngram_layers, weights.layer);
+    const FloatRows from = sequence_rows(projected, shape.projected_width());
+    const FloatRows queries = sequence_rows(normed, int64_t{kStreams} * shape.width);
+    const FloatRows all = input(streams, kFloat, from.count, queries.width);
+    const StreamNorm for_streams(kernels_, norm, shape.width);
+    profile_.time([&] { ngrams_.add(steps_.step(), from, queries, weights, slots, all); },
+                  [&] { return row_cost("add_ngrams", all); });
+    for_rows("normalize", all, [&](int64_t row) { for_streams.apply(all.row(row), queries.row(row)); });
+  }
+
   void keep_hidden(const Rows& residual, const Norm& norm) override {
     validate_hidden_rows(steps_.step(), residual);
     const std::vector<int32_t>& rows = steps_.step().hidden_rows;
     if (rows.empty()) return;
-    const RowNorm row_norm(kernels_, norm, residual.width);
+    std::optional<RowNorm> row_norm;
+    if (norm.weight != nullptr) row_norm.emplace(kernels_, norm, residual.width);
     const FloatRows in = input(residual, kFloat);
     std::vector<float>& hidden = steps_.result().hidden;
     hidden.resize(rows.size() * in.width);
     const FloatRows out{hidden.data(), std::ssize(rows), in.width, in.width};
-    for_rows("keep_hidden", out, [&](int64_t i) { row_norm.apply(in.row(rows[i]), out.row(i)); });
+    for_rows("keep_hidden", out, [&](int64_t i) {
+      std::copy_n(in.row(rows[i]), in.width, out.row(i));
+      if (row_norm) row_norm->apply(out.row(i), out.row(i));
+    });
   }
 
   void hold_rows(const Rows& normalized, Rows& held) override {
@@ -351,6 +450,20 @@ class CpuOperations final : public Operations {
                   [&] { return row_cost(name, rows); });
   }
 
+  // `write(row, streams)` sets or changes one token's streams of that width.
+  template <class Write>
+  void write_streams(const char* name, int64_t count, int64_t width, Rows& streams, const Norm& norm, Rows& normed,
+                     const Write& write) {
+    const StreamNorm for_streams(kernels_, norm, width);
+    require_room(normed, kActivation, count, kStreams * width);
+    const FloatRows all = output(streams, kFloat, count, kStreams * width);
+    const FloatRows out = output(normed, kActivation, count, all.width);
+    for_rows(name, all, [&](int64_t row) {
+      write(row, all.row(row));
+      for_streams.apply(all.row(row), out.row(row));
+    });
+  }
+
   // One row of logits is wide enough to share among threads.
   template <class Body>
   void for_pieces(const char* name, const FloatRows& rows, const Body& body) {
@@ -422,6 +535,10 @@ class CpuOperations final : public Operations {
   TileRunner tile_runner_{processor_};
   Attention attention_{processor_, tile_runner_};
   LatentAttention latent_attention_{processor_, tile_runner_};
+  IndexedAttention indexed_attention_{processor_};
+  Ngrams ngrams_{processor_};
+  Scratch activated_;  // of blend_streams
+  Scratch gates_;
   DeltaRule delta_rule_{processor_};
   MoeRunner moe_runner_{processor_, gemm_runner_};
 };
@@ -435,7 +552,8 @@ std::unique_ptr<Operations> make_operations(Processor processor, HostSteps& step
 
 int64_t workspace_bytes(const CacheShape& shape, int step_rows, int threads) {
   return GemmRunner::scratch_bytes(step_rows, kWideInput) + Attention::scratch_bytes(shape, step_rows, threads) +
-         LatentAttention::scratch_bytes(shape, step_rows, threads) + DeltaRule::scratch_bytes(shape, step_rows);
+         LatentAttention::scratch_bytes(shape, step_rows, threads) + DeltaRule::scratch_bytes(shape, step_rows) +
+         IndexedAttention::scratch_bytes(shape, step_rows, threads) + Ngrams::scratch_bytes(shape, step_rows);
 }
 
 }  // namespace lockstep::cpu

@@ -8,6 +8,7 @@
 
 #include "backend/common/validation.h"
 #include "backend/cuda/gemm/block_diagonal/block_diagonal.h"
+#include "backend/cuda/indexed/plan.h"
 #include "backend/cuda/lora/lora.h"
 #include "backend/cuda/moe/decode_plan.h"
 #include "backend/cuda/moe/weights.h"
@@ -38,6 +39,8 @@ int64_t mixer_workspace_bytes(const CacheShape& shape, int step_rows) {
     bytes = std::max(bytes, workspace_bytes(layer, shape.kv_type, step_rows));
   for (const auto& layer : shape.delta_layers) bytes = std::max(bytes, workspace_bytes(layer, step_rows));
   for (const auto& layer : shape.latent_layers) bytes = std::max(bytes, workspace_bytes(layer, step_rows));
+  for (const auto& layer : shape.indexed_layers) bytes = std::max(bytes, workspace_bytes(layer, step_rows));
+  for (const auto& layer : shape.ngram_layers) bytes = std::max(bytes, workspace_bytes(layer, step_rows));
   return bytes;
 }
 

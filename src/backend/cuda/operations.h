@@ -7,6 +7,7 @@
 #include "backend/cuda/residual/arguments.h"
 #include "backend/cuda/residual/branch_arguments.h"
 #include "backend/cuda/runtime/step_runner.h"
+#include "backend/cuda/streams/host_lookups.h"
 #include "backend/operations.h"
 
 namespace lockstep::cuda {
@@ -24,12 +25,13 @@ class CudaOperations final : public Operations {
                              Rows& normalized) override;
   void project_groups(const Rows& in, const GroupedMatrix& matrix, Rows& out) override;
   void project_floats(const Rows& in, const Vector& matrix, Rows& out) override;
-  // attention/, mla/ and delta/
+  // attention/, indexed/, mla/ and delta/
   void attend(const Rows& projected, const AttentionWeights& weights, Cache& cache, Rows& out) override;
   void attend_shared(const Rows& queries, const Rows& projected, const AttentionWeights& weights, bool is_last,
                      Cache& cache, Rows& out) override;
   void attend_latent(const Rows& queries, const Rows& absorbed, const Rows& keys, const LatentWeights& weights,
                      Cache& cache, Rows& out) override;
+  void attend_indexed(const Rows& projected, const IndexedWeights& weights, Cache& cache, Rows& out) override;
   void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override;
   void channel_delta_rule(const Rows& projected, const Rows& gates, const DeltaWeights& weights, Cache& cache,
                           Rows& out) override;
@@ -55,6 +57,16 @@ class CudaOperations final : public Operations {
   void gather_streams(const Rows& streams, const MixingWeights* weights, Rows& mixing, Rows& residual, const Norm& norm,
                       Rows& normalized) override;
   void scatter_streams(const Rows& branch, const Rows* mixing, Rows& streams) override;
+  // streams/
+  void start_streams(const StreamParts& parts, const Rows* common, Rows& streams, const Norm& norm,
+                     Rows& normed) override;
+  void add_to_streams(const Rows& branch, const Rows& low, Rows& streams, const Norm& norm, Rows& normed) override;
+  void blend_streams(const Rows& normed, const Rows& low, const GroupedMatrix& up, Rows* blended, Rows& input) override;
+  void join_draft_stream(const Rows& embedded, const Norm& embedding_norm, const Rows& source, const Norm& source_norm,
+                         int stream, Rows& left, Rows& right) override;
+  void look_up_ngrams(const NgramWeights& weights, Cache& cache, Rows& out) override;
+  void add_ngrams(const Rows& projected, const NgramWeights& weights, Cache& cache, Rows& streams, const Norm& norm,
+                  Rows& normed) override;
   // sampling/
   void hold_rows(const Rows& normalized, Rows& held) override;
   void select_outputs(const Rows& normalized, const Rows* held, int first, int count, Rows& selected) override;
@@ -77,6 +89,7 @@ class CudaOperations final : public Operations {
   Gpu& gpu_;
   StepRunner& runner_;
   Gemms gemms_{gpu_};
+  HostLookups lookups_{gpu_};
   Buffer traffic_ = gpu_.allocate(sizeof(ExpertTraffic));
   ScatterArgs held_scatter_;
   std::optional<Fp32GemmArgs> held_gemm_;

@@ -7,23 +7,6 @@
 namespace lockstep::reference {
 namespace {
 
-void normalize_and_rotate(Floats head, const Norm& norm, const AttentionShape& shape, ConstFloats frequencies,
-                          const RopePosition& position) {
-  if (norm.weight != nullptr) rms_normalize(head, norm);
-  const int pairs = shape.rotary_size / 2;
-  for (int pair = 0; pair < pairs; ++pair) {
-    const double angle = static_cast<float>(position[shape.rope_axis(pair)]) * frequencies[pair];
-    const float cosine = static_cast<float>(std::cos(angle)) * shape.rotary_scale;
-    const float sine = static_cast<float>(std::sin(angle)) * shape.rotary_scale;
-    const int first = shape.adjacent_pairs ? 2 * pair : pair;
-    const int second = first + (shape.adjacent_pairs ? 1 : pairs);
-    const float x = head[first];
-    const float y = head[second];
-    head[first] = x * cosine - y * sine;
-    head[second] = y * cosine + x * sine;
-  }
-}
-
 void round_to_8_bits(Floats head) {
   float largest = 0;
   for (const float value : head) largest = std::max(largest, std::abs(value));
@@ -79,6 +62,23 @@ void attend_head(ConstFloats query, History& history, int kv_head, int position,
 }
 
 }  // namespace
+
+void normalize_and_rotate(Floats head, const Norm& norm, const AttentionShape& shape, ConstFloats frequencies,
+                          const RopePosition& position) {
+  if (norm.weight != nullptr) rms_normalize(head, norm);
+  const int pairs = shape.rotary_size / 2;
+  for (int pair = 0; pair < pairs; ++pair) {
+    const double angle = static_cast<float>(position[shape.rope_axis(pair)]) * frequencies[pair];
+    const float cosine = static_cast<float>(std::cos(angle)) * shape.rotary_scale;
+    const float sine = static_cast<float>(std::sin(angle)) * shape.rotary_scale;
+    const int first = shape.adjacent_pairs ? 2 * pair : pair;
+    const int second = first + (shape.adjacent_pairs ? 1 : pairs);
+    const float x = head[first];
+    const float y = head[second];
+    head[first] = x * cosine - y * sine;
+    head[second] = y * cosine + x * sine;
+  }
+}
 
 Table attend(const Table& queries, const Table& projected, const AttentionWeights& weights, bool is_last,
              const Step& step, HostCache& cache, int threads) {

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "backend/common/ngrams.h"
 #include "backend/common/validation.h"
 
 namespace lockstep::reference {
@@ -25,6 +26,7 @@ int64_t HostCache::page_bytes(const CacheShape& shape) {
   int64_t values = 0;
   for (const AttentionShape& layer : shape.attention_layers) values += layer.window > 0 ? 0 : token_values(layer);
   for (const LatentShape& layer : shape.latent_layers) values += layer.key_width();
+  for (const IndexedShape& layer : shape.indexed_layers) values += indexed_token_values(layer);
   return values * kPageTokens * int64_t{sizeof(float)};
 }
 
@@ -38,6 +40,8 @@ int64_t HostCache::slot_bytes(const CacheShape& shape) {
   for (const AttentionShape& layer : shape.attention_layers) {
     if (layer.window > 0) values += int64_t{window_ring_tokens(layer)} * token_values(layer);
   }
+  for (const NgramShape& layer : shape.ngram_layers)
+    values += ngram_ring_rows(layer) * (int64_t{kStreams} * layer.width + 1);
   return values * int64_t{sizeof(float)};
 }
 
@@ -56,7 +60,7 @@ std::vector<Floats> HostCache::part_of_pages(const StepSequence& sequence, const
   std::vector<Floats> pages;
   for (const int index : pages_of(step, sequence)) {
     check_index("page", index, capacity_.pages);
-    pages_[index].resize(shape_.attention_layers.size() + shape_.latent_layers.size());
+    pages_[index].resize(shape_.attention_layers.size() + shape_.latent_layers.size() + shape_.indexed_layers.size());
     pages_[index][part].resize(size_t{kPageTokens} * token_values);
     pages.emplace_back(pages_[index][part]);
   }
@@ -69,6 +73,21 @@ std::vector<Floats> HostCache::attention_pages(const StepSequence& sequence, con
 
 std::vector<Floats> HostCache::latent_pages(const StepSequence& sequence, const Step& step, int layer) {
   return part_of_pages(sequence, step, shape_.attention_layers.size() + layer, shape_.latent_layers[layer].key_width());
+}
+
+std::vector<Floats> HostCache::indexed_pages(const StepSequence& sequence, const Step& step, int layer) {
+  return part_of_pages(sequence, step, shape_.attention_layers.size() + shape_.latent_layers.size() + layer,
+                       indexed_token_values(shape_.indexed_layers[layer]));
+}
+
+NgramState& HostCache::ngram_state(int slot, int layer) {
+  check_index("slot", slot, capacity_.slots);
+  const NgramShape& shape = shape_.ngram_layers[layer];
+  slots_[slot].ngrams.resize(shape_.ngram_layers.size());
+  NgramState& state = slots_[slot].ngrams[layer];
+  state.tokens.resize(ngram_ring_rows(shape));
+  state.inputs.resize(state.tokens.size() * kStreams * shape.width);
+  return state;
 }
 
 Floats HostCache::window_ring(int slot, int layer) {

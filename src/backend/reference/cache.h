@@ -16,6 +16,17 @@ struct DeltaState {
 // A ring of keys and values. Position p lies at p % window_ring_tokens.
 inline int window_ring_tokens(const AttentionShape& shape) { return shape.window + kMaxTentative; }
 
+// Both are rings of ngram_ring_rows.
+struct NgramState {
+  std::vector<TokenId> tokens;
+  std::vector<float> inputs;  // of the convolution
+};
+
+// A token of an indexed layer is [keys | values | the indexer's key as it came | RoPE position].
+inline int indexed_token_values(const IndexedShape& shape) {
+  return 2 * shape.attention.kv_heads * shape.attention.head_size + shape.indexer.head_size + 3;
+}
+
 // Pages and slots take memory only once they are used.
 class HostCache final : public Cache {
  public:
@@ -33,12 +44,15 @@ class HostCache final : public Cache {
   Floats window_ring(int slot, int layer);
   // A token is a row of keys, normalised.
   std::vector<Floats> latent_pages(const StepSequence& sequence, const Step& step, int layer);
+  std::vector<Floats> indexed_pages(const StepSequence& sequence, const Step& step, int layer);
+  NgramState& ngram_state(int slot, int layer);
   DeltaState& state(int slot, int layer);
 
  private:
   struct Slot {
     std::vector<DeltaState> states;
     std::vector<std::vector<float>> rings;
+    std::vector<NgramState> ngrams;
   };
 
   std::vector<Floats> part_of_pages(const StepSequence& sequence, const Step& step, size_t part, int token_values);

@@ -78,7 +78,8 @@ void advance_head(ConstFloats row, int head, const DeltaShape& shape, const Delt
     add_scaled(out, query[i], run(matrix, i, size));
   }
   rms_normalize(out, weights.output_norm);
-  for (int i = 0; i < size; ++i) out[i] *= shape.has_channel_decay() ? sigmoid(gate[i]) : silu(gate[i]);
+  for (int i = 0; i < size; ++i)
+    out[i] *= shape.has_channel_decay() || shape.sigmoid_gate ? sigmoid(gate[i]) : silu(gate[i]);
 }
 
 // Moves `state` past the rows in `inputs`. `outputs` is zero, or empty to discard them.

@@ -6,6 +6,11 @@ namespace lockstep::reference {
 
 Table attend(const Table& queries, const Table& projected, const AttentionWeights& weights, bool is_last,
              const Step& step, HostCache& cache, int threads);
+Table attend_indexed(const Table& projected, const IndexedWeights& weights, const Step& step, HostCache& cache,
+                     int threads);
+// One head of a query or a key. The norm may have no weights.
+void normalize_and_rotate(Floats head, const Norm& norm, const AttentionShape& shape, ConstFloats frequencies,
+                          const RopePosition& position);
 // `gates` is null except for KDA.
 Table delta_rule(const Table& projected, const Table* gates, const DeltaWeights& weights, const Step& step,
                  HostCache& cache, int threads);

@@ -6,6 +6,7 @@
 
 #include "backend/common/adapters.h"
 #include "backend/common/validation.h"
+#include "backend/reference/gated_streams.h"
 #include "backend/reference/layers.h"
 #include "backend/reference/lora.h"
 #include "backend/sampling/host_sampler.h"
@@ -53,6 +54,13 @@ void store_and_normalize(Table sum, Rows& residual, const Norm& norm, Rows& norm
   require_room(residual, kFloat, sum.rows(), sum.width);
   store(normalized_rows(sum, norm), normalized, kNormalized);
   store(std::move(sum), residual, kFloat);
+}
+
+// It too writes both rows or neither.
+void store_streams(Table all, Rows& streams, const Norm& norm, Rows& normed) {
+  require_room(streams, kFloat, all.rows(), all.width);
+  store(normed_streams(all, norm), normed, kActivation);
+  store(std::move(all), streams, kFloat);
 }
 
 class ReferenceOperations final : public Operations {
@@ -143,6 +151,11 @@ class ReferenceOperations final : public Operations {
           out, kActivation);
   }
 
+  void attend_indexed(const Rows& projected, const IndexedWeights& weights, Cache& cache, Rows& out) override {
+    store(reference::attend_indexed(token_rows(projected), weights, step(), cache_for(cache, out), threads_), out,
+          kActivation);
+  }
+
   void delta_rule(const Rows& projected, const DeltaWeights& weights, Cache& cache, Rows& out) override {
     store(reference::delta_rule(token_rows(projected), nullptr, weights, step(), cache_for(cache, out), threads_), out,
           kActivation);
@@ -198,8 +211,55 @@ class ReferenceOperations final : public Operations {
     store(write_streams(table_of(branch, kFloat), mixings, table_of(streams, kFloat)), streams, kFloat);
   }
 
+  void start_streams(const StreamParts& parts, const Rows* common, Rows& streams, const Norm& norm,
+                     Rows& normed) override {
+    const Table& first = table_of(*parts[0], kFloat);
+    const Table addend = common != nullptr ? table_of(*common, kFloat) : Table(first.rows(), first.width);
+    Table all = added(first, addend);
+    for (const Rows* part : std::span(parts).subspan(1)) all = all.beside(added(table_of(*part, kFloat), addend));
+    store_streams(std::move(all), streams, norm, normed);
+  }
+
+  void add_to_streams(const Rows& branch, const Rows& low, Rows& streams, const Norm& norm, Rows& normed) override {
+    store_streams(with_branch(table_of(streams, kFloat), table_of(branch, kFloat), table_of(low, kActivation)), streams,
+                  norm, normed);
+  }
+
+  void blend_streams(const Rows& normed, const Rows& low, const GroupedMatrix& up, Rows* blended,
+                     Rows& input) override {
+    const auto& matrix = static_cast<const HostGroups&>(up);
+    validate_blend(normed, low, matrix.shape, blended, input);
+    Table mean =
+        reference::blended(table_of(normed, kActivation), table_of(low, kActivation), matrix.shape, matrix.values);
+    if (blended != nullptr) store(mean, *blended, kFloat);
+    store(std::move(mean), input, kNormalized);
+  }
+
+  void join_draft_stream(const Rows& embedded, const Norm& embedding_norm, const Rows& source, const Norm& source_norm,
+                         int stream, Rows& left, Rows& right) override {
+    validate_draft_stream(step(), embedded, source, stream, left, right);
+    const Table first = normalized_rows(table_of(embedded, kFloat), embedding_norm);
+    const Table second = normed_streams(table_of(source, kFloat).gather(step().source_rows), source_norm)
+                             .columns(stream * embedded.width, embedded.width);
+    if (&left == &right) return store(first.beside(second), left, kActivation);
+    store(first, left, kActivation);
+    store(second, right, kActivation);
+  }
+
+  void look_up_ngrams(const NgramWeights& weights, Cache& cache, Rows& out) override {
+    store(ngram_embeddings(steps_.tokens(), weights, out.width, step(), cache_for(cache, out)), out, kActivation);
+  }
+
+  void add_ngrams(const Rows& projected, const NgramWeights& weights, Cache& cache, Rows& streams, const Norm& norm,
+                  Rows& normed) override {
+    store_streams(with_ngrams(table_of(streams, kFloat), token_rows(projected), token_rows(normed), weights, step(),
+                              cache_for(cache, normed)),
+                  streams, norm, normed);
+  }
+
   void keep_hidden(const Rows& residual, const Norm& norm) override {
-    steps_.result().hidden = normalized_rows(table_of(residual, kFloat).gather(step().hidden_rows), norm).values;
+    const Table rows = table_of(residual, kFloat).gather(step().hidden_rows);
+    steps_.result().hidden = norm.weight != nullptr ? normalized_rows(rows, norm).values : rows.values;
   }
 
   void hold_rows(const Rows& normalized, Rows& held) override {

@@ -9,24 +9,6 @@ namespace lockstep::check {
 namespace oracle {
 namespace {
 
-Doubles rotated_head(std::span<const float> head, std::span<const float> norm, const AttentionLayer& layer,
-                     int position) {
-  Doubles values = widen(head);
-  if (!norm.empty()) values = rms_normalize(values, norm, kEpsilon);
-  const int pairs = layer.shape.rotary_size / 2;
-  for (int pair = 0; pair < pairs; ++pair) {
-    const int axis = pair < layer.shape.spatial_pairs ? pair % 3 : 0;
-    const double angle = static_cast<float>(layer.rope_position ? layer.rope_position(position)[axis] : position) *
-                         layer.frequencies[pair];
-    double& x = values[layer.shape.adjacent_pairs ? 2 * pair : pair];
-    double& y = values[layer.shape.adjacent_pairs ? 2 * pair + 1 : pair + pairs];
-    const double turned_x = x * std::cos(angle) - y * std::sin(angle);
-    y = (y * std::cos(angle) + x * std::sin(angle)) * layer.shape.rotary_scale;
-    x = turned_x * layer.shape.rotary_scale;
-  }
-  return values;
-}
-
 struct HeadHistory {
   std::vector<Doubles> keys;
   std::vector<Doubles> values;
@@ -46,6 +28,24 @@ HeadHistory history_of(const Table& projected, const AttentionLayer& layer, int 
 }
 
 }  // namespace
+
+Doubles rotated_head(std::span<const float> head, std::span<const float> norm, const AttentionLayer& layer,
+                     int position) {
+  Doubles values = widen(head);
+  if (!norm.empty()) values = rms_normalize(values, norm, kEpsilon);
+  const int pairs = layer.shape.rotary_size / 2;
+  for (int pair = 0; pair < pairs; ++pair) {
+    const int axis = pair < layer.shape.spatial_pairs ? pair % 3 : 0;
+    const double angle = static_cast<float>(layer.rope_position ? layer.rope_position(position)[axis] : position) *
+                         layer.frequencies[pair];
+    double& x = values[layer.shape.adjacent_pairs ? 2 * pair : pair];
+    double& y = values[layer.shape.adjacent_pairs ? 2 * pair + 1 : pair + pairs];
+    const double turned_x = x * std::cos(angle) - y * std::sin(angle);
+    y = (y * std::cos(angle) + x * std::sin(angle)) * layer.shape.rotary_scale;
+    x = turned_x * layer.shape.rotary_scale;
+  }
+  return values;
+}
 
 Table attend(const Table& projected, const AttentionLayer& layer, std::span<const int> positions) {
   const AttentionShape& shape = layer.shape;

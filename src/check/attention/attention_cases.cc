@@ -24,11 +24,6 @@ struct AttentionCase {
   bool has_sinks = false;
 };
 
-// Each axis goes its own way, as in and after an image, and none follows the cache index.
-RopePosition scattered_position(int index) {
-  return {900 + index / 3, index * 7 % 23 + index / 5, 40 + index * 13 % 31};
-}
-
 // Layers beside the one under test have the other kind of cache, where the case asks for both.
 std::vector<TestAttention> make_layers(Tester& tester, const AttentionCase& setup) {
   std::vector<TestAttention> layers;

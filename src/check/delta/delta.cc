@@ -41,7 +41,7 @@ void run_head(const Table& inputs, const DeltaLayer& layer, int head, Table& out
     const Doubles normalized = rms_normalize(widen(outputs.row(position)), layer.output_norm, layer.epsilon);
     for (int i = 0; i < size; ++i) {
       const double z = inputs.row(position)[first_z + head * size + i];
-      const double gate = shape.has_channel_decay() ? sigmoid(z) : silu(z);
+      const double gate = shape.has_channel_decay() || shape.sigmoid_gate ? sigmoid(z) : silu(z);
       out.row(position)[head * size + i] = static_cast<float>(normalized[i] * gate);
     }
   }

@@ -131,8 +131,8 @@ std::string shape_name(const DeltaShape& shape) {
   if (shape.has_channel_decay()) {
     return fmt::format("KDA {}x{}{}", shape.value_heads, shape.head_size, shape.decay_floor < 0 ? " bounded" : "");
   }
-  return fmt::format("{}/{}x{}{}", shape.value_heads, shape.key_heads, shape.head_size,
-                     shape.tiled_heads ? " tiled" : "");
+  return fmt::format("{}/{}x{}{}{}", shape.value_heads, shape.key_heads, shape.head_size,
+                     shape.tiled_heads ? " tiled" : "", shape.sigmoid_gate ? " sigmoid" : "");
 }
 
 }  // namespace
@@ -148,6 +148,7 @@ void add_delta_cases(Cases& cases, bool is_full) {
       {{1, 2, 128}, kExtremeDecay, length},
       {{2, 12, 128, true}, kTinyValues, length},
       {{1, 2, 48}, kMild, 100},
+      {{.key_heads = 1, .value_heads = 3, .head_size = 128, .sigmoid_gate = true}, kMild, length},
       {kda(1, 0, 64), kMild, length, 3},
       {kda(1), kCorrelatedKeys, is_full ? 2100 : 300},
       {kda(2), kUnevenChannels, length, 1, true},

@@ -162,10 +162,13 @@ class SequenceRunner {
       if (accepted > 0) shares.push_back({&lanes[index], accepted});
     }
     step.tokens.resize(input.rows());
+    for (int row = 0; operation_.token_of && row < input.rows(); ++row)
+      step.tokens[row] = operation_.token_of(input.row(row));
     write_inputs(input);
     tester_.poison(*out_, std::min(input.rows(), 64));
     const CacheShape& shape = operation_.cache_shape;
-    const size_t layers = shape.attention_layers.size() + shape.delta_layers.size() + shape.latent_layers.size();
+    const size_t layers = shape.attention_layers.size() + shape.delta_layers.size() + shape.latent_layers.size() +
+                          shape.indexed_layers.size() + shape.ngram_layers.size();
     tester_.run(step, [&](Operations& ops) {
       for (size_t i = 0; i < layers; ++i) operation_.run_layer(ops, i, in_, *cache_, i == layers / 2 ? *out_ : *spare_);
     });
@@ -264,7 +267,7 @@ bool expect_same_lanes(Tester& tester, const std::string& rule, const std::vecto
   return first_launch.empty();
 }
 
-void check_control(Tester& tester, SequenceRunner& runner, const Table& baseline) {
+void check_control(Tester& tester, SequenceRunner& runner, const Table& baseline, int reach) {
   constexpr int kMoved = 37;
   for (float& value : runner.texts.back().row(kMoved)) value = -value;
   const Table changed = runner.run({"", whole, 1, kTexts - 1}).front().outputs;
@@ -272,7 +275,7 @@ void check_control(Tester& tester, SequenceRunner& runner, const Table& baseline
   for (int position = 0; position < kMoved; ++position)
     earlier.add(position, changed.row(position), baseline.row(position));
   tester.expect("can fail, rows before a changed one", earlier);
-  if (same_bits(changed.row(kMoved + 1), baseline.row(kMoved + 1))) {
+  if (same_bits(changed.row(kMoved + reach), baseline.row(kMoved + reach))) {
     tester.report("can fail", "a changed row did not reach the next one");
   }
 }
@@ -295,7 +298,7 @@ void check_sequence_rules(Tester& tester, const SequenceOperation& operation) {
     if (expect_same_lanes(tester, schedule.name, lanes, baselines)) continue;
     expect_reference(tester, "reference, " + schedule.name, lanes[0].outputs, expected, positions, operation.limit);
   }
-  if (!tester.is_quick) check_control(tester, runner, baselines.back());
+  if (!tester.is_quick) check_control(tester, runner, baselines.back(), operation.reach);
 }
 
 }  // namespace lockstep::check

@@ -25,8 +25,10 @@ struct SequenceOperation {
   std::vector<int> input_widths;
   // Positions where this operation changes course. They are compared, decoded one by one, and drafted across.
   std::vector<int> edges;
-  std::function<RopePosition(int cache_index)> rope_position;  // when steps are to bring their own
-  bool is_unusual = false;                                     // a back end may refuse the shape
+  std::function<RopePosition(int cache_index)> rope_position;   // when steps are to bring their own
+  bool is_unusual = false;                                      // a back end may refuse the shape
+  std::function<TokenId(std::span<const float> row)> token_of;  // when the operation reads the step's tokens
+  int reach = 1;                                                // how far on a row first shows in another
 };
 
 // A prefill must match the oracle, and give the same bits when it is repeated, decoded, split anywhere, batched, rolled

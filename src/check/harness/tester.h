@@ -102,6 +102,8 @@ void add_delta_scan_cases(Cases& cases, bool is_full);
 void add_mla_cases(Cases& cases, bool is_full);
 void add_indexer_cases(Cases& cases, bool is_full);
 void add_residual_cases(Cases& cases, bool is_full);
+void add_indexed_attention_cases(Cases& cases, bool is_full);
+void add_stream_cases(Cases& cases, bool is_full);
 void add_sampling_cases(Cases& cases, bool is_full);
 void add_program_cases(Cases& cases);
 void add_moe_cases(Cases& cases, bool is_full);

@@ -12,14 +12,6 @@ Gating describe_gating(const Field& config) {
   return {name == "silu" ? Activation::kSilu : Activation::kGelu};
 }
 
-void write_gguf_attention(const Attention& attention, GgufKeyWriter& header) {
-  header.integer("attention.head_count", attention.shape.heads);
-  header.integer("attention.head_count_kv", attention.shape.kv_heads);
-  header.integer("attention.key_length", attention.shape.head_size);
-  header.integer("attention.value_length", attention.shape.head_size);
-  header.rope(attention.rope, attention.shape);
-}
-
 }  // namespace
 
 ModelDescription describe_stack(const Field& config) {
@@ -118,6 +110,14 @@ void read_gguf_moe(GgufKeyReader& header) {
   header.pass_integer("expert_count", "num_experts");
   header.pass_integer("expert_used_count", "num_experts_per_tok");
   header.pass_integer("expert_feed_forward_length", "moe_intermediate_size");
+}
+
+void write_gguf_attention(const Attention& attention, GgufKeyWriter& header) {
+  header.integer("attention.head_count", attention.shape.heads);
+  header.integer("attention.head_count_kv", attention.shape.kv_heads);
+  header.integer("attention.key_length", attention.shape.head_size);
+  header.integer("attention.value_length", attention.shape.head_size);
+  header.rope(attention.rope, attention.shape);
 }
 
 void write_gguf_layers(const ModelDescription& model, GgufKeyWriter& header, Activation activation) {

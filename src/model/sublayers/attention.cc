@@ -14,8 +14,6 @@ constexpr TensorKind kQueryBias{"attn_q.bias", "self_attn.q_proj.bias", Use::kVe
 constexpr TensorKind kKeyBias{"attn_k.bias", "self_attn.k_proj.bias", Use::kVector, 9, kTwinBias};
 constexpr TensorKind kValueBias{"attn_v.bias", "self_attn.v_proj.bias", Use::kVector, 10, kTwinBias};
 constexpr TensorKind kOutputBias{"attn_output.bias", "self_attn.o_proj.bias", Use::kVector, 11, kTwinBias};
-constexpr TensorKind kQueryNorm{"attn_q_norm.weight", "self_attn.q_norm.weight", Use::kNorm, 12};
-constexpr TensorKind kKeyNorm{"attn_k_norm.weight", "self_attn.k_norm.weight", Use::kNorm, 13};
 constexpr TensorKind kSinks{"attn_sinks.weight", "self_attn.sinks", Use::kVector, 140, {2, 8}};
 // One tensor for all the layers without a window.
 constexpr const char* kGgufDivisors = "rope_freqs.weight";

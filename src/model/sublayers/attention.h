@@ -24,6 +24,7 @@ struct Attention {
 
 LOCKSTEP_HASH_MEMBERS(AttentionShape, heads, kv_heads, head_size, rotary_size, adjacent_pairs, gated, score_scale,
                       rotary_scale, window, spatial_pairs)
+LOCKSTEP_HASH_MEMBERS(IndexerShape, heads, head_size, pool_tokens, chosen)
 LOCKSTEP_HASH_MEMBERS(YarnScaling, factor, original_context, slow_turns, fast_turns, truncates)
 LOCKSTEP_HASH_MEMBERS(RopeDescription, base, linear_factor, divisors, yarn)
 LOCKSTEP_HASH_MEMBERS(Attention, shape, rope, query_key_norms, value_norm, values_from_keys, input_bias, output_bias,
@@ -34,6 +35,8 @@ inline constexpr TensorKind kQuery{"attn_q.weight", "self_attn.q_proj.weight", U
 inline constexpr TensorKind kKey{"attn_k.weight", "self_attn.k_proj.weight", Use::kProjection, 5};
 inline constexpr TensorKind kValue{"attn_v.weight", "self_attn.v_proj.weight", Use::kValues, 6};
 inline constexpr TensorKind kAttentionOutput{"attn_output.weight", "self_attn.o_proj.weight", Use::kOutput, 7};
+inline constexpr TensorKind kQueryNorm{"attn_q_norm.weight", "self_attn.q_norm.weight", Use::kNorm, 12};
+inline constexpr TensorKind kKeyNorm{"attn_k_norm.weight", "self_attn.k_norm.weight", Use::kNorm, 13};
 inline constexpr std::string_view kGgufQkv = "attn_qkv.weight";
 
 // Scores of this deviation make a twin's attention favour a few keys, as a trained model's does.

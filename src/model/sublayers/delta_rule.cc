@@ -52,7 +52,8 @@ std::vector<int> tiled_order(const DeltaShape& shape, int size, int head_width) 
   return order;
 }
 
-// A matrix that holds parts of these sizes for each key head in turn. The operation wants them part by part, in `order`.
+// A matrix that holds parts of these sizes for each key head in turn. The operation wants them part by part, in
+// `order`.
 const TensorSpec* by_key_head(Builder& builder, const TensorKind& kind, int key_heads, const std::vector<int>& sizes,
                               const std::vector<int>& order) {
   const int head_rows = std::accumulate(sizes.begin(), sizes.end(), 0);

@@ -22,7 +22,7 @@ struct DeltaRule {
   void fit_to_gguf(TensorReader& file, int layer);
 };
 
-LOCKSTEP_HASH_MEMBERS(DeltaShape, key_heads, value_heads, head_size, tiled_heads, gate_rank, decay_floor)
+LOCKSTEP_HASH_MEMBERS(DeltaShape, key_heads, value_heads, head_size, tiled_heads, gate_rank, decay_floor, sigmoid_gate)
 LOCKSTEP_HASH_MEMBERS(DeltaRule, shape, inputs)
 
 // For the families that store them in ways of their own.

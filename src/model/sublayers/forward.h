@@ -10,12 +10,18 @@
 
 namespace lockstep {
 
+class Builder;
+
 // How a sublayer, or the LM head, reads the residual.
 struct Entry {
   Norm norm;
   Rows* normalized = nullptr;
   std::function<void(Operations&)> read;  // set where that takes more than the norm
+  Norm stream_norm;                       // for gated streams, in place of `norm`
 };
+
+// Starts an MTP head's residual from the next tokens' embeddings, and from the trunk's rows or, if deeper, its own.
+using DraftInput = std::function<void(Operations&, const Rows& embedded, bool is_deeper)>;
 
 // A residual connection. The default is a plain sum, which the branch's last operation does itself.
 struct Joint {
@@ -23,6 +29,11 @@ struct Joint {
   std::function<void(Operations&)> start;  // runs before a first sublayer's entry
   Rows* branch = nullptr;                  // where the branch leaves its output for `join`
   std::function<void(Operations&, const Entry& next)> join;
+  // The ends of its stack. The first is given the entry that reads through the final norm alone.
+  std::function<Entry(Builder&, const Entry&)> head_entry = [](Builder& /*builder*/, const Entry& plain) {
+    return plain;
+  };
+  std::function<DraftInput(Builder&, const Norm& embedding_norm, const Norm& hidden_norm)> draft_input;  // if its own
 };
 
 // One sublayer's turn in a step.

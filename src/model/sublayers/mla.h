@@ -1,6 +1,7 @@
 #pragma once
 
 #include "model/description.h"
+#include "model/sublayers/attention.h"
 
 namespace lockstep {
 
@@ -15,7 +16,6 @@ struct Mla {
   Branch build(Builder& builder) const;
 };
 
-LOCKSTEP_HASH_MEMBERS(IndexerShape, heads, head_size, pool_tokens, chosen)
 LOCKSTEP_HASH_MEMBERS(LatentShape, heads, latent_size, key_size, shared_size, value_size, score_scale, indexer)
 LOCKSTEP_HASH_MEMBERS(Mla, shape, query_rank, norm_epsilon)
 

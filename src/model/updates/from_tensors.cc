@@ -93,7 +93,8 @@ std::map<std::string, Wanted> wanted_floats(const ModelWeights& held, const Name
     };
     const bool is_strided = spec.fused.alternate || spec.fused.transposed;
     for (int expert = 0; expert < spec.copies(); ++expert) {
-      want(given.find(spec, expert), spec.is_matrix() && spec.use != Use::kGrouped && !is_strided);
+      want(given.find(spec, expert),
+           spec.is_matrix() && spec.use != Use::kGrouped && spec.use != Use::kTable && !is_strided);
     }
     if (is_plain_float(type)) want(given.find_expert_scales(spec), false);
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <compare>
 #include <cstdint>
 #include <functional>
@@ -28,6 +29,7 @@ enum class Use : uint8_t {
   kSmall,    // any other that released FP8 checkpoints leave in BF16
   kEmbedding,
   kHead,
+  kTable,  // of which the host reads a few rows for each token; no back end holds it
   // Vectors, which are small and are read as FP32.
   kNorm,
   kConvolution,
@@ -52,7 +54,7 @@ inline constexpr TwinRange kTwinBias{-0.25F, 0.25F};
 // A sublayer names each of its tensors with one of these.
 struct TensorKind {
   std::string_view name;         // identifies it within a layer, and is its usual name in GGUF
-  std::string_view safetensors;  // its usual name there; {} stands for the expert
+  std::string_view safetensors;  // its usual name there; {} stands for the expert or shard
   Use use = Use::kProjection;
   int twin_seed = 0;  // any number that no other tensor of the layer has
   TwinRange twin_range = around(1);
@@ -93,6 +95,7 @@ struct TensorSpec : TensorKind {
   int groups = 1;  // files give the shape as [groups, rows / groups, cols]
   int experts = 0;
   int active_experts = 0;
+  int shards = 0;       // a folder holds so many tensors of this shape, and GGUF all their rows in one
   float twin_gain = 1;  // the standard deviation of a twin's outputs, for inputs of deviation 1
   // The stored rows in the order in which their operation wants them. Empty where that is the stored one.
   std::vector<RowRun> row_runs;
@@ -117,13 +120,13 @@ struct TensorSpec : TensorKind {
 
   TensorKey key() const { return {name, layer}; }
   bool is_matrix() const { return use < Use::kNorm; }
-  int copies() const { return experts > 0 ? experts : 1; }
+  int copies() const { return std::max({experts, shards, 1}); }
   int64_t values() const { return int64_t{rows} * cols * copies(); }
   // As a text-only save spells `within`, which is one of this spec's safetensors names.
   std::string in_folder(std::string_view within, int expert = 0) const;
 };
 
-// "blk.LAYER.NAME", or the name alone outside the layers.
+// "blk.LAYER.NAME", or the name alone outside the layers or if it starts with a slash.
 std::string in_gguf(std::string_view name, int layer);
 
 }  // namespace lockstep

@@ -16,21 +16,6 @@ struct TileMemory {
   std::array<float, kTileRows> scales;
 };
 
-// Puts a token's key and value in their places in one head's part of a page.
-template <class Element>
-void scatter(const int16_t* key, const int16_t* value, const HeadLayout layout, int64_t token, uint8_t* page) {
-  auto* keys = reinterpret_cast<Element*>(page + layout.key_panel_at(token / kPanelRows)) + token % kPanelRows * 2;
-  for (int64_t i = 0; i < layout.size; i += 2) {
-    keys[i * kPanelRows] = static_cast<Element>(key[i]);
-    keys[i * kPanelRows + 1] = static_cast<Element>(key[i + 1]);
-  }
-  for (int64_t panel = 0; panel < layout.size / kPanelRows; ++panel) {
-    auto* values =
-        reinterpret_cast<Element*>(page + layout.value_panel_at(panel)) + token / 2 * 2 * kPanelRows + token % 2;
-    for (int64_t i = 0; i < kPanelRows; ++i) values[2 * i] = static_cast<Element>(value[panel * kPanelRows + i]);
-  }
-}
-
 std::optional<RowNorm> optional_norm(const Kernels& kernels, const Norm& norm, int64_t width) {
   if (norm.weight == nullptr) return std::nullopt;
   return RowNorm(kernels, norm, width);
@@ -72,7 +57,7 @@ class Attention::Layer final : public TileWork {
     encode(HeadCoding::kKey, key_codes, layout.key_scales_at());
     load_head(key + shape_.kv_heads * size_, value_norm_, head);
     encode(HeadCoding::kValue, value_codes, layout.value_scales_at());
-    (layout.is_8_bit ? scatter<int8_t> : scatter<int16_t>)(key_codes, value_codes, layout, token, page);
+    (layout.is_8_bit ? scatter_token<int8_t> : scatter_token<int16_t>)(key_codes, value_codes, layout, token, page);
   }
 
   void load_queries(const Tile& tile, int thread) const override {

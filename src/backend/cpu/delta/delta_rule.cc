@@ -109,8 +109,8 @@ class DeltaRule::Layer {
       float* out = out_row(run, row) + head * size_;
       norm_.apply(out, out);
       const float* gate = gate_row(run, row) + head * size_;
-      shape_.has_channel_decay() ? kernels_.gate_by_sigmoid(gate, out, out, size_)
-                                 : kernels_.gate({Activation::kSilu}, gate, out, out, size_);
+      shape_.has_channel_decay() || shape_.sigmoid_gate ? kernels_.gate_by_sigmoid(gate, out, out, size_)
+                                                        : kernels_.gate({Activation::kSilu}, gate, out, out, size_);
     }
   }
 

@@ -35,6 +35,7 @@ class CpuGroupedMatrix final : public GroupedMatrix {
   static int64_t bytes_for(const GroupShape& shape);
   void refill(std::span<const float> values, ThreadPool& pool);
 
+  const GroupShape& shape() const { return shape_; }
   int64_t rows() const { return int64_t{shape_.groups} * shape_.outputs; }
   // How wide the input must at least be.
   int64_t cols() const { return first_column(shape_.groups - 1) + shape_.inputs; }

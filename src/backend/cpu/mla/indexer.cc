@@ -72,13 +72,13 @@ int64_t Indexer::scratch_bytes(const IndexerShape& shape, int64_t step_rows, int
          FloatRows::bytes_for((kRowsPerThread + 1) * threads, kLongContext / shape.pool_tokens);
 }
 
-void Indexer::score(const LatentLayout& layout, const LatentToken& token, const PoolScoring& scoring, int64_t run,
+void Indexer::score(PoolKeys pool_keys, const LatentToken& token, const PoolScoring& scoring, int64_t run,
                     float* scores) const {
   const int64_t page_pools = kPageTokens / shape_.pool_tokens;
   const int64_t pools = complete_pools(shape_, token.position);
   std::array<float, kPageTokens> lanes;
   for (int64_t page = run * kRunPages; page < std::min((run + 1) * kRunPages, ceil_div(pools, page_pools)); ++page) {
-    const auto* keys = reinterpret_cast<const float*>(token.pages[page] + layout.pool_keys_at());
+    const auto* keys = reinterpret_cast<const float*>(token.pages[page] + pool_keys.at);
     processor_.kernels.score_pools(scoring, keys, lanes.data());
     for (int64_t i = 0; i < std::min(page_pools, pools - page * page_pools); ++i) {
       scores[page * page_pools + i] = std::isnan(lanes[i]) ? -INFINITY : lanes[i];
@@ -99,9 +99,9 @@ void Indexer::keep_best(std::span<const float> scores, int thread, int32_t* pool
   }
 }
 
-void Indexer::choose(const LatentShape& shape, std::span<const LatentToken> tokens, const FloatRows& queries,
-                     const FloatRows& keys) {
-  shape_ = shape.indexer;
+void Indexer::choose(const IndexerShape& shape, PoolKeys pool_keys, std::span<const LatentToken> tokens,
+                     const FloatRows& queries, const FloatRows& keys) {
+  shape_ = shape;
   choosing_rows_.clear();
   int64_t latest = 0;
   for (int64_t row = 0; row < std::ssize(tokens); ++row) {
@@ -112,7 +112,6 @@ void Indexer::choose(const LatentShape& shape, std::span<const LatentToken> toke
   chosen_.resize(tokens.size() * shape_.chosen);
 
   ThreadPool& pool = processor_.pool;
-  const LatentLayout layout(shape);
   const int64_t runs = latest / (kRunPages * kPageTokens) + 1;
   for (std::span<const int64_t> rest = choosing_rows_; !rest.empty();) {
     const int64_t count = std::min(std::ssize(rest), kRowsPerThread * pool.threads());
@@ -124,8 +123,8 @@ void Indexer::choose(const LatentShape& shape, std::span<const LatentToken> toke
                                 .head_weights = keys.row(row) + keys.width - shape_.heads,
                                 .heads = shape_.heads,
                                 .size = shape_.head_size,
-                                .lanes = layout.pool_lanes};
-      score(layout, tokens[row], scoring, item / count, scores.row(item % count));
+                                .lanes = pool_keys.lanes};
+      score(pool_keys, tokens[row], scoring, item / count, scores.row(item % count));
     });
     pool.for_each(count, 1, [&](int64_t i, int thread) {
       const auto pools = static_cast<size_t>(complete_pools(shape_, tokens[rest[i]].position));

@@ -44,6 +44,12 @@ class IndexWriter {
   const float* pool_bias_;
 };
 
+// Where a layer's part of a page has its pools' keys, in FP32 as [channel][lanes].
+struct PoolKeys {
+  int64_t at;
+  int64_t lanes;
+};
+
 // Chooses what each row of a step reads.
 class Indexer {
  public:
@@ -52,13 +58,13 @@ class Indexer {
   static int64_t scratch_bytes(const IndexerShape& shape, int64_t step_rows, int threads);
 
   // The indexer's queries and its weights for each head are the last values of their rows.
-  void choose(const LatentShape& shape, std::span<const LatentToken> tokens, const FloatRows& queries,
-              const FloatRows& keys);
+  void choose(const IndexerShape& shape, PoolKeys pool_keys, std::span<const LatentToken> tokens,
+              const FloatRows& queries, const FloatRows& keys);
   // The positions that a row reads, in order and from its `first` on.
   void list_positions(int64_t row, int64_t position, int64_t first, std::span<int32_t> positions) const;
 
  private:
-  void score(const LatentLayout& layout, const LatentToken& token, const PoolScoring& scoring, int64_t run,
+  void score(PoolKeys pool_keys, const LatentToken& token, const PoolScoring& scoring, int64_t run,
              float* scores) const;
   void keep_best(std::span<const float> scores, int thread, int32_t* pools);
 

@@ -175,7 +175,8 @@ void LatentAttention::run(const Step& step, const LatentRows& rows, const Latent
     if (index) index->write(tokens_[row], rows.keys.row(row) + shape.latent_size + shape.shared_size);
   });
   if (index) pool.for_each(std::ssize(tokens_), grain, [&](int64_t row, int) { index->close_pool(tokens_[row]); });
-  indexer_.choose(shape, tokens_, rows.queries, rows.keys);
+  const LatentLayout layout(shape);
+  indexer_.choose(shape.indexer, {layout.pool_keys_at(), layout.pool_lanes}, tokens_, rows.queries, rows.keys);
   runner_.run(tiles_, layer);
 }
 

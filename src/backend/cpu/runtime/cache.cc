@@ -3,7 +3,9 @@
 #include <cstring>
 
 #include "backend/common/validation.h"
+#include "backend/cpu/attention/indexed_layout.h"
 #include "backend/cpu/mla/latent_pages.h"
+#include "backend/cpu/residual/gated_streams.h"
 #include "base/error.h"
 
 namespace lockstep::cpu {
@@ -16,6 +18,7 @@ std::vector<int64_t> page_offsets(const CacheShape& shape) {
     offsets.push_back(offsets.back() + (layer.window > 0 ? 0 : kv_page_bytes(layer, shape.kv_type)));
   }
   for (const LatentShape& layer : shape.latent_layers) offsets.push_back(offsets.back() + LatentLayout(layer).bytes());
+  for (const IndexedShape& layer : shape.indexed_layers) offsets.push_back(offsets.back() + IndexedLayout(layer).bytes);
   return offsets;
 }
 
@@ -28,6 +31,7 @@ std::vector<int64_t> slot_offsets(const CacheShape& shape) {
   for (const DeltaShape& layer : shape.delta_layers) {
     offsets.push_back(offsets.back() + StateLayout(layer).floats() * int64_t{sizeof(float)});
   }
+  for (const NgramShape& layer : shape.ngram_layers) offsets.push_back(offsets.back() + ngram_state_bytes(layer));
   return offsets;
 }
 

@@ -53,6 +53,12 @@ class CpuCache final : public Cache {
   // These fail for a page or slot that does not exist.
   uint8_t* page(int index, int layer) const { return pages_.at(index) + page_offsets_[layer]; }
   uint8_t* latent_page(int index, int layer) const { return pages_.at(index) + page_offsets_[after_attention(layer)]; }
+  uint8_t* indexed_page(int index, int layer) const {
+    return pages_.at(index) + page_offsets_[after_attention(layer) + shape_.latent_layers.size()];
+  }
+  float* ngram_state(int slot, int layer) const {
+    return state(slot, static_cast<int>(shape_.delta_layers.size()) + layer);
+  }
   uint8_t* ring(int slot, int layer) const { return slots_.at(slot) + slot_offsets_[layer]; }
   float* state(int slot, int layer) const {
     return reinterpret_cast<float*>(slots_.at(slot) + slot_offsets_[after_attention(layer)]);
@@ -73,8 +79,8 @@ class CpuCache final : public Cache {
   size_t after_attention(int layer) const { return shape_.attention_layers.size() + layer; }
 
   CacheShape shape_;
-  std::vector<int64_t> page_offsets_;  // of each attention layer, each latent layer, then the end
-  std::vector<int64_t> slot_offsets_;  // of each attention layer, each delta layer, then the end
+  std::vector<int64_t> page_offsets_;  // of each attention, latent and indexed layer, then the end
+  std::vector<int64_t> slot_offsets_;  // of each attention, delta and n-gram layer, then the end
   Store pages_;
   Store slots_;
 };

@@ -68,6 +68,18 @@ OperationTime latent_cost(const Step& step, const LatentShape& shape) {
   return cost;
 }
 
+OperationTime indexed_cost(const Step& step, const IndexedShape& shape) {
+  double keys = 0;
+  for (const StepSequence& sequence : step.sequences) {
+    for (int row = 0; row < sequence.rows; ++row)
+      keys += static_cast<double>(tokens_read(shape.indexer, sequence.position + row));
+  }
+  const AttentionShape& attention = shape.attention;
+  return {.name = "attend_indexed",
+          .bytes = 4 * keys * attention.kv_heads * attention.head_size,
+          .flops = 4 * keys * attention.output_width()};
+}
+
 OperationTime delta_cost(const Step& step, const DeltaShape& shape) {
   const double entries = static_cast<double>(shape.output_width()) * shape.head_size;
   return {.name = "delta_rule",

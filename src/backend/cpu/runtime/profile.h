@@ -43,6 +43,7 @@ OperationTime row_cost(const char* name, const FloatRows& rows);
 OperationTime gemm_cost(const char* name, std::span<const Gemm> gemms);
 OperationTime attention_cost(const Step& step, const AttentionShape& shape, KvType type);
 OperationTime latent_cost(const Step& step, const LatentShape& shape);
+OperationTime indexed_cost(const Step& step, const IndexedShape& shape);
 OperationTime delta_cost(const Step& step, const DeltaShape& shape);
 
 }  // namespace lockstep::cpu

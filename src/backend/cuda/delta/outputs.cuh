@@ -97,8 +97,10 @@ class DeltaOutputs {
   static_assert(kQuads == 1 || kQuads == 4);
   using Words = std::conditional_t<kQuads == 1, uint32_t, uint4>;
 
-  __device__ static float activated(float half) {
-    return kPerChannel ? fmaf(0.5F, fast_tanh(half), 0.5F) : silu_from_half(half);
+  // The sigmoid or SiLU of twice `half`.
+  __device__ float activated(float half) const {
+    const float factor = kPerChannel || head_.args.shape.sigmoid_gate ? 0.5F : half;
+    return fmaf(factor, fast_tanh(half), factor);
   }
 
   const DeltaHead<kPerChannel>& head_;

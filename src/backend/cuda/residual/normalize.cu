@@ -197,7 +197,9 @@ __global__ void keep_hidden(const __grid_constant__ HiddenArgs args) {
   auto* out = reinterpret_cast<float4*>(args.out + int64_t{blockIdx.x} * args.width);
   wait_then_allow_next(args.stamp);
   const auto hidden = normalized(args.width, args.norm, [=](int column) { return load_four(row + column); });
-  for (int column = 4 * threadIdx.x; column < args.width; column += 4 * blockDim.x) out[column / 4] = hidden(column);
+  for (int column = 4 * threadIdx.x; column < args.width; column += 4 * blockDim.x) {
+    out[column / 4] = args.norm.weight != nullptr ? hidden(column) : load_four(row + column);
+  }
 }
 
 __global__ void widen_rows(const __grid_constant__ WidenArgs args) {

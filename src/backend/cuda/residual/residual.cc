@@ -79,7 +79,7 @@ void CudaOperations::keep_hidden(const Rows& residual, const Norm& norm) {
   const HiddenArgs args{.rows = runner_.on_device<int32_t>(rows),
                         .residual = device_rows(residual).floats(),
                         .width = residual.width,
-                        .norm = norm_args(norm, residual.width),
+                        .norm = norm.weight != nullptr ? norm_args(norm, residual.width) : NormArgs{},
                         .out = runner_.kept_hidden(residual.width)};
   gpu_.launch(keep_hidden_kernel(), {rows.count, 1, kRowNormThreads}, args,
               {"keep hidden", 8.0 * rows.count * residual.width});

@@ -4,7 +4,9 @@
 #include "backend/cuda/attention/plan.h"
 #include "backend/cuda/delta/plan.h"
 #include "backend/cuda/gemm/plan.h"
+#include "backend/cuda/indexed/plan.h"
 #include "backend/cuda/mla/plan.h"
+#include "backend/cuda/streams/host_lookups.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -31,6 +33,7 @@ DeviceCache::Pool page_layout(const CacheShape& shape) {
   DeviceCache::Pool pool{.noun = "page"};
   add_layers(pool, shape.attention_layers, [&](const auto& layer) { return paged_bytes(layer, shape.kv_type); });
   add_layers(pool, shape.latent_layers, [](const auto& layer) { return layer_bytes(layer); });
+  add_layers(pool, shape.indexed_layers, [](const auto& layer) { return layer_bytes(layer); });
   return pool;
 }
 
@@ -39,6 +42,7 @@ DeviceCache::Pool slot_layout(const CacheShape& shape) {
   DeviceCache::Pool pool{.noun = "slot"};
   add_layers(pool, shape.delta_layers, [](const auto& layer) { return layer_bytes(layer); });
   add_layers(pool, shape.attention_layers, [&](const auto& layer) { return ring_bytes(layer, shape.kv_type); });
+  add_layers(pool, shape.ngram_layers, [](const auto& layer) { return layer_bytes(layer); });
   return pool;
 }
 

@@ -105,6 +105,13 @@ class DeviceCache final : public Cache {
   uint8_t* latent_layer(int index) const {
     return pages_.layer(static_cast<int>(shape_.attention_layers.size()) + index);
   }
+  // These come last in a page and in a slot.
+  uint8_t* indexed_layer(int index) const {
+    return latent_layer(static_cast<int>(shape_.latent_layers.size()) + index);
+  }
+  uint8_t* ngram_layer(int index) const {
+    return slots_.layer(static_cast<int>(shape_.delta_layers.size() + shape_.attention_layers.size()) + index);
+  }
 
  private:
   static uint8_t* entry(Pool& pool, int index);

@@ -5,6 +5,7 @@
 
 #include "backend/common/adapters.h"
 #include "backend/cuda/lora/plan.h"
+#include "backend/cuda/runtime/row_places.h"
 #include "backend/cuda/sampling/arguments.h"
 #include "base/error.h"
 
@@ -65,7 +66,8 @@ std::vector<int> StepDescriptor::layout() const {
                              count_lists.count,
                              lora_tiles.count,
                              delta_runs.count,
-                             delta_records.count};
+                             delta_records.count,
+                             row_places.count};
   for (const auto& [geometry, sections] : attention) sections.add_layout(layout);
   for (const auto& [geometry, sections] : latent) sections.add_layout(layout);
   return layout;
@@ -88,6 +90,7 @@ StepDescriptor make_step_descriptor(const Step& step, const Geometries& geometri
   descriptor.delta_runs = append(words, delta.runs);
   for (const DeltaRun& run : delta.runs) descriptor.decode_delta_runs += run.first_record < 0 ? 1 : 0;
   descriptor.delta_records = append(words, delta.records);
+  if (geometries.places_rows) descriptor.row_places = append(words, place_rows(step));
   for (const auto& one : geometries.attention) {
     if (descriptor.has_pages || one.window > 0)
       descriptor.attention[one] = append_attention(words, step, one, features);

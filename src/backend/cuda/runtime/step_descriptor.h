@@ -16,6 +16,7 @@ namespace lockstep::cuda {
 struct Geometries {
   std::set<AttentionGeometry> attention;
   std::set<LatentGeometry> latent;
+  bool places_rows = false;
 };
 
 // Everything that kernels need to know about a step, in one block that goes to the GPU with a single copy.
@@ -32,6 +33,7 @@ struct StepDescriptor {
   Section lora_tiles;   // none if no sequence has an adapter
   Section delta_runs;
   Section delta_records;
+  Section row_places;         // none unless a loaded layer reads them
   int decode_delta_runs = 0;  // those without records
   std::map<AttentionGeometry, AttentionSections> attention;
   std::map<LatentGeometry, LatentSections> latent;

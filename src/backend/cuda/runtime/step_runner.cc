@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "backend/common/validation.h"
+#include "backend/cuda/indexed/plan.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -38,6 +39,8 @@ StepRunner::StepRunner(Gpu& gpu)
 void StepRunner::plan_for(const CacheShape& shape) {
   for (const AttentionShape& layer : shape.attention_layers) geometries_.attention.insert(geometry_of(layer));
   for (const LatentShape& layer : shape.latent_layers) geometries_.latent.insert(geometry_of(layer));
+  for (const IndexedShape& layer : shape.indexed_layers) geometries_.latent.insert(geometry_of(layer));
+  geometries_.places_rows |= !shape.indexed_layers.empty() || !shape.ngram_layers.empty();
 }
 
 const int32_t* StepRunner::sampling_pool() const {

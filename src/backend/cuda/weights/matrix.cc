@@ -62,7 +62,8 @@ int tiles_of_one_launch(std::span<const MatrixView> parts, int first_tile) {
   int start = 0;
   int sources = 0;
   for (const MatrixView& part : parts) {
-    if (start + part.rows > first_tile * kTileRows && ++sources > kMaxPackSources) return start / kTileRows - first_tile;
+    if (start + part.rows > first_tile * kTileRows && ++sources > kMaxPackSources)
+      return start / kTileRows - first_tile;
     start += part.rows;
   }
   return INT32_MAX;
