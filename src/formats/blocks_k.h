@@ -22,7 +22,7 @@ LOCKSTEP_HOST_DEVICE inline int plane_pair(const uint8_t* runs, int i) {
 
 // [16 bytes, each a 4-bit scale under a 4-bit minimum | 64 bytes of pairs | f16 scale | f16 scale of minimums]
 template <>
-struct Traits<DType::kQ2_K> : GgufBlock<ScaleKind::kTwoLevel, true> {
+struct Traits<DType::kQ2_K> : ScaledBlock<ScaleKind::kTwoLevel, true> {
   static constexpr std::string_view kName = "Q2_K";
   static constexpr GgufFacts kGguf = {.tensor_type = 10, .file_type = 10, .fallback = DType::kQ4_0};
   static constexpr int kValues = 256, kBytes = 84, kGroup = 16, kBits = 2, kScaleAt = 80;
@@ -36,7 +36,7 @@ struct Traits<DType::kQ2_K> : GgufBlock<ScaleKind::kTwoLevel, true> {
 
 // [32 bytes of third bits | 64 bytes of low pairs | sixteen 6-bit scales | f16 scale]
 template <>
-struct Traits<DType::kQ3_K> : GgufBlock<ScaleKind::kTwoLevel> {
+struct Traits<DType::kQ3_K> : ScaledBlock<ScaleKind::kTwoLevel> {
   static constexpr std::string_view kName = "Q3_K";
   static constexpr GgufFacts kGguf = {.tensor_type = 11, .file_type = 11, .fallback = DType::kQ4_0};
   static constexpr int kValues = 256, kBytes = 110, kGroup = 16, kBits = 3, kScaleAt = 108;
@@ -54,7 +54,7 @@ struct Traits<DType::kQ3_K> : GgufBlock<ScaleKind::kTwoLevel> {
 
 // [f16 scale | f16 scale of minimums | eight 6-bit scales and minimums | 256 fifth bits, if any | 128 bytes of nibbles]
 template <int kCodeBits>
-struct KBlockWithMinimums : GgufBlock<ScaleKind::kTwoLevel, true> {
+struct KBlockWithMinimums : ScaledBlock<ScaleKind::kTwoLevel, true> {
   static constexpr int kValues = 256, kBytes = 16 + 32 * kCodeBits, kGroup = 32, kBits = kCodeBits, kScaleAt = 0;
 
   LOCKSTEP_HOST_DEVICE static int code(const uint8_t* block, int i) {
@@ -87,7 +87,7 @@ struct Traits<DType::kQ5_K> : KBlockWithMinimums<5> {
 
 // [128 bytes of low nibbles | 64 bytes of high pairs | 16 signed scales | f16 scale]
 template <>
-struct Traits<DType::kQ6_K> : GgufBlock<ScaleKind::kTwoLevel> {
+struct Traits<DType::kQ6_K> : ScaledBlock<ScaleKind::kTwoLevel> {
   static constexpr std::string_view kName = "Q6_K";
   static constexpr GgufFacts kGguf = {.tensor_type = 14, .file_type = 18, .fallback = DType::kQ8_0};
   static constexpr int kValues = 256, kBytes = 210, kGroup = 16, kBits = 6, kScaleAt = 208;

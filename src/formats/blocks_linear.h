@@ -21,18 +21,19 @@ LOCKSTEP_HOST_DEVICE inline int bit_at(const uint8_t* bits, int i) { return (bit
 
 LOCKSTEP_HOST_DEVICE constexpr int signed_byte(int byte) { return (byte ^ 128) - 128; }
 
-// What all of GGUF's block formats share.
+// What all block formats share.
 template <ScaleKind kKind, bool kWithOffsets = false>
-struct GgufBlock {
+struct ScaledBlock {
   static constexpr std::string_view kSafetensorsName = {};
   static constexpr Encoding kEncoding = Encoding::kBlocks;
   static constexpr ScaleKind kScales = kKind;
   static constexpr bool kHasOffset = kWithOffsets;
+  static constexpr float kScaleUnit = 1;
 };
 
 // [f16 scale | f16 offset, if any | 32 fifth bits, if any | 16 bytes of nibbles]
 template <int kCodeBits, bool kWithOffset>
-struct LinearBlock : GgufBlock<ScaleKind::kF16, kWithOffset> {
+struct LinearBlock : ScaledBlock<ScaleKind::kF16, kWithOffset> {
   static constexpr int kCodesAt = kWithOffset ? 4 : 2;
   static constexpr int kValues = 32, kBytes = kCodesAt + 4 * kCodeBits, kGroup = 32, kBits = kCodeBits, kScaleAt = 0;
 
@@ -73,7 +74,7 @@ struct Traits<DType::kQ5_1> : LinearBlock<5, true> {
 
 // [f16 scale | 32 signed bytes]
 template <>
-struct Traits<DType::kQ8_0> : GgufBlock<ScaleKind::kF16> {
+struct Traits<DType::kQ8_0> : ScaledBlock<ScaleKind::kF16> {
   static constexpr std::string_view kName = "Q8_0";
   static constexpr GgufFacts kGguf = {.tensor_type = 8, .file_type = 7};
   static constexpr int kValues = 32, kBytes = 34, kGroup = 32, kBits = 8, kScaleAt = 0;

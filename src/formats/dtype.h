@@ -30,6 +30,20 @@ enum class DType : uint8_t {
   kNvfp4,
   kNvfp4Planes,
   kQ2_K,
+  kMxfp4,
+  kIQ1_S,
+  kIQ1_M,
+  kIQ2_XXS,
+  kIQ2_XS,
+  kIQ2_S,
+  kIQ3_XXS,
+  kInt4,
+  kInt4Asym,
+  kInt8,
+  kInt8Asym,
+  kI8,
+  kI32,
+  kI64,
   kCount,
 };
 
@@ -48,6 +62,8 @@ enum class ScaleKind : uint8_t {
   kF16,
   kTwoLevel,  // a small integer for each group, times one F16 for 256 values
   kE4m3,
+  kE8m0,  // a power of two
+  kF32,   // its offset is a zero point, in units of the scale
 };
 
 struct GgufFacts {
@@ -60,7 +76,7 @@ struct GgufFacts {
 // What the traits say, for a type that is known only at run time.
 struct DTypeInfo {
   DType type;
-  std::string_view name;  // as ggml spells it: "Q4_K", "BF16", "NVFP4"; also "FP8", "U8" and "NVFP4_PLANES"
+  std::string_view name;  // as ggml spells it: "Q4_K", "BF16", "NVFP4"; also "FP8", "INT4" and "NVFP4_PLANES"
   Encoding encoding;
   int block_values;  // a row is a whole number of blocks
   int block_bytes;
@@ -74,6 +90,7 @@ inline const DTypeInfo& dtype_info(DType type) { return all_dtypes()[static_cast
 
 inline std::string_view dtype_name(DType type) { return dtype_info(type).name; }
 inline bool is_block_type(DType type) { return dtype_info(type).encoding == Encoding::kBlocks; }
+inline bool is_weight_type(DType type) { return dtype_info(type).encoding != Encoding::kBytes; }
 inline int block_values(DType type) { return dtype_info(type).block_values; }
 inline int block_bytes(DType type) { return dtype_info(type).block_bytes; }
 inline int64_t row_bytes(DType type, int64_t cols) { return cols / block_values(type) * block_bytes(type); }

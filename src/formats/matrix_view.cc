@@ -8,7 +8,9 @@
 #include <cstring>
 #include <tuple>
 
+#include "base/error.h"
 #include "base/integers.h"
+#include "formats/repacker.h"
 #include "formats/traits.h"
 
 namespace lockstep {
@@ -19,10 +21,15 @@ void decode_as(Block /*format*/, const uint8_t* block, std::span<float> out) {
   for (size_t first = 0; first < out.size(); first += Block::kValues, block += Block::kBytes) {
     for (int group = 0; group < Block::kValues / Block::kGroup; ++group) {
       const float scale = group_scale<Block>(block, group);
-      const float offset = group_offset<Block>(block, group);
+      [[maybe_unused]] const float offset = group_offset<Block>(block, group);
       for (int i = group * Block::kGroup; i < (group + 1) * Block::kGroup; ++i) {
-        const float scaled = scale * static_cast<float>(Block::level(Block::code(block, i)));
-        out[first + i] = Block::kHasOffset ? scaled + offset : scaled;
+        const int level = Block::level(Block::code(block, i));
+        if constexpr (Block::kScales == ScaleKind::kF32) {
+          out[first + i] = scale * static_cast<float>(level - Block::zero_level(block));  // which rounds only once
+        } else {
+          const float scaled = scale * static_cast<float>(level);
+          out[first + i] = Block::kHasOffset ? scaled + offset : scaled;
+        }
       }
     }
   }
@@ -74,14 +81,15 @@ bool has_top_exponent(std::span<const uint8_t> bytes, Word exponent) {
 template <class Block>
 bool has_finite_blocks(std::span<const uint8_t> bytes) {
   for (size_t at = 0; at < bytes.size(); at += Block::kBytes) {
-    if (!std::isfinite(group_scale<Block>(&bytes[at], 0) + group_offset<Block>(&bytes[at], 0))) return false;
+    const float largest = group_scale<Block>(&bytes[at], 0) * static_cast<float>(1 << Block::kBits);
+    if (!std::isfinite(largest + group_offset<Block>(&bytes[at], 0))) return false;
   }
   return true;
 }
 
 bool is_finite(DType type, std::span<const uint8_t> bytes) {
   return visit_format(type, [&]<class Format>(Format) {
-    if constexpr (Format::kBytes == 1) {
+    if constexpr (Format::kBytes == 1 || BytesFormat<Format>) {
       return true;  // none of these has an infinity
     } else if constexpr (BlockFormat<Format>) {
       return Format::kScales == ScaleKind::kE4m3 || has_finite_blocks<Format>(bytes);
@@ -97,12 +105,48 @@ bool have_same_layout(const MatrixView& a, const MatrixView& b) {
   const auto layout = [](const MatrixView& view) {
     const ScalePlane plane = view.scales.data != nullptr ? view.scales : ScalePlane();
     return std::tuple(view.type, view.rows, view.cols, plane.data != nullptr, plane.type, plane.block_rows,
-                      plane.block_cols);
+                      plane.block_cols, view.column_order != nullptr);
   };
   return layout(a) == layout(b);
 }
 
-int64_t stored_bytes(const MatrixView& matrix) { return value_bytes(matrix) + scale_bytes(matrix); }
+int64_t stored_bytes(const MatrixView& matrix) {
+  if (matrix.stored_row_bytes > 0) return int64_t{matrix.rows} * matrix.stored_row_bytes;
+  return value_bytes(matrix) + scale_bytes(matrix);
+}
+
+void copy_rows(const MatrixView& matrix, int first, int count, uint8_t* out) {
+  if (matrix.repacker != nullptr) return matrix.repacker->read_rows(matrix.first_row + first, count, out);
+  const int64_t stride = row_bytes(matrix.type, matrix.cols);
+  std::copy_n(matrix.data + first * stride, count * stride, out);
+}
+
+MatrixView with_data(const MatrixView& matrix, std::vector<uint8_t>& buffer) {
+  if (matrix.repacker == nullptr) return matrix;
+  buffer.resize(value_bytes(matrix));
+  copy_rows(matrix, 0, matrix.rows, buffer.data());
+  MatrixView copy = matrix;
+  copy.data = buffer.data();
+  copy.file_backed = false;
+  copy.repacker = nullptr;
+  return copy;
+}
+
+MatrixView slice_rows(const MatrixView& matrix, int first, int count) {
+  MatrixView slice = matrix;
+  slice.rows = count;
+  if (matrix.repacker != nullptr) {
+    slice.first_row += first;
+  } else {
+    slice.data += first * row_bytes(matrix.type, matrix.cols);
+  }
+  if (matrix.scales.data != nullptr) {
+    const ScalePlane& scales = matrix.scales;
+    if (first % scales.block_rows != 0) fail("row {} lies inside a block of {} rows' scales", first, scales.block_rows);
+    slice.scales.data += first / scales.block_rows * row_bytes(scales.type, ceil_div(matrix.cols, scales.block_cols));
+  }
+  return slice;
+}
 
 std::array<std::span<const uint8_t>, 2> stored_spans(const MatrixView& matrix) {
   return {std::span(matrix.data, value_bytes(matrix)), std::span(matrix.scales.data, scale_bytes(matrix))};
@@ -130,7 +174,15 @@ float plane_scale(const MatrixView& matrix, int row, int col) {
 
 void dequantize_row(const MatrixView& matrix, int row, std::span<float> out) {
   out = out.first(matrix.cols);
+  if (matrix.repacker != nullptr) {
+    std::vector<uint8_t> buffer;
+    return dequantize_row(with_data(slice_rows(matrix, row, 1), buffer), 0, out);
+  }
   decode(matrix.type, matrix.data + row * row_bytes(matrix.type, matrix.cols), out);
+  if (matrix.column_order != nullptr) {
+    const std::vector<float> stored(out.begin(), out.end());
+    for (int i = 0; i < matrix.cols; ++i) out[matrix.column_order[i]] = stored[i];
+  }
   if (matrix.scales.data != nullptr) {
     for (int first = 0; first < matrix.cols; first += matrix.scales.block_cols) {
       const float scale = plane_scale(matrix, row, first);
@@ -144,14 +196,16 @@ void dequantize_row(const MatrixView& matrix, int row, std::span<float> out) {
 
 void release_pages(const MatrixView& matrix) {
   if (!matrix.file_backed) return;
+  if (matrix.repacker != nullptr) return matrix.repacker->release_pages(matrix.first_row + matrix.rows);
+  for (const std::span<const uint8_t> bytes : stored_spans(matrix)) release_bytes(bytes);
+}
+
+void release_bytes(std::span<const uint8_t> bytes) {
   const auto page = static_cast<int64_t>(sysconf(_SC_PAGESIZE));
-  for (const std::span<const uint8_t> bytes : stored_spans(matrix)) {
-    // Only pages that lie wholly inside: a neighbour may be in use.
-    const int64_t lead = (page - static_cast<int64_t>(reinterpret_cast<uintptr_t>(bytes.data()) % page)) % page;
-    const int64_t length = (std::ssize(bytes) - lead) / page * page;
-    if (bytes.data() != nullptr && length > 0)
-      madvise(const_cast<uint8_t*>(bytes.data()) + lead, length, MADV_DONTNEED);
-  }
+  // Only pages that lie wholly inside: a neighbour may be in use.
+  const int64_t lead = (page - static_cast<int64_t>(reinterpret_cast<uintptr_t>(bytes.data()) % page)) % page;
+  const int64_t length = (std::ssize(bytes) - lead) / page * page;
+  if (bytes.data() != nullptr && length > 0) madvise(const_cast<uint8_t*>(bytes.data()) + lead, length, MADV_DONTNEED);
 }
 
 }  // namespace lockstep

@@ -3,10 +3,13 @@
 #include <array>
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "formats/dtype.h"
 
 namespace lockstep {
+
+class Repacker;
 
 // Scales kept apart from the values: a row-major grid with one entry per block of the matrix.
 // FP8 uses blocks of 1 x cols or 128 x 128, NVFP4 planes use 1 x 16.
@@ -36,6 +39,12 @@ struct MatrixView {
   bool file_backed = false;  // its pages can be dropped once a back end has packed them
   Residence residence = Residence::kHost;
   DType device_type = DType::kF32;  // of values on the device, which stand for their roundings to `type`
+  // In place of `data`, which is then null: the matrix is this one's rows from `first_row` on.
+  const Repacker* repacker = nullptr;
+  int first_row = 0;
+  int stored_row_bytes = 0;  // in the file, if that is not the type's
+  // Act-order: stored value i of each row belongs to column column_order[i]. Null where they are in order.
+  const int32_t* column_order = nullptr;
 };
 
 // Whether the types, the shapes and the grids of scales agree, so that one matrix can take the other's place.
@@ -44,7 +53,14 @@ bool have_same_layout(const MatrixView& a, const MatrixView& b);
 // Values and scales together.
 int64_t stored_bytes(const MatrixView& matrix);
 
-// The bytes of the values, then those of the scale plane.
+// Writes rows in the matrix's type, whether they lie so in the file or not.
+void copy_rows(const MatrixView& matrix, int first, int count, uint8_t* out);
+// The matrix itself, unless it has a repacker: then the same matrix, with its `data` in `buffer`.
+MatrixView with_data(const MatrixView& matrix, std::vector<uint8_t>& buffer);
+// Consecutive rows of a matrix. `first` must start a block of its scales.
+MatrixView slice_rows(const MatrixView& matrix, int first, int count);
+
+// The bytes of the values, then those of the scale plane. This and the next two need `data`.
 std::array<std::span<const uint8_t>, 2> stored_spans(const MatrixView& matrix);
 
 // Whether a value or a scale is one of FP8's two NaN codes, which decode as numbers.
@@ -59,5 +75,7 @@ void dequantize_row(const MatrixView& matrix, int row, std::span<float> out);
 
 // Takes a file-backed matrix out of resident memory. The view stays readable.
 void release_pages(const MatrixView& matrix);
+// The same for part of a mapped file.
+void release_bytes(std::span<const uint8_t> bytes);
 
 }  // namespace lockstep

@@ -66,6 +66,30 @@ struct Traits<DType::kU8> : OneWordEach<uint8_t, Encoding::kBytes> {
   LOCKSTEP_HOST_DEVICE static float widen(Word word) { return word; }
 };
 
+template <>
+struct Traits<DType::kI8> : OneWordEach<int8_t, Encoding::kBytes> {
+  static constexpr std::string_view kName = "I8", kSafetensorsName = "I8";
+  static constexpr GgufFacts kGguf = {};
+
+  LOCKSTEP_HOST_DEVICE static float widen(Word word) { return word; }
+};
+
+template <>
+struct Traits<DType::kI32> : OneWordEach<int32_t, Encoding::kBytes> {
+  static constexpr std::string_view kName = "I32", kSafetensorsName = "I32";
+  static constexpr GgufFacts kGguf = {};
+
+  LOCKSTEP_HOST_DEVICE static float widen(Word word) { return static_cast<float>(word); }
+};
+
+template <>
+struct Traits<DType::kI64> : OneWordEach<int64_t, Encoding::kBytes> {
+  static constexpr std::string_view kName = "I64", kSafetensorsName = "I64";
+  static constexpr GgufFacts kGguf = {};
+
+  LOCKSTEP_HOST_DEVICE static float widen(Word word) { return static_cast<float>(word); }
+};
+
 // NVFP4 in safetensors: two E2M1 codes in a byte, the even one low, and a ScalePlane with one E4M3 for 16 values.
 template <>
 struct Traits<DType::kNvfp4Planes> {
@@ -78,7 +102,6 @@ struct Traits<DType::kNvfp4Planes> {
 };
 
 using Fp8 = Traits<DType::kFp8>;
-using U8 = Traits<DType::kU8>;
 using Nvfp4Planes = Traits<DType::kNvfp4Planes>;
 
 }  // namespace lockstep

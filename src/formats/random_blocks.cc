@@ -1,5 +1,7 @@
 #include "formats/random_blocks.h"
 
+#include <utility>
+
 #include "formats/traits.h"
 
 namespace lockstep {
@@ -29,16 +31,37 @@ float fill(Format /*format*/, RandomBits& random, float deviation, std::span<uin
   return 1;
 }
 
-// All other bytes of a block may be random, once its one or two F16 fields are set.
+// All other bytes of a block may be random, once its scale and any offset are set.
 template <BlockFormat Block>
 float fill(Block /*format*/, RandomBits& random, float deviation, std::span<uint8_t> out) {
   fill_bytes(random, out);
-  for (size_t at = Block::kScaleAt; at < out.size(); at += Block::kBytes) {
-    const auto bits = load_unaligned<uint16_t>(&out[at]);
-    const float scale = deviation / Block::kRandomRms * (0.71F + static_cast<float>(bits >> 1) / 59000);
-    store_unaligned(&out[at], float_to_f16(Block::kHasOffset || bits % 2 == 0 ? scale : -scale));
-    if constexpr (Block::kHasOffset) store_unaligned(&out[at + 2], float_to_f16(scale * Block::kRandomCentre));
+  for (uint8_t* block = out.data(); block < out.data() + out.size(); block += Block::kBytes) {
+    const uint16_t bits = scale_word<Block>(block);
+    const float size = deviation / Block::kRandomRms * (0.71F + static_cast<float>(bits >> 1) / 59000);
+    const float scale = Block::kHasOffset || bits % 2 == 0 ? size : -size;
+    if constexpr (Block::kScales == ScaleKind::kF32) {
+      store_unaligned(block, round_to_bf16(scale));  // as files have it
+      // Zero points lie in the middle quarter of the levels.
+      if constexpr (Block::kHasOffset) block[4] = static_cast<uint8_t>(Block::zero_level(block) >> (10 - Block::kBits));
+    } else if constexpr (requires { Block::kScaleAt; }) {
+      store_unaligned(block + Block::kScaleAt, float_to_f16(scale));
+      if constexpr (Block::kHasOffset) {
+        store_unaligned(block + Block::kScaleAt + 2, float_to_f16(scale * Block::kRandomCentre));
+      }
+    } else {
+      Block::set_scale_word(block, float_to_f16(scale));
+    }
   }
+  return 1;
+}
+
+// Scales are two neighbouring powers of two, mixed so that the deviation comes out.
+float fill(Mxfp4 /*format*/, RandomBits& random, float deviation, std::span<uint8_t> out) {
+  fill_bytes(random, out);
+  const uint32_t exponent = float_to_bits(deviation / kE2m1Rms) >> 23;
+  const float excess = deviation / kE2m1Rms / bits_to_float(exponent << 23);
+  const auto larger = static_cast<int>(256 * (excess * excess - 1) / 3);
+  for (size_t at = 0; at < out.size(); at += Mxfp4::kBytes) out[at] = exponent + (out[at] < larger ? 1 : 0);
   return 1;
 }
 
@@ -60,12 +83,22 @@ float fill(Nvfp4Planes /*format*/, RandomBits& random, float deviation, std::spa
   return deviation / kE2m1Rms;
 }
 
-float fill(U8 /*format*/, RandomBits& random, float /*deviation*/, std::span<uint8_t> out) {
+float fill(BytesFormat auto /*format*/, RandomBits& random, float /*deviation*/, std::span<uint8_t> out) {
   fill_bytes(random, out);
   return 1;
 }
 
 }  // namespace
+
+std::vector<int32_t> random_order(int count, uint64_t seed) {
+  RandomBits random(seed);
+  std::vector<int32_t> order(count);
+  for (int i = 0; i < count; ++i) {
+    order[i] = i;
+    std::swap(order[i], order[random.next() % (i + 1)]);
+  }
+  return order;
+}
 
 float fill_random_blocks(DType type, float deviation, uint64_t seed, std::span<uint8_t> out) {
   RandomBits random(seed);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "formats/dtype.h"
 
@@ -22,6 +23,9 @@ class RandomBits {
 
   uint64_t state_;
 };
+
+// The numbers below `count`, shuffled.
+std::vector<int32_t> random_order(int count, uint64_t seed);
 
 // Fills whole blocks of `type` with valid random data at about the speed of memory, with no quantiser involved.
 // The values have a mean near zero and a standard deviation near `deviation`, except for the types that need a scale

@@ -17,6 +17,8 @@ std::vector<TwinFormat> list_formats() {
       formats.push_back({name, {type}});
     }
     if (info.gguf.has_mix) formats.push_back({name + "_m", {type, true}});
+    if (type == DType::kMxfp4) formats.push_back({name + "_moe", {.type = type, .experts_only = true}});
+    if (type == DType::kInt4) formats.push_back({.name = name + "_act_order", .recipe = {type}, .has_act_order = true});
   }
   return formats;
 }

@@ -80,6 +80,11 @@ LOCKSTEP_HOST_DEVICE inline float e4m3_to_float(uint8_t code) {
   return minifloat::with_sign(minifloat::widen<3, 7>(code & 0x7FU), code >> 7);
 }
 
+// Half of 2^(code - 127). As in ggml, the NaN code 255 is read by that rule too; loading refuses it.
+LOCKSTEP_HOST_DEVICE inline float half_of_e8m0(uint8_t code) {
+  return bits_to_float(code < 2 ? 0x00200000U << code : (code - 1U) << 23);
+}
+
 // Reads the low four bits.
 LOCKSTEP_HOST_DEVICE inline float e2m1_to_float(uint8_t code) {
   return minifloat::with_sign(minifloat::widen<1, 1>(code & 7U), (code >> 3) & 1);

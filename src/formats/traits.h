@@ -11,9 +11,12 @@
 //   code(block, i)          an unsigned integer of kBits
 //   level(code)             fits a signed byte
 //   kScales, kHasOffset     how the scales are stored, and whether there are offsets
-//   kScaleAt                where the block's F16 scale lies; the F16 of the offsets follows it
-//   scale_code(block, g)    the integer of a two-level scale, or the byte of an E4M3 one
+//   kScaleAt                where the block's F16 or F32 scale lies; the F16 of the offsets follows it
+//   scale_word(block)       in its place, for an F16 that lies in pieces
+//   kScaleUnit              a power of two by which scales are multiplied, so that levels are integers
+//   scale_code(block, g)    the integer of a two-level scale, or the byte of an E4M3 or E8M0 one
 //   minimum_code(block, g)  the integer of a two-level offset, which is subtracted
+//   zero_level(block)       with an F32 scale, the level that stands for zero
 //   kRandomRms              the RMS of the values of random bytes, when the F16 scale is 1
 //   kRandomCentre           the F16 of the offsets that then gives those values a mean of zero
 //   quantize(values, block) optional; `block` starts as zeros
@@ -22,6 +25,8 @@
 
 #include "base/host_device.h"
 #include "formats/blocks_codebook.h"
+#include "formats/blocks_grid.h"
+#include "formats/blocks_integer.h"
 #include "formats/blocks_k.h"
 #include "formats/blocks_linear.h"
 #include "formats/dtype.h"
@@ -34,6 +39,14 @@ concept FloatFormat = Format::kEncoding == Encoding::kFloat;
 
 template <class Format>
 concept BlockFormat = Format::kEncoding == Encoding::kBlocks;
+
+template <class Format>
+concept GridFormat = BlockFormat<Format> && requires {
+  Format::kRun;
+};
+
+template <class Format>
+concept BytesFormat = Format::kEncoding == Encoding::kBytes;
 
 template <class Format>
 concept HasQuantizer = requires {
@@ -54,15 +67,31 @@ LOCKSTEP_HOST_DEVICE auto visit_format(DType type, const Visitor& visit) {
   return visit(Traits<kType>{});
 }
 
+// The F16 scale of a block that has one.
+template <BlockFormat Block>
+LOCKSTEP_HOST_DEVICE inline uint16_t scale_word(const uint8_t* block) {
+  if constexpr (requires { Block::kScaleAt; }) {
+    return load_unaligned<uint16_t>(block + Block::kScaleAt);
+  } else {
+    return Block::scale_word(block);
+  }
+}
+
 template <BlockFormat Block>
 LOCKSTEP_HOST_DEVICE inline float group_scale(const uint8_t* block, int group) {
   if constexpr (Block::kScales == ScaleKind::kF16) {
     return load_f16(block + Block::kScaleAt);
+  } else if constexpr (Block::kScales == ScaleKind::kF32) {
+    return load_unaligned<float>(block + Block::kScaleAt);
   } else if constexpr (Block::kScales == ScaleKind::kTwoLevel) {
-    return load_f16(block + Block::kScaleAt) * static_cast<float>(Block::scale_code(block, group));
+    return f16_to_float(scale_word<Block>(block)) * static_cast<float>(Block::scale_code(block, group)) *
+           Block::kScaleUnit;
+  } else if constexpr (Block::kScales == ScaleKind::kE8m0) {
+    static_assert(Block::kScaleUnit == 0.5F);
+    return half_of_e8m0(Block::scale_code(block, group));
   } else {
     static_assert(Block::kScales == ScaleKind::kE4m3);
-    return 0.5F * e4m3_to_float(Block::scale_code(block, group));  // E2M1 levels are doubled to be integers
+    return Block::kScaleUnit * e4m3_to_float(Block::scale_code(block, group));
   }
 }
 
@@ -72,6 +101,8 @@ LOCKSTEP_HOST_DEVICE inline float group_offset(const uint8_t* block, int group) 
     return 0;
   } else if constexpr (Block::kScales == ScaleKind::kF16) {
     return load_f16(block + Block::kScaleAt + 2);
+  } else if constexpr (Block::kScales == ScaleKind::kF32) {
+    return group_scale<Block>(block, group) * static_cast<float>(-Block::zero_level(block));
   } else {
     return -(load_f16(block + Block::kScaleAt + 2) * static_cast<float>(Block::minimum_code(block, group)));
   }

@@ -30,7 +30,8 @@ void read_statements(const Json& settings, std::vector<bool>& statements) {
   // compressed-tensors
   for (const Json& group : json_member(settings, "config_groups")) {
     const auto has_8_bits = [&](const char* key) { return json_member(json_member(group, key), "num_bits") == 8; };
-    if (has_8_bits("weights")) statements.push_back(has_8_bits("input_activations"));
+    const bool is_integer = json_member(json_member(group, "weights"), "type") == "int";
+    if (has_8_bits("weights") && !is_integer) statements.push_back(has_8_bits("input_activations"));
   }
 }
 

@@ -74,7 +74,7 @@ TEST(RandomBlocks, HaveTheAskedDeviationInEveryType) {
   constexpr int kCols = 1 << 16;
   for (const DTypeInfo& info : all_dtypes()) {
     const DType type = info.type;
-    if (type == DType::kU8) continue;
+    if (!is_weight_type(type)) continue;
     std::vector<uint8_t> data(row_bytes(type, kCols));
     std::vector<float> values(kCols);
     dequantize_row({type, 1, kCols, data.data(), {}, fill_random_blocks(type, 0.02F, 1, data)}, 0, values);

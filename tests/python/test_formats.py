@@ -11,7 +11,8 @@ import pytest
 from conftest import PROGRAM
 from safetensors.numpy import load_file, save_file
 
-BLOCK_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ3_S IQ4_XS NVFP4"
+BLOCK_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS NVFP4 MXFP4"
+GRID_TYPES = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S"
 MEMORY_CAP = 256 << 20
 
 
@@ -64,7 +65,7 @@ def assert_same(got, expected):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@pytest.mark.parametrize("name", ["F32", "F16", "BF16", *BLOCK_TYPES.split()])
+@pytest.mark.parametrize("name", ["F32", "F16", "BF16", *BLOCK_TYPES.split(), *GRID_TYPES.split()])
 def test_random_blocks_decode_exactly_as_in_the_gguf_package(tmp_path, name):
     kind = gguf.GGMLQuantizationType[name]
     values, size = gguf.GGML_QUANT_SIZES[kind]
@@ -212,7 +213,7 @@ DAMAGED_SAFETENSORS = PLACEHOLDERS | {
     "impossible dimension": safetensors_bytes(t=entry(shape=[1 << 62])),
     "tensor 't' reaches past its end": safetensors_bytes(t=entry(offsets=[12, 20])),
     "overlap": safetensors_bytes(t=entry(), u=entry(offsets=[4, 12])),
-    "has type 'I64', which is not supported": safetensors_bytes(t=entry("I64", [1])),
+    "has type 'F64', which is not supported": safetensors_bytes(t=entry("F64", [1])),
 }
 
 

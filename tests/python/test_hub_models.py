@@ -227,7 +227,7 @@ def test_an_unsupported_gguf_is_refused_from_its_headers(hub, tmp_path, changes,
     ("name", "changes", "cause"),
     [
         ("config.json", {"model_type": "mamba"}, "mamba"),
-        ("config.json", {"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ("config.json", {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ("generation_config.json", {"temperature": "hot"}, "temperature"),
         ("tokenizer.json", {"model": {"type": "WordPiece"}}, "WordPiece"),
     ],

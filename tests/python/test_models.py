@@ -80,7 +80,7 @@ def test_a_truncated_file_is_called_so(tmp_path, file, kept):
         ("qwen3", {"model_type": "llama", "architectures": None}, "_norm.weight has no place in a Llama model"),
         ("qwen3", {"tie_word_embeddings": False}, "lm_head.weight is missing"),
         ("qwen3", {"rope_parameters": {"rope_type": "longrope"}}, '"longrope" is not supported'),
-        ("qwen3", {"quantization_config": {"quant_method": "awq"}}, '"awq" is not supported'),
+        ("qwen3", {"quantization_config": {"quant_method": "hqq"}}, '"hqq" is not supported'),
         ("llama", {"num_key_value_heads": 3}, "4 attention heads cannot share 3"),
         ("llama", {"sliding_window": 128}, "sliding-window attention"),
         ("qwen3.5", {"layer_types": ["linear_attention"]}, "1 layer types are listed for 3 layers"),
@@ -114,7 +114,7 @@ def test_a_gguf_file_that_is_unsupported_or_contradicts_itself_names_the_cause(t
     assert cause in error_message("score", rewrite_gguf("qwen3.gguf", tmp_path / "m.gguf", **edit), *IDS)
 
 
-@pytest.mark.parametrize(("type_id", "named"), [(16, "IQ2_XXS"), (999, "999")])
+@pytest.mark.parametrize(("type_id", "named"), [(34, "TQ1_0"), (999, "999")])
 def test_an_unknown_tensor_type_is_named(tmp_path, type_id, named):
     content = bytearray((FIXTURES / "block-types.gguf").read_bytes())
     name = b"blk.0.ffn_up.weight"

@@ -83,7 +83,7 @@ def change_tensors(folder, change):
         ("qwen3", {"quantization_config": {"weight_block_size": [64, 64]}}, "weight_block_size"),
         ("qwen3", {"quantization_config": {"quant_algo": "NVFP4_AWQ"}}, "NVFP4_AWQ"),
         ("qwen3", {"quantization_config": {"transform_config": {"config_groups": {"u": 1}}}}, "transform_config"),
-        ("qwen3", {"quantization_config": {"config_groups": {"g": {"weights": {"type": "int"}}}}}, "g.weights.type"),
+        ("qwen3", {"quantization_config": {"config_groups": {"g": {"weights": {"type": "log"}}}}}, "g.weights.type"),
     ],
 )
 def test_a_setting_that_is_not_obeyed_is_refused_by_name(tmp_path, name, settings, cause):

@@ -30,19 +30,29 @@ std::vector<MatrixView*> views_of(ExpertsSource& source) {
   return views;
 }
 
+int64_t order_bytes(const MatrixView& view) {
+  return view.column_order == nullptr ? 0 : view.cols * int64_t{sizeof(int32_t)};
+}
+
 // Points `view` to the values of `held` if it keeps them, and otherwise to a copy of its own.
 void take_over(MatrixView& view, const MatrixView& held, std::vector<uint8_t>& copy) {
   view.file_backed = false;
   if (std::exchange(view.residence, Residence::kHost) == Residence::kKept) {
     view.data = held.data;
     view.scales = held.scales;
+    view.column_order = held.column_order;
     return;
   }
+  std::vector<uint8_t> repacked;
+  view = with_data(view, repacked);
   const auto [values, scales] = stored_spans(view);
-  copy.assign(values.begin(), values.end());
+  const auto* order = reinterpret_cast<const uint8_t*>(view.column_order);
+  copy.assign(order, order + order_bytes(view));
+  copy.insert(copy.end(), values.begin(), values.end());
   copy.insert(copy.end(), scales.begin(), scales.end());
-  view.data = copy.data();
-  if (!scales.empty()) view.scales.data = copy.data() + values.size();
+  view.data = copy.data() + order_bytes(view);
+  if (!scales.empty()) view.scales.data = view.data + values.size();
+  if (order != nullptr) view.column_order = reinterpret_cast<const int32_t*>(copy.data());
 }
 
 class ReferenceBackend final : public Backend, public HostRowTransfer {
@@ -57,7 +67,10 @@ class ReferenceBackend final : public Backend, public HostRowTransfer {
   int64_t free_bytes() const override { return available_host_bytes(); }
   int64_t matrix_bytes(const MatrixSource& source) const override {
     int64_t bytes = 0;
-    for (const MatrixView& part : source.parts) bytes += stored_bytes(part);
+    for (MatrixView part : source.parts) {
+      part.stored_row_bytes = 0;  // it keeps blocks
+      bytes += stored_bytes(part) + order_bytes(part);
+    }
     return bytes;
   }
   int64_t experts_bytes(const ExpertsSource& source) const override { return matrix_bytes({matrices_of(source)}); }

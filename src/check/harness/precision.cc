@@ -34,7 +34,8 @@ double Precision::attention(KvType type) const {
 
 bool is_exact_in_bf16(const MatrixView& weights) {
   if (weights.type == DType::kFp8) return weights.scales.data == nullptr || weights.scales.block_cols >= weights.cols;
-  return weights.type == DType::kBF16 || weights.type == DType::kNvfp4 || weights.type == DType::kNvfp4Planes;
+  return weights.type == DType::kBF16 || weights.type == DType::kMxfp4 || weights.type == DType::kNvfp4 ||
+         weights.type == DType::kNvfp4Planes;
 }
 
 }  // namespace lockstep::check

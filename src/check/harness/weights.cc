@@ -65,6 +65,7 @@ const std::vector<WeightFormat>& weight_formats() {
     for (const DTypeInfo& info : all_dtypes()) {
       const DType type = info.type;
       if (info.encoding != Encoding::kBytes) list.push_back({std::string(info.name), type});
+      if (type == DType::kInt4) list.push_back({.name = "INT4_ACT_ORDER", .type = type, .has_act_order = true});
       if (type != DType::kFp8) continue;
       list.push_back({"FP8_ROW", type, ScaleLayout::kRow});
       list.push_back({"FP8_BLOCK", type, ScaleLayout::kBlock});
@@ -88,6 +89,10 @@ Weights::Weights(const WeightFormat& format, int rows, int cols, Random& random)
   fill_values(*this, random);
   if (format.layout != ScaleLayout::kTensor) add_fp8_scales(*this, format.layout, random);
   if (format.type == DType::kNvfp4Planes) add_nvfp4_scales(*this, random);
+  if (format.has_act_order) {
+    column_order = random_order(cols, random.bits());
+    view.column_order = column_order.data();
+  }
   // Stacked parts must not get away with sharing one scale.
   if (view.tensor_scale != 1) view.tensor_scale *= random.uniform(0.7F, 1.3F);
 }

@@ -17,6 +17,7 @@ struct WeightFormat {
   std::string name;
   DType type = DType::kF32;
   ScaleLayout layout = ScaleLayout::kTensor;
+  bool has_act_order = false;
 
   bool fits(int cols) const { return cols % block_values(type) == 0; }
 };
@@ -32,6 +33,7 @@ struct Weights {
 
   std::vector<uint8_t> data;
   std::vector<uint8_t> scales;
+  std::vector<int32_t> column_order;
   MatrixView view;
 };
 

@@ -12,6 +12,7 @@
 #include "model/family.h"
 #include "model/files/folder.h"
 #include "model/files/named_tensors.h"
+#include "model/files/packed_matrices.h"
 #include "model/files/tensor_reader.h"
 #include "model/programs.h"
 
@@ -24,7 +25,9 @@ constexpr int kNvfp4Group = 16;
 // Tensors that cannot change a reply to text.
 constexpr std::array kIgnoredTensors = {
     // For quantising activations or the cache, and a buffer that old files saved.
-    "*input_scale", "*input_global_scale", "*.[qkv]_scale", "*.[kv]_bias", "*.inv_freq",
+    "*input_scale", "*input_zero_point", "*input_global_scale", "*.[qkv]_scale", "*.[kv]_bias", "*.inv_freq",
+    // What the shapes of other tensors say already.
+    "*.weight_shape",
     // Images and sound.
     "*visual.*", "*vision_tower.*", "*vision_model.*", "*embed_vision.*", "*audio_tower.*", "*embed_audio.*",
     // An MTP head only drafts.
@@ -33,7 +36,7 @@ constexpr std::array kIgnoredTensors = {
 // Lets go of the pages as it reads, so that a spare copy never becomes resident.
 bool have_equal_values(const MatrixView& a, const MatrixView& b) {
   constexpr int kBandRows = 8 * kFp8Block;
-  const bool is_plain = a.type == b.type && a.type != DType::kFp8 && a.type != DType::kNvfp4Planes;
+  const bool is_plain = a.type == b.type && dtype_info(a.type).has_quantizer;
   std::vector<float> a_row(a.cols);
   std::vector<float> b_row(b.cols);
   for (int row = 0; row < a.rows; ++row) {
@@ -54,8 +57,8 @@ bool have_equal_values(const MatrixView& a, const MatrixView& b) {
 // Each matrix's format follows from its type and its sibling tensors, because the lists in real configs mislead.
 class FolderSource final : public NamedTensors {
  public:
-  FolderSource(TensorTable tensors, std::string source)
-      : tensors_(std::move(tensors)), reader_(tensors_, std::move(source)) {
+  FolderSource(TensorTable tensors, std::string source, IntegerSettings integers = {})
+      : tensors_(std::move(tensors)), reader_(tensors_, std::move(source)), packed_(reader_, std::move(integers)) {
     for (const std::string prefix : {"", "language_model.", "model.language_model.", "language_model.model."}) {
       // An update may bring any one part of the trunk.
       for (const char* part : {"norm.weight", "embed_tokens.", "layers."}) {
@@ -71,8 +74,12 @@ class FolderSource final : public NamedTensors {
     const bool is_tied = std::exchange(description.tied_embeddings, false);
     const std::vector<TensorSpec> specs = tensor_specs(description, Layout::kSafetensors);
     const auto spec = [&](const TensorKind& kind) { return *std::ranges::find(specs, kind.name, &TensorSpec::name); };
-    description.tied_embeddings = is_tied && (!holds(name_of(spec(kHead))) ||
-                                              have_equal_values(matrix(spec(kEmbedding), 0), matrix(spec(kHead), 0)));
+    description.tied_embeddings = is_tied;
+    if (is_tied && holds(name_of(spec(kHead)))) {
+      const std::array both = {matrix(spec(kEmbedding), 0), matrix(spec(kHead), 0)};
+      prepare();
+      description.tied_embeddings = have_equal_values(both[0], both[1]);
+    }
     if (!description.draft) return;
     draft_prefix_ = in_files(description.draft->prefix);
     if (!holds(name_of(spec(kDraftJoin)))) description.drop_draft();
@@ -87,7 +94,7 @@ class FolderSource final : public NamedTensors {
   const Tensor* find(const TensorSpec& spec, int expert) const override {
     const std::string name = name_of(spec, expert);
     if (spec.experts > 0 && !holds(name)) return tensors_.find(fused_name(name, spec));
-    return tensors_.find(reader_.has(name + "_packed") ? name + "_packed" : name);
+    return tensors_.find(stored_name(name));
   }
 
   const Tensor* find_expert_scales(const TensorSpec& spec) const override {
@@ -110,6 +117,8 @@ class FolderSource final : public NamedTensors {
     }
     return values;
   }
+
+  void prepare() override { packed_.prepare(); }
 
   void refuse_leftovers(const Model& model) const override {
     const auto matters = [&](std::string_view name) {
@@ -137,6 +146,12 @@ class FolderSource final : public NamedTensors {
     if (spec.experts > 0 && !holds(name) && reader_.has(fused_name(name, spec))) {
       return fused_expert(fused_name(name, spec), spec, expert);
     }
+    if (spec.experts > 0 && !holds(name) && reader_.has(fused_name(name, spec) + "_blocks")) {
+      const int parts = spec.use == Use::kDown ? 1 : 2;
+      return packed_.take_stacked_mxfp4(fused_name(name, spec), spec.rows, spec.cols,
+                                        {spec.experts, expert, parts, spec.gguf_stack.first_row / spec.rows});
+    }
+    if (const std::optional<MatrixView> view = packed_.take(name, spec.rows, spec.cols)) return *view;
     if (reader_.has(name + "_packed")) {
       MatrixView view = nvfp4(name + "_packed", name + "_scale", spec);
       view.tensor_scale = 1 / scalar(name + "_global_scale");
@@ -150,6 +165,8 @@ class FolderSource final : public NamedTensors {
     MatrixView view = as_matrix(reader_.take(name, {spec.rows, spec.cols}));
     view.rows = spec.rows;
     view.cols = spec.cols;
+    if (!is_weight_type(view.type))
+      fail("{}: the weights {} cannot be {}", reader_.source(), name, dtype_name(view.type));
     if (view.type == DType::kFp8) add_fp8_scales(name + (reader_.has(name + "_scale") ? "_scale" : "_scale_inv"), view);
     return view;
   }
@@ -159,7 +176,15 @@ class FolderSource final : public NamedTensors {
            (spec.use == Use::kDown ? "down_proj" : "gate_up_proj");
   }
 
-  bool holds(const std::string& name) const { return reader_.has(name) || reader_.has(name + "_packed"); }
+  // Of the tensor with the matrix's values or codes.
+  std::string stored_name(const std::string& name) const {
+    for (const std::string& packed : {name + "_packed", PackedMatrices::qweight_name(name)}) {
+      if (reader_.has(packed)) return packed;
+    }
+    return name;
+  }
+
+  bool holds(const std::string& name) const { return reader_.has(stored_name(name)); }
 
   // A multimodal save nests the text model, and a save without a head leaves "model." out.
   std::string in_files(const std::string& name) const {
@@ -197,7 +222,7 @@ class FolderSource final : public NamedTensors {
   void add_fp8_scales(const std::string& name, MatrixView& view) {
     const Tensor& scales = reader_.take(name);
     const std::vector<int64_t> blocks = {ceil_div(view.rows, kFp8Block), ceil_div(view.cols, kFp8Block)};
-    if (scales.type == DType::kU8 || scales.type == DType::kFp8) {
+    if (!is_weight_type(scales.type) || scales.type == DType::kFp8) {
       fail("{}: the scales {} must be F32, F16 or BF16", reader_.source(), name);
     }
     if (scales.elements() == 1) {
@@ -227,7 +252,7 @@ class FolderSource final : public NamedTensors {
       const Tensor& scales = reader_.take(tensor.name + "_scale_inv", {experts, block_rows, block_cols});
       const int64_t offset = expert * row_bytes(scales.type, int64_t{block_rows} * block_cols);
       view.scales = {scales.data + offset, scales.type, kFp8Block, kFp8Block};
-    } else if (view.type == DType::kU8) {
+    } else if (!is_weight_type(view.type)) {
       fail("{}: the fused experts {} are packed in a way that is not supported", reader_.source(), tensor.name);
     }
     return slice_rows(view, spec.gguf_stack.first_row, spec.rows);
@@ -235,6 +260,7 @@ class FolderSource final : public NamedTensors {
 
   TensorTable tensors_;
   TensorReader reader_;
+  PackedMatrices packed_;
   std::string trunk_prefix_ = "model.";
   std::optional<std::string> draft_prefix_;
 };
@@ -259,7 +285,8 @@ std::unique_ptr<NamedTensors> read_named_tensors(TensorTable tensors, std::strin
 Model open_folder_model(const std::string& path) {
   Model model = describe_folder(path);
   model.name = folder_name(path);
-  const auto source = std::make_shared<FolderSource>(open_safetensors(path), path);
+  const auto source = std::make_shared<FolderSource>(open_safetensors(path), path,
+                                                     read_integer_settings((*model.config)["quantization_config"]));
   if (model.pooling.generates()) source->complete(model.description);
   std::vector<TensorSpec> specs = tensor_specs(model.description, Layout::kSafetensors);
   if (const auto labels = static_cast<int>(model.pooling.labels.size()); labels > 0) {

@@ -91,8 +91,7 @@ void apply_config(Model& model) {
   model.description = describe_model(config);
   read_head(config, model);
   if (config.has("quantization") && !config["quantization"].is_known()) {
-    config.refuse(
-        "\"quantization\" marks weights in MLX's formats, which are not supported; FP8, NVFP4 and GGUF files are");
+    config.refuse("\"quantization\" marks weights in MLX's formats, which are not supported; use the original model");
   }
   if (!config["quantization_config"].is_known()) check_quantization_config(config["quantization_config"]);
   read_generation_settings_of_config(config, model);

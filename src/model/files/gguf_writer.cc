@@ -143,7 +143,7 @@ class GgufStream {
     const bool is_copy = view.type == type && view.tensor_scale == scale && !relayout.moves_values();
     std::vector<uint8_t> band;
     for_each_band(spec, view, [&](int first, int rows) {
-      if (is_copy) return write({view.data + first * stride, rows * stride});
+      if (is_copy) return write({with_data(slice_rows(view, first, rows), band).data, rows * stride});
       band.resize(rows * stride);
       read_rows(spec, relayout, first, rows, [&](int row, std::span<float> values) {
         largest_storable(values, spec, type);
@@ -188,6 +188,7 @@ GgufMetadata gguf_settings(const Model& model) {
 DType gguf_type(const GgufRecipe& recipe, const ModelDescription& description, const TensorSpec& spec) {
   if (!spec.is_matrix() || spec.use == Use::kRouter) return DType::kF32;
   DType type = recipe.promote && is_promoted(description, spec) ? DType::kQ6_K : recipe.type;
+  if (recipe.experts_only && spec.experts == 0) type = DType::kQ8_0;
   // llama.cpp refuses the scale tensor of an NVFP4 embedding.
   if (type == DType::kNvfp4 && spec.use == Use::kEmbedding && !description.tied_embeddings) type = DType::kQ8_0;
   return fitting_type(type, spec.cols);

@@ -36,11 +36,17 @@ const Tensor& TensorReader::take(const std::string& name, const std::vector<int6
 }
 
 std::vector<float> TensorReader::take_vector(const std::string& name, int rows, int cols) {
-  std::vector<float> values = to_floats(take(name, squeezed({rows, cols})));
+  const Tensor& tensor = take(name, squeezed({rows, cols}));
+  if (!is_weight_type(tensor.type)) fail("{}: the tensor {} cannot be {}", source_, name, dtype_name(tensor.type));
+  std::vector<float> values = to_floats(tensor);
   if (!std::all_of(values.begin(), values.end(), [](float value) { return std::isfinite(value); })) {
     fail("{}: the tensor {} holds a value that is not finite", source_, name);
   }
   return values;
+}
+
+void TensorReader::excuse_zeros(const std::string& name) {
+  if (has(name)) excused_.insert(&table_.at(name));
 }
 
 void TensorReader::refuse_shape(const Tensor& tensor, std::string_view expected) const {
@@ -51,9 +57,9 @@ void TensorReader::refuse_shape(const Tensor& tensor, std::string_view expected)
 void TensorReader::refuse_leftovers(const std::function<bool(std::string_view)>& matters,
                                     std::string_view family) const {
   for (const Tensor& tensor : table_.all()) {
-    if (!taken_.contains(&tensor) && matters(tensor.name)) {
-      fail("{}: the tensor {} has no place in a {} model with these settings", source_, tensor.name, family);
-    }
+    if (taken_.contains(&tensor) || !matters(tensor.name)) continue;
+    if (excused_.contains(&tensor) && std::ranges::count(to_floats(tensor), 0.0F) == tensor.elements()) continue;
+    fail("{}: the tensor {} has no place in a {} model with these settings", source_, tensor.name, family);
   }
 }
 

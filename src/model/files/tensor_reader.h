@@ -22,6 +22,8 @@ class TensorReader {
   // Dimensions of 1 do not count in the comparison.
   const Tensor& take(const std::string& name, const std::vector<int64_t>& shape);
   std::vector<float> take_vector(const std::string& name, int rows, int cols = 1);
+  // Lets the tensor be left over, if it is there and holds nothing but zeros.
+  void excuse_zeros(const std::string& name);
 
   // A tensor that the model should use but has no place for would make it silently wrong.
   void refuse_leftovers(const std::function<bool(std::string_view name)>& matters, std::string_view family) const;
@@ -31,6 +33,7 @@ class TensorReader {
   const TensorTable& table_;
   std::string source_;
   std::set<const Tensor*> taken_;
+  std::set<const Tensor*> excused_;
 };
 
 // The number that follows `prefix` at the start of `name`, or -1.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <deque>
 #include <filesystem>
 #include <mutex>
 
@@ -20,10 +21,10 @@ namespace {
 
 constexpr int kNvfp4Group = 16;
 
-// Released FP8 and ModelOpt checkpoints keep these in BF16.
+// Released safetensors checkpoints keep these in BF16.
 bool stays_bf16(DType type, const TensorSpec& spec, bool tied) {
   const Use use = spec.use;
-  if (use == Use::kRouter || use == Use::kGrouped) return true;
+  if (use == Use::kRouter || use == Use::kGrouped || spec.cols % block_values(type) != 0) return true;
   if (type == DType::kNvfp4Planes) return (use == Use::kEmbedding && !tied) || spec.cols % kNvfp4Group != 0;
   return use == Use::kEmbedding || use == Use::kHead || use == Use::kGate || use == Use::kSmall;
 }
@@ -66,6 +67,7 @@ class TwinSource final : public WeightSource {
       fills_.emplace_back(
           [=, type = view.type, seed = seeds.next()] { fill_random_blocks(type, deviation, seed, out); });
     }
+    if (format_.has_act_order && is_block_type(view.type)) view.column_order = act_order(spec, expert);
     if (const int64_t bytes = scale_bytes(view); bytes > 0) {
       add_scales({data + round_up(value_bytes, kAlignment), static_cast<size_t>(bytes)}, seeds.next(), view);
     }
@@ -92,6 +94,12 @@ class TwinSource final : public WeightSource {
     const uint64_t place =
         (static_cast<uint64_t>(spec.twin_seed) << 48) | (static_cast<uint64_t>(layer + 1) << 24) | expert;
     return RandomBits(RandomBits(seed_).next() ^ place).next();
+  }
+
+  // GPTQ orders columns by their inputs, so the matrices of a layer that read the same ones share an order.
+  const int32_t* act_order(const TensorSpec& spec, int expert) {
+    const uint64_t inputs = spec.use == Use::kDown || spec.use == Use::kOutput ? seed_of(spec, expert) : expert;
+    return orders_.emplace_back(random_order(spec.cols, inputs + (static_cast<uint64_t>(spec.layer + 1) << 24))).data();
   }
 
   // A view without its addresses.
@@ -145,6 +153,7 @@ class TwinSource final : public WeightSource {
   size_t size_ = 0;
   int64_t used_ = 0;
   std::vector<std::function<void()>> fills_;
+  std::deque<std::vector<int32_t>> orders_;
   std::once_flag filled_;
 };
 

@@ -13,6 +13,7 @@
 #include "model/files/gguf.h"
 #include "model/files/relayout.h"
 #include "model/programs.h"
+#include "model/twin/integer_tensors.h"
 #include "model/twin/twin_files.h"
 
 namespace lockstep {
@@ -37,6 +38,11 @@ class TensorList {
 
   void add_vector(std::string name, const TensorSpec& spec) {
     add_floats(std::move(name), spec.safetensors_shape, Relayout(model_, spec, Layout::kSafetensors).read_vector());
+  }
+
+  void add_computed(TensorInfo info, std::function<std::vector<uint8_t>()> compute) {
+    declare(std::move(info));
+    writes_.emplace_back([compute = std::move(compute)](const Sink& sink) { sink(compute()); });
   }
 
   void append_bytes(const uint8_t* data, int64_t size) {
@@ -102,6 +108,10 @@ void write_gguf(const Model& model, const GgufRecipe& recipe, const std::string&
 void add_safetensors_matrix(const std::string& name, const MatrixView& view, const TensorSpec& spec, int expert,
                             TensorList& tensors) {
   const DType type = tensors.type_of(spec);
+  if (is_block_type(type)) {
+    for (ComputedTensor& part : pack_quantized_tensors(name, view)) tensors.add_computed(part.info, part.compute);
+    return;
+  }
   const bool is_nvfp4 = type == DType::kNvfp4Planes;
   tensors.declare({name, is_nvfp4 ? DType::kU8 : type, {spec.rows, is_nvfp4 ? spec.cols / 2 : spec.cols}});
   tensors.append_matrix(spec, expert);
@@ -135,6 +145,9 @@ void write_folder(const Model& model, const TwinFormat& format, const std::files
     config["quantization_config"] = {{"quant_method", "fp8"}, {"activation_scheme", "dynamic"}};
     if (format.scale_rows > 1)
       config["quantization_config"]["weight_block_size"] = {format.scale_rows, format.scale_rows};
+  }
+  if (is_block_type(format.recipe.type) && !dequantize) {
+    config["quantization_config"] = {{"quant_method", "compressed-tensors"}, {"format", "pack-quantized"}};
   }
   config["architectures"] = {model.description.family->transformers_class};
   config["eos_token_id"] = kTwinEndOfTurn;

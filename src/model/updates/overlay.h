@@ -13,7 +13,8 @@ class Overlay : public WeightSource {
 
   MatrixView matrix(const TensorSpec& spec, int expert) override {
     MatrixView view = held_.matrix(spec.key(), expert);
-    view.data = nullptr;  // The address of the scales stays, only to show that there are some.
+    view.data = nullptr;  // The addresses of the scales and the column order stay, only to show that there are some.
+    view.repacker = nullptr;
     view.file_backed = false;
     view.residence = Residence::kKept;
     return view;

@@ -79,9 +79,9 @@ uint64_t sum_of_terms(std::span<const uint8_t> bytes, uint64_t index) {
   return sum + term(last.data());
 }
 
-void check_numbers(const Model& model, const Piece& piece, ScanFor purpose) {
+void check_numbers(const Model& model, const Piece& piece, const MatrixView& rows, ScanFor purpose) {
   const bool may_pass = purpose == ScanFor::kLoad && shows_in_logits(model.description, piece.spec->use);
-  if (!has_fp8_nan(piece.rows) && (may_pass || is_finite(piece.rows))) return;
+  if (!has_fp8_nan(rows) && (may_pass || is_finite(rows))) return;
   fail("{}: the tensor {} holds a value that is not finite", model.path,
        tensor_name(model.description.layout, *piece.spec, piece.expert));
 }
@@ -93,6 +93,10 @@ std::string tensor_name(Layout layout, const TensorSpec& spec, int expert) {
 }
 
 uint64_t matrix_hash(uint64_t values_hash, const MatrixView& matrix) {
+  if (matrix.column_order != nullptr) {
+    const auto* order = reinterpret_cast<const uint8_t*>(matrix.column_order);
+    values_hash = Hasher().add(values_hash, sum_of_terms({order, matrix.cols * sizeof(int32_t)}, 0)).value();
+  }
   return Hasher().add(values_hash, sum_of_terms(stored_spans(matrix)[1], 0)).value();
 }
 
@@ -108,8 +112,10 @@ MatrixHashes scan_matrices(const Model& model, ScanFor purpose, int threads, con
   const auto scan = [&](int64_t index) {
     if (stop.stop_requested()) return;
     Piece& piece = pieces[index];
-    piece.hash = sum_of_terms(stored_spans(piece.rows)[0], piece.first_unit);
-    check_numbers(model, piece, purpose);
+    std::vector<uint8_t> repacked;
+    const MatrixView rows = with_data(piece.rows, repacked);
+    piece.hash = sum_of_terms(stored_spans(rows)[0], piece.first_unit);
+    check_numbers(model, piece, rows, purpose);
     if (purpose == ScanFor::kLoad) release_pages(piece.rows);
   };
   parallel_for(std::ssize(pieces), scan, threads);
@@ -149,6 +155,7 @@ uint64_t weights_hash(const ModelDescription& description, const ModelWeights& w
 }
 
 uint64_t scan_weights(const Model& model, int threads) {
+  if (!model.is_twin()) model.source->prepare();
   return weights_hash(model.description, *model.weights, scan_matrices(model, ScanFor::kLoad, threads));
 }
 

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "base/error.h"
-#include "base/integers.h"
 
 namespace lockstep {
 
@@ -27,7 +26,8 @@ ModelWeights::ModelWeights(std::vector<TensorSpec> specs, WeightSource& source) 
     std::vector<MatrixView>& views = matrices_[spec.key()];
     for (int expert = 0; expert < spec.copies(); ++expert) {
       views.push_back(source.matrix(spec, expert));
-      if (views.back().type != views.front().type) {
+      const auto storage = [](const MatrixView& view) { return std::pair(view.type, view.column_order != nullptr); };
+      if (storage(views.back()) != storage(views.front())) {
         fail("expert {} of layer {} is stored in another type than expert 0", expert, spec.layer);
       }
     }
@@ -49,18 +49,6 @@ std::vector<float> ModelWeights::floats(const std::vector<TensorKey>& keys) cons
     release_pages(view);
   }
   return values;
-}
-
-MatrixView slice_rows(const MatrixView& matrix, int first, int count) {
-  MatrixView slice = matrix;
-  slice.rows = count;
-  slice.data += first * row_bytes(matrix.type, matrix.cols);
-  if (matrix.scales.data != nullptr) {
-    const ScalePlane& scales = matrix.scales;
-    if (first % scales.block_rows != 0) fail("row {} lies inside a block of {} rows' scales", first, scales.block_rows);
-    slice.scales.data += first / scales.block_rows * row_bytes(scales.type, ceil_div(matrix.cols, scales.block_cols));
-  }
-  return slice;
 }
 
 }  // namespace lockstep

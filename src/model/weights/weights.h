@@ -41,7 +41,4 @@ class ModelWeights {
   std::map<TensorKey, DType> vector_types_;
 };
 
-// Consecutive rows of a matrix. `first` must start a block of its scales.
-MatrixView slice_rows(const MatrixView& matrix, int first, int count);
-
 }  // namespace lockstep

@@ -95,7 +95,7 @@ TEST(MoeDecodePlan, CoversEveryTileWithinSharedMemory) {
   for (const GpuFeatures& features : {kHopper, hopper(20), rtx50(170), rtx50(30), rtx50(20)}) {
     for (const Layer& layer : kLayers) {
       for (const Packing packing :
-           {Packing::kInt2FineOffset, Packing::kNvfp4, Packing::kInt6Fine, Packing::kFp8, Packing::kBf16}) {
+           {Packing::kIQ1_S, Packing::kNvfp4, Packing::kInt6Fine, Packing::kFp8, Packing::kBf16}) {
         for (int tokens = 1; tokens <= kGemvTokens; ++tokens) expect_covered(layer, packing, tokens, features);
       }
     }

@@ -14,32 +14,40 @@ namespace {
 
 // A packing is chosen by size, so a new one could take a format over and change its bits or its speed.
 TEST(Packing, EachFormatHasTheExpectedOne) {
-  const std::map<std::string_view, std::pair<std::string_view, double>> expected = {{"F32", {"bf16", 16}},
-                                                                                    {"F16", {"bf16", 16}},
-                                                                                    {"BF16", {"bf16", 16}},
-                                                                                    {"FP8", {"fp8", 8.5}},
-                                                                                    {"NVFP4", {"nvfp4", 4.5}},
-                                                                                    {"NVFP4_PLANES", {"nvfp4", 4.5}},
-                                                                                    {"Q4_0", {"int4", 4.5}},
-                                                                                    {"Q4_1", {"int4-offset", 5}},
-                                                                                    {"Q5_0", {"int5-offset", 6}},
-                                                                                    {"Q5_1", {"int5-offset", 6}},
-                                                                                    {"Q8_0", {"int8", 8.5}},
-                                                                                    {"Q3_K", {"int4-fine", 5}},
-                                                                                    {"Q4_K", {"int4-offset", 5}},
-                                                                                    {"Q5_K", {"int5-offset", 6}},
-                                                                                    {"Q6_K", {"int6-fine", 7}},
-                                                                                    {"IQ4_NL", {"codebook4", 4.5}},
-                                                                                    {"IQ4_XS", {"codebook4", 4.5}},
-                                                                                    {"IQ3_S", {"int4-offset", 5}},
-                                                                                    {"Q2_K", {"int2-fine-offset", 4}}};
+  const std::map<std::string_view, std::pair<std::string_view, double>> expected = {
+      {"F32", {"bf16", 16}},          {"F16", {"bf16", 16}},
+      {"BF16", {"bf16", 16}},         {"FP8", {"fp8", 8.5}},
+      {"NVFP4", {"nvfp4", 4.5}},      {"NVFP4_PLANES", {"nvfp4", 4.5}},
+      {"MXFP4", {"mxfp4", 4.25}},     {"Q4_0", {"int4", 4.5}},
+      {"Q4_1", {"int4-offset", 5}},   {"Q5_0", {"int5-offset", 6}},
+      {"Q5_1", {"int5-offset", 6}},   {"Q8_0", {"int8", 8.5}},
+      {"Q2_K", {"q2_k", 3}},          {"Q3_K", {"q3_k", 3.75}},
+      {"Q4_K", {"int4-offset", 5}},   {"Q5_K", {"int5-offset", 6}},
+      {"Q6_K", {"int6-fine", 7}},     {"IQ4_NL", {"codebook4", 4.5}},
+      {"IQ4_XS", {"codebook4", 4.5}}, {"IQ1_S", {"iq1_s", 1.75}},
+      {"IQ1_M", {"iq1_m", 2}},        {"IQ2_XXS", {"iq2_xxs", 2.25}},
+      {"IQ2_XS", {"iq2_xs", 2.5}},    {"IQ2_S", {"iq2_s", 2.75}},
+      {"IQ3_XXS", {"iq3_xxs", 3.5}},  {"IQ3_S", {"iq3_s", 3.75}},
+      {"INT4", {"int4", 4.5}},        {"INT4_ASYM", {"int4-offset", 5}},
+      {"INT8", {"int8", 8.5}},        {"INT8_ASYM", {"bf16", 16}}};
   for (const DTypeInfo& info : all_dtypes()) {
-    if (info.type == DType::kU8) continue;
+    if (!is_weight_type(info.type)) continue;
     const Packing packing = packing_for(info.type);
     const double bits_per_weight = 8.0 * weight_tile_bytes(packing) / (kTileRows * kTileCols);
     EXPECT_EQ(std::pair(packing_name(packing), bits_per_weight), expected.at(info.name)) << info.name;
   }
   EXPECT_THROW(packing_for(DType::kU8), Error);
+}
+
+TEST(Packing, TypesUnderFourBitsStaySmall) {
+  int types = 0;
+  for (const DTypeInfo& info : all_dtypes()) {
+    if (!is_block_type(info.type) || 2 * info.block_bytes >= info.block_values) continue;
+    ++types;
+    const auto file_bytes = static_cast<double>(row_bytes(info.type, int64_t{kTileRows} * kTileCols));
+    EXPECT_LE(weight_tile_bytes(packing_for(info.type)) / file_bytes, 1.15) << info.name;
+  }
+  EXPECT_EQ(types, 9);
 }
 
 float level_of(const PackingLayout& layout, int code) {
@@ -74,7 +82,10 @@ TEST(Packing, KeepsTheWeightsOfEveryBlockFormat) {
   for (const DTypeInfo& info : all_dtypes()) {
     SCOPED_TRACE(info.name);
     visit_format(info.type, [&]<class Format>(Format) {
-      if constexpr (BlockFormat<Format>) expect_weights_kept<Format>(info.type);
+      if constexpr (PackedBlockFormat<Format>) {
+        // The other tiles decode the file's own fields, which `lockstep check` tests.
+        if constexpr (BlockPacking<Format>::Tile::kCodes != CodeKind::kOwn) expect_weights_kept<Format>(info.type);
+      }
     });
   }
 }

@@ -1,6 +1,7 @@
 #include "backend/cpu/gemm/gemm.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace lockstep::cpu {
 namespace {
@@ -24,6 +25,10 @@ int64_t run_tokens(const Gemm& gemm) {
 
 bool needs_blocks(const Gemm& gemm) {
   return gemm.matrix->is_quantized() || (gemm.up != nullptr && gemm.up->is_quantized());
+}
+
+bool is_reordered(const Gemm& gemm) {
+  return !gemm.matrix->column_order().empty() || (gemm.up != nullptr && !gemm.up->column_order().empty());
 }
 
 // With few tokens, a GEMM's items are its panels.
@@ -64,13 +69,17 @@ int64_t GemmRunner::scratch_bytes(int64_t tokens, int64_t width) {
   return (tokens | 1) * ceil_div(width, kBlockCols) * int64_t{sizeof(ActivationBlock)};
 }
 
-Operand GemmRunner::prepare(const FloatRows& in, bool quantize) {
+Operand GemmRunner::prepare(const FloatRows& in, bool quantize, std::span<const int32_t> column_order,
+                            Scratch& scratch) const {
   Operand operand{.floats = in.data, .float_stride = in.stride, .tokens = in.count};
   if (!quantize) return operand;
   const int64_t stride = in.count | 1;  // odd, to spread over the cache's sets
-  auto* blocks = blocks_.get<ActivationBlock>(stride * ceil_div(in.width, kBlockCols));
+  auto* blocks = scratch.get<ActivationBlock>(stride * ceil_div(in.width, kBlockCols));
   processor_.pool.for_each(in.count, row_grain(in.width), [&](int64_t token, int) {
-    processor_.kernels.quantize_row(in.row(token), in.width, blocks + token, stride);
+    std::vector<float> gathered(column_order.size());
+    std::ranges::transform(column_order, gathered.begin(), [&](int32_t column) { return in.row(token)[column]; });
+    processor_.kernels.quantize_row(gathered.empty() ? in.row(token) : gathered.data(), in.width, blocks + token,
+                                    stride);
   });
   operand.blocks = blocks;
   operand.block_stride = stride;
@@ -78,7 +87,23 @@ Operand GemmRunner::prepare(const FloatRows& in, bool quantize) {
 }
 
 void GemmRunner::run(const FloatRows& in, std::span<const Gemm> gemms) {
-  const Operand operand = prepare(in, std::any_of(gemms.begin(), gemms.end(), needs_blocks));
+  if (std::ranges::any_of(gemms, is_reordered)) {
+    for (const Gemm& gemm : gemms) run_reordered(in, gemm);
+    return;
+  }
+  const Operand operand = prepare(in, std::ranges::any_of(gemms, needs_blocks), {}, blocks_);
+  run_together({operand, operand}, gemms);
+}
+
+// Under act-order a matrix needs its own copy of the inputs.
+void GemmRunner::run_reordered(const FloatRows& in, Gemm gemm) {
+  const FloatRows own = in.slice(std::exchange(gemm.first_token, 0), gemm.out.count);
+  const Operand operand = prepare(own, needs_blocks(gemm), gemm.matrix->column_order(), blocks_);
+  const bool shares = gemm.up == nullptr || gemm.up->column_order() == gemm.matrix->column_order();
+  run_together({operand, shares ? operand : prepare(own, true, gemm.up->column_order(), up_blocks_)}, {&gemm, 1});
+}
+
+void GemmRunner::run_together(const Operands& in, std::span<const Gemm> gemms) {
   first_items_.assign(1, 0);
   for (const Gemm& gemm : gemms) {
     first_items_.push_back(first_items_.back() + ceil_div(gemm.out.count, run_tokens(gemm)) * gemm.matrix->panels());
@@ -89,16 +114,17 @@ void GemmRunner::run(const FloatRows& in, std::span<const Gemm> gemms) {
     const int64_t panels = gemm.matrix->panels();
     const int64_t run = run_tokens(gemm);
     const int64_t first = (item - *first_item) / panels * run;
-    Operand tokens = operand.slice(gemm.first_token + first, std::min(run, gemm.out.count - first));
-    tokens.floats += gemm.first_column;
+    const int64_t count = std::min(run, gemm.out.count - first);
+    Operands tokens{in.matrix.slice(gemm.first_token + first, count), in.up.slice(gemm.first_token + first, count)};
+    tokens.matrix.floats += gemm.first_column;
     run_panel(gemm, tokens, first, (item - *first_item) % panels);
   });
 }
 
-void GemmRunner::run_panel(const Gemm& gemm, const Operand& in, int64_t first_token, int64_t panel) const {
+void GemmRunner::run_panel(const Gemm& gemm, const Operands& operands, int64_t first_token, int64_t panel) const {
   const Kernels& kernels = processor_.kernels;
   using Sums = std::array<float, kMaxRunTokens * kPanelRows>;
-  const auto multiply = [&](const PackedMatrix& matrix, Sums& sums, PanelOutput output) {
+  const auto multiply = [&](const PackedMatrix& matrix, const Operand& in, Sums& sums, PanelOutput output) {
     kernels.multiply(matrix.format(), matrix.panel(panel), in, sums.data());
     output.scales = matrix.row_scales(panel);
     output.bias = matrix.bias(panel);
@@ -108,13 +134,13 @@ void GemmRunner::run_panel(const Gemm& gemm, const Operand& in, int64_t first_to
   const int64_t rows = std::min(kPanelRows, gemm.matrix->rows() - panel * kPanelRows);
   alignas(kCacheLine) Sums sums;
   if (gemm.up == nullptr) {
-    return multiply(*gemm.matrix, sums,
+    return multiply(*gemm.matrix, operands.matrix, sums,
                     {.out = out, .stride = gemm.out.stride, .rows = rows, .accumulate = gemm.accumulate});
   }
   alignas(kCacheLine) Sums ups;
-  multiply(*gemm.matrix, sums, {.out = sums.data(), .stride = kPanelRows, .rows = kPanelRows});
-  multiply(*gemm.up, ups, {.out = ups.data(), .stride = kPanelRows, .rows = kPanelRows});
-  for (int64_t token = 0; token < in.tokens; ++token) {
+  multiply(*gemm.matrix, operands.matrix, sums, {.out = sums.data(), .stride = kPanelRows, .rows = kPanelRows});
+  multiply(*gemm.up, operands.up, ups, {.out = ups.data(), .stride = kPanelRows, .rows = kPanelRows});
+  for (int64_t token = 0; token < operands.up.tokens; ++token) {
     kernels.gate(gemm.gating, &sums[token * kPanelRows], &ups[token * kPanelRows], out + token * gemm.out.stride, rows);
   }
 }

@@ -33,11 +33,20 @@ class GemmRunner {
   void run(const FloatRows& in, std::span<const Gemm> gemms);
 
  private:
-  Operand prepare(const FloatRows& in, bool quantize);
-  void run_panel(const Gemm& gemm, const Operand& in, int64_t first_token, int64_t panel) const;
+  // What a GEMM's two matrices read. They differ only if their orders of columns do.
+  struct Operands {
+    Operand matrix;
+    Operand up;
+  };
+
+  Operand prepare(const FloatRows& in, bool quantize, std::span<const int32_t> column_order, Scratch& scratch) const;
+  void run_reordered(const FloatRows& in, Gemm gemm);
+  void run_together(const Operands& in, std::span<const Gemm> gemms);
+  void run_panel(const Gemm& gemm, const Operands& in, int64_t first_token, int64_t panel) const;
 
   Processor processor_;
   Scratch blocks_;
+  Scratch up_blocks_;
   std::vector<int64_t> first_items_;
 };
 

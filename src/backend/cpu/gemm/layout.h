@@ -38,7 +38,8 @@ struct ActivationBlock {
 };
 
 // A panel is a run of blocks: `bits` stripes of codes, each group's 32 scales, then each group's 32 offsets.
-// With two-level scales, 32 F16 scales and 32 F16 offsets go before every eighth block.
+// With two-level scales, 32 F16 scales and 32 F16 offsets go before every eighth block. With F32 scales, an offset
+// is the level of the zero point.
 struct QuantLayout {
   int bits = 0;
   int groups = 1;
@@ -48,9 +49,10 @@ struct QuantLayout {
   bool has_offset = false;
 
   constexpr int largest_byte() const { return has_table ? 2 * bias - 1 : (1 << bits) - 1; }
-  constexpr int64_t scale_bytes() const { return kPanelRows * (scales == ScaleKind::kF16 ? 2 : 1); }
+  constexpr int64_t offset_bytes() const { return kPanelRows * (scales == ScaleKind::kF16 ? 2 : 1); }
+  constexpr int64_t scale_bytes() const { return scales == ScaleKind::kF32 ? 4 * kPanelRows : offset_bytes(); }
   constexpr int64_t scales_at(int group) const { return bits * kStripeBytes + group * scale_bytes(); }
-  constexpr int64_t offsets_at(int group) const { return scales_at(groups + group); }
+  constexpr int64_t offsets_at(int group) const { return scales_at(groups) + group * offset_bytes(); }
   constexpr int64_t block_bytes() const { return offsets_at(has_offset ? groups : 0); }
   constexpr int64_t header_bytes() const {
     return scales == ScaleKind::kTwoLevel ? 2 * kPanelRows * (has_offset ? 2 : 1) : 0;

@@ -61,8 +61,13 @@ int64_t panel_bytes_of(const PanelFormat& format) {
 
 // What the kernels' sums lack because of how they read a type.
 float type_factor(DType type) {
-  if (type == DType::kNvfp4) return kE4m3Shortfall / 2;  // its levels are doubled
-  return type == DType::kFp8 ? kE4m3Shortfall : 1;
+  return visit_format(type, [&]<class Format>(Format) {
+    if constexpr (BlockFormat<Format>) {
+      return Format::kScaleUnit * (Format::kScales == ScaleKind::kE4m3 ? kE4m3Shortfall : 1);
+    } else {
+      return type == DType::kFp8 ? kE4m3Shortfall : 1;
+    }
+  });
 }
 
 template <class Element>
@@ -73,6 +78,9 @@ void interleave(const uint8_t* from, int64_t count, uint8_t* to) {
 
 void pack_float_panel(const MatrixView& source, const PanelFormat& format, int first_row, int rows, uint8_t* panel) {
   const int64_t bytes = block_bytes(format.type);
+  std::vector<uint8_t> repacked;
+  const uint8_t* data = source.repacker == nullptr ? source.data + first_row * format.cols * bytes
+                                                   : with_data(slice_rows(source, first_row, rows), repacked).data;
   const auto copy = bytes == 4 ? interleave<uint32_t> : (bytes == 2 ? interleave<uint16_t> : interleave<uint8_t>);
   for (int64_t col = 0; col < format.cols; col += format.part_cols, panel += part_bytes(format)) {
     for (int lane = 0; lane < rows; ++lane) {
@@ -80,7 +88,7 @@ void pack_float_panel(const MatrixView& source, const PanelFormat& format, int f
       if (format.has_part_scales) {
         store_unaligned(panel + lane * sizeof(float), plane_scale(source, row, static_cast<int>(col)));
       }
-      copy(source.data + (row * format.cols + col) * bytes, std::min(format.part_cols, format.cols - col),
+      copy(data + (lane * format.cols + col) * bytes, std::min(format.part_cols, format.cols - col),
            panel + (format.has_part_scales ? kScaleRowBytes : 0) + lane * bytes);
     }
   }
@@ -117,6 +125,9 @@ PackedMatrix::PackedMatrix(const MatrixView& source, std::span<const float> bias
 }
 
 void PackedMatrix::fill(const MatrixView& source, std::span<const float> bias, ThreadPool& pool) {
+  if (source.column_order != nullptr && source.residence != Residence::kKept) {
+    column_order_.assign(source.column_order, source.column_order + source.cols);
+  }
   const int64_t band = std::max<int64_t>(kBandBytes / panel_bytes_, pool.threads());
   for (int64_t first = 0; first < panels(); first += band) {
     pool.for_each(std::min(band, panels() - first), 1, [&](int64_t i, int) { pack_panel(source, bias, first + i); });
@@ -153,6 +164,9 @@ void PackedMatrix::unpack_row(int64_t row, float* out) const {
   (is_quantized() ? unpack_quantized_row : unpack_float_row)(format_, panel(index), lane, out);
   const float scale = row_scales(index)[lane] / type_factor(format_.type);
   for (int64_t i = 0; i < cols(); ++i) out[i] *= scale;
+  if (column_order_.empty()) return;
+  const std::vector<float> stored(out, out + cols());
+  for (int64_t i = 0; i < cols(); ++i) out[column_order_[i]] = stored[i];
 }
 
 }  // namespace lockstep::cpu

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include "backend/cpu/runtime/memory.h"
 #include "backend/cpu/runtime/thread_pool.h"
@@ -24,6 +25,8 @@ class PackedMatrix {
   bool is_quantized() const { return is_block_type(format_.type); }
   int64_t rows() const { return rows_; }
   int64_t cols() const { return format_.cols; }
+  // Empty unless the panels hold the columns in this other order.
+  const std::vector<int32_t>& column_order() const { return column_order_; }
   int64_t panels() const { return ceil_div(rows_, kPanelRows); }
   int64_t bytes() const { return memory_.bytes(); }
   const uint8_t* panel(int64_t index) const { return memory_.data() + index * panel_bytes_; }
@@ -42,6 +45,7 @@ class PackedMatrix {
   int64_t rows_;
   int64_t panel_bytes_;
   Mapping memory_;
+  std::vector<int32_t> column_order_;
 };
 
 }  // namespace lockstep::cpu

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
+#include <vector>
 
 #include "base/integers.h"
 
@@ -41,6 +42,9 @@ void store_scales(const uint8_t* from, int part, uint8_t* block, int64_t lane) {
     if constexpr (kLayout.scales == ScaleKind::kF16) {
       memcpy(scales + 2 * lane, from + Block::kScaleAt, 2);
       if constexpr (kLayout.has_offset) memcpy(offsets + 2 * lane, from + Block::kScaleAt + 2, 2);
+    } else if constexpr (kLayout.scales == ScaleKind::kF32) {
+      memcpy(scales + 4 * lane, from + Block::kScaleAt, 4);
+      if constexpr (kLayout.has_offset) offsets[lane] = static_cast<uint8_t>(Block::zero_level(from));
     } else {
       scales[lane] = static_cast<uint8_t>(Block::scale_code(from, group));
       if constexpr (kLayout.has_offset) offsets[lane] = static_cast<uint8_t>(-Block::minimum_code(from, group));
@@ -61,9 +65,9 @@ template <class Block>
   }
   if constexpr (kLayout.scales == ScaleKind::kTwoLevel) {
     static_assert(Block::kValues == kBlocksPerSuper * kBlockCols);
-    for (int64_t i = 0; i < (kLayout.has_offset ? 2 : 1); ++i) {
-      memcpy(panel + kLayout.header_at(first) + 2 * (i * kPanelRows + lane), from + Block::kScaleAt + 2 * i, 2);
-    }
+    uint8_t* header = panel + kLayout.header_at(first) + 2 * lane;
+    store_unaligned(header, scale_word<Block>(from));
+    if constexpr (kLayout.has_offset) memcpy(header + 2 * kPanelRows, from + Block::kScaleAt + 2, 2);
   }
   for (int part = 0; part < Block::kValues / kBlockCols; ++part) {
     uint8_t* block = panel + kLayout.block_at(first + part);
@@ -92,7 +96,9 @@ void pack_nvfp4_planes(const MatrixView& source, int64_t row, uint8_t* panel, in
 
 float scale_at(ScaleKind kind, const uint8_t* header, const uint8_t* scales, int64_t lane) {
   if (kind == ScaleKind::kF16) return load_f16(scales + 2 * lane);
-  if (kind == ScaleKind::kE4m3) return 0.5F * e4m3_to_float(scales[lane]);
+  if (kind == ScaleKind::kF32) return load_unaligned<float>(scales + 4 * lane);
+  if (kind == ScaleKind::kE4m3) return e4m3_to_float(scales[lane]);
+  if (kind == ScaleKind::kE8m0) return 2 * half_of_e8m0(scales[lane]);
   return load_f16(header + 2 * lane) * static_cast<float>(static_cast<int8_t>(scales[lane]));
 }
 
@@ -104,17 +110,20 @@ void unpack_row(const PanelFormat& format, const uint8_t* panel, int64_t lane, f
     const uint8_t* block = panel + kLayout.block_at(first / kBlockCols);
     const auto start = static_cast<int>(first % kBlockCols);
     const int group = start / Block::kGroup;
-    const float scale = scale_at(kLayout.scales, header, block + kLayout.scales_at(group), lane);
-    const float offset =
-        kLayout.has_offset ? scale_at(kLayout.scales, header + 2 * kPanelRows, block + kLayout.offsets_at(group), lane)
-                           : -0.0F;
+    const float scale = Block::kScaleUnit * scale_at(kLayout.scales, header, block + kLayout.scales_at(group), lane);
+    const uint8_t* offsets = block + kLayout.offsets_at(group);
+    const bool has_zero_point = kLayout.has_offset && kLayout.scales == ScaleKind::kF32;
+    const int bias = kLayout.bias + (has_zero_point ? signed_byte(offsets[lane]) : 0);
+    const float offset = kLayout.has_offset && !has_zero_point
+                             ? scale_at(kLayout.scales, header + 2 * kPanelRows, offsets, lane)
+                             : -0.0F;
     for (int i = 0; i < Block::kGroup; i += 4) {
       uint32_t codes = join_planes<kLayout.bits>((start + i) / 4, [&](int stripe) {
         return load_unaligned<uint32_t>(block + stripe * kStripeBytes + 4 * lane);
       });
       for (int j = 0; j < 4; ++j, codes >>= 8) {
         const int byte = kLayout.has_table ? format.table[codes & 15] : static_cast<int>(codes & 255);
-        out[first + i + j] = scale * static_cast<float>(byte - kLayout.bias) + offset;
+        out[first + i + j] = scale * static_cast<float>(byte - bias) + offset;
       }
     }
   }
@@ -145,12 +154,14 @@ void pack_quantized_panel(const MatrixView& source, int first_row, int rows, uin
     for (int lane = 0; lane < rows; ++lane) pack_nvfp4_planes(source, first_row + lane, panel, lane);
     return;
   }
+  std::vector<uint8_t> repacked;
+  const uint8_t* data = with_data(slice_rows(source, first_row, rows), repacked).data;
   visit_block_format(source.type, [&]<class Block>(Block) {
     const int64_t blocks = source.cols / Block::kValues;
     for (int64_t block = 0; block < blocks; ++block) {
       for (int64_t lane = 0; lane < rows; ++lane) {
-        pack_block<Block>(source.data + ((first_row + lane) * blocks + block) * Block::kBytes, panel,
-                          block * Block::kValues / kBlockCols, lane);
+        pack_block<Block>(data + (lane * blocks + block) * Block::kBytes, panel, block * Block::kValues / kBlockCols,
+                          lane);
       }
     }
   });

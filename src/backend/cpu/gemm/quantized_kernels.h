@@ -9,17 +9,15 @@ namespace lockstep::cpu {
 // One kernel for every token count: a block of weights is unpacked into registers, and all tokens pass by it.
 // For each block in order, with exact integer dot products:
 //   sum += (sum over its groups of scale * dot + offset * sum of activation codes) * activation scale
-template <class Simd, BlockFormat Block>
+template <class Simd, QuantLayout kLayout>
 struct QuantizedGemm {
   using L = Lanes<Simd>;
   using Floats = typename L::Floats;
   using Ints = typename L::Ints;
   using Words = typename L::Words;
 
-  static constexpr QuantLayout kLayout = quant_layout<Block>();
-  // ActivationBlock has sums for a whole block and for its halves, and start_of() divides their bias by shifting.
-  static_assert(kLayout.groups <= 2 &&
-                (kLayout.bias == 0 || (kLayout.groups == 1 ? kWholeBias : kHalfBias) % kLayout.bias == 0));
+  // ActivationBlock has sums for a whole block and for its halves, and start_of() scales their bias by shifting.
+  static_assert(kLayout.groups <= 2 && (kLayout.bias & (kLayout.bias - 1)) == 0);
   static constexpr int kVectors = Simd::kDotVectors;
   static constexpr int kGroupWords = kBlockWords / kLayout.groups;
   // Of one row of a block with its share of the header, rounded up.
@@ -41,9 +39,13 @@ struct QuantizedGemm {
     if constexpr (kBias == 0) {
       return L::splat_int(kOriginBits);
     } else {
-      constexpr int kShift = __builtin_ctz((kLayout.groups == 1 ? kWholeBias : kHalfBias) / kBias);
+      constexpr int kShift = __builtin_ctz(kLayout.groups == 1 ? kWholeBias : kHalfBias) - __builtin_ctz(kBias);
       const Ints held = L::splat_int(kLayout.groups == 1 ? x.whole_start : x.half_starts[group]);
-      return (held >> kShift) + (kOriginBits - (kOriginBits >> kShift));
+      if constexpr (kShift < 0) {
+        return (held - kOriginBits) * (1 << -kShift) + kOriginBits;
+      } else {
+        return (held >> kShift) + (kOriginBits - (kOriginBits >> kShift));
+      }
     }
   }
 
@@ -56,6 +58,10 @@ struct QuantizedGemm {
   static Floats load_scales(const uint8_t* header, const uint8_t* scales, int64_t row) {
     if constexpr (kLayout.scales == ScaleKind::kF16) return Simd::widen_f16(scales + 2 * row);
     if constexpr (kLayout.scales == ScaleKind::kE4m3) return Simd::widen_e4m3(scales + row);
+    if constexpr (kLayout.scales == ScaleKind::kF32) return L::template load<Floats>(scales + 4 * row);
+    if constexpr (kLayout.scales == ScaleKind::kE8m0) {
+      return __builtin_bit_cast(Floats, (Simd::widen_bytes(scales + row) & 255) << 23);
+    }
     return Simd::widen_f16(header + 2 * row) * L::to_floats(Simd::widen_bytes(scales + row));
   }
 
@@ -75,7 +81,9 @@ struct QuantizedGemm {
       weights.scales[group] = load_scales(header, block + kLayout.scales_at(group), row);
     }
     weights.origin_term = -kOrigin * weights.scales[0];
-    if constexpr (kLayout.has_offset) {
+    if constexpr (kLayout.has_offset && kLayout.scales == ScaleKind::kF32) {
+      weights.offsets[0] = -weights.scales[0] * L::to_floats(Simd::widen_bytes(block + kLayout.offsets_at(0) + row));
+    } else if constexpr (kLayout.has_offset) {
       LOCKSTEP_UNROLL
       for (int group = 0; group < kLayout.groups; ++group) {
         weights.offsets[group] = load_scales(header + 2 * kPanelRows, block + kLayout.offsets_at(group), row);

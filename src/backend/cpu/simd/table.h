@@ -14,7 +14,9 @@ template <class Simd>
 void multiply_panel(const PanelFormat& format, const uint8_t* panel, const Operand& in, float* sums) {
   visit_format(format.type, [&]<DType kType>(Traits<kType>) {
     if constexpr (FloatFormat<Traits<kType>>) FloatGemm<Simd, kType>::multiply(format, panel, in, sums);
-    if constexpr (BlockFormat<Traits<kType>>) QuantizedGemm<Simd, Traits<kType>>::multiply(format, panel, in, sums);
+    if constexpr (BlockFormat<Traits<kType>>) {
+      QuantizedGemm<Simd, quant_layout<Traits<kType>>()>::multiply(format, panel, in, sums);
+    }
   });
 }
 

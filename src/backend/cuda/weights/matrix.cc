@@ -6,6 +6,7 @@
 
 #include "backend/common/validation.h"
 #include "base/parallel.h"
+#include "formats/quantize.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -22,8 +23,28 @@ int64_t plane_row_bytes(const MatrixView& part) {
   return row_bytes(part.scales.type, ceil_div(part.cols, part.scales.block_cols));
 }
 
+// Blocks that no packing holds reach the GPU as BF16.
+DType staged_type(const MatrixView& part, Packing packing) {
+  return packing == Packing::kBf16 && is_block_type(part.type) ? DType::kBF16 : part.type;
+}
+
+// Without the tensor's scale, which is the row terms' to apply.
+void dequantize_to_bf16(MatrixView rows, uint8_t* out) {
+  std::vector<uint8_t> repacked;
+  std::vector<float> values(rows.cols);
+  rows = with_data(rows, repacked);
+  rows.tensor_scale = 1;
+  for (int row = 0; row < rows.rows; ++row) {
+    dequantize_row(rows, row, values);
+    quantize_row(DType::kBF16, values, out + row * row_bytes(DType::kBF16, rows.cols));
+  }
+}
+
+int loading_threads(int64_t pieces) {
+  return static_cast<int>(std::min<int64_t>(pieces, std::min(available_cores(), 8)));
+}
+
 std::vector<RowTerms> row_terms_of(const MatrixSource& source, const Submatrix& sub) {
-  const bool mini_float = sub.shape.packing == Packing::kFp8 || sub.shape.packing == Packing::kNvfp4;
   std::vector<RowTerms> terms(sub.padded_rows());
   int stacked = 0;
   for (int index = 0; index < sub.parts; ++index) {
@@ -31,7 +52,7 @@ std::vector<RowTerms> row_terms_of(const MatrixSource& source, const Submatrix& 
     for (int row = 0; row < part.rows; ++row, ++stacked) {
       const float own_scale = scales_whole_rows(part) ? plane_scale(part, row, 0) : 1.0F;
       terms[sub.gated ? row / 8 * kTileRows + 8 * index + row % 8 : stacked] = {
-          part.tensor_scale * own_scale * (mini_float ? kMiniFloatGain : 1.0F),
+          part.tensor_scale * own_scale * (needs_gain(sub.shape.packing) ? kMiniFloatGain : 1.0F),
           source.bias.empty() ? 0.0F : source.bias[sub.first_output + stacked]};
     }
   }
@@ -89,10 +110,11 @@ void Packer::pack(const MatrixSource& source, const PackedSubmatrix& sub) {
   const std::span parts = std::span(source.parts).subspan(sub.first_part, sub.parts);
   const auto resides = [](Residence where) { return [=](const MatrixView& part) { return part.residence == where; }; };
   const bool keeps_all = std::ranges::all_of(parts, resides(Residence::kKept));
-  if (keeps_all && sub.shape.packing != Packing::kBf16) return;
+  if (keeps_all && (sub.shape.packing != Packing::kBf16 || is_block_type(parts[0].type))) return;
   int64_t most_row_bytes = 0;
   for (const MatrixView& part : parts) {
-    most_row_bytes = std::max(most_row_bytes, row_bytes(part.type, part.cols) + plane_row_bytes(part));
+    most_row_bytes =
+        std::max(most_row_bytes, row_bytes(staged_type(part, sub.shape.packing), part.cols) + plane_row_bytes(part));
   }
   const int64_t fitting_tiles = (kStageBytes - 2 * kMaxPackSources * kAlignment) / (most_row_bytes * kTileRows) - 1;
   constexpr int kMostTiles = 1 << 15;
@@ -126,7 +148,7 @@ void Packer::pack_tiles(std::span<const MatrixView> parts, const PackedSubmatrix
     const int end = std::min((first_tile + tiles) * tile_rows - part_start, part.rows);
     if (first < end) {
       PackSource& staged = args.sources[args.source_count++];
-      staged = stage_rows(part, first, end - first);
+      staged = stage_rows(part, staged_type(part, sub.shape.packing), first, end - first);
       staged.first_row = part_start + first;
     }
     if (!sub.gated) part_start += part.rows;
@@ -138,13 +160,16 @@ void Packer::pack_tiles(std::span<const MatrixView> parts, const PackedSubmatrix
               {"pack"});
 }
 
-PackSource Packer::stage_rows(const MatrixView& part, int first, int count) {
+PackSource Packer::stage_rows(const MatrixView& part, DType type, int first, int count) {
   PackSource source{.view = part};
   source.view.rows = count;
   if (part.residence == Residence::kDevice) source.view.data += first * row_bytes(part.device_type, part.cols);
   if (part.residence != Residence::kHost) return source;
+  source.view.type = type;
   source.view.data =
-      stage_bytes(part.data + first * row_bytes(part.type, part.cols), count * row_bytes(part.type, part.cols));
+      part.repacker != nullptr || type != part.type
+          ? stage_converted(slice_rows(part, first, count), type)
+          : stage_bytes(part.data + first * row_bytes(part.type, part.cols), count * row_bytes(part.type, part.cols));
   source.view.scales.data = nullptr;
   if (const int64_t bytes = plane_row_bytes(part); bytes > 0) {
     const int block_rows = part.scales.block_rows;
@@ -165,8 +190,24 @@ const uint8_t* Packer::stage_bytes(const uint8_t* bytes, int64_t count) {
       [&](int64_t piece) {
         std::memcpy(to + piece * kPiece, bytes + piece * kPiece, std::min(kPiece, count - piece * kPiece));
       },
-      static_cast<int>(std::min<int64_t>(pieces, std::min(available_cores(), 8))));
+      loading_threads(pieces));
   return device_.as() + std::exchange(staged_, staged_ + round_up(count, kAlignment));
+}
+
+// The same for rows that the file does not hold as `type`.
+const uint8_t* Packer::stage_converted(const MatrixView& rows, DType type) {
+  constexpr int64_t kPiece = int64_t{256} << 10;
+  uint8_t* to = stages_.at(turn_).host.as() + staged_;
+  const int64_t stride = row_bytes(type, rows.cols);
+  const auto band = static_cast<int>(round_up<int64_t>(ceil_div(kPiece, stride), 64));
+  const auto convert = [&](int64_t piece) {
+    const auto first = static_cast<int>(piece * band);
+    const int count = std::min(band, rows.rows - first);
+    if (type == rows.type) return copy_rows(rows, first, count, to + first * stride);
+    dequantize_to_bf16(slice_rows(rows, first, count), to + first * stride);
+  };
+  parallel_for(ceil_div(rows.rows, band), convert, loading_threads(ceil_div(rows.rows, band)));
+  return device_.as() + std::exchange(staged_, staged_ + round_up(rows.rows * stride, kAlignment));
 }
 
 DeviceMatrix::DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source, const InputRule& rule)

@@ -35,7 +35,8 @@ class Packer {
   };
 
   void pack_tiles(std::span<const MatrixView> parts, const PackedSubmatrix& sub, int first_tile, int tiles);
-  PackSource stage_rows(const MatrixView& part, int first, int count);
+  PackSource stage_rows(const MatrixView& part, DType type, int first, int count);
+  const uint8_t* stage_converted(const MatrixView& rows, DType type);
   const uint8_t* stage_bytes(const uint8_t* bytes, int64_t count);
 
   Gpu& gpu_;

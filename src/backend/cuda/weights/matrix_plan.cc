@@ -33,7 +33,9 @@ InputType input_type(const MatrixView& part, int activation_bits) {
 }
 
 Submatrix start_submatrix(const MatrixView& part, const InputRule& rule) {
-  Submatrix sub{.shape = {packing_for(part.type), 0, part.cols / kTileCols},
+  // Under act-order, neighbouring columns do not share a scale.
+  const Packing packing = part.column_order == nullptr ? packing_for(part.type) : Packing::kBf16;
+  Submatrix sub{.shape = {packing, 0, part.cols / kTileCols},
                 .input = input_type(part, rule.activation_bits),
                 .inputs = part.cols};
   if (sub.input == InputType::kNvfp4 && rule.features.has(kBlockScaledMma)) sub.shape.packing = Packing::kNativeNvfp4;

@@ -41,7 +41,7 @@ __device__ Element element_of(Format, const Place& at) {
   return {round_to_bf16(read_float<Format>(at.data, at.index) * at.plane_scale), 0, 0};
 }
 
-template <BlockFormat Block>
+template <PackedBlockFormat Block>
 __device__ Element element_of(Block, const Place& at) {
   return BlockPacking<Block>::element(at.data, at.index);
 }
@@ -52,7 +52,12 @@ __device__ Element element_of(Nvfp4Planes, const Place& at) {
   return nvfp4_element(Nvfp4Planes::code(at.data, at.index), at.plane_scale);
 }
 
-__device__ Element element_of(U8, const Place&) { return {}; }  // packing_for() refuses it
+// These never come: the host dequantises the first, and packing_for() refuses the others.
+__device__ Element element_of(Traits<DType::kInt8Asym>, const Place&) { return {}; }
+template <BytesFormat Format>
+__device__ Element element_of(Format, const Place&) {
+  return {};
+}
 
 __device__ __noinline__ Element read_element(const PackSource& source, int row, int column) {
   const Place place{source.view.data, int64_t{row} * source.view.cols + column, read_plane(source, row, column)};

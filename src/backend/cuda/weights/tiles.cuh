@@ -8,66 +8,15 @@
 // In memory a tile is its codes, as [plane][lane][up to 16 bytes], and then its scales, as [g][words of both rows].
 // Codes lie so that shifts and masks expand a pair at once: its first column is in the low half of a word, and its
 // second at the same place in the high half. The drawings below show one half, high bit first.
+// The types under four bits have layouts of their own, in low_bit_tiles.cuh.
 #pragma once
 
 #include <type_traits>
 
-#include "backend/cuda/runtime/arithmetic.cuh"
-#include "backend/cuda/weights/packing.h"
+#include "backend/cuda/weights/low_bit_tiles.cuh"
+#include "backend/cuda/weights/tile_words.cuh"
 
 namespace lockstep::cuda {
-
-// 32-bit words that each lane loads together, in planes that are free of bank conflicts.
-template <int kCount>
-struct Words {
-  static constexpr int kPlane = kCount % 4 == 0 ? 4 : kCount;
-  uint32_t word[kCount];
-
-  __device__ static int index(int owner, int owners, int i) {
-    return (i / kPlane * owners + owner) * kPlane + i % kPlane;
-  }
-
-  __device__ void load(const uint8_t* from, int owner, int owners) {
-    const auto* words = reinterpret_cast<const uint32_t*>(from);
-#pragma unroll
-    for (int i = 0; i < kCount; i += kPlane) {
-      const uint32_t* first = words + index(owner, owners, i);
-      if constexpr (kPlane == 4) {
-        const uint4 four = *reinterpret_cast<const uint4*>(first);
-        word[i] = four.x;
-        word[i + 1] = four.y;
-        word[i + 2] = four.z;
-        word[i + 3] = four.w;
-      } else if constexpr (kPlane == 2) {
-        const uint2 two = *reinterpret_cast<const uint2*>(first);
-        word[i] = two.x;
-        word[i + 1] = two.y;
-      } else {
-        word[i] = *first;
-      }
-    }
-  }
-
-  // For barrier_arrive_after: a word that depends on every load.
-  __device__ uint32_t dependency() const {
-    uint32_t all = 0;
-#pragma unroll
-    for (int i = 0; i < kCount; i += kPlane) all |= word[i];
-    return all;
-  }
-
-  __device__ void store(uint8_t* to, int owner, int owners) const {
-    for (int i = 0; i < kCount; ++i) reinterpret_cast<uint32_t*>(to)[index(owner, owners, i)] = word[i];
-  }
-};
-
-__device__ inline __nv_bfloat162 as_pair(uint32_t bits) { return *reinterpret_cast<__nv_bfloat162*>(&bits); }
-__device__ inline uint32_t as_bits(__nv_bfloat162 pair) { return *reinterpret_cast<uint32_t*>(&pair); }
-
-// The low half of `both_rows` belongs to row g, the high half to row g + 8.
-__device__ inline __nv_bfloat162 for_row_of(int pair, uint32_t both_rows) {
-  return pair % 2 == 0 ? __low2bfloat162(as_pair(both_rows)) : __high2bfloat162(as_pair(both_rows));
-}
 
 inline constexpr uint32_t kPairOf128 = 0x43004300;  // BF16 128, whose seven mantissa bits then hold an integer
 
@@ -182,17 +131,6 @@ struct TileCodes<CodeKind::kCentred, kBits> {
   }
 };
 
-// Four levels, from -1.5 to 1.5. The last place of a BF16 near 64 is worth a half, so a code goes one bit above it.
-template <>
-struct TileCodes<CodeKind::kCentred, 2> : PlainCodes<2> {
-  static constexpr uint32_t kPairOf64 = 0x42804280;
-  __device__ void put(int pair, int half, uint32_t code) { word[pair / 8] |= code << (16 * half + 2 * (pair % 8)); }
-  __device__ __nv_bfloat162 get(int pair) const {
-    const uint32_t codes = pair % 8 == 0 ? word[pair / 8] << 1 : word[pair / 8] >> (2 * (pair % 8) - 1);
-    return __hsub2(as_pair(mask_and_set(codes, 0x00060006, kPairOf64)), as_pair(kPairOf64 + 0x00030003));
-  }
-};
-
 struct NoScales {
   static constexpr int kBytes = 0;
   __device__ void load(const uint8_t*, int) {}
@@ -241,17 +179,26 @@ struct Nvfp4Scales : RowScales<2> {
   }
 };
 
-// One lane's share of a weight tile.
-template <Packing kPackingOf>
-struct WeightTileOf {
-  using Layout = PackingTraits<kPackingOf>;
+// A power of two times 2^106 is its BF16 exponent alone. A word has a byte for each half of row g, then of row g + 8.
+struct Mxfp4Scales : RowScales<1> {
+  __device__ void put(int pair, const Element& element) {
+    word[0] |= __float_as_uint(element.scale * 0x1p106F) >> 23 << (16 * (pair % 2) + 8 * (pair / 8));
+  }
+  __device__ __nv_bfloat162 apply(int pair, __nv_bfloat162 levels) const {
+    return __hmul2_rn(levels, for_row_of(pair, (pair < 8 ? word[0] << 7 : word[0] >> 1) & 0x7f807f80));
+  }
+};
+
+// A plane of codes, then one of scales.
+template <Packing kPacking>
+struct ScaledCodesTile {
+  using Layout = PackingTraits<kPacking>;
   using Codes = TileCodes<Layout::kCodes, Layout::kBits>;
+  using ByteScales = std::conditional_t<kPacking == Packing::kMxfp4, Mxfp4Scales, Nvfp4Scales>;
   using Scales = std::conditional_t<Layout::kGroup == 0, NoScales,
-                                    std::conditional_t<Layout::kCodes == CodeKind::kE2m1, Nvfp4Scales,
+                                    std::conditional_t<Layout::kCodes == CodeKind::kE2m1, ByteScales,
                                                        Bf16Scales<Layout::kGroup, Layout::kHasOffset>>>;
-  static constexpr Packing kPacking = kPackingOf;
   static constexpr int kBytes = Codes::kBytes + Scales::kBytes;
-  static_assert(kBytes == Layout::kBytes);
   Codes codes;
   Scales scales;
 
@@ -267,6 +214,29 @@ struct WeightTileOf {
     for (int r = 0; r < 4; ++r) fragment[r] = as_bits(scales.apply(4 * step + r, codes.get(4 * step + r)));
   }
 
+  template <class Read>
+  __device__ static void pack(uint8_t* tile, int lane, Read read) {
+    ScaledCodesTile share{};
+    for_own_elements(lane, read, [&](int pair, int half, const Element& element) {
+      share.codes.put(pair, half, element.code);
+      share.scales.put(pair, element);
+    });
+    share.codes.store(tile, lane);
+    share.scales.store(tile + Codes::kBytes, lane);
+  }
+};
+
+// One lane's share of a weight tile. Whole quads call these together:
+//   load(tile, lane)        reads it from any memory; stray bytes do no harm, and zeros give weights of zero
+//   dependency()            for barrier_arrive_after: a word that depends on every load
+//   expand(step, fragment)  gives the A operand of a k16 step
+//   pack(tile, lane, read)  writes it; `read(row, column)` gives an Element
+template <Packing kPackingOf, class Tile = ScaledCodesTile<kPackingOf>>
+struct WeightTileOf : Tile {
+  using Layout = PackingTraits<kPackingOf>;
+  static constexpr Packing kPacking = kPackingOf;
+  static_assert(Tile::kBytes == Layout::kBytes);
+
   // Adds the tile times eight tokens in shared memory. Lane l passes the address of column 8 (l / 8) of token l % 8.
   __device__ void multiply(uint32_t inputs, float (&sums)[4]) const {
 #pragma unroll
@@ -274,26 +244,11 @@ struct WeightTileOf {
       uint32_t tokens[4];
       load_matrices(tokens, inputs + 32 * step);
       uint32_t weights[2][4];
-      expand(step, weights[0]);
-      expand(step + 1, weights[1]);
+      this->expand(step, weights[0]);
+      this->expand(step + 1, weights[1]);
       mma_bf16(sums, weights[0], tokens[0], tokens[1]);
       mma_bf16(sums, weights[1], tokens[2], tokens[3]);
     }
-  }
-
-  // `read(row, column)` gives an Element.
-  template <class Read>
-  __device__ static void pack(uint8_t* tile, int lane, Read read) {
-    WeightTileOf share{};
-#pragma unroll 1
-    for (int i = 0; i < 32; ++i) {
-      const int pair = i / 2;
-      const Element element = read(lane / 4 + 8 * (pair % 2), pair / 2 * 8 + lane % 4 * 2 + i % 2);
-      share.codes.put(pair, i % 2, element.code);
-      share.scales.put(pair, element);
-    }
-    share.codes.store(tile, lane);
-    share.scales.store(tile + Codes::kBytes, lane);
   }
 };
 
@@ -314,8 +269,8 @@ __host__ __device__ __forceinline__ auto visit_weight_tile(Packing packing, Visi
       return visit(WeightTileOf<kInt4>{});
     case kInt4Offset:
       return visit(WeightTileOf<kInt4Offset>{});
-    case kInt4Fine:
-      return visit(WeightTileOf<kInt4Fine>{});
+    case kMxfp4:
+      return visit(WeightTileOf<kMxfp4>{});
     case kInt5Offset:
       return visit(WeightTileOf<kInt5Offset>{});
     case kInt6Fine:
@@ -324,8 +279,24 @@ __host__ __device__ __forceinline__ auto visit_weight_tile(Packing packing, Visi
       return visit(WeightTileOf<kInt8>{});
     case kCodebook4:
       return visit(WeightTileOf<kCodebook4>{});
-    case kInt2FineOffset:
-      return visit(WeightTileOf<kInt2FineOffset>{});
+    case kQ2_K:
+      return visit(WeightTileOf<kQ2_K, Q2kTile>{});
+    case kQ3_K:
+      return visit(WeightTileOf<kQ3_K, Q3kTile>{});
+    case kIQ1_S:
+      return visit(WeightTileOf<kIQ1_S, RunsOfEightTile<DType::kIQ1_S, Iq1Fields<false>>>{});
+    case kIQ1_M:
+      return visit(WeightTileOf<kIQ1_M, RunsOfEightTile<DType::kIQ1_M, Iq1Fields<true>>>{});
+    case kIQ2_XXS:
+      return visit(WeightTileOf<kIQ2_XXS, RunsOfEightTile<DType::kIQ2_XXS, Iq2XxsFields>>{});
+    case kIQ2_XS:
+      return visit(WeightTileOf<kIQ2_XS, RunsOfEightTile<DType::kIQ2_XS, Iq2XsFields>>{});
+    case kIQ2_S:
+      return visit(WeightTileOf<kIQ2_S, RunsOfEightTile<DType::kIQ2_S, Iq2SFields>>{});
+    case kIQ3_XXS:
+      return visit(WeightTileOf<kIQ3_XXS, RunsOfFourTile<DType::kIQ3_XXS>>{});
+    case kIQ3_S:
+      return visit(WeightTileOf<kIQ3_S, RunsOfFourTile<DType::kIQ3_S>>{});
     case kBf16:
     case kNativeFp8:
     case kNativeNvfp4:

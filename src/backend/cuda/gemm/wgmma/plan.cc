@@ -35,6 +35,10 @@ std::vector<WgmmaTile> tiles_of(const GemmShape& shape) {
     }
     for (const int tokens : {is_fp8(shape) ? 192 : 176, 256}) tiles.push_back({2, tokens, sharing});
   }
+  // Each block of a cluster loads half of the weights that they share, and TMA writes to multiples of 128 bytes.
+  std::erase_if(tiles, [&](const WgmmaTile& tile) {
+    return tile.groups * kGroupRowTiles / tile.cluster_tokens() * slice_weight_bytes(shape) % 128 != 0;
+  });
   return tiles;
 }
 
