@@ -9,11 +9,12 @@ namespace lockstep::cuda {
 
 struct IndexedArgs {
   uint64_t* stamp = nullptr;
-  AttentionArgs attention;  // its queries are [heads | the indexer's heads] for each row
+  // Its projected queries start whole projected rows. Its rotated ones are [heads | the indexer's heads].
+  AttentionArgs attention;
   IndexerShape indexer;
   NormArgs index_query_norm;
   NormArgs index_key_norm;
-  int query_stride = 0;
+  int rotated_stride = 0;
   int pools_offset = 0;
   const RowPlace* places = nullptr;
   const IndexItem* index_items = nullptr;

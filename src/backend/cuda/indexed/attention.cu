@@ -43,7 +43,7 @@ __device__ void store_pair(const AttentionArgs& args, int head, int column, floa
   const float scale = fast_reciprocal(merged.total);
   sums = {sums.x * scale, sums.y * scale};
   if (args.shape.gated) {
-    const Bf16* gates = args.projected + int64_t{blockIdx.x} * args.projected_stride + (2 * head + 1) * size;
+    const Bf16* gates = args.projected_queries + int64_t{blockIdx.x} * args.query_stride + (2 * head + 1) * size;
     const uint32_t pair = *reinterpret_cast<const uint32_t*>(gates + column);
     sums = {sums.x * sigmoid(low_bf16(pair)), sums.y * sigmoid(high_bf16(pair))};
   }
@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(32 * kWarps) indexed_attention(const __grid_co
   list.gather(split, entries, true, shared.values);
   uint32_t queries[kSize / 16][4];
   const Bf16* own =
-      args.attention.queries + int64_t{blockIdx.x} * args.query_stride + first_head * kSize + lane % 4 * 2;
+      args.attention.queries + int64_t{blockIdx.x} * args.rotated_stride + first_head * kSize + lane % 4 * 2;
 #pragma unroll
   for (int i = 0; i < kSize / 4; ++i) {
     queries[i / 4][i % 4] =

@@ -45,9 +45,9 @@ class Inputs {
     return attention_.shape.heads * attention_.shape.head_size * (attention_.shape.gated ? 2 : 1);
   }
   __device__ const Bf16* projected(int column) const {
-    return attention_.projected + int64_t{blockIdx.x} * attention_.projected_stride + column;
+    return attention_.projected_queries + int64_t{blockIdx.x} * attention_.query_stride + column;
   }
-  __device__ Bf16* queries() const { return attention_.queries + int64_t{blockIdx.x} * args_.query_stride; }
+  __device__ Bf16* queries() const { return attention_.queries + int64_t{blockIdx.x} * args_.rotated_stride; }
 
   template <int kSize>
   __device__ void turn(const Bf16* from, NormArgs norm, Bf16* to) const {
@@ -77,7 +77,7 @@ class Inputs {
     float2 sums[kSize / 64] = {};
 #pragma unroll
     for (int back = kLast; back >= 0; --back) {
-      const Head<kSize> key(back <= place_.rows_before ? own - back * attention_.projected_stride : kept - back * kSize,
+      const Head<kSize> key(back <= place_.rows_before ? own - back * attention_.query_stride : kept - back * kSize,
                             lane_);
 #pragma unroll
       for (int i = 0; i < kSize / 64; ++i) sums[i] = {sums[i].x + key.pairs[i].x, sums[i].y + key.pairs[i].y};

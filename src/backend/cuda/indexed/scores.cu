@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads, 1) indexed_scores(const __grid_const
       float sums[2] = {};
       for (int head = 0; head < args.indexer.heads; head += kIndexHeadGroup) {
         const auto* queries =
-            reinterpret_cast<const uint4*>(first_queries + token * args.query_stride + head * kSize) + own_unit;
+            reinterpret_cast<const uint4*>(first_queries + token * args.rotated_stride + head * kSize) + own_unit;
         float products[4] = {};
 #pragma unroll
         for (int i = 0; i < kUnits; ++i) {
