@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads, 1) indexed_scores(const __grid_const
   const AttentionArgs& attention = args.attention;
   const int lane = threadIdx.x % 32;
   const int own_unit = lane / 4 * (kSize / 8) + lane % 4;
-  const Bf16* first_queries = attention.queries + int64_t{item.first_row} * args.query_stride +
+  const Bf16* first_queries = attention.queries + int64_t{item.first_row} * args.rotated_stride +
                               attention.shape.heads * attention.shape.head_size;
   wait_for_previous_kernel(args.stamp);
 
