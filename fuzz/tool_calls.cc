@@ -26,10 +26,11 @@ Setting setting_of(unsigned char choice) {
       "e": {"enum": ["x", 1]}, "a": {"type": ["array", "string"]}}}})",
                                                                      "tools"));
   const auto has_bit = [choice](unsigned bit) { return (choice >> bit & 1U) != 0; };
-  const auto syntax = static_cast<ToolSyntax>((choice & 7U) % 7);
+  const auto syntax = static_cast<ToolSyntax>(has_bit(6) ? (choice & 7U) % 7 : 7 + (choice & 3U) % 3);
   return {.format = {.reasoning_open = "<think>",
                      .reasoning_close = "</think>",
                      .starts_in_reasoning = has_bit(3),
+                     .has_channels = syntax == ToolSyntax::kHarmony,
                      .tool_syntax = syntax,
                      .tools = syntax == ToolSyntax::kNone ? nullptr : kTools,
                      .parallel_tool_calls = !has_bit(4)},

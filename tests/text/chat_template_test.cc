@@ -155,9 +155,10 @@ TEST(PublishedTemplates, ContinueAnOpenThoughtAsTheOnlyOne) {
     if (entry.path().extension() != ".jinja") continue;
     for (const char* effort : {"none", "high"}) {
       const ChatPrompt prompt = continuing(load(entry.path()), {.reasoning = "First I"}, effort);
-      const std::string turn = prompt.text.substr(prompt.text.rfind("Weather?"));
-      SCOPED_TRACE(entry.path().string() + ": " + turn);
       const ReplyFormat& format = prompt.reply_format;
+      // Harmony ends a question as it ends a thought.
+      const std::string turn = prompt.text.substr(prompt.text.rfind(format.has_channels ? "assistant" : "Weather?"));
+      SCOPED_TRACE(entry.path().string() + ": " + turn);
       ASSERT_TRUE(format.starts_in_reasoning);
       EXPECT_THAT(turn, AllOf(HasSubstr(format.reasoning_open), Not(HasSubstr(format.reasoning_close))));
       EXPECT_EQ(turn.find(format.reasoning_open), turn.rfind(format.reasoning_open));
@@ -241,6 +242,9 @@ std::pair<std::string_view, std::string_view> frame_of(ToolSyntax syntax) {
   if (syntax == ToolSyntax::kBareJson) return {"{\"name\"", "}}"};
   if (syntax == ToolSyntax::kKimi) return {"<|tool_calls_section_begin|>", "<|tool_calls_section_end|>"};
   if (syntax == ToolSyntax::kGemma) return {"<|tool_call>", "<tool_call|>"};
+  if (syntax == ToolSyntax::kMistralList) return {"[TOOL_CALLS]", "}]"};
+  if (syntax == ToolSyntax::kMistral) return {"[TOOL_CALLS]", "}"};
+  if (syntax == ToolSyntax::kHarmony) return {" to=functions.", "}"};
   return {"<tool_call>", "</tool_call>"};
 }
 
@@ -255,7 +259,9 @@ TEST(PublishedTemplates, ReplayCallsInAFormThatTheParserAndTheGrammarAccept) {
         load(entry.path()).render(request_of({kQuestion, call_with(R"({"a": 2, "z": "Oslo"})"), kResult}));
     EXPECT_THAT(prompt.text, AllOf(HasSubstr("Forecasts."), HasSubstr("Clear.")));
 
-    const ReplyFormat format{.tool_syntax = prompt.reply_format.tool_syntax, .tools = prompt.reply_format.tools};
+    const ReplyFormat format{.has_channels = prompt.reply_format.has_channels,
+                             .tool_syntax = prompt.reply_format.tool_syntax,
+                             .tools = prompt.reply_format.tools};
     const auto [opener, closer] = frame_of(format.tool_syntax);
     const size_t value = prompt.text.find("Oslo");
     const size_t begin = prompt.text.rfind(opener, value);

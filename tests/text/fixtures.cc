@@ -28,6 +28,7 @@ Tokenizer make_tokenizer() {
   };
   add({"<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"}, false);
   add({"<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"}, false);
+  add({"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>", "<|call|>", "<|return|>"}, true);
   add({"<|tool_calls_section_begin|>", "<|tool_calls_section_end|>", "<|tool_call_begin|>", "<|tool_call_end|>",
        "<|tool_call_argument_begin|>", "<|tool_call>", "<tool_call|>", "<|\"|>", "<|im_start|>", "<|im_end|>"},
       true);

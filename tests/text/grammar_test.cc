@@ -18,8 +18,9 @@ constexpr char kRecord[] = R"({"type": "object", "required": ["n", "mode", "name
     "n": {"type": "integer", "minimum": 3, "maximum": 12}, "mode": {"enum": ["fast", "7"]}, "name": {"type": "string"},
     "flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2}}})";
 
-constexpr ToolSyntax kSyntaxes[] = {ToolSyntax::kTaggedJson, ToolSyntax::kTaggedXml, ToolSyntax::kBareJson,
-                                    ToolSyntax::kGlm,        ToolSyntax::kKimi,      ToolSyntax::kGemma};
+constexpr ToolSyntax kSyntaxes[] = {ToolSyntax::kTaggedJson,  ToolSyntax::kTaggedXml, ToolSyntax::kBareJson,
+                                    ToolSyntax::kGlm,         ToolSyntax::kKimi,      ToolSyntax::kGemma,
+                                    ToolSyntax::kMistralList, ToolSyntax::kMistral};
 
 std::shared_ptr<const Grammar> guard(const ReplyFormat& format, bool withholds) {
   return GrammarCompiler(test_tokenizer()).guard_calls(format, withholds);

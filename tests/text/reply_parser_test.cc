@@ -112,6 +112,10 @@ TEST(ToolCalls, EverySyntaxGivesTwoNumberedCalls) {
       {ToolSyntax::kGemma,
        "<|tool_call>call:read{path:<|\"|>щ.c<|\"|>}<tool_call|>"
        "<|tool_call>call:read{lines:2}<tool_call|>"},
+      {ToolSyntax::kMistralList, R"([TOOL_CALLS] [{"name": "read", "arguments": {"path": "щ.c"}, "id": "a1B2c3D4e"}, )"
+                                 R"({"name": "read", "arguments": {"lines": 2}}])"},
+      {ToolSyntax::kMistral,
+       R"([TOOL_CALLS]read[CALL_ID]a1B2c3D4e[ARGS]{"path": "щ.c"}[TOOL_CALLS]read[ARGS]{"lines": 2})"},
   };
   const Reply expected{"", "", {R"(read{"path":"щ.c"})", R"(read{"lines":2})"}};
   for (const auto& [syntax, text] : replies) {

@@ -35,6 +35,8 @@ Header take_header(Lookahead& look, const ToolCatalog* tools) {
       header.channel = look.take_while(is_name_byte);
     } else if (look.skip_any({kStart, kConstrain, kEnd})) {
       if (!look.at("to=")) look.take_while(is_name_byte);
+    } else if (look.skip("to=assistant")) {
+      look.take_while(is_name_byte);
     } else if (look.skip("to=")) {
       header.recipient = take_recipient(look, tools);
     } else {
@@ -95,12 +97,10 @@ bool ChannelReader::read_header() {
   if (is_whole == Answer::kNotYet) return false;
   if (is_whole == Answer::kNo) return begin_text(Body::kContent);
   input_.take(look.position());
-  if (header.recipient.empty() || (header.recipient == "assistant" && header.channel != "commentary")) {
-    return begin_text(header.channel == "analysis" ? Body::kReasoning : Body::kContent);
-  }
-  tool_ = tools_ ? tools_->resolve(header.recipient, header.recipient != "assistant") : "";
+  if (header.recipient.empty()) return begin_text(header.channel == "analysis" ? Body::kReasoning : Body::kContent);
+  tool_ = tools_ ? tools_->resolve(header.recipient, true) : "";
   // Without tools nobody could take the call, as when the model turns to the browser that it was trained with.
-  if (tool_.empty()) return begin_text(header.recipient == "assistant" ? Body::kContent : Body::kReasoning);
+  if (tool_.empty()) return begin_text(Body::kReasoning);
   is_exact_ = !is_free() || std::ranges::binary_search(format_.strict_tools, tool_);
   body_ = Body::kAfterArguments;
   output_.begin_call(tool_);
