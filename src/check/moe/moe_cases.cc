@@ -277,7 +277,7 @@ std::vector<ExpertCase> small_cases() {
        8},
       {{"FP8_ROW", "FP8", 384, sigmoid_shape(40, 64, 7)}, Ending::kBranch, 8},
       {{"FP8_BLOCK", "Q8_0", 256, {.experts = 6, .active = 2, .width = 128}}, Ending::kResidual, 8},
-      {{"NVFP4", "NVFP4", 192, biased_shape(32, 320), 0, "BF16"}},
+      {{"MXFP4", "MXFP4", 192, biased_shape(32, 320), 0, "BF16"}},
       {{"BF16", "BF16", 128, biased_shape(12, 64), 6}, Ending::kBranch},
       {{"FP8_BLOCK", "FP8_BLOCK", 256, biased_shape(8, 128)}, Ending::kResidual, 8},
   };
@@ -300,7 +300,7 @@ std::vector<ExpertCase> full_cases() {
        Ending::kResidual,
        8},
       {{"FP8_BLOCK", "FP8_BLOCK", 2816, gelu_shape(16, 704)}, Ending::kBranch, 8},
-      {{"NVFP4", "NVFP4", 2880, biased_shape(8, 2880), 0, "BF16"}},
+      {{"MXFP4", "MXFP4", 2880, biased_shape(8, 2880), 0, "BF16"}},
   };
 }
 

@@ -28,4 +28,7 @@ void check_modelopt_config(const Field& file);
 // The same model cut to its first layers.
 Field first_layers(const Field& config, int layers);
 
+// The name of the tensor that holds a matrix of all of a layer's experts, given that of one expert's.
+std::string fused_name(const std::string& name, const TensorSpec& spec);
+
 }  // namespace lockstep

@@ -4,11 +4,13 @@
 #include <array>
 #include <cmath>
 #include <cstring>
+#include <deque>
 #include <filesystem>
 #include <optional>
 #include <utility>
 
 #include "formats/safetensors.h"
+#include "formats/transposing_repacker.h"
 #include "model/family.h"
 #include "model/files/folder.h"
 #include "model/files/named_tensors.h"
@@ -110,6 +112,7 @@ class FolderSource final : public NamedTensors {
 
   std::vector<float> vector(const TensorSpec& spec) override {
     if (spec.use == Use::kConvolution) refuse_mlx_layout(name_of(spec));
+    if (spec.fused.alternate) return alternate_values(spec);
     std::vector<float> values = reader_.take_vector(name_of(spec), spec.rows, spec.cols);
     for (float& value : values) {
       if (spec.saved_as == SavedAs::kLessOne) value += 1;
@@ -169,11 +172,6 @@ class FolderSource final : public NamedTensors {
       fail("{}: the weights {} cannot be {}", reader_.source(), name, dtype_name(view.type));
     if (view.type == DType::kFp8) add_fp8_scales(name + (reader_.has(name + "_scale") ? "_scale" : "_scale_inv"), view);
     return view;
-  }
-
-  static std::string fused_name(const std::string& name, const TensorSpec& spec) {
-    return name.substr(0, name.rfind(".experts.")) + ".experts." +
-           (spec.use == Use::kDown ? "down_proj" : "gate_up_proj");
   }
 
   // Of the tensor with the matrix's values or codes.
@@ -236,11 +234,37 @@ class FolderSource final : public NamedTensors {
     }
   }
 
+  std::vector<float> alternate_values(const TensorSpec& spec) {
+    const std::vector<float> both = reader_.take_vector(name_of(spec), spec.rows, 2 * spec.cols);
+    std::vector<float> values(spec.values());
+    for (size_t i = 0; i < values.size(); ++i) values[i] = both[2 * i + spec.fused.alternate.value_or(0)];
+    return values;
+  }
+
+  // [experts, inputs, outputs]
+  MatrixView transposed_expert(const std::string& name, const TensorSpec& spec, int outputs, int expert) {
+    MatrixView stored = as_matrix(reader_.take(name, {spec.experts, spec.cols, outputs}));
+    if (!TransposingRepacker::takes(stored.type)) {
+      fail("{}: the transposed experts {} must be F32, F16 or BF16, not {}", reader_.source(), name,
+           dtype_name(stored.type));
+    }
+    stored.cols = outputs;
+    const std::optional<int> alternate = spec.fused.alternate;
+    return transposed_
+        .emplace_back(slice_rows(stored, expert * spec.cols, spec.cols), spec.rows,
+                      alternate.value_or(spec.gguf_stack.first_row), alternate ? 2 : 1)
+        .view();
+  }
+
   // [experts, gate rows then up rows, hidden], stacked as in GGUF, and [experts, hidden, width]
   MatrixView fused_expert(const std::string& name, const TensorSpec& spec, int expert) {
     const bool is_down = spec.use == Use::kDown;
     const int rows = is_down ? spec.rows : 2 * spec.rows;
     const int experts = spec.experts;
+    // As in transformers, a shape that fits only the other way round is taken so.
+    const bool looks_transposed =
+        rows != spec.cols && reader_.take(name).shape == std::vector<int64_t>{experts, spec.cols, rows};
+    if (spec.fused.transposed || looks_transposed) return transposed_expert(name, spec, rows, expert);
     const Tensor& tensor = reader_.take(name, {experts, rows, spec.cols});
     MatrixView view = as_matrix(tensor);
     view.rows = rows;
@@ -261,6 +285,7 @@ class FolderSource final : public NamedTensors {
   TensorTable tensors_;
   TensorReader reader_;
   PackedMatrices packed_;
+  std::deque<TransposingRepacker> transposed_;
   std::string trunk_prefix_ = "model.";
   std::optional<std::string> draft_prefix_;
 };
@@ -277,6 +302,11 @@ std::string folder_name(const std::string& path) {
 }
 
 }  // namespace
+
+std::string fused_name(const std::string& name, const TensorSpec& spec) {
+  return name.substr(0, name.rfind(".experts.")) + ".experts." +
+         (spec.use == Use::kDown ? "down_proj" : "gate_up_proj");
+}
 
 std::unique_ptr<NamedTensors> read_named_tensors(TensorTable tensors, std::string source) {
   return std::make_unique<FolderSource>(std::move(tensors), std::move(source));

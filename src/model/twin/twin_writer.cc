@@ -9,7 +9,9 @@
 #include "formats/quantize.h"
 #include "formats/recipes.h"
 #include "formats/tensor_writer.h"
+#include "formats/transposing_repacker.h"
 #include "model/family.h"
+#include "model/files/folder.h"
 #include "model/files/gguf.h"
 #include "model/files/relayout.h"
 #include "model/programs.h"
@@ -72,6 +74,39 @@ class TensorList {
     });
   }
 
+  // `parts` are gate and up, which take turns, or down alone.
+  void add_fused_vector(std::span<const TensorSpec> parts) {
+    std::vector<float> values(parts.size() * parts[0].values());
+    for (size_t part = 0; part < parts.size(); ++part) {
+      const std::vector<float>& own = model_.weights->vector(parts[part].key());
+      for (size_t i = 0; i < own.size(); ++i) values[i * parts.size() + part] = own[i];
+    }
+    add_floats(parts[0].in_folder(parts[0].safetensors), {parts[0].rows, std::ssize(parts) * parts[0].cols}, values);
+  }
+
+  // The same for plain floats that are stored transposed.
+  void add_fused_matrix(std::span<const TensorSpec> parts) {
+    const TensorSpec& spec = parts[0];
+    const auto count = static_cast<int>(parts.size());
+    const DType type = type_of(spec);
+    declare({fused_name(spec.in_folder(spec.safetensors), spec),
+             type,
+             {spec.experts, spec.cols, int64_t{count} * spec.rows}});
+    for (int expert = 0; expert < spec.experts; ++expert) {
+      writes_.emplace_back([=, this, rows = count * spec.rows, cols = spec.cols](const Sink& sink) {
+        std::vector<uint8_t> bytes(rows * row_bytes(type, cols));
+        parallel_for(rows, [&](int64_t row) {
+          std::vector<float> values(cols);
+          dequantize_row(source_matrix(model_, parts[row % count], expert), static_cast<int>(row / count), values);
+          quantize_row(type, values, &bytes[row * row_bytes(type, cols)]);
+        });
+        std::vector<uint8_t> transposed(bytes.size());
+        TransposingRepacker({type, rows, cols, bytes.data()}, cols, 0, 1).read_rows(0, cols, transposed.data());
+        sink(transposed);
+      });
+    }
+  }
+
   void write(TensorWriter writer) const {
     int64_t total = 0;
     for (const TensorInfo& info : infos_) total += info.bytes();
@@ -128,10 +163,21 @@ void add_safetensors_matrix(const std::string& name, const MatrixView& view, con
   }
 }
 
+// False for a tensor that is stored by itself. The spec of up follows that of gate, and is written with it.
+bool add_fused(const TensorSpec& spec, TensorList& tensors) {
+  const bool is_fused = spec.is_matrix() ? spec.fused.transposed && TransposingRepacker::takes(tensors.type_of(spec))
+                                         : spec.fused.alternate.has_value();
+  if (!is_fused || spec.fused.alternate == 1) return is_fused;
+  const std::span parts(&spec, spec.fused.alternate ? 2 : 1);
+  spec.is_matrix() ? tensors.add_fused_matrix(parts) : tensors.add_fused_vector(parts);
+  return true;
+}
+
 void write_folder(const Model& model, const TwinFormat& format, const std::filesystem::path& folder, bool dequantize) {
   const std::vector<TensorSpec> specs = tensor_specs(model.description, Layout::kSafetensors);
   TensorList tensors(model, dequantize);
   for (const TensorSpec& spec : specs) {
+    if (add_fused(spec, tensors)) continue;
     if (!spec.is_matrix()) tensors.add_vector(spec.in_folder(spec.safetensors), spec);
     for (int expert = 0; spec.is_matrix() && expert < spec.copies(); ++expert) {
       add_safetensors_matrix(spec.in_folder(spec.safetensors, expert), source_matrix(model, spec, expert), spec, expert,

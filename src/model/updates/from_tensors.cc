@@ -91,10 +91,9 @@ std::map<std::string, Wanted> wanted_floats(const ModelWeights& held, const Name
              dtype_name(type));
       }
     };
-    const bool is_strided = spec.fused.alternate || spec.fused.transposed;
     for (int expert = 0; expert < spec.copies(); ++expert) {
       want(given.find(spec, expert),
-           spec.is_matrix() && spec.use != Use::kGrouped && spec.use != Use::kTable && !is_strided);
+           spec.is_matrix() && spec.use != Use::kGrouped && spec.use != Use::kTable && !spec.fused.transposed);
     }
     if (is_plain_float(type)) want(given.find_expert_scales(spec), false);
   }
@@ -137,6 +136,8 @@ class TensorOverlay final : public Overlay {
     const Tensor* tensor = given_->find(spec, expert);
     MatrixView view = tensor == nullptr ? kept : given_->matrix(spec, expert);
     if (tensor != nullptr && on_device_.contains(tensor->name)) {
+      if (view.repacker != nullptr)
+        fail("{}: the tensor {} is transposed, and so must be on the host", kSource, tensor->name);
       view.residence = Residence::kDevice;
       view.device_type = std::exchange(view.type, kept.type);
     }
