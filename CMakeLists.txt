@@ -5,9 +5,10 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
 endif()
 
+option(LOCKSTEP_TESTS "Build the tests" ON)
+include(cmake/GpuTargets.cmake)
 include(cmake/DetectCuda.cmake)
 option(LOCKSTEP_CUDA "Build the CUDA back end" ${cuda_found})
-option(LOCKSTEP_TESTS "Build the tests" ON)
 option(LOCKSTEP_FUZZ "Build the libFuzzer targets, with clang, ASan and UBSan" OFF)
 
 include(cmake/Targets.cmake)

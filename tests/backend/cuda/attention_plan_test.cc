@@ -99,7 +99,7 @@ TEST(AttentionPlan, GivesEachTokenItsKeysOnceAndCutsSumsOnlyAtKvSplits) {
                                    {{30000, 1100}},
                                    Runs(4, {262136, 8}),
                                    crowd};
-  for (const GpuFeatures& features : {kHopper, hopper(66), kRtx5090}) {
+  for (const GpuFeatures& features : real_cards({hopper(66)})) {
     for (const AttentionGeometry& geometry : {kQwen, {8, 2, 256}, {7, 1, 64}, {8, 4, 512}}) {
       for (const Runs& runs : steps) {
         const Step step = step_of(runs);

@@ -83,9 +83,11 @@ TEST(DeltaPlan, FitsAScanIntoSharedMemory) {
     const auto bytes = [&](int runs, const GpuFeatures& features) {
       const int stages = plan_delta_stages(shape, runs, features);
       EXPECT_GE(stages, 3);
-      return delta_scan_bytes(shape.has_channel_decay(), stages);
+      return delta_scan_bytes(shape.has_channel_decay(), stages, delta_scan_blocks(features));
     };
-    for (const int runs : {1, 64}) EXPECT_LE(bytes(runs, kRtx5090), kRtx5090.shared_bytes);
+    for (const GpuFeatures& gpu : real_cards()) {
+      for (const int runs : {1, 64}) EXPECT_LE(bytes(runs, gpu), gpu.shared_bytes);
+    }
     // On Hopper, two blocks share an SM only when there are more blocks than SMs.
     EXPECT_LE(2 * bytes(3, kHopper) + kReservedBytesPerBlock, kHopper.shared_bytes);
     EXPECT_GT(2 * bytes(2, kHopper) + kReservedBytesPerBlock, kHopper.shared_bytes);

@@ -31,9 +31,40 @@ std::string refusal(const std::function<void()>& check) {
   return "accepted";
 }
 
-TEST(GpuFeatures, AnUnknownCardIsToldWhatTheKernelsAreFor) {
-  EXPECT_EQ(refusal([] { generation_of(86, "RTX 3090"); }),
-            "the RTX 3090 has compute capability 8.6, and the kernels are for 9.0 (Hopper) and 12.0 (RTX 50)");
+TEST(GpuFeatures, ACardWithoutKernelsIsToldWhy) {
+  EXPECT_EQ(refusal([] { generation_of(75, "RTX 2080", kAllTargets); }),
+            "the RTX 2080 has compute capability 7.5, and the kernels need 8.0 or later");
+  EXPECT_EQ(refusal([] { generation_of(86, "RTX 3090", "89,90"); }),
+            "the RTX 3090 has compute capability 8.6, and this program was built with GPUS=89,90; build it with "
+            "`make GPUS=86`");
+  EXPECT_THAT(refusal([] { generation_of(121, "GB10", "100,120"); }), HasSubstr("`make GPUS=ptx`"));
+  EXPECT_THAT(refusal([] { generation_of(80, "A100", "80-on-90,ptx"); }), HasSubstr("`make GPUS=80`"));
+}
+
+TEST(GpuFeatures, ACardHasTheFeaturesOfTheCodeThatTheDriverWillChoose) {
+  constexpr FeatureSet kCommon = kTma | kClusters | kDependentLaunch;
+  const auto features = [](int capability, std::string_view targets) {
+    return generation_of(capability, "", targets).instructions;
+  };
+  for (const int capability : {80, 86, 89}) EXPECT_EQ(features(capability, "80"), 0U);
+  for (const int capability : {100, 103, 110, 121, 130}) EXPECT_EQ(features(capability, kAllTargets), kCommon);
+  EXPECT_EQ(features(90, kAllTargets), kCommon | kWgmma | kFp8Wgmma);
+  EXPECT_EQ(features(120, kAllTargets), kCommon | kBlockScaledMma);
+  for (const int capability : {90, 120}) EXPECT_EQ(features(capability, "ptx"), kCommon);
+  EXPECT_EQ(features(90, "80-on-90"), 0U);
+  EXPECT_EQ(generation_of(90, "", "80-on-90").most_shared_bytes, kA100.shared_bytes);
+}
+
+TEST(GpuFeatures, TheFingerprintNamesTheCardsTensorCoresWhateverTheBuild) {
+  EXPECT_EQ(generation_of(80, "", kAllTargets).numerics, "sm80");
+  EXPECT_EQ(generation_of(89, "", "80").numerics, "sm89");
+  EXPECT_EQ(generation_of(130, "", kAllTargets).numerics, "sm130");
+  for (const auto* targets : {"90", "80-on-90", "ptx"}) EXPECT_EQ(generation_of(90, "", targets).numerics, "sm90");
+}
+
+TEST(GpuFeatures, PortableAmperePlansLikeAnRtx30) {
+  EXPECT_EQ(portable(kA100).instructions, kRtx3090.instructions);
+  EXPECT_EQ(portable(kA100).shared_bytes, kRtx3090.shared_bytes);
 }
 
 TEST(GpuFeatures, PortableHopperPlansLikeAnRtx50) {

@@ -86,7 +86,7 @@ void expect_every_pool_once(const LatentWork& work, const LatentGeometry& geomet
 TEST(MlaPlan, CoversEveryRowWithinThePartialsBuffer) {
   const std::vector<Step> steps = {step_of({{0, 1}}), step_of({{2047, 7}}), step_of({{1900, 300}, {70000, 1}, {3, 2}}),
                                    step_of(std::vector(40, std::pair(131071, 1))), step_of({{(1 << 20) - 2048, 2048}})};
-  for (const GpuFeatures& features : {kHopper, kRtx5090}) {
+  for (const GpuFeatures& features : real_cards()) {
     for (const LatentGeometry& geometry : {kDense, kSparse, LatentGeometry{70, 3, 8}, LatentGeometry{3}}) {
       for (const Step& step : steps) {
         const LatentWork work = plan_latent(step, geometry, features);

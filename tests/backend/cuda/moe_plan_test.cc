@@ -92,7 +92,7 @@ void expect_covered(const Layer& layer, Packing packing, int tokens, const GpuFe
 }
 
 TEST(MoeDecodePlan, CoversEveryTileWithinSharedMemory) {
-  for (const GpuFeatures& features : {kHopper, hopper(20), rtx50(170), rtx50(30), rtx50(20)}) {
+  for (const GpuFeatures& features : real_cards({hopper(20), rtx50(20)})) {
     for (const Layer& layer : kLayers) {
       for (const Packing packing :
            {Packing::kIQ1_S, Packing::kNvfp4, Packing::kInt6Fine, Packing::kFp8, Packing::kBf16}) {

@@ -35,15 +35,6 @@ struct DecodeShared {
   uint64_t empty[kRing];
 };
 
-// Like bulk_load, for bytes that should not push activations out of L2.
-__device__ inline void bulk_load_once(uint32_t to, const void* from, int bytes, uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
-          to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(l2_policy(true))
-      : "memory");
-}
-
 __device__ inline bool is_first_pass(const AttentionItem& item) { return item.first_record_byte != 0; }
 
 // Whether the ring takes all of the item's pieces at the start. The step's own keys are then written straight into it,
@@ -109,9 +100,10 @@ class Fetcher {
     if (tile_.args.kv_type == KvType::k8Bit) {
       piece.template widen<32, 16>(to, lane_);
     } else if (index_ < old_pieces_) {
-      if (lane_ == 0) {
-        barrier_expect(full, kPanelBytes);
-        bulk_load_once(shared_address(to), piece.in_16_bits(), kPanelBytes, full);
+      if (lane_ < kFillingLanes) {
+        begin_fill(full, kPanelBytes);
+        fill_bytes_once(shared_address(to), piece.in_16_bits(), kPanelBytes, full);
+        end_fill(full);
       }
       return __syncwarp();
     } else {
@@ -123,7 +115,7 @@ class Fetcher {
                    (at + 16 * lane_) / 128 < live_keys);
       }
     }
-    barrier_arrive_after_copies(full);
+    warp_arrives_after_copies(full);
   }
 
   const DecodeTile<kSize>& tile_;
@@ -383,7 +375,7 @@ __global__ void __launch_bounds__(32 * kWarps, 2) decode_attention(const __grid_
 template <int kSize>
 KernelShape<AttentionArgs> shape_of() {
   static_assert(sizeof(DecodeShared<kSize>) <= kMixerSharedBytes);
-  return {{decode_attention<kSize>, kTma}, 32 * kWarps, sizeof(DecodeShared<kSize>)};
+  return {decode_attention<kSize>, 32 * kWarps, sizeof(DecodeShared<kSize>)};
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(32 * kWarps) attention_inputs(const __grid_con
 
 KernelShape<AttentionArgs> attention_inputs_kernel(int head_size) {
   return for_head_size(head_size, [](auto size) {
-    return KernelShape<AttentionArgs>{{attention_inputs<size>, kTma}, 32 * kWarps};
+    return KernelShape<AttentionArgs>{attention_inputs<size>, 32 * kWarps};
   });
 }
 

@@ -101,7 +101,8 @@ struct BlockWeights {
     sum[half] *= power_of_two;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(weights[i / 2][i % 2 * 2 + half]) : "r"(factor));
+      uint32_t& pair = weights[i / 2][i % 2 * 2 + half];
+      pair = multiply_bf16(pair, factor);
     }
   }
 };

@@ -3,18 +3,9 @@
 
 #include "backend/cuda/attention/inputs.cuh"
 #include "backend/cuda/attention/softmax.cuh"
+#include "backend/cuda/runtime/stage_fill.cuh"
 
 namespace lockstep::cuda {
-
-// Called by a whole warp, and counts as one arrival: made once the warp's stores and cp.async copies so far have
-// landed.
-__device__ inline void barrier_arrive_after_copies(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
-  __syncwarp();
-  if (threadIdx.x % 32 == 0) barrier_arrive(barrier);
-}
-
-__device__ inline void wait_for_all_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Dequantises bytes `first` and `first` + 1 of `codes`. Placing a byte in the mantissa of 2^23 is quicker than I2F.
 __device__ inline uint32_t widen_pair(uint32_t codes, int first, float step) {

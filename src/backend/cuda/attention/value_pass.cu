@@ -105,7 +105,7 @@ class Fetcher {
         }
         if (block >= early) fetch_values(block, to);
       }
-      barrier_arrive_after_copies(stages_.full());
+      warp_arrives_after_copies(stages_.full());
     }
     wait_for_all_async_copies();
   }
@@ -323,7 +323,7 @@ __global__ void __launch_bounds__(kThreads<kColumns>, kColumns == 32 ? 3 : 2)
 template <int kSize, int kColumns>
 KernelShape<AttentionArgs> shape_of() {
   static_assert(sizeof(ValueShared) <= kMixerSharedBytes);
-  return {{value_pass<kSize, kColumns>, kTma}, kThreads<kColumns>, sizeof(ValueShared)};
+  return {value_pass<kSize, kColumns>, kThreads<kColumns>, sizeof(ValueShared)};
 }
 
 }  // namespace

@@ -40,8 +40,8 @@ struct DeltaArgs {
 
 // The grid is (key heads * blocks for each, records).
 KernelShape<DeltaArgs> delta_records_kernel(bool per_channel);
-// For the runs with records. The grid is (kDeltaScanBlocks * value heads, runs).
-KernelShape<DeltaArgs> delta_mma_scan_kernel(bool per_channel, int stages);
+// For the runs with records. The grid is (delta_scan_blocks * value heads, runs).
+KernelShape<DeltaArgs> delta_mma_scan_kernel(bool per_channel, int stages, int blocks);
 KernelShape<DeltaArgs> delta_wgmma_scan_kernel(bool per_channel, int stages);
 // For the other runs. The grid is (value heads, runs).
 KernelShape<DeltaArgs> delta_decode_kernel(bool per_channel, bool is_wide);

@@ -12,6 +12,7 @@
 #include "backend/cuda/delta/state.cuh"
 #include "backend/cuda/delta/triangles.cuh"
 #include "backend/cuda/runtime/named_barriers.cuh"
+#include "backend/cuda/runtime/stage_fill.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -32,24 +33,6 @@ struct DecodeShared {
   float betas[kDeltaChunk];
   uint64_t state_loaded;
 };
-
-// For what no other block reads, and should not push activations out of L2.
-__device__ void bulk_load_once(uint32_t to, const void* from, int bytes, uint32_t barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::"r"(
-          to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(l2_policy(true))
-      : "memory");
-}
-
-// As async_copy, but with no branch.
-__device__ void async_copy_if(bool copies, uint32_t to, const void* from, bool live) {
-  asm volatile(
-      "{.reg .pred copies, zeros; setp.ne.b32 copies, %2, 0; setp.eq.b32 zeros, %3, 0;"
-      "@copies cp.async.cg.shared.global [%0], [%1], 16, zeros;}" ::"r"(to),
-      "l"(from), "r"(copies ? 1 : 0), "r"(live ? 1 : 0)
-      : "memory");
-}
 
 // What the roles have in common. A state warp has kTiles tiles of 16 value columns. Plain decoding, kOneToken,
 // has one new token and that in its first chunk. Its code has no loops, and so needs fewer registers and instructions.
@@ -102,7 +85,7 @@ class SolveWarp {
     const DeltaArgs& args = head_.args;
     int chunk = head_.run.old_boundary;
     ScalarInputs<kPerChannel> scalars(head_);
-    if (block_.lane == 0) request_state();
+    if (block_.lane < kFillingLanes) request_state();
     __syncwarp();
     // If all blocks are already resident, the next GEMV cannot take an SM from one, so let it queue at once.
     if (args.start != DecodeStart::kAfterGemm) allow_next_kernel();
@@ -129,11 +112,15 @@ class SolveWarp {
  private:
   __device__ void request_state() const {
     const uint32_t loaded = shared_address(&shared_.state_loaded);
-    barrier_init(loaded, 1);
+    if (block_.lane == 0) barrier_init(loaded, 1);
     fence_async_proxy();
-    if (head_.run.old_boundary == 0) return barrier_arrive(loaded);
-    barrier_expect(loaded, sizeof(StatePlane));
-    bulk_load_once(shared_address(shared_.state), head_.slot().rounded, sizeof(StatePlane), loaded);
+    if (head_.run.old_boundary == 0) {
+      if (block_.lane == 0) barrier_arrive(loaded);
+      return;
+    }
+    begin_fill(loaded, sizeof(StatePlane));
+    fill_bytes_once(shared_address(shared_.state), head_.slot().rounded, sizeof(StatePlane), loaded);
+    end_fill(loaded);
     prefetch_to_l2(head_.slot().scalars, sizeof(head_.slot().scalars));
     if (block_.absorbs(head_.run.old_boundary)) prefetch_to_l2(head_.slot().remainders, sizeof(StatePlane));
   }
@@ -480,8 +467,7 @@ __global__ void __maxnreg__(kPerChannel&& kTiles == 2 ? 96 : 80) delta_decode(co
 
 template <bool kPerChannel, int kTiles>
 KernelShape<DeltaArgs> decode_shape() {
-  return {{delta_decode<kPerChannel, kTiles>, kTma},
-          DecodeBlock<kPerChannel, kTiles, true>::kThreads,
+  return {delta_decode<kPerChannel, kTiles>, DecodeBlock<kPerChannel, kTiles, true>::kThreads,
           sizeof(DecodeShared<kPerChannel>)};
 }
 

@@ -35,8 +35,11 @@ void launch_prefill(Gpu& gpu, int runs, int records, DeltaArgs args) {
              args, {"delta records", recorded + head_bytes * shape.key_heads * (per_channel ? 3 : 2)});
   args.stages = plan_delta_stages(shape, runs, gpu.features());
   args.output_buffers = delta_output_buffers(args.stages);
-  const auto scan = gpu.features().has(kWgmma) ? delta_wgmma_scan_kernel : delta_mma_scan_kernel;
-  gpu.launch(scan(per_channel, args.stages), kDeltaScanBlocks * shape.value_heads, runs, args,
+  const int blocks = delta_scan_blocks(gpu.features());
+  const KernelShape<DeltaArgs> scan = gpu.features().has(kWgmma)
+                                          ? delta_wgmma_scan_kernel(per_channel, args.stages)
+                                          : delta_mma_scan_kernel(per_channel, args.stages, blocks);
+  gpu.launch(scan.kernel, {blocks * shape.value_heads, runs, scan.threads, scan.shared_bytes, blocks}, args,
              {"delta scan", recorded + 3 * head_bytes * shape.value_heads});
 }
 

@@ -45,8 +45,7 @@ __device__ void carry_state(const ScanBlock<kPerChannel>& block, int warp) {
 }
 
 template <bool kPerChannel>
-__global__ void __cluster_dims__(kDeltaScanBlocks) __launch_bounds__(kScanThreads, 1)
-    delta_mma_scan(const __grid_constant__ DeltaArgs args) {
+__global__ void __launch_bounds__(kScanThreads, 1) delta_mma_scan(const __grid_constant__ DeltaArgs args) {
   extern __shared__ __align__(1024) uint8_t bytes[];
   const ScanBlock<kPerChannel> block(args, bytes);
   if (const int warp = delta_warp(); warp < kStateWarps) {
@@ -58,10 +57,9 @@ __global__ void __cluster_dims__(kDeltaScanBlocks) __launch_bounds__(kScanThread
 
 }  // namespace
 
-KernelShape<DeltaArgs> delta_mma_scan_kernel(bool per_channel, int stages) {
-  return {{per_channel ? delta_mma_scan<true> : delta_mma_scan<false>, kTma | kClusters},
-          kScanThreads,
-          delta_scan_bytes(per_channel, stages)};
+KernelShape<DeltaArgs> delta_mma_scan_kernel(bool per_channel, int stages, int blocks) {
+  return {per_channel ? delta_mma_scan<true> : delta_mma_scan<false>, scan_threads(blocks),
+          delta_scan_bytes(per_channel, stages, blocks)};
 }
 
 }  // namespace lockstep::cuda

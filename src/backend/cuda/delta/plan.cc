@@ -44,14 +44,15 @@ DeltaWork plan_delta(const Step& step) {
 
 int plan_delta_stages(const DeltaShape& shape, int runs, const GpuFeatures& features) {
   constexpr int kLeastStages = 3;
+  const int blocks = delta_scan_blocks(features);
   const auto stages_in = [&](int bytes) {
     int stages = kMostDeltaStages;
-    while (stages > 0 && delta_scan_bytes(shape.has_channel_decay(), stages) > bytes) --stages;
+    while (stages > 0 && delta_scan_bytes(shape.has_channel_decay(), stages, blocks) > bytes) --stages;
     return stages;
   };
-  // With more blocks than SMs, two share an SM and fill each other's waits.
+  // With more blocks than SMs, two share an SM and fill each other's waits. A whole head's takes all its registers.
   const int halved = stages_in((features.shared_bytes - kReservedBytesPerBlock) / 2);
-  const bool shares = kDeltaScanBlocks * shape.value_heads * runs > features.sms && halved >= kLeastStages;
+  const bool shares = blocks > 1 && blocks * shape.value_heads * runs > features.sms && halved >= kLeastStages;
   return shares ? halved : stages_in(features.shared_bytes);
 }
 

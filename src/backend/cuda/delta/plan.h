@@ -85,14 +85,16 @@ inline int64_t workspace_bytes(const DeltaShape& shape, int step_rows) {
 
 // A block of the records kernel takes a key head, and up to so many of its value heads.
 inline constexpr int kDeltaRecordHeads = 4;
-// The blocks of a cluster, which share out one head's value columns in a scan.
-inline constexpr int kDeltaScanBlocks = 2;
+// The blocks that share out one head's value columns in a scan: a cluster, or one block where there are no clusters.
+inline constexpr int kDeltaClusterBlocks = 2;
+inline int delta_scan_blocks(const GpuFeatures& features) { return features.has(kClusters) ? kDeltaClusterBlocks : 1; }
 
 // A scan's shared memory is its barriers, a ring of stages that each hold a chunk's inputs, and a ring of outputs.
 inline constexpr int kMostDeltaStages = 7;
 constexpr int delta_output_buffers(int stages) { return 2 * stages + 2; }
-constexpr int delta_scan_bytes(bool per_channel, int stages) {
-  return 1024 * (1 + stages * (per_channel ? 17 : 12)) + 2304 * delta_output_buffers(stages);
+constexpr int delta_scan_bytes(bool per_channel, int stages, int blocks) {
+  const int stage_kib = blocks == 1 ? (per_channel ? 19 : 15) : (per_channel ? 17 : 12);
+  return 1024 * (1 + stages * stage_kib) + 4608 / blocks * delta_output_buffers(stages);
 }
 int plan_delta_stages(const DeltaShape& shape, int runs, const GpuFeatures& features);
 

@@ -4,18 +4,25 @@
 // each tensor core, and convolve those columns of v. The output norm needs whole rows, so they send the outputs of a
 // chunk's first eight tokens to block 0 and of the last eight to block 1, through distributed shared memory. There
 // four writer warps take the chunks in turn: they normalise, gate and store, and request a later chunk's inputs.
+//
+// Without clusters one block takes the head, with all eight state warps, and its writers finish both halves of a chunk.
 #pragma once
 
 #include "backend/cuda/delta/inputs.cuh"
 #include "backend/cuda/delta/outputs.cuh"
 #include "backend/cuda/delta/state.cuh"
+#include "backend/cuda/runtime/stage_fill.cuh"
 
 namespace lockstep::cuda {
 
-inline constexpr int kStateWarps = kHeadTiles / kDeltaScanBlocks;
+inline constexpr int kScanBlocks = kIsAmpere ? 1 : kDeltaClusterBlocks;
+inline constexpr int kStateWarps = kHeadTiles / kScanBlocks;
 inline constexpr int kWriters = 4;
-inline constexpr int kScanThreads = 32 * (kStateWarps + kWriters);
-inline constexpr int kBlockColumns = kDeltaHeadSize / kDeltaScanBlocks;
+constexpr int scan_threads(int blocks) { return 32 * (kHeadTiles / blocks + kWriters); }
+inline constexpr int kScanThreads = scan_threads(kScanBlocks);
+inline constexpr int kBlockColumns = kDeltaHeadSize / kScanBlocks;
+inline constexpr int kRowLanes = kBlockColumns / 8;   // that move a row of the block's values
+inline constexpr int kBlockHalves = 2 / kScanBlocks;  // of a chunk's tokens
 inline constexpr int kSentBytes = 8 * kDeltaHeadSize * 2;
 
 // The swizzle needs this alignment.
@@ -37,9 +44,9 @@ struct alignas(1024) ScanBarriers {
 static_assert(delta_output_buffers(kMostDeltaStages) == 2 * (kMostDeltaStages - 1) + kWriters);
 template <bool kPerChannel>
 inline constexpr int kLeastScanBytes = sizeof(ScanBarriers) +
-                                       sizeof(ScanStage<kPerChannel>) + kWriters * sizeof(StagedOutputs);
-static_assert(kLeastScanBytes<false> == delta_scan_bytes(false, 1) &&
-              kLeastScanBytes<true> == delta_scan_bytes(true, 1));
+                                       sizeof(ScanStage<kPerChannel>) + kWriters* kBlockHalves * sizeof(StagedOutputs);
+static_assert(kLeastScanBytes<false> == delta_scan_bytes(false, 1, kScanBlocks) &&
+              kLeastScanBytes<true> == delta_scan_bytes(true, 1, kScanBlocks));
 
 // A place in a ring of barriers.
 struct Turn {
@@ -78,26 +85,32 @@ class ScanBlock {
  public:
   // Called by the whole cluster.
   __device__ ScanBlock(const DeltaArgs& args, uint8_t* memory)
-      : head(args, args.runs[blockIdx.y], blockIdx.x / kDeltaScanBlocks),
+      : head(args, args.runs[blockIdx.y], blockIdx.x / kScanBlocks),
         barriers(*reinterpret_cast<ScanBarriers*>(memory)),
         chunks(ceil_div(head.run.end - head.run.old_boundary, kDeltaChunk)) {
-    if (threadIdx.x < args.output_buffers) barrier_init(shared_address(&barriers.outputs_sent[threadIdx.x]), 1);
+    if (threadIdx.x < args.output_buffers) {
+      barrier_init(shared_address(&barriers.outputs_sent[threadIdx.x]), kScanBlocks > 1 ? 1 : kStateWarps);
+    }
     if (threadIdx.x < kMostDeltaStages) barrier_init(shared_address(&barriers.stage_filled[threadIdx.x]), 1 + 32);
     fence_async_proxy();
-    sync_cluster_threads();
+    if constexpr (kScanBlocks > 1) {
+      sync_cluster_threads();
+    } else {
+      __syncthreads();
+    }
   }
 
   __device__ ScanStage<kPerChannel>& stage(int place) const {
     return reinterpret_cast<ScanStage<kPerChannel>*>(&barriers + 1)[place];
   }
-  __device__ StagedOutputs& outputs(int buffer) const {
-    return reinterpret_cast<StagedOutputs*>(&stage(head.args.stages))[buffer];
+  __device__ StagedOutputs& outputs(int buffer, int half = 0) const {
+    return reinterpret_cast<StagedOutputs*>(&stage(head.args.stages))[buffer * kBlockHalves + half];
   }
 
   const DeltaHead<kPerChannel> head;
   ScanBarriers& barriers;
   const uint32_t chunks;
-  const int rank = blockIdx.x % kDeltaScanBlocks;
+  const int rank = blockIdx.x % kScanBlocks;
 };
 
 // All of a state warp's work but its two large products, which mma_scan.cu and wgmma_scan.cu make in their own ways.
@@ -109,10 +122,12 @@ class StateCarrier {
       : block_(block), head_(block.head), warp_(warp), own_(block.rank * kStateWarps + warp) {
     convolution_.load_taps(head_, own_);
     load_state(state);
+    if constexpr (kScanBlocks > 1) {
 #pragma unroll
-    for (int rank = 0; rank < kDeltaScanBlocks; ++rank) {
-      places_[rank] = address_in_block(shared_address(staged_place(block.outputs(0), own_)), rank);
-      barriers_[rank] = address_in_block(shared_address(block.barriers.outputs_sent), rank);
+      for (int rank = 0; rank < kScanBlocks; ++rank) {
+        places_[rank] = address_in_block(shared_address(staged_place(block.outputs(0), own_)), rank);
+        barriers_[rank] = address_in_block(shared_address(block.barriers.outputs_sent), rank);
+      }
     }
     wait_for_previous_kernel(head_.args.stamp);
   }
@@ -147,12 +162,19 @@ class StateCarrier {
   }
 
   __device__ void send(const ChunkStep<kPerChannel>& step) {
-    uint2 halves[kDeltaScanBlocks];
+    uint2 halves[2];
     step.round_outputs(halves);
+    if constexpr (kScanBlocks > 1) {
 #pragma unroll
-    for (int rank = 0; rank < kDeltaScanBlocks; ++rank) {
-      send_to_block(places_[rank] + buffer_.index * sizeof(StagedOutputs), halves[rank],
-                    barriers_[rank] + buffer_.index * sizeof(uint64_t));
+      for (int rank = 0; rank < kScanBlocks; ++rank) {
+        send_to_block(places_[rank] + buffer_.index * sizeof(StagedOutputs), halves[rank],
+                      barriers_[rank] + buffer_.index * sizeof(uint64_t));
+      }
+    } else {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) *staged_place(block_.outputs(buffer_.index, half), own_) = halves[half];
+      __syncwarp();
+      if (lane_ == 0) barrier_arrive(shared_address(&block_.barriers.outputs_sent[buffer_.index]));
     }
     buffer_.advance(1, head_.args.output_buffers);
   }
@@ -172,9 +194,10 @@ class StateCarrier {
 
   // After the last chunk, when the old v of this block's columns has been read from the ring.
   __device__ void keep_values() const {
-    const auto values = value_column(head_, block_.rank * kBlockColumns + lane_ % 8 * 8);
+    const auto values = value_column(head_, block_.rank * kBlockColumns + lane_ % kRowLanes * 8);
 #pragma unroll 1
-    for (int position = head_.first_kept() + threadIdx.x / 8; position < head_.run.end; position += 4 * kStateWarps) {
+    for (int position = head_.first_kept() + threadIdx.x / kRowLanes; position < head_.run.end;
+         position += 32 * kStateWarps / kRowLanes) {
       values.keep(position, values.template load_fresh<uint4>(position));
     }
   }
@@ -195,8 +218,8 @@ class StateCarrier {
   const int own_;  // the tile of value columns
   const int lane_ = threadIdx.x % 32;
   ValueConvolution convolution_;
-  uint32_t places_[kDeltaScanBlocks];
-  uint32_t barriers_[kDeltaScanBlocks];
+  uint32_t places_[kScanBlocks];
+  uint32_t barriers_[kScanBlocks];
   Turn stage_;
   Turn buffer_;
 };
@@ -210,6 +233,7 @@ class ScanWriter {
   __device__ void run(int writer) const {
     using Outputs = DeltaOutputs<kPerChannel, 4>;
     constexpr int kAtOnce = 32 / Outputs::kTokenLanes;
+    constexpr int kTurns = 8 * kBlockHalves / kAtOnce;
     Outputs outputs(head_);
     const int token = lane_ / Outputs::kTokenLanes;
     const int ahead = head_.args.stages - 1;
@@ -222,17 +246,22 @@ class ScanWriter {
 #pragma unroll 1
     for (uint32_t index = writer; index < chunks_; index += kWriters) {
       const int position = head_.run.old_boundary + index * kDeltaChunk + 8 * rank_ + token;
-      const typename Outputs::Values gates[] = {outputs.load_gates(position), outputs.load_gates(position + kAtOnce)};
+      typename Outputs::Values gates[kTurns];
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) gates[turn] = outputs.load_gates(position + turn * kAtOnce);
       const uint32_t sent = shared_address(&block_.barriers.outputs_sent[buffer.index]);
-      if (lane_ == 0) barrier_expect(sent, kSentBytes);
+      if (kScanBlocks > 1 && lane_ == 0) barrier_expect(sent, kSentBytes);
       barrier_wait(sent, buffer.parity);
       // These outputs were made from a state that had absorbed the previous chunk, so its stage has been read.
       request_chunk(index + ahead);
-      const typename Outputs::Values results[] = {
-          outputs.finish(block_.outputs(buffer.index)[token], gates[0]),
-          outputs.finish(block_.outputs(buffer.index)[token + kAtOnce], gates[1])};
-      outputs.store(position, results[0]);
-      outputs.store(position + kAtOnce, results[1]);
+      typename Outputs::Values results[kTurns];
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) {
+        const StagedOutputs& staged = block_.outputs(buffer.index, turn * kAtOnce / 8);
+        results[turn] = outputs.finish(staged[token + turn * kAtOnce % 8], gates[turn]);
+      }
+#pragma unroll
+      for (int turn = 0; turn < kTurns; ++turn) outputs.store(position + turn * kAtOnce, results[turn]);
       buffer.advance(kWriters, head_.args.output_buffers);
     }
   }
@@ -244,19 +273,20 @@ class ScanWriter {
     const uint32_t place = index % head_.args.stages;
     ScanStage<kPerChannel>& stage = block_.stage(place);
     const uint32_t filled = shared_address(&block_.barriers.stage_filled[place]);
-    if (lane_ == 0) {
+    if (lane_ < kFillingLanes) {
       const int record = head_.run.first_record + index;
-      barrier_expect(filled, sizeof(stage.rows) + sizeof(stage.terms));
-      bulk_load(shared_address(&stage.rows), &head_.recorded_rows(record), sizeof(stage.rows), filled);
-      bulk_load(shared_address(&stage.terms), &head_.recorded_terms(record), sizeof(stage.terms), filled);
+      begin_fill(filled, sizeof(stage.rows) + sizeof(stage.terms));
+      fill_bytes(shared_address(&stage.rows), &head_.recorded_rows(record), sizeof(stage.rows), filled);
+      fill_bytes(shared_address(&stage.terms), &head_.recorded_terms(record), sizeof(stage.terms), filled);
+      end_fill(filled);
     }
-    const int column = lane_ % 8 * 8;
+    const int column = lane_ % kRowLanes * 8;
     const auto values = value_column(head_, rank_ * kBlockColumns + column);
     const int first = head_.run.old_boundary + index * kDeltaChunk - kEarlierRows;
     const auto each_row = [&](auto request) {
 #pragma unroll
-      for (int base = 0; base < kEarlierRows + kDeltaChunk; base += 4) {
-        const int row = base + lane_ / 8;
+      for (int base = 0; base < kEarlierRows + kDeltaChunk; base += 32 / kRowLanes) {
+        const int row = base + lane_ / kRowLanes;
         if (row < kEarlierRows + kDeltaChunk) request(&stage.values[row][column], first + row);
       }
     };
@@ -272,7 +302,7 @@ class ScanWriter {
   // Called by the writers of both blocks, for what only the records kernel has read. The run is so long that all of
   // this comes from the step's rows.
   __device__ void keep_inputs(int writer) const {
-    constexpr int kAll = kDeltaScanBlocks * kWriters;
+    constexpr int kAll = kScanBlocks * kWriters;
     const int end = head_.run.end;
     const int first = head_.run.new_boundary;
     const RecentColumn recent = recent_column(head_, lane_ / 16, lane_ % 16 * 8);

@@ -82,7 +82,7 @@ __device__ void carry_state(const ScanBlock<kPerChannel>& block, int warp) {
 }
 
 template <bool kPerChannel>
-__global__ void __cluster_dims__(kDeltaScanBlocks) __launch_bounds__(kScanThreads, 2)
+__global__ void __cluster_dims__(kScanBlocks) __launch_bounds__(kScanThreads, 2)
     delta_wgmma_scan(const __grid_constant__ DeltaArgs args) {
   extern __shared__ __align__(1024) uint8_t bytes[];
   const ScanBlock<kPerChannel> block(args, bytes);
@@ -100,7 +100,7 @@ __global__ void __cluster_dims__(kDeltaScanBlocks) __launch_bounds__(kScanThread
 KernelShape<DeltaArgs> delta_wgmma_scan_kernel(bool per_channel, int stages) {
   return {{per_channel ? delta_wgmma_scan<true> : delta_wgmma_scan<false>, kTma | kClusters | kWgmma},
           kScanThreads,
-          delta_scan_bytes(per_channel, stages)};
+          delta_scan_bytes(per_channel, stages, kScanBlocks)};
 }
 
 }  // namespace lockstep::cuda

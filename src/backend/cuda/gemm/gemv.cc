@@ -9,8 +9,10 @@
 namespace lockstep::cuda {
 namespace {
 
-GemvMatrix matrix_of(const GemvTask& task, const GemvPlan& plan, bool streams_inputs) {
+GemvMatrix matrix_of(const GemvTask& task, const GemvPlan& plan, bool streams_inputs, const GpuFeatures& features) {
   GemvMatrix matrix{task, task.in, task.in_stride, task.in_columns, plan};
+  matrix.weight_tiles = task.weight_tiles;
+  if (!features.has(kTma)) return matrix;
   matrix.weights = weights_map(task.weight_tiles, task.shape, plan);
   if (streams_inputs && !plan.is_native())
     matrix.inputs = inputs_map(task.in, task.in_stride, task.tokens, task.shape, plan);
@@ -66,7 +68,8 @@ void FusedGemv::launch() {
                 .handed = handed_.as<uint4>()};
   Kernel<GemvArgs> kernel = tokens > kTokenTile ? wide_gemv_kernel() : gemv_kernel();
   for (int index = 0; index < args.matrix_count; ++index) {
-    GemvMatrix& matrix = args.matrices[index] = matrix_of(tasks_[index], plan.matrices[index], !plan.keeps_inputs);
+    GemvMatrix& matrix = args.matrices[index] =
+        matrix_of(tasks_[index], plan.matrices[index], !plan.keeps_inputs, gpu_.features());
     if (matrix.plan.is_native()) kernel = fp8_gemv_kernel();
     matrix.traded_sums = traded_sums_.as<uint4>() + index * blocks * (kTradeBytes / sizeof(uint4));
     if (index == 0) continue;
@@ -81,7 +84,7 @@ void FusedGemv::launch() {
     connect_inputs(args, blocks);
     kernel = few_token_gemv_kernel(tokens);
   }
-  gpu_.launch_stamped(kernel, {blocks, 1, kGemvThreads, args.memory.shared_bytes}, args);
+  gpu_.launch_stamped(kernel, {blocks, 1, gemv_threads(gpu_.features()), args.memory.shared_bytes}, args);
 }
 
 }  // namespace lockstep::cuda

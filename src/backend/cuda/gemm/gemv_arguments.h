@@ -20,6 +20,8 @@ struct GemvMatrix : GemmTask {
   int fetching_blocks = 0;
   const Bf16* handed_in = nullptr;  // in GemvArgs::handed; null if the input comes through the grid barrier
   Bf16* handed_out = nullptr;
+  const uint8_t* weight_tiles = nullptr;
+  // Only with TMA.
   CUtensorMap weights;
   CUtensorMap inputs;  // not for native FP8
 };

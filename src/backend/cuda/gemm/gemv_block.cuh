@@ -5,6 +5,7 @@
 //   warp 12      one thread stands for the block at grid barriers, and loads the inputs (gemv_ring.cuh)
 //   warps 13-14  compute the inputs' RMSNorm scales
 //   warp 15      one thread loads the weights of all matrices and never waits at a grid barrier (gemv_ring.cuh)
+// Without TMA, all of warp 12 copies the inputs, and warps 15-18 copy the weights.
 // Between matrices, warp 12 waits at kMatrixDone, passes the grid barrier, and lets the others go at kMatrixMayStart.
 #pragma once
 
@@ -41,10 +42,11 @@ __device__ inline void start_matrices(const GemvArgs& args, GemvHeader& header) 
       arrive_warps(kMatrixMayStart, kStartThreads);
     }
     // TMA is about to read what other blocks wrote with ordinary stores.
-    if (loads && number > 0) asm volatile("fence.proxy.async.global;" ::: "memory");
-    if (leads) produce_inputs(args.memory, matrix, header, k_part, cursor);
+    if (loads && number > 0) fence_global_async_proxy();
+    if (threadIdx.x % 32 < kFillingLanes) produce_inputs(args.memory, matrix, header, k_part, cursor);
     __syncwarp();
   }
+  finish_fills();
   if (leads && args.grid_barriers > 0) leave_grid_barriers(args.counter, args.grid_barriers);
 }
 
@@ -104,7 +106,7 @@ __device__ void run_gemv(const GemvArgs& args) {
     start_matrices(args, header);
   } else if (warp <= kMmaWarps + kGemvScaleWarps) {
     find_token_scales(args, header, warp - kMmaWarps - 1);
-  } else if (threadIdx.x % 32 == 0) {
+  } else if (threadIdx.x % 32 < kFillingLanes) {
     produce_weights(args, header, shared_address(shared) + args.memory.ring_offset);
   }
 }

@@ -2,7 +2,7 @@
 // kernel of gemv_block.cuh does, but keeps a matrix's whole input in shared memory, and has other roles:
 //   warps 0-11    fetch the input (gemv_handover.cuh), and multiply one split-K part of one row tile each
 //   warps 12-14   pass the grid barriers, and run the epilogue (gemv_few_epilogue.cuh)
-//   warp 15       one thread loads the weights (gemv_ring.cuh)
+//   warp 15       one thread loads the weights (gemv_ring.cuh); without TMA, warps 15-18 copy them
 // An input that is handed over needs no grid barrier, so only the epilogue waits for that, during the main loop.
 #include "backend/cuda/gemm/gemv_few_epilogue.cuh"
 #include "backend/cuda/gemm/gemv_loop.cuh"
@@ -136,9 +136,9 @@ __global__ void __maxnreg__(kGemvRegisters) few_token_gemv(const __grid_constant
   __syncthreads();
   if (warp < kMmaWarps) return Multiplier<kTokens>(args, shared, warp).run();
   if (warp < kMmaWarps + kEpilogueThreads / 32) return finish_matrices(args, header);
-  if (threadIdx.x % 32 == 0) produce_weights(args, header, shared_address(shared) + args.memory.ring_offset);
+  if (threadIdx.x % 32 < kFillingLanes) produce_weights(args, header, shared_address(shared) + args.memory.ring_offset);
   __syncwarp();
-  if (args.handed_units == 0) return;
+  if (args.handed_units == 0 || (kIsAmpere && warp >= kGemvThreads / 32)) return;
   barrier_wait(shared_address(&header.fetched_all), 0);
   leave_handovers(args);
 }
@@ -146,7 +146,7 @@ __global__ void __maxnreg__(kGemvRegisters) few_token_gemv(const __grid_constant
 }  // namespace
 
 Kernel<GemvArgs> few_token_gemv_kernel(int tokens) {
-  return {tokens == 1 ? few_token_gemv<1> : few_token_gemv<kFewTokens>, kTma};
+  return tokens == 1 ? few_token_gemv<1> : few_token_gemv<kFewTokens>;
 }
 
 }  // namespace lockstep::cuda

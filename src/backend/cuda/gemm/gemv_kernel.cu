@@ -10,6 +10,6 @@ __global__ void __maxnreg__(kGemvRegisters) fused_gemv(const __grid_constant__ G
 
 }  // namespace
 
-Kernel<GemvArgs> gemv_kernel() { return {fused_gemv, kTma}; }
+Kernel<GemvArgs> gemv_kernel() { return fused_gemv; }
 
 }  // namespace lockstep::cuda

@@ -78,6 +78,7 @@ GemvPlan plan_fp8_gemv(const GemmShape& shape, int tokens, const GpuFeatures& fe
 }
 
 int shared_budget(const GpuFeatures& features) {
+  if (!features.has(kDependentLaunch)) return features.shared_bytes;
   const int beside_mixer = features.shared_bytes - kMixerSharedBytes - 2 * kReservedBytesPerBlock;
   return beside_mixer > features.shared_bytes / 2 ? beside_mixer : features.shared_bytes;
 }

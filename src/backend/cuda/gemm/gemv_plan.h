@@ -13,6 +13,11 @@ inline constexpr int kMaxGemvMatrices = 6;
 inline constexpr int kGemvScaleWarps = 2;
 inline constexpr int kMmaThreads = 32 * kMmaWarps;
 inline constexpr int kGemvThreads = 32 * (kMmaWarps + kGemvScaleWarps + 2);
+// Without TMA, a warp on each scheduler copies weights. The other three follow the usual warps of the block.
+inline constexpr int kCopyingWarps = 4;
+inline int gemv_threads(const GpuFeatures& features) {
+  return kGemvThreads + (features.has(kTma) ? 0 : 32 * (kCopyingWarps - 1));
+}
 // Half of an SM's registers, so that a block of attention, the delta rule or MoE fits beside this one.
 inline constexpr int kGemvRegisters = 64;
 // The tokens of one mma.sync.

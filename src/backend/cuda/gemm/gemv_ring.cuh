@@ -1,10 +1,9 @@
-// The producers of the fused GEMV. One thread loads all matrices' weights by TMA, through one ring of stages. Another
-// loads the inputs of several tokens, through a ring with as many slots.
+// The producers of the fused GEMV. One loads all matrices' weights, through one ring of stages. Another loads the
+// inputs of several tokens, through a ring with as many slots. gemv_requests.cuh has their requests.
 #pragma once
 
-#include "backend/cuda/gemm/gemv_arguments.h"
+#include "backend/cuda/gemm/gemv_requests.cuh"
 #include "backend/cuda/runtime/named_barriers.cuh"
-#include "backend/cuda/runtime/ptx.cuh"
 
 namespace lockstep::cuda {
 
@@ -17,26 +16,18 @@ struct RingBarriers {
   // One thread of each warp calls this, because a warp's lanes would take their turns, at 40 ns a barrier.
   __device__ void init(int warp) {
     static_assert(kMaxStages == kGemvThreads / 32);
-    barrier_init(shared_address(&full[warp]), 1);
+    if (kIsAmpere && warp >= kMaxStages) return;
+    barrier_init(shared_address(&full[warp]), kWeightRequests);
     barrier_init(shared_address(&inputs_full[warp]), 1);
     barrier_init(shared_address(&empty[warp]), kMmaWarps);
     fence_async_proxy();
   }
 };
 
-// A warp's row tile among those of an item, and its split-K part.
-__device__ inline int block_tile_of(const GemvPlan& plan, int warp) { return warp * plan.warp_to_tile >> 8; }
-__device__ inline int k_part_of(const GemvMatrix& matrix, int warp) {
-  return warp - block_tile_of(matrix.plan, warp) * matrix.shape.k_parts;
-}
-
 __device__ inline int first_item(const GemvMatrix& matrix) {
   const int item = static_cast<int>(blockIdx.x) - matrix.first_block;
   return item < 0 ? item + static_cast<int>(gridDim.x) : item;
 }
-
-// The first split-K part that an item's block multiplies.
-__device__ inline int first_part(const GemvPlan& plan, int item) { return plan.traders > 1 ? item % plan.traders : 0; }
 
 struct RingCursor {
   int slot = 0;
@@ -54,17 +45,9 @@ struct RingCursor {
   }
 };
 
-// The TMA coordinates of an item's first stage. Later ones move along x or, for native FP8, along z.
-__device__ inline int3 first_stage(const GemvPlan& plan, int item) {
-  const int k_part = first_part(plan, item);
-  const int row_tile = (item - k_part) * plan.block_row_tiles;
-  return plan.is_native() ? int3{0, row_tile, 0} : int3{0, k_part, row_tile};
-}
-
 // Weights depend on no kernel, so this never waits for one.
 __device__ inline void produce_weights(const GemvArgs& args, RingBarriers& barriers, uint32_t ring) {
   const GemvMemory& memory = args.memory;
-  const uint64_t policy = l2_policy(true);
   RingCursor cursor;
   for (int number = 0; number < args.matrix_count; ++number) {
     const GemvMatrix& matrix = args.matrices[number];
@@ -74,19 +57,19 @@ __device__ inline void produce_weights(const GemvArgs& args, RingBarriers& barri
     if (oldest.slot < 0) oldest = {oldest.slot + memory.slots, oldest.parity ^ 1};
     if (number + 1 < args.matrix_count) prefetch_tensor_map(args.matrices[number + 1].weights);
     for (int item = first_item(matrix); item < plan.items; item += gridDim.x) {
-      int3 at = first_stage(plan, item);
+      WeightRequest request(matrix, plan, item);
 #pragma unroll 1
-      for (int step = 0; step < plan.steps; ++step, at.x += plan.step_units, at.z += plan.stage_blocks) {
+      for (int step = 0; step < plan.steps; ++step) {
         const uint32_t full = shared_address(&barriers.full[cursor.slot]);
         barrier_wait(shared_address(&barriers.full[oldest.slot]), oldest.parity);
         barrier_wait(shared_address(&barriers.empty[cursor.slot]), cursor.parity ^ 1);
-        barrier_expect(full, plan.stage_bytes);
-        tma_load(ring + cursor.slot * memory.slot_bytes, matrix.weights, full, policy, at.x, at.y, at.z);
+        request.fill_next(ring + cursor.slot * memory.slot_bytes, full);
         cursor.advance(memory.slots);
         oldest.advance(memory.slots);
       }
     }
   }
+  finish_fills();
 }
 
 // The inputs of one matrix, again for each item. The block must have finished the matrix before.
@@ -99,14 +82,12 @@ __device__ inline void produce_inputs(const GemvMemory& memory, const GemvMatrix
     for (int step = 0; step < plan.steps; ++step, cursor.advance(memory.slots)) {
       const uint32_t full = shared_address(&barriers.inputs_full[cursor.slot]);
       // Nothing waits for a native matrix's phases, but they must keep step with those of the weights.
-      if (plan.is_native()) {
+      if (!kIsAmpere && plan.is_native()) {
         barrier_arrive(full);
         continue;
       }
       barrier_wait(shared_address(&barriers.empty[cursor.slot]), cursor.parity ^ 1);
-      barrier_expect(full, plan.input_stage_bytes);
-      tma_load(ring + cursor.slot * memory.input_slot_bytes, matrix.inputs, full, 0, 0, step * plan.stage_tiles,
-               k_part);
+      fill_inputs(matrix, plan, k_part, step, ring + cursor.slot * memory.input_slot_bytes, full);
     }
   }
 }

@@ -11,6 +11,6 @@ __global__ void __maxnreg__(kGemvRegisters) wide_fused_gemv(const __grid_constan
 
 }  // namespace
 
-Kernel<GemvArgs> wide_gemv_kernel() { return {wide_fused_gemv, kTma}; }
+Kernel<GemvArgs> wide_gemv_kernel() { return wide_fused_gemv; }
 
 }  // namespace lockstep::cuda

@@ -338,7 +338,7 @@ __global__ void __launch_bounds__(32 * kExpandWarps, Base::kUnits == 1 ? 6 : 5 -
 
 }  // namespace
 
-Kernel<ShrinkArgs> lora_shrink_kernel() { return {shrink, kTma}; }
+Kernel<ShrinkArgs> lora_shrink_kernel() { return shrink; }
 
 ExpandKernel lora_expand_kernel(bool is_gated, bool is_split, bool is_small) {
   if (is_split) return {expand<SplitBase>, 1};

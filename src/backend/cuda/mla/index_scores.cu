@@ -122,6 +122,6 @@ __global__ void __launch_bounds__(kThreads, 2) index_scores(const __grid_constan
 
 }  // namespace
 
-KernelShape<LatentArgs> index_scores_kernel() { return {{index_scores, kTma}, kThreads, sizeof(IndexShared)}; }
+KernelShape<LatentArgs> index_scores_kernel() { return {index_scores, kThreads, sizeof(IndexShared)}; }
 
 }  // namespace lockstep::cuda

@@ -44,6 +44,7 @@ void CudaOperations::attend_latent(const Rows& queries, const Rows& absorbed, co
   runner_.require_pages(kv);
   const LatentSections& work = runner_.descriptor().latent.at(geometry_of(shape));
   const auto keys_map = [&](int box_rows) {
+    if (!gpu_.features().has(kTma)) return CUtensorMap{};
     return paged_rows_map(kv.latent_layer(weights.layer), kLatentSize + shape.shared_size, kPageTokens,
                           kv.pages().count, kv.pages().entry_bytes, box_rows);
   };

@@ -130,8 +130,7 @@ int mma_mla_stages(int shared_limit) {
 }
 
 KernelShape<LatentArgs> mma_mla_kernel(int shared_size, int stages) {
-  return {{shared_size > 0 ? mma_mla<kLatentPanels + 1> : mma_mla<kLatentPanels>, kTma},
-          kLatentThreads,
+  return {shared_size > 0 ? mma_mla<kLatentPanels + 1> : mma_mla<kLatentPanels>, kLatentThreads,
           static_cast<int>(sizeof(MmaShared)) + stages * kKeyStageBytes};
 }
 

@@ -1,5 +1,5 @@
 // The ring through which blocks of 32 keys pass in both MLA kernels. A latent is key and value, so it is loaded once:
-//   1. The value warps request a block by TMA, which completes the stage's `full` barrier.
+//   1. The value warps request a block, which completes the stage's `full` barrier.
 //   2. The scoring warps multiply, write the softmax weights into the stage and their factors into RingNotes, and
 //      arrive at `scored`.
 //   3. The value warps multiply the weights by the same latents, sync with one another, and request the next block.
@@ -7,6 +7,7 @@
 
 #include "backend/cuda/mla/arguments.h"
 #include "backend/cuda/runtime/arithmetic.cuh"
+#include "backend/cuda/runtime/stage_fill.cuh"
 
 namespace lockstep::cuda {
 
@@ -38,7 +39,7 @@ struct RingNotes {
 
   __device__ void start() {
     if (threadIdx.x < kMostKeyStages) {
-      barrier_init(shared_address(&full[threadIdx.x]), 1);
+      barrier_init(shared_address(&full[threadIdx.x]), kIsAmpere ? kValueThreads / 32 : 1);
       barrier_init(shared_address(&scored[threadIdx.x]), 2 * kRows);
       fence_async_proxy();
     }
@@ -109,7 +110,11 @@ class KeyFetcher {
   __device__ void fetch(int stage) {
     if (key_ >= item_.end_key) return;
     const uint32_t entry = __shfl_sync(kFullWarp, entries_, key_ / kKeyBlock);
-    if (is_elected()) request(entry, stages_ + stage * kKeyStageBytes, full_ + 8 * stage);
+    if constexpr (kIsAmpere) {
+      copy_rows(entry, stages_ + stage * kKeyStageBytes, full_ + 8 * stage);
+    } else if (is_elected()) {
+      request(entry, stages_ + stage * kKeyStageBytes, full_ + 8 * stage);
+    }
     key_ += kKeyBlock;
     if (key_ / kKeyBlock % 32 == 0) look_ahead();
   }
@@ -145,6 +150,20 @@ class KeyFetcher {
     for (int panel = warp_; panel < kPanels; panel += kLatentPanels) {
       tma_load(stage + panel * kKeyPanelBytes, args_.block_map, full, policy, 64 * panel, key_ % kPageTokens, entry);
     }
+  }
+
+  // Without TMA each warp copies a pool's worth of rows, listed or not, and is one arrival.
+  __device__ void copy_rows(uint32_t entry, uint32_t stage, uint32_t full) const {
+    const int lane = threadIdx.x % 32;
+    const int row = warp_ * kPoolTokens + lane / 8;
+    const uint32_t page = item_.is_listed ? entry / kPagePools : entry;
+    const int page_row = item_.is_listed ? entry % kPagePools * kPoolTokens + lane / 8 : key_ % kPageTokens + row;
+    const uint8_t* from = args_.layer + page * args_.page_bytes + page_row * kPanels * 128 + lane % 8 * 16;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      async_copy(stage + panel * kKeyPanelBytes + swizzled_unit(row, lane % 8), from + panel * 128);
+    }
+    end_fill(full);
   }
 
   const LatentArgs& args_;

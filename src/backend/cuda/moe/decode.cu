@@ -57,6 +57,6 @@ __global__ void __launch_bounds__(32 * kMostExpertWarps, 1) moe_decode(const __g
 
 }  // namespace
 
-Kernel<MoeDecodeArgs> moe_decode_kernel() { return {moe_decode, kTma}; }
+Kernel<MoeDecodeArgs> moe_decode_kernel() { return moe_decode; }
 
 }  // namespace lockstep::cuda

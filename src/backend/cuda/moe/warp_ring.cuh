@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backend/cuda/moe/decode_plan.h"
-#include "backend/cuda/runtime/ptx.cuh"
+#include "backend/cuda/runtime/stage_fill.cuh"
 
 namespace lockstep::cuda {
 
@@ -92,6 +92,7 @@ class WarpRing {
   // With no bytes this does nothing. It has no branch, so that it can be scheduled among the multiplications. Unlike
   // `lane == 0`, elect.sync spares the compiler a loop around the request.
   __device__ void request(int piece, int bytes) const {
+    if constexpr (kIsAmpere) return copy(piece, bytes);
     asm volatile(
         "{.reg .pred one; elect.sync _|one, 0xffffffff; setp.ne.and.b32 one, %2, 0, one;"
         "@one mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
@@ -99,6 +100,14 @@ class WarpRing {
         "%4;}" ::"r"(ring_ + piece * stride_),
         "l"(next_), "r"(bytes), "r"(barriers_ + 8 * piece), "l"(l2_policy(true))
         : "memory");
+  }
+
+  __device__ void copy(int piece, int bytes) const {
+    if (bytes == 0) return;
+    const uint32_t full = barriers_ + 8 * piece;
+    begin_fill(full, bytes);
+    fill_bytes(ring_ + piece * stride_, next_, bytes, full);
+    end_fill(full);
   }
 
   __device__ void skip(int bytes) {

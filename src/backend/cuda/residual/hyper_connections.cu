@@ -3,6 +3,7 @@
 // two launches that spread a token over many blocks. Both keep the sums of mixing.cuh and of gemm/fp32.
 #include "backend/cuda/gemm/fp32/sums.cuh"
 #include "backend/cuda/residual/mixing.cuh"
+#include "backend/cuda/runtime/stage_fill.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -40,10 +41,11 @@ __global__ void __launch_bounds__(kGatherThreads) gather_streams(const __grid_co
   }
   __syncthreads();
   wait_then_allow_next(args.stamp);
-  if (threadIdx.x == 0) {
+  if (threadIdx.x < kFillingLanes) {
     const int bytes = 4 * kStreams * width;
-    barrier_expect(shared_address(&arrived), bytes);
-    bulk_load(shared_address(row), args.streams + int64_t{token} * kStreams * width, bytes, shared_address(&arrived));
+    begin_fill(shared_address(&arrived), bytes);
+    fill_bytes(shared_address(row), args.streams + int64_t{token} * kStreams * width, bytes, shared_address(&arrived));
+    end_fill(shared_address(&arrived));
   }
   const bool has_mixing = args.mixing.base != nullptr;
   const float logit = has_mixing ? args.mixing.rows[int64_t{token} * kMixingStride + mixing.entry] : 0.0F;
@@ -151,7 +153,7 @@ __global__ void __launch_bounds__(kResidualThreads, 4) reduce_gather(const __gri
 }  // namespace
 
 Kernel<ScatterArgs> scatter_streams_kernel() { return scatter_streams; }
-Kernel<GatherStreamsArgs> gather_streams_kernel() { return {gather_streams, kTma}; }
+Kernel<GatherStreamsArgs> gather_streams_kernel() { return gather_streams; }
 Kernel<FusedGatherArgs> scatter_project_kernel() { return scatter_project; }
 Kernel<FusedGatherArgs> reduce_gather_kernel() { return reduce_gather; }
 

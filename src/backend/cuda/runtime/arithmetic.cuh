@@ -29,8 +29,7 @@ __device__ inline float silu(float x) { return x * sigmoid(x); }
 // activation(min(gate, limit)) * (clamp(up, -limit, limit) + up_offset). A NaN stays one.
 __device__ inline float apply_gate(float gate, float up, const GateCurve& curve) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(gate) : "f"(curve.limit));
-  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(up) : "f"(curve.limit));
-  up += curve.up_offset;
+  up = clamp_magnitude(up, curve.limit) + curve.up_offset;
   return gate * fast_reciprocal(1.0F + fast_exp2(gate * fmaf(curve.cubic * gate, gate, curve.linear))) * up;
 }
 

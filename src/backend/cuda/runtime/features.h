@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
 #include <string_view>
 
 namespace lockstep::cuda {
@@ -34,17 +35,21 @@ struct GpuFeatures {
   constexpr bool has(FeatureSet wanted) const { return (instructions & wanted) == wanted; }
 };
 
+// Which kernels a card runs.
 struct GpuGeneration {
-  int capability;  // 10 * major + minor
   std::string_view name;
-  std::string_view numerics;  // in the fingerprint: generations that may round differently have different ones
-  FeatureSet instructions;
+  std::string numerics;  // in the fingerprint: cards whose tensor cores may round differently have different ones
+  FeatureSet instructions = 0;
+  int most_shared_bytes = 0;  // less than the card has where it stands in for another
 };
 
-// Fails unless the kernels were built for it. `gpu` is the card's name, for the message.
-const GpuGeneration& generation_of(int capability, std::string_view gpu);
+// `capability` is 10 * major + minor, and `gpu` the card's name, for the message. Fails unless one of `targets` runs on
+// the card. They are the words of LOCKSTEP_GPUS, with commas between them, and by default those of this build.
+GpuGeneration generation_of(int capability, std::string_view gpu, std::string_view targets);
+GpuGeneration generation_of(int capability, std::string_view gpu);
 
-// The same card running the kernels and plans of an RTX 50. The block-scaled kernel has a stand-in for its instruction.
+// The same card running the kernels and plans of an RTX 50, or of an RTX 30 or 40 if it has no TMA. The block-scaled
+// kernel has a stand-in for its instruction.
 GpuFeatures portable(const GpuFeatures& features);
 
 // Fails, and names one, if the card lacks any of `needs`.

@@ -28,11 +28,11 @@ Gpu::Gpu(int device, const BackendOptions& options) : device_(device), activatio
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, device), "describing itself");
   name_ = properties.name;
-  const GpuGeneration& generation = generation_of(10 * properties.major + properties.minor, name_);
+  const GpuGeneration generation = generation_of(10 * properties.major + properties.minor, name_);
   numerics_ = generation.numerics;
   shared_limit_ = static_cast<int>(properties.sharedMemPerBlockOptin);
   features_ = {.sms = options.planned_sms > 0 ? options.planned_sms : properties.multiProcessorCount,
-               .shared_bytes = shared_limit_,
+               .shared_bytes = std::min(shared_limit_, generation.most_shared_bytes),
                .instructions = generation.instructions};
   if (options.instruction_set == InstructionSet::kPortable) features_ = portable(features_);
   resident_blocks_ = std::min(features_.sms, properties.multiProcessorCount);

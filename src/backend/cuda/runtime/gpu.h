@@ -105,7 +105,7 @@ class Gpu {
   int device_;
   GpuFeatures features_;
   std::string name_;
-  std::string_view numerics_;
+  std::string numerics_;
   int activation_bits_;
   int shared_limit_ = 0;
   int resident_blocks_ = 0;

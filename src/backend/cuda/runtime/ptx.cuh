@@ -1,9 +1,12 @@
-// Named wrappers of the PTX instructions that the kernels use.
+// Named wrappers of the PTX instructions that the kernels use. On Ampere and Ada, hints do nothing and small
+// instructions have a substitute. TMA and clusters have none here: stage_fill.cuh loads with or without TMA.
 #pragma once
 
 #include <cuda.h>
 
 #include <cstdint>
+
+#include "backend/cuda/runtime/target.cuh"
 
 namespace lockstep::cuda {
 
@@ -13,8 +16,13 @@ __device__ inline uint32_t shared_address(const void* pointer) { return __cvta_g
 
 // Programmatic dependent launch: once every block has allowed it, the next kernel may start. Until its own wait
 // returns, a kernel may read only weights, the step descriptor and what earlier steps wrote, and may write nothing.
-__device__ inline void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
-__device__ inline void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+__device__ inline void allow_next_kernel() {
+  if constexpr (!kIsAmpere) asm volatile("griddepcontrol.launch_dependents;");
+}
+
+__device__ inline void wait_for_previous_kernel() {
+  if constexpr (!kIsAmpere) asm volatile("griddepcontrol.wait;" ::: "memory");
+}
 
 // Notes the time if the step is being profiled.
 __device__ inline void leave_stamp(uint64_t* stamp, int thread = 0) {
@@ -61,14 +69,30 @@ __device__ inline bool last_to_arrive(int32_t* counter, int blocks) {
 }
 
 // Makes ordinary shared-memory writes visible to TMA and wgmma.
-__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ inline void fence_async_proxy() {
+  if constexpr (!kIsAmpere) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// The same for global memory.
+__device__ inline void fence_global_async_proxy() {
+  if constexpr (!kIsAmpere) asm volatile("fence.proxy.async.global;" ::: "memory");
+}
 
 __device__ inline void barrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
 __device__ inline void barrier_arrive(uint32_t barrier, int arrivals = 1) {
-  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+  if constexpr (kIsAmpere) {
+    // An arrival with a count may not be the one that completes the phase.
+    if (arrivals > 1) {
+      asm volatile("mbarrier.arrive.noComplete.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals - 1)
+                   : "memory");
+    }
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+  } else {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+  }
 }
 
 // An mbarrier arrival can overtake the warp's earlier loads from shared memory, and TMA would then overwrite what they
@@ -84,11 +108,17 @@ __device__ inline void barrier_expect(uint32_t barrier, int bytes) {
 }
 
 __device__ inline void barrier_wait(uint32_t barrier, uint32_t parity) {
-  asm volatile(
-      "{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}" ::"r"(
-          barrier),
-      "r"(parity)
-      : "memory");
+  if constexpr (kIsAmpere) {
+    asm volatile("{.reg .pred done; again: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}"
+                 :
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+  } else {
+    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again;}"
+                 :
+                 : "r"(barrier), "r"(parity)
+                 : "memory");
+  }
 }
 
 // L2 policies: weights that one block reads once should not push out activations.
@@ -101,13 +131,15 @@ __device__ inline uint64_t l2_policy(bool read_once) {
 }
 
 __device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+  if constexpr (!kIsAmpere) asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
 }
 
 __device__ inline void prefetch_line(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 __device__ inline void prefetch_to_l2(const void* address, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+  if constexpr (!kIsAmpere) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes) : "memory");
+  }
 }
 
 __device__ inline void tma_load(uint32_t to, const CUtensorMap& map, uint32_t barrier, uint64_t policy, int x, int y,
@@ -133,6 +165,13 @@ __device__ inline void bulk_load(uint32_t to, const void* from, int bytes, uint3
                : "memory");
 }
 
+__device__ inline void bulk_load(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t policy) {
+  asm volatile("cp.async.bulk.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;"
+               :
+               : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+               : "memory");
+}
+
 __device__ inline void tma_store(const CUtensorMap& map, uint32_t from, int x, int y) {
   asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map), "r"(from),
                "r"(x), "r"(y)
@@ -148,6 +187,16 @@ __device__ inline void async_copy(uint32_t to, const void* from, bool live = tru
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(live ? 16 : 0) : "memory");
 }
 
+// The same, but only if it `copies`, and with no branch.
+__device__ inline void async_copy_if(bool copies, uint32_t to, const void* from, bool live = true) {
+  asm volatile(
+      "{.reg .pred copies, zeros; setp.ne.b32 copies, %2, 0; setp.eq.b32 zeros, %3, 0;"
+      "@copies cp.async.cg.shared.global [%0], [%1], 16, zeros;}" ::"r"(to),
+      "l"(from), "r"(copies ? 1 : 0), "r"(live ? 1 : 0)
+      : "memory");
+}
+
+__device__ inline void wait_for_all_async_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 __device__ inline void commit_async_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for all but the latest kPending committed groups.
@@ -212,6 +261,29 @@ __device__ inline uint32_t multiply_f16(uint32_t left_pair, uint32_t right_pair)
   return pair;
 }
 
+__device__ inline uint32_t multiply_bf16(uint32_t left_pair, uint32_t right_pair) {
+  uint32_t pair;
+  if constexpr (kIsAmpere) {
+    constexpr uint32_t kNegativeZeros = 0x80008000;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(left_pair), "r"(right_pair), "r"(kNegativeZeros));
+  } else {
+    asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(pair) : "r"(left_pair), "r"(right_pair));
+  }
+  return pair;
+}
+
+// Limits a value to a range around zero. A NaN stays one.
+__device__ inline float clamp_magnitude(float value, float limit) {
+  float result;
+  if constexpr (kIsAmpere) {
+    asm("min.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(value), "f"(limit));
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(result) : "f"(-limit));
+  } else {
+    asm("min.NaN.xorsign.abs.f32 %0, %1, %2;" : "=f"(result) : "f"(value), "f"(limit));
+  }
+  return result;
+}
+
 // An 8x8 matrix of 16-bit values, of which lane l holds two in row l / 4.
 __device__ inline uint32_t transposed_matrix(uint32_t pair) {
   uint32_t result;
@@ -220,9 +292,19 @@ __device__ inline uint32_t transposed_matrix(uint32_t pair) {
 }
 
 __device__ inline void store_four_matrices(uint32_t address, const uint32_t (&r)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]), "r"(r[1]),
-               "r"(r[2]), "r"(r[3])
-               : "memory");
+  if constexpr (kIsAmpere) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t row = __shfl_sync(kFullWarp, address, 8 * i + lane / 4);
+      asm volatile("st.shared.b32 [%0], %1;" ::"r"(row + lane % 4 * 4), "r"(r[i]) : "memory");
+    }
+    __syncwarp();
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(r[0]),
+                 "r"(r[1]), "r"(r[2]), "r"(r[3])
+                 : "memory");
+  }
 }
 
 __device__ inline void sync_cluster_threads() {

@@ -83,6 +83,9 @@ struct SampleArgs {
   SampleRecord* samples = nullptr;
   TokenId* drawn = nullptr;
   float* kept_logits = nullptr;  // [row][vocabulary], or null
+  // Without clusters: kTeamBlockBytes for each block, and a counter for each row, which is zero between launches.
+  char* team_memory = nullptr;
+  int32_t* team_counters = nullptr;
 };
 
 Kernel<SampleArgs> sample_kernel();

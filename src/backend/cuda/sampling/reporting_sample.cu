@@ -20,10 +20,14 @@ struct TopList {
   uint64_t ranks[kThreads];
 };
 
+struct ReportShared : SampleShared {
+  TopList list;
+};
+
 class RowReporter : RowSampler {
  public:
-  __device__ RowReporter(const SampleArgs& args, SampleShared& shared, uint32_t* sets, TopList& list)
-      : RowSampler(args, shared, sets), list_(list) {}
+  __device__ RowReporter(const SampleArgs& args, RowTeam& team, ReportShared& shared, uint32_t* sets)
+      : RowSampler(args, team, shared, sets), list_(shared.list) {}
 
   __device__ void run() {
     if (threadIdx.x == 0) {
@@ -111,11 +115,10 @@ class RowReporter : RowSampler {
   }
 
   __device__ void find_top() {
-    const auto cluster = cooperative_groups::this_cluster();
     uint64_t own_best = 0;
     for_each_value([&](TokenId token, float value) { own_best = Larger{}(own_best, ranked(value, token)); });
     reduce(own_best, Larger{});
-    TopList& gathered = *cluster.map_shared_rank(&list_, 0);
+    TopList& gathered = *team_.in_block(&list_, 0);
     uint64_t bound = kth_largest_of_warps(warp_results(), output_.top_logprobs, list_.first_bound);
 #pragma unroll 1
     do {
@@ -126,7 +129,7 @@ class RowReporter : RowSampler {
             gathered.ranks[index] = ranked(value, token);
         });
       }
-      cluster.sync();
+      team_.sync();
       bound = reduce(blockIdx.x == 0 ? sort_list() : 0, Larger{});
     } while (bound != 0);
   }
@@ -154,14 +157,14 @@ class RowReporter : RowSampler {
 };
 
 __global__ void __launch_bounds__(kThreads) sample_and_report(const __grid_constant__ SampleArgs args) {
-  __shared__ SampleShared shared;
-  __shared__ TopList list;
   extern __shared__ uint32_t sets[];
-  RowReporter(args, shared, sets, list).run();
+  RowTeam team(args);
+  RowReporter(args, team, team.memory<ReportShared>(), sets).run();
+  team.leave();
 }
 
 }  // namespace
 
-Kernel<SampleArgs> reporting_sample_kernel() { return {sample_and_report, kClusters}; }
+Kernel<SampleArgs> reporting_sample_kernel() { return sample_and_report; }
 
 }  // namespace lockstep::cuda

@@ -1,13 +1,12 @@
-// Sampling and logprobs as backend/sampling/math.h defines them, with the host sampler's bits. A cluster of 2, 4 or 8
+// Sampling and logprobs as backend/sampling/math.h defines them, with the host sampler's bits. A team of 2, 4 or 8
 // blocks takes one row of logits, each block a part of the vocabulary. Probability mass is summed as integers, so
 // the order does not matter. Top-k and top-p are radix selects on the gap below the best logit, 11 bits at a time, and
 // the draw is the best noisy score among the tokens that they keep.
 #pragma once
 
-#include <cooperative_groups.h>
-
 #include "backend/cuda/runtime/arithmetic.cuh"
 #include "backend/cuda/sampling/shortlist.cuh"
+#include "backend/cuda/sampling/team.cuh"
 
 namespace lockstep::cuda::row_sampler {
 
@@ -32,8 +31,9 @@ static_assert(sample_set_bytes(32, 1) == 4 * kTokenSets);
 
 class RowSampler {
  public:
-  __device__ RowSampler(const SampleArgs& args, SampleShared& shared, uint32_t* sets)
+  __device__ RowSampler(const SampleArgs& args, RowTeam& team, SampleShared& shared, uint32_t* sets)
       : args_(args),
+        team_(team),
         shared_(shared),
         sets_(sets),
         set_words_(sample_block_words(args.vocabulary, gridDim.x)),
@@ -44,7 +44,7 @@ class RowSampler {
     end_ = min(first_ + share, args.vocabulary);
   }
 
-  // All threads of the cluster have the same values.
+  // All threads of the team have the same values.
   struct Drawn {
     TokenId token;
     float best_logit;
@@ -56,7 +56,7 @@ class RowSampler {
     fetch_mask();
     mark_edits();
     if (threadIdx.x == 0) shared_.shortlist.clear();
-    cooperative_groups::this_cluster().sync();
+    team_.sync();
     wait_for_previous_kernel(args_.stamp);
     mark_counts();  // The first reduction is its barrier.
     const uint64_t own_best = own_best_logit();
@@ -93,10 +93,9 @@ class RowSampler {
     return args_.counts[int64_t{output_.counts} * args_.stride + token];
   }
 
-  // Every thread of the cluster gets the result.
+  // Every thread of the team gets the result.
   template <class Combine>
   __device__ uint64_t reduce(uint64_t value, Combine combine) {
-    const auto cluster = cooperative_groups::this_cluster();
     const int lane = threadIdx.x % 32;
     const auto across_warp = [&](uint64_t x) {
 #pragma unroll
@@ -105,8 +104,8 @@ class RowSampler {
     };
     uint64_t* gathered = shared_.gathered[reductions_++ % 2];
     value = across_warp(value);
-    if (lane < gridDim.x) cluster.map_shared_rank(gathered, lane)[blockIdx.x * kWarps + threadIdx.x / 32] = value;
-    cluster.sync();
+    if (lane < gridDim.x) team_.in_block(gathered, lane)[blockIdx.x * kWarps + threadIdx.x / 32] = value;
+    team_.sync();
     value = 0;
 #pragma unroll
     for (int block = 0; block < kSampleBlocks; ++block) {
@@ -115,7 +114,7 @@ class RowSampler {
     return across_warp(value);
   }
 
-  // What each warp of the cluster gave to the latest reduction.
+  // What each warp of the team gave to the latest reduction.
   __device__ const uint64_t* warp_results() const { return shared_.gathered[(reductions_ - 1) % 2]; }
 
   // A thread's tokens come in ascending order.
@@ -226,9 +225,18 @@ class RowSampler {
     return best > -INFINITY ? ranked(best, best_token) : 0;
   }
 
+  // Where the block adds up its digits' weights. Without clusters, the team's memory is too slow for that.
+  __device__ uint2* own_weights() const {
+    if constexpr (kIsAmpere) {
+      __shared__ uint2 weights[kDigits];
+      return weights;
+    }
+    return shared_.digit_weights;
+  }
+
   // Shared memory adds only 32 bits natively, so the carry is passed on by hand.
   __device__ void add_weight(int digit, uint64_t weight) {
-    uint2& sum = shared_.digit_weights[digit];
+    uint2& sum = own_weights()[digit];
     const auto low = static_cast<uint32_t>(weight);
     const uint32_t high = (weight >> 32) + (atomicAdd(&sum.x, low) + low < low ? 1 : 0);
     if (high != 0) atomicAdd(&sum.y, high);
@@ -236,13 +244,15 @@ class RowSampler {
 
   // For a thread with a digit of its own: that digit's weight, and the weight of all digits before it.
   __device__ ulonglong2 scan_digits(uint64_t& total) {
-    const auto cluster = cooperative_groups::this_cluster();
-    cluster.sync();
+    if constexpr (kIsAmpere) {
+      __syncthreads();
+      for (int i = threadIdx.x; i < kDigits; i += kThreads) shared_.digit_weights[i] = own_weights()[i];
+    }
+    team_.sync();
     uint64_t weight = 0;
     if (threadIdx.x < own_digits()) {
       for (int block = 0; block < gridDim.x; ++block) {
-        const uint2 sum =
-            cluster.map_shared_rank(shared_.digit_weights, block)[blockIdx.x * own_digits() + threadIdx.x];
+        const uint2 sum = team_.in_block(shared_.digit_weights, block)[blockIdx.x * own_digits() + threadIdx.x];
         weight += uint64_t{sum.y} << 32 | sum.x;
       }
     }
@@ -266,7 +276,7 @@ class RowSampler {
     uint64_t target = 0;
 #pragma unroll 1
     for (int shift = 22; shift >= 0; shift -= 11) {
-      for (int i = threadIdx.x; i < kDigits; i += kThreads) shared_.digit_weights[i] = {};
+      for (int i = threadIdx.x; i < kDigits; i += kThreads) own_weights()[i] = {};
       __syncthreads();
       for_each_kept([&](TokenId, float gap) {
         const uint32_t digits = gap_key(gap) >> shift;
@@ -289,7 +299,6 @@ class RowSampler {
 
   // Follows the reduction of each thread's `own_best`. Returns 0 if too many tokens tie for the shortlist.
   __device__ uint64_t draw_from_shortlist(uint64_t own_best) {
-    const auto cluster = cooperative_groups::this_cluster();
     const auto key_of = [&](uint64_t rank) {
       return gap_key(tempered_gap(best_candidate_, value_of(rank), inverse_temperature_));
     };
@@ -297,9 +306,9 @@ class RowSampler {
     const uint64_t bound = kth_largest_of_warps(warp_results(), output_.top_k, list.bound);
     if (bound != 0) key_limit_ = key_of(bound);
     if (own_best != 0 && key_of(own_best) <= key_limit_) {
-      for_each_kept([&](TokenId token, float gap) { cluster.map_shared_rank(&list, 0)->add({token, gap}); });
+      for_each_kept([&](TokenId token, float gap) { team_.in_block(&list, 0)->add({token, gap}); });
     }
-    cluster.sync();
+    team_.sync();
     uint64_t own = 0;
     if (blockIdx.x == 0 && list.count <= Shortlist::kCapacity) {
       key_limit_ = list.key_limit(output_.top_k, output_.top_p);
@@ -321,7 +330,7 @@ class RowSampler {
     if (!(output_.temperature > 0)) return token_of(best);
     best_candidate_ = value_of(best);
     inverse_temperature_ = 1.0F / output_.temperature;
-    if (output_.top_k > 0 && output_.top_k <= min(kMaxShortlistTopK, cluster_warps())) {
+    if (output_.top_k > 0 && output_.top_k <= min(kMaxShortlistTopK, team_warps())) {
       if (const uint64_t drawn = draw_from_shortlist(own); drawn != 0) return token_of(drawn);
     }
 #pragma unroll 1
@@ -332,7 +341,7 @@ class RowSampler {
   }
 
   // Scores are costly, so a thread scores only its token with the highest ceiling. It goes back to the others only if
-  // one of their ceilings reaches the best score of the cluster.
+  // one of their ceilings reaches the best score of the team.
   __device__ uint64_t best_score(bool as_they_are) {
     const uint64_t stream = noise_stream(output_.seed, output_.choice, output_.position);
     const float largest_gap = fminf(min_p_gap(output_.min_p), nextafterf(kMaxGap, 0));
@@ -371,6 +380,7 @@ class RowSampler {
   }
 
   const SampleArgs& args_;
+  RowTeam& team_;
   SampleShared& shared_;
   uint32_t* const sets_;
   const int set_words_;

@@ -7,13 +7,14 @@ namespace {
 using namespace row_sampler;
 
 __global__ void __launch_bounds__(kThreads) sample(const __grid_constant__ SampleArgs args) {
-  __shared__ SampleShared shared;
   extern __shared__ uint32_t sets[];
-  RowSampler(args, shared, sets).run();
+  RowTeam team(args);
+  RowSampler(args, team, team.memory<SampleShared>(), sets).run();
+  team.leave();
 }
 
 }  // namespace
 
-Kernel<SampleArgs> sample_kernel() { return {sample, kClusters}; }
+Kernel<SampleArgs> sample_kernel() { return sample; }
 
 }  // namespace lockstep::cuda

@@ -76,21 +76,30 @@ void CudaOperations::sample(const Rows& logits, const Rows* counts, int first) {
     validate_counts(outputs, logits, counts);
   });
   float* kept = runner_.kept_logits(vocabulary);
-  const SampleArgs args{.logits = device_rows(logits).floats(),
-                        .counts = counts == nullptr ? nullptr : device_rows(*counts).floats(),
-                        .stride = device_rows(logits).stride(),
-                        .vocabulary = vocabulary,
-                        .outputs = runner_.on_device<StepOutput>(runner_.descriptor().outputs) + first,
-                        .pool = runner_.sampling_pool(),
-                        .masks = runner_.masks(),
-                        .samples = runner_.samples() + first,
-                        .drawn = runner_.drawn() + first,
-                        .kept_logits = kept == nullptr ? nullptr : kept + int64_t{first} * vocabulary};
-  const int blocks =
-      runner_.has_reports() ? kSampleBlocks : plan_sample_blocks(logits.count, vocabulary, gpu_.features());
-  gpu_.launch(runner_.has_reports() ? reporting_sample_kernel() : sample_kernel(),
-              {blocks, logits.count, kSampleThreads, sample_set_bytes(vocabulary, blocks), blocks}, args,
-              {"sample", 4.0 * logits.count * vocabulary});
+  const int stride = device_rows(logits).stride();
+  const GpuFeatures& features = gpu_.features();
+  const int blocks = runner_.has_reports() ? kSampleBlocks : plan_sample_blocks(logits.count, vocabulary, features);
+  const int launch_rows = plan_sample_rows(logits.count, blocks, gpu_.resident_blocks(), features);
+  for (int row = 0; row < logits.count; row += launch_rows) {
+    const int rows = std::min(launch_rows, logits.count - row);
+    const int output = first + row;
+    const SampleArgs args{.logits = device_rows(logits).floats() + int64_t{row} * stride,
+                          .counts = counts == nullptr ? nullptr : device_rows(*counts).floats(),
+                          .stride = stride,
+                          .vocabulary = vocabulary,
+                          .outputs = runner_.on_device<StepOutput>(runner_.descriptor().outputs) + output,
+                          .pool = runner_.sampling_pool(),
+                          .masks = runner_.masks(),
+                          .samples = runner_.samples() + output,
+                          .drawn = runner_.drawn() + output,
+                          .kept_logits = kept == nullptr ? nullptr : kept + int64_t{output} * vocabulary,
+                          .team_memory = reinterpret_cast<char*>(gpu_.partials()),
+                          .team_counters = gpu_.counters()};
+    gpu_.launch(
+        runner_.has_reports() ? reporting_sample_kernel() : sample_kernel(),
+        {blocks, rows, kSampleThreads, sample_set_bytes(vocabulary, blocks), features.has(kClusters) ? blocks : 1},
+        args, {"sample", 4.0 * rows * vocabulary});
+  }
 }
 
 }  // namespace lockstep::cuda

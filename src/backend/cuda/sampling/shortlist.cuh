@@ -8,7 +8,7 @@
 
 namespace lockstep::cuda {
 
-__device__ inline int cluster_warps() { return gridDim.x * kSampleThreads / 32; }
+__device__ inline int team_warps() { return gridDim.x * kSampleThreads / 32; }
 
 // A value and its token as one integer, [ordered value | ~token], which orders by value and then by lower id.
 __device__ inline uint64_t ranked(float value, TokenId token) {
@@ -26,14 +26,14 @@ struct Sum {
 
 inline constexpr int kMaxShortlistTopK = kSampleBlocks * kSampleThreads / 32 / 2;
 
-// Called by a whole block. Returns the k-th largest rank, or 0 if too few warps have a token. `result` is shared
-// memory that starts as 0.
+// Called by a whole block. Returns the k-th largest rank, or 0 if too few warps have a token. `result` is the
+// block's own, and starts as 0.
 __device__ inline uint64_t kth_largest_of_warps(const uint64_t* warp_ranks, int k, uint64_t& result) {
-  const int sharers = kSampleThreads / cluster_warps();
+  const int sharers = kSampleThreads / team_warps();
   const uint64_t own = warp_ranks[threadIdx.x / sharers];
   int larger = 0;
 #pragma unroll 8
-  for (int i = threadIdx.x % sharers; i < cluster_warps(); i += sharers) larger += warp_ranks[i] > own ? 1 : 0;
+  for (int i = threadIdx.x % sharers; i < team_warps(); i += sharers) larger += warp_ranks[i] > own ? 1 : 0;
   for (int bit = 1; bit < sharers; bit *= 2) larger += __shfl_xor_sync(kFullWarp, larger, bit);
   if (larger == k - 1 && own != 0 && threadIdx.x % sharers == 0) result = own;
   __syncthreads();
@@ -55,7 +55,7 @@ struct Shortlist {
     limits[0] = limits[1] = UINT32_MAX;
   }
 
-  // Called by any thread of the cluster.
+  // Called by any thread of the team.
   __device__ void add(Entry entry) {
     const int index = atomicAdd(&count, 1);
     if (index < kCapacity) entries[index] = entry;

@@ -94,7 +94,8 @@ int tiles_of_one_launch(std::span<const MatrixView> parts, int first_tile) {
 
 std::string numerics_suffix(const InputRule& rule) {
   if (rule.activation_bits == 16) return {};
-  return fmt::format("-a{}{}", rule.activation_bits, rule.features.has(kFp8Wgmma) ? "" : "-mma");
+  const char* without_wgmma = rule.features.has(kBlockScaledMma) ? "-mma" : "-expanded-mma";
+  return fmt::format("-a{}{}", rule.activation_bits, rule.features.has(kFp8Wgmma) ? "" : without_wgmma);
 }
 
 PackedSubmatrix submatrix_at(const Submatrix& sub, uint8_t* address) {

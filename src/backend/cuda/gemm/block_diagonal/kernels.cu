@@ -3,6 +3,7 @@
 // straight into registers, one chunk ahead.
 #include "backend/cuda/gemm/block_diagonal/arguments.h"
 #include "backend/cuda/runtime/arithmetic.cuh"
+#include "backend/cuda/runtime/stage_fill.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -43,12 +44,13 @@ __device__ uint4 load_eight(const Bf16* from) { return *reinterpret_cast<const u
 __device__ uint32_t request_strips(const GroupedArgs& args, int strips, uint4* to) {
   __shared__ uint64_t arrived;
   const uint32_t barrier = shared_address(&arrived);
-  if (threadIdx.x == 0) {
+  if (threadIdx.x < kFillingLanes) {
     const int count = strips * kStripOutputs * args.inputs;
-    barrier_init(barrier, 1);
+    if (threadIdx.x == 0) barrier_init(barrier, 1);
     fence_async_proxy();
-    barrier_expect(barrier, 2 * count);
-    bulk_load(shared_address(to), args.weights + int64_t{blockIdx.x} * count, 2 * count, barrier);
+    begin_fill(barrier, 2 * count);
+    fill_bytes(shared_address(to), args.weights + int64_t{blockIdx.x} * count, 2 * count, barrier);
+    end_fill(barrier);
   }
   __syncthreads();
   return barrier;
@@ -159,9 +161,9 @@ __global__ void __launch_bounds__(32 * kGroupWarps, 1) block_diagonal_gemm(const
 
 }  // namespace
 
-Kernel<GroupedArgs> block_diagonal_gemv_kernel() { return {block_diagonal_gemv, kTma}; }
+Kernel<GroupedArgs> block_diagonal_gemv_kernel() { return block_diagonal_gemv; }
 Kernel<GroupedArgs> block_diagonal_gemm_kernel(int strips) {
-  return {strips == 4 ? block_diagonal_gemm<4> : block_diagonal_gemm<2>, kTma};
+  return strips == 4 ? block_diagonal_gemm<4> : block_diagonal_gemm<2>;
 }
 
 }  // namespace lockstep::cuda

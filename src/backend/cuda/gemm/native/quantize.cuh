@@ -1,6 +1,8 @@
 // The arithmetic that quantises activations. Each row has one scale, so nothing depends on its neighbours.
 #pragma once
 
+#include <cuda_fp8.h>
+
 #include "backend/cuda/runtime/arithmetic.cuh"
 #include "formats/scalars.h"
 
@@ -18,6 +20,7 @@ __device__ uint32_t peak_of(const uint32_t (&pairs)[kCount]) {
 // The E4M3 codes of four BF16 values times `factor`.
 __device__ inline uint32_t fp8_codes(uint2 four, float factor) {
   const float4 x = widen(four) * factor;
+  if constexpr (kIsAmpere) return __nv_fp8x4_e4m3(x).__x;
   uint32_t word;
   asm("{.reg .b16 low, high; cvt.rn.satfinite.e4m3x2.f32 low, %2, %1; cvt.rn.satfinite.e4m3x2.f32 high, %4, %3;"
       "mov.b32 %0, {low, high};}"

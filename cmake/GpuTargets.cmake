@@ -1,0 +1,73 @@
+# Sets gpu_targets, the GPUs to compile kernels for, from LOCKSTEP_GPUS. docs/guide/install.md describes its values.
+
+set(LOCKSTEP_GPUS "auto" CACHE STRING "auto, present, all, or targets such as 86,90")
+
+# src/backend/cuda/runtime/features.cc has the same words. Targets share their PTX where they can: it is compiled once,
+# and is what the tests on Hopper run.
+set(gencode_80 -gencode=arch=compute_80,code=sm_80)
+set(gencode_86 -gencode=arch=compute_80,code=sm_86)
+set(gencode_89 -gencode=arch=compute_80,code=sm_89)
+set(gencode_80-on-90 -gencode=arch=compute_80,code=sm_90)
+set(gencode_90 -gencode=arch=compute_90a,code=sm_90a)
+set(gencode_100 -gencode=arch=compute_90,code=sm_100)
+set(gencode_ptx -gencode=arch=compute_90,code=compute_90)
+set(gencode_120 -gencode=arch=compute_120a,code=sm_120a)
+set(all_targets 80 86 89 90 100 120 ptx)
+
+# The targets of this machine's GPUs. One older than Ampere has none.
+function(find_present_targets result)
+  find_program(nvidia_smi nvidia-smi PATHS /usr/lib/wsl/lib NO_CACHE)
+  execute_process(COMMAND ${nvidia_smi} --query-gpu=compute_cap --format=csv,noheader
+                  OUTPUT_VARIABLE report ERROR_QUIET RESULT_VARIABLE status TIMEOUT 30)
+  set(capabilities "")
+  if(status EQUAL 0)
+    string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${report}")
+  endif()
+  set(targets "")
+  foreach(capability IN LISTS capabilities)
+    string(REPLACE "." "" number ${capability})
+    if(number IN_LIST all_targets)
+      list(APPEND targets ${number})
+    elseif(number MATCHES "^(8|10).$")
+      list(APPEND targets ${CMAKE_MATCH_1}0)
+    elseif(number GREATER 90)
+      list(APPEND targets ptx)
+    endif()
+  endforeach()
+  set(${result} "${targets}" PARENT_SCOPE)
+endfunction()
+
+if(LOCKSTEP_GPUS MATCHES "^(auto|present)$")
+  find_present_targets(gpu_targets)
+  if(NOT gpu_targets AND LOCKSTEP_GPUS STREQUAL "auto")
+    # The build is for other machines, unless it is for the tests, which need just one target.
+    set(gpu_targets ${all_targets})
+    if(LOCKSTEP_TESTS)
+      set(gpu_targets 90)
+    endif()
+  endif()
+elseif(LOCKSTEP_GPUS STREQUAL "all")
+  set(gpu_targets ${all_targets})
+else()
+  string(REGEX MATCHALL "[^, ;]+" gpu_targets "${LOCKSTEP_GPUS}")
+endif()
+list(REMOVE_DUPLICATES gpu_targets)
+list(SORT gpu_targets COMPARE NATURAL)
+
+foreach(target IN LISTS gpu_targets)
+  if(NOT DEFINED gencode_${target})
+    list(JOIN all_targets "," known)
+    message(FATAL_ERROR "There is no GPU target '${target}'. Choose auto, present, all, or some of ${known}")
+  endif()
+endforeach()
+if("90" IN_LIST gpu_targets AND "80-on-90" IN_LIST gpu_targets)
+  message(FATAL_ERROR "The GPU targets 90 and 80-on-90 are for the same cards. Choose one of them")
+endif()
+
+if(gpu_targets)
+  list(JOIN gpu_targets "," gpu_words)
+  message(STATUS "GPU targets: ${gpu_words}")
+else()
+  message(STATUS "No GPU to compile for: building for the CPU only")
+  set(LOCKSTEP_CUDA OFF)  # Not cached, so that another LOCKSTEP_GPUS brings CUDA back.
+endif()
