@@ -11,29 +11,12 @@
 namespace lockstep::cuda {
 namespace {
 
-const std::vector<GpuFeatures> kGpus = {kHopper, hopper(66), kRtx5090};
+const std::vector<GpuFeatures> kGpus = real_cards({hopper(66)});
 
 std::vector<Packing> all_packings() {
   std::vector<Packing> packings;
   for (int i = 0; i < static_cast<int>(Packing::kNativeFp8); ++i) packings.push_back(static_cast<Packing>(i));
   return packings;
-}
-
-void expect_launchable(const GemmPlan& plan, const GpuFeatures& features) {
-  EXPECT_GE(plan.stages, 2);
-  EXPECT_LE(plan.stages, kMaxStages);
-  EXPECT_LE(plan.shared_bytes, features.shared_bytes);
-  EXPECT_GT(plan.blocks, 0);
-}
-
-void expect_covered(const GemmShape& shape, int tokens, const GpuFeatures& features) {
-  SCOPED_TRACE(testing::Message() << packing_name(shape.packing) << " " << shape.row_tiles << "x" << shape.k_tiles
-                                  << " m=" << tokens << " sms=" << features.sms);
-  const GemmPlan plan = plan_mma_gemm(shape, tokens, features);
-  expect_launchable(plan, features);
-  EXPECT_GE(plan.token_tiles * plan.tile_tokens, tokens);
-  EXPECT_GE(plan.row_blocks * plan.block_row_tiles, shape.row_tiles);
-  EXPECT_EQ(plan.items, plan.token_tiles * plan.row_blocks);
 }
 
 FusedGemvPlan plan_gemv(const std::vector<GemmShape>& shapes, int tokens, const GpuFeatures& features) {
@@ -80,18 +63,16 @@ void expect_gemv_fits(const std::vector<GemmShape>& shapes, int tokens, const Gp
   EXPECT_GE(memory.slots, features.has(kWgmma) ? 2 : 1);
   EXPECT_EQ((memory.ring_offset | memory.slot_bytes) % 128, 0);
   EXPECT_LE(memory.ring_offset + memory.slots * memory.slot_bytes, memory.shared_bytes);
-  EXPECT_GT(memory.shared_bytes, features.shared_bytes / 2);
   EXPECT_LE(memory.shared_bytes, features.shared_bytes - (features.has(kWgmma) ? kMixerSharedBytes : 0));
 }
 
-TEST(GemmPlan, CoversEveryOutputAndKeepsTheSplitKParts) {
+TEST(GemvPlan, CoversEveryOutputAndKeepsTheSplitKParts) {
   for (const Packing packing : all_packings()) {
     for (const auto& [row_tiles, k_tiles] : {std::pair{1, 1}, {9, 3}, {17, 32}, {256, 192}, {772, 64}, {15520, 64}}) {
       const GemmShape shape{packing, row_tiles, k_tiles, choose_k_parts(row_tiles, k_tiles, false)};
       ASSERT_EQ(k_tiles % shape.k_parts, 0);
       for (const GpuFeatures& features : kGpus) {
         for (int tokens = 1; tokens <= kGemvTokens; ++tokens) expect_gemv_fits({shape}, tokens, features);
-        for (const int tokens : {9, 33, 64, 177, 2048, 8192}) expect_covered(shape, tokens, features);
       }
     }
   }
@@ -146,22 +127,19 @@ TEST(GemmPlan, RunsTheShortMatricesOfGemmaInOneRound) {
   }
 }
 
-TEST(ExpertPlan, GroupedGemmsFitAndTheWorkspaceGrowsWithTokens) {
+TEST(ExpertPlan, TheWorkspaceGrowsWithTokensAndHoldsEveryTile) {
   const ExpertShape shape{.experts = 256, .active = 8, .width = 512, .shared_width = 5632};
   int64_t previous = 0;
   for (int tokens = 1; tokens <= 4096; tokens += 1 + tokens / 4) {
     const ExpertWorkspace offsets = plan_expert_workspace(shape, 2048, tokens);
     EXPECT_GE(offsets.bytes, previous);
     previous = offsets.bytes;
-    // At worst every expert that is reached has one token in its last piece.
+    // At worst every expert that is reached has one token in its last tile.
     const int choices = tokens * shape.active;
-    EXPECT_GE(offsets.sorted_rows, choices + std::min(choices, shape.experts) * (kSortedRowUnit - 1));
-    for (const GpuFeatures& features : kGpus) {
-      if (features.has(kWgmma)) continue;
-      for (const Packing packing : all_packings()) {
-        expect_launchable(plan_grouped_gemm({packing, 64, 32}, kMmaMaxTokens, features), features);
-      }
-    }
+    const int reached = std::min(choices, shape.experts);
+    const int64_t tiles = reached + (choices - reached) / kLeastTileTokens;
+    EXPECT_GE(offsets.lists - offsets.tiles, tiles * int64_t{sizeof(ExpertTile)});
+    EXPECT_GE(offsets.token_scales - offsets.progress, 4 * (1 + tiles + ceil_div(tokens, kLeastTileTokens)));
   }
 }
 

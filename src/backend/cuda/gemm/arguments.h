@@ -4,16 +4,9 @@
 #include <cuda.h>
 
 #include "backend/cuda/gemm/native/plan.h"
-#include "backend/cuda/moe/tables.h"
 #include "backend/cuda/runtime/arguments.h"
 
 namespace lockstep::cuda {
-
-// For MoE's grouped GEMM, in which each tile of tokens has its own expert. The routing kernel writes both.
-struct GemmGroups {
-  const ExpertTile* tiles = nullptr;
-  const int32_t* count = nullptr;
-};
 
 struct GemmTask {
   uint64_t* stamp = nullptr;
@@ -32,13 +25,6 @@ struct GemmTask {
   GemmShape shape;
 };
 
-struct GemmArgs : GemmTask {
-  GemmGroups groups;
-  GemmPlan plan;
-  CUtensorMap weights;
-  CUtensorMap inputs;
-};
-
 // For a gated matrix whose parts differ in packing. The result replaces the gate.
 struct GatePairArgs {
   uint64_t* stamp = nullptr;
@@ -49,7 +35,6 @@ struct GatePairArgs {
 };
 
 Kernel<GatePairArgs> gate_pair_kernel();
-Kernel<GemmArgs> mma_gemm_kernel(Packing packing);
 
 // The raw split-K sums of a GEMM, [plane][token][stride], and the scales and biases that finish them.
 struct Partials {

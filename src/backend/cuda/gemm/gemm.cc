@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "backend/cuda/gemm/mma/arguments.h"
 #include "backend/cuda/gemm/native/arguments.h"
 #include "backend/cuda/gemm/tensor_maps.h"
 #include "backend/cuda/gemm/wgmma/arguments.h"
@@ -37,12 +38,15 @@ GemmTask gemm_task(const GemmInput& in, const PackedSubmatrix& sub, const Gemms:
           .shape = sub.shape};
 }
 
-GemmArgs mma_args(const GemmInput& in, const PackedSubmatrix& sub, const Gemms::Target& target, const GemmPlan& plan) {
-  GemmArgs args{gemm_task(in, sub, target)};
-  args.plan = plan;
-  args.weights = weights_map(sub.weight_tiles, sub.shape, plan);
-  args.inputs = inputs_map(in.rows, in.stride, in.tokens, sub.shape, plan);
-  return args;
+GemmTask partials_task(const GemmInput& in, const PackedSubmatrix& sub, float* planes) {
+  const int stride = sub.shape.row_tiles * kTileRows;
+  GemmTask task = gemm_task(in, sub, {Epilogue::kPartials, reinterpret_cast<uint8_t*>(planes), stride});
+  task.outputs = stride;
+  return task;
+}
+
+Partials partials_of(const GemmTask& task, int splits) {
+  return {static_cast<float*>(task.out), splits, task.tokens, task.out_stride, task.row_terms, task.token_scales.ready};
 }
 
 bool runs_as_gemv(const Submatrix& sub, int tokens) {
@@ -104,17 +108,30 @@ GemmInput Gemms::ready_inputs(const GemmInput& in, const PackedSubmatrix& sub) {
   return {quantized_.as<Bf16>(), stride, in.tokens, {.ready = args.out_scales}};
 }
 
-void Gemms::multiply_groups(const GemmInput& in, const PackedSubmatrix& sub, const Target& target, GemmGroups groups,
-                            int tile_tokens, Label label) {
-  GemmArgs args = mma_args(in, sub, target, plan_grouped_gemm(sub.shape, tile_tokens, gpu_.features()));
-  args.groups = groups;
-  launch_mma(args, std::move(label));
+void Gemms::multiply_groups(const GemmInput& in, const PackedSubmatrix& sub, const Target& target,
+                            const ExpertGroups& groups, int tile, Label label) {
+  const MmaPlan plan = plan_grouped_mma(sub.shape, tile, gpu_.features());
+  launch_mma({gemm_task(in, sub, target), plan, groups}, in, sub, std::move(label));
 }
 
-void Gemms::launch_mma(const GemmArgs& args, Label label) {
-  const GemmPlan& plan = args.plan;
-  gpu_.launch(mma_gemm_kernel(args.shape.packing), {plan.blocks, 1, plan.threads, plan.shared_bytes}, args,
+void Gemms::launch_mma(MmaArgs args, const GemmInput& in, const PackedSubmatrix& sub, Label label) {
+  const MmaPlan& plan = args.plan;
+  args.weights = sub.weight_tiles;
+  args.in = in.rows;
+  args.in_stride = in.stride;
+  args.totals = reinterpret_cast<float4*>(gpu_.partials());
+  gpu_.launch(mma_kernel(plan.tile), {plan.blocks, 1, plan.threads, plan.stages * plan.stage_bytes}, args,
               std::move(label));
+}
+
+std::optional<Partials> Gemms::multiply_by_mma(const GemmInput& in, const PackedSubmatrix& sub, const Target& target,
+                                               Epilogue use) {
+  const MmaPlan plan = plan_mma(sub.shape, in.tokens, use, gpu_.features());
+  const MmaTile& tile = kMmaTiles.at(plan.tile);
+  const GemmTask task = plan.splits > 1 ? partials_task(in, sub, gpu_.partials()) : gemm_task(in, sub, target);
+  launch_mma({task, plan}, in, sub,
+             label_of(task, fmt::format("mma{}x{}/{}", tile.row_tiles() * kTileRows, tile.tokens, plan.splits)));
+  return plan.splits > 1 ? std::optional(partials_of(task, plan.splits)) : std::nullopt;
 }
 
 void Gemms::add_to_gemv(const GemmTask& task, const GemmInput& in, const PackedSubmatrix& sub, bool dependent) {
@@ -135,15 +152,19 @@ void Gemms::launch_wgmma(const GemmTask& task, const GemmInput& in, const Packed
 }
 
 Partials Gemms::launch_partials(const GemmInput& in, const PackedSubmatrix& sub, const WgmmaPlan& plan) {
-  const int stride = sub.shape.row_tiles * kTileRows;
-  GemmTask task = gemm_task(in, sub, {Epilogue::kPartials, reinterpret_cast<uint8_t*>(gpu_.partials()), stride});
-  task.outputs = stride;
+  const GemmTask task = partials_task(in, sub, gpu_.partials());
   launch_wgmma(task, in, sub, plan);
-  return {gpu_.partials(), plan.splits, in.tokens, stride, sub.row_terms, in.scales.ready};
+  return partials_of(task, plan.splits);
+}
+
+void Gemms::launch_reduction(const Partials& partials, const PackedSubmatrix& sub, const Target& target) {
+  gpu_.launch(split_k_reduce_kernel(), {partials.tokens, ceil_div(sub.outputs, 4 * 256)},
+              ReduceArgs{nullptr, partials, target.epilogue, target.rows, target.stride, sub.outputs},
+              {"split-K reduce"});
 }
 
 void Gemms::launch_block_scaled(const GemmInput& in, const PackedSubmatrix& sub, const Target& target) {
-  const GemmPlan plan = plan_block_scaled_gemm(sub.shape, in.tokens);
+  const BlockScaledPlan plan = plan_block_scaled_gemm(sub.shape, in.tokens);
   const BlockScaledArgs args{gemm_task(in, sub, target), plan, sub.weight_tiles,
                              reinterpret_cast<const uint8_t*>(in.rows)};
   gpu_.launch(block_scaled_kernel(plan.tile_tokens), {plan.blocks, 1, plan.threads, plan.shared_bytes}, args,
@@ -166,15 +187,13 @@ void Gemms::multiply_ready(const GemmInput& in, const PackedSubmatrix& sub, cons
   if (sub.shape.packing == Packing::kNativeNvfp4) return launch_block_scaled(in, sub, target);
   if (!is_fp8 && in.tokens <= kGemvTokens) return add_to_gemv(task, in, sub, true);
   if (!gpu_.features().has(kWgmma)) {
-    const GemmPlan plan = plan_mma_gemm(sub.shape, in.tokens, gpu_.features());
-    return launch_mma(mma_args(in, sub, target, plan), label_of(task, fmt::format("mma{}", plan.tile_tokens)));
+    if (const auto partials = multiply_by_mma(in, sub, target, target.epilogue))
+      launch_reduction(*partials, sub, target);
+    return;
   }
   const WgmmaPlan plan = plan_wgmma_gemm(problem_of(sub, in.tokens, target), gpu_.features());
   if (is_fp8 || (plan.splits == 1 && !is_ragged(target))) return launch_wgmma(task, in, sub, plan);
-  const Partials partials = launch_partials(in, sub, plan);
-  gpu_.launch(split_k_reduce_kernel(), {in.tokens, ceil_div(sub.outputs, 4 * 256)},
-              ReduceArgs{nullptr, partials, target.epilogue, target.rows, target.stride, sub.outputs},
-              {"split-K reduce"});
+  launch_reduction(launch_partials(in, sub, plan), sub, target);
 }
 
 bool Gemms::multiply_side_by_side(const GemmInput& in, const DeviceMatrix& matrix, const Target& target) {
@@ -247,6 +266,9 @@ void Gemms::multiply_add_normalize(const GemmInput& in, const DeviceMatrix& matr
     } else {
       launch_wgmma(gemm_task(ready, first, update), ready, first, plan);
     }
+  } else if (is_one_launch && !is_native(first.shape.packing) && in.tokens > kGemvTokens) {
+    const GemmInput ready = ready_inputs(in, first);
+    ending.partials = multiply_by_mma(ready, first, update, Epilogue::kAddToResidual).value_or(Partials{});
   } else {
     multiply_matrix(in, matrix, update);
   }

@@ -10,6 +10,8 @@
 
 namespace lockstep::cuda {
 
+struct ExpertGroups;
+struct MmaArgs;
 struct WgmmaPlan;
 
 struct GemmInput {
@@ -45,8 +47,9 @@ class Gemms {
   // For a kernel that finishes the results, and adds split-K parts at no cost. Returns those, or nothing if the results
   // went whole to `floats`. The next kernel may start once the inputs are ready, and no sooner.
   std::optional<Partials> multiply_unfinished(const GemmInput& in, const PackedSubmatrix& sub, const Target& floats);
-  void multiply_groups(const GemmInput& in, const PackedSubmatrix& sub, const Target& target, GemmGroups groups,
-                       int tile_tokens, Label label);
+  // MoE's grouped GEMM through mma.sync. `tile` indexes kMmaTiles.
+  void multiply_groups(const GemmInput& in, const PackedSubmatrix& sub, const Target& target,
+                       const ExpertGroups& groups, int tile, Label label);
   // If fuses_rms_norm, the GEMV's epilogue does all of `ending` but the scales, and fills `square_sums`.
   static bool fuses_rms_norm(const DeviceMatrix& matrix, int tokens);
   void multiply_add_normalize(const GemmInput& in, const DeviceMatrix& matrix, NormalizeArgs ending,
@@ -61,10 +64,14 @@ class Gemms {
   // Launches the submatrices so that they overlap, or returns false if they cannot or should not.
   bool multiply_side_by_side(const GemmInput& in, const DeviceMatrix& matrix, const Target& target);
   void add_to_gemv(const GemmTask& task, const GemmInput& in, const PackedSubmatrix& sub, bool dependent);
-  void launch_mma(const GemmArgs& args, Label label);
+  // Returns the split-K parts if it left them for the next kernel to add. `use` is the epilogue that plan_mma takes.
+  std::optional<Partials> multiply_by_mma(const GemmInput& in, const PackedSubmatrix& sub, const Target& target,
+                                          Epilogue use);
+  void launch_mma(MmaArgs args, const GemmInput& in, const PackedSubmatrix& sub, Label label);
   void launch_wgmma(const GemmTask& task, const GemmInput& in, const PackedSubmatrix& sub, const WgmmaPlan& plan,
                     bool runs_beside = false);
   Partials launch_partials(const GemmInput& in, const PackedSubmatrix& sub, const WgmmaPlan& plan);
+  void launch_reduction(const Partials& partials, const PackedSubmatrix& sub, const Target& target);
   void launch_block_scaled(const GemmInput& in, const PackedSubmatrix& sub, const Target& target);
 
   Gpu& gpu_;

@@ -84,7 +84,9 @@ void FusedGemv::launch() {
     connect_inputs(args, blocks);
     kernel = few_token_gemv_kernel(tokens);
   }
-  gpu_.launch_stamped(kernel, {blocks, 1, gemv_threads(gpu_.features()), args.memory.shared_bytes}, args);
+  // More than half of an SM, so that two blocks never share one while another stands idle.
+  const int claimed_bytes = std::max(args.memory.shared_bytes, gpu_.card_shared_bytes() / 2 + 1);
+  gpu_.launch_stamped(kernel, {blocks, 1, gemv_threads(gpu_.features()), claimed_bytes}, args);
 }
 
 }  // namespace lockstep::cuda

@@ -83,9 +83,6 @@ int shared_budget(const GpuFeatures& features) {
   return beside_mixer > features.shared_bytes / 2 ? beside_mixer : features.shared_bytes;
 }
 
-// More than half, so that two blocks of a fused GEMV never share an SM while another stands idle.
-int claimed_bytes(int needed, const GpuFeatures& features) { return std::max(needed, features.shared_bytes / 2 + 1); }
-
 GemvMemory plan_memory(std::span<const GemvPlan> matrices, int tokens, const GpuFeatures& features) {
   const bool has_native = std::ranges::any_of(matrices, &GemvPlan::is_native);
   const int alignment = has_native ? kSwizzleBytes : kTmaAlignment;
@@ -100,7 +97,7 @@ GemvMemory plan_memory(std::span<const GemvPlan> matrices, int tokens, const Gpu
     const int input_bytes = std::max(chunk_bytes, memory.slots * memory.input_slot_bytes);
     memory.ring_offset = round_up(memory.inputs_offset + input_bytes, alignment);
     const int needed = memory.ring_offset + memory.slots * memory.slot_bytes + (has_native ? kFp8OverreadBytes : 0);
-    memory.shared_bytes = claimed_bytes(needed, features);
+    memory.shared_bytes = needed;
     if (needed <= shared_budget(features) || memory.slots == 1) return memory;
   }
 }
@@ -121,7 +118,7 @@ std::optional<FusedGemvPlan> plan_for_few(std::span<const GemmShape> shapes, int
   }
   memory.ring_offset = round_up(memory.inputs_offset + input_bytes, kTmaAlignment);
   memory.slots = std::min(kMaxStages, (shared_budget(features) - memory.ring_offset) / memory.slot_bytes);
-  memory.shared_bytes = claimed_bytes(memory.ring_offset + memory.slots * memory.slot_bytes, features);
+  memory.shared_bytes = memory.ring_offset + memory.slots * memory.slot_bytes;
   if (memory.slots < kLeastSlots) return {};
   return fused;
 }

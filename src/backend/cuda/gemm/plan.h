@@ -1,4 +1,4 @@
-// The order of summation of a GEMM, and the plan of the mma.sync kernel.
+// The order of summation of a GEMM, and what the plans of all its kernels share.
 #pragma once
 
 #include <cstdint>
@@ -30,48 +30,17 @@ enum class Epilogue : uint8_t {
   kFloat,
   kGated,          // a row tile is 8 gate rows, then their 8 up rows
   kAddToResidual,  // in a fused GEMV only
-  kPartials,       // wgmma kernel only: one raw FP32 plane per split-K part, for a later kernel to add up
+  kPartials,       // not in a fused GEMV: one raw FP32 plane per split-K part, for a later kernel to add up
 };
 
 inline constexpr int kGemvTokens = 16;  // up to here, a GEMM joins a fused GEMV
-inline constexpr int kMmaMaxTokens = 32;
 inline constexpr int kMmaWarps = 12;
 inline constexpr int kWgmmaRowTiles = 8;  // of two warpgroups, and of a block of the grouped GEMM
 inline constexpr int kMaxStages = 16;
-// Each expert's tokens begin at a multiple of this in the sorted rows.
-inline constexpr int kSortedRowUnit = 8;
 
 // Keeps the stages of different packings about the same size.
 LOCKSTEP_HOST_DEVICE constexpr int mma_stage_tiles(Packing packing) {
   return weight_tile_bytes(packing) <= 768 ? 2 : 1;
 }
-
-// A warp owns one split-K part of one row tile.
-struct GemmPlan {
-  int tile_tokens = 0;
-  int block_row_tiles = 0;
-  int token_tiles = 0;
-  int row_blocks = 0;
-  int items = 0;  // 0 in a grouped GEMM, which learns its work on the GPU
-  int blocks = 0;
-  int threads = 0;
-  // The next kernel starts when so many stages are left to request, and its first loads fill the pause between the two.
-  int lead_stages = 0;
-
-  // Shared memory is [input stages | epilogue | weight stages | token scales | barriers].
-  int stages = 0;
-  int input_stage_bytes = 0;
-  int weight_stage_bytes = 0;
-  int epilogue_bytes = 0;
-  int stage_transfer_bytes = 0;  // what TMA delivers per stage, without padding
-  int shared_bytes = 0;
-};
-
-inline constexpr int kTokenScaleBytes = 2 * 256 * 4;
-inline constexpr int kBarrierBytes = 2 * kMaxStages * 8;
-
-GemmPlan plan_mma_gemm(const GemmShape& shape, int tokens, const GpuFeatures& features);
-// `shape` is one expert's, and has one split-K part.
-GemmPlan plan_grouped_gemm(const GemmShape& shape, int tile_tokens, const GpuFeatures& features);
 
 }  // namespace lockstep::cuda

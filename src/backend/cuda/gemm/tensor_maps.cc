@@ -5,6 +5,7 @@
 
 #include "backend/cuda/gemm/gemv_plan.h"
 #include "backend/cuda/gemm/wgmma/plan.h"
+#include "backend/cuda/moe/tables.h"
 #include "backend/cuda/runtime/handles.h"
 #include "base/error.h"
 
@@ -38,17 +39,6 @@ CUtensorMap encode(CUtensorMapDataType type, const void* data, CUtensorMapSwizzl
   return map;
 }
 
-// mma.sync kernels load all split-K parts side by side.
-CUtensorMap k_parts_map(const uint8_t* weights, const GemmShape& shape, int row_tiles) {
-  const int k_parts = shape.k_parts;
-  const int bytes = weight_tile_bytes(shape.packing);
-  const int64_t row_tile_bytes = int64_t{shape.k_tiles} * bytes;
-  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, weights, CU_TENSOR_MAP_SWIZZLE_NONE,
-                {{row_tile_bytes / k_parts / 8, 0, mma_stage_tiles(shape.packing) * bytes / 8},
-                 {k_parts, row_tile_bytes / k_parts, k_parts},
-                 {shape.row_tiles, row_tile_bytes, row_tiles}});
-}
-
 // A stage is [k-slice][row tile], so that wgmma finds each eight rows of native FP8 at one stride.
 CUtensorMap k_slices_map(const uint8_t* weights, const GemmShape& shape, int row_tiles, int stage_slices) {
   const int tiles = shape.packing == Packing::kNativeFp8 ? 2 : 1;
@@ -58,18 +48,6 @@ CUtensorMap k_slices_map(const uint8_t* weights, const GemmShape& shape, int row
                 {{bytes / 8, 0, bytes / 8},
                  {shape.row_tiles, int64_t{slices} * bytes, row_tiles},
                  {slices, bytes, stage_slices}});
-}
-
-// The inputs of an mma.sync kernel's stage. A part that ends in half a stage is padded with zeros, like its weights.
-CUtensorMap stage_inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape& shape, int box_tokens,
-                             int box_parts) {
-  constexpr int64_t kTileRowBytes = kTileCols * sizeof(Bf16);
-  const int part_tiles = shape.k_tiles / shape.k_parts;
-  return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rows, CU_TENSOR_MAP_SWIZZLE_128B,
-                {{kTileCols, 0, kTileCols},
-                 {tokens, int64_t{2} * stride, box_tokens},
-                 {part_tiles, kTileRowBytes, mma_stage_tiles(shape.packing)},
-                 {shape.k_parts, part_tiles * kTileRowBytes, box_parts}});
 }
 
 }  // namespace
@@ -85,23 +63,15 @@ CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const Ge
                  {shape.row_tiles, row_tile_bytes, plan.block_row_tiles * plan.traders}});
 }
 
+// A part that ends in half a stage is padded with zeros, like its weights.
 CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape& shape, const GemvPlan& plan) {
-  return stage_inputs_map(rows, stride, tokens, shape, plan.input_rows, plan.block_parts);
-}
-
-CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const GemmPlan& plan) {
-  if (plan.items > 0) return k_parts_map(weights, shape, plan.block_row_tiles);
-  // In a grouped GEMM the last axis is the expert's place.
-  const int bytes = weight_tile_bytes(shape.packing);
-  const int64_t row_tile_bytes = int64_t{shape.k_tiles} * bytes;
-  return encode(CU_TENSOR_MAP_DATA_TYPE_UINT64, weights, CU_TENSOR_MAP_SWIZZLE_NONE,
-                {{row_tile_bytes / 8, 0, mma_stage_tiles(shape.packing) * bytes / 8},
-                 {shape.row_tiles, row_tile_bytes, plan.block_row_tiles},
-                 {kPlaceLimit, kPlaceBytes, 1}});
-}
-
-CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape& shape, const GemmPlan& plan) {
-  return stage_inputs_map(rows, stride, tokens, shape, plan.tile_tokens, shape.k_parts);
+  constexpr int64_t kTileRowBytes = kTileCols * sizeof(Bf16);
+  const int part_tiles = shape.k_tiles / shape.k_parts;
+  return encode(CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, rows, CU_TENSOR_MAP_SWIZZLE_128B,
+                {{kTileCols, 0, kTileCols},
+                 {tokens, int64_t{2} * stride, plan.input_rows},
+                 {part_tiles, kTileRowBytes, mma_stage_tiles(shape.packing)},
+                 {shape.k_parts, part_tiles * kTileRowBytes, plan.block_parts}});
 }
 
 // A box is what load_operand asks for: a stage, or half of one that is shared.

@@ -10,8 +10,6 @@ struct WgmmaTile;
 
 CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const GemvPlan& plan);
 CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape& shape, const GemvPlan& plan);
-CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const GemmPlan& plan);
-CUtensorMap inputs_map(const Bf16* rows, int stride, int tokens, const GemmShape& shape, const GemmPlan& plan);
 CUtensorMap weights_map(const uint8_t* weights, const GemmShape& shape, const WgmmaTile& tile);
 // `stride` counts values, which are FP8 for native FP8 weights and otherwise BF16.
 CUtensorMap inputs_map(const void* rows, int stride, int tokens, const GemmShape& shape, const WgmmaTile& tile);

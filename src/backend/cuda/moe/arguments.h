@@ -1,4 +1,4 @@
-// The arguments of the kernels that route tokens, fetch experts and sort tokens by expert.
+// The arguments of the kernels that route tokens and fetch experts.
 #pragma once
 
 #include "backend/cuda/gemm/plan.h"
@@ -24,7 +24,7 @@ struct ExpertCache {
   // NOLINTEND(modernize-avoid-c-arrays)
 };
 
-// What the routing kernel prepares for the kernels of grouped_arguments.h, which read tokens where they lie.
+// What the routing kernel prepares for the grouped GEMMs, which read tokens where they lie.
 struct GroupedInputs {
   int32_t* lists = nullptr;
   int32_t* progress = nullptr;
@@ -57,7 +57,7 @@ struct RouteArgs {
   ExpertDirectory* directory = nullptr;
   ExpertTile* tiles = nullptr;
   int32_t* counters = nullptr;  // zero between launches
-  GroupedInputs grouped;        // without lists, tiles count the rows that the gather kernel sorts
+  GroupedInputs grouped;        // without lists, in decode, there are no tiles
   KeptExperts kept;
 
   // Only for a layer in host memory. Experts that find no slot pass through an area that all layers share.
@@ -85,20 +85,5 @@ struct FetchArgs {
 };
 
 Kernel<FetchArgs> fetch_experts_kernel();
-
-struct GatherArgs {
-  uint64_t* stamp = nullptr;
-  const ExpertDirectory* directory = nullptr;
-  ExpertChoice* choices = nullptr;
-  int active = 0;
-  int hidden = 0;
-  const Bf16* in = nullptr;
-  const float* token_scales = nullptr;
-  Bf16* sorted = nullptr;
-  float* sorted_scales = nullptr;
-};
-
-// A block for each token.
-Kernel<GatherArgs> gather_kernel();
 
 }  // namespace lockstep::cuda

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "backend/common/validation.h"
+#include "backend/cuda/gemm/mma/arguments.h"
 #include "backend/cuda/moe/decode.h"
 #include "backend/cuda/moe/grouped.h"
 #include "backend/cuda/moe/weights.h"
@@ -41,7 +42,7 @@ class ExpertLayer {
   Label experts_label(const char* kernel) const;
   Label decode_label() const;
 
-  void route(int tile_tokens = kMmaMaxTokens, int tile_unit = kSortedRowUnit, const GroupedInputs& grouped = {});
+  void route(int tile_tokens = 0, int tile_unit = 0, const GroupedInputs& grouped = {});
   void fetch_misses();
   void run_wgmma();
   void run_mma();
@@ -175,26 +176,23 @@ void ExpertLayer::run_wgmma() {
   launch_grouped_experts(gpu_, experts_, plan, offsets_, in_, experts_label("grouped"));
 }
 
-// A gather, and then a launch for each of the four matrices.
+// A launch for each of the four matrices.
 void ExpertLayer::run_mma() {
-  route();
-  const auto* directory = at<ExpertDirectory>(offsets_.directory);
-  auto* choices = at<ExpertChoice>(offsets_.choices);
-  auto* sorted = at<Bf16>(offsets_.sorted);
-  auto* scales = at<float>(offsets_.sorted_scales);
-  auto* inner = at<Bf16>(offsets_.inner);
+  const int tile = grouped_mma_tile(in_.count * shape_.active / shape_.experts);
+  route(kMmaTiles.at(tile).tokens, 16,
+        {.lists = at<int32_t>(offsets_.lists),
+         .progress = at<int32_t>(offsets_.progress),
+         .token_scales = in_.token_scales,
+         .ready_scales = at<float>(offsets_.token_scales)});
   const int hidden = in_.width;
-  const int rows = offsets_.sorted_rows;
-  gpu_.launch(gather_kernel(), {in_.count},
-              GatherArgs{nullptr, directory, choices, shape_.active, hidden, in_.normalized(), in_.token_scales.ready,
-                         sorted, scales},
-              {"gather", 2.0 * in_.count * hidden * (shape_.active + 1)});
-  const GemmGroups groups{at<ExpertTile>(offsets_.tiles), &directory->tiles};
-  gemms_.multiply_groups({sorted, hidden, rows, {.ready = scales}}, experts_.routed.gate_up,
-                         {Epilogue::kGated, at<uint8_t>(offsets_.inner), shape_.width}, groups, kMmaMaxTokens,
-                         grouped_label("up", experts_.routed.gate_up));
-  gemms_.multiply_groups({inner, shape_.width, rows}, experts_.routed.down,
-                         {Epilogue::kActivation, at<uint8_t>(offsets_.sorted), hidden}, groups, kMmaMaxTokens,
+  ExpertGroups groups{at<ExpertTile>(offsets_.tiles), &at<ExpertDirectory>(offsets_.directory)->tiles,
+                      at<int32_t>(offsets_.lists)};
+  gemms_.multiply_groups({in_.normalized(), hidden, in_.count, {.ready = at<float>(offsets_.token_scales)}},
+                         experts_.routed.gate_up, {Epilogue::kGated, at<uint8_t>(offsets_.inner), shape_.width}, groups,
+                         tile, grouped_label("up", experts_.routed.gate_up));
+  groups.rank_rows = in_.count;
+  gemms_.multiply_groups({at<Bf16>(offsets_.inner), shape_.width, in_.count}, experts_.routed.down,
+                         {Epilogue::kActivation, at<uint8_t>(offsets_.sorted), hidden}, groups, tile,
                          grouped_label("down", experts_.routed.down));
   if (!experts_.shared) return;
   gemms_.multiply(GemmInput(in_), experts_.shared->gate_up,

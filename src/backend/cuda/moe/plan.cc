@@ -87,24 +87,23 @@ ExpertLayout plan_shared_expert(const ExpertsSource& source, const InputRule& ru
 
 ExpertWorkspace plan_expert_workspace(const ExpertShape& shape, int hidden, int tokens) {
   const int64_t choices = int64_t{tokens} * (shape.active + 1);
-  const int padding = std::min(shape.experts, tokens * shape.active) * (kSortedRowUnit - 1);
-  ExpertWorkspace offsets{.logit_stride = round_up(shape.experts + 1, kTileCols),
-                          .sorted_rows = round_up(tokens * shape.active + padding, kSortedRowUnit)};
+  const int64_t rows = int64_t{tokens} * shape.active;
+  // Each expert that is reached, and the shared one, may have one tile that is not full.
+  const int64_t tiles = std::min<int64_t>(shape.experts, rows) + 1 + choices / kLeastTileTokens;
+  ExpertWorkspace offsets{.logit_stride = round_up(shape.experts + 1, kTileCols)};
   const auto take = [&offsets](int64_t count, size_t size) {
     return std::exchange(offsets.bytes,
                          offsets.bytes + round_up(count * static_cast<int64_t>(size), int64_t{kPlaceBytes}));
   };
-  const int64_t rows = offsets.sorted_rows;
   offsets.logits = take(int64_t{tokens} * offsets.logit_stride, sizeof(float));
   offsets.directory = take(1, sizeof(ExpertDirectory));
   offsets.choices = take(choices, sizeof(ExpertChoice));
-  offsets.tiles = take(rows / kSortedRowUnit + 1, sizeof(ExpertTile));
+  offsets.tiles = take(tiles, sizeof(ExpertTile));
   offsets.lists = take(int64_t{shape.experts} * tokens, sizeof(int32_t));
-  offsets.progress = take(1 + (rows + round_up(tokens, kSortedRowUnit)) / kSortedRowUnit, sizeof(int32_t));
+  offsets.progress = take(1 + tiles, sizeof(int32_t));
   offsets.token_scales = take(tokens, sizeof(float));
   offsets.quantized = take(tokens, round_up(hidden, kFp8BlockCols));
   offsets.sorted = take(rows * hidden, sizeof(uint16_t));
-  offsets.sorted_scales = take(rows, sizeof(float));
   offsets.inner = take(rows * shape.width, sizeof(uint16_t));
   offsets.inner_scales = take(rows * ceil_div(shape.width, kFp8BlockCols), sizeof(float));
   offsets.shared_inner = take(int64_t{tokens} * shape.shared_width, sizeof(uint16_t));

@@ -29,10 +29,12 @@ std::vector<float> centred_bias(const ExpertsSource& source);
 ExpertLayout plan_routed_experts(const ExpertsSource& source, const InputRule& rule = {});
 ExpertLayout plan_shared_expert(const ExpertsSource& source, const InputRule& rule = {});
 
+// No grouped GEMM has tiles with room for fewer.
+inline constexpr int kLeastTileTokens = 32;
+
 // Offsets into the workspace. No size falls as `tokens` grows.
 struct ExpertWorkspace {
   int logit_stride = 0;
-  int sorted_rows = 0;
   int64_t logits = 0;
   int64_t directory = 0;
   int64_t choices = 0;
@@ -41,8 +43,7 @@ struct ExpertWorkspace {
   int64_t progress = 0;
   int64_t token_scales = 0;
   int64_t quantized = 0;
-  int64_t sorted = 0;  // the routed experts' outputs and, without wgmma, before that their inputs
-  int64_t sorted_scales = 0;
+  int64_t sorted = 0;  // the routed experts' outputs, [rank][token]
   int64_t inner = 0;
   int64_t inner_scales = 0;
   int64_t shared_inner = 0;

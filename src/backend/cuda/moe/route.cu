@@ -1,7 +1,7 @@
 // The kernels around MoE's grouped GEMMs. In `route`, a warp chooses one token's experts and takes an entry in the list
 // of each with an atomic add; the last block to finish cuts the lists into tiles, and updates the cache of offloaded
 // experts. Other blocks meanwhile scale or quantise the inputs. `fetch_experts` copies the missing experts from the
-// host. For the mma.sync GEMM, which reads only adjacent rows, `gather` copies each token to its sorted rows.
+// host.
 //
 // The order of an expert's tokens varies from launch to launch. No result does, since a GEMM's rows are independent.
 #include "backend/cuda/gemm/native/quantize.cuh"
@@ -116,19 +116,17 @@ __device__ void lay_out_tiles(const RouteArgs& args) {
   const int expert = threadIdx.x;
   const int rows = atomicExch(args.counters + expert, 0);
   const int place = args.cache != nullptr ? place_in_cache(args, rows > 0) : expert * args.places_per_expert;
-  const int first_row =
-      grouped.lists != nullptr ? expert * args.tokens : prefix_sum(round_up(rows, kSortedRowUnit)).before;
+  args.directory->place[expert] = place;
+  if (grouped.lists == nullptr) return;
+  const int first_row = expert * args.tokens;
   const int own_tiles = ceil_div(rows, args.tile_tokens);
   const Prefix tiles = prefix_sum(own_tiles);
-  args.directory->first_row[expert] = first_row;
-  args.directory->place[expert] = place;
   if (expert == 0) args.directory->tiles = tiles.total;
   for (int tile = 0, first = 0; tile < own_tiles; ++tile) {
     const int end = min(rows, first + round_up(ceil_div(rows - first, own_tiles - tile), args.tile_unit));
     args.tiles[tiles.before + tile] = {place, first_row + first, first_row + end};
     first = end;
   }
-  if (grouped.lists == nullptr) return;
   for (int i = threadIdx.x; i <= grouped.shared_tiles + tiles.total; i += kMaxExperts) grouped.progress[i] = 0;
 }
 
@@ -194,31 +192,9 @@ __global__ void fetch_experts(const __grid_constant__ FetchArgs args) {
   }
 }
 
-__global__ void gather(const __grid_constant__ GatherArgs args) {
-  __shared__ int rows[kMaxActiveExperts];
-  const int token = blockIdx.x;
-  wait_then_allow_next(args.stamp);
-  if (threadIdx.x < args.active) {
-    ExpertChoice& choice = args.choices[token * (args.active + 1) + threadIdx.x];
-    const int row = choice.row + args.directory->first_row[choice.expert];
-    rows[threadIdx.x] = row;
-    choice.row = row;
-    args.sorted_scales[row] = args.token_scales != nullptr ? args.token_scales[token] : 1.0F;
-  }
-  __syncthreads();
-  const int units = args.hidden / 8;
-  for (int i = threadIdx.x; i < units; i += blockDim.x) {
-    const uint4 unit = reinterpret_cast<const uint4*>(args.in)[int64_t{token} * units + i];
-    for (int rank = 0; rank < args.active; ++rank) {
-      reinterpret_cast<uint4*>(args.sorted)[int64_t{rows[rank]} * units + i] = unit;
-    }
-  }
-}
-
 }  // namespace
 
 Kernel<RouteArgs> route_kernel() { return route; }
 Kernel<FetchArgs> fetch_experts_kernel() { return fetch_experts; }
-Kernel<GatherArgs> gather_kernel() { return gather; }
 
 }  // namespace lockstep::cuda

@@ -14,7 +14,7 @@ inline constexpr int kMaxActiveExperts = 16;
 inline constexpr int kPlaceBytes = kSubmatrixAlignment;
 inline constexpr int kPlaceLimit = 0x7fffffff;
 
-// Some of one expert's tokens, as rows of the sorted activations.
+// Some of one expert's tokens, as entries of the routing kernel's lists.
 struct alignas(16) ExpertTile {
   int32_t place = 0;
   int32_t first_row = 0;
@@ -24,7 +24,7 @@ struct alignas(16) ExpertTile {
 // One of a token's choices.
 struct alignas(16) ExpertChoice {
   int32_t expert = 0;
-  int32_t row = 0;  // among the expert's tokens, and after gathering among the sorted rows
+  int32_t row = 0;  // of the routed experts' outputs
   float weight = 0;
 };
 
@@ -42,10 +42,7 @@ struct ExpertMisses {
 struct ExpertDirectory {
   int32_t tiles;
   ExpertMisses misses;
-  // NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array
-  int32_t first_row[kMaxExperts];
-  int32_t place[kMaxExperts];
-  // NOLINTEND(modernize-avoid-c-arrays)
+  int32_t place[kMaxExperts];  // NOLINT(modernize-avoid-c-arrays): device code cannot call std::array
 };
 
 }  // namespace lockstep::cuda

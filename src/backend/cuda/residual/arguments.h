@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/cuda/gemm/arguments.h"
+#include "backend/cuda/moe/tables.h"
 #include "backend/step.h"
 
 namespace lockstep::cuda {

@@ -43,6 +43,8 @@ class Gpu {
   const std::string& name() const { return name_; }
   std::string_view numerics() const { return numerics_; }
   int activation_bits() const { return activation_bits_; }
+  // The most for one block, which exceeds that of `features` where the card stands in for another.
+  int card_shared_bytes() const { return shared_limit_; }
   // The largest grid of one block for each SM that is sure to be resident at once.
   int resident_blocks() const { return resident_blocks_; }
   cudaStream_t stream() const { return recording_ ? recording_stream_.get() : stream_->get(); }

@@ -21,7 +21,7 @@ struct QuantizeArgs {
 KernelShape<QuantizeArgs> quantize_kernel(InputType type, bool native, int columns);
 
 struct BlockScaledArgs : GemmTask {
-  GemmPlan plan;
+  BlockScaledPlan plan;
   const uint8_t* weights = nullptr;
   const uint8_t* inputs = nullptr;
 };

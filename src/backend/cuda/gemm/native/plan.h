@@ -10,6 +10,17 @@ namespace lockstep::cuda {
 inline constexpr int kFp8OverreadBytes = 3 * kFp8BlockBytes;
 
 inline constexpr int kBlockScaledTokens = 64;
-GemmPlan plan_block_scaled_gemm(const GemmShape& shape, int tokens);
+
+// A block takes one tile, with a warp for each split-K part of each row tile.
+struct BlockScaledPlan {
+  int tile_tokens = 0;
+  int block_row_tiles = 0;
+  int token_tiles = 0;
+  int blocks = 0;
+  int threads = 0;
+  int shared_bytes = 0;
+};
+
+BlockScaledPlan plan_block_scaled_gemm(const GemmShape& shape, int tokens);
 
 }  // namespace lockstep::cuda
