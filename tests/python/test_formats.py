@@ -2,13 +2,14 @@
 
 import json
 import resource
+import runpy
 import struct
 import subprocess
 
 import gguf
 import numpy as np
 import pytest
-from conftest import PROGRAM
+from conftest import PROGRAM, ROOT
 from safetensors.numpy import load_file, save_file
 
 BLOCK_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS NVFP4 MXFP4"
@@ -284,3 +285,8 @@ def test_ten_times_the_tensors_take_about_ten_times_the_time(tmp_path):
         return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - before
 
     assert seconds(100_000) < 30 * seconds(10_000)
+
+
+def test_the_codebooks_are_those_of_the_gguf_package():
+    script = runpy.run_path(ROOT / "tools" / "make_grids.py")
+    assert script["TARGET"].read_text() == script["header"]()

@@ -45,7 +45,7 @@ void check_qweight_config(const Field& settings, std::string_view method) {
   settings["is_marlin_format"].expect("false");
   if (to_lower(settings["backend"].string_or("")) == "llm-awq") settings["backend"].refuse("llm-awq is not supported");
   // read_integer_settings reads these, or the tensors say them again.
-  settings.ignore({"group_size", "sym", "desc_act", "static_groups", "dynamic", "meta", "zero_point", "lm_head",
+  settings.ignore({"bits", "group_size", "sym", "desc_act", "static_groups", "dynamic", "meta", "zero_point", "lm_head",
                    "method", "format", "checkpoint_format", "version", "modules_*", "block_name_to_quantize"});
   // How the weights were found.
   settings.ignore({"damp_*",
