@@ -44,6 +44,9 @@ struct [[gnu::abi_tag("v2")]] LlmOptions {
   std::string cache_folder;                    // where the prefix cache outlives the process
   int64_t cache_folder_limit = 0;              // in bytes; 0 is 20 GB
   int pipeline_parallel_size = 0;              // devices that share the layers; 0 is as few as the model needs
+  bool images = true;                          // loads the vision tower, if the model has one
+  std::string mmproj;                          // the GGUF file of that tower; empty looks beside the model
+  int max_image_tokens = 0;                    // 0 is the model's own number, up to 4,096; changes the results
 };
 
 // What is unset comes from the model's generation config.

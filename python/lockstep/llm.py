@@ -72,6 +72,9 @@ class LLM(LoRAMethods, PoolingMethods, WeightMethods):
         cache_folder: str | os.PathLike[str] | None = None,
         cache_folder_limit: int | None = None,
         pipeline_parallel_size: int | None = None,
+        images: bool = True,
+        mmproj: str | os.PathLike[str] | None = None,
+        max_image_tokens: int | None = None,
         quiet: bool = False,
         seed: int | None = None,
         **vllm_arguments: Any,
@@ -85,6 +88,7 @@ class LLM(LoRAMethods, PoolingMethods, WeightMethods):
         if chat_template is not None and (isinstance(chat_template, os.PathLike) or os.path.isfile(chat_template)):
             options["chat_template"] = Path(chat_template).read_text(encoding="utf-8-sig")
         options["cache_folder"] = cache_folder and os.fspath(cache_folder)
+        options["mmproj"] = mmproj and os.fspath(mmproj)
         _native.library.lockstep_set_quiet(quiet)
         self._quiet = quiet
         plan = interruptible(lambda: translate(os.fspath(model), options, vllm_arguments))

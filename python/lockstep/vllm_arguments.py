@@ -51,11 +51,8 @@ HARMLESS = {
     "allowed_local_media_path",
     "allowed_media_domains",
     "enable_sleep_mode",
-    "language_model_only",
-    "limit_mm_per_prompt",
     "max_logprobs",
     "mm_processor_cache_gb",
-    "mm_processor_kwargs",
     "skip_tokenizer_init",
     "trust_remote_code",
     # They label and log.
@@ -66,6 +63,8 @@ HARMLESS = {
     "use_tqdm_on_load",
 }
 
+QWEN_TOKEN_PIXELS = 32 * 32
+MOST_IMAGE_TOKENS = 16384
 OWN_HEAD = "the model's files say whether it generates, embeds or classifies"
 OWN_TOKENIZER = "the tokenizer is the model's own"
 # The values that ask for nothing, beside None, and what to do otherwise.
@@ -95,6 +94,9 @@ REFUSED: dict[str, tuple[list[Any], str]] = {
 }
 
 HONOURED = {
+    "language_model_only",
+    "limit_mm_per_prompt",
+    "mm_processor_kwargs",
     "dtype",
     "enforce_eager",
     "generation_config",
@@ -146,8 +148,18 @@ def translate(model: str, options: Mapping[str, Any], given: Mapping[str, Any]) 
             raise ValueError(f"gpu_memory_utilization must be above 0 and at most 1, not {share}")
         limits = (int(share * gpu_memory(options["device"])), options["memory_limit"])
         result.options["memory_limit"] = min(filter(None, limits), default=None)
+    translate_images(given, result.options)
     check_storage(result, given.get("dtype"), given.get("quantization"))
     return result
+
+
+def translate_images(given: Mapping[str, Any], options: dict[str, Any]) -> None:
+    if given.get("language_model_only") or (given.get("limit_mm_per_prompt") or {}).get("image") == 0:
+        options["images"] = False
+    processor = given.get("mm_processor_kwargs") or {}
+    pixels = processor.get("max_pixels")
+    if tokens := processor.get("max_soft_tokens") or (pixels and pixels // QWEN_TOKEN_PIXELS):
+        options["max_image_tokens"] = min(tokens, MOST_IMAGE_TOKENS)
 
 
 def at_revision(model: str, revision: str | None) -> str:

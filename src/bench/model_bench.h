@@ -50,6 +50,8 @@ class ModelBench {
   // A first turn of `tokens`, a short unrelated chat, then a second turn that replays the first without its reply's
   // opening, as chat templates do.
   std::string second_turn(int tokens);
+  // The vision tower alone on a square image, from its resized pixels to its embeddings, both on the host.
+  std::string image(int side);
   // A whole run of requests. Workloads share a cache, so no other measurement may come between two of them.
   std::string workload(const Workload& workload);
   // The top-level rates are those of the first prefill and the first decode row.

@@ -51,6 +51,7 @@ Cases all_cases(CheckSize size) {
   add_sampling_cases(cases, is_full);
   add_program_cases(cases);
   add_moe_cases(cases, is_full);
+  add_vision_cases(cases, is_full);
   add_refusal_cases(cases);
   if (size == CheckSize::kQuick) {
     std::erase_if(cases, [](const Case& one) { return !one.is_quick; });

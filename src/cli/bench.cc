@@ -43,6 +43,7 @@ class Bench : public Command {
         .range(2, kMostSequences);
     flags.option("--second-turn", conversations_, "Time the second turn of conversations this long")
         .range(1, kMostTokens);
+    flags.option("--image", images_, "Time the vision tower on square images of this side").range(1, 1 << 14);
     flags.option("--adapters", adapters_, "Time prefill and decode again over this many random LoRA adapters")
         .range(1, kMaxAdapterSlots);
     flags.option("--adapter-rank", adapter_rank_, "The rank of those adapters").range(1, kMaxAdapterRank);
@@ -91,6 +92,9 @@ class Bench : public Command {
     }
     for (const int conversation : conversations_) {
       attempt([&] { return bench.second_turn(conversation); });
+    }
+    for (const int side : images_) {
+      attempt([&] { return bench.image(side); });
     }
     for (const Workload& workload : workloads_) {
       attempt([&] { return bench.workload(workload); });
@@ -176,6 +180,7 @@ class Bench : public Command {
   std::vector<int> batches_;
   std::vector<int> wide_steps_;
   std::vector<int> conversations_;
+  std::vector<int> images_;
   std::vector<Workload> workloads_;
   std::optional<int> rate_;
   std::optional<int> asked_tokens_;

@@ -22,7 +22,7 @@ class InfoCommand : public Command {
   }
 
   int run() override {
-    const Model model = find_model(options_);
+    Model model = find_model(options_);
     // The description is useful even when the model turns out not to fit.
     if (!json_) write_stdout(report_text(model));
     options_.backend = with_activations_for(model, options_.backend);
@@ -34,7 +34,7 @@ class InfoCommand : public Command {
       return backend;
     };
     try {
-      const Deployment deployment = deploy(model, options_.backend, options_.load, {make});
+      const Deployment deployment = deploy_fitting_tower(model, options_.backend, options_.load, {make});
       BackendInfo device = first_device;
       device.hardware = deployment.hardware();
       const MemoryPlan plan = total_plan(model, deployment.stages);

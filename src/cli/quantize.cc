@@ -38,7 +38,7 @@ class Quantize : public Command {
   }
 
   int run() override {
-    const Model model = find_model({.model = model_});
+    const Model model = find_model({.model = model_, .tower = {.images = false}});
     choose_output(model);
     scan_weights(model, threads_);  // FP8's NaN codes would be written as numbers
     const GgufRecipe recipe = find_twin_format(format_).recipe;

@@ -14,6 +14,7 @@ using Type = OptionTarget::Type;
 
 std::string help_of(const Option& option) {
   if (option.changes_bits == ChangesBits::kNever) return option.help;
+  if (option.changes_bits == ChangesBits::kWithImages) return option.help;
   const bool always = option.changes_bits == ChangesBits::kYes;
   return fmt::format("{}; changes the results{}", option.help, always ? "" : " only with quantised activations");
 }
@@ -49,6 +50,9 @@ void add_flag(Flags& flags, const Option& option) {
     case Type::kFolder:
       add("DIR", std::identity());
       break;
+    case Type::kFile:
+      add("FILE", std::identity());
+      break;
     case Type::kText:
       add("FILE", read_whole_text);
       break;
@@ -72,7 +76,8 @@ void add_option_flags(Flags& flags, SessionOptions& options, std::initializer_li
 
 Flag& add_model_flags(Flags& flags, SessionOptions& options) {
   Flag& model = add_model_argument(flags, options.model);
-  add_option_flags(flags, options, {option_group::kDevice, option_group::kMemory, option_group::kTwin});
+  add_option_flags(flags, options,
+                   {option_group::kDevice, option_group::kMemory, option_group::kImages, option_group::kTwin});
   return model;
 }
 

@@ -10,6 +10,7 @@
 #include "cli/shared_flags.h"
 #include "model/adapters/targets.h"
 #include "model/pipeline/stage_plans.h"
+#include "model/vision/tower.h"
 #include "session/fingerprint.h"
 #include "session/loaded_model.h"
 #include "verify/verifier.h"
@@ -63,16 +64,18 @@ class Verify : public Command {
   }
 
   int run() override {
-    const Model model = find_model(options_);
+    Model model = find_model(options_);
     fit_options(model);
     Verifier verifier(checks_, [this](const ConditionResult& result) { record(result); });
     auto loaded = std::make_unique<LoadedModel>(model, options_.backend, options_.load);
+    model.tower = loaded->model.tower;  // which may not have fitted
     const BackendInfo backend = loaded->backend->info();
     const std::string fingerprint = lockstep::fingerprint(loaded->hash, model);
     show_row("condition", "result", "positions", "evidence");
     std::function<int64_t()> replayed_steps;
     if (backend.name == "cuda") replayed_steps = [&] { return loaded->backend->replayed_steps(); };
     verifier.check_all(*loaded->executor, replayed_steps);
+    if (loaded->model.tower) verifier.check_images(*loaded->executor, loaded->model.tower->shape);
     verifier.check_weights(*loaded->executor, *loaded->weights, model);
     const auto stages = static_cast<int>(loaded->deployment.stages.size());
     const std::vector<int> gpus = loaded->deployment.gpus;

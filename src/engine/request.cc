@@ -50,16 +50,20 @@ void validate_routed_experts(const Request& request, const RoutingShape& routing
   require_range("routed_experts_prompt_start", *request.routed_experts_from, 0, length(request.prompt) - 1);
 }
 
-void validate_spans(const Request& request, int hidden) {
+void validate_spans(const Request& request, const ExecutorFacts& facts) {
+  const int width = facts.embedding_parts * facts.hidden;
   int end = 0;
   for (const EmbeddedSpan& span : request.spans) {
     require_range("an embedded span's first token", span.first, end, length(request.prompt) - 1);
     require_range("an embedded span's rows", span.rows, 1, length(request.prompt) - span.first);
     end = span.first + span.rows;
     if (span.hash.empty()) fail<UsageError>("an embedded span has no hash of its content");
-    if (!span.embeddings || std::ssize(*span.embeddings) != int64_t{span.rows} * hidden) {
-      fail<UsageError>("an embedded span of {} rows needs {} values for each", span.rows, hidden);
+    if (span.picture && !facts.sees_images) fail<UsageError>("the model takes no images");
+    if (!span.picture && (!span.embeddings || std::ssize(*span.embeddings) != int64_t{span.rows} * width)) {
+      fail<UsageError>("an embedded span of {} rows needs {} values for each", span.rows, width);
     }
+    if (span.two_way) require_range("a two-way span's rows", span.rows, 1, facts.max_step_rows);
+    if (span.stand_in) require_token("an embedded span", *span.stand_in, facts.vocabulary);
     if (!span.rope_offsets.empty() && length(span.rope_offsets) != span.rows) {
       fail<UsageError>("an embedded span of {} rows has {} RoPE offsets", span.rows, span.rope_offsets.size());
     }
@@ -83,7 +87,7 @@ void validate(const Request& request, const ExecutorFacts& facts, int context) {
   validate_sampling(request.sampling, facts.vocabulary);
   validate_token_rules(request, facts.vocabulary);
   validate_routed_experts(request, facts.routing);
-  validate_spans(request, facts.hidden);
+  validate_spans(request, facts);
   for (const TokenId token : request.candidates) require_token("the candidates", token, facts.vocabulary);
   if (!request.candidates.empty() && (request.max_tokens > 0 || request.score_prompt || request.choices > 1)) {
     fail<UsageError>("candidates cannot be scored beside a reply or the prompt's own tokens");

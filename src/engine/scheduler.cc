@@ -41,7 +41,7 @@ Scheduler::Scheduler(Executor& executor, const EngineOptions& options, Drafters 
       cache_(std::make_unique<PrefixCache>(executor)),
       disk_(open_disk_cache(executor, options)),
       speculator_(std::move(drafters), options.draft_length, clock_),
-      builder_(executor.facts().routing.computed_width()),
+      builder_(executor.facts()),
       mask_runner_(mask_runner != nullptr ? *mask_runner : *inline_mask_runner_),
       context_(std::min(executor.facts().context, cache_->token_capacity())),
       step_rows_(options.step_rows > 0 ? std::min(options.step_rows, executor.facts().max_step_rows)
@@ -120,6 +120,7 @@ void Scheduler::change_weights(const std::function<void()>& change) {
   while (!running_.empty()) preempt(running_.back());
   adapter_slots_.forget();
   if (disk_) disk_->forget_unsaved();
+  pictures_.forget();
   ++weights_version_;
   for (const auto& [id, sequence] : unfinished_) {
     if (auto& scope = sequence->job->scope) scope->weights_version = weights_version_;
@@ -148,7 +149,7 @@ void Scheduler::advance() {
     if (outputs_due() || (launched && in_flight_.size() == 1 && options_.overlap_steps)) return;
     if (!in_flight_.empty()) {
       collect_step();
-    } else if (events_.empty() && awaits_only_masks() && !is_restoring()) {
+    } else if (events_.empty() && awaits_only_masks() && !is_restoring() && !pictures_.has_work(running_)) {
       take_masks(std::numeric_limits<double>::infinity());
     }
   });
@@ -195,6 +196,7 @@ void Scheduler::stop_running(Sequence& sequence) {
   cache_->release(sequence.memory, sequence.key());
   give_up_place(sequence);
   sequence.drafts.clear();
+  sequence.embeddings.clear();
   sequence.checkpoint_due = false;
   if (sequence.job->prompt_reader == &sequence) sequence.job->prompt_reader = nullptr;
 }
@@ -246,6 +248,7 @@ void Scheduler::abandon_steps(const std::string& message) {
   collected_.reset();
   shares_.reset();
   builder_.clear();
+  pictures_.forget();
   for (const SequencePtr& sequence : std::exchange(running_, {})) {
     sequence->job->prompt_reader = nullptr;
     give_up_place(*sequence);
@@ -270,6 +273,7 @@ EngineStatistics Scheduler::statistics() const {
   statistics.waiting_requests = static_cast<int>(waiting_requests_.total());
   statistics.running_sequences = length(running_);
   statistics.adapter_loads = adapter_slots_.loads();
+  statistics.encoded_pictures = pictures_.encoded();
   cache_->report(statistics);
   if (disk_) statistics.disk_cache_bytes = disk_->bytes();
   return statistics;

@@ -15,6 +15,7 @@
 #include "engine/engine_options.h"
 #include "engine/fair_shares.h"
 #include "engine/mask_job.h"
+#include "engine/picture_queue.h"
 #include "engine/speculator.h"
 #include "engine/statistics.h"
 #include "engine/step_builder.h"
@@ -104,6 +105,7 @@ class Scheduler {
   void add_prefills(int rows);
   int add_prompts(const std::vector<SequencePtr>& prompts, int rows);
   int add_chunk(const SequencePtr& sequence, int most_rows);
+  int fit_to_two_way_spans(const SequencePtr& sequence, int rows);
 
   bool admit_waiting(int prefill_rows);
   Admission admit_next(int tenant, Applicant& applicant, int prefill_rows);
@@ -179,6 +181,8 @@ class Scheduler {
   int step_rows_;
   int max_running_;
   int places_;  // the sequences that can run at once, counting their slots too
+  PictureQueue pictures_{executor_.image_encoder(), step_rows_, options_.prefix_cache ? PictureQueue::kCacheBytes : 0};
+  std::weak_ptr<Sequence> crowded_out_;  // its two-way span did not fit beside the last step's other rows
 
   std::map<int, Queue> waiting_;      // by tenant; none is empty
   std::vector<SequencePtr> running_;  // in order of arrival

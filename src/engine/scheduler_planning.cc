@@ -16,13 +16,14 @@ constexpr int kTileRows = 256;
 
 }  // namespace
 
-// Where a sequence goes on after drafts is known only once they have been checked.
+// Where a sequence goes on after drafts is known only once they have been checked. The image encoder needs the device
+// to itself.
 bool Scheduler::may_overlap() {
   const auto is_verifying = [](const SequencePtr& sequence) {
     return sequence->draws_in_flight > 0 && sequence->decoding() && sequence->verifying;
   };
   return options_.overlap_steps && std::none_of(running_.begin(), running_.end(), is_verifying) &&
-         !speculator_.wants_results(running_);
+         !speculator_.wants_results(running_) && !pictures_.has_work(running_);
 }
 
 bool Scheduler::launch_step() {
@@ -42,11 +43,16 @@ bool Scheduler::launch_step() {
   if (!admit_waiting(rows_for_prefill(decode_rows))) return false;
 
   post_masks();
+  pictures_.work(running_, in_flight_.empty() ? std::max(rows_for_prefill(decode_rows), 1) : 0);
   builder_.clear();
-  for (const SequencePtr& sequence : running_) {
-    if (sequence->decoding() && sequence->admitted_at <= before_admission) builder_.add_decode(sequence);
+  const SequencePtr crowded_out = std::exchange(crowded_out_, {}).lock();
+  if (crowded_out && crowded_out->sampling && crowded_out->prefilling()) add_chunk(crowded_out, 1);
+  if (builder_.rows() == 0) {
+    for (const SequencePtr& sequence : running_) {
+      if (sequence->decoding() && sequence->admitted_at <= before_admission) builder_.add_decode(sequence);
+    }
+    add_prefills(rows_for_prefill(builder_.rows()));
   }
-  add_prefills(rows_for_prefill(builder_.rows()));
   StepRecord& record = builder_.record();
   record.outputs_due |= can_resume_held();
   if (builder_.rows() == 0 && !record.outputs_due) return false;
@@ -162,15 +168,32 @@ int Scheduler::add_prompts(const std::vector<SequencePtr>& prompts, int rows) {
   return rows;
 }
 
+// A chunk that would end inside a two-way span stops before it. One that starts there takes all the rest of it, beyond
+// its share of the step; if the other rows leave no room for that, it gets the next step to itself.
+int Scheduler::fit_to_two_way_spans(const SequencePtr& sequence, int rows) {
+  const int from = sequence->memory.computed;
+  const std::vector<EmbeddedSpan>& spans = sequence->request().spans;
+  const auto cut =
+      std::ranges::partition_point(spans, [&](const auto& span) { return span.first + span.rows <= from + rows; });
+  if (rows == 0 || cut == spans.end() || !cut->two_way || cut->first >= from + rows) return rows;
+  if (cut->first > from) return cut->first - from;
+  const int whole = cut->first + cut->rows - from;
+  if (builder_.rows() + whole <= executor_.facts().max_step_rows) return whole;
+  if (crowded_out_.expired()) crowded_out_ = sequence;
+  return 0;
+}
+
 int Scheduler::add_chunk(const SequencePtr& sequence, int most_rows) {
   const int from = sequence->memory.computed;
-  int rows = std::min(most_rows, sequence->unread());
+  int rows = std::min({most_rows, sequence->unread(), PictureQueue::readable_end(*sequence) - from});
   if (sequence->request().score_prompt && sequence->request().keep_logits_every > 0) {
     rows = std::min(rows, std::max(1, kMostKeptLogits / executor_.facts().vocabulary));
   }
   const auto pause = std::upper_bound(sequence->pauses.begin(), sequence->pauses.end(), from);
   const bool pauses = pause != sequence->pauses.end() && *pause <= from + rows;
   if (pauses) rows = *pause - from;
+  rows = fit_to_two_way_spans(sequence, rows);
+  if (rows == 0) return 0;
 
   // Tentative rows let one checkpoint serve the prompt's last few lengths: that of the same prompt sent again, and
   // that of the next turn, whose template drops the opening of the reply.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -99,6 +100,10 @@ struct Sequence {
   std::vector<int> pauses;                   // lengths at which prefill stops for a checkpoint
   int last_checkpoint = 0;
   bool checkpoint_due = false;
+
+  // Of the pictures that it is about to read, by their spans' first tokens.
+  std::map<int, std::shared_ptr<const std::vector<float>>> embeddings;
+  int64_t last_encoded = 0;  // how many pictures had been encoded after its latest
 
   int draws_in_flight = 0;  // uncollected steps that draw its tokens
   int last_output = 0;      // its output in the latest of them

@@ -25,21 +25,6 @@ void add_rope_positions(Step& step, const std::vector<RopePosition>& own, int po
   add_text_positions(listed, own.back()[0] + position - prompt_tokens, rows);
 }
 
-void add_embeddings(Step& step, const StepEntry& entry) {
-  for (const EmbeddedSpan& span : entry.sequence->request().spans) {
-    const int from = std::max(span.first, entry.position);
-    const int end = std::min(span.first + span.rows, entry.position + entry.rows);
-    if (from >= end) continue;
-    for (int position = from; position < end; ++position) {
-      step.embedded_rows.push_back(entry.first_row + position - entry.position);
-    }
-    const auto values_of = [&](int position) {
-      return span.embeddings->begin() + (position - span.first) * (std::ssize(*span.embeddings) / span.rows);
-    };
-    step.embeddings.insert(step.embeddings.end(), values_of(from), values_of(end));
-  }
-}
-
 }  // namespace
 
 std::vector<RopePosition> prompt_rope_positions(const Request& request) {
@@ -118,11 +103,35 @@ void StepBuilder::add_decode(const SequencePtr& sequence) {
   record_.drafts += drafts;
 }
 
+void StepBuilder::add_embeddings(const StepEntry& entry) {
+  Sequence& sequence = *entry.sequence;
+  const int64_t width = int64_t{embedding_parts_} * hidden_;
+  for (const EmbeddedSpan& span : sequence.request().spans) {
+    const int from = std::max(span.first, entry.position);
+    const int end = std::min(span.first + span.rows, entry.position + entry.rows);
+    if (from >= end) continue;
+    const std::vector<float>& values = span.picture ? *sequence.embeddings.at(span.first) : *span.embeddings;
+    if (std::ssize(values) != span.rows * width) fail("a picture has not the {} tokens of its span", span.rows);
+    const int first_row = entry.first_row + from - entry.position;
+    for (int row = first_row; row < first_row + end - from; ++row) {
+      step_.embedded_rows.push_back(row);
+      if (span.stand_in) step_.tokens[row] = *span.stand_in;
+    }
+    step_.embedding_parts = embedding_parts_;
+    step_.embeddings.insert(step_.embeddings.end(), values.begin() + (from - span.first) * width,
+                            values.begin() + (end - span.first) * width);
+    if (span.two_way) step_.two_way.push_back({first_row, end - from});
+  }
+  std::erase_if(sequence.embeddings, [&](const auto& one) {
+    return one.first + std::ssize(*one.second) / width <= entry.position + entry.rows;
+  });
+}
+
 void StepBuilder::add_prefill(const SequencePtr& sequence, int rows, int tentative) {
   StepEntry& entry = add_entry(sequence, rows, tentative);
   const auto first = sequence->tokens.begin() + entry.position;
   step_.tokens.insert(step_.tokens.end(), first, first + rows);
-  add_embeddings(step_, entry);
+  add_embeddings(entry);
   sequence->memory.computed += rows;
   record_.prefill_rows += rows;
 

@@ -43,8 +43,10 @@ struct StepRecord {
 // Lays sequences out as a step, rows first and then outputs, and moves each past the rows that it is given.
 class StepBuilder {
  public:
-  // A step that keeps routed experts has `routed_experts` for each row.
-  explicit StepBuilder(int routed_experts) : routed_experts_(routed_experts) {}
+  explicit StepBuilder(const ExecutorFacts& facts)
+      : routed_experts_(facts.routing.computed_width()),
+        embedding_parts_(facts.embedding_parts),
+        hidden_(facts.hidden) {}
 
   // Starts another step in the same buffers, which masks make megabytes long.
   void clear();
@@ -66,9 +68,12 @@ class StepBuilder {
  private:
   StepEntry& add_entry(const SequencePtr& sequence, int rows, int tentative);
   void add_draw(StepEntry& entry);
+  void add_embeddings(const StepEntry& entry);
   void add_draw_outputs(StepEntry& entry);
 
-  int routed_experts_;
+  int routed_experts_;  // for each row of a step that keeps them
+  int embedding_parts_;
+  int hidden_;
   Step step_;
   StepRecord record_;
 };

@@ -9,6 +9,7 @@
 #include "base/field.h"
 #include "base/strings.h"
 #include "base/units.h"
+#include "model/vision/tower.h"
 
 namespace lockstep {
 namespace {
@@ -102,6 +103,14 @@ std::vector<Option> option_table(SessionOptions& session) {
        "Most memory to use on each device, such as 12GB"},
       {LOCKSTEP_NAME(pinned_limit), "--pinned-limit", kMemory, bytes(load.pinned_limit),
        "Most host memory for experts; if they need more, they go to disk"},
+
+      {LOCKSTEP_NAME(images), "--no-images", kImages, on_or_off(session.tower.images),
+       "Leave the vision tower out, which saves its memory", ChangesBits::kWithImages},
+      {LOCKSTEP_NAME(mmproj), "--mmproj", kImages, text(session.tower.mmproj, Type::kFile),
+       "The GGUF file of the vision tower (default: the model's own, if it lies beside it)", ChangesBits::kWithImages},
+      {LOCKSTEP_NAME(max_image_tokens), "--max-image-tokens", kImages, count(session.tower.max_tokens, kMaxImageTokens),
+       "Scale images to at most so many tokens (default: the model's own number, up to 4096)",
+       ChangesBits::kWithImages},
 
       {LOCKSTEP_NAME(twin_format), "--format", kTwin, text(session.twin.format, Type::kName),
        "Weight format, such as bf16, q4_k_m or nvfp4", ChangesBits::kYes},

@@ -22,6 +22,7 @@ namespace lockstep {
 namespace option_group {
 inline constexpr std::string_view kDevice = "Device";
 inline constexpr std::string_view kMemory = "Memory";
+inline constexpr std::string_view kImages = "Images";
 inline constexpr std::string_view kTwin = "Random weights, when MODEL is a config.json";
 inline constexpr std::string_view kScheduling = "Scheduling";
 inline constexpr std::string_view kChat = "Chat";
@@ -30,7 +31,7 @@ inline constexpr std::string_view kAdapters = "LoRA adapters";
 }  // namespace option_group
 
 // Whether an option can change a bit of a reply, and so the fingerprint.
-enum class ChangesBits : uint8_t { kNever, kYes, kWithQuantizedActivations };
+enum class ChangesBits : uint8_t { kNever, kYes, kWithQuantizedActivations, kWithImages };
 
 using OptionValue = std::variant<bool, int64_t, std::string>;
 
@@ -43,6 +44,7 @@ struct OptionTarget {
     kChoice,  // a string or a number that `choices` lists
     kName,    // a string that `store` or the loader checks; `choices` are the common ones
     kFolder,  // a path
+    kFile,    // likewise
     kText,    // a string that the command line reads from a file
   };
 

@@ -78,7 +78,7 @@ class Snapshot {
       return folder_ / parts[0];
     }
     require(essential_texts());
-    if (files == HubFiles::kAll) require(folder_weights());
+    if (files != HubFiles::kTextOnly) require(folder_weights());
     try {
       if (client != nullptr) download(*client, HubFiles::kTextOnly, {});
     } catch (const Error& error) {

@@ -10,6 +10,7 @@ namespace lockstep {
 
 enum class HubFiles : uint8_t {
   kAll,
+  kWithoutMmproj,
   kTextOnly,  // the tokenizer, chat template and configs; for GGUF, the first part, which holds them
 };
 

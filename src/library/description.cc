@@ -48,7 +48,8 @@ std::string Llm::describe() const {
 }
 
 std::string Llm::stored_type(const std::string& model) {
-  const std::string format = with_public_errors([&] { return find_model({.model = model}).format; });
+  const std::string format =
+      with_public_errors([&] { return find_model({.model = model, .tower = {.images = false}}).format; });
   return format.substr(format.rfind(' ') + 1);
 }
 

@@ -5,6 +5,7 @@
 
 #include "model/adapters/adapter_table.h"
 #include "model/programs.h"
+#include "model/vision/loaded_tower.h"
 #include "model/weights/weight_table.h"
 
 namespace lockstep {
@@ -48,6 +49,11 @@ class LoadedExecutor final : public StageExecutor {
     adapters_ = AdapterTable(blueprint.adaptable, loaded.weights, backend, plan.adapters, plan.adapter_rank);
     cache_ = backend.make_cache(plan.shape, plan.capacity);
     facts_.cache_layout = cache_->layout();
+    if (model.tower) {
+      if (stage_.is_first()) tower_ = std::make_unique<LoadedTower>(model, backend);
+      facts_.sees_images = true;
+      facts_.embedding_parts = model.tower->shape.embedding_parts();
+    }
     programs_ = make_programs(model.description, plan.draft_head, loaded, stage_, stage_rows_);
   }
 
@@ -66,6 +72,7 @@ class LoadedExecutor final : public StageExecutor {
   std::vector<float> pool(std::span<const float> hidden) const override {
     return classifier_.empty() ? Executor::pool(hidden) : classifier_logits(classifier_, hidden);
   }
+  ImageEncoder* image_encoder() override { return tower_.get(); }
   void allow_replay(bool allowed) override { may_replay_ = allowed; }
   void copy_page(int from, int to) override { cache_->copy_page(from, to); }
   void copy_slot(int from, int to) override { cache_->copy_slot(from, to); }
@@ -86,6 +93,11 @@ class LoadedExecutor final : public StageExecutor {
     Holdings all{.backend = &backend_, .working_memory = {cache_.get()}};
     for (const auto& rows : rows_) all.working_memory.push_back(rows.get());
     for (const auto& slots : adapters_.resources()) all.working_memory.push_back(slots.get());
+    if (tower_) {
+      all.tower = tower_.get();
+      all.draft_weights = tower_->weights();
+      for (Resource* rows : tower_->rows()) all.working_memory.push_back(rows);
+    }
     const std::vector<Resource*> weights = weights_.resources();
     for (size_t index = 0; index < weights.size(); ++index) {
       (weights_.layer_of(index) == draft_layer_ ? all.draft_weights : all.trunk_weights).push_back(weights[index]);
@@ -123,6 +135,7 @@ class LoadedExecutor final : public StageExecutor {
   AdapterTable adapters_;
   std::unique_ptr<Cache> cache_;
   Programs programs_;
+  std::unique_ptr<LoadedTower> tower_;
   StageRows stage_rows_;
   int first_program_id_ = 1;  // new ids leave the steps recorded so far behind
   bool may_replay_ = true;

@@ -14,14 +14,17 @@ namespace lockstep {
 
 struct StageRows;
 
+class LoadedTower;
+
 class ModelExecutor : public Executor {
  public:
   // What it holds on one back end.
   struct Holdings {
     Backend* backend = nullptr;
     std::vector<Resource*> trunk_weights;
-    std::vector<Resource*> draft_weights;
+    std::vector<Resource*> draft_weights;   // and the vision tower's: those that trainers do not send
     std::vector<Resource*> working_memory;  // the cache and the rows
+    LoadedTower* tower = nullptr;
   };
 
   // Replaces the weights of some layers in place, with no step outstanding. LiveWeights checks that they fit.

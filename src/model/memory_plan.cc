@@ -10,6 +10,7 @@
 #include "model/cost.h"
 #include "model/family.h"
 #include "model/programs.h"
+#include "model/vision/loaded_tower.h"
 
 namespace lockstep {
 namespace {
@@ -48,6 +49,7 @@ class Planner {
                        description_.family->name);
     }
     measure_weights();
+    if (model_.tower) add_vision(*model_.tower);
     if (options_.enable_lora) measure_adapters();
     plan_.page_bytes = plan_.shape.has_pages() ? backend_.page_bytes(plan_.shape) : 0;
     plan_.slot_bytes = plan_.shape.has_slots() ? backend_.slot_bytes(plan_.shape) : 0;
@@ -97,6 +99,17 @@ class Planner {
     for (const ExpertsSource& layer : expert_layers_) plan_.weight_bytes += backend_.experts_bytes(layer);
   }
 
+  void add_vision(const Tower& tower) {
+    const ImageTokenRules& rules = tower.shape.rules;
+    for (AttentionShape& layer : plan_.shape.attention_layers) layer.spatial_pairs = rules.spatial_pairs;
+    for (IndexedShape& layer : plan_.shape.indexed_layers) layer.attention.spatial_pairs = rules.spatial_pairs;
+    if (rules.two_way) least_step_rows_ = tower.shape.preprocessing.most_tokens;
+    if (!plan_.stage.is_first()) return;
+    const TowerBytes bytes = measure_tower(tower, backend_);
+    plan_.weight_bytes += bytes.weights;
+    tower_rows_bytes_ = bytes.rows;
+  }
+
   void measure_adapters() {
     plan_.adapters = options_.max_loras > 0 ? options_.max_loras : kUsualAdapters;
     plan_.adapter_rank = options_.max_lora_rank > 0 ? options_.max_lora_rank : kUsualAdapterRank;
@@ -119,7 +132,7 @@ class Planner {
   }
 
   void set_step_rows(int rows) {
-    plan_.step_rows = rows;
+    plan_.step_rows = rows = std::max(rows, least_step_rows_);
     int64_t experts = 0;
     for (const ExpertsSource& layer : expert_layers_) {
       experts = std::max(experts, backend_.experts_workspace_bytes(layer, rows));
@@ -128,7 +141,7 @@ class Planner {
     for (const AdapterShape& shape : adapter_shapes_) {
       adapters = std::max(adapters, backend_.adapters_workspace_bytes(shape, rows));
     }
-    plan_.working_bytes = backend_.workspace_bytes(plan_.shape, rows) + experts + adapters;
+    plan_.working_bytes = backend_.workspace_bytes(plan_.shape, rows) + experts + adapters + tower_rows_bytes_;
     plan_.head_tile = std::min(rows, info_.head_tile);
     for (const RowsSpec& spec : blueprint_.rows) {
       plan_.working_bytes += backend_.rows_bytes(spec.kind, spec.count(rows, plan_.head_tile, places_), spec.width);
@@ -205,7 +218,7 @@ class Planner {
   // Shorter steps are slower, but better than a cache too small to use.
   void choose_step_rows() {
     if (options_.step_rows > 0) return set_step_rows(options_.step_rows);
-    const int least = std::max(kLeastStepRows, options_.max_sequences);
+    const int least = std::max({kLeastStepRows, least_step_rows_, options_.max_sequences});
     set_step_rows(std::max(info_.preferred_step_rows, least));
     // With experts in host memory, each further step of a prompt would fetch most of them again.
     const auto wanted = [&] {
@@ -354,6 +367,8 @@ class Planner {
   std::vector<ExpertsSource> expert_layers_;
   std::vector<AdapterShape> adapter_shapes_;
   bool is_limited_ = false;
+  int least_step_rows_ = 0;  // a two-way span is never cut
+  int64_t tower_rows_bytes_ = 0;
   int places_ = least_sequences();  // the sequences that the working memory is sized for
   MemoryPlan plan_;
 };

@@ -5,6 +5,7 @@
 #include <memory>
 #include <utility>
 
+#include "backend/vision.h"
 #include "model/family.h"
 
 namespace lockstep {
@@ -32,6 +33,7 @@ struct Stack {
   Rows* logits = nullptr;
   Rows* held = nullptr;
   Rows* counts = nullptr;
+  int first_layer = 0;
 
   void enter(Operations& ops) const {
     const Joint& first = sublayers.front().second;
@@ -43,10 +45,15 @@ struct Stack {
     }
   }
 
-  void run_sublayers(Operations& ops, Cache& cache, size_t count) const {
+  // Deepstack: each further part of the step's embeddings is added after one of the model's first layers.
+  void run_sublayers(Operations& ops, Cache& cache, size_t count, int embedding_parts = 1) const {
     for (size_t index = 0; index < count; ++index) {
       const Entry& next = index + 1 < sublayers.size() ? sublayers[index + 1].second.entry : head_entry;
       sublayers[index].first.forward({ops, cache, *residual, sublayers[index].second, next});
+      if (const int part = first_layer + static_cast<int>(index + 1) / 2; index % 2 == 1 && part < embedding_parts) {
+        ops.vision()->add_embeddings(part, *residual);
+        ops.normalize(*residual, next.norm, *next.normalized);
+      }
     }
   }
 
@@ -127,10 +134,12 @@ std::shared_ptr<const Stack> build_trunk(Builder& builder, bool feeds_draft, Pro
   const std::shared_ptr<Stack> trunk = build_stack(builder, false);
   builder.layer = kNoLayer;
   trunk->embedding = embedding;
+  trunk->first_layer = stage.first_layer;
   if (stage.is_last()) trunk->head_entry = make_entry(builder, final_norm);
   trunk->head = model.tied_embeddings ? embedding : builder.matrix({&head});
 
-  const auto layers = [trunk, stage, scale = model.embedding_scale](Operations& ops, Cache& cache, bool only_caches) {
+  const auto layers = [trunk, stage, scale = model.embedding_scale](Operations& ops, Cache& cache, const Step& step,
+                                                                    bool only_caches) {
     if (stage.is_last()) ops.count_tokens(*trunk->counts);
     if (stage.is_first()) {
       ops.embed(*trunk->embedding, *trunk->residual);
@@ -138,11 +147,12 @@ std::shared_ptr<const Stack> build_trunk(Builder& builder, bool feeds_draft, Pro
       ops.place_embeddings(*trunk->residual);
       trunk->enter(ops);
     }
-    trunk->run_sublayers(ops, cache, only_caches ? trunk->through_last_mixer : trunk->sublayers.size());
+    trunk->run_sublayers(ops, cache, only_caches ? trunk->through_last_mixer : trunk->sublayers.size(),
+                         step.embedding_parts);
     if (stage.is_last()) ops.keep_hidden(*trunk->residual, trunk->head_entry.norm);
   };
-  programs[Program::kTrunkLayers] = [layers](Operations& ops, Cache& cache, const Step& /*step*/) {
-    layers(ops, cache, false);
+  programs[Program::kTrunkLayers] = [layers](Operations& ops, Cache& cache, const Step& step) {
+    layers(ops, cache, step, false);
   };
   if (!stage.is_last()) return trunk;
   programs[Program::kTrunkOutputs] = [trunk](Operations& ops, Cache& /*cache*/, const Step& step) {
@@ -151,7 +161,8 @@ std::shared_ptr<const Stack> build_trunk(Builder& builder, bool feeds_draft, Pro
   };
   programs[Program::kTrunk] = [=](Operations& ops, Cache& cache, const Step& step) {
     // Nothing reads the last MLP of a chunk in the middle of a prompt, unless a draft head does.
-    layers(ops, cache, !feeds_draft && step.outputs.empty() && step.hidden_rows.empty() && step.routed_experts == 0);
+    layers(ops, cache, step,
+           !feeds_draft && step.outputs.empty() && step.hidden_rows.empty() && step.routed_experts == 0);
     trunk->run_head(ops, step);
   };
   return trunk;

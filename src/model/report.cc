@@ -9,6 +9,7 @@
 #include "model/cost.h"
 #include "model/family.h"
 #include "model/programs.h"
+#include "model/vision/tower.h"
 
 namespace lockstep {
 namespace {
@@ -57,6 +58,7 @@ Json report_json(const Model& model, const MemoryPlan& plan, const BackendInfo& 
           {"kind", model.pooling.summary()},
           {"labels", model.pooling.labels},
           {"draft_head", description.draft.has_value()},
+          {"images", model.tower != nullptr},
           {"generation", generation_json(model.generation)},
           {"decode_step_bytes", decode_step_bytes(model, plan.shape.kv_type, 1, 0)},
           {"device", backend.name},
@@ -99,6 +101,10 @@ std::string report_text(const Model& model) {
   line("Vocabulary", fmt::format("{}{}", description.vocabulary,
                                  description.tied_embeddings && model.pooling.generates() ? ", tied to the head" : ""));
   if (!model.pooling.generates()) line("Head", fmt::format("none for tokens: {}", model.pooling.summary()));
+  if (const Tower* tower = model.tower.get()) {
+    line("Images", fmt::format("{} tower of {} layers, {:.3g} million parameters", tower->kind->name,
+                               tower->shape.layers, static_cast<double>(parameter_count(*tower)) / 1e6));
+  }
   line("Trained for", fmt::format("{} tokens of context", description.trained_context));
   std::vector<std::string> defaults;
   const Json generation = generation_json(model.generation);

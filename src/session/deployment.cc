@@ -11,6 +11,7 @@
 #include "base/units.h"
 #include "model/pipeline/pipeline_executor.h"
 #include "model/pipeline/stage_plans.h"
+#include "model/vision/tower.h"
 
 namespace lockstep {
 namespace {
@@ -184,6 +185,29 @@ Deployment deploy(const Model& model, const BackendOptions& backend, const LoadO
                 model.description.trained_context, model.name);
   }
   return Deployer(model, backend, load, machine).deploy();
+}
+
+Deployment deploy_fitting_tower(Model& model, const BackendOptions& backend, const LoadOptions& load,
+                                const Machine& machine) {
+  constexpr int kLeastContext = 8192;
+  if (model.tower == nullptr || !model.tower->options.mmproj.empty()) return deploy(model, backend, load, machine);
+  std::string cause;
+  try {
+    Deployment deployment = deploy(model, backend, load, machine);
+    const int context = deployment.stages.front().context;
+    if (load.context > 0 || context >= std::min(kLeastContext, model.description.trained_context)) return deployment;
+    cause = fmt::format("would leave a context of {} tokens; ask for that with --context, or lower --max-image-tokens",
+                        context);
+  } catch (const DoesNotFit&) {
+    cause = "does not fit the memory; lower --context or --max-image-tokens";
+  } catch (const Error& refusal) {
+    cause = fmt::format("cannot run: {}", refusal.what());
+  }
+  model.tower = nullptr;
+  model.tower_obstacle = fmt::format("{} takes no images: its vision tower {}", model.name, cause);
+  Deployment deployment = deploy(model, backend, load, machine);
+  log_warning("{}", model.tower_obstacle);
+  return deployment;
 }
 
 }  // namespace lockstep

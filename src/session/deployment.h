@@ -37,4 +37,9 @@ struct Deployment {
 Deployment deploy(const Model& model, const BackendOptions& backend, const LoadOptions& load,
                   const Machine& machine = {});
 
+// The same, but text comes first: it takes the model's vision tower away, with a warning, if the device cannot run it
+// or has too little memory for it. One that --mmproj names stays.
+Deployment deploy_fitting_tower(Model& model, const BackendOptions& backend, const LoadOptions& load,
+                                const Machine& machine = {});
+
 }  // namespace lockstep

@@ -13,6 +13,7 @@
 #include "model/fingerprint.h"
 #include "model/pipeline/stage_plans.h"
 #include "model/updates/live_weights.h"
+#include "model/vision/tower.h"
 #include "session/download_checks.h"
 
 namespace lockstep {
@@ -29,16 +30,22 @@ MemoryPlan announce_plan(const Model& model, const Deployment& deployment) {
 }  // namespace
 
 Model find_model(const ModelOptions& options) {
-  if (!options.twin.format.empty()) return open_twin(options.model, options.twin);
-  if (options.twin.layers > 0) fail<UsageError>("--layers applies only to a config.json given with --format");
-  return open_model(resolve_model(options.model, HubFiles::kAll, loader_checks()));
+  const bool is_twin = !options.twin.format.empty();
+  if (!is_twin && options.twin.layers > 0)
+    fail<UsageError>("--layers applies only to a config.json given with --format");
+  const HubFiles files =
+      options.tower.images && options.tower.mmproj.empty() ? HubFiles::kAll : HubFiles::kWithoutMmproj;
+  Model model = is_twin ? open_twin(options.model, options.twin)
+                        : open_model(resolve_model(options.model, files, loader_checks()));
+  add_tower(model, options.tower, options.model);
+  return model;
 }
 
 int64_t serving_host_cache_bytes() { return std::min(available_host_bytes() / 16, int64_t{4} << 30); }
 
 LoadedModel::LoadedModel(Model opened, const BackendOptions& backend_options, const LoadOptions& load_options)
     : model(std::move(opened)),
-      deployment(deploy(model, with_activations_for(model, backend_options), load_options)),
+      deployment(deploy_fitting_tower(model, with_activations_for(model, backend_options), load_options)),
       backend(deployment.backends.front().get()),
       plan(announce_plan(model, deployment)) {
   std::packaged_task<MatrixHashes(std::stop_token)> scan(

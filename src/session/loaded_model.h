@@ -39,7 +39,7 @@ struct LoadedModel {
   // Leaves out what does not pay on this back end.
   EngineOptions suit(EngineOptions options) const;
 
-  const Model model;
+  Model model;
   const Deployment deployment;
   Backend* const backend;  // the first; all have its numerics
   const MemoryPlan plan;   // of all together

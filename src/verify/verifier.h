@@ -14,6 +14,7 @@ namespace lockstep {
 
 class LiveWeights;
 struct Model;
+struct TowerShape;
 struct WeightUpdate;
 
 struct VerifyOptions {
@@ -55,6 +56,8 @@ class Verifier {
 
   // `replayed_steps` counts the steps replayed from a recording; leave it empty for a back end that records none.
   void check_all(Executor& executor, const std::function<int64_t()>& replayed_steps = {});
+  // For an executor with a vision tower, which is of that shape.
+  void check_images(Executor& executor, const TowerShape& shape);
   // Afterwards: updates and sleep. `weights` are the executor's, and were loaded from `model`.
   void check_weights(Executor& executor, LiveWeights& weights, const Model& model);
   // Afterwards: another load of the same model, whose options must not matter.

@@ -110,6 +110,7 @@ class FaultyBackend : public Backend, private Operations {
   }
   StepResult collect() override { return misread(inner_->collect(), fault_.spoil_result); }
 
+  VisionOperations* vision() override { return ops_->vision(); }
   void embed(const Matrix& table, Rows& residual) override {
     run("embed", residual, [&] { ops_->embed(table, residual); });
   }

@@ -93,6 +93,14 @@ void FakeModel::check_layout(const Step& step) const {
   require(step.rope_positions.empty() || step.rope_positions.size() == step.tokens.size(), "all rows have positions");
   require(std::ranges::is_sorted(step.embedded_rows), "embedded rows ascend");
   require(step.embeddings.size() == step.embedded_rows.size() * facts().hidden, "each of them has an embedding");
+  int64_t two_way_rows = 0;
+  for (const TwoWayRows& run : step.two_way) {
+    require(embedding_of(step, run.first_row + run.rows - 1)[FakeEncoder::kLast] == 1,
+            "no step ends in a two-way span");
+    two_way_rows += run.rows;
+  }
+  const auto is_two_way = [&](int row) { return embedding_of(step, row)[FakeEncoder::kTwoWay] == 1; };
+  require(std::ranges::count_if(step.embedded_rows, is_two_way) == two_way_rows, "two-way rows are listed");
   std::set<int> slots;
   int next_row = 0;
   for (const StepSequence& sequence : step.sequences) {

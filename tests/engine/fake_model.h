@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "backend/sampling/host_sampler.h"
+#include "engine/fake_encoder.h"
 #include "engine/token_span.h"
 #include "model/executor.h"
 
@@ -27,7 +28,8 @@ struct FakeOptions {
                       .context = 8192,
                       .max_sequences = 32,
                       .max_step_rows = 256,
-                      .routing = {.layers = 3, .experts = 1000, .active = 2, .expert_layers = {0, 2}}};
+                      .routing = {.layers = 3, .experts = 1000, .active = 2, .expert_layers = {0, 2}},
+                      .sees_images = true};
   int weights = 0;              // every row depends on it
   double predictability = 0.7;  // how often the likeliest token is the successor of the one before
   double head_accuracy = 0.8;   // how often a draft row has the logits that the trunk will have
@@ -58,6 +60,7 @@ class FakeModel final : public Executor {
   void copy_page(int from, int to) override { pages_.at(to) = pages_.at(from); }
   void copy_slot(int from, int to) override { slots_.at(to) = slots_.at(from); }
   void load_adapter(int slot, const Adapter& adapter) override;
+  ImageEncoder* image_encoder() override { return &encoder_; }
 
   // Computed without pages or slots.
   std::vector<float> logits_after(TokenSpan tokens) const;
@@ -69,6 +72,7 @@ class FakeModel final : public Executor {
   int outstanding() const { return length(outstanding_); }
   double now() const { return now_; }
   FakeOptions& options() { return options_; }
+  FakeEncoder& encoder() { return encoder_; }
   void fail_next_step() { failing_ = true; }
 
  private:
@@ -112,6 +116,11 @@ class FakeModel final : public Executor {
   Program latest_program_ = Program::kTrunk;
   std::map<int, RopePosition> rope_positions_;
   HostSampler sampler_;
+  FakeEncoder encoder_{[this] {
+    if (outstanding() > 0) fail("the fake encoder runs while a step is outstanding");
+    latest_samples_.clear();  // as on a back end, where its step has no outputs
+    return options_.weights;
+  }};
   double now_ = 0;
   double busy_until_ = 0;
   bool failing_ = false;

@@ -108,6 +108,8 @@ class Scenario {
     if (height == 0 || !one_in(3)) return;
     EmbeddedSpan& span = spans.emplace_back(made_up_image(random_.between(0, 2), first, height, width, hidden));
     if (one_in(4)) span = {span.first, span.rows, span.hash + " in a line", span.embeddings, {}};
+    const bool may_be_two_way = span.rows <= model_.facts().max_step_rows;
+    if (one_in(2)) span = fake_picture(random_.between(0, 2), first, span.rows, may_be_two_way && one_in(2));
   }
 
   Request draw_request(Driver& driver) {

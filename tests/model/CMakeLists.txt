@@ -1,1 +1,1 @@
-lockstep_test(model LINK lockstep_session lockstep_model lockstep_backend_factory)
+lockstep_test(model LINK lockstep_session lockstep_verify lockstep_model lockstep_backend_factory)

@@ -4,7 +4,7 @@ import pytest
 from conftest import error_message, run_lockstep
 
 OPERATIONS = {"embed", "weights", "project", "attend", "delta_rule", "sample", "replay", "experts", "refuses"}
-OPERATIONS |= {"place_embeddings", "keep_hidden", "refill", "supports"}
+OPERATIONS |= {"place_embeddings", "keep_hidden", "refill", "supports", "vision"}
 
 
 def checked_operations(result):

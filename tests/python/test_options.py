@@ -42,12 +42,16 @@ CHANGES = {
     "enable_lora": True,
     "max_loras": 2,
     "max_lora_rank": 8,
+    "images": False,
+    "mmproj": str(ROOT / "tests/fixtures/vision/mmproj-qwen3-vl.gguf"),
+    "max_image_tokens": 9,
     "logprobs_mode": "processed_logprobs",
     "return_sampling_mask": True,
     "enable_return_routed_experts": True,
 }
 # `run` has nowhere to show what these return.
 SERVING_ONLY = ("return_sampling_mask", "enable_return_routed_experts")
+IMAGE_OPTIONS = ("images", "mmproj", "max_image_tokens")
 SAMPLING_CHANGES = {
     "temperature": 0.25,
     "top_k": 2,
@@ -119,7 +123,7 @@ def assert_effect(model, usual, name, changes_bits, tables, folder):
     assert name in SERVING_ONLY or command_line_fingerprint(model, changed, tables, folder) == fingerprint
 
 
-@pytest.mark.parametrize("name", [name for name in CHANGES if name != "activation_bits"])
+@pytest.mark.parametrize("name", [name for name in CHANGES if name not in ("activation_bits", *IMAGE_OPTIONS)])
 def test_an_option_changes_the_fingerprint_and_the_reply_only_if_the_table_says_so(tables, name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     model, usual = MODEL, USUAL
@@ -129,6 +133,14 @@ def test_an_option_changes_the_fingerprint_and_the_reply_only_if_the_table_says_
         model = TINY_MODELS / "qwen3" / "config.json"
         usual = {**USUAL, "twin_format": "bf16", "chat_template": CHANGES["chat_template"]}
     assert_effect(model, usual, name, tables["loading"][name]["changes_bits"], tables, tmp_path)
+
+
+@pytest.mark.parametrize("name", IMAGE_OPTIONS)
+def test_an_image_option_changes_the_fingerprint_but_no_reply_to_text(tables, name, tmp_path):
+    model, changed = ROOT / "tests/fixtures/vision/qwen3-vl", {**USUAL, name: CHANGES[name]}
+    (old_fingerprint, old_reply), (fingerprint, reply) = library_outcome(model, USUAL), library_outcome(model, changed)
+    assert (fingerprint != old_fingerprint, reply) == (True, old_reply)
+    assert command_line_fingerprint(model, changed, tables, tmp_path) == fingerprint
 
 
 @pytest.mark.gpu

@@ -25,6 +25,20 @@ void validate_sequences(const Step& step) {
   }
 }
 
+void validate_two_way(const Step& step) {
+  int end = 0;
+  for (const TwoWayRows& run : step.two_way) {
+    const auto holds_it = [&](const StepSequence& sequence) {
+      return run.first_row >= sequence.first_row &&
+             int64_t{run.first_row} + run.rows <= sequence.first_row + sequence.rows;
+    };
+    if (run.first_row < end || run.rows < 1 || std::ranges::none_of(step.sequences, holds_it)) {
+      fail("the two-way rows from row {} of a step are malformed", run.first_row);
+    }
+    end = run.first_row + run.rows;
+  }
+}
+
 void validate_rows(std::span<const int32_t> rows, int64_t count) {
   for (const int32_t row : rows) {
     if (row < 0 || row >= count) fail("a step names row {} of {}", row, count);
@@ -138,6 +152,7 @@ void validate(const Step& step, int program_id) {
   const int64_t tokens = std::ssize(step.tokens);
   if (tokens == 0 && program_id != 0) fail("a step with no tokens cannot be recorded");
   validate_sequences(step);
+  validate_two_way(step);
   if (step.routed_experts < 0) fail("a step cannot keep {} routed experts", step.routed_experts);
   if (!step.rope_positions.empty() && std::ssize(step.rope_positions) != tokens) {
     fail("a step has {} RoPE positions for its {} tokens", step.rope_positions.size(), tokens);
@@ -174,8 +189,9 @@ std::span<const StepOutput> outputs_of(const Step& step, int first, int64_t coun
 void validate_embeddings(const Step& step, const Rows& residual) {
   require_kind(residual, RowsKind::kFloat);
   validate_rows(step.embedded_rows, residual.count);
-  if (step.embeddings.size() != step.embedded_rows.size() * residual.width) {
-    fail("{} values cannot be {} embeddings of {}", step.embeddings.size(), step.embedded_rows.size(), residual.width);
+  if (step.embeddings.size() != step.embedded_rows.size() * step.embedding_parts * residual.width) {
+    fail("{} values cannot be {} embeddings of {}", step.embeddings.size(), step.embedded_rows.size(),
+         step.embedding_parts * residual.width);
   }
 }
 

@@ -10,7 +10,8 @@ set_source_files_properties(simd/avx512.cc PROPERTIES COMPILE_OPTIONS
   "-O2;-mavx512f;-mavx512bw;-mavx512dq;-mavx512vl;-mavx512vnni;-mfma;-mf16c;-Wno-uninitialized;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
 # Vectorises the elementwise loops, which reorders no sum.
 set_source_files_properties(attention/attention.cc attention/rope.cc delta/delta_rule.cc gemm/quant_packing.cc
-  mla/indexer.cc mla/mla.cc moe/moe.cc residual/hyper_connections.cc runtime/resources.cc
+  mla/indexer.cc mla/mla.cc moe/moe.cc residual/hyper_connections.cc runtime/resources.cc vision/patch_attention.cc
+  vision/vision.cc
   PROPERTIES COMPILE_OPTIONS "-O3")
 
 if(NOT CMAKE_BUILD_TYPE STREQUAL Release)

@@ -16,6 +16,7 @@
 #include "backend/cpu/moe/moe.h"
 #include "backend/cpu/residual/gated_streams.h"
 #include "backend/cpu/residual/hyper_connections.h"
+#include "backend/cpu/vision/vision.h"
 #include "backend/sampling/host_sampler.h"
 
 namespace lockstep::cpu {
@@ -50,6 +51,8 @@ class CpuOperations final : public Operations {
   CpuOperations(Processor processor, HostSteps& steps, Profile& profile, Lookahead& lookahead)
       : processor_(processor), steps_(steps), profile_(profile), lookahead_(lookahead) {}
 
+  VisionOperations* vision() override { return vision_.get(); }
+
   void embed(const Matrix& table, Rows& residual) override {
     const auto& matrix = static_cast<const CpuMatrix&>(table);
     const std::span tokens = steps_.tokens();
@@ -65,7 +68,7 @@ class CpuOperations final : public Operations {
     validate_embeddings(step, residual);
     const FloatRows out = input(residual, kFloat);
     for (int64_t i = 0; i < std::ssize(step.embedded_rows); ++i) {
-      std::copy_n(&step.embeddings[i * out.width], out.width, out.row(step.embedded_rows[i]));
+      std::copy_n(&step.embeddings[i * step.embedding_parts * out.width], out.width, out.row(step.embedded_rows[i]));
     }
   }
 
@@ -541,6 +544,7 @@ class CpuOperations final : public Operations {
   Scratch gates_;
   DeltaRule delta_rule_{processor_};
   MoeRunner moe_runner_{processor_, gemm_runner_};
+  std::unique_ptr<VisionOperations> vision_ = make_vision_operations(processor_, steps_, profile_);
 };
 
 }  // namespace

@@ -81,6 +81,7 @@ class CudaBackend final : public Backend,
     if (Support support = support_by_sizes(*this, needs); !support) return support;
     check_hidden_size(needs.hidden);
     check_vocabulary(needs.vocabulary);
+    check_patch_head_size(needs.patch_head_size);
     if (needs.hyper_connections) check_hyper_connections(needs.hidden, gpu_.features());
     for (const ExpertsSource* layer : needs.experts) check_shape(*layer, gpu_.resident_blocks(), input_rule(gpu_));
     return {};
@@ -147,6 +148,10 @@ class CudaBackend final : public Backend,
     const DeviceScope scope(gpu_.device());
     most_rows_ = std::max(most_rows_, capacity);
     reserve_workspace();
+    return std::make_unique<DeviceRows>(gpu_, kind, capacity, width);
+  }
+  std::unique_ptr<Rows> make_patch_rows(RowsKind kind, int capacity, int width) override {
+    const DeviceScope scope(gpu_.device());
     return std::make_unique<DeviceRows>(gpu_, kind, capacity, width);
   }
   std::unique_ptr<Cache> make_cache(const CacheShape& shape, const CacheCapacity& capacity) override {

@@ -8,6 +8,7 @@
 #include "backend/cuda/residual/branch_arguments.h"
 #include "backend/cuda/runtime/step_runner.h"
 #include "backend/cuda/streams/host_lookups.h"
+#include "backend/cuda/vision/vision.h"
 #include "backend/operations.h"
 
 namespace lockstep::cuda {
@@ -67,6 +68,8 @@ class CudaOperations final : public Operations {
   void look_up_ngrams(const NgramWeights& weights, Cache& cache, Rows& out) override;
   void add_ngrams(const Rows& projected, const NgramWeights& weights, Cache& cache, Rows& streams, const Norm& norm,
                   Rows& normed) override;
+  // vision/
+  VisionOperations* vision() override { return vision_.get(); }
   // sampling/
   void hold_rows(const Rows& normalized, Rows& held) override;
   void select_outputs(const Rows& normalized, const Rows* held, int first, int count, Rows& selected) override;
@@ -93,6 +96,7 @@ class CudaOperations final : public Operations {
   Buffer traffic_ = gpu_.allocate(sizeof(ExpertTraffic));
   ScatterArgs held_scatter_;
   std::optional<Fp32GemmArgs> held_gemm_;
+  std::unique_ptr<VisionOperations> vision_ = make_vision_operations(gpu_, runner_);
 };
 
 }  // namespace lockstep::cuda

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "backend/common/two_way.h"
 #include "backend/reference/layers.h"
 #include "base/parallel.h"
 
@@ -51,14 +52,14 @@ class History {
   std::vector<Floats> pages_;
 };
 
-void attend_head(ConstFloats query, History& history, int kv_head, int position, float scale, ConstFloats sink,
-                 Floats out) {
+void attend_head(ConstFloats query, History& history, int kv_head, int position, int last, float scale,
+                 ConstFloats sink, Floats out) {
   const int first = history.first_seen_from(position);
   std::vector<float> scores;
-  for (int i = first; i <= position; ++i) scores.push_back(dot(query, history.key(i, kv_head)) * scale);
+  for (int i = first; i <= last; ++i) scores.push_back(dot(query, history.key(i, kv_head)) * scale);
   scores.insert(scores.end(), sink.begin(), sink.end());
   softmax(scores);
-  for (int i = first; i <= position; ++i) add_scaled(out, scores[i - first], history.value(i, kv_head));
+  for (int i = first; i <= last; ++i) add_scaled(out, scores[i - first], history.value(i, kv_head));
 }
 
 }  // namespace
@@ -106,6 +107,10 @@ Table attend(const Table& queries, const Table& projected, const AttentionWeight
         }
       }
     }
+    std::vector<int> last_seen;
+    for_each_run(step, sequence, shape.window, [&](int first, int end, bool is_two_way) {
+      for (int i = first; i < end; ++i) last_seen.push_back(sequence.position + (is_two_way ? end - 1 : i));
+    });
     const auto attend_task = [&](int64_t task) {
       const int head = static_cast<int>(task / sequence.rows);
       const int i = static_cast<int>(task % sequence.rows);
@@ -115,7 +120,8 @@ Table attend(const Table& queries, const Table& projected, const AttentionWeight
       normalize_and_rotate(query, weights.query_norm, shape, frequencies, rope_position(step, sequence, i));
       const Floats result = run(out.row(sequence.first_row + i), head, shape.head_size);
       const ConstFloats sink = sinks.empty() ? sinks : sinks.subspan(head, 1);
-      attend_head(query, history, head / (shape.heads / shape.kv_heads), position, shape.score_scale, sink, result);
+      attend_head(query, history, head / (shape.heads / shape.kv_heads), position, last_seen[i], shape.score_scale,
+                  sink, result);
       if (!shape.gated) return;
       for (int d = 0; d < shape.head_size; ++d) result[d] *= sigmoid(inputs[shape.head_size + d]);
     };

@@ -9,6 +9,7 @@
 #include "backend/reference/gated_streams.h"
 #include "backend/reference/layers.h"
 #include "backend/reference/lora.h"
+#include "backend/reference/vision.h"
 #include "backend/sampling/host_sampler.h"
 
 namespace lockstep::reference {
@@ -67,6 +68,8 @@ class ReferenceOperations final : public Operations {
  public:
   ReferenceOperations(HostSteps& steps, int threads) : steps_(steps), threads_(threads) {}
 
+  VisionOperations* vision() override { return vision_.get(); }
+
   void embed(const Matrix& table, Rows& residual) override {
     const MatrixView& embeddings = source_of(table).parts.at(0);
     Table result(static_cast<int>(steps_.tokens().size()), embeddings.cols);
@@ -81,7 +84,7 @@ class ReferenceOperations final : public Operations {
   void place_embeddings(Rows& residual) override {
     validate_embeddings(step(), residual);
     for (int i = 0; i < std::ssize(step().embedded_rows); ++i) {
-      std::ranges::copy(run(ConstFloats(step().embeddings), i, residual.width),
+      std::ranges::copy(run(ConstFloats(step().embeddings), i * step().embedding_parts, residual.width),
                         static_cast<HostRows&>(residual).table.row(step().embedded_rows[i]).begin());
     }
   }
@@ -348,6 +351,7 @@ class ReferenceOperations final : public Operations {
   HostSteps& steps_;
   int threads_;
   HostSampler sampler_;
+  std::unique_ptr<VisionOperations> vision_ = make_vision_operations(steps_, threads_);
 };
 
 }  // namespace

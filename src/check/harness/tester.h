@@ -107,6 +107,7 @@ void add_stream_cases(Cases& cases, bool is_full);
 void add_sampling_cases(Cases& cases, bool is_full);
 void add_program_cases(Cases& cases);
 void add_moe_cases(Cases& cases, bool is_full);
+void add_vision_cases(Cases& cases, bool is_full);
 void add_refusal_cases(Cases& cases);
 
 }  // namespace lockstep::check

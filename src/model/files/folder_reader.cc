@@ -31,7 +31,8 @@ constexpr std::array kIgnoredTensors = {
     // What the shapes of other tensors say already.
     "*.weight_shape",
     // Images and sound.
-    "*visual.*", "*vision_tower.*", "*vision_model.*", "*embed_vision.*", "*audio_tower.*", "*embed_audio.*",
+    "*visual.*", "*vision_tower.*", "*vision_model.*", "*connector.*", "*embed_vision.*", "*audio_tower.*",
+    "*embed_audio.*",
     // An MTP head only drafts.
     "mtp.*", "*.mtp.*"};
 
@@ -61,7 +62,8 @@ class FolderSource final : public NamedTensors {
  public:
   FolderSource(TensorTable tensors, std::string source, IntegerSettings integers = {})
       : tensors_(std::move(tensors)), reader_(tensors_, std::move(source)), packed_(reader_, std::move(integers)) {
-    for (const std::string prefix : {"", "language_model.", "model.language_model.", "language_model.model."}) {
+    for (const std::string prefix :
+         {"", "language_model.", "model.language_model.", "language_model.model.", "model.text_model."}) {
       // An update may bring any one part of the trunk.
       for (const char* part : {"norm.weight", "embed_tokens.", "layers."}) {
         const auto is_part = [start = prefix + part](const Tensor& tensor) { return tensor.name.starts_with(start); };

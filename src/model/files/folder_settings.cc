@@ -31,7 +31,7 @@ void ignore_harmless_keys(const Field& config) {
   config.ignore({"bos_token_id", "pad_token_id", "sep_token_id", "unk_token_id", "mask_token_id", "end_token_id"});
   // Images and sound.
   config.ignore({"vision_*", "audio_*", "image_*", "video_*", "boi_token_*", "eoi_token_*", "boa_token_*",
-                 "eoa_token_*", "language_model_only"});
+                 "eoa_token_*", "language_model_only", "scale_factor"});
   // An MTP head only drafts.
   config.ignore({"num_nextn_predict_layers", "mtp_*"});
 }
@@ -59,7 +59,8 @@ Field read_text_config(const std::filesystem::path& path) {
   const Field inner = whole["text_config"];
   inner.ignore({"*"});  // checked once it is raised
   const Family& family = config_family(whole.has("model_type") ? whole : inner);
-  if (inner.has("model_type") && &config_family(inner) != &family) {
+  const bool is_wrapped = inner["model_type"].string_or("none") == family.text_model_type;
+  if (inner.has("model_type") && !is_wrapped && &config_family(inner) != &family) {
     whole.refuse("\"model_type\" and that of \"text_config\" name different families");
   }
 
@@ -74,6 +75,7 @@ Field read_text_config(const std::filesystem::path& path) {
   for (const char* key : {"model_type", "dtype", "torch_dtype"}) {
     if (!inner.has(key)) raise(key);
   }
+  if (is_wrapped) raise("model_type");
   std::vector<int> stops = inner["eos_token_id"].integers();
   for (const int token : whole["eos_token_id"].integers()) stops.push_back(token);
   text["eos_token_id"] = stops;

@@ -12,6 +12,7 @@
 #include "model/pipeline/micro_batches.h"
 #include "model/pipeline/stage_thread.h"
 #include "model/programs.h"
+#include "model/vision/image_encoder.h"
 
 namespace lockstep {
 namespace {
@@ -85,7 +86,7 @@ struct Station {
   StageThread thread;
 };
 
-class Pipeline final : public PipelineExecutor {
+class Pipeline final : public PipelineExecutor, private ImageEncoder {
  public:
   Pipeline(std::vector<std::unique_ptr<StageExecutor>> stages, int micro_batch_rows)
       : facts_(stages.back()->facts()), micro_batch_rows_(micro_batch_rows) {
@@ -165,7 +166,15 @@ class Pipeline final : public PipelineExecutor {
     return all;
   }
 
+  ImageEncoder* image_encoder() override { return facts_.sees_images ? this : nullptr; }
+
  private:
+  // The tower is on the first device, whose thread may still have copies to make.
+  double encode(const Image& picture, double rows, PictureEncoding& encoding) override {
+    drain();
+    return stations_.front().stage->image_encoder()->encode(picture, rows, encoding);
+  }
+
   int stages() const { return static_cast<int>(stations_.size()); }
 
   void add_facts(const ExecutorFacts& stage) {

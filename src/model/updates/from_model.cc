@@ -4,9 +4,11 @@
 
 #include "base/field.h"
 #include "base/strings.h"
+#include "formats/safetensors.h"
 #include "model/fingerprint.h"
 #include "model/updates/overlay.h"
 #include "model/updates/weight_update.h"
+#include "model/vision/tower.h"
 
 namespace lockstep {
 namespace {
@@ -64,6 +66,19 @@ class ModelOverlay final : public Overlay {
   bool takes_draft_;
 };
 
+// Files without a tower leave the loaded one as it is.
+void add_tower_tensors(const Model& held, const Model& given, WeightUpdate& update) {
+  if (held.tower == nullptr || held.tower->layout != Layout::kSafetensors || given.is_twin()) return;
+  TowerTensors tensors;
+  const auto files = std::make_shared<TensorTable>(open_safetensors(given.path));
+  for (const Tensor& tensor : files->all()) {
+    if (const std::optional<int> place = place_in_tower(*held.tower, tensor)) tensors.emplace(*place, tensor);
+  }
+  update.tower = checked_tower_tensors(*held.tower, std::move(tensors));
+  update.memory =
+      std::make_shared<std::pair<std::shared_ptr<const void>, std::shared_ptr<const void>>>(update.memory, files);
+}
+
 }  // namespace
 
 std::shared_ptr<const ModelWeights> without_matrices(const ModelWeights& weights) {
@@ -83,6 +98,7 @@ WeightUpdate update_from_model(const Model& held, const Model& given, int thread
   for (const TensorSpec& spec : held.weights->specs()) {
     if (overlay.takes(spec)) update.layers.insert(spec.layer);
   }
+  add_tower_tensors(held, given, update);
   return update;
 } catch (const Error& refusal) {
   throw UsageError(refusal.what());

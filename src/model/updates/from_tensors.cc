@@ -11,6 +11,7 @@
 #include "model/programs.h"
 #include "model/updates/overlay.h"
 #include "model/updates/weight_update.h"
+#include "model/vision/tower.h"
 
 namespace lockstep {
 namespace {
@@ -207,6 +208,18 @@ void scan_on_device(const ModelWeights& weights, DeviceTensors& device, MatrixHa
   }
 }
 
+TowerTensors tower_tensors(const Tower& tower, std::span<const GivenTensor> tensors, Copies& copies, int threads) {
+  TowerTensors own;
+  for (const GivenTensor& given : tensors) {
+    const std::optional<int> place = place_in_tower(tower, given);
+    if (!place) continue;
+    Tensor& tensor = own[*place] = given;
+    const DType type = tower.tensors.at(*place).type;
+    if (tensor.type != type && is_plain_float(tensor.type)) round_to(type, tensor, copies, threads);
+  }
+  return checked_tower_tensors(tower, std::move(own));
+}
+
 // Takes the head of with_head() out again. If it came alone, it is the embedding.
 void tie_head(const Model& held, WeightUpdate& update) {
   const MatrixKey embedding{{kEmbedding.name}, 0};
@@ -247,6 +260,7 @@ WeightUpdate update_from_tensors(const Model& held, std::span<const GivenTensor>
   overlay.given().refuse_leftovers(held);
   update.hashes = scan_matrices(merged, ScanFor::kUpdate, threads);
   if (device != nullptr) scan_on_device(*merged.weights, *device, update.hashes);
+  if (held.tower) update.tower = tower_tensors(*held.tower, placed, *copies, threads);
   if (has_tied_head(held)) tie_head(held, update);
   return update;
 } catch (const Error& refusal) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "backend/sleeper.h"
+#include "model/vision/loaded_tower.h"
 
 namespace lockstep {
 namespace {
@@ -27,9 +28,18 @@ int64_t put_to_sleep(const Holdings& holdings, SleepLevel level) {
 }  // namespace
 
 LiveWeights::LiveWeights(Model model, MatrixHashes hashes, ModelExecutor& executor, int threads)
-    : held_(std::move(model)), hashes_(std::move(hashes)), executor_(executor), threads_(threads) {
+    : held_(std::move(model)),
+      hashes_(std::move(hashes)),
+      executor_(executor),
+      tower_(executor.holdings().front().tower),
+      threads_(threads) {
   held_.weights = without_matrices(*held_.weights);
   held_.source.reset();
+}
+
+uint64_t LiveWeights::hash() const {
+  const uint64_t decoder = weights_hash(held_.description, *held_.weights, hashes_);
+  return tower_ == nullptr ? decoder : Hasher().add(decoder, tower_->hash()).value();
 }
 
 WeightUpdate LiveWeights::check(std::span<const GivenTensor> tensors) const {
@@ -43,6 +53,7 @@ void LiveWeights::apply(const WeightUpdate& update) {
   for (const auto& [key, hash] : update.hashes) missing_.insert(key);
   executor_.refill(*update.weights, update.layers);
   for (const Holdings& holdings : executor_.holdings()) {
+    if (holdings.tower != nullptr) holdings.tower->refill(update.tower);
     if (auto* device = dynamic_cast<DeviceTensors*>(holdings.backend)) device->finish_refills();
   }
   for (const auto& [key, hash] : update.hashes) {

@@ -23,7 +23,7 @@ class LiveWeights {
   LiveWeights(Model model, MatrixHashes hashes, ModelExecutor& executor, int threads);
 
   // What scan_weights() would give for a folder of these weights.
-  uint64_t hash() const { return weights_hash(held_.description, *held_.weights, hashes_); }
+  uint64_t hash() const;
 
   // These throw UsageError. Only the second reaches the back end.
   WeightUpdate check(const Model& model) const { return update_from_model(held_, model, threads_); }
@@ -32,7 +32,8 @@ class LiveWeights {
   // load, and the update's memory is not needed. If the back end fails, the matrices that it brought are missing.
   void apply(const WeightUpdate& update);
 
-  // Returns the bytes that the back end gave back. The MTP head is always parked, since trainers do not have it.
+  // Returns the bytes that the back end gave back. The MTP head and the vision tower are always parked, since
+  // trainers do not send them.
   int64_t sleep(SleepLevel level);
   void wake_weights();
   void wake_cache();
@@ -46,6 +47,7 @@ class LiveWeights {
   MatrixHashes hashes_;
   std::set<MatrixKey> missing_;
   ModelExecutor& executor_;
+  const LoadedTower* tower_;  // null without one
   int threads_;
   bool weights_sleep_ = false;
   bool cache_sleeps_ = false;

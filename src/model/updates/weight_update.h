@@ -1,6 +1,7 @@
 // Checking new weights against those that a back end holds. Nothing here changes what it serves.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -19,6 +20,7 @@ struct WeightUpdate {
   std::shared_ptr<const ModelWeights> weights;  // every tensor; the matrices that stay as they are are kKept
   MatrixHashes hashes;                          // of the other matrices
   std::set<int> layers;                         // in which anything is new, kNoLayer included
+  std::map<int, Tensor> tower;                  // new tensors of the vision tower, by their places in it
 };
 
 // A trainer's tensor, under its name in a Hugging Face folder.

@@ -13,6 +13,7 @@
 #include "base/parallel.h"
 #include "formats/scalars.h"
 #include "model/fingerprint.h"
+#include "model/vision/tower.h"
 
 namespace lockstep {
 namespace {
@@ -156,7 +157,9 @@ uint64_t weights_hash(const ModelDescription& description, const ModelWeights& w
 
 uint64_t scan_weights(const Model& model, int threads) {
   if (!model.is_twin()) model.source->prepare();
-  return weights_hash(model.description, *model.weights, scan_matrices(model, ScanFor::kLoad, threads));
+  const uint64_t decoder =
+      weights_hash(model.description, *model.weights, scan_matrices(model, ScanFor::kLoad, threads));
+  return model.tower == nullptr ? decoder : Hasher().add(decoder, tower_hash(*model.tower)).value();
 }
 
 }  // namespace lockstep

@@ -24,7 +24,7 @@ Json tables() {
         {"flag_default", option.target.shown_default},
         {"choices", is_choice ? Json(option.target.choices) : Json::array()},
         {"changes_bits", option.changes_bits == ChangesBits::kYes},
-        {"changes_quantized_bits", option.changes_bits != ChangesBits::kNever}};
+        {"changes_quantized_bits", option.changes_bits == ChangesBits::kWithQuantizedActivations}};
   }
   for_each_sampling_option([&](const SamplingOption& option) { result["sampling"].push_back(option.name); });
   return result;

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <optional>
 
+#include "backend/common/two_way.h"
+
 namespace lockstep::cpu {
 namespace {
 
@@ -84,7 +86,7 @@ class Attention::Layer final : public TileWork {
     std::array<KeyRange, kTileRows> visible;
     for (int64_t i = first; i < end; ++i) {
       visible[i] = {std::max<int64_t>(tile.first_key(i) - first_page * kPageTokens, 0),
-                    std::min(tile.position(i) + 1, (split + 1) * kSplitKeys) - first_page * kPageTokens};
+                    std::min(tile.end_key(i), (split + 1) * kSplitKeys) - first_page * kPageTokens};
     }
     SplitWork work{.layout = layout,
                    .queries = &memory.codes[first * kCodeStride],
@@ -160,20 +162,23 @@ void Attention::plan_tiles(const Step& step, const AttentionShape& shape) {
       positions_.push_back(sequence.position + row);
       rope_positions_.push_back(rope_position(step, sequence, row));
     }
-    for (int64_t kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
-      // Later rows cost more, so they go first.
-      for (int64_t rest = sequence.rows * group; rest > 0; rest -= kTileRows) {
-        const int64_t rows = std::min(kTileRows, rest);
-        tiles_.push_back({.sequence = &sequence,
-                          .first_page = pages_.first_page(index),
-                          .kv_head = kv_head,
-                          .group = group,
-                          .window = shape.window,
-                          .first_row = rest - rows,
-                          .rows = rows,
-                          .end_split = (sequence.position + (rest - 1) / group) / kSplitKeys + 1});
+    for_each_run(step, sequence, shape.window, [&](int first, int end, bool is_two_way) {
+      for (int64_t kv_head = 0; kv_head < shape.kv_heads; ++kv_head) {
+        // Later rows cost more, so they go first.
+        for (int64_t rest = end * group; rest > first * group; rest -= kTileRows) {
+          const int64_t rows = std::min(kTileRows, rest - first * group);
+          Tile& tile = tiles_.emplace_back(Tile{.sequence = &sequence,
+                                                .first_page = pages_.first_page(index),
+                                                .kv_head = kv_head,
+                                                .group = group,
+                                                .window = shape.window,
+                                                .first_row = rest - rows,
+                                                .rows = rows,
+                                                .two_way_end = is_two_way ? sequence.position + end : 0});
+          tile.end_split = ceil_div(tile.end_key(rows - 1), kSplitKeys);
+        }
       }
-    }
+    });
   }
 }
 

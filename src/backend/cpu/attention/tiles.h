@@ -19,17 +19,19 @@ struct Tile {
   int64_t first_row;
   int64_t rows;
   int64_t end_split;
+  int64_t two_way_end = 0;  // if not 0, all rows see the keys up to this position
 
   int64_t token(int64_t i) const { return (first_row + i) / group; }
   int64_t step_row(int64_t i) const { return sequence->first_row + token(i); }
   int64_t position(int64_t i) const { return sequence->position + token(i); }
   int64_t head(int64_t i) const { return kv_head * group + (first_row + i) % group; }
   int64_t first_key(int64_t i) const { return window == 0 ? 0 : std::max<int64_t>(position(i) + 1 - window, 0); }
+  int64_t end_key(int64_t i) const { return two_way_end > 0 ? two_way_end : position(i) + 1; }
   int64_t first_split() const { return first_key(0) / kSplitKeys; }
   int64_t splits() const { return end_split - first_split(); }
 
   // The rows that see a KV split are [first_seeing, end_seeing).
-  int64_t first_seeing(int64_t split) const { return rows_before(split * kSplitKeys); }
+  int64_t first_seeing(int64_t split) const { return two_way_end > 0 ? 0 : rows_before(split * kSplitKeys); }
   int64_t end_seeing(int64_t split) const {
     return window == 0 ? rows : rows_before((split + 1) * kSplitKeys + window - 1);
   }

@@ -106,7 +106,7 @@ class PrefillBlock {
   __device__ void add_block(int key, Sums& sums) {
     float scores[8][4] = {};
     multiply_keys(scores);
-    tile_.mask(key, scores);
+    tile_.template mask<true>(key, scores);
     BlockWeights block;
     block.exponentiate(scores, tile_.score_scale());
     block.round(scores);

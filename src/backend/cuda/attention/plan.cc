@@ -5,6 +5,7 @@
 #include <functional>
 #include <iterator>
 
+#include "backend/common/two_way.h"
 #include "base/error.h"
 
 namespace lockstep::cuda {
@@ -15,14 +16,21 @@ constexpr int kWideValueColumns = 32;
 
 int keys_of(const AttentionItem& item) { return item.end_key - item.first_key; }
 
+// Some of a sequence's rows.
+struct Run {
+  int first;
+  int end;
+  bool is_two_way = false;
+};
+
 // All tokens of a tile have the same KV splits.
 void add_tiles(const StepSequence& sequence, KeyHome home, const AttentionGeometry& geometry, int tile_tokens,
-               std::vector<AttentionItem>& tiles) {
+               const Run& run, std::vector<AttentionItem>& tiles) {
   const int window = geometry.window;
-  for (int first = 0, tokens = 0; first < sequence.rows; first += tokens) {
+  for (int first = run.first, tokens = 0; first < run.end; first += tokens) {
     const int position = sequence.position + first;
     const int split_keys = kv_split_keys(geometry, position);
-    tokens = std::min(tile_tokens, sequence.rows - first);
+    tokens = std::min(tile_tokens, run.end - first);
     while (kv_split_keys(geometry, position + tokens - 1) != split_keys) --tokens;
     const int first_seen = window > 0 ? std::max(position - window + 1, 0) : 0;
     tiles.push_back({.tokens = tokens,
@@ -31,8 +39,9 @@ void add_tiles(const StepSequence& sequence, KeyHome home, const AttentionGeomet
                      .run_position = sequence.position,
                      .home = home,
                      .first_key = first_seen / kPageTokens * kPageTokens,
-                     .end_key = position + tokens,
-                     .split_keys = split_keys});
+                     .end_key = run.is_two_way ? sequence.position + run.end : position + tokens,
+                     .split_keys = split_keys,
+                     .two_way = run.is_two_way});
   }
 }
 
@@ -200,9 +209,11 @@ void plan_decode(std::vector<AttentionItem> tiles, const AttentionGeometry& geom
 }
 
 // A prefill tile keeps all of a KV split on one SM. Early in a sequence, that is too slow for a run of a few tokens.
-bool takes_decode_tiles(const StepSequence& sequence, const AttentionGeometry& geometry) {
+bool takes_decode_tiles(const Step& step, const StepSequence& sequence, const AttentionGeometry& geometry) {
+  bool has_two_way = false;
+  for_each_run(step, sequence, geometry.window, [&](int, int, bool is_two_way) { has_two_way |= is_two_way; });
   const int most_tokens = sequence.position < 2 * kLongestKvSplit ? 2 * kDecodeRunTokens : kDecodeRunTokens;
-  return sequence.rows <= most_tokens && geometry.group <= kDecodeTileRows;
+  return !has_two_way && sequence.rows <= most_tokens && geometry.group <= kDecodeTileRows;
 }
 
 int blocks_per_prefill_tile(const AttentionGeometry& geometry) {
@@ -214,7 +225,7 @@ int prefill_tile_tokens(const Step& step, const AttentionGeometry& geometry, con
   const int fewest_tokens = kMmaTileRows / geometry.group;
   int tiles = 0;
   for (const StepSequence& sequence : step.sequences) {
-    if (!takes_decode_tiles(sequence, geometry)) tiles += ceil_div(sequence.rows, fewest_tokens);
+    if (!takes_decode_tiles(step, sequence, geometry)) tiles += ceil_div(sequence.rows, fewest_tokens);
   }
   const bool are_few = tiles * blocks_per_prefill_tile(geometry) <= features.sms;
   return are_few ? fewest_tokens : prefill_tile_rows(features) / geometry.group;
@@ -265,11 +276,13 @@ AttentionWork plan_attention(const Step& step, const AttentionGeometry& geometry
   int staged_blocks = 0;
   for (const StepSequence& sequence : step.sequences) {
     const KeyHome home = find_home(sequence, geometry.window, staged_blocks);
-    if (takes_decode_tiles(sequence, geometry)) {
-      add_tiles(sequence, home, geometry, kDecodeTileRows / geometry.group, decode_tiles);
+    if (takes_decode_tiles(step, sequence, geometry)) {
+      add_tiles(sequence, home, geometry, kDecodeTileRows / geometry.group, {0, sequence.rows}, decode_tiles);
       continue;
     }
-    add_tiles(sequence, home, geometry, prefill_tokens, prefill_tiles);
+    for_each_run(step, sequence, geometry.window, [&](int first, int end, bool is_two_way) {
+      add_tiles(sequence, home, geometry, prefill_tokens, {first, end, is_two_way}, prefill_tiles);
+    });
     add_prefill_tokens(sequence, home, geometry.window, work);
   }
   plan_decode(std::move(decode_tiles), geometry, features, work);

@@ -81,7 +81,8 @@ struct alignas(16) AttentionItem {
   int32_t part = 0;
   int32_t first_partial_row = 0;
   int32_t first_record_byte = 0;  // in the partials buffer; 0 unless the item is part of a decode in two passes
-  int32_t prefetches = 0;         // whether its keys and values are to be fetched into L2 ahead of time
+  int16_t prefetches = 0;         // whether its keys and values are to be fetched into L2 ahead of time
+  int16_t two_way = 0;            // whether its tokens see all keys up to `end_key`; only in prefill
   // In the second pass, the tile's parts hand their partial rows to part 0, and no later kernel merges them. In the
   // first, the item clears the rows of its `part` for that.
   int32_t hands_over = 0;

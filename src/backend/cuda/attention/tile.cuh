@@ -122,18 +122,21 @@ class AttentionTile {
     });
   }
 
-  // Applies the causal mask and the window to the scores of the keys from `key` on.
-  template <int kCount>
+  // Applies the causal mask and the window to the scores of the keys from `key` on. Decode has no two-way tiles.
+  template <bool kMayBeTwoWay = false, int kCount>
   __device__ void mask(int key, float (&scores)[kCount][4]) const {
     const uint32_t reach = args.shape.window > 0 ? args.shape.window : INT32_MAX;
     if (key + 8 * kCount - 1 <= item.position && item.position + item.tokens - key <= reach) return;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int last = item.position + (first_row + lane_ / 4 + 8 * half) / group - key - lane_ % 4 * 2;
+      const int own = item.position + (first_row + lane_ / 4 + 8 * half) / group;
+      const int ahead = kMayBeTwoWay && item.two_way != 0 ? max(item.end_key - 1 - own, 0) : 0;
+      const int last = own + ahead - key - lane_ % 4 * 2;
 #pragma unroll
       for (int i = 0; i < 2 * kCount; ++i) {
         // Unsigned, so a key after the query wraps round to a large distance and is masked by the same test.
-        if (static_cast<uint32_t>(last - (i / 2 * 8 + i % 2)) >= reach) scores[i / 2][2 * half + i % 2] = -INFINITY;
+        if (static_cast<uint32_t>(last - (i / 2 * 8 + i % 2)) >= reach + ahead)
+          scores[i / 2][2 * half + i % 2] = -INFINITY;
       }
     }
   }

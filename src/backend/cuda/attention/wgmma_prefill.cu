@@ -196,7 +196,7 @@ class AttentionGroup {
       wait_for_piece();
       finish<0>(start_scores(scores, part), scores);
     }
-    tile_.mask(first, scores);
+    tile_.template mask<true>(first, scores);
     block.exponentiate(scores, tile_.score_scale());
     block.round(scores);
     sums.admit(block);
@@ -207,7 +207,7 @@ class AttentionGroup {
       wait_for_piece();
       const uint32_t value_slot = start_values(block, sums);
       finish<1>(key_slot, scores);
-      tile_.mask(key, scores);
+      tile_.template mask<true>(key, scores);
       block.exponentiate(scores, tile_.score_scale());
       // ptxas would move the whole softmax below the wait for the values, so this wait pretends to need its result.
       wait_for_piece((__float_as_uint(block.sum[0]) | __float_as_uint(block.sum[1])) & (gridDim.z - 1));

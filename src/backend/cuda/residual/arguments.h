@@ -30,7 +30,8 @@ Kernel<NativeEmbedArgs> native_embed_kernel();
 struct PlaceArgs {
   uint64_t* stamp = nullptr;
   const int32_t* rows = nullptr;      // of the residual, one for each block
-  const float* embeddings = nullptr;  // [block][width], in pinned host memory
+  const float* embeddings = nullptr;  // [block][stride], in pinned host memory
+  int stride = 0;
   float* residual = nullptr;
   int width = 0;
 };

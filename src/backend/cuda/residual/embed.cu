@@ -57,7 +57,7 @@ __global__ void native_embed(const __grid_constant__ NativeEmbedArgs args) {
 }
 
 __global__ void place_embeddings(const __grid_constant__ PlaceArgs args) {
-  const auto* from = reinterpret_cast<const float4*>(args.embeddings + int64_t{blockIdx.x} * args.width);
+  const auto* from = reinterpret_cast<const float4*>(args.embeddings + int64_t{blockIdx.x} * args.stride);
   auto* to = reinterpret_cast<float4*>(args.residual + int64_t{args.rows[blockIdx.x]} * args.width);
   wait_then_allow_next(args.stamp);
   // The host rewrites this memory between steps, so no cached copy of it may serve.

@@ -39,6 +39,7 @@ void CudaOperations::place_embeddings(Rows& residual) {
   check_hidden_size(residual.width);
   const PlaceArgs args{.rows = runner_.on_device<int32_t>(rows),
                        .embeddings = runner_.embeddings(),
+                       .stride = runner_.step().embedding_parts * residual.width,
                        .residual = device_rows(residual).floats(),
                        .width = residual.width};
   gpu_.launch(place_embeddings_kernel(), {rows.count}, args, {"place embeddings", 8.0 * rows.count * residual.width});
@@ -80,7 +81,7 @@ void CudaOperations::keep_hidden(const Rows& residual, const Norm& norm) {
                         .residual = device_rows(residual).floats(),
                         .width = residual.width,
                         .norm = norm.weight != nullptr ? norm_args(norm, residual.width) : NormArgs{},
-                        .out = runner_.kept_hidden(residual.width)};
+                        .out = runner_.kept_hidden(int64_t{rows.count} * residual.width)};
   gpu_.launch(keep_hidden_kernel(), {rows.count, 1, kRowNormThreads}, args,
               {"keep hidden", 8.0 * rows.count * residual.width});
 }

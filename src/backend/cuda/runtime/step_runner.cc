@@ -115,7 +115,7 @@ void StepRunner::dispatch(int program_id, const std::function<void()>& program) 
 
   std::vector<int> key = descriptor_.layout();
   key.insert(key.end(), {program_id, static_cast<int>(launched_ % 2), step_->keep_logits ? 1 : 0, profiling_ ? 1 : 0});
-  key.insert(key.end(), {has_reports_ ? 1 : 0, step_->routed_experts});
+  key.insert(key.end(), {has_reports_ ? 1 : 0, step_->routed_experts, step_->embedding_parts});
   Recording& recording = find_recording(std::move(key));
   // A layout's first run loads kernels and sizes buffers.
   if (recording.graph == nullptr && ++recording.sightings < kSightingsToRecord) return enqueue(program);
@@ -195,8 +195,7 @@ float* StepRunner::kept_logits(int vocabulary) {
   return in_flight().logits.as<float>();
 }
 
-float* StepRunner::kept_hidden(int width) {
-  const int64_t values = int64_t{descriptor_.hidden_rows.count} * width;
+float* StepRunner::kept_hidden(int64_t values) {
   reserve_pinned(in_flight().hidden, values * 4);
   require([this, values] { in_flight().hidden_values = values; });
   return in_flight().hidden.as<float>();

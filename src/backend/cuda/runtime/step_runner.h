@@ -46,7 +46,7 @@ class StepRunner {
   // These are in pinned host memory, so that no request takes device memory.
   const float* embeddings() const { return in_flight().embeddings.as<float>(); }
   const uint32_t* masks() const { return in_flight().masks.as<uint32_t>(); }
-  float* kept_hidden(int width);
+  float* kept_hidden(int64_t values);
 
   // Runs `check` now, and again before each replay.
   void require(const std::function<void()>& check);
