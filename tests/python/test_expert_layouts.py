@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import pytest
 from conftest import run_lockstep
 from model_files import FIXTURES
@@ -28,11 +29,21 @@ def fuse(tensors, order):
     return result
 
 
+def transpose(tensors):
+    """As released Qwen3-VL-MoE folders have their experts."""
+    result = dict(tensors)
+    for name, (dtype, shape, data) in tensors.items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            words = np.frombuffer(data, np.uint16).reshape(shape).swapaxes(1, 2)
+            result[name] = (dtype, list(words.shape), words.tobytes())
+    return result
+
+
 @pytest.mark.parametrize("weight_format", ["bf16", "fp8"])
 @pytest.mark.parametrize("family", ["qwen3-moe", "qwen3.5-moe"])
 def test_fusing_the_experts_changes_no_bit_but_swapping_gate_and_up_does(tmp_path, family, weight_format):
     config = json.loads((FIXTURES / family / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_size": 256, "moe_intermediate_size": 128}))
+    (tmp_path / "config.json").write_text(json.dumps(config | {"hidden_size": 384, "moe_intermediate_size": 128}))
     model = tmp_path / "model"
     run_lockstep("twin", tmp_path / "config.json", "--format", weight_format, "-o", model)
 
@@ -44,5 +55,8 @@ def test_fusing_the_experts_changes_no_bit_but_swapping_gate_and_up_does(tmp_pat
     tensors = read_tensors(model / "model.safetensors")
     write_tensors(model / "model.safetensors", fuse(tensors, ["gate", "up", "down"]))
     assert logprobs() == apart
+    if weight_format == "bf16":
+        write_tensors(model / "model.safetensors", transpose(fuse(tensors, ["gate", "up", "down"])))
+        assert logprobs() == apart
     write_tensors(model / "model.safetensors", fuse(tensors, ["up", "gate", "down"]))
     assert logprobs() != apart

@@ -73,6 +73,14 @@ def test_fp8_experts_keep_the_promise_with_8_bit_activations():
     assert "all together" in verified(*model, "--activations", 8, "--one-load")
 
 
+def test_gpt_oss_keeps_the_promise_with_either_kernels_and_with_experts_off_the_gpu():
+    model = [CONFIGS / "gpt-oss-20b.json", "--device", "cuda", "--format", "mxfp4_moe", "--layers", 4]
+    small = [*model, "--memory-limit", "3GB"]
+    assert "the rest in host memory" in run_lockstep("info", *small, "--context", 1024).stdout
+    assert reply(*model) == reply(*model, "--instruction-set", "portable") == reply(*small)
+    assert "all together" in verified(*model, "--one-load")
+
+
 @pytest.mark.parametrize(("flags", "place"), [([], "in host memory"), (["--pinned-limit", "100MB"], "on disk")])
 def test_experts_off_the_gpu_give_the_same_bits(flags, place):
     model = [*EXPERTS, "--layers", 8]

@@ -27,7 +27,9 @@ Attention describe_mixer(const Field& config, ModelDescription& model) {
   // transformers' defaults for these are not those of the other families.
   if (!config.has("head_dim")) config["head_dim"].refuse("is missing");
   const Field rope = config[config.has("rope_scaling") ? "rope_scaling" : "rope_parameters"];
-  if (rope.members().empty() || !(rope.has("rope_theta") || config.has("rope_theta"))) {
+  const bool has_base =
+      rope.has("rope_theta") || config.has("rope_theta") || config["rope_parameters"].has("rope_theta");
+  if (rope.members().empty() || !has_base) {
     config.refuse("\"rope_parameters\" must be given, with \"rope_theta\"");
   }
   Attention attention = describe_attention(config, model);

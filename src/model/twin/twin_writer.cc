@@ -101,7 +101,12 @@ class TensorList {
           quantize_row(type, values, &bytes[row * row_bytes(type, cols)]);
         });
         std::vector<uint8_t> transposed(bytes.size());
-        TransposingRepacker({type, rows, cols, bytes.data()}, cols, 0, 1).read_rows(0, cols, transposed.data());
+        const TransposingRepacker columns({type, rows, cols, bytes.data()}, cols, 0, 1);
+        constexpr int kBandRows = 64;
+        parallel_for(ceil_div(cols, kBandRows), [&](int64_t band) {
+          const int first = static_cast<int>(band) * kBandRows;
+          columns.read_rows(first, std::min(kBandRows, cols - first), &transposed[first * row_bytes(type, rows)]);
+        });
         sink(transposed);
       });
     }

@@ -75,12 +75,13 @@ void write_calls_as_text(Message& message) {
   }
 }
 
-// Clients may send results as they come, and a template that shows no ids pairs them by their order.
+// Clients may send results as they come, and a template that shows no ids pairs them by their order. Images
+// must keep theirs.
 void sort_results(std::span<Message> following, const std::vector<ToolCall>& calls) {
   std::map<std::string_view, size_t> places;
   for (const ToolCall& call : calls) places.emplace(call.id, places.size());
   const auto is_result = [&](const Message& message) {
-    return message.role == "tool" && places.contains(message.call_id);
+    return message.role == "tool" && places.contains(message.call_id) && split_at_images(message.content).size() == 1;
   };
   const auto end = std::ranges::find_if_not(following, is_result);
   if (places.size() < calls.size()) return;
