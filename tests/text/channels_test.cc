@@ -46,6 +46,7 @@ TEST(Channels, TellReasoningContentAndCallsApart) {
        {"", "", {R"json(python{"input":"print(\"a\")\n"})json"}}},
       {kFinal + R"(Write <|end|> or {"name": "now", "arguments": {}})",
        {"", R"(Write <|end|> or {"name": "now", "arguments": {}})"}},
+      {"<|channel|>analysis<|message|>Is <|end|> one?" + kNext + kFinal + "Yes", {"Is <|end|> one?", "Yes"}},
       {" No header", {"", " No header"}},
       {"<|channel|>final No marker", {"", "No marker"}},
       {"<|channel|>commentary to=assistant<|channel|>analysis<|message|>Hm.", {"Hm."}},

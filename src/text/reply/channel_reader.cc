@@ -128,7 +128,7 @@ bool ChannelReader::read_text() {
   add_text(input_.take_until(std::array{kEnd}));
   Lookahead look(input_);
   const bool is_marker = look.skip(kEnd);
-  const bool ends = is_marker && (body_ == Body::kReasoning || look.at(kTokenStart) || look.at_end());
+  const bool ends = is_marker && (look.at(kTokenStart) || look.at_end());
   if (look.answer(true) == Answer::kNotYet) return false;
   if (is_marker && !ends) {
     add_text(input_.take(kEnd.size()));

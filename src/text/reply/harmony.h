@@ -18,7 +18,7 @@ inline constexpr std::array kTokens = {kStart, kChannel, kConstrain, kMessage, k
 inline constexpr std::string_view kAnalysisHeader = "<|channel|>analysis<|message|>";
 inline constexpr std::string_view kFinalHeader = "<|channel|>final<|message|>";
 inline constexpr std::string_view kNamespace = "functions.";
-// Content may quote kEnd, so it ends there only before another control token, or with the reply.
+// A message may quote kEnd, so it ends there only before another control token, or with the reply.
 inline constexpr std::string_view kTokenStart = "<|";
 
 }  // namespace lockstep::harmony
