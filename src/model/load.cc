@@ -48,6 +48,7 @@ class LoadedExecutor final : public StageExecutor {
     loaded.weights = weights_.resources();
     adapters_ = AdapterTable(blueprint.adaptable, loaded.weights, backend, plan.adapters, plan.adapter_rank);
     cache_ = backend.make_cache(plan.shape, plan.capacity);
+    loaded.cache = cache_.get();
     facts_.cache_layout = cache_->layout();
     if (model.tower) {
       if (stage_.is_first()) tower_ = std::make_unique<LoadedTower>(model, backend);

@@ -48,6 +48,10 @@ class Planner {
       fail<UsageError>("{} caches small latents, which stay in 16 bits; leave out --kv-cache",
                        description_.family->name);
     }
+    if (options_.kv_type != KvType::k16Bit && !plan_.shape.indexed_layers.empty()) {
+      fail<UsageError>("{} reads only some of its keys and values, which stay in 16 bits; leave out --kv-cache",
+                       description_.family->name);
+    }
     measure_weights();
     if (model_.tower) add_vision(*model_.tower);
     if (options_.enable_lora) measure_adapters();

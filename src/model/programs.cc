@@ -69,6 +69,8 @@ struct Stack {
   }
 };
 
+int norm_width(const ModelDescription& model) { return model.normed_streams * model.hidden; }
+
 Entry make_entry(Builder& builder, const Norm& norm, std::string_view rows = Branch{}.input) {
   return {norm, builder.rows(rows, builder.model.hidden, RowsKind::kNormalized)};
 }
@@ -101,7 +103,7 @@ std::shared_ptr<Stack> build_stack(Builder& builder, bool is_draft) {
     // A sublayer ends by entering the next, so a stage also holds the entry that follows its own sublayers.
     const bool follows = sublayer.layer == builder.stage.end_layer && sublayer.place == Place::kMixer;
     builder.is_here = is_own || follows;
-    const Norm norm = builder.norm(sublayer.place == Place::kMixer ? kMixerNorm : kMlpNorm, model.hidden);
+    const Norm norm = builder.norm(sublayer.place == Place::kMixer ? kMixerNorm : kMlpNorm, norm_width(model));
     const Branch branch = build_branch(builder, sublayer, is_own);
     builder.entry = make_entry(builder, norm, branch.input);
     const Joint joint = sublayer.residual.build(builder);
@@ -129,13 +131,15 @@ std::shared_ptr<const Stack> build_trunk(Builder& builder, bool feeds_draft, Pro
   builder.is_here = stage.is_first() || (stage.is_last() && heads_read_table);
   const Matrix* embedding = builder.matrix({&table});
   builder.is_here = stage.is_last();
-  const Norm final_norm = builder.norm(kFinalNorm, model.hidden);
+  const Norm final_norm = builder.norm(kFinalNorm, norm_width(model));
   builder.is_here = stage.is_first();
   const std::shared_ptr<Stack> trunk = build_stack(builder, false);
   builder.layer = kNoLayer;
   trunk->embedding = embedding;
   trunk->first_layer = stage.first_layer;
-  if (stage.is_last()) trunk->head_entry = make_entry(builder, final_norm);
+  if (stage.is_last()) {
+    trunk->head_entry = trunk->sublayers.back().second.head_entry(builder, make_entry(builder, final_norm));
+  }
   trunk->head = model.tied_embeddings ? embedding : builder.matrix({&head});
 
   const auto layers = [trunk, stage, scale = model.embedding_scale](Operations& ops, Cache& cache, const Step& step,
@@ -168,6 +172,18 @@ std::shared_ptr<const Stack> build_trunk(Builder& builder, bool feeds_draft, Pro
   return trunk;
 }
 
+DraftInput plain_draft_input(Builder& builder, const Norm& embedding_norm, const Norm& hidden_norm,
+                             const std::shared_ptr<const Stack>& trunk, const std::shared_ptr<const Stack>& draft) {
+  const int hidden = builder.model.hidden;
+  const Matrix* join = builder.matrix({&builder.tensor(kDraftJoin, hidden, 2 * hidden)});
+  Rows* joined = builder.rows("draft joined", 2 * hidden);
+  return [=](Operations& ops, const Rows& embedded, bool is_deeper) {
+    const Stack& earlier = is_deeper ? *draft : *trunk;
+    ops.join_draft_input(embedded, embedding_norm, *earlier.residual, earlier.head_entry.norm, hidden_norm, *joined);
+    ops.project(*joined, *join, *draft->residual);
+  };
+}
+
 // The MTP head joins a hidden state with the next token's embedding, and passes them through one more layer.
 void build_draft(Builder& builder, const DraftHead& own, const std::shared_ptr<const Stack>& trunk,
                  Programs& programs) {
@@ -177,27 +193,27 @@ void build_draft(Builder& builder, const DraftHead& own, const std::shared_ptr<c
   };
   const std::shared_ptr<Stack> draft = build_stack(builder, true);
   const Norm embedding_norm = builder.norm(kDraftEmbeddingNorm, hidden);
-  const Norm hidden_norm = builder.norm(kDraftHiddenNorm, hidden);
-  const Matrix* join = builder.matrix({&builder.tensor(kDraftJoin, hidden, 2 * hidden)});
-  draft->head_entry = make_entry(builder, builder.norm(kDraftFinalNorm, hidden));
+  const Norm hidden_norm = builder.norm(kDraftHiddenNorm, norm_width(builder.model));
+  const Joint& joint = draft->sublayers.front().second;
+  const DraftInput input = joint.draft_input ? joint.draft_input(builder, embedding_norm, hidden_norm)
+                                             : plain_draft_input(builder, embedding_norm, hidden_norm, trunk, draft);
+  draft->head_entry =
+      joint.head_entry(builder, make_entry(builder, builder.norm(kDraftFinalNorm, norm_width(builder.model))));
   draft->embedding = own.has_embedding ? table(kDraftEmbedding) : trunk->embedding;
   draft->head = own.has_head ? table(kDraftHead) : trunk->head;
   Rows* embedded = builder.rows("draft embedded", hidden, RowsKind::kFloat);
-  Rows* joined = builder.rows("draft joined", 2 * hidden);
 
-  const auto after = [=](const std::shared_ptr<const Stack>& earlier) {
+  const auto at_depth = [=](bool is_deeper) {
     return [=](Operations& ops, Cache& cache, const Step& step) {
       ops.embed(*draft->embedding, *embedded);
-      ops.join_draft_input(*embedded, embedding_norm, *earlier->residual, earlier->head_entry.norm, hidden_norm,
-                           *joined);
-      ops.project(*joined, *join, *draft->residual);
+      input(ops, *embedded, is_deeper);
       draft->enter(ops);
       draft->run_sublayers(ops, cache, draft->sublayers.size());
       draft->run_head(ops, step);
     };
   };
-  programs[Program::kFirstDraft] = after(trunk);
-  programs[Program::kDeeperDraft] = after(draft);
+  programs[Program::kFirstDraft] = at_depth(false);
+  programs[Program::kDeeperDraft] = at_depth(true);
 }
 
 Programs build(Builder& builder, bool with_draft_head, StageRows& rows) {

@@ -45,7 +45,10 @@ class GgufSource final : public WeightSource {
       description.draft->has_embedding = in_draft(kDraftEmbedding);
       description.draft->has_head = in_draft(kDraftHead);
     }
-    for (Sublayer& sublayer : description.sublayers) sublayer.branch.fit_to_gguf(reader_, sublayer.layer);
+    for (Sublayer& sublayer : description.sublayers) {
+      sublayer.branch.fit_to_gguf(reader_, sublayer.layer);
+      sublayer.residual.fit_to_gguf(reader_, sublayer.layer);
+    }
   }
 
   MatrixView matrix(const TensorSpec& spec, int expert) override {

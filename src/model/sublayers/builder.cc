@@ -102,6 +102,15 @@ const Vector* Builder::constant(const std::vector<float>& values) {
 
 const Arguments* Builder::arguments(const TensorSpec& spec) { return add<Arguments>(spec.key()); }
 
+const HostTable* Builder::host_table(const TensorSpec& spec) {
+  return add<HostTable, Recipe<std::vector<MatrixView>>>(
+      [key = spec.key(), count = spec.copies()](const ModelWeights& weights) {
+        std::vector<MatrixView> shards(count);
+        for (int shard = 0; shard < count; ++shard) shards[shard] = weights.matrix(key, shard);
+        return shards;
+      });
+}
+
 Rows* Builder::rows(const RowsSpec& spec) {
   const bool lasts = !in_branch && spec.each_of == RowsFor::kTokens;
   if (!is_here && !lasts) return nullptr;

@@ -37,8 +37,9 @@ struct Arguments : Resource {
   std::vector<float> values;
 };
 
-// The last is for Arguments.
-using WeightRecipe = std::variant<Recipe<MatrixSource>, Recipe<ExpertsSource>, VectorRecipe, GroupedRecipe, TensorKey>;
+// The last two are for a HostTable and for Arguments.
+using WeightRecipe = std::variant<Recipe<MatrixSource>, Recipe<ExpertsSource>, VectorRecipe, GroupedRecipe,
+                                  Recipe<std::vector<MatrixView>>, TensorKey>;
 
 enum class RowsFor : uint8_t {
   kTokens,     // of a step
@@ -94,6 +95,7 @@ struct Blueprint {
 struct Loaded {
   std::vector<Resource*> weights;
   std::vector<Rows*> rows;
+  Cache* cache = nullptr;
 };
 
 // What a sublayer's `build` declares things with. A model is built twice: first for its blueprint, when the weights and
@@ -116,6 +118,7 @@ class Builder {
   const Vector* vector(int64_t size, Recipe<std::vector<float>> values);
   const Vector* constant(const std::vector<float>& values);
   const Arguments* arguments(const TensorSpec& spec);
+  const HostTable* host_table(const TensorSpec& spec);
   Norm norm(const TensorKind& kind, int width) { return {vector({&tensor(kind, width)}), model.norm_epsilon}; }
 
   // Scratch that all layers share, by name and width.
@@ -123,6 +126,9 @@ class Builder {
   Rows* rows(std::string_view name, int width, RowsKind kind = RowsKind::kActivation) {
     return rows({name, kind, width});
   }
+
+  // For a residual connection, whose closures are given no Pass.
+  Cache* loaded_cache() const { return loaded_ == nullptr ? nullptr : loaded_->cache; }
 
   // Gives the layer its part of each page or slot, and returns its number among those of its kind.
   template <class Shape>

@@ -5,6 +5,30 @@
 #include "base/progress.h"
 
 namespace lockstep {
+namespace {
+
+// It reads the model's files in place. An update's memory does not last, so a shard that one brings is copied.
+struct LoadedTable final : HostTable {
+  explicit LoadedTable(std::vector<MatrixView> stored) : copies(stored.size()) { shards = std::move(stored); }
+
+  void refill(const std::vector<MatrixView>& given) {
+    for (size_t index = 0; index < given.size(); ++index) {
+      if (given[index].residence == Residence::kKept) continue;
+      MatrixView& shard = shards[index] = given[index];
+      const auto [values, scales] = stored_spans(shard);
+      std::vector<uint8_t>& copy = copies[index];
+      copy.assign(values.begin(), values.end());
+      copy.insert(copy.end(), scales.begin(), scales.end());
+      shard.data = copy.data();
+      if (!scales.empty()) shard.scales.data = copy.data() + values.size();
+      shard.file_backed = false;
+    }
+  }
+
+  std::vector<std::vector<uint8_t>> copies;
+};
+
+}  // namespace
 
 WeightTable::WeightTable(const Blueprint& blueprint, Allocator& allocator, const MemoryPlan& plan)
     : recipes_(blueprint.weights),
@@ -54,6 +78,9 @@ bool WeightTable::fill(const ModelWeights& weights, size_t index) {
     placed.resident = resident_experts_;
     placed.from_disk = experts_from_disk_;
     put(placed, [&](const auto& source) { return allocator_.make_experts(source); });
+  } else if (const auto* table = std::get_if<Recipe<std::vector<MatrixView>>>(&recipe)) {
+    if (place) static_cast<LoadedTable&>(*place).refill((*table)(weights));
+    if (!place) place = std::make_unique<LoadedTable>((*table)(weights));
   } else {
     if (!place) place = std::make_unique<Arguments>();
     const std::vector<float>& values = weights.vector(std::get<TensorKey>(recipe));
