@@ -148,7 +148,8 @@ TEST_P(DraftAccuracy, FirstAndDeeperDraftsMatchTheHeadInPyTorch) {
 
 // llama.cpp's figure covers the trunk alone, so the CPU's 8-bit drafts have no peer.
 std::vector<FixtureOnDevice> draft_fixtures() {
-  auto tests = on_every_device({"qwen3.5", "qwen3.5.gguf", "qwen3.5-moe", "qwen3.5-moe.gguf", "glm5"});
+  auto tests = on_every_device(
+      {"qwen3.5", "qwen3.5.gguf", "qwen3.5-moe", "qwen3.5-moe.gguf", "qwen4-exp", "qwen4-exp.gguf", "glm5"});
   std::erase_if(tests, [](const auto& test) { return test.device == Device::kCpu && test.fixture.ends_with(".gguf"); });
   return tests;
 }

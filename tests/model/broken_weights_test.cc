@@ -106,8 +106,8 @@ class BrokenToken : public BrokenWeights {};
 TEST_P(BrokenToken, FailsWhatFollowsItAndLeavesNoTraceInTheCache) {
   const Model sound = open_model(fixture_path(fixture()));
   const int width = sound.description.vocabulary;
-  const bool has_latents = caches_latents(sound);
-  for (const KvType kv_type : {KvType::k16Bit, has_latents ? KvType::k16Bit : KvType::k8Bit}) {
+  const bool needs_16_bits = needs_16_bit_cache(sound);
+  for (const KvType kv_type : {KvType::k16Bit, needs_16_bits ? KvType::k16Bit : KvType::k8Bit}) {
     const RunnableModel runnable(with_broken(sound, {kEmbedding.name}, NAN), {.device = device(), .threads = 1},
                                  kv_type);
     std::vector<TokenId> tokens = sound_tokens(100);
@@ -122,9 +122,9 @@ TEST_P(BrokenToken, FailsWhatFollowsItAndLeavesNoTraceInTheCache) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(Fixtures, BrokenToken,
-                         testing::ValuesIn(on_every_device({"llama", "qwen3.5-moe.gguf", "kimi-linear", "glm5"})),
-                         test_name);
+INSTANTIATE_TEST_SUITE_P(
+    Fixtures, BrokenToken,
+    testing::ValuesIn(on_every_device({"llama", "qwen3.5-moe.gguf", "qwen4-exp", "kimi-linear", "glm5"})), test_name);
 
 }  // namespace
 }  // namespace lockstep

@@ -84,7 +84,7 @@ TEST_P(Digest, IsTheRecordedOne) {
   const Model model = open_model(fixture_path(fixture()));
   const BackendOptions options{.device = device(), .threads = 1};
   expect_recorded(fixture(), model, options, KvType::k16Bit, kWorkload);
-  if (!caches_latents(model)) {
+  if (!needs_16_bit_cache(model)) {
     expect_recorded(fixture(), model, options, KvType::k8Bit, kWorkload);
   }
   if (device() != Device::kCuda || (fixture() != "fp8-blocks" && fixture() != "modelopt")) return;

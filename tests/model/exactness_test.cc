@@ -32,7 +32,7 @@ TEST_P(Exactness, ChunksChangeNoBitButATokenDoes) {
 }
 
 TEST_P(Exactness, ChunksChangeNoBitOfAn8BitCacheButTheCacheTypeDoes) {
-  if (caches_latents(load().model)) {
+  if (needs_16_bit_cache(load().model)) {
     EXPECT_THROW(load(KvType::k8Bit), UsageError);
     return;
   }

@@ -30,7 +30,7 @@ std::vector<std::string> random_fixtures() {
   return names;
 }
 
-bool caches_latents(const Model& model) {
+bool needs_16_bit_cache(const Model& model) {
   const CacheShape cache = make_blueprint(model.description, false).cache;
   return !cache.latent_layers.empty() || !cache.indexed_layers.empty();
 }

@@ -22,7 +22,7 @@ std::string fixture_path(const std::string& name);
 std::vector<std::string> every_fixture();
 // Those with random weights, whose logits transformers has computed.
 std::vector<std::string> random_fixtures();
-bool caches_latents(const Model& model);
+bool needs_16_bit_cache(const Model& model);
 
 // A tensor of what transformers and llama.cpp computed. A folder and its GGUF share them.
 std::vector<float> expected_values(const std::string& fixture, const std::string& tensor);

@@ -33,6 +33,8 @@ constexpr std::array kIgnoredTensors = {
     // Images and sound.
     "*visual.*", "*vision_tower.*", "*vision_model.*", "*connector.*", "*embed_vision.*", "*audio_tower.*",
     "*embed_audio.*",
+    // Statistics of a table of n-grams, and its hash where an update repeats that.
+    "*.hashstats_*", "*.token_lookup", "*.layer_multipliers", "*.ngram_heads_*",
     // An MTP head only drafts.
     "mtp.*", "*.mtp.*"};
 
@@ -87,6 +89,10 @@ class FolderSource final : public NamedTensors {
     if (!description.draft) return;
     draft_prefix_ = in_files(description.draft->prefix);
     if (!holds(name_of(spec(kDraftJoin)))) description.drop_draft();
+  }
+
+  std::vector<int64_t> integers(const std::string& name) {
+    return reader_.has(in_files(name)) ? reader_.take_integers(in_files(name)) : std::vector<int64_t>();
   }
 
   MatrixView matrix(const TensorSpec& spec, int expert) override {
@@ -148,6 +154,11 @@ class FolderSource final : public NamedTensors {
 
   MatrixView stored_matrix(const TensorSpec& spec, int expert) {
     const std::string name = name_of(spec, expert);
+    if (spec.shards > 0 && name == in_files(spec.in_folder(spec.other_safetensors))) {
+      TensorSpec whole = spec;
+      whole.rows *= std::exchange(whole.shards, 0);
+      return slice_rows(stored_matrix(whole, 0), expert * spec.rows, spec.rows);
+    }
     if (spec.experts > 0 && !holds(name) && reader_.has(fused_name(name, spec))) {
       return fused_expert(fused_name(name, spec), spec, expert);
     }
@@ -164,7 +175,7 @@ class FolderSource final : public NamedTensors {
     }
     if (reader_.take(name).type == DType::kU8) {
       MatrixView view = nvfp4(name, name + "_scale", spec);
-      view.tensor_scale = scalar(name + "_scale_2");
+      view.tensor_scale = scalar(shared_scale(name + "_scale_2"));
       return view;
     }
     MatrixView view = as_matrix(reader_.take(name, {spec.rows, spec.cols}));
@@ -172,7 +183,10 @@ class FolderSource final : public NamedTensors {
     view.cols = spec.cols;
     if (!is_weight_type(view.type))
       fail("{}: the weights {} cannot be {}", reader_.source(), name, dtype_name(view.type));
-    if (view.type == DType::kFp8) add_fp8_scales(name + (reader_.has(name + "_scale") ? "_scale" : "_scale_inv"), view);
+    if (view.type == DType::kFp8) {
+      const std::string scale = shared_scale(name + "_scale");
+      add_fp8_scales(reader_.has(scale) ? scale : name + "_scale_inv", view);
+    }
     return view;
   }
 
@@ -197,6 +211,13 @@ class FolderSource final : public NamedTensors {
     if (spec.other_safetensors.empty() || holds(usual)) return usual;
     std::string other = in_files(spec.in_folder(spec.other_safetensors, expert));
     return holds(other) ? other : usual;
+  }
+
+  // The shards of a table may have one scale, under the name of the whole.
+  std::string shared_scale(std::string name) const {
+    const size_t shard = name.find(".shard_");
+    if (shard != std::string::npos && !reader_.has(name)) name.erase(shard, name.find('.', shard + 1) - shard);
+    return name;
   }
 
   float scalar(const std::string& name) {
@@ -319,6 +340,9 @@ Model open_folder_model(const std::string& path) {
   model.name = folder_name(path);
   const auto source = std::make_shared<FolderSource>(open_safetensors(path), path,
                                                      read_integer_settings((*model.config)["quantization_config"]));
+  if (const auto fit = model.description.family->fit_to_folder) {
+    fit([&](const std::string& name) { return source->integers(name); }, model.description);
+  }
   if (model.pooling.generates()) source->complete(model.description);
   std::vector<TensorSpec> specs = tensor_specs(model.description, Layout::kSafetensors);
   if (const auto labels = static_cast<int>(model.pooling.labels.size()); labels > 0) {

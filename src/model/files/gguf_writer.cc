@@ -191,6 +191,8 @@ DType gguf_type(const GgufRecipe& recipe, const ModelDescription& description, c
   if (recipe.experts_only && spec.experts == 0) type = DType::kQ8_0;
   // llama.cpp refuses the scale tensor of an NVFP4 embedding.
   if (type == DType::kNvfp4 && spec.use == Use::kEmbedding && !description.tied_embeddings) type = DType::kQ8_0;
+  // Its shards would each have a scale of their own.
+  if (type == DType::kNvfp4 && spec.use == Use::kTable) type = DType::kQ8_0;
   return fitting_type(type, spec.cols);
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "formats/scalars.h"
 
 namespace lockstep {
 namespace {
@@ -47,6 +48,16 @@ std::vector<float> TensorReader::take_vector(const std::string& name, int rows, 
 
 void TensorReader::excuse_zeros(const std::string& name) {
   if (has(name)) excused_.insert(&table_.at(name));
+}
+
+std::vector<int64_t> TensorReader::take_integers(const std::string& name) {
+  const Tensor& tensor = take(name);
+  if (tensor.type != DType::kI64)
+    fail("{}: the tensor {} is {}, and must be I64", source_, name, dtype_name(tensor.type));
+  // A table that was made from a header alone has no values.
+  std::vector<int64_t> values(tensor.data == nullptr ? 0 : tensor.elements());
+  for (size_t i = 0; i < values.size(); ++i) values[i] = load_unaligned<int64_t>(tensor.data + i * sizeof(int64_t));
+  return values;
 }
 
 void TensorReader::refuse_shape(const Tensor& tensor, std::string_view expected) const {

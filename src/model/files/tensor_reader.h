@@ -22,6 +22,7 @@ class TensorReader {
   // Dimensions of 1 do not count in the comparison.
   const Tensor& take(const std::string& name, const std::vector<int64_t>& shape);
   std::vector<float> take_vector(const std::string& name, int rows, int cols = 1);
+  std::vector<int64_t> take_integers(const std::string& name);
   // Lets the tensor be left over, if it is there and holds nothing but zeros.
   void excuse_zeros(const std::string& name);
 

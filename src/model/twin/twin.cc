@@ -5,6 +5,7 @@
 #include <deque>
 #include <filesystem>
 #include <mutex>
+#include <nlohmann/json.hpp>
 
 #include "base/parallel.h"
 #include "base/units.h"
@@ -15,6 +16,7 @@
 #include "model/files/gguf.h"
 #include "model/model.h"
 #include "model/programs.h"
+#include "model/twin/twin_files.h"
 
 namespace lockstep {
 namespace {
@@ -163,7 +165,9 @@ Model open_twin(const std::string& config_path, const TwinOptions& options) {
   const TwinFormat& format = find_twin_format(options.format);
   std::filesystem::path path = config_path;
   if (is_directory(path)) path /= "config.json";
-  const Field whole = read_text_config(path);
+  Json settings = read_text_config(path).json();
+  settings["eos_token_id"] = kTwinEndOfTurn;  // which a table of n-grams goes by
+  const Field whole(std::move(settings), path);
   const std::filesystem::path named =
       path.stem() == "config" ? canonical(absolute(path).parent_path()).filename() : path.stem();
 

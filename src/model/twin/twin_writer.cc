@@ -201,7 +201,6 @@ void write_folder(const Model& model, const TwinFormat& format, const std::files
     config["quantization_config"] = {{"quant_method", "compressed-tensors"}, {"format", "pack-quantized"}};
   }
   config["architectures"] = {model.description.family->transformers_class};
-  config["eos_token_id"] = kTwinEndOfTurn;
 
   std::error_code error;
   if (exists(folder) && !is_empty(folder)) fail("{} exists already; name a new or empty folder", folder.string());

@@ -13,6 +13,7 @@ std::string TensorSpec::in_folder(std::string_view within, int expert) const {
 }
 
 std::string in_gguf(std::string_view name, int layer) {
+  if (name.starts_with('/')) return std::string(name.substr(1));
   return layer == kNoLayer ? std::string(name) : fmt::format("blk.{}.{}", layer, name);
 }
 

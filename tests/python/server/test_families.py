@@ -8,6 +8,12 @@ from .replies import CHAT_ROUTES, reply_to, tool
 ARGUMENTS = {"path": "a.c", "lines": 2}
 # The template, how a thought is written, and how the call is.
 FAMILIES = {
+    "qwen3.8": (
+        "Qwen3.8.jinja",
+        "Hm.\n</think>\n\n",
+        "<tool_call>\n<function=read>\n<parameter=path>\na.c\n</parameter>\n"
+        "<parameter=lines>\n2\n</parameter>\n</function>\n</tool_call>",
+    ),
     "glm": (
         "GLM-5.2.jinja",
         "Hm.</think>",
