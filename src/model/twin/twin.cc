@@ -26,7 +26,8 @@ constexpr int kNvfp4Group = 16;
 // Released safetensors checkpoints keep these in BF16.
 bool stays_bf16(DType type, const TensorSpec& spec, bool tied) {
   const Use use = spec.use;
-  if (use == Use::kRouter || use == Use::kGrouped || spec.cols % block_values(type) != 0) return true;
+  if (use == Use::kRouter || use == Use::kGrouped || use == Use::kTable) return true;
+  if (spec.cols % block_values(type) != 0) return true;
   if (type == DType::kNvfp4Planes) return (use == Use::kEmbedding && !tied) || spec.cols % kNvfp4Group != 0;
   return use == Use::kEmbedding || use == Use::kHead || use == Use::kGate || use == Use::kSmall;
 }
