@@ -137,10 +137,13 @@ void add_every_code(Cases& cases, const char* name, int bits) {
 
 void add_weight_cases(Cases& cases) {
   for (const WeightFormat& format : weight_formats()) {
-    cases.push_back(
-        {fmt::format("embed {} {}x{}", format.name, kRows, kCols),
-         [&format](Tester& tester) { check_embed_reads(tester, Weights(format, kRows, kCols, tester.random).view); },
-         false, true});
+    // Act-order comes from a matrix's inputs, which an embedding does not have.
+    if (!format.has_act_order) {
+      cases.push_back(
+          {fmt::format("embed {} {}x{}", format.name, kRows, kCols),
+           [&format](Tester& tester) { check_embed_reads(tester, Weights(format, kRows, kCols, tester.random).view); },
+           false, true});
+    }
     cases.push_back({fmt::format("weights {} {}x{}", format.name, kRows, kCols), [&format](Tester& tester) {
                        Weights weights(format, kRows, kCols, tester.random);
                        check_changed_weight(tester, weights, check_gemm_reads(tester, weights.view));

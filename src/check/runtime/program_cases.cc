@@ -106,6 +106,7 @@ class TinyModel {
   const Matrix& add_matrix(std::initializer_list<int> parts, bool gated = false, int biases = 0) {
     MatrixSource& source = sources_.emplace_back(MatrixSource{{}, random_.uniform_vector(biases, -1, 1), gated});
     for (const int rows : parts) source.parts.push_back(weights_.emplace_back(format_, rows, kHidden, random_).view);
+    if (matrices_.empty()) source.parts[0].column_order = nullptr;  // the embedding has no act-order
     return *matrices_.emplace_back(backend_.make_matrix(source));
   }
   std::unique_ptr<Rows> make_rows(RowsKind kind, int width = kHidden) {

@@ -167,7 +167,12 @@ class FolderSource final : public NamedTensors {
       return packed_.take_stacked_mxfp4(fused_name(name, spec), spec.rows, spec.cols,
                                         {spec.experts, expert, parts, spec.gguf_stack.first_row / spec.rows});
     }
-    if (const std::optional<MatrixView> view = packed_.take(name, spec.rows, spec.cols)) return *view;
+    if (const std::optional<MatrixView> view = packed_.take(name, spec.rows, spec.cols)) {
+      if (spec.use == Use::kEmbedding && view->column_order != nullptr) {
+        fail("{}: the embedding {} has its columns in act-order, which is not supported", reader_.source(), name);
+      }
+      return *view;
+    }
     if (reader_.has(name + "_packed")) {
       MatrixView view = nvfp4(name + "_packed", name + "_scale", spec);
       view.tensor_scale = 1 / scalar(name + "_global_scale");

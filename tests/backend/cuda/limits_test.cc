@@ -16,6 +16,7 @@
 #include "backend/cuda/runtime/step_descriptor.h"
 #include "backend/cuda/sampling/arguments.h"
 #include "base/error.h"
+#include "formats/random_blocks.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -124,6 +125,26 @@ TEST(StepDescriptor, StepsThatLaunchDifferentlyNeverShareAGraph) {
   EXPECT_NE(layout({.tokens = {1, 2}, .rope_positions = {{0, 0, 0}, {1, 1, 2}}}), plain);
   EXPECT_NE(layout({.tokens = {1, 2}, .embedded_rows = {1}}), plain);
   EXPECT_NE(layout({.tokens = {1, 2}, .hidden_rows = {1}}), plain);
+}
+
+TEST(MatrixPlan, PartsShareALaunchOnlyIfTheyShareTheirActOrder) {
+  const std::vector<int32_t> order = random_order(128, 1);
+  const std::vector<int32_t> copy(order.begin(), order.end());
+  const std::vector<int32_t> other = random_order(128, 2);
+  MatrixSource source;
+  for (const int32_t* columns : {order.data(), copy.data(), other.data(), static_cast<const int32_t*>(nullptr)}) {
+    source.parts.push_back({.type = DType::kInt4, .rows = 32, .cols = 128, .column_order = columns});
+  }
+  const std::vector<Submatrix> gathered = plan_submatrices(source, {.can_reorder = true});
+  ASSERT_EQ(gathered.size(), 3);
+  EXPECT_EQ(gathered[0].parts, 2);
+  EXPECT_EQ(gathered[1].shape.packing, Packing::kInt4);
+  EXPECT_TRUE(gathered[1].reorders_inputs && !gathered[2].reorders_inputs);
+
+  const std::vector<Submatrix> expanded = plan_submatrices(source);
+  ASSERT_EQ(expanded.size(), 2);
+  EXPECT_EQ(expanded[0].shape.packing, Packing::kBf16);
+  EXPECT_FALSE(expanded[0].reorders_inputs);
 }
 
 }  // namespace

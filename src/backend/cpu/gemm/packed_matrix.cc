@@ -164,9 +164,6 @@ void PackedMatrix::unpack_row(int64_t row, float* out) const {
   (is_quantized() ? unpack_quantized_row : unpack_float_row)(format_, panel(index), lane, out);
   const float scale = row_scales(index)[lane] / type_factor(format_.type);
   for (int64_t i = 0; i < cols(); ++i) out[i] *= scale;
-  if (column_order_.empty()) return;
-  const std::vector<float> stored(out, out + cols());
-  for (int64_t i = 0; i < cols(); ++i) out[column_order_[i]] = stored[i];
 }
 
 }  // namespace lockstep::cpu

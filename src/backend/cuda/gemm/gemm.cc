@@ -8,6 +8,7 @@
 
 #include "backend/cuda/gemm/mma/arguments.h"
 #include "backend/cuda/gemm/native/arguments.h"
+#include "backend/cuda/gemm/reorder_arguments.h"
 #include "backend/cuda/gemm/tensor_maps.h"
 #include "backend/cuda/gemm/wgmma/arguments.h"
 
@@ -54,6 +55,15 @@ bool runs_as_gemv(const Submatrix& sub, int tokens) {
   return tokens <= kGemvTokens && sub.input == InputType::kBf16;
 }
 
+GemmInput in_stored_order(Gpu& gpu, const GemmInput& in, const PackedSubmatrix& sub) {
+  if (!sub.reorders_inputs) return in;
+  const Grid grid{in.tokens, 1, in.tokens > kGemvTokens ? 256 : 512, 2 * sub.inputs};
+  gpu.launch(reorder_kernel(), grid,
+             ReorderArgs{nullptr, in.rows, in.stride, sub.inputs, sub.column_order, sub.reordered_inputs},
+             {fmt::format("reorder {}", sub.inputs), 4.0 * in.tokens * sub.inputs});
+  return {sub.reordered_inputs, sub.inputs, in.tokens, in.scales};
+}
+
 int output_bytes(Epilogue epilogue) { return epilogue == Epilogue::kFloat ? 4 : 2; }
 
 // A submatrix can start at any output, but TMA stores only to multiples of 16 bytes.
@@ -61,12 +71,16 @@ bool is_ragged(const Gemms::Target& target) {
   return target.epilogue == Epilogue::kActivation && reinterpret_cast<uintptr_t>(target.rows) % 16 != 0;
 }
 
-// How many tokens one launch takes. Quantised inputs must fit their buffer, and a ragged result the partials buffer.
+// How many tokens one launch takes. Quantised and reordered inputs must fit their buffer, and a ragged result the
+// partials buffer.
 int most_tokens(const Submatrix& sub, const Gemms::Target& target) {
   int64_t most = is_ragged(target) ? kPartialsBytes / (int64_t{4} * kTileRows * sub.shape.row_tiles) : INT32_MAX;
   if (sub.input != InputType::kBf16) {
     const unsigned fitting = kQuantizedBytes / (sub.shape.k_tiles * kTileCols * (is_native(sub.shape.packing) ? 1 : 2));
     most = std::min<int64_t>({most, kMostQuantizedTokens, std::bit_floor(fitting)});
+  }
+  if (sub.reorders_inputs) {
+    most = std::min<int64_t>(most, std::bit_floor<uint32_t>(Packer::kStageBytes / sizeof(Bf16) / sub.inputs));
   }
   return static_cast<int>(std::max<int64_t>(most, kGemvTokens));
 }
@@ -94,7 +108,7 @@ Gemms::Gemms(Gpu& gpu) : gpu_(gpu) {
 }
 
 GemmInput Gemms::ready_inputs(const GemmInput& in, const PackedSubmatrix& sub) {
-  if (sub.input == InputType::kBf16) return in;
+  if (sub.input == InputType::kBf16) return in_stored_order(gpu_, in, sub);
   const int stride = sub.shape.k_tiles * kTileCols;
   const QuantizeArgs args{nullptr,   in.rows,         in.stride, sub.inputs,
                           in.scales, quantized_.as(), stride,    quantized_scales_.as<float>()};
@@ -172,7 +186,9 @@ void Gemms::launch_block_scaled(const GemmInput& in, const PackedSubmatrix& sub,
 }
 
 void Gemms::multiply(const GemmInput& in, const PackedSubmatrix& sub, const Target& target, bool dependent) {
-  if (runs_as_gemv(sub, in.tokens)) return add_to_gemv(gemm_task(in, sub, target), in, sub, dependent);
+  if (runs_as_gemv(sub, in.tokens)) {
+    return add_to_gemv(gemm_task(in, sub, target), in_stored_order(gpu_, in, sub), sub, dependent);
+  }
   const int most = most_tokens(sub, target);
   for (int64_t first = 0; first < in.tokens; first += most) {
     multiply_ready(
@@ -204,7 +220,7 @@ bool Gemms::multiply_side_by_side(const GemmInput& in, const DeviceMatrix& matri
   if (plans[0].splits > 1) return false;
   for (size_t i = 1; i < subs.size(); ++i) {
     const WgmmaProblem problem = problem_of(subs[i], in.tokens, part_of(target, subs[i]));
-    if (subs[i].input != InputType::kBf16 || !problem.is_aligned) return false;
+    if (subs[i].input != InputType::kBf16 || subs[i].reorders_inputs || !problem.is_aligned) return false;
     const std::optional<WgmmaPlan> plan = plan_beside(problem, plans[0], gpu_.features());
     if (!plan) return false;
     plans.push_back(*plan);
@@ -255,7 +271,7 @@ void Gemms::multiply_add_normalize(const GemmInput& in, const DeviceMatrix& matr
     task.residual = ending.residual;
     task.norm_weight = ending.weight;
     task.square_sums = square_sums;
-    return add_to_gemv(task, in, first, true);
+    return add_to_gemv(task, in_stored_order(gpu_, in, first), first, true);
   }
   const bool is_one_launch = matrix.submatrices.size() == 1 && in.tokens <= most_tokens(first, update);
   if (is_one_launch && gpu_.features().has(kWgmma) && in.tokens > kGemvTokens) {

@@ -12,7 +12,9 @@ void check_hidden_size(int hidden) {
 
 void CudaOperations::embed(const Matrix& table, Rows& residual) {
   const DeviceMatrix& matrix = device_matrix(table);
-  if (matrix.submatrices.size() != 1 || matrix.gated) fail("an embedding table must be one plain matrix");
+  if (matrix.submatrices.size() != 1 || matrix.gated || matrix.submatrices[0].reorders_inputs) {
+    fail("an embedding table must be one plain matrix");
+  }
   runner_.require([this, vocabulary = matrix.outputs] {
     const int limit = runner_.descriptor().token_limit;
     if (limit > vocabulary) fail("token {} is outside a vocabulary of {}", limit - 1, vocabulary);

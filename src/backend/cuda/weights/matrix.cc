@@ -100,7 +100,8 @@ std::string numerics_suffix(const InputRule& rule) {
 
 PackedSubmatrix submatrix_at(const Submatrix& sub, uint8_t* address) {
   return {sub, address, reinterpret_cast<RowTerms*>(address + sub.terms_offset()),
-          reinterpret_cast<BlockScale*>(address + sub.block_scales_offset())};
+          reinterpret_cast<BlockScale*>(address + sub.block_scales_offset()),
+          sub.reorders_inputs ? reinterpret_cast<uint16_t*>(address + sub.order_offset()) : nullptr};
 }
 
 Packer::Packer(Gpu& gpu) : gpu_(gpu), device_(gpu.allocate(kStageBytes)) {
@@ -129,6 +130,10 @@ void Packer::pack(const MatrixSource& source, const PackedSubmatrix& sub) {
   gpu_.copy(sub.row_terms, terms.data(), std::ssize(terms) * int64_t{sizeof(RowTerms)});
   const std::vector<BlockScale> scales = block_scales_of(source, sub);
   gpu_.copy(sub.block_scales, scales.data(), std::ssize(scales) * int64_t{sizeof(BlockScale)});
+  if (sub.reorders_inputs) {
+    const std::vector<uint16_t> order(parts[0].column_order, parts[0].column_order + sub.inputs);
+    gpu_.copy(sub.column_order, order.data(), std::ssize(order) * int64_t{sizeof(uint16_t)});
+  }
   for (const MatrixView& part : parts) release_pages(part);
 }
 
@@ -222,6 +227,7 @@ DeviceMatrix::DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source,
   uint8_t* next = memory_.as();
   for (const Submatrix& sub : planned) {
     submatrices.push_back(submatrix_at(sub, next));
+    if (sub.reorders_inputs) submatrices.back().reordered_inputs = reinterpret_cast<Bf16*>(packer.idle_buffer());
     packer.pack(source, submatrices.back());
     next += sub.bytes();
   }
@@ -230,6 +236,12 @@ DeviceMatrix::DeviceMatrix(Gpu& gpu, Packer& packer, const MatrixSource& source,
 // Scales and biases lie in the matrix's memory and never in a kernel's arguments, so recorded graphs see the new ones.
 void DeviceMatrix::refill(Packer& packer, const MatrixSource& source) const {
   validate_refill(layout_, source);
+  for (const PackedSubmatrix& sub : submatrices) {
+    for (int part = sub.first_part + 1; sub.reorders_inputs && part < sub.first_part + sub.parts; ++part) {
+      if (have_same_column_order(source.parts[sub.first_part], source.parts[part])) continue;
+      fail("matrices that were loaded with one act-order cannot be refilled with several");
+    }
+  }
   for (const PackedSubmatrix& sub : submatrices) packer.pack(source, sub);
 }
 

@@ -13,11 +13,14 @@ struct PackedSubmatrix : Submatrix {
   uint8_t* weight_tiles = nullptr;
   RowTerms* row_terms = nullptr;
   BlockScale* block_scales = nullptr;
+  // With reorders_inputs: the column of each stored weight, and Packer::kStageBytes for the inputs in that order.
+  uint16_t* column_order = nullptr;
+  Bf16* reordered_inputs = nullptr;
 };
 
 PackedSubmatrix submatrix_at(const Submatrix& sub, uint8_t* address);
 
-inline InputRule input_rule(const Gpu& gpu) { return {gpu.activation_bits(), gpu.features()}; }
+inline InputRule input_rule(const Gpu& gpu) { return {gpu.activation_bits(), gpu.features(), true}; }
 // What the rule adds to the name of the numerics.
 std::string numerics_suffix(const InputRule& rule);
 
@@ -27,6 +30,8 @@ class Packer {
   static constexpr int64_t kStageBytes = int64_t{32} << 20;
   explicit Packer(Gpu& gpu);
   void pack(const MatrixSource& source, const PackedSubmatrix& sub);
+  // Its buffer on the GPU, which steps may use: no weights are packed while one runs.
+  uint8_t* idle_buffer() const { return device_.as(); }
 
  private:
   struct Stage {

@@ -1,5 +1,7 @@
 #include "backend/cuda/weights/matrix_plan.h"
 
+#include <algorithm>
+
 #include "backend/common/validation.h"
 #include "base/error.h"
 
@@ -33,11 +35,13 @@ InputType input_type(const MatrixView& part, int activation_bits) {
 }
 
 Submatrix start_submatrix(const MatrixView& part, const InputRule& rule) {
-  // Under act-order, neighbouring columns do not share a scale.
-  const Packing packing = part.column_order == nullptr ? packing_for(part.type) : Packing::kBf16;
-  Submatrix sub{.shape = {packing, 0, part.cols / kTileCols},
+  Submatrix sub{.shape = {packing_for(part.type), 0, part.cols / kTileCols},
                 .input = input_type(part, rule.activation_bits),
                 .inputs = part.cols};
+  if (part.column_order != nullptr) {
+    sub.reorders_inputs = rule.can_reorder && part.cols <= kMaxReorderedInputs && sub.shape.packing != Packing::kBf16;
+    if (!sub.reorders_inputs) sub.shape.packing = Packing::kBf16;
+  }
   if (sub.input == InputType::kNvfp4 && rule.features.has(kBlockScaledMma)) sub.shape.packing = Packing::kNativeNvfp4;
   if (sub.input == InputType::kFp8 && rule.features.has(kFp8Wgmma)) {
     sub.shape = {Packing::kNativeFp8, 0, round_up(sub.shape.k_tiles, 2)};
@@ -53,6 +57,13 @@ bool can_stack(const Submatrix& sub, const Submatrix& next, bool gated) {
 
 }  // namespace
 
+bool have_same_column_order(const MatrixView& a, const MatrixView& b) {
+  if (a.column_order == nullptr || b.column_order == nullptr) return a.column_order == b.column_order;
+  // The order of a kept matrix can no longer be read.
+  return a.residence == Residence::kKept || b.residence == Residence::kKept ||
+         std::equal(a.column_order, a.column_order + a.cols, b.column_order);
+}
+
 std::vector<Submatrix> plan_submatrices(const MatrixSource& source, const InputRule& rule) {
   check_source(source);
   std::vector<Submatrix> submatrices;
@@ -62,7 +73,9 @@ std::vector<Submatrix> plan_submatrices(const MatrixSource& source, const InputR
     Submatrix next = start_submatrix(part, rule);
     next.first_part = index;
     next.first_output = outputs;
-    if (submatrices.empty() || !can_stack(submatrices.back(), next, source.gated)) submatrices.push_back(next);
+    const bool joins = index > 0 && can_stack(submatrices.back(), next, source.gated) &&
+                       (next.shape.packing == Packing::kBf16 || have_same_column_order(source.parts[index - 1], part));
+    if (!joins) submatrices.push_back(next);
     ++submatrices.back().parts;
     submatrices.back().outputs += part.rows;
     outputs += part.rows;
