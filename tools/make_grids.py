@@ -2,12 +2,13 @@
 
 import textwrap
 from pathlib import Path
+from typing import Any
 
 import gguf.quants
 import numpy as np
 
 TARGET = Path(__file__).resolve().parent.parent / "src/formats/grids.h"
-GRIDS = {
+GRIDS: dict[str, Any] = {
     "kIq1Grid": gguf.quants.IQ1_S,
     "kIq2XxsGrid": gguf.quants.IQ2_XXS,
     "kIq2XsGrid": gguf.quants.IQ2_XS,
@@ -34,7 +35,6 @@ TAIL = "// clang-format on\n\n}  // namespace lockstep\n"
 def table(name: str) -> str:
     kind = GRIDS[name]
     kind.init_grid()
-    assert kind.grid is not None
     digits = np.searchsorted(kind.grid_map, kind.grid.reshape(kind.grid_shape))
     bits = (len(kind.grid_map) - 1).bit_length()
     entries = (digits << bits * np.arange(digits.shape[1])).sum(axis=1)
