@@ -180,17 +180,19 @@ template <DType kType, class Fields>
 struct RunsOfEightTile {
   using Block = Traits<kType>;
   static constexpr int kBytes = 128 + Fields::kBytes + 32;
+  static constexpr int kGroups = kTileCols / Block::kGroup;
   uint32_t codes[4];  // for each run, byte j has the lane's two codes in quarter j
-  uint32_t scales;
+  uint32_t scales[kGroups];
 
   __device__ void load(const uint8_t* tile, int lane) {
     const uint32_t low = load_field<uint32_t>(tile, lane);
     const Fields fields(tile + 128, lane);
+    const uint32_t high = fields.high_bytes();
     const uint32_t signs = fields.signs();
 #pragma unroll
     for (int run = 0; run < 4; run += 2) {
       const auto look_up = [&](int i) {
-        return __ldg(kCodebook<Block>.words + (__byte_perm(low, 0, 0x4440 + i) | fields.high_bits(i)));
+        return __ldg(kCodebook<Block>.words + permute_bytes(low, high, 0xcc40 + 0x11 * i));
       };
       uint32_t digits = look_up(run) + 4 * look_up(run + 1);
       digits = __byte_perm(digits, __shfl_xor_sync(kFullWarp, digits, 1), lane % 2 == 0 ? 0x6240 : 0x3715);
@@ -203,18 +205,22 @@ struct RunsOfEightTile {
     }
     // Half of each scale, because the levels come doubled.
     const auto factor = [](uint32_t code) { return fmaf(static_cast<float>(code), kUnit, kUnit / 2); };
-    scales = two_level_scales(load_field<uint32_t>(tile + kBytes - 32, lane / 4), factor(fields.scale_code(0)),
-                              factor(fields.scale_code(1)));
+    const uint32_t own = two_level_scales(load_field<uint32_t>(tile + kBytes - 32, lane / 4),
+                                          factor(fields.scale_code(0)), factor(fields.scale_code(1)));
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) scales[group] = from_quad_lane(own, group * 4 / kGroups);
   }
 
-  __device__ uint32_t dependency() const { return codes[0] | scales; }
+  __device__ uint32_t dependency() const { return codes[0] | scales[0]; }
 
   __device__ void expand(int step, uint32_t (&fragment)[4]) const {
-    const uint32_t scale = from_quad_lane(scales, step);
+    // threadIdx.z is 0. It keeps these in a register, where ptxas would load a constant again for each use.
+    const uint32_t low_levels = kLowLevels + threadIdx.z;
+    const uint32_t scale = scales[step * kGroups / 4];
     const uint32_t offset = as_bits(__hmul2_rn(as_pair(scale), as_pair(kPairOfMinus256)));
 #pragma unroll
     for (int r = 0; r < 4; ++r) {
-      const uint32_t bytes = permute_bytes(kLowLevels, kHighLevels, codes[step % 2 * 2 + r / 2] >> step / 2 * 16);
+      const uint32_t bytes = permute_bytes(low_levels, kHighLevels, codes[step % 2 * 2 + r / 2] >> step / 2 * 16);
       const uint32_t shifted = __byte_perm(bytes, 0x43, r % 2 == 0 ? 0x4140 : 0x4342);
       fragment[r] = as_bits(__hfma2(as_pair(shifted), for_row_of(r, scale), for_row_of(r, offset)));
     }
@@ -284,7 +290,7 @@ struct Iq2XxsFields : ParitySigns {
 
   __device__ Iq2XxsFields(const uint8_t* planes, int lane)
       : ParitySigns(planes, lane), scale_bytes(load_field<uint16_t>(planes, lane / 4 * 8 + lane % 4 / 2)) {}
-  __device__ uint32_t high_bits(int /*run*/) const { return 0; }
+  __device__ uint32_t high_bytes() const { return 0; }
   __device__ uint32_t scale_code(int row) const { return scale_bytes >> 8 * row & 15; }
 
   template <class InQuarter>
@@ -305,7 +311,7 @@ struct Iq2XsFields : ParitySigns {
 
   __device__ Iq2XsFields(const uint8_t* planes, int lane)
       : ParitySigns(planes, lane), ninth_bits(own >> lane % 4 * 8), scale_nibbles(planes[128 + lane]) {}
-  __device__ uint32_t high_bits(int run) const { return ninth_bits << (8 - run) & 256; }
+  __device__ uint32_t high_bytes() const { return (ninth_bits & 15) * 0x00204081 & 0x01010101; }
   __device__ uint32_t scale_code(int row) const { return scale_nibbles >> 4 * row & 15; }
 
   template <class InQuarter>
@@ -327,7 +333,7 @@ struct Iq2SFields {
   __device__ Iq2SFields(const uint8_t* planes, int lane)
       : own_signs(load_field<uint32_t>(planes, lane)), rest(load_field<uint16_t>(planes + 128, lane)) {}
   __device__ uint32_t signs() const { return own_signs; }
-  __device__ uint32_t high_bits(int run) const { return rest >> 2 * run & 0x300; }
+  __device__ uint32_t high_bytes() const { return ((rest >> 8) * 0x1001 & 0x000f000f) * 0x41 & 0x03030303; }
   __device__ uint32_t scale_code(int row) const { return rest >> 4 * row & 15; }
 
   template <class InQuarter>
@@ -356,7 +362,10 @@ struct Iq1Fields {
     if constexpr (kIsFine) return (__byte_perm(quad.x, quad.y, 0x7531) >> 4 & 0x0f0f0f0f) * 0x11;
     return permute_bytes(quad.x, quad.y, 0xfdb9);
   }
-  __device__ uint32_t high_bits(int run) const { return (run < 3 ? own << (8 - 3 * run) : own >> 1) & 0x700; }
+  __device__ uint32_t high_bytes() const {
+    const uint32_t halves = mask_and_set(own << 10, 0x003f0000, own & 0x3f);
+    return (halves | halves << 5) & 0x07070707;
+  }
   __device__ uint32_t scale_code(int row) const { return scale_bits >> (kIsFine ? 4 : 16) * row & 7; }
 
   template <class InQuarter>
@@ -400,7 +409,8 @@ struct RunsOfFourTile {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int run = 2 * step + half;
-      const uint32_t index = __byte_perm(low.word[run / 4], 0, 0x4440 + run % 4) | (ninth_bits << (8 - run) & 256);
+      const uint32_t high = (ninth_bits >> run / 4 * 4 & 15) * 0x00204081 & 0x01010101;
+      const uint32_t index = permute_bytes(low.word[run / 4], high, 0xcc40 + 0x11 * (run % 4));
       const uint32_t own = __ldg(kCodebook<Block>.words + index);
       const uint32_t other = __shfl_xor_sync(kFullWarp, own, 1);
 #pragma unroll
