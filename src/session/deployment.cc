@@ -27,8 +27,7 @@ class Deployer {
       fail<UsageError>("the pipeline parallel size is {}, but the device names {} GPUs", options_.stages, named);
     }
     const int stages = std::max({named, options_.stages, 1});
-    if (stages > 1)
-      options_.threads = std::max(1, (options_.threads > 0 ? options_.threads : available_cores()) / stages);
+    if (stages > 1 && options_.threads == 0) options_.threads = std::max(1, available_cores() / stages);
     add_first();
     const bool is_free_to_spread = options_.stages == 0 && !options_.gpu && load_.memory_limit == 0;
     if (is_free_to_spread && is_on_gpus()) {

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
+#include <set>
+#include <utility>
 
 #include "model/programs.h"
 
@@ -16,27 +19,53 @@ int64_t room_on(const StageDevice& device, const CacheShape& shape, const LoadOp
   return std::max({free - workspace, free / 16, int64_t{1}});
 }
 
-// Its weights, and the least cache that the options ask for.
-int64_t least_bytes(const MemoryPlan& measured, const LoadOptions& options) {
-  return measured.weight_bytes + measured.adapter_bytes + ceil_div(options.context, kPageTokens) * measured.page_bytes +
-         std::max(options.max_sequences, 1) * measured.slot_bytes;
+// The bytes that some layers cannot do without, and those that they take with their part of a cache that fills the
+// rest.
+struct Demand {
+  double least = 0;
+  double wanted = 0;
+};
+
+std::vector<Demand> demands_of(std::span<const MemoryPlan> units, std::span<const int64_t> rooms,
+                               const LoadOptions& options) {
+  constexpr int kUsualPages = 64;  // for each slot
+  const auto usual_cache = [](const MemoryPlan& unit) {
+    return static_cast<double>(kUsualPages * unit.page_bytes + unit.slot_bytes);
+  };
+  auto spare = static_cast<double>(std::reduce(rooms.begin(), rooms.end()));
+  double all_usual_cache = 1;
+  std::vector<Demand> demands;
+  for (const MemoryPlan& unit : units) {
+    const int64_t cache =
+        ceil_div(options.context, kPageTokens) * unit.page_bytes + std::max(options.max_sequences, 1) * unit.slot_bytes;
+    demands.push_back({static_cast<double>(unit.weight_bytes + unit.adapter_bytes + cache)});
+    spare -= demands.back().least;
+    all_usual_cache += usual_cache(unit);
+  }
+  for (size_t index = 0; index < units.size(); ++index) {
+    demands[index].wanted = demands[index].least + std::max(spare, 0.0) * usual_cache(units[index]) / all_usual_cache;
+  }
+  return demands;
 }
 
 // Gives each device a run of one or more items, such that the largest share of a device's room is the least, and among
 // those the shares are the most even. Returns where each run ends.
-std::vector<int> divide(std::span<const int64_t> bytes, std::span<const int64_t> rooms) {
+std::vector<int> divide(std::span<const Demand> items, std::span<const int64_t> rooms) {
+  constexpr double kOverflow = 1e6;  // puts a run that does not fit behind any that does
   struct Division {
     std::pair<double, double> cost{std::numeric_limits<double>::infinity(), 0};
     std::vector<int> ends;
   };
-  std::vector<Division> best(bytes.size() + 1);  // of so many items among the devices so far
+  std::vector<Division> best(items.size() + 1);  // of so many items among the devices so far
   best[0].cost = {0, 0};
   for (const int64_t room : rooms) {
-    for (int end = static_cast<int>(bytes.size()); end >= 0; --end) {
+    for (int end = static_cast<int>(items.size()); end >= 0; --end) {
       Division chosen;
-      double share = 0;
+      Demand run;
       for (int first = end - 1; first >= 0; --first) {
-        share += static_cast<double>(bytes[first]) / static_cast<double>(room);
+        run.least += items[first].least / static_cast<double>(room);
+        run.wanted += items[first].wanted / static_cast<double>(room);
+        const double share = run.least > 1 ? kOverflow * run.least : run.wanted;
         const auto [largest, squares] = best[first].cost;
         const std::pair cost(std::max(largest, share), squares + share * share);
         if (cost < chosen.cost) chosen = {cost, best[first].ends};
@@ -56,17 +85,13 @@ class StagePlanner {
   // Each round settles what the next one sizes its own choice by.
   std::vector<MemoryPlan> plan() {
     choose_stages();
-    const int64_t host_cache_bytes = std::exchange(options_.host_cache_bytes, 0);
     plan_each();
     options_.step_rows = least([](const MemoryPlan& plan) { return plan.step_rows; });
     plan_each();
     options_.slots = least([](const MemoryPlan& plan) { return plan.capacity.slots; });
     plan_each();
-    options_.host_cache_bytes = host_cache_bytes;
-    plan_each();
-    const CacheCapacity capacity{least([](const MemoryPlan& plan) { return plan.capacity.pages; }), options_.slots,
-                                 least_host(&CacheCapacity::host_pages, &MemoryPlan::page_bytes),
-                                 least_host(&CacheCapacity::host_slots, &MemoryPlan::slot_bytes)};
+    CacheCapacity capacity{least([](const MemoryPlan& plan) { return plan.capacity.pages; }), options_.slots};
+    size_host_tier(capacity);
     const int context = least([](const MemoryPlan& plan) { return plan.context; });
     const int sequences = least([](const MemoryPlan& plan) { return plan.max_sequences; });
     for (MemoryPlan& plan : plans_) {
@@ -86,32 +111,24 @@ class StagePlanner {
     }
     const Capabilities& first = *devices_.front().backend;
     const CacheShape shape = measure_stage(model_, first, options_, {}).shape;
-    std::vector<int64_t> bytes;
-    bytes.reserve(units.size());
-    for (const Stage unit : units) bytes.push_back(least_bytes(measure_stage(model_, first, options_, unit), options_));
+    std::vector<MemoryPlan> measured;
+    measured.reserve(units.size());
+    for (const Stage unit : units) measured.push_back(measure_stage(model_, first, options_, unit));
     std::vector<int64_t> rooms;
     for (const StageDevice& device : devices_) rooms.push_back(room_on(device, shape, options_));
     int first_layer = 0;
-    for (const int end : divide(bytes, rooms)) {
+    for (const int end : divide(demands_of(measured, rooms, options_), rooms)) {
       const int end_layer = units[end - 1].end_layer;
       plans_.push_back({.stage = {std::exchange(first_layer, end_layer), end_layer}});
     }
   }
 
-  // The host tier is shared out as the cache of the round before was.
   void plan_each() {
-    const auto cache_bytes = [pages = least([](const MemoryPlan& plan) { return plan.capacity.pages; }),
-                              slots = int64_t{options_.slots}](const MemoryPlan& plan) {
-      return static_cast<double>(pages * plan.page_bytes + slots * plan.slot_bytes);
-    };
-    double all_cache_bytes = 1;
-    for (const MemoryPlan& plan : plans_) all_cache_bytes += cache_bytes(plan);
     const auto stages = static_cast<int>(devices_.size());
+    LoadOptions own = options_;
+    own.host_cache_bytes /= stages;
     for (int index = 0; index < stages; ++index) {
       MemoryPlan& plan = plans_[index];
-      LoadOptions own = options_;
-      own.host_cache_bytes =
-          static_cast<int64_t>(static_cast<double>(own.host_cache_bytes) * cache_bytes(plan) / all_cache_bytes);
       try {
         plan = plan_memory(model_, *devices_[index].backend, own, {plan.stage, stages, devices_[index].sharers});
       } catch (const DoesNotFit& refusal) {
@@ -130,9 +147,20 @@ class StagePlanner {
     return found;
   }
 
-  int least_host(int CacheCapacity::*count, int64_t MemoryPlan::*bytes) const {
-    return std::max(0,
-                    least([&](const MemoryPlan& plan) { return plan.*bytes > 0 ? plan.capacity.*count + 1 : 0; }) - 1);
+  // Its pages and slots are in the proportion of those on the devices.
+  void size_host_tier(CacheCapacity& capacity) const {
+    if (!devices_.front().backend->info().has_own_memory) return;
+    constexpr int64_t kMost = 1 << 22;
+    MemoryPlan total = total_plan(model_, plans_);
+    total.capacity = capacity;
+    int64_t bytes = options_.host_cache_bytes;
+    if (total.slot_bytes > 0) {
+      const double slots = capacity.slots * static_cast<double>(bytes) / static_cast<double>(total.cache_bytes());
+      capacity.host_slots =
+          static_cast<int>(std::min({static_cast<int64_t>(slots) + 1, bytes / total.slot_bytes, kMost}));
+      bytes -= capacity.host_slots * total.slot_bytes;
+    }
+    if (total.page_bytes > 0) capacity.host_pages = static_cast<int>(std::min(bytes / total.page_bytes, kMost));
   }
 
   const Model& model_;
