@@ -129,7 +129,7 @@ class Planner {
     // A twin's generated weights stay in host memory beside the back end's packing of them, outside --memory-limit.
     const int64_t twin =
         model_.is_twin() && !info_.has_own_memory ? stored_weight_bytes(model_) / placement_.stages : 0;
-    const int64_t limit = options_.memory_limit;
+    const int64_t limit = ceil_div<int64_t>(options_.memory_limit, placement_.on_device);
     is_limited_ = limit > 0 && limit < std::max(free - twin, std::min(free, plan_.weight_bytes));
     plan_.free_bytes = is_limited_ ? limit : free;
     plan_.twin_bytes = is_limited_ ? 0 : twin;

@@ -96,6 +96,12 @@ TEST(Deployment, FollowsTheOptions) {
       ThrowsMessage<UsageError>(AllOf(HasSubstr("round differently"), HasSubstr("sm89 and sm86"))));
 }
 
+TEST(Deployment, AMemoryLimitHoldsForEachCardHoweverManyStagesItHas) {
+  const LoadOptions load{.memory_limit = 12 * kGigabyte};
+  EXPECT_NO_THROW(on_cards(twin("Qwen3-8B"), {{80}, {80}}, "cuda:0,1", 0, load));
+  EXPECT_THROW(on_cards(twin("Qwen3-8B"), {{80}, {80}}, "cuda:0,0", 0, load), DoesNotFit);
+}
+
 TEST(Deployment, SharesLayersInProportionToFreeMemory) {
   const Deployment uneven = on_cards(twin("Qwen3-8B"), {{8}, {24}}, "cuda:0,1");
   for (const MemoryPlan& plan : uneven.stages) EXPECT_GT(plan.total_bytes(), plan.free_bytes / 10 * 8);

@@ -15,7 +15,7 @@ def report(*arguments):
 
 def split(device, stages):
     if "cuda" in device:
-        return ["--device", "cuda:" + ",".join("0" * stages), "--memory-limit", "900MB"]
+        return ["--device", "cuda:" + ",".join("0" * stages)]
     return [*device, "--pipeline-parallel-size", stages]
 
 

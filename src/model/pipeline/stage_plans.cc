@@ -13,8 +13,9 @@ namespace {
 
 // Of an empty stage, as far as that is known before its layers are.
 int64_t room_on(const StageDevice& device, const CacheShape& shape, const LoadOptions& options) {
-  int64_t free = device.backend->free_bytes() / device.sharers;
+  int64_t free = device.backend->free_bytes();
   if (options.memory_limit > 0) free = std::min(free, options.memory_limit);
+  free /= device.sharers;
   const int64_t workspace = device.backend->workspace_bytes(shape, device.backend->info().preferred_step_rows);
   return std::max({free - workspace, free / 16, int64_t{1}});
 }

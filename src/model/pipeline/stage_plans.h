@@ -17,7 +17,7 @@ struct StageDevice {
 std::vector<Stage> indivisible_stages(const ModelDescription& description);
 
 // A plan for each device, in order. Layers are shared out in proportion to free memory, and `memory_limit` holds for
-// each stage. Throws as plan_memory does.
+// each real device. Throws as plan_memory does.
 std::vector<MemoryPlan> plan_stages(const Model& model, std::span<const StageDevice> devices,
                                     const LoadOptions& options);
 
