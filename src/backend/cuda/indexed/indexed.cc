@@ -35,8 +35,7 @@ void check_shape(const IndexedShape& shape) {
       indexer.heads > kIndexTileHeads) {
     fail(
         "the CUDA back end runs indexed attention with heads of 64, 128 or 256 values, up to {} of them in the "
-        "indexer, "
-        "and pools of {} tokens, not heads of {}, {} of {}, and pools of {}",
+        "indexer, and pools of {} tokens, not heads of {}, {} of {}, and pools of {}",
         kIndexTileHeads, kPoolTokens, shape.attention.head_size, indexer.heads, indexer.head_size, indexer.pool_tokens);
   }
 }
