@@ -62,9 +62,10 @@ std::string system_name() {
                      release.find("WSL2") != std::string::npos ? " (WSL2)" : "");
 }
 
-// What went as it should needs no line of its own.
+// What went as it should needs no line of its own. Nor does bench's title, which names a twin by its file descriptor.
 bool is_routine(std::string_view line) {
-  static const std::regex kRoutine(R"(^.{54,}? (ok  |skipped:) .*|.{20} (ok|n/a) +\d+  .*|condition +result .*|)");
+  static const std::regex kRoutine(
+      R"(^.{54,}? (ok  |skipped:) .*|.{20} (ok|n/a) +\d+  .*|condition +result .*|\d+-twin \(.*|)");
   return std::regex_match(line.begin(), line.end(), kRoutine);
 }
 

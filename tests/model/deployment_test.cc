@@ -105,7 +105,7 @@ TEST(Deployment, AMemoryLimitHoldsForEachCardHoweverManyStagesItHas) {
 TEST(Deployment, SharesLayersInProportionToFreeMemory) {
   const Deployment uneven = on_cards(twin("Qwen3-8B"), {{8}, {24}}, "cuda:0,1");
   for (const MemoryPlan& plan : uneven.stages) EXPECT_GT(plan.total_bytes(), plan.free_bytes / 10 * 8);
-  EXPECT_NEAR(uneven.stages[0].stage.end_layer, 36 / 4, 1);
+  EXPECT_NEAR(uneven.stages[0].stage.end_layer, 9, 1);
   EXPECT_EQ(uneven.stages[0].stage.end_layer, uneven.stages[1].stage.first_layer);
 }
 
