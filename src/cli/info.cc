@@ -1,4 +1,5 @@
 #include <nlohmann/json.hpp>
+#include <optional>
 
 #include "backend/factory/factory.h"
 #include "base/files.h"
@@ -10,6 +11,7 @@
 #include "model/report.h"
 #include "session/fingerprint.h"
 #include "session/loaded_model.h"
+#include "session/preview.h"
 
 namespace lockstep {
 namespace {
@@ -22,9 +24,11 @@ class InfoCommand : public Command {
   }
 
   int run() override {
-    Model model = find_model(options_);
+    preview_ = preview_model(options_);
+    Model model = preview_ ? preview_->model : find_model(options_);
     // The description is useful even when the model turns out not to fit.
     if (!json_) write_stdout(report_text(model));
+    if (!json_ && preview_) write_stdout(fmt::format("Download     {}\n", format_bytes(preview_->bytes_to_download)));
     options_.backend = with_activations_for(model, options_.backend);
     options_.load.draft_head = true;
     BackendInfo first_device;
@@ -43,7 +47,7 @@ class InfoCommand : public Command {
         write_stdout(fmt::format("Plan         {}\n", summarize(plan)));
         for (const std::string& line : deployment.describe_stages(model))
           write_stdout(fmt::format("{:13}{}\n", "", line));
-        write_stdout(fmt::format("Fingerprint  {}\n", read_fingerprint(model, device)));
+        if (!preview_) write_stdout(fmt::format("Fingerprint  {}\n", read_fingerprint(model, device)));
       }
     } catch (const DoesNotFit& error) {
       write_plan(model, error.smallest, first_device);
@@ -62,7 +66,9 @@ class InfoCommand : public Command {
   void write_plan(const Model& model, const MemoryPlan& plan, const BackendInfo& device) const {
     const int bits = options_.backend.activation_bits;
     if (json_) {
-      Json report = report_json(model, plan, device, read_fingerprint(model, device));
+      Json report = report_json(model, plan, device, preview_ ? "" : read_fingerprint(model, device));
+      if (preview_) report["fingerprint"] = nullptr;
+      report["download_bytes"] = preview_ ? preview_->bytes_to_download : 0;
       report["activation_bits"] = bits;
       report["quantized_for_8_bit_activations"] = is_quantized_for_fp8_inputs(model);
       return write_stdout(dump_json(report) + "\n");
@@ -75,10 +81,12 @@ class InfoCommand : public Command {
 
   SessionOptions options_;
   bool json_ = false;
+  std::optional<ModelPreview> preview_;  // of a model that is still on the hub
 };
 
 const RegisterCommand<InfoCommand> kRegistration("info", "Describe a model and the memory it needs",
                                                  {"lockstep info model.gguf --context 32768",
+                                                  "lockstep info hf:Qwen/Qwen3-8B-GGUF:Q4_K_M",
                                                   "lockstep info bench/configs/Qwen3.5-9B.json --format nvfp4"});
 
 }  // namespace

@@ -12,7 +12,6 @@
 namespace lockstep {
 namespace {
 
-constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the format's own limit, which we apply to an index too
 constexpr int kMaxHeaderNesting = 8;
 constexpr size_t kMaxShards = 4096;
 constexpr std::string_view kIndexName = "model.safetensors.index.json";
@@ -23,8 +22,9 @@ std::string_view header_text(std::span<const uint8_t> bytes, std::string_view fi
   if (bytes.size() <= 8) fail("{} is truncated: it has only {} bytes; download it again", file, bytes.size());
   if (bytes[8] != '{') fail("{} is not a safetensors file", file);
   const auto length = load_unaligned<uint64_t>(bytes.data());
-  if (length > kMaxHeaderBytes) {
-    fail("{} is damaged: it claims a header of {} bytes, and the limit is {}", file, length, kMaxHeaderBytes);
+  if (length > kMaxSafetensorsHeaderBytes) {
+    fail("{} is damaged: it claims a header of {} bytes, and the limit is {}", file, length,
+         kMaxSafetensorsHeaderBytes);
   }
   if (length > bytes.size() - 8) {
     fail("{} is truncated: its header reaches past its end, at {} bytes; download it again", file, bytes.size());
@@ -69,7 +69,8 @@ ListedTensor read_entry(const std::string& name, const Json& entry, std::string_
 // Each shard's name, with the tensors that the index places in it.
 std::map<std::string, std::vector<std::string>> read_index(const std::filesystem::path& path) {
   const std::string file = path.string();
-  if (MappedFile(path).size() > kMaxHeaderBytes) fail("{} is larger than {} bytes", file, kMaxHeaderBytes);
+  if (MappedFile(path).size() > kMaxSafetensorsHeaderBytes)
+    fail("{} is larger than {} bytes", file, kMaxSafetensorsHeaderBytes);
   const Json index = read_json_file(path);
   const auto weight_map = index.find("weight_map");
   if (weight_map == index.end() || !weight_map->is_object() || weight_map->empty()) fail("{} has no weight_map", file);

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <cctype>
+#include <charconv>
 #include <cstdio>
+#include <cstdlib>
+#include <tuple>
 
 #include "base/error.h"
 #include "base/strings.h"
@@ -151,6 +154,13 @@ GgufModel choose(const std::vector<GgufModel>& files, const HubReference& refere
   return found[0];
 }
 
+int bits_in(const std::string& quant) {
+  const size_t digits = quant.find_first_of("0123456789");
+  int bits = 16;
+  if (digits != std::string::npos) std::from_chars(&quant[digits], quant.data() + quant.size(), bits);
+  return bits;
+}
+
 }  // namespace
 
 std::vector<std::string> gguf_names(const Listing& listing) { return names_of(without_drafters(list_models(listing))); }
@@ -165,6 +175,19 @@ std::vector<std::string> choose_gguf(const Listing& listing, const HubReference&
   std::vector<std::string> paths = {model.first_path};
   for (int part = 2; part <= model.parts; ++part) paths.push_back(model.part_path(part));
   return paths;
+}
+
+std::string choose_draft_head(const Listing& listing, const std::string& model) {
+  std::vector<GgufModel> files = list_models(listing);
+  const auto found = std::ranges::find(files, model, &GgufModel::first_path);
+  if (found == files.end()) return "";
+  const GgufModel trunk = *found;
+  std::erase_if(files, [&](const GgufModel& file) { return file.title != "mtp-" + trunk.title || file.parts > 0; });
+  const auto distance = [&](const GgufModel& head) {
+    return std::tuple(to_lower(head.quant) != to_lower(trunk.quant),
+                      std::abs(bits_in(head.quant) - bits_in(trunk.quant)), head.bytes);
+  };
+  return files.empty() ? "" : std::ranges::min(files, {}, distance).first_path;
 }
 
 }  // namespace lockstep

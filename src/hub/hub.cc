@@ -43,17 +43,9 @@ class Snapshot {
   // Fetches whatever is not cached, and returns the model's path.
   fs::path download(const HubClient& client, HubFiles files, const DownloadChecks& checks) const {
     if (!is_folder()) {
-      const Names parts = gguf_parts(files);
-      if (checks.gguf && !absent(parts).empty()) {
-        std::vector<HubFile> remote;
-        for (const std::string& name : parts) {
-          const auto read = [&](uint64_t offset, uint64_t count) {
-            return read_range(client.remote_file(commit_, name), offset, count);
-          };
-          remote.push_back({name, listing_.at(name).size, read});
-        }
-        checks.gguf(remote);
-      }
+      Names parts = gguf_parts(files);
+      if (checks.gguf && !absent(parts).empty()) checks.gguf(remote_files(client, parts));
+      if (const auto head = draft_head(client, parts, checks)) parts.push_back(head->name);
       fetch(client, parts);
       return folder_ / parts[0];
     }
@@ -67,6 +59,20 @@ class Snapshot {
     if (checks.folder && !weights.empty()) checks.folder(folder_);
     fetch(client, weights);
     return folder_;
+  }
+
+  HubModel preview(const HubClient& client, const DownloadChecks& checks) const {
+    HubModel model{reference_.repository};
+    if (is_folder()) {
+      model.folder = download(client, HubFiles::kTextOnly, {});
+      if (!listing_.contains(kSingleWeights)) fetch(client, {kShardIndex});
+    }
+    Names names = is_folder() ? folder_weights() : gguf_parts(HubFiles::kAll);
+    model.weights = remote_files(client, names);
+    if (!is_folder()) model.draft_head = draft_head(client, names, checks);
+    if (model.draft_head) names.push_back(model.draft_head->name);
+    model.bytes_to_download = bytes_left(absent(names));
+    return model;
   }
 
   // The model's path, or an Error if its weights or its vocabulary are not cached. Other programs and earlier
@@ -99,6 +105,26 @@ class Snapshot {
     Names parts = choose_gguf(listing_, reference_);
     if (files == HubFiles::kTextOnly) parts.resize(1);
     return parts;
+  }
+
+  // They must not outlive the client.
+  std::vector<HubFile> remote_files(const HubClient& client, const Names& names) const {
+    std::vector<HubFile> files;
+    for (const std::string& name : names) {
+      const auto read = [remote = client.remote_file(commit_, name)](uint64_t offset, uint64_t count) {
+        return read_range(remote, offset, count);
+      };
+      files.push_back({name, listed(name).size, read});
+    }
+    return files;
+  }
+
+  std::optional<HubFile> draft_head(const HubClient& client, const Names& parts, const DownloadChecks& checks) const {
+    const std::string name = choose_draft_head(listing_, parts[0]);
+    if (name.empty() || !checks.takes_draft_head) return std::nullopt;
+    HubFile head = remote_files(client, {name})[0];
+    if (!absent({name}).empty() && !checks.takes_draft_head(remote_files(client, parts), head)) return std::nullopt;
+    return head;
   }
 
   Names essential_texts() const {
@@ -139,11 +165,21 @@ class Snapshot {
     return {kSingleWeights};
   }
 
+  const ListedFile& listed(const std::string& name) const {
+    if (!listing_.contains(name)) fail("{} has no file {}", reference_.repository, name);
+    return listing_.at(name);
+  }
+
+  uint64_t bytes_left(const Names& names) const {
+    uint64_t bytes = 0;
+    for (const std::string& name : names) bytes += bytes_to_download(listed(name), cache_.blob(listed(name)));
+    return bytes;
+  }
+
   Names absent(const Names& names) const {
     Names missing;
     for (const std::string& name : names) {
-      if (!listing_.contains(name)) fail("{} has no file {}", reference_.repository, name);
-      if (!cache_.provide(commit_, name, listing_.at(name))) missing.push_back(name);
+      if (!cache_.provide(commit_, name, listed(name))) missing.push_back(name);
     }
     return missing;
   }
@@ -155,9 +191,7 @@ class Snapshot {
   void fetch(const HubClient& client, const Names& names) const {
     const Names missing = absent(names);
     if (missing.empty()) return;
-    uint64_t bytes = 0;
-    for (const std::string& name : missing)
-      bytes += bytes_to_download(listing_.at(name), cache_.blob(listing_.at(name)));
+    const uint64_t bytes = bytes_left(missing);
     cache_.require_space(bytes);
     log_info("Downloading {}{} from {} ({})", missing[0],
              missing.size() > 1 ? fmt::format(" and {} more", missing.size() - 1) : "", reference_.repository,
@@ -238,24 +272,39 @@ fs::path from_hub(const HubSettings& settings, const HubReference& reference, Hu
   return path;
 }
 
-fs::path locate(const std::string& model, HubFiles files, const DownloadChecks& checks, bool wants_newest) {
+// Nothing unless the cache has all that is needed.
+std::optional<fs::path> find_cached(const HubSettings& settings, const std::string& model, HubFiles files) {
   const HubReference reference = parse_hub_reference(model);
-  const HubSettings settings = hub_settings_from_environment();
   try {
-    if (settings.offline || !wants_newest) return from_cache(settings, reference, files);
+    return from_cache(settings, reference, files);
   } catch (const Error& error) {
-    if (settings.offline) {
-      fail("{} is not in {} ({}), and HF_HUB_OFFLINE forbids downloading", model, settings.cache.string(),
-           error.what());
-    }
+    if (!settings.offline) return std::nullopt;
+    fail("{} is not in {} ({}), and HF_HUB_OFFLINE forbids downloading", model, settings.cache.string(), error.what());
   }
-  return from_hub(settings, reference, files, checks);
+}
+
+fs::path locate(const std::string& model, HubFiles files, const DownloadChecks& checks, bool wants_newest) {
+  const HubSettings settings = hub_settings_from_environment();
+  const auto cached = settings.offline || !wants_newest ? find_cached(settings, model, files) : std::nullopt;
+  return cached ? *cached : from_hub(settings, parse_hub_reference(model), files, checks);
 }
 
 }  // namespace
 
 std::string resolve_model(const std::string& model, HubFiles files, const DownloadChecks& checks) {
   return is_on_hub(model) ? locate(model, files, checks, false).string() : model;
+}
+
+void preview_model(const std::string& model, const DownloadChecks& checks,
+                   const std::function<void(const HubModel&)>& look) {
+  if (!is_on_hub(model)) return;
+  const HubSettings settings = hub_settings_from_environment();
+  if (find_cached(settings, model, HubFiles::kAll)) return;
+  const HubReference reference = parse_hub_reference(model);
+  const RepositoryCache cache(settings.cache, reference.repository);
+  const HubClient client(settings, reference);
+  const std::string commit = client.fetch_commit();
+  look(Snapshot(reference, cache, commit, client.fetch_listing(commit)).preview(client, checks));
 }
 
 std::string pull_model(const std::string& reference, const DownloadChecks& checks) {

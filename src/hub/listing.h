@@ -40,4 +40,8 @@ std::vector<std::string> choose_gguf(const Listing& listing, const HubReference&
 // What may follow the colon: a name for each GGUF model.
 std::vector<std::string> gguf_names(const Listing& listing);
 
+// The path of the file with the MTP head for the GGUF model whose first part is `model`; empty if there is none. For
+// NAME-QUANT.gguf that is an mtp-NAME*.gguf: the one of the same quant, or else of the nearest number of bits.
+std::string choose_draft_head(const Listing& listing, const std::string& model);
+
 }  // namespace lockstep

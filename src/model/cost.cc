@@ -38,7 +38,8 @@ int64_t stored_weight_bytes(const Model& model) {
 int64_t decode_step_bytes(const Model& model, KvType kv_type, int sequences, int depth) {
   int64_t bytes = sum_over_trunk(model, [&](const TensorSpec& spec) {
     if (spec.use == Use::kTable) return 0.0;  // a few rows, which the host reads
-    const bool is_looked_up = spec.use == Use::kEmbedding && !model.description.tied_embeddings;
+    const bool is_head = model.description.tied_embeddings && spec.name == kEmbedding.name;
+    const bool is_looked_up = spec.use == Use::kEmbedding && !is_head;
     const double share = is_looked_up ? static_cast<double>(sequences) / spec.rows : share_used(spec, sequences);
     return share * static_cast<double>(bytes_of(model, spec));
   });

@@ -31,7 +31,8 @@ const Family& find_family(Spelling spelling, std::string_view wanted, std::strin
 RegisterFamily::RegisterFamily(const Family& family) : Family(family) { families().push_back(this); }
 
 const Family& gguf_family(std::string_view architecture, std::string_view source) {
-  const auto readable = [](const Family& family) {
+  const auto readable = [&](const Family& family) {
+    if (!architecture.empty() && architecture == family.other_gguf_architecture) return architecture;
     return family.read_gguf != nullptr ? family.gguf_architecture : "";
   };
   return find_family(readable, architecture, source);

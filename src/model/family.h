@@ -33,6 +33,7 @@ struct Family {
   ModelDescription (*describe)(const Field& config);
 
   std::string_view gguf_architecture;
+  std::string_view other_gguf_architecture;  // a second name that published files have
   // Translates the header's own keys into those that `describe` reads. Null where no file is read as this family.
   void (*read_gguf)(GgufKeyReader& header) = nullptr;
   // Null where GGUF cannot hold the family.

@@ -47,9 +47,10 @@ struct Stack {
 
   // Deepstack: each further part of the step's embeddings is added after one of the model's first layers.
   void run_sublayers(Operations& ops, Cache& cache, size_t count, int embedding_parts = 1) const {
+    const bool only_caches = count < sublayers.size();
     for (size_t index = 0; index < count; ++index) {
       const Entry& next = index + 1 < sublayers.size() ? sublayers[index + 1].second.entry : head_entry;
-      sublayers[index].first.forward({ops, cache, *residual, sublayers[index].second, next});
+      sublayers[index].first.forward({ops, cache, *residual, sublayers[index].second, next, only_caches});
       if (const int part = first_layer + static_cast<int>(index + 1) / 2; index % 2 == 1 && part < embedding_parts) {
         ops.vision()->add_embeddings(part, *residual);
         ops.normalize(*residual, next.norm, *next.normalized);
@@ -112,7 +113,8 @@ std::shared_ptr<Stack> build_stack(Builder& builder, bool is_draft) {
     if (follows) stack->head_entry = joint.entry;
     if (!is_own) continue;
     stack->sublayers.emplace_back(branch, joint);
-    if (sublayer.place == Place::kMixer) stack->through_last_mixer = stack->sublayers.size();
+    if (sublayer.place == Place::kMixer && !branch.only_reads_cache)
+      stack->through_last_mixer = stack->sublayers.size();
     ++builder.blueprint.summaries[sublayer.place][branch.summary];
   }
   stack->lasting = builder.lasting_rows;

@@ -3,7 +3,8 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "formats/gguf.h"
+#include "base/log.h"
+#include "model/files/draft_file.h"
 #include "model/files/folder.h"
 #include "model/files/gguf.h"
 #include "model/files/tensor_reader.h"
@@ -13,20 +14,14 @@
 namespace lockstep {
 namespace {
 
-// A header does not say how long it is, and its vocabulary can make that 20 MB.
-GgufMetadata fetch_gguf_header(const HubFile& file, TensorTable& tensors) {
-  std::string start;
-  for (uint64_t wanted = 1 << 16;; wanted *= 4) {
-    start += file.read(start.size(), std::min(wanted, file.size) - start.size());
-    const std::span bytes(reinterpret_cast<const uint8_t*>(start.data()), start.size());
-    if (auto metadata = parse_gguf_header(bytes, file.size, file.name, tensors)) return std::move(*metadata);
-  }
+GgufFile fetch_gguf_headers(const std::vector<HubFile>& parts) {
+  GgufFile model;
+  for (const HubFile& part : parts) fetch_gguf_header(part, model);
+  return model;
 }
 
 void check_gguf(const std::vector<HubFile>& parts) {
-  TensorTable tensors;
-  const GgufMetadata metadata = fetch_gguf_header(parts[0], tensors);
-  for (const HubFile& part : std::span(parts).subspan(1)) fetch_gguf_header(part, tensors);
+  const auto [metadata, tensors] = fetch_gguf_headers(parts);
   const Tensor* embedding = tensors.find("token_embd.weight");
   const bool has_rows = embedding != nullptr && !embedding->shape.empty();
   const Model model = describe_gguf(metadata, has_rows ? static_cast<int>(embedding->shape[0]) : 1, parts[0].name);
@@ -46,8 +41,34 @@ void check_folder(const std::filesystem::path& folder) {
   Tokenizer::load(folder);
 }
 
+bool takes_draft_head(const std::vector<HubFile>& parts, const HubFile& head) {
+  const GgufFile model = fetch_gguf_headers(parts);
+  if (has_draft_head(model)) return false;
+  std::string obstacle;
+  try {
+    obstacle = draft_file_obstacle(model, fetch_gguf_headers({head}));
+  } catch (const Error& error) {
+    obstacle = error.what();
+  }
+  if (!obstacle.empty()) log_info("Leaving out {}: {}", head.name, obstacle);
+  return obstacle.empty();
+}
+
 }  // namespace
 
-DownloadChecks loader_checks() { return {check_folder, check_gguf}; }
+DownloadChecks loader_checks() { return {check_folder, check_gguf, takes_draft_head}; }
+
+// A header does not say how long it is, and its vocabulary can make that 20 MB.
+std::string fetch_gguf_header(const HubFile& file, GgufFile& into) {
+  std::string start;
+  for (uint64_t wanted = 1 << 16;; wanted *= 4) {
+    start += file.read(start.size(), std::min(wanted, file.size) - start.size());
+    const std::span bytes(reinterpret_cast<const uint8_t*>(start.data()), start.size());
+    auto metadata = parse_gguf_header(bytes, file.size, file.name, into.tensors);
+    if (!metadata) continue;
+    if (into.metadata.entries().empty()) into.metadata = std::move(*metadata);  // The first part's counts.
+    return start;
+  }
+}
 
 }  // namespace lockstep

@@ -10,6 +10,7 @@
 #include "base/parallel.h"
 #include "engine/device_check.h"
 #include "hub/hub.h"
+#include "model/files/gguf.h"
 #include "model/fingerprint.h"
 #include "model/pipeline/stage_plans.h"
 #include "model/updates/live_weights.h"
@@ -27,6 +28,11 @@ MemoryPlan announce_plan(const Model& model, const Deployment& deployment) {
   return plan;
 }
 
+Model open_with_draft_head(const std::string& path) {
+  const std::string head = find_draft_head(path);
+  return head.empty() ? open_model(path) : open_gguf_model(path, head);
+}
+
 }  // namespace
 
 Model find_model(const ModelOptions& options) {
@@ -36,7 +42,7 @@ Model find_model(const ModelOptions& options) {
   const HubFiles files =
       options.tower.images && options.tower.mmproj.empty() ? HubFiles::kAll : HubFiles::kWithoutMmproj;
   Model model = is_twin ? open_twin(options.model, options.twin)
-                        : open_model(resolve_model(options.model, files, loader_checks()));
+                        : open_with_draft_head(resolve_model(options.model, files, loader_checks()));
   add_tower(model, options.tower, options.model);
   return model;
 }

@@ -183,7 +183,8 @@ TEST_P(SameAnswer, WithAnImageHoweverItIsBatchedChunkedCachedOrDrafted) {
 }
 
 INSTANTIATE_TEST_SUITE_P(Fixtures, SameAnswer,
-                         testing::ValuesIn(on_fast_devices({"qwen3", "qwen3.5-trained", "gemma4"})), test_name);
+                         testing::ValuesIn(on_fast_devices({"qwen3", "qwen3.5-trained", "gemma4", "gemma4-e2b"})),
+                         test_name);
 
 using TrainedHybrid = EngineTest;
 

@@ -76,6 +76,21 @@ TEST_P(Exactness, ScoringAReplyGivesTheLogprobsItWasDrawnWith) {
 
 INSTANTIATE_TEST_SUITE_P(Fixtures, Exactness, testing::ValuesIn(on_every_device(random_fixtures())), test_name);
 
+class SharedKeysExactness : public Exactness {};
+
+// A chunk without outputs skips the layers that share keys. One of 100 tokens is too long for the window's ring.
+TEST_P(SharedKeysExactness, AChunkWithoutOutputsStillFillsTheWindow) {
+  const RunnableModel runnable = load();
+  const std::vector<TokenId> once = tokens();
+  std::vector<TokenId> text = once;
+  text.insert(text.end(), once.begin(), once.begin() + 80);
+  const int last = static_cast<int>(text.size()) - 1;
+  const std::vector<float> whole = runnable.logits(text, RunnableModel::kContext, last);
+  EXPECT_EQ(differing_rows(whole, runnable.logits(text, 100, last), runnable.model.description.vocabulary), 0);
+}
+
+INSTANTIATE_TEST_SUITE_P(Fixtures, SharedKeysExactness, testing::ValuesIn(on_every_device({"gemma4-e2b"})), test_name);
+
 class DraftExactness : public Exactness {};
 
 TEST_P(DraftExactness, ChunksChangeNoBitOfADraftAndDraftsNoBitOfTheTrunk) {

@@ -62,8 +62,8 @@ TEST_F(Twins, EveryFormatIsWrittenAsItRuns) {
 }
 
 TEST_F(Twins, EveryFamilyIsWrittenAsItRuns) {
-  for (const char* fixture :
-       {"llama", "qwen2", "qwen3.5", "qwen3-moe", "qwen3.5-moe", "qwen4-exp", "gemma4", "gemma4-moe", "kimi-linear"}) {
+  for (const char* fixture : {"llama", "qwen2", "qwen3.5", "qwen3-moe", "qwen3.5-moe", "qwen4-exp", "gemma4",
+                              "gemma4-moe", "gemma4-e2b", "kimi-linear"}) {
     for (const char* format : {"nvfp4", "nvfp4_modelopt"}) expect_files_match(fixture, format);
   }
   for (const char* format : {"bf16", "mxfp4_moe", "nvfp4_modelopt"}) expect_files_match("gpt-oss", format);

@@ -26,7 +26,7 @@ def copy_folder(name, tmp_path, **settings):
     return folder
 
 
-def rewrite_gguf(name, path, architecture=None, changed=None, without=(), part_tensors=0):
+def rewrite_gguf(name, path, architecture=None, changed=None, without=(), part_tensors=0, added=None):
     reader = gguf.GGUFReader(FIXTURES / name)
     architecture = architecture or reader.fields["general.architecture"].contents()
     writer = gguf.GGUFWriter(path, architecture, split_max_tensors=part_tensors)
@@ -35,11 +35,13 @@ def rewrite_gguf(name, path, architecture=None, changed=None, without=(), part_t
             item_type = field.types[1] if len(field.types) > 1 else None
             writer.add_key_value(key, (changed or {}).get(key, field.contents()), field.types[0], item_type)
     for key, value in (changed or {}).items():
-        if key not in reader.fields:
+        if key not in reader.fields or key in without:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for tensor in reader.tensors:
         if tensor.name not in without:
             writer.add_tensor(tensor.name, tensor.data, raw_dtype=tensor.tensor_type)
+    for tensor_name, values in (added or {}).items():
+        writer.add_tensor(tensor_name, values)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -71,7 +71,7 @@ def test_a_truncated_file_is_called_so(tmp_path, file, kept):
 @pytest.mark.parametrize(
     ("name", "settings", "cause"),
     [
-        ("qwen3", {"model_type": "mamba"}, '"mamba" is not supported; these are: gemma4, glm5_next'),
+        ("qwen3", {"model_type": "mamba"}, '"mamba" is not supported; these are: gemma3, gemma4'),
         ("qwen3", {"hidden_size": 128}, "embed_tokens.weight has the shape [320, 64]"),
         ("qwen3", {"hidden_size": -1}, '"hidden_size" must be from 1'),
         ("qwen3", {"hidden_size": "wide"}, '"hidden_size" must be a 32-bit integer'),
@@ -85,7 +85,7 @@ def test_a_truncated_file_is_called_so(tmp_path, file, kept):
         ("llama", {"sliding_window": 128}, "sliding-window attention"),
         ("qwen3.5", {"layer_types": ["linear_attention"]}, "1 layer types are listed for 3 layers"),
         ("qwen3-moe", {"num_experts_per_tok": 9}, '"num_experts_per_tok" must be from 1 to 8'),
-        ("gemma4", {"hidden_size_per_layer_input": 256}, "E2B and E4B"),
+        ("gemma4", {"hidden_size_per_layer_input": 256}, "embed_tokens_per_layer.weight is missing"),
         ("gemma4", {"attention_k_eq_v": False}, "layers.2.self_attn.k_proj.weight has the shape"),
         ("gemma4", {"rope_parameters": {}}, '"rope_parameters" has no "sliding_attention"'),
         ("gemma4-moe", {"enable_moe_block": False}, "has no place in a Gemma 4 model"),
@@ -201,11 +201,6 @@ def test_windows_take_no_room_that_grows_with_the_context(tmp_path):
 )
 def test_a_setting_that_changes_the_results_changes_the_fingerprint(tmp_path, name, settings):
     assert score(copy_folder(name, tmp_path, **settings))["fingerprint"] != score(FIXTURES / name)["fingerprint"]
-
-
-def test_glm_has_no_gguf_form(tmp_path):
-    convert = ["quantize", FIXTURES / "glm5", "--format", "q8_0", "-o", tmp_path / "m.gguf"]
-    assert "cannot be stored as GGUF" in error_message(*convert, exit_code=2)
 
 
 def test_a_twin_never_overwrites_a_folder(tmp_path):

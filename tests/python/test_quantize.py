@@ -49,7 +49,20 @@ def token_ids(model, folder):
 
 
 @pytest.mark.parametrize(
-    "name", ["llama", "qwen2", "qwen3", "qwen3.5", "qwen3-moe", "qwen3.5-moe", "qwen4-exp", "gemma4", "kimi-linear"]
+    "name",
+    [
+        "llama",
+        "qwen2",
+        "qwen3",
+        "qwen3.5",
+        "qwen3-moe",
+        "qwen3.5-moe",
+        "qwen4-exp",
+        "gemma3",
+        "gemma4",
+        "gemma4-e2b",
+        "kimi-linear",
+    ],
 )
 def test_q8_0_has_the_tensors_that_llama_cpps_converter_writes(tmp_path, name):
     ours = tensors(quantize(MODELS / name, "q8_0", tmp_path / "m.gguf"))

@@ -12,6 +12,7 @@ from conftest import PROGRAM, ROOT, error_message, run_lockstep
 FIXTURES = ROOT / "tests" / "fixtures" / "models"
 FAMILIES = ["llama", "qwen2.gguf", "qwen3", "qwen3-moe.gguf", "qwen3.5", "qwen3.5.gguf", "qwen3.5-moe"]
 FAMILIES += ["gemma4", "gemma4-moe.gguf", "kimi-linear.gguf", "glm5", "mistral", "gpt-oss"]
+FAMILIES += ["gemma3.gguf", "gemma4-e2b"]
 TRAINED = FIXTURES / "qwen3.5-trained"
 QUESTION = "Tell me about the otter."
 

@@ -11,7 +11,7 @@ from lockstep import LLM, SamplingParams, dlpack
 from tensor_edits import BF16_NAN
 from trained import WORDS, save, stored_tensors, train
 
-FAMILIES = ["llama", "qwen2", "qwen3", "qwen3.5-moe", "gemma4-moe", "kimi-linear", "glm5", "gpt-oss-bf16"]
+FAMILIES = ["llama", "qwen2", "qwen3", "qwen3.5-moe", "gemma4-moe", "kimi-linear", "glm5", "gpt-oss-bf16", "gemma4-e2b"]
 QUANTIZED = ["fp8-blocks", "modelopt", "compressed-tensors", "glm5-fp8"]
 PROMPT = list(range(5, 85))  # more than a page, so that a stale prefix would show
 QUERY = "model.layers.0.self_attn.q_proj.weight"

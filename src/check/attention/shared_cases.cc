@@ -58,6 +58,7 @@ void add_shared_attention_cases(Cases& cases, bool is_full) {
   for (const KvType kv_type : {KvType::k16Bit, KvType::k8Bit}) {
     add(cases, {.heads = 8, .kv_heads = 1, .head_size = 256, .window = 512}, 1700, kv_type);
     add(cases, {.heads = 8, .kv_heads = 2, .head_size = 512}, 600, kv_type);
+    add(cases, {.heads = 16, .kv_heads = 1, .head_size = 512}, 400, kv_type);
   }
 }
 

@@ -22,6 +22,10 @@ Moe describe_sigmoid_moe(const Field& config, float usual_scale);
 ModelDescription describe_latent_hybrid(const Field& config, const LatentHybrid& parts);
 void cut_layer_numbers(const Field& whole, int layers, Json& cut);
 
+// The GGUF keys that both families have.
+void read_gguf_latent_hybrid(GgufKeyReader& header);
+void write_gguf_latent_hybrid(const ModelDescription& model, GgufKeyWriter& header);
+
 inline constexpr double kLatentHybridEpsilon = 1e-5;
 
 }  // namespace lockstep

@@ -32,7 +32,7 @@ constexpr std::array kIgnoredTensors = {
     "*.weight_shape",
     // Images and sound.
     "*visual.*", "*vision_tower.*", "*vision_model.*", "*connector.*", "*embed_vision.*", "*audio_tower.*",
-    "*embed_audio.*",
+    "*embed_audio.*", "*vision_embedder.*", "*multi_modal_projector.*",
     // Statistics of a table of n-grams, and its hash where an update repeats that.
     "*.hashstats_*", "*.token_lookup", "*.layer_multipliers", "*.ngram_heads_*",
     // An MTP head only drafts.
@@ -131,7 +131,10 @@ class FolderSource final : public NamedTensors {
 
   void prepare() override { packed_.prepare(); }
 
-  void refuse_leftovers(const Model& model) const override {
+  void refuse_leftovers(const Model& model) override {
+    for (const TensorSpec& spare : make_blueprint(model.description, false).spare_tensors) {
+      reader_.pass_over(name_of(spare));
+    }
     const auto matters = [&](std::string_view name) {
       if (!model.pooling.generates() && name.ends_with(kHead.safetensors)) return false;
       const auto matches = [name = std::string(name)](const char* pattern) {

@@ -31,7 +31,7 @@ void ignore_harmless_keys(const Field& config) {
   config.ignore({"bos_token_id", "pad_token_id", "sep_token_id", "unk_token_id", "mask_token_id", "end_token_id"});
   // Images and sound.
   config.ignore({"vision_*", "audio_*", "image_*", "video_*", "boi_token_*", "eoi_token_*", "boa_token_*",
-                 "eoa_token_*", "language_model_only", "scale_factor"});
+                 "eoa_token_*", "mm_tokens_per_image", "language_model_only", "scale_factor"});
   // An MTP head only drafts.
   config.ignore({"num_nextn_predict_layers", "mtp_*"});
 }

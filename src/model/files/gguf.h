@@ -13,7 +13,8 @@ namespace lockstep {
 // A model without its name and weights, from its header alone. Each key outside `tokenizer.*` is obeyed, known to be
 // harmless, or refused by name.
 Model describe_gguf(const GgufMetadata& metadata, int vocabulary, const std::string& path);
-Model open_gguf_model(const std::string& path);
+// `draft_path` may name a file with an MTP head, for a model that has none. One that does not fit is only warned of.
+Model open_gguf_model(const std::string& path, const std::string& draft_path = "");
 
 // What llama.cpp needs to know about the model, apart from its vocabulary, generation defaults and file type.
 GgufMetadata gguf_settings(const Model& model);

@@ -138,6 +138,10 @@ double GgufKeyReader::yarn_scale(float usual) {
   return usual * multiplier;
 }
 
+void GgufKeyReader::refuse(std::string_view key, std::string_view problem) const {
+  fail("{}: {} {}", source_, name(key), problem);
+}
+
 void GgufKeyReader::refuse_unused_keys() const {
   for (const auto& [key, value] : metadata.entries()) {
     const auto starts_key = [&key = key](const char* prefix) { return key.starts_with(prefix); };

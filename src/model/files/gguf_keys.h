@@ -26,6 +26,7 @@ class GgufKeyReader {
   // As `rope_parameters`.
   Json rope(double head_size);
 
+  [[noreturn]] void refuse(std::string_view key, std::string_view problem) const;
   void refuse_unused_keys() const;
 
   const GgufMetadata& metadata;

@@ -2,8 +2,10 @@
 #include <filesystem>
 #include <optional>
 
+#include "base/log.h"
 #include "formats/gguf.h"
 #include "model/family.h"
+#include "model/files/draft_file.h"
 #include "model/files/generation_settings.h"
 #include "model/files/gguf.h"
 #include "model/files/gguf_keys.h"
@@ -26,6 +28,13 @@ class GgufSource final : public WeightSource {
   explicit GgufSource(const std::string& path) : file_(open_gguf(path)), reader_(file_.tensors, path) {}
 
   const GgufMetadata& metadata() const { return file_.metadata; }
+
+  // Before any tensor is taken.
+  void add_draft_file(const std::string& path) {
+    if (has_draft_head(file_)) return;
+    draft_file_ = open_gguf(path);
+    join_draft_file(file_, draft_file_, path);
+  }
 
   std::optional<int> vocabulary() {
     if (!reader_.has(kEmbedding.name)) return std::nullopt;
@@ -76,8 +85,11 @@ class GgufSource final : public WeightSource {
     return {first, first + spec.values()};
   }
 
-  void refuse_leftovers(const Model& model, int draft_blocks) const {
+  void refuse_leftovers(const Model& model, int draft_blocks) {
     const ModelDescription& description = model.description;
+    for (const TensorSpec& spare : make_blueprint(description, false).spare_tensors) {
+      reader_.pass_over(in_gguf(spare.gguf, spare.layer));
+    }
     const auto matters = [&](std::string_view name) {
       if (!model.pooling.generates() && name == kHead.name) return false;
       const int past_trunk = number_after("blk.", name) - description.draft_index();
@@ -95,6 +107,7 @@ class GgufSource final : public WeightSource {
     return reader_.has(stacked.name) ? stacked : own;
   }
 
+  GgufFile draft_file_;
   GgufFile file_;
   TensorReader reader_;
 };
@@ -110,19 +123,20 @@ std::string file_name(const std::string& path) {
 }  // namespace
 
 Model describe_gguf(const GgufMetadata& metadata, int vocabulary, const std::string& path) {
-  const Family& family = gguf_family(metadata.find_string("general.architecture").value_or(""), path);
-  GgufKeyReader header(metadata, family.gguf_architecture, path);
+  const std::string architecture = metadata.find_string("general.architecture").value_or("");
+  const Family& family = gguf_family(architecture, path);
+  GgufKeyReader header(metadata, architecture, path);
   Json& config = header.config = {{"model_type", family.model_type}, {"vocab_size", vocabulary}};
   header.pass_integer("embedding_length", "hidden_size", true);
   header.pass_integer("context_length", "max_position_embeddings", true);
   header.pass_integer("attention.head_count", "num_attention_heads", true);
-  header.pass_integer("feed_forward_length", "intermediate_size");
   header.pass_integer("nextn_predict_layers", "mtp_num_hidden_layers");
   const auto bounded = [](int64_t count) { return std::clamp<int64_t>(count, 0, INT32_MAX); };
   config["num_hidden_layers"] = bounded(metadata.get_integer(header.use("block_count"))) -
                                 bounded(config.value("mtp_num_hidden_layers", int64_t{0}));
   config["rms_norm_eps"] = metadata.get_real(header.use("attention.layer_norm_rms_epsilon"));
   family.read_gguf(header);
+  if (!config.contains("intermediate_size")) header.pass_integer("feed_forward_length", "intermediate_size");
 
   Model model{.path = path, .config = std::make_shared<Field>(std::move(config), path)};
   model.description = describe_model(*model.config);
@@ -133,8 +147,9 @@ Model describe_gguf(const GgufMetadata& metadata, int vocabulary, const std::str
   return model;
 }
 
-Model open_gguf_model(const std::string& path) {
+static Model open_gguf_files(const std::string& path, const std::string& draft_path) {
   const auto source = std::make_shared<GgufSource>(path);
+  if (!draft_path.empty()) source->add_draft_file(draft_path);
   // A file of another kind, such as an adapter, has no embedding; its header says better what it is.
   Model model = describe_gguf(source->metadata(), source->vocabulary().value_or(kMaxVocabulary), path);
   model.name = file_name(path);
@@ -145,6 +160,17 @@ Model open_gguf_model(const std::string& path) {
   model.source = source;
   model.format = describe_format("GGUF", *model.weights);
   return model;
+}
+
+Model open_gguf_model(const std::string& path, const std::string& draft_path) {
+  try {
+    return open_gguf_files(path, draft_path);
+  } catch (const Error& error) {
+    if (draft_path.empty()) throw;
+    Model model = open_gguf_files(path, "");
+    log_warning("going on without the MTP head in {}: {}", draft_path, error.what());
+    return model;
+  }
 }
 
 }  // namespace lockstep

@@ -19,7 +19,7 @@ class NamedTensors : public WeightSource {
   // The factor that those give an expert's matrix, or 1. matrix() includes it.
   virtual float expert_scale(const TensorSpec& spec, int expert) = 0;
   // Fails on a tensor that was never read, unless it cannot change a reply.
-  virtual void refuse_leftovers(const Model& model) const = 0;
+  virtual void refuse_leftovers(const Model& model) = 0;
 };
 
 // `source` starts the messages of errors.

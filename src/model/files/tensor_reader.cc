@@ -60,6 +60,12 @@ std::vector<int64_t> TensorReader::take_integers(const std::string& name) {
   return values;
 }
 
+void TensorReader::pass_over(std::string_view name) {
+  for (const Tensor& tensor : table_.all()) {
+    if (tensor.name.starts_with(name.substr(0, name.rfind('.') + 1))) taken_.insert(&tensor);
+  }
+}
+
 void TensorReader::refuse_shape(const Tensor& tensor, std::string_view expected) const {
   fail("{}: the tensor {} has the shape {}, but the model's settings call for {}", source_, tensor.name,
        shape_text(tensor.shape), expected);

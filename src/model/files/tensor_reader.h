@@ -25,6 +25,8 @@ class TensorReader {
   std::vector<int64_t> take_integers(const std::string& name);
   // Lets the tensor be left over, if it is there and holds nothing but zeros.
   void excuse_zeros(const std::string& name);
+  // For a tensor that nothing reads, if it is there. Its scales, whose names differ after the last dot, go with it.
+  void pass_over(std::string_view name);
 
   // A tensor that the model should use but has no place for would make it silently wrong.
   void refuse_leftovers(const std::function<bool(std::string_view name)>& matters, std::string_view family) const;

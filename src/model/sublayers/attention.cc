@@ -48,9 +48,59 @@ CacheTraffic traffic_of(const AttentionShape& shape) {
   };
 }
 
+std::string summary_of(const AttentionShape& shape, std::string_view keys) {
+  return fmt::format("{}attention with {} heads of {} and {} for keys and values{}", shape.gated ? "gated " : "",
+                     shape.heads, shape.head_size, keys,
+                     shape.window > 0 ? fmt::format(", over a window of {}", shape.window) : "");
+}
+
+Norm query_norm_of(const AttentionShape& shape, Builder& builder) {
+  TensorKind kind = kQueryNorm;
+  kind.twin_range = around(kTwinQueryGain * (static_cast<float>(1 / std::sqrt(shape.head_size)) / shape.score_scale));
+  return builder.norm(kind, shape.head_size);
+}
+
+// Whether a layer after the one in hand reads the keys and values of `source`.
+bool is_read_later(const Builder& builder, int source) {
+  return std::ranges::any_of(builder.model.sublayers, [&](const Sublayer& sublayer) {
+    const auto* attention = sublayer.branch.as<Attention>();
+    return sublayer.layer > builder.layer && attention != nullptr && attention->keys_from == source;
+  });
+}
+
+Rows* shared_rows(const AttentionShape& shape, Builder& builder, int source) {
+  return builder.rows({"projected", RowsKind::kActivation, shape.projected_width(), RowsFor::kTokens, source});
+}
+
+// A layer with no keys and values of its own. Released files still hold tensors for them.
+Branch build_sharing(const Attention& attention, Builder& builder) {
+  const AttentionShape& shape = attention.shape;
+  for (const TensorKind& kind : {kKey, kValue, kKeyNorm}) builder.spare_tensor(kind);
+  builder.reads_layer(attention.keys_from);
+  if (builder.is_here) builder.blueprint.cache_traffic.push_back(traffic_of(shape));
+  AttentionWeights weights = builder.shared_keys.at(attention.keys_from);
+  if (attention.query_key_norms) weights.query_norm = query_norm_of(shape, builder);
+  const Matrix* input = builder.matrix({input_part(attention, builder, kQuery, 0)});
+  const Matrix* output =
+      builder.matrix({&builder.tensor(kAttentionOutput, builder.model.hidden, shape.output_width())});
+  const Rows* projected = shared_rows(shape, builder, attention.keys_from);
+  Rows* queries = builder.rows("queries", shape.query_width());
+  Rows* mixed = builder.rows("mixed", shape.output_width());
+  const bool is_last = !is_read_later(builder, attention.keys_from);
+  return {.summary = summary_of(shape, fmt::format("layer {}'s cache", attention.keys_from)),
+          .forward =
+              [=](const Pass& pass) {
+                pass.ops.project(pass.input(), *input, *queries);
+                pass.ops.attend_shared(*queries, *projected, weights, is_last, pass.cache, *mixed);
+                pass.project_and_join(*mixed, *output);
+              },
+          .only_reads_cache = true};
+}
+
 }  // namespace
 
 Branch Attention::build(Builder& builder) const {
+  if (keys_from != kNoLayer) return build_sharing(*this, builder);
   const int hidden = builder.model.hidden;
   const int first_key = shape.query_width();
   const int first_value = first_key + shape.kv_heads * shape.head_size;
@@ -72,10 +122,7 @@ Branch Attention::build(Builder& builder) const {
                            .frequencies = builder.constant(rope_frequencies(rope, shape.rotary_size))};
   if (shape.window == 0 && !rope.divisors.empty()) builder.blueprint.gguf_settings[kGgufDivisors] = rope.divisors;
   if (query_key_norms) {
-    TensorKind query_norm = kQueryNorm;
-    query_norm.twin_range =
-        around(kTwinQueryGain * (static_cast<float>(1 / std::sqrt(shape.head_size)) / shape.score_scale));
-    weights.query_norm = builder.norm(query_norm, shape.head_size);
+    weights.query_norm = query_norm_of(shape, builder);
     weights.key_norm = builder.norm(kKeyNorm, shape.head_size);
   } else {
     query->twin_gain = kTwinQueryGain;
@@ -86,15 +133,19 @@ Branch Attention::build(Builder& builder) const {
 
   const Matrix* input = builder.matrix({query, key, value}, input_biases);
   const Matrix* output = builder.matrix({&output_spec}, output_biases);
-  Rows* projected = builder.rows("projected", shape.projected_width());
+  const bool is_shared = is_read_later(builder, builder.layer);
+  if (is_shared) builder.shared_keys[builder.layer] = weights;
+  Rows* projected = shared_rows(shape, builder, is_shared ? builder.layer : kNoLayer);
   Rows* mixed = builder.rows("mixed", shape.output_width());
-  return {.summary = fmt::format("{}attention with {} heads of {} and {} for keys and values{}{}",
-                                 shape.gated ? "gated " : "", shape.heads, shape.head_size, shape.kv_heads,
-                                 shape.window > 0 ? fmt::format(", over a window of {}", shape.window) : "",
-                                 sinks ? ", with sinks" : ""),
+  return {.summary = summary_of(shape, std::to_string(shape.kv_heads)) + (sinks ? ", with sinks" : ""),
           .forward = [=](const Pass& pass) {
             pass.ops.project(pass.input(), *input, *projected);
-            pass.ops.attend(*projected, weights, pass.cache, *mixed);
+            // The layers that share come after all that add to the cache.
+            if (is_shared && !pass.only_caches) {
+              pass.ops.attend_shared(*projected, *projected, weights, false, pass.cache, *mixed);
+            } else {
+              pass.ops.attend(*projected, weights, pass.cache, *mixed);
+            }
             pass.project_and_join(*mixed, *output);
           }};
 }

@@ -17,6 +17,7 @@ struct Attention {
   bool output_bias = false;
   bool gguf_pairs_adjacent = false;  // llama.cpp's converter reorders the queries and keys so
   bool sinks = false;                // each head's softmax has a learnt score that stands for no token
+  int keys_from = kNoLayer;          // an earlier layer of the same shape, whose keys and values stand for its own
 
   Branch build(Builder& builder) const;
   void fit_to_gguf(TensorReader& file, int layer);
@@ -28,7 +29,7 @@ LOCKSTEP_HASH_MEMBERS(IndexerShape, heads, head_size, pool_tokens, chosen)
 LOCKSTEP_HASH_MEMBERS(YarnScaling, factor, original_context, slow_turns, fast_turns, truncates)
 LOCKSTEP_HASH_MEMBERS(RopeDescription, base, linear_factor, divisors, yarn)
 LOCKSTEP_HASH_MEMBERS(Attention, shape, rope, query_key_norms, value_norm, values_from_keys, input_bias, output_bias,
-                      gguf_pairs_adjacent, sinks)
+                      gguf_pairs_adjacent, sinks, keys_from)
 
 // Other mixers have these too.
 inline constexpr TensorKind kQuery{"attn_q.weight", "self_attn.q_proj.weight", Use::kProjection, 4};

@@ -46,6 +46,11 @@ TensorSpec& Builder::tensor(const TensorKind& kind, int rows, int cols) {
   return spec;
 }
 
+void Builder::spare_tensor(const TensorKind& kind) {
+  blueprint.spare_tensors.push_back(tensor(kind, 0));
+  blueprint.tensors.pop_back();
+}
+
 template <class Made>
 const Made* Builder::weight(int index) const {
   return loaded_ == nullptr ? nullptr : static_cast<const Made*>(loaded_->weights.at(index));

@@ -52,6 +52,7 @@ struct RowsSpec {
   RowsKind kind = RowsKind::kActivation;
   int width = 0;
   RowsFor each_of = RowsFor::kTokens;
+  int written_in = kNoLayer;  // for rows that later layers read: the layer that writes them
 
   int count(int tokens, int outputs, int sequences) const {
     if (each_of == RowsFor::kTokens) return tokens;
@@ -77,6 +78,7 @@ using CacheTraffic = std::function<int64_t(KvType, int64_t tokens)>;
 // All that a model's sublayers have declared. Loaders, writers, the memory plan and the fingerprint work from this.
 struct Blueprint {
   std::deque<TensorSpec> tensors;
+  std::vector<TensorSpec> spare_tensors;  // that files may hold, and nothing reads
   std::vector<WeightRecipe> weights;
   std::vector<int> weight_layers;  // of each of those
   std::vector<AdaptableMatrix> adaptable;
@@ -108,6 +110,7 @@ class Builder {
 
   // The spec may be changed until the model is built.
   TensorSpec& tensor(const TensorKind& kind, int rows, int cols = 1);
+  void spare_tensor(const TensorKind& kind);
 
   using Tensors = std::vector<const TensorSpec*>;
   // Matrices stacked by rows, so that one GEMM serves all that share an input.
@@ -153,6 +156,9 @@ class Builder {
   Place place = Place::kMixer;
   Rows* residual = nullptr;
   Entry entry;
+  // What a layer leaves for later ones.
+  std::map<int, AttentionWeights> shared_keys;  // by layer
+  Norm layer_input_norm;
 
  private:
   template <class Made>

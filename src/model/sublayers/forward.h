@@ -43,6 +43,7 @@ struct Pass {
   Rows& residual;
   const Joint& joint;
   const Entry& next;
+  bool only_caches = false;  // the step ends with the last sublayer that adds to the cache
 
   const Rows& input() const { return *joint.entry.normalized; }
 
@@ -58,6 +59,7 @@ struct Branch {
   // Rows of one name and width are shared. A branch that reads its input while it writes the next needs its own.
   std::string_view input = "normalized";
   std::function<void(const Pass&)> forward;
+  bool only_reads_cache = false;  // a mixer that adds nothing to it
 };
 
 }  // namespace lockstep

@@ -30,7 +30,6 @@ constexpr TensorKind kPoolGate{"indexer.pool_gate", "self_attn.indexer.index_kpo
                                61};
 constexpr TensorKind kPoolBias{"indexer.pool_bias", "self_attn.indexer.index_kpool_compress_ape", Use::kVector, 62,
                                kTwinBias};
-constexpr float kIndexEpsilon = 1e-6F;
 
 using Floats = std::vector<float>;
 

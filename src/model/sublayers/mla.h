@@ -19,4 +19,7 @@ struct Mla {
 LOCKSTEP_HASH_MEMBERS(LatentShape, heads, latent_size, key_size, shared_size, value_size, score_scale, indexer)
 LOCKSTEP_HASH_MEMBERS(Mla, shape, query_rank, norm_epsilon)
 
+// Of the LayerNorm of the indexer's keys.
+inline constexpr float kIndexEpsilon = 1e-6F;
+
 }  // namespace lockstep

@@ -13,7 +13,6 @@ constexpr TensorKind kMixerBranchNorm{"post_attention_norm.weight", "post_attent
                                       around(0.25)};
 constexpr TensorKind kMlpBranchNorm{"post_ffw_norm.weight", "post_feedforward_layernorm.weight", Use::kNorm, 65,
                                     around(0.25)};
-constexpr TensorKind kLayerScale{"layer_output_scale.weight", "layer_scalar", Use::kVector, 66, {0.95F, 1}};
 
 using MixingKinds = std::array<TensorKind, 3>;  // matrix, base and scales
 constexpr MixingKinds kMixerMixing = {{{"hc_attn_fn", "hc_attn_fn", Use::kVector, 72},
@@ -27,15 +26,16 @@ constexpr MixingKinds kMlpMixing = {{{"hc_ffn_fn", "hc_ffn_fn", Use::kVector, 75
 
 Joint PlainResidual::build(Builder& builder) { return {builder.entry}; }
 
-Joint NormedResidual::build(Builder& builder) {
+Joint NormedResidual::build(Builder& builder) const {
   const bool ends_layer = builder.place == Place::kMlp;
   const Norm norm = builder.norm(ends_layer ? kMlpBranchNorm : kMixerBranchNorm, builder.model.hidden);
-  const Arguments* scale = ends_layer ? builder.arguments(builder.tensor(kLayerScale, 1)) : nullptr;
+  const bool scales = ends_layer && scales_layer;
+  const Arguments* scale = scales ? builder.arguments(builder.tensor(kLayerScale, 1)) : nullptr;
   Rows* branch = builder.rows("branch", builder.model.hidden, RowsKind::kFloat);
   return {.entry = builder.entry,
           .branch = branch,
           .join = [=, residual = builder.residual](Operations& ops, const Entry& next) {
-            ops.add_branch(*branch, norm, *residual, ends_layer ? scale->values[0] : 1, next.norm, *next.normalized);
+            ops.add_branch(*branch, norm, *residual, scales ? scale->values[0] : 1, next.norm, *next.normalized);
           }};
 }
 

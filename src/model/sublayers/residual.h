@@ -9,9 +9,11 @@ struct PlainResidual {
   static Joint build(Builder& builder);
 };
 
-// The branch is normalised before it is added, and the layer's whole result is scaled.
+// The branch is normalised before it is added.
 struct NormedResidual {
-  static Joint build(Builder& builder);
+  bool scales_layer = true;  // the layer's whole result is multiplied by kLayerScale
+
+  Joint build(Builder& builder) const;
 };
 
 // Several residuals side by side, mixed afresh for each token and sublayer.
@@ -23,7 +25,9 @@ struct HyperConnections {
 };
 
 inline void hash_members(Hasher& hasher, PlainResidual /*kind*/) { hasher.add("plain"); }
-inline void hash_members(Hasher& hasher, NormedResidual /*kind*/) { hasher.add("normed"); }
+LOCKSTEP_HASH_MEMBERS(NormedResidual, scales_layer)
 LOCKSTEP_HASH_MEMBERS(HyperConnections, epsilon, sinkhorn_rounds)
+
+inline constexpr TensorKind kLayerScale{"layer_output_scale.weight", "layer_scalar", Use::kVector, 66, {0.95F, 1}};
 
 }  // namespace lockstep

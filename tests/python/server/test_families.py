@@ -31,6 +31,11 @@ FAMILIES = {
         "<|channel>thought\nHm.\n<channel|>",
         '<|tool_call>call:read{lines:2,path:<|"|>a.c<|"|>}<tool_call|>',
     ),
+    "gemma-e2b": (
+        "gemma-4-E2B.jinja",
+        "<|channel>thought\nHm.\n<channel|>",
+        '<|tool_call>call:read{lines:2,path:<|"|>a.c<|"|>}<tool_call|>',
+    ),
 }
 
 
@@ -61,3 +66,17 @@ def test_a_reply_goes_back_into_the_prompt_as_it_was_written(family):
     prompt = server.prompt(CHAT, messages=[user("Go"), message, result], **settings(CHAT))
     assert thought + call in prompt
     assert "int x;" in prompt.partition(call)[2]
+
+
+def test_gemma_3_gets_tools_although_its_template_has_none_and_wants_roles_to_alternate(start_scripted):
+    call = '<tool_call>\n{"name": "read", "arguments": {"path": "a.c", "lines": 2}}\n</tool_call>'
+    with start_scripted(template=REAL_TEMPLATES / "gemma-3.jinja") as server:
+        for path in CHAT_ROUTES:
+            assert reply_to(server, path, "Looking." + call, **settings(path)).parsed_calls() == [("read", ARGUMENTS)]
+        message = server.say(CHAT, call + call, **settings(CHAT))["choices"][0]["message"]
+        results = [{"role": "tool", "tool_call_id": one["id"], "content": "int x;"} for one in message["tool_calls"]]
+        history = [{"role": "system", "content": "Be brief."}, user("Go"), message, *results, user("And?")]
+        turns = server.prompt(CHAT, messages=history, **settings(CHAT)).split("<start_of_turn>")[1:]
+    assert [turn.partition("\n")[0] for turn in turns] == ["user", "model", "user", "model"]
+    assert "Be brief." in turns[0] and turns[1].count(call) == 2
+    assert turns[2].count("int x;") == 2 and "And?" in turns[2]

@@ -1,0 +1,129 @@
+// The loaders open sparse files that have the real ones' headers and sizes, so they judge a preview as they would the
+// model.
+#include "session/preview.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+
+#include "base/error.h"
+#include "base/files.h"
+#include "base/parallel.h"
+#include "base/scratch_file.h"
+#include "formats/safetensors.h"
+#include "formats/scalars.h"
+#include "model/files/gguf.h"
+#include "session/download_checks.h"
+#include "text/tokenizer.h"
+
+namespace lockstep {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr int kRequestsAtOnce = 8;
+
+class ScratchFolder {
+ public:
+  ScratchFolder() : path(scratch_folder() / "lockstep-XXXXXX") {
+    if (mkdtemp(path.data()) == nullptr) fail("cannot make the folder {}: {}", path, std::strerror(errno));
+  }
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder() {
+    std::error_code ignored;
+    fs::remove_all(path, ignored);
+  }
+
+  // Makes the folders that `name` lies in.
+  fs::path place(const fs::path& name) const {
+    fs::create_directories((path / name).parent_path());
+    return path / name;
+  }
+
+  std::string path;
+};
+
+std::string fetch_safetensors_header(const HubFile& file) {
+  constexpr uint64_t kUsualBytes = 1 << 16;
+  std::string start = file.read(0, std::min(kUsualBytes, file.size));
+  if (start.size() <= sizeof(uint64_t)) return start;
+  const auto length = load_unaligned<uint64_t>(reinterpret_cast<const uint8_t*>(start.data()));
+  const uint64_t end = std::min(sizeof(uint64_t) + length, file.size);
+  if (length <= kMaxSafetensorsHeaderBytes && end > start.size()) start += file.read(start.size(), end - start.size());
+  return start;
+}
+
+// A tensor's scale may not be zero. Bytes of 0x3C make an ordinary positive number in every type.
+void fill_scalars(File& file, const fs::path& path) {
+  TensorTable tensors;
+  const auto bytes = tensors.map_file(path);
+  parse_safetensors(bytes, path.string(), tensors);
+  for (const Tensor& tensor : tensors.all()) {
+    if (!tensor.unsupported_type.empty() || tensor.elements() != 1) continue;
+    lseek(file.descriptor(), tensor.data - bytes.data(), SEEK_SET);
+    file.write(std::string(tensor.bytes(), 0x3C));
+  }
+}
+
+void write_stand_in(const HubFile& remote, bool is_gguf, const fs::path& path) {
+  GgufFile parsed;
+  File file(path, O_WRONLY | O_CREAT | O_EXCL);
+  file.write(is_gguf ? fetch_gguf_header(remote, parsed) : fetch_safetensors_header(remote));
+  file.truncate(remote.size);
+  if (!is_gguf) fill_scalars(file, path);
+}
+
+// The files stay mapped once their folder is gone.
+Model open_stand_in(const HubModel& remote, const ScratchFolder& scratch) {
+  const bool is_gguf = remote.folder.empty();
+  std::vector<HubFile> files = remote.weights;
+  if (remote.draft_head) files.push_back(*remote.draft_head);
+  const auto write = [&](int64_t i) { write_stand_in(files[i], is_gguf, scratch.place(files[i].name)); };
+  parallel_for(std::ssize(files), write, kRequestsAtOnce);
+  if (is_gguf) {
+    const fs::path head = remote.draft_head ? scratch.place(files.back().name) : fs::path();
+    return open_gguf_model(scratch.place(files[0].name), head);
+  }
+  for (const fs::directory_entry& entry : fs::recursive_directory_iterator(remote.folder)) {
+    const fs::path link = scratch.place(entry.path().lexically_relative(remote.folder));
+    if (entry.is_regular_file() && !fs::exists(link)) fs::create_symlink(fs::absolute(entry.path()), link);
+  }
+  Model model = open_model(scratch.path);
+  model.name = remote.repository;
+  return model;
+}
+
+Model open_preview(const HubModel& remote) {
+  const ScratchFolder scratch;
+  try {
+    Model model = open_stand_in(remote, scratch);
+    Tokenizer::load(model.path);
+    return model;
+  } catch (const Error& error) {
+    std::string message = error.what();
+    const size_t size = scratch.path.size();
+    for (size_t at = 0; (at = message.find(scratch.path, at)) != std::string::npos; at += remote.repository.size()) {
+      message.replace(at, size, remote.repository);
+    }
+    throw Error(message);
+  }
+}
+
+}  // namespace
+
+std::optional<ModelPreview> preview_model(const ModelOptions& options) {
+  std::optional<ModelPreview> preview;
+  if (!options.twin.format.empty() || options.twin.layers > 0) return preview;
+  preview_model(options.model, loader_checks(), [&](const HubModel& remote) {
+    preview = ModelPreview{open_preview(remote), remote.bytes_to_download};
+  });
+  return preview;
+}
+
+}  // namespace lockstep
