@@ -15,7 +15,7 @@ IDS = ",".join(str(index * 37 % 300) for index in range(70))
 
 def logprobs(model):
     result = run_lockstep("score", model, "--ids", IDS, "--device", "reference", "--json")
-    return json.loads(result.stdout)["logprobs"]
+    return json.loads(result.stdout)["logprobs"][1:]
 
 
 @pytest.fixture(scope="module")
