@@ -116,6 +116,22 @@ def test_a_bias_of_zeros_passes_as_autogptq_writes_it_and_no_other(tmp_path):
     assert f"{DOWN}.bias has no place" in error_message("info", model.path)
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        # Qwen3.5's releases, and what transformers saves.
+        ("gptq", {"static_groups": False, "dynamic": {"lm_head": {}, "-:.*mtp.*": {}}, "modules_to_not_convert": []}),
+        ("gptq", {"damp_percent": 0.1, "dataset": "c4", "exllama_config": {"version": 1}, "use_cuda_fp16": False}),
+        ("gptq", {"desc_act": True}),
+        ("awq-experts", {"version": "GEMM", "backend": "autoawq", "do_fuse": False, "modules_to_fuse": None}),
+    ],
+)
+def test_settings_that_change_no_weight_pass(tmp_path, name, settings):
+    with Edited(name, tmp_path) as model:
+        model.settings.update(settings)
+    np.testing.assert_array_equal(logprobs(model.path), logprobs(PACKED / name))
+
+
 def test_the_order_of_columns_counts_for_the_fingerprint(tmp_path):
     with Edited("gptq-act-order", tmp_path) as model:
         # Swapping neighbours of different groups, codes and all, changes nothing but the order.
