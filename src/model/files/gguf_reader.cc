@@ -136,6 +136,7 @@ Model describe_gguf(const GgufMetadata& metadata, int vocabulary, const std::str
                                 bounded(config.value("mtp_num_hidden_layers", int64_t{0}));
   config["rms_norm_eps"] = metadata.get_real(header.use("attention.layer_norm_rms_epsilon"));
   family.read_gguf(header);
+  header.use("feed_forward_length");  // A family may take the width from other keys, or for each layer.
   if (!config.contains("intermediate_size")) header.pass_integer("feed_forward_length", "intermediate_size");
 
   Model model{.path = path, .config = std::make_shared<Field>(std::move(config), path)};
