@@ -1,5 +1,6 @@
 #include "model/files/folder.h"
 
+#include <nlohmann/json.hpp>
 #include <string>
 
 #include "base/strings.h"
