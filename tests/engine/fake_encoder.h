@@ -25,6 +25,7 @@ class FakeEncoder final : public ImageEncoder {
       fail("the fake encoder's rows hold another picture, stage or weights");
     }
     const int stages = std::clamp(static_cast<int>(rows / stage_rows), 1, kStages - encoding.next_stage);
+    stages_run += stages;
     held_ = state;
     held_.height = encoding.next_stage += stages;
     encoding.is_done = encoding.next_stage == kStages;
@@ -37,6 +38,7 @@ class FakeEncoder final : public ImageEncoder {
   }
 
   double stage_rows = 20;
+  int stages_run = 0;
 
  private:
   std::function<int()> weights_;

@@ -181,14 +181,16 @@ class Scenario {
   void step_without_stalling(Driver& driver) {
     const EngineStatistics before = driver.statistics();
     const int masks_before = masks_.taken();
+    const int stages_before = model_.encoder().stages_run;
     driver.step();
     const EngineStatistics after = driver.statistics();
     preemptions_for_memory_ += after.preemptions - before.preemptions;
     const bool moved = after.steps + after.steps_sampled_apart > before.steps + before.steps_sampled_apart ||
-                       masks_.taken() > masks_before;
+                       masks_.taken() > masks_before || model_.encoder().stages_run > stages_before;
     calls_without_a_step_ = moved || driver.scheduler().idle() ? 0 : calls_without_a_step_ + 1;
     ASSERT_LE(calls_without_a_step_, 2);
     ASSERT_LT(after.computed_tokens, 4 * 3 * kRequests * model_.facts().context);
+    ASSERT_LE(model_.encoder().stages_run, FakeEncoder::kStages * (2 * after.encoded_pictures + kRequests));
   }
 
   RandomTokens random_;
@@ -225,6 +227,7 @@ void run_scenarios(int tenants, int constrained_one_in = 6, int scored_one_in = 
     seeds_with["sampling apart"] += seen.steps_sampled_apart > 0 ? 1 : 0;
     seeds_with["late masks"] += seen.late_masks > 0 ? 1 : 0;
     seeds_with["mixed steps"] += seen.mixed_steps > 0 ? 1 : 0;
+    seeds_with["pictures"] += seen.encoded_pictures > 0 ? 1 : 0;
   }
   for (const auto& [condition, seeds] : seeds_with) EXPECT_GE(seeds, kSeeds / 20) << "too few seeds had " << condition;
 }

@@ -88,7 +88,7 @@ def test_a_tower_that_cannot_be_used_leaves_the_text_model(picture, tmp_path):
 
 def test_a_tower_that_does_not_fit_is_left_out():
     def info(*flags):
-        sizes = ["--context", 256, "--max-sequences", 1, "--step-rows", 64]
+        sizes = ["--context", 256, "--max-sequences", 1]
         return json.loads(run_lockstep("info", QWEN, "--device", "cpu", "--json", *sizes, *flags).stdout)
 
     blind = info("--no-images")
