@@ -1,6 +1,7 @@
 #include "hub/listing.h"
 
 #include <algorithm>
+#include <array>
 #include <cctype>
 #include <charconv>
 #include <cstdio>
@@ -188,6 +189,18 @@ std::string choose_draft_head(const Listing& listing, const std::string& model) 
                       std::abs(bits_in(head.quant) - bits_in(trunk.quant)), head.bytes);
   };
   return files.empty() ? "" : std::ranges::min(files, {}, distance).first_path;
+}
+
+std::string choose_mmproj(const Listing& listing) {
+  constexpr std::array<std::string_view, 3> kBest = {"bf16", "f16", "f32"};
+  std::vector<std::pair<int64_t, std::string>> ranked;
+  for (const auto& [path, file] : listing) {
+    const std::string name = to_lower(path);
+    const bool is_mmproj = name.ends_with(kExtension) && name.find("mmproj") != std::string::npos;
+    if (!is_mmproj || name.find('/') != std::string::npos) continue;
+    ranked.emplace_back(std::ranges::find(kBest, quant_in(name)) - kBest.begin(), path);
+  }
+  return ranked.empty() ? "" : std::ranges::min(ranked).second;
 }
 
 }  // namespace lockstep

@@ -47,10 +47,13 @@ class Snapshot {
       if (checks.gguf && !absent(parts).empty()) checks.gguf(remote_files(client, parts));
       if (const auto head = draft_head(client, parts, checks)) parts.push_back(head->name);
       fetch(client, parts);
+      fetch(client, mmproj(client, checks));
       return folder_ / parts[0];
     }
     Names texts = essential_texts();
-    for (const Names& more : {optional_texts(), extra_templates()}) texts.insert(texts.end(), more.begin(), more.end());
+    for (const Names& more : {optional_texts(), extra_templates(), processor_texts()}) {
+      texts.insert(texts.end(), more.begin(), more.end());
+    }
     fetch(client, texts);
     note_absent_templates();
     if (files == HubFiles::kTextOnly) return folder_;
@@ -68,8 +71,11 @@ class Snapshot {
       if (!listing_.contains(kSingleWeights)) fetch(client, {kShardIndex});
     }
     Names names = is_folder() ? folder_weights() : gguf_parts(HubFiles::kAll);
+    if (!is_folder()) {
+      model.draft_head = draft_head(client, names, checks);
+      for (const std::string& name : mmproj(client, checks)) names.push_back(name);
+    }
     model.weights = remote_files(client, names);
-    if (!is_folder()) model.draft_head = draft_head(client, names, checks);
     if (model.draft_head) names.push_back(model.draft_head->name);
     model.bytes_to_download = bytes_left(absent(names));
     return model;
@@ -84,7 +90,7 @@ class Snapshot {
       return folder_ / parts[0];
     }
     require(essential_texts());
-    if (files != HubFiles::kTextOnly) require(folder_weights());
+    if (files == HubFiles::kAll) require(folder_weights());
     try {
       if (client != nullptr) download(*client, HubFiles::kTextOnly, {});
     } catch (const Error& error) {
@@ -125,6 +131,19 @@ class Snapshot {
     HubFile head = remote_files(client, {name})[0];
     if (!absent({name}).empty() && !checks.takes_draft_head(remote_files(client, parts), head)) return std::nullopt;
     return head;
+  }
+
+  Names mmproj(const HubClient& client, const DownloadChecks& checks) const {
+    const std::string name = choose_mmproj(listing_);
+    if (name.empty() || !checks.takes_mmproj) return {};
+    return absent({name}).empty() || checks.takes_mmproj(remote_files(client, {name})[0]) ? Names{name} : Names{};
+  }
+
+  // A model serves text without these.
+  Names processor_texts() const {
+    Names names = {"preprocessor_config.json", "processor_config.json"};
+    std::erase_if(names, [&](const std::string& name) { return !listing_.contains(name); });
+    return names;
   }
 
   Names essential_texts() const {

@@ -11,7 +11,6 @@ namespace lockstep {
 
 enum class HubFiles : uint8_t {
   kAll,
-  kWithoutMmproj,
   kTextOnly,  // the tokenizer, chat template and configs; for GGUF, the first part, which holds them
 };
 
@@ -28,13 +27,15 @@ struct DownloadChecks {
   std::function<void(const std::vector<HubFile>& parts)> gguf;
   // Whether a file with an MTP head is of use to the model. Without this, none is downloaded.
   std::function<bool(const std::vector<HubFile>& parts, const HubFile& head)> takes_draft_head;
+  // Whether an mmproj file holds a vision tower that can run. Without this, none is downloaded.
+  std::function<bool(const HubFile& file)> takes_mmproj;
 };
 
 // A model whose weights have not all been downloaded.
 struct HubModel {
   std::string repository;
   std::filesystem::path folder;  // has everything but the weights; empty for GGUF
-  std::vector<HubFile> weights;
+  std::vector<HubFile> weights;  // for GGUF, the parts and then any mmproj file
   std::optional<HubFile> draft_head;
   uint64_t bytes_to_download = 0;
 };

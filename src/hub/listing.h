@@ -44,4 +44,7 @@ std::vector<std::string> gguf_names(const Listing& listing);
 // NAME-QUANT.gguf that is an mtp-NAME*.gguf: the one of the same quant, or else of the nearest number of bits.
 std::string choose_draft_head(const Listing& listing, const std::string& model);
 
+// An mmproj file at the top of the repository, in BF16, F16 or F32 if it can be; empty if there is none.
+std::string choose_mmproj(const Listing& listing);
+
 }  // namespace lockstep

@@ -8,6 +8,7 @@
 #include "model/files/folder.h"
 #include "model/files/gguf.h"
 #include "model/files/tensor_reader.h"
+#include "model/vision/tower.h"
 #include "text/bpe/readers.h"
 #include "text/tokenizer.h"
 
@@ -36,6 +37,15 @@ void check_gguf(const std::vector<HubFile>& parts) {
   }
 }
 
+bool takes_mmproj(const HubFile& file) try {
+  GgufFile header;
+  fetch_gguf_header(file, header);
+  return is_supported_mmproj(header.metadata);
+} catch (const Error& error) {
+  log_warning("leaving out {}: {}", file.name, error.what());
+  return false;
+}
+
 void check_folder(const std::filesystem::path& folder) {
   describe_folder(folder);
   Tokenizer::load(folder);
@@ -56,7 +66,9 @@ bool takes_draft_head(const std::vector<HubFile>& parts, const HubFile& head) {
 
 }  // namespace
 
-DownloadChecks loader_checks() { return {check_folder, check_gguf, takes_draft_head}; }
+DownloadChecks loader_checks(const TowerOptions& tower) {
+  return {check_folder, check_gguf, takes_draft_head, tower.images && tower.mmproj.empty() ? takes_mmproj : nullptr};
+}
 
 // A header does not say how long it is, and its vocabulary can make that 20 MB.
 std::string fetch_gguf_header(const HubFile& file, GgufFile& into) {

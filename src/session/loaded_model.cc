@@ -37,12 +37,12 @@ Model open_with_draft_head(const std::string& path) {
 
 Model find_model(const ModelOptions& options) {
   const bool is_twin = !options.twin.format.empty();
-  if (!is_twin && options.twin.layers > 0)
+  if (!is_twin && options.twin.layers > 0) {
     fail<UsageError>("--layers applies only to a config.json given with --format");
-  const HubFiles files =
-      options.tower.images && options.tower.mmproj.empty() ? HubFiles::kAll : HubFiles::kWithoutMmproj;
-  Model model = is_twin ? open_twin(options.model, options.twin)
-                        : open_with_draft_head(resolve_model(options.model, files, loader_checks()));
+  }
+  Model model = is_twin
+                    ? open_twin(options.model, options.twin)
+                    : open_with_draft_head(resolve_model(options.model, HubFiles::kAll, loader_checks(options.tower)));
   add_tower(model, options.tower, options.model);
   return model;
 }

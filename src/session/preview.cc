@@ -120,7 +120,7 @@ Model open_preview(const HubModel& remote) {
 std::optional<ModelPreview> preview_model(const ModelOptions& options) {
   std::optional<ModelPreview> preview;
   if (!options.twin.format.empty() || options.twin.layers > 0) return preview;
-  preview_model(options.model, loader_checks(), [&](const HubModel& remote) {
+  preview_model(options.model, loader_checks(options.tower), [&](const HubModel& remote) {
     preview = ModelPreview{open_preview(remote), remote.bytes_to_download};
   });
   return preview;

@@ -35,6 +35,8 @@ struct Tower {
 // text. Only a file that `options.mmproj` names must be usable, and is an Error otherwise. `config_path` is a twin's.
 void add_tower(Model& model, const TowerOptions& options, const std::string& config_path = {});
 
+bool is_supported_mmproj(const GgufMetadata& header);
+
 // A tensor's name without any "model." in front.
 std::string_view tower_name(std::string_view name);
 

@@ -165,11 +165,15 @@ void read_gguf_shape(const GgufFile& file, TowerShape& shape) {
   }
 }
 
+// A file that also holds a tower for sound names each one's projector apart.
+std::string projector_of(const GgufMetadata& header) {
+  return header.find_string("clip.vision.projector_type")
+      .value_or(header.find_string("clip.projector_type").value_or(""));
+}
+
 void open_mmproj(const Model& model, const GgufMetadata* header, const std::string& path, Tower& tower) {
   const auto file = std::make_shared<GgufFile>(open_gguf(path));
-  const GgufMetadata& metadata = file->metadata;
-  const std::string projector = metadata.find_string("clip.vision.projector_type")
-                                    .value_or(metadata.find_string("clip.projector_type").value_or(""));
+  const std::string projector = projector_of(file->metadata);
   if (projector.empty()) fail("{} is not an mmproj file for images", path);
   const auto* const kind = std::ranges::find(kKinds, projector, &TowerKind::projector);
   if (kind == kKinds.end()) fail("the projector \"{}\" of {} is not supported", projector, path);
@@ -192,12 +196,17 @@ void open_tower(const Model& model, const std::string& config_path, Tower& tower
   const std::optional<fs::path> path = named.empty() ? find_mmproj(model.path, header) : named;
   if (!path) {
     fail<NoTower>(
-        "a GGUF model's vision tower is a file of its own, and none was found beside it; name one with --mmproj");
+        "a GGUF model's vision tower is a file of its own, and none was found beside it; name one with --mmproj, "
+        "or get the hub's with lockstep pull");
   }
   open_mmproj(model, &header, *path, tower);
 }
 
 }  // namespace
+
+bool is_supported_mmproj(const GgufMetadata& header) {
+  return std::ranges::count(kKinds, projector_of(header), &TowerKind::projector) > 0;
+}
 
 void add_tower(Model& model, const TowerOptions& options, const std::string& config_path) {
   if (!options.images && !options.mmproj.empty()) fail<UsageError>("--mmproj and --no-images contradict each other");
