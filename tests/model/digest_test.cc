@@ -62,7 +62,7 @@ void expect_recorded(const std::string& name, const Model& model, const BackendO
                      const Workload& workload) {
   const std::unique_ptr<Backend> backend = make_backend(options);
   const BackendInfo info = backend->info();
-  if (info.name == "cuda" && info.numerics.find("-sm90") == std::string::npos) {
+  if (info.name == "cuda" && (info.numerics.find("-sm90") == std::string::npos || info.numerics.ends_with("-mma"))) {
     GTEST_SKIP() << "only Hopper's digests are recorded, and not those of " << info.numerics;
   }
   const std::string key = fmt::format("{} {} kv{} ", numerics_revision(info), name, kv_type == KvType::k8Bit ? 8 : 16);

@@ -51,16 +51,21 @@ class RouterSender : ExpertBlock {
     const uint32_t inputs = shared_address(dynamic_shared()) + plan.router_inputs_offset + warp * plan.router_row_bytes;
     // The shuffle keeps this arithmetic ahead of the wait.
     const uint32_t to = __shfl_sync(kFullWarp, inputs + 16 * lane, lane);
+    const auto request_inputs = [&] {
+      if (8 * lane < columns) async_copy(to, from);
+#pragma unroll 1
+      for (int first = 256; first < columns; first += 256) {
+        if (first + 8 * lane < columns) async_copy(to + 2 * first, from + first);
+      }
+      commit_async_copies();
+    };
+    // Without dependent launch the inputs are ready, and can travel while the weights do.
+    if constexpr (kIsAmpere) request_inputs();
     visit_weight_tile(
         matrix.shape.packing, [&]<class WeightTile>(WeightTile) __attribute__((always_inline)) {
           const float2 raw = multiply_row_tile<WeightTile>(ring_, k_tiles, inputs, true, [&] {
             wait_for_previous_kernel();
-            if (8 * lane < columns) async_copy(to, from);
-#pragma unroll 1
-            for (int first = 256; first < columns; first += 256) {
-              if (first + 8 * lane < columns) async_copy(to + 2 * first, from + first);
-            }
-            commit_async_copies();
+            if constexpr (!kIsAmpere) request_inputs();
             wait_for_async_copies();
             __syncwarp();
           });

@@ -19,7 +19,7 @@ __device__ inline void init_ring_barriers(const ExpertSchedule& plan, int warp) 
     const uint32_t first = shared_address(dynamic_shared()) + ring.barriers_offset + warp * kWarpBarrierBytes;
 #pragma unroll 1
     for (int piece = 0; piece < ring.pieces; ++piece) {
-      if (threadIdx.x % 32 == 0) barrier_init(first + 8 * piece, 1);
+      if (threadIdx.x % 32 == 0) barrier_init(first + 8 * piece, kFillingLanes);
     }
   };
   init(plan.router);
@@ -102,12 +102,17 @@ class WarpRing {
         : "memory");
   }
 
+  // Without TMA each lane copies its share, and arrives once that has landed.
   __device__ void copy(int piece, int bytes) const {
+    const int first = threadIdx.x % 32 * 16;
+    const uint32_t to = ring_ + piece * stride_ + first;
+    __syncwarp();
+#pragma unroll
+    for (int at = 0; at < ring_piece_bytes(Packing::kBf16); at += kWarpCopyBytes) {
+      async_copy_if(at < bytes - first, to + at, next_ + first + at);
+    }
     if (bytes == 0) return;
-    const uint32_t full = barriers_ + 8 * piece;
-    begin_fill(full, bytes);
-    fill_bytes(ring_ + piece * stride_, next_, bytes, full);
-    end_fill(full);
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barriers_ + 8 * piece) : "memory");
   }
 
   __device__ void skip(int bytes) {
