@@ -86,9 +86,10 @@ std::string report_text(const Model& model) {
   line("Model", fmt::format("{} ({}; {})", model.name, description.family->name, model.format));
   const auto parameters = static_cast<double>(parameter_count(model));
   const auto stored = stored_weight_bytes(model);
-  line("Parameters", fmt::format("{:.3g} {}, stored in {} ({:.2f} bits each)",
-                                 parameters / (parameters < 1e9 ? 1e6 : 1e9), parameters < 1e9 ? "million" : "billion",
-                                 format_bytes(stored), 8 * static_cast<double>(stored) / parameters));
+  const bool in_millions = parameters < 999.5e6;
+  line("Parameters", fmt::format("{:.3g} {}, stored in {} ({:.2f} bits each)", parameters / (in_millions ? 1e6 : 1e9),
+                                 in_millions ? "million" : "billion", format_bytes(stored),
+                                 8 * static_cast<double>(stored) / parameters));
   std::vector<std::string> types;
   for (const auto& [type, bytes] : bytes_by_type(model))
     types.push_back(fmt::format("{} {}", type, format_bytes(bytes)));

@@ -10,6 +10,8 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <string>
+#include <vector>
 
 #include "base/error.h"
 #include "base/files.h"
@@ -18,6 +20,7 @@
 #include "formats/safetensors.h"
 #include "formats/scalars.h"
 #include "model/files/gguf.h"
+#include "model/vision/tower.h"
 #include "session/download_checks.h"
 #include "text/tokenizer.h"
 
@@ -59,15 +62,21 @@ std::string fetch_safetensors_header(const HubFile& file) {
   return start;
 }
 
-// A tensor's scale may not be zero. Bytes of 0x3C make an ordinary positive number in every type.
-void fill_scalars(File& file, const fs::path& path) {
+// The few values that a loader looks at. Short lists of integers are settings, and are fetched. A tensor's scale may
+// not be zero, and bytes of 0x3C make an ordinary positive number in every type.
+void fill_small_tensors(const HubFile& remote, File& file, const fs::path& path) {
+  constexpr int64_t kMostSettings = 512;
   TensorTable tensors;
   const auto bytes = tensors.map_file(path);
   parse_safetensors(bytes, path.string(), tensors);
   for (const Tensor& tensor : tensors.all()) {
-    if (!tensor.unsupported_type.empty() || tensor.elements() != 1) continue;
-    lseek(file.descriptor(), tensor.data - bytes.data(), SEEK_SET);
-    file.write(std::string(tensor.bytes(), 0x3C));
+    if (!tensor.unsupported_type.empty() || tensor.elements() == 0) continue;
+    const bool is_setting =
+        tensor.type == DType::kI64 && tensor.elements() <= kMostSettings && !tensor.name.ends_with(".weight_shape");
+    if (!is_setting && tensor.elements() > 1) continue;
+    const int64_t offset = tensor.data - bytes.data();
+    lseek(file.descriptor(), offset, SEEK_SET);
+    file.write(is_setting ? remote.read(offset, tensor.bytes()) : std::string(tensor.bytes(), 0x3C));
   }
 }
 
@@ -76,7 +85,7 @@ void write_stand_in(const HubFile& remote, bool is_gguf, const fs::path& path) {
   File file(path, O_WRONLY | O_CREAT | O_EXCL);
   file.write(is_gguf ? fetch_gguf_header(remote, parsed) : fetch_safetensors_header(remote));
   file.truncate(remote.size);
-  if (!is_gguf) fill_scalars(file, path);
+  if (!is_gguf) fill_small_tensors(remote, file, path);
 }
 
 // The files stay mapped once their folder is gone.
@@ -99,11 +108,12 @@ Model open_stand_in(const HubModel& remote, const ScratchFolder& scratch) {
   return model;
 }
 
-Model open_preview(const HubModel& remote) {
+Model open_preview(const HubModel& remote, const TowerOptions& tower) {
   const ScratchFolder scratch;
   try {
     Model model = open_stand_in(remote, scratch);
     Tokenizer::load(model.path);
+    add_tower(model, tower);
     return model;
   } catch (const Error& error) {
     std::string message = error.what();
@@ -121,7 +131,7 @@ std::optional<ModelPreview> preview_model(const ModelOptions& options) {
   std::optional<ModelPreview> preview;
   if (!options.twin.format.empty() || options.twin.layers > 0) return preview;
   preview_model(options.model, loader_checks(options.tower), [&](const HubModel& remote) {
-    preview = ModelPreview{open_preview(remote), remote.bytes_to_download};
+    preview = ModelPreview{open_preview(remote, options.tower), remote.bytes_to_download};
   });
   return preview;
 }
