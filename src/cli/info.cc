@@ -24,11 +24,12 @@ class InfoCommand : public Command {
   }
 
   int run() override {
-    preview_ = preview_model(options_);
-    Model model = preview_ ? preview_->model : find_model(options_);
+    ModelPreview preview = preview_model(options_);
+    Model& model = preview.model;
+    download_ = preview.bytes_to_download;
     // The description is useful even when the model turns out not to fit.
     if (!json_) write_stdout(report_text(model));
-    if (!json_ && preview_) write_stdout(fmt::format("Download     {}\n", format_bytes(preview_->bytes_to_download)));
+    if (!json_ && download_) write_stdout(fmt::format("Download     {}\n", format_bytes(*download_)));
     options_.backend = with_activations_for(model, options_.backend);
     options_.load.draft_head = true;
     BackendInfo first_device;
@@ -47,7 +48,7 @@ class InfoCommand : public Command {
         write_stdout(fmt::format("Plan         {}\n", summarize(plan)));
         for (const std::string& line : deployment.describe_stages(model))
           write_stdout(fmt::format("{:13}{}\n", "", line));
-        if (!preview_) write_stdout(fmt::format("Fingerprint  {}\n", read_fingerprint(model, device)));
+        if (!download_) write_stdout(fmt::format("Fingerprint  {}\n", read_fingerprint(model, device)));
       }
     } catch (const DoesNotFit& error) {
       write_plan(model, error.smallest, first_device);
@@ -66,9 +67,9 @@ class InfoCommand : public Command {
   void write_plan(const Model& model, const MemoryPlan& plan, const BackendInfo& device) const {
     const int bits = options_.backend.activation_bits;
     if (json_) {
-      Json report = report_json(model, plan, device, preview_ ? "" : read_fingerprint(model, device));
-      if (preview_) report["fingerprint"] = nullptr;
-      report["download_bytes"] = preview_ ? preview_->bytes_to_download : 0;
+      Json report = report_json(model, plan, device, download_ ? "" : read_fingerprint(model, device));
+      if (download_) report["fingerprint"] = nullptr;
+      report["download_bytes"] = download_.value_or(0);
       report["activation_bits"] = bits;
       report["quantized_for_8_bit_activations"] = is_quantized_for_fp8_inputs(model);
       return write_stdout(dump_json(report) + "\n");
@@ -81,7 +82,7 @@ class InfoCommand : public Command {
 
   SessionOptions options_;
   bool json_ = false;
-  std::optional<ModelPreview> preview_;  // of a model that is still on the hub
+  std::optional<uint64_t> download_;  // the bytes of a model that is still on the hub
 };
 
 const RegisterCommand<InfoCommand> kRegistration("info", "Describe a model and the memory it needs",

@@ -314,16 +314,17 @@ std::string resolve_model(const std::string& model, HubFiles files, const Downlo
   return is_on_hub(model) ? locate(model, files, checks, false).string() : model;
 }
 
-void preview_model(const std::string& model, const DownloadChecks& checks,
-                   const std::function<void(const HubModel&)>& look) {
-  if (!is_on_hub(model)) return;
+std::optional<std::string> preview_model(const std::string& model, const DownloadChecks& checks,
+                                         const std::function<void(const HubModel&)>& look) {
+  if (!is_on_hub(model)) return model;
   const HubSettings settings = hub_settings_from_environment();
-  if (find_cached(settings, model, HubFiles::kAll)) return;
+  if (const auto cached = find_cached(settings, model, HubFiles::kAll)) return cached->string();
   const HubReference reference = parse_hub_reference(model);
   const RepositoryCache cache(settings.cache, reference.repository);
   const HubClient client(settings, reference);
   const std::string commit = client.fetch_commit();
   look(Snapshot(reference, cache, commit, client.fetch_listing(commit)).preview(client, checks));
+  return std::nullopt;
 }
 
 std::string pull_model(const std::string& reference, const DownloadChecks& checks) {

@@ -45,9 +45,9 @@ struct HubModel {
 // here or `repo` ends like a model's file. Any other argument comes back as it is.
 std::string resolve_model(const std::string& model, HubFiles files, const DownloadChecks& checks = {});
 
-// Calls `look` if resolve_model would download weights. It downloads none itself.
-void preview_model(const std::string& model, const DownloadChecks& checks,
-                   const std::function<void(const HubModel&)>& look);
+// As resolve_model, but where that would download weights, this calls `look` and returns nothing.
+std::optional<std::string> preview_model(const std::string& model, const DownloadChecks& checks,
+                                         const std::function<void(const HubModel&)>& look);
 
 // The path of an mtp-*.gguf that lies with the GGUF file `model` and is named after it; empty if there is none.
 std::string find_draft_head(const std::string& model);

@@ -127,13 +127,15 @@ Model open_preview(const HubModel& remote, const TowerOptions& tower) {
 
 }  // namespace
 
-std::optional<ModelPreview> preview_model(const ModelOptions& options) {
-  std::optional<ModelPreview> preview;
-  if (!options.twin.format.empty() || options.twin.layers > 0) return preview;
-  preview_model(options.model, loader_checks(options.tower), [&](const HubModel& remote) {
-    preview = ModelPreview{open_preview(remote, options.tower), remote.bytes_to_download};
+ModelPreview preview_model(ModelOptions options) {
+  if (!options.twin.format.empty() || options.twin.layers > 0) return {find_model(options)};
+  ModelPreview preview;
+  const auto local = preview_model(options.model, loader_checks(options.tower), [&](const HubModel& remote) {
+    preview = {open_preview(remote, options.tower), remote.bytes_to_download};
   });
-  return preview;
+  if (!local) return preview;
+  options.model = *local;
+  return {find_model(options)};
 }
 
 }  // namespace lockstep

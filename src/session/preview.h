@@ -7,13 +7,13 @@
 
 namespace lockstep {
 
-// A model on the hub, opened from its headers alone. Its weights have the right shapes and types, but no real values.
 struct ModelPreview {
   Model model;
-  uint64_t bytes_to_download = 0;
+  // Set for a model that is still on the hub. Its weights then have the right shapes and types, but no real values.
+  std::optional<uint64_t> bytes_to_download;
 };
 
-// Nothing if find_model would download no weights. It fails as find_model or the tokenizer would after downloading.
-std::optional<ModelPreview> preview_model(const ModelOptions& options);
+// As find_model, but it downloads no weights. It fails as find_model or the tokenizer would after a download.
+ModelPreview preview_model(ModelOptions options);
 
 }  // namespace lockstep
