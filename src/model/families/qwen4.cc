@@ -20,6 +20,12 @@ constexpr std::array kNames = std::to_array<TensorName>({
     {"nextn.shared_head_norm.weight", "/mtp.hyper_connection_mixer.hc_norm.weight", "nextn.hc_head_norm.weight"},
 });
 
+void adjust(TensorSpec& spec) {
+  centre_norms(spec);
+  // Random gates let half of the streams through to the head.
+  if (spec.use == Use::kHead) spec.twin_gain *= 2;
+}
+
 // `usual_heads` is transformers' default, which differs between the families.
 IndexedAttention describe_indexed_attention(const Field& config, ModelDescription& model, int usual_heads) {
   const Attention attention = describe_gated_attention(config, model);
@@ -118,7 +124,7 @@ const RegisterFamily kQwen4Exp({.name = "Qwen4-Exp",
                                 .read_gguf = read,
                                 .write_gguf = write,
                                 .names = kNames,
-                                .adjust = centre_norms,
+                                .adjust = adjust,
                                 .cut_config = cut_ngram_layers,
                                 .fit_to_folder = fit_ngrams_to_folder});
 
@@ -130,7 +136,7 @@ const RegisterFamily kQwen4Moe({.name = "Qwen4-MoE",
                                 .gguf_architecture = "qwen4exp",
                                 .write_gguf = write,
                                 .names = kNames,
-                                .adjust = centre_norms,
+                                .adjust = adjust,
                                 .cut_config = cut_ngram_layers,
                                 .fit_to_folder = fit_ngrams_to_folder});
 
@@ -139,7 +145,7 @@ const RegisterFamily kQwen4({.name = "Qwen4",
                              .transformers_class = "Qwen4ForCausalLM",
                              .describe = describe_dense,
                              .names = kNames,
-                             .adjust = centre_norms});
+                             .adjust = adjust});
 
 }  // namespace
 }  // namespace lockstep
