@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <deque>
 #include <map>
 #include <string>
@@ -131,6 +132,8 @@ class TensorOverlay final : public Overlay {
   }
 
   NamedTensors& given() const { return *given_; }
+  // It owns the repackers of the matrices.
+  std::shared_ptr<const void> source() const { return given_; }
 
   MatrixView matrix(const TensorSpec& spec, int expert) override {
     const MatrixView kept = Overlay::matrix(spec, expert);
@@ -158,7 +161,7 @@ class TensorOverlay final : public Overlay {
   }
 
  private:
-  std::unique_ptr<NamedTensors> given_;
+  std::shared_ptr<NamedTensors> given_;
   std::set<std::string> on_device_;
 };
 
@@ -256,7 +259,9 @@ WeightUpdate update_from_tensors(const Model& held, std::span<const GivenTensor>
 
   TensorOverlay overlay(*before, placed);
   merged.weights = std::make_shared<ModelWeights>(before->specs(), overlay);
-  WeightUpdate update{.memory = copies, .weights = merged.weights, .layers = check_layers(*before, overlay.given())};
+  const auto memory = std::make_shared<std::array<std::shared_ptr<const void>, 2>>();
+  *memory = {copies, overlay.source()};
+  WeightUpdate update{.memory = memory, .weights = merged.weights, .layers = check_layers(*before, overlay.given())};
   overlay.given().refuse_leftovers(held);
   update.hashes = scan_matrices(merged, ScanFor::kUpdate, threads);
   if (device != nullptr) scan_on_device(*merged.weights, *device, update.hashes);
