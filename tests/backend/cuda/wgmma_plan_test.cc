@@ -25,7 +25,7 @@ void expect_launchable(const WgmmaPlan& plan, const GpuFeatures& features) {
   EXPECT_LE(plan.shared_bytes, features.shared_bytes);
   // The swizzle repeats every 1,024 bytes, and TMA writes each half of shared weights to a multiple of 128.
   EXPECT_EQ((plan.stage_bytes | plan.input_stage_bytes / 2 | plan.staged_bytes) % 1024, 0);
-  EXPECT_EQ(plan.weight_stage_bytes / 2 % 128, 0);
+  EXPECT_EQ(plan.weight_stage_bytes / plan.tile.cluster_tokens() % 128, 0);
   EXPECT_EQ(plan.blocks % plan.tile.cluster(), 0);
   EXPECT_GT(plan.blocks, 0);
   EXPECT_LE(plan.blocks, features.sms);
