@@ -149,7 +149,8 @@ def offer_ggufs(hub, stems):
 def test_a_quant_names_one_gguf_model(hub, suffix, expected):
     offer_ggufs(hub, QUANTS)
     assert pull(MODEL + suffix).read_bytes() == hub.files[expected]
-    assert set(hub.downloads()) == {expected}
+    assert set(hub.downloads()) == {expected, "mmproj-F16.gguf"}
+    assert [path.name for path in hub.cache.rglob("*.gguf")] == [expected]  # The other's header shows no tower.
 
 
 def test_a_mistyped_quant_gets_a_suggestion(hub):

@@ -93,6 +93,7 @@ ImageTokenRules rules(const Decoder& decoder, const TowerShape& shape) {
     sections = rope["mrope_section"].integers();
     if (sections.empty()) sections = shape.deepstack.empty() ? std::vector{11, 11, 10} : std::vector{24, 20, 20};
   }
+  if (decoder.rotary_pairs == 0) return {};  // a twin that ends before its first attention layer
   sections.resize(3);
   const int heights = std::clamp(sections[1], 0, (decoder.rotary_pairs + 1) / 3);
   const int widths = std::clamp(sections[2], 0, decoder.rotary_pairs / 3);
