@@ -270,9 +270,10 @@ __global__ void indexed_reduce(const __grid_constant__ IndexedArgs args) {
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      if (first + i >= splits) break;
-      merged.begin_split(terms[i].x, terms[i].y);
-      result = {merged.with(result.x, sums[i].x), merged.with(result.y, sums[i].y)};
+      // No branch, so that the loads cannot sink behind one. A split of nothing changes no bit.
+      const bool exists = first + i < splits;
+      merged.begin_split(exists ? terms[i].x : -INFINITY, exists ? terms[i].y : 0);
+      result = {merged.with(result.x, exists ? sums[i].x : -0.0F), merged.with(result.y, exists ? sums[i].y : -0.0F)};
     }
   }
   store_pair(args.attention, blockIdx.y, 2 * threadIdx.x, result, merged);
