@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "base/log.h"
+#include "base/strings.h"
 #include "engine/driver.h"
 #include "engine/random_tokens.h"
 #include "model/adapters/targets.h"
@@ -95,7 +96,11 @@ TEST_P(Split, HasTheBitsOfOneDeviceWithACutWhereverOneMayFall) {
 
 std::vector<FixtureOnDevice> split_fixtures() {
   std::vector<FixtureOnDevice> tests = on_every_device(every_fixture());
-  std::erase_if(tests, [](const auto& test) { return test.device == Device::kReference && test.fixture != "qwen3"; });
+  // What crosses a cut differs only with the kind of residual connection.
+  std::erase_if(tests, [](const auto& test) {
+    if (test.device == Device::kCuda) return !is_listed(test.fixture, "qwen3.5-moe gemma4-moe glm5 qwen4-exp");
+    return test.device == Device::kReference && test.fixture != "qwen3";
+  });
   return tests;
 }
 

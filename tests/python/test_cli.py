@@ -133,7 +133,7 @@ def test_a_missing_gpu_is_explained():
     assert "using the CPU and no GPU: " in run_lockstep("run", MODEL, "Hi", "-n", 1, env=hidden).stderr
 
 
-@pytest.mark.parametrize("name", ["cuda:", "cuda:-1", "cuda:0,1", "cuda:99999999999", "cpu:0"])
+@pytest.mark.parametrize("name", ["cuda:", "cuda:-1", "cuda:0;1", "cuda:99999999999", "cpu:0"])
 def test_a_malformed_device_is_refused(name):
     assert f"cuda:N,M, reference, not '{name}'" in error_message("run", MODEL, "Hi", "--device", name, exit_code=2)
 

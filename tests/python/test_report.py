@@ -31,12 +31,12 @@ def model(tmp_path):
 
 
 def test_a_sound_machine_passes_and_the_model_stays_private(device, model, tmp_path):
-    result = report(model, *device[:2], "--size", "quick")
+    result = report(model, "--device", "cuda:0,0" if "cuda" in device else "cpu", "--size", "quick")
     assert result.returncode == 0, result.stdout
     assert result.stdout.startswith("```text\nlockstep ") and result.stdout.endswith("\nPASSED\n```\n")
     for pattern in (r"\d+ passed, 0 failed", r"verify MODEL \(Qwen3, 2 layers.*: ok", "digest of the logits", "tok/s"):
         assert re.search(pattern, result.stdout), pattern
-    assert len(result.stdout.splitlines()) < 30
+    assert len(result.stdout.splitlines()) < 40
     assert_nothing_private(result.stdout, tmp_path)
 
 
@@ -62,9 +62,3 @@ def test_a_crash_and_a_hang_are_reported_and_the_other_parts_still_run(model, tm
     ):
         assert part in result.stdout
     assert_nothing_private(result.stdout, tmp_path)
-
-
-@pytest.mark.gpu
-def test_the_built_in_twins_pass_on_two_logical_devices():
-    result = report("--device", "cuda:0,0", "--size", "quick")
-    assert result.returncode == 0 and result.stdout.count("digest of the logits") == 2, result.stdout
