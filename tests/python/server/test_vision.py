@@ -1,4 +1,4 @@
-"""Tiny models that see, from a request's image to its logprobs. tests/model/vision_test.cc holds them to transformers."""
+"""Tiny models that see, from a request to its logprobs. tests/model/vision_test.cc holds them to transformers."""
 
 import json
 import shutil
@@ -110,7 +110,9 @@ def test_an_mmproj_beside_a_model_is_taken_only_if_it_has_the_models_name(pictur
 
 
 def test_a_named_mmproj_must_suit_the_model(picture, gguf):
-    assert "it is for a Gemma 4 model" in error_message("run", gguf, *picture, "--mmproj", MODELS / "mmproj-gemma4.gguf")
+    assert "it is for a Gemma 4 model" in error_message(
+        "run", gguf, *picture, "--mmproj", MODELS / "mmproj-gemma4.gguf"
+    )
     assert "not an mmproj file" in error_message("run", gguf, *picture, "--mmproj", gguf)
 
 
@@ -118,7 +120,11 @@ def test_the_hub_gives_a_folder_its_processor_and_a_gguf_its_best_mmproj(hub, pi
     hub.files = {path.name: path.read_bytes() for path in QWEN.iterdir()}
     assert describe(f"hf:{REPOSITORY}", picture)["logprobs"] == describe(QWEN, picture)["logprobs"]
     shutil.rmtree(hub.cache)
-    hub.files = {gguf.name: gguf.read_bytes(), "mmproj-F32.gguf": b"never read", "mmproj-BF16.gguf": MMPROJ.read_bytes()}
+    hub.files = {
+        gguf.name: gguf.read_bytes(),
+        "mmproj-F32.gguf": b"never read",
+        "mmproj-BF16.gguf": MMPROJ.read_bytes(),
+    }
     run_lockstep("run", f"hf:{REPOSITORY}", "Hello", "-n", 1, "--device", "cpu", "--no-images")
     assert not list(hub.cache.rglob("mmproj*"))
     run_lockstep("pull", f"hf:{REPOSITORY}")
