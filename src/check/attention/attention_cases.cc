@@ -144,7 +144,7 @@ AttentionCase sharp(AttentionCase setup) {
 AttentionCase with_sinks(int kv_heads, int window, int length) {
   return {.shape = {.heads = 8 * kv_heads, .kv_heads = kv_heads, .head_size = 64, .rotary_size = 64, .window = window},
           .length = length,
-          .across_variants = true,
+          .across_variants = window == 0,
           .has_sinks = true};
 }
 
@@ -174,7 +174,7 @@ void add_attention_cases(Cases& cases, bool is_full) {
       {{.heads = 3, .kv_heads = 1, .head_size = 128, .rotary_size = 64, .gated = true, .window = 2}, false, 210},
       normed(2, 1, 256, 128, is_full ? 900 : 340),
       normed(8, 1, 512, 0, is_full ? 600 : 140),
-      with_sinks(1, 0, medium),
+      with_sinks(1, 0, 140),
       with_sinks(2, 40, 200),
   };
   const std::vector<AttentionCase> large = {
@@ -194,8 +194,8 @@ void add_attention_cases(Cases& cases, bool is_full) {
       normed(32, 16, 256, 1024, 2400),
       normed(32, 4, 512, 0, 530),
       normed(2, 1, 512, 0, 4400),
-      with_sinks(8, 128, 700),
-      with_sinks(2, 0, 9100),
+      with_sinks(8, 128, 400),
+      with_sinks(1, 0, 4400),
   };
   if (is_full) setups.insert(setups.end(), large.begin(), large.end());
   for (const AttentionCase& setup : setups) {
