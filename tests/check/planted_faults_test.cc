@@ -171,7 +171,6 @@ std::vector<Mistake> mistakes() {
        "window40 sinks",
        {.misread_attention = [](AttentionWeights& w) { w.sinks = nullptr; }}},
       {"AWindowOneTooLong", kWindow, in_cache(widen_windows)},
-      {"AWindowThatMovesBeforeItsLastReader", kShared, {.drops_shared_keys = true}},
       {"RopeByCacheIndex", "window50 positions", in_steps([](Step& step) { step.rope_positions.clear(); })},
       {"MropeWithSwappedAxes", kMrope, in_steps(swap_height_and_width)},
       {"MropeOverOnePairTooMany", kMrope, in_cache(add_a_spatial_pair)},
@@ -202,6 +201,10 @@ TEST_P(EachMistake, DiffersFromTheReference) {
 
 INSTANTIATE_TEST_SUITE_P(PlantedFaults, EachMistake, testing::ValuesIn(mistakes()),
                          [](const auto& info) { return info.param.name; });
+
+TEST(PlantedFaults, AWindowThatMovesBeforeItsLastReaderIsFound) {
+  expect_finding(kShared, {.drops_shared_keys = true}, "bits differ");
+}
 
 TEST(PlantedFaults, AFailureSaysWhere) {
   expect_finding(kGemm, {"project", scale_one_column}, "columns 5-5; first [0, 5] got");

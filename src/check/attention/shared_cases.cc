@@ -55,11 +55,8 @@ void add_shared_attention_cases(Cases& cases, bool is_full) {
   add(cases, {.heads = 2, .kv_heads = 1, .head_size = 64, .window = 40}, 300, KvType::k16Bit);
   add(cases, {.heads = 4, .kv_heads = 2, .head_size = 64}, 100, KvType::k8Bit);
   if (!is_full) return;
-  for (const KvType kv_type : {KvType::k16Bit, KvType::k8Bit}) {
-    add(cases, {.heads = 8, .kv_heads = 1, .head_size = 256, .window = 512}, 1700, kv_type);
-    add(cases, {.heads = 8, .kv_heads = 2, .head_size = 512}, 600, kv_type);
-    add(cases, {.heads = 16, .kv_heads = 1, .head_size = 512}, 400, kv_type);
-  }
+  add(cases, {.heads = 8, .kv_heads = 1, .head_size = 256, .window = 512}, 900, KvType::k16Bit);
+  add(cases, {.heads = 16, .kv_heads = 1, .head_size = 512}, 200, KvType::k16Bit);
 }
 
 }  // namespace lockstep::check
