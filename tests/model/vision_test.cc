@@ -191,8 +191,9 @@ TEST(ImagePrompts, NoSizeOfImageExceedsTheTowersRows) {
           tokens += patches / (shape.group * shape.group);
         }
         // One tile is the least that SmolVLM can take.
-        if (most > 0)
+        if (most > 0) {
           EXPECT_LE(tokens, shape.preprocessing.tile_side > 0 ? std::max(most, shape.preprocessing.most_tokens) : most);
+        }
       }
     }
   }
