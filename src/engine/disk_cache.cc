@@ -53,16 +53,20 @@ std::string EntryNames::ending(const PrefixKey& key, int tokens) const {
 }
 
 Restoration::Restoration(Executor& executor, CacheFolder& folder, Plan plan)
-    : executor_(executor), folder_(folder), plan_(std::move(plan)) {
-  const ExecutorFacts& facts = executor.facts();
-  if (!plan_.ending.empty()) ending_ = folder.read(plan_.ending, EntryBytes(ending_bytes(facts, plan_.tokens)));
+    : executor_(executor), folder_(folder), plan_(std::move(plan)) {}
+
+// Not before its turn, so that only one sequence holds buffers.
+void Restoration::begin_reading() {
+  const ExecutorFacts& facts = executor_.facts();
+  if (!plan_.ending.empty()) ending_ = folder_.read(plan_.ending, EntryBytes(ending_bytes(facts, plan_.tokens)));
   for (; asked_ < std::min(kPagesReadAhead, length(plan_.pages)); ++asked_) {
-    pages_.push_back(folder.read(plan_.pages[asked_], EntryBytes(facts.page_bytes)));
+    pages_.push_back(folder_.read(plan_.pages[asked_], EntryBytes(facts.page_bytes)));
   }
 }
 
 bool Restoration::advance(Holding& holding, std::chrono::milliseconds patience) {
   const ExecutorFacts& facts = executor_.facts();
+  if (asked_ == 0 && !ending_.valid()) begin_reading();
   const auto is_read = [&](const Read& read) { return read.wait_for(patience) == std::future_status::ready; };
   const auto end_at_full_pages = [&] {
     if (facts.has_slots) return true;

@@ -44,6 +44,8 @@ class Restoration {
  private:
   using Read = std::future<std::optional<EntryBytes>>;
 
+  void begin_reading();
+
   Executor& executor_;
   CacheFolder& folder_;
   Plan plan_;

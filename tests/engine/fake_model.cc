@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <limits>
 #include <set>
 #include <utility>
@@ -41,7 +42,28 @@ FakeModel::FakeModel(const FakeOptions& options)
       pages_(facts().has_pages ? facts().capacity.pages + facts().capacity.host_pages : 0),
       slots_(facts().has_slots ? facts().capacity.slots + facts().capacity.host_slots : 0),
       held_rows_(facts().max_sequences),
-      counts_(facts().max_sequences) {}
+      counts_(facts().max_sequences) {
+  options_.facts.cache_layout = "fake";
+  options_.facts.page_bytes = facts().has_pages ? kPageTokens * sizeof(Row) : 0;
+  options_.facts.slot_bytes = facts().has_slots ? (kMaxTentative + 1) * sizeof(Row) : 0;
+}
+
+void FakeModel::read_cache(CacheUnit unit, int index, std::span<uint8_t> to) {
+  Slot rows = unit == CacheUnit::kSlot ? slots_.at(index) : Slot(pages_.at(index).begin(), pages_.at(index).end());
+  rows.resize(to.size() / sizeof(Row));
+  std::memcpy(to.data(), rows.data(), to.size());
+}
+
+void FakeModel::write_cache(CacheUnit unit, int index, std::span<const uint8_t> from) {
+  Slot rows(from.size() / sizeof(Row));
+  std::memcpy(rows.data(), from.data(), from.size());
+  if (unit == CacheUnit::kPage) {
+    std::ranges::copy(rows, pages_.at(index).begin());
+    return;
+  }
+  std::erase_if(rows, [](const Row& row) { return row.position < 0; });
+  slots_.at(index) = rows;
+}
 
 void FakeModel::load_adapter(int slot, const Adapter& adapter) {
   require(outstanding_.empty(), "an adapter is loaded between steps");

@@ -59,6 +59,8 @@ class FakeModel final : public Executor {
   void allow_replay(bool /*allowed*/) override {}
   void copy_page(int from, int to) override { pages_.at(to) = pages_.at(from); }
   void copy_slot(int from, int to) override { slots_.at(to) = slots_.at(from); }
+  void read_cache(CacheUnit unit, int index, std::span<uint8_t> to) override;
+  void write_cache(CacheUnit unit, int index, std::span<const uint8_t> from) override;
   void load_adapter(int slot, const Adapter& adapter) override;
   ImageEncoder* image_encoder() override { return &encoder_; }
 
