@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <utility>
@@ -71,6 +72,8 @@ class Cache : public Resource {
   // A whole page or slot, in the same order as copies. The span is not needed afterwards.
   virtual void read(CacheUnit /*unit*/, int /*index*/, std::span<uint8_t> /*to*/) {}
   virtual void write(CacheUnit /*unit*/, int /*index*/, std::span<const uint8_t> /*from*/) {}
+  // Host memory from which `write` is quickest, or null if any will do. It may be slow to get.
+  virtual std::shared_ptr<uint8_t> staging_memory(int64_t /*bytes*/) { return nullptr; }
 };
 
 enum class RowsKind : uint8_t {

@@ -18,15 +18,20 @@
 
 namespace lockstep {
 
-// Bytes that start out unwritten, since clearing them would cost as much as filling them.
+// A share in memory for one entry.
 class EntryBytes {
  public:
-  explicit EntryBytes(int64_t size) : data_(std::make_unique_for_overwrite<uint8_t[]>(size)), size_(size) {}
+  // Not cleared, since that would cost as much as filling it.
+  explicit EntryBytes(int64_t size)
+      : data_(new uint8_t[size], [](const uint8_t* data) { delete[] data; }), size_(size) {}
+  EntryBytes(const EntryBytes& whole, int64_t offset, int64_t size)
+      : data_(whole.data_, whole.data_.get() + offset), size_(size) {}
+  EntryBytes(std::shared_ptr<uint8_t> data, int64_t size) : data_(std::move(data)), size_(size) {}
 
   std::span<uint8_t> span() const { return {data_.get(), size_}; }
 
  private:
-  std::unique_ptr<uint8_t[]> data_;
+  std::shared_ptr<uint8_t> data_;
   size_t size_;
 };
 

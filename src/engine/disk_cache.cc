@@ -52,15 +52,31 @@ std::string EntryNames::ending(const PrefixKey& key, int tokens) const {
   return endings_after(pages) + digest(chain_[pages], key.slice(pages * kPageTokens, tokens));
 }
 
-Restoration::Restoration(Executor& executor, CacheFolder& folder, Plan plan)
-    : executor_(executor), folder_(folder), plan_(std::move(plan)) {}
+// The pages that are read ahead, and then an ending.
+ReadBuffers::ReadBuffers(Executor& executor)
+    : bytes_((kPagesReadAhead + 1) * executor.facts().page_bytes + executor.facts().slot_bytes) {
+  shared_->memory = executor.staging_memory(bytes_);
+}
+
+EntryBytes ReadBuffers::take() {
+  if (!shared_->memory || shared_->is_taken.exchange(true)) return EntryBytes(bytes_);
+  const auto give_back = [shared = shared_](uint8_t* /*memory*/) { shared->is_taken = false; };
+  return {std::shared_ptr<uint8_t>(shared_->memory.get(), give_back), bytes_};
+}
+
+Restoration::Restoration(Executor& executor, CacheFolder& folder, ReadBuffers& buffers, Plan plan)
+    : executor_(executor), folder_(folder), buffers_(buffers), plan_(std::move(plan)) {}
 
 // Not before its turn, so that only one sequence holds buffers.
 void Restoration::begin_reading() {
   const ExecutorFacts& facts = executor_.facts();
-  if (!plan_.ending.empty()) ending_ = folder_.read(plan_.ending, EntryBytes(ending_bytes(facts, plan_.tokens)));
+  const EntryBytes memory = buffers_.take();
+  if (!plan_.ending.empty()) {
+    ending_ =
+        folder_.read(plan_.ending, {memory, kPagesReadAhead * facts.page_bytes, ending_bytes(facts, plan_.tokens)});
+  }
   for (; asked_ < std::min(kPagesReadAhead, length(plan_.pages)); ++asked_) {
-    pages_.push_back(folder_.read(plan_.pages[asked_], EntryBytes(facts.page_bytes)));
+    pages_.push_back(folder_.read(plan_.pages[asked_], {memory, asked_ * facts.page_bytes, facts.page_bytes}));
   }
 }
 
@@ -128,7 +144,7 @@ std::unique_ptr<Restoration> DiskCache::find(const std::string& fingerprint, con
   for (int page = plan.first_page; facts.has_pages && page < plan.tokens / kPageTokens; ++page) {
     plan.pages.push_back(names.page(page));
   }
-  return std::make_unique<Restoration>(executor_, folder_, std::move(plan));
+  return std::make_unique<Restoration>(executor_, folder_, buffers_, std::move(plan));
 }
 
 void DiskCache::note_finished(const std::string& fingerprint, const CacheScope& scope, const PrefixKey& key) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <chrono>
 #include <deque>
 #include <memory>
@@ -26,6 +27,23 @@ class EntryNames {
   std::vector<std::string> chain_;
 };
 
+// Memory for the reads of one restoration at a time. It is the executor's own, unless reads that were given up still
+// hold that.
+class ReadBuffers {
+ public:
+  explicit ReadBuffers(Executor& executor);
+  EntryBytes take();
+
+ private:
+  struct Shared {
+    std::shared_ptr<uint8_t> memory;
+    std::atomic<bool> is_taken = false;
+  };
+
+  int64_t bytes_;
+  std::shared_ptr<Shared> shared_ = std::make_shared<Shared>();
+};
+
 // The entries that are on their way into one sequence's memory.
 class Restoration {
  public:
@@ -35,7 +53,7 @@ class Restoration {
     std::string ending;  // only a model without slots can do without
     int tokens = 0;
   };
-  Restoration(Executor& executor, CacheFolder& folder, Plan plan);
+  Restoration(Executor& executor, CacheFolder& folder, ReadBuffers& buffers, Plan plan);
 
   // Copies in a bounded part of what has been read, after waiting up to `patience` for it. Returns whether it is over.
   // Only then does `holding` get longer, and only as far as whole entries take it.
@@ -48,6 +66,7 @@ class Restoration {
 
   Executor& executor_;
   CacheFolder& folder_;
+  ReadBuffers& buffers_;
   Plan plan_;
   Read ending_;
   std::deque<Read> pages_;
@@ -87,6 +106,7 @@ class DiskCache {
   int64_t save_ending(const Unsaved& sequence, const PageTree::Match& match, int tokens, int slot);
 
   Executor& executor_;
+  ReadBuffers buffers_{executor_};
   CacheFolder folder_;
   std::deque<Unsaved> unsaved_;
   CacheFolder::Rank latest_rank_ = 0;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -83,6 +84,8 @@ class Executor {
   // So do these, which move a whole page or slot to and from the host.
   virtual void read_cache(CacheUnit /*unit*/, int /*index*/, std::span<uint8_t> /*to*/) {}
   virtual void write_cache(CacheUnit /*unit*/, int /*index*/, std::span<const uint8_t> /*from*/) {}
+  // As in Cache.
+  virtual std::shared_ptr<uint8_t> staging_memory(int64_t /*bytes*/) { return nullptr; }
 
   virtual ImageEncoder* image_encoder() { return nullptr; }
 

@@ -81,6 +81,7 @@ class LoadedExecutor final : public StageExecutor {
   void write_cache(CacheUnit unit, int index, std::span<const uint8_t> from) override {
     cache_->write(unit, index, from);
   }
+  std::shared_ptr<uint8_t> staging_memory(int64_t bytes) override { return cache_->staging_memory(bytes); }
   void load_adapter(int slot, const Adapter& adapter) override { adapters_.fill(slot, adapter, stage_); }
   const StageRows& rows() const override { return stage_rows_; }
   RowTransfer& transfer() override { return dynamic_cast<RowTransfer&>(backend_); }

@@ -150,6 +150,13 @@ class Pipeline final : public PipelineExecutor, private ImageEncoder {
   void write_cache(CacheUnit unit, int index, std::span<const uint8_t> from) override {
     for_each_piece(unit, from, [&](StageExecutor& stage, auto piece) { stage.write_cache(unit, index, piece); });
   }
+  std::shared_ptr<uint8_t> staging_memory(int64_t bytes) override {
+    std::shared_ptr<uint8_t> memory;
+    for_each_stage([&](StageExecutor& stage) {
+      if (!memory) memory = stage.staging_memory(bytes);
+    });
+    return memory;
+  }
 
   void allow_replay(bool allowed) override {
     for_each_stage([&](StageExecutor& stage) { stage.allow_replay(allowed); });

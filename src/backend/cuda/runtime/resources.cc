@@ -151,6 +151,12 @@ uint8_t* DeviceCache::settled_entry(CacheUnit unit, int index, size_t bytes) {
   return memory;
 }
 
+std::shared_ptr<uint8_t> DeviceCache::staging_memory(int64_t bytes) {
+  const DeviceScope scope(gpu_.device());
+  const auto buffer = std::make_shared<Buffer>(Buffer::pinned(bytes));
+  return {buffer, buffer->as()};
+}
+
 void DeviceCache::read(CacheUnit unit, int index, std::span<uint8_t> to) {
   const DeviceScope scope(gpu_.device());
   gpu_.copy(to.data(), settled_entry(unit, index, to.size()), std::ssize(to));

@@ -81,6 +81,7 @@ class DeviceCache final : public Cache {
   std::string layout() const override { return "cuda-1"; }
   void read(CacheUnit unit, int index, std::span<uint8_t> to) override;
   void write(CacheUnit unit, int index, std::span<const uint8_t> from) override;
+  std::shared_ptr<uint8_t> staging_memory(int64_t bytes) override;
 
   // Equal-sized entries, each one run of bytes with a part for every layer, so that a copy is a single transfer.
   struct Pool {
