@@ -151,7 +151,8 @@ std::vector<CaseResult> run_checks(const CheckOptions& options, const CheckObser
   if (cases.empty()) fail<UsageError>("no case matches; names look like 'project Q4_K 64x256' and 'attend'");
   observer.on_backend(runner.info());
   std::vector<CaseResult> results;
-  for (const check::Case& one : cases) {
+  for (size_t index = options.shard - 1; index < cases.size(); index += options.shards) {
+    const check::Case& one = cases[index];
     observer.on_start(one.name);
     observer.on_result(results.emplace_back(runner.run(one)));
   }

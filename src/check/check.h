@@ -35,6 +35,9 @@ struct CheckOptions {
   CheckSize size = CheckSize::kAuto;
   NameFilter filter;
   uint64_t seed = 0;
+  // Of the cases that the filter admits, only every `shards`-th runs, from number `shard`.
+  int shard = 1;
+  int shards = 1;
 };
 
 struct CaseResult {

@@ -53,6 +53,8 @@ class CheckCommand : public Command {
     flags.option("--skip", options_.filter.skip, "Leave out the cases whose name contains this; may be repeated");
     flags.option("--size", size_, "quick suits a sanitizer; full, the GPU's default, adds a 9B model's shapes")
         .one_of({"auto", "quick", "small", "full"});
+    flags.option("--shards", options_.shards, "Divide the cases among this many processes").range(1);
+    flags.option("--shard", options_.shard, "Which of them this one is").range(1);
     flags.option("--seed", options_.seed, "Choose other random inputs");
     add_json_flag(flags, json_);
     add_option_flags(flags, device_, {option_group::kDevice});
@@ -60,6 +62,7 @@ class CheckCommand : public Command {
 
   int run() override {
     if (!device_.backend.gpus.empty()) fail<UsageError>("check takes one GPU at a time; name it as cuda:N");
+    if (options_.shard > options_.shards) fail<UsageError>("--shard must be at most --shards, {}", options_.shards);
     options_.backend = device_.backend;
     options_.backend.activation_bits = 16;  // there is no checkpoint to follow, and each case names its own
     options_.size = kSizes.at(size_);

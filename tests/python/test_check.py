@@ -38,6 +38,16 @@ def test_filters_choose_cases_by_name():
     assert "no case matches" in error_message("check", "--only", "nothing", exit_code=2)
 
 
+def test_shards_run_each_case_once():
+    def cases(*flags):
+        lines = run_lockstep("check", "--device", "cpu", "--only", "embed q", "--json", *flags).stdout.splitlines()
+        return [json.loads(line)["case"] for line in lines]
+
+    whole = cases()
+    assert [cases("--shards", 3, "--shard", shard + 1) for shard in range(3)] == [whole[at::3] for at in range(3)]
+    assert "at most" in error_message("check", "--shard", 2, exit_code=2)
+
+
 def test_bench_times_kernels_beside_the_ceiling():
     chosen = ["--only", "floats 128x", "--only", "attend 16/4x256 prefill", "--only", "delta_rule", "--only", "greedy"]
     report = json.loads(run_lockstep("bench", "--kernels", "--device", "cpu", "-r", 1, "--json", *chosen).stdout)

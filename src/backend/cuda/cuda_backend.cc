@@ -70,7 +70,7 @@ class CudaBackend final : public Backend,
   BackendInfo info() const override {
     return {.name = "cuda",
             .hardware = gpu_.name(),
-            .numerics = fmt::format("cuda-3-{}{}", gpu_.numerics(), numerics_suffix(input_rule(gpu_))),
+            .numerics = fmt::format("cuda-4-{}{}", gpu_.numerics(), numerics_suffix(input_rule(gpu_))),
             .has_own_memory = true,
             .is_asynchronous = true,
             .preferred_step_rows = kPreferredStepRows,
