@@ -18,9 +18,10 @@ void check_gate_embeddings(Tester& tester, int width, int parts) {
   for (float& value : scaled.values) value *= kFactor;
   const Table inputs = oracle::add(norm.apply(contexts.columns(part * width, width)), scaled);
 
+  // First, because the control changes the first input, and only one part of the others is read.
+  Rows& gate = operation.input(RowsKind::kActivation, gates);
   const Rows& context = operation.input(RowsKind::kActivation, contexts);
   const Rows& embedded = operation.input(RowsKind::kFloat, embeddings);
-  Rows& gate = operation.input(RowsKind::kActivation, gates);
   operation.expect(gate, oracle::gate(gates.beside(inputs), {Activation::kGelu}), tester.precision.rounded_sums());
   operation.check([&](Operations& ops) { ops.gate_embeddings(context, norm.norm(), embedded, kFactor, part, gate); });
   tester.expect_refusal("a part beyond the last", plain_step(gate.count), {&gate}, [&](Operations& ops) {

@@ -129,7 +129,7 @@ ImageLayout lay_out(const TowerShape& shape, ImageSize image) {
                                    ImageSize{row * tile.height, column * tile.width}});
         pending.clear();
       }
-      pending = "\n";
+      pending = '\n';
     }
   }
   layout.pictures.push_back({pending + pending + fence + "<global-img>", tile});
