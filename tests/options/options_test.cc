@@ -6,6 +6,7 @@
 #include <stdexcept>
 
 #include "backend/factory/factory.h"
+#include "base/text_encoding.h"
 #include "check/faulty_backend.h"
 #include "lockstep/llm.h"
 
@@ -158,6 +159,18 @@ TEST(CppInterface, EachPenaltyGivesTheReplyOfTheSameFieldInJson) {
     EXPECT_EQ(ids(llm.generate(prompt, penalized)), ids(llm.submit(json))) << name;
     EXPECT_NE(ids(llm.generate(prompt, penalized)), ids(llm.generate(prompt, greedy))) << name;
   }
+}
+
+TEST(CppInterface, AChatMessageTakesImageFiles) {
+  const Llm llm("tests/fixtures/vision/qwen3-vl", {.device = "cpu", .threads = 1, .context = 1024});
+  const auto prompt_tokens = [&](const std::vector<std::string>& images) {
+    return llm.chat({{"user", "What is this?", images}}, {.max_tokens = 1}).result().prompt.size();
+  };
+  // A lossless WebP file of one pixel.
+  const std::string dot = decode_base64("UklGRhwAAABXRUJQVlA4TA8AAAAvAAAAAAcQ/Y/+ByKi/wEA").value_or("");
+  EXPECT_GT(prompt_tokens({dot}), prompt_tokens({}));
+  const auto with_text = [&] { prompt_tokens({dot, "text"}); };
+  EXPECT_THAT(with_text, ThrowsMessage<std::invalid_argument>(HasSubstr("messages[0].images[1] is not a PNG")));
 }
 
 }  // namespace

@@ -5,10 +5,11 @@ import shutil
 
 import pytest
 from conftest import ROOT, error_message, run_lockstep
+from lockstep import LLM, SamplingParams
 from mock_hub import REPOSITORY
 
 from .harness import CHAT
-from .pictures import image_part, noise, saved
+from .pictures import address_part, image_part, noise, saved
 
 MODELS = ROOT / "tests" / "fixtures" / "vision"
 QWEN, MMPROJ = MODELS / "qwen3-vl", MODELS / "mmproj-qwen3-vl.gguf"
@@ -54,6 +55,27 @@ def test_after_a_restart_an_image_is_cached_and_another_of_its_size_is_not(start
         (other_cached, other), (cached, same) = chat(server, 2), chat(server, 1)
     assert (same, other) == (first, second)
     assert other_cached < 16 and cached > 200
+
+
+def test_batch_and_python_see_what_run_sees(picture, tmp_path):
+    expected, path = describe(QWEN, picture), picture[2]
+
+    def question(part):
+        return [{"role": "user", "content": [part, {"type": "text", "text": picture[0]}]}]
+
+    line = {"messages": question(address_part(CHAT, path.name)), "max_tokens": 4, "temperature": 0, "logprobs": True}
+    record = run_lockstep("batch", QWEN, "-", "--device", "cpu", "--image-folder", tmp_path, input=json.dumps(line))
+    scores = json.loads(record.stdout)["response"]["body"]["choices"][0]["logprobs"]["content"]
+    assert [score["logprob"] for score in scores] == pytest.approx(expected["logprobs"], rel=1e-7)
+
+    with LLM(QWEN, device="cpu", max_model_len=1024, quiet=True) as llm:
+        parts = [{"type": "image", "image": image} for image in (path, path.read_bytes(), noise(), noise(seed=1))]
+        parts.insert(0, {"type": "image_pil", "image_pil": noise()})
+        results = llm.chat([question(part) for part in parts], SamplingParams(max_tokens=4, temperature=0))
+        same = [one.outputs[0].token_logprobs == pytest.approx(expected["logprobs"], rel=1e-7) for one in results]
+        assert same == [True, True, True, True, False]
+        with pytest.raises(ValueError, match="is a path"):
+            llm.chat(question({"type": "image", "image": str(path)}))
 
 
 @pytest.mark.parametrize("name", ["qwen3-vl", "gemma4", "smolvlm"])
