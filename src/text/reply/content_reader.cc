@@ -92,8 +92,10 @@ std::string_view ContentReader::take_markup(size_t size) {
 
 bool ContentReader::read_text() {
   const bool is_mistral = std::ranges::count(markers_.openers, kMistralCalls) > 0;
-  add_text(input_.take_until(std::span(kCandidateStarts).first(kCandidateStarts.size() - (is_mistral ? 0 : 1))));
-  if (input_.rest().empty()) return false;
+  const auto starts = std::span(kCandidateStarts).first(kCandidateStarts.size() - (is_mistral ? 0 : 1));
+  add_text(input_.take_until(starts));
+  // A bracket that turns out to start no marker is text, however the reply was cut into pieces.
+  if (input_.rest().empty() || input_.has_any(starts) == Answer::kNotYet) return false;
   return go(input_.rest()[0] == '\n' ? &ContentReader::read_line_start : &ContentReader::read_candidate);
 }
 
