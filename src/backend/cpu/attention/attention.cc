@@ -59,7 +59,7 @@ class Attention::Layer final : public TileWork {
     encode(HeadCoding::kKey, key_codes, layout.key_scales_at());
     load_head(key + shape_.kv_heads * size_, value_norm_, head);
     encode(HeadCoding::kValue, value_codes, layout.value_scales_at());
-    (layout.is_8_bit ? scatter_token<int8_t> : scatter_token<int16_t>)(key_codes, value_codes, layout, token, page);
+    (layout.is_8_bit ? scatter<int8_t> : scatter<int16_t>)(key_codes, value_codes, layout, token, page);
   }
 
   void load_queries(const Tile& tile, int thread) const override {

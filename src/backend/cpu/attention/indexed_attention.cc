@@ -81,7 +81,7 @@ class IndexedAttention::Layer {
       encode(HeadCoding::kKey, key.data(), layout.head.key_scales_at());
       std::copy_n(from + shape_.kv_heads * size, size, head.begin());
       encode(HeadCoding::kValue, value.data(), layout.head.value_scales_at());
-      scatter_token<int16_t>(key.data(), value.data(), layout.head, token.place(), page);
+      scatter<int16_t>(key.data(), value.data(), layout.head, token.place(), page);
     }
     const float* index = projected_.row(row) + shape_.projected_width();
     for (int64_t at = 0; at < indexer_.query_width(); at += indexer_.head_size) {

@@ -35,19 +35,4 @@ class KvPages {
   Scratch spare_pages_;
 };
 
-// Puts a token's key and value in their places in one head's part of a page.
-template <class Element>
-void scatter_token(const int16_t* key, const int16_t* value, const HeadLayout layout, int64_t token, uint8_t* page) {
-  auto* keys = reinterpret_cast<Element*>(page + layout.key_panel_at(token / kPanelRows)) + token % kPanelRows * 2;
-  for (int64_t i = 0; i < layout.size; i += 2) {
-    keys[i * kPanelRows] = static_cast<Element>(key[i]);
-    keys[i * kPanelRows + 1] = static_cast<Element>(key[i + 1]);
-  }
-  for (int64_t panel = 0; panel < layout.size / kPanelRows; ++panel) {
-    auto* values =
-        reinterpret_cast<Element*>(page + layout.value_panel_at(panel)) + token / 2 * 2 * kPanelRows + token % 2;
-    for (int64_t i = 0; i < kPanelRows; ++i) values[2 * i] = static_cast<Element>(value[panel * kPanelRows + i]);
-  }
-}
-
 }  // namespace lockstep::cpu
