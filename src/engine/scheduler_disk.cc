@@ -12,6 +12,8 @@ using namespace std::chrono_literals;
 
 constexpr double kLongestFlushSeconds = 10;
 
+bool has_restoration(const SequencePtr& sequence) { return sequence->restoration != nullptr; }
+
 }  // namespace
 
 // Scores and routed experts of skipped rows come from records, which are not on disk.
@@ -22,11 +24,10 @@ void Scheduler::begin_restoring(Sequence& sequence) {
 }
 
 void Scheduler::restore() {
-  const auto is_restoring = [](const SequencePtr& sequence) { return sequence->restoration != nullptr; };
-  const auto found = std::ranges::find_if(running_, is_restoring);
+  const auto found = std::ranges::find_if(running_, has_restoration);
   if (found == running_.end()) return;
   Sequence& sequence = **found;
-  const bool others_can_run = !in_flight_.empty() || !std::ranges::all_of(running_, is_restoring);
+  const bool others_can_run = !in_flight_.empty() || !std::ranges::all_of(running_, has_restoration);
   const int before = sequence.memory.computed;
   if (!sequence.restoration->advance(sequence.memory, others_can_run ? 0ms : 1ms)) return;
 
@@ -38,9 +39,7 @@ void Scheduler::restore() {
   }
 }
 
-bool Scheduler::is_restoring() const {
-  return std::ranges::any_of(running_, [](const SequencePtr& sequence) { return sequence->restoration != nullptr; });
-}
+bool Scheduler::is_restoring() const { return std::ranges::any_of(running_, has_restoration); }
 
 bool Scheduler::has_unsaved() const { return disk_ && disk_->has_unsaved(); }
 
