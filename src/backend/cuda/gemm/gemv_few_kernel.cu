@@ -38,6 +38,7 @@ class Multiplier {
       const GemvMatrix& matrix = args_.matrices[number];
       const GemvLoop<1, false> loop(args_.memory, matrix, shared_, warp_);
       int items_left = matrix.plan.items - first_item(matrix);
+      if (matrix.plan.codebook_stride > 0) fetch_codebook(matrix);
       fetch_input(matrix, number);
       if (number == args_.last_handed_in && threadIdx.x == 0) barrier_arrive(shared_address(&header().fetched_all));
       leave_stamp(matrix.stamp);
@@ -53,6 +54,12 @@ class Multiplier {
 
  private:
   __device__ Header<kTokens>& header() const { return *reinterpret_cast<Header<kTokens>*>(shared_); }
+
+  // All warps met after their last item, so none still reads the old one. They meet again for the input.
+  __device__ void fetch_codebook(const GemvMatrix& matrix) {
+    if (matrix.shape.packing != kept_codebook_) keep_codebook(shared_ + args_.memory.codebook_offset, matrix);
+    kept_codebook_ = matrix.shape.packing;
+  }
 
   // The warps take the tokens in turn; any count up to four divides their twelve.
   __device__ void fetch_input(const GemvMatrix& matrix, int number) const {
@@ -89,6 +96,7 @@ class Multiplier {
   const int lane_ = threadIdx.x % 32;
   RingCursor stage_;
   int turn_ = 0;
+  Packing kept_codebook_ = Packing::kBf16;
 };
 
 __device__ void pass_grid_barrier(const GemvArgs& args, const GemvMatrix& matrix) {

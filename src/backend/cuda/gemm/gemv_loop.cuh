@@ -7,12 +7,13 @@
 
 #include <cstddef>
 
+#include "backend/cuda/gemm/gemv_codebook.cuh"
 #include "backend/cuda/gemm/gemv_ring.cuh"
-#include "backend/cuda/weights/tiles.cuh"
 
 namespace lockstep::cuda {
 
-// With kStreamsInputs, each stage's inputs come in a slot of their own. Otherwise they are all in shared memory.
+// With kStreamsInputs, each stage's inputs come in a slot of their own. Otherwise they are all in shared memory, and so
+// is the codebook.
 template <int kTokenTiles, bool kStreamsInputs>
 class GemvLoop {
  public:
@@ -21,6 +22,7 @@ class GemvLoop {
         shared_(shared),
         warp_(warp),
         steps_(matrix.plan.steps),
+        codebook_stride_(matrix.plan.codebook_stride),
         // A barrier counts all twelve warps, so warp 0 also arrives for those with no work in this matrix.
         arrivals_(warp == 0 ? 1 + matrix.plan.idle_warps : 1),
         packing_(warp + matrix.plan.idle_warps < kMmaWarps ? static_cast<int>(matrix.shape.packing) : kIdle) {
@@ -43,8 +45,14 @@ class GemvLoop {
 
   __device__ void run(RingCursor& stage, float (&sums)[kTokenTiles][4]) const {
     if (packing_ == kIdle) return stage.skip(steps_, memory_.slots);
-    visit_weight_tile(static_cast<Packing>(packing_),
-                      [&]<class WeightTile>(WeightTile) { multiply<WeightTile>(stage, sums); });
+    visit_weight_tile(static_cast<Packing>(packing_), [&]<class WeightTile>(WeightTile blank) {
+      if constexpr (kStreamsInputs) {
+        multiply(blank, stage, sums);
+      } else {
+        const uint32_t codebook = shared_address(shared_) + memory_.codebook_offset;
+        multiply(with_kept_codebook<WeightTile>(codebook, codebook_stride_), stage, sums);
+      }
+    });
   }
 
  private:
@@ -63,7 +71,7 @@ class GemvLoop {
 
   // The inner loop runs up to the ring's end, so it only has to count up.
   template <class WeightTile>
-  __device__ void multiply(RingCursor& stage, float (&sums)[kTokenTiles][4]) const {
+  __device__ void multiply(const WeightTile& blank, RingCursor& stage, float (&sums)[kTokenTiles][4]) const {
     constexpr int kTiles = mma_stage_tiles(WeightTile::kPacking);
     int left = steps_;
 #pragma unroll 1
@@ -77,7 +85,7 @@ class GemvLoop {
           kStreamsInputs ? stage.slot * input_stride<kTiles>() : inputs_[0] + (steps_ - left) * input_stride<kTiles>();
 #pragma unroll 1
       do {
-        multiply_stage<WeightTile, kTiles>(full, stage.parity, weights, inputs, sums);
+        multiply_stage<kTiles>(blank, full, stage.parity, weights, inputs, sums);
         weights += memory_.slot_bytes;
         full += sizeof(uint64_t);
         inputs += input_stride<kTiles>();
@@ -93,13 +101,16 @@ class GemvLoop {
     return kStreamsInputs ? memory_.input_slot_bytes : kTiles * kTileInputBytes;
   }
 
-  template <class WeightTile, int kTiles>
-  __device__ void multiply_stage(uint32_t full, uint32_t parity, const uint8_t* weights, uint32_t inputs,
-                                 float (&sums)[kTokenTiles][4]) const {
+  template <int kTiles, class WeightTile>
+  __device__ void multiply_stage(const WeightTile& blank, uint32_t full, uint32_t parity, const uint8_t* weights,
+                                 uint32_t inputs, float (&sums)[kTokenTiles][4]) const {
     WeightTile tiles[kTiles];
     barrier_wait(full, parity);
 #pragma unroll
-    for (int i = 0; i < kTiles; ++i) tiles[i].load(weights + i * WeightTile::kBytes, lane_);
+    for (int i = 0; i < kTiles; ++i) {
+      tiles[i] = blank;
+      tiles[i].load(weights + i * WeightTile::kBytes, lane_);
+    }
     if (kStreamsInputs) barrier_wait(full + offsetof(RingBarriers, inputs_full), parity);
     uint32_t tokens[kTokenTiles][4];
 #pragma unroll
@@ -126,6 +137,7 @@ class GemvLoop {
   const int warp_;
   const int lane_ = threadIdx.x % 32;
   const int steps_;
+  const int& codebook_stride_;
   const int arrivals_;
   const int packing_;
   uint32_t inputs_[kPlacedTiles];

@@ -102,6 +102,21 @@ GemvMemory plan_memory(std::span<const GemvPlan> matrices, int tokens, const Gpu
   }
 }
 
+// Gives each codebook as many copies as `room` holds, and at least one. Returns the bytes of the largest.
+int plan_codebooks(std::span<const GemmShape> shapes, int room, std::span<GemvPlan> matrices) {
+  int largest = 0;
+  for (size_t index = 0; index < shapes.size(); ++index) {
+    const auto [entries, entry_bytes] = codebook_shape(shapes[index].packing);
+    if (entries == 0) continue;
+    // With more copies than these, a lookup gains less than the ring loses.
+    const int useful_bytes = entry_bytes == 4 ? 32 << 10 : 64 << 10;
+    const auto fitting = static_cast<unsigned>(std::clamp(room, 0, useful_bytes) / entries);
+    matrices[index].codebook_stride = std::clamp<int>(std::bit_floor(fitting), entry_bytes, kBankRowBytes);
+    largest = std::max(largest, entries * matrices[index].codebook_stride);
+  }
+  return largest;
+}
+
 // Empty unless the kernel for few tokens can run all the matrices. It has no zeros for a part that ends in half a
 // stage.
 std::optional<FusedGemvPlan> plan_for_few(std::span<const GemmShape> shapes, int tokens, const GpuFeatures& features) {
@@ -116,7 +131,9 @@ std::optional<FusedGemvPlan> plan_for_few(std::span<const GemmShape> shapes, int
     input_bytes = std::max(input_bytes, tokens * plan.input_row_bytes);
     memory.slot_bytes = std::max(memory.slot_bytes, round_up(plan.stage_bytes, kTmaAlignment));
   }
-  memory.ring_offset = round_up(memory.inputs_offset + input_bytes, kTmaAlignment);
+  memory.codebook_offset = round_up(memory.inputs_offset + input_bytes, kTmaAlignment);
+  const int room = shared_budget(features) - memory.codebook_offset - kLeastSlots * memory.slot_bytes;
+  memory.ring_offset = memory.codebook_offset + plan_codebooks(shapes, room, fused.matrices);
   memory.slots = std::min(kMaxStages, (shared_budget(features) - memory.ring_offset) / memory.slot_bytes);
   memory.shared_bytes = memory.ring_offset + memory.slots * memory.slot_bytes;
   if (memory.slots < kLeastSlots) return {};

@@ -33,9 +33,28 @@ inline constexpr int kFewTokens = 4;
 inline constexpr int kHandedBytes = 64 << 10;
 LOCKSTEP_HOST_DEVICE constexpr int few_header_bytes(int tokens) { return tokens == 1 ? 2048 : 6656; }
 
-// Shared memory is [barriers, scales and biases | split-K part sums | ring of inputs | ring of weights].
+// That kernel also keeps the codebook of the matrix in hand. gemv_codebook.cuh describes the two kinds of entry.
+struct CodebookShape {
+  int entries = 0;
+  int entry_bytes = 0;
+};
+
+constexpr CodebookShape codebook_shape(Packing packing) {
+  using enum Packing;
+  if (packing == kIQ2_XXS || packing == kIQ2_XS) return {packing == kIQ2_XXS ? 256 : 512, 16};
+  if (packing == kIQ3_XXS || packing == kIQ3_S) return {packing == kIQ3_XXS ? 256 : 512, 4};
+  if (packing == kIQ2_S) return {1024, 4};
+  if (packing == kIQ1_S || packing == kIQ1_M) return {2048, 4};
+  return {};
+}
+
+// One word of each bank of shared memory.
+inline constexpr int kBankRowBytes = 128;
+
+// Shared memory is [barriers, scales and biases | split-K part sums | ring of inputs | codebook | ring of weights].
 struct GemvMemory {
   int inputs_offset = 0;
+  int codebook_offset = 0;
   int ring_offset = 0;
   int slot_bytes = 0;
   int slots = 0;
@@ -66,6 +85,7 @@ struct GemvPlan {
   int input_rows = 0;  // the tokens, or two whole token tiles
   // The kernel for few tokens has [token][all columns], with rows padded against bank conflicts.
   int input_row_bytes = 0;
+  int codebook_stride = 0;  // the bytes of all copies of an entry, a power of two
 
   // These follow from the others, and spare the kernel the arithmetic.
   int step_units = 0;  // of 8 bytes, in one warp's share of a stage

@@ -251,11 +251,12 @@ __global__ void __launch_bounds__(32 * kWarps) indexed_attention(const __grid_co
   }
 }
 
-// A thread for each pair of columns.
-__global__ void indexed_reduce(const __grid_constant__ IndexedArgs args) {
+// A thread for each pair of columns. Left to itself, ptxas would save registers by waiting for each load in turn.
+__global__ void __maxnreg__(128) indexed_reduce(const __grid_constant__ IndexedArgs args) {
   constexpr int kBatch = 17;  // the usual 33 splits wait for memory twice
   const int size = args.attention.shape.head_size;
   const int splits = ceil_div(indexed_keys(args.places[blockIdx.x].position, args.indexer.chosen), kIndexedSplitKeys);
+  const auto* partials = reinterpret_cast<const float2*>(partial_of(args, blockIdx.y, 0));
   wait_then_allow_next(args.stamp);
   Merged merged;
   float2 result = {};
@@ -264,9 +265,9 @@ __global__ void indexed_reduce(const __grid_constant__ IndexedArgs args) {
     float2 terms[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
-      const auto* partial = reinterpret_cast<const float2*>(partial_of(args, blockIdx.y, min(first + i, splits - 1)));
-      sums[i] = partial[threadIdx.x];
-      terms[i] = partial[size / 2];
+      const float2* partial = partials + min(first + i, splits - 1) * (indexed_partial_floats(size) / 2);
+      sums[i] = __ldcg(partial + threadIdx.x);
+      terms[i] = __ldcg(partial + size / 2);
     }
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {

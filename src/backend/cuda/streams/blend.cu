@@ -11,42 +11,46 @@ namespace {
 
 constexpr int kMostThreads = 2 * kBlendHalfThreads;
 constexpr int kHalfTiles = kStripTiles / 2;
+constexpr int kUsualSteps = 10;
 
 template <int kSteps>
 struct BlendShared {
-  uint4 activated[kSteps][2][32];    // [step][upper or lower eight tokens][lane]
-  float4 terms[2][kStreams][2][32];  // [half][stream][upper or lower][lane]
+  static constexpr int kRowUnits = 4 * kSteps;  // of 16 bytes
+  // The padding keeps two tokens in different banks.
+  using LowRows = uint4[kBlendTokens][kRowUnits + 4];
+
+  LowRows low[2];                    // tiles of tokens take them in turn
+  float4 terms[2][kStreams][2][32];  // [half][stream][upper or lower eight tokens][lane]
 };
 
 __device__ uint32_t activated(uint32_t pair) {
   return pack_bf16(silu(low_bf16(pair) * (1.0F / kStreams)), silu(high_bf16(pair) * (1.0F / kStreams)));
 }
 
-template <int kSteps>
-__device__ void stage_low(const BlendArgs& args, int first, int steps, BlendShared<kSteps>& shared) {
-  constexpr int kMostUnits = kSteps * 64 / kBlendHalfThreads;
-  const int lane = threadIdx.x % 32;
-  uint4 units[kMostUnits];
-#pragma unroll
-  for (int i = 0; i < kMostUnits; ++i) {
-    const int slot = (i * blockDim.x + threadIdx.x) / 32;
-    const int token = first + slot % 2 * 8 + lane / 4;
-    const Bf16* from = args.low + int64_t{token} * args.low_stride + slot / 2 * kGroupStepColumns + lane % 4 * 8;
-    units[i] = slot < 2 * steps && token < args.tokens ? *reinterpret_cast<const uint4*>(from) : uint4{};
-  }
-#pragma unroll
-  for (int i = 0; i < kMostUnits; ++i) {
-    const int slot = (i * blockDim.x + threadIdx.x) / 32;
-    if (slot >= 2 * steps) break;
-    const uint4 unit = units[i];
-    const bool has_tokens = first + slot % 2 * 8 < args.tokens;
-    shared.activated[slot / 2][slot % 2][lane] =
-        has_tokens ? uint4{activated(unit.x), activated(unit.y), activated(unit.z), activated(unit.w)} : uint4{};
+// Calls visit(token, unit) for the thread's share of a tile's low-rank rows. Rows beyond the last token keep whatever
+// they held, which reaches no result.
+template <int kSteps, class Visit>
+__device__ void for_own_units(const BlendArgs& args, int first, Visit visit) {
+  constexpr uint32_t kRowUnits = BlendShared<kSteps>::kRowUnits;
+  const int units = min(args.tokens - first, kBlendTokens) * static_cast<int>(kRowUnits);
+#pragma unroll 1
+  for (int index = threadIdx.x; index < units; index += blockDim.x) {
+    if (8 * (index % kRowUnits) < args.rank) visit(index / kRowUnits, index % kRowUnits);
   }
 }
 
 template <int kSteps>
-__global__ void __launch_bounds__(kMostThreads) blend(const __grid_constant__ BlendArgs args) {
+__device__ void request_low(const BlendArgs& args, int first, typename BlendShared<kSteps>::LowRows& rows) {
+  for_own_units<kSteps>(args, first, [&](int token, int unit) {
+    async_copy(shared_address(&rows[token][unit]), args.low + int64_t{first + token} * args.low_stride + 8 * unit);
+  });
+  commit_async_copies();
+}
+
+// With the usual rank a thread has 128 registers, so that two blocks of decode fit beside a fused GEMV.
+template <int kSteps>
+__global__ void __launch_bounds__(kMostThreads, kSteps <= kUsualSteps ? 2 : 1)
+    blend(const __grid_constant__ BlendArgs args) {
   __shared__ BlendShared<kSteps> shared;
   const int lane = threadIdx.x % 32;
   const int stream = threadIdx.x / 32 % kStreams;
@@ -66,21 +70,29 @@ __global__ void __launch_bounds__(kMostThreads) blend(const __grid_constant__ Bl
   }
   wait_then_allow_next(args.stamp);
 
-  for (int first = blockIdx.y * kBlendTokens; first < args.tokens; first += gridDim.y * kBlendTokens) {
+  int first = blockIdx.y * kBlendTokens;
+  request_low<kSteps>(args, first, shared.low[0]);
+  for (int turn = 0; first < args.tokens; first += gridDim.y * kBlendTokens, turn ^= 1) {
     uint2 normed[2];
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       const int64_t token = min(first + 8 * lower + lane / 4, args.tokens - 1);
       normed[lower] = *reinterpret_cast<const uint2*>(args.normed + (token * kStreams + stream) * args.width + column);
     }
-    stage_low(args, first, steps, shared);
+    auto& low = shared.low[turn];
+    request_low<kSteps>(args, first + gridDim.y * kBlendTokens, shared.low[turn ^ 1]);
+    wait_for_async_copies<1>();
+    for_own_units<kSteps>(args, first, [&](int token, int index) {
+      const uint4 unit = low[token][index];
+      low[token][index] = {activated(unit.x), activated(unit.y), activated(unit.z), activated(unit.w)};
+    });
     __syncthreads();
     float gates[kHalfTiles][4] = {};
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
       if (step >= steps) break;
-      const uint4 upper = shared.activated[step][0][lane];
-      const uint4 lower = shared.activated[step][1][lane];
+      const uint4 upper = low[lane / 4][4 * step + lane % 4];
+      const uint4 lower = low[8 + lane / 4][4 * step + lane % 4];
 #pragma unroll
       for (int tile = 0; tile < kHalfTiles; ++tile) {
         mma_bf16(gates[tile], {upper.x, lower.x, upper.y, lower.y}, weights[step][tile].x, weights[step][tile].y);
@@ -111,7 +123,6 @@ __global__ void __launch_bounds__(kMostThreads) blend(const __grid_constant__ Bl
 }  // namespace
 
 Kernel<BlendArgs> blend_kernel(int rank) {
-  constexpr int kUsualSteps = 10;
   return rank <= kUsualSteps * kGroupStepColumns ? blend<kUsualSteps> : blend<kMaxGroupInputs / kGroupStepColumns>;
 }
 

@@ -89,7 +89,7 @@ void CudaOperations::blend_streams(const Rows& normed, const Rows& low, const Gr
   // In decode, small blocks spread the weights over more SMs. Larger ones share the work on their tokens.
   const int halves = tokens <= kBlendTokens ? 1 : 2;
   const int blocks = width / (halves * kBlendHalfColumns);
-  const int token_blocks = std::clamp(4 * gpu_.features().sms / blocks, 1, ceil_div(tokens, kBlendTokens));
+  const int token_blocks = std::clamp(2 * gpu_.features().sms / blocks, 1, ceil_div(tokens, kBlendTokens));
   const double weights = 1.0 * kStreams * width * rank;
   gpu_.launch(blend_kernel(rank), {blocks, token_blocks, halves * kBlendHalfThreads}, args,
               {"blend streams", 2 * weights + 2.0 * tokens * (kStreams + 1) * width, 2 * weights * tokens});

@@ -143,7 +143,8 @@ enum class InputType : uint8_t { kBf16, kFp8, kNvfp4 };
 inline constexpr float kMiniFloatGain = 0x1p20F;
 constexpr bool needs_gain(Packing packing) {
   using enum Packing;
-  return packing == kFp8 || packing == kNvfp4 || packing == kMxfp4 || packing == kIQ3_XXS || packing == kIQ3_S;
+  return packing == kFp8 || packing == kNvfp4 || packing == kMxfp4 || packing == kQ2_K || packing == kIQ3_XXS ||
+         packing == kIQ3_S;
 }
 
 inline constexpr int kSubmatrixAlignment = 256;

@@ -8,11 +8,12 @@
 // In memory a tile is its codes, as [plane][lane][up to 16 bytes], and then its scales, as [g][words of both rows].
 // Codes lie so that shifts and masks expand a pair at once: its first column is in the low half of a word, and its
 // second at the same place in the high half. The drawings below show one half, high bit first.
-// The types under four bits have layouts of their own, in low_bit_tiles.cuh.
+// The types under four bits have layouts of their own, in low_bit_tiles.cuh and codebook_tiles.cuh.
 #pragma once
 
 #include <type_traits>
 
+#include "backend/cuda/weights/codebook_tiles.cuh"
 #include "backend/cuda/weights/low_bit_tiles.cuh"
 #include "backend/cuda/weights/tile_words.cuh"
 
