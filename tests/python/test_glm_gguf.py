@@ -13,8 +13,8 @@ THEIRS = json.loads((ROOT / "tests/fixtures/glm5-gguf.json").read_text())
 IDS = ",".join(str(index * 37 % 300) for index in range(70))
 
 
-def logprobs(model):
-    result = run_lockstep("score", model, "--ids", IDS, "--device", "reference", "--json")
+def logprobs(model, device=("--device", "reference")):
+    result = run_lockstep("score", model, "--ids", IDS, *device, "--json")
     return json.loads(result.stdout)["logprobs"][1:]
 
 
@@ -45,6 +45,13 @@ def test_llama_cpps_keys_give_the_folders_model(ours, tmp_path, architecture):
     assert logprobs(file) == logprobs(ours)
     np.testing.assert_allclose(logprobs(file), logprobs(FIXTURES / "glm5"), atol=1e-4)
     assert json.loads(run_lockstep("info", file, "--json").stdout)["draft_head"]
+
+
+def test_the_fast_back_ends_read_it_as_they_do_the_folder(ours, tmp_path, device):
+    file = with_their_keys(ours, tmp_path / "m.gguf")
+    errors = np.abs(np.subtract(logprobs(file, device), logprobs(FIXTURES / "glm5", device)))
+    # The median, since a router's tie that falls the other way moves a position far more than rounding does.
+    assert np.median(errors) < 0.05
 
 
 @pytest.mark.parametrize(

@@ -45,7 +45,8 @@ def test_a_shape_that_the_kernels_lack_is_refused_before_the_server_is_ready(tmp
     config = {**json.loads((TINY_MODELS / "llama" / "config.json").read_text()), "vocab_size": 2**20 + 64}
     (tmp_path / "wide.json").write_text(json.dumps(config))
     command = ["serve", tmp_path / "wide.json", "--format", "bf16", "--device", "cuda", "--port", 0]
-    assert "samples from at most" in error_message(*command, timeout=60)
+    message = error_message(*command, timeout=60)
+    assert "samples from at most" in message and message.count("use --device cpu") == 1
 
 
 @pytest.mark.parametrize("model", [[*DENSE, "--format", "nvfp4"], EXPERTS], ids=["dense", "experts"])
@@ -71,6 +72,25 @@ def test_few_bit_activations_change_the_bits_and_keep_the_promise(weights, bits,
 def test_fp8_experts_keep_the_promise_with_8_bit_activations():
     model = [CONFIGS / "Qwen3.5-35B-A3B.json", "--device", "cuda", "--format", "fp8", "--layers", 8]
     assert "all together" in verified(*model, "--activations", 8, "--one-load")
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "layers"),
+    [
+        ("Qwen3.8-Flash-Next", "nvfp4", 4),
+        ("Qwen3-Next-80B-A3B", "q4_k_m", 4),
+        ("Gemma-4-E2B", "q4_0", 20),
+        ("Gemma-3-27B", "q4_0", 6),
+        ("Qwen3-8B", "int4_act_order", 2),
+        ("Qwen3-8B", "iq2_xs", 2),
+        ("Qwen3-8B", "iq3_xxs", 2),
+        ("Qwen3-30B-A3B", "int4", 2),
+        ("Qwen3-30B-A3B", "q2_k", 2),
+    ],
+)
+def test_other_families_and_formats_keep_the_promise_at_full_width(name, weights, layers):
+    model = [CONFIGS / f"{name}.json", "--device", "cuda", "--format", weights, "--layers", layers]
+    assert "all together" in verified(*model, "--one-load", "--sequences", 20, "--longest-prompt", 2500)
 
 
 def test_gpt_oss_keeps_the_promise_with_either_kernels_and_with_experts_off_the_gpu():

@@ -21,7 +21,7 @@ namespace {
 KernelShape<AttentionArgs> wgmma_prefill_kernel(int, KvType) { absent(); }
 KernelShape<DeltaArgs> delta_wgmma_scan_kernel(bool, int) { absent(); }
 KernelShape<LatentArgs> wgmma_mla_kernel(int) { absent(); }
-Kernel<GemvArgs> fp8_gemv_kernel() { absent(); }
+Kernel<GemvArgs> fp8_gemv_kernel(bool) { absent(); }
 Kernel<WgmmaArgs> expanding_gemm_kernel(Packing, const WgmmaTile&) { absent(); }
 Kernel<WgmmaArgs> fp8_gemm_kernel(const WgmmaTile&) { absent(); }
 Kernel<MoeDecodeArgs> fp8_moe_decode_kernel() { absent(); }

@@ -271,6 +271,8 @@ void add_stacked_gemms(Cases& cases) {
   }
   add(cases, kChain, {{{"Q4_K", 128}, {"Q6_K", 64}}, 256});
   add(cases, kChain, {{{"BF16", 133}}, 192}).across_variants = true;
+  // One launch changes its codebook twice.
+  add(cases, kChain, {{{"IQ2_XS", 128}, {"IQ1_S", 64}, {"IQ3_XXS", 64}}, 256}).across_variants = true;
   add(cases, kGated, {{{"Q4_K", 192}, {"Q6_K", 192}}, 512});
   add(cases, kGated, {{{"IQ4_XS", 128}, {"IQ3_S", 128}}, 256});
   add(cases, kGated, {{{"NVFP4_PLANES", 64}, {"FP8_ROW", 64}}, 192});
@@ -296,6 +298,8 @@ void add_large_gemms(Cases& cases) {
   add(cases, kGated, {.parts = {{"Q4_0", 2112}, {"Q4_0", 2112}}, .cols = 2816, .gating = {Activation::kGelu}});
   add(cases, kAddNormalize, {{{"Q5_0", 2816}}, 2112});
   add(cases, kAddNormalize, {{{"Q4_0", 5376}}, 21504});
+  // The longer the inputs, the fewer copies of a codebook fit beside them.
+  for (const char* name : {"IQ2_XXS", "IQ3_S"}) add(cases, kToFloat, {{{name, 4096}}, 14336});
   add(cases, kToFloat, {{{"NVFP4", 12288}}, 4096});
   add(cases, kToFloat, {{{"Q6_K", 4096}}, 12288});
   add(cases, kChain, {{{"NVFP4", 8192}, {"Q8_0", 64}}, 4608, false, 33}).across_variants = true;

@@ -259,6 +259,7 @@ std::vector<ExpertCase> small_cases() {
       {{"NVFP4", "Q8_0", 128, {.experts = 300, .active = 4, .width = 64, .shared_width = 64}, 20}},
       {{"NVFP4", "NVFP4", 1024, {.experts = 20, .active = 2, .width = 64, .shared_width = 64}, 0, "NVFP4"}},
       {{"Q4_K", "Q5_K", 256, {.experts = 6, .active = 3, .width = 256, .shared_width = 256}}},
+      {{"Q4_K", "Q4_K", 256, {.experts = 6, .active = 3, .width = 256}}},
       {{"MXFP4", "MXFP4", 320, {.experts = 8, .active = 4, .width = 192}}},
       {{"INT4", "INT4_ASYM", 192, {.experts = 6, .active = 2, .width = 128, .shared_width = 64}}},
       {{"INT4_ACT_ORDER", "INT4_ACT_ORDER", 128, {.experts = 6, .active = 2, .width = 128}}},

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <vector>
 
 #include "backend/cuda/gemm/gemv_plan.h"
@@ -37,7 +38,17 @@ void expect_whole_input_fits(const GemvPlan& matrix, const GemvMemory& memory, c
   EXPECT_GE(matrix.input_row_bytes, row_bytes);
   // The rows of an ldmatrix lie in different banks.
   EXPECT_TRUE(tokens == 1 || matrix.input_row_bytes % 32 == 16);
-  EXPECT_LE(memory.inputs_offset + tokens * matrix.input_row_bytes, memory.ring_offset);
+  EXPECT_LE(memory.inputs_offset + tokens * matrix.input_row_bytes, memory.codebook_offset);
+}
+
+void expect_codebook_fits(const GemvPlan& matrix, const GemvMemory& memory, Packing packing) {
+  const CodebookShape codebook = codebook_shape(packing);
+  EXPECT_EQ(codebook.entries == 0, includes(kWithoutCodebooks, only(packing)));
+  EXPECT_EQ(std::popcount(static_cast<unsigned>(matrix.codebook_stride)), codebook.entries > 0 ? 1 : 0);
+  EXPECT_GE(matrix.codebook_stride, codebook.entry_bytes);
+  EXPECT_LE(matrix.codebook_stride, kBankRowBytes);
+  EXPECT_EQ(memory.codebook_offset % kBankRowBytes, 0);
+  EXPECT_LE(memory.codebook_offset + codebook.entries * matrix.codebook_stride, memory.ring_offset);
 }
 
 void expect_gemv_fits(const std::vector<GemmShape>& shapes, int tokens, const GpuFeatures& features) {
@@ -53,6 +64,7 @@ void expect_gemv_fits(const std::vector<GemmShape>& shapes, int tokens, const Gp
     EXPECT_LE(matrix.in_flight, memory.slots);
     if (keeps_inputs) {
       expect_whole_input_fits(matrix, memory, shapes[index], tokens);
+      expect_codebook_fits(matrix, memory, shapes[index].packing);
     } else {
       expect_inputs_fit(matrix, memory);
     }
@@ -97,6 +109,15 @@ TEST(GemvPlan, GivesFewTokensTheirOwnKernelIfEveryInputFitsInWholeStages) {
        {GemmShape{Packing::kNvfp4, 256, 9, 1}, {Packing::kBf16, 256, 1024, 4}, {Packing::kNativeFp8, 256, 64, 1}}) {
     EXPECT_FALSE(plan_gemv({down, other}, 1, kHopper).keeps_inputs);
   }
+}
+
+TEST(GemvPlan, GivesUpCopiesOfACodebookBeforeTheKernelForFewTokens) {
+  const std::vector<GemmShape> down = {{Packing::kIQ2_XS, 256, 192, 6}};
+  const FusedGemvPlan roomy = plan_gemv(down, 1, kHopper);
+  const FusedGemvPlan cramped = plan_gemv(down, kFewTokens, kHopper);
+  EXPECT_TRUE(roomy.keeps_inputs && cramped.keeps_inputs);
+  EXPECT_EQ(roomy.matrices[0].codebook_stride, kBankRowBytes);
+  EXPECT_LT(cramped.matrices[0].codebook_stride, kBankRowBytes);
 }
 
 TEST(GemvPlan, KeepsEverySchedulerEquallyBusyInALongMatrix) {

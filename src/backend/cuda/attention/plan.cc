@@ -320,8 +320,7 @@ int64_t workspace_bytes(const AttentionShape& shape, KvType type, int step_rows)
 
 void check_shape(const AttentionShape& shape) {
   if (shape.head_size != 64 && shape.head_size != 128 && shape.head_size != 256 && shape.head_size != 512) {
-    fail("the CUDA back end runs attention heads of 64, 128, 256 or 512 values, not {}; use --device cpu",
-         shape.head_size);
+    fail("the CUDA back end runs attention heads of 64, 128, 256 or 512 values, not {}", shape.head_size);
   }
   if (shape.window > kLongestWindow) {
     fail("the CUDA back end runs attention windows of up to {} tokens, not {}", kLongestWindow, shape.window);

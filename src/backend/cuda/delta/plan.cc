@@ -65,7 +65,7 @@ DeltaDecodePlan plan_delta_decode(const DeltaShape& shape, int runs, bool follow
 
 void check_shape(const DeltaShape& shape) {
   if (shape.head_size != kDeltaHeadSize) {
-    fail("the CUDA back end runs delta heads of {} values, not {}; use --device cpu", kDeltaHeadSize, shape.head_size);
+    fail("the CUDA back end runs delta heads of {} values, not {}", kDeltaHeadSize, shape.head_size);
   }
 }
 

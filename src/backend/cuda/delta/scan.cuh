@@ -64,16 +64,6 @@ struct Turn {
 // So a scanned run absorbs a chunk for good, and all that it leaves in the ring comes from the step's rows.
 static_assert(kDeltaRingRows <= kMostDecodedRows);
 
-// As barrier_wait, but does not wait.
-__device__ inline bool barrier_test(uint32_t barrier, uint32_t parity) {
-  uint32_t is_done;
-  asm volatile("{.reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done;}"
-               : "=r"(is_done)
-               : "r"(barrier), "r"(parity)
-               : "memory");
-  return is_done != 0;
-}
-
 // The thread arrives once its earlier async_copy calls are complete.
 __device__ inline void barrier_arrive_after_copies(uint32_t barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");

@@ -66,11 +66,13 @@ void FusedGemv::launch() {
                 .memory = plan.memory,
                 .matrix_count = static_cast<int>(tasks_.size()),
                 .handed = handed_.as<uint4>()};
-  Kernel<GemvArgs> kernel = tokens > kTokenTile ? wide_gemv_kernel() : gemv_kernel();
+  const bool has_codebooks = std::ranges::any_of(
+      shapes, [](const GemmShape& shape) { return !includes(kWithoutCodebooks, only(shape.packing)); });
+  Kernel<GemvArgs> kernel = tokens > kTokenTile ? wide_gemv_kernel(has_codebooks) : gemv_kernel(has_codebooks);
   for (int index = 0; index < args.matrix_count; ++index) {
     GemvMatrix& matrix = args.matrices[index] =
         matrix_of(tasks_[index], plan.matrices[index], !plan.keeps_inputs, gpu_.features());
-    if (matrix.plan.is_native()) kernel = fp8_gemv_kernel();
+    if (matrix.plan.is_native()) kernel = fp8_gemv_kernel(has_codebooks);
     matrix.traded_sums = traded_sums_.as<uint4>() + index * blocks * (kTradeBytes / sizeof(uint4));
     if (index == 0) continue;
     const GemvMatrix& previous = args.matrices[index - 1];
@@ -82,7 +84,7 @@ void FusedGemv::launch() {
   }
   if (plan.keeps_inputs) {
     connect_inputs(args, blocks);
-    kernel = few_token_gemv_kernel(tokens);
+    kernel = few_token_gemv_kernel(tokens, has_codebooks);
   }
   // More than half of an SM, so that two blocks never share one while another stands idle.
   const int claimed_bytes = std::max(args.memory.shared_bytes, gpu_.card_shared_bytes() / 2 + 1);

@@ -40,9 +40,9 @@ static_assert(sizeof(GemvArgs) <= 4096, "the most that a kernel's arguments may 
 
 // Every block of the grid must be resident at once. The second kernel takes one token tile, and the third two. The
 // fourth takes one, and also runs native FP8 matrices.
-Kernel<GemvArgs> few_token_gemv_kernel(int tokens);
-Kernel<GemvArgs> gemv_kernel();
-Kernel<GemvArgs> wide_gemv_kernel();
-Kernel<GemvArgs> fp8_gemv_kernel();
+Kernel<GemvArgs> few_token_gemv_kernel(int tokens, bool has_codebooks);
+Kernel<GemvArgs> gemv_kernel(bool has_codebooks);
+Kernel<GemvArgs> wide_gemv_kernel(bool has_codebooks);
+Kernel<GemvArgs> fp8_gemv_kernel(bool has_codebooks);
 
 }  // namespace lockstep::cuda

@@ -33,7 +33,7 @@ __device__ inline void start_matrices(const GemvArgs& args, GemvHeader& header) 
     const int k_part = first_part(matrix.plan, first_item(matrix));
     if (loads) prefetch_tensor_map(matrix.inputs);
     if (number == 0) {
-      wait_for_previous_kernel();
+      header.wait_for_start();
     } else if (takes_part(matrix)) {
       const uint32_t arrivals = matrix.grid_barrier * gridDim.x;
       sync_warps(kMatrixDone, kDoneThreads);
@@ -70,7 +70,7 @@ __device__ inline void find_token_scales(const GemvArgs& args, GemvHeader& heade
   }
 }
 
-template <int kTokenTiles, class NativeGemv>
+template <int kTokenTiles, class NativeGemv, PackingSet kPackings>
 __device__ void multiply_matrices(const GemvArgs& args, uint8_t* shared, int warp) {
   RingCursor stage;
 #pragma unroll 1
@@ -81,7 +81,7 @@ __device__ void multiply_matrices(const GemvArgs& args, uint8_t* shared, int war
       continue;
     }
     if (number > 0) arrive_warps(kMatrixDone, kDoneThreads);
-    GemvWarp<kTokenTiles, NativeGemv> part(args, matrix, shared, stage, warp);
+    GemvWarp<kTokenTiles, NativeGemv, kPackings> part(args, matrix, shared, stage, warp);
     if (number == 0) {
       wait_for_previous_kernel();
     } else {
@@ -92,7 +92,7 @@ __device__ void multiply_matrices(const GemvArgs& args, uint8_t* shared, int war
   }
 }
 
-template <int kTokenTiles, class NativeGemv>
+template <int kTokenTiles, class NativeGemv, PackingSet kPackings>
 __device__ void run_gemv(const GemvArgs& args) {
   extern __shared__ __align__(1024) uint8_t shared[];
   auto& header = *reinterpret_cast<GemvHeader*>(shared);
@@ -101,7 +101,7 @@ __device__ void run_gemv(const GemvArgs& args) {
   if (threadIdx.x % 32 == 0) header.init(warp);
   __syncthreads();
   if (warp < kMmaWarps) {
-    multiply_matrices<kTokenTiles, NativeGemv>(args, shared, warp);
+    multiply_matrices<kTokenTiles, NativeGemv, kPackings>(args, shared, warp);
   } else if (warp == kMmaWarps) {
     start_matrices(args, header);
   } else if (warp <= kMmaWarps + kGemvScaleWarps) {

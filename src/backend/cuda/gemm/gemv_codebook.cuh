@@ -53,17 +53,18 @@ __device__ void copy_entries(uint8_t* to, const void* from, uint32_t stride) {
   }
 }
 
-// Called by all multiplying warps.
-__device__ inline void keep_codebook(uint8_t* to, const GemvMatrix& matrix) {
-  visit_weight_tile(matrix.shape.packing, [&]<class WeightTile>(WeightTile) {
+// Called by all multiplying warps. Inlined, the set-up of every type would move ahead of the kernel's main loop.
+__device__ __noinline__ inline void keep_codebook(uint32_t address, Packing packing, uint32_t stride) {
+  auto* to = static_cast<uint8_t*>(__cvta_shared_to_generic(address));
+  visit_weight_tile(packing, [&]<class WeightTile>(WeightTile) {
     using Kept = KeptCodebook<WeightTile>;
     if constexpr (Kept::kEntries > 0) {
       using Block = typename WeightTile::Block;
       static_assert(Kept::kEntries == Codebook<Block>::kEntries);
       if constexpr (Kept::kEntryBytes == sizeof(uint4)) {
-        copy_entries<uint4, Kept::kEntries>(to, &kCodebookRows<Block>, matrix.plan.codebook_stride);
+        copy_entries<uint4, Kept::kEntries>(to, &kCodebookRows<Block>, stride);
       } else {
-        copy_entries<uint32_t, Kept::kEntries>(to, &kCodebook<Block>, matrix.plan.codebook_stride);
+        copy_entries<uint32_t, Kept::kEntries>(to, &kCodebook<Block>, stride);
       }
     }
   });

@@ -27,7 +27,7 @@ __device__ bool waits_for_input(const GemvMatrix& matrix) {
   return matrix.grid_barrier > 0 && matrix.handed_in == nullptr && fetches_input(matrix);
 }
 
-template <int kTokens>
+template <int kTokens, PackingSet kPackings>
 class Multiplier {
  public:
   __device__ Multiplier(const GemvArgs& args, uint8_t* shared, int warp) : args_(args), shared_(shared), warp_(warp) {}
@@ -36,9 +36,9 @@ class Multiplier {
 #pragma unroll 1
     for (int number = 0; number < args_.matrix_count; ++number) {
       const GemvMatrix& matrix = args_.matrices[number];
-      const GemvLoop<1, false> loop(args_.memory, matrix, shared_, warp_);
+      const GemvLoop<1, false, kPackings> loop(args_.memory, matrix, shared_, warp_);
       int items_left = matrix.plan.items - first_item(matrix);
-      if (matrix.plan.codebook_stride > 0) fetch_codebook(matrix);
+      if constexpr (kPackings != kWithoutCodebooks) fetch_codebook(matrix, number);
       fetch_input(matrix, number);
       if (number == args_.last_handed_in && threadIdx.x == 0) barrier_arrive(shared_address(&header().fetched_all));
       leave_stamp(matrix.stamp);
@@ -56,9 +56,10 @@ class Multiplier {
   __device__ Header<kTokens>& header() const { return *reinterpret_cast<Header<kTokens>*>(shared_); }
 
   // All warps met after their last item, so none still reads the old one. They meet again for the input.
-  __device__ void fetch_codebook(const GemvMatrix& matrix) {
-    if (matrix.shape.packing != kept_codebook_) keep_codebook(shared_ + args_.memory.codebook_offset, matrix);
-    kept_codebook_ = matrix.shape.packing;
+  __device__ void fetch_codebook(const GemvMatrix& matrix, int number) const {
+    const Packing packing = matrix.shape.packing;
+    if (matrix.plan.codebook_stride == 0 || (number > 0 && args_.matrices[number - 1].shape.packing == packing)) return;
+    keep_codebook(shared_address(shared_) + args_.memory.codebook_offset, packing, matrix.plan.codebook_stride);
   }
 
   // The warps take the tokens in turn; any count up to four divides their twelve.
@@ -96,7 +97,6 @@ class Multiplier {
   const int lane_ = threadIdx.x % 32;
   RingCursor stage_;
   int turn_ = 0;
-  Packing kept_codebook_ = Packing::kBf16;
 };
 
 __device__ void pass_grid_barrier(const GemvArgs& args, const GemvMatrix& matrix) {
@@ -111,14 +111,14 @@ __device__ void pass_grid_barrier(const GemvArgs& args, const GemvMatrix& matrix
 }
 
 template <int kTokens>
-__device__ void finish_matrices(const GemvArgs& args, const Header<kTokens>& header) {
+__device__ void finish_matrices(const GemvArgs& args, Header<kTokens>& header) {
   int turn = 0;
   allow_next_kernel();
 #pragma unroll 1
   for (int number = 0; number < args.matrix_count; ++number) {
     const GemvMatrix& matrix = args.matrices[number];
     if (number == 0) {
-      wait_for_previous_kernel();
+      header.wait_for_start();
     } else if (matrix.grid_barrier > 0) {
       pass_grid_barrier(args, matrix);
     }
@@ -131,7 +131,7 @@ __device__ void finish_matrices(const GemvArgs& args, const Header<kTokens>& hea
   }
 }
 
-template <int kTokens>
+template <int kTokens, PackingSet kPackings>
 __global__ void __maxnreg__(kGemvRegisters) few_token_gemv(const __grid_constant__ GemvArgs args) {
   extern __shared__ __align__(128) uint8_t shared[];
   auto& header = *reinterpret_cast<Header<kTokens>*>(shared);
@@ -142,7 +142,7 @@ __global__ void __maxnreg__(kGemvRegisters) few_token_gemv(const __grid_constant
     header.init(warp);
   }
   __syncthreads();
-  if (warp < kMmaWarps) return Multiplier<kTokens>(args, shared, warp).run();
+  if (warp < kMmaWarps) return Multiplier<kTokens, kPackings>(args, shared, warp).run();
   if (warp < kMmaWarps + kEpilogueThreads / 32) return finish_matrices(args, header);
   if (threadIdx.x % 32 < kFillingLanes) produce_weights(args, header, shared_address(shared) + args.memory.ring_offset);
   __syncwarp();
@@ -153,8 +153,9 @@ __global__ void __maxnreg__(kGemvRegisters) few_token_gemv(const __grid_constant
 
 }  // namespace
 
-Kernel<GemvArgs> few_token_gemv_kernel(int tokens) {
-  return tokens == 1 ? few_token_gemv<1> : few_token_gemv<kFewTokens>;
+Kernel<GemvArgs> few_token_gemv_kernel(int tokens, bool has_codebooks) {
+  if (has_codebooks) return tokens == 1 ? few_token_gemv<1, kAnyPacking> : few_token_gemv<kFewTokens, kAnyPacking>;
+  return tokens == 1 ? few_token_gemv<1, kWithoutCodebooks> : few_token_gemv<kFewTokens, kWithoutCodebooks>;
 }
 
 }  // namespace lockstep::cuda

@@ -4,12 +4,15 @@
 namespace lockstep::cuda {
 namespace {
 
+template <PackingSet kPackings>
 __global__ void __maxnreg__(kGemvRegisters) fused_gemv(const __grid_constant__ GemvArgs args) {
-  run_gemv<1, void>(args);
+  run_gemv<1, void, kPackings>(args);
 }
 
 }  // namespace
 
-Kernel<GemvArgs> gemv_kernel() { return fused_gemv; }
+Kernel<GemvArgs> gemv_kernel(bool has_codebooks) {
+  return has_codebooks ? fused_gemv<kAnyPacking> : fused_gemv<kWithoutCodebooks>;
+}
 
 }  // namespace lockstep::cuda

@@ -14,7 +14,7 @@ namespace lockstep::cuda {
 
 // With kStreamsInputs, each stage's inputs come in a slot of their own. Otherwise they are all in shared memory, and so
 // is the codebook.
-template <int kTokenTiles, bool kStreamsInputs>
+template <int kTokenTiles, bool kStreamsInputs, PackingSet kPackings>
 class GemvLoop {
  public:
   __device__ GemvLoop(const GemvMemory& memory, const GemvMatrix& matrix, uint8_t* shared, int warp)
@@ -45,7 +45,7 @@ class GemvLoop {
 
   __device__ void run(RingCursor& stage, float (&sums)[kTokenTiles][4]) const {
     if (packing_ == kIdle) return stage.skip(steps_, memory_.slots);
-    visit_weight_tile(static_cast<Packing>(packing_), [&]<class WeightTile>(WeightTile blank) {
+    visit_weight_tile_in<kPackings>(static_cast<Packing>(packing_), [&]<class WeightTile>(WeightTile blank) {
       if constexpr (kStreamsInputs) {
         multiply(blank, stage, sums);
       } else {

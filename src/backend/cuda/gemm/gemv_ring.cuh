@@ -12,6 +12,7 @@ struct RingBarriers {
   uint64_t full[kMaxStages];
   uint64_t inputs_full[kMaxStages];
   uint64_t empty[kMaxStages];
+  alignas(16) volatile bool has_started;  // whether the previous kernel has ended
 
   // One thread of each warp calls this, because a warp's lanes would take their turns, at 40 ns a barrier.
   __device__ void init(int warp) {
@@ -20,7 +21,13 @@ struct RingBarriers {
     barrier_init(shared_address(&full[warp]), kWeightRequests);
     barrier_init(shared_address(&inputs_full[warp]), 1);
     barrier_init(shared_address(&empty[warp]), kMmaWarps);
+    has_started = false;
     fence_async_proxy();
+  }
+
+  __device__ void wait_for_start() {
+    wait_for_previous_kernel();
+    has_started = true;
   }
 };
 
@@ -45,10 +52,22 @@ struct RingCursor {
   }
 };
 
+// While the previous kernel runs, few stages are in flight. That kernel is bound by latency, and a full queue at the
+// memory would delay each of its loads, those of its instructions too. Returns whether that may still be so.
+__device__ inline bool yield_to_previous_kernel(const RingBarriers& barriers, RingCursor next) {
+  constexpr int kEarlyStages = 2;
+  if (next.parity != 0) return false;
+  while (next.slot >= kEarlyStages && !barrier_test(shared_address(&barriers.full[next.slot - kEarlyStages]), 0)) {
+    if (barriers.has_started) return false;
+  }
+  return true;
+}
+
 // Weights depend on no kernel, so this never waits for one.
 __device__ inline void produce_weights(const GemvArgs& args, RingBarriers& barriers, uint32_t ring) {
   const GemvMemory& memory = args.memory;
   RingCursor cursor;
+  bool is_early = !kIsAmpere;
   for (int number = 0; number < args.matrix_count; ++number) {
     const GemvMatrix& matrix = args.matrices[number];
     const GemvPlan plan = matrix.plan;
@@ -61,6 +80,7 @@ __device__ inline void produce_weights(const GemvArgs& args, RingBarriers& barri
 #pragma unroll 1
       for (int step = 0; step < plan.steps; ++step) {
         const uint32_t full = shared_address(&barriers.full[cursor.slot]);
+        is_early = is_early && yield_to_previous_kernel(barriers, cursor);
         barrier_wait(shared_address(&barriers.full[oldest.slot]), oldest.parity);
         barrier_wait(shared_address(&barriers.empty[cursor.slot]), cursor.parity ^ 1);
         request.fill_next(ring + cursor.slot * memory.slot_bytes, full);

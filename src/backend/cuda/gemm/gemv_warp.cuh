@@ -14,7 +14,7 @@ enum GemvBarrier : uint8_t { kMatrixMayStart = 1, kMmaWarpsMeet, kSumsReady, kMa
 inline constexpr int kScaleThreads = 32 * kGemvScaleWarps;
 
 // A NativeGemv, unless it is void, multiplies the matrices whose inputs are quantised.
-template <int kTokenTiles, class NativeGemv>
+template <int kTokenTiles, class NativeGemv, PackingSet kPackings>
 class GemvWarp {
  public:
   __device__ GemvWarp(const GemvArgs& args, const GemvMatrix& matrix, uint8_t* shared, RingCursor& stage, int warp)
@@ -84,7 +84,7 @@ class GemvWarp {
   RingCursor& stage_;
   const int warp_;
   int item_;
-  const GemvLoop<kTokenTiles, true> loop_;
+  const GemvLoop<kTokenTiles, true, kPackings> loop_;
   GemvEpilogue<kTokenTiles> epilogue_;
   const uint32_t traded_to_ = find_trader();
 };

@@ -5,12 +5,15 @@
 namespace lockstep::cuda {
 namespace {
 
+template <PackingSet kPackings>
 __global__ void __maxnreg__(kGemvRegisters) wide_fused_gemv(const __grid_constant__ GemvArgs args) {
-  run_gemv<2, void>(args);
+  run_gemv<2, void, kPackings>(args);
 }
 
 }  // namespace
 
-Kernel<GemvArgs> wide_gemv_kernel() { return wide_fused_gemv; }
+Kernel<GemvArgs> wide_gemv_kernel(bool has_codebooks) {
+  return has_codebooks ? wide_fused_gemv<kAnyPacking> : wide_fused_gemv<kWithoutCodebooks>;
+}
 
 }  // namespace lockstep::cuda

@@ -62,7 +62,7 @@ void check_shape(const LatentShape& shape) {
       (shape.shared_size != 0 && shape.shared_size != kSharedKeySize)) {
     fail(
         "the CUDA back end runs latents of {} values with 0 or {} shared ones and keys in multiples of 8, not {}, {} "
-        "and {}; use --device cpu",
+        "and {}",
         kLatentSize, kSharedKeySize, shape.latent_size, shape.shared_size, shape.key_size);
   }
   const IndexerShape& indexer = shape.indexer;
@@ -70,7 +70,7 @@ void check_shape(const LatentShape& shape) {
   if (indexer.heads > kIndexTileHeads || indexer.head_size != kIndexSize || indexer.pool_tokens != kPoolTokens) {
     fail(
         "the CUDA back end runs an indexer of up to {} heads of {} values that chooses pools of {} tokens, not {} of "
-        "{} that chooses {} of {}; use --device cpu",
+        "{} that chooses {} of {}",
         kIndexTileHeads, kIndexSize, kPoolTokens, indexer.heads, indexer.head_size, indexer.chosen,
         indexer.pool_tokens);
   }

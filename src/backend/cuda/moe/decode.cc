@@ -24,6 +24,12 @@ ExpertMatrix matrix_of(const PackedSubmatrix& sub) {
           .outputs = sub.outputs};
 }
 
+PackingSet packings_of(std::initializer_list<ExpertMatrix> matrices) {
+  PackingSet packings = 0;
+  for (const ExpertMatrix& matrix : matrices) packings |= matrix.shape.row_tiles > 0 ? only(matrix.shape.packing) : 0;
+  return packings;
+}
+
 }  // namespace
 
 void launch_moe_decode(Gpu& gpu, const DeviceExperts& experts, const MoeDecodeRows& rows, int tokens,
@@ -50,7 +56,10 @@ void launch_moe_decode(Gpu& gpu, const DeviceExperts& experts, const MoeDecodeRo
   args.plan = plan_moe_decode({experts.shape, router, {routed.gate_up, routed.down}, {shared.gate_up, shared.down}},
                               tokens, gpu.resident_blocks(), gpu.features());
   const ExpertSchedule& plan = args.plan;
-  const Kernel<MoeDecodeArgs> kernel = experts.is_native() ? fp8_moe_decode_kernel() : moe_decode_kernel();
+  const Kernel<MoeDecodeArgs> kernel =
+      experts.is_native() ? fp8_moe_decode_kernel()
+                          : moe_decode_kernel(packings_of({args.up[0], args.up[1], args.down[0], args.down[1]}),
+                                              packings_of({args.router[0], args.router[1]}));
   for (; args.first_token < tokens; args.first_token += plan.tokens) {
     const Grid grid{plan.blocks, std::min(plan.tokens, tokens - args.first_token), 32 * plan.warps, plan.shared_bytes};
     gpu.launch(kernel, grid, args, label);

@@ -37,26 +37,49 @@ class ExpandedGemv {
   const int choice_;
 };
 
+// Routers are seldom quantised.
+constexpr PackingSet router_packings(PackingSet of_experts) {
+  return of_experts == kAnyPacking ? kAnyPacking : only(Packing::kBf16);
+}
+
+template <PackingSet kPackings>
 struct ExpandedExperts {
+  static constexpr PackingSet kRouterPackings = router_packings(kPackings);
   static constexpr bool kInWarpgroups = false;
 
   __device__ static void ready_input(const ExpertBlock& /*block*/) {}
 
   template <class Work>
   __device__ __forceinline__ static void visit(Packing packing, Work work) {
-    visit_weight_tile(
+    visit_weight_tile_in<kPackings>(
         packing, [&]<class WeightTile>(WeightTile)
                      __attribute__((always_inline)) { work(std::type_identity<ExpandedGemv<WeightTile>>{}); });
   }
 };
 
 // The bounds leave a thread 80 registers, with which twelve warps fit beside a fused GEMV.
+template <PackingSet kPackings>
 __global__ void __launch_bounds__(32 * kMostExpertWarps, 1) moe_decode(const __grid_constant__ MoeDecodeArgs args) {
-  DecodeLayer<ExpandedExperts>(args).run();
+  DecodeLayer<ExpandedExperts<kPackings>>(args).run();
+}
+
+template <PackingSet kPackings, PackingSet... kOthers>
+Kernel<MoeDecodeArgs> first_that_runs(PackingSet experts, PackingSet router) {
+  if constexpr (sizeof...(kOthers) > 0) {
+    if (!includes(kPackings, experts) || !includes(router_packings(kPackings), router)) {
+      return first_that_runs<kOthers...>(experts, router);
+    }
+  }
+  return moe_decode<kPackings>;
 }
 
 }  // namespace
 
-Kernel<MoeDecodeArgs> moe_decode_kernel() { return moe_decode; }
+// Layers of 4-bit experts are so short that fetching their code counts, so each such packing has a kernel to itself.
+Kernel<MoeDecodeArgs> moe_decode_kernel(PackingSet experts, PackingSet router) {
+  using enum Packing;
+  return first_that_runs<only(kNvfp4), only(kMxfp4), only(kInt4), only(kInt4Offset), kWithoutCodebooks, kAnyPacking>(
+      experts, router);
+}
 
 }  // namespace lockstep::cuda

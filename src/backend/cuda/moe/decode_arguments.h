@@ -44,7 +44,7 @@ struct MoeDecodeArgs : MoeDecodeRows {
 };
 
 // The grid is (plan.blocks, tokens), and all of a token's blocks must be resident at once.
-Kernel<MoeDecodeArgs> moe_decode_kernel();
+Kernel<MoeDecodeArgs> moe_decode_kernel(PackingSet experts, PackingSet router);
 Kernel<MoeDecodeArgs> fp8_moe_decode_kernel();
 
 }  // namespace lockstep::cuda

@@ -53,7 +53,7 @@ class DecodeLayer : ExpertBlock {
     const bool is_shared = up.tiles > 0 && up.choice == shape.active;
     const bool is_early = is_shared && plan.starts_shared_early && warp >= plan.router.warps;
     const int early_threads = __syncthreads_count(is_early);
-    sender.run();
+    sender.run<Experts::kRouterPackings>();
     PlannedRun run(*this, up, up_of(up.choice), plan.up);
     if (is_early) run.ring.start(run.weights);
     if (is_shared && lane == 0) prefetch_to_l2(run.weights, up.tiles * run.matrix.row_tile_bytes);

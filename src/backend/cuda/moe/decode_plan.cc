@@ -178,7 +178,7 @@ ExpertSchedule plan_moe_decode(const MoeDecodeWork& work, int tokens, int reside
   }
   plan.shared_bytes = shared_budget(plan, features);
   if (lay_out_rings(work, plan)) return plan;
-  if (tokens == 1) fail("the CUDA back end has too little shared memory for experts this wide; use --device cpu");
+  if (tokens == 1) fail("the CUDA back end has too little shared memory for experts this wide");
   return plan_moe_decode(work, ceil_div(tokens, 2), resident_blocks, features);
 }
 

@@ -16,10 +16,11 @@ class RouterSender : ExpertBlock {
     if (item_ < plan.router_items) request();
   }
 
+  template <PackingSet kPackings>
   __device__ __forceinline__ void run() {
 #pragma unroll 1
     while (item_ < plan.router_items) {
-      multiply();
+      multiply<kPackings>();
       item_ += plan.router.warps * gridDim.x;
       if (item_ < plan.router_items) request();
     }
@@ -38,6 +39,7 @@ class RouterSender : ExpertBlock {
   }
 
   // A warp fetches the columns of its own part, so it waits for no other.
+  template <PackingSet kPackings>
   __device__ __forceinline__ void multiply() {
     const ExpertMatrix& matrix = router();
     const int tile = own_item() / matrix.shape.k_parts;
@@ -61,7 +63,7 @@ class RouterSender : ExpertBlock {
     };
     // Without dependent launch the inputs are ready, and can travel while the weights do.
     if constexpr (kIsAmpere) request_inputs();
-    visit_weight_tile(
+    visit_weight_tile_in<kPackings>(
         matrix.shape.packing, [&]<class WeightTile>(WeightTile) __attribute__((always_inline)) {
           const float2 raw = multiply_row_tile<WeightTile>(ring_, k_tiles, inputs, true, [&] {
             wait_for_previous_kernel();

@@ -50,12 +50,7 @@ class GroupedPipeline {
   }
   // Called by a whole warp.
   __device__ bool is_finished() const {
-    int done;
-    asm volatile("{.reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done;}"
-                 : "=r"(done)
-                 : "r"(shared_address(&header().finished[slot_])), "r"(slot_parity_)
-                 : "memory");
-    return __all_sync(kFullWarp, done) != 0;
+    return __all_sync(kFullWarp, barrier_test(shared_address(&header().finished[slot_]), slot_parity_)) != 0;
   }
   __device__ void post_item() { leave_item(header().posted); }
   __device__ void finish_item() { leave_item(header().finished); }

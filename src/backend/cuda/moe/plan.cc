@@ -12,7 +12,7 @@ namespace {
 
 Submatrix unsplit_submatrix(const MatrixSource& source, const InputRule& rule) {
   const std::vector<Submatrix> submatrices = plan_submatrices(source, rule);
-  if (submatrices.size() > 1) fail("the CUDA back end needs an expert's gate and up in one type; use --device cpu");
+  if (submatrices.size() > 1) fail("the CUDA back end needs an expert's gate and up in one type");
   Submatrix sub = submatrices[0];
   sub.shape.k_parts = 1;
   return sub;
@@ -66,8 +66,8 @@ ExpertLayout plan_routed_experts(const ExpertsSource& source, const InputRule& r
   validate(source);
   const ExpertShape& shape = source.shape;
   if (shape.active > kMaxActiveExperts || shape.experts > kMaxExperts) {
-    fail("the CUDA back end chooses at most {} of {} experts, not {} of {}; use --device cpu", kMaxActiveExperts,
-         kMaxExperts, shape.active, shape.experts);
+    fail("the CUDA back end chooses at most {} of {} experts, not {} of {}", kMaxActiveExperts, kMaxExperts,
+         shape.active, shape.experts);
   }
   const InputRule own_rule = layer_rule(source, rule);
   const ExpertLayout first = plan_expert(source.routed[0], shape.gating, own_rule);

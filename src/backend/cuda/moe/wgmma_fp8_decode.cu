@@ -49,6 +49,7 @@ class RunScales {
 
 class Fp8Gemv {
  public:
+  static constexpr PackingSet kRouterPackings = kAnyPacking;
   static constexpr bool kInWarpgroups = true;
 
   template <class Work>

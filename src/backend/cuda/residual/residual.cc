@@ -6,7 +6,7 @@ namespace lockstep::cuda {
 
 void check_hidden_size(int hidden) {
   if (hidden % kTileCols != 0) {
-    fail("the CUDA back end needs a hidden size that is a multiple of {}, not {}; use --device cpu", kTileCols, hidden);
+    fail("the CUDA back end needs a hidden size that is a multiple of {}, not {}", kTileCols, hidden);
   }
 }
 

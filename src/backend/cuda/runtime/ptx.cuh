@@ -121,6 +121,16 @@ __device__ inline void barrier_wait(uint32_t barrier, uint32_t parity) {
   }
 }
 
+// As barrier_wait, but does not wait.
+__device__ inline bool barrier_test(uint32_t barrier, uint32_t parity) {
+  uint32_t is_done;
+  asm volatile("{.reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2; selp.b32 %0, 1, 0, done;}"
+               : "=r"(is_done)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return is_done != 0;
+}
+
 // L2 policies: weights that one block reads once should not push out activations.
 __device__ inline uint64_t l2_policy(bool read_once) {
   uint64_t first;

@@ -13,7 +13,7 @@ constexpr int kRowCopyThreads = 576;  // the last warp also finds the row's scal
 
 void check_vocabulary(int vocabulary) {
   if (vocabulary > kMaxVocabulary) {
-    fail("the CUDA back end samples from at most {} tokens, not {}; use --device cpu", kMaxVocabulary, vocabulary);
+    fail("the CUDA back end samples from at most {} tokens, not {}", kMaxVocabulary, vocabulary);
   }
 }
 

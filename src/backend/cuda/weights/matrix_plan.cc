@@ -12,8 +12,8 @@ void check_source(const MatrixSource& source) {
   validate(source);
   for (const MatrixView& part : source.parts) {
     if (part.cols % kTileCols != 0 || part.cols > kMaxInputs) {
-      fail("the CUDA back end needs matrix widths that are multiples of {} up to {}, not {}; use --device cpu",
-           kTileCols, kMaxInputs, part.cols);
+      fail("the CUDA back end needs matrix widths that are multiples of {} up to {}, not {}", kTileCols, kMaxInputs,
+           part.cols);
     }
     const ScalePlane& plane = part.scales;
     if (part.type == DType::kFp8 && plane.data != nullptr && plane.block_cols % kTileCols != 0) {

@@ -41,6 +41,16 @@ enum class Packing : uint8_t {
   kNativeNvfp4,
 };
 
+// The packings that a kernel is compiled for, a bit for each.
+using PackingSet = uint32_t;
+
+LOCKSTEP_HOST_DEVICE constexpr PackingSet only(Packing packing) { return PackingSet{1} << static_cast<int>(packing); }
+LOCKSTEP_HOST_DEVICE constexpr bool includes(PackingSet set, PackingSet part) { return (part & ~set) == 0; }
+
+inline constexpr PackingSet kAnyPacking = ~PackingSet{0};
+// The IQ types have most of the code, and few models have them.
+inline constexpr PackingSet kWithoutCodebooks = ~(only(Packing::kNativeFp8) - only(Packing::kIQ1_S));
+
 // What a weight's code stands for.
 enum class CodeKind : uint8_t {
   kFloat,     // a BF16 or an E4M3

@@ -307,4 +307,17 @@ __host__ __device__ __forceinline__ auto visit_weight_tile(Packing packing, Visi
 }
 #pragma GCC diagnostic pop
 
+// The same for a packing that is known to be in `kPackings`. The others leave no code.
+template <PackingSet kPackings, class Visit>
+__device__ __forceinline__ void visit_weight_tile_in(Packing packing, Visit visit) {
+  visit_weight_tile(
+      packing, [&]<class WeightTile>(WeightTile tile) __attribute__((always_inline)) {
+        if constexpr (includes(kPackings, only(WeightTile::kPacking))) {
+          visit(tile);
+        } else {
+          __builtin_unreachable();
+        }
+      });
+}
+
 }  // namespace lockstep::cuda

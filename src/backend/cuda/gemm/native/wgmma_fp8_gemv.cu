@@ -144,12 +144,15 @@ class Fp8Gemv {
   const int warp_;
 };
 
+template <PackingSet kPackings>
 __global__ void __maxnreg__(kGemvRegisters) fp8_gemv(const __grid_constant__ GemvArgs args) {
-  run_gemv<1, Fp8Gemv>(args);
+  run_gemv<1, Fp8Gemv, kPackings>(args);
 }
 
 }  // namespace
 
-Kernel<GemvArgs> fp8_gemv_kernel() { return {fp8_gemv, kTma | kFp8Wgmma}; }
+Kernel<GemvArgs> fp8_gemv_kernel(bool has_codebooks) {
+  return {has_codebooks ? fp8_gemv<kAnyPacking> : fp8_gemv<kWithoutCodebooks>, kTma | kFp8Wgmma};
+}
 
 }  // namespace lockstep::cuda
