@@ -13,6 +13,8 @@ namespace lockstep::cuda {
 namespace {
 
 constexpr int kInFlightBytes = 40 << 10;
+// A matrix of many rounds, such as the head, has few pauses that a longer queue could prolong.
+constexpr int kLongInFlightBytes = 56 << 10;
 // What a whole input must leave the weights.
 constexpr int kLeastSlots = 4;
 constexpr int kFp8ChunkBytes = 16 << 10;
@@ -161,7 +163,8 @@ FusedGemvPlan plan_fused_gemv(std::span<const GemmShape> shapes, int tokens, int
   std::optional<FusedGemvPlan> few = tokens <= kFewTokens ? plan_for_few(shapes, tokens, features) : std::nullopt;
   FusedGemvPlan fused = few ? std::move(*few) : plan_for_many(shapes, tokens, resident_blocks, features);
   for (GemvPlan& plan : fused.matrices) {
-    plan.in_flight = std::min(ceil_div(kInFlightBytes, plan.stage_bytes), fused.memory.slots);
+    const int bytes = plan.items > 4 * features.sms ? kLongInFlightBytes : kInFlightBytes;
+    plan.in_flight = std::min(ceil_div(bytes, plan.stage_bytes), fused.memory.slots);
   }
   return fused;
 }
