@@ -2,7 +2,7 @@
 
 Usage: VLLM_PYTHON bench/vllm_rates.py CONFIG.json RATES.json
 
-It starts vLLM 0.26.0, which takes over five minutes on a fresh machine, but has not yet completed a timing.
+It is written for vLLM 0.26.0, which compiles kernels for seven minutes or more on a fresh machine.
 """
 
 import json
@@ -109,10 +109,13 @@ def main() -> None:
     # The worker is another process, which has to find this module.
     search_path = [str(Path(__file__).resolve().parent), *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(ENVIRONMENT, PYTHONPATH=os.pathsep.join(search_path))
+    settings = json.loads(config.read_text())
+    if "num_experts" in settings:
+        os.environ["VLLM_USE_DEEP_GEMM"] = "0"  # Compiling it for the experts' shapes as well takes too long.
     # vLLM keys its compiled kernels on the model's path, so a second run starts sooner.
     folder = rates.with_name(f"{config.stem}-fp8")
     folder.mkdir(exist_ok=True)
-    (folder / "config.json").write_text(json.dumps(as_fp8_checkpoint(json.loads(config.read_text()))))
+    (folder / "config.json").write_text(json.dumps(as_fp8_checkpoint(settings)))
     rates.write_text(json.dumps(measure(str(folder))))
 
 
