@@ -101,16 +101,18 @@ struct WordLookupTile : WeightTile {
   SharedCodebook<WeightTile> book;
 
   __device__ void load(const uint8_t* tile, int lane) {
-    if constexpr (kLooksUpEarly)
-      return WeightTile::load(tile, lane, book);
-    else
+    if constexpr (kLooksUpEarly) {
+      WeightTile::load(tile, lane, book);
+    } else {
       WeightTile::load(tile, lane);
+    }
   }
   __device__ void expand(int step, uint32_t (&fragment)[4]) const {
-    if constexpr (kLooksUpEarly)
-      return WeightTile::expand(step, fragment);
-    else
+    if constexpr (kLooksUpEarly) {
+      WeightTile::expand(step, fragment);
+    } else {
       WeightTile::expand(step, fragment, book);
+    }
   }
 };
 
