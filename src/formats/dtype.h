@@ -90,6 +90,7 @@ inline const DTypeInfo& dtype_info(DType type) { return all_dtypes()[static_cast
 
 inline std::string_view dtype_name(DType type) { return dtype_info(type).name; }
 inline bool is_block_type(DType type) { return dtype_info(type).encoding == Encoding::kBlocks; }
+inline bool is_plain_float(DType type) { return type == DType::kF32 || type == DType::kF16 || type == DType::kBF16; }
 inline bool is_weight_type(DType type) { return dtype_info(type).encoding != Encoding::kBytes; }
 inline int block_values(DType type) { return dtype_info(type).block_values; }
 inline int block_bytes(DType type) { return dtype_info(type).block_bytes; }

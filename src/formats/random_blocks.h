@@ -12,7 +12,15 @@ namespace lockstep {
 class RandomBits {
  public:
   explicit RandomBits(uint64_t seed) : state_(mix(seed)) {}
+  // Starts from the state itself, where another program's sequence must be repeated.
+  static RandomBits from_state(uint64_t state) {
+    RandomBits random(0);
+    random.state_ = state;
+    return random;
+  }
+
   uint64_t next() { return mix(state_ += 0x9E3779B97F4A7C15); }
+  float uniform(float low, float high) { return low + (high - low) * static_cast<float>(next() >> 40) * 0x1p-24F; }
 
  private:
   static uint64_t mix(uint64_t bits) {

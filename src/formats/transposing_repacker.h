@@ -14,7 +14,7 @@ class TransposingRepacker final : public Repacker {
   TransposingRepacker(const MatrixView& stored, int rows, int first, int step)
       : stored_(stored), rows_(rows), first_(first), step_(step) {}
 
-  static bool takes(DType type) { return type == DType::kF32 || type == DType::kF16 || type == DType::kBF16; }
+  static bool takes(DType type) { return is_plain_float(type); }
 
   MatrixView view() const;
   void read_rows(int first, int count, uint8_t* out) const override;

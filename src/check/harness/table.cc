@@ -7,9 +7,7 @@
 
 namespace lockstep::check {
 
-float Random::uniform(float low, float high) {
-  return low + (high - low) * static_cast<float>(bits() >> 40) * 0x1p-24F;
-}
+float Random::uniform(float low, float high) { return bits_.uniform(low, high); }
 
 // The sum of four uniform values is close enough, and several times faster.
 float Random::normal() {

@@ -112,6 +112,12 @@ void read_gguf_moe(GgufKeyReader& header) {
   header.pass_integer("expert_feed_forward_length", "moe_intermediate_size");
 }
 
+void write_gguf_indexer(const IndexerShape& indexer, GgufKeyWriter& header) {
+  header.integer("attention.indexer.head_count", indexer.heads);
+  header.integer("attention.indexer.key_length", indexer.head_size);
+  header.integer("attention.indexer.top_k", int64_t{indexer.chosen} * indexer.pool_tokens);
+}
+
 void write_gguf_attention(const Attention& attention, GgufKeyWriter& header) {
   header.integer("attention.head_count", attention.shape.heads);
   header.integer("attention.head_count_kv", attention.shape.kv_heads);

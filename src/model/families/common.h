@@ -36,6 +36,7 @@ void check_conv_taps(const Field& config, int taps);
 void read_gguf_attention(GgufKeyReader& header);
 void read_gguf_moe(GgufKeyReader& header);
 void write_gguf_attention(const Attention& attention, GgufKeyWriter& header);
+void write_gguf_indexer(const IndexerShape& indexer, GgufKeyWriter& header);
 // Writes the keys of attention without a window, of MLPs and of experts. An architecture's name implies `activation`.
 void write_gguf_layers(const ModelDescription& model, GgufKeyWriter& header, Activation activation);
 inline void write_gguf_swiglu_layers(const ModelDescription& model, GgufKeyWriter& header) {

@@ -106,9 +106,7 @@ void write(const ModelDescription& model, GgufKeyWriter& header) {
       header.real("kda.gate_lower_bound", kda->shape.decay_floor);
     } else if (const auto* mla = sublayer.branch.as<Mla>()) {
       const IndexerShape& indexer = mla->shape.indexer;
-      header.integer("attention.indexer.head_count", indexer.heads);
-      header.integer("attention.indexer.key_length", indexer.head_size);
-      header.integer("attention.indexer.top_k", int64_t{indexer.chosen} * indexer.pool_tokens);
+      write_gguf_indexer(indexer, header);
       header.integer("attention.indexer.kpool", indexer.pool_tokens);
       header.real("attention.layer_norm_epsilon", kIndexEpsilon);
     } else if (const auto* moe = sublayer.branch.as<Moe>()) {

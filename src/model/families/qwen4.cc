@@ -105,12 +105,9 @@ void write(const ModelDescription& model, GgufKeyWriter& header) {
   for (const IndexedAttention* attention : model.branches<IndexedAttention>(Place::kMixer)) {
     pools.push_back(attention != nullptr ? attention->shape.indexer.pool_tokens : 0);
     if (attention == nullptr) continue;
-    const IndexerShape& indexer = attention->shape.indexer;
     write_gguf_attention({.shape = attention->shape.attention, .rope = attention->rope}, header);
     write_rope_sections(attention->shape.attention, header);
-    header.integer("attention.indexer.head_count", indexer.heads);
-    header.integer("attention.indexer.key_length", indexer.head_size);
-    header.integer("attention.indexer.top_k", int64_t{indexer.chosen} * indexer.pool_tokens);
+    write_gguf_indexer(attention->shape.indexer, header);
   }
   header.integers("attention.compress_ratios", pools);
   write_gguf_ngrams(model, header);

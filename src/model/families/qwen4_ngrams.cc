@@ -5,6 +5,7 @@
 #include <set>
 #include <string>
 
+#include "formats/random_blocks.h"
 #include "model/sublayers/gated_streams.h"
 
 namespace lockstep {
@@ -29,16 +30,11 @@ constexpr std::array kHashLists = std::to_array<HashList>({
 
 // Odd numbers from SplitMix64, small enough that their products with a token stay below 2^63.
 std::vector<uint64_t> draw_multipliers(uint64_t state, int order, int vocabulary) {
-  constexpr uint64_t kGamma = 0x9E3779B97F4A7C15;
   const uint64_t bound = std::max<uint64_t>(INT64_MAX / vocabulary / 2, 1);
   std::vector<uint64_t> multipliers(order);
-  state += kGamma;
-  for (uint64_t& multiplier : multipliers) {
-    uint64_t bits = state += kGamma;
-    bits = (bits ^ bits >> 30) * 0xBF58476D1CE4E5B9;
-    bits = (bits ^ bits >> 27) * 0x94D049BB133111EB;
-    multiplier = 2 * ((bits ^ bits >> 31) % bound) + 1;
-  }
+  RandomBits random = RandomBits::from_state(state);
+  random.next();
+  for (uint64_t& multiplier : multipliers) multiplier = 2 * (random.next() % bound) + 1;
   return multipliers;
 }
 

@@ -32,10 +32,6 @@ bool stays_bf16(DType type, const TensorSpec& spec, bool tied) {
   return use == Use::kEmbedding || use == Use::kHead || use == Use::kGate || use == Use::kSmall;
 }
 
-float uniform(RandomBits& random, float low, float high) {
-  return low + (high - low) * static_cast<float>(random.next() >> 40) * 0x1p-24F;
-}
-
 // Lays the matrices out in address space that takes memory only once prepare() fills it.
 class TwinSource final : public WeightSource {
  public:
@@ -81,7 +77,7 @@ class TwinSource final : public WeightSource {
     RandomBits random(seed_of(spec, 0));
     const auto [low, high] = spec.twin_range;
     std::vector<float> values(spec.values());
-    for (float& value : values) value = round_to_bf16(uniform(random, low, high));
+    for (float& value : values) value = round_to_bf16(random.uniform(low, high));
     return values;
   }
 
@@ -143,7 +139,7 @@ class TwinSource final : public WeightSource {
     fills_.emplace_back([=, factor = view.tensor_scale] {
       RandomBits random(seed);
       for (size_t at = 0; at < out.size(); at += sizeof(uint16_t)) {
-        store_unaligned(&out[at], float_to_bf16(factor * uniform(random, 0.5F, 1.5F)));
+        store_unaligned(&out[at], float_to_bf16(factor * random.uniform(0.5F, 1.5F)));
       }
     });
     view.tensor_scale = 1;

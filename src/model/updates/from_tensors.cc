@@ -21,8 +21,6 @@ constexpr const char* kSource = "the update";
 
 using Copies = std::deque<std::unique_ptr<uint8_t[]>>;  // NOLINT(modernize-avoid-c-arrays): a vector would be zeroed
 
-bool is_plain_float(DType type) { return type == DType::kF32 || type == DType::kF16 || type == DType::kBF16; }
-
 std::span<uint8_t> add_copy(Copies& copies, int64_t bytes) {
   return {copies.emplace_back(new uint8_t[bytes]).get(), static_cast<size_t>(bytes)};
 }

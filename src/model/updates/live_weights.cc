@@ -38,8 +38,8 @@ LiveWeights::LiveWeights(Model model, MatrixHashes hashes, ModelExecutor& execut
 }
 
 uint64_t LiveWeights::hash() const {
-  const uint64_t decoder = weights_hash(held_.description, *held_.weights, hashes_);
-  return tower_ == nullptr ? decoder : Hasher().add(decoder, tower_->hash()).value();
+  return weights_hash(held_.description, *held_.weights, hashes_,
+                      tower_ != nullptr ? std::optional(tower_->hash()) : std::nullopt);
 }
 
 WeightUpdate LiveWeights::check(std::span<const GivenTensor> tensors) const {

@@ -12,8 +12,7 @@ std::string_view tower_name(std::string_view name) {
 
 std::optional<int> place_in_tower(const Tower& tower, const Tensor& tensor) {
   const std::string_view name = tower_name(tensor.name);
-  const auto starts_name = [&](std::string_view prefix) { return name.starts_with(prefix); };
-  if (std::ranges::none_of(tower.kind->prefixes, starts_name) || name.ends_with(".inv_freq")) return std::nullopt;
+  if (!tower.kind->owns(name) || name.ends_with(".inv_freq")) return std::nullopt;
   if (tower.layout == Layout::kGguf) fail("the vision tower came from an mmproj file, and cannot take {}", tensor.name);
   const std::vector<TowerTensor>& declared = tower.blueprint.tensors;
   const auto found = std::ranges::find(declared, name, &TowerTensor::name);

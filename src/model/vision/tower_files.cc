@@ -55,8 +55,7 @@ void take_tensors(const TensorTable& table, const std::string& source, Tower& to
   TensorReader reader(table, source);
   for (const TowerTensor& wanted : tower.blueprint.tensors) {
     Tensor tensor = reader.take(wanted.name, wanted.shape);
-    const bool is_float = tensor.type == DType::kF32 || tensor.type == DType::kF16 || tensor.type == DType::kBF16;
-    if (!is_float && tower.layout != Layout::kGguf) {
+    if (!is_plain_float(tensor.type) && tower.layout != Layout::kGguf) {
       fail("the tensor {} is {}, and a folder's tower must not be quantised", tensor.name, dtype_name(tensor.type));
     }
     tensor.shape = wanted.shape;
@@ -84,8 +83,7 @@ void make_random_tensors(Tower& tower) {
     RandomBits random(place);
     const auto [low, high] = wanted.twin_range;
     for (size_t at = 0; at < bytes.size(); at += 2) {
-      store_unaligned(&bytes[at],
-                      float_to_bf16(low + (high - low) * static_cast<float>(random.next() >> 40) * 0x1p-24F));
+      store_unaligned(&bytes[at], float_to_bf16(random.uniform(low, high)));
     }
   });
   tower.memory = memory;
@@ -119,8 +117,7 @@ void open_from_config(const Model& model, const fs::path& path, Tower& tower) {
   TensorTable own;
   for (Tensor tensor : files->all()) {
     tensor.name = std::string(tower_name(tensor.name));
-    const auto starts_name = [&](std::string_view prefix) { return tensor.name.starts_with(prefix); };
-    if (std::ranges::any_of(tower.kind->prefixes, starts_name)) own.add(std::move(tensor), model.path);
+    if (tower.kind->owns(tensor.name)) own.add(std::move(tensor), model.path);
   }
   if (own.all().empty()) fail<NoTower>("its weights were saved without the vision tower");
   take_tensors(own, model.path, tower);

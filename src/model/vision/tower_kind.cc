@@ -1,8 +1,13 @@
 #include "model/vision/tower_kind.h"
 
+#include <algorithm>
 #include <array>
 
 namespace lockstep {
+
+bool TowerKind::owns(std::string_view tensor) const {
+  return std::ranges::any_of(prefixes, [&](std::string_view prefix) { return tensor.starts_with(prefix); });
+}
 
 void read_pixel_settings(const Field& processor, bool usually_normalizes, Preprocessing& preprocessing) {
   processor["do_resize"].expect("true");

@@ -49,6 +49,9 @@ struct TowerKind {
   void (*build)(TowerBuilder& builder);
   // Throws UsageError.
   ImageLayout (*lay_out)(const TowerShape& shape, ImageSize image);
+
+  // Whether a folder's tensor, named without any "model.", is the tower's.
+  bool owns(std::string_view tensor) const;
 };
 
 extern const TowerKind kQwenTower;

@@ -136,7 +136,8 @@ MatrixHashes scan_matrices(const Model& model, ScanFor purpose, int threads, con
   return hashes;
 }
 
-uint64_t weights_hash(const ModelDescription& description, const ModelWeights& weights, const MatrixHashes& hashes) {
+uint64_t weights_hash(const ModelDescription& description, const ModelWeights& weights, const MatrixHashes& hashes,
+                      std::optional<uint64_t> tower) {
   Hasher hasher;
   for (const TensorSpec& spec : weights.specs()) {
     if (only_drafts(description, spec)) continue;
@@ -152,14 +153,14 @@ uint64_t weights_hash(const ModelDescription& description, const ModelWeights& w
                  dtype_name(matrix.scales.type), matrix.scales.block_rows, matrix.scales.block_cols);
     }
   }
-  return hasher.value();
+  return tower ? Hasher().add(hasher.value(), *tower).value() : hasher.value();
 }
 
 uint64_t scan_weights(const Model& model, int threads) {
   if (!model.is_twin()) model.source->prepare();
-  const uint64_t decoder =
-      weights_hash(model.description, *model.weights, scan_matrices(model, ScanFor::kLoad, threads));
-  return model.tower == nullptr ? decoder : Hasher().add(decoder, tower_hash(*model.tower)).value();
+  const MatrixHashes hashes = scan_matrices(model, ScanFor::kLoad, threads);
+  return weights_hash(model.description, *model.weights, hashes,
+                      model.tower ? std::optional(tower_hash(*model.tower)) : std::nullopt);
 }
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
 #include <stop_token>
 #include <string>
 #include <utility>
@@ -29,8 +30,10 @@ MatrixHashes scan_matrices(const Model& model, ScanFor purpose, int threads, con
 // What joins the hash of a matrix's values, by hash_term(), with that of its scales.
 uint64_t matrix_hash(uint64_t values_hash, const MatrixView& matrix);
 
-// Of the vectors, the matrices' formats and `hashes`. The MTP head is left out, since drafts never change a reply.
-uint64_t weights_hash(const ModelDescription& description, const ModelWeights& weights, const MatrixHashes& hashes);
+// Of the vectors, the matrices' formats, `hashes` and a vision tower's hash. The MTP head is left out, since drafts
+// never change a reply.
+uint64_t weights_hash(const ModelDescription& description, const ModelWeights& weights, const MatrixHashes& hashes,
+                      std::optional<uint64_t> tower);
 
 // As the model's files spell it.
 std::string tensor_name(Layout layout, const TensorSpec& spec, int expert = 0);
